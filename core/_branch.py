@@ -1,0 +1,118 @@
+"""The traversal with keys: open a tree into `Branch`es, and build one from them again."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ._kinds import Kind
+from ._paths import join, key_texts
+from ._views import STATEFUL, View, state_view
+
+MAX_DEPTH = 200
+"""Levels of nesting. Every recursion here stays within Python's default limit at this depth."""
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """An opened node. Each child is a Branch, or else a leaf itself.
+
+    Attributes:
+        origin: The live object that was opened, if there was one.
+        stateful: Whether this is the state dict of `origin` rather than `origin` itself.
+    """
+
+    kind: Kind
+    aux: Any
+    keys: Sequence[Any]
+    children: list[Any]
+    origin: Any = None
+    stateful: bool = False
+
+    def named(self) -> zip[tuple[str, Any]]:
+        """Each child, with its key as it stands in a path."""
+        return zip(key_texts(self.keys), self.children, strict=True)
+
+    def holding(self, children: list[Any]) -> Branch:
+        return Branch(self.kind, self.aux, self.keys, children, self.origin, self.stateful)
+
+
+class Opened(ABC):
+    """A source, such as a checkpoint, that knows its own branches. It may sit in any tree."""
+
+    @abstractmethod
+    def _root(self) -> Any:
+        """The top Branch, or the only leaf."""
+
+
+class NestingError(ValueError):
+    """A tree holds itself, or is nested too deeply."""
+
+
+def expand(
+    tree: Any,
+    view: View = state_view,
+    is_leaf: Callable[[tuple[Any, ...], Any], bool] | None = None,
+) -> Any:
+    """Open every node of `tree`. `is_leaf` gets a key path and the subtree there."""
+    known: dict[type, Kind | None] = {}
+    keys_above: list[Any] = []
+    nodes_above: list[Any] = []
+
+    def visit(node: Any) -> Any:
+        if is_leaf is not None and is_leaf(tuple(keys_above), node):
+            return node
+        cls = type(node)
+        kind = known[cls] if cls in known else known.setdefault(cls, view(cls))
+        if kind is None:
+            return node._root() if view is state_view and Opened in cls.__mro__ else node
+        nodes_above.append(node)
+        if len(nodes_above) > MAX_DEPTH:
+            raise _nesting_error(nodes_above, keys_above)
+        opened = node
+        if kind is STATEFUL:
+            opened = node.state_dict()
+            kind = view(type(opened))
+            if kind is None or kind is STATEFUL:
+                raise TypeError(
+                    f"{cls.__name__}.state_dict() at {join(keys_above)!r} returned "
+                    f"a {type(opened).__name__}; expected a dict"
+                )
+        keys, children, aux = kind.keyed(opened)
+        visited = []
+        for key, child in zip(keys, children, strict=True):
+            keys_above.append(key)
+            visited.append(visit(child))
+            keys_above.pop()
+        nodes_above.pop()
+        return Branch(kind, aux, keys, visited, node, opened is not node)
+
+    try:
+        return visit(tree)
+    finally:
+        del visit  # it refers to itself, and so would keep the tree alive until the next collection
+
+
+def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:
+    first_seen: dict[int, int] = {}
+    for depth, node in enumerate(nodes):
+        first = first_seen.setdefault(id(node), depth)
+        if first != depth:
+            outer = repr(join(keys[:first])) if first else "the root"
+            return NestingError(
+                f"The tree has a cycle: the {type(node).__name__} at {outer} "
+                f"holds itself at {join(keys[:depth])!r}."
+            )
+    return NestingError(
+        f"The tree is nested deeper than the limit of {MAX_DEPTH} levels, "
+        f"below {join(keys[:8])!r}."
+    )
+
+
+def assemble(node: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """Build new containers for `node`, calling `replace` on each leaf in order."""
+    if type(node) is not Branch:
+        return replace(node)
+    return node.kind.build(node.aux, [assemble(child, replace) for child in node.children])

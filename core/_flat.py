@@ -1,0 +1,72 @@
+"""A tree in the state view, as a list of paths and leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from ._arrays import tie_key
+from ._branch import Branch, Opened, assemble, expand
+from ._paths import child_path
+from ._select import Selector, Where
+
+
+class Flat(Opened):
+    """The leaves of a live tree or an open checkpoint, in order.
+
+    Attributes:
+        root: The top `Branch`, or the only leaf.
+        empty: The nodes without children, `None` included, by path.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self.root = expand(tree)
+        self.paths: list[str] = []
+        self.leaves: list[Any] = []
+        self.empty: dict[str, Branch] = {}
+        if type(self.root) is Branch:
+            self._collect(self.root, "")
+        else:
+            self.paths, self.leaves = [""], [self.root]
+
+    @staticmethod
+    def of(tree: Any) -> Flat:
+        return tree if isinstance(tree, Flat) else Flat(tree)
+
+    def _root(self) -> Any:
+        return self.root
+
+    def _collect(self, branch: Branch, path: str) -> None:
+        if not branch.children:
+            self.empty[path] = branch
+        for text, child in branch.named():
+            if type(child) is Branch:
+                self._collect(child, child_path(path, text))
+            else:
+                self.paths.append(child_path(path, text))
+                self.leaves.append(child)
+
+    @cached_property
+    def by_path(self) -> dict[str, Any]:
+        return dict(zip(self.paths, self.leaves, strict=True))
+
+    @cached_property
+    def ties(self) -> list[int]:
+        """For each leaf, the index of the first one that is the same array; else its own index."""
+        first: dict[Any, int] = {}
+        keys = map(tie_key, self.leaves)
+        return [i if key is None else first.setdefault(key, i) for i, key in enumerate(keys)]
+
+    def select(self, where: Where) -> list[int]:
+        """The indices of the selected leaves."""
+        selector = Selector(where)
+        if selector.everything:
+            return list(range(len(self.paths)))
+        selector.require_matches([*self.paths, *self.empty])
+        return [i for i, path in enumerate(self.paths) if selector.takes(path, self.leaves[i])]
+
+    def rebuild(self, leaves: Iterable[Any]) -> Any:
+        """New containers like this tree's, holding `leaves`."""
+        supply = iter(leaves)
+        return assemble(self.root, lambda _: next(supply))

@@ -1,0 +1,144 @@
+"""What is known of an array without its values, and the names of dtypes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from ._grid import Shape
+
+Array = npt.NDArray[Any]
+DType = np.dtype[Any]
+
+NO_TRAITS: Mapping[str, Any] = MappingProxyType({})
+ML_DTYPES: dict[str, DType] = {
+    name: np.dtype(cls)
+    for name, cls in vars(ml_dtypes).items()
+    if isinstance(cls, type) and issubclass(cls, np.generic)
+}
+_PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+_CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[[0-9]{0,9}[A-Za-z]{1,2}\])?")
+
+
+class Spec(NamedTuple):
+    """An array's description. `shape` and `dtype` are those of its bytes as NumPy holds them.
+
+    `traits` is what its library needs besides, as JSON: see "Traits" in docs/format.md.
+    """
+
+    shape: Shape
+    dtype: DType
+    library: str = "numpy"
+    traits: Mapping[str, Any] = NO_TRAITS
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_key(self) -> bool:
+        """Whether the values are the data of typed JAX random keys."""
+        return "key_impl" in self.traits
+
+    @property
+    def shown_shape(self) -> Shape:
+        """The shape that the array's own library reports."""
+        return self.shape[: self.traits["key_rank"]] if self.is_key else self.shape
+
+    @property
+    def shown_dtype(self) -> str:
+        """The dtype as people know it. Two specs agree on it only if their dtypes are the same."""
+        if self.is_key:
+            return f"key<{self.traits['key_impl']}>"
+        return str(self.traits.get("torch_dtype") or _dtype_text(self.dtype))
+
+
+_dtype_text = functools.lru_cache(maxsize=256)(str)
+
+
+@functools.lru_cache(maxsize=256)
+def _simple_name(dtype: DType) -> str:
+    if dtype.name in ML_DTYPES:
+        return dtype.name if dtype.isnative else f">{dtype.name}"
+    return dtype.name if dtype.isnative and _PLAIN.fullmatch(dtype.name) else dtype.str
+
+
+def dtype_to_json(dtype: DType) -> Any:
+    if dtype.hasobject or dtype.kind == "T" or dtype.metadata:
+        raise TypeError(f"the dtype {dtype} holds or carries Python objects")
+    if dtype.subdtype is not None:
+        return {"base": dtype_to_json(dtype.subdtype[0]), "shape": list(dtype.subdtype[1])}
+    if dtype.names is None:
+        name = _simple_name(dtype)
+        if _named_dtype(name) != dtype:
+            raise TypeError(f"the dtype {dtype} is neither NumPy's nor ml_dtypes'")
+        return name
+    fields: list[Any] = [dtype.fields[name] for name in dtype.names]  # type: ignore[index]
+    return {
+        "names": list(dtype.names),
+        "formats": [dtype_to_json(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "titles": [str(field[2]) if len(field) > 2 else None for field in fields],
+        "itemsize": dtype.itemsize,
+        "aligned": dtype.isalignedstruct,
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _named_dtype(name: str) -> DType:
+    if name in ML_DTYPES:
+        return ML_DTYPES[name]
+    if name.removeprefix(">") in ML_DTYPES:
+        return ML_DTYPES[name[1:]].newbyteorder(">")
+    if _PLAIN.fullmatch(name) or _CODE.fullmatch(name):
+        return np.dtype(name)
+    raise TypeError(f"unknown dtype {name!r}; a newer ml_dtypes may have it")
+
+
+def dtype_from_json(record: Any) -> DType:
+    """The dtype for untrusted JSON. It never holds objects."""
+    if isinstance(record, str):
+        return _named_dtype(record)
+    if "base" in record:
+        return np.dtype((dtype_from_json(record["base"]), tuple(record["shape"])))
+    layout: Any = {key: record[key] for key in ("names", "offsets", "titles", "itemsize")}
+    layout["formats"] = [dtype_from_json(field) for field in record["formats"]]
+    dtype: DType = np.dtype(layout, align=bool(record["aligned"]))
+    return dtype
+
+
+def allocate(shape: Shape, dtype: DType, *, aligned: bool = False) -> Array:
+    """A new array. `aligned` puts it on 64 bytes, from where JAX adopts memory without a copy."""
+    if not aligned:
+        return np.ndarray(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
+
+
+def contiguous(array: Array) -> Array:
+    """`array` in C order, itself if it is already. Padding between fields is kept too."""
+    if array.flags.c_contiguous:
+        return array
+    return as_opaque(array).copy().view(array.dtype)
+
+
+def as_opaque(array: Array) -> Array:
+    """A view whose elements are copied bit for bit."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names else array
+
+
+def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)

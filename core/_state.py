@@ -1,0 +1,179 @@
+"""Selecting, mapping, splitting and joining trees in the state view."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _arrays as arrays
+from ._branch import Branch, assemble, expand
+from ._flat import Flat
+from ._kinds import NONE
+from ._lazy import LazyArray, Reader
+from ._paths import child_path, describe, listing
+from ._select import Where
+from ._spec import Spec
+from ._threads import progress
+
+
+def select(tree: Any, where: Where) -> dict[str, Any]:
+    flat = Flat.of(tree)
+    return {flat.paths[i]: flat.leaves[i] for i in flat.select(where)}
+
+
+class Computed(LazyArray):
+    """The result of a function of lazy arrays. It is computed anew for each reader."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any], path: str) -> None:
+        self._fn, self._inputs, self._path = fn, inputs, path
+        self._known: Spec | None = None
+
+    def _call(self, *values: Any) -> Any:
+        return _noting(self._path, self._fn, values)
+
+    def _value(self) -> Any:
+        """What the function returns, array or not."""
+        return self._call(*(arrays.to_numpy(x) if arrays.is_array(x) else x for x in self._inputs))
+
+    def _adopt(self, result: Any) -> Reader:
+        """Take `result` as this array's values. A NumPy result keeps the first input's library."""
+        if isinstance(result, bool | int | float | complex):
+            result = np.asarray(result)
+        if not arrays.is_array(result):
+            raise TypeError(
+                f"A function mapped over a checkpoint must return an array; "
+                f"at {describe(self._path)} it returned {type(result).__name__}."
+            )
+        spec, first = arrays.spec_of(result), arrays.spec_of(self._inputs[0])
+        if spec.library == "numpy":
+            same = (spec.shape, spec.dtype) == (first.shape, first.dtype)
+            kept = {k: v for k, v in first.traits.items() if same or k in _LASTING_TRAITS}
+            spec = spec._replace(library=first.library, traits=kept)
+        self._known = spec
+        return arrays.reader(result)
+
+    def _reader(self) -> Reader:
+        return self._adopt(self._value())
+
+    @property
+    def _deferred(self) -> bool:
+        return self._known is None
+
+    @property
+    def _spec(self) -> Spec:
+        if self._known is None:
+            self._reader()
+        assert self._known is not None
+        return self._known
+
+
+_LASTING_TRAITS = ("device", "parameter", "requires_grad")
+
+
+def _noting(path: str, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+    try:
+        return fn(*values)
+    except Exception as error:
+        error.add_note(f"while mapping the leaf at {describe(path)}")
+        raise
+
+
+def _beside(first: Any, other: Any) -> Any:
+    """`other`, loaded into the library of `first` if it is lazy."""
+    if not isinstance(other, LazyArray):
+        return other
+    spec = other._spec._replace(library=arrays.spec_of(first).library)
+    return arrays.from_numpy(np.array(other), spec, first)
+
+
+def map_leaves(
+    fn: Callable[..., Any], tree: Any, rest: Sequence[Any], where: Where, with_path: bool
+) -> Any:
+    """Call `fn` on the selected arrays. Where the first tree's array is lazy, so is the result."""
+    flat = Flat.of(tree)
+    chosen = [i for i in flat.select(where) if arrays.is_array(flat.leaves[i])]
+    others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
+    leaves = list(flat.leaves)
+    done: dict[Any, Any] = {}
+    eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
+    with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
+        for i in chosen:
+            path, first = flat.paths[i], flat.leaves[i]
+            more = [other[path] for other in others]
+            call = _with_path(fn, path) if with_path else fn
+            # A tied leaf is one call, unless its partners in the other trees differ.
+            key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
+            if key not in done and isinstance(first, LazyArray):
+                done[key] = Computed(call, [first, *more], path)
+            elif key not in done:
+                done[key] = _noting(path, call, [first, *(_beside(first, x) for x in more)])
+                advance(arrays.spec_of(first).nbytes)
+            leaves[i] = done[key]
+    _warn_of_untying(flat, chosen)
+    return flat.rebuild(leaves)
+
+
+def _with_path(fn: Callable[..., Any], path: str) -> Callable[..., Any]:
+    return lambda *values: fn(path, *values)
+
+
+def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, Any]:
+    problems = []
+    if lacking := [flat.paths[i] for i in chosen if flat.paths[i] not in other.by_path]:
+        problems.append(f"tree {n} lacks {listing(lacking)}")
+    extra = [p for p, x in other.by_path.items() if p not in flat.by_path and arrays.is_array(x)]
+    if extra and where is None:
+        problems.append(f"only tree {n} has {listing(extra)}")
+    if problems:
+        raise ValueError(f"The trees to map over differ: {'; '.join(problems)}.")
+    return other.by_path
+
+
+def _warn_of_untying(flat: Flat, chosen: list[int]) -> None:
+    taken, groups = set(chosen), {flat.ties[i] for i in chosen}
+    if left := [flat.paths[i] for i, t in enumerate(flat.ties) if t in groups and i not in taken]:
+        warnings.warn(
+            f"Only part of a tie was selected, so these leaves are no longer tied to "
+            f"the mapped ones: {listing(left)}.",
+            stacklevel=4,
+        )
+
+
+def partition(tree: Any, where: Where) -> tuple[Any, Any]:
+    flat = Flat.of(tree)
+    chosen = set(flat.select(where))
+    return (
+        flat.rebuild(x if i in chosen else None for i, x in enumerate(flat.leaves)),
+        flat.rebuild(None if i in chosen else x for i, x in enumerate(flat.leaves)),
+    )
+
+
+def combine(parts: Sequence[Any]) -> Any:
+    if not parts:
+        raise TypeError("combine() needs at least one tree.")
+    return assemble(_merge([expand(part) for part in parts], ""))
+
+
+def _merge(nodes: list[Any], path: str) -> Any:
+    present = [x for x in nodes if type(x) is not Branch or x.kind is not NONE]
+    if len(present) <= 1:
+        return (present or nodes)[0]
+    branches = [x for x in present if type(x) is Branch]
+    if not branches and all(x is present[0] for x in present):
+        return present[0]
+    if len(branches) < len(present):
+        raise ValueError(
+            f"More than one part has a value at {describe(path)}; all but one must be None there."
+        )
+    tables = [dict(branch.named()) for branch in branches]
+    for table in tables[1:]:
+        if table.keys() != tables[0].keys():
+            raise ValueError(
+                f"The parts differ at {describe(path)}: one has the keys "
+                f"[{listing(list(tables[0]))}], another [{listing(list(table))}]."
+            )
+    merged = [_merge([t[text] for t in tables], child_path(path, text)) for text in tables[0]]
+    return branches[0].holding(merged)

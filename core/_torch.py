@@ -1,0 +1,201 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ._grid import Box, Shape, box_shape, overlap, whole, within
+from ._lazy import Reader
+from ._spec import ML_DTYPES, Array, DType, Spec, dtype_from_json
+
+
+def _is_dtensor(leaf: Any) -> bool:
+    cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return type(leaf) is cls
+
+
+def owns(leaf: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "nn"):
+        return False
+    if type(leaf) is not torch.Tensor and type(leaf) is not torch.nn.Parameter:
+        return _is_dtensor(leaf)
+    return leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
+
+
+def is_abstract(leaf: Any) -> bool:
+    return bool(leaf.is_meta)
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> DType | None:
+    try:
+        found = dtype_from_json(_name(dtype))
+    except TypeError:
+        return None
+    # PyTorch's sub-byte integers are placeholders, and need not mean what ml_dtypes' do.
+    return None if _name(dtype) in ML_DTYPES and not dtype.is_floating_point else found
+
+
+def _host_dtype(dtype: Any) -> DType:
+    found = _numpy_dtype(dtype)
+    return np.dtype(f"u{dtype.itemsize}") if found is None else found
+
+
+def spec(leaf: Any) -> Spec:
+    traits: dict[str, Any] = {}
+    if leaf.requires_grad:
+        traits["requires_grad"] = True
+    if isinstance(leaf, sys.modules["torch"].nn.Parameter):
+        traits["parameter"] = True
+    if not leaf.is_cpu and not leaf.is_meta:
+        traits["device"] = str(leaf.device)
+    if _numpy_dtype(leaf.dtype) is None:
+        traits["torch_dtype"] = _name(leaf.dtype)
+    return Spec(tuple(leaf.shape), _host_dtype(leaf.dtype), "torch", traits)
+
+
+def tie_key(leaf: Any) -> Hashable:
+    # The tied entries of a state dict are different objects over one storage. Its address in
+    # memory would not do: that is 0 for every meta tensor.
+    local = leaf._local_tensor if _is_dtensor(leaf) else leaf
+    view = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
+    return local.untyped_storage()._cdata, leaf.dtype, view
+
+
+def _to_numpy(tensor: Any) -> Array:
+    dtype = _host_dtype(tensor.dtype)
+    tensor = tensor.resolve_conj().resolve_neg().cpu()
+    if dtype.name in ML_DTYPES or _numpy_dtype(tensor.dtype) is None:
+        tensor = tensor.view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
+    array: Array = tensor.numpy().view(dtype)
+    return array
+
+
+def reader(leaf: Any) -> Reader:
+    local, held = leaf.detach(), whole(tuple(leaf.shape))
+    if _is_dtensor(leaf):
+        local, held = local.to_local(), _shard_box(leaf, leaf.device_mesh.get_coordinate())
+    if local.is_cpu:
+        local = _to_numpy(local)
+
+    def read(box: Box) -> Array:
+        if 0 in box_shape(box):
+            return np.empty(box_shape(box), _host_dtype(leaf.dtype))
+        if overlap(box, held) != box:
+            raise ValueError("part of it is on other hosts")
+        part = local[(*within(box, held), ...)]
+        return part if isinstance(part, np.ndarray) else _to_numpy(part)
+
+    return read
+
+
+def _torch_dtype(dtype: DType, traits: Mapping[str, Any]) -> Any:
+    import torch
+
+    found = vars(torch).get(traits.get("torch_dtype", dtype.name))
+    if not isinstance(found, torch.dtype) or not dtype.isnative or _name(found).startswith("q"):
+        return None
+    return found if _host_dtype(found) == dtype else None
+
+
+def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
+    """Why PyTorch cannot hold an array of this dtype, if so."""
+    return None if _torch_dtype(dtype, traits) is not None else f"PyTorch has no dtype {dtype}"
+
+
+def _device(traits: Mapping[str, Any], like: Any) -> Any:
+    """The template's device, else the saved one, else the nearest that this machine has."""
+    import torch
+
+    if owns(like) and not like.is_meta:
+        return like.device
+    present = torch.accelerator.current_accelerator() if "device" in traits else None
+    kind, _, number = traits.get("device", "cpu").partition(":")
+    if present is None or present.type != kind or not torch.accelerator.is_available():
+        return "cpu"
+    return traits["device"] if int(number or 0) < torch.accelerator.device_count() else kind
+
+
+def _tensor(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+    import torch
+
+    bits = array.view(f"u{array.itemsize}") if array.dtype.name in ML_DTYPES else array
+    tensor = torch.from_numpy(bits).view(_torch_dtype(array.dtype, traits))
+    return tensor.to(_device(traits, like))
+
+
+def _finish(tensor: Any, traits: Mapping[str, Any], like: Any) -> Any:
+    import torch
+
+    if owns(like):
+        traits = spec(like).traits
+    differentiable = tensor.is_floating_point() or tensor.is_complex()
+    needs_grad = bool(traits.get("requires_grad")) and differentiable
+    if traits.get("parameter"):
+        return torch.nn.Parameter(tensor, needs_grad)
+    return tensor.requires_grad_() if needs_grad else tensor
+
+
+def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+    if _is_dtensor(like):
+        return from_reader(lambda box: array[(*box, ...)].copy(), array.shape, traits, like)
+    return _finish(_tensor(array, traits, like), traits, like)
+
+
+def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:
+    return _is_dtensor(like)
+
+
+def from_reader(
+    read: Callable[[Box], Array], shape: Shape, traits: Mapping[str, Any], like: Any
+) -> Any:
+    """A DTensor laid out as `like` is, for which only this process's shard is read."""
+    mesh = like.device_mesh
+    local = _tensor(read(_shard_box(like, mesh.get_coordinate())), traits, like)
+    tensor = type(like).from_local(
+        local, mesh, like.placements, run_check=False, shape=like.shape, stride=like.stride()
+    )
+    return _finish(tensor, traits, like)
+
+
+def _shard_box(leaf: Any, coordinate: Any) -> Box:
+    """The part of a DTensor at one place of its mesh. Shards are cut as by `torch.chunk`."""
+    box = list(whole(tuple(leaf.shape)))
+    if coordinate is None:
+        return tuple(slice(0, 0) for _ in box)
+    for placement, count, at in zip(
+        leaf.placements, leaf.device_mesh.shape, coordinate, strict=True
+    ):
+        if type(placement).__name__ == "Shard":
+            span = box[placement.dim]
+            length = -(-(span.stop - span.start) // count)
+            start = min(span.start + at * length, span.stop)
+            box[placement.dim] = slice(start, min(start + length, span.stop))
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"its placement {placement!r} is no plain shard or replica; redistribute() it first"
+            )
+    return tuple(box)
+
+
+def owners(leaf: Any) -> list[tuple[Box, int]] | None:
+    """For a DTensor: every shard's box, and a process that holds it."""
+    if not _is_dtensor(leaf):
+        return None
+    ranks = leaf.device_mesh.mesh.numpy()
+    return [(_shard_box(leaf, at), int(rank)) for at, rank in np.ndenumerate(ranks)]
+
+
+def snapshot(leaf: Any) -> Any:
+    """A copy that later changes to `leaf` cannot reach."""
+    return leaf.detach().clone()

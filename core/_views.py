@@ -1,0 +1,71 @@
+"""The two views of a tree. A view says which kind of node a class is, or None for a leaf."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from . import _kinds as kinds
+from . import _state_kinds as state
+from ._foreign_kinds import jax_kind, optree_kind, torch_kind
+from ._kinds import Kind
+
+View = Callable[[type], Kind | None]
+
+REGISTERED: dict[type, Kind] = {}
+"""Classes registered with us as nodes. Both views open them."""
+
+REGISTERED_LEAVES: dict[type, str] = {}
+"""Classes given to `register_leaf`, with their names. The state view never opens them."""
+
+STATEFUL = dataclasses.replace(state.DICT, name="stateful")
+"""Marks an object that is opened through its `state_dict()`."""
+
+_COMMON: dict[type, Kind | None] = {
+    type(None): kinds.NONE,
+    tuple: kinds.TUPLE,
+    list: kinds.LIST,
+    **dict.fromkeys((np.ndarray, bool, int, float, str)),
+}
+JAX_BUILTINS: dict[type, Kind | None] = _COMMON | {
+    dict: kinds.DICT,
+    OrderedDict: kinds.ORDERED_DICT,
+    defaultdict: kinds.DEFAULT_DICT,
+}
+_STATE_BUILTINS: dict[type, Kind | None] = _COMMON | {
+    OrderedDict: state.MAPPING,
+    **{
+        kind.cls: kind
+        for kind in (state.DICT, state.DEFAULT_DICT, state.DEQUE, state.NAMESPACE, state.ARGUMENTS)
+        if kind.cls
+    },
+}
+
+
+def jax_view(cls: type) -> Kind | None:
+    if cls in REGISTERED:
+        return REGISTERED[cls]
+    if cls in JAX_BUILTINS:
+        return JAX_BUILTINS[cls]
+    return jax_kind(cls) or (kinds.NAMEDTUPLE if kinds.is_namedtuple(cls) else None)
+
+
+def state_view(cls: type) -> Kind | None:
+    if cls in _STATE_BUILTINS:
+        return _STATE_BUILTINS[cls]
+    if cls in REGISTERED_LEAVES:
+        return None
+    if kind := REGISTERED.get(cls) or jax_kind(cls):
+        return kind
+    if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
+        return STATEFUL
+    if kind := torch_kind(cls) or optree_kind(cls):
+        return kind
+    if kinds.is_namedtuple(cls):
+        return state.NAMEDTUPLE
+    if issubclass(cls, Mapping):
+        return state.MAPPING
+    return state.DATACLASS if dataclasses.is_dataclass(cls) else None

@@ -1,0 +1,1 @@
+"""Checkpoints and stores. The public names are in `pytree_nb`."""
