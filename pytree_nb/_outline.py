@@ -1,0 +1,156 @@
+"""A tree as people read it: dotted keys split into levels, and numbered siblings in order."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .core._branch import Branch
+from .core._flat import Flat
+from .core._keys import bare_key
+from .core._paths import child_path, key_texts, unquoted
+
+_SPLIT_DEPTH = 64
+"""Keys are split down to this level only, so that a key of many dots cannot exhaust the stack."""
+_FIRST_PART = re.compile(r"""([^./"']+)([./])(?=[^./])""")
+DIGITS = re.compile(r"[0-9]{1,18}")
+
+
+class _Bones(NamedTuple):
+    """A Branch without its values. A child that is a leaf is None."""
+
+    kind: str
+    keys: Sequence[Any]
+    children: list[_Bones | None]
+    size: int
+
+
+class _Member(NamedTuple):
+    """A child of a Branch. `rest` is the part of its key that no level above has taken."""
+
+    rest: str
+    joint: str
+    splits: bool
+    path: str
+    bones: _Bones | None
+    start: int
+    leaves: Sequence[int]
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One row of the outline. It holds no values, so it keeps no array alive.
+
+    Attributes:
+        name: Its key, or its part of a dotted key. Safe to print, but not escaped for HTML.
+        joint: What stands between its parent's name and its own: "/" or ".".
+        path: A leaf's path, or a selector for what is below the node. Siblings can share one,
+            as the keys "a" and "a.b" do.
+        leaves: The indices in the `Flat` of the chosen leaves at or below it, ascending.
+        leaf: Its own index, or None if it is no leaf.
+        kind: The class name of a real node; "" for a leaf, and for a part of a dotted key.
+    """
+
+    name: str
+    joint: str
+    path: str
+    leaves: Sequence[int]
+    leaf: int | None = None
+    kind: str = ""
+    _depth: int = field(default=0, repr=False)
+    _filtered: bool = field(default=False, repr=False)
+    _content: _Member | list[_Member] | None = field(default=None, repr=False)
+    _children: list[Node] | None = field(default=None, repr=False)
+
+    @property
+    def children(self) -> Sequence[Node]:
+        """The nodes one level down, made on first use."""
+        if self._children is None:
+            if self._content is None:
+                return ()
+            self._children = _natural(self._grouped(self._content))
+        return self._children
+
+    def _members(self, of: _Member) -> Iterator[_Member]:
+        assert of.bones is not None
+        bones, start, chosen = of.bones, of.start, of.leaves
+        for entry, text, child in zip(
+            bones.keys, key_texts(bones.keys), bones.children, strict=True
+        ):
+            stop = start + (1 if child is None else child.size)
+            leaves: Sequence[int] = range(start, stop)
+            if self._filtered:
+                leaves = chosen[bisect_left(chosen, start) : bisect_left(chosen, stop)]
+            if leaves or not self._filtered:
+                key = bare_key(entry)
+                slashed = text[0] == '"' and text[1:-1] == key and _FIRST_PART.match(key)
+                splits = type(key) is str and (text == key or bool(slashed and "/" in key))
+                path = child_path(of.path, text)
+                yield _Member(key if splits else text, "/", splits, path, child, start, leaves)
+            start = stop
+
+    def _grouped(self, content: _Member | list[_Member]) -> list[Node]:
+        nodes: list[Node] = []
+        groups: dict[tuple[str, bool], tuple[Node, list[_Member], list[int]]] = {}
+        depth, filtered = self._depth + 1, self._filtered
+        for member in content if isinstance(content, list) else self._members(content):
+            rest, joint, splits, path, bones, start, leaves = member
+            found = _FIRST_PART.match(rest) if splits and depth < _SPLIT_DEPTH else None
+            if found is None:
+                nodes.append(_node(member, depth, filtered))
+                continue
+            name = found[1]
+            if (name, joint == "/") not in groups:
+                plain = unquoted(path)
+                members: list[_Member] = []
+                below: list[int] = []
+                prefix = plain[: len(plain) - len(rest)] + name
+                nodes.append(Node(name, joint, prefix, below, None, "", depth, filtered, members))
+                groups[name, joint == "/"] = nodes[-1], members, below
+            _, members, below = groups[name, joint == "/"]
+            members.append(_Member(rest[found.end() :], found[2], True, path, bones, start, leaves))
+            below.extend(leaves)
+        return nodes
+
+
+def _node(member: _Member, depth: int, filtered: bool) -> Node:
+    name, joint, _, path, bones, start, leaves = member
+    if bones is None:
+        return Node(name, joint, path, leaves, start)
+    return Node(name, joint, path, leaves, None, bones.kind, depth, filtered, member)
+
+
+def _natural(nodes: list[Node]) -> list[Node]:
+    """Names that differ only in their numbers are sorted among themselves; all others stay put.
+
+    So `h.2` precedes `h.10`, and a model's parts still come in the order it defines them.
+    """
+    families: dict[str, list[int]] = {}
+    for place, node in enumerate(nodes):
+        families.setdefault(DIGITS.sub("0", node.name), []).append(place)
+    ordered = list(nodes)
+    for places in families.values():
+        if len(places) > 1:
+            by_number = sorted(places, key=lambda i: list(map(int, DIGITS.findall(nodes[i].name))))
+            for place, source in zip(places, by_number, strict=True):
+                ordered[place] = nodes[source]
+    return ordered
+
+
+def _strip(branch: Branch) -> _Bones:
+    children = [_strip(x) if type(x) is Branch else None for x in branch.children]
+    size = sum([1 if x is None else x.size for x in children])
+    return _Bones(type(branch.origin).__name__, branch.keys, children, size)
+
+
+def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
+    """The root of `flat`'s outline.
+
+    With `chosen`, ascending leaf indices, nodes that hold none of them are left out.
+    """
+    bones = _strip(flat.root) if type(flat.root) is Branch else None
+    leaves = range(len(flat.leaves)) if chosen is None else chosen
+    return _node(_Member("", "/", False, "", bones, 0, leaves), 0, chosen is not None)
