@@ -14,6 +14,9 @@ from ._views import STATEFUL, View, state_view
 MAX_DEPTH = 200
 """Levels of nesting. Every recursion here stays within Python's default limit at this depth."""
 
+LEAF = object()
+"""Holds a leaf's place where only the structure matters."""
+
 
 @dataclass(slots=True, eq=False)
 class Branch:

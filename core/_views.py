@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,8 @@ View = Callable[[type], Kind | None]
 REGISTERED: dict[type, Kind] = {}
 """Classes registered with us as nodes. Both views open them."""
 
-REGISTERED_LEAVES: dict[type, str] = {}
-"""Classes given to `register_leaf`, with their names. The state view never opens them."""
+REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], Any]]] = {}
+"""Classes given to `register_leaf`, with name and encoder. The state view never opens them."""
 
 STATEFUL = dataclasses.replace(state.DICT, name="stateful")
 """Marks an object that is opened through its `state_dict()`."""

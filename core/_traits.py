@@ -1,0 +1,47 @@
+"""Checking the traits of an array that a file describes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ._grid import Shape
+from ._spec import NO_TRAITS
+
+
+def _word(value: Any) -> bool:
+    return type(value) is str and re.fullmatch(r"\w{1,64}", value, re.ASCII) is not None
+
+
+def _mesh(mesh: Any) -> bool:
+    return (
+        _word(mesh["platform"])
+        and all(type(i) is int for i in mesh["ids"])
+        and all(type(name) is str and type(size) is int for name, size in mesh["axes"])
+        and len(mesh["axes"]) <= 64
+        and math.prod(size for _, size in mesh["axes"]) == len(mesh["ids"])
+        and all(map(_word, mesh["axis_types"]))
+        and type(mesh["spec"]) is list
+    )
+
+
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    "device": lambda x: re.fullmatch(r"\w{1,32}(:\d{1,9})?", x, re.ASCII) is not None,
+    "key_impl": _word,
+    "key_rank": lambda x: type(x) is int and x >= 0,
+    "mesh": _mesh,
+    "torch_dtype": _word,
+}
+
+
+def checked_traits(traits: Any, shape: Shape) -> Mapping[str, Any]:
+    if not traits:
+        return NO_TRAITS
+    for name, value in traits.items():
+        if name in _CHECKS and not _CHECKS[name](value):
+            raise ValueError(f"an array's {name} is malformed")
+    if "key_impl" in traits and traits["key_rank"] >= len(shape):
+        raise ValueError("a random key has no data")
+    return dict(traits)
