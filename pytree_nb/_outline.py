@@ -12,6 +12,7 @@ from .core._branch import Branch
 from .core._flat import Flat
 from .core._keys import bare_key
 from .core._paths import child_path, key_texts, unquoted
+from .core._standins import class_name
 
 _SPLIT_DEPTH = 64
 """Keys are split down to this level only, so that a key of many dots cannot exhaust the stack."""
@@ -143,7 +144,7 @@ def _natural(nodes: list[Node]) -> list[Node]:
 def _strip(branch: Branch) -> _Bones:
     children = [_strip(x) if type(x) is Branch else None for x in branch.children]
     size = sum([1 if x is None else x.size for x in children])
-    return _Bones(type(branch.origin).__name__, branch.keys, children, size)
+    return _Bones(class_name(branch), branch.keys, children, size)
 
 
 def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:

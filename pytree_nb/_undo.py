@@ -30,6 +30,8 @@ class _Change:
     before: Any = _UNSET
     after: int = 0  # an id, since a reference would keep the new tree alive after `del`
     states: dict[int, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    other: tuple[str, Callable[[], object]] | None = None
+    token: object = field(default_factory=object)
 
     def rebind(self, name: str, value: Any) -> None:
         self.name, self.before, self.after = name, self.namespace.get(name, _UNSET), id(value)
@@ -93,15 +95,26 @@ def restore_into(
     return result
 
 
+def record(description: str, revert: Callable[[], object]) -> None:
+    """Make `revert` the step that `undo` runs. It then says "Undone: `description`."."""
+    _last[:] = [_Change({}, other=(description, revert))]
+
+
+def latest() -> object | None:
+    """A token for the step that `undo` would take back, or None. It holds no arrays."""
+    change = _last[0] if _last else None
+    return change.token if change and (change.name or change.states or change.other) else None
+
+
 def undo(*, force: bool = False) -> str:
     """Take back the last change, and say what was done.
 
     Raises:
         UndoError: If there is none, or if its variable was assigned again since and not `force`.
     """
-    change = _last[0] if _last else None
-    if change is None or (change.name is None and not change.states):
+    if latest() is None:
         raise UndoError("There is nothing to undo.")
+    change = _last[0]
     name, namespace = change.name, change.namespace
     if name is not None and name in namespace and id(namespace[name]) != change.after and not force:
         raise UndoError(
@@ -109,6 +122,9 @@ def undo(*, force: bool = False) -> str:
             "To undo anyway: %pytree undo --force"
         )
     done = []
+    if change.other is not None:
+        change.other[1]()
+        done.append(change.other[0])
     for ref, state in list(change.states.values()):
         if (holder := ref()) is not None:
             holder.load_state_dict(state)
