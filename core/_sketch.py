@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._spec import Array
+from ._spec import Array, DType
 
 EXACT = 52
 COARSEST = 5
@@ -52,6 +52,39 @@ class Sketch(NamedTuple):
         steps, counts, bits, finest = data
         keys = np.cumsum(np.array(steps, np.int64)) << (EXACT - bits)
         return Sketch(_values(keys), np.array(counts, np.int64), bits, finest)
+
+
+class Buckets:
+    """Makes the coarsest sketch of finite values without sorting them, from runs of `length`."""
+
+    def __init__(self, dtype: DType, length: int) -> None:
+        self._single = dtype == np.float32
+        info = np.finfo(np.float32 if self._single else np.float64)
+        self._float, self._unsigned = info.dtype, np.dtype(f"u{info.bits // 8}")
+        self._shift = info.nmant - COARSEST
+        self._finest = 0 if dtype.kind in "iu" else info.minexp - COARSEST
+        self._table = np.zeros(1 << (info.bits - self._shift), np.int64)
+        self._keys = np.empty(length, f"i{info.bits // 8}")
+
+    def add(self, run: Array, floats: Array) -> None:
+        """Count `run`. `floats` is its copy in float64, which is overwritten."""
+        keys, indices = self._keys[: len(run)], floats.view(np.int64)
+        bits = (run if self._single else floats).view(keys.dtype)
+        # Taking one from a negative number's bits makes dropping the low ones round it down.
+        np.add(bits, np.right_shift(bits, 8 * keys.itemsize - 1, out=keys), out=keys)
+        np.right_shift(keys.view(self._unsigned), self._shift, out=indices, casting="unsafe")
+        found = np.bincount(indices)
+        self._table[: len(found)] += found
+
+    def sketch(self) -> Sketch:
+        table, half = self._table, len(self._table) // 2
+        table[0] += table[half - 1]  # where -0.0 has wrapped to
+        table[half - 1] = 0
+        down, up = np.flatnonzero(table[half:] != 0)[::-1] + half, np.flatnonzero(table[:half] != 0)
+        bits = np.concatenate([down + 1, up]).astype(self._unsigned) << self._shift
+        starts = bits.view(self._float).astype(np.float64)
+        np.maximum(starts, -(2.0**128) if self._single else -LARGEST, out=starts)  # not -Inf
+        return Sketch(starts, table[np.concatenate([down, up])], COARSEST, self._finest)
 
 
 def _keys(values: Array) -> Array:

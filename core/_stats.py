@@ -10,12 +10,11 @@ from typing import Any
 
 from ._arrays import is_abstract, is_array, spec_of
 from ._flat import Flat
-from ._grid import Shape
-from ._lazy import LazyArray
+from ._grid import Box, Shape
 from ._select import Where
 from ._sketch import edges_of
 from ._spec import Array, Spec
-from ._stream import Job, Reduction, reduce_all
+from ._stream import Job, Reduction, is_lazy, reduce_all
 from ._summary import Summary, is_numeric, merge, record, summarize
 from ._table import (
     Column,
@@ -126,7 +125,7 @@ def _is_sound(data: Any, size: int) -> bool:
 
 def recorded_stats(leaf: Any) -> LeafStats | None:
     """The statistics saved with a leaf, if it has any and they make sense. Nothing is read."""
-    if LazyArray not in type(leaf).__mro__ or (data := leaf._recorded_stats) is None:
+    if not is_lazy(leaf) or (data := leaf._recorded_stats) is None:
         return None
     spec = spec_of(leaf)
     try:
@@ -144,7 +143,7 @@ def _known(job: Job) -> tuple[LeafStats | None] | None:
     return (found,) if found else None
 
 
-def _block(values: Array) -> Summary:
+def _block(box: Box, values: Array) -> Summary:
     return summarize(values) or Summary()
 
 
@@ -157,7 +156,7 @@ _STATISTICS = Reduction(_known, _block, merge, _finish)
 
 def leaf_stats(leaf: Any) -> LeafStats | None:
     """A leaf's statistics, as recorded or else streamed. None unless it is an array of numbers."""
-    return reduce_all(_STATISTICS, [(leaf,)], "statistics")[0]
+    return reduce_all(_STATISTICS, {"": (leaf,)}, "statistics")[""]
 
 
 class Stats(Tabular, Mapping[str, LeafStats]):
@@ -209,15 +208,10 @@ def stats(tree: Any, where: Where = None, *, executor: Executor | None = None) -
     """The statistics of the selected leaves of a live tree or an open checkpoint."""
     flat = Flat.of(tree)
     chosen = flat.select(where)
-    firsts: dict[int, int] = {}
-    for i in chosen:
-        firsts.setdefault(flat.ties[i], i)
-    jobs = [(flat.leaves[i],) for i in firsts.values()]
-    by_tie = dict(zip(firsts, reduce_all(_STATISTICS, jobs, "statistics", executor), strict=True))
-    found, tied = {}, {}
-    for i in chosen:
-        if leaf := by_tie[flat.ties[i]]:
-            found[flat.paths[i]] = leaf
-            if (first := firsts[flat.ties[i]]) != i:
-                tied[flat.paths[i]] = flat.paths[first]
+    firsts: dict[int, str] = {}
+    owners = {flat.paths[i]: firsts.setdefault(flat.ties[i], flat.paths[i]) for i in chosen}
+    jobs = {path: (flat.leaves[i],) for i, path in firsts.items()}
+    results = reduce_all(_STATISTICS, jobs, "statistics", executor)
+    found = {path: leaf for path, owner in owners.items() if (leaf := results[owner])}
+    tied = {path: owners[path] for path in found if owners[path] != path}
     return Stats(found, tied, len(chosen) - len(found))

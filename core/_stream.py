@@ -1,4 +1,4 @@
-"""Reducing leaves block by block in bounded memory, on threads here or on an executor."""
+"""Reducing arrays block by block in bounded memory, on threads here or on an executor."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ._arrays import cell_of, reader, spec_of
-from ._grid import Box, box_shape, cells, grid_shape, slab_shape
+from ._arrays import reader, spec_of
+from ._grid import Box, box_shape, cells, grid_shape, slab_shape, whole
 from ._lazy import LazyArray, Reader
+from ._paths import describe
 from ._spec import Array, Spec
 from ._threads import progress, run_all
 
@@ -37,19 +39,25 @@ class Reduction(Generic[Part, Result]):
 
     Attributes:
         known: The result, in a tuple, if the arrays need not be read; else None.
-        block: The part for the same box of each array.
+        block: The part for a box, given the box and each array's values in it.
         merge: The part for any number of parts, in any order.
         finish: The result, from the arrays' specs and the part for all their boxes.
+        any_grid: Whether the boxes may follow the stored chunks, and not the spec alone.
     """
 
     known: Callable[[Job], tuple[Result] | None]
     block: Callable[..., Part]
     merge: Callable[[Sequence[Part]], Part]
     finish: Callable[[Sequence[Spec], Part], Result]
+    any_grid: bool = True
+
+
+def is_lazy(leaf: Any) -> bool:
+    return LazyArray in type(leaf).__mro__
 
 
 def is_deferred(leaf: Any) -> bool:
-    return LazyArray in type(leaf).__mro__ and bool(leaf._deferred)
+    return is_lazy(leaf) and bool(leaf._deferred)
 
 
 class _Computed(LazyArray):
@@ -67,155 +75,168 @@ class _Computed(LazyArray):
         return self._read
 
 
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if path:
+            error.add_note(f"This happened while reading {describe(path)}.")
+        raise
+
+
 class _Tally(Generic[Part, Result]):
     """The parts of one job, as they arrive from any thread."""
 
-    def __init__(self, how: Reduction[Part, Result], job: Job, done: Callable[[Result], None]):
-        self.specs = [spec_of(leaf) for leaf in job]
-        self.itemsize = sum(spec.dtype.itemsize for spec in self.specs)
-        shape = self.specs[0].shape
-        # Stored chunks are read whole, so theirs is the grid to follow.
-        stored = [cell_of(leaf) for leaf in job if isinstance(leaf, LazyArray) and leaf._cell]
-        widest = max(spec.dtype.itemsize for spec in self.specs)
-        cell = max(stored, key=math.prod) if stored else slab_shape(shape, widest)
+    def __init__(
+        self, how: Reduction[Part, Result], path: str, job: Job, results: dict[str, Result]
+    ) -> None:
+        self.path, self._how, self._results = path, how, results
+        self._specs = [spec_of(leaf) for leaf in job]
+        self._sizes = [spec.dtype.itemsize for spec in self._specs]
+        shape = self._specs[0].shape
+        stored = [leaf._cell for leaf in job if how.any_grid and is_lazy(leaf) and leaf._cell]
+        cell = max(stored, key=math.prod) if stored else slab_shape(shape, max(self._sizes))
         self.boxes = (box for _, box in cells(shape, cell))
         self._missing = math.prod(grid_shape(shape, cell))
         self._parts: list[Part] = []
-        self._how, self._done, self._lock = how, done, threading.Lock()
+        self._lock = threading.Lock()
         if not self._missing:
-            done(how.finish(self.specs, how.merge([])))
+            self.add(how.merge([]), 0)
 
     def nbytes(self, box: Box) -> int:
-        return math.prod(box_shape(box)) * self.itemsize
+        return math.prod(box_shape(box)) * sum(self._sizes)
 
     def add(self, part: Part, boxes: int = 1) -> None:
         with self._lock:
             self._parts.append(part)
             self._missing -= boxes
-            if not self._missing:
-                self._done(self._how.finish(self.specs, self._how.merge(self._parts)))
-            elif len(self._parts) >= _MOST_PARTS:
+            if not self._missing or len(self._parts) >= _MOST_PARTS:
                 self._parts = [self._how.merge(self._parts)]
+            if not self._missing:
+                self._results[self.path] = self._how.finish(self._specs, self._parts.pop())
 
 
 def reduce_all(
     how: Reduction[Part, Result],
-    jobs: Sequence[Job],
+    jobs: Mapping[str, Job],
     label: str,
     executor: Executor | None = None,
     threads: int | None = None,
-) -> list[Result]:
-    """The result of each job. The arrays of a job that is not `known` have the same shape."""
+) -> dict[str, Result]:
+    """The result of each job, by path. The arrays of a job that is not `known` have one shape."""
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise TypeError(
             f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
         )
-    results: dict[int, Result] = {}
-    todo: dict[int, Job] = {}
+    results: dict[str, Result] = {}
+    todo: dict[str, Job] = {}
     deferred = False
-    for number, job in enumerate(jobs):
+    for path, job in jobs.items():
         if any(map(is_deferred, job)):
-            todo[number], deferred = job, True
+            todo[path], deferred = job, True
         elif known := how.known(job):
-            results[number] = known[0]
+            results[path] = known[0]
         else:
-            todo[number] = job
+            todo[path] = job
     if todo:
         sizes = (spec_of(leaf).nbytes for job in todo.values() for leaf in job)
         total = None if deferred else sum(sizes)
         with progress(label, total) as advance:
             if executor is not None:
-                _run_on(executor, _remote_tasks(how, todo, results, advance))
+                _run_on(executor, _remote_tasks(how, todo, results), advance)
             else:
                 alone = len(todo) == 1 and total is not None and total <= _SMALL_BYTES
                 run_all(_local_tasks(how, todo, results, advance), 1 if alone else threads)
-    return [results[number] for number in range(len(jobs))]
+    return {path: results[path] for path in jobs}
 
 
 def _local_tasks(
     how: Reduction[Part, Result],
-    todo: dict[int, Job],
-    results: dict[int, Result],
+    todo: dict[str, Job],
+    results: dict[str, Result],
     advance: Callable[[int], object],
 ) -> Iterator[Callable[[], None]]:
     def work(tally: _Tally[Part, Result], readers: list[Reader], box: Box) -> None:
-        tally.add(how.block(*[read(box) for read in readers]))
+        with _naming(tally.path):
+            tally.add(how.block(box, *[read(box) for read in readers]))
         advance(tally.nbytes(box))
 
-    for number, job in todo.items():
-        if any(map(is_deferred, job)):
-            job = tuple(_Computed(leaf) if is_deferred(leaf) else leaf for leaf in job)
-            if known := how.known(job):
-                results[number] = known[0]
-                continue
-        readers = [reader(leaf) for leaf in job]
-        specs = [spec_of(leaf) for leaf in job]
-        nbytes = sum(spec.nbytes for spec in specs)
-        if nbytes <= _SMALL_BYTES and not any(LazyArray in type(x).__mro__ for x in job):
-            # Threads would only fight over the GIL for these, so they are done while drawing.
-            box = tuple(slice(0, n) for n in specs[0].shape)
-            results[number] = how.finish(specs, how.block(*[read(box) for read in readers]))
-            advance(nbytes)
-            continue
-        tally = _Tally(how, job, functools.partial(results.__setitem__, number))
+    def tasks(path: str, job: Job) -> Iterator[Callable[[], None]]:
+        with _naming(path):
+            if any(map(is_deferred, job)):
+                job = tuple(_Computed(leaf) if is_deferred(leaf) else leaf for leaf in job)
+                if known := how.known(job):
+                    results[path] = known[0]
+                    return
+            readers, specs = [reader(leaf) for leaf in job], [spec_of(leaf) for leaf in job]
+            nbytes = sum(spec.nbytes for spec in specs)
+            if 0 < nbytes <= _SMALL_BYTES and not any(map(is_lazy, job)):
+                # Threads would only fight over the GIL for these, so they are done on the spot.
+                box = whole(specs[0].shape)
+                results[path] = how.finish(specs, how.block(box, *[read(box) for read in readers]))
+                advance(nbytes)
+                return
+        tally = _Tally(how, path, job, results)
         for box in tally.boxes:
             yield functools.partial(work, tally, readers, box)
-        del readers
+
+    for path, job in todo.items():
+        yield from tasks(path, job)
 
 
-_Piece = tuple[list[LazyArray | list[Array]], list[Box]]
+_Piece = tuple[list[Box], list[LazyArray | list[Array]]]
 """Some boxes, and for each array of a job either itself, if lazy, or its values in the boxes."""
 
-_Task = tuple[Callable[[], Any], Callable[[Any], None], int]
-"""What to run elsewhere, what to do here with its result, and the bytes of values it carries."""
+
+class _Task(NamedTuple):
+    """A call to make elsewhere, and what to do here with its result."""
+
+    call: tuple[Any, ...]
+    collect: Callable[[Any], None]
+    read_bytes: int
+    sent_bytes: int
 
 
 def _reduce_pieces(how: Reduction[Part, Any], pieces: list[_Piece]) -> list[Part]:
     merged = []
-    for sides, boxes in pieces:
+    for boxes, sides in pieces:
         blocks = [side if isinstance(side, list) else map(reader(side), boxes) for side in sides]
-        merged.append(how.merge(list(map(how.block, *blocks))))
+        merged.append(how.merge(list(map(how.block, boxes, *blocks))))
     return merged
 
 
 def _remote_tasks(
-    how: Reduction[Part, Result],
-    todo: dict[int, Job],
-    results: dict[int, Result],
-    advance: Callable[[int], object],
+    how: Reduction[Part, Result], todo: dict[str, Job], results: dict[str, Result]
 ) -> Iterator[_Task]:
-    """Tasks of about `_TASK_BYTES`: part of a large leaf, or many small ones."""
+    """Tasks of about `_TASK_BYTES`: part of a large array, or many small ones."""
     pieces: list[_Piece] = []
     owners: list[tuple[_Tally[Part, Result], int]] = []
     nbytes = sent = 0
 
-    def collect(owners: list[tuple[_Tally[Part, Result], int]], size: int, parts: Any) -> None:
+    def collect(owners: list[tuple[_Tally[Part, Result], int]], parts: list[Part]) -> None:
         for (tally, boxes), part in zip(owners, parts, strict=True):
             tally.add(part, boxes)
-        advance(size)
 
     def task() -> _Task:
-        run = functools.partial(_reduce_pieces, how, pieces)
-        return run, functools.partial(collect, owners, nbytes), sent
+        return _Task(
+            (_reduce_pieces, how, pieces), functools.partial(collect, owners), nbytes, sent
+        )
 
-    def keep(number: int, found: list[Result]) -> None:
-        results[number] = found[0]
-
-    for number, job in todo.items():
+    for path, job in todo.items():
         if any(map(is_deferred, job)):
-            live = sum(spec_of(x).nbytes for x in job if not isinstance(x, LazyArray))
-            run = functools.partial(reduce_all, how, [job], "", None, 1)
-            yield run, functools.partial(keep, number), live
+            live = sum(spec_of(leaf).nbytes for leaf in job if not is_lazy(leaf))
+            yield _Task((_reduce_alone, how, path, job), results.update, 0, live)
             continue
-        tally = _Tally(how, job, functools.partial(results.__setitem__, number))
-        readers = [None if isinstance(leaf, LazyArray) else reader(leaf) for leaf in job]
+        tally = _Tally(how, path, job, results)
+        readers = [None if is_lazy(leaf) else reader(leaf) for leaf in job]
         for box in tally.boxes:
             boxes = [box, *itertools.islice(tally.boxes, _TASK_BYTES // (tally.nbytes(box) + 1))]
             sides = [
                 leaf if read is None else [read(box) for box in boxes]
                 for leaf, read in zip(job, readers, strict=True)
             ]
-            pieces.append((sides, boxes))
+            pieces.append((boxes, sides))
             owners.append((tally, len(boxes)))
             nbytes += sum(map(tally.nbytes, boxes))
             sent += sum(x.nbytes for side in sides if isinstance(side, list) for x in side)
@@ -226,28 +247,39 @@ def _remote_tasks(
         yield task()
 
 
-def _call(task: Callable[[], Any]) -> Any:
-    return task()
+def _reduce_alone(how: Reduction[Any, Result], path: str, job: Job) -> dict[str, Result]:
+    return reduce_all(how, {path: job}, "", threads=1)
 
 
-def _run_on(executor: Executor, tasks: Iterator[_Task]) -> None:
-    pending: deque[tuple[Future[Any], Callable[[Any], None], int]] = deque()
+class _Call:
+    """A call that is one opaque object, since Dask rebuilds the containers among arguments."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def run(self) -> Any:
+        return self._function(*self._arguments)
+
+
+def _run_on(executor: Executor, tasks: Iterator[_Task], advance: Callable[[int], object]) -> None:
+    pending: deque[tuple[Future[Any], _Task]] = deque()
     in_flight = 0
+
+    def settle() -> int:
+        future, task = pending[0]
+        task.collect(future.result())
+        pending.popleft()
+        advance(task.read_bytes)
+        return task.sent_bytes
+
     try:
-        for run, collect, sent in tasks:
-            pending.append((executor.submit(_call, run), collect, sent))
-            in_flight += sent
+        for task in tasks:
+            pending.append((executor.submit(_Call.run, _Call(*task.call)), task._replace(call=())))
+            in_flight += task.sent_bytes
             while len(pending) > _MOST_TASKS or in_flight > _MOST_SENT_BYTES:
-                in_flight -= _settle(pending)
+                in_flight -= settle()
         while pending:
-            _settle(pending)
+            settle()
     finally:
-        for future, _, _ in pending:
+        for future, _ in pending:
             future.cancel()
-
-
-def _settle(pending: deque[tuple[Future[Any], Callable[[Any], None], int]]) -> int:
-    future, collect, sent = pending[0]
-    collect(future.result())
-    pending.popleft()
-    return sent

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import _sketch
 from ._grid import BLOCK_BYTES, cells, slab_shape
-from ._sketch import COARSEST, EXACT, LARGEST, MOST_BUCKETS, Sketch
+from ._sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
 from ._spec import ML_DTYPES, Array, DType, Spec
 from ._sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
 
@@ -48,7 +48,7 @@ class Summary(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def number_kind(dtype: DType) -> str | None:
-    """ "i" for integers and bool, "f" for floats, "c" for complex numbers, None for the rest."""
+    """One of "i" (integers and bool), "f" and "c" (complex), or None for what is no number."""
     if dtype.name in ML_DTYPES:
         return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
     return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
@@ -93,7 +93,7 @@ def _of_real(values: Array, kind: str) -> Summary:
         values = values.astype(np.int32 if kind == "i" else np.float32)
     elif len(values) > _FEW and (summary := _of_spread(values)):
         return summary
-    return _of_sorted(np.sort(values), None)
+    return merge([_of_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
 
 
 def _of_wide(values: Array, kind: str) -> Summary:
@@ -110,10 +110,14 @@ def _of_wide(values: Array, kind: str) -> Summary:
 def _of_patterns(values: Array, kind: str) -> Summary:
     """One or two bytes have so few patterns that counting each tells everything."""
     patterns = values.view(f"u{values.itemsize}")
-    table = np.zeros(256**values.itemsize, np.int64)
-    for run in runs(patterns):
-        found = np.bincount(run)
-        table[: len(found)] += found
+    if values.dtype == bool:
+        true = np.count_nonzero(values)
+        table = np.array([len(values) - true, true])
+    else:
+        table = np.zeros(256**values.itemsize, np.int64)
+        for run in runs(patterns):
+            found = np.bincount(run)
+            table[: len(found)] += found
     present = np.flatnonzero(table != 0)
     distinct = present.astype(patterns.dtype).view(values.dtype)
     distinct = distinct.astype(np.int32 if kind == "i" else np.float32)
@@ -184,40 +188,19 @@ def _of_spread(values: Array) -> Summary | None:
         return _of_sorted(values[:1].copy(), np.array([count]))._replace(nan=nan, inf=inf)
     if safe_power(max(-low, high)):
         return None
-    single = values.dtype == np.float32
-    width, mantissa = (32, 23) if single else (64, EXACT)
-    signed, unsigned, shift = f"i{width // 8}", f"u{width // 8}", mantissa - COARSEST
-    table = np.zeros(1 << (width - shift), np.int64)
-    scratch, spare = np.empty(min(count, RUN)), np.empty(min(count, RUN), signed)
+    buckets = _sketch.Buckets(values.dtype, min(count, RUN))
+    scratch = np.empty(min(count, RUN))
     first = second = 0
     for run in runs(values):
-        floats, keys = scratch[: len(run)], spare[: len(run)]
+        floats = scratch[: len(run)]
         np.copyto(floats, run)
         first += fixed(total(floats))
         second += fixed(dot(floats, floats), POINT)
-        # Taking one from a negative number's bits makes dropping the low ones round it down.
-        bits = (run if single else floats).view(signed)
-        np.add(bits, np.right_shift(bits, width - 1, out=keys), out=keys)
-        indices = floats.view(np.int64)
-        np.right_shift(keys.view(unsigned), shift, out=indices, casting="unsafe")
-        found = np.bincount(indices)
-        table[: len(found)] += found
-    half = len(table) // 2
-    table[0] += table[half - 1]  # where -0.0 wraps to
-    table[half - 1] = 0
-    down, up = np.flatnonzero(table[half:] != 0)[::-1], np.flatnonzero(table[:half] != 0)
-    starts = np.concatenate([down + 1 + half, up]).astype(unsigned) << shift
-    sketch = Sketch(
-        np.maximum(
-            starts.view(f"f{width // 8}").astype(np.float64), -(2.0**128) if single else -LARGEST
-        ),
-        table[np.concatenate([down + half, up])],
-        COARSEST,
-        0 if type(low) is int else -126 - COARSEST if single else -1074,
-    )
+        buckets.add(run, floats)
+    sketch = buckets.sketch()
     if not _sketch.shows_bulk(sketch):
         return None
-    zeros = int(np.count_nonzero(values == 0)) if table[0] else 0
+    zeros = int(np.count_nonzero(values == 0)) if 0 in sketch.starts else 0
     return Summary(count, nan, inf, zeros, low + 0, high + 0, first, second, sketch)
 
 

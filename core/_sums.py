@@ -15,7 +15,7 @@ from ._spec import Array
 POINT = 1200
 """Binary places: enough for every bit of the smallest float64."""
 
-RUN = 1 << 17
+RUN = 1 << 18
 """Elements to work on at once, so that each pass over them finds them in the cache."""
 
 # BLAS starts threads of its own for a long product, on top of ours, and never for one this
@@ -23,8 +23,8 @@ RUN = 1 << 17
 _ROW = 256
 
 
-def runs(values: Array) -> Iterator[Array]:
-    return (values[start : start + RUN] for start in range(0, len(values), RUN))
+def runs(values: Array, length: int = RUN) -> Iterator[Array]:
+    return (values[start : start + length] for start in range(0, len(values), length))
 
 
 def dot(a: Array, b: Array) -> float:
