@@ -68,9 +68,13 @@ def expand(
         if is_leaf is not None and is_leaf(tuple(keys_above), node):
             return node
         cls = type(node)
-        kind = known[cls] if cls in known else known.setdefault(cls, view(cls))
+        if cls not in known:
+            if view is state_view and Opened in cls.__mro__:
+                return node._root()
+            known[cls] = view(cls)
+        kind = known[cls]
         if kind is None:
-            return node._root() if view is state_view and Opened in cls.__mro__ else node
+            return node
         nodes_above.append(node)
         if len(nodes_above) > MAX_DEPTH:
             raise _nesting_error(nodes_above, keys_above)

@@ -21,7 +21,7 @@ from . import _kinds as kinds
 from . import _state_kinds as state
 from ._branch import LEAF, Branch, assemble
 from ._classes import find_class
-from ._encode import MAX_NESTING, field_names
+from ._encode import MAX_NESTING, MAX_NODES, field_names
 from ._paths import printable
 from ._spec import Spec, dtype_from_json
 from ._standins import STAND_IN, Lacking, Unknown, Unresolved, unknown_keys
@@ -48,7 +48,7 @@ class Decoder:
         self._importing = importing
         self._classes: dict[str, type | None] = {}
         self._unresolved: list[Unresolved] = []
-        self._depth = 0
+        self._depth = self._count = 0
 
     def tree(self, record: Any, view: View = state_view) -> Any:
         if type(record) in _SCALARS:
@@ -60,7 +60,10 @@ class Decoder:
                 return self._array(record["index"])
             return LEAF if record["type"] == "leaf" and view is jax_view else self._leaf(record)
         self._descend()
-        children = [self.tree(child, view) for child in _list(record["children"])]
+        self._count += len(_list(record["children"]))
+        if self._count > MAX_NODES:
+            raise ValueError(f"the tree has more than the limit of {MAX_NODES:,} nodes and leaves")
+        children = [self.tree(child, view) for child in record["children"]]
         self._depth -= 1
         before = len(self._unresolved)
         branch = self._node(record, children, view)

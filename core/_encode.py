@@ -26,6 +26,7 @@ from ._views import REGISTERED_LEAVES
 
 MAX_NESTING = MAX_DEPTH + 32
 """Levels of a tree together with those of the keys and static data inside it."""
+MAX_NODES = 4_000_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -40,7 +41,7 @@ class Encoder:
         self.problems: list[str] = []
         self._store_array = store_array
         self._above: list[Any] = []
-        self._depth = 0
+        self._depth = self._count = 0
 
     def tree(self, node: Any) -> Any:
         """Encode a Branch or a leaf."""
@@ -128,6 +129,9 @@ class Encoder:
     def _node(self, node: Branch, children: list[Any]) -> Any:
         if node.kind is kinds.NONE:
             return None
+        self._count += len(children)
+        if self._count > MAX_NODES >= self._count - len(children):
+            raise ValueError(f"the tree passes the limit of {MAX_NODES:,} nodes and leaves")
         return {"type": node.kind.name, **self._details(node), "children": children}
 
     def _details(self, node: Branch) -> dict[str, Any]:

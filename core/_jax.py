@@ -189,8 +189,3 @@ def owners(leaf: Any) -> list[tuple[Box, int]] | None:
     shape = spec(leaf).shape
     places = leaf.sharding.devices_indices_map(leaf.shape)
     return [(_box(index, shape), device.process_index) for device, index in places.items()]
-
-
-def snapshot(leaf: Any) -> Any:
-    """A copy that outlives the donation of `leaf`."""
-    return leaf.copy()

@@ -16,6 +16,10 @@ from ._spec import Array, DType, Spec
 Reader = Callable[[Box], Array]
 """Gives the values in a box, from any thread. The result may be a view: do not write to it."""
 
+_LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "mean", "min", "ravel"} | {
+    *("reshape", "std", "sum", "T", "tobytes", "tolist", "view")
+}
+
 
 class LazyArray(NDArrayOperatorsMixin, ABC):
     """An array that is not in memory. Index it, or pass it to NumPy, to get its values."""
@@ -71,6 +75,17 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         if not self.shape:
             raise TypeError("len() of an array with no axes")
         return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _LOADING_METHODS:
+            return getattr(np.asarray(self), name)
+        raise AttributeError(f"A lazy array has no {name!r}; load it with x[...] first.")
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))

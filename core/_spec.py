@@ -6,7 +6,6 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -18,7 +17,7 @@ from ._grid import Shape
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
 
-NO_TRAITS: Mapping[str, Any] = MappingProxyType({})
+NO_TRAITS: Mapping[str, Any] = {}
 ML_DTYPES: dict[str, DType] = {
     name: np.dtype(cls)
     for name, cls in vars(ml_dtypes).items()

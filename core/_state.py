@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,15 +32,9 @@ class Computed(LazyArray):
         self._fn, self._inputs, self._path = fn, inputs, path
         self._known: Spec | None = None
 
-    def _call(self, *values: Any) -> Any:
-        return _noting(self._path, self._fn, values)
-
-    def _value(self) -> Any:
-        """What the function returns, array or not."""
-        return self._call(*(arrays.to_numpy(x) if arrays.is_array(x) else x for x in self._inputs))
-
-    def _adopt(self, result: Any) -> Reader:
-        """Take `result` as this array's values. A NumPy result keeps the first input's library."""
+    def _reader(self) -> Reader:
+        values = [arrays.to_numpy(x) if arrays.is_array(x) else x for x in self._inputs]
+        result = _noting(self._path, self._fn, values)
         if isinstance(result, bool | int | float | complex):
             result = np.asarray(result)
         if not arrays.is_array(result):
@@ -48,15 +43,12 @@ class Computed(LazyArray):
                 f"at {describe(self._path)} it returned {type(result).__name__}."
             )
         spec, first = arrays.spec_of(result), arrays.spec_of(self._inputs[0])
-        if spec.library == "numpy":
+        if spec.library == "numpy":  # the function saw NumPy only because the input was on disk
             same = (spec.shape, spec.dtype) == (first.shape, first.dtype)
             kept = {k: v for k, v in first.traits.items() if same or k in _LASTING_TRAITS}
             spec = spec._replace(library=first.library, traits=kept)
         self._known = spec
         return arrays.reader(result)
-
-    def _reader(self) -> Reader:
-        return self._adopt(self._value())
 
     @property
     def _deferred(self) -> bool:
@@ -103,7 +95,7 @@ def map_leaves(
         for i in chosen:
             path, first = flat.paths[i], flat.leaves[i]
             more = [other[path] for other in others]
-            call = _with_path(fn, path) if with_path else fn
+            call = functools.partial(fn, path) if with_path else fn
             # A tied leaf is one call, unless its partners in the other trees differ.
             key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
             if key not in done and isinstance(first, LazyArray):
@@ -114,10 +106,6 @@ def map_leaves(
             leaves[i] = done[key]
     _warn_of_untying(flat, chosen)
     return flat.rebuild(leaves)
-
-
-def _with_path(fn: Callable[..., Any], path: str) -> Callable[..., Any]:
-    return lambda *values: fn(path, *values)
 
 
 def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, Any]:

@@ -194,8 +194,3 @@ def owners(leaf: Any) -> list[tuple[Box, int]] | None:
         return None
     ranks = leaf.device_mesh.mesh.numpy()
     return [(_shard_box(leaf, at), int(rank)) for at, rank in np.ndenumerate(ranks)]
-
-
-def snapshot(leaf: Any) -> Any:
-    """A copy that later changes to `leaf` cannot reach."""
-    return leaf.detach().clone()

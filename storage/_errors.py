@@ -1,0 +1,101 @@
+"""The errors of checkpoints and stores."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..core._paths import listing, printable
+
+
+class CheckpointError(Exception):
+    """A checkpoint or a store could not be read or written. The message says why."""
+
+    __module__ = "pytree_nb"
+
+
+class CorruptCheckpointError(CheckpointError):
+    """Stored bytes are damaged. `paths` names every damaged leaf; it is empty for the manifest."""
+
+    __module__ = "pytree_nb"
+
+    def __init__(self, message: str, paths: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.paths = list(paths)
+
+
+class MismatchError(CheckpointError):
+    """A checkpoint does not fit its template. `plan` lists every problem."""
+
+    __module__ = "pytree_nb"
+
+    def __init__(self, message: str, plan: Any = None) -> None:
+        super().__init__(message)
+        self.plan = plan
+
+
+class MissingError(CheckpointError, FileNotFoundError):
+    """There is no such checkpoint, step or tag."""
+
+
+class ExistsError(CheckpointError, FileExistsError):
+    """Saving would replace something."""
+
+
+class UsageError(CheckpointError, ValueError):
+    """An option or a name cannot be used."""
+
+
+class UnstorableError(CheckpointError, TypeError):
+    """A tree holds something that cannot be stored exactly."""
+
+
+class ReplacedError(CheckpointError):
+    """A checkpoint was replaced or deleted after it was opened."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The disk or the network failed."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Damage(Exception):
+    """One chunk is not as the manifest says. Whoever knows its leaf turns this into an error."""
+
+
+def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError:
+    """The error for damaged leaves, given a reason for each path."""
+    paths = list(reasons)
+    shown = listing([f"{path or '(root)'} ({printable(reasons[path])})" for path in paths[:10]])
+    more = f" and {len(paths) - 10} more (see .paths)" if len(paths) > 10 else ""
+    return CorruptCheckpointError(
+        f"{where} is damaged at {shown}{more}. "
+        "Restore the sound leaves with where=['!' + path for path in error.paths].",
+        paths,
+    )
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space or choose another disk.",
+    errno.EDQUOT: "Free some of your quota or choose another disk.",
+    errno.EROFS: "Choose a folder that you can write to.",
+}
+
+
+@contextmanager
+def explained(action: str, where: object) -> Iterator[None]:
+    """Turn the system's errors into ours, saying what was being done."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        reason = printable(error.strerror or str(error)).rstrip(".")
+        remedy = _REMEDIES.get(error.errno or 0, "")
+        failure = StorageError(f"Could not {action} {where}: {reason}. {remedy}".strip())
+        failure.errno = error.errno
+        raise failure from error

@@ -1,0 +1,175 @@
+"""Reading the HDF5 layout by the offsets in its manifest, without the HDF5 library.
+
+The library is asked only when the offsets do not hold, as after `h5repack`.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..core._grid import Box, box_shape
+from ..core._spec import Array
+from . import _chunks
+from ._errors import Damage
+from ._manifest import MAX_BYTES, Entry, Manifest, checked, checksum
+from ._place import Blob, Place
+
+if TYPE_CHECKING:
+    from ._hdf5_library import Library
+
+LOCATOR_ATTRIBUTE = "pytree_nb"
+_LOCATOR = re.compile(rb"pytree-nb manifest ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{16})")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_HEAD = 4096 + len(_SIGNATURE)
+
+
+def locator(offset: int, length: int, digest: str) -> str:
+    return f"pytree-nb manifest {offset:016x} {length:016x} {digest}"
+
+
+def slab_offset(entry: Entry, box: Box) -> int:
+    """Where a chunk of a contiguous dataset starts."""
+    elements = 0
+    for part, length in zip(box, entry.spec.shape, strict=True):
+        elements = elements * length + part.start
+    return (entry.offset or 0) + elements * entry.spec.dtype.itemsize
+
+
+def _read(blob: Blob, offset: int, length: int) -> bytearray:
+    data = bytearray(max(0, min(length, blob.size - offset)))
+    del data[blob.read_into(data, offset) if data else 0 :]
+    return data
+
+
+def _library(blob: Blob) -> Library:
+    from ._hdf5_library import Library
+
+    return Library(blob)
+
+
+def read_manifest(place: Place) -> str | None:
+    """The checked text of the manifest, or None if the file is not one of ours."""
+    with closing(place.open()) as blob:
+        head = _read(blob, 0, _HEAD)
+        signed = any(head[at:].startswith(_SIGNATURE) for at in (0, 512, 1024, 2048, 4096))
+        # Another format may hold the text, as a zip does that holds one of our files.
+        found = _LOCATOR.search(head) if signed or head[4:8] == _SIGNATURE[4:] else None
+        found = found or (_LOCATOR.search(head) if head[:4] == _SIGNATURE[:4] else None)
+        if found and int(found[2], 16) <= MAX_BYTES:
+            text = _read(blob, int(found[1], 16), int(found[2], 16))
+            if checksum(text) == found[3].decode():
+                return checked(text, found[3].decode())
+        if not signed and not found:
+            return None
+        with closing(_library(blob)) as library:
+            stored = library.manifest()
+        if stored is None and found:
+            raise Damage("it is missing")
+        return None if stored is None else checked(*stored)
+
+
+def validate(manifest: Manifest) -> None:
+    """No two chunks may overlap, or a small file could stand for any number of arrays."""
+    spans = []
+    for entry in manifest.entries:
+        if not entry.checksums:
+            continue
+        if entry.codec is None:
+            if entry.cell != entry.spec.shape and not _chunks.is_prefix(
+                entry.cell, (1,) * _ones(entry) + entry.spec.shape[_ones(entry) :]
+            ):
+                raise Damage(f"the chunks of {entry.name!r} are not runs of its bytes")
+            spans.append([entry.offset, entry.spec.nbytes])
+        elif entry.codec == "deflate" and len(entry.extents or ()) == len(entry.checksums):
+            spans += entry.extents or ()
+        else:
+            raise Damage(f"the chunks of {entry.name!r} have no places")
+    end = 0
+    for offset, size in sorted(spans):
+        if type(offset) is not int or type(size) is not int or offset < end or size < 1:
+            raise Damage("two chunks overlap")
+        end = offset + size
+
+
+def _ones(entry: Entry) -> int:
+    """The number of leading axes that a chunk cuts into single rows, short of the last."""
+    return next((i for i, n in enumerate(entry.cell) if n != 1), len(entry.cell) - 1)
+
+
+class Reader:
+    """Reads chunks during one call. The file stays open, so replacing it harms no one."""
+
+    def __init__(self, place: Place, base: str = "") -> None:
+        self._blob = place.open()
+        self._library: Library | None = None
+        self._opening = threading.Lock()
+        self._relocated = False
+
+    def close(self) -> None:
+        with closing(self._blob):
+            if self._library is not None:
+                self._library.close()
+
+    def _opened(self) -> Library:
+        with self._opening:
+            self._library = self._library or _library(self._blob)
+        return self._library
+
+    def relocate(self) -> bool:
+        """From now on ask the library where things are. False if that is so already, or fails."""
+        if self._relocated:
+            return False
+        try:
+            self._opened()
+        except Damage:
+            return False
+        self._relocated = True
+        return True
+
+    def require(self, entry: Entry) -> None:
+        """Raise unless the file is large enough to be worth allocating the array for."""
+        if self._relocated:
+            self._opened().dataset(entry)
+        elif entry.codec is None:
+            if (entry.offset or 0) + entry.spec.nbytes > self._blob.size:
+                raise Damage("the file is cut short")
+        else:
+            for offset, size in entry.extents or ():
+                if offset + size > self._blob.size or size * _chunks.MAX_RATIO < entry.cell_bytes:
+                    raise Damage("the file is cut short")
+
+    def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
+        if self._relocated:
+            return self._opened().read(entry, box, out)
+        if entry.codec is None:
+            return self._fill(out, slab_offset(entry, box))
+        assert entry.extents is not None
+        offset, size = entry.extents[number]
+        packed = np.empty(min(size, _chunks.most_stored(entry)), np.uint8)
+        self._fill(packed, offset)
+        _chunks.unpad(_chunks.decompress(packed, entry), box_shape(box), entry, out)
+
+    def _fill(self, out: Array, offset: int) -> None:
+        if offset > self._blob.size or self._blob.read_into(out, offset) < len(out):
+            raise Damage("the file is cut short")
+
+    def require_plain(self, entry: Entry) -> None:
+        """Raise unless other HDF5 readers would find the array."""
+        self._opened().dataset(entry)
+
+
+def foreign_parts(place: Place, manifest: Manifest | None) -> list[str]:
+    """What a checkpoint of ours holds besides its own datasets, as far as it can be read."""
+    if manifest is None:
+        return []
+    with closing(place.open()) as blob:
+        try:
+            with closing(_library(blob)) as library:
+                return library.foreign_parts(manifest)
+        except Damage:
+            return []

@@ -1,0 +1,218 @@
+"""A place on a local or mounted file system."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import stat
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..core._paths import printable
+from ..core._threads import run_all
+from . import _commit, _fs
+from ._errors import Damage
+
+if TYPE_CHECKING:
+    from ._place import Place
+
+# Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
+_MANY_FILES = 64
+_SYNC_THREADS = 8
+
+
+class LocalPlace:
+    """`path` is absolute, so that a change of directory cannot move it. `typed` is for messages."""
+
+    threads = None
+
+    def __init__(self, path: str, typed: str) -> None:
+        self.path, self._typed = path, typed
+        self._folders = {""}  # made by us, or seen to be real folders and not links
+        self._written: list[str] = []
+        self._witness: _fs.File | None = None
+
+    def __str__(self) -> str:
+        return printable(self._typed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalPlace, (self.path, self._typed)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self._typed))
+
+    def _at(self, key: str) -> str:
+        return f"{self.path}{os.sep}{key}" if key else self.path
+
+    def child(self, key: str) -> LocalPlace:
+        return LocalPlace(os.path.normpath(self._at(key)), os.path.join(self._typed, key))
+
+    def readable(self) -> LocalPlace:
+        aside = _commit.aside_of(self.path)
+        waiting = not os.path.lexists(self.path) and os.path.lexists(aside)
+        return LocalPlace(aside if waiting else self.path, self._typed)
+
+    def kind(self) -> str | None:
+        try:
+            return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def stamp(self, key: str) -> Hashable:
+        info = os.stat(self._at(key))
+        return info.st_ino, info.st_size, info.st_mtime_ns
+
+    def names(self) -> list[str]:
+        try:
+            return list({name.removeprefix(_commit.ASIDE) for name in os.listdir(self.path)})
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def holding_checkpoints(self, names: list[str]) -> list[str]:
+        return names
+
+    def keys(self) -> list[str]:
+        found = []
+        for folder, below, files in os.walk(self.path):
+            start = folder[len(self.path) + 1 :].replace(os.sep, "/")
+            links = [name for name in below if os.path.islink(os.path.join(folder, name))]
+            found += [f"{start}/{name}" if start else name for name in files + links]
+        return found
+
+    def open(self) -> _fs.File:
+        return _fs.File(self.path)
+
+    def _inside(self, folder: str) -> None:
+        """Refuse a link on the way to a file: it could lead out of the checkpoint."""
+        if folder not in self._folders:
+            self._inside(folder.rpartition("/")[0])
+            info = os.lstat(self._at(folder))
+            if not stat.S_ISDIR(info.st_mode) or getattr(info, "st_reparse_tag", 0) & 1 << 29:
+                raise OSError(errno.ELOOP, "it is a link or a file, not a folder", folder)
+            self._folders.add(folder)
+
+    def _open(self, key: str) -> _fs.File:
+        self._inside(key.rpartition("/")[0])
+        return _fs.File(self._at(key), follow=False)
+
+    def read(self, key: str, limit: int) -> bytearray:
+        with self._open(key) as file:
+            if file.size > limit:
+                raise Damage(f"{key} has {file.size:,} bytes, past the limit of {limit:,}")
+            data = bytearray(file.size)
+            del data[file.read_into(data, 0) :]
+            return data
+
+    def read_into(self, key: str, buffer: Any, size: int) -> None:
+        with self._open(key) as file:
+            if file.size != size or file.read_into(buffer, 0) < len(buffer):
+                raise Damage(f"a chunk has {file.size:,} bytes instead of {size:,}")
+
+    def total_size(self, folder: str, keys: list[str]) -> int:
+        self._inside(folder)
+        return sum(_fs.regular_size(os.lstat(self._at(key)), key) for key in keys)
+
+    def _make(self, folder: str) -> None:
+        # Never the staging folder itself: if that was cleared away, the write must fail.
+        if folder not in self._folders:
+            self._make(folder.rpartition("/")[0])
+            try:  # noqa: SIM105 - hot
+                os.mkdir(self._at(folder))
+            except FileExistsError:
+                pass
+            self._folders.add(folder)
+
+    def write(self, key: str, data: Any, size: int | None = None) -> None:
+        self._make(key.rpartition("/")[0])
+        with _fs.File.create(self._at(key)) as file:
+            file.write(data, 0)
+            if size is not None and size > len(data):
+                os.ftruncate(file.fd, size)
+        self._written.append(key)
+
+    def share(self, key: str, other: Place, other_key: str) -> bool:
+        if not isinstance(other, LocalPlace):
+            return False
+        self._make(key.rpartition("/")[0])
+        try:
+            os.link(other._at(other_key), self._at(key))
+        except OSError:
+            return False
+        return True
+
+    def flush(self) -> None:
+        many = len(self._written) + len(self._folders) > _MANY_FILES
+        if not (many and self._witness and _fs.posix.sync_file_system(self._witness.fd)):
+            files = [functools.partial(_fs.sync_file, self._at(key)) for key in self._written]
+            folders = [functools.partial(_fs.sync_folder, self._at(key)) for key in self._folders]
+            run_all(files + folders, _SYNC_THREADS if many else 1)
+        self._written.clear()
+
+    @contextmanager
+    def stage(self, *, folder: bool, check: Callable[[], bool]) -> Iterator[_Staging]:
+        _commit.finish_swap(self.path)
+        replace = check()
+        with _commit.scratch(os.path.dirname(self.path)) as scratch:
+            place = LocalPlace(os.path.join(scratch.path, "new"), self._typed)
+            try:
+                if folder:
+                    os.mkdir(place.path)
+                if folder and _fs.posix is not None:  # opened first, to hear of every write error
+                    place._witness = _fs.File.create(os.path.join(scratch.path, "witness"))
+                yield _Staging(place, scratch, self.path, replace, check)
+            finally:
+                if place._witness is not None:
+                    place._witness.close()
+
+    def publish(self, key: str, data: bytes) -> None:
+        target = self.child(key).path
+        with _commit.scratch(os.path.dirname(target)) as scratch:
+            staged = os.path.join(scratch.path, "new")
+            with _fs.File.create(staged) as file:
+                file.write(data, 0)
+                file.sync()
+            scratch.install(staged, target, replace=True)
+
+    def remove(self, key: str) -> None:
+        target = self.child(key).path
+        _commit.finish_swap(target)
+        if os.path.lexists(target):
+            with _commit.scratch(os.path.dirname(target)) as scratch:
+                scratch.take(target)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Without locks, writers still cannot replace each other's steps: the loser gets an error."""
+        _fs.make_folders(self.path)
+        lock = _fs.Lock(self._at(".pytree-lock"))
+        try:
+            while lock.try_acquire() is False:
+                time.sleep(0.005)
+            yield
+        finally:
+            lock.release()
+
+
+@dataclass
+class _Staging:
+    place: LocalPlace
+    scratch: _commit.Scratch
+    target: str
+    replace: bool
+    check: Callable[[], bool]
+
+    def commit(self, root: Callable[[str], bytes] | None = None) -> None:
+        if root is not None:
+            self.place.write("zarr.json", root(""))
+            self.place.flush()
+        try:
+            self.scratch.install(self.place.path, self.target, replace=self.replace)
+        except FileExistsError:  # something came while we wrote
+            if not self.check():
+                raise
+            self.scratch.install(self.place.path, self.target, replace=True)

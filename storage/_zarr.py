@@ -1,0 +1,235 @@
+"""The Zarr v3 layout: a folder for each array, and a file for each chunk."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..core._grid import Box, box_shape, cells
+from ..core._spec import ML_DTYPES, Array, DType, dtype_to_json
+from . import _chunks
+from ._errors import Damage
+from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum, dumps
+from ._place import Place
+
+ROOT = "zarr.json"
+_MARK = b"pytree_nb_"  # it starts two keys, so that no one flipped bit makes the group look plain
+_GROUP = {"zarr_format": 3, "node_type": "group"}
+_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
+_CHUNK = re.compile(r"c(\.\d+)*")
+_SMALL = 1 << 20
+
+
+@functools.lru_cache(maxsize=256)
+def _data_type(dtype: DType) -> tuple[Any, Any, bool]:
+    """Zarr's type and fill value, and whether they are the true ones. None is for raw bytes."""
+    size = dtype.itemsize
+    if dtype.name in ML_DTYPES:  # zarr-python cannot even list a group that names one of these
+        return f"uint{8 * size}", 0, False
+    if dtype.kind in "biu" or dtype.name in ("float16", "float32", "float64"):
+        return dtype.name, False if dtype.kind == "b" else 0, True
+    if dtype.name in ("complex64", "complex128"):
+        return dtype.name, [0, 0], True
+    if dtype.kind in "US" and size:
+        name = "fixed_length_utf32" if dtype.kind == "U" else "null_terminated_bytes"
+        return {"name": name, "configuration": {"length_bytes": size}}, "", True
+    if dtype.kind in "Mm":
+        unit, scale = np.datetime_data(dtype)
+        settings = {"unit": unit, "scale_factor": scale}
+        return {"name": f"numpy.{dtype.type.__name__}", "configuration": settings}, 0, True
+    return None, 0, False
+
+
+def _array_document(entry: Entry) -> dict[str, Any]:
+    dtype = entry.spec.dtype
+    data_type, fill, true = _data_type(dtype)
+    width = [dtype.itemsize] if data_type is None else []
+    endian = "big" if dtype.str[0] == ">" else "little"
+    codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": endian}}]
+    if entry.codec:
+        settings = {"cname": "zstd", "clevel": 1, "shuffle": "bitshuffle"}
+        sizes = {"typesize": _chunks.element_width(entry), "blocksize": _chunks.BLOSC_BLOCK}
+        codecs.append({"name": "blosc", "configuration": settings | sizes})
+    attributes = {} if true else {"dtype": dtype_to_json(dtype)}
+    cell = [*entry.cell, *(max(n, 1) for n in width)]
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [*entry.spec.shape, *width],
+        "data_type": data_type or "uint8",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": cell}},
+        # With dots, an array's chunks need no folders of their own.
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": fill,
+        "codecs": codecs,
+        "attributes": attributes | ({"aliases": entry.aliases} if entry.aliases else {}),
+    }
+
+
+def chunk_key(entry: Entry, box: Box) -> str:
+    at = "".join([f".{s.start // c}" for s, c in zip(box, entry.cell, strict=True)])
+    raw = _data_type(entry.spec.dtype)[0] is None
+    return f"{entry.name}/c{at}.0" if raw else f"{entry.name}/c{at}"
+
+
+def _chunk_keys(entry: Entry) -> list[str]:
+    boxes = cells(entry.spec.shape, entry.cell) if entry.checksums else ()
+    return [chunk_key(entry, box) for _, box in boxes]
+
+
+def _groups(entries: list[Entry]) -> set[str]:
+    found: set[str] = set()
+    for entry in entries:
+        name = entry.name
+        while (name := name.rpartition("/")[0]) and name not in found:
+            found.add(name)
+    return found
+
+
+def root_document(manifest: bytes) -> bytes:
+    # The manifest is a string in here, so its bytes survive a tool that rewrites the attributes.
+    held = {"pytree_nb_checksum": checksum(manifest), "pytree_nb_manifest": manifest.decode()}
+    return dumps(_GROUP | {"attributes": held}).encode()
+
+
+class Writer:
+    """Writes chunks and documents. Several processes may each have one on the same place."""
+
+    codec = "blosc"
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def declare(self, entries: list[Entry]) -> None:
+        """Nothing needs a place beforehand."""
+
+    def write(self, entry: Entry, number: int, box: Box, data: Array) -> int:
+        key, shape = chunk_key(entry, box), box_shape(box)
+        stored: Any = data
+        if entry.codec or not _chunks.is_prefix(shape, entry.cell):
+            stored = _chunks.padded(data, shape, entry)
+        if entry.codec:
+            stored = _chunks.compress(stored, entry)
+        self.place.write(key, stored, None if entry.codec else entry.cell_bytes)
+        return len(stored)
+
+    def share(self, entry: Entry, box: Box, other: Any, other_entry: Entry, other_box: Box) -> bool:
+        key = chunk_key(other_entry, other_box)
+        return self.place.share(chunk_key(entry, box), other.place, key)
+
+    def documents(self, entries: list[Entry]) -> Iterator[tuple[str, bytes]]:
+        """Each group's and array's zarr.json, with its key."""
+        group = dumps(_GROUP).encode()
+        yield from ((f"{name}/{ROOT}", group) for name in _groups(entries))
+        yield from ((f"{e.name}/{ROOT}", dumps(_array_document(e)).encode()) for e in entries)
+
+
+def _root(place: Place) -> bytes | bytearray | None:
+    try:
+        data = place.read(ROOT, 2 * MAX_BYTES + 1024)
+    except FileNotFoundError:
+        return None
+    return data if _MARK in data else None
+
+
+def read_manifest(place: Place) -> str | None:
+    """The checked text of the manifest, or None if the folder is not one of ours."""
+    data = _root(place)
+    if data is None:
+        return None
+    # Only the two strings are parsed, so that whatever else is in the file costs nothing.
+    text = data.decode("latin-1")
+    found = []
+    for key in ("checksum", "manifest"):
+        start = re.search(rf'"pytree_nb_{key}"\s*:\s*(?=")', text)
+        if start is None:
+            raise Damage(f"its {key} is missing")
+        found.append(json.JSONDecoder().raw_decode(text, start.end())[0])
+    if not text.rstrip().endswith("}"):
+        raise Damage("it is cut short")
+    return checked(found[1].encode("ascii"), found[0])
+
+
+def validate(manifest: Manifest) -> None:
+    if any(entry.codec not in (None, Writer.codec) for entry in manifest.entries):
+        raise Damage("it names a codec of another format")
+
+
+class Reader:
+    """Reads chunks during one call."""
+
+    def __init__(self, place: Place, base: str = "") -> None:
+        self.place = place.child(base) if base else place.child("")
+        self._top, self._base = place, base
+        if base:
+            place.total_size(base, [])  # raises for a link
+
+    def close(self) -> None:
+        """No file stays open."""
+
+    def relocate(self) -> bool:
+        return False
+
+    def require(self, entry: Entry) -> None:
+        """Raise unless the files are large enough to be worth allocating the array for."""
+        size = self.place.total_size(entry.name, _chunk_keys(entry))
+        wanted = entry.cell_bytes * len(entry.checksums)
+        if size is not None and size * (MAX_RATIO if entry.codec else 1) < wanted:
+            raise Damage(f"its chunks have {size:,} bytes, too few for {wanted:,}")
+
+    def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
+        key, shape = chunk_key(entry, box), box_shape(box)
+        if entry.codec:
+            full = _chunks.decompress(self.place.read(key, _chunks.most_stored(entry)), entry)
+        elif _chunks.is_prefix(shape, entry.cell):
+            return self.place.read_into(key, out, entry.cell_bytes)
+        else:
+            full = np.empty(entry.cell_bytes, np.uint8)
+            self.place.read_into(key, full, len(full))
+        _chunks.unpad(full, shape, entry, out)
+
+    def require_plain(self, entry: Entry) -> None:
+        """Raise unless other Zarr readers would see the same array."""
+        expected = _array_document(entry)
+        try:
+            found = json.loads(self.place.read(f"{entry.name}/{ROOT}", _SMALL))
+            found["attributes"] = {k: found["attributes"][k] for k in expected["attributes"]}
+            same = _comparable(found, expected) == _comparable(expected, expected)
+        except (LookupError, TypeError, ValueError, RecursionError):
+            same = False
+        if not same:
+            raise Damage("its zarr.json does not describe it")
+
+
+def _comparable(document: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
+    """Less what zarr-python spells in its own way when it adds an attribute."""
+    one_byte = expected["data_type"] in ("bool", "int8", "uint8") or "null_term" in str(expected)
+    found = {key: document[key] for key in expected if key != "fill_value"}
+    return found | {"codecs": document["codecs"][one_byte:]}
+
+
+def foreign_parts(place: Place, manifest: Manifest | None) -> list[str]:
+    """What a checkpoint of ours holds besides its own files. `manifest` is None if unreadable."""
+    names = set()
+    found = []
+    if manifest is not None:
+        own = {entry.name for entry in manifest.entries} | _groups(manifest.entries)
+        names = {"", *(f"{manifest.base}/{name}".lstrip("/") for name in (*own, ""))}
+        try:
+            added = json.loads(place.read(ROOT, 2 * MAX_BYTES + 1024))["attributes"]
+            found = [f"the attribute {k}" for k in added if not k.startswith(_MARK.decode())]
+        except (LookupError, TypeError, ValueError, RecursionError):
+            pass
+    for key in place.keys():  # noqa: SIM118 - a place is no dict
+        folder, _, name = key.rpartition("/")
+        ours = (name == ROOT or _CHUNK.fullmatch(name)) and (
+            manifest is None or folder in names or f"{folder}/" in names
+        )
+        if not ours and not _LITTER.fullmatch(name):
+            found.append(key)
+    return found
