@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+KeyEntry = TypeVar("KeyEntry")
+KeyPath = tuple[KeyEntry, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceKey:
-    """A position in a list or tuple."""
+    """A position in a list or tuple.
+
+    >>> print(SequenceKey(2))
+    [2]
+    """
 
     idx: int
 
@@ -18,7 +26,11 @@ class SequenceKey:
 
 @dataclass(frozen=True, slots=True)
 class DictKey:
-    """A key of a mapping."""
+    """A key of a mapping.
+
+    >>> print(DictKey("w"))
+    ['w']
+    """
 
     key: Any
 
@@ -28,7 +40,11 @@ class DictKey:
 
 @dataclass(frozen=True, slots=True)
 class GetAttrKey:
-    """The name of an attribute."""
+    """The name of an attribute.
+
+    >>> print(GetAttrKey("mu"))
+    .mu
+    """
 
     name: str
 
@@ -38,7 +54,11 @@ class GetAttrKey:
 
 @dataclass(frozen=True, slots=True)
 class FlattenedIndexKey:
-    """A position among the children of a custom node that names none of them."""
+    """A position among the children of a custom node that names none of them.
+
+    >>> print(FlattenedIndexKey(0))
+    [<flat index 0>]
+    """
 
     key: int
 
@@ -72,3 +92,13 @@ def adopt_key(entry: Any) -> Any:
             case "FlattenedIndexKey":
                 return FlattenedIndexKey(entry.key)
     return entry
+
+
+def keystr(keys: Iterable[Any], *, simple: bool = False, separator: str = "") -> str:
+    """The text of a key path. `simple` leaves out the brackets, dots and quotes.
+
+    >>> path = DictKey("layers"), SequenceKey(0), GetAttrKey("w")
+    >>> keystr(path), keystr(path, simple=True, separator="/")
+    ("['layers'][0].w", 'layers/0/w')
+    """
+    return separator.join(str(bare_key(adopt_key(key)) if simple else key) for key in keys)
