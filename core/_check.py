@@ -69,14 +69,13 @@ def _is_constant(leaf: LeafStats) -> bool:
 
 def _starts_constant(path: str, leaf: LeafStats) -> bool:
     """Whether this is how a new model has it."""
-    if roles.is_bias(path) and is_vector(leaf):
-        return True
-    if roles.is_scale(path) and is_vector(leaf):
-        return leaf.min != 0
-    # Layers stacked for a scan make a matrix of each bias and scale.
-    if roles.is_bias(path) or (roles.is_scale(path) and not path.endswith("weight")):
-        return leaf.min == (0 if roles.is_bias(path) else 1)
-    return roles.is_nameless(path) and is_vector(leaf) and leaf.min in (0, 1)
+    if not is_vector(leaf):  # layers stacked for a scan make a matrix of each bias and scale
+        return (roles.name(path), leaf.min) in (("bias", 0), ("scale", 1))
+    return (
+        roles.is_bias(path)
+        or (roles.is_scale(path) and leaf.min != 0)
+        or (roles.is_nameless(path) and leaf.min in (0, 1))
+    )
 
 
 def _share(count: int, leaf: LeafStats, what: str) -> str:

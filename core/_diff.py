@@ -167,16 +167,13 @@ def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
 def _entries(flat: Flat, other: Flat) -> dict[str, Any]:
     """Leaves and empty nodes by path, less the containers that `other` has merely filled."""
     entries = flat.by_path | flat.empty
-
-    def visit(node: Any, path: str) -> None:
+    waiting = [("", other.root)] if flat.empty else []
+    while waiting:
+        path, node = waiting.pop()
         if type(node) is Branch and node.children:
             if path in flat.empty and flat.empty[path].kind is not NONE:
                 del entries[path]
-            for text, child in node.named():
-                visit(child, child_path(path, text))
-
-    if flat.empty:
-        visit(other.root, "")
+            waiting += [(child_path(path, text), child) for text, child in node.named()]
     return entries
 
 

@@ -121,9 +121,9 @@ def _of_run(first: Array, second: Array, atol: float, rtol: float) -> _Gap:
     unequal = int(np.count_nonzero(d != 0))
     if not unequal:
         return _Gap(aa=aa, bb=aa, ab=aa)
-    z, z_power, zz = _scaled(d)
+    _, z_power, zz = _scaled(d)
     if not np.isfinite(zz):  # the difference of two finite numbers overflowed
-        z, z_power, zz = _scaled(b / 2 - a / 2)
+        _, z_power, zz = _scaled(b / 2 - a / 2)
         z_power += 1
     ab, dd = fixed(dot(x, y), x_power + y_power + POINT), fixed(zz, 2 * z_power + POINT)
     d = np.abs(d)

@@ -22,28 +22,28 @@ def _words(path: str) -> list[str]:
     return re.split(r"[/.]", unquoted(path).lower())
 
 
-def _name(path: str) -> str:
+def name(path: str) -> str:
     """The last word, looking through the box that Flax puts around a parameter."""
     words = _words(path)
     return words[-2] if len(words) > 1 and words[-1] in _WRAPPERS else words[-1]
 
 
 def is_bias(path: str) -> bool:
-    return bool(_BIAS.fullmatch(_name(path)))
+    return bool(_BIAS.fullmatch(name(path)))
 
 
 def is_scale(path: str) -> bool:
-    return bool(_SCALE.fullmatch(_name(path)))
+    return bool(_SCALE.fullmatch(name(path)))
 
 
 def is_nameless(path: str) -> bool:
     """Whether it has only a position, as in a list or a Keras file."""
-    return _name(path).isdecimal()
+    return name(path).isdecimal()
 
 
 def is_buffer(path: str) -> bool:
     """Whether it is a mask or a cache, which may well be constant, huge or infinite."""
-    return bool(_BUFFER.fullmatch(_name(path)))
+    return bool(_BUFFER.fullmatch(name(path)))
 
 
 def optimizer_slot(path: str, paths: Container[str]) -> str | None:

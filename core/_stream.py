@@ -9,7 +9,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -75,14 +74,18 @@ class _Computed(LazyArray):
         return self._read
 
 
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if path:
-            error.add_note(f"This happened while reading {describe(path)}.")
-        raise
+def _reader(path: str, leaf: Any) -> Reader:
+    """A reader whose refusals name the leaf, as those of a lazy array do already."""
+    if is_lazy(leaf):
+        return reader(leaf)
+
+    def named(action: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return action(argument)
+        except ValueError as error:
+            raise ValueError(f"Cannot read {describe(path)}: {error}.") from None
+
+    return functools.partial(named, named(reader, leaf))
 
 
 class _Tally(Generic[Part, Result]):
@@ -91,7 +94,7 @@ class _Tally(Generic[Part, Result]):
     def __init__(
         self, how: Reduction[Part, Result], path: str, job: Job, results: dict[str, Result]
     ) -> None:
-        self.path, self._how, self._results = path, how, results
+        self._path, self._how, self._results = path, how, results
         self._specs = [spec_of(leaf) for leaf in job]
         self._sizes = [spec.dtype.itemsize for spec in self._specs]
         shape = self._specs[0].shape
@@ -114,7 +117,7 @@ class _Tally(Generic[Part, Result]):
             if not self._missing or len(self._parts) >= _MOST_PARTS:
                 self._parts = [self._how.merge(self._parts)]
             if not self._missing:
-                self._results[self.path] = self._how.finish(self._specs, self._parts.pop())
+                self._results[self._path] = self._how.finish(self._specs, self._parts.pop())
 
 
 def reduce_all(
@@ -158,25 +161,23 @@ def _local_tasks(
     advance: Callable[[int], object],
 ) -> Iterator[Callable[[], None]]:
     def work(tally: _Tally[Part, Result], readers: list[Reader], box: Box) -> None:
-        with _naming(tally.path):
-            tally.add(how.block(box, *[read(box) for read in readers]))
+        tally.add(how.block(box, *[read(box) for read in readers]))
         advance(tally.nbytes(box))
 
     def tasks(path: str, job: Job) -> Iterator[Callable[[], None]]:
-        with _naming(path):
-            if any(map(is_deferred, job)):
-                job = tuple(_Computed(leaf) if is_deferred(leaf) else leaf for leaf in job)
-                if known := how.known(job):
-                    results[path] = known[0]
-                    return
-            readers, specs = [reader(leaf) for leaf in job], [spec_of(leaf) for leaf in job]
-            nbytes = sum(spec.nbytes for spec in specs)
-            if 0 < nbytes <= _SMALL_BYTES and not any(map(is_lazy, job)):
-                # Threads would only fight over the GIL for these, so they are done on the spot.
-                box = whole(specs[0].shape)
-                results[path] = how.finish(specs, how.block(box, *[read(box) for read in readers]))
-                advance(nbytes)
+        if any(map(is_deferred, job)):
+            job = tuple(_Computed(leaf) if is_deferred(leaf) else leaf for leaf in job)
+            if known := how.known(job):
+                results[path] = known[0]
                 return
+        readers, specs = [_reader(path, leaf) for leaf in job], [spec_of(leaf) for leaf in job]
+        nbytes = sum(spec.nbytes for spec in specs)
+        if 0 < nbytes <= _SMALL_BYTES and not any(map(is_lazy, job)):
+            # Threads would only fight over the GIL for these, so they are done on the spot.
+            box = whole(specs[0].shape)
+            results[path] = how.finish(specs, how.block(box, *[read(box) for read in readers]))
+            advance(nbytes)
+            return
         tally = _Tally(how, path, job, results)
         for box in tally.boxes:
             yield functools.partial(work, tally, readers, box)
@@ -229,7 +230,7 @@ def _remote_tasks(
             yield _Task((_reduce_alone, how, path, job), results.update, 0, live)
             continue
         tally = _Tally(how, path, job, results)
-        readers = [None if is_lazy(leaf) else reader(leaf) for leaf in job]
+        readers = [None if is_lazy(leaf) else _reader(path, leaf) for leaf in job]
         for box in tally.boxes:
             boxes = [box, *itertools.islice(tally.boxes, _TASK_BYTES // (tally.nbytes(box) + 1))]
             sides = [

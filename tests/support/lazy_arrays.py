@@ -1,0 +1,25 @@
+"""A lazy array over memory that counts its reads."""
+
+import numpy as np
+
+from pytree_nb.core._lazy import LazyArray
+from pytree_nb.core._spec import Spec
+
+
+class Counted(LazyArray):
+    def __init__(self, values, *, cell=None, digest=None, recorded=None):
+        self.values = np.asarray(values)
+        self.reads = []
+        self.given = cell, digest, recorded
+
+    _spec = property(lambda self: Spec(self.values.shape, self.values.dtype))
+    _cell = property(lambda self: self.given[0])
+    _digest = property(lambda self: self.given[1])
+    _recorded_stats = property(lambda self: self.given[2])
+
+    def _reader(self):
+        def read(box):
+            self.reads.append(box)
+            return self.values[(*box, ...)]
+
+        return read
