@@ -66,9 +66,8 @@ def _unequal(a: Array, b: Array) -> Array:
     """For vectors of any dtype. NaN equals NaN, NaT equals NaT, and padding does not count."""
     if a.dtype.names:
         fields = (_unequal(a[name], b[name]).reshape(len(a), -1).any(1) for name in a.dtype.names)
-        return functools.reduce(np.logical_or, fields)
-    unequal: Array = (a != b) & ((a == a) | (b == b))
-    return unequal
+        return np.asarray(np.any(list(fields), 0))
+    return np.asarray((a != b) & ((a == a) | (b == b)))
 
 
 def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
@@ -76,19 +75,30 @@ def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
     with np.errstate(all="ignore"):
         if number_kind(a.dtype) is None:
             return _Gap(int(np.count_nonzero(_unequal(a, b))))
+        # New arrays for each run would cost more in page faults than the arithmetic does.
+        scratch = np.empty((3, min(len(a), RUN // 2)))
         pairs = zip(runs(a, RUN // 2), runs(b, RUN // 2), strict=True)
-        return _merge([_of_run(native(x), native(y), atol, rtol) for x, y in pairs])
+        return _merge([_of_run(native(x), native(y), atol, rtol, scratch) for x, y in pairs])
 
 
-def _widened(values: Array) -> tuple[Array, Array | None]:
+def _have_same_bits(a: Array, b: Array) -> bool:
+    if a.dtype != b.dtype or a.itemsize > 8:
+        return False
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def _widened(values: Array, scratch: Array) -> tuple[Array, Array | None]:
     """`values` as wide floats, and for 64-bit integers the low bits that those leave out."""
     kind = number_kind(values.dtype)
     if kind == "i" and values.itemsize == 8:
         rest = np.where(np.abs(values.astype(np.float64)) < 2**53, 0, values & 2047)
         return (values - rest).astype(np.float64), rest.astype(np.float64)
-    if values.dtype in (np.longdouble, np.clongdouble):
+    if values.dtype in (np.float64, np.longdouble, np.clongdouble):
         return np.ascontiguousarray(values), None
-    return np.ascontiguousarray(values, np.complex128 if kind == "c" else np.float64), None
+    if kind == "c":
+        return np.ascontiguousarray(values, np.complex128), None
+    np.copyto(scratch, values, "unsafe")
+    return scratch, None
 
 
 def _parts(values: Array) -> Array:
@@ -105,17 +115,23 @@ def _scaled(values: Array) -> tuple[Array, int, float]:
     return parts, power, dot(parts, parts)
 
 
-def _of_run(first: Array, second: Array, atol: float, rtol: float) -> _Gap:
-    (a, a_rest), (b, b_rest) = _widened(first), _widened(second)
+def _of_run(first: Array, second: Array, atol: float, rtol: float, scratch: Array) -> _Gap:
+    scratch, same = scratch[:, : len(first)], _have_same_bits(first, second)
+    a, a_rest = _widened(first, scratch[0])
+    b, b_rest = (a, a_rest) if same else _widened(second, scratch[1])
     if a.dtype != b.dtype:
         a, b = (x.astype(np.result_type(a, b)) for x in (a, b))
-    (x, x_power, xx), (y, y_power, yy) = _scaled(a), _scaled(b)
+    x, x_power, xx = _scaled(a)
+    y, y_power, yy = (x, x_power, xx) if same else _scaled(b)
     if not np.isfinite(xx + yy):
         finite = np.isfinite(a) & np.isfinite(b)
         odd = int(np.count_nonzero(_unequal(a[~finite], b[~finite])))
-        return _merge([_Gap(odd, odd, odd), _of_run(first[finite], second[finite], atol, rtol)])
+        rest = _of_run(first[finite], second[finite], atol, rtol, scratch)
+        return _merge([_Gap(odd, odd, odd), rest])
     aa, bb = fixed(xx, 2 * x_power + POINT), fixed(yy, 2 * y_power + POINT)
-    d = b - a
+    if same:
+        return _Gap(aa=aa, bb=aa, ab=aa)
+    d = np.subtract(b, a, out=scratch[2] if a.dtype == scratch.dtype else None)
     if a_rest is not None or b_rest is not None:
         d += (0 if b_rest is None else b_rest) - (0 if a_rest is None else a_rest)
     unequal = int(np.count_nonzero(d != 0))
@@ -126,7 +142,7 @@ def _of_run(first: Array, second: Array, atol: float, rtol: float) -> _Gap:
         _, z_power, zz = _scaled(b / 2 - a / 2)
         z_power += 1
     ab, dd = fixed(dot(x, y), x_power + y_power + POINT), fixed(zz, 2 * z_power + POINT)
-    d = np.abs(d)
+    d = np.abs(d, out=d if np.isrealobj(d) else None)
     largest: Any = float(d.max())
     if number_kind(first.dtype) == number_kind(second.dtype) == "i":
         largest = int(largest) if largest < 2**53 else _largest_gap(first, second, d == largest)
@@ -161,7 +177,7 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
     if is_numeric(a) or is_numeric(b):
         return is_numeric(a) and is_numeric(b)
     return a.shape == b.shape and (
-        a.shown_dtype == b.shown_dtype or (a.dtype.kind == b.dtype.kind and a.dtype.kind in "SUM")
+        a.shown_dtype == b.shown_dtype or (a.dtype.kind == b.dtype.kind and a.dtype.kind in "SUMm")
     )
 
 

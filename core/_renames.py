@@ -37,7 +37,9 @@ def _fingerprint(specs: Sequence[Spec], hashes: int) -> tuple[Any, ...]:
     return *_form(specs[0]), hashes
 
 
-_FINGERPRINTS = Reduction(_unknown, _hash_block, sum, _fingerprint, any_grid=False)
+_FINGERPRINTS = Reduction[int, tuple[Any, ...]](
+    _unknown, _hash_block, sum, _fingerprint, any_grid=False
+)
 
 
 def _pair_by_ending(olds: list[str], news: list[str]) -> dict[str, str]:

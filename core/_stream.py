@@ -7,17 +7,17 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ._arrays import reader, spec_of
-from ._grid import Box, box_shape, cells, grid_shape, slab_shape, whole
+from ._grid import Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
 from ._lazy import LazyArray, Reader
 from ._paths import describe
 from ._spec import Array, Spec
-from ._threads import progress, run_all
+from ._threads import core_count, progress, run_all
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -25,6 +25,8 @@ Job = tuple[Any, ...]
 """Arrays to be read side by side."""
 
 _SMALL_BYTES = 64 << 10
+_SCRATCH_BYTES = 8 << 20
+_WORKING_BYTES = 160 << 20
 _MOST_PARTS = 32
 _TASK_BYTES = 32 << 20
 _TASK_PIECES = 256
@@ -88,6 +90,25 @@ def _reader(path: str, leaf: Any) -> Reader:
     return functools.partial(named, named(reader, leaf))
 
 
+def _cell(how: Reduction[Any, Any], job: Job) -> Shape:
+    """The shape of the boxes in which to read a job: its largest stored chunk, if it has any."""
+    stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
+    if stored and how.any_grid:
+        return max(stored, key=math.prod)
+    return slab_shape(spec_of(job[0]).shape, max(spec_of(leaf).dtype.itemsize for leaf in job))
+
+
+def _thread_count(how: Reduction[Any, Any], jobs: Iterable[Job]) -> int:
+    """As many as there are cores, unless the blocks that they read would take too much memory."""
+    blocks = (
+        math.prod(_cell(how, job)) * sum(spec_of(leaf).dtype.itemsize for leaf in job)
+        for job in jobs
+        if any(map(is_lazy, job)) and not any(map(is_deferred, job))
+    )
+    each = max(blocks, default=0) + _SCRATCH_BYTES
+    return min(core_count(), max(_WORKING_BYTES // each, 1))
+
+
 class _Tally(Generic[Part, Result]):
     """The parts of one job, as they arrive from any thread."""
 
@@ -98,8 +119,7 @@ class _Tally(Generic[Part, Result]):
         self._specs = [spec_of(leaf) for leaf in job]
         self._sizes = [spec.dtype.itemsize for spec in self._specs]
         shape = self._specs[0].shape
-        stored = [leaf._cell for leaf in job if how.any_grid and is_lazy(leaf) and leaf._cell]
-        cell = max(stored, key=math.prod) if stored else slab_shape(shape, max(self._sizes))
+        cell = _cell(how, job)
         self.boxes = (box for _, box in cells(shape, cell))
         self._missing = math.prod(grid_shape(shape, cell))
         self._parts: list[Part] = []
@@ -150,7 +170,8 @@ def reduce_all(
                 _run_on(executor, _remote_tasks(how, todo, results), advance)
             else:
                 alone = len(todo) == 1 and total is not None and total <= _SMALL_BYTES
-                run_all(_local_tasks(how, todo, results, advance), 1 if alone else threads)
+                threads = 1 if alone else threads or _thread_count(how, todo.values())
+                run_all(_local_tasks(how, todo, results, advance), threads)
     return {path: results[path] for path in jobs}
 
 

@@ -137,6 +137,12 @@ def test_a_lossy_cast_is_both_recast_and_changed():
     assert (found.recast, found.changed["0"].max_abs) == (["0"], 2**-10)
 
 
+@pytest.mark.parametrize("kind", ["M", "m"])
+def test_a_time_in_another_unit_is_recast_but_unchanged(kind):
+    found = diff([np.array([1], f"{kind}8[s]")], [np.array([1000], f"{kind}8[ms]")])
+    assert (found.recast, found.changed) == (["0"], {})
+
+
 class Opaque:
     pass
 
