@@ -1,0 +1,39 @@
+"""Other tools' files: opening them as sources, and exporting to them."""
+
+from __future__ import annotations
+
+import os
+
+from ...core._flat import Flat
+from .._local import LocalPlace
+from ._base import Foreign, ForeignArray, Source, blaming
+from ._export import export
+from ._files import open_file
+from ._folders import index_in, open_folder, open_index
+from ._links import Folder
+
+__all__ = ["Foreign", "export", "open_foreign"]
+
+
+def open_foreign(place: LocalPlace) -> Foreign:
+    """Open an existing file or folder by its content. Where the format allows, no array is read."""
+    shown = str(place)
+    with blaming(shown):
+        if place.kind() == "folder":
+            opened = open_folder(Folder(place.path, shown))
+        else:
+            source = Source.at(place.path, shown)
+            index = index_in(source)
+            opened = open_index(_beside(place), index) if index else open_file(source, shown)
+        flat = Flat(opened.tree)
+        for path, leaf in zip(reversed(flat.paths), reversed(flat.leaves), strict=True):
+            if isinstance(leaf, ForeignArray):
+                leaf._path = path
+    return opened
+
+
+def _beside(place: LocalPlace) -> Folder:
+    """The folder in which a file was named. In Hugging Face's cache it is a link to elsewhere."""
+    typed = os.path.expanduser(place._typed)
+    named = typed if os.path.realpath(typed) == place.path else place.path
+    return Folder(os.path.realpath(os.path.dirname(named)), os.path.dirname(str(place)))
