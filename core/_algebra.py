@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from ._kinds import TUPLE
-from ._skeleton import IsLeaf
+from ._skeleton import IsLeaf, nodes, steps_of
 from ._treedef import PyTreeDef, as_treedef
 from ._trees import tree_flatten, tree_leaves, tree_structure
 
@@ -17,7 +18,8 @@ def treedef_tuple(treedefs: Iterable[PyTreeDef]) -> PyTreeDef:
     >>> treedef_tuple([tree_structure(1), tree_structure([1, 2])])
     PyTreeDef((*, [*, *]))
     """
-    return PyTreeDef((TUPLE, None, [as_treedef(treedef)._skeleton for treedef in treedefs]))
+    parts = [as_treedef(treedef)._skeleton for treedef in treedefs]
+    return PyTreeDef([*steps_of(TUPLE, None, len(parts)), *chain.from_iterable(parts)])
 
 
 def treedef_children(treedef: PyTreeDef) -> list[PyTreeDef]:
@@ -35,8 +37,8 @@ def treedef_is_leaf(treedef: PyTreeDef) -> bool:
     >>> [treedef_is_leaf(tree_structure(x)) for x in (1, None, [1])]
     [True, True, False]
     """
-    skeleton = as_treedef(treedef)._skeleton
-    return skeleton is None or not skeleton[2]
+    root = next(nodes(as_treedef(treedef)._skeleton))
+    return root is None or not root[2]
 
 
 def tree_transpose(

@@ -57,6 +57,12 @@ class NumPy:
         """Whether it pays to copy `array` into an output at once, rather than keep it to join."""
         return True
 
+    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+        """`output`, which is used up, with `piece` from `start` on. It may lack the `axis`."""
+        at = start if piece.ndim < output.ndim else slice(start, start + piece.shape[axis])
+        output[along(axis, at)] = piece
+        return output
+
     def equal(self, a: Any, b: Any) -> bool:
         return shape_of(a) == shape_of(b) and bool(((a == b) | ((a != a) & (b != b))).all())
 
@@ -73,6 +79,13 @@ class NumPy:
             yield array[along(axis, i)]
 
 
+@functools.cache
+def _jax_writer() -> Any:
+    """An update that takes over its input's memory, where an eager one would copy all of it."""
+    jax = sys.modules["jax"]
+    return jax.jit(jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0)
+
+
 class Jax(NumPy):
     name = "JAX"
 
@@ -84,10 +97,17 @@ class Jax(NumPy):
         return self.xp.asarray(value)
 
     def is_writable(self, array: Any) -> bool:
-        return False
+        traced = isinstance(array, sys.modules["jax"].core.Tracer)
+        return not traced and len(array.devices()) == 1
+
+    def empty(self, shape: Sequence[int], like: Any) -> Any:
+        return self.xp.zeros_like(like, shape=shape)
+
+    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+        return _jax_writer()(output, piece.astype(output.dtype), start, axis)
 
     def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
-        return iter(self.xp.unstack(array, axis=axis)[:: -1 if reverse else 1])
+        yield from self.xp.unstack(array, axis=axis)[:: -1 if reverse else 1]
 
 
 class Torch(NumPy):
@@ -130,13 +150,15 @@ class Torch(NumPy):
 
     def shards(self, array: Any, axis: int, size: int) -> Iterator[Any]:
         if array.requires_grad:
-            return iter(array.split(size, axis))
-        return super().shards(array, axis, size)
+            yield from array.split(size, axis)
+        else:
+            yield from super().shards(array, axis, size)
 
     def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
         if array.requires_grad:
-            return iter(array.unbind(axis)[:: -1 if reverse else 1])
-        return super().elements(array, axis, reverse)
+            yield from array.unbind(axis)[:: -1 if reverse else 1]
+        else:
+            yield from super().elements(array, axis, reverse)
 
 
 NUMPY, JAX, TORCH = NumPy(), Jax(), Torch()

@@ -71,14 +71,14 @@ class _Column:
             raise shape_error(name(position), self.shape, shape)
         piece = self.backend.array(piece, self.output)
         if self.output is None or (short and start + shape[self.axis] != self.length):
-            self.kept[index] = piece
+            # A copy, since the next call may change its argument or its buffer in place.
+            self.kept[index] = self.backend.cast(piece, piece.dtype)
             return
         if piece.dtype != self.output.dtype:
             common = self.backend.common_dtype([self.output.dtype, piece.dtype])
             if common != self.output.dtype:
                 self.output = self.backend.cast(self.output, common)
-        at = index if self.stacked else slice(start, start + shape[self.axis])
-        self.output[along(self.axis, at)] = piece
+        self.output = self.backend.write(self.output, piece, start, self.axis)
 
     @property
     def length(self) -> int:

@@ -73,13 +73,12 @@ def mismatches(
         error.add_note(f"at key path tree{printable(keystr(path))}")
         raise
     other_size = len(children) != len(expected.children)
-    if other_size and expected.kind in (LIST, TUPLE):
-        yield Mismatch(
-            path,
-            f"different lengths of {cls.__name__}",
-            f"{cls.__name__.title()} arity mismatch: expected length {len(expected.children)}, "
-            f"got length {len(children)}.",
+    if other_size and issubclass(cls, list | tuple):
+        detail = (
+            f"{'List' if issubclass(cls, list) else 'Tuple'} arity mismatch: "
+            f"expected length {len(expected.children)}, got length {len(children)}."
         )
+        yield Mismatch(path, f"different lengths of {cls.__name__}", detail)
     elif other_size:
         detail = _wrong_keys(expected, cls, keys)
         yield Mismatch(path, "different numbers of pytree children", detail)

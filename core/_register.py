@@ -215,7 +215,7 @@ def _fields(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     declared = None
     if dataclasses.is_dataclass(cls):
-        declared = [f for f in dataclasses.fields(cls) if f.init and f.name not in dropped]
+        declared = [f for f in dataclasses.fields(cls) if f.name not in dropped]
     if data is None and meta is None:
         if declared is None:
             raise TypeError(
@@ -230,11 +230,11 @@ def _fields(
     if both := set(data) & set(meta):
         raise ValueError(f"data_fields and meta_fields must not overlap; both have {sorted(both)}.")
     given = {*data, *meta}
-    if declared is not None and given != (needed := {f.name for f in declared}):
+    if declared is not None and given != (needed := {f.name for f in declared if f.init}):
         faults = {"Missing": needed - given, "Unexpected": given - needed}
         raise ValueError(
             f"data_fields and meta_fields must hold exactly the fields that {cls.__name__}() "
-            "takes, less drop_fields."
+            "takes. List any other field in drop_fields."
             + "".join(f" {fault} fields: {names}." for fault, names in faults.items() if names)
         )
     return data, meta

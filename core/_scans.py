@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from . import _staged
 from ._axes import Mapped
 from ._backends import JAX, NUMPY, as_arrays, backend_of, common_backend, shape_of
@@ -60,12 +62,13 @@ def scan(
         arrays = as_arrays([*start, *mapped.leaves], backend)[: len(start)]
         return treedef.unflatten([backend.empty((0, *shape_of(x)), x) for x in arrays])
     results = Results([*mapped.leaves, *start], mapped.size)
-    carry = initializer
+    # The first carry is a copy, so that `carry += x` changes neither input.
+    carry = None if initializer is None else treedef.unflatten([_copy(x) for x in start])
     for visited, element in enumerate(mapped.elements(reverse)):
         if visited or initializer is not None:
             carry = fn(carry, mapped.holding(element))
             leaves_like(treedef, carry, "carry")
-        else:  # a copy, so that `carry += x` does not change `elems`
+        else:
             carry = mapped.holding([_copy(x) for x in element])
         results.put(mapped.size - 1 - visited if reverse else visited, carry)
     return results.finish()
@@ -73,4 +76,6 @@ def scan(
 
 def _copy(leaf: Any) -> Any:
     backend = backend_of(leaf)
-    return leaf if backend is NUMPY and not shape_of(leaf) else backend.cast(leaf, leaf.dtype)
+    if backend is NUMPY and not isinstance(leaf, np.ndarray):
+        return leaf
+    return backend.cast(leaf, leaf.dtype)

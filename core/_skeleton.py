@@ -1,13 +1,20 @@
 """The traversal without keys, which is the fast one.
 
-A skeleton is a tree less its leaves: None for a leaf, and `(kind, aux, [child skeletons])` for a
-node. These loops are written for speed. Whatever goes wrong in them is explained by going over
-the tree again, with keys.
+A skeleton is a tree less its leaves, as one flat list of steps with parents before children:
+
+- a leaf is None;
+- a dict, the commonest node, is the tuple of its sorted keys;
+- any other node is three steps: its kind, its static data and its number of children.
+
+Nested records would be simpler, but the garbage collector would go over them again and again,
+which makes a large tree five times slower for each leaf. Whatever goes wrong in these loops is
+explained by going over the tree again, with keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, TypeAlias
 
 from ._branch import MAX_DEPTH, Branch, NestingError, expand
@@ -17,7 +24,7 @@ from ._mirror import catch_up
 from ._standins import STAND_IN, MappingStandIn, StandIn
 from ._views import View, jax_view
 
-Skeleton: TypeAlias = "tuple[Kind, Any, list[Any]] | None"
+Skeleton: TypeAlias = list[Any]
 IsLeaf = Callable[[Any], bool] | None
 IsLeafAt = Callable[[tuple[Any, ...], Any], bool] | None
 PathsAndLeaves = list[tuple[tuple[Any, ...], Any]]
@@ -70,17 +77,41 @@ def _collect(node: Any, path: tuple[Any, ...], found: PathsAndLeaves) -> None:
         _collect(child, (*path, key), found)
 
 
+def steps_of(kind: Kind, aux: Any, size: int) -> Skeleton:
+    """The steps for one node, without those for its children."""
+    return [tuple(aux)] if kind is DICT else [kind, aux, size]
+
+
+def node_at(step: Any, steps: Iterator[Any]) -> tuple[Kind, Any, int]:
+    """The inverse of `steps_of`, for the node that begins with `step`."""
+    if type(step) is tuple:
+        return DICT, list(step), len(step)
+    return step, next(steps), next(steps)
+
+
+def nodes(skeleton: Skeleton) -> Iterator[tuple[Kind, Any, int] | None]:
+    """Each node's kind, static data and number of children, and None for each leaf."""
+    steps = iter(skeleton)
+    return (None if step is None else node_at(step, steps) for step in steps)
+
+
 def skeleton_of(opened: Any) -> Skeleton:
-    if type(opened) is not Branch:
-        return None
-    return opened.kind, opened.aux, [skeleton_of(child) for child in opened.children]
+    skeleton: Skeleton = []
+    waiting = [opened]
+    while waiting:
+        node = waiting.pop()
+        if type(node) is Branch:
+            skeleton += steps_of(node.kind, node.aux, len(node.children))
+            waiting += reversed(node.children)
+        else:
+            skeleton.append(None)
+    return skeleton
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Skeleton]:
     catch_up()
-    leaves: list[Any] = []
     try:
-        return leaves, _open((tree,), leaves, {}, is_leaf, MAX_DEPTH)[0]
+        return _flatten(tree, is_leaf)
     except _TooDeep:
         failure: Exception = too_deep()
     except UnsortableKeysError as error:
@@ -89,45 +120,77 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Skeleton]:
     raise failure
 
 
-def _open(
-    nodes: Sequence[Any],
-    leaves: list[Any],
-    known: dict[type, Kind | None],
-    is_leaf: IsLeaf,
-    room: int,
-) -> list[Skeleton]:
-    skeletons: list[Skeleton] = []
-    for node in nodes:
-        try:
-            kind = known[type(node)]
-        except KeyError:
-            kind = known[type(node)] = jax_view(type(node))
-        if (is_leaf is not None and is_leaf(node)) or kind is None:
-            leaves.append(node)
-            skeletons.append(None)
-        elif room:
-            children, aux = kind.split(node)
-            skeletons.append((kind, aux, _open(children, leaves, known, is_leaf, room - 1)))
+def _flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Skeleton]:
+    leaves: list[Any] = []
+    steps: Skeleton = []
+    known: dict[type, Kind | None] = {}
+    leaf_types: set[type] = set()  # stays empty under `is_leaf`, which has to see every leaf
+
+    def visit(node: Any, room: int) -> None:
+        cls = type(node)
+        if is_leaf is not None and is_leaf(node):
+            kind = None
+        elif cls is dict and room:
+            try:
+                keys = sorted(node)
+            except TypeError as error:
+                raise UnsortableKeysError(str(error)) from None
+            steps.append(tuple(keys))
+            for key in keys:
+                child = node[key]
+                if type(child) in leaf_types:
+                    leaves.append(child)
+                    steps.append(None)
+                else:
+                    visit(child, room - 1)  # noqa: F821 - deleted only after the last call
+            return
+        elif cls in known:
+            kind = known[cls]
         else:
+            kind = known[cls] = jax_view(cls)
+            if kind is None and is_leaf is None:
+                leaf_types.add(cls)
+        if kind is None:
+            leaves.append(node)
+            steps.append(None)
+            return
+        if not room:
             raise _TooDeep
-    return skeletons
+        children, aux = kind.split(node)
+        steps.extend((kind, aux, len(children)))
+        for child in children:
+            if type(child) in leaf_types:
+                leaves.append(child)
+                steps.append(None)
+            else:
+                visit(child, room - 1)  # noqa: F821 - deleted only after the last call
+
+    try:
+        visit(tree, MAX_DEPTH)
+        return leaves, steps
+    finally:
+        del visit  # it refers to itself, and so would keep the leaves until the next collection
 
 
 def unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
     """Build a tree. `leaves` must not run out."""
-    if skeleton is None:
-        return next(leaves)
-    kind, aux, children = skeleton
-    if kind is DICT:  # the commonest node, filled without a list in between
-        table, position = {}, 0
-        for child in children:
-            table[aux[position]] = next(leaves) if child is None else unflatten(child, leaves)
-            position += 1
+    steps = iter(skeleton)
+    step = next(steps)
+    return next(leaves) if step is None else _build(step, steps, leaves)
+
+
+def _build(head: Any, steps: Iterator[Any], leaves: Iterator[Any]) -> Any:
+    if type(head) is tuple:
+        table = {}
+        for key in head:
+            step = next(steps)
+            table[key] = next(leaves) if step is None else _build(step, steps, leaves)
         return table
-    built = []
-    for child in children:
-        built.append(next(leaves) if child is None else unflatten(child, leaves))
-    return kind.build(aux, built)
+    aux, built = next(steps), []
+    for _ in range(next(steps)):
+        step = next(steps)
+        built.append(next(leaves) if step is None else _build(step, steps, leaves))
+    return head.build(aux, built)
 
 
 def class_of(kind: Kind, aux: Any) -> Any:
@@ -147,43 +210,79 @@ def differ(first: Any, second: Any) -> bool:
         ) from error
 
 
-def gather(skeleton: tuple[Kind, Any, list[Any]], node: Any, found: list[Any]) -> bool:
-    """Collect the subtrees of `node` at the skeleton's leaves. False if it is no prefix."""
-    kind, aux, expected = skeleton
-    if type(node) is not kind.cls and type(node) is not class_of(kind, aux):
-        return False
+def gather(skeleton: Skeleton, tree: Any) -> list[Any] | None:
+    """The subtrees of `tree` at the skeleton's leaves. None if the skeleton is no prefix of it."""
+    steps = iter(skeleton)
+    if (step := next(steps)) is None:
+        return [tree]
+    found: list[Any] = []
     try:
-        children, other = kind.split(node)
-        if len(children) != len(expected) or (aux is not other and not aux == other):  # noqa: SIM201
+        return found if _gather(step, steps, tree, found) else None
+    except Exception:  # a missing key, or a fault that the search for the mismatch meets again
+        return None
+
+
+def _gather(head: Any, steps: Iterator[Any], node: Any, found: list[Any]) -> bool:
+    if type(head) is tuple:
+        if type(node) is not dict or len(node) != len(head):
             return False
-    except Exception:
+        for key in head:
+            if (step := next(steps)) is None:
+                found.append(node[key])
+            elif not _gather(step, steps, node[key], found):
+                return False
+        return True
+    aux, size = next(steps), next(steps)
+    if type(node) is not head.cls and type(node) is not class_of(head, aux):
         return False
-    position = 0
-    for child in expected:
-        if child is None:
-            found.append(children[position])
-        elif not gather(child, children[position], found):
+    children, other = head.split(node)
+    if len(children) != size or (aux is not other and differ(aux, other)):
+        return False
+    for child in children:
+        if (step := next(steps)) is None:
+            found.append(child)
+        elif not _gather(step, steps, child, found):
             return False
-        position += 1
     return True
 
 
-def count(skeleton: Skeleton, room: int = MAX_DEPTH) -> tuple[int, int]:
-    """The numbers of leaves, and of nodes including the leaves."""
-    if skeleton is None:
-        return 1, 1
-    if not room:
-        raise too_deep()
-    leaves, nodes = 0, 1
-    for child in skeleton[2]:
-        below = (1, 1) if child is None else count(child, room - 1)
-        leaves, nodes = leaves + below[0], nodes + below[1]
-    return leaves, nodes
+def count_leaves(skeleton: Skeleton) -> int:
+    """The number of leaves. A skeleton past the limit of nesting is refused."""
+    leaves = 0
+    awaited: list[int] = []  # for each open node, how many of its children are still to come
+    for node in nodes(skeleton):
+        if awaited:
+            awaited[-1] -= 1
+        if node is None:
+            leaves += 1
+        elif len(awaited) == MAX_DEPTH:
+            raise too_deep()
+        else:
+            awaited.append(node[2])
+        while awaited and not awaited[-1]:
+            awaited.pop()
+    return leaves
+
+
+def children_of(skeleton: Skeleton) -> list[Skeleton]:
+    children: list[Skeleton] = []
+    awaited = 0
+    for node in islice(nodes(skeleton), 1, None):
+        if not awaited:
+            children.append([])
+            awaited = 1
+        children[-1] += [None] if node is None else steps_of(*node)
+        awaited += -1 if node is None else node[2] - 1
+    return children
 
 
 def fold(skeleton: Skeleton, leaf: Callable[[], Any], node: Callable[..., Any]) -> Any:
-    """Reduce from the leaves up, in order. `node` takes a kind, its aux and its reduced children."""
-    if skeleton is None:
+    """Reduce from the leaves up, in order. `node` takes a kind, an aux and reduced children."""
+    return _fold(iter(skeleton), leaf, node)
+
+
+def _fold(steps: Iterator[Any], leaf: Callable[[], Any], node: Callable[..., Any]) -> Any:
+    if (step := next(steps)) is None:
         return leaf()
-    kind, aux, children = skeleton
-    return node(kind, aux, [fold(child, leaf, node) for child in children])
+    kind, aux, size = node_at(step, steps)
+    return node(kind, aux, [_fold(steps, leaf, node) for _ in range(size)])

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _skeleton as skeletons
-from ._branch import LEAF, MAX_DEPTH, Branch
+from ._branch import LEAF, Branch
 from ._kinds import DICT, LIST, NAMEDTUPLE, NONE, TUPLE, Kind
 from ._mirror import catch_up
 from ._mismatch import Mismatch, brief, mismatches
-from ._skeleton import Skeleton, class_of, fold
+from ._skeleton import Skeleton, class_of, count_leaves, fold, nodes, steps_of
 from ._views import jax_view
 
 
@@ -29,7 +29,7 @@ class PyTreeDef:
 
     def __init__(self, _skeleton: Skeleton, _num_leaves: int | None = None, /) -> None:
         self._skeleton = _skeleton
-        self._num_leaves = skeletons.count(_skeleton)[0] if _num_leaves is None else _num_leaves
+        self._num_leaves = count_leaves(_skeleton) if _num_leaves is None else _num_leaves
         self._hash: int | None = None
 
     @property
@@ -40,7 +40,7 @@ class PyTreeDef:
     @property
     def num_nodes(self) -> int:
         """How many nodes there are, counting the leaves."""
-        return skeletons.count(self._skeleton)[1]
+        return sum(1 for _ in nodes(self._skeleton))
 
     def unflatten(self, leaves: Iterable[Any], /) -> Any:
         """A tree of this structure.
@@ -58,7 +58,7 @@ class PyTreeDef:
             leaves = [x for _, x in zip(range(self._num_leaves + 1), leaves, strict=False)]
         if len(leaves) < self._num_leaves:
             raise ValueError(
-                f"Too few leaves for PyTreeDef; expected {self._num_leaves}, got {len(leaves)}."
+                f"Too few leaves for PyTreeDef; expected {self._num_leaves}, got {len(leaves)}"
             )
         if len(leaves) > self._num_leaves:
             raise ValueError(f"Too many leaves for PyTreeDef; expected {self._num_leaves}.")
@@ -74,10 +74,8 @@ class PyTreeDef:
         return self._up_to(tree, "tree")
 
     def _up_to(self, tree: Any, name: str) -> list[Any]:
-        if self._skeleton is None:
-            return [tree]
-        found: list[Any] = []
-        if not skeletons.gather(self._skeleton, tree, found):
+        found = skeletons.gather(self._skeleton, tree)
+        if found is None:
             raise self._mismatch(tree, exact=False).error(name)
         return found
 
@@ -93,7 +91,7 @@ class PyTreeDef:
         >>> tree_structure([1, (2, 3)]).children()
         [PyTreeDef(*), PyTreeDef((*, *))]
         """
-        return [PyTreeDef(child) for child in self._skeleton[2]] if self._skeleton else []
+        return [PyTreeDef(child) for child in skeletons.children_of(self._skeleton)]
 
     def node_data(self) -> tuple[type, Any] | None:
         """The root's class and static data, or None if the root is a leaf.
@@ -102,10 +100,10 @@ class PyTreeDef:
         >>> tree_structure({"b": 1, "a": 2}).node_data()
         (<class 'dict'>, ['a', 'b'])
         """
-        if self._skeleton is None:
+        if (root := next(nodes(self._skeleton))) is None:
             return None
-        kind, aux, _ = self._skeleton
-        return class_of(kind, aux), None if kind is NAMEDTUPLE else _shared(kind, aux)
+        kind, aux, _ = root
+        return class_of(kind, aux), None if kind is NAMEDTUPLE else aux
 
     def compose(self, inner: PyTreeDef, /) -> PyTreeDef:
         """This structure, with `inner` in place of each leaf.
@@ -115,7 +113,10 @@ class PyTreeDef:
         PyTreeDef([{'a': *}, {'a': *}])
         """
         below = as_treedef(inner)._skeleton
-        return PyTreeDef(fold(self._skeleton, lambda: below, lambda *node: node))
+        composed: Skeleton = []
+        for node in nodes(self._skeleton):
+            composed += below if node is None else steps_of(*node)
+        return PyTreeDef(composed)
 
     def walk(
         self,
@@ -134,7 +135,7 @@ class PyTreeDef:
         return fold(
             self._skeleton,
             lambda: next(source) if f_leaf is None else f_leaf(next(source)),
-            lambda kind, aux, children: f_node(tuple(children), _shared(kind, aux)),
+            lambda kind, aux, children: f_node(tuple(children), aux),
         )
 
     def to_json(self) -> str:
@@ -176,28 +177,19 @@ class PyTreeDef:
     def __hash__(self) -> int:
         # Static data stays out: it may be unhashable, or equal to something with another hash.
         if self._hash is None:
-            self._hash = fold(self._skeleton, int, lambda kind, _, xs: hash((kind.name, *xs)))
+            self._hash = hash(tuple(x and (x[0].name, x[2]) for x in nodes(self._skeleton)))
         return self._hash
 
     def __repr__(self) -> str:
         return f"PyTreeDef({fold(self._skeleton, lambda: '*', _node_text)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A flat list, since pickle would run out of stack on a deep skeleton.
-        steps: list[Any] = []
-        fold(
-            self._skeleton,
-            lambda: steps.append(None),
-            lambda kind, aux, xs: steps.append(
-                (None if kind is NAMEDTUPLE else class_of(kind, aux), aux, len(xs))
-            ),
-        )
-        return _unpickle, (steps,)
+        # A kind holds closures, so its class goes in its place.
+        return _unpickle, ([node and _by_class(*node) for node in nodes(self._skeleton)],)
 
 
-def _shared(kind: Kind, aux: Any) -> Any:
-    """Static data that a caller may keep: a dict's list of keys is ours, and so is copied."""
-    return list(aux) if kind is DICT else aux
+def _by_class(kind: Kind, aux: Any, size: int) -> tuple[type | None, Any, int]:
+    return None if kind is NAMEDTUPLE else class_of(kind, aux), aux, size
 
 
 def _node_text(kind: Kind, aux: Any, children: list[str]) -> str:
@@ -222,16 +214,15 @@ def _kind_of(cls: type) -> Kind:
     return kind
 
 
-def _unpickle(steps: list[Any]) -> PyTreeDef:
-    stack: list[Skeleton] = []
-    for step in steps:
-        if step is None:
-            stack.append(None)
+def _unpickle(pickled: list[Any]) -> PyTreeDef:
+    skeleton: Skeleton = []
+    for node in pickled:
+        if node is None:
+            skeleton.append(None)
         else:
-            cls, aux, size = step
-            start = len(stack) - size
-            stack[start:] = [(NAMEDTUPLE if cls is None else _kind_of(cls), aux, stack[start:])]
-    return PyTreeDef(stack[0])
+            cls, aux, size = node
+            skeleton += steps_of(NAMEDTUPLE if cls is None else _kind_of(cls), aux, size)
+    return PyTreeDef(skeleton)
 
 
 def as_treedef(treedef: Any) -> PyTreeDef:
@@ -242,17 +233,17 @@ def as_treedef(treedef: Any) -> PyTreeDef:
         raise TypeError(
             f"Expected a PyTreeDef, got {brief(treedef)}. tree_structure(tree) makes one."
         )
-    return PyTreeDef(_adopt(treedef, MAX_DEPTH), treedef.num_leaves)
-
-
-def _adopt(treedef: Any, room: int) -> Skeleton:
-    if (data := treedef.node_data()) is None:
-        return None
-    if not room:
-        raise skeletons.too_deep()
-    kind = _kind_of(data[0])
-    aux = data[0] if kind is NAMEDTUPLE else data[1]
-    return kind, aux, [_adopt(child, room - 1) for child in treedef.children()]
+    skeleton: Skeleton = []
+    waiting = [treedef]
+    while waiting:
+        node = waiting.pop()
+        if (data := node.node_data()) is None:
+            skeleton.append(None)
+        else:
+            kind, children = _kind_of(data[0]), node.children()
+            skeleton += steps_of(kind, data[0] if kind is NAMEDTUPLE else data[1], len(children))
+            waiting += reversed(children)
+    return PyTreeDef(skeleton)
 
 
 def leaves_like(treedef: PyTreeDef, tree: Any, name: str) -> list[Any]:
