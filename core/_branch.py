@@ -113,8 +113,7 @@ def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:
                 f"holds itself at {join(keys[:depth])!r}."
             )
     return NestingError(
-        f"The tree is nested deeper than the limit of {MAX_DEPTH} levels, "
-        f"below {join(keys[:8])!r}."
+        f"The tree is nested deeper than the limit of {MAX_DEPTH} levels, below {join(keys[:8])!r}."
     )
 
 

@@ -9,7 +9,6 @@ import dataclasses
 import enum
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -29,6 +28,7 @@ from ._traits import checked_traits
 from ._treedef import PyTreeDef
 from ._values import DECODERS, FORMS_BY_NAME, from_base64
 from ._views import View, jax_view, state_view
+from ._warn import warn
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _SCALARS = (str, int, float, bool)
@@ -157,7 +157,9 @@ class Decoder:
     def _inline_array(self, record: dict[str, Any]) -> Any:
         array = np.frombuffer(from_base64(record["data"]), _sized(record)).reshape(record["shape"])
         library = record["library"]
-        spec = Spec(array.shape, array.dtype, library, checked_traits(record["traits"], array.shape))
+        spec = Spec(
+            array.shape, array.dtype, library, checked_traits(record["traits"], array.shape)
+        )
         if library == "numpy":
             return array.copy()
         if not self._has(library) or arrays.ADAPTERS[library].cannot_hold(spec.dtype, spec.traits):
@@ -246,7 +248,7 @@ def _with_fallback(kind: kinds.Kind, unknown: Unknown) -> kinds.Kind:
 
 
 def _warn_of_failure(what: str, error: Exception) -> None:
-    warnings.warn(printable(f"{what} failed with {error!r}; it is a stand-in."), stacklevel=2)
+    warn(printable(f"{what} failed with {error!r}; it is a stand-in."))
 
 
 def _list(value: Any) -> list[Any]:

@@ -21,7 +21,7 @@ class Flat(Opened):
     """
 
     def __init__(self, tree: Any) -> None:
-        self.root = expand(tree)
+        self.root = tree if type(tree) is Branch else expand(tree)
         self.paths: list[str] = []
         self.leaves: list[Any] = []
         self.empty: dict[str, Branch] = {}
@@ -50,6 +50,18 @@ class Flat(Opened):
     @cached_property
     def by_path(self) -> dict[str, Any]:
         return dict(zip(self.paths, self.leaves, strict=True))
+
+    @cached_property
+    def nodes(self) -> dict[str, Any]:
+        """Every Branch and leaf, by path."""
+        found: dict[str, Any] = {}
+        waiting = [("", self.root)]
+        while waiting:
+            path, node = waiting.pop()
+            found[path] = node
+            if type(node) is Branch:
+                waiting += [(child_path(path, text), child) for text, child in node.named()]
+        return found
 
     @cached_property
     def ties(self) -> list[int]:

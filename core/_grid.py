@@ -22,7 +22,9 @@ def box_shape(box: Box) -> Shape:
 
 
 def overlap(a: Box, b: Box) -> Box | None:
-    box = tuple(slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
+    box = tuple(
+        slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
+    )
     return box if all(s.start < s.stop for s in box) else None
 
 

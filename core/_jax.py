@@ -109,7 +109,9 @@ def reader(leaf: Any) -> Reader:
     ]
 
     def read(box: Box) -> Array:
-        parts = [(both, at, shard) for at, shard in shards if (both := overlap(box, at)) is not None]
+        parts = [
+            (both, at, shard) for at, shard in shards if (both := overlap(box, at)) is not None
+        ]
         if len(parts) == 1 and parts[0][0] == box:
             return np.asarray(parts[0][2][(*within(box, parts[0][1]), ...)])
         out: Array = np.empty(box_shape(box), data.dtype)
@@ -179,12 +181,18 @@ def from_reader(
             loaded[str(index)] = read(_box(index, shape))
         return loaded[str(index)]
 
-    return _finish(jax.make_array_from_callback(shape, _target_sharding(traits, like), shard), traits)
+    return _finish(
+        jax.make_array_from_callback(shape, _target_sharding(traits, like), shard), traits
+    )
+
+
+def spans_processes(leaf: Any) -> bool:
+    return owns(leaf) and not is_abstract(leaf) and not leaf.is_fully_addressable
 
 
 def owners(leaf: Any) -> list[tuple[Box, int]] | None:
     """For an array that spans processes: every shard's box, and a process that holds it."""
-    if is_abstract(leaf) or leaf.is_fully_addressable:
+    if not spans_processes(leaf):
         return None
     shape = spec(leaf).shape
     places = leaf.sharding.devices_indices_map(leaf.shape)

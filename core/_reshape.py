@@ -106,7 +106,9 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
             new = rules[old] + (rest if rules[old] else rest.removeprefix("."))
             moved = _keys_of(new, keys)
             if inner and not path and not new.endswith("/"):
-                moved = _keys_of(new.rpartition("/")[0], keys)  # the prefix joins the keys' own text
+                moved = _keys_of(
+                    new.rpartition("/")[0], keys
+                )  # the prefix joins the keys' own text
             if not inner:
                 unused.discard(old)
         spot = top

@@ -141,3 +141,12 @@ def as_opaque(array: Array) -> Array:
 def as_bytes(array: Array) -> npt.NDArray[np.uint8]:
     """The memory of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def same_bytes(a: npt.NDArray[np.uint8], b: npt.NDArray[np.uint8]) -> bool:
+    words = len(a) // 8 * 8  # compared eight at a time, which is several times quicker
+    return (
+        len(a) == len(b)
+        and np.array_equal(a[:words].view(np.uint64), b[:words].view(np.uint64))
+        and np.array_equal(a[words:], b[words:])
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from ._paths import child_path, describe, listing
 from ._select import Where
 from ._spec import Spec
 from ._threads import progress
+from ._warn import warn
 
 
 def select(tree: Any, where: Where) -> dict[str, Any]:
@@ -123,10 +123,9 @@ def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -
 def _warn_of_untying(flat: Flat, chosen: list[int]) -> None:
     taken, groups = set(chosen), {flat.ties[i] for i in chosen}
     if left := [flat.paths[i] for i, t in enumerate(flat.ties) if t in groups and i not in taken]:
-        warnings.warn(
+        warn(
             f"Only part of a tie was selected, so these leaves are no longer tied to "
-            f"the mapped ones: {listing(left)}.",
-            stacklevel=4,
+            f"the mapped ones: {listing(left)}."
         )
 
 

@@ -188,9 +188,13 @@ def _shard_box(leaf: Any, coordinate: Any) -> Box:
     return tuple(box)
 
 
+def spans_processes(leaf: Any) -> bool:
+    return _is_dtensor(leaf) and leaf.device_mesh.size() > 1
+
+
 def owners(leaf: Any) -> list[tuple[Box, int]] | None:
     """For a DTensor: every shard's box, and a process that holds it."""
-    if not _is_dtensor(leaf):
+    if not spans_processes(leaf):
         return None
     ranks = leaf.device_mesh.mesh.numpy()
     return [(_shard_box(leaf, at), int(rank)) for at, rank in np.ndenumerate(ranks)]

@@ -199,7 +199,9 @@ _FORMS: dict[type, Form] = {
         "Fraction", _fields("numerator", "denominator"), lambda x: fractions.Fraction(x[0], x[1])
     ),
     uuid.UUID: Form("UUID", str, uuid.UUID),
-    re.Pattern: Form("Pattern", _fields("pattern", "flags"), lambda x: re.compile(x[0], x[1] & 378)),
+    re.Pattern: Form(
+        "Pattern", _fields("pattern", "flags"), lambda x: re.compile(x[0], x[1] & 378)
+    ),
     random.Random: Form("Random", random.Random.getstate, _python_random),
     np.str_: Form("numpy.str_", str.__str__, lambda x: np.str_(str.__str__(x))),
     np.bytes_: Form("numpy.bytes_", to_base64, lambda x: np.bytes_(from_base64(x))),

@@ -19,10 +19,14 @@ WORTH_COMPRESSING = 4096  # bytes
 
 
 def is_prefix(shape: Shape, cell: Shape) -> bool:
-    """Whether a chunk cut down to `shape` is the first bytes of the full one."""
+    """Whether the two differ only up to the first axis on which `cell` is longer than 1.
+
+    Then a chunk cut down to `shape` is the first bytes of the full one, and each cell of an array
+    of `shape` is one run of its bytes.
+    """
     if shape == cell:
         return True
-    first = next(axis for axis, n in enumerate(cell) if n != 1)
+    first = next((axis for axis, n in enumerate(cell) if n != 1), len(cell))
     return shape[first + 1 :] == cell[first + 1 :]
 
 

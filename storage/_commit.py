@@ -29,9 +29,12 @@ class Scratch:
 
     def __init__(self, parent: str) -> None:
         self.parent = parent
-        self.path = _fresh(parent, "tmp")
-        self._lock = _fs.Lock(os.path.join(self.path, "lock"))
         self._keep = False
+        self._choose_name()
+
+    def _choose_name(self) -> None:
+        self.path = _fresh(self.parent, "tmp")
+        self._lock = _fs.Lock(os.path.join(self.path, "lock"))
 
     def _make(self) -> None:
         for _ in range(100):
@@ -41,7 +44,7 @@ class Scratch:
                 if self._lock.try_acquire() is not False and os.path.isdir(self.path):
                     return
             self._lock.release()
-            self.__init__(self.parent)  # type: ignore[misc]
+            self._choose_name()
         raise OSError(errno.EBUSY, "Other writers keep removing its temporary folder")
 
     def _remove(self) -> None:

@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core._grid import Box, box_shape
+from ..core._grid import Box, box_shape, cells
 from ..core._spec import Array
 from . import _chunks
 from ._errors import Damage
-from ._manifest import MAX_BYTES, Entry, Manifest, checked, checksum
+from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum
 from ._place import Blob, Place
 
 if TYPE_CHECKING:
     from ._hdf5_library import Library
 
+ROOT = ""
+"""The key of the file that holds the manifest."""
 LOCATOR_ATTRIBUTE = "pytree_nb"
 _LOCATOR = re.compile(rb"pytree-nb manifest ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{16})")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -52,6 +54,12 @@ def _library(blob: Blob) -> Library:
     return Library(blob)
 
 
+def is_marked(place: Place) -> bool:
+    """Whether a file is a checkpoint of ours, sound or not."""
+    with closing(place.open()) as blob:
+        return _LOCATOR.search(_read(blob, 0, _HEAD)) is not None
+
+
 def read_manifest(place: Place) -> str | None:
     """The checked text of the manifest, or None if the file is not one of ours."""
     with closing(place.open()) as blob:
@@ -80,9 +88,7 @@ def validate(manifest: Manifest) -> None:
         if not entry.checksums:
             continue
         if entry.codec is None:
-            if entry.cell != entry.spec.shape and not _chunks.is_prefix(
-                entry.cell, (1,) * _ones(entry) + entry.spec.shape[_ones(entry) :]
-            ):
+            if not _chunks.is_prefix(entry.spec.shape, entry.cell):
                 raise Damage(f"the chunks of {entry.name!r} are not runs of its bytes")
             spans.append([entry.offset, entry.spec.nbytes])
         elif entry.codec == "deflate" and len(entry.extents or ()) == len(entry.checksums):
@@ -96,59 +102,34 @@ def validate(manifest: Manifest) -> None:
         end = offset + size
 
 
-def _ones(entry: Entry) -> int:
-    """The number of leading axes that a chunk cuts into single rows, short of the last."""
-    return next((i for i, n in enumerate(entry.cell) if n != 1), len(entry.cell) - 1)
-
-
 class Reader:
     """Reads chunks during one call. The file stays open, so replacing it harms no one."""
 
     def __init__(self, place: Place, base: str = "") -> None:
         self._blob = place.open()
-        self._library: Library | None = None
-        self._opening = threading.Lock()
-        self._relocated = False
+        self._by_library = _ByLibrary(self._blob)
+
+    def ways(self) -> tuple[Reader, _ByLibrary]:
+        return self, self._by_library
 
     def close(self) -> None:
         with closing(self._blob):
-            if self._library is not None:
-                self._library.close()
+            self._by_library.close()
 
-    def _opened(self) -> Library:
-        with self._opening:
-            self._library = self._library or _library(self._blob)
-        return self._library
-
-    def relocate(self) -> bool:
-        """From now on ask the library where things are. False if that is so already, or fails."""
-        if self._relocated:
-            return False
-        try:
-            self._opened()
-        except Damage:
-            return False
-        self._relocated = True
-        return True
-
-    def require(self, entry: Entry) -> None:
-        """Raise unless the file is large enough to be worth allocating the array for."""
-        if self._relocated:
-            self._opened().dataset(entry)
-        elif entry.codec is None:
+    def require(self, entry: Entry, box: Box) -> None:
+        if entry.codec is None:
             if (entry.offset or 0) + entry.spec.nbytes > self._blob.size:
                 raise Damage("the file is cut short")
-        else:
-            for offset, size in entry.extents or ():
-                if offset + size > self._blob.size or size * _chunks.MAX_RATIO < entry.cell_bytes:
-                    raise Damage("the file is cut short")
+            return
+        assert entry.extents is not None
+        for number, _ in cells(entry.spec.shape, entry.cell, box):
+            offset, size = entry.extents[number]
+            if offset + size > self._blob.size or size * MAX_RATIO < entry.cell_bytes:
+                raise Damage("the file is cut short")
 
     def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
-        if self._relocated:
-            return self._opened().read(entry, box, out)
-        if entry.codec is None:
-            return self._fill(out, slab_offset(entry, box))
-        assert entry.extents is not None
+        if entry.extents is None or entry.codec is None:
+            return self._fill(out, slab_offset(entry, box) if number else entry.offset or 0)
         offset, size = entry.extents[number]
         packed = np.empty(min(size, _chunks.most_stored(entry)), np.uint8)
         self._fill(packed, offset)
@@ -160,7 +141,36 @@ class Reader:
 
     def require_plain(self, entry: Entry) -> None:
         """Raise unless other HDF5 readers would find the array."""
+        self._by_library.require(entry, ())
+
+
+class _ByLibrary:
+    """The slow way, for a file whose datasets have moved. The library is opened on first use."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        self._library: Library | str | None = None
+        self._opening = threading.Lock()
+
+    def _opened(self) -> Library:
+        with self._opening:
+            try:
+                self._library = self._library or _library(self._blob)
+            except Damage as damage:
+                self._library = str(damage)
+        if isinstance(self._library, str):
+            raise Damage(self._library)
+        return self._library
+
+    def require(self, entry: Entry, box: Box) -> None:
         self._opened().dataset(entry)
+
+    def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
+        self._opened().read(entry, box, out)
+
+    def close(self) -> None:
+        if not isinstance(self._library, str | None):
+            self._library.close()
 
 
 def foreign_parts(place: Place, manifest: Manifest | None) -> list[str]:

@@ -85,7 +85,9 @@ class Library:
 
     def __init__(self, blob: Blob) -> None:
         self._stream = _Stream(blob)
-        self._budget = blob.size * MAX_RATIO  # for all datasets together, since links can repeat one
+        self._budget = (
+            blob.size * MAX_RATIO
+        )  # for all datasets together, since links can repeat one
         self._datasets: dict[str, Any] = {}
         with self._asking():
             self._file = h5py.File(self._stream, "r")
@@ -96,7 +98,14 @@ class Library:
             yield
         except CheckpointError:
             raise
-        except (OSError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except (
+            OSError,
+            ArithmeticError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
             if self._stream.failure is not None:
                 raise self._stream.failure from None
             raise Damage(f"HDF5 says: {error}") from None

@@ -199,9 +199,6 @@ class Writer:
         self._guarded(store)
         return len(packed)
 
-    def share(self, entry: Entry, box: Box, other: Any, other_entry: Entry, other_box: Box) -> bool:
-        return False
-
     def finish(self, manifest: bytes) -> None:
         def end() -> None:
             if len(manifest) > self._room:

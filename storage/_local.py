@@ -12,7 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..core._paths import printable
+from ..core._spec import same_bytes
 from ..core._threads import run_all
 from . import _commit, _fs
 from ._errors import Damage
@@ -42,15 +45,12 @@ class LocalPlace:
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalPlace, (self.path, self._typed)
 
-    @property
-    def name(self) -> str:
-        return os.path.basename(os.path.abspath(self._typed))
-
     def _at(self, key: str) -> str:
         return f"{self.path}{os.sep}{key}" if key else self.path
 
     def child(self, key: str) -> LocalPlace:
-        return LocalPlace(os.path.normpath(self._at(key)), os.path.join(self._typed, key))
+        typed = os.path.join(self._typed, key) if key else self._typed
+        return LocalPlace(os.path.normpath(self._at(key)), typed)
 
     def readable(self) -> LocalPlace:
         aside = _commit.aside_of(self.path)
@@ -135,14 +135,18 @@ class LocalPlace:
                 os.ftruncate(file.fd, size)
         self._written.append(key)
 
-    def share(self, key: str, other: Place, other_key: str) -> bool:
-        if not isinstance(other, LocalPlace):
-            return False
-        self._make(key.rpartition("/")[0])
+    def share(self, key: str, data: Any, size: int, other: Place, other_key: str) -> bool:
+        assert isinstance(other, LocalPlace)
+        stored = np.empty(size, np.uint8)
         try:
+            other.read_into(other_key, stored, size)
+            if not same_bytes(stored[: len(data)], np.frombuffer(data, np.uint8)):
+                return False
+            self._make(key.rpartition("/")[0])
             os.link(other._at(other_key), self._at(key))
-        except OSError:
+        except (OSError, Damage):
             return False
+        self._written.append(key)  # its count of links must last, too
         return True
 
     def flush(self) -> None:
@@ -205,6 +209,10 @@ class _Staging:
     target: str
     replace: bool
     check: Callable[[], bool]
+
+    @property
+    def key(self) -> str:
+        return os.path.relpath(self.place.path, self.target)
 
     def commit(self, root: Callable[[str], bytes] | None = None) -> None:
         if root is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ MAX_RATIO = 1100
 
 checksum = xxhash.xxh3_64_hexdigest
 _START = '{"about":'
+_BASE = re.compile(r',"base":"(\w{1,64})"', re.ASCII)
 
 
 @dataclass(slots=True, eq=False)
@@ -219,7 +221,9 @@ def parse_about(text: str, where: object) -> About:
         raise CheckpointError(f"{where} needs {needs}. Upgrade pytree-nb to read it.")
     decoder = Decoder()
     metrics = {name: decoder.value(value) for name, value in head["metrics"].items()}
-    if not all(type(x) in (int, float) and (x != x or float(x) == float(x)) for x in metrics.values()):
+    if not all(
+        type(x) in (int, float) and (x != x or float(x) == float(x)) for x in metrics.values()
+    ):
         raise ValueError("a metric is not a number")
     if head["version"] < 1 or not 0 <= head["time"] < 2**35 or type(head["id"]) is not str:
         raise ValueError("its version, time or id is out of range")
@@ -236,7 +240,11 @@ def parse(text: str, where: object) -> Manifest:
     entries = [_entry(record) for record in document["arrays"]]
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
-    base = document.get("base", "")
-    if base != "" and not VALID.fullmatch(base):
-        raise ValueError(f"the name {base!r} is not allowed")
-    return Manifest(about, document["tree"], document["metadata"], entries, base)
+    return Manifest(about, document["tree"], document["metadata"], entries, parse_base(text))
+
+
+def parse_base(text: str) -> str:
+    """The folder that holds the arrays, which follows "about" if there is one."""
+    end = json.JSONDecoder().raw_decode(text, len(_START))[1]
+    found = _BASE.match(text, end)
+    return found[1] if found else ""

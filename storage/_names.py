@@ -34,7 +34,7 @@ def _escape(found: re.Match[str]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _part(text: str) -> str:
+def escaped(text: str) -> str:
     name = _UNSAFE.sub(_escape, text) or "%"
     data = name.encode()
     if len(data) > _MOST_PER_PART:
@@ -55,7 +55,7 @@ def stored_names(root: Any) -> list[str]:
         taken: set[str] = set()
         for i, (entry, child) in enumerate(zip(branch.keys, branch.children, strict=True)):
             key = path_key(entry)
-            part = _part(key if type(key) is str else key_text(key))
+            part = escaped(key if type(key) is str else key_text(key))
             while _folded(part) in taken:
                 part += f"~{i}"
             taken.add(_folded(part))

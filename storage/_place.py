@@ -31,6 +31,10 @@ class Staging(Protocol):
     def place(self) -> Place:
         """Where to write its files; for a single file, that file's local path."""
 
+    @property
+    def key(self) -> str:
+        """The child of the target that is `place`, for other processes to find it by."""
+
     def commit(self, root: Callable[[str], bytes] | None = None) -> None:
         """Show it. For a folder, `root` gives its zarr.json from the prefix that the keys have."""
 
@@ -39,10 +43,12 @@ class Place(Protocol):
     """A file, or a folder of files named by keys with `/`. Failures are OSErrors."""
 
     @property
-    def name(self) -> str: ...
-    @property
     def threads(self) -> int | None:
         """How many transfers to run at once, if that is not the number of cores."""
+
+    @property
+    def path(self) -> str:
+        """Its absolute path or URL."""
 
     def child(self, key: str) -> Place: ...
     def readable(self) -> Place:
@@ -52,7 +58,7 @@ class Place(Protocol):
         """ "file", "folder", or None if there is nothing."""
 
     def stamp(self, key: str) -> Hashable:
-        """Changes when the file is replaced. The key "" is the place itself."""
+        """Changes when the file is replaced. None where asking would cost a request."""
 
     def names(self) -> list[str]: ...
     def holding_checkpoints(self, names: list[str]) -> list[str]:
@@ -70,8 +76,8 @@ class Place(Protocol):
     def write(self, key: str, data: Any, size: int | None = None) -> None:
         """Write a new file while staging, padded with zeros up to `size`."""
 
-    def share(self, key: str, other: Place, other_key: str) -> bool:
-        """Make `key` the same as another file without sending its bytes. False if it cannot."""
+    def share(self, key: str, data: Any, size: int, other: Place, other_key: str) -> bool:
+        """As `write`, by reusing another file once that is seen to hold the same. Else False."""
 
     def flush(self) -> None:
         """Make what this object wrote durable."""

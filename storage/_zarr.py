@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,8 +77,8 @@ def chunk_key(entry: Entry, box: Box) -> str:
     return f"{entry.name}/c{at}.0" if raw else f"{entry.name}/c{at}"
 
 
-def _chunk_keys(entry: Entry) -> list[str]:
-    boxes = cells(entry.spec.shape, entry.cell) if entry.checksums else ()
+def _chunk_keys(entry: Entry, within: Box | None = None) -> list[str]:
+    boxes = cells(entry.spec.shape, entry.cell, within) if entry.checksums else ()
     return [chunk_key(entry, box) for _, box in boxes]
 
 
@@ -97,13 +97,28 @@ def root_document(manifest: bytes) -> bytes:
     return dumps(_GROUP | {"attributes": held}).encode()
 
 
+class Earlier:
+    """The chunks of another checkpoint, which a new one may share."""
+
+    def __init__(self, place: Place, manifest: Manifest) -> None:
+        self.place = place.child(manifest.base)
+        self._sums: dict[str, str] = {}
+        for entry in manifest.entries:
+            self._sums.update(zip(_chunk_keys(entry), entry.checksums, strict=True))
+        self._keys = {digest: key for key, digest in self._sums.items()}
+
+    def twin(self, key: str, digest: str) -> str | None:
+        """The key of a chunk with this checksum: the same key, if that will do."""
+        return key if self._sums.get(key) == digest else self._keys.get(digest)
+
+
 class Writer:
     """Writes chunks and documents. Several processes may each have one on the same place."""
 
     codec = "blosc"
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, earlier: Earlier | None = None) -> None:
+        self.place, self._earlier = place, earlier
 
     def declare(self, entries: list[Entry]) -> None:
         """Nothing needs a place beforehand."""
@@ -115,18 +130,27 @@ class Writer:
             stored = _chunks.padded(data, shape, entry)
         if entry.codec:
             stored = _chunks.compress(stored, entry)
-        self.place.write(key, stored, None if entry.codec else entry.cell_bytes)
+        size = len(stored) if entry.codec else entry.cell_bytes
+        earlier = self._earlier
+        twin = earlier and earlier.twin(key, entry.checksums[number])
+        if earlier and twin and self.place.share(key, stored, size, earlier.place, twin):
+            return 0
+        self.place.write(key, stored, size)
         return len(stored)
 
-    def share(self, entry: Entry, box: Box, other: Any, other_entry: Entry, other_box: Box) -> bool:
-        key = chunk_key(other_entry, other_box)
-        return self.place.share(chunk_key(entry, box), other.place, key)
-
-    def documents(self, entries: list[Entry]) -> Iterator[tuple[str, bytes]]:
-        """Each group's and array's zarr.json, with its key."""
+    def document_tasks(self, entries: list[Entry]) -> Iterator[Callable[[], None]]:
+        """Tasks that write each group's and array's zarr.json."""
         group = dumps(_GROUP).encode()
-        yield from ((f"{name}/{ROOT}", group) for name in _groups(entries))
-        yield from ((f"{e.name}/{ROOT}", dumps(_array_document(e)).encode()) for e in entries)
+        for name in _groups(entries):
+            yield functools.partial(self.place.write, f"{name}/{ROOT}", group)
+        for entry in entries:
+            document = dumps(_array_document(entry)).encode()
+            yield functools.partial(self.place.write, f"{entry.name}/{ROOT}", document)
+
+
+def is_marked(place: Place) -> bool:
+    """Whether a folder is a checkpoint of ours, sound or not."""
+    return _root(place) is not None
 
 
 def _root(place: Place) -> bytes | bytearray | None:
@@ -164,21 +188,19 @@ class Reader:
     """Reads chunks during one call."""
 
     def __init__(self, place: Place, base: str = "") -> None:
-        self.place = place.child(base) if base else place.child("")
-        self._top, self._base = place, base
+        self.place = place.child(base)
         if base:
             place.total_size(base, [])  # raises for a link
+
+    def ways(self) -> tuple[Reader]:
+        return (self,)
 
     def close(self) -> None:
         """No file stays open."""
 
-    def relocate(self) -> bool:
-        return False
-
-    def require(self, entry: Entry) -> None:
-        """Raise unless the files are large enough to be worth allocating the array for."""
-        size = self.place.total_size(entry.name, _chunk_keys(entry))
-        wanted = entry.cell_bytes * len(entry.checksums)
+    def require(self, entry: Entry, box: Box) -> None:
+        keys = _chunk_keys(entry, box)
+        size, wanted = self.place.total_size(entry.name, keys), entry.cell_bytes * len(keys)
         if size is not None and size * (MAX_RATIO if entry.codec else 1) < wanted:
             raise Damage(f"its chunks have {size:,} bytes, too few for {wanted:,}")
 

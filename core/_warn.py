@@ -1,0 +1,13 @@
+"""Warnings that point at the user's own line."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+
+def warn(message: str) -> None:
+    frame, level = sys._getframe(1), 2
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "pytree_nb":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,58 @@
+"""Work on an executor. Only lazy arrays are sent, so each worker reads and writes for itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, wait
+from typing import Any, TypeVar
+
+from ..core._lazy import LazyArray
+from . import _zarr
+from ._draft import Item
+from ._errors import UsageError
+from ._manifest import Entry
+from ._place import Place
+from ._writing import Engine
+
+T = TypeVar("T")
+
+
+def run_on(executor: Executor, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """The results in order. After a failure, no call is still running when it is raised."""
+    if not callable(getattr(executor, "submit", None)):
+        raise UsageError(
+            f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
+        )
+    futures: list[Future[T]] = []
+    try:
+        futures.extend(map(executor.submit, calls))
+        for future in futures:
+            yield future.result()
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+def write_remotely(
+    executor: Executor, engine: Engine, place: Place, items: list[Item]
+) -> tuple[list[Item], int]:
+    """Write the lazy items. Gives the other items, and the number of new bytes."""
+    sent = [item for item in items if isinstance(item.leaf, LazyArray)]
+    calls = (
+        functools.partial(_write_alone, place, engine.compress, x.leaf, x.path, x.name, x.aliases)
+        for x in sent
+    )
+    new_bytes = 0
+    for (entry, added), item in zip(run_on(executor, calls), sent, strict=True):
+        item.entry = entry
+        new_bytes += added
+        engine.advance(entry.spec.nbytes)
+    return [item for item in items if not isinstance(item.leaf, LazyArray)], new_bytes
+
+
+def _write_alone(staging: Place, compress: bool, *described: Any) -> tuple[Entry, int]:
+    place, item = staging.child(""), Item(*described)
+    added = Engine(_zarr.Writer(place), compress, threads=place.threads).write([item])
+    place.flush()
+    assert item.entry is not None
+    return item.entry, added

@@ -1,0 +1,244 @@
+"""Saving one checkpoint: what may be replaced, and the order of the steps."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core._encode import Encoder
+from ..core._flat import Flat
+from ..core._paths import listing, printable
+from ..core._reshape import prune
+from ..core._select import Where
+from ..core._threads import progress, run_all
+from . import _fs, _hosts, _zarr
+from ._checkpoint import Contents
+from ._draft import Draft, prepare
+from ._errors import CorruptCheckpointError, ExistsError, UsageError, explained
+from ._layouts import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
+from ._manifest import Entry, parse, parsing, render
+from ._place import Options, Place, Staging, place_of
+from ._remote import write_remotely
+from ._steps import holds_store
+from ._team import Team, together
+from ._writing import Engine, count_nonfinite
+
+
+@dataclass
+class Job:
+    """One checkpoint to write.
+
+    Attributes:
+        step: Its number in a store. Only steps record statistics.
+        previous: The step before it, whose statistics and, if `dedupe`, chunks it may reuse.
+        team: The processes that write it together, if its arrays span several.
+    """
+
+    draft: Draft
+    format: str
+    overwrite: bool = False
+    compress: bool = False
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    previous: Contents | None = None
+    dedupe: bool = False
+    executor: Executor | None = None
+    team: Team | None = None
+
+
+def save(
+    tree: Any,
+    path: str | os.PathLike[str],
+    *,
+    where: Where,
+    overwrite: bool,
+    metadata: Any,
+    compress: bool,
+    executor: Executor | None,
+    options: Options,
+    timeout: float,
+) -> None:
+    place = place_of(path, options)
+    suffix = suffix_of(os.fsdecode(path))
+    if executor is not None and suffix != ".zarr":
+        raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")
+    flat = prune(Flat.of(tree), where)
+    if suffix in EXPORT_SUFFIXES:
+        if compress:
+            raise UsageError("compress=True needs a path that ends in .h5, .hdf5 or .zarr.")
+        return _export(flat, place, suffix, overwrite, metadata)
+    if suffix not in OWN_SUFFIXES:
+        raise UsageError(
+            f"Cannot tell the format of {place}. End its name in .h5, .hdf5 or .zarr, or in "
+            ".safetensors or .npz to export. For a folder of steps, use pt.Store."
+        )
+    format, team = OWN_SUFFIXES[suffix], _hosts.team_for(flat, timeout)
+    with together(team):
+        draft = prepare(flat, metadata)
+        _hosts.assign(team, draft, format)
+        write(Job(draft, format, overwrite, compress, executor=executor, team=team), place)
+
+
+def _export(flat: Flat, place: Place, suffix: str, overwrite: bool, metadata: Any) -> None:
+    from ._foreign import export
+
+    def check() -> bool:
+        kind = place.kind()
+        if kind == "folder" or (kind and not overwrite):
+            remedy = "It is a folder." if kind == "folder" else "Pass overwrite=True to replace it."
+            raise ExistsError(f"{place} exists. {remedy}")
+        return bool(kind)
+
+    with explained("save", place), place.stage(folder=False, check=check) as staging:
+        export(flat, staging.place.path, EXPORT_SUFFIXES[suffix], metadata)()
+        _fs.sync_file(staging.place.path)
+        staging.commit()
+
+
+def _replaces(place: Place, job: Job) -> bool:
+    """Whether a save would replace something. Raises if it may not."""
+    kind = place.kind()
+    if kind is None or (kind == "folder" and job.format == "zarr" and not place.names()):
+        return False
+    if holds_store(place):
+        raise ExistsError(f"{place} is a store. Add a step to it with pt.Store(...).save().")
+    if not job.overwrite:
+        raise ExistsError(f"{place} exists. Pass overwrite=True to replace it.")
+    name, manifest = "zarr" if kind == "folder" else "hdf5", None
+    try:
+        name, text = manifest_at(place, kind)
+        if text is None:
+            raise ExistsError(
+                f"{place} is not a checkpoint of pytree-nb, so overwrite=True does not replace it. "
+                "Delete it yourself, or choose another path."
+            )
+        with parsing(place):
+            manifest = parse(text, place)
+    except CorruptCheckpointError:
+        if not LAYOUTS[name].is_marked(place):
+            raise
+    if others := LAYOUTS[name].foreign_parts(place, manifest):
+        raise ExistsError(
+            f"{place} also holds {printable(listing(others, 5))}, which overwriting would delete. "
+            "Move that away, or choose another path."
+        )
+    return True
+
+
+def _steady_check(place: Place, job: Job) -> bool:
+    """As `_replaces`, looking again if another writer's commit passed through the look."""
+    for _ in range(20):
+        before = _identity(place)
+        try:
+            return _replaces(place, job)
+        except (ExistsError, CorruptCheckpointError, FileNotFoundError):
+            if _identity(place) == before:
+                raise
+    return _replaces(place, job)
+
+
+def _identity(place: Place) -> Any:
+    try:
+        return place.stamp("")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+@contextmanager
+def _engine(job: Job, writer: Any, threads: int | None) -> Iterator[Engine]:
+    entries = [item.entry for item in job.draft.items]
+    known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
+    manifest = job.previous.manifest if job.previous else None
+    earlier = {entry.path: entry for entry in manifest.entries} if manifest else {}
+    with progress("save", known) as advance:
+        yield Engine(writer, job.compress, None if job.step is None else earlier, threads, advance)
+
+
+def write(job: Job, place: Place) -> None:
+    with explained("save", place):
+        if job.team is not None and job.team.rank != 0:
+            return _assist(job, job.team, place)
+        check = functools.partial(_steady_check, place, job)
+        with place.stage(folder=job.format == "zarr", check=check) as staging:
+            (_write_zarr if job.format == "zarr" else _write_hdf5)(job, staging)
+
+
+def _renderer(job: Job, new_bytes: int) -> Callable[[str], bytes]:
+    entries = _entries(job)
+    about = {
+        "id": os.urandom(16).hex(),
+        "time": time.time(),
+        "step": job.step,
+        "metrics": {name: Encoder().value(value) for name, value in job.metrics.items()},
+        "nbytes": sum(entry.spec.nbytes for entry in entries),
+        "new_bytes": new_bytes,
+        "nonfinite": count_nonfinite(entries),
+    }
+    return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
+
+
+def _entries(job: Job) -> list[Entry]:
+    return [item.entry for item in job.draft.items if item.entry is not None]
+
+
+def _write_hdf5(job: Job, staging: Staging) -> None:
+    from ._hdf5_write import Writer
+
+    with _fs.File.create(staging.place.path) as file, closing(Writer(file)) as writer:
+        writer.start(_manifest_room(job))
+        with _engine(job, writer, None) as engine:
+            new_bytes = engine.write(job.draft.items)
+        writer.finish(_renderer(job, new_bytes)(""))
+    staging.commit()
+
+
+def _manifest_room(job: Job) -> int:
+    """A little more than the manifest's likely size. One that outgrows it goes to the file's end."""
+    room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
+    per_array, per_chunk = 170 if job.step is None else 900, 45 if job.compress else 19
+    for item in job.draft.items:
+        room += per_array + len(item.path) + len(item.name) + sum(map(len, item.aliases))
+        if item.entry is not None:
+            traits = item.entry.spec.traits
+            room += per_chunk * len(item.entry.checksums) + (len(str(traits)) if traits else 0)
+    return room
+
+
+def _zarr_writer(job: Job, place: Place) -> _zarr.Writer:
+    previous = job.previous
+    if job.dedupe and previous and previous.manifest and previous.format == "zarr":
+        return _zarr.Writer(place, _zarr.Earlier(previous.place, previous.manifest))
+    return _zarr.Writer(place)
+
+
+def _write_zarr(job: Job, staging: Staging) -> None:
+    place, items, team = staging.place, job.draft.items, job.team
+    writer = _zarr_writer(job, place)
+    if team is not None:
+        team.announce("staging", staging.key)
+    with _engine(job, writer, place.threads) as engine:
+        new_bytes = 0
+        if job.executor is not None:
+            items, new_bytes = write_remotely(job.executor, engine, place, items)
+        new_bytes += engine.write(items)
+    if team is not None:
+        new_bytes += _hosts.collect(team, job.draft, engine)
+    run_all(writer.document_tasks(_entries(job)), place.threads)
+    manifest = _renderer(job, new_bytes)
+    staging.commit(lambda base: _zarr.root_document(manifest(base)))
+
+
+def _assist(job: Job, team: Team, target: Place) -> None:
+    """The part of every process but the first: write its own chunks, and report them."""
+    place = target.child(team.hear("staging"))
+    _hosts.require_shared(place, target)
+    with _engine(job, _zarr_writer(job, place), place.threads) as engine:
+        new_bytes = engine.write(job.draft.items)
+    place.flush()
+    _hosts.report(team, job.draft, engine, new_bytes)

@@ -1,0 +1,173 @@
+"""The processes of `jax.distributed` or `torch.distributed`, talking through the engine's store.
+
+Collectives are not used: they hang when a peer dies, and may not be called from another thread.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from ..core._paths import printable
+from ._errors import CheckpointError, ExistsError
+
+_SAVES = itertools.count()
+_PARTING = 5.0  # seconds for which the first process, which may host the store, waits for the rest
+
+
+class _Board(Protocol):
+    rank: int
+    size: int
+
+    def put(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> str | None: ...
+    def delete(self, key: str) -> None: ...
+
+
+class _JaxBoard:
+    def __init__(self) -> None:
+        jax = sys.modules["jax"]
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self._client = sys.modules["jax._src.distributed"].global_state.client
+
+    def put(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value, allow_overwrite=True)
+
+    def get(self, key: str) -> str | None:
+        try:
+            return str(self._client.key_value_try_get(key))
+        except RuntimeError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+            return None
+
+    def delete(self, key: str) -> None:
+        self._client.key_value_delete(key)
+
+
+class _TorchBoard:
+    def __init__(self) -> None:
+        group = sys.modules["torch.distributed"]
+        self.rank, self.size = group.get_rank(), group.get_world_size()
+        self._store = group.distributed_c10d._get_default_store()
+
+    def put(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> str | None:
+        return str(self._store.get(key).decode()) if self._store.check([key]) else None
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+
+class Team:
+    """One save by several processes. Each must begin its saves in the same order."""
+
+    def __init__(self, library: str, timeout: float) -> None:
+        self._board: _Board = _JaxBoard() if library == "jax" else _TorchBoard()
+        self.rank, self.size, self._timeout = self._board.rank, self._board.size, timeout
+        self._prefix = f"pytree-nb/{next(_SAVES)}/"
+        self._used: set[str] = set()
+
+    def announce(self, name: str, value: Any) -> None:
+        self._used.add(name)
+        with _reaching():
+            self._board.put(self._prefix + name, json.dumps(value))
+
+    def _peek(self, name: str) -> Any:
+        with _reaching():
+            text = self._board.get(self._prefix + name)
+        if text is not None:
+            self._used.add(name)
+        return None if text is None else [json.loads(text)]
+
+    def hear(self, name: str, speaker: int = 0) -> Any:
+        """Wait for as long as the speaker shows signs of life."""
+        beat, heard, pause = None, time.monotonic(), 0.002
+        while (found := self._peek(name)) is None:
+            self.require_no_failure()
+            if (now := self._peek(f"alive-{speaker}")) != beat:
+                beat, heard = now, time.monotonic()
+            if time.monotonic() - heard > self._timeout:
+                raise CheckpointError(
+                    f"The save was given up: process {speaker} gave no sign of life for "
+                    f"{self._timeout:g} s. Every process must call save, in the same order."
+                )
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.25)
+        return found[0]
+
+    def require_no_failure(self) -> None:
+        if failure := self._peek("failed"):
+            rank, exists, message = failure[0]
+            cls = ExistsError if exists else CheckpointError
+            raise _mark(cls(f"The save failed in process {rank}: {printable(message)}"))
+
+    def _beat(self, stop: threading.Event) -> None:
+        with suppress(CheckpointError):
+            for count in itertools.count():
+                self.announce(f"alive-{self.rank}", count)
+                if stop.wait(min(self._timeout / 4, 5)):
+                    return
+
+    def _part(self) -> None:
+        if self.rank:
+            return self.announce(f"left-{self.rank}", True)
+        deadline = time.monotonic() + min(_PARTING, self._timeout)
+        for rank in range(1, self.size):
+            while not self._peek(f"left-{rank}"):
+                if time.monotonic() > deadline:
+                    return  # it may yet come, and must then find how the save ended
+                time.sleep(0.002)
+            self._used.add(f"alive-{rank}")
+        with _reaching():
+            for name in self._used:
+                self._board.delete(self._prefix + name)
+
+
+def _mark(error: CheckpointError) -> CheckpointError:
+    vars(error)["_heard"] = True
+    return error
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CheckpointError(f"The other processes cannot be reached: {error}") from error
+
+
+@contextmanager
+def together(team: Team | None) -> Iterator[None]:
+    """All return once the first process has committed, and one's failure is raised in all."""
+    if team is None:
+        yield
+        return
+    stop = threading.Event()
+    heart = threading.Thread(target=team._beat, args=(stop,), name="pytree-nb", daemon=True)
+    heart.start()
+    try:
+        yield
+        if team.rank:
+            team.hear("done")
+        else:
+            team.announce("done", True)
+    except BaseException as error:
+        if "_heard" not in vars(error):
+            with suppress(CheckpointError):
+                exists = isinstance(error, FileExistsError)
+                team.announce("failed", [team.rank, exists, str(error) or repr(error)])
+        raise
+    finally:
+        stop.set()
+        heart.join()
+        with suppress(CheckpointError):
+            team._part()
