@@ -6,6 +6,7 @@ python benchmarks/trees.py
 from __future__ import annotations
 
 import gc
+import os
 import subprocess
 import sys
 import time
@@ -115,20 +116,18 @@ def scaling() -> None:
 
 ROWS, WIDTH, SHARD = 16_100, 4096, 1000
 
-# PyTorch's allocations are hidden from tracemalloc, so a process of its own watches its size.
+# PyTorch's allocations are hidden from tracemalloc, so a process of its own asks Linux for its
+# peak size. getrusage() would give this process's peak, which a child inherits.
 TORCH_PEAK = f"""
-import psutil, torch
+import pathlib, torch
 from pytree_nb.core import sharded_apply
-sizes = []
-def watched(shard):
-    result = torch.sin(shard)
-    sizes.append(psutil.Process().memory_info().rss)
-    return result
+def size(field):
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0])
 x = torch.ones({ROWS}, {WIDTH})
 sharded_apply(torch.sin, 100)(x[:200])
-before = psutil.Process().memory_info().rss
-result = sharded_apply(watched, {SHARD})(x)
-print(max(*sizes, psutil.Process().memory_info().rss) - before)
+before = size("VmRSS:")
+sharded_apply(torch.sin, {SHARD})(x)
+print(size("VmHWM:") - before)
 """
 
 
@@ -140,7 +139,9 @@ def memory() -> None:
     core.sharded_apply(np.sin, SHARD)(x)
     peaks = {"NumPy": tracemalloc.get_traced_memory()[1]}
     tracemalloc.stop()
-    peaks["PyTorch"] = int(subprocess.check_output([sys.executable, "-c", TORCH_PEAK]))
+    # Left to itself, glibc keeps a few freed shards for reuse, and they would count as ours.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
+    peaks["PyTorch"] = int(subprocess.check_output([sys.executable, "-c", TORCH_PEAK], env=env))
     program = jax.jit(core.sharded_apply(jax.numpy.sin, SHARD)).lower(x).compile()
     sizes = program.memory_analysis()
     peaks["JAX"] = sizes.output_size_in_bytes + sizes.temp_size_in_bytes
