@@ -1,0 +1,85 @@
+// What each column of the table shows for a row.
+
+function meter(share, text) {
+  const width = `${share > 0 ? Math.max(2, Math.min(1, share) * 100) : 0}%`;
+  return [h("span.meter", {}, h("span", { style: { width } })), h("span.amount", {}, text)];
+}
+
+function statistic(row, content) {
+  return row.pending && row.path !== undefined ? h("span.wait") : content;
+}
+
+function rangeText(row) {
+  return row.min === null ? "" : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
+}
+
+function changeMeter(row) {
+  if (row.change === null) return "";
+  // Changes span many orders of magnitude: the bar runs from a millionth to the leaf's own norm.
+  const change = Number(row.change);
+  return meter(Number.isFinite(change) ? change && Math.max(0.02, 1 + Math.log10(change) / 6) : 1, number(change));
+}
+
+const SHAPE = {
+  key: "shape",
+  title: "Shape",
+  cell: (row) => (row.shape ? h("span", { title: shapeText(row.shape) }, shapeText(row.shape)) : row.path === undefined && row.count > 0 && h("span.faint", {}, leaves(row.count))),
+};
+const DTYPE = { key: "dtype", title: "Dtype", cell: (row) => row.dtype };
+const SIZE = {
+  key: "size",
+  title: "Params",
+  hint: "Elements. Tied arrays count once.",
+  cell: (row) => (row.size || row.shape ? h("span", { title: whole(row.size) }, count(row.size)) : ""),
+};
+
+const TREE_COLUMNS = [
+  SHAPE,
+  DTYPE,
+  SIZE,
+  {
+    key: "bytes",
+    title: "Bytes",
+    hint: "Share of the whole tree's bytes",
+    cell: (row) => (row.bytes ? h("span.share", { title: bytes(row.bytes) }, meter(row.share, percent(row.share))) : ""),
+  },
+  { key: "mean", title: "Mean", cell: (row) => statistic(row, number(row.mean)) },
+  { key: "std", title: "Std", hint: "Standard deviation", cell: (row) => statistic(row, number(row.std)) },
+  { key: "range", title: "Range", hint: "Finite values; sorts by the largest magnitude", cell: (row) => statistic(row, rangeText(row)) },
+  { key: "nonfinite", title: "Values", hint: "Histogram; sorts by the count of NaN and Inf", cell: (row) => statistic(row, row.histogram && sparkline(row.histogram)) },
+];
+
+const COMPARE_COLUMNS = [
+  SHAPE,
+  DTYPE,
+  SIZE,
+  { key: "change", title: "Relative change", hint: "‖after − before‖ ÷ ‖before‖; for a group, its largest", cell: (row) => statistic(row, h("span.share", {}, changeMeter(row))) },
+  { key: "delta", title: "Max |Δ|", cell: (row) => statistic(row, number(row.delta)) },
+  { key: "cosine", title: "Cosine", hint: "For a group, its smallest", cell: (row) => statistic(row, number(row.cosine, 6)) },
+];
+
+function healthBadges(row) {
+  const ties = row.twins ? `The same array as ${row.twins}` : "Leaves that are the same array as another";
+  return [
+    row.nan > 0 && badge("nan", `${count(row.nan)} NaN`, plural(row.nan, "NaN value")),
+    row.inf > 0 && badge("inf", `${count(row.inf)} Inf`, plural(row.inf, "infinite value")),
+    row.tied > 0 && badge("tied", row.tied > 1 ? `${count(row.tied)} tied` : "tied", ties),
+    row.failed > 0 && badge("failed", row.failed > 1 ? `${count(row.failed)} unreadable` : "unreadable", row.error),
+  ];
+}
+
+function nameCell(row) {
+  const group = row.path === undefined;
+  return h(
+    "div.cell.col-name",
+    { role: "gridcell", style: { paddingLeft: `${Math.min(row.depth, 16) * 12}px` } },
+    h("span.twist", {}, row.open !== undefined && icon("fold")),
+    h("span.name", { title: row.path || row.name }, row.name),
+    row.kind && h("span.kind", {}, row.kind),
+    row.value !== undefined && h("span.value", { title: row.value }, row.value),
+    row.status && badge(row.status, row.status, row.detail),
+    group && row.differing > 0 && badge("changed", `${count(row.differing)} differ`),
+    healthBadges(row),
+    !group && h("span.copy", { title: "Copy the Python expression (C)" }, icon("copy")),
+  );
+}

@@ -1,0 +1,96 @@
+// Colours for values, and drawing a tile of them on a canvas.
+
+const PALETTES = {
+  light: {
+    signed: [[24, 68, 148], [98, 156, 214], [246, 246, 244], [238, 150, 92], [168, 44, 24]],
+    plain: [[246, 246, 244], [160, 200, 226], [72, 132, 200], [24, 52, 124]],
+    nan: [222, 0, 170], inf: [0, 160, 90], ring: "#111",
+  },
+  dark: {
+    signed: [[150, 208, 255], [44, 112, 196], [22, 24, 30], [196, 92, 40], [255, 204, 140]],
+    plain: [[22, 24, 30], [30, 72, 140], [72, 148, 220], [204, 236, 255]],
+    nan: [255, 64, 210], inf: [40, 230, 140], ring: "#fff",
+  },
+};
+const MOST_RINGS = 60; // More marks than this show by their colour alone.
+
+function rgb(colour) {
+  return `rgb(${colour.join(" ")})`;
+}
+
+/** The colours of a tile. A range on both sides of zero is symmetric, with zero neutral. */
+function colouring({ low, high }, dark) {
+  const palette = PALETTES[dark ? "dark" : "light"];
+  const stops = low < 0 && high > 0 ? palette.signed : high <= 0 && low < 0 ? palette.plain.toReversed() : palette.plain;
+  const table = Array.from({ length: 257 }, (_, i) => {
+    const at = (i / 256) * (stops.length - 1);
+    const stop = Math.min(Math.floor(at), stops.length - 2);
+    return stops[stop].map((from, c) => Math.round(from + (stops[stop + 1][c] - from) * (at - stop)));
+  });
+  const span = high / 2 - low / 2; // halved, so that the largest floats do not overflow
+  const of = (v) => {
+    if (Number.isNaN(v)) return palette.nan;
+    if (!Number.isFinite(v)) return palette.inf;
+    return table[span ? clamp(Math.round(((v / 2 - low / 2) / span) * 256), 0, 256) : v ? 256 : 0];
+  };
+  return { of, palette, gradient: `linear-gradient(to top, ${stops.map(rgb).join(", ")})` };
+}
+
+function tileImage(tile, colours) {
+  const [rows, columns] = tile.shape;
+  const image = new ImageData(columns, rows);
+  tile.values.forEach((value, i) => {
+    image.data.set(colours.of(value), 4 * i);
+    image.data[4 * i + 3] = 255;
+  });
+  const canvas = h("canvas", { width: columns, height: rows });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+/** The cells to circle, lest one pixel among thousands go unseen: NaN, Inf, and values off the scale. */
+function tileMarks(tile, { palette }) {
+  const found = { nan: [], inf: [], far: [] };
+  tile.values.forEach((v, i) => {
+    if (Number.isNaN(v)) found.nan.push(i);
+    else if (!Number.isFinite(v)) found.inf.push(i);
+    else if (v < tile.low || v > tile.high) found.far.push(i);
+  });
+  const colours = { far: palette.ring, inf: rgb(palette.inf), nan: rgb(palette.nan) };
+  const rings = Object.entries(colours).flatMap(([kind, colour]) => (found[kind].length <= MOST_RINGS ? found[kind].map((i) => [i, colour]) : []));
+  return { found, rings };
+}
+
+/** Draw `tile` as it lies in `view`, which it may not match yet while the next one is on its way. */
+function paintTile(canvas, tile, view, { colours, image, rings }) {
+  const [width, height] = [canvas.clientWidth, canvas.clientHeight];
+  const ratio = window.devicePixelRatio || 1;
+  [canvas.width, canvas.height] = [Math.round(width * ratio), Math.round(height * ratio)];
+  const pen = canvas.getContext("2d");
+  pen.scale(ratio, ratio);
+  pen.imageSmoothingEnabled = false;
+  const [perRow, perColumn] = [height / view.size[0], width / view.size[1]];
+  const [top, left] = [(tile.start[0] - view.start[0]) * perRow, (tile.start[1] - view.start[1]) * perColumn];
+  const [tall, wide] = [tile.step[0] * perRow, tile.step[1] * perColumn];
+  const columns = tile.shape[1];
+  pen.drawImage(image, left, top, wide * columns, tall * tile.shape[0]);
+  const centre = (i) => [left + ((i % columns) + 0.5) * wide, top + (Math.floor(i / columns) + 0.5) * tall];
+  if (tile.texts && wide >= 40 && tall >= 12) {
+    pen.font = `11px ${getComputedStyle(canvas).fontFamily}`;
+    [pen.textAlign, pen.textBaseline] = ["center", "middle"];
+    tile.texts.forEach((exact, i) => {
+      const [r, g, b] = colours.of(tile.values[i]);
+      pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b < 140 ? "#fff" : "#111";
+      const texts = [exact, ...[4, 3, 2].map((digits) => number(tile.values[i], digits))];
+      pen.fillText(texts.find((text) => pen.measureText(text).width <= wide - 6) ?? "", ...centre(i));
+    });
+  } else if (Math.min(wide, tall) < 10) {
+    pen.lineWidth = 1.5;
+    for (const [i, colour] of rings) {
+      pen.strokeStyle = colour;
+      pen.beginPath();
+      pen.arc(...centre(i), 6, 0, 2 * Math.PI);
+      pen.stroke();
+    }
+  }
+}

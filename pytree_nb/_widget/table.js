@@ -1,0 +1,225 @@
+// The tree table. The kernel owns the rows; this asks for those in view and sends what was folded.
+
+const MARGIN = 24; // rows fetched beyond each edge of the view
+
+class Table {
+  constructor(app) {
+    this.app = app;
+    this.listing = { query: "", sort: null, descending: false, flat: false, broken: false, base: "auto", folds: {} };
+    this.rows = new Map();
+    this.version = 0; // of the listing; a reply to an older one is dropped
+    this.answered = 0;
+    this.cursor = 0;
+    this.turn = Promise.resolve();
+    this.load = coalesced(() => this.fetch(), app.fail);
+    this.scroller = new Scroller({
+      draw: (index) => this.draw(index),
+      onScroll: () => this.covered || this.load(),
+      onPress: (index, event) => this.press(index, event),
+    });
+    this.head = h("div.head", { role: "row" });
+    this.empty = h("div.empty", { hidden: true });
+    this.element = h(
+      "div.table",
+      { role: "treegrid", "aria-label": "Leaves", "aria-multiselectable": "true", tabindex: 0, onkeydown: (event) => this.key(event) },
+      this.head,
+      this.scroller.element,
+      this.empty,
+    );
+  }
+
+  get covered() {
+    const [first, last] = this.scroller.range;
+    return last <= first || (this.rows.has(first) && this.rows.has(last - 1));
+  }
+
+  async fetch(work = false) {
+    const { version, cursor } = this;
+    const [first] = this.scroller.range;
+    const start = Math.max(0, first - MARGIN);
+    const find = this.follow ?? null;
+    const page = await this.app.kernel.ask("rows", {
+      listing: this.listing,
+      start,
+      count: this.scroller.page + 2 * MARGIN + 1,
+      visible: [first, first + this.scroller.page + 1],
+      find,
+      work,
+    });
+    if (version !== this.version) return;
+    if (page.found !== null && cursor === this.cursor && find === this.follow) this.cursor = page.found;
+    this.answered = version;
+    this.accept(page);
+  }
+
+  accept(page) {
+    this.rows = new Map(page.rows.map((row, i) => [page.start + i, row]));
+    this.cursor = clamp(this.cursor, 0, Math.max(0, page.total - 1));
+    this.matched = page.matched;
+    this.note = page.note;
+    this.scroller.resize(page.total);
+    this.element.setAttribute("aria-rowcount", page.total);
+    this.empty.hidden = page.total > 0;
+    put(this.empty, page.problem ?? "No leaves.");
+    this.app.update(page.overview);
+    this.paint();
+    if (!this.covered) this.load();
+  }
+
+  /** Change what is listed. Unless `stay`, go back to the top. */
+  relist(changes, stay = false) {
+    this.listing = { ...this.listing, ...changes };
+    this.version++;
+    this.element.setAttribute("aria-busy", "true");
+    if (!stay) [this.cursor, this.follow, this.scroller.element.scrollTop] = [0, null, 0];
+    return this.load();
+  }
+
+  paint() {
+    this.columns = this.app.overview.other ? COMPARE_COLUMNS : TREE_COLUMNS;
+    this.paintHead();
+    this.scroller.paint();
+    this.element.setAttribute("aria-busy", this.answered !== this.version);
+    this.element.setAttribute("aria-activedescendant", `pt-${this.app.kernel.view}-${this.cursor}`);
+  }
+
+  paintHead() {
+    const { sort, descending } = this.listing;
+    const signature = JSON.stringify([sort, descending, this.columns.length, this.matched.tick]);
+    if (signature === this.headSignature) return;
+    this.headSignature = signature;
+    const focused = this.head.contains(document.activeElement) && document.activeElement.textContent;
+    const heading = ({ key, title, hint }) =>
+      h(
+        `div.cell.col-${key}`,
+        { role: "columnheader", "aria-sort": key === sort && (descending ? "descending" : "ascending") },
+        h("button.sorter", { type: "button", title: hint, onclick: () => this.sortBy(key) }, title),
+      );
+    const all = this.tickBox(this.matched.tick);
+    all.addEventListener("click", () => this.tickAll());
+    put(this.head, all, [{ key: "name", title: "Name" }, ...this.columns].map(heading));
+    [...this.head.querySelectorAll("button")].find((sorter) => sorter.textContent === focused)?.focus();
+  }
+
+  /** A column's first click puts the notable end on top, the second the other, the third undoes. */
+  sortBy(key) {
+    const first = !["name", "dtype", "cosine"].includes(key);
+    const { sort, descending } = this.listing;
+    if (sort !== key) return this.relist({ sort: key, descending: first });
+    return this.relist(descending === first ? { descending: !first } : { sort: null });
+  }
+
+  tickBox(state) {
+    return h("div.tick-cell", { role: "checkbox", "aria-label": "Select", "aria-checked": state }, h("span.box"));
+  }
+
+  draw(index) {
+    const row = this.rows.get(index);
+    if (!row) return null;
+    const marks = [index === this.cursor && ".cursor", row.path === undefined ? ".group" : row.path === this.app.pane.path && ".opened", row.same && ".same"];
+    const columns = row.value === undefined ? this.columns : [];
+    const make = () =>
+      h(
+        `div.row${marks.filter(Boolean).join("")}`,
+        {
+          id: `pt-${this.app.kernel.view}-${index}`,
+          role: "row",
+          "data-id": row.id,
+          "aria-level": row.depth + 1,
+          "aria-rowindex": index + 1,
+          "aria-expanded": row.open === undefined ? null : String(row.open),
+          "aria-selected": String(row.tick === "true"),
+        },
+        this.tickBox(row.tick),
+        nameCell(row),
+        columns.map(({ key, cell }) => h(`div.cell.col-${key}`, { role: "gridcell" }, cell(row))),
+      );
+    return [JSON.stringify([row, marks, columns.length]), make];
+  }
+
+  press(index, event) {
+    const row = this.rows.get(index);
+    if (!row) return;
+    this.element.focus({ preventScroll: true });
+    const from = this.follow ?? this.rows.get(this.cursor)?.id ?? row.id;
+    [this.cursor, this.follow] = [index, row.id];
+    if (event.target.closest(".pt-copy")) this.app.copyLeaf(row.path);
+    else if (event.shiftKey) this.tick([from, row.id], true);
+    else if (event.target.closest(".pt-tick-cell") || event.ctrlKey || event.metaKey) this.tick([row.id], row.tick !== "true");
+    else if (row.path === undefined) this.fold(row, !row.open);
+    else this.app.openLeaf(row.path);
+    this.paint();
+  }
+
+  fold(row, open) {
+    if (row.open === undefined) return;
+    this.follow = row.id;
+    return this.relist({ folds: { ...this.listing.folds, [row.id]: open } }, true);
+  }
+
+  foldAll(open) {
+    return this.relist({ base: open ? "open" : "closed", folds: {} });
+  }
+
+  /** `ids` are the ends of a run of rows, or null for all that are listed. */
+  async tick(ids, on) {
+    await this.app.kernel.ask("tick", { listing: this.listing, ids, on }).catch(this.app.fail);
+    await this.load();
+  }
+
+  tickAll() {
+    return this.tick(null, this.matched.tick !== "true");
+  }
+
+  async moveTo(index) {
+    this.cursor = clamp(index, 0, this.scroller.total - 1);
+    this.follow = null;
+    this.scroller.reveal(this.cursor);
+    if (!this.rows.has(this.cursor)) await this.load();
+    const row = this.rows.get(this.cursor);
+    this.follow = row?.id;
+    if (row?.path !== undefined && this.app.pane.path !== null) this.app.openLeaf(row.path);
+    this.paint();
+  }
+
+  async extend(row, step) {
+    await this.moveTo(this.cursor + step);
+    await this.tick([row.id, this.follow ?? row.id], true);
+  }
+
+  /** What a key does to the row under the cursor, if anything. */
+  command({ key, shiftKey, ctrlKey, metaKey, altKey }) {
+    const copy = (row) => row.path !== undefined && this.app.copyLeaf(row.path);
+    if (altKey) return null;
+    if (ctrlKey || metaKey) return { a: () => this.tickAll(), c: copy }[key];
+    const step = (by) => (row) => (shiftKey ? this.extend(row, by) : this.moveTo(this.cursor + by));
+    return {
+      ArrowDown: step(1),
+      ArrowUp: step(-1),
+      PageDown: step(this.scroller.page),
+      PageUp: step(-this.scroller.page),
+      Home: step(-Infinity),
+      End: step(Infinity),
+      ArrowRight: (row) => (row.open === false ? this.fold(row, true) : row.open && this.moveTo(this.cursor + 1)),
+      ArrowLeft: (row) => (row.open ? this.fold(row, false) : row.parent >= 0 && this.moveTo(row.parent)),
+      Enter: shiftKey ? null : (row) => (row.path === undefined ? this.fold(row, !row.open) : this.app.openLeaf(row.path)),
+      " ": (row) => this.tick([row.id], row.tick !== "true"),
+      "*": () => this.foldAll(true),
+      "-": () => this.foldAll(false),
+      c: copy,
+    }[key];
+  }
+
+  key(event) {
+    const command = event.target === this.element && this.command(event);
+    if (!command) return;
+    event.preventDefault();
+    event.stopPropagation();
+    // Keys take turns, each acting on the rows that the one before it brought about.
+    this.turn = this.turn.then(async () => {
+      if (this.answered !== this.version) await this.load();
+      if (!this.rows.has(this.cursor)) await this.moveTo(this.cursor);
+      if (this.rows.has(this.cursor)) await command(this.rows.get(this.cursor));
+    });
+  }
+}
