@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _jax, _torch
-from ._grid import Shape, slab_shape, whole
+from ._grid import Shape, slab_shape, view, whole
 from ._lazy import LazyArray, Reader
 from ._spec import Array, Spec
 
@@ -61,7 +61,7 @@ def reader(leaf: Any) -> Reader:
     library = library_of(leaf)
     if library == "numpy":
         array = np.asarray(leaf)
-        return lambda box: array[(*box, ...)]
+        return lambda box: view(array, box)
     if is_abstract(leaf):
         raise ValueError("it is abstract: a shape and a dtype with no values")
     read: Reader = leaf._reader() if library == "lazy" else ADAPTERS[str(library)].reader(leaf)

@@ -99,7 +99,8 @@ def expand(
     try:
         return visit(tree)
     finally:
-        del visit  # it refers to itself, and so would keep the tree alive until the next collection
+        # It refers to itself, and so would keep the tree alive until the next collection.
+        visit = None  # type: ignore[assignment]
 
 
 def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:

@@ -110,8 +110,8 @@ class Encoder:
             return _inline_array(leaf)
         if isinstance(leaf, PyTreeDef):
             return {"type": "treedef", "value": self._inline(leaf._to_branch(), static)}
-        if name := function_id(leaf):
-            return {"type": "function", "name": name}
+        if function := function_id(leaf):
+            return {"type": "function", "name": function}
         if static:
             return {"type": "opaque", "class": class_id(cls)}
         what = f"an array of dtype {leaf.dtype}" if cls is np.ndarray else _described(leaf)

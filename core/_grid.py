@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -68,3 +69,8 @@ def cells(shape: Shape, cell: Shape, box: Box | None = None) -> Iterator[tuple[i
     ]
     for parts in itertools.product(*steps):
         yield sum(number for number, _ in parts), tuple(s for _, s in parts)
+
+
+def view(array: Any, box: Box) -> Any:
+    """The part of an array in `box`. It is an array even where there are no axes."""
+    return array[(*box, ...)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._grid import Box, Shape, box_shape, overlap, within
+from ._grid import Box, Shape, box_shape, overlap, view, within
 from ._lazy import Reader
 from ._spec import Array, DType, Spec
 
@@ -113,7 +113,7 @@ def reader(leaf: Any) -> Reader:
             (both, at, shard) for at, shard in shards if (both := overlap(box, at)) is not None
         ]
         if len(parts) == 1 and parts[0][0] == box:
-            return np.asarray(parts[0][2][(*within(box, parts[0][1]), ...)])
+            return np.asarray(view(parts[0][2], within(box, parts[0][1])))
         out: Array = np.empty(box_shape(box), data.dtype)
         if sum(np.prod(box_shape(part)) for part, _, _ in parts) < out.size:
             raise ValueError("part of it is on other hosts")
@@ -159,7 +159,7 @@ def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     sharding = _target_sharding(traits, like)
     if sharding is None or len(sharding.device_set) == 1:
         return _finish(jax.device_put(array, sharding), traits)
-    return from_reader(lambda box: array[(*box, ...)], array.shape, traits, like)
+    return from_reader(lambda box: view(array, box), array.shape, traits, like)
 
 
 def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._grid import Box, Shape, box_shape, overlap, whole, within
+from ._grid import Box, Shape, box_shape, overlap, view, whole, within
 from ._lazy import Reader
 from ._spec import ML_DTYPES, Array, DType, Spec, dtype_from_json
 
@@ -68,8 +68,8 @@ def tie_key(leaf: Any) -> Hashable:
     # The tied entries of a state dict are different objects over one storage. Its address in
     # memory would not do: that is 0 for every meta tensor.
     local = leaf._local_tensor if _is_dtensor(leaf) else leaf
-    view = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
-    return local.untyped_storage()._cdata, leaf.dtype, view
+    place = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
+    return local.untyped_storage()._cdata, leaf.dtype, place
 
 
 def _to_numpy(tensor: Any) -> Array:
@@ -93,7 +93,7 @@ def reader(leaf: Any) -> Reader:
             return np.empty(box_shape(box), _host_dtype(leaf.dtype))
         if overlap(box, held) != box:
             raise ValueError("part of it is on other hosts")
-        part = local[(*within(box, held), ...)]
+        part = view(local, within(box, held))
         return part if isinstance(part, np.ndarray) else _to_numpy(part)
 
     return read
@@ -148,7 +148,7 @@ def _finish(tensor: Any, traits: Mapping[str, Any], like: Any) -> Any:
 
 def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     if _is_dtensor(like):
-        return from_reader(lambda box: array[(*box, ...)].copy(), array.shape, traits, like)
+        return from_reader(lambda box: view(array, box).copy(), array.shape, traits, like)
     return _finish(_tensor(array, traits, like), traits, like)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..core import _arrays as arrays
 from ..core._flat import Flat
-from ..core._grid import Box, Shape, box_shape, cells, overlap, within
+from ..core._grid import Box, Shape, box_shape, cells, overlap, view, within
 from ..core._lazy import LazyArray, Reader
 from ..core._paths import listing
-from ..core._spec import Array, Spec, allocate
+from ..core._spec import Array, DType, Spec, allocate
 from ..core._summary import is_numeric, number_kind
 from ._errors import MismatchError
 from ._targets import described
@@ -36,7 +36,7 @@ class Mean(LazyArray):
     def _read(self, box: Box) -> Array:
         out = allocate(box_shape(box), self.dtype)
         readers = [arrays.reader(leaf) for leaf in self._inputs]
-        wide = np.dtype(complex if number_kind(self.dtype) == "c" else float)
+        wide: DType = np.dtype(complex if number_kind(self.dtype) == "c" else float)
         if self.dtype.itemsize >= wide.itemsize:
             wide = np.result_type(wide, np.longdouble)
         for _, cell in cells(self.shape, self._cell, box):
@@ -45,7 +45,7 @@ class Mean(LazyArray):
                 total = readers[0](part).astype(wide)
                 for read in readers[1:]:
                     total += read(part).astype(wide)
-                out[(*within(part, box), ...)] = total / len(readers)
+                view(out, within(part, box))[...] = total / len(readers)
         return out
 
 
@@ -69,7 +69,7 @@ def average(steps: Mapping[int, Flat]) -> Any:
         odd = [
             path
             for path, leaf in floats.items()
-            if not _is_float(other := flat.by_path.get(path)) or other.shape != leaf.shape
+            if not _is_float(flat.by_path.get(path)) or flat.by_path[path].shape != leaf.shape
         ]
         odd += [p for p, x in flat.by_path.items() if p not in last.by_path and _is_float(x)]
         if odd:

@@ -82,5 +82,10 @@ def _report_at_exit() -> None:
             print(f"pytree-nb: {flight.failure}", file=sys.stderr)
 
 
+def _forget() -> None:
+    _FLIGHTS.clear()
+    _TURNS.clear()
+
+
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=lambda: (_FLIGHTS.clear(), _TURNS.clear()))
+    os.register_at_fork(after_in_child=_forget)

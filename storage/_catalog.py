@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -103,8 +104,8 @@ class Catalog:
         return {name: step for name, step in tags.items() if step in steps}
 
     def _abouts(self, steps: list[int]) -> dict[int, About | str]:
-        tasks = (lambda step=step: read_about(self.step_place(step)) for step in steps)
-        found = zip(steps, run_all(tasks, self.place.threads or 1), strict=True)  # type: ignore[misc]
+        tasks = (functools.partial(read_about, self.step_place(step)) for step in steps)
+        found = zip(steps, run_all(tasks, self.place.threads or 1), strict=True)
         return {step: about for step, about in found if about is not None}
 
     def resolve(self, ref: Any) -> int:

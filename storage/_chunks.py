@@ -79,7 +79,7 @@ def decompress(data: Any, entry: Entry) -> Any:
     try:
         if entry.codec == "deflate":
             planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)
-            return np.stack(planes.reshape(entry.spec.dtype.itemsize, -1), -1).reshape(size)
+            return np.stack([*planes.reshape(entry.spec.dtype.itemsize, -1)], -1).reshape(size)
         from numcodecs import blosc
 
         # Blosc trusts the sizes in its header.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import threading
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -83,7 +83,7 @@ def read_manifest(place: Place) -> str | None:
 
 def validate(manifest: Manifest) -> None:
     """No two chunks may overlap, or a small file could stand for any number of arrays."""
-    spans = []
+    spans: list[Any] = []
     for entry in manifest.entries:
         if not entry.checksums:
             continue

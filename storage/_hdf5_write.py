@@ -116,7 +116,7 @@ def _creation(cell: Shape | None = None) -> Any:
 
 
 class Writer:
-    """Ctrl-C inside one of HDF5's calls back to Python would break it, so they run uninterrupted."""
+    """Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted."""
 
     codec = "deflate"
 
@@ -162,7 +162,11 @@ class Writer:
         return h5d.create(self._h5.id, name.encode(), file_type, space, settings, self._links)
 
     def declare(self, entries: list[Entry]) -> None:
-        self._guarded(lambda: [self._declare(entry) for entry in entries])
+        def declare_all() -> None:
+            for entry in entries:
+                self._declare(entry)
+
+        self._guarded(declare_all)
 
     def _declare(self, entry: Entry) -> None:
         shape, dtype = entry.spec[:2]

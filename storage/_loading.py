@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..core import _arrays as arrays
-from ..core._grid import Box, box_shape, cells, overlap, whole, within
+from ..core._grid import Box, box_shape, cells, overlap, view, whole, within
 from ..core._paths import describe, listing
 from ..core._spec import Array, Spec, allocate, as_bytes
 from ..core._state import Computed
 from ..core._summary import number_kind
 from ..core._threads import progress, run_all
 from ..core._warn import warn
-from ._errors import Damage, MismatchError, damaged, explained
+from ._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
 from ._reading import Origin, Session
 from ._stored import StoredArray, chunk_tasks, copy_values, require_room
 
@@ -56,7 +56,7 @@ def load(wants: Sequence[Want], verify: bool) -> None:
     if loader.damage:
         broken = [want for want in wants if want in loader.damage]
         reasons = {path: loader.damage[want] for want in broken for path in want.paths}
-        raise damaged(broken[0].leaf._origin.place, reasons)
+        raise damaged(loader.where, reasons)
     if loader.overflowed:
         paths = listing([want.paths[0] for want in wants if want in loader.overflowed])
         warn(f"The cast made finite values infinite or NaN in {paths}.")
@@ -82,6 +82,7 @@ class _Loader:
         self._sessions: dict[Origin, Session] = {}
         self._threads: int | None = None
         self.damage: dict[Want, str] = {}
+        self.where: object = None
         self.overflowed: set[Want] = set()
 
     def _connect(self, origin: Origin) -> None:
@@ -131,7 +132,7 @@ class _Loader:
                 session.fetch(want.leaf._entry, 0, boxes(shape), as_bytes(out))
                 want.value = out
             except Damage as damage:
-                self.damage[want] = str(damage)
+                self._note(want, want.leaf._origin.place, str(damage))
             done += out.nbytes
         self._advance(done)
 
@@ -159,7 +160,7 @@ class _Loader:
         convert = copy_values if same else functools.partial(self._cast, want)
         session = self._sessions[leaf._origin] if type(leaf) is StoredArray else None
         if session is not None:
-            self._noting(want, lambda: require_room(session, leaf._entry, box) or 0)  # type: ignore[func-returns-value]
+            self._noting(want, functools.partial(require_room, session, leaf._entry, box))
             if want in self.damage:
                 return
         out = want.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
@@ -169,20 +170,28 @@ class _Loader:
             return
         read = arrays.reader(leaf)
 
-        def copy(part: Box) -> None:
+        def copy(part: Box) -> int:
             values = read(part)
-            convert(out[(*within(part, box), ...)], values)
-            self._advance(values.nbytes)
+            convert(view(out, within(part, box)), values)
+            return values.nbytes
 
         for _, cell in cells(spec.shape, arrays.cell_of(leaf), box):
-            yield functools.partial(copy, overlap(cell, box) or ())
+            task = functools.partial(copy, overlap(cell, box) or ())
+            yield functools.partial(self._noting, want, task)
 
-    def _noting(self, want: Want, task: Callable[[], int]) -> None:
+    def _noting(self, want: Want, task: Callable[[], int | None]) -> None:
         try:
             if want not in self.damage:
-                self._advance(task())
+                self._advance(task() or 0)
         except Damage as damage:
-            self.damage[want], want.value = str(damage), None
+            self._note(want, want.leaf._origin.place, str(damage))
+        except CorruptCheckpointError as error:
+            if not (found := vars(error).get("_damage")):
+                raise
+            self._note(want, *found)
+
+    def _note(self, want: Want, where: object, reason: str) -> None:
+        self.damage[want], self.where, want.value = reason, where, None
 
     def _cast(self, want: Want, target: Array, values: Array) -> None:
         with np.errstate(all="ignore"):

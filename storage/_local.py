@@ -191,7 +191,7 @@ class LocalPlace:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Without locks, writers still cannot replace each other's steps: the loser gets an error."""
+        """Without locks, writers still cannot replace each other's steps: the loser fails."""
         _fs.make_folders(self.path)
         lock = _fs.Lock(self._at(".pytree-lock"))
         try:

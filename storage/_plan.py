@@ -91,7 +91,6 @@ def _likeliest(spare: list[str], wanted: set[str]) -> tuple[str, str] | None:
     votes: Counter[tuple[str, str]] = Counter()
     for path in spare[:: len(spare) // _SAMPLE + 1]:
         # Only the longest shared ending counts, so that the rule is as short as it can be.
-        cut = next((cut for cut in _tails(path) if path[cut:] in heads), None)
-        if cut is not None:
+        for cut in [cut for cut in _tails(path) if path[cut:] in heads][:1]:
             votes.update((path[:cut], head) for head in heads[path[cut:]][:_SAMPLE])
     return votes.most_common(1)[0][0] if votes else None

@@ -110,8 +110,7 @@ def checked_metrics(metrics: Any) -> dict[str, float]:
         if (
             not isinstance(name, str)
             or not isinstance(number, int | float)
-            or (2**1023 < abs(number) < float("inf")
-            and isinstance(number, int))
+            or (2**1023 < abs(number) < float("inf") and isinstance(number, int))
         ):
             raise UsageError(
                 f"A metric is a name and one real number; got {name!r}: {type(value).__name__}. "

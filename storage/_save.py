@@ -199,7 +199,7 @@ def _write_hdf5(job: Job, staging: Staging) -> None:
 
 
 def _manifest_room(job: Job) -> int:
-    """A little more than the manifest's likely size. One that outgrows it goes to the file's end."""
+    """A little more than the manifest's likely size. One that outgrows it goes last."""
     room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
     per_array, per_chunk = 170 if job.step is None else 900, 45 if job.compress else 19
     for item in job.draft.items:

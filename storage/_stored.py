@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from ..core._grid import Box, Shape, box_shape, cells, overlap, within
+from ..core._grid import Box, Shape, box_shape, cells, overlap, view, within
 from ..core._lazy import LazyArray, Reader
 from ..core._spec import Array, Spec, allocate, as_bytes, as_opaque
 from ..core._threads import run_all
@@ -78,13 +78,13 @@ def chunk_tasks(
     def read(number: int, cell: Box) -> int:
         part = overlap(cell, box)
         assert part is not None
-        target = out[(*within(part, box), ...)]
+        target: Array = view(out, within(part, box))
         if part == cell and target.flags.c_contiguous and convert is copy_values:
             session.fetch(entry, number, cell, as_bytes(target))
             return target.nbytes
         block = allocate(box_shape(cell), entry.spec.dtype)
         session.fetch(entry, number, cell, as_bytes(block))
-        convert(target, block[(*within(part, cell), ...)])
+        convert(target, view(block, within(part, cell)))
         return block.nbytes
 
     if entry.checksums:
