@@ -5,7 +5,14 @@ import logging
 import tempfile
 
 import dask
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Nanny
+
+
+class _NoDashboard(Nanny):
+    """LocalCluster turns on a worker's dashboard whenever its HTTP server is given an address."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options | {"dashboard": False})
 
 
 @contextlib.contextmanager
@@ -26,7 +33,7 @@ def dask_cluster():
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": loopback},
             worker_dashboard_address=loopback,
-            dashboard=False,
+            worker_class=_NoDashboard,
             memory_limit=0,
             silence_logs=logging.ERROR,
         ) as cluster,

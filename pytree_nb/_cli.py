@@ -1,0 +1,192 @@
+"""The `pytree-nb` command. docs/command-line.md describes its output and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import pytree_nb as pt
+
+from .core._paths import printable
+from .core._table import Record, Tabular, format_path, plural
+from .core._threads import BAR_MAKER, Bar
+from .storage._sources import is_store
+
+_FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+_EPILOG = """\
+A SOURCE is a checkpoint's path or URL, or a step of a store: runs/exp@1200,
+runs/exp@best, runs/exp@some-tag. A bare store means its latest step.
+
+exit codes:
+  0  done, and nothing found
+  1  diff found a difference, check a finding, or verify damage
+  2  the command could not be carried out"""
+
+_SELECTOR = (
+    "only these leaves: the start of a path, with * for anything; "
+    "re:REGEX searches and !SELECTOR excludes; may be repeated"
+)
+
+
+class _Outcome(NamedTuple):
+    """A verb's result for people and for programs, and whether it found something."""
+
+    text: Callable[[], str]
+    records: Callable[[], Any]
+    found: bool = False
+
+
+def _tabular(result: Tabular, *, found: bool = False) -> _Outcome:
+    return _Outcome(lambda: result._table()._text(whole=True), result.records, found)
+
+
+def _show(args: argparse.Namespace) -> _Outcome:
+    overview = pt.show(args.source, args.where, args.depth)
+    return _Outcome(lambda: repr(overview), overview.records)
+
+
+def _diff(args: argparse.Namespace) -> _Outcome:
+    found = pt.diff(args.a, args.b, args.where, atol=args.atol, rtol=args.rtol)
+    return _tabular(found, found=bool(found))
+
+
+def _log(args: argparse.Namespace) -> _Outcome:
+    if not is_store(args.store):
+        raise pt.CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
+    return _tabular(pt.Store(args.store).log())
+
+
+def _check(args: argparse.Namespace) -> _Outcome:
+    findings = pt.check(args.source, args.where)
+    return _tabular(findings, found=bool(findings))
+
+
+def _verify(args: argparse.Namespace) -> _Outcome:
+    record: Record = {"source": args.source, "sound": True, "paths": [], "message": None}
+    lines = [f"{args.source} is sound."]
+    try:
+        pt.verify(args.source)
+    except pt.CorruptCheckpointError as error:
+        record |= {"sound": False, "paths": error.paths, "message": str(error)}
+        damaged = plural(len(error.paths), "damaged leaf", "damaged leaves")
+        listed = [f"{args.source} has {damaged}:", *(f"  {format_path(p)}" for p in error.paths)]
+        lines = listed if error.paths else [str(error)]
+    return _Outcome(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
+
+
+def _convert(args: argparse.Namespace) -> _Outcome:
+    source = pt.open(args.source)
+    pt.save(
+        source,
+        args.destination,
+        where=args.where,
+        metadata=source.metadata,
+        overwrite=args.overwrite,
+        compress=args.compress,
+    )
+    record = {"source": args.source, "destination": args.destination}
+    return _Outcome(lambda: printable(f"Wrote {args.destination}."), lambda: record)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pytree-nb",
+        description="See, compare, check and convert checkpoints.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+
+    def verb(run: Any, summary: str, *operands: str, where: bool = True) -> Callable[..., Any]:
+        sub = verbs.add_parser(
+            run.__name__.removeprefix("_"),
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=_EPILOG,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        sub.set_defaults(run=run)
+        for name in operands:
+            sub.add_argument(name, metavar=name.upper())
+        sub.add_argument("--json", action="store_true", help="print JSON instead of text")
+        if where:
+            sub.add_argument("--where", action="append", metavar="SELECTOR", help=_SELECTOR)
+        return sub.add_argument
+
+    option = verb(_show, "show shapes, dtypes, sizes and statistics", "source")
+    option("--depth", type=int, metavar="N", help="how many levels to open")
+    option = verb(_diff, "list what differs from source A to source B", "a", "b")
+    option("--atol", type=float, default=0, metavar="X", help="absolute tolerance")
+    option("--rtol", type=float, default=0, metavar="X", help="tolerance relative to B")
+    verb(_log, "list a store's steps", "store", where=False)
+    verb(_check, "look for NaN, Inf and dead weights; in a bare store, across its steps", "source")
+    verb(_verify, "read every byte and compare it with its checksum", "source", where=False)
+    option = verb(_convert, "copy to the format that a suffix names", "source", "destination")
+    option("--overwrite", action="store_true", help="replace a checkpoint at DESTINATION")
+    option("--compress", action="store_true", help="compress the arrays")
+    return parser
+
+
+def _plain(value: Any) -> Any:
+    """`value` as strict JSON, which has no NaN, infinity or time."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def _complain(level: str, message: object) -> None:
+    text = str(message).replace("overwrite=True", "--overwrite")
+    lines = "\n".join(map(printable, text.split("\n")))
+    print(f"pytree-nb: {level}: {lines}", file=sys.stderr)
+
+
+def _bar(label: str, total: int | None) -> Bar:
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=1, leave=False)
+
+
+def _run(args: argparse.Namespace) -> int:
+    outcome: _Outcome = args.run(args)
+    text = json.dumps(_plain(outcome.records()), indent=2) if args.json else outcome.text()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    return _FOUND if outcome.found else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit code."""
+    args = _parser().parse_args(argv)
+    token = BAR_MAKER.set(_bar if sys.stderr.isatty() else None)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            return _run(args)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # As after `| head`. Python would otherwise fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (pt.CheckpointError, OSError, ValueError, ImportError) as error:
+        _complain("error", error)
+    except Exception:  # left to Python it would exit with 1, which says that trees differ
+        traceback.print_exc()
+    finally:
+        BAR_MAKER.reset(token)
+    return _FAILED

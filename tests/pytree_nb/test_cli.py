@@ -1,0 +1,183 @@
+import io
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from contextlib import redirect_stderr, redirect_stdout
+from datetime import datetime
+from pathlib import Path
+
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+from safetensors.numpy import save_file
+
+import pytree_nb as pt
+from pytree_nb._cli import main
+
+ROOT = Path(__file__).parents[2]
+ENTRY = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["pytree-nb"]
+LAUNCHER = "import sys; from {} import {} as main; sys.exit(main())".format(*ENTRY.split(":"))
+COMMAND = [sys.executable, "-c", LAUNCHER]
+W = np.arange(6, dtype="f4").reshape(2, 3)
+
+
+def spawn(*words, **environment):
+    options = {"capture_output": True, "text": True, "env": os.environ | environment}
+    return subprocess.run([*COMMAND, *words], **options)
+
+
+def run(*words):
+    """As `spawn`, without the second that a new interpreter takes."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        code = main(words)
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
+
+
+def refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def run_json(*words, code=0, how=run):
+    done = how(*words, "--json")
+    assert (done.returncode, done.stderr) == (code, "")
+    return json.loads(done.stdout, parse_constant=refuse)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pt.save({"layer": {"w": W, "bias": np.zeros(3)}, "step": 7}, "a.h5", metadata={"run": "one"})
+
+
+@pytest.fixture
+def store():
+    store = pt.Store("runs/exp", best=("loss", "min"))
+    store.save({"w": W}, 1, metrics={"loss": 0.5}, tags=["warm"])
+    store.save({"w": W * np.nan}, 2, metrics={"loss": np.nan})
+    return store
+
+
+def test_show_prints_the_overview_or_a_record_for_each_selected_leaf():
+    done = spawn("show", "a.h5")
+    assert (done.returncode, done.stdout) == (0, f"{pt.show('a.h5')!r}\n")
+    (row,) = run_json("show", "a.h5", "--where", "layer", "--where", "!*bias")
+    assert (row["path"], row["shape"], row["mean"]) == ("layer/w", [2, 3], 2.5)
+    assert "bias" not in run("show", "a.h5", "--depth", "1").stdout
+
+
+def test_diff_exits_with_1_only_beyond_the_tolerance():
+    pt.save({"layer": {"w": W + 0.25, "bias": np.zeros(3)}, "step": 7}, "b.zarr")
+    (row,) = run_json("diff", "a.h5", "b.zarr", code=1)
+    assert (row["kind"], row["path"], row["max_abs"]) == ("changed", "layer/w", 0.25)
+    for option in (["--atol", "0.25"], ["--rtol", "1"], ["--where", "step"]):
+        done = run("diff", "a.h5", "b.zarr", *option)
+        assert done.returncode == 0 and done.stdout.startswith("No differences")
+
+
+def test_numbers_that_json_lacks_are_text_that_float_reads(store):
+    (row,) = run_json("diff", "runs/exp@warm", "runs/exp", code=1)
+    assert row["rel_l2"] == "Infinity"
+    first, second = run_json("log", "runs/exp", how=spawn)
+    assert (first["step"], first["loss"], first["best"], first["tags"]) == (1, 0.5, True, ["warm"])
+    assert second["loss"] == "NaN"
+    assert datetime.fromisoformat(first["time"]).tzinfo is not None
+
+
+def test_check_exits_with_1_on_a_finding(store):
+    assert run_json("check", "runs/exp@best") == []
+    (row,) = run_json("check", "runs/exp", code=1)
+    assert (row["kind"], row["path"], row["step"]) == ("nan", "w", 2)
+
+
+def test_verify_exits_with_1_and_lists_every_damaged_leaf():
+    names = [f"w{i:02}" for i in range(12)]
+    pt.save({name: W.copy() for name in [*names, "fine"]}, "x.zarr")
+    assert run_json("verify", "x.zarr")["sound"] is True
+    for name in names:
+        Path("x.zarr", name, "c.0.0").write_bytes(bytes(24))
+    assert run_json("verify", "x.zarr", code=1)["paths"] == names
+    done = spawn("verify", "x.zarr")
+    assert (done.returncode, done.stdout.split()[-12:]) == (1, names)
+
+
+def test_convert_keeps_values_structure_and_metadata():
+    assert run("convert", "a.h5", "out/b.zarr", "--compress").returncode == 0
+    np.testing.assert_array_equal(zarr.open_group("out/b.zarr")["layer/w"], W)
+    assert pt.restore("out/b.zarr")["step"] == 7
+    assert pt.open("out/b.zarr").metadata == {"run": "one"}
+
+
+def test_convert_replaces_only_when_asked():
+    save_file({"x": W, "y": W.astype(ml_dtypes.bfloat16)}, "m.safetensors", {"format": "pt"})
+    done = run("convert", "m.safetensors", "a.h5")
+    assert done.returncode == 2 and "--overwrite" in done.stderr
+    assert pt.restore("a.h5")["step"] == 7
+    assert run_json("convert", "m.safetensors", "a.h5", "--overwrite", "--where", "y")
+    assert pt.open("a.h5").metadata == {"format": "pt"}
+    with h5py.File("a.h5") as file:
+        assert "x" not in file
+        np.testing.assert_array_equal(file["y"], W)
+
+
+def test_convert_keeps_what_it_could_not_rebuild_without_importing_frameworks():
+    import jax
+    import optax
+    import torch
+
+    tied = torch.ones(2, dtype=torch.bfloat16)
+    tree = {"adam": optax.adam(1).init({"w": W}), "key": jax.random.key(3), "a": tied, "b": tied}
+    pt.save(tree, "state.h5")
+    done = spawn("convert", "state.h5", "state.zarr", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "warning:" not in done.stderr
+    assert "numpy" in imported and not imported & {"jax", "torch", "IPython"}
+    back = pt.restore("state.zarr")
+    assert type(back["adam"][0]) is optax.ScaleByAdamState
+    assert back["key"] == tree["key"] and back["a"] is back["b"]
+    assert back["a"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["diff", "a.h5", "missing.h5"], "missing.h5"),
+        (["verify", "missing.h5"], "missing.h5"),
+        (["log", "missing"], "not a store"),
+        (["check", "a.h5", "--where", "lyer"], "Did you mean layer"),
+        (["diff", "a.h5", "a.h5", "--atol", "-1"], "atol must be zero or more"),
+        (["convert", "a.h5", "b.txt"], ".zarr"),
+    ],
+)
+def test_a_mistake_exits_with_2_names_its_cause_and_writes_nothing(words, cause):
+    before = sorted(os.listdir())
+    done = run(*words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr and "Traceback" not in done.stderr
+    assert sorted(os.listdir()) == before
+
+
+def test_a_wrong_option_exits_with_2_and_the_usage():
+    done = spawn("diff", "a.h5", "a.h5", "--atol", "small")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("usage: pytree-nb diff") and "'small'" in done.stderr
+
+
+def test_names_stay_text_in_any_terminal():
+    pt.save({"\x1b[2J重み": np.full(2, np.nan)}, "odd.h5")
+    done = spawn("check", "odd.h5", PYTHONIOENCODING="ascii")
+    assert done.returncode == 1 and r"\x1b[2J\u91cd\u307f" in done.stdout
+
+
+def test_a_long_table_is_printed_whole_and_may_be_cut_by_head():
+    pt.save({f"{'w' * 200}{i}": i for i in range(1000)}, "long.h5")
+    words = ["diff", "a.h5", "long.h5"]
+    assert run(*words).stdout.count("w" * 200) == 1000
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, *words], **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
