@@ -106,7 +106,7 @@ class Source:
         return data
 
     @contextmanager
-    def stream(self) -> Iterator[io.BufferedReader]:
+    def stream(self) -> Iterator[io.BufferedReader[Any]]:
         with self.opened() as file, io.BufferedReader(_Window(file, self)) as stream:
             yield stream
 
@@ -229,6 +229,9 @@ class Unreadable(ForeignArray):
         self._reason, self._damage = printable(reason[:300]), damage
 
     def _open(self) -> Reader:
+        return self._refuse
+
+    def _refuse(self, box: Box) -> Array:
         if self._damage:
             raise Damage(self._reason)
         raise CheckpointError(

@@ -156,7 +156,7 @@ class _Inflater:
         unpacker = unpacker.copy()
         block, done = np.empty(min(BLOCK_BYTES, packed.size - number * BLOCK_BYTES), np.uint8), 0
         while done < len(block):
-            data = packed.source.read(at, _INPUT_BYTES)
+            data = packed.source.read(at, _INPUT_BYTES).data
             piece = unpacker.decompress(data, len(block) - done)
             at += len(data) - len(unpacker.unconsumed_tail)
             if not piece and (unpacker.eof or not len(data)):

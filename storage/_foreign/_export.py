@@ -20,6 +20,7 @@ from ...core._lazy import LazyArray
 from ...core._paths import listing, unquoted
 from ...core._spec import Array, Spec, as_bytes, contiguous
 from ...core._threads import progress
+from ...core._warn import warn
 from .._errors import UnstorableError
 from .._fs import File
 from . import _safetensors
@@ -50,9 +51,7 @@ def export(
             raise UnstorableError("The keys and metadata pass safetensors' limit of 100 MB.")
         write = functools.partial(_write_safetensors, path, header, [leaves[x] for x in order])
     if losses:
-        warnings.warn(
-            f"In a .{format} file, {'; '.join(losses)}. A .h5 file keeps everything.", stacklevel=4
-        )
+        warn(f"In a .{format} file, {'; '.join(losses)}. A .h5 file keeps everything.")
 
     def run() -> None:
         with progress("save", sum(spec.nbytes for spec in specs.values())) as advance:

@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5l, h5t
+from h5py import h5d, h5l, h5o, h5t
 
 from ...core._branch import MAX_DEPTH
 from ...core._grid import BLOCK_BYTES, Box
@@ -28,6 +28,7 @@ from ._base import (
 from ._bytes import Plain
 from ._strided import Strided
 
+_LEAST_ENTRY = 8  # bytes that an entry takes in a file
 _MOST_STRINGS = 10_000  # in one dataset; they are read when the file is opened
 
 
@@ -55,7 +56,7 @@ def open_hdf5(source: Source) -> Foreign:
             if kind not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
                 raise _outside(name)
         walk = _Walk(source, keras="keras_version" in file.attrs)
-        tree = walk.group(file, b"", [])
+        tree = walk.node(file["/"], b"")
         metadata = {name: walk.attribute(file, name) for name in file.attrs}
     require_proportion(walk.declared, source.size)
     return Foreign(tree, "hdf5", {k: v for k, v in metadata.items() if v is not None})
@@ -86,32 +87,46 @@ def _bare(dtype: DType) -> DType:
 class _Walk:
     def __init__(self, source: Source, *, keras: bool) -> None:
         self._source, self._keras = source, keras
-        self._leaves: dict[int, Any] = {}  # by address, so that links to one dataset are tied
+        # By address, so that links to one dataset are tied; each with the entries below it.
+        self._seen: dict[int, tuple[Any, int]] = {}
         self._count = self._characters = self.declared = 0
 
-    def group(self, group: Any, path: bytes, above: list[Any]) -> Any:
-        if group.id in above:
-            return Unreadable(self._source.shown, "it is a link to a group that contains it")
-        if len(above) >= MAX_DEPTH:
+    def node(self, node: Any, path: bytes) -> Any:
+        address = h5o.get_info(node.id).addr
+        if address in self._seen:
+            self._add(self._seen[address][1])
+        elif isinstance(node, h5py.Group):
+            circle = Unreadable(self._source.shown, "it is a link to a group that contains it")
+            self._seen[address], before = (circle, 0), self._count
+            self._seen[address] = self._group(node, path), self._count - before
+        else:
+            before = self._count
+            self._seen[address] = self._leaf(node, path), self._count - before
+        return self._seen[address][0]
+
+    def _add(self, count: int) -> None:
+        self._count += count
+        require_count(self._count)
+        if self._count * _LEAST_ENTRY > self._source.size:
+            raise Refusal("repeats its groups through links, far beyond its size.")
+
+    def _group(self, group: Any, path: bytes) -> dict[str, Any]:
+        if path.count(b"/") >= MAX_DEPTH:
             raise Refusal(f"is nested deeper than the limit of {MAX_DEPTH} levels.")
-        tree = {}
-        names = list(group.id)
+        names, tree = list(group.id), {}
+        self._add(len(names))
         if not group.id.get_create_plist().get_link_creation_order():
             names.sort(key=lambda name: naturally(_text(name)))
         for name in names:
-            self._count += 1
-            require_count(self._count)
-            if self._count * 8 > self._source.size:
-                raise Refusal("repeats its groups through links, far beyond its size.")
-            if group.id.links.get_info(name).type == h5l.TYPE_SOFT and group.get(name) is None:
-                tree[_text(name)] = Unreadable(self._source.shown, "it is a link to nothing")
-            elif isinstance(node := group[name], h5py.Group):
-                tree[_text(name)] = self.group(node, path + b"/" + name, [*above, group.id])
-            elif isinstance(node, h5py.Dataset):
-                address = h5py.h5o.get_info(node.id).addr
-                if address not in self._leaves:
-                    self._leaves[address] = self._leaf(node, path + b"/" + name)
-                tree[_text(name)] = self._leaves[address]
+            try:
+                node = group[name]
+            except (KeyError, RuntimeError) as error:
+                soft = group.id.links.get_info(name).type == h5l.TYPE_SOFT
+                reason = "it is a link to nothing" if soft else f"HDF5 says: {error}"
+                tree[_text(name)] = Unreadable(self._source.shown, reason, damage=not soft)
+                continue
+            if not isinstance(node, h5py.Datatype):
+                tree[_text(name)] = self.node(node, path + b"/" + name)
         return tree
 
     def _string(self, value: Any) -> str:
@@ -159,7 +174,7 @@ class _Walk:
     def _strings(self, node: Any) -> Any:
         if node.size > _MOST_STRINGS or 0 in node.shape[1:]:
             raise Damage(f"it has more than the limit of {_MOST_STRINGS:,} strings")
-        self._count += node.size
+        self._add(node.size)
         texts = [self._string(node[index]) for index in np.ndindex(node.shape)]
         return np.array(texts, object).reshape(node.shape).tolist()
 

@@ -49,7 +49,7 @@ def open_msgpack(source: Source) -> Foreign:
 class _Parser:
     """The library decodes each value; we step over the bytes of arrays, which it would read."""
 
-    def __init__(self, msgpack: Any, source: Source, stream: io.BufferedReader) -> None:
+    def __init__(self, msgpack: Any, source: Source, stream: io.BufferedReader[Any]) -> None:
         self._msgpack, self._source, self._stream, self._count = msgpack, source, stream, 0
 
     def _ask(self, method: str) -> Any:

@@ -5,9 +5,11 @@ Orbax restores only whole arrays. TensorStore, through which it reads and writes
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from ...core._grid import BLOCK_BYTES, Box
 from ...core._lazy import Reader
 from ...core._spec import Array, Spec, dtype_from_json
 from ...core._traits import checked_traits
-from .._errors import Damage
+from .._errors import CorruptCheckpointError, Damage
 from ._base import (
     Foreign,
     ForeignArray,
@@ -32,7 +34,7 @@ from ._base import (
 from ._links import Folder, stored_bytes
 
 TREE, STEP = "_METADATA", "_CHECKPOINT_METADATA"
-_EMPTY = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
+_EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _SEQUENCE = 1  # the key_type of a position in a list or tuple
 _LIBRARIES = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "numpy"}
 
@@ -155,10 +157,10 @@ def _tree(folder: Folder) -> tuple[Any, Any]:
             require_proportion(declared, size)
             leaf = _Array(item, name, spec, chunk)
             if kind == "scalar" and not spec.shape:
-                leaf._path = name
-                leaf = leaf.item()
+                with suppress(CorruptCheckpointError):  # it stays lazy, and raises when it is read
+                    leaf = leaf.item()
         elif kind in _EMPTY:
-            leaf = _EMPTY[kind]()
+            leaf = copy.copy(_EMPTY[kind])
         elif kind == "string":
             leaf = strings[name]
         _place(top, keys, leaf)

@@ -13,7 +13,6 @@ from typing import IO, Any
 
 from ...core._branch import MAX_DEPTH
 from .._errors import Damage
-from .._manifest import MAX_ITEMS
 from ._base import Refusal
 
 _FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
@@ -22,6 +21,7 @@ _VIEWS = {"torch._utils._rebuild_tensor" + version for version in ("", "_v2", "_
 _PLAIN = {*_FROM_VALUES, *_VIEWS, "builtins.bytearray", "builtins.complex", "_codecs.encode"} | {
     *("torch._utils._rebuild_parameter", "torch.device"),
 }
+_MOST_ITEMS = 8_000_000  # a tensor takes about 40
 _TEXT_PER_ITEM = 16  # so that text and items can share one limit
 
 
@@ -64,13 +64,13 @@ class Survey:
     plain: bool = True
 
 
-def survey(stream: IO[bytes]) -> Survey:
+def survey(stream: IO[bytes], file_size: int) -> Survey:
     """Reads one pickle, and leaves the stream after it."""
     found = Survey()
     stack: list[_Item] = []
     marks: list[int] = []
     memo: dict[int, _Item] = {}
-    spent = 0
+    spent, limit = 0, min(_MOST_ITEMS, 200_000 + 4 * file_size)
     for op, argument, _ in pickletools.genops(stream):
         arg: Any = argument
         if op.name == "MARK":
@@ -92,8 +92,8 @@ def survey(stream: IO[bytes]) -> Survey:
             parts, stack[start:] = stack[start:], []
             stack += [_step(found, op.name, parts)] * len(op.stack_after)
         spent += 1
-        if spent > MAX_ITEMS:
-            raise Refusal(f"unpacks to more than the limit of {MAX_ITEMS:,} values.")
+        if spent > limit:
+            raise Refusal(f"unpacks to more than {limit:,} values, the limit for its size.")
     return found
 
 

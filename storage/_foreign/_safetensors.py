@@ -60,7 +60,7 @@ def _array(source: Source, base: int, entry: dict[str, Any]) -> ForeignArray:
     if name is None or (name == _PACKED and shape[-1] % 2):
         return Unreadable(source.shown, f"NumPy has no dtype for {entry['dtype']}")
     if name == _PACKED:
-        spec = Spec((*shape[:-1], shape[-1] // 2), np.dtype("u1"), traits={"torch_dtype": name})
+        spec = Spec((*shape[:-1], shape[-1] // 2), np.dtype("u1"), "torch", {"torch_dtype": name})
     else:
         spec = Spec(tuple(shape), ML_DTYPES[name] if name in ML_DTYPES else np.dtype(name))
     return Strided(source.shown, spec, Plain(source.part(base + start, stop - start)))

@@ -55,16 +55,16 @@ def open_zip(source: Source, members: Members, folder: str) -> Foreign:
             "pass torch.jit.load(path).state_dict() instead."
         )
     torch = need("torch", "torch", _WHAT)
+    # torch.save leaves every CRC at zero when it is told not to compute them.
+    members = {name: x if x.crc else replace(x, crc=None) for name, x in members.items()}
     # PyTorch finds members in any letter case, and must load the very pickle that we survey.
     if len({name.lower() for name in members}) < len(members):
         raise Damage("two of its members have the same name")
     if f"{folder}/byteorder" in members and contents(members[f"{folder}/byteorder"]) == b"big":
         raise Refusal("was written on a big-endian machine. Pass torch.load(path) instead.")
-    # torch.save leaves every CRC at zero when it is told not to compute them.
-    members = {name: x if x.crc else replace(x, crc=None) for name, x in members.items()}
     if members[f"{folder}/data.pkl"].size > MAX_BYTES:
         raise Refusal(f"has more than the limit of {MAX_BYTES:,} bytes besides its tensors.")
-    found = survey(io.BytesIO(contents(members[f"{folder}/data.pkl"])))
+    found = survey(io.BytesIO(contents(members[f"{folder}/data.pkl"])), source.size)
     runs = {key: members[f"{folder}/data/{key}"] for key in found.storages}
     if any(runs[key].size < count for key, count in found.storages.items()):
         raise Damage("a storage declares more bytes than it has")
@@ -75,7 +75,7 @@ def open_legacy(source: Source) -> Foreign:
     """Five pickles, the last a list of keys; then each key's count of elements, and its bytes."""
     torch = need("torch", "torch", _WHAT)
     with source.stream() as stream:
-        *_, found, keys = [survey(stream) for _ in range(5)]
+        *_, found, keys = [survey(stream, source.size) for _ in range(5)]
         end = stream.tell()
     source.part(end, sum(found.storages.values()))
 

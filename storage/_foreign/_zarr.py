@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -80,10 +79,7 @@ class _Array(ForeignArray):
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
     def _open(self) -> Reader:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they advise the array's writer
-            store = StorePath(_Files(self._files, self._home))
-            array = zarr.Array.from_dict(store, dict(self._metadata))
+        array = zarr.Array.from_dict(StorePath(_Files(self._files, self._home)), {**self._metadata})
 
         def read(box: Box) -> Array:
             with self._home.opened():
