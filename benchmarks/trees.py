@@ -98,12 +98,15 @@ def per_leaf(leaves: int) -> dict[str, float]:
 
     calls = {"flatten": ours["flatten"], "map": ours["map"], "map, gc off": paused}
     calls |= {"JAX flatten": theirs["flatten"], "JAX map": theirs["map"]}
-    took = fastest(calls, rounds=3, repeats=max(1, 100_000 // leaves))
+    took = fastest(calls, rounds=1, repeats=max(1, 50_000 // leaves))
     return {name: seconds / leaves * 1e9 for name, seconds in took.items()}
 
 
 def scaling() -> None:
-    rows = {leaves: per_leaf(leaves) for leaves in (1000, 10_000, 100_000, 1_000_000)}
+    rows: dict[int, dict[str, float]] = {}
+    for leaves in (1000, 10_000, 100_000, 1_000_000) * 4:  # the sizes take turns too
+        row = per_leaf(leaves)
+        rows[leaves] = {name: min(took, rows.get(leaves, row)[name]) for name, took in row.items()}
     print("\nNanoseconds a leaf")
     print(f"{'leaves':>10}" + "".join(f"{name:>13}" for name in rows[1000]))
     for leaves, row in rows.items():

@@ -69,7 +69,9 @@ def _observed(lib, tree, is_leaf):
     yield lib.tree_leaves_with_path(tree, lambda path, _: len(path) == 2, is_leaf_takes_path=True)
     yield lib.tree_reduce(lambda *xs: xs, tree, None, is_leaf)
     yield lib.tree_reduce_associative(lambda *xs: xs, tree, identity=0, is_leaf=is_leaf)
-    yield lib.tree_all(tree, is_leaf=is_leaf), lib.all_leaves([tree, 1], is_leaf)
+    yield lib.tree_all(tree, is_leaf=is_leaf)
+    # JAX would also ask is_leaf about a list of its own making.
+    yield lib.all_leaves([tree, 1], is_leaf and (lambda x: x is tree and is_leaf(x)))
     yield lib.is_tree_node(type(tree))
     if lib.is_tree_node(type(tree)):
         children, aux = lib.flatten_one_level(tree)
