@@ -13,9 +13,11 @@ import pytree_nb as pt
 
 from .. import _undo
 from .._magics._body import compile_body
-from ..core._arrays import is_array
+from ..core._arrays import to_numpy
 from ..core._spec import Spec
-from ..core._state import map_leaves
+from ..core._state import _noting
+from ..core._stream import is_lazy
+from ..storage._restore import loaded
 from ..storage._sources import has_checkpoint_suffix, is_store, is_url
 from . import _describe
 from ._leaves import is_name, literal
@@ -71,8 +73,9 @@ def map_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Ac
         shown = []
         for i, leaf in zip(arrays, leaves.get(arrays[:_PREVIEWED]), strict=False):
             path = leaves.paths[i]
-            one = functools.partial(function, path) if with_path else function
-            (result,) = map_leaves(one, [leaf]) if is_array(leaf) else [leaf]
+            if is_lazy(leaf):  # a path is restored first, and an open checkpoint gives NumPy
+                leaf = loaded([leaf])[0] if isinstance(source, Saved) else to_numpy(leaf)
+            result = _noting(path, function, [path, leaf] if with_path else [leaf])
             before, after = _describe.side_of(leaf), _describe.side_of(result)
             shown.append({"path": path, "before": before, "after": after})
         if not shown:

@@ -1,0 +1,307 @@
+"""Actions, stores and memory, in a real IPython shell."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from magic_shell import open_notebook
+from widget_page import Page, RefusedError
+
+import pytree_nb as pt
+
+RUN = """
+store = pt.Store("run", best=("loss", "min"))
+for step, loss in [(10, 3.0), (20, 1.0), (30, float("nan"))]:
+    tree = pt.map(lambda x: x * loss, params, where="dense")
+    store.save(tree, step, metrics={"loss": loss}, tags=["warm"] * (step == 10))
+"""
+MODEL = """
+class Model:
+    def __init__(self):
+        self.w = np.ones(3)
+    def state_dict(self):
+        return {"w": self.w[:]}
+    def load_state_dict(self, state):
+        self.w[:] = state["w"]
+model = Model()
+"""
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    with open_notebook(tmp_path) as notebook:
+        yield notebook
+
+
+def browse(notebook, arguments):
+    notebook.run(f"widget = %pytree browse {arguments}")
+    return Page(notebook["widget"])
+
+
+def test_the_widget_displays_as_a_widget_with_a_line_of_text(notebook):
+    (shown,) = notebook.run("display(pt.browse(params))").displayed
+    assert "application/vnd.jupyter.widget-view+json" in shown
+    assert "browser of params" in shown["text/plain"]
+
+
+def test_map_previews_without_a_change_then_applies_and_is_undone(notebook):
+    before = notebook["params"]
+    page = browse(notebook, "params")
+    page.tick("=dense/kernel")
+    form = {"expression": "x.astype('float16') * 2  # note", "into": "params"}
+    (shown,) = page.act("map", "preview", **form)["leaves"]
+    assert (shown["after"]["dtype"], shown["after"]["stats"]["mean"]) == ("float16", 5)
+    assert notebook["params"] is before
+    page.act("map", **form)
+    assert notebook["params"]["dense"]["kernel"].tolist() == [[0, 2, 4], [6, 8, 10]]
+    assert notebook["params"]["dense"]["bias"] is before["dense"]["bias"]
+    assert page.rows()["dense/kernel"]["dtype"] == "float16" and page.page()["overview"]["undo"]
+    page.ask("undo")
+    assert notebook["params"] is before
+    assert page.rows()["dense/kernel"]["dtype"] == "float32"
+
+
+def test_a_preview_that_writes_to_x_leaves_the_tree_alone(notebook):
+    page = browse(notebook, "params")
+    page.act("map", "preview", expression="np.negative(x, out=x)", into="params")
+    assert notebook["params"]["dense"]["bias"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [["a"], ["a", "a.b"], ["!x"], ["*"], ["re:"], ['"q\\"\'"'], ["g/0", "g/1"], ["g/1", "a.b"]],
+)
+def test_the_line_shown_maps_exactly_the_selected_leaves(notebook, chosen):
+    notebook["odd"] = {key: np.zeros(1) for key in ("a", "a.b", "!x", "*", "re:", "q\"'")}
+    notebook["odd"]["g"] = [np.zeros(1), np.zeros(1)]
+    page = browse(notebook, "odd")
+    page.widget.selection = chosen
+    line = page.act("map", expression="x + len(path)", into="out")["line"]
+    applied = notebook["out"]
+    notebook.run(line)
+    for tree in (applied, notebook["out"]):
+        changed = {path: x[0] for path, x in pt.select(tree, None).items() if x[0]}
+        assert changed == {path: len(path) for path in chosen}
+
+
+def test_with_nothing_selected_an_action_takes_what_the_search_lists(notebook):
+    page = browse(notebook, "params")
+    page.page(query="kernel")
+    assert page.act("map", "line", expression="-x", into="out") | {"buffers": 0} == {
+        "line": 'out = pt.map(lambda x: -x, params, where="*kernel*")',
+        "scope": "2 listed leaves",
+        "buffers": 0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "said"),
+    [
+        ("map", {"expression": "x +", "into": "params"}, "not an expression"),
+        ("map", {"expression": "x * scale", "into": "params"}, "NameError.*'scale'"),
+        ("map", {"expression": "x @ x", "into": "params"}, "(?s)ValueError.*dense/kernel"),
+        ("map", {"expression": "x", "into": "a b"}, "no name for a variable"),
+        ("save", {"path": "a.h5", "step": "3"}, "only a store has steps"),
+        ("save", {"path": "a.pkl"}, r"ends in \.h5"),
+        ("save", {"path": "run", "step": "-1"}, "whole number"),
+        ("restore", {"source": "nowhere.h5", "into": "params"}, "no checkpoint at"),
+        ("compare", {"other": "nowhere"}, "no checkpoint at"),
+    ],
+)
+def test_a_failed_action_says_why_and_changes_nothing(notebook, tmp_path, kind, fields, said):
+    before = notebook["params"]
+    page = browse(notebook, "params")
+    with pytest.raises(RefusedError, match=said):
+        page.act(kind, **fields)
+    assert notebook["params"] is before and not list((tmp_path / "work").iterdir())
+    assert not page.page()["overview"]["undo"]
+
+
+def test_untying_is_reported(notebook):
+    notebook.run("w = np.ones(2); tied = {'a': w, 'b': w}")
+    page = browse(notebook, "tied")
+    page.tick("=a")
+    assert "tie" in page.act("map", expression="x * 2", into="out")["message"]
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_a_saved_file_holds_the_selection_is_never_overwritten_and_is_undone(
+    notebook, name, tmp_path
+):
+    page = browse(notebook, "params")
+    page.tick("/dense")
+    line = page.act("save", path=f' "{name}" ')["line"]
+    assert line == f'pt.save(params, "{name}", where="dense")'
+    assert list(pt.open(name)) == ["dense/kernel", "dense/bias"]
+    with pytest.raises(RefusedError, match="exists"):
+        page.act("save", path=name)
+    page.ask("undo")
+    assert not (tmp_path / "work" / name).exists()
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_undo_spares_a_file_that_was_written_again(notebook, name):
+    page = browse(notebook, "params")
+    page.act("save", path=name)
+    pt.save({"newer": np.ones(1)}, name, overwrite=True)
+    with pytest.raises(RefusedError, match="has changed since"):
+        page.ask("undo")
+    assert list(pt.open(name)) == ["newer"]
+
+
+def test_a_saved_step_is_undone_alone(notebook):
+    notebook.run(RUN)
+    page = browse(notebook, "params")
+    assert page.act("save", path="run", step="40")["line"] == 'pt.Store("run").save(params, 40)'
+    assert pt.Store("run").steps() == [10, 20, 30, 40]
+    page.ask("undo")
+    assert pt.Store("run").steps() == [10, 20, 30]
+
+
+def test_undo_leaves_a_later_change_by_a_magic_alone(notebook):
+    page = browse(notebook, "params")
+    page.act("map", expression="-x", into="first")
+    notebook.run("%pytree map (lambda x: x) params -o second")
+    with pytest.raises(RefusedError, match="Something else"):
+        page.ask("undo")
+    assert "first" in notebook and "second" in notebook
+
+
+def test_a_store_lists_its_steps_and_a_leafs_history(notebook):
+    notebook.run(RUN)
+    page = browse(notebook, "run")
+    steps = page.ask("steps")["steps"]
+    assert [(x["step"], x["metrics"], x["tags"], x["best"], x["nonfinite"]) for x in steps] == [
+        (10, [["loss", 3]], ["warm"], False, 0),
+        (20, [["loss", 1]], [], True, 0),
+        (30, [["loss", "NaN"]], [], False, 2),
+    ]
+    points = page.ask("series", path="dense/bias", after=None)["points"]
+    assert [(x["mean"], x["nonfinite"]) for x in points][:1] == [(3, 0)]
+    (last,) = page.ask("series", path="dense/bias", after=20)["points"]
+    assert (last["step"], last["mean"], last["nonfinite"]) == (30, None, 3)
+
+
+def test_a_store_is_browsed_at_any_step_from_any_folder(notebook, monkeypatch, tmp_path):
+    notebook.run(RUN)
+    page = browse(notebook, "run@best")
+    assert page.page()["overview"]["title"] == "run@20"
+    monkeypatch.chdir(tmp_path)
+    page.ask("go", step=10)
+    assert page.rows()["dense/bias"]["mean"] == 3
+    expression = page.ask("expression", path="dense/bias")["expression"]
+    assert np.asarray(eval(expression)).tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("other", ["10", "warm", "run@10", "'run@warm'"])
+def test_a_step_is_compared_with_another(notebook, other):
+    notebook.run(RUN)
+    page = browse(notebook, "run@20")
+    page.act("compare", other=other)
+    assert page.page()["overview"]["other"] == ["run@10", "run@20"]
+    assert page.rows()["dense/bias"]["delta"] == 2
+    page.ask("compare")
+    assert page.page()["overview"]["other"] is None
+
+
+def test_refresh_finds_the_newest_step(notebook):
+    notebook.run(RUN)
+    page = browse(notebook, "store")
+    notebook.run("store.save(params, 40)")
+    assert page.page()["overview"]["stale"]
+    page.ask("refresh")
+    overview = page.page()["overview"]
+    assert (overview["step"], overview["stale"]) == (40, False)
+
+
+def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(notebook):
+    notebook.run(RUN)
+    before = notebook["params"]
+    page = browse(notebook, "run@10")
+    page.tick("=dense/bias")
+    form = {"source": "run@10", "into": "params"}
+    assert page.act("restore", "preview", **form)["text"] and notebook["params"] is before
+    line = page.act("restore", **form)["line"]
+    assert line == 'params = pt.restore("run@10", like=params, where="dense/bias")'
+    assert notebook["params"]["dense"]["bias"].tolist() == [3, 3, 3]
+    assert notebook["params"]["dense"]["kernel"] is before["dense"]["kernel"]
+    notebook.run("%pytree undo")
+    assert notebook["params"] is before
+
+
+def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(notebook):
+    notebook.run(MODEL + "pt.save({'w': np.full(3, 4.0)}, 'a.h5')")
+    model, page = notebook["model"], browse(notebook, "model")
+    assert not page.page()["overview"]["mapsInPlace"]
+    assert page.ask("expression", path="w")["expression"] == 'model.state_dict()["w"]'
+    page.act("restore", source="a.h5", into="model")
+    assert notebook["model"] is model and page.rows()["w"]["mean"] == 4
+    page.ask("undo")
+    assert model.w.tolist() == [1, 1, 1] and page.rows()["w"]["mean"] == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "%pytree browse big",
+        "pt.browse(big)",
+        "pt.browse(big['inner'])",
+        "pt.browse({'wrapped': big}, big)",
+        "%pytree browse big['inner'] big",
+    ],
+)
+def test_the_widget_keeps_no_array_alive(notebook, call):
+    notebook.run(MODEL + "big = {'inner': {'w': np.ones((9, 9)), 'model': model}}; del model")
+    refs = [
+        weakref.ref(x) for x in (notebook["big"]["inner"]["w"], notebook["big"]["inner"]["model"].w)
+    ]
+    notebook.run(f"widget = {call}")
+    page = Page(notebook["widget"])
+    path = next(path for path, row in page.rows().items() if row.get("shape") == [9, 9])
+    page.tile(path, (9, 9), side=page.ask("leaf", path=path)["views"][0][0])
+    gc.disable()
+    try:
+        notebook.run("del big")
+        assert [ref() for ref in refs] == [None, None]
+    finally:
+        gc.enable()
+    assert "no longer in memory" in page.ask("leaf", path=path)["sides"][0]["error"]
+
+
+def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(notebook):
+    notebook.run(
+        """
+        import weakref
+        refs = []
+        def make():
+            refs.append(weakref.ref(w := np.full((2, 2), 5.0)))
+            return {"w": w}
+        hooks = len(get_ipython().events.callbacks["post_run_cell"])
+        widget = pt.browse(make())
+        """
+    )
+    page = Page(notebook["widget"])
+    assert page.tile("w", (2, 2))["values"].tolist() == [[5, 5], [5, 5]]
+    notebook.run("widget.close()")
+    assert notebook["refs"][0]() is None
+    assert len(notebook.shell.events.callbacks["post_run_cell"]) == notebook["hooks"]
+
+
+def test_the_widget_follows_a_variable_that_is_assigned_again(notebook):
+    page = browse(notebook, "params")
+    page.tick("=dense/bias")
+    notebook.run("params = pt.map(lambda x: x + 1, params)")
+    assert page.messages[-1]["event"] == "stale"
+    assert page.rows()["dense/bias"]["mean"] == 2
+    assert page.widget.selection == ["dense/bias"]
+
+
+def test_a_change_in_place_shows_after_a_refresh(notebook):
+    page = browse(notebook, "params")
+    notebook.run("params['dense']['bias'][0] = np.nan")
+    assert page.page()["overview"]["stale"]
+    page.ask("refresh")
+    assert page.rows()["dense"]["nan"] == 1

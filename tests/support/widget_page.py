@@ -1,0 +1,64 @@
+"""The page's end of a browser widget's messages, for testing the kernel's end with no browser."""
+
+import json
+
+import numpy as np
+
+LISTING = {"query": "", "sort": None, "descending": False, "flat": False, "broken": False}
+LISTING |= {"base": "open", "folds": {}}
+
+
+class RefusedError(Exception):
+    """The kernel answered with an error."""
+
+
+class Page:
+    def __init__(self, widget):
+        self.widget, self.listing = widget, dict(LISTING)
+        self.messages, self.sent_bytes = [], 0
+        widget.send = self._receive
+
+    def _receive(self, content, buffers=None):
+        wire = json.dumps(content, allow_nan=False, ensure_ascii=False).encode()
+        self.sent_bytes += len(wire) + sum(map(len, buffers or []))
+        self.messages.append(json.loads(wire) | {"buffers": buffers})
+
+    def ask(self, op, **args):
+        self.widget._handle_custom_msg({"view": "v", "id": 1, "op": op, "args": args}, [])
+        reply = self.messages[-1]
+        if "error" in reply:
+            raise RefusedError(reply["error"])
+        return reply["result"] | {"buffers": reply["buffers"]}
+
+    def page(self, start=0, count=300, work=False, **listing):
+        self.listing = self.listing | listing
+        window = {"start": start, "count": count, "visible": [start, start + count]}
+        return self.ask("rows", listing=self.listing, work=work, **window)
+
+    def measured(self, **listing):
+        """The first page, once every statistic is in."""
+        while (page := self.page(work=True, **listing))["overview"]["pending"]:
+            pass
+        return page
+
+    def names(self, **listing):
+        return [row["name"] for row in self.measured(**listing)["rows"]]
+
+    def rows(self, **listing):
+        """Leaves by path, and groups by name."""
+        return {row.get("path", row["name"]): row for row in self.measured(**listing)["rows"]}
+
+    def tick(self, *ids, on=True):
+        self.ask("tick", listing=self.listing, ids=list(ids) or None, on=on)
+
+    def act(self, kind, stage="apply", **fields):
+        fields = {"step": "", "like": True} | fields
+        return self.ask("act", kind=kind, fields=fields, listing=self.listing, stage=stage)
+
+    def tile(self, path, size, bins=(500, 500), **view):
+        """A tile's description, with its cells as `values`."""
+        usual = {"side": "values", "axes": [0, 1], "index": [0, 0], "start": [0, 0]}
+        view = usual | {"pooling": "extreme", "size": list(size), "bins": list(bins)} | view
+        tile = self.ask("tile", path=path, **view)
+        values = np.frombuffer(tile["buffers"][0], f"<f{tile['itemsize']}")
+        return tile | {"values": values.reshape(tile["shape"])}
