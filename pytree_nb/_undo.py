@@ -6,12 +6,16 @@ Only the last change is remembered, so at most one old tree is kept alive.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .core._branch import Branch, expand
+from ._fingerprint import fingerprint
+from .core._arrays import is_abstract, library_of
+from .core._branch import Branch, NestingError, expand
+from .core._flat import Flat
 
 Namespace = MutableMapping[str, Any]
 _UNSET: Any = object()
@@ -29,12 +33,16 @@ class _Change:
     name: str | None = None
     before: Any = _UNSET
     after: int = 0  # an id, since a reference would keep the new tree alive after `del`
+    arrays: list[weakref.ref[Any]] = field(default_factory=list)  # since ids are used again
     states: dict[int, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    loaded: dict[int, int] = field(default_factory=dict)  # the states' fingerprints afterwards
     other: tuple[str, Callable[[], object]] | None = None
     token: object = field(default_factory=object)
 
     def rebind(self, name: str, value: Any) -> None:
         self.name, self.before, self.after = name, self.namespace.get(name, _UNSET), id(value)
+        self.arrays = list(map(weakref.ref, _arrays(value)))
+        self.arrays = [ref for ref in self.arrays if ref() is not None]  # some nodes make them anew
         self.namespace[name] = value
 
     def remember(self, holder: Any) -> None:
@@ -44,7 +52,19 @@ class _Change:
             ref: Callable[[], Any] = weakref.ref(holder, _drop_state(key))
         except TypeError:
             ref = lambda: holder  # noqa: E731 - a class with slots has no weak references
-        self.states[key] = ref, copy.deepcopy(holder.state_dict())
+        self.states[key] = ref, _copy_of_state(holder)
+
+    def newer_work(self) -> str | None:
+        """What has changed since, and would be lost."""
+        if self.name is not None and self.name in self.namespace:
+            now = self.namespace[self.name]
+            held = set(map(id, _arrays(now)))
+            if id(now) != self.after or any(id(ref()) not in held for ref in self.arrays):
+                return self.name
+        for key, (ref, _) in list(self.states.items()):
+            if (holder := ref()) is not None and fingerprint(holder, {}) != self.loaded[key]:
+                return f"The {type(holder).__name__}"
+        return None
 
 
 _last: list[_Change] = []
@@ -54,18 +74,45 @@ def _drop_state(key: int) -> Callable[[Any], object]:
     return lambda _: [change.states.pop(key, None) for change in _last]
 
 
-def _holders(node: Any) -> Iterator[Any]:
-    if type(node) is Branch:
-        if node.stateful and node.origin is not None:
-            yield node.origin
-        else:
-            for child in node.children:
-                yield from _holders(child)
+def _ends(node: Any) -> Iterator[Any]:
+    """The outermost stateful branches, and the leaves outside them."""
+    if type(node) is Branch and not node.stateful:
+        for child in node.children:
+            yield from _ends(child)
+    else:
+        yield node
+
+
+def _arrays(value: Any) -> list[Any]:
+    try:
+        ends = _ends(expand(value))
+    except NestingError:
+        return []
+    return [end for end in ends if library_of(end) and end.__class__.__weakrefoffset__]
+
+
+def _copy_of_state(holder: Any) -> Any:
+    """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
+    state, torch = holder.state_dict(), sys.modules.get("torch")
+    moved: dict[int, Any] = {}
+    if torch is not None and isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
+        flat = Flat(state)
+        for leaf, first in zip(flat.leaves, flat.ties, strict=True):
+            if type(leaf) is torch.Tensor and library_of(leaf) and not is_abstract(leaf):
+                tied = moved.get(id(flat.leaves[first]))
+                moved[id(leaf)] = leaf.detach().to("cpu", copy=True) if tied is None else tied
+    return copy.deepcopy(state, moved)
 
 
 def loaded_in_place(like: Any) -> list[Any]:
     """The objects in a template that a restore loads through `load_state_dict`."""
-    return list({id(holder): holder for holder in _holders(expand(like))}.values())
+    holders = (end.origin for end in _ends(expand(like)) if type(end) is Branch)
+    return list({id(holder): holder for holder in holders if holder is not None}.values())
+
+
+def has_plain_leaves(like: Any) -> bool:
+    """Whether a template has leaves that only a restore's result carries."""
+    return any(type(end) is not Branch for end in _ends(expand(like)))
 
 
 def bind(namespace: Namespace, name: str, value: Any) -> None:
@@ -85,9 +132,11 @@ def restore_into(
     from . import restore
 
     change = _Change(namespace)
-    for holder in loaded_in_place(like):
+    holders = loaded_in_place(like)
+    for holder in holders:
         change.remember(holder)
     result = restore(source, like, **options)
+    change.loaded = {id(holder): fingerprint(holder, {}) for holder in holders}
     if name is not None:
         change.rebind(name, result)
     if name is not None or change.states:
@@ -110,15 +159,15 @@ def undo(*, force: bool = False) -> str:
     """Take back the last change, and say what was done.
 
     Raises:
-        UndoError: If there is none, or if its variable was assigned again since and not `force`.
+        UndoError: If there is none, or if what it set has changed since and not `force`.
     """
     if latest() is None:
         raise UndoError("There is nothing to undo.")
     change = _last[0]
     name, namespace = change.name, change.namespace
-    if name is not None and name in namespace and id(namespace[name]) != change.after and not force:
+    if not force and (newer := change.newer_work()):
         raise UndoError(
-            f"{name} was assigned again since, and undo would lose its new value. "
+            f"{newer} has changed since, and undo would lose its new value. "
             "To undo anyway: %pytree undo --force"
         )
     done = []

@@ -1,0 +1,145 @@
+"""The verbs that look at trees, or make new ones."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from IPython.display import display
+
+import pytree_nb as pt
+
+from .. import _undo
+from ..storage._sources import as_tree, is_path, store_of
+from ._body import compile_body
+from ._call import Call, brief, say
+from ._errors import in_magic_words
+from ._words import Mistake, is_quoted
+
+
+def show(call: Call) -> Any:
+    return call.report(pt.show(*call.sources(), where=call.where(), depth=call.number("--depth")))
+
+
+def browse(call: Call) -> Any:
+    sources = call.sources()
+    names = [
+        repr(os.fspath(source)) if is_path(source) else word
+        for source, word in zip(sources, call.command.words, strict=True)
+    ]
+    return call.report(
+        pt.browse(*sources, **dict(zip(("name", "other_name"), names, strict=False)))
+    )
+
+
+def diff(call: Call) -> Any:
+    atol, rtol = (call.number(option, float) or 0 for option in ("--atol", "--rtol"))
+    return call.report(pt.diff(*call.sources(), where=call.where(), atol=atol, rtol=rtol))
+
+
+def check(call: Call) -> Any:
+    return call.report(pt.check(*call.sources(), where=call.where()))
+
+
+def log(call: Call) -> Any:
+    if (store := store_of(*call.sources())) is None:
+        raise Mistake(
+            f"{call.command.words[0]} is not a store: a folder of steps, "
+            "as made by %pytree save state runs/exp"
+        )
+    return call.report(store.log())
+
+
+def verify(call: Call) -> None:
+    (source,) = call.sources()
+    pt.verify(source)
+    name = os.fspath(source) if is_path(source) else call.command.words[0]
+    say(f"{name} is sound.")
+
+
+def undo(call: Call) -> None:
+    say(_undo.undo(force="--force" in call.command))
+
+
+def _hand_over(call: Call, tree: Any) -> Any:
+    """A new tree is bound or returned. With neither it is only described, to stay out of Out[]."""
+    if call.target is not None:
+        _undo.bind(call.shell.user_ns, call.target, tree)
+        _say_bound(call, tree)
+    elif not call.wanted:
+        _preview(call, tree)
+    return tree
+
+
+def _say_bound(call: Call, tree: Any) -> None:
+    say(f"{call.target}: {brief(tree)}. %pytree undo takes this back.")
+
+
+def _preview(call: Call, tree: Any) -> None:
+    # A lone string is a value here, and must not be opened as a path.
+    display(pt.show([tree] if is_path(tree) else tree))
+    verb = call.command.verb
+    assign = f", or write NAME = %pytree {verb} ..." if call.command.body is None else ""
+    say(f"The result was not kept. To keep it, add -o NAME{assign}")
+
+
+def map_(call: Call) -> Any:
+    command, scope = call.command, call.scope
+    if command.body is not None:
+        sources = call.sources()
+        function, with_path = compile_body(command.body, len(sources), scope.names)
+    else:
+        first, *words = command.words
+        function, with_path = scope.evaluate(first), "--with-path" in command
+        if not callable(function):
+            hint = "parentheses, not quotes" if is_quoted(first) else "first place"
+            raise Mistake(
+                f"{first} is a {type(function).__name__}, not a function. "
+                f"The function goes in {hint}: %pytree map (lambda x: x * 2) params"
+            )
+        sources = [scope.source(word) for word in words]
+    return _hand_over(call, pt.map(function, *sources, where=call.where(), with_path=with_path))
+
+
+def select(call: Call) -> Any:
+    word, *selectors = call.command.words
+    source, where = call.scope.source(word), call.where(*selectors)
+    if where is None:
+        raise Mistake(f"select needs a selector, as in %pytree select {word} *bias")
+    if call.target is None and not call.wanted:
+        display(pt.show(source, where))
+        say("To keep these leaves as a dict by path, add -o NAME")
+        return None
+    return _hand_over(call, pt.select(source, where))
+
+
+def restore(call: Call) -> Any:
+    command, scope = call.command, call.scope
+    (source,) = call.sources()
+    template = command.one("--like")
+    like = None if template is None else as_tree(scope.source(template))
+    options: dict[str, Any] = {
+        "where": call.where(),
+        "rename": {old: scope.text(new) for old, new in call.pairs("--rename").items()} or None,
+        "strict": "--no-strict" not in command,
+        "cast": "--cast" in command,
+        "to": call.text("--to"),
+        "verify": "--no-verify" not in command,
+    }
+    if "--dry-run" in command:
+        plan = pt.plan(source, like, **options)  # -o is left alone: a dry run changes nothing
+        if not call.wanted:
+            say(in_magic_words(str(plan)))
+        return plan
+    tree = _undo.restore_into(call.shell.user_ns, call.target, source, like, **options)
+    holders = _undo.loaded_in_place(like)
+    if call.target is not None:
+        _say_bound(call, tree)
+    elif holders:
+        names = ", ".join(dict.fromkeys(type(holder).__name__ for holder in holders))
+        say(f"Loaded in place: {names}. %pytree undo takes this back.")
+        if not call.wanted and _undo.has_plain_leaves(like):
+            say(f"The other leaves of {template} were not kept. To keep them, add -o NAME")
+    elif not call.wanted:
+        _preview(call, tree)
+    return tree
