@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pytree_nb as pt
 
 from .core._paths import printable
-from .core._table import Record, Tabular, format_path, plural
+from .core._table import Tabular, format_path, plural
 from .core._threads import BAR_MAKER, Bar
 from .storage._sources import is_store
 
@@ -71,16 +71,23 @@ def _check(args: argparse.Namespace) -> _Outcome:
 
 
 def _verify(args: argparse.Namespace) -> _Outcome:
-    record: Record = {"source": args.source, "sound": True, "paths": [], "message": None}
-    lines = [f"{args.source} is sound."]
+    name, step, paths, sound = args.source, None, [], True
     try:
-        pt.verify(args.source)
+        source = pt.open(args.source)
+        if (step := source.step) is not None:  # a bare store means one step, and not all
+            name = f"Step {step} of {name}"
+        pt.verify(source)
+        message = f"{name} is sound."
+        if source.time is None:
+            message = f"{name} reads whole. It is another tool's file, without our checksums."
     except pt.CorruptCheckpointError as error:
-        record |= {"sound": False, "paths": error.paths, "message": str(error)}
-        damaged = plural(len(error.paths), "damaged leaf", "damaged leaves")
-        listed = [f"{args.source} has {damaged}:", *(f"  {format_path(p)}" for p in error.paths)]
-        lines = listed if error.paths else [str(error)]
-    return _Outcome(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
+        paths, sound = error.paths, False
+        damaged = plural(len(paths), "damaged leaf", "damaged leaves")
+        message = f"{name} has {damaged}." if paths else str(error)
+    lines = [message, *(f"  {format_path(path)}" for path in paths)]
+    record = {"source": args.source, "step": step, "sound": sound, "paths": paths}
+    text = "\n".join(map(printable, lines))
+    return _Outcome(lambda: text, lambda: record | {"message": message}, not sound)
 
 
 def _convert(args: argparse.Namespace) -> _Outcome:

@@ -104,6 +104,20 @@ def test_verify_exits_with_1_and_lists_every_damaged_leaf():
     assert (done.returncode, done.stdout.split()[-12:]) == (1, names)
 
 
+def test_verify_claims_no_more_than_it_checked(store):
+    assert run("verify", "runs/exp").stdout == "Step 2 of runs/exp is sound.\n"
+    save_file({"x": W}, "m.safetensors")
+    done = run("verify", "m.safetensors")
+    assert done.returncode == 0 and "without our checksums" in done.stdout
+
+
+def test_a_damaged_manifest_is_a_finding_of_verify_and_a_failure_of_other_verbs():
+    Path("a.h5").write_bytes(Path("a.h5").read_bytes().replace(b'"about"', b'"abuot"'))
+    found = run_json("verify", "a.h5", code=1)
+    assert found["paths"] == [] and "manifest" in found["message"]
+    assert run("diff", "a.h5", "a.h5").returncode == 2
+
+
 def test_convert_keeps_values_structure_and_metadata():
     assert run("convert", "a.h5", "out/b.zarr", "--compress").returncode == 0
     np.testing.assert_array_equal(zarr.open_group("out/b.zarr")["layer/w"], W)
