@@ -43,7 +43,7 @@ def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
     path, at, ref = text.rpartition("@")
     if not at or not path or not is_store(path, options):
         return text, None
-    if place_of(text, options).kind() is not None:
+    if not is_url(text) and place_of(text).kind() is not None:
         raise UsageError(
             f"{text!r} is both a path and a step of the store {path!r}. "
             f"Use pt.Store({path!r}).open({ref!r}), or rename the other."

@@ -1,0 +1,309 @@
+"""Checkpoints and stores on a real S3 server."""
+
+import io
+import itertools
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+from exact import assert_same
+from s3 import KEY, SECRET, Server
+
+import pytree_nb as pt
+from pytree_nb.storage import _lease, _uploads
+
+MIB = 1 << 20
+both = pytest.mark.parametrize("suffix", [".h5", ".zarr"])
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def s3(running, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    running.requests.clear()
+    running.before, running.prefix = None, f"test{next(_numbers)}"
+    running.url = f"s3://bucket/{running.prefix}"
+    running.direct = {"storage_options": running.options()}
+    running.watched = {"storage_options": running.options(watched=True)}
+    return running
+
+
+def weights(seed, rows=3000):
+    random = np.random.default_rng(seed)
+    return {
+        "body": {"w": random.random((rows, 1024), np.float32)},
+        "head": random.random(8),
+        "odd keys": {"a/b": np.arange(seed + 1), "100% +é#?": np.ones(2)},
+        "step": seed,
+    }
+
+
+@both
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_tree_comes_back_exactly(s3, suffix, compress):
+    tree, url = weights(1), f"{s3.url}/model{suffix}"
+    pt.save(tree, url, compress=compress, metadata={"run": 1}, **s3.direct)
+    assert_same(pt.restore(url, **s3.direct), tree)
+    pt.verify(url, **s3.direct)
+    assert pt.open(url, **s3.direct).metadata == {"run": 1}
+    assert all(key.startswith(f"model{suffix}") for key in s3.keys(s3.prefix))
+
+
+def test_plain_readers_see_the_arrays_also_after_an_overwrite(s3):
+    for suffix in (".h5", ".zarr"):
+        pt.save(weights(1) | {"gone": np.ones(3)}, f"{s3.url}/m{suffix}", **s3.direct)
+        pt.save(weights(2), f"{s3.url}/m{suffix}", overwrite=True, **s3.direct)
+    expected = weights(2)["body"]["w"]
+    group = zarr.open_group(zarr.storage.ObjectStore(s3.plain(f"{s3.prefix}/m.zarr")), mode="r")
+    np.testing.assert_array_equal(group["body/w"][...], expected)
+    assert sorted(group) == ["body", "head", "odd keys"]
+    with h5py.File(io.BytesIO(s3.plain(s3.prefix).get("m.h5").bytes())) as file:
+        np.testing.assert_array_equal(file["body/w"][...], expected)
+    assert [key for key in s3.keys(s3.prefix) if not key.startswith("m.zarr/")] == ["m.h5"]
+
+
+def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(s3, monkeypatch):
+    monkeypatch.setattr(_uploads, "_ONE_PUT_BYTES", MIB)
+    pt.save(weights(1, 5000), f"{s3.url}/m.h5", **s3.watched)
+    assert sum("partNumber" in request.path for request in s3.requests) == 3
+    assert s3.keys(s3.prefix) == ["m.h5"]
+    assert_same(pt.restore(f"{s3.url}/m.h5", **s3.direct), weights(1, 5000))
+
+
+@both
+def test_a_slice_and_a_partial_restore_fetch_only_their_chunks(s3, suffix):
+    tree, url = weights(1), f"{s3.url}/model{suffix}"
+    pt.save(tree, url, **s3.direct)
+    assert_same(pt.restore(url, where="head", **s3.watched), {"head": tree["head"]})
+    assert sum(request.received for request in s3.requests) < MIB // 2
+    assert_same(pt.open(url, **s3.watched)["body/w"][5:7], tree["body"]["w"][5:7])
+    assert sum(request.received for request in s3.requests) < 5 * MIB
+
+
+def test_chunks_are_sent_concurrently_and_the_manifest_last_on_a_condition(s3):
+    three = threading.Barrier(3, timeout=30)
+    s3.before = lambda method, path: method == "PUT" and "/body/w/c." in path and three.wait()
+    pt.save(weights(1), f"{s3.url}/m.zarr", **s3.watched)
+    last = [r for r in s3.requests if r.method == "PUT" and "/m.zarr/" in r.path][-1]
+    assert last.path.endswith("/m.zarr/zarr.json")
+    assert last.headers["if-none-match"] == "*"
+
+
+@both
+def test_of_racing_writers_exactly_one_wins(s3, suffix):
+    url = f"{s3.url}/model{suffix}"
+
+    def attempt(seed):
+        try:
+            pt.save(weights(seed, 100), url, **s3.direct)
+        except FileExistsError:
+            return None
+        return seed
+
+    with ThreadPoolExecutor(4) as pool:
+        (winner,) = filter(None, pool.map(attempt, [1, 2, 3, 4]))
+    assert_same(pt.restore(url, **s3.direct), weights(winner, 100))
+
+
+@both
+def test_a_reader_finds_the_old_or_the_new_tree_before_every_request_of_an_overwrite(s3, suffix):
+    url, seen = f"{s3.url}/model{suffix}", []
+    pt.save(weights(1, 4), url, **s3.direct)
+
+    def look(method, path):
+        if method not in ("GET", "HEAD"):
+            try:
+                tree = pt.restore(url, **s3.direct)
+                assert_same(tree, weights(tree["step"], 4))
+                seen.append(tree["step"])
+            except Exception as error:
+                seen.append(error)
+
+    s3.before = look
+    pt.save(weights(2, 4), url, overwrite=True, **s3.watched)
+    assert set(seen) == {1, 2}
+
+
+def test_a_reader_never_sees_half_a_step(s3):
+    writer, reader = pt.Store(s3.url, **s3.watched), pt.Store(s3.url, **s3.direct)
+    writer.save(weights(0, 4))
+    seen = []
+
+    def look(method, path):
+        if method == "PUT":
+            committed = "step-00000001.zarr/zarr.json" in s3.keys(s3.prefix)
+            seen.append((committed, reader.steps()))
+
+    s3.before = look
+    writer.save(weights(1, 4))
+    assert len(seen) > 8
+    assert all(steps == [0, 1][: 1 + committed] for committed, steps in seen)
+
+
+@pytest.mark.parametrize("format", ["zarr", "hdf5"])
+def test_a_store_keeps_tags_prunes_and_rewinds(s3, format):
+    store = pt.Store(s3.url, format=format, keep_last=2, best=("loss", "min"), **s3.direct)
+    for step, loss in enumerate([5, 1, 4, 3, 2, 6]):
+        tags = ["kept"] if step == 2 else []
+        store.save(weights(step, 4), metrics={"loss": loss}, tags=tags, background=step == 4)
+    assert store.steps() == [1, 2, 4, 5]
+    assert_same(pt.restore(f"{s3.url}@best", **s3.direct), weights(1, 4))
+    assert_same(pt.restore(f"{s3.url}@kept", **s3.direct), weights(2, 4))
+    assert pt.diff(f"{s3.url}@4", s3.url, **s3.direct).changed.keys() >= {"head", "step"}
+    store.rewind("best")
+    assert [row["step"] for row in store.log()] == [1]
+    names = {key.partition("/")[0].partition(".")[0] for key in s3.keys(s3.prefix)}
+    assert names == {"store", "step-00000001"}
+
+
+def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(s3):
+    tree = weights(1)
+    pt.Store(s3.url, **s3.direct).save(tree)
+    store = pt.Store(s3.url, **s3.watched)
+    store.save(tree | {"head": np.zeros(8)})
+    assert sum(request.sent + request.received for request in s3.requests) < MIB // 4
+    assert sum("x-amz-copy-source" in request.headers for request in s3.requests) == 5
+    s3.plain(s3.prefix).put("step-00000001.zarr/body/w/c.0.0", bytes(1000 * 4096))
+    store.save(tree)
+    assert_same(store.restore(2), tree)
+    with pytest.raises(pt.CorruptCheckpointError) as raised:
+        store.restore(1)
+    assert raised.value.paths == ["body/w"]
+
+
+def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(s3):
+    tree = {f"w{i}": np.full(2, i) for i in range(520)}
+    store = pt.Store(s3.url, **s3.direct)
+    store.save(tree)
+    assert len(s3.keys(s3.prefix)) > 1040
+    assert_same(store.restore(), tree)
+    store.delete(0)
+    assert s3.keys(s3.prefix) == ["store.json"]
+
+
+@pytest.mark.parametrize("target", ["new", "overwrite", "step"])
+def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
+    s3, monkeypatch, target
+):
+    monkeypatch.setattr(_lease, "TERM", 1.0)
+    url = s3.url if target == "step" else f"{s3.url}/m.zarr"
+
+    def save(seed, options):
+        if target == "step":
+            return pt.Store(url, **options).save(weights(seed, 4), seed)
+        return pt.save(weights(seed, 4), url, overwrite=target == "overwrite", **options)
+
+    if target != "new":
+        save(1, s3.direct)
+    s3.before = lambda method, path: method == "PUT" and "head/zarr.json" in path and s3.stop()
+    with pytest.raises(pt.CheckpointError, match="Could not save s3://bucket"):
+        save(2, s3.watched)
+    s3.start()
+    if target == "new":
+        with pytest.raises(FileNotFoundError, match="no checkpoint"):
+            pt.restore(url, **s3.direct)
+    else:
+        assert_same(pt.restore(url, **s3.direct), weights(1, 4))
+    save(3, s3.direct)
+    assert_same(pt.restore(url, **s3.direct), weights(3, 4))
+    assert not [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
+
+
+def test_a_writer_that_lost_its_lease_commits_nothing(s3, monkeypatch):
+    monkeypatch.setattr(_lease, "TERM", 0.0001)
+
+    def take_over(method, path):
+        if method == "PUT" and "/head/c" in path:
+            s3.plain(s3.prefix).put(".pytree-lock-m.zarr", b"someone else")
+
+    s3.before = take_over
+    with pytest.raises(pt.CheckpointError, match="another writer took over"):
+        pt.save({"head": np.ones(2)}, f"{s3.url}/m.zarr", **s3.watched)
+    assert "m.zarr/zarr.json" not in s3.keys(s3.prefix)
+
+
+def test_objects_that_are_not_ours_are_never_replaced(s3):
+    s3.plain(s3.prefix).put("m.zarr/notes.txt", b"mine")
+    with pytest.raises(FileExistsError, match="not a checkpoint of pytree-nb"):
+        pt.save(weights(1, 4), f"{s3.url}/m.zarr", overwrite=True, **s3.direct)
+    assert s3.keys(s3.prefix) == ["m.zarr/notes.txt"]
+
+
+@pytest.mark.parametrize("wrong", ["access_key_id", "secret_access_key"])
+def test_a_wrong_key_is_named_as_the_cause_and_never_shown(s3, wrong):
+    options = s3.options() | {wrong: "wrong-" + "credential"}
+    calls = [
+        lambda: pt.save({"a": np.ones(2)}, f"{s3.url}/m.zarr", storage_options=options),
+        lambda: pt.restore(f"{s3.url}/m.h5", storage_options=options),
+        lambda: pt.Store(s3.url, storage_options=options),
+    ]
+    for call in calls:
+        with pytest.raises(pt.CheckpointError, match="check the credentials") as raised:
+            call()
+        shown = "".join(traceback.format_exception(raised.value))
+        assert not any(secret in shown for secret in (KEY, SECRET, options[wrong]))
+
+
+def test_no_credential_reaches_a_stored_object(s3):
+    store = pt.Store(s3.url, **s3.direct)
+    store.save(weights(1, 4), tags=["a"])
+    held = b"".join(bytes(s3.plain(s3.prefix).get(key).bytes()) for key in s3.keys(s3.prefix))
+    held += f"{store!r} {store.open()!r} {store.log()}".encode()
+    assert KEY.encode() not in held
+    assert SECRET.encode() not in held
+
+
+@pytest.mark.parametrize("source", ["variables", "profile"])
+def test_credentials_come_from_the_usual_settings(s3, monkeypatch, tmp_path, source):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options()["endpoint"])
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    if source == "variables":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    else:
+        file = tmp_path / "credentials"
+        file.write_text(f"[lab]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n")
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+        monkeypatch.setenv("AWS_PROFILE", "lab")
+    pt.Store(f"{s3.url}/").save(weights(1, 4))
+    assert_same(pt.restore(f"{s3.url}@0"), weights(1, 4))
+    assert "head" in repr(pt.show(s3.url))
+    pt.browse(s3.url).close()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("s3://user:hunter2@bucket/m.h5", "Credentials go in"),
+        ("s3://bucket/m.h5?sig=hunter2", "Credentials go in"),
+        ("ftp://127.0.0.1/m.h5", "not one of s3://, gs:// and az://"),
+        ("s3://no-such-bucket/m.h5", "no such bucket"),
+        ("s3:/bucket/m.h5", "lost a slash"),
+    ],
+)
+def test_a_bad_url_is_explained(s3, url, message):
+    with pytest.raises(pt.CheckpointError, match=message) as raised:
+        pt.restore(url, **s3.direct)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_missing_extra_is_named(s3, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    with pytest.raises(pt.CheckpointError, match="extra 'cloud'"):
+        pt.open("s3://another-bucket/m.h5", **s3.direct)
