@@ -26,6 +26,8 @@ _COUNTS = ("count", "size", "bytes", "nan", "inf", "tied", "pending", "failed", 
 _FIGURES = ("mean", "std", "min", "max", "change", "delta", "cosine")
 _PLAIN_KINDS = ("dict", "OrderedDict", "list", "tuple")
 _SERIES_SECONDS = 0.15
+_MOST_BLENDED = 1000
+"""A group of more leaves shows no dtype or histogram, which take a pass over them all."""
 
 
 def sums_at(sums: Columns, i: int) -> Json:
@@ -43,7 +45,7 @@ def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> lis
     sums = sheet.rollup([row.entries for row in shown])
     found = []
     for i, row in enumerate(shown):
-        one = {"id": row.id, "name": shorten(row.name, 300), "depth": row.depth} | sums_at(sums, i)
+        one = sums_at(sums, i) | {"id": row.id, "name": shorten(row.name, 300), "depth": row.depth}
         one |= {"parent": row.parent, "tick": tick_state(ticked, row.entries)}
         one["share"] = one["bytes"] / max(whole_bytes, 1)
         if row.leaf is not None:
@@ -51,9 +53,10 @@ def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> lis
         elif row.open is None:
             one["value"] = "None" if row.kind == "NoneType" else f"empty {row.kind}"
         else:
-            dtypes = {_dtype(sheet.specs[j]) for j in row.entries} if one["count"] < 2000 else set()
-            dtypes.discard(None)
-            one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
+            if one["count"] <= _MOST_BLENDED:
+                dtypes = {_dtype(sheet.specs[j]) for j in row.entries} - {None}
+                one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
+                one["histogram"] = None if one["pending"] else sheet.histogram_of(row.entries)
             one |= {"open": row.open, "kind": "" if row.kind in _PLAIN_KINDS else row.kind}
         if isinstance(sheet, Comparison):
             one["same"] = not (one["differing"] or one["pending"] or one["failed"])

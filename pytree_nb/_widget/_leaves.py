@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import keyword
 import reprlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,6 @@ from ..core._paths import child_path, printable
 from ..core._spec import Spec
 from ..core._table import shorten
 
-_PLAIN = (bool, int, float, complex, str, bytes)
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
 
@@ -61,53 +61,70 @@ def describe(leaf: Any) -> Spec | Other:
     return Other(printable(type(leaf).__name__), shorten(lines, 2000))
 
 
+def _describe_all(leaves: list[Any]) -> list[Spec | Other]:
+    """NumPy arrays of one shape and dtype share a spec, as most of a very large tree's do."""
+    shared = lru_cache(maxsize=None)(Spec)
+    return [
+        shared(x.shape, x.dtype) if type(x) is np.ndarray and not x.dtype.hasobject else describe(x)
+        for x in leaves
+    ]
+
+
 class Leaves:
     """Paths, shapes and structure, with a weak reference to each leaf.
 
     Until `settle`, the leaves are held firmly as well.
+
+    Attributes:
+        has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
 
     def __init__(self, tree: Any) -> None:
         flat = Flat.of(tree)
         self.paths = flat.paths
-        self.specs = list(map(describe, flat.leaves))
+        self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)
         self._held: dict[int, Any] = {}
-        self._refs: list[Callable[[], Any] | _Inside] = []
-        self.skeleton = self._strip(flat.root, None)
+        self._count = 0
+        objects: list[tuple[Any, int, int]] = []
+        self.skeleton = self._strip(flat.root, objects) if type(flat.root) is Branch else 0
+        leaves = list(flat.leaves)
+        for _, start, stop in objects:
+            leaves[start:stop] = [0] * (stop - start)
+        self._refs: list[Callable[[], Any] | _Inside] = list(map(self._refer, leaves))
+        for holder, start, stop in objects:
+            ref = self._refer(holder)
+            self._refs[start:stop] = [_Inside(ref, i, stop - start) for i in range(stop - start)]
+        self.has_objects = bool(objects)
 
     def _refer(self, value: Any) -> Callable[[], Any]:
-        if type(value) is np.ndarray or not (
-            type(value) in _PLAIN or library_of(value) == "lazy" or isinstance(value, np.generic)
+        if type(value) is np.ndarray or (
+            type(value).__weakrefoffset__ and library_of(value) != "lazy"
         ):
-            try:
-                ref = weakref.ref(value)
-            except TypeError:
-                return lambda: value
             self._held[id(value)] = value
-            return ref
-        return lambda: value
+            return weakref.ref(value)
+        return itertools.repeat(value).__next__
 
-    def _strip(self, node: Any, holder: Callable[[], Any] | None) -> Any:
-        """`node` with each leaf's index in its place."""
-        start = len(self._refs)
-        if type(node) is not Branch:
-            self._refs.append(holder or self._refer(node))
-            return start
-        outermost = node.stateful and holder is None and node.origin is not None
-        own = self._refer(node.origin) if outermost else None
-        children = [self._strip(child, holder or own) for child in node.children]
-        if own is not None:
-            count = len(self._refs) - start
-            self._refs[start:] = [_Inside(own, i, count) for i in range(count)]
+    def _strip(self, node: Branch, objects: list[tuple[Any, int, int]] | None) -> Branch:
+        """`node` with each leaf's index in its place. `objects` gets the outermost objects."""
+        start, is_object = self._count, node.stateful and node.origin is not None
+        children: list[Any] = []
+        for child in node.children:
+            if type(child) is Branch:
+                children.append(self._strip(child, None if is_object else objects))
+            else:
+                children.append(self._count)
+                self._count += 1
+        if is_object and objects is not None:
+            objects.append((node.origin, start, self._count))
         return Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
 
     def settle(self) -> None:
         """Let go of all that has another owner. The rest was made for us, and would vanish."""
-        held = self._held | {0: object()}
-        self._held = {}
-        counts = [sys.getrefcount(value) for value in held.values()]
+        held = self._held
+        held[0] = object()  # it has no other owner, whatever count this Python gives for that
+        counts = list(map(sys.getrefcount, held.values()))
         self._held = {
             key: held[key] for key, n in zip(held, counts, strict=True) if key and n <= counts[-1]
         }
@@ -116,15 +133,15 @@ class Leaves:
     def index(self) -> dict[str, int]:
         return {path: i for i, path in enumerate(self.paths)}
 
-    @cached_property
-    def has_objects(self) -> bool:
-        """Whether some leaves belong to an object, of which a map gives only the state dict."""
-        return any(type(ref) is _Inside for ref in self._refs)
-
     def any_gone(self) -> bool:
         return any(
             (ref.holder if isinstance(ref, _Inside) else ref)() is None for ref in self._refs
         )
+
+    def lazy(self, index: int) -> Any:
+        """The leaf if it is a lazy array, else None."""
+        ref = self._refs[index]
+        return None if isinstance(ref, _Inside) or library_of(leaf := ref()) != "lazy" else leaf
 
     def get(self, indices: Iterable[int]) -> list[Any]:
         found = []

@@ -165,8 +165,10 @@ class Listing:
         for node in self._sorted(self._children(top)):
             shown = False
             if node.leaf is None:
-                usual = base != "closed" if unfolded is None else _id(node) in unfolded
-                shown = folds.get(_id(node), usual)
+                row_id = _id(node)
+                shown = folds.get(
+                    row_id, base != "closed" if unfolded is None else row_id in unfolded
+                )
             self._lines.append((node, depth, parent, shown))
             if shown:
                 self._add(self._run(node)[1], depth + 1, len(self._lines) - 1)

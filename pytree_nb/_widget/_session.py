@@ -52,6 +52,7 @@ class Session:
         self._listing: Listing | None = None
         self._scope: tuple[Any, Scope] | None = None
         self._epoch += 1
+        self._unseen = True  # so what is quick to measure comes with its first page
         self._mask = np.zeros(len(self.sheet.paths), bool)
         if self._ticked:
             self._mask[:] = [path in self._ticked for path in self.sheet.paths]
@@ -123,7 +124,7 @@ class Session:
         comparing = self.other is not None
         options: Json = {"query": "", "broken": False, "base": "auto", "folds": {}}
         options |= {"flat": comparing, "sort": "change" if comparing else None}
-        return self._on_rows(options | {"descending": comparing}, 0, 48, [0, 48], glance=True)
+        return self._on_rows(options | {"descending": comparing}, 0, 48, [0, 48])
 
     def _on_rows(
         self,
@@ -133,9 +134,9 @@ class Session:
         visible: list[int],
         find: str | None = None,
         work: bool = False,
-        glance: bool = False,
     ) -> Json:
         sheet = self.sheet
+        glance, self._unseen = self._unseen and not work, False
         if work or glance:
             seen = list(self._list(listing).rows(*visible))
             first = [row.leaf for row in seen if row.leaf is not None]
@@ -145,8 +146,10 @@ class Session:
         listed = self._list(listing)
         start = max(0, min(start, len(listed) - count))
         shown = list(listed.rows(start, start + min(count, _MOST_ROWS)))
-        sums = sheet.rollup([range(len(sheet.paths)), listed.matched])
-        total, matched = _describe.sums_at(sums, 0), _describe.sums_at(sums, 1)
+        sums = sheet.rollup(
+            [range(len(sheet.paths)), *[listed.matched] * (listed.mask is not None)]
+        )
+        total, matched = _describe.sums_at(sums, 0), _describe.sums_at(sums, -1)
         return {
             "rows": _describe.rows(sheet, shown, self._mask, total["bytes"]),
             "start": start,
@@ -232,10 +235,11 @@ class Session:
         return self.main
 
     def _on_steps(self) -> Json:
-        return {"steps": _describe.steps(self._stored().store)}
+        return {"steps": _describe.steps(store) if (store := self.main.store) else []}
 
     def _on_series(self, path: str, after: int | None) -> Json:
-        return _describe.series(self._stored().store, path, after)
+        store = self.main.store
+        return _describe.series(store, path, after) if store else {"points": [], "more": False}
 
     def _on_go(self, step: int) -> Json:
         self._show(self._stored().at(step), self.other)

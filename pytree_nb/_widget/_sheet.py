@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core._spec import Array, Spec
-from ..core._stats import LeafStats, recorded_stats, stats
-from ..core._stream import is_lazy
+from ..core._stats import Histogram, LeafStats, recorded_stats, stats
 from ..core._summary import number_kind
 from ._leaves import Leaves, describe
 from ._wire import explain
@@ -48,12 +48,17 @@ class Sheet:
         self.columns: Columns = {name: np.zeros(n) for name in (*_SUMS, "finite", "mean", "std")}
         self.columns |= {name: np.full(n, np.nan) for name in (*_LARGEST, *_SMALLEST)}
         self.columns["pending"] += 1
-        sizes, nbytes = zip(*map(_extent, specs), strict=True) if n else ((), ())
-        self.columns |= {"size": np.array(sizes, float), "bytes": np.array(nbytes, float)}
+        distinct = {
+            key: _extent(x) for key, x in dict(zip(map(id, specs), specs, strict=True)).items()
+        }
+        extents = list(map(distinct.__getitem__, map(id, specs)))
+        for i, name in enumerate(("size", "bytes")):
+            self.columns[name] = np.fromiter(map(operator.itemgetter(i), extents), float, n)
         self.columns["floating"] = np.zeros(n)
         self.columns["tied"] = (np.bincount(self.ties, minlength=n)[self.ties] > 1).astype(float)
         self._index: dict[str, int] = {}
         self._order: Array | None = None
+        self._shapes: dict[bytes, list[int] | None] = {}
 
     def natural_order(self) -> Array:
         """The entries as the unfolded tree has them."""
@@ -90,14 +95,11 @@ class Sheet:
                 return
 
     def _is_quick(self, entry: int) -> bool:
-        def is_quick(leaves: Leaves, i: int) -> bool:
-            spec = leaves.specs[i]
-            if not isinstance(spec, Spec):
-                return spec.kind in ("bool", "int", "float", "str")
-            (leaf,) = leaves.get([i])
-            return bool(recorded_stats(leaf)) if is_lazy(leaf) else spec.nbytes <= _QUICK_BYTES
-
-        return all(is_quick(leaves, i) for _, leaves, i in self.sides(entry))
+        sides = self.sides(entry)
+        if any(lazy := [leaves.lazy(i) is not None for _, leaves, i in sides]):
+            _, leaves, i = sides[0]
+            return len(lazy) == 1 and recorded_stats(leaves.lazy(i)) is not None
+        return bool(self.columns["bytes"][entry] <= _QUICK_BYTES)
 
     def _batches(self, wanted: list[int], only: bool) -> Iterator[list[int]]:
         pending, nbytes = self.columns["pending"], self.columns["bytes"]
@@ -158,6 +160,15 @@ class Sheet:
             for name in ("mean", "std", "min", "max"):
                 columns[name][i] = getattr(leaf, name)
 
+    def histogram_of(self, entries: Sequence[int] | Array) -> list[int] | None:
+        """The rough shape of a measured group's floats, from the histograms of its leaves."""
+        key = members([entries]).tobytes()
+        if key not in self._shapes:
+            distinct = {self.ties[i]: self.stats[i] for i in entries if self.columns["floating"][i]}
+            found = [x.histogram for x in distinct.values() if x and x.histogram]
+            self._shapes[key] = _blended(found) if found else None
+        return self._shapes[key]
+
     def rollup(self, groups: Groups) -> Columns:
         """Every column for each group of entries. Within a group, tied arrays count once."""
         if isinstance(groups, np.ndarray):
@@ -174,10 +185,10 @@ class Sheet:
             once[tied[np.unique(pairs, return_index=True)[1]]] = 1
 
         def total(values: Array) -> Array:
-            return np.bincount(owner, values, len(groups))
+            return end(np.add, values, 0)
 
-        def end(pick: Any, values: Array) -> Array:
-            found = np.full(len(groups), np.nan)
+        def end(pick: Any, values: Array, empty: float = np.nan) -> Array:
+            found = np.full(len(groups), empty, float)
             if len(values):
                 found[counts > 0] = pick.reduceat(values, (np.cumsum(counts) - counts)[counts > 0])
             return found
@@ -199,6 +210,20 @@ class Sheet:
             std = np.sqrt(total(np.where(share > 0, share * spread**2, 0))) * reach
         unknown = np.where(finite > 0, 0, np.nan)
         return sums | {"count": counts, "mean": mean + unknown, "std": std + unknown}
+
+
+def _blended(histograms: list[Histogram], bins: int = 32) -> list[int] | None:
+    """Counts over the bulk of them all, taking values to lie evenly within each bin."""
+    lows = np.concatenate([x.edges[:-1] for x in histograms])
+    highs = np.concatenate([x.edges[1:] for x in histograms])
+    counts = np.concatenate([x.counts for x in histograms]).astype(float)
+    order = np.argsort(lows)
+    ranks = np.cumsum(counts[order])
+    first, last = order[np.searchsorted(ranks, ranks[-1] * np.array([0.002, 0.998]))]
+    with np.errstate(all="ignore"):
+        edges = np.linspace(lows[first], highs[last], bins + 1)[:, None]
+        found = np.diff((np.clip((edges - lows) / (highs - lows), 0, 1) * counts).sum(1))
+    return [round(n) for n in found.tolist()] if np.isfinite(found).all() else None
 
 
 def members(groups: Groups) -> Array:

@@ -103,8 +103,12 @@ class Saved:
 
     def __init__(self, typed: str, place: str, store: Store | None, ref: Any = None) -> None:
         self._typed, self.place, self.store, self._ref = typed, place, store, ref
-        self.step = None if store is None else store.resolve("latest" if ref is None else ref)
-        self._opened = as_tree(place) if store is None else store._checkpoint(self.step)
+        self.step: int | None = None
+        if store is not None:
+            self.step = store.resolve("latest" if ref is None else ref)
+            self._opened = store._checkpoint(self.step)
+        else:
+            self._opened = as_tree(place)
         self.leaves = Leaves(self._opened)
         self.title, self.is_remote = printable(self.location), is_url(place)
         self.kind = str(self._opened.format) + " store" * (store is not None)

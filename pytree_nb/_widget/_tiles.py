@@ -152,8 +152,8 @@ def _scale(values: Array, signed: bool) -> tuple[float, float]:
         spare = math.ceil(len(finite) * (1 - _BULK))
         under, over = np.partition(finite, (spare, -spare - 1))[[spare, -spare - 1]].tolist()
         if span := over - under:
-            low = under if under - low > span / 2 else low
-            high = over if high - over > span / 2 else high
+            low = under - span / 4 if under - low > span else low
+            high = over + span / 4 if high - over > span else high
     if signed or low < 0 < high:
         return -max(high, -low), max(high, -low)
     return low, high

@@ -19,6 +19,8 @@ class App {
     this.timeline = new Timeline(this);
     this.actions = new Actions(this);
     this.build();
+    const attend = () => this.unattended && ((this.unattended = false), this.wait(this.waiting ?? null));
+    for (const type of ["mousedown", "keydown", "input", "scroll"]) this.element.addEventListener(type, attend, true);
     this.stopTheme = watchTheme(this.element, (dark) => this.theme(dark));
     // Statistics are worked out only for a widget that is on screen.
     this.sightings = new IntersectionObserver((entries) => {
@@ -31,6 +33,7 @@ class App {
     this.paused = model.get("_first").overview.remote; // reading it all would download it all
     this.table.accept(model.get("_first"));
     this.table.load();
+    this.say("Click a leaf to look inside it. Press ? for the keys.", "faint");
   }
 
   build() {
@@ -166,12 +169,15 @@ class App {
 
   heard(event) {
     // After a cell the variable may hold another tree. A widget out of sight looks when it is seen.
+    this.unattended = true;
     if (event === "changed" || this.seen) this.table.load();
     else this.missed = true;
   }
 
+  /** What we asked for on our own may wait behind the next cell without a word. */
   wait(state) {
-    this.banner.hidden = state === null;
+    this.waiting = state;
+    this.banner.hidden = state === null || Boolean(this.unattended);
     if (state) put(this.banner, WAITS[state]);
   }
 
@@ -196,7 +202,9 @@ class App {
 
   openLeaf(path) {
     if (path === this.pane.path) return;
+    put(this.message);
     this.pane.open(path);
+    this.table.scroller.reveal(this.table.cursor); // the pane takes some of the table's height
     this.table.paint();
     if (this.overview.step !== null) this.timeline.loadSeries();
     if (path === null) this.table.element.focus({ preventScroll: true });

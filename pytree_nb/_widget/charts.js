@@ -49,7 +49,7 @@ function valueScale(values, top, bottom) {
   return {
     bent,
     y: (v) => bottom - ((forth(v) - low) / (high - low)) * (bottom - top),
-    ticks: [low, (low + high) / 2, high].map(back),
+    ticks: [low, Math.min(-low, high) > (high - low) / 6 ? 0 : (low + high) / 2, high].map(back),
     digits: clamp(Math.ceil(Math.log10(fine)) + 2, 3, 6),
   };
 }

@@ -10,7 +10,7 @@ function statistic(row, content) {
 }
 
 function rangeText(row) {
-  return row.min === null ? "" : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
+  return row.min === null || row.size === 1 ? "" : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
 }
 
 function changeMeter(row) {
@@ -44,7 +44,7 @@ const TREE_COLUMNS = [
     cell: (row) => (row.bytes ? h("span.share", { title: bytes(row.bytes) }, meter(row.share, percent(row.share))) : ""),
   },
   { key: "mean", title: "Mean", cell: (row) => statistic(row, number(row.mean)) },
-  { key: "std", title: "Std", hint: "Standard deviation", cell: (row) => statistic(row, number(row.std)) },
+  { key: "std", title: "Std", hint: "Standard deviation", cell: (row) => statistic(row, row.size > 1 && number(row.std)) },
   { key: "range", title: "Range", hint: "Finite values; sorts by the largest magnitude", cell: (row) => statistic(row, rangeText(row)) },
   { key: "nonfinite", title: "Values", hint: "Histogram; sorts by the count of NaN and Inf", cell: (row) => statistic(row, row.histogram && sparkline(row.histogram)) },
 ];
@@ -72,7 +72,7 @@ function nameCell(row) {
   const group = row.path === undefined;
   return h(
     "div.cell.col-name",
-    { role: "gridcell", style: { paddingLeft: `${Math.min(row.depth, 16) * 12}px` } },
+    { role: "gridcell", style: { paddingLeft: `${Math.min(row.depth, 16) * 14}px` } },
     h("span.twist", {}, row.open !== undefined && icon("fold")),
     h("span.name", { title: row.path || row.name }, row.name),
     row.kind && h("span.kind", {}, row.kind),

@@ -4,15 +4,16 @@ const PALETTES = {
   light: {
     signed: [[24, 68, 148], [98, 156, 214], [246, 246, 244], [238, 150, 92], [168, 44, 24]],
     plain: [[246, 246, 244], [160, 200, 226], [72, 132, 200], [24, 52, 124]],
-    nan: [222, 0, 170], inf: [0, 160, 90], ring: "#111",
+    nan: [222, 0, 170], inf: [0, 160, 90], ring: "#111", halo: "#fff",
   },
   dark: {
     signed: [[150, 208, 255], [44, 112, 196], [22, 24, 30], [196, 92, 40], [255, 204, 140]],
     plain: [[22, 24, 30], [30, 72, 140], [72, 148, 220], [204, 236, 255]],
-    nan: [255, 64, 210], inf: [40, 230, 140], ring: "#fff",
+    nan: [255, 64, 210], inf: [40, 230, 140], ring: "#fff", halo: "#111",
   },
 };
-const MOST_RINGS = 60; // More marks than this show by their colour alone.
+const MOST_RINGS = 60; // More NaNs or infinities than this show by their colour alone.
+const FARTHEST = 8; // Of the values off the scale, this many are circled.
 
 function rgb(colour) {
   return `rgb(${colour.join(" ")})`;
@@ -56,6 +57,8 @@ function tileMarks(tile, { palette }) {
     else if (!Number.isFinite(v)) found.inf.push(i);
     else if (v < tile.low || v > tile.high) found.far.push(i);
   });
+  const beyond = (i) => Math.max(tile.values[i] - tile.high, tile.low - tile.values[i]);
+  found.far = found.far.sort((a, b) => beyond(b) - beyond(a)).slice(0, FARTHEST);
   const colours = { far: palette.ring, inf: rgb(palette.inf), nan: rgb(palette.nan) };
   const rings = Object.entries(colours).flatMap(([kind, colour]) => (found[kind].length <= MOST_RINGS ? found[kind].map((i) => [i, colour]) : []));
   return { found, rings };
@@ -78,19 +81,22 @@ function paintTile(canvas, tile, view, { colours, image, rings }) {
   if (tile.texts && wide >= 40 && tall >= 12) {
     pen.font = `11px ${getComputedStyle(canvas).fontFamily}`;
     [pen.textAlign, pen.textBaseline] = ["center", "middle"];
-    tile.texts.forEach((exact, i) => {
+    // All cells get the same precision: the most that fits in each of them.
+    const forms = [(i) => tile.texts[i], ...[5, 4, 3, 2].map((digits) => (i) => number(tile.values[i], digits))];
+    const form = forms.find((text) => tile.texts.every((_, i) => pen.measureText(text(i)).width <= wide - 6));
+    if (form) tile.texts.forEach((_, i) => {
       const [r, g, b] = colours.of(tile.values[i]);
       pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b < 140 ? "#fff" : "#111";
-      const texts = [exact, ...[4, 3, 2].map((digits) => number(tile.values[i], digits))];
-      pen.fillText(texts.find((text) => pen.measureText(text).width <= wide - 6) ?? "", ...centre(i));
+      pen.fillText(form(i), ...centre(i));
     });
   } else if (Math.min(wide, tall) < 10) {
-    pen.lineWidth = 1.5;
     for (const [i, colour] of rings) {
-      pen.strokeStyle = colour;
       pen.beginPath();
-      pen.arc(...centre(i), 6, 0, 2 * Math.PI);
-      pen.stroke();
+      pen.arc(...centre(i), 7, 0, 2 * Math.PI);
+      for (const stroke of [[5, colours.palette.halo], [2, colour]]) {
+        [pen.lineWidth, pen.strokeStyle] = stroke;
+        pen.stroke();
+      }
     }
   }
 }

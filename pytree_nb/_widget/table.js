@@ -116,7 +116,7 @@ class Table {
   draw(index) {
     const row = this.rows.get(index);
     if (!row) return null;
-    const marks = [index === this.cursor && ".cursor", row.path === undefined ? ".group" : row.path === this.app.pane.path && ".opened", row.same && ".same"];
+    const marks = [index === this.cursor && ".cursor", row.open !== undefined ? ".group" : row.path === this.app.pane.path && ".opened", row.same && ".same"];
     const columns = row.value === undefined ? this.columns : [];
     const make = () =>
       h(

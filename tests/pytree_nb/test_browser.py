@@ -6,8 +6,6 @@ import pytest
 from lab import open_lab
 from playwright.sync_api import expect
 
-pytestmark = pytest.mark.xdist_group("lab")
-
 SETUP = """
 import numpy as np
 import pytree_nb as pt
@@ -59,7 +57,6 @@ def press(browser, label):
 
 def open_leaf(browser, path):
     browser.get_by_label("Search").fill(path)
-    browser.locator(".pt-table").get_by_role("button", name="Name").wait_for()
     expect(names(browser)).to_have_text([path])
     names(browser).click()
     expect(browser.locator(".pt-pane-name")).to_have_text(path)

@@ -5,7 +5,6 @@ import weakref
 
 import numpy as np
 import pytest
-from magic_shell import open_notebook
 from widget_page import Page, RefusedError
 
 import pytree_nb as pt
@@ -28,67 +27,59 @@ model = Model()
 """
 
 
-@pytest.fixture
-def notebook(tmp_path, monkeypatch):
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    with open_notebook(tmp_path) as notebook:
-        yield notebook
+def browse(nb, arguments):
+    nb.run(f"widget = %pytree browse {arguments}")
+    return Page(nb["widget"])
 
 
-def browse(notebook, arguments):
-    notebook.run(f"widget = %pytree browse {arguments}")
-    return Page(notebook["widget"])
-
-
-def test_the_widget_displays_as_a_widget_with_a_line_of_text(notebook):
-    (shown,) = notebook.run("display(pt.browse(params))").displayed
+def test_the_widget_displays_as_a_widget_with_a_line_of_text(nb):
+    (shown,) = nb.run("display(pt.browse(params))").displayed
     assert "application/vnd.jupyter.widget-view+json" in shown
     assert "browser of params" in shown["text/plain"]
 
 
-def test_map_previews_without_a_change_then_applies_and_is_undone(notebook):
-    before = notebook["params"]
-    page = browse(notebook, "params")
+def test_map_previews_without_a_change_then_applies_and_is_undone(nb):
+    before = nb["params"]
+    page = browse(nb, "params")
     page.tick("=dense/kernel")
     form = {"expression": "x.astype('float16') * 2  # note", "into": "params"}
     (shown,) = page.act("map", "preview", **form)["leaves"]
     assert (shown["after"]["dtype"], shown["after"]["stats"]["mean"]) == ("float16", 5)
-    assert notebook["params"] is before
+    assert nb["params"] is before
     page.act("map", **form)
-    assert notebook["params"]["dense"]["kernel"].tolist() == [[0, 2, 4], [6, 8, 10]]
-    assert notebook["params"]["dense"]["bias"] is before["dense"]["bias"]
+    assert nb["params"]["dense"]["kernel"].tolist() == [[0, 2, 4], [6, 8, 10]]
+    assert nb["params"]["dense"]["bias"] is before["dense"]["bias"]
     assert page.rows()["dense/kernel"]["dtype"] == "float16" and page.page()["overview"]["undo"]
     page.ask("undo")
-    assert notebook["params"] is before
+    assert nb["params"] is before
     assert page.rows()["dense/kernel"]["dtype"] == "float32"
 
 
-def test_a_preview_that_writes_to_x_leaves_the_tree_alone(notebook):
-    page = browse(notebook, "params")
+def test_a_preview_that_writes_to_x_leaves_the_tree_alone(nb):
+    page = browse(nb, "params")
     page.act("map", "preview", expression="np.negative(x, out=x)", into="params")
-    assert notebook["params"]["dense"]["bias"].tolist() == [1, 1, 1]
+    assert nb["params"]["dense"]["bias"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
     "chosen",
     [["a"], ["a", "a.b"], ["!x"], ["*"], ["re:"], ['"q\\"\'"'], ["g/0", "g/1"], ["g/1", "a.b"]],
 )
-def test_the_line_shown_maps_exactly_the_selected_leaves(notebook, chosen):
-    notebook["odd"] = {key: np.zeros(1) for key in ("a", "a.b", "!x", "*", "re:", "q\"'")}
-    notebook["odd"]["g"] = [np.zeros(1), np.zeros(1)]
-    page = browse(notebook, "odd")
+def test_the_line_shown_maps_exactly_the_selected_leaves(nb, chosen):
+    nb["odd"] = {key: np.zeros(1) for key in ("a", "a.b", "!x", "*", "re:", "q\"'")}
+    nb["odd"]["g"] = [np.zeros(1), np.zeros(1)]
+    page = browse(nb, "odd")
     page.widget.selection = chosen
     line = page.act("map", expression="x + len(path)", into="out")["line"]
-    applied = notebook["out"]
-    notebook.run(line)
-    for tree in (applied, notebook["out"]):
+    applied = nb["out"]
+    nb.run(line)
+    for tree in (applied, nb["out"]):
         changed = {path: x[0] for path, x in pt.select(tree, None).items() if x[0]}
         assert changed == {path: len(path) for path in chosen}
 
 
-def test_with_nothing_selected_an_action_takes_what_the_search_lists(notebook):
-    page = browse(notebook, "params")
+def test_with_nothing_selected_an_action_takes_what_the_search_lists(nb):
+    page = browse(nb, "params")
     page.page(query="kernel")
     assert page.act("map", "line", expression="-x", into="out") | {"buffers": 0} == {
         "line": 'out = pt.map(lambda x: -x, params, where="*kernel*")',
@@ -111,27 +102,25 @@ def test_with_nothing_selected_an_action_takes_what_the_search_lists(notebook):
         ("compare", {"other": "nowhere"}, "no checkpoint at"),
     ],
 )
-def test_a_failed_action_says_why_and_changes_nothing(notebook, tmp_path, kind, fields, said):
-    before = notebook["params"]
-    page = browse(notebook, "params")
+def test_a_failed_action_says_why_and_changes_nothing(nb, tmp_path, kind, fields, said):
+    before = nb["params"]
+    page = browse(nb, "params")
     with pytest.raises(RefusedError, match=said):
         page.act(kind, **fields)
-    assert notebook["params"] is before and not list((tmp_path / "work").iterdir())
+    assert nb["params"] is before and not list(tmp_path.iterdir())
     assert not page.page()["overview"]["undo"]
 
 
-def test_untying_is_reported(notebook):
-    notebook.run("w = np.ones(2); tied = {'a': w, 'b': w}")
-    page = browse(notebook, "tied")
+def test_untying_is_reported(nb):
+    nb.run("w = np.ones(2); tied = {'a': w, 'b': w}")
+    page = browse(nb, "tied")
     page.tick("=a")
     assert "tie" in page.act("map", expression="x * 2", into="out")["message"]
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
-def test_a_saved_file_holds_the_selection_is_never_overwritten_and_is_undone(
-    notebook, name, tmp_path
-):
-    page = browse(notebook, "params")
+def test_a_saved_file_holds_the_selection_is_never_overwritten_and_is_undone(nb, name, tmp_path):
+    page = browse(nb, "params")
     page.tick("/dense")
     line = page.act("save", path=f' "{name}" ')["line"]
     assert line == f'pt.save(params, "{name}", where="dense")'
@@ -139,12 +128,12 @@ def test_a_saved_file_holds_the_selection_is_never_overwritten_and_is_undone(
     with pytest.raises(RefusedError, match="exists"):
         page.act("save", path=name)
     page.ask("undo")
-    assert not (tmp_path / "work" / name).exists()
+    assert not (tmp_path / name).exists()
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
-def test_undo_spares_a_file_that_was_written_again(notebook, name):
-    page = browse(notebook, "params")
+def test_undo_spares_a_file_that_was_written_again(nb, name):
+    page = browse(nb, "params")
     page.act("save", path=name)
     pt.save({"newer": np.ones(1)}, name, overwrite=True)
     with pytest.raises(RefusedError, match="has changed since"):
@@ -152,27 +141,27 @@ def test_undo_spares_a_file_that_was_written_again(notebook, name):
     assert list(pt.open(name)) == ["newer"]
 
 
-def test_a_saved_step_is_undone_alone(notebook):
-    notebook.run(RUN)
-    page = browse(notebook, "params")
+def test_a_saved_step_is_undone_alone(nb):
+    nb.run(RUN)
+    page = browse(nb, "params")
     assert page.act("save", path="run", step="40")["line"] == 'pt.Store("run").save(params, 40)'
     assert pt.Store("run").steps() == [10, 20, 30, 40]
     page.ask("undo")
     assert pt.Store("run").steps() == [10, 20, 30]
 
 
-def test_undo_leaves_a_later_change_by_a_magic_alone(notebook):
-    page = browse(notebook, "params")
+def test_undo_leaves_a_later_change_by_a_magic_alone(nb):
+    page = browse(nb, "params")
     page.act("map", expression="-x", into="first")
-    notebook.run("%pytree map (lambda x: x) params -o second")
+    nb.run("%pytree map (lambda x: x) params -o second")
     with pytest.raises(RefusedError, match="Something else"):
         page.ask("undo")
-    assert "first" in notebook and "second" in notebook
+    assert "first" in nb and "second" in nb
 
 
-def test_a_store_lists_its_steps_and_a_leafs_history(notebook):
-    notebook.run(RUN)
-    page = browse(notebook, "run")
+def test_a_store_lists_its_steps_and_a_leafs_history(nb):
+    nb.run(RUN)
+    page = browse(nb, "run")
     steps = page.ask("steps")["steps"]
     assert [(x["step"], x["metrics"], x["tags"], x["best"], x["nonfinite"]) for x in steps] == [
         (10, [["loss", 3]], ["warm"], False, 0),
@@ -185,11 +174,11 @@ def test_a_store_lists_its_steps_and_a_leafs_history(notebook):
     assert (last["step"], last["mean"], last["nonfinite"]) == (30, None, 3)
 
 
-def test_a_store_is_browsed_at_any_step_from_any_folder(notebook, monkeypatch, tmp_path):
-    notebook.run(RUN)
-    page = browse(notebook, "run@best")
+def test_a_store_is_browsed_at_any_step_from_any_folder(nb, monkeypatch, tmp_path):
+    nb.run(RUN)
+    page = browse(nb, "run@best")
     assert page.page()["overview"]["title"] == "run@20"
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(tmp_path.parent)
     page.ask("go", step=10)
     assert page.rows()["dense/bias"]["mean"] == 3
     expression = page.ask("expression", path="dense/bias")["expression"]
@@ -197,9 +186,9 @@ def test_a_store_is_browsed_at_any_step_from_any_folder(notebook, monkeypatch, t
 
 
 @pytest.mark.parametrize("other", ["10", "warm", "run@10", "'run@warm'"])
-def test_a_step_is_compared_with_another(notebook, other):
-    notebook.run(RUN)
-    page = browse(notebook, "run@20")
+def test_a_step_is_compared_with_another(nb, other):
+    nb.run(RUN)
+    page = browse(nb, "run@20")
     page.act("compare", other=other)
     assert page.page()["overview"]["other"] == ["run@10", "run@20"]
     assert page.rows()["dense/bias"]["delta"] == 2
@@ -207,38 +196,38 @@ def test_a_step_is_compared_with_another(notebook, other):
     assert page.page()["overview"]["other"] is None
 
 
-def test_refresh_finds_the_newest_step(notebook):
-    notebook.run(RUN)
-    page = browse(notebook, "store")
-    notebook.run("store.save(params, 40)")
+def test_refresh_finds_the_newest_step(nb):
+    nb.run(RUN)
+    page = browse(nb, "store")
+    nb.run("store.save(params, 40)")
     assert page.page()["overview"]["stale"]
     page.ask("refresh")
     overview = page.page()["overview"]
     assert (overview["step"], overview["stale"]) == (40, False)
 
 
-def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(notebook):
-    notebook.run(RUN)
-    before = notebook["params"]
-    page = browse(notebook, "run@10")
+def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(nb):
+    nb.run(RUN)
+    before = nb["params"]
+    page = browse(nb, "run@10")
     page.tick("=dense/bias")
     form = {"source": "run@10", "into": "params"}
-    assert page.act("restore", "preview", **form)["text"] and notebook["params"] is before
+    assert page.act("restore", "preview", **form)["text"] and nb["params"] is before
     line = page.act("restore", **form)["line"]
     assert line == 'params = pt.restore("run@10", like=params, where="dense/bias")'
-    assert notebook["params"]["dense"]["bias"].tolist() == [3, 3, 3]
-    assert notebook["params"]["dense"]["kernel"] is before["dense"]["kernel"]
-    notebook.run("%pytree undo")
-    assert notebook["params"] is before
+    assert nb["params"]["dense"]["bias"].tolist() == [3, 3, 3]
+    assert nb["params"]["dense"]["kernel"] is before["dense"]["kernel"]
+    nb.run("%pytree undo")
+    assert nb["params"] is before
 
 
-def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(notebook):
-    notebook.run(MODEL + "pt.save({'w': np.full(3, 4.0)}, 'a.h5')")
-    model, page = notebook["model"], browse(notebook, "model")
+def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(nb):
+    nb.run(MODEL + "pt.save({'w': np.full(3, 4.0)}, 'a.h5')")
+    model, page = nb["model"], browse(nb, "model")
     assert not page.page()["overview"]["mapsInPlace"]
     assert page.ask("expression", path="w")["expression"] == 'model.state_dict()["w"]'
     page.act("restore", source="a.h5", into="model")
-    assert notebook["model"] is model and page.rows()["w"]["mean"] == 4
+    assert nb["model"] is model and page.rows()["w"]["mean"] == 4
     page.ask("undo")
     assert model.w.tolist() == [1, 1, 1] and page.rows()["w"]["mean"] == 1
 
@@ -253,26 +242,24 @@ def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(notebook):
         "%pytree browse big['inner'] big",
     ],
 )
-def test_the_widget_keeps_no_array_alive(notebook, call):
-    notebook.run(MODEL + "big = {'inner': {'w': np.ones((9, 9)), 'model': model}}; del model")
-    refs = [
-        weakref.ref(x) for x in (notebook["big"]["inner"]["w"], notebook["big"]["inner"]["model"].w)
-    ]
-    notebook.run(f"widget = {call}")
-    page = Page(notebook["widget"])
+def test_the_widget_keeps_no_array_alive(nb, call):
+    nb.run(MODEL + "big = {'inner': {'w': np.ones((9, 9)), 'model': model}}; del model")
+    refs = [weakref.ref(x) for x in (nb["big"]["inner"]["w"], nb["big"]["inner"]["model"].w)]
+    nb.run(f"widget = {call}")
+    page = Page(nb["widget"])
     path = next(path for path, row in page.rows().items() if row.get("shape") == [9, 9])
     page.tile(path, (9, 9), side=page.ask("leaf", path=path)["views"][0][0])
     gc.disable()
     try:
-        notebook.run("del big")
+        nb.run("del big")
         assert [ref() for ref in refs] == [None, None]
     finally:
         gc.enable()
     assert "no longer in memory" in page.ask("leaf", path=path)["sides"][0]["error"]
 
 
-def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(notebook):
-    notebook.run(
+def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(nb):
+    nb.run(
         """
         import weakref
         refs = []
@@ -283,25 +270,25 @@ def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(notebook):
         widget = pt.browse(make())
         """
     )
-    page = Page(notebook["widget"])
+    page = Page(nb["widget"])
     assert page.tile("w", (2, 2))["values"].tolist() == [[5, 5], [5, 5]]
-    notebook.run("widget.close()")
-    assert notebook["refs"][0]() is None
-    assert len(notebook.shell.events.callbacks["post_run_cell"]) == notebook["hooks"]
+    nb.run("widget.close()")
+    assert nb["refs"][0]() is None
+    assert len(nb.shell.events.callbacks["post_run_cell"]) == nb["hooks"]
 
 
-def test_the_widget_follows_a_variable_that_is_assigned_again(notebook):
-    page = browse(notebook, "params")
+def test_the_widget_follows_a_variable_that_is_assigned_again(nb):
+    page = browse(nb, "params")
     page.tick("=dense/bias")
-    notebook.run("params = pt.map(lambda x: x + 1, params)")
+    nb.run("params = pt.map(lambda x: x + 1, params)")
     assert page.messages[-1]["event"] == "stale"
     assert page.rows()["dense/bias"]["mean"] == 2
     assert page.widget.selection == ["dense/bias"]
 
 
-def test_a_change_in_place_shows_after_a_refresh(notebook):
-    page = browse(notebook, "params")
-    notebook.run("params['dense']['bias'][0] = np.nan")
+def test_a_change_in_place_shows_after_a_refresh(nb):
+    page = browse(nb, "params")
+    nb.run("params['dense']['bias'][0] = np.nan")
     assert page.page()["overview"]["stale"]
     page.ask("refresh")
     assert page.rows()["dense"]["nan"] == 1

@@ -68,6 +68,14 @@ def test_a_group_has_the_figures_of_its_floats_together():
     assert sum(rows["g/a"]["histogram"]) == 210
 
 
+def test_a_groups_histogram_blends_those_of_its_leaves():
+    low, high = np.linspace(0, 1, 3000), np.linspace(9, 10, 1000)
+    counts = browse({"g": {"low": low, "high": high}, "n": 1}).rows()["g"]["histogram"]
+    assert [sum(counts[:8]), sum(counts[8:-8]), sum(counts[-8:])] == pytest.approx(
+        [3000, 0, 1000], abs=40
+    )
+
+
 def test_nan_and_inf_roll_up_to_every_parent():
     w = np.ones(300_000, ml_dtypes.bfloat16)
     w[[7, 200_000]], w[9] = np.nan, -np.inf

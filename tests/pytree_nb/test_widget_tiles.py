@@ -49,7 +49,7 @@ def test_one_nan_inf_or_outlier_among_millions_shows_and_spares_the_colours():
     tile = page_of(w).tile("w", w.shape, (100, 100))
     assert np.argwhere(np.isnan(tile["values"])).tolist() == [[61, 56]]
     assert (tile["values"][0, 1], tile["values"][99, 99]) == (-np.inf, -1e6)
-    assert 3 < tile["high"] == -tile["low"] < 6
+    assert 3 < tile["high"] == -tile["low"] < 10
 
 
 def test_a_zero_among_ones_shows():

@@ -4,7 +4,6 @@ import ast
 import json
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
+from programs import program
 
 PATIENCE_MS = 60_000
 SETTINGS = {
@@ -154,8 +154,7 @@ def _server(folder):
 @contextmanager
 def open_lab(folder, *, width=1200, height=1200, scale=1):
     """`folder` is the kernel's working directory, and takes Jupyter's own files."""
-    chromium = shutil.which("chromium")
-    assert chromium, "These tests need Chromium: apt-get install chromium"
+    chromium = program("chromium")
     expect.set_options(timeout=PATIENCE_MS / 2)
     with _server(Path(folder)) as (url, token), sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

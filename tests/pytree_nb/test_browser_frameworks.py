@@ -1,0 +1,58 @@
+"""The widget's kernel side, on PyTorch's and JAX's own trees."""
+
+import weakref
+
+import numpy as np
+from widget_page import Page
+
+MODEL = """
+import torch
+model = torch.nn.Sequential(torch.nn.Embedding(4, 3), torch.nn.Linear(3, 4)).bfloat16()
+model[1].weight = model[0].weight
+torch.nn.init.constant_(model[0].weight, 2)
+widget = pt.browse(model)
+"""
+
+
+def test_a_torch_model_is_browsed_restored_in_place_and_freed(nb):
+    nb.run(MODEL + "pt.save(pt.map(lambda x: x + 1, model), 'plus.h5')")
+    page = Page(nb["widget"])
+    row = page.rows()["1.weight"]
+    assert (row["dtype"], row["mean"], row["twins"]) == ("bfloat16", 2, "0.weight")
+    assert page.ask("expression", path="1.bias")["expression"] == 'model.state_dict()["1.bias"]'
+    page.act("restore", source="plus.h5", into="model")
+    assert nb["model"][1].weight.tolist() == page.tile("1.weight", (4, 3))["values"].tolist()
+    assert page.rows()["0.weight"]["mean"] == 3
+    page.ask("undo")
+    assert page.rows()["0.weight"]["mean"] == 2
+    weight = weakref.ref(nb["model"][0].weight)
+    nb.run("del model")
+    assert weight() is None
+
+
+def test_a_preview_of_a_checkpoint_gets_the_tensors_that_the_map_will(nb):
+    nb.run(MODEL + "pt.save(model, 'model.h5'); widget = pt.browse('model.h5')")
+    page, form = Page(nb["widget"]), {"expression": "x.half()", "into": "half"}
+    assert page.act("map", "preview", **form)["leaves"][0]["after"]["dtype"] == "float16"
+    page.act("map", **form)
+    assert nb["half"]["1.bias"].dtype == nb["torch"].float16
+
+
+def test_jax_keys_abstract_and_donated_arrays_each_have_a_row_and_a_pane(nb):
+    nb.run(
+        """
+        import jax, jax.numpy as jnp
+        tree = {"key": jax.random.key(0), "shape": jax.ShapeDtypeStruct((2, 2), "float32")}
+        tree |= {"donated": jnp.ones((2, 2)), "w": jnp.eye(2)}
+        tree["donated"].delete()
+        widget = pt.browse(tree)
+        """
+    )
+    page = Page(nb["widget"])
+    rows = page.rows()
+    assert {path: row["failed"] for path, row in rows.items() if row["failed"]} == {"donated": 1}
+    assert (rows["key"]["shape"], rows["shape"]["shape"]) == ([], [2, 2])
+    sides = {path: page.ask("leaf", path=path)["sides"][0] for path in rows}
+    assert "key<fry>" in sides["key"]["value"] and "no values" in sides["shape"]["value"]
+    assert "deleted" in sides["donated"]["error"]
+    np.testing.assert_array_equal(page.tile("w", (2, 2))["values"], np.eye(2))
