@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
@@ -83,14 +84,20 @@ def figures(found: LeafStats) -> Record:
     return {name: getattr(found, name) for name in FIGURES}
 
 
+@functools.lru_cache(maxsize=1024)
+def _edges(first: int, power: int, bins: int) -> tuple[float, ...]:
+    """Shared between leaves, since they are most of the memory of a `LeafStats`."""
+    return tuple(edges_of(first, power, bins).tolist())
+
+
 def _from_record(spec: Spec, data: Mapping[str, Any]) -> LeafStats:
     known = spec.shape, spec.shown_dtype, spec.size, spec.nbytes
     counts = data["nan"], data["inf"], data["zeros"]
     if "histogram" not in data:
         return LeafStats(*known, *counts)
     bins = data["histogram"]
-    edges = edges_of(bins["first"], bins["power"], len(bins["counts"])).tolist()
-    histogram = Histogram(tuple(edges), tuple(bins["counts"]), bins["below"], bins["above"])
+    edges = _edges(bins["first"], bins["power"], len(bins["counts"]))
+    histogram = Histogram(edges, tuple(bins["counts"]), bins["below"], bins["above"])
     l2 = math.inf if data["l2"] is None else data["l2"]
     moments = data["min"], data["max"], data["mean"], data["std"], l2
     return LeafStats(*known, *counts, *moments, histogram)

@@ -91,11 +91,15 @@ def _reader(path: str, leaf: Any) -> Reader:
 
 
 def _cell(how: Reduction[Any, Any], job: Job) -> Shape:
-    """The shape of the boxes in which to read a job: its largest stored chunk, if it has any."""
+    """The shape of the boxes in which to read a job, following its stored chunks if it has any."""
+    itemsize = max(spec_of(leaf).dtype.itemsize for leaf in job)
     stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
     if stored and how.any_grid:
-        return max(stored, key=math.prod)
-    return slab_shape(spec_of(job[0]).shape, max(spec_of(leaf).dtype.itemsize for leaf in job))
+        # Where one array is cut by rows and the other by columns, a box of either kind would
+        # read each of the other's chunks many times.
+        both = tuple(map(max, zip(*stored, strict=True)))
+        return both if math.prod(both) * itemsize <= _TASK_BYTES else max(stored, key=math.prod)
+    return slab_shape(spec_of(job[0]).shape, itemsize)
 
 
 def _thread_count(how: Reduction[Any, Any], jobs: Iterable[Job]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -26,6 +25,7 @@ from ..core._table import (
     format_path,
     plural,
 )
+from ..core._warn import warn
 from ._errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def _measured(store: Store, steps: list[int], where: Where) -> Iterator[tuple[in
 def _warn_of(unread: dict[int, str]) -> None:
     while unread:
         step, reason = unread.popitem()
-        warnings.warn(f"Step {step} cannot be read, and is left out: {reason}", stacklevel=5)
+        warn(f"Step {step} cannot be read, and is left out: {reason}")
 
 
 def history(store: Store, where: Where = None) -> Table:

@@ -224,6 +224,12 @@ def test_unequal_digests_prove_nothing():
     assert diff({"old": a}, {"new": b}).renamed == {"old": "new"}
 
 
+def test_arrays_sharded_along_different_axes_are_read_in_whole_chunks_of_both():
+    a, b = Counted(np.ones((8, 4)), cell=(1, 4)), Counted(np.zeros((8, 4)), cell=(4, 1))
+    assert change(a, b).differing == 32
+    assert sorted(a.reads) == sorted(b.reads) == [np.s_[0:4, 0:4], np.s_[4:8, 0:4]]
+
+
 def test_a_tied_pair_is_read_once_and_reported_at_both_paths():
     a, b = Counted(np.ones(3)), Counted(np.zeros(3))
     assert list(diff([a, a], [b, b]).changed) == ["0", "1"]
