@@ -29,16 +29,9 @@ class _Bones(NamedTuple):
     size: int
 
 
-class _Member(NamedTuple):
-    """A child of a Branch. `rest` is the part of its key that no level above has taken."""
-
-    rest: str
-    joint: str
-    splits: bool
-    path: str
-    bones: _Bones | None
-    start: int
-    leaves: Sequence[int]
+_Member = tuple[str, str, bool, str, "_Bones | None", int, Sequence[int]]
+"""A child of a Branch: the rest of its key that no level above has taken, its joint, whether the
+key splits, its path, its bones, its first leaf and its chosen ones. A plain tuple, for speed."""
 
 
 @dataclass(slots=True, eq=False)
@@ -76,26 +69,29 @@ class Node:
         return self._children
 
     def _members(self, of: _Member) -> Iterator[_Member]:
-        assert of.bones is not None
-        bones, start, chosen = of.bones, of.start, of.leaves
+        *_, above, bones, start, chosen = of
+        assert bones is not None
+        above, filtered = child_path(above, ""), self._filtered
         for entry, text, child in zip(
             bones.keys, key_texts(bones.keys), bones.children, strict=True
         ):
             stop = start + (1 if child is None else child.size)
             leaves: Sequence[int] = range(start, stop)
-            if self._filtered:
+            if filtered:
                 leaves = chosen[bisect_left(chosen, start) : bisect_left(chosen, stop)]
-            if leaves or not self._filtered:
-                key = bare_key(entry)
-                slashed = text[0] == '"' and text[1:-1] == key and _FIRST_PART.match(key)
-                splits = type(key) is str and (text == key or bool(slashed and "/" in key))
-                path = child_path(of.path, text)
-                yield _Member(key if splits else text, "/", splits, path, child, start, leaves)
+            if leaves or not filtered:
+                rest, splits = text, False
+                if "." in text or "/" in text:
+                    key = bare_key(entry)
+                    slashed = text[0] == '"' and text[1:-1] == key and _FIRST_PART.match(key)
+                    splits = type(key) is str and (text == key or bool(slashed and "/" in key))
+                    rest = key if splits else text
+                yield rest, "/", splits, above + text, child, start, leaves
             start = stop
 
     def _grouped(self, content: _Member | list[_Member]) -> list[Node]:
         nodes: list[Node] = []
-        groups: dict[tuple[str, bool], tuple[Node, list[_Member], list[int]]] = {}
+        groups: dict[tuple[str, str], tuple[list[_Member], list[int]]] = {}
         depth, filtered = self._depth + 1, self._filtered
         for member in content if isinstance(content, list) else self._members(content):
             rest, joint, splits, path, bones, start, leaves = member
@@ -103,17 +99,19 @@ class Node:
             if found is None:
                 nodes.append(_node(member, depth, filtered))
                 continue
-            name = found[1]
-            if (name, joint == "/") not in groups:
+            name, after = found.groups()
+            if (group := groups.get((name, joint))) is None:
                 plain = unquoted(path)
                 members: list[_Member] = []
                 below: list[int] = []
                 prefix = plain[: len(plain) - len(rest)] + name
                 nodes.append(Node(name, joint, prefix, below, None, "", depth, filtered, members))
-                groups[name, joint == "/"] = nodes[-1], members, below
-            _, members, below = groups[name, joint == "/"]
-            members.append(_Member(rest[found.end() :], found[2], True, path, bones, start, leaves))
-            below.extend(leaves)
+                group = groups[name, joint] = members, below
+            group[0].append((rest[len(name) + 1 :], after, True, path, bones, start, leaves))
+            if bones is None:
+                group[1].append(start)
+            else:
+                group[1].extend(leaves)
         return nodes
 
 
@@ -130,12 +128,17 @@ def _natural(nodes: list[Node]) -> list[Node]:
     So `h.2` precedes `h.10`, and a model's parts still come in the order it defines them.
     """
     families: dict[str, list[int]] = {}
-    for place, node in enumerate(nodes):
-        families.setdefault(DIGITS.sub("0", node.name), []).append(place)
+    names = [node.name for node in nodes]  # printable, so none holds a newline
+    for place, family in enumerate(DIGITS.sub("0", "\n".join(names)).split("\n")):
+        families.setdefault(family, []).append(place)
     ordered = list(nodes)
-    for places in families.values():
+    for family, places in families.items():
         if len(places) > 1:
-            by_number = sorted(places, key=lambda i: list(map(int, DIGITS.findall(nodes[i].name))))
+            if family.count("0") == 1:
+                start, stop = family.index("0"), family.index("0") + 1 - len(family) or None
+                by_number = sorted(places, key=lambda i: int(names[i][start:stop]))
+            else:
+                by_number = sorted(places, key=lambda i: [*map(int, DIGITS.findall(names[i]))])
             for place, source in zip(places, by_number, strict=True):
                 ordered[place] = nodes[source]
     return ordered
@@ -154,4 +157,4 @@ def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
     """
     bones = _strip(flat.root) if type(flat.root) is Branch else None
     leaves = range(len(flat.leaves)) if chosen is None else chosen
-    return _node(_Member("", "/", False, "", bones, 0, leaves), 0, chosen is not None)
+    return _node(("", "/", False, "", bones, 0, leaves), 0, chosen is not None)

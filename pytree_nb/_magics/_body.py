@@ -83,4 +83,5 @@ def _copy(leaf: Any) -> Any:
 def _unchanged(copy: Any, original: Any) -> bool:
     if is_abstract(original) or spec_of(copy)[:2] != spec_of(original)[:2]:
         return False
-    return np.array_equal(*(as_bytes(contiguous(to_numpy(x))) for x in (copy, original)))
+    after, before = (as_bytes(contiguous(to_numpy(x))) for x in (copy, original))
+    return np.array_equal(after, before)

@@ -18,6 +18,8 @@ MOST_CHARACTERS = 600
 
 _EXPECTED = (OSError, ValueError, TypeError, RuntimeError, ImportError, MemoryError, Warning)
 _IN_MAGIC_WORDS = {
+    "keep_best= needs best=, as in best=('loss', 'min')": "--keep-best needs --best METRIC=min",
+    "Open it once with pt.Store(..., best=('loss', 'min'))": "Save once with --best METRIC=min",
     "overwrite=True": "--overwrite",
     "strict=False": "--no-strict",
     "cast=True": "--cast",
@@ -26,7 +28,7 @@ _IN_MAGIC_WORDS = {
     "like=": "--like",
     "where=": "--where",
 }
-_KEYWORD = re.compile(rf"\b(?:{'|'.join(_IN_MAGIC_WORDS)})(?![\w\"'\[])")
+_KEYWORD = re.compile(rf"\b(?:{'|'.join(map(re.escape, _IN_MAGIC_WORDS))})(?![\w\"'\[])")
 _TEXT = r"""(?:'[^'\\]*'|"[^"\\]*")"""
 _RENAME = re.compile(rf"\brename=\{{((?:{_TEXT}: {_TEXT}(?:, )?)+)\}}")
 _WHERE = re.compile(rf"\bwhere=(?:({_TEXT})|\[((?:{_TEXT}(?:, )?)+)\])")

@@ -18,7 +18,8 @@ from ._words import Mistake, is_quoted
 
 
 def show(call: Call) -> Any:
-    return call.report(pt.show(*call.sources(), where=call.where(), depth=call.number("--depth")))
+    (source,) = call.sources()
+    return call.report(pt.show(source, where=call.where(), depth=call.number("--depth")))
 
 
 def browse(call: Call) -> Any:
@@ -34,11 +35,13 @@ def browse(call: Call) -> Any:
 
 def diff(call: Call) -> Any:
     atol, rtol = (call.number(option, float) or 0 for option in ("--atol", "--rtol"))
-    return call.report(pt.diff(*call.sources(), where=call.where(), atol=atol, rtol=rtol))
+    a, b = call.sources()
+    return call.report(pt.diff(a, b, where=call.where(), atol=atol, rtol=rtol))
 
 
 def check(call: Call) -> Any:
-    return call.report(pt.check(*call.sources(), where=call.where()))
+    (source,) = call.sources()
+    return call.report(pt.check(source, where=call.where()))
 
 
 def log(call: Call) -> Any:

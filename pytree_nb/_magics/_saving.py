@@ -111,7 +111,7 @@ def save(call: Call) -> int | None:
     background, number = "--background" in command, call.number("--step")
     step: int = open_store(call, last, path).save(tree, number, background=background, **options)
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
-    say(f"{start} {what} as {path}@{step}: {brief(tree, where)}{end}.")
+    say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
     if call.target is not None:
         _undo.bind(call.shell.user_ns, call.target, step)
     return step

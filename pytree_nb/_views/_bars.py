@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 from ..core._threads import BAR_MAKER, Bar
 
@@ -25,7 +25,7 @@ def progress_bars(stream: TextIO) -> Iterator[None]:
             monitor_interval = 0  # or a thread would stay behind
             _lock = threading.RLock()  # the default one is a semaphore of the operating system's
 
-        scale = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+        scale: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
         return Quiet(
             desc=label, total=total, file=stream, delay=DELAY, leave=False, miniters=1, **scale
         )

@@ -74,7 +74,9 @@ class Fact(NamedTuple):
         if self.figures is not None:  # an array of one element
             if self.dtype == "bool":
                 return str(bool(self.figures.min))
-            return format_number(self.figures.min) or ("NaN" if self.figures.nan else "Inf")
+            if self.figures.inf:
+                return format_number(self.value) or "±Inf"  # statistics do not record its sign
+            return format_number(self.figures.min) or "NaN"
         if self.dtype == "str":
             return shorten(repr(shorten(self.value, _VALUE_WIDTH)), _VALUE_WIDTH + 2)
         return self.value if type(self.value) is str else format_number(self.value)
@@ -116,9 +118,11 @@ def gather(flat: Flat, chosen: Sequence[int]) -> dict[int, Fact]:
         spec, first = spec_of(leaf), firsts[ties[i]]
         shape, tied_to = spec.shown_shape, None if first == i else paths[first]
         sizes = math.prod(shape), spec.nbytes
-        figures = found.get(first)
+        figures, value = found.get(first), None
+        if not shape and figures and figures.inf and library_of(leaf) != "lazy":
+            value = float(to_numpy(leaf).real)
         facts[i] = Fact(
-            paths[i], spec.shown_dtype, shape, *sizes, figures, None, tied_to, arrays[i]
+            paths[i], spec.shown_dtype, shape, *sizes, figures, value, tied_to, arrays[i]
         )
     return facts
 
@@ -186,6 +190,6 @@ def _by_row(stack: Array) -> list[Figures | None]:
     columns = nan, stack.shape[1] - count - nan, zeros, *ends, mean, std, l2
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [
-        None if not ok else Figures(*row) if n else Figures(*row[:3], None, None, None, None, 0.0)
+        Figures(*(row if n else (*row[:3], None, None, None, None, 0.0))) if ok else None
         for row, ok, n in zip(rows, sound.tolist(), count.tolist(), strict=True)
     ]

@@ -22,6 +22,8 @@ class Group:
     Attributes:
         repeats: The number of siblings that its label stands for.
         left_out: Whether it stands for siblings of any structure that there was no room for.
+        opened: All the groups one level down, once known.
+        below: The rows that are shown one level down.
     """
 
     label: str
@@ -30,6 +32,7 @@ class Group:
     kind: str = ""
     repeats: int = 1
     left_out: bool = False
+    opened: list[Group] | None = None
     below: list[Group] = field(default_factory=list)
 
     def leaves(self) -> Iterator[int]:
@@ -42,7 +45,6 @@ class Layout:
     Attributes:
         top: The root's group; the rows are below it.
         cut: Whether anything is closed or left out for lack of room.
-        example: The path of one layer that was folded, if any was.
     """
 
     def __init__(self, root: Node, facts: Mapping[int, Fact], depth: int | None) -> None:
@@ -53,7 +55,6 @@ class Layout:
         # Two or three of a kind, such as ln_1 and ln_2, are folded only to make room.
         for fewest in (4, 2):
             self._fewest, self.cut = fewest, False
-            self.example: str | None = None
             self.top = Group("", [root], 0, root.kind)
             self._fill()
             if not self.cut:
@@ -91,17 +92,22 @@ class Layout:
         return [child for child in children if child in kept] + [rest]
 
     def _chained(self, group: Group) -> Group:
-        """A node with one child shares its row, as in `wte.weight`."""
-        while len(group.nodes[0].children) == 1 and group.level != self._depth:
-            nodes = [node.children[0] for node in group.nodes]
-            group.label += nodes[0].joint + nodes[0].name
-            group.nodes, group.level = nodes, group.level + 1
-            group.kind = _notable(nodes[0]) or group.kind
+        """A node with one row below it shares that row, as in `wte.weight` and `h.0-11`."""
+        while len(children := self._children(group)) == 1:
+            (child,) = children
+            if group.repeats > 1 < child.repeats:
+                break
+            child.label = group.label + child.nodes[0].joint + child.label
+            child.kind, child.repeats = child.kind or group.kind, child.repeats * group.repeats
+            group = child
         return group
 
     def _children(self, group: Group) -> list[Group]:
-        if group.level == self._depth:
-            return []
+        if group.opened is None:
+            group.opened = [] if group.level == self._depth else self._open(group)
+        return group.opened
+
+    def _open(self, group: Group) -> list[Group]:
         siblings = group.nodes[0].children
         families: dict[str, list[int]] = {}
         for place, node in enumerate(siblings):
@@ -117,8 +123,6 @@ class Layout:
         children = []
         for run in sorted(runs):
             first = siblings[run[0]]
-            if len(run) > 1 and self.example is None:
-                self.example = first.path
             label = _span([siblings[place].name for place in run])
             nodes = [node.children[place] for node in group.nodes for place in run]
             children.append(Group(label, nodes, group.level + 1, _notable(first), len(run)))
@@ -141,7 +145,7 @@ def _notable(node: Node) -> str:
 
 
 def _span(names: Sequence[str]) -> str:
-    """A label such as `layer_0–6,8–11`."""
+    """A label such as `layer_0-6,8-11`."""
     if len(names) == 1:
         return names[0]
     columns = list(zip(*map(DIGITS.findall, names), strict=True))

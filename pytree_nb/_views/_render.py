@@ -56,7 +56,7 @@ def as_text(page: Page) -> str:
             text = f"{start}  ! {row.alarm}"
         return text.rstrip()
 
-    body = map(line, table, [Row("", ""), *page.rows]) if page.rows else ()
+    body = filter(None, map(line, table, [Row("", ""), *page.rows]))
     alarm = [f"! {page.alarm}"] * bool(page.alarm)
     return "\n".join([page.title, *page.subtitles, *body, *alarm, *page.notes])
 
@@ -115,7 +115,7 @@ def as_html(page: Page) -> str:
         body = "\n".join(_html_row(row, used, alarms, remarks) for row in page.rows)
         style = "margin:4px 0;border-collapse:collapse;table-layout:auto"
         parts.append(
-            f'<table style="{style}"><thead><tr>{"".join(heads)}</tr></thead>\n'
+            f'<table cellpadding="4" style="{style}"><thead><tr>{"".join(heads)}</tr></thead>\n'
             f"<tbody>{body}</tbody></table>"
         )
     if page.alarm:

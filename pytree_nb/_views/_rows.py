@@ -74,7 +74,8 @@ def make_row(group: Group, facts: Mapping[int, Fact], guide: str = "") -> Row:
         if not group.below:
             dtypes = {fact.dtype for fact in held}
             row.dtype = shorten(dtypes.pop(), 24) if len(dtypes) == 1 else ""
-            row.remark = plural(len(held), "leaf", "leaves")
+            tied = f" ({len(held) - len(own):,} tied)" if len(own) < len(held) else ""
+            row.remark = plural(len(held), "leaf", "leaves") + tied
     row.tag = " ".join(tags)
     return row
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._outline import outline
@@ -13,7 +14,7 @@ from ..core._select import Where
 from ..core._stats import FIGURES
 from ..core._table import Record, format_bytes, format_number, format_path, plural, shorten
 from ..storage._checkpoint import Checkpoint
-from ..storage._sources import reading
+from ..storage._sources import is_path, reading
 from ._facts import Fact, gather
 from ._fold import Group, Layout
 from ._render import Page, as_html, as_text
@@ -75,10 +76,11 @@ def show(
     """
     if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
         raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
-    return reading(source, lambda tree: _overview(tree, where, depth), storage_options)
+    typed = os.fsdecode(source) if is_path(source) else None
+    return reading(source, lambda tree: _overview(tree, typed, where, depth), storage_options)
 
 
-def _overview(tree: Any, where: Where, depth: int | None) -> Overview:
+def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> Overview:
     flat = Flat.of(tree)
     chosen = flat.select(where)
     facts = gather(flat, chosen)
@@ -89,8 +91,8 @@ def _overview(tree: Any, where: Where, depth: int | None) -> Overview:
         rows = [make_row(Group("", [root], 0), facts)]
     held = list(facts.values())
     saved = isinstance(tree, Checkpoint)
-    name = shorten(printable(str(tree.path)), 80) if saved else root.kind or type(tree).__name__
-    title = " · ".join([printable(name), *_totals(held, len(flat.leaves))])
+    name = (typed or str(tree.path)) if saved else root.kind or type(tree).__name__
+    title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
     page = Page(title, _provenance(tree) if saved else [], rows, _alarm(held), _notes(layout))
     return Overview(page, held)
 
@@ -132,13 +134,16 @@ def _alarm(held: Sequence[Fact]) -> str:
     return f"{alarm(bad)} in {plural(len(bad), 'leaf', 'leaves')}: {named}{more}"
 
 
+def _folded(group: Group) -> Iterator[Group]:
+    for child in group.below:
+        yield from [child] if child.repeats > 1 else _folded(child)
+
+
 def _notes(layout: Layout) -> list[str]:
     notes = []
-    if layout.example is not None:
-        example = shorten(layout.example, 80)
-        notes.append(
-            f"Rows marked × and those below them pool their layers. Select {example} for one."
-        )
+    if folded := next(_folded(layout.top), None):
+        example = shorten(folded.nodes[0].path, 80)
+        notes.append(f"× pools repeated layers. To see one alone, select {example}")
     if layout.cut:
         notes.append("Not everything fits. Select a part, or use browse or .records().")
     return notes
