@@ -18,7 +18,7 @@ from ..core._spec import Spec
 from ..core._state import _noting
 from ..core._stream import is_lazy
 from ..storage._restore import loaded
-from ..storage._sources import has_checkpoint_suffix, is_store, is_url
+from ..storage._sources import has_checkpoint_suffix, is_store, is_url, split_ref
 from . import _describe
 from ._leaves import is_name, literal
 from ._scope import Scope
@@ -91,6 +91,8 @@ def save_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> A
     if not path:
         raise RefusalError("Name a file or a store.")
     place = absolute(path)
+    if split_ref(place)[1] is not None:
+        raise RefusalError("Name the store without @, and put the step in its own field.")
     if has_checkpoint_suffix(path) and not is_store(place):
         if step_text:
             raise RefusalError(f"{path} is one checkpoint, and only a store has steps.")

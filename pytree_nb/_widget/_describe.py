@@ -45,7 +45,11 @@ def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> lis
     sums = sheet.rollup([row.entries for row in shown])
     found = []
     for i, row in enumerate(shown):
-        one = sums_at(sums, i) | {"id": row.id, "name": shorten(row.name, 300), "depth": row.depth}
+        one: Json = sums_at(sums, i) | {
+            "id": row.id,
+            "name": shorten(row.name, 300),
+            "depth": row.depth,
+        }
         one |= {"parent": row.parent, "tick": tick_state(ticked, row.entries)}
         one["share"] = one["bytes"] / max(whole_bytes, 1)
         if row.leaf is not None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import _undo
 from ..core._spec import Array
+from ..storage._sources import has_checkpoint_suffix
 from . import _describe, _tiles
 from ._actions import ACTIONS, Action, typed_path
 from ._comparison import Comparison
@@ -285,7 +286,8 @@ class Session:
         word, main, ref = fields["other"].strip(), self.main, None
         if not word:
             raise RefusalError("Name what to compare with.")
-        if live := root_variable(word) in self._namespace:
+        root = root_variable(word)
+        if live := root in self._namespace and (root == word or not has_checkpoint_suffix(word)):
             code = word
         else:
             word = typed_path(word)

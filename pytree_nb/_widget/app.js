@@ -116,7 +116,7 @@ class App {
     const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken]);
     if (signature === this.headerSignature) return;
     this.headerSignature = signature;
-    const name = (text) => h("span.source", { title: text }, text);
+    const name = (text) => h("span.source", { title: text }, text.length > 48 ? `…${text.slice(-46)}` : text);
     const stop = iconButton("close", "Stop comparing", () => this.compare({}).catch(this.fail));
     put(this.title, other ? [name(other[0]), h("span.faint", {}, "→"), name(other[1]), stop] : [name(title), h("span.kind", {}, kind)]);
     const figure = (value, unit, exact) => h("span", { title: exact }, h("b", {}, value), unit);

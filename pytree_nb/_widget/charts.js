@@ -12,7 +12,7 @@ function barsPath(counts, width, height) {
 }
 
 function sparkline(counts) {
-  return svg("svg.spark", { viewBox: "0 0 80 16", "aria-hidden": "true" }, svg("path", { d: barsPath(counts, 80, 16) }));
+  return svg("svg.spark", { viewBox: "0 0 80 16", preserveAspectRatio: "none", "aria-hidden": "true" }, svg("path", { d: barsPath(counts, 80, 16) }));
 }
 
 function histogram({ edges, counts, below, above }) {

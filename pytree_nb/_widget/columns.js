@@ -55,7 +55,7 @@ const COMPARE_COLUMNS = [
   SIZE,
   { key: "change", title: "Relative change", hint: "‖after − before‖ ÷ ‖before‖; for a group, its largest", cell: (row) => statistic(row, h("span.share", {}, changeMeter(row))) },
   { key: "delta", title: "Max |Δ|", cell: (row) => statistic(row, number(row.delta)) },
-  { key: "cosine", title: "Cosine", hint: "For a group, its smallest", cell: (row) => statistic(row, number(row.cosine, 6)) },
+  { key: "cosine", title: "Cosine", hint: "For a group, its smallest", cell: (row) => statistic(row, row.cosine?.toFixed(6).replace("-", "−")) },
 ];
 
 function healthBadges(row) {

@@ -18,7 +18,7 @@ class Heatmap {
       onpointermove: (event) => this.point(event),
       onpointerup: () => (this.drag = null),
       onpointercancel: () => (this.drag = null),
-      onpointerleave: () => this.describe(),
+      onpointerleave: () => ((this.pointer = null), this.describe()),
       ondblclick: (event) => this.zoom(event.shiftKey ? 4 : 1 / 4, this.fraction(event)),
     });
     this.canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
@@ -180,14 +180,15 @@ class Heatmap {
     this.place();
   }
 
-  /** Say what lies at a fraction of the canvas or, with none, what a cell stands for. */
-  describe(at) {
-    const { tile, view } = this;
+  /** Say what lies under the pointer or, with none, what a cell stands for. */
+  describe() {
+    const { tile, view, pointer: at } = this;
     if (!tile) return put(this.parts.readout);
     const exact = tile.step.every((n) => n === 1);
     const cell = at?.map((f, i) => Math.floor((view.start[i] + f * view.size[i] - tile.start[i]) / tile.step[i]));
     if (!cell || cell.some((n, i) => n < 0 || n >= tile.shape[i])) {
-      const pooled = `${this.pooling === "mean" ? "Mean" : "Most extreme"} of each ${tile.step.join(" × ")} block`;
+      const block = this.axes[0] === null ? `${whole(tile.step[1])} values` : `${tile.step.join(" × ")} block`;
+      const pooled = `${this.pooling === "mean" ? "Mean" : "Most extreme"} of each ${block}`;
       return put(this.parts.readout, h("span.faint", {}, (exact ? "One cell per value" : pooled) + (tile.magnitudes ? ", as magnitudes" : "")));
     }
     const place = this.index.map((fixed, axis) => {
@@ -212,8 +213,8 @@ class Heatmap {
   }
 
   point(event) {
-    const at = this.fraction(event);
-    if (!this.drag) return this.describe(at);
+    const at = (this.pointer = this.fraction(event));
+    if (!this.drag) return this.describe();
     const by = at.map((f, i) => (this.drag[i] - f) * this.view.size[i]);
     this.drag = at;
     this.pan(by);

@@ -117,6 +117,15 @@ def test_the_heatmap_shows_one_nan_and_zooms_to_exact_values(lab):
     expect(corner).to_contain_text(" = ")
     place, value = corner.inner_text().split(" = ")
     assert place != "[0, 0]" and value == lab.value(f"str(params['h.3.attn.weight']{place})")
+    top, left = map(int, re.findall(r"\d+", place))
+    box = browser.locator("canvas").bounding_box()
+    lab.page.mouse.down()
+    lab.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 0.01)
+    lab.page.mouse.up()
+    expect(browser.locator(".pt-readout")).to_contain_text(re.compile(rf"\[{top}, \d+\] = "))
+    assert int(browser.locator(".pt-columns span").first.inner_text()) < left
+    lab.page.keyboard.press("0")
+    expect(browser.locator(".pt-columns span")).to_have_text(["0", "199"])
 
 
 def test_a_slider_moves_along_a_further_axis(lab):

@@ -144,6 +144,8 @@ def test_undo_spares_a_file_that_was_written_again(nb, name):
 def test_a_saved_step_is_undone_alone(nb):
     nb.run(RUN)
     page = browse(nb, "params")
+    with pytest.raises(RefusedError, match="without @"):
+        page.act("save", path="run@40")
     assert page.act("save", path="run", step="40")["line"] == 'pt.Store("run").save(params, 40)'
     assert pt.Store("run").steps() == [10, 20, 30, 40]
     page.ask("undo")
@@ -194,6 +196,13 @@ def test_a_step_is_compared_with_another(nb, other):
     assert page.rows()["dense/bias"]["delta"] == 2
     page.ask("compare")
     assert page.page()["overview"]["other"] is None
+
+
+def test_a_file_named_like_a_variable_is_compared_as_a_file(nb):
+    nb.run("pt.save(pt.map(lambda x: x * 4, params), 'params.h5')")
+    page = browse(nb, "params")
+    page.act("compare", other="params.h5")
+    assert page.rows()["dense/bias"]["delta"] == 3
 
 
 def test_refresh_finds_the_newest_step(nb):
