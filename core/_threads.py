@@ -11,12 +11,74 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 _MOST_THREADS = 16
+_MOST_INTERRUPTS = 100
 
 
 def core_count() -> int:
     """The cores that this process may use, up to the number that a disk can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
+
+
+class Worker:
+    """Runs `work`, which must not raise, on a thread, exactly once whatever Ctrl-C does.
+
+    A bare Thread will not do. An interrupted `start` may or may not have started it, and before
+    Python 3.13 an interrupted `join` marks it as ended while it runs on.
+    """
+
+    def __init__(self, work: Callable[[], None], name: str = "pytree-nb") -> None:
+        self._work, self._name = [work], name
+        self._threads: list[threading.Thread] = []
+        self._started = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._runner: int | None = None
+
+    def _run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:  # an interrupted start had come through after all
+            return
+        try:
+            self._runner = threading.get_ident()
+            work()
+        finally:
+            self._runner = None
+            self._unfinished.release()
+
+    @property
+    def is_current(self) -> bool:
+        return self._runner == threading.get_ident()
+
+    def start(self) -> None:
+        """After an interrupt, call it again."""
+        if not self._started:
+            # Not a daemon, so that the interpreter waits for it before it exits.
+            self._threads.append(threading.Thread(target=self._run, name=self._name, daemon=False))
+            try:
+                self._threads[-1].start()
+            except RuntimeError:  # there are no more threads, or the interpreter is exiting
+                self._run()
+            self._started = True
+
+    def wait(self) -> None:
+        """Ctrl-C ends only the waiting."""
+        self.start()
+        with self._unfinished:
+            pass
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+
+def _insist(action: Callable[[], None], interrupts: list[BaseException]) -> None:
+    """Call `action` until it returns, noting what signal handlers raise meanwhile."""
+    for _ in range(_MOST_INTERRUPTS):
+        try:
+            return action()
+        except BaseException as error:
+            interrupts.append(error)
 
 
 def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> list[T]:
@@ -28,7 +90,7 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
     supply = enumerate(tasks)
     results: dict[int, T] = {}
     failures: list[BaseException] = []
-    helpers: list[threading.Thread] = []
+    helpers: list[Worker] = []
     spare = (threads or core_count()) - 1
     drawing = threading.Lock()
 
@@ -46,13 +108,13 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
 
     try:
         for _ in range(spare):
-            helpers.append(threading.Thread(target=work, name="pytree-nb"))
+            helpers.append(Worker(work))
             helpers[-1].start()
         work()
     except BaseException as error:
         failures.append(error)
     for helper in helpers:
-        _join(helper, failures)
+        _insist(helper.wait, failures)
     if failures:
         interrupts = [error for error in failures if isinstance(error, KeyboardInterrupt)]
         try:
@@ -61,14 +123,6 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
             failures.clear()  # or the traceback and this frame would keep each other alive
             del interrupts
     return [results[number] for number in range(len(results))]
-
-
-def _join(thread: threading.Thread, failures: list[BaseException]) -> None:
-    while thread.is_alive():
-        try:
-            thread.join()
-        except KeyboardInterrupt as error:
-            failures.append(error)
 
 
 def uninterrupted(task: Callable[[], T]) -> T:
@@ -84,13 +138,14 @@ def uninterrupted(task: Callable[[], T]) -> T:
         except BaseException as error:
             failures.append(error)
 
-    thread = threading.Thread(target=work, name="pytree-nb")
-    try:
-        thread.start()
-    finally:
-        _join(thread, failures)
-    if failures:
-        raise failures.pop(0)
+    interrupts: list[BaseException] = []
+    _insist(Worker(work).wait, interrupts)
+    if interrupts or failures:
+        try:
+            raise (interrupts or failures)[0]
+        finally:
+            interrupts.clear()
+            failures.clear()
     return results[0]
 
 

@@ -8,6 +8,7 @@ import datetime as dt
 import decimal
 import fractions
 import functools
+import operator
 import os
 import pathlib
 import random
@@ -15,7 +16,7 @@ import re
 import struct
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from ._spec import dtype_from_json, dtype_to_json
 from ._views import JAX_BUILTINS, REGISTERED_LEAVES
 
 MAX_INT_BITS = 1 << 20
+MAX_COLLISIONS = 1000
 
 
 class Form(NamedTuple):
@@ -83,6 +85,43 @@ def _bounded(number: int) -> int:
     return number
 
 
+def _flat(value: Any) -> Any:
+    """`value`, if its parts are as large as they look, which a range or an empty array is not."""
+    cls = type(value)
+    if cls in (list, tuple, dict):
+        for part in value.values() if cls is dict else value:
+            _flat(part)
+    elif cls is range or (getattr(value, "ndim", 0) and (value.ndim > 1 or not value.itemsize)):
+        raise TypeError(f"a value cannot hold this {cls.__name__}")
+    return value
+
+
+def _list(value: Any) -> list[Any]:
+    if type(value) is not list:
+        raise TypeError(f"expected a list, found {type(value).__name__}")
+    return value
+
+
+def require_spread(items: Sequence[Any]) -> Sequence[Any]:
+    """Refuse keys chosen for their equal hashes: a table of them takes quadratic time."""
+    if len(items) > MAX_COLLISIONS:
+        (_, most), *_ = collections.Counter(map(hash, items)).most_common(1)
+        if most > MAX_COLLISIONS:
+            raise ValueError(f"more than the limit of {MAX_COLLISIONS:,} keys have the same hash")
+    return items
+
+
+def _members(value: Any) -> Sequence[Any]:
+    return require_spread(sorted(value, key=repr))
+
+
+def _pattern(parts: list[Any]) -> re.Pattern[Any]:
+    try:
+        return re.compile(parts[0], parts[1] & 378)
+    except re.error:  # such as the syntax of a newer Python
+        raise LookupError(parts[0]) from None
+
+
 @functools.cache
 def _zone_names() -> set[str]:
     import zoneinfo
@@ -119,13 +158,17 @@ def _python_random(state: Any) -> random.Random:
 
 
 def _seed_sequence(fields: list[Any]) -> Any:
-    if fields[2] > 256 or np.size(fields[0]) + len(fields[1]) > 4096:
+    entropy = _flat(fields)[0] if type(fields[0]) in (list, tuple, np.ndarray) else [fields[0]]
+    words = sum(1 + operator.index(x).bit_length() // 32 for x in (*entropy, *fields[1]))
+    if fields[2] > 256 or words > 4096:
         raise ValueError("a SeedSequence is too large")
     return np.random.SeedSequence(**dict(zip(_SEEDS, fields, strict=True)))
 
 
 def _bit_generator(parts: list[Any]) -> Any:
-    state, seeds = parts
+    state, seeds = _flat(parts)
+    if seeds is not None and type(seeds) is not np.random.SeedSequence:
+        raise LookupError(seeds)
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise LookupError(state["bit_generator"])
     # NumPy indexes its buffers with these and does not check them.
@@ -159,7 +202,8 @@ def _torch_generator(parts: list[Any]) -> Any:
 
 
 def _strings(parts: list[Any]) -> Any:
-    return np.array(parts[1], np.dtypes.StringDType()).reshape(parts[0])
+    texts = [*map(str.__str__, _list(parts[1]))]
+    return np.array(texts, np.dtypes.StringDType()).reshape(_list(parts[0]))
 
 
 _FORMS: dict[type, Form] = {
@@ -170,20 +214,20 @@ _FORMS: dict[type, Form] = {
         lambda x: struct.unpack(">d", bytes.fromhex(x))[0],
     ),
     # Only for text with surrogates, which JSON would join into other characters.
-    str: Form("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, x))),
-    complex: Form("complex", _fields("real", "imag"), lambda x: complex(*x)),
+    str: Form("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, _list(x)))),
+    complex: Form("complex", _fields("real", "imag"), lambda x: complex(*_list(x))),
     bytes: Form("bytes", to_base64, from_base64),
     bytearray: Form("bytearray", to_base64, lambda x: bytearray(from_base64(x))),
-    set: Form("set", lambda x: sorted(x, key=repr), lambda x: {*[*x]}),
-    frozenset: Form("frozenset", lambda x: sorted(x, key=repr), lambda x: frozenset([*x])),
-    range: Form("range", _fields("start", "stop", "step"), lambda x: range(*x)),
-    slice: Form("slice", _fields("start", "stop", "step"), lambda x: slice(*x)),
+    set: Form("set", _members, lambda x: set(require_spread(_list(x)))),
+    frozenset: Form("frozenset", _members, lambda x: frozenset(require_spread(_list(x)))),
+    range: Form("range", _fields("start", "stop", "step"), lambda x: range(*_list(x))),
+    slice: Form("slice", _fields("start", "stop", "step"), lambda x: slice(*_list(x))),
     type(...): Form("ellipsis", lambda _: None, lambda _: ...),
     pathlib.PurePosixPath: Form("PurePosixPath", str, pathlib.PurePosixPath),
     pathlib.PureWindowsPath: Form("PureWindowsPath", str, pathlib.PureWindowsPath),
     pathlib.PosixPath: _path_form(pathlib.PosixPath, pathlib.PurePosixPath),
     pathlib.WindowsPath: _path_form(pathlib.WindowsPath, pathlib.PureWindowsPath),
-    dt.date: Form("date", _fields(*_DAY), lambda x: dt.date(*x)),
+    dt.date: Form("date", _fields(*_DAY), lambda x: dt.date(*_list(x))),
     dt.time: Form("time", _fields(*_CLOCK, "fold"), lambda x: dt.time(*x[:5]).replace(fold=x[5])),
     dt.datetime: Form(
         "datetime",
@@ -191,17 +235,19 @@ _FORMS: dict[type, Form] = {
         lambda x: dt.datetime(*x[:8]).replace(fold=x[8]),
     ),
     dt.timedelta: Form(
-        "timedelta", _fields("days", "seconds", "microseconds"), lambda x: dt.timedelta(*x)
+        "timedelta", _fields("days", "seconds", "microseconds"), lambda x: dt.timedelta(*_list(x))
     ),
-    dt.timezone: Form("timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*x)),
+    dt.timezone: Form(
+        "timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*_list(x))
+    ),
     decimal.Decimal: Form("Decimal", str, decimal.Decimal),
     fractions.Fraction: Form(
-        "Fraction", _fields("numerator", "denominator"), lambda x: fractions.Fraction(x[0], x[1])
+        "Fraction",
+        _fields("numerator", "denominator"),
+        lambda x: fractions.Fraction(operator.index(x[0]), x[1]),
     ),
     uuid.UUID: Form("UUID", str, uuid.UUID),
-    re.Pattern: Form(
-        "Pattern", _fields("pattern", "flags"), lambda x: re.compile(x[0], x[1] & 378)
-    ),
+    re.Pattern: Form("Pattern", _fields("pattern", "flags"), _pattern),
     random.Random: Form("Random", random.Random.getstate, _python_random),
     np.str_: Form("numpy.str_", str.__str__, lambda x: np.str_(str.__str__(x))),
     np.bytes_: Form("numpy.bytes_", to_base64, lambda x: np.bytes_(from_base64(x))),
@@ -223,7 +269,7 @@ _LATE_FORMS: dict[tuple[str, str], Form] = {
         "torch.dtype", lambda x: str(x).split(".")[1], lambda x: _torch_attribute(x, "dtype")
     ),
     ("torch", "device"): Form("torch.device", str, lambda x: sys.modules["torch"].device(x)),
-    ("torch", "Size"): Form("torch.Size", list, lambda x: sys.modules["torch"].Size(x)),
+    ("torch", "Size"): Form("torch.Size", list, lambda x: sys.modules["torch"].Size(_list(x))),
     ("torch", "Generator"): Form(
         "torch.Generator", lambda x: [str(x.device), x.get_state().numpy()], _torch_generator
     ),
@@ -233,7 +279,7 @@ _LATE_FORMS: dict[tuple[str, str], Form] = {
         lambda x: vars(sys.modules["jax.numpy"])[dtype_from_json(x).name.replace("bool", "bool_")],
     ),
     ("jax", "P"): Form(
-        "jax.PartitionSpec", list, lambda x: sys.modules["jax.sharding"].PartitionSpec(*x)
+        "jax.PartitionSpec", list, lambda x: sys.modules["jax.sharding"].PartitionSpec(*_list(x))
     ),
 }
 _LATE_FORMS["jax", "PartitionSpec"] = _LATE_FORMS["jax", "P"]

@@ -10,12 +10,13 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..core._threads import Worker, uninterrupted
 from ._errors import CheckpointError
 
 
 @dataclass(eq=False)
 class _Flight:
-    thread: threading.Thread | None = None
+    worker: Worker
     failure: CheckpointError | None = None
     reported: bool = False
 
@@ -30,31 +31,41 @@ def turn(directory: str) -> threading.RLock:
 
 
 def start(directory: str, what: str, work: Callable[[], object]) -> None:
-    flight = _Flight()
+    waiting = [work]
 
     def run() -> None:
         try:
-            work()
+            waiting.pop()()  # so that a failure's traceback does not keep it
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
             cls = type(error) if isinstance(error, CheckpointError) else CheckpointError
-            flight.failure = cls(f"The background save of {what} failed. {error}")
-            flight.failure.__cause__ = error
-            if isinstance(error, OSError) and isinstance(flight.failure, OSError):
-                flight.failure.errno = error.errno
+            failure = cls(f"The background save of {what} failed. {str(error) or repr(error)}")
+            failure.__cause__ = error
+            if isinstance(error, OSError) and isinstance(failure, OSError):
+                failure.errno = error.errno
+            flight.failure = failure
 
-    # Not a daemon, so that the interpreter waits for it before it exits.
-    flight.thread = threading.Thread(target=run, name="pytree-nb save", daemon=False)
-    flight.thread.start()
-    _FLIGHTS[directory] = flight
+    def launch() -> None:
+        _FLIGHTS[directory] = flight
+        flight.worker.start()
+
+    flight = _Flight(Worker(run, "pytree-nb save"))
+    uninterrupted(launch)
+
+
+def join(directory: str) -> _Flight | None:
+    """Wait for the store's save. Its failure is left for `wait`."""
+    flight = _FLIGHTS.get(directory)
+    if flight is None or flight.worker.is_current:
+        return None
+    flight.worker.wait()
+    return flight
 
 
 def wait(directory: str) -> None:
     """Wait for the store's save, and raise its failure, once."""
-    flight = _FLIGHTS.get(directory)
-    if flight is None or flight.thread is None or flight.thread is threading.current_thread():
+    if (flight := join(directory)) is None:
         return
-    flight.thread.join()
     with turn(directory):
         if _FLIGHTS.get(directory) is not flight:
             return
@@ -76,8 +87,7 @@ def take_failures() -> list[BaseException]:
 @atexit.register
 def _report_at_exit() -> None:
     for flight in list(_FLIGHTS.values()):
-        if flight.thread is not None:
-            flight.thread.join()
+        flight.worker.wait()
         if flight.failure is not None:
             print(f"pytree-nb: {flight.failure}", file=sys.stderr)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from ..core._paths import listing
 from ..core._threads import run_all
 from ..core._warn import warn
+from . import _background
 from ._checkpoint import Contents, read_contents
 from ._errors import (
     CheckpointError,
@@ -84,6 +85,7 @@ class Catalog:
         with explained("write to", self.place):
             if not creating and self.place.kind() is None:
                 raise MissingError(f"There is no store at {self.place}.")
+            _background.join(self.place.path)  # it may have the lock, taken on this thread
             with self.place.lock():
                 if not self._refresh():
                     self.folder.write_settings(self.format, self.best)

@@ -79,7 +79,9 @@ def decompress(data: Any, entry: Entry) -> Any:
     try:
         if entry.codec == "deflate":
             planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)
-            return np.stack([*planes.reshape(entry.spec.dtype.itemsize, -1)], -1).reshape(size)
+            planes = planes.reshape(entry.spec.dtype.itemsize, -1)
+            # Stacking is the quicker way for numbers, but takes an object for each plane.
+            return (np.stack([*planes], -1) if len(planes) <= 16 else planes.T).reshape(size)
         from numcodecs import blosc
 
         # Blosc trusts the sizes in its header.

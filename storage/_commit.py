@@ -12,11 +12,13 @@ from contextlib import contextmanager, suppress
 
 from ..core._threads import uninterrupted
 from . import _fs
+from ._locks import Lock
 
 _SCRATCH = re.compile(r"\.pytree-(tmp|gone)-[0-9a-f]{16}")
 ASIDE = ".pytree-old-"
 """Where a folder waits, between two renames, on systems that cannot exchange two names."""
 
+_SWAP_LOCK = ".pytree-lck-"
 _ABANDONED_AFTER = 7 * 24 * 3600  # seconds; used only where no lock can tell
 
 
@@ -28,13 +30,13 @@ class Scratch:
     """A hidden folder beside a target. Its lock tells later writers that its owner is alive."""
 
     def __init__(self, parent: str) -> None:
-        self.parent = parent
+        self._parent = parent
         self._keep = False
         self._choose_name()
 
     def _choose_name(self) -> None:
-        self.path = _fresh(self.parent, "tmp")
-        self._lock = _fs.Lock(os.path.join(self.path, "lock"))
+        self.path = _fresh(self._parent, "tmp")
+        self._lock = Lock(os.path.join(self.path, "lock"))
 
     def _make(self) -> None:
         for _ in range(100):
@@ -48,57 +50,75 @@ class Scratch:
         raise OSError(errno.EBUSY, "Other writers keep removing its temporary folder")
 
     def _remove(self) -> None:
-        with suppress(OSError):
-            self._lock.release()
+        self._lock.release()
         if not self._keep:
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def settle(self) -> None:
-        """Make the renames durable. Until they are, whatever was moved in here must stay."""
+    def _settle(self, target: str) -> None:
+        """Make a rename durable. Until it is, whatever was moved in here must stay."""
         self._keep = True
-        _fs.sync_folder(self.parent)
+        _fs.sync_folder(os.path.dirname(target))
         self._keep = False
 
     def install(self, staged: str, target: str, *, replace: bool) -> None:
         """Put a synced file or folder at `target`."""
+        if not uninterrupted(lambda: self._install_at_once(staged, target, replace)):
+            lock = _swap_lock(target)
+            try:
+                lock.acquire()
+                uninterrupted(lambda: self._swap_in_steps(staged, target))
+            finally:
+                uninterrupted(lock.release)
 
-        def steps() -> None:
-            if not replace or not os.path.lexists(target):
-                try:
-                    _fs.rename_new(staged, target)
-                except FileExistsError:
-                    if not replace:
-                        raise
-                else:
-                    return self.settle()
-            with suppress(OSError):
+    def _install_at_once(self, staged: str, target: str, replace: bool) -> bool:
+        if not replace or not os.path.lexists(target):
+            try:
+                _fs.rename_new(staged, target)
+            except FileExistsError:
+                if not replace:
+                    raise
+            else:
+                self._settle(target)
+                return True
+        folders = os.path.isdir(staged), os.path.isdir(target)
+        with suppress(OSError):
+            if folders[0] == folders[1]:
                 shutil.copymode(target, staged)
-            if not os.path.isdir(staged) and not os.path.isdir(target):
-                os.replace(staged, target)
-            elif not _fs.exchange(staged, target):
-                self._swap_in_steps(staged, target)
-            self.settle()
-
-        uninterrupted(steps)
+        if not any(folders):
+            os.replace(staged, target)
+        elif not _fs.exchange(staged, target):
+            return False
+        self._settle(target)
+        return True
 
     def _swap_in_steps(self, staged: str, target: str) -> None:
         aside = aside_of(target)
-        os.rename(target, aside)
-        try:
-            _fs.sync_folder(self.parent)
-            os.rename(staged, target)
-        except OSError:
-            with suppress(OSError):
-                os.rename(aside, target)
-            raise
-        self.settle()
-        with suppress(FileNotFoundError):
+        while True:
+            _mend(target)
+            with suppress(FileNotFoundError):
+                os.rename(target, aside)
+            try:
+                _fs.sync_folder(os.path.dirname(target))
+                _fs.rename_new(staged, target)
+                break
+            except FileExistsError:  # another writer found the name free, and took it
+                continue
+            except OSError:
+                with suppress(OSError):
+                    _fs.rename_new(aside, target)
+                raise
+        self._settle(target)
+        with suppress(OSError):  # the next write would clear it
             os.rename(aside, os.path.join(self.path, "old"))
 
     def take(self, target: str) -> None:
         """Make `target` vanish at once. Its contents go when this folder does."""
-        os.rename(target, _fresh(self.path, "gone"))
-        self.settle()
+
+        def steps() -> None:
+            os.rename(target, _fresh(self.path, "gone"))
+            self._settle(target)
+
+        uninterrupted(steps)
 
 
 @contextmanager
@@ -118,31 +138,71 @@ def aside_of(target: str) -> str:
     return os.path.join(parent, ASIDE + name)
 
 
+def _swap_lock(target: str) -> Lock:
+    """Held during a swap by two renames, so that nobody mends one that is still going on."""
+    parent, name = os.path.split(target)
+    return Lock(os.path.join(parent, _SWAP_LOCK + name), transient=True)
+
+
 def finish_swap(target: str) -> None:
     """Undo or complete a swap by two renames that was cut short."""
-    aside = aside_of(target)
+    if os.path.lexists(aside_of(target)):
+        lock = _swap_lock(target)
+        try:
+            lock.acquire()
+            _mend(target)
+        finally:
+            lock.release()
+
+
+def _mend(target: str) -> None:
+    aside, parent = aside_of(target), os.path.dirname(target)
+    if not os.path.lexists(aside):
+        return
+    with suppress(FileExistsError):
+        if not os.path.lexists(target):
+            _fs.rename_new(aside, target)
+    _fs.sync_folder(parent)
     if os.path.lexists(aside):
-        with scratch(os.path.dirname(target)) as folder, suppress(FileNotFoundError):
-            if os.path.lexists(target):
-                folder.settle()
-                folder.take(aside)
-            else:
-                _fs.rename_new(aside, target)
-                folder.settle()
+        gone = _fresh(parent, "gone")
+        os.rename(aside, gone)
+        _erase(gone)
+
+
+def _erase(path: str) -> None:
+    # It may be the old side of a rename that is not durable yet.
+    _fs.sync_folder(os.path.dirname(path))
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            os.unlink(path)
 
 
 def _clear_debris(parent: str) -> None:
     """Remove what dead writers left. It is never a reason to fail a save."""
     with suppress(OSError):
-        for name in filter(_SCRATCH.fullmatch, os.listdir(parent)):
+        for name in [name for name in os.listdir(parent) if name.startswith(".pytree-")]:
             with suppress(OSError):
-                _clear(parent, os.path.join(parent, name))
+                if found := _SCRATCH.fullmatch(name):
+                    (_erase if found[1] == "gone" else _clear_scratch)(os.path.join(parent, name))
+                elif name.startswith((ASIDE, _SWAP_LOCK)):
+                    _clear_swap(os.path.join(parent, name.split("-", 2)[2]))
 
 
-def _clear(parent: str, path: str) -> None:
+def _clear_swap(target: str) -> None:
+    lock = _swap_lock(target)
+    try:
+        if lock.try_acquire():
+            _mend(target)
+    finally:
+        lock.release()
+
+
+def _clear_scratch(path: str) -> None:
     if os.path.islink(path):
         return
-    lock = _fs.Lock(os.path.join(path, "lock"))
+    lock = Lock(os.path.join(path, "lock"))
     age = time.time() - os.stat(path).st_mtime
     try:
         free = lock.try_acquire()
@@ -151,9 +211,8 @@ def _clear(parent: str, path: str) -> None:
         if _fs.posix is None:  # Windows cannot rename a folder in which a file is open
             lock.release()
         # Were its writer alive after all, it now fails, and cannot commit half a checkpoint.
-        gone = _fresh(parent, "gone")
+        gone = _fresh(os.path.dirname(path), "gone")
         os.rename(path, gone)
     finally:
         lock.release()
-    _fs.sync_folder(parent)  # it may hold the old checkpoint of a swap that is not durable yet
-    shutil.rmtree(gone, ignore_errors=True)
+    _erase(gone)

@@ -23,20 +23,25 @@ _WORTH_WRITEBACK = 256 << 10
 class File:
     """An open regular file that several threads read or write, each at its own offset."""
 
+    fd = -1
+    size = 0
+
     def __init__(self, path: str, flags: int = os.O_RDONLY, *, follow: bool = True) -> None:
         if posix is not None:  # opening a named pipe would otherwise wait for ever
             flags |= posix.NO_BLOCK | (0 if follow else posix.NO_FOLLOW)
         elif not follow and os.path.islink(path):
-            raise OSError(errno.ELOOP, "it is a link", path)
-        self.fd = os.open(path, flags | _BINARY, 0o666)
+            raise link_error(path)
         self._seeking = threading.Lock()
-        self.size = 0
-        if not flags & os.O_EXCL:
-            try:
+        try:
+            # After a plain call, Ctrl-C would be raised before the descriptor is stored.
+            (self.fd,) = map(os.open, [path], [flags | _BINARY], [0o666])
+            if not flags & os.O_EXCL:
                 self.size = regular_size(os.fstat(self.fd), path)
-            except BaseException:
-                self.close()
-                raise
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError) and not follow and os.path.islink(path):
+                raise link_error(path) from None
+            raise
 
     @classmethod
     def create(cls, path: str) -> File:
@@ -52,6 +57,8 @@ class File:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+
+    __del__ = close  # Ctrl-C can come just before a `with` takes effect
 
     def read_into(self, buffer: Any, offset: int) -> int:
         """Fill a buffer of bytes. Gives the count, which is short only at the end of the file."""
@@ -92,6 +99,10 @@ class File:
         (os.fsync if posix is None else posix.sync)(self.fd)
 
 
+def link_error(path: str) -> OSError:
+    return OSError(errno.ELOOP, f"{os.path.basename(path)} is a link, which is not followed", path)
+
+
 def regular_size(info: os.stat_result, path: str) -> int:
     if not stat.S_ISREG(info.st_mode):
         raise OSError(errno.ELOOP, "it is not a regular file", path)
@@ -99,7 +110,8 @@ def regular_size(info: os.stat_result, path: str) -> int:
 
 
 def sync_file(path: str) -> None:
-    with File(path, os.O_RDWR) as file:
+    # A chunk shared with an older step may be read-only. Only Windows needs to write to it.
+    with File(path, os.O_RDWR if posix is None else os.O_RDONLY) as file:
         file.sync()
 
 
@@ -146,47 +158,3 @@ def rename_new(source: str, target: str) -> None:
             if os.path.lexists(target):
                 raise FileExistsError(errno.EEXIST, "File exists", target) from None
             os.rename(source, target)
-
-
-class Lock:
-    """A lock between threads and processes, which the system frees when its holder dies."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._file: File | None = None
-        self._portable: Any = None
-
-    def try_acquire(self) -> bool | None:
-        """True if it is now held, False if someone else has it, None if there are no locks here."""
-        if posix is None:
-            return self._try_portable()
-        file = File(self._path, os.O_RDWR | os.O_CREAT, follow=False)
-        try:
-            taken: bool | None = posix.try_lock(file.fd)
-            self._file = file if taken else None
-        finally:
-            if self._file is None:
-                file.close()
-        return taken
-
-    def _try_portable(self) -> bool | None:
-        import filelock
-
-        os.stat(os.path.dirname(self._path))  # filelock would make a missing folder again
-        lock = filelock.FileLock(self._path, thread_local=False)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            return False
-        except NotImplementedError:
-            return None
-        self._portable = lock
-        return True
-
-    def release(self) -> None:
-        file, portable, self._file, self._portable = self._file, self._portable, None, None
-        if portable is not None:
-            portable.release()
-        if file is not None:
-            with file:
-                posix.unlock(file.fd)

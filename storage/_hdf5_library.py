@@ -24,6 +24,7 @@ from ._place import Blob
 # Any other filter would have the library search its plugin folders for code.
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
 _SLACK = 1 << 20
+_MANIFEST_RATIO = 50  # lower than for arrays, since parsing multiplies it again
 
 
 class _Stream(io.RawIOBase):
@@ -70,6 +71,8 @@ def require_contained(dataset: Any) -> int:
     filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
     if any(code not in _BUILT_IN_FILTERS for code in filters):
         raise Damage("it needs a filter that is not built into h5py")
+    if sum(code in (h5z.FILTER_DEFLATE, h5z.FILTER_LZF) for code in filters) > 1:
+        raise Damage("it is compressed more than once")  # the ratios would multiply
     if _holds_pointers(file_type):
         raise Damage("its type is not of a fixed size")
     declared = math.prod(dataset.shape or ()) * int(file_type.get_size())
@@ -85,9 +88,8 @@ class Library:
 
     def __init__(self, blob: Blob) -> None:
         self._stream = _Stream(blob)
-        self._budget = (
-            blob.size * MAX_RATIO
-        )  # for all datasets together, since links can repeat one
+        self._size = blob.size
+        self._budget = blob.size * MAX_RATIO  # for all datasets, since links can repeat one
         self._datasets: dict[str, Any] = {}
         with self._asking():
             self._file = h5py.File(self._stream, "r")
@@ -138,6 +140,8 @@ class Library:
             (size,) = dataset.shape
             if size > MAX_BYTES + _SLACK:
                 raise Damage(f"it has {size:,} bytes, past the limit of {MAX_BYTES:,}")
+            if size > _SLACK + _MANIFEST_RATIO * self._size:
+                raise Damage(f"it is over {_MANIFEST_RATIO} times the size of its file")
             text = np.empty(size, np.uint8)
             dataset.read(h5s.ALL, h5s.ALL, text)
             attribute, digest = h5a.open(dataset, b"checksum"), np.empty((), "S16")

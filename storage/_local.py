@@ -6,7 +6,6 @@ import errno
 import functools
 import os
 import stat
-import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ..core._spec import same_bytes
 from ..core._threads import run_all
 from . import _commit, _fs
 from ._errors import Damage
+from ._locks import Lock
 
 if TYPE_CHECKING:
     from ._place import Place
@@ -59,9 +59,12 @@ class LocalPlace:
 
     def kind(self) -> str | None:
         try:
-            return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+            mode = os.lstat(self.path).st_mode
         except (FileNotFoundError, NotADirectoryError):
             return None
+        if stat.S_ISLNK(mode):  # those in a user's own path were resolved, so a store holds this
+            raise _fs.link_error(self.path)
+        return "folder" if stat.S_ISDIR(mode) else "file"
 
     def stamp(self, key: str) -> Hashable:
         info = os.stat(self._at(key))
@@ -160,7 +163,7 @@ class LocalPlace:
     @contextmanager
     def stage(self, *, folder: bool, check: Callable[[], bool]) -> Iterator[_Staging]:
         _commit.finish_swap(self.path)
-        replace = check()
+        seen, replace = _look(self.path), check()
         with _commit.scratch(os.path.dirname(self.path)) as scratch:
             place = LocalPlace(os.path.join(scratch.path, "new"), self._typed)
             try:
@@ -168,14 +171,15 @@ class LocalPlace:
                     os.mkdir(place.path)
                 if folder and _fs.posix is not None:  # opened first, to hear of every write error
                     place._witness = _fs.File.create(os.path.join(scratch.path, "witness"))
-                yield _Staging(place, scratch, self.path, replace, check)
+                yield _Staging(place, scratch, self.path, replace, check, seen)
             finally:
                 if place._witness is not None:
                     place._witness.close()
 
     def publish(self, key: str, data: bytes) -> None:
         target = self.child(key).path
-        with _commit.scratch(os.path.dirname(target)) as scratch:
+        _fs.make_folders(os.path.dirname(target))
+        with _commit.scratch(self.path) as scratch:  # at the top, where every write clears debris
             staged = os.path.join(scratch.path, "new")
             with _fs.File.create(staged) as file:
                 file.write(data, 0)
@@ -186,20 +190,28 @@ class LocalPlace:
         target = self.child(key).path
         _commit.finish_swap(target)
         if os.path.lexists(target):
-            with _commit.scratch(os.path.dirname(target)) as scratch:
+            with _commit.scratch(self.path) as scratch:
                 scratch.take(target)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Without locks, writers still cannot replace each other's steps: the loser fails."""
         _fs.make_folders(self.path)
-        lock = _fs.Lock(self._at(".pytree-lock"))
+        lock = Lock(self._at(".pytree-lock"))
         try:
-            while lock.try_acquire() is False:
-                time.sleep(0.005)
+            lock.acquire()
             yield
         finally:
             lock.release()
+
+
+def _look(path: str) -> Hashable:
+    """Changes when a file is written to, or when a folder gains or loses a name."""
+    try:
+        info = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns
 
 
 @dataclass
@@ -209,6 +221,7 @@ class _Staging:
     target: str
     replace: bool
     check: Callable[[], bool]
+    seen: Hashable
 
     @property
     def key(self) -> str:
@@ -218,6 +231,8 @@ class _Staging:
         if root is not None:
             self.place.write("zarr.json", root(""))
             self.place.flush()
+        if self.replace and _look(self.target) != self.seen:  # it may now hold someone's files
+            self.replace = self.check()
         try:
             self.scratch.install(self.place.path, self.target, replace=self.replace)
         except FileExistsError:  # something came while we wrote

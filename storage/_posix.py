@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import sys
 from typing import Any
 
@@ -48,14 +49,16 @@ def sync(fd: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    fd = -1
     try:
+        (fd,) = map(os.open, [path], [os.O_RDONLY | os.O_DIRECTORY])  # as in `_fs.File`
         sync(fd)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:  # some network file systems cannot sync a folder
             raise
     finally:
-        os.close(fd)
+        if fd >= 0:
+            os.close(fd)
 
 
 def sync_file_system(fd: int) -> bool:
@@ -63,7 +66,7 @@ def sync_file_system(fd: int) -> bool:
 
     Linux reports, from 5.8 on, the write errors that came after `fd` was opened.
     """
-    if sys.platform != "linux" or tuple(map(int, _kernel_version())) < (5, 8):
+    if sys.platform != "linux" or _kernel_version() < [5, 8]:
         return False
     info = (ctypes.c_long * 32)()
     if _libc.fstatfs(fd, info) or info[0] & 0xFFFFFFFF not in _SYNCFS_SYSTEMS:
@@ -71,8 +74,8 @@ def sync_file_system(fd: int) -> bool:
     return _succeeded(_libc.syncfs(fd), None)
 
 
-def _kernel_version() -> list[str]:
-    return os.uname().release.replace("-", ".").split(".")[:2]
+def _kernel_version() -> list[int]:
+    return [int(part) for part in re.findall(r"[0-9]+", os.uname().release)[:2]]
 
 
 def _succeeded(result: int, path: str | None) -> bool:
@@ -108,5 +111,5 @@ def try_lock(fd: int) -> bool | None:
 
 
 def unlock(fd: int) -> None:
-    """Closing would not be enough: a forked child, such as a data loader, shares the lock."""
+    """Closing would not be enough while a child that was forked outside Python shares it."""
     fcntl.flock(fd, fcntl.LOCK_UN)

@@ -86,6 +86,7 @@ class Session:
         self._origin, self._verify = origin, verify
         self._readers = ExitStack()
         self._asking = threading.Lock()
+        self._confirmed = False
         try:
             self._connect(origin.current())
         except FileNotFoundError:
@@ -107,7 +108,10 @@ class Session:
         """After a failure: whether the checkpoint has moved, so that another try is worthwhile."""
         with self._asking:
             if self.reader is since:
-                place = self._origin.current() if self._origin.stamp else self._origin.confirm()
+                # Where clocks are coarse, a new file can have the stamp of the one before.
+                trusted = self._confirmed and self._origin.stamp
+                place = self._origin.current() if trusted else self._origin.confirm()
+                self._confirmed = True
                 if (place.path, self._origin.base) != self._at:
                     self._connect(place)
             return self.reader is not since
