@@ -6,7 +6,7 @@ import os
 
 from ...core._flat import Flat
 from .._local import LocalPlace
-from ._base import Foreign, ForeignArray, Source, blaming
+from ._base import Foreign, ForeignArray, Source, Unreadable, blaming
 from ._export import export
 from ._files import open_file
 from ._folders import index_in, open_folder, open_index
@@ -26,9 +26,12 @@ def open_foreign(place: LocalPlace) -> Foreign:
             index = index_in(source)
             opened = open_index(_beside(place), index) if index else open_file(source, shown)
         flat = Flat(opened.tree)
-        for path, leaf in zip(reversed(flat.paths), reversed(flat.leaves), strict=True):
+        unreadable = [path for path, leaf in flat.by_path.items() if type(leaf) is Unreadable]
+        for path, leaf in reversed(flat.by_path.items()):  # so that a tie keeps its first path
             if isinstance(leaf, ForeignArray):
                 leaf._path = path
+            if type(leaf) is Unreadable:
+                leaf._others = unreadable
     return opened
 
 

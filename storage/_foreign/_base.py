@@ -227,6 +227,7 @@ class Unreadable(ForeignArray):
     def __init__(self, shown: str, reason: str, *, damage: bool = False) -> None:
         super().__init__(shown, Spec((), np.dtype("V1")))
         self._reason, self._damage = printable(reason[:300]), damage
+        self._others: list[str] = []  # the paths of all such entries in its tree
 
     def _open(self) -> Reader:
         return self._refuse
@@ -236,7 +237,7 @@ class Unreadable(ForeignArray):
             raise Damage(self._reason)
         raise CheckpointError(
             f"Cannot read {describe(self._path)} of {self._shown}: {self._reason}. "
-            f"Leave it out with where={'!' + self._path!r}."
+            f"Read the rest with where={['!' + path for path in self._others[:50]]}."
         )
 
     def __repr__(self) -> str:

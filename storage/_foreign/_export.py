@@ -69,6 +69,10 @@ def _objection(leaf: Any, name: str, format: str) -> str | None:
         return f"{type(leaf).__name__}, not a plain array"
     if arrays.is_abstract(leaf):
         return "abstract, with no values"
+    if arrays.library_of(leaf) == "jax" and leaf.is_deleted():
+        return "deleted or donated"
+    if arrays.library_of(leaf) == "jax" and not leaf.is_fully_addressable:
+        return "partly on other hosts"
     spec = arrays.spec_of(leaf)
     held = _npz_holds(spec) if format == "npz" else _safetensors.code_of(spec) is not None
     if spec.is_key or not held:

@@ -84,7 +84,9 @@ def _what_it_holds(folder: Folder, names: list[str], models: dict[str, list[str]
     if choices:
         return f"is a folder that holds {listing(choices)}. {example(choices[0])}"
     held = (
-        f"a folder with no weights in it, only {listing(names, 5)}" if names else "an empty folder"
+        f"a folder of {listing(names, 5)}, with no model under a usual name"
+        if names
+        else "an empty folder"
     )
     return f"is {held}. {WE_READ}"
 

@@ -26,8 +26,10 @@ from ._base import (
     require_proportion,
 )
 from ._bytes import Plain
+from ._hdf5_guard import Guard
 from ._strided import Strided
 
+_MOST_ATTRIBUTES = 200  # of the root, which become the metadata
 _LEAST_ENTRY = 8  # bytes that an entry takes in a file
 _MOST_STRINGS = 10_000  # in one dataset; they are read when the file is opened
 
@@ -50,14 +52,14 @@ class _Dataset(ForeignArray):
 
 
 def open_hdf5(source: Source) -> Foreign:
-    with source.stream() as stream, h5py.File(stream, "r") as file:
-        # First, since a soft link may lead through one of these.
+    with source.stream() as stream, h5py.File(guard := Guard(stream, source), "r") as file:
+        walk = _Walk(source, guard, keras="keras_version" in file.attrs)
+        metadata = {name: walk.attribute(file, name) for name in [*file.attrs][:_MOST_ATTRIBUTES]}
+        # Before any link is followed, since a soft link may lead through one of these.
         for name, kind in _links(file):
             if kind not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
                 raise _outside(name)
-        walk = _Walk(source, keras="keras_version" in file.attrs)
         tree = walk.node(file["/"], b"")
-        metadata = {name: walk.attribute(file, name) for name in file.attrs}
     require_proportion(walk.declared, source.size)
     return Foreign(tree, "hdf5", {k: v for k, v in metadata.items() if v is not None})
 
@@ -85,8 +87,8 @@ def _bare(dtype: DType) -> DType:
 
 
 class _Walk:
-    def __init__(self, source: Source, *, keras: bool) -> None:
-        self._source, self._keras = source, keras
+    def __init__(self, source: Source, guard: Guard, *, keras: bool) -> None:
+        self._source, self._guard, self._keras = source, guard, keras
         # By address, so that links to one dataset are tied; each with the entries below it.
         self._seen: dict[int, tuple[Any, int]] = {}
         self._count = self._characters = self.declared = 0
@@ -141,6 +143,8 @@ class _Walk:
             return None
         about = node.attrs.get_id(name)
         if about.shape == () and h5py.check_string_dtype(about.dtype):
+            if about.get_type().is_variable_str():
+                self._guard.check_attribute(name)
             return self._string(node.attrs[name])
         if about.shape is None or about.dtype.hasobject:
             return None
@@ -154,7 +158,7 @@ class _Walk:
             return None
         try:
             stored = node.dtype
-            if stored.hasobject and h5py.check_string_dtype(stored) and not settings.get_nfilters():
+            if stored.hasobject and h5py.check_string_dtype(stored):
                 return self._strings(node)
             self.declared += require_contained(node.id)
         except (Damage, TypeError) as error:
@@ -174,6 +178,9 @@ class _Walk:
     def _strings(self, node: Any) -> Any:
         if node.size > _MOST_STRINGS or 0 in node.shape[1:]:
             raise Damage(f"it has more than the limit of {_MOST_STRINGS:,} strings")
+        if node.size and node.id.get_offset() is None:
+            raise Damage("its strings are stored in chunks, or were never written")
+        self._guard.check_strings(node.id.get_offset() or 0, node.size)
         self._add(node.size)
         texts = [self._string(node[index]) for index in np.ndindex(node.shape)]
         return np.array(texts, object).reshape(node.shape).tolist()

@@ -107,9 +107,11 @@ def open_orbax(folder: Folder) -> Foreign:
     if not items:
         raise Damage("it is an Orbax step that holds no item")
     trees = [name for name in items if name != "metrics"]
-    if trees == ["default"]:
+    # The names that Orbax gives to a lone tree, which its own loaders leave out too.
+    unnamed = ("state", "pytree") if folder.has("orbax.checkpoint") else ("default",)
+    if len(trees) == 1 and trees[0] in unnamed:
         extra = {"metrics": items["metrics"]} if "metrics" in items else {}
-        return Foreign(items["default"], "orbax", extra | dict(metadata or {}))
+        return Foreign(items[trees[0]], "orbax", extra | dict(metadata or {}))
     return Foreign(items, "orbax", dict(metadata or {}))
 
 

@@ -133,6 +133,13 @@ def test_two_leaves_never_share_a_key(tree, path):
         pt.save(tree, path)
 
 
+def test_a_donated_array_is_named(path):
+    gone = jnp.ones(3)
+    gone.delete()
+    with pytest.raises(pt.CheckpointError, match=r"w \(deleted or donated\)"):
+        pt.save({"w": gone}, path)
+
+
 def test_a_key_that_the_format_would_mangle_is_refused(path):
     for key in ("\ud800", "a\0b" if path.suffix == ".npz" else "__metadata__"):
         with pytest.raises(pt.CheckpointError, match="key is not allowed"):

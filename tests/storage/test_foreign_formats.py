@@ -355,6 +355,13 @@ def test_an_orbax_managers_steps_open_one_at_a_time(tmp_path):
     assert not pt.diff(tmp_path / "run" / "9", {"w": GRID + 9})
 
 
+def test_orbaxs_newer_interface_gives_the_tree_that_was_saved(tmp_path):
+    from orbax.checkpoint import v1
+
+    v1.save(tmp_path / "o", {"w": GRID, "step": 3})
+    assert not pt.diff(tmp_path / "o", {"w": GRID, "step": 3})
+
+
 def test_an_orbax_step_of_several_items_is_a_dict_of_them(tmp_path):
     items = {"state": ocp.args.StandardSave({"w": GRID}), "config": ocp.args.JsonSave({"d": 2})}
     with ocp.CheckpointManager(tmp_path / "run") as manager:

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import struct
 import tracemalloc
 import zipfile
 
@@ -87,7 +88,7 @@ def test_other_things_that_users_bring_are_named(tmp_path):
 def test_a_folder_says_what_it_holds(tmp_path):
     refused(tmp_path, "an empty folder")
     (tmp_path / "config.json").write_text("{}")
-    refused(tmp_path, "no weights in it, only config.json")
+    refused(tmp_path, "folder of config.json, with no model")
     for part in ("unet", "vae"):
         (tmp_path / part).mkdir()
         foreign_files.safetensors_file(tmp_path / part / "model.safetensors", {"w": W})
@@ -114,7 +115,7 @@ def test_a_safetensors_header_must_fit_its_data(entry, tmp_path):
 def test_no_format_runs_a_pickle(tmp_path):
     payload = Call(os.mkdir, str(tmp_path / "ran"))
     np.savez(tmp_path / "m.npz", w=W, config=np.array([payload], object))
-    refused(tmp_path / "m.npz", "'config'.*pickled.*where='!config'")
+    refused(tmp_path / "m.npz", r"'config'.*pickled.*where=\['!config'\]")
     assert_same(pt.restore(tmp_path / "m.npz", where="!config")["w"], W)
     for zipped in (True, False):
         torch.save({"w": payload}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
@@ -201,6 +202,32 @@ def test_a_small_hdf5_file_cannot_build_something_huge(tmp_path):
             group["a"] = group["b"] = below
             below = group
     refused(tmp_path / "links.h5", "repeats its groups")
+
+
+@pytest.mark.timeout(20, method="thread")
+def test_a_damaged_heap_of_hdf5_strings_does_not_hang(tmp_path):
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file.attrs["note"] = "hi"
+    data = bytearray((tmp_path / "m.h5").read_bytes())
+    data[data.index(b"GCOL") + 24] ^= 64  # the string's length, which now skips the next header
+    (tmp_path / "m.h5").write_bytes(data)
+    refused(tmp_path / "m.h5", "heap of strings")
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("place", ["dataset", "attribute", "one of many attributes"])
+def test_an_hdf5_string_cannot_claim_gigabytes(libver, place, tmp_path):
+    with h5py.File(tmp_path / "m.h5", "w", libver=libver) as file:
+        file.attrs.update({f"n{i}": i for i in range(20 * ("many" in place))})
+        (file if place == "dataset" else file.attrs)["note"] = "ten chars!"
+    assert (
+        "ten chars!"
+        in (pt.open(tmp_path / "m.h5").metadata | pt.restore(tmp_path / "m.h5")).values()
+    )
+    data = bytearray((tmp_path / "m.h5").read_bytes())
+    data[data.index(struct.pack("<IQ", 10, data.index(b"GCOL"))) + 3] = 0x40
+    (tmp_path / "m.h5").write_bytes(data)
+    refused(tmp_path / "m.h5", "string declares more bytes|checksum")
 
 
 def test_hdf5_links_in_a_circle_or_to_nothing_leave_the_rest_readable(tmp_path):
