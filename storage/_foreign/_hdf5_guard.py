@@ -31,7 +31,7 @@ class Guard:
     def readinto(self, buffer: Any) -> int:
         start, count = self.tell(), self._stream.readinto(buffer)
         self._reads.append((start, count))
-        if memoryview(buffer).cast("B")[:4] == b"GCOL":
+        if bytes(memoryview(buffer).cast("B")[:4]) == b"GCOL":
             self._check_heap(start)
         return count
 
