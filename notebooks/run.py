@@ -72,7 +72,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("notebook", type=Path)
     options = parser.parse_args()
-    notebook = nbformat.read(options.notebook, as_version=4)
+    notebook = nbformat.read(options.notebook, as_version=4)  # type: ignore[no-untyped-call]
     try:
         execute(notebook, print_cell)
     except CellExecutionError as error:

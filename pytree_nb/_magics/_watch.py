@@ -32,6 +32,10 @@ class _Watch:
     def __str__(self) -> str:
         return ", ".join(self.names)
 
+    def said(self, step: int) -> str:
+        verb = "saving" if "--background" in self.call.command else "saved"
+        return f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}."
+
     def save_if_changed(self) -> int | None:
         variables = self.call.scope.names
         for name in self.names:
@@ -82,8 +86,9 @@ class Watcher:
         watch.saved = earlier.saved if earlier else None  # running the cell again adds no step
         step = watch.save_if_changed()
         self._watches[folder] = watch
-        first = "" if step is None else f" Saved as {path}@{step}."
-        say(f"Watching {watch}: each cell that changes it adds a step to {path}.{first}")
+        say(f"Watching {watch}: each cell that changes it adds a step to {path}.")
+        if step is not None:
+            say(watch.said(step))
 
     def unwatch(self, call: Call) -> None:
         names = call.command.words
@@ -122,4 +127,4 @@ class Watcher:
                 continue
             watch.trouble = None
             if step is not None:
-                say(f"pytree watch: saved {watch} as {watch.path}@{step}.")
+                say(watch.said(step))

@@ -189,7 +189,8 @@ def _by_row(stack: Array) -> list[Figures | None]:
         ends = [end.astype(np.int64) if whole else end for end in (low, high)]
     columns = nan, stack.shape[1] - count - nan, zeros, *ends, mean, std, l2
     rows = zip(*(column.tolist() for column in columns), strict=True)
+    hollow = Figures(0, 0, 0, None, None, None, None, 0.0)
     return [
-        Figures(*(row if n else (*row[:3], None, None, None, None, 0.0))) if ok else None
+        None if not ok else Figures(*row) if n else hollow._replace(nan=row[0], inf=row[1])
         for row, ok, n in zip(rows, sound.tolist(), count.tolist(), strict=True)
     ]

@@ -78,7 +78,7 @@ def test_a_mutated_line_works_or_gets_a_message_and_harms_nothing(nb, tmp_path):
     pt.save(nb["params"], seed / "m.h5")
     pt.Store(seed / "exp", best=("loss", "min")).save(nb["state"], metrics={"loss": 1.0})
     original, names = copy.deepcopy(nb["state"]), dict(nb.shell.user_ns, n=3)
-    threads, outcomes = set(threading.enumerate()), set()
+    outcomes = set()
 
     @settings(max_examples=EXAMPLES)
     @given(mutated(st.sampled_from(PIECES)))
@@ -92,8 +92,9 @@ def test_a_mutated_line_works_or_gets_a_message_and_harms_nothing(nb, tmp_path):
             cell = nb.attempt("get_ipython().run_line_magic('pytree', line)")
             changed = [x for x in ("params", "state", "n") if nb[x] is not names[x]]
             nb.run("%pytree unwatch")
-        for thread in set(threading.enumerate()) - threads:
-            thread.join(30 * ("--background" in line))
+        for thread in threading.enumerate():
+            if thread.name == "pytree-nb save":
+                thread.join()
         assert cell.error is None or type(cell.error) is UsageError, cell.text
         assert cell.value is None
         assert "\x1b" not in cell.text + cell.stderr

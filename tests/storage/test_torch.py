@@ -1,0 +1,168 @@
+"""PyTorch's tensors, modules and optimizers."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from exact import assert_same
+from torch import nn
+
+import pytree_nb as pt
+from pytree_nb.core import _torch
+
+
+@pytest.fixture(params=[".h5", ".zarr"])
+def saved(request, tmp_path):
+    def save(tree):
+        pt.save(tree, path := tmp_path / f"saved{request.param}", overwrite=True)
+        return path
+
+    return save
+
+
+def model(seed, tied=True, width=4):
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Linear(width, width))
+    if tied:
+        net[2].weight = net[0].weight
+    return net
+
+
+def trained(net, **options):
+    optimizer = torch.optim.AdamW(net.parameters(), **options)
+    net(torch.randn(3, net[0].in_features)).square().sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+def test_dtypes_parameters_and_gradient_flags_come_back(saved):
+    dtypes = [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64]
+    tree = [torch.arange(6.0).reshape(2, 3).to(dtype).T for dtype in dtypes]
+    tree += [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2), False), torch.tensor(3)]
+    tree += [torch.ones(2, requires_grad=True), torch.empty(0, 2), torch.ones(1_000_000)[:3]]
+    tree += [torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)]
+    tree += [torch.Size([1, 2]), torch.float16, torch.device("cpu")]
+    assert_same(pt.restore(saved(tree)), tree)
+
+
+def test_a_generator_and_a_conjugate_view_keep_their_values(saved):
+    generator, z = torch.Generator().manual_seed(5), torch.tensor([1 + 2j]).conj()
+    found = pt.restore(saved([generator, z]))
+    assert torch.rand(1, generator=found[0]) == torch.rand(1, generator=generator)
+    assert found[1].item() == 1 - 2j
+
+
+def test_libraries_convert_bit_for_bit(saved):
+    tensor, array = torch.tensor([1.5, -3], dtype=torch.bfloat16), np.array([1.5, -3], ml_dtypes.bfloat16)
+    assert_same(pt.restore(saved(tensor), to="numpy"), array)
+    assert_same(pt.restore(saved(array), to="torch"), tensor)
+    assert_same(pt.restore(saved(np.array([1, 2], ">i4")), to="torch"), torch.tensor([1, 2]).int())
+    with pytest.raises(pt.MismatchError, match="PyTorch has no dtype"):
+        pt.restore(saved(np.array(["a"])), to="torch")
+
+
+def test_a_module_comes_back_as_a_state_dict_that_it_loads(saved):
+    source = model(0)
+    found = pt.restore(saved(source))
+    assert_same(found, source.state_dict())
+    assert found["0.weight"] is found["2.weight"]
+    assert found._metadata == source.state_dict()._metadata
+
+
+def test_a_module_is_loaded_in_place_and_keeps_its_tie(saved):
+    target = model(1)
+    parameters = list(target.parameters())
+    assert pt.restore(saved(model(0)), target) is target
+    assert_same(target.state_dict(), model(0).state_dict())
+    assert list(map(id, target.parameters())) == list(map(id, parameters))
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_differing_values_for_a_tied_parameter_raise_and_change_nothing(saved, as_dict):
+    target = model(1)
+    with pytest.raises(pt.MismatchError, match=r"2\.weight: the template ties it to '0\.weight'"):
+        pt.restore(saved(model(0, tied=False)), target.state_dict() if as_dict else target)
+    assert_same(target.state_dict(), model(1).state_dict())
+
+
+@pytest.mark.parametrize("form", ["copies", "once"])
+def test_a_tie_may_be_saved_as_equal_copies_or_only_once(saved, form):
+    state = {name: x.clone() for name, x in model(0).state_dict().items()}
+    if form == "once":
+        del state["0.weight"]
+    assert_same(pt.restore(saved(state), model(1)).state_dict(), model(0).state_dict())
+
+
+def test_a_module_on_the_meta_device_adopts_the_tensors(saved):
+    with torch.device("meta"):
+        target = model(1)
+    pt.restore(saved(model(0)), target)
+    assert_same(target.state_dict(), model(0).state_dict())
+    assert target[0].weight is target[2].weight
+    assert target[0].weight.requires_grad
+
+
+def test_a_new_optimizer_takes_the_whole_saved_state_whatever_to_says(saved):
+    source = trained(model(0), lr=0.5)
+    target = torch.optim.AdamW(model(1).parameters())
+    pt.restore(saved({"o": source}), {"o": target}, to="numpy")
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def test_a_used_optimizer_goes_back_to_no_state(saved):
+    target = trained(model(1))
+    pt.restore(saved(torch.optim.AdamW(model(0).parameters())), target)
+    assert not target.state
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [({"tied": False}, r"saved groups of \[5\] parameters, template \[6\]"), ({"width": 3}, "its parameter")],
+)
+def test_an_optimizer_that_does_not_fit_raises_before_the_model_is_loaded(saved, other, message):
+    path, target = saved({"m": model(0), "o": trained(model(0))}), model(1)
+    with pytest.raises(pt.MismatchError, match=message):
+        pt.restore(path, {"m": target, "o": torch.optim.AdamW(model(1, **other).parameters())})
+    assert_same(target.state_dict(), model(1).state_dict())
+
+
+def test_where_leaves_the_rest_of_a_module_and_other_objects_alone(saved):
+    path, target = saved({"m": model(0), "o": trained(model(0))}), model(1)
+    optimizer = torch.optim.AdamW(target.parameters(), lr=0.7)
+    pt.restore(path, {"m": target, "o": optimizer}, where="m/0")
+    assert torch.equal(target[2].weight, model(0)[0].weight)
+    assert torch.equal(target[2].bias, model(1)[2].bias)
+    assert (optimizer.state, optimizer.param_groups[0]["lr"]) == ({}, 0.7)
+
+
+def test_what_was_saved_on_a_gpu_loads_on_what_is_there(saved, monkeypatch):
+    spec = _torch.spec
+    with monkeypatch.context() as patch:
+        patch.setattr(_torch, "spec", lambda x: spec(x)._replace(traits={"device": "cuda:63"}))
+        path = saved(torch.ones(2))
+    assert pt.restore(path).cpu().tolist() == [1, 1]
+
+
+def test_a_sparse_tensor_is_refused_by_path(saved):
+    with pytest.raises(pt.CheckpointError, match="'g': a sparse"):
+        saved({"g": torch.eye(3).to_sparse()})
+
+
+def test_a_node_registered_only_with_torch_is_opened(saved):
+    class Cache:
+        def __init__(self, keys):
+            self.keys = keys
+
+    torch.utils._pytree.register_pytree_node(Cache, lambda c: ([c.keys], None), lambda x, _: Cache(*x))
+    assert_same(pt.restore(saved(Cache(torch.ones(2)))).keys, torch.ones(2))
+
+
+def test_every_function_takes_a_module_and_counts_its_tie_once():
+    net, calls = model(0), []
+    halved = pt.map(lambda x: calls.append(1) or x.bfloat16(), net, where="*weight")
+    assert len(calls) == 2
+    assert halved["0.weight"] is halved["2.weight"]
+    assert pt.diff(net, halved).recast == ["0.weight", "1.weight", "2.weight"]
+    assert pt.stats(net)["0.bias"].min == net[0].bias.min().item()
+    assert not pt.check(net)
+    assert net[0].weight.dtype == torch.float32
