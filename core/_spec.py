@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -18,13 +17,23 @@ Array = npt.NDArray[Any]
 DType = np.dtype[Any]
 
 NO_TRAITS: Mapping[str, Any] = {}
-ML_DTYPES: dict[str, DType] = {
-    name: np.dtype(cls)
-    for name, cls in vars(ml_dtypes).items()
-    if isinstance(cls, type) and issubclass(cls, np.generic)
-}
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[[0-9]{0,9}[A-Za-z]{1,2}\])?")
+
+
+def is_ml(dtype: DType) -> bool:
+    """Whether it is one of ml_dtypes', such as bfloat16."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def ml_dtype(name: str) -> DType | None:
+    """The type of ml_dtypes that has this name. Its slow import is spared for NumPy's names."""
+    if _PLAIN.fullmatch(name) or _CODE.fullmatch(name):
+        return None
+    import ml_dtypes
+
+    cls = vars(ml_dtypes).get(name)
+    return np.dtype(cls) if isinstance(cls, type) and issubclass(cls, np.generic) else None
 
 
 class Spec(NamedTuple):
@@ -69,7 +78,7 @@ _dtype_text = functools.lru_cache(maxsize=256)(str)
 
 @functools.lru_cache(maxsize=256)
 def _simple_name(dtype: DType) -> str:
-    if dtype.name in ML_DTYPES:
+    if is_ml(dtype):
         return dtype.name if dtype.isnative else f">{dtype.name}"
     return dtype.name if dtype.isnative and _PLAIN.fullmatch(dtype.name) else dtype.str
 
@@ -97,12 +106,10 @@ def dtype_to_json(dtype: DType) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _named_dtype(name: str) -> DType:
-    if name in ML_DTYPES:
-        return ML_DTYPES[name]
-    if name.removeprefix(">") in ML_DTYPES:
-        return ML_DTYPES[name[1:]].newbyteorder(">")
     if _PLAIN.fullmatch(name) or _CODE.fullmatch(name):
         return np.dtype(name)
+    if (found := ml_dtype(name.removeprefix(">"))) is not None:
+        return found.newbyteorder(">") if name.startswith(">") else found
     raise TypeError(f"unknown dtype {name!r}; a newer ml_dtypes may have it")
 
 

@@ -7,13 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from . import _sketch
 from ._grid import BLOCK_BYTES, cells, slab_shape
 from ._sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
-from ._spec import ML_DTYPES, Array, DType, Spec
+from ._spec import Array, DType, Spec, is_ml
 from ._sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
 
 _FEW = 1 << 13
@@ -49,7 +48,7 @@ class Summary(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def number_kind(dtype: DType) -> str | None:
     """One of "i" (integers and bool), "f" and "c" (complex), or None for what is no number."""
-    if dtype.name in ML_DTYPES:
+    if is_ml(dtype):
         return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
     return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
 
@@ -65,9 +64,10 @@ def native(values: Array) -> Array:
     if values.dtype.isnative:
         return values
     dtype = values.dtype.newbyteorder("=")
-    if dtype.name not in ML_DTYPES:
+    if not is_ml(dtype):
         return values.astype(dtype)
-    unit = np.dtype(f"u{ml_dtypes.finfo(dtype).dtype.itemsize}")  # complex parts swap separately
+    parts = 2 if number_kind(dtype) == "c" else 1  # they swap separately
+    unit = np.dtype(f"u{dtype.itemsize // parts}")
     return np.ascontiguousarray(values).view(unit).byteswap().view(dtype)
 
 

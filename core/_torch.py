@@ -11,7 +11,7 @@ import numpy as np
 
 from ._grid import Box, Shape, box_shape, overlap, view, whole, within
 from ._lazy import Reader
-from ._spec import ML_DTYPES, Array, DType, Spec, dtype_from_json
+from ._spec import Array, DType, Spec, dtype_from_json, is_ml
 
 
 def _is_dtensor(leaf: Any) -> bool:
@@ -43,7 +43,7 @@ def _numpy_dtype(dtype: Any) -> DType | None:
     except TypeError:
         return None
     # PyTorch's sub-byte integers are placeholders, and need not mean what ml_dtypes' do.
-    return None if _name(dtype) in ML_DTYPES and not dtype.is_floating_point else found
+    return None if is_ml(found) and not dtype.is_floating_point else found
 
 
 def _host_dtype(dtype: Any) -> DType:
@@ -75,7 +75,7 @@ def tie_key(leaf: Any) -> Hashable:
 def _to_numpy(tensor: Any) -> Array:
     dtype = _host_dtype(tensor.dtype)
     tensor = tensor.resolve_conj().resolve_neg().cpu()
-    if dtype.name in ML_DTYPES or _numpy_dtype(tensor.dtype) is None:
+    if is_ml(dtype) or _numpy_dtype(tensor.dtype) is None:
         tensor = tensor.view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
     array: Array = tensor.numpy().view(dtype)
     return array
@@ -129,7 +129,7 @@ def _device(traits: Mapping[str, Any], like: Any) -> Any:
 def _tensor(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     import torch
 
-    bits = array.view(f"u{array.itemsize}") if array.dtype.name in ML_DTYPES else array
+    bits = array.view(f"u{array.itemsize}") if is_ml(array.dtype) else array
     tensor = torch.from_numpy(bits).view(_torch_dtype(array.dtype, traits))
     return tensor.to(_device(traits, like))
 

@@ -13,7 +13,7 @@ import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
 from ..core._grid import Box, Shape, box_shape
-from ..core._spec import ML_DTYPES, Array, DType, dtype_to_json
+from ..core._spec import Array, DType, dtype_to_json, is_ml
 from ..core._threads import uninterrupted
 from . import _chunks, _fs
 from ._hdf5 import LOCATOR_ATTRIBUTE, locator, slab_offset
@@ -77,13 +77,13 @@ class _Shield(io.RawIOBase):
 @functools.lru_cache(maxsize=256)
 def _file_type(dtype: DType) -> tuple[Any, bool]:
     """HDF5's type, or None for raw bytes, and whether h5py reads it back as `dtype`."""
-    if dtype == ML_DTYPES["bfloat16"]:
+    if dtype.name == "bfloat16" and dtype.isnative:
         half = h5t.IEEE_F32LE.copy()
         half.set_fields(15, 7, 8, 0, 7)
         half.set_precision(16)
         half.set_size(2)
         return half, False
-    if dtype.name in ML_DTYPES or dtype.kind in "Mm":
+    if is_ml(dtype) or dtype.kind in "Mm":
         integer = "i" if dtype.kind in "Mm" else "u"
         return h5t.py_create(np.dtype(f"{dtype.str[0]}{integer}{dtype.itemsize}")), False
     try:

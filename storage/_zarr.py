@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core._grid import Box, box_shape, cells
-from ..core._spec import ML_DTYPES, Array, DType, dtype_to_json
+from ..core._spec import Array, DType, dtype_to_json, is_ml
 from . import _chunks
 from ._errors import Damage
 from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum, dumps
@@ -29,7 +29,7 @@ _SMALL = 1 << 20
 def _data_type(dtype: DType) -> tuple[Any, Any, bool]:
     """Zarr's type and fill value, and whether they are the true ones. None is for raw bytes."""
     size = dtype.itemsize
-    if dtype.name in ML_DTYPES:  # zarr-python cannot even list a group that names one of these
+    if is_ml(dtype):  # zarr-python cannot even list a group that names one of these
         return f"uint{8 * size}", 0, False
     if dtype.kind in "biu" or dtype.name in ("float16", "float32", "float64"):
         return dtype.name, False if dtype.kind == "b" else 0, True

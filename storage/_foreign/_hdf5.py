@@ -11,7 +11,7 @@ from h5py import h5d, h5l, h5o, h5t
 from ...core._branch import MAX_DEPTH
 from ...core._grid import BLOCK_BYTES, Box
 from ...core._lazy import Reader
-from ...core._spec import ML_DTYPES, Array, DType, Spec
+from ...core._spec import Array, DType, Spec, ml_dtype
 from .._errors import Damage
 from .._hdf5_library import require_contained
 from ._base import (
@@ -192,5 +192,5 @@ class _Walk:
         name = self.attribute(node, "dtype")
         if name is None and self._keras and dtype == "V2":  # its legacy files name nothing
             name = "bfloat16"
-        named = ML_DTYPES.get(str(name), dtype)
-        return named if named.itemsize == dtype.itemsize else dtype
+        named = None if name is None else ml_dtype(str(name))
+        return named if named is not None and named.itemsize == dtype.itemsize else dtype

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core._spec import ML_DTYPES, Spec
+from ...core._spec import Spec, dtype_from_json
 from ._base import Foreign, ForeignArray, Source, Unreadable, naturally, require_count
 from ._bytes import Plain
 from ._strided import Strided
@@ -62,7 +62,7 @@ def _array(source: Source, base: int, entry: dict[str, Any]) -> ForeignArray:
     if name == _PACKED:
         spec = Spec((*shape[:-1], shape[-1] // 2), np.dtype("u1"), "torch", {"torch_dtype": name})
     else:
-        spec = Spec(tuple(shape), ML_DTYPES[name] if name in ML_DTYPES else np.dtype(name))
+        spec = Spec(tuple(shape), dtype_from_json(name))
     return Strided(source.shown, spec, Plain(source.part(base + start, stop - start)))
 
 

@@ -13,7 +13,7 @@ from zarr.storage import MemoryStore, StorePath
 
 from ...core._grid import BLOCK_BYTES, Box
 from ...core._lazy import Reader
-from ...core._spec import ML_DTYPES, Array, DType, Spec
+from ...core._spec import Array, DType, Spec, is_ml, ml_dtype
 from .._errors import ReplacedError
 from ._base import Foreign, ForeignArray, Source, Unreadable, grouped, naturally, require_proportion
 from ._links import Folder, stored_bytes
@@ -54,7 +54,7 @@ class _Array(ForeignArray):
     def __init__(self, home: Source, metadata: dict[str, Any], files: dict[str, Source]) -> None:
         self._home, self._files = home, files
         field = "dtype" if metadata["zarr_format"] == 2 else "data_type"
-        named = ML_DTYPES.get(str(metadata[field]))
+        named = ml_dtype(str(metadata[field]))
         if named is not None:  # TensorStore writes these types, and zarr-python has none of them
             bits = np.dtype(f"<u{named.itemsize}")
             fill = _bits(named, metadata["fill_value"])
@@ -72,7 +72,7 @@ class _Array(ForeignArray):
             self._metadata = metadata | {"codecs": codecs}
         shape = tuple(metadata["shape"])
         if named is None and dtype.kind == "u":  # a group within one of our own checkpoints
-            named = ML_DTYPES.get(str(metadata.get("attributes", {}).get("dtype")))
+            named = ml_dtype(str(metadata.get("attributes", {}).get("dtype")))
         spec = Spec(shape, named if named and named.itemsize == dtype.itemsize else dtype)
         super().__init__(home.shown, spec, grouped(shape, chunk, dtype.itemsize, BLOCK_BYTES))
         self._cost = max(spec.nbytes, math.prod(outer) * dtype.itemsize)
@@ -86,7 +86,7 @@ class _Array(ForeignArray):
                 values: Array = np.asarray(array[(*box, ...)])
             return (
                 values.view(self.dtype)
-                if self.dtype.name in ML_DTYPES
+                if is_ml(self.dtype)
                 else values.astype(self.dtype, copy=False)
             )
 

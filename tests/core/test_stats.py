@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from lazy_arrays import Counted
 
-from pytree_nb.core._spec import ML_DTYPES
 from pytree_nb.core._stats import leaf_stats, stats
 from pytree_nb.core._summary import Summary, merge, record, summarize
 
@@ -69,6 +68,7 @@ def assert_histogram(histogram, finite):
     assert [histogram.below, *histogram.counts, histogram.above] == expected
 
 
+ML_DTYPES = [name for name, x in vars(ml_dtypes).items() if np.generic in getattr(x, "__mro__", ())]
 REAL_ML_DTYPES = [name for name in ML_DTYPES if "complex" not in name]
 PLAIN = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 
