@@ -222,7 +222,8 @@ def _described(leaf: Any) -> str:
     cls = type(leaf)
     if cls.__module__ == "torch" and cls.__name__ in ("Tensor", "Parameter"):
         return "a sparse, quantized or nested tensor"
-    return f"a {cls.__module__}.{cls.__qualname__}".replace(" builtins.", " ")
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
 def same_value(a: Any, b: Any) -> bool | None:

@@ -51,7 +51,7 @@ def _unzip(pairs: Any, aux: Any) -> _Parts:
 
 def torch_kind(cls: type) -> Kind | None:
     entry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(cls)
-    if entry is None or cls is sys.modules["torch"].Size:  # a Size is one value, like a range
+    if entry is None:
         return None
 
     def keyed(node: Any) -> _Parts:

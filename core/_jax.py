@@ -129,7 +129,8 @@ def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
     import jax
 
     try:
-        kept = jax.dtypes.result_type(dtype)
+        kept = jax.dtypes.canonicalize_dtype(dtype)
+        jax.dtypes.result_type(kept)  # raises for strings, dates and the like
     except TypeError:
         return f"JAX has no dtype {dtype}"
     if not dtype.isnative:

@@ -63,6 +63,8 @@ def state_view(cls: type) -> Kind | None:
         return kind
     if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
         return STATEFUL
+    if (cls.__module__, cls.__name__) == ("torch", "Size"):  # one value, like a range
+        return None
     if kind := torch_kind(cls) or optree_kind(cls):
         return kind
     if kinds.is_namedtuple(cls):

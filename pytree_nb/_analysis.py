@@ -10,7 +10,7 @@ from ._views import show as show
 from .core import _check, _diff, _stats
 from .core._select import Where
 from .storage._history import check_store
-from .storage._sources import reading, store_of
+from .storage._sources import as_tree, reading, store_of
 
 
 def stats(
@@ -72,7 +72,12 @@ def check(
 
 
 def browse(
-    source: Any, other: Any = None, *, name: str | None = None, other_name: str | None = None
+    source: Any,
+    other: Any = None,
+    *,
+    name: str | None = None,
+    other_name: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """A widget to explore a source or a whole store, or to compare two sources.
 
@@ -84,4 +89,6 @@ def browse(
     """
     from ._widget import browse
 
+    if (options := storage_options) is not None:
+        source, other = (store_of(x, options) or as_tree(x, options) for x in (source, other))
     return browse(source, other, name=name, other_name=other_name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..core._warn import warn
 from ._draft import Draft, Item
 from ._errors import CheckpointError, UsageError
 from ._manifest import checksum
-from ._place import Place
+from ._place import Place, is_url
 from ._team import Team
 from ._writing import Engine
 
@@ -113,12 +114,20 @@ def _layout(draft: Draft) -> str:
     return checksum(ascii([(e.name, e.spec[:2], e.cell, e.codec) for e in entries]).encode())
 
 
-def require_shared(place: Place, target: Place) -> None:
-    if place.threads is None and place.kind() != "folder":
+def name_of(target: Place) -> str:
+    """What all processes must agree on. Each may have the same folder mounted elsewhere."""
+    return target.path if is_url(target.path) else os.path.basename(target.path)
+
+
+def shared_staging(target: Place, name: str, key: str) -> Place:
+    """Where the first process is writing, as this one sees it."""
+    place = target.child(key)
+    if name != name_of(target) or (not is_url(target.path) and place.kind() != "folder"):
         raise CheckpointError(
             f"This process does not see the folder that the first one made for {target}. "
             "All must save to the same path, on a file system that they share or in a bucket."
         )
+    return place
 
 
 def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from ._place import Place
 from ._writing import Engine
 
 T = TypeVar("T")
+_MOST_IN_FLIGHT = 256
 
 
 def run_on(executor: Executor, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
@@ -24,13 +26,17 @@ def run_on(executor: Executor, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         raise UsageError(
             f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
         )
-    futures: list[Future[T]] = []
+    # None is cancelled: Dask agrees to cancel a call that is running, and lets it write on.
+    futures: deque[Future[T]] = deque()
     try:
-        futures.extend(map(executor.submit, calls))
-        for future in futures:
-            yield future.result()
+        for call in calls:
+            futures.append(executor.submit(call))
+            if len(futures) >= _MOST_IN_FLIGHT:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
     finally:
-        wait([future for future in futures if not future.cancel()])
+        wait(futures)
 
 
 def write_remotely(

@@ -166,6 +166,8 @@ def write(job: Job, place: Place) -> None:
             return _assist(job, job.team, place)
         check = functools.partial(_steady_check, place, job)
         with place.stage(folder=job.format == "zarr", check=check) as staging:
+            if job.team is not None:
+                job.team.announce("staging", [_hosts.name_of(place), staging.key])
             (_write_zarr if job.format == "zarr" else _write_hdf5)(job, staging)
 
 
@@ -220,8 +222,6 @@ def _zarr_writer(job: Job, place: Place) -> _zarr.Writer:
 def _write_zarr(job: Job, staging: Staging) -> None:
     place, items, team = staging.place, job.draft.items, job.team
     writer = _zarr_writer(job, place)
-    if team is not None:
-        team.announce("staging", staging.key)
     with _engine(job, writer, place.threads) as engine:
         new_bytes = 0
         if job.executor is not None:
@@ -236,8 +236,7 @@ def _write_zarr(job: Job, staging: Staging) -> None:
 
 def _assist(job: Job, team: Team, target: Place) -> None:
     """The part of every process but the first: write its own chunks, and report them."""
-    place = target.child(team.hear("staging"))
-    _hosts.require_shared(place, target)
+    place = _hosts.shared_staging(target, *team.hear("staging"))
     with _engine(job, _zarr_writer(job, place), place.threads) as engine:
         new_bytes = engine.write(job.draft.items)
     place.flush()

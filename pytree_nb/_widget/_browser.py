@@ -147,13 +147,6 @@ def browse(
 
     `name` and `other_name` are the Python expressions for live trees. A variable's name is found
     without them.
-
-    >>> import numpy as np
-    >>> widget = browse({"w": np.ones((2, 3)), "b": np.zeros(3)})
-    >>> widget.selection = ["b"]
-    >>> widget.selection
-    ['b']
-    >>> widget.close()
     """
     shell = get_ipython()
     namespace = _callers_globals() if shell is None else shell.user_ns

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from cluster import dask_cluster
+from exact import assert_same
 from safetensors.numpy import save_file
 
 import pytree_nb as pt
@@ -104,11 +105,41 @@ def test_a_lazy_map_is_computed_on_the_workers(client, saved):
     assert handled < a["big"].nbytes / 50
 
 
-def test_damage_found_by_a_worker_names_the_leaf(client, tmp_path):
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_lazy_map_is_saved_by_the_workers(client, saved, compress, tmp_path):
+    folder, a, _ = saved
+    source, path = pt.open(folder / "a.h5"), tmp_path / "doubled.zarr"
+    tree = {"mapped": pt.map(lambda x: x * 2, source, where=["big", "small1"]), "live": np.ones(2)}
+    _, handled, read = on_cluster(
+        client, lambda pool: pt.save(tree, path, executor=pool, compress=compress)
+    )
+    assert handled < a["big"].nbytes / 50 and sum(read) >= a["big"].nbytes
+    expected = a | {"big": a["big"] * 2, "small1": a["small1"] * 2}
+    assert_same(pt.restore(path), {"mapped": expected, "live": np.ones(2)})
+
+
+def test_a_function_that_fails_on_a_worker_saves_nothing(client, saved, tmp_path):
+    failing = pt.map(lambda x: x[10**9], pt.open(saved[0] / "a.h5"), where="old")
+    with pytest.raises(IndexError):
+        pt.save(failing, tmp_path / "x.zarr", executor=client.get_executor())
+    with pytest.raises(pt.CheckpointError, match=r"needs a \.zarr path"):
+        pt.save(failing, tmp_path / "x.h5", executor=client.get_executor())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.h5", "b.zarr"])
+def test_workers_verify_for_themselves(client, saved, name):
+    nbytes = saved[1]["big"].nbytes
+    _, handled, read = on_cluster(client, lambda pool: pt.verify(saved[0] / name, executor=pool))
+    assert handled < nbytes / 50 and sum(read) >= nbytes
+
+
+@pytest.mark.parametrize("ask", [pt.stats, pt.verify])
+def test_damage_found_by_a_worker_names_the_leaf(client, ask, tmp_path):
     pt.save({"sound": np.ones(9), "hurt": np.ones(9)}, tmp_path / "x.zarr")
     (tmp_path / "x.zarr/hurt/c.0").write_bytes(bytes(72))
     with pytest.raises(pt.CorruptCheckpointError) as caught:
-        pt.stats(tmp_path / "x.zarr", executor=client.get_executor())
+        ask(tmp_path / "x.zarr", executor=client.get_executor())
     assert caught.value.paths == ["hurt"]
 
 

@@ -14,6 +14,7 @@ import pytest
 import zarr
 from exact import assert_same
 from s3 import KEY, SECRET, Server
+from widget_page import Page
 
 import pytree_nb as pt
 from pytree_nb.storage import _lease, _uploads
@@ -307,3 +308,13 @@ def test_the_missing_extra_is_named(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(pt.CheckpointError, match="extra 'cloud'"):
         pt.open("s3://another-bucket/m.h5", **s3.direct)
+
+
+def test_a_checkpoint_and_a_store_are_browsed_with_storage_options(s3):
+    pt.save({"w": np.eye(2)}, f"{s3.url}/m.h5", **s3.direct)
+    pt.Store(f"{s3.url}/run", **s3.direct).save({"w": np.eye(2)})
+    for name in ("m.h5", "run", "run@0"):
+        widget = pt.browse(f"{s3.url}/{name}", **s3.direct)
+        assert Page(widget).tile("w", (2, 2))["values"].tolist() == [[1, 0], [0, 1]]
+        assert SECRET not in str(widget._first)
+        widget.close()

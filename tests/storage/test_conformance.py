@@ -69,7 +69,7 @@ def plain_names(path):
 def random_array(shape, dtype, seed=0):
     dtype = np.dtype(dtype)
     size = int(np.prod(shape)) * dtype.itemsize
-    limit = 2 if dtype == bool else 256
+    limit = 2 if dtype.kind == "b" else 256
     data = np.random.default_rng(seed).integers(0, limit, size, np.uint8)
     if dtype.kind == "U":
         data = (data.view("u4") % 0xD000).astype(f"{dtype.str[0]}u4")
@@ -159,7 +159,7 @@ VALUES = [
     *(range(1, 9, 2), slice(1, None), pathlib.Path("a/b"), pathlib.PureWindowsPath("C:/x")),
     *(Mode.TRAIN, Access.READ | Access.WRITE, decimal.Decimal("1.10"), fractions.Fraction(1, 3)),
     *(dt.date(2020, 2, 29), dt.timedelta(-1, 5), dt.time(1, 2), uuid.UUID(int=5)),
-    *(dt.datetime(2020, 1, 1, tzinfo=dt.UTC), dt.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("UTC"))),
+    *(dt.datetime(2020, 1, 1, tzinfo=zone) for zone in (dt.UTC, zoneinfo.ZoneInfo("UTC"))),
     *(np.float32(0.1), np.int8(-3), np.bool_(True), np.str_("a"), np.datetime64("2020-01-01")),
     *(ml_dtypes.bfloat16(1.5), np.dtype("f4"), np.float32, int, re.compile("a+", re.IGNORECASE)),
     np.array(["a", "bc"], np.dtypes.StringDType()),
@@ -203,7 +203,8 @@ def test_the_whole_tree_may_be_one_leaf_or_empty(path, tree):
 
 ODD_KEYS = [
     *(0, "0", None, "None", (1, "a"), 1.5, True + 1, b"x", Mode.TRAIN, "a/b", "mlp/~/linear"),
-    *("", ".", "..", "../escape", "/abs", "zarr.json", "__x", "c", "W", "w", "é", "e\u0301", "重み"),
+    *("", ".", "..", "../escape", "/abs", "zarr.json", "__x", "c", "W", "w", "é", "e\u0301"),
+    "重み",
     *("x" * 1000, "x" * 1001, "a\\b", "nul", "tab\t\0", "%41", "A", "_pytree_manifest", "end. "),
 ]  # fmt: skip
 

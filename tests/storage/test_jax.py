@@ -69,7 +69,7 @@ def test_dtypes_keys_and_weak_types_come_back(saved):
 
 
 def test_an_abstract_template_is_filled_and_keys_give_the_same_stream(saved):
-    tree = {"key": jax.random.key(3), "w": jnp.ones((2, 3)), "step": 5, "lr": 0.1}
+    tree = {"key": jax.random.key(3), "lr": 0.1, "step": 5, "w": jnp.ones((2, 3))}
     like = jax.eval_shape(lambda: tree)
     found = pt.restore(saved(tree), like)
     assert_same(found, tree)
@@ -154,10 +154,11 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.make_mesh((2, 2), ("a", "b"))
 w = np.arange(48.0, dtype="f4").reshape(6, 8)
-tree = {"w": jax.device_put(w, NamedSharding(mesh, P("a", "b"))), "d": jax.device_put(w, jax.devices()[3])}
+places = {"w": NamedSharding(mesh, P("a", "b")), "d": jax.devices()[3]}
+tree = jax.device_put({"w": w, "d": w}, places)
 pt.save(tree, sys.argv[1])
 found = pt.restore(sys.argv[1])
-assert all(found[k].sharding == tree[k].sharding and (np.asarray(found[k]) == w).all() for k in tree)
+assert all(x.sharding == tree[k].sharding and (np.asarray(x) == w).all() for k, x in found.items())
 other = jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=NamedSharding(mesh, P(None, ("b", "a"))))
 found = pt.restore(sys.argv[1], {"w": other, "d": other})
 assert all(x.sharding == other.sharding and (np.asarray(x) == w).all() for x in found.values())
@@ -167,4 +168,4 @@ assert all(x.sharding == other.sharding and (np.asarray(x) == w).all() for x in 
 def test_what_was_saved_on_a_mesh_returns_to_it_or_loads_on_what_is_there(tmp_path):
     run(sys.executable, "-c", ON_A_MESH, tmp_path / "mesh.h5")
     w = jnp.arange(48.0).reshape(6, 8)
-    assert_same(pt.restore(tmp_path / "mesh.h5"), {"w": w, "d": w})
+    assert_same(pt.restore(tmp_path / "mesh.h5"), {"d": w, "w": w})

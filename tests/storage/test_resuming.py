@@ -53,7 +53,9 @@ def test_it_is_shown_and_restored_with_no_framework_installed(
     broken_run, bare_python, tmp_path, file
 ):
     name, folder, _ = broken_run
-    printed = run(bare_python, "-c", WITHOUT_FRAMEWORKS, folder / file, tmp_path / file, cwd=tmp_path)
+    printed = run(
+        bare_python, "-c", WITHOUT_FRAMEWORKS, folder / file, tmp_path / file, cwd=tmp_path
+    )
     shown, warned, paths = json.loads(printed)
     assert {"haiku": "linear_0", "linen": "kernel", "nnx": "kernel"}.get(name, "weight") in shown
     assert len(warned) == 1

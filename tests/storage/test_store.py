@@ -112,7 +112,7 @@ class AgainstADict(RuleBasedStateMachine):
         assert self.store.tags() == self.tags
         refs = {step: step for step in self.steps} | self.tags
         refs |= {"latest": max(self.steps)} if self.steps else {}
-        refs |= {"best": step for step in self.ranking()[:1]}
+        refs |= {"best": self.ranking()[0]} if self.ranking() else {}
         for ref, step in refs.items():
             assert_same(pt.restore(f"{self.folder}@{ref}"), state(self.steps[step][0]))
         for ref in {"latest", "best", "a"} - refs.keys():
@@ -147,7 +147,11 @@ def test_a_step_is_an_ordinary_checkpoint_that_outlives_the_others(store, tmp_pa
     os.rename(store.open(100).path, tmp_path / "copied away")
     shutil.rmtree(store.directory)
     checkpoint = pt.open(tmp_path / "copied away")
-    assert (checkpoint.step, checkpoint.metrics, checkpoint.metadata) == (100, {"loss": 0.5}, {"n": 1})
+    assert (checkpoint.step, checkpoint.metrics, checkpoint.metadata) == (
+        100,
+        {"loss": 0.5},
+        {"n": 1},
+    )
     assert_same(pt.restore(checkpoint), state(1))
 
 

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.utils._cxx_pytree  # registers torch.Size with optree, too
 from exact import assert_same
 from torch import nn
 
@@ -53,7 +54,10 @@ def test_a_generator_and_a_conjugate_view_keep_their_values(saved):
 
 
 def test_libraries_convert_bit_for_bit(saved):
-    tensor, array = torch.tensor([1.5, -3], dtype=torch.bfloat16), np.array([1.5, -3], ml_dtypes.bfloat16)
+    tensor, array = (
+        torch.tensor([1.5, -3], dtype=torch.bfloat16),
+        np.array([1.5, -3], ml_dtypes.bfloat16),
+    )
     assert_same(pt.restore(saved(tensor), to="numpy"), array)
     assert_same(pt.restore(saved(array), to="torch"), tensor)
     assert_same(pt.restore(saved(np.array([1, 2], ">i4")), to="torch"), torch.tensor([1, 2]).int())
@@ -117,7 +121,10 @@ def test_a_used_optimizer_goes_back_to_no_state(saved):
 
 @pytest.mark.parametrize(
     ("other", "message"),
-    [({"tied": False}, r"saved groups of \[5\] parameters, template \[6\]"), ({"width": 3}, "its parameter")],
+    [
+        ({"tied": False}, r"saved groups of \[5\] parameters, template \[6\]"),
+        ({"width": 3}, "its parameter"),
+    ],
 )
 def test_an_optimizer_that_does_not_fit_raises_before_the_model_is_loaded(saved, other, message):
     path, target = saved({"m": model(0), "o": trained(model(0))}), model(1)
@@ -153,7 +160,9 @@ def test_a_node_registered_only_with_torch_is_opened(saved):
         def __init__(self, keys):
             self.keys = keys
 
-    torch.utils._pytree.register_pytree_node(Cache, lambda c: ([c.keys], None), lambda x, _: Cache(*x))
+    torch.utils._pytree.register_pytree_node(
+        Cache, lambda c: ([c.keys], None), lambda x, _: Cache(*x)
+    )
     assert_same(pt.restore(saved(Cache(torch.ones(2)))).keys, torch.ones(2))
 
 

@@ -108,7 +108,9 @@ def haiku(seed):
     def step(state):
         params, moments, key = state
         key, own = jax.random.split(key)
-        value, grads = jax.value_and_grad(lambda p: ((net.apply(p, own, X) - Y) ** 2).mean())(params)
+        value, grads = jax.value_and_grad(lambda p: ((net.apply(p, own, X) - Y) ** 2).mean())(
+            params
+        )
         updates, moments = optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, updates), moments, key), value
 

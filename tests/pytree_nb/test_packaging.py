@@ -1,0 +1,111 @@
+"""The package as users install it, far from this checkout."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from environments import REPOSITORY, copy_of_source, python_with, run, uv
+
+MAIN_JOB = """
+import numpy as np, core, storage
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance(user_ns={"params": {"w": np.arange(6.0).reshape(2, 3)}})
+for line in [
+    "%load_ext pytree_nb",
+    "%pytree params",
+    "half = %pytree map (lambda x: x.astype('float16')) params",
+    "%pytree save half model.h5",
+    "%pytree save half model.zarr",
+    "%pytree restore model.h5 -o first",
+    "%pytree restore model.zarr -o second",
+    "%pytree browse params -o widget",
+]:
+    shell.run_cell(line).raise_error()
+found = shell.user_ns
+assert (core.OWNER, storage.OWNER) == ("user", "user")
+assert "export default" in found["widget"]._esm
+print(__import__("pytree_nb").__file__)
+print(found["first"]["w"].dtype, found["second"]["w"].tolist())
+"""
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return copy_of_source(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Built from the source distribution, so that this is tested too."""
+    folder = tmp_path_factory.mktemp("dist")
+    uv("build", "--python", sys.executable, "--out-dir", folder, source)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def git_url(tmp_path):
+    folder = copy_of_source(tmp_path / "repository")
+    for name in ("core", "storage"):
+        (folder / "pytree_nb" / name).symlink_to(f"../{name}")
+    git = "git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Start"]):
+        run(*git, *command)
+    return f"git+{folder.as_uri()}"
+
+
+def test_the_wheel_holds_every_source_file_under_one_package(wheel, source):
+    names = {x for x in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in x}
+    expected = {
+        f"pytree_nb/{file.relative_to(source).as_posix().removeprefix('pytree_nb/')}"
+        for folder in ("pytree_nb", "core", "storage")
+        for file in (source / folder).rglob("*.*")
+    }
+    assert names == expected
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_the_main_job_runs_beside_a_user_s_own_core_and_storage(origin, request, tmp_path):
+    python = python_with(request.getfixturevalue(origin), tmp_path / "environment")
+    for name in ("core.py", "storage.py"):
+        (tmp_path / name).write_text("OWNER = 'user'")
+    (tmp_path / "job.py").write_text(MAIN_JOB)
+    *_, home, result = run(python, "job.py", cwd=tmp_path).splitlines()
+    assert home.startswith(str(tmp_path / "environment"))
+    assert result == "float16 [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]"
+    shown = run(python.with_name("pytree-nb"), "show", "model.h5", "--json", cwd=tmp_path)
+    assert json.loads(shown)[0]["max"] == 5
+
+
+@pytest.mark.parametrize(
+    ("code", "needed"),
+    [
+        ("", []),
+        ("pt.save({'w': np.ones(2)}, 'x.zarr'); pt.restore('x.zarr'); pt.stats('x.zarr')", []),
+        ("pt.save({'w': np.ones(2)}, 'x.h5')", ["h5py"]),
+    ],
+)
+def test_slow_libraries_are_imported_only_when_needed(code, needed, tmp_path):
+    slow = ["h5py", "zarr", "IPython", "jax", "torch", "ml_dtypes", "obstore"]
+    report = f"print(json.dumps([name for name in {slow} if name in sys.modules]))"
+    script = f"import json, sys, numpy as np, pytree_nb as pt\n{code}\n{report}"
+    assert json.loads(run(sys.executable, "-c", script, cwd=tmp_path)) == needed
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [
+        ("core/_bad.py", "from ..storage import _save"),
+        ("core/_bad.py", "import h5py"),
+        ("storage/_bad.py", "def f():\n    import pytree_nb"),
+        ("storage/_bad.py", "from .. import _views"),
+    ],
+)
+def test_the_check_of_imports_fails_for_one_that_runs_upward(file, line, tmp_path):
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text(line)
+    command = [sys.executable, REPOSITORY / ".ci" / "check_imports.py", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.startswith(file)

@@ -1,0 +1,138 @@
+"""Arrays that span two real processes, of jax.distributed and of torch.distributed."""
+
+import json
+from contextlib import closing
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import zarr
+from exact import assert_same
+from host_scenarios import LARGE, large, weights
+from hosts import run_together
+from s3 import Server
+
+import pytree_nb as pt
+
+OWN = {"jax": [], "torch": ["uneven", "sharded_model"]}
+SHARED = [
+    *("round_trip", "from_elsewhere", "traffic", "store", "bucket", "taken_path", "as_hdf5"),
+    *("unstorable_in_one", "differing_shapes", "differing_paths", "differing_values", "overwrite"),
+    "death",
+]
+
+
+class Run:
+    def __init__(self, engine, folder):
+        self.engine, self.folder = engine, folder
+        other = torch.from_numpy if engine == "jax" else jnp.asarray
+        pt.save(pt.map(other, weights()), folder / "elsewhere.zarr")
+        self.outcomes = run_together(engine, folder, OWN[engine] + SHARED)
+
+    def __getitem__(self, scenario):
+        return [outcomes.get(scenario) for outcomes in self.outcomes]
+
+    def values(self, scenario):
+        assert all("value" in outcome for outcome in self[scenario]), self[scenario]
+        return [outcome["value"] for outcome in self[scenario]]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    done = {}
+    with closing(Server(tmp_path_factory.mktemp("minio"))) as server:
+        for engine in OWN:
+            folder = tmp_path_factory.mktemp(engine)
+            options = {k: v for k, v in server.options().items() if k != "retry_config"}
+            (folder / "bucket.json").write_text(json.dumps([f"s3://bucket/{engine}.zarr", options]))
+            done[engine] = Run(engine, folder)
+    return done
+
+
+@pytest.fixture(params=OWN)
+def run(request, runs):
+    return runs[request.param]
+
+
+def test_each_process_gets_its_shards_back_on_the_same_layout_or_another(run):
+    assert run.values("round_trip") == [[True, True]] * 2
+
+
+def test_the_checkpoint_opens_in_one_process_and_in_plain_zarr(run):
+    path = run.folder / "model.zarr"
+    found = pt.restore(path, to="numpy")
+    assert_same(found, weights() | {"tied": weights()["grid"], "plain": np.arange(3), "step": 7})
+    assert found["tied"] is found["grid"]
+    pt.verify(path)
+    for name, values in weights().items():
+        assert_same(zarr.open_group(path, mode="r")[name][...], values)
+    native = jnp.asarray if run.engine == "jax" else torch.from_numpy
+    assert_same(pt.restore(path)["grid"], native(weights()["grid"]))
+
+
+def test_a_checkpoint_of_one_process_of_the_other_framework_is_restored_in_shards(run):
+    assert run.values("from_elsewhere") == [True, True]
+
+
+def test_uneven_and_empty_shards(runs):
+    run = runs["torch"]
+    assert run.values("uneven") == [[True] * 6] * 2
+    for name, values in weights((7, 5)).items():
+        assert_same(zarr.open_group(run.folder / "uneven-7.zarr", mode="r")[name][...], values)
+
+
+def test_a_fully_sharded_model_and_its_optimizer_train_on_as_if_unbroken(runs):
+    for unbroken, resumed in runs["torch"].values("sharded_model"):
+        assert resumed == unbroken
+        assert len(set(unbroken)) == 3
+
+
+def test_each_process_writes_and_reads_half_and_a_replica_is_written_once(run):
+    half = np.prod(LARGE) * 4 / 2
+    for counts in run.values("traffic"):
+        assert counts == pytest.approx([half] * 3, rel=0.02)
+    for name in ("columns", "replicated"):
+        assert_same(pt.restore(run.folder / f"{name}.zarr", to="numpy")["w"], large())
+
+
+def test_a_store_gets_one_step_from_both_with_statistics_of_the_whole(run):
+    assert run.values("store") == [[[0, 1, 2], [1, 2], {"bad": 2}, [2, ["rows"]]]] * 2
+    store = pt.Store(run.folder / "run")
+    (record, _) = store.history("grid")
+    assert record["mean"] == pytest.approx(weights()["grid"].mean(dtype="f8"))
+    assert record["max"] == weights()["grid"].max()
+    assert next(iter(store.log()))["new_bytes"] == 0
+
+
+def test_both_save_to_a_bucket(run):
+    assert run.values("bucket") == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ("taken_path", "Pass overwrite=True"),
+        ("as_hdf5", "need Zarr"),
+        ("unstorable_in_one", "'step': an object cannot be stored"),
+        ("differing_shapes", "differ in their arrays' paths, shapes"),
+        ("differing_paths", "All must save to the same path"),
+    ],
+)
+def test_a_failure_in_one_process_is_raised_in_both(run, scenario, message):
+    assert all(message in outcome.get("error", "") for outcome in run[scenario]), run[scenario]
+    assert not list(run.folder.glob("refused*"))
+
+
+def test_values_that_differ_between_processes_give_a_warning(run):
+    assert "differ in plain. Those of process 0" in run["differing_values"][0]["warnings"][0]
+    assert run.values("overwrite") == [None, None]
+    assert pt.open(run.folder / "differing.zarr")["step"] == 8
+
+
+def test_when_a_process_dies_nothing_is_committed_and_the_other_fails(run):
+    survivor, dead = run["death"]
+    assert dead is None
+    assert "process 1 gave no sign of life for 3 s" in survivor["error"]
+    assert pt.open(run.folder / "model.zarr")["step"] == 7
+    assert not list(run.folder.glob(".pytree-*"))

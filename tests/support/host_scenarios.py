@@ -1,0 +1,152 @@
+"""What both processes of a test do. See `hosts`."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import psutil
+
+import pytree_nb as pt
+
+LAYOUTS = {"rows": "rows", "columns": "columns", "grid": "grid", "copy": "replicated"}
+MOVED = {"rows": "columns", "columns": "grid", "grid": "replicated", "copy": "rows"}
+LARGE = (4096, 2048)  # 32 MiB
+
+
+def weights(shape=(6, 10)):
+    numbers = np.random.default_rng(0)
+    return {name: numbers.normal(size=shape).astype("float32") for name in LAYOUTS}
+
+
+def large():
+    return np.arange(np.prod(LARGE), dtype="int32").reshape(LARGE)
+
+
+def _state(host, shape=(6, 10)):
+    tree = {name: host.spread(values, LAYOUTS[name]) for name, values in weights(shape).items()}
+    return tree | {"tied": tree["grid"], "plain": np.arange(3), "step": 7}
+
+
+def _restores(host, path, shape, layouts):
+    values = weights(shape)
+    like = {name: host.template(values[name], layouts[name]) for name in values}
+    found = pt.restore(path, like, where=list(like))
+    return all(host.holds(found[name], values[name], layouts[name]) for name in values)
+
+
+def _counting(field, action):
+    before = getattr(psutil.Process().io_counters(), field)
+    action()
+    return getattr(psutil.Process().io_counters(), field) - before
+
+
+def round_trip(host):
+    path = host.folder / "model.zarr"
+    pt.save(_state(host), path)
+    return [_restores(host, path, (6, 10), layouts) for layouts in (LAYOUTS, MOVED)]
+
+
+def uneven(host):
+    """PyTorch only: JAX has no uneven shards. With one row, the second process holds nothing."""
+    results = []
+    for shape in [(7, 5), (1, 3), (0, 3)]:
+        path = host.folder / f"uneven-{shape[0]}.zarr"
+        pt.save(_state(host, shape), path, compress=True)
+        results += [_restores(host, path, shape, layouts) for layouts in (LAYOUTS, MOVED)]
+    return results
+
+
+def sharded_model(host):
+    """PyTorch only: a model and its optimizer under `fully_shard`, loaded in place."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch = host.torch
+
+    def built(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1)}
+
+    def train(state):
+        loss = state["model"](torch.ones(2, 5) + host.rank).square().mean()
+        state["optimizer"].zero_grad()
+        loss.backward()
+        state["optimizer"].step()
+        return loss.item()
+
+    first, second = built(0), built(1)
+    train(first)
+    pt.save(first, host.folder / "fsdp.zarr")
+    pt.restore(host.folder / "fsdp.zarr", second)
+    return [[train(state) for _ in range(3)] for state in (first, second)]
+
+
+def from_elsewhere(host):
+    return _restores(host, host.folder / "elsewhere.zarr", (6, 10), MOVED)
+
+
+def traffic(host):
+    """The bytes that this process writes for a sharded and a replicated array, and then reads."""
+    counts = []
+    for layout in ("columns", "replicated"):
+        tree, path = {"w": host.spread(large(), layout)}, host.folder / f"{layout}.zarr"
+        counts.append(_counting("write_chars", lambda: pt.save(tree, path)))  # noqa: B023
+    like = {"w": host.template(large(), "columns")}
+    return [
+        *counts,
+        _counting("read_chars", lambda: pt.restore(host.folder / "columns.zarr", like)),
+    ]
+
+
+def store(host):
+    steps = pt.Store(host.folder / "run", keep_last=2)
+    state = _state(host)
+    numbers = [steps.save(state, metrics={"loss": 1.0}), steps.save(state, background=True)]
+    broken = weights()["rows"]
+    broken[-1, -1] = np.nan  # in the second process's shard
+    numbers.append(steps.save(state | {"rows": host.spread(broken, "rows")}, tags="bad"))
+    return [numbers, steps.steps(), steps.tags(), steps.first_nonfinite()]
+
+
+def bucket(host):
+    url, options = json.loads((host.folder / "bucket.json").read_text())
+    pt.save(_state(host), url, storage_options=options)
+    return _restores(host, pt.open(url, storage_options=options), (6, 10), MOVED)
+
+
+def taken_path(host):
+    pt.save(_state(host), host.folder / "model.zarr")
+
+
+def as_hdf5(host):
+    pt.save(_state(host), host.folder / "model.h5")
+
+
+def unstorable_in_one(host):
+    pt.save(_state(host) | {"step": object() if host.rank else 7}, host.folder / "refused.zarr")
+
+
+def differing_shapes(host):
+    pt.save(_state(host) | {"plain": np.arange(3 + host.rank)}, host.folder / "refused.zarr")
+
+
+def differing_paths(host):
+    pt.save(_state(host), host.folder / f"refused-{host.rank}.zarr")
+
+
+def differing_values(host):
+    pt.save(_state(host) | {"plain": np.arange(3) + host.rank}, host.folder / "differing.zarr")
+
+
+def overwrite(host):
+    pt.save(_state(host) | {"step": 8}, host.folder / "differing.zarr", overwrite=True)
+
+
+def death(host):
+    """The second process is killed at its first write."""
+    state = _state(host) | {"step": 9}
+    if host.rank:
+        os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    pt.save(state, host.folder / "model.zarr", overwrite=True, timeout=3)
