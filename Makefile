@@ -27,7 +27,9 @@ lint: .venv/test/ready
 	.venv/test/bin/python .ci/check_imports.py
 
 bench: .venv/test/ready
-	.venv/test/bin/python benchmarks/checkpoints.py
+	for name in checkpoints store analysis scale hosts trees widget; do \
+		.venv/test/bin/python benchmarks/$$name.py || exit; \
+	done
 
 programs:
 	bash .ci/install-programs

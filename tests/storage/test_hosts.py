@@ -10,8 +10,8 @@ import torch
 import zarr
 from exact import assert_same
 from host_scenarios import LARGE, large, weights
-from hosts import run_together
 from s3 import Server
+from two_hosts import run_together
 
 import pytree_nb as pt
 

@@ -1,4 +1,4 @@
-"""What both processes of a test do. See `hosts`."""
+"""What both processes of a test do. See `two_hosts`."""
 
 import json
 import os
