@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,12 @@ def core_count() -> int:
     """The cores that this process may use, up to the number that a disk can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
+
+
+def _holds_h5py_lock() -> bool:
+    """A loop over an h5py group's `items()` holds it, as does the traceback of one that failed."""
+    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
+    return bool(getattr(lock, "_is_owned", bool)())
 
 
 class Worker:
@@ -53,6 +60,9 @@ class Worker:
 
     def start(self) -> None:
         """After an interrupt, call it again."""
+        if not self._started and _holds_h5py_lock():
+            self._run()  # another thread would wait for that lock for ever
+            self._started = True
         if not self._started:
             # Not a daemon, so that the interpreter waits for it before it exits.
             self._threads.append(threading.Thread(target=self._run, name=self._name, daemon=False))
