@@ -21,12 +21,13 @@ from . import _state_kinds as state
 from ._branch import LEAF, Branch, assemble
 from ._classes import find_class
 from ._encode import MAX_NESTING, MAX_NODES, field_names
-from ._paths import printable
+from ._limits import require_short_paths
+from ._paths import key_text, printable
 from ._spec import Spec, dtype_from_json
 from ._standins import STAND_IN, Lacking, Unknown, Unresolved, unknown_keys
 from ._traits import checked_traits
 from ._treedef import PyTreeDef
-from ._values import DECODERS, FORMS_BY_NAME, from_base64
+from ._values import DECODERS, FORMS_BY_NAME, from_base64, require_spread
 from ._views import View, jax_view, state_view
 from ._warn import warn
 
@@ -73,6 +74,8 @@ class Decoder:
         if branch.kind is STAND_IN:
             lacking = [f"<class {printable(record['class'])}>"]
         branch.origin = Lacking(lacking) if lacking else None
+        if not self._depth:
+            require_short_paths(branch)
         return branch
 
     def value(self, record: Any, view: View = state_view) -> Any:
@@ -115,11 +118,11 @@ class Decoder:
                 before, inner = len(self._unresolved), self.value(record["value"])
                 try:
                     return form.decode(inner)
-                except MALFORMED as error:
+                except Exception as error:  # each library has errors of its own
                     # Such as a time zone or a device that this machine does not have.
                     if type(error) is LookupError or len(self._unresolved) > before:
                         return self._stand_in(record)
-                    raise
+                    raise ValueError(f"a {form.name} is malformed: {error}") from error
             case "registered":
                 return self._registered(record)
             case "enum":
@@ -166,6 +169,11 @@ class Decoder:
             return self._stand_in(record)
         return arrays.from_numpy(array.copy(), spec)
 
+    def _key(self, record: Any) -> Any:
+        key = self.value(record)
+        key_text(key)  # raises for one that cannot stand in a path
+        return key
+
     def _node(self, record: dict[str, Any], children: list[Any], view: View) -> Branch:
         name, as_jax = record["type"], view is jax_view
         if name in ("tuple", "list", "deque"):
@@ -174,8 +182,8 @@ class Decoder:
             if limit is not None and not len(children) <= int.__index__(limit) <= sys.maxsize:
                 raise ValueError("a deque is longer than its limit")
             return Branch(kind, limit, kinds.positions(None, len(children)), children)
-        keys = tuple(key if type(key) is str else self.value(key) for key in _list(record["keys"]))
-        if name != "custom" and len(set(keys)) < len(keys):
+        keys = tuple(key if type(key) is str else self._key(key) for key in _list(record["keys"]))
+        if name != "custom" and len(set(require_spread(keys))) < len(keys):
             raise ValueError("a node has the same key twice")
         if name in _BUILT_BY_CLASS:
             return self._instance(record, keys, children, view)

@@ -17,11 +17,12 @@ from . import _state_kinds as state
 from ._branch import LEAF, MAX_DEPTH, Branch, expand
 from ._classes import class_id, function_id
 from ._keys import GetAttrKey, bare_key
+from ._limits import require_short_paths
 from ._paths import describe, join, path_key
 from ._spec import as_bytes, contiguous, dtype_to_json
 from ._standins import STAND_IN, Unresolved
 from ._treedef import PyTreeDef
-from ._values import form_of, to_base64
+from ._values import form_of, require_spread, to_base64
 from ._views import REGISTERED_LEAVES
 
 MAX_NESTING = MAX_DEPTH + 32
@@ -56,6 +57,8 @@ class Encoder:
                 children.append(self.tree(child))
                 self._above.pop()
             self._depth -= 1
+            if not self._above:
+                require_short_paths(node)
             return self._node(node, children)
         except (TypeError, ValueError) as error:
             self.problems.append(f"{describe(join(self._above))}: {error}")
@@ -120,7 +123,7 @@ class Encoder:
     def _keys(self, keys: Any) -> list[Any]:
         if any(type(key) is not str and arrays.tie_key(key) is not None for key in keys):
             raise TypeError("it has an array as a key")
-        return [self.value(key) for key in keys]
+        return [self.value(key) for key in require_spread(keys)]
 
     def _static(self, values: Mapping[str, Any]) -> dict[str, Any]:
         encoded = {name: self.value(value, static=True) for name, value in values.items()}

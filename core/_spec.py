@@ -94,6 +94,7 @@ def dtype_to_json(dtype: DType) -> Any:
             raise TypeError(f"the dtype {dtype} is neither NumPy's nor ml_dtypes'")
         return name
     fields: list[Any] = [dtype.fields[name] for name in dtype.names]  # type: ignore[index]
+    _compact(dtype)
     return {
         "names": list(dtype.names),
         "formats": [dtype_to_json(field[0]) for field in fields],
@@ -118,10 +119,33 @@ def dtype_from_json(record: Any) -> DType:
     if isinstance(record, str):
         return _named_dtype(record)
     if "base" in record:
-        return np.dtype((dtype_from_json(record["base"]), tuple(record["shape"])))
-    layout: Any = {key: record[key] for key in ("names", "offsets", "titles", "itemsize")}
-    layout["formats"] = [dtype_from_json(field) for field in record["formats"]]
-    dtype: DType = np.dtype(layout, align=bool(record["aligned"]))
+        return np.dtype((dtype_from_json(record["base"]), tuple(_list_of(record["shape"], int))))
+    layout: Any = {
+        "names": _list_of(record["names"], str),
+        "formats": [dtype_from_json(field) for field in _list_of(record["formats"], str, dict)],
+        "offsets": _list_of(record["offsets"], int),
+        "titles": _list_of(record["titles"], str, type(None)),
+        "itemsize": record["itemsize"],
+    }
+    return _compact(np.dtype(layout, align=bool(record["aligned"])))
+
+
+def _list_of(values: Any, *types: type) -> list[Any]:
+    if type(values) is not list or any(type(value) not in types for value in values):
+        raise TypeError("a part of a dtype is malformed")
+    return values
+
+
+def _compact(dtype: DType) -> DType:
+    """Fields that overlap or are empty can make a few bytes stand for any number of values."""
+
+    def weight(part: DType) -> int:
+        if part.subdtype is not None:
+            return math.prod(max(n, 1) for n in part.shape) * weight(part.base)
+        return sum(weight(part[name]) for name in part.names) if part.names else part.itemsize or 1
+
+    if weight(dtype) > 16 * dtype.itemsize + 256:
+        raise TypeError("the fields of a dtype are far larger than its items")
     return dtype
 
 

@@ -40,8 +40,8 @@ def set_attributes(obj: Any, values: Mapping[str, Any]) -> Any:
         slot = next((vars(c)[name] for c in type(obj).__mro__ if name in vars(c)), None)
         if isinstance(slot, MemberDescriptorType):
             slot.__set__(obj, value)
-        else:
-            vars(obj)[name] = value
+        else:  # the table may be the instance itself, with a `__setitem__` of its own
+            dict.__setitem__(vars(obj), name, value)
     return obj
 
 

@@ -91,7 +91,7 @@ def _flat(value: Any) -> Any:
     if cls in (list, tuple, dict):
         for part in value.values() if cls is dict else value:
             _flat(part)
-    elif cls is range or (getattr(value, "ndim", 0) and (value.ndim > 1 or not value.itemsize)):
+    elif cls is range or (hasattr(value, "ndim") and value.ndim > bool(value.itemsize)):
         raise TypeError(f"a value cannot hold this {cls.__name__}")
     return value
 

@@ -179,6 +179,7 @@ class LocalPlace:
     def publish(self, key: str, data: bytes) -> None:
         target = self.child(key).path
         _fs.make_folders(os.path.dirname(target))
+        self._inside(key.rpartition("/")[0])
         with _commit.scratch(self.path) as scratch:  # at the top, where every write clears debris
             staged = os.path.join(scratch.path, "new")
             with _fs.File.create(staged) as file:
@@ -188,6 +189,8 @@ class LocalPlace:
 
     def remove(self, key: str) -> None:
         target = self.child(key).path
+        if os.path.lexists(os.path.dirname(target)):
+            self._inside(key.rpartition("/")[0])
         _commit.finish_swap(target)
         if os.path.lexists(target):
             with _commit.scratch(self.path) as scratch:

@@ -117,7 +117,7 @@ def _entry(record: dict[str, Any]) -> Entry:
         raise ValueError(f"an alias of {entry.name!r} is not allowed")
     if spec.library not in LIBRARIES or dtype.subdtype or entry.codec not in (None, *FEATURES):
         raise ValueError(f"{entry.name!r} has an unknown library, dtype or codec")
-    if cell != shape:
+    if cell != shape or not dtype.itemsize:
         fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
         if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
             raise ValueError(f"the chunks of {entry.name!r} do not fit its shape")
