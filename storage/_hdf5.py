@@ -140,8 +140,8 @@ class Reader:
             raise Damage("the file is cut short")
 
     def require_plain(self, entry: Entry) -> None:
-        """Raise unless other HDF5 readers would find the array."""
-        self._by_library.require(entry, ())
+        """Raise unless other HDF5 readers would find the same array."""
+        self._by_library._opened().require_same(entry)
 
 
 class _ByLibrary:

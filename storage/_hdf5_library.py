@@ -13,11 +13,11 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5s, h5t, h5z
 
-from ..core._grid import Box, box_shape
+from ..core._grid import Box, box_shape, cells
 from ..core._spec import Array
 from ._errors import CheckpointError, Damage
 from ._hdf5 import LOCATOR_ATTRIBUTE, slab_offset
-from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest
+from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checksum
 from ._names import MANIFEST
 from ._place import Blob
 
@@ -176,6 +176,29 @@ class Library:
                 space.select_hyperslab(tuple(start), tuple(count))
             # With the file's own type as the one in memory, nothing is converted.
             dataset.read(h5s.create_simple(tuple(count)), space, out, dataset.get_type())
+
+    def require_same(self, entry: Entry) -> None:
+        """Check each chunk that the library finds elsewhere than the manifest says.
+
+        An edit can leave the old bytes at their offset, where they still match their checksum.
+        """
+        dataset = self.dataset(entry)
+        for number, box in cells(entry.spec.shape, entry.cell) if entry.checksums else ():
+            if not self._in_place(dataset, entry, number, box):
+                out = np.empty(math.prod(box_shape(box)) * entry.spec.dtype.itemsize, np.uint8)
+                self.read(entry, box, out)
+                if checksum(out.data) != entry.checksums[number]:
+                    raise Damage("its dataset was changed")
+
+    def _in_place(self, dataset: Any, entry: Entry, number: int, box: Box) -> bool:
+        with self._asking():
+            if entry.codec is None or entry.extents is None:
+                return bool(dataset.get_offset() == entry.offset)
+            settings = dataset.get_create_plist()
+            if settings.get_layout() != h5d.CHUNKED or settings.get_chunk() != entry.cell:
+                return False
+            found = dataset.get_chunk_info_by_coord(tuple(s.start for s in box))
+            return [found.byte_offset, found.size] == entry.extents[number]
 
     def foreign_parts(self, manifest: Manifest) -> list[str]:
         own = {MANIFEST}

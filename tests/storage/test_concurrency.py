@@ -67,7 +67,12 @@ def _crowded_store(format, system, keep_last):
 
 @pytest.mark.parametrize(
     ("format", "system", "keep_last"),
-    [("zarr", "native", None), ("zarr", "native", 1), ("hdf5", "native", 2), ("hdf5", "portable", None)],
+    [
+        ("zarr", "native", None),
+        ("zarr", "native", 1),
+        ("hdf5", "native", 2),
+        ("hdf5", "portable", None),
+    ],
 )
 def test_four_writers_and_four_readers_share_a_store(format, system, keep_last):
     written, seen, state, left = isolated(_crowded_store, format, system, keep_last)

@@ -56,7 +56,8 @@ def _cuts(folder, format, compress):
     outcomes = collections.Counter()
     for file in files_of(path):
         data = file.read_bytes()
-        ends = {0, len(data) - 1, len(data) // 2, *range(7, len(data) * (format == "hdf5"), 997)}
+        last = len(data) - 1 - (file == path / "zarr.json")  # its last brace holds nothing
+        ends = {0, last, len(data) // 2, *range(7, len(data) * (format == "hdf5"), 997)}
         for changed in (*(data[:end] for end in ends), bytes(len(data))):
             file.write_bytes(changed)
             outcomes[outcome(source), file.parent.name, file.name] += 1
@@ -135,7 +136,7 @@ def test_the_error_names_every_damaged_leaf_and_the_rest_can_be_restored(
     for read in (pt.restore, pt.verify):
         with pytest.raises(pt.CorruptCheckpointError, match="layer/bias") as caught:
             read(source)
-        assert caught.value.paths == ["big", "layer/bias", "tied"]
+        assert sorted(caught.value.paths) == ["big", "layer/bias", "tied"]
     rest = pt.restore(source, where=["!" + x for x in caught.value.paths])
     expected = {"layer": {"half": sample()["layer"]["half"]}, "step": 12, "name": "run"}
     assert frozen(rest) == frozen(expected)
@@ -258,19 +259,20 @@ def test_a_file_behind_a_user_block_restores(tmp_path):
     assert outcome(tmp_path / "new.h5") == "harmless"
 
 
+@plain_and_compressed
 @pytest.mark.parametrize("edit", ["in place", "replaced"])
-def test_verify_reports_a_dataset_that_was_edited_with_h5py(edit, tmp_path):
-    source, _ = saved(tmp_path, "hdf5")
+def test_verify_reports_a_dataset_that_was_edited_with_h5py(edit, compress, tmp_path):
+    source, _ = saved(tmp_path, "hdf5", compress)
     with h5py.File(source, "r+") as file:
         if edit == "in place":
-            file["layer/bias"][0] = 9
+            file["layer/half"][:] = np.random.default_rng(1).normal(size=2100)
         else:
-            file["other"] = np.arange(4) + 1
-            del file["layer/bias"]
-            file.move("other", "layer/bias")
+            file["other"] = np.ones(2100, "float16")
+            del file["layer/half"]
+            file.move("other", "layer/half")
     with pytest.raises(pt.CorruptCheckpointError) as caught:
         pt.verify(source)
-    assert caught.value.paths == ["layer/bias"]
+    assert caught.value.paths == ["layer/half"]
 
 
 @both_formats

@@ -211,7 +211,9 @@ def _each_change(format, system):
             change.act(folder, format)
             found[name] = change.look(folder, format)
             write_again(change, folder, format, found[name])
-            assert [path for path in debris(folder) if system != "portable" or "lck" not in path] == []
+            assert [
+                path for path in debris(folder) if system != "portable" or "lck" not in path
+            ] == []
     return found
 
 
