@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import pytree_nb as pt
 
+from ._remarks import left_behind, verified
 from .core._paths import printable
 from .core._table import Tabular, format_path, plural
 from .core._threads import BAR_MAKER, Bar
@@ -71,15 +72,13 @@ def _check(args: argparse.Namespace) -> _Outcome:
 
 
 def _verify(args: argparse.Namespace) -> _Outcome:
-    name, step, paths, sound = args.source, None, [], True
+    name, step, paths, sound, checksums = args.source, None, [], True, None
     try:
         source = pt.open(args.source)
         if (step := source.step) is not None:  # a bare store means one step, and not all
             name = f"Step {step} of {name}"
         pt.verify(source)
-        message = f"{name} is sound."
-        if source.time is None:
-            message = f"{name} reads whole. It is another tool's file, without our checksums."
+        message, checksums = verified(source, name), source.time is not None
     except pt.CorruptCheckpointError as error:
         paths, sound = error.paths, False
         damaged = plural(len(paths), "damaged leaf", "damaged leaves")
@@ -87,7 +86,8 @@ def _verify(args: argparse.Namespace) -> _Outcome:
     lines = [message, *(f"  {format_path(path)}" for path in paths)]
     record = {"source": args.source, "step": step, "sound": sound, "paths": paths}
     text = "\n".join(map(printable, lines))
-    return _Outcome(lambda: text, lambda: record | {"message": message}, not sound)
+    record |= {"checksums": checksums, "message": message}
+    return _Outcome(lambda: text, lambda: record, not sound)
 
 
 def _convert(args: argparse.Namespace) -> _Outcome:
@@ -100,6 +100,8 @@ def _convert(args: argparse.Namespace) -> _Outcome:
         overwrite=args.overwrite,
         compress=args.compress,
     )
+    if lost := left_behind(source):
+        _complain("warning", lost)
     record = {"source": args.source, "destination": args.destination}
     return _Outcome(lambda: printable(f"Wrote {args.destination}."), lambda: record)
 

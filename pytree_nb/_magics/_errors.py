@@ -20,6 +20,7 @@ _EXPECTED = (OSError, ValueError, TypeError, RuntimeError, ImportError, MemoryEr
 _IN_MAGIC_WORDS = {
     "keep_best= needs best=, as in best=('loss', 'min')": "--keep-best needs --best METRIC=min",
     "Open it once with pt.Store(..., best=('loss', 'min'))": "Save once with --best METRIC=min",
+    "rewind(ref) to it first": "call pt.Store(...).rewind(step) first",
     "overwrite=True": "--overwrite",
     "strict=False": "--no-strict",
     "cast=True": "--cast",

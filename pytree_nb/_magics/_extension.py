@@ -73,7 +73,7 @@ class _Extension:
             # One dict, since a lambda sees globals only. At the top level it is the live one.
             local = frame.f_locals
             names = names if local is frame.f_globals else {**frame.f_globals, **local}
-        call = Call(parse(line, body), Scope(names), self.shell, uses_result(frame))
+        call = Call(parse(line, body, names), Scope(names), self.shell, uses_result(frame))
         call.target  # noqa: B018 - a bad name must fail before the work, not after it
         with _short_warnings(), progress_bars(sys.stdout):
             result = self.verbs[call.command.verb](call)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
+from ._slips import OPTION_SYNONYMS, VERB_SYNONYMS, slip, surplus
 from ._words import Mistake, split
 
 
@@ -158,7 +159,8 @@ def is_option(word: str) -> bool:
     return word.startswith("--") or (len(word) > 1 and word[0] == "-" and word[1].isalpha())
 
 
-def parse(line: str, body: str | None = None) -> Command:
+def parse(line: str, body: str | None = None, variables: Container[str] = ()) -> Command:
+    """`variables` only words the messages: a name among them is no misspelt verb."""
     words = split(line)
     if body is not None and words[:1] != ["map"]:
         raise Mistake("Only map has a cell form: %%pytree map SOURCE. Use one % for other verbs.")
@@ -175,7 +177,7 @@ def parse(line: str, body: str | None = None) -> Command:
             continue
         flag, equals, value = word.partition("=")
         if flag not in verb.options:
-            raise Mistake(_misspelt_verb(command) or _unknown_option(flag, name, verb))
+            raise Mistake(_misspelt_verb(command, variables) or _unknown_option(flag, name, verb))
         option = OPTIONS[flag]
         if equals and not option.value:
             raise Mistake(f"{flag} takes no value.")
@@ -188,22 +190,30 @@ def parse(line: str, body: str | None = None) -> Command:
         command.options.setdefault(flag, []).append(value)
     if name == "map" and any(word.rstrip(":") == "lambda" for word in command.words):
         raise Mistake("Put the function in parentheses: %pytree map (lambda x: x * 2) params")
+    for word in command.words[: 1 if name == "select" else None]:
+        if problem := slip(word, verb.options):
+            raise Mistake(_misspelt_verb(command, variables) or problem)
     if not verb.takes(len(command.words)):
-        raise Mistake(_misspelt_verb(command) or _wrong_count(command, verb))
+        raise Mistake(_misspelt_verb(command, variables) or _wrong_count(command, verb))
     return command
 
 
-def _misspelt_verb(command: Command) -> str:
-    if not command.implied or not command.words or not command.words[0].isidentifier():
+def _misspelt_verb(command: Command, variables: Container[str]) -> str:
+    if not command.implied or len(command.words) < 2:
         return ""
     first = command.words[0]
-    hint = nearest(first, VERBS) or {"load": " Did you mean restore?"}.get(first, "")
-    return f"{first} is no verb.{hint}" if hint and len(command.words) > 1 else ""
+    if not first.isidentifier() or first in variables:
+        return ""
+    hint = nearest(VERB_SYNONYMS.get(first.lower(), first.lower()), VERBS)
+    if first in ("rewind", "tag", "delete", "average"):
+        hint = f' It is a method of a store: pt.Store("runs/exp").{first}(...)'
+    return f"{first} is no verb.{hint or ' For the verbs, see %pytree help.'}"
 
 
 def _unknown_option(flag: str, name: str, verb: Verb) -> str:
     known = f" Its options are {', '.join(verb.options)}." if verb.options else ""
-    return f"{name} has no option {flag}.{nearest(flag, verb.options) or known}"
+    meant = OPTION_SYNONYMS[flag] if OPTION_SYNONYMS.get(flag) in verb.options else flag
+    return f"{name} has no option {flag}.{nearest(meant, verb.options) or known}"
 
 
 def _wrong_count(command: Command, verb: Verb) -> str:
@@ -212,6 +222,8 @@ def _wrong_count(command: Command, verb: Verb) -> str:
     got = f"{count} {'word' if count == 1 else 'words'}"
     message = f"Expected {f'{start} {verb.words}'.strip()}, but got {got}."
     if count > len(verb.words.split()) > 0:
+        if reason := surplus(command.verb, command.words, command.options):
+            return f"{message} {reason}"
         message += " Put an expression with spaces in (parentheses), and such a path in quotes."
     if command.implied:
         return f"{message} For the verbs, see %pytree help."

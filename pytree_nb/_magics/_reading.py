@@ -10,7 +10,9 @@ from IPython.display import display
 import pytree_nb as pt
 
 from .. import _undo
-from ..storage._sources import as_tree, is_path, store_of
+from .._remarks import verified
+from ..core._branch import Opened
+from ..storage._sources import as_tree, is_path, is_saved, store_of
 from ._body import compile_body
 from ._call import Call, brief, say
 from ._errors import in_magic_words
@@ -28,9 +30,8 @@ def browse(call: Call) -> Any:
         repr(os.fspath(source)) if is_path(source) else word
         for source, word in zip(sources, call.command.words, strict=True)
     ]
-    return call.report(
-        pt.browse(*sources, **dict(zip(("name", "other_name"), names, strict=False)))
-    )
+    other_name = names[1] if len(names) > 1 else None
+    return call.report(pt.browse(*sources, name=names[0], other_name=other_name))
 
 
 def diff(call: Call) -> Any:
@@ -55,9 +56,17 @@ def log(call: Call) -> Any:
 
 def verify(call: Call) -> None:
     (source,) = call.sources()
-    pt.verify(source)
     name = os.fspath(source) if is_path(source) else call.command.words[0]
-    say(f"{name} is sound.")
+    if not is_saved(source) and not isinstance(source, Opened):
+        raise Mistake(
+            f"{name} is in memory, and verify tests a saved checkpoint. "
+            f"To look for NaN and other trouble: %pytree check {name}"
+        )
+    checkpoint = pt.open(source)
+    pt.verify(checkpoint)
+    if checkpoint.step is not None:  # a bare store means one step, and not all
+        name = f"Step {checkpoint.step} of {name}"
+    say(verified(checkpoint, name))
 
 
 def undo(call: Call) -> None:
@@ -67,15 +76,27 @@ def undo(call: Call) -> None:
 def _hand_over(call: Call, tree: Any) -> Any:
     """A new tree is bound or returned. With neither it is only described, to stay out of Out[]."""
     if call.target is not None:
+        earlier = _holder_class(call)
         _undo.bind(call.shell.user_ns, call.target, tree)
-        _say_bound(call, tree)
+        _say_bound(call, tree, earlier)
     elif not call.wanted:
         _preview(call, tree)
     return tree
 
 
-def _say_bound(call: Call, tree: Any) -> None:
+def _holder_class(call: Call) -> type | None:
+    """The class of what `-o` is about to replace, if that is a model, an optimizer or the like."""
+    cls = type(call.shell.user_ns.get(call.target))
+    return cls if hasattr(cls, "load_state_dict") else None
+
+
+def _say_bound(call: Call, tree: Any, earlier: type | None) -> None:
     say(f"{call.target}: {brief(tree)}. %pytree undo takes this back.")
+    if earlier is not None and not isinstance(tree, earlier):
+        say(
+            f"Note: {call.target} is now a plain {type(tree).__name__}, and no longer the "
+            f"{earlier.__name__}. To load into that, undo and use restore --like {call.target}"
+        )
 
 
 def _preview(call: Call, tree: Any) -> None:
@@ -134,10 +155,11 @@ def restore(call: Call) -> Any:
         if not call.wanted:
             say(in_magic_words(str(plan)))
         return plan
+    earlier = _holder_class(call)
     tree = _undo.restore_into(call.shell.user_ns, call.target, source, like, **options)
     holders = _undo.loaded_in_place(like)
     if call.target is not None:
-        _say_bound(call, tree)
+        _say_bound(call, tree, earlier)
     elif holders:
         names = ", ".join(dict.fromkeys(type(holder).__name__ for holder in holders))
         say(f"Loaded in place: {names}. %pytree undo takes this back.")

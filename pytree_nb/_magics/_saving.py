@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import difflib
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import pytree_nb as pt
 
 from .. import _undo
+from .._remarks import left_behind
 from ..core._table import shorten
-from ..storage._sources import as_tree, has_checkpoint_suffix, is_path, is_store, split_ref
+from ..storage._layouts import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
+from ..storage._sources import (
+    as_tree,
+    has_checkpoint_suffix,
+    is_path,
+    is_saved,
+    is_store,
+    split_ref,
+)
 from ._call import Call, brief, say
 from ._grammar import STORE_ONLY
 from ._scope import pair
+from ._slips import BACKSLASH
 from ._words import Mistake, is_parenthesized
 
 _FILE_SUFFIXES = (".pkl", ".pickle", ".ckpt", ".npy", ".json", ".zip", ".hdf", ".hd5")
 """Whoever types one of these expects a file, and would be surprised by a store of that name."""
+_WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)
+
+
+def _names_another_file(path: str) -> bool:
+    """Whether `path` ends in a suffix that we do not write, or a misspelling of one that we do."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in _WRITTEN:
+        return False
+    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(suffix, _WRITTEN, cutoff=0.75)
+    return bool(misspelt) or path.lower().endswith((*_FILE_SUFFIXES, *READ_SUFFIXES))
 
 
 def destination(call: Call, word: str) -> str:
@@ -29,10 +51,11 @@ def destination(call: Call, word: str) -> str:
     store, ref = split_ref(path)
     if ref is not None:
         raise Mistake(f"Save to {store} itself, and name the step with --step or --tag.")
-    if path.lower().endswith(_FILE_SUFFIXES) and not is_store(path):
+    if _names_another_file(path) and not is_store(path):
+        as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
         raise Mistake(
-            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr. "
-            f"For a store of that name, write {path}/"
+            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr, "
+            f"or in .safetensors or .npz to export.{as_store}"
         )
     if word in call.scope.names:
         held = call.scope.names[word]
@@ -85,10 +108,30 @@ def metrics(call: Call) -> dict[str, float] | None:
     return {k: call.scope.number(v, f"--metric {k}", float) for k, v in typed.items()} or None
 
 
+def _sources(call: Call, words: Sequence[str], last: str) -> list[Any]:
+    scope = call.scope
+    if any(word.endswith("\\") for word in words):
+        raise Mistake(BACKSLASH)
+    if len(words) == 1 and last in scope.names and not is_saved(scope.names[last]):
+        first = scope.source(words[0])
+        if is_path(first) and words[0] not in scope.names:
+            raise Mistake(
+                f"The destination comes last: %pytree save {last} {words[0]}. "
+                f'To copy {words[0]} into a store of that name, write "{last}".'
+            )
+        return [first]
+    return [scope.source(word) for word in words]
+
+
+def _warn_of_losses(tree: Any, **lacking: bool) -> None:
+    if isinstance(tree, pt.Checkpoint) and (lost := left_behind(tree, **lacking)):
+        warnings.warn(lost, stacklevel=1)
+
+
 def save(call: Call) -> int | None:
     command, scope = call.command, call.scope
     *words, last = command.words
-    tree = bundle(words, [scope.source(word) for word in words])
+    tree = bundle(words, _sources(call, words, last))
     path, where = destination(call, last), call.where()
     options: dict[str, Any] = {
         "metadata": {k: scope.value(v) for k, v in call.pairs("--metadata").items()} or None,
@@ -104,12 +147,14 @@ def save(call: Call) -> int | None:
                 "A store's name has no suffix, as in runs/exp"
             )
         pt.save(tree, path, **options)
+        _warn_of_losses(tree)
         say(f"Saved {what} to {path}: {brief(tree, where)}.")
         return None
     options["metrics"] = metrics(call)
     options["tags"] = [str(scope.value(word)) for word in command.all("--tag")]
     background, number = "--background" in command, call.number("--step")
     step: int = open_store(call, last, path).save(tree, number, background=background, **options)
+    _warn_of_losses(tree, step=False, metrics=not options["metrics"])
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
     if call.target is not None:

@@ -7,6 +7,8 @@ import os
 import re
 from typing import Any
 
+from ..core._arrays import library_of
+from ..storage._layouts import READ_SUFFIXES
 from ..storage._sources import has_checkpoint_suffix, is_url, split_ref
 from ._grammar import VERBS, nearest
 from ._words import Mistake, is_parenthesized, is_quoted, unquote, unquote_selector
@@ -33,6 +35,10 @@ class Scope:
         text = error.msg if isinstance(error, SyntaxError) else str(error)
         hint = nearest(error.name or "", self.public()) if isinstance(error, NameError) else ""
         return f"{type(error).__name__}: {text.rstrip('.')}.{hint}"
+
+    def _is_python(self, word: str) -> bool:
+        """Whether `word` is an expression that starts at a variable, as `state.step` does."""
+        return re.split(r"\W", word, maxsplit=1)[0] in self.names and _compiles(word)
 
     def public(self) -> list[str]:
         return [name for name in self.names if isinstance(name, str) and not name.startswith("_")]
@@ -80,6 +86,10 @@ class Scope:
             return self.evaluate(word)  # braces of Python's own, as in {k: v}
         if names_path(text):
             return text
+        if not self._is_python(word):
+            for end in READ_SUFFIXES:
+                if os.path.exists(os.path.expanduser(text + end)):
+                    raise Mistake(f"There is no file or store {text}. Did you mean {text}{end}?")
         if word.isidentifier():
             near = nearest(word, [*self.public(), *(VERBS if maybe_verb else ())])
             raise Mistake(f"There is no variable, file or store named {word}.{near}")
@@ -98,12 +108,14 @@ class Scope:
 
     def number(self, word: str, what: str, kind: type[int] | type[float]) -> Any:
         """A number that is typed, filled in, or the value of an expression."""
-        found = self.evaluate(word) if word in self.names else self.value(word)
+        found = self.evaluate(word) if self._is_python(word) else self.value(word)
+        if library_of(found) == "torch":
+            found = found.detach()  # a loss needs a gradient, and float() would warn of that
         try:
             if isinstance(found, str) or kind is float:
                 return kind(found)
             return found.__index__()
-        except (TypeError, ValueError, AttributeError):
+        except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
             expected = "a whole number" if kind is int else "a number"
             raise Mistake(
                 f"{what} takes {expected}, a variable or an (expression); got {word}."

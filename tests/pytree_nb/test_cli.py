@@ -125,6 +125,20 @@ def test_convert_keeps_values_structure_and_metadata():
     assert pt.open("out/b.zarr").metadata == {"run": "one"}
 
 
+def test_convert_names_the_step_and_metrics_that_it_leaves_behind():
+    pt.Store("tuned").save({"w": W}, 12, metrics={"loss": 0.5})
+    done = run("convert", "tuned@12", "tuned.h5")
+    assert done.returncode == 0 and "step number (12) or metrics (loss=0.5)" in done.stderr
+    assert run("convert", "tuned.h5", "tuned.zarr").stderr == ""
+
+
+def test_verify_says_that_another_tools_file_was_only_read():
+    save_file({"x": W}, "other.safetensors")
+    assert "Only that was checked" in run("verify", "other.safetensors").stdout
+    assert run_json("verify", "other.safetensors")["checksums"] is False
+    assert run_json("verify", "a.h5")["checksums"] is True
+
+
 def test_convert_replaces_only_when_asked():
     save_file({"x": W, "y": W.astype(ml_dtypes.bfloat16)}, "m.safetensors", {"format": "pt"})
     done = run("convert", "m.safetensors", "a.h5")

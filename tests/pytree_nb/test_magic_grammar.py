@@ -163,7 +163,7 @@ def test_a_line_in_a_function_sees_its_locals(nb):
         ("save params run --format npz", "one of zarr, hdf5"),
         ("save {'a': object()} m.h5", "'a'"),
         ("log params", "not a store"),
-        ("verify params", "dict"),
+        ("verify params", "params is in memory"),
         ("undo", "nothing to undo"),
         ("help restor", "Did you mean restore?"),
     ],

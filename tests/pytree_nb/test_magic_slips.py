@@ -1,0 +1,82 @@
+"""Mistakes that people make at the keyboard, and what must not pass in silence."""
+
+import os
+
+import numpy as np
+import pytest
+
+import pytree_nb as pt
+
+
+def test_a_slip_is_answered_with_its_remedy_and_writes_nothing(nb):
+    nb.run("%pytree save state m.h5")
+    before = sorted(os.listdir())
+    remedies = {
+        "stats state": "Did you mean show?",
+        "Save state a.h5": "Did you mean save?",
+        "rewind run@5": ".rewind(...)",
+        "frobnicate state": "frobnicate is no verb.",
+        "state --where *kernel *bias": "repeat it",
+        "state where=params": "--where params",
+        "state \N{EM DASH}where params": "two hyphens",
+        "save state \N{LEFT DOUBLE QUOTATION MARK}q.h5\N{RIGHT DOUBLE QUOTATION MARK}": "curly",
+        "save state m.h5 overwrite=True": "is written --overwrite.",
+        "save state m.h5 --force": "Did you mean --overwrite?",
+        "save m.h5 state": "%pytree save state m.h5",
+        r"save state my\ model.h5": "in quotes",
+        r"restore my\ model.h5": "backslash",
+        "save state m.zar": ".zarr",
+        "save state m.H55": ".h5",
+        "save state m.pt": "Cannot write m.pt",
+        "diff params, state": "Drop the comma",
+        "restore m": "Did you mean m.h5?",
+        "restore m.h5 state": "--like state -o state",
+        "restore m.h5 --like params state": '--like {"model": model',
+        "verify state": "%pytree check state",
+    }
+    for line, remedy in remedies.items():
+        assert remedy in nb.mistake(f"%pytree {line}"), line
+    assert sorted(os.listdir()) == before
+
+
+def test_names_that_only_resemble_a_slip_are_paths(nb):
+    for word in ("lr0.001", "v1.5", "step=3/run", "step=3.zarr", '"step=3"', "m.zar/"):
+        nb.run(f"%pytree save state {word}")
+        assert pt.restore(word.strip('"'))["step"] == 7
+
+
+def test_a_number_may_be_an_expression_that_starts_at_a_variable(nb):
+    nb["loss"] = np.float32(0.25)
+    nb.run('%pytree save state run --step state["step"] --metric loss=loss.item()')
+    assert (pt.open("run").step, pt.open("run").metrics) == (7, {"loss": 0.25})
+
+
+def test_verify_says_how_much_it_checked(nb):
+    np.savez("other.npz", w=np.ones(2))
+    text = nb.run("%pytree verify other.npz").text
+    assert "Only that was checked" in text and "sound" not in text
+    nb.run("%pytree save state run\n%pytree save state run")
+    assert nb.run("%pytree verify run").text == "Step 1 of run is sound.\n"
+
+
+def test_copying_a_step_names_what_stays_behind(nb):
+    nb.run("%pytree save state run --step 12 --metric loss=0.5")
+    with pytest.warns(UserWarning, match=r"step number \(12\) or metrics \(loss=0.5\)"):
+        nb.run("%pytree save run@12 m.h5")
+    with pytest.warns(UserWarning, match=r"source's metrics \(loss=0.5\)"):
+        nb.run("%pytree save run@12 other")
+
+
+def test_replacing_a_model_by_its_state_dict_is_pointed_out(nb):
+    nb.run(
+        """
+        class Model:
+            def state_dict(self): return {"w": np.ones(2)}
+            def load_state_dict(self, state): pass
+        model = Model()
+        %pytree save model m.h5
+        """
+    )
+    assert "no longer" not in nb.run("%pytree restore m.h5 --like model -o model").text
+    for line in ("restore m.h5", "map np.abs model"):
+        assert "no longer the Model" in nb.run(f"%pytree {line} -o model\n%pytree undo").text
