@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from .core._branch import Branch
 from .core._flat import Flat
@@ -20,7 +20,8 @@ _FIRST_PART = re.compile(r"""([^./"']+)([./])(?=[^./])""")
 DIGITS = re.compile(r"[0-9]{1,18}")
 
 
-class _Bones(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Bones:
     """A Branch without its values. A child that is a leaf is None."""
 
     kind: str
@@ -67,6 +68,14 @@ class Node:
                 return ()
             self._children = _natural(self._grouped(self._content))
         return self._children
+
+    @property
+    def surely_forks(self) -> bool:
+        """True only if it has two children or more. Unlike `children`, it makes none of them."""
+        if self._filtered or not isinstance(self._content, tuple) or self._content[4] is None:
+            return False
+        first = key_texts(self._content[4].keys[:2])
+        return len(first) == 2 and not any("." in text or "/" in text for text in first)
 
     def _members(self, of: _Member) -> Iterator[_Member]:
         *_, above, bones, start, chosen = of
@@ -145,9 +154,14 @@ def _natural(nodes: list[Node]) -> list[Node]:
 
 
 def _strip(branch: Branch) -> _Bones:
-    children = [_strip(x) if type(x) is Branch else None for x in branch.children]
-    size = sum([1 if x is None else x.size for x in children])
-    return _Bones(class_name(branch), branch.keys, children, size)
+    children: list[_Bones | None] = [None] * len(branch.children)
+    size = len(children)
+    for place, child in enumerate(branch.children):
+        if type(child) is Branch:
+            bones = children[place] = _strip(child)
+            size += bones.size - 1
+    kind = "dict" if type(branch.origin) is dict else class_name(branch)  # the usual one, sooner
+    return _Bones(kind, branch.keys, children, size)
 
 
 def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:

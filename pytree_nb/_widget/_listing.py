@@ -135,13 +135,15 @@ class Listing:
             return node.children
         return [child for child in node.children if len(self.entries(child))]
 
-    def _run(self, node: Node) -> tuple[str, Node, Sequence[Node]]:
-        """The name of the row that starts at `node`, its last node, and that one's children."""
+    def _run(self, node: Node) -> tuple[str, Node, bool]:
+        """The name of the row that starts at `node`, its last node, and whether that opens."""
         name = node.name
-        while len(children := self._children(node)) == 1:
+        while not (self.mask is None and node.surely_forks):
+            if len(children := self._children(node)) != 1:
+                return name, node, bool(children)
             node = children[0]
             name += node.joint + node.name
-        return name, node, children
+        return name, node, True
 
     def _first_unfolded(self) -> set[str] | None:
         """Whole levels while they fit, and then the first group as a sample. None means all."""
@@ -151,7 +153,7 @@ class Listing:
         level = self._children(self.sheet.outline)
         rows = len(level)
         while level and rows <= _FIRST_ROWS:
-            groups = [(x, below) for x in level if (below := self._run(x)[2])]
+            groups = [(x, below) for x in level if (below := self._children(self._run(x)[1]))]
             if rows + sum(len(below) for _, below in groups) > _FIRST_ROWS:
                 # A list of layers is worth opening at the top even if it runs off the screen.
                 groups = [x for x in groups[:1] if rows + len(x[1]) <= _FIRST_ROWS or not unfolded]
@@ -212,8 +214,8 @@ class Listing:
                 yield Row(f"={path}", path or "(root)", 0, -1, [i], i)
             return
         for node, depth, parent, shown in self._lines[start:stop]:
-            name, last, children = self._run(node)
-            below = self.entries(last), last.leaf, last.kind, shown if children else None
+            name, last, opens = self._run(node)
+            below = self.entries(last), last.leaf, last.kind, shown if opens else None
             yield Row(_id(node), name or "(root)", depth, parent, *below)
 
     @cached_property
