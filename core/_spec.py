@@ -18,7 +18,7 @@ DType = np.dtype[Any]
 
 NO_TRAITS: Mapping[str, Any] = {}
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
-_CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[[0-9]{0,9}[A-Za-z]{1,2}\])?")
+_CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[(?!0)[0-9]{0,9}[A-Za-z]{1,2}\])?")
 
 
 def is_ml(dtype: DType) -> bool:

@@ -119,8 +119,11 @@ def _totals(held: Sequence[Fact], everything: int) -> list[str]:
 def _provenance(checkpoint: Checkpoint) -> list[str]:
     parts = [] if checkpoint.step is None else [f"step {checkpoint.step}"]
     parts += [f"{name} {format_number(x)}" for name, x in (checkpoint.metrics or {}).items()]
-    if checkpoint.metadata:
-        parts.append(f"metadata {checkpoint.metadata}")
+    metadata = checkpoint.metadata
+    try:
+        parts += [f"metadata {metadata}"] if metadata else []
+    except ValueError:  # an array has no truth value, and a huge integer no text
+        parts.append("metadata")
     return [printable(shorten(" · ".join(parts)))] if parts else []
 
 

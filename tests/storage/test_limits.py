@@ -196,6 +196,7 @@ COSTLY = {
     "members with one hash": lambda: value("set", listed(*colliding(5000))),
     "a huge integer": lambda: value("int", "f" * 300_000),
     "a key with no text": lambda: keyed([value("range", listed(value("int", "f" * 5000)))], [0]),
+    "a member with no text": lambda: value("set", listed(value("int", "f" * 5000))),
     "a count for bytes": lambda: value("bytearray", 2**40),
     "a range for a set": lambda: value("set", ENDLESS),
     "a range for text": lambda: value("str", ENDLESS),
@@ -224,7 +225,8 @@ AWKWARD = {
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_a_value_that_is_only_awkward_is_read_in_every_way(name, tmp_path):
-    assert isolated(_capped, crafted(tmp_path, tree=AWKWARD[name]())) == {}
+    record = AWKWARD[name]()
+    assert isolated(_capped, crafted(tmp_path, tree=record, metadata=record)) == {}
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,11 @@ def test_a_dtype_that_holds_pointers_is_refused_wherever_it_stands(dtype, tmp_pa
             pt.restore(crafted(tmp_path, **parts))
 
 
+def test_a_time_unit_of_zero_which_numpy_would_divide_by_is_refused(tmp_path):
+    with pytest.raises(pt.CorruptCheckpointError, match="unknown dtype"):
+        pt.open(crafted(tmp_path, array={"dtype": "<M8[0s]"}))
+
+
 def test_a_library_other_than_the_three_is_refused(tmp_path):
     inline = {"type": "inline", "dtype": "int8", "data": "AA==", "shape": [], "traits": {}}
     for parts in ({"array": {"library": "this"}}, {"tree": inline | {"library": "this"}}):
