@@ -165,8 +165,7 @@ class Table(Tabular, list[Record]):
             parts.append(f"<p><b>{html.escape(printable(self._title))}</b></p>")
         if lines:
             body = "\n".join(row("td", cells) for cells in lines[1:])
-            parts.append(
-                f"<table><thead>{row('th', lines[0])}</thead><tbody>{body}</tbody></table>"
-            )
+            head = f"<thead>{row('th', lines[0])}</thead>"
+            parts.append(f'<table cellpadding="4">{head}<tbody>{body}</tbody></table>')
         parts += [f"<p>{html.escape(note)}</p>" for note in notes]
         return "".join(parts) + "</div>"

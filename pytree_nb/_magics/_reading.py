@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any
 
+import numpy as np
 from IPython.display import display
 
 import pytree_nb as pt
@@ -111,6 +113,11 @@ def map_(call: Call) -> Any:
     command, scope = call.command, call.scope
     if command.body is not None:
         sources = call.sources()
+        if inspect.isroutine(sources[0]) or isinstance(sources[0], np.ufunc):
+            raise Mistake(
+                "With %%pytree map the cell's body is the function, and the line names only trees. "
+                f"For {command.words[0]}, use one %."
+            )
         function, with_path = compile_body(command.body, len(sources), scope.names)
     else:
         first, *words = command.words

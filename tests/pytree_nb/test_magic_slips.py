@@ -39,6 +39,11 @@ def test_a_slip_is_answered_with_its_remedy_and_writes_nothing(nb):
     assert sorted(os.listdir()) == before
 
 
+def test_a_function_on_the_line_of_a_cell_map_is_refused(nb):
+    for function in ("np.abs", "(lambda x: x)"):
+        assert "use one %" in nb.mistake(f"%%pytree map {function} params\nx")
+
+
 def test_names_that_only_resemble_a_slip_are_paths(nb):
     for word in ("lr0.001", "v1.5", "step=3/run", "step=3.zarr", '"step=3"', "m.zar/"):
         nb.run(f"%pytree save state {word}")
