@@ -140,6 +140,13 @@ def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
             f"JAX would truncate {dtype} to {kept}; "
             "call jax.config.update('jax_enable_x64', True) first"
         )
+    if "key_impl" in traits:
+        try:
+            jax.eval_shape(lambda: jax.random.key(0, impl=traits["key_impl"]))
+        except ValueError:
+            return f"this JAX has no random keys of the kind {traits['key_impl']}"
+        if dtype != np.uint32:
+            return f"JAX has no random keys made of {dtype}"
     return None
 
 

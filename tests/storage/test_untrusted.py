@@ -121,6 +121,28 @@ def test_a_library_other_than_the_three_is_refused(tmp_path):
     assert "this" not in sys.modules
 
 
+MESH = {"platform": "cpu", "ids": [0], "axes": [["x", 1]], "axis_types": ["Auto"]}
+
+
+@pytest.mark.parametrize("spec", [["x", "x"], [["x", "x"]], ["y"], [1], [{}], [None] * 3], ids=str)
+def test_a_sharding_that_does_not_fit_its_array_is_left_out(spec, tmp_path):
+    pytest.importorskip("jax")
+    array = {"library": "jax", "dtype": "int32", "shape": [2, 4], "chunks": [2, 4]}
+    path = crafted(tmp_path, "hdf5", array=array | {"traits": {"mesh": MESH | {"spec": spec}}})
+    assert pt.restore(path)["w"].tolist() == [[0, 0, 1, 0], [2, 0, 3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("os", "uint32"), ("rbg", "float32"), ("threefry2x32", "uint32")]
+)
+def test_data_that_makes_no_random_key_is_refused(kind, dtype, tmp_path):
+    pytest.importorskip("jax")
+    array = {"library": "jax", "dtype": dtype, "shape": [2, 4], "chunks": [2, 4]}
+    path = crafted(tmp_path, "hdf5", array=array | {"traits": {"key_impl": kind, "key_rank": 1}})
+    with pytest.raises(pt.CheckpointError, match="random key"):
+        pt.restore(path)
+
+
 # Below, what lies outside has the very bytes that the manifest expects, so a read would succeed.
 
 
