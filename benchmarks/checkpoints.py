@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from contenders import CONTENDERS, Tree
+from huggingface_hub import hf_hub_download
 from measuring import (
     MIB,
     evict,
@@ -114,6 +115,20 @@ def peak_memory(names: list[str], folder: Path) -> None:
             report(f"{work}: {name}", found, 128 if name in (HDF5, ZARR) else None, "MiB")
 
 
+def compression(folder: Path) -> None:
+    print("SmolLM2-135M-Instruct, bfloat16, with compress=True")
+    file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    tree = pt.restore(file, to="numpy")
+    for path in (folder / "x.h5", folder / "x.zarr"):
+        save = functools.partial(pt.save, tree, path, compress=True, overwrite=True)
+        interleaved(
+            {f"save to {path.suffix}": save, "restore": functools.partial(pt.restore, path)}, 3
+        )
+        size = sum(x.stat().st_size for x in [path, *path.rglob("*")] if x.is_file())
+        report("size / that of the arrays", size / sum(x.nbytes for x in tree.values()), 0.75)
+        remove(path)
+
+
 def imports(rounds: int) -> None:
     print("A new interpreter")
     lines = ["import numpy", "import pytree_nb", "import pytree_nb; pytree_nb.restore"]
@@ -151,6 +166,7 @@ def main() -> None:
         results = {x: race(x, tree, args.only, folder, args.rounds) for x, tree in trees.items()}
         to_frameworks(trees[LARGE], folder, args.rounds)
         peak_memory(args.only, folder)
+        compression(folder)
     imports(args.rounds)
     if args.chart:
         draw(results, args.chart)

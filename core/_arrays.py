@@ -102,6 +102,6 @@ def tie_key(leaf: Any) -> Hashable | None:
     library = library_of(leaf)
     if library == "lazy" and leaf._deferred:
         return id(leaf)
-    if library is None or not leaf.shape or 0 in leaf.shape:
+    if library is None or not (shape := leaf.shape) or 0 in shape:
         return None
     return _torch.tie_key(leaf) if library == "torch" else id(leaf)

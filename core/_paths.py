@@ -14,6 +14,7 @@ from ._keys import DictKey, bare_key
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|-?inf|nan"
 _NEEDS_QUOTES = re.compile(rf"""(?:{_NUMBER}|None|True|False|)\Z|[(<]|.*[/"']""", re.DOTALL)
+_WORDS = frozenset(("None", "True", "False", "inf", "nan"))
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -33,8 +34,14 @@ def _unescape(body: str) -> str:
     return body.encode("latin-1", "backslashreplace").decode("unicode_escape")
 
 
-@functools.lru_cache(maxsize=4096)
 def _string_text(key: str) -> str:
+    if key.isidentifier() and key.isascii() and key not in _WORDS:  # as nearly all are
+        return key
+    return _other_text(key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _other_text(key: str) -> str:
     return key if key.isprintable() and not _NEEDS_QUOTES.match(key) else _quote(key)
 
 

@@ -171,4 +171,6 @@ def replace_leaves(node: Any, replace: Callable[[Any], Any]) -> Any:
     """The same Branches over other leaves."""
     if type(node) is not Branch:
         return replace(node)
-    return node.holding([replace_leaves(child, replace) for child in node.children])
+    return node.holding(
+        [replace_leaves(x, replace) if type(x) is Branch else replace(x) for x in node.children]
+    )

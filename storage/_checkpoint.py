@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core._branch import Branch, Opened, expand
+from ..core._collector import collector_paused
 from ..core._decode import Decoder
 from ..core._flat import Flat
 from ..core._paths import key_text, unquoted
@@ -173,6 +174,7 @@ def _stamp(place: Place, kind: str) -> Any:
         return None
 
 
+@collector_paused()
 def _own(place: Place, name: str, text: str, stamp: Any) -> Contents:
     with parsing(place):
         manifest = parse(text, place)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core import _arrays as arrays
+from ..core._collector import collector_paused
 from ..core._encode import Encoder
 from ..core._flat import Flat
 from ..core._grid import Box, Shape, box_shape, cells, slab_shape, whole
@@ -73,6 +74,7 @@ class Draft:
     metadata: str
 
 
+@collector_paused()
 def prepare(flat: Flat, metadata: Any) -> Draft:
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[Item] = []

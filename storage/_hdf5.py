@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ LOCATOR_ATTRIBUTE = "pytree_nb"
 _LOCATOR = re.compile(rb"pytree-nb manifest ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{16})")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HEAD = 4096 + len(_SIGNATURE)
+_GAP, _RUN = 4096, 1 << 20  # the bytes that one read of small arrays may pass over, and span
 
 
 def locator(offset: int, length: int, digest: str) -> str:
@@ -84,15 +86,18 @@ def read_manifest(place: Place) -> str | None:
 def validate(manifest: Manifest) -> None:
     """No two chunks may overlap, or a small file could stand for any number of arrays."""
     spans: list[Any] = []
+    spec, nbytes = None, 0
     for entry in manifest.entries:
         if not entry.checksums:
             continue
         if entry.codec is None:
-            if not _chunks.is_prefix(entry.spec.shape, entry.cell):
-                raise Damage(f"the chunks of {entry.name!r} are not runs of its bytes")
-            spans.append([entry.offset, entry.spec.nbytes])
+            if entry.spec is not spec:  # arrays that are alike share theirs, and their cell
+                spec, nbytes = entry.spec, entry.spec.nbytes
+                if not _chunks.is_prefix(spec.shape, entry.cell):
+                    raise Damage(f"the chunks of {entry.name!r} are not runs of its bytes")
+            spans.append((entry.offset, nbytes))
         elif entry.codec == "deflate" and len(entry.extents or ()) == len(entry.checksums):
-            spans += entry.extents or ()
+            spans += map(tuple, entry.extents or ())
         else:
             raise Damage(f"the chunks of {entry.name!r} have no places")
     end = 0
@@ -134,6 +139,20 @@ class Reader:
         packed = np.empty(min(size, _chunks.most_stored(entry)), np.uint8)
         self._fill(packed, offset)
         _chunks.unpad(_chunks.decompress(packed, entry), box_shape(box), entry, out)
+
+    def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+        """Each array's bytes, unchecked. Those that lie side by side share one read."""
+        runs: list[tuple[int, list[tuple[int, int]]]] = []
+        start = end = -_GAP - 1
+        for entry in entries:
+            offset, size = (0, 0) if entry.codec else (entry.offset or 0, entry.spec.nbytes)
+            if not end <= offset <= end + _GAP or end - start > _RUN:
+                runs.append((start := offset, []))
+            end = offset + size
+            runs[-1][1].append((offset - start, end - start))
+        for start, spans in runs:
+            data = memoryview(_read(self._blob, start, spans[-1][1]))
+            yield from [data[low:high] if low < high <= len(data) else None for low, high in spans]
 
     def _fill(self, out: Array, offset: int) -> None:
         if offset > self._blob.size or self._blob.read_into(out, offset) < len(out):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core import _arrays as arrays
+from ..core import _jax
 from ..core._grid import Box, box_shape, cells, overlap, view, whole, within
 from ..core._paths import describe, listing
 from ..core._spec import Array, Spec, allocate, as_bytes
@@ -19,6 +21,7 @@ from ..core._summary import number_kind
 from ..core._threads import progress, run_all
 from ..core._warn import warn
 from ._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
+from ._manifest import Entry
 from ._reading import Origin, Session
 from ._stored import StoredArray, chunk_tasks, copy_values, require_room
 
@@ -91,48 +94,51 @@ class _Loader:
         self._threads = self._threads or origin.place.threads
 
     def run(self, wave: list[Want]) -> None:
-        small, large, sharded = list[Want](), list[Want](), list[Want]()
+        groups, large, sharded = defaultdict[Origin, list[Want]](list), list[Want](), list[Want]()
         for want in wave:
             leaf, spec = want.leaf, want.spec
-            if type(leaf) is StoredArray and leaf._origin not in self._sessions:
+            stored = type(leaf) is StoredArray
+            if stored and leaf._origin not in self._sessions:
                 self._connect(leaf._origin)
             adapter = arrays.ADAPTERS.get(spec.library)
             if adapter is not None and adapter.is_sharded(spec.traits, want.like):
                 sharded.append(want)
+            elif stored and not self._threads and _is_small(leaf._entry, spec):
+                groups[leaf._origin].append(want)
             else:
-                (small if self._is_small(want) else large).append(want)
-        self._read_small(small)
+                large.append(want)
+        for origin, group in groups.items():
+            self._read_small(origin, group)
+        small = [want for group in groups.values() for want in group]
         if len(large) == 1:  # a computed leaf's function runs here, on the caller's thread
             run_all(list(self._tasks(large[0], whole(large[0].spec.shape))), self._threads)
         elif large:
             run_all((x for w in large for x in self._tasks(w, whole(w.spec.shape))), self._threads)
-        for want in small + large:
-            want.value = None if self.damage else _finished(want, want.value)
+        if self.damage:
+            for want in small + large:
+                want.value = None
+        else:
+            _hand_over(small + large)
         for want in sharded:
             self._read_shards(want)
 
-    def _is_small(self, want: Want) -> bool:
-        if type(want.leaf) is not StoredArray or self._threads:
-            return False
-        entry = want.leaf._entry
-        return (
-            entry.cell == entry.spec.shape
-            and entry.spec.dtype == want.spec.dtype
-            and 0 < entry.spec.nbytes <= _SMALL_BYTES
-        )
-
-    def _read_small(self, wants: list[Want]) -> None:
+    def _read_small(self, origin: Origin, wants: list[Want]) -> None:
         """Threads would only fight over the interpreter for these."""
-        boxes, done = functools.cache(whole), 0
-        for want in wants:
+        session, entries, done = self._sessions[origin], [want.leaf._entry for want in wants], 0
+        for want, entry, data in zip(wants, entries, session.fetch_small(entries), strict=True):
             shape, dtype, library, _ = want.spec
-            out = allocate(shape, dtype, aligned=library == "jax")
-            try:
-                session = self._sessions[want.leaf._origin]
-                session.fetch(want.leaf._entry, 0, boxes(shape), as_bytes(out))
-                want.value = out
-            except Damage as damage:
-                self._note(want, want.leaf._origin.place, str(damage))
+            plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
+            if data is not None and plain:
+                out = want.value = np.ndarray(shape, dtype, data).copy()
+            else:
+                out = want.value = allocate(shape, dtype, aligned=library == "jax")
+                try:
+                    if data is None:
+                        session.fetch(entry, 0, whole(shape), as_bytes(out))
+                    else:
+                        as_bytes(out)[:] = data
+                except Damage as damage:
+                    self._note(want, origin.place, str(damage))
             done += out.nbytes
         self._advance(done)
 
@@ -207,11 +213,25 @@ class _Loader:
                 self.overflowed.add(want)
 
 
+def _is_small(entry: Entry, wanted: Spec) -> bool:
+    saved = entry.spec
+    same = saved is wanted or saved.dtype == wanted.dtype
+    return same and entry.cell == saved.shape and 0 < saved.nbytes <= _SMALL_BYTES
+
+
 def _fits(values: Array, target: Array) -> bool:
     """Whether a cast to integers lost no more than fractions."""
     return bool((np.abs(values.astype(np.float64) - target.astype(np.float64)) < 1).all())
 
 
-def _finished(want: Want, array: Array) -> Any:
-    made = arrays.from_numpy(array, want.spec, want.like)
-    return want.finish(made) if want.finish else made
+def _hand_over(wants: list[Want]) -> None:
+    """Turn each want's NumPy array into the result's leaf."""
+    if for_jax := [want for want in wants if want.spec.library == "jax"]:
+        parts = [(want.value, want.spec.traits, want.like) for want in for_jax]
+        for want, made in zip(for_jax, _jax.from_numpy_together(parts), strict=True):
+            want.value = made
+    for want in wants:
+        if want.spec.library == "torch":
+            want.value = arrays.from_numpy(want.value, want.spec, want.like)
+        if want.finish:
+            want.value = want.finish(want.value)

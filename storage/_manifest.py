@@ -94,36 +94,51 @@ def _lengths(values: Any, least: int) -> Shape:
     return tuple(values)
 
 
-def _entry(record: dict[str, Any]) -> Entry:
+_Forms = dict[str, tuple[Any, tuple[Spec, Shape, int]]]
+
+
+def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
+    """An array's spec, the shape of its chunks, and their number."""
     shape, dtype = _lengths(record["shape"], 0), dtype_from_json(record["dtype"])
     cell = _lengths(record["chunks"], 1)
     spec = Spec(shape, dtype, record["library"], checked_traits(record.get("traits"), shape))
-    get = record.get
+    if spec.library not in LIBRARIES or dtype.subdtype:
+        raise ValueError(f"{record['name']!r} has an unknown library or dtype")
+    if cell != shape or not dtype.itemsize:
+        fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
+        if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
+            raise ValueError(f"the chunks of {record['name']!r} do not fit its shape")
+    return spec, cell, Entry("", "", spec, cell).chunk_count
+
+
+def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
+    """Most arrays of a model are like an earlier one, so `forms` keeps the last of each shape."""
+    get, name, sums = record.get, record["name"], record["checksums"]
+    described = record["shape"], record["chunks"], record["dtype"], record["library"], get("traits")
+    known = forms.get(key := str(described[0]))
+    if known is None or known[0] != described:
+        known = forms[key] = described, _form(record)
+    spec, cell, count = known[1]
     entry = Entry(
         record["path"],
-        record["name"],
+        name,
         spec,
         cell,
-        record["checksums"],
+        sums,
         get("aliases") or [],
         get("codec"),
         get("offset"),
         get("extents"),
         get("stats"),
     )
-    if type(entry.path) is not str or not VALID.fullmatch(entry.name):
-        raise ValueError(f"the name {entry.name!r} is not allowed")
+    if type(entry.path) is not str or not VALID.fullmatch(name):
+        raise ValueError(f"the name {name!r} is not allowed")
     if entry.aliases and not all(map(VALID.fullmatch, entry.aliases)):
-        raise ValueError(f"an alias of {entry.name!r} is not allowed")
-    if spec.library not in LIBRARIES or dtype.subdtype or entry.codec not in (None, *FEATURES):
-        raise ValueError(f"{entry.name!r} has an unknown library, dtype or codec")
-    if cell != shape or not dtype.itemsize:
-        fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
-        if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
-            raise ValueError(f"the chunks of {entry.name!r} do not fit its shape")
-    sums = entry.checksums
-    if type(sums) is not list or len(sums) != entry.chunk_count:
-        raise ValueError(f"{entry.name!r} does not have one checksum for each chunk")
+        raise ValueError(f"an alias of {name!r} is not allowed")
+    if entry.codec is not None and entry.codec not in FEATURES:
+        raise ValueError(f"{name!r} has an unknown codec")
+    if type(sums) is not list or len(sums) != count:
+        raise ValueError(f"{name!r} does not have one checksum for each chunk")
     "".join(sums)  # raises unless all are text
     return entry
 
@@ -237,7 +252,8 @@ def parse(text: str, where: object) -> Manifest:
     document = json.loads(text)
     if len(document["arrays"]) > MAX_ARRAYS:
         raise ValueError(f"it lists more than the limit of {MAX_ARRAYS:,} arrays")
-    entries = [_entry(record) for record in document["arrays"]]
+    forms: _Forms = {}
+    entries = [_entry(record, forms) for record in document["arrays"]]
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
     return Manifest(about, document["tree"], document["metadata"], entries, parse_base(text))

@@ -20,6 +20,7 @@ from ..core._standins import Unresolved
 from . import _holders as holders
 from ._loading import Want
 from ._plan import Plan, suggest_rename
+from ._stored import StoredArray
 from ._targets import Targets, Unfit, described
 
 _NUMBERS = (bool, int, float, complex)
@@ -61,10 +62,9 @@ class Match:
         spec = self._targets.spec(arrays.spec_of(leaf), like, library)
         tie = arrays.tie_key(leaf)
         key = path if tie is None else (tie, spec.library, spec.dtype, group)
-        if key not in self.wants:
-            self.wants[key] = Want(leaf, spec, [], like)
-        self.wants[key].paths.append(path)
-        return self.wants[key]
+        want = self.wants.setdefault(key, Want(leaf, spec, [], like))
+        want.paths.append(path)
+        return want
 
     def _as_saved(self, path: str, leaf: Any, library: str | None = None) -> Any:
         try:
@@ -75,8 +75,19 @@ class Match:
             self._unfit(path, problem)
         return leaf
 
+    def _plain_or_as_saved(self, path: str, leaf: Any) -> Any:
+        """A short cut for the NumPy arrays of a checkpoint, of which there may be a million."""
+        spec = leaf._entry.spec if type(leaf) is StoredArray else None
+        if spec is None or spec.library != "numpy" or self._targets.to not in (None, "numpy"):
+            return self._as_saved(path, leaf)
+        tied = spec.shape and 0 not in spec.shape
+        want = self.wants.setdefault(leaf._entry if tied else path, Want(leaf, spec, []))
+        want.paths.append(path)
+        self.plan.loaded.append(path)
+        return want
+
     def without_template(self) -> Match:
-        taken = map(self._as_saved, self._saved.paths, self._saved.leaves)
+        taken = map(self._plain_or_as_saved, self._saved.paths, self._saved.leaves)
         self.root = replace_leaves(self._saved.root, lambda _: next(taken))
         return self
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import errno
 import threading
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
 from ..core._grid import Box
@@ -151,6 +151,16 @@ class Session:
             raise Damage(reasons[0])
         # The last way is the one that follows a repacked file.
         max(complete, key=self._ways.index).read(entry, number, box, out)
+
+    def fetch_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+        """The checked bytes of arrays of one chunk; or None for one that is left to `fetch`."""
+        done = 0
+        with suppress(OSError):
+            for data in () if self._origin.first_way else self.reader.read_small(entries):
+                sound = data is not None and checksum(data) == entries[done].checksums[0]
+                done += 1
+                yield data if sound else None
+        yield from [None] * (len(entries) - done)
 
     def require_plain(self, entry: Entry) -> None:
         """Raise unless the format's own library would see this array, too."""

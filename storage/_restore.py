@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core import _arrays as arrays
 from ..core._branch import Branch, expand
+from ..core._collector import collector_paused
 from ..core._flat import Flat
 from ..core._grid import cells
 from ..core._paths import describe, listing
@@ -36,6 +37,7 @@ class Request:
     verify: bool = True
 
 
+@collector_paused()
 def _match(source: Any, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.

@@ -18,6 +18,7 @@ from ..core._paths import printable
 from ._errors import CheckpointError, ExistsError
 
 _SAVES = itertools.count()
+_PIECE = 1 << 20  # characters; PyTorch's TCP store limits the size of one value
 _PARTING = 5.0  # seconds for which the first process, which may host the store, waits for the rest
 
 
@@ -77,16 +78,31 @@ class Team:
         self._used: set[str] = set()
 
     def announce(self, name: str, value: Any) -> None:
+        """A long value goes in pieces. The first goes last, and says how many follow."""
+        text = json.dumps(value)
+        first, *more = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        for number, piece in enumerate(more):
+            self._put(f"{name}-piece-{number}", piece)
+        self._put(name, f"{len(more)} {first}")
+
+    def _put(self, name: str, text: str) -> None:
         self._used.add(name)
         with _reaching():
-            self._board.put(self._prefix + name, json.dumps(value))
+            self._board.put(self._prefix + name, text)
 
-    def _peek(self, name: str) -> Any:
+    def _get(self, name: str) -> str | None:
         with _reaching():
             text = self._board.get(self._prefix + name)
         if text is not None:
             self._used.add(name)
-        return None if text is None else [json.loads(text)]
+        return text
+
+    def _peek(self, name: str) -> Any:
+        if (text := self._get(name)) is None:
+            return None
+        count, _, first = text.partition(" ")
+        more = (self._get(f"{name}-piece-{number}") or "" for number in range(int(count)))
+        return [json.loads(first + "".join(more))]
 
     def hear(self, name: str, speaker: int = 0) -> Any:
         """Wait for as long as the speaker shows signs of life."""

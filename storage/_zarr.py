@@ -215,6 +215,10 @@ class Reader:
             self.place.read_into(key, full, len(full))
         _chunks.unpad(full, shape, entry, out)
 
+    def read_small(self, entries: list[Entry]) -> Iterator[None]:
+        """Each has its own file, so there is no quicker way than `read`."""
+        return (None for _ in entries)
+
     def require_plain(self, entry: Entry) -> None:
         """Raise unless other Zarr readers would see the same array."""
         expected = _array_document(entry)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import gc
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import resources
 from typing import Any
 
@@ -16,6 +13,7 @@ import traitlets
 from IPython import get_ipython
 
 from .._undo import Namespace
+from ..core._collector import collector_paused
 from ..core._select import suggest
 from ._session import Session
 from ._sources import open_source
@@ -121,18 +119,6 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         super().close()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each few nodes that a large tree makes would set off a search for cycles among them all."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _callers_globals() -> Namespace:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "pytree_nb":
@@ -151,6 +137,6 @@ def browse(
     shell = get_ipython()
     namespace = _callers_globals() if shell is None else shell.user_ns
     opened = functools.partial(open_source, namespace=namespace)
-    with _collector_paused():
+    with collector_paused():
         second = None if other is None else opened(other, other_name)
         return Browser(Session(opened(source, name), second, namespace), shell)

@@ -35,6 +35,7 @@ def fetched(monkeypatch):
         return fetch(session, entry, *rest)
 
     monkeypatch.setattr(_reading.Session, "fetch", noting)
+    monkeypatch.setattr(_reading.Session, "fetch_small", lambda _, entries: [None] * len(entries))
     return paths
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 import pytree_nb as pt
+from pytree_nb.storage import _team
 
 LAYOUTS = {"rows": "rows", "columns": "columns", "grid": "grid", "copy": "replicated"}
 MOVED = {"rows": "columns", "columns": "grid", "grid": "replicated", "copy": "rows"}
@@ -101,6 +102,7 @@ def traffic(host):
 
 
 def store(host):
+    _team._PIECE = 500  # as the report on a large model is, this one is sent in pieces
     steps = pt.Store(host.folder / "run", keep_last=2)
     state = _state(host)
     numbers = [steps.save(state, metrics={"loss": 1.0}), steps.save(state, background=True)]
