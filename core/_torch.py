@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -85,6 +86,10 @@ def reader(leaf: Any) -> Reader:
     local, held = leaf.detach(), whole(tuple(leaf.shape))
     if _is_dtensor(leaf):
         local, held = local.to_local(), _shard_box(leaf, leaf.device_mesh.get_coordinate())
+        if local.shape != box_shape(held) and (local.numel() or 0 not in box_shape(held)):
+            raise ValueError(
+                "its shards are not cut as its placements say; redistribute() it first"
+            )
     if local.is_cpu:
         local = _to_numpy(local)
 
@@ -168,23 +173,35 @@ def from_reader(
     return _finish(tensor, traits, like)
 
 
+def _cuts(leaf: Any) -> list[tuple[int, int]]:
+    """Each axis of the mesh along which a DTensor is cut, with the tensor's axis, in order."""
+    cuts: list[tuple[int, int]] = []
+    last, counts = list[tuple[int, int]](), leaf.device_mesh.shape
+    for axis, placement in reversed([*enumerate(leaf.placements)]):
+        kind, dim = type(placement).__name__, getattr(placement, "dim", None)
+        later = math.prod(counts[other] for other, along in cuts + last if along == dim)
+        if kind == "Shard":
+            cuts.insert(0, (axis, placement.dim))
+        # FSDP over tensor parallelism cuts what the later axes of the mesh have left.
+        elif kind == "_StridedShard" and placement.split_factor == later:
+            last.append((axis, placement.dim))
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"its placement {placement!r} is no shard or replica; redistribute() it first"
+            )
+    return cuts + last
+
+
 def _shard_box(leaf: Any, coordinate: Any) -> Box:
     """The part of a DTensor at one place of its mesh. Shards are cut as by `torch.chunk`."""
     box = list(whole(tuple(leaf.shape)))
     if coordinate is None:
         return tuple(slice(0, 0) for _ in box)
-    for placement, count, at in zip(
-        leaf.placements, leaf.device_mesh.shape, coordinate, strict=True
-    ):
-        if type(placement).__name__ == "Shard":
-            span = box[placement.dim]
-            length = -(-(span.stop - span.start) // count)
-            start = min(span.start + at * length, span.stop)
-            box[placement.dim] = slice(start, min(start + length, span.stop))
-        elif not placement.is_replicate():
-            raise ValueError(
-                f"its placement {placement!r} is no plain shard or replica; redistribute() it first"
-            )
+    for axis, dim in _cuts(leaf):
+        span = box[dim]
+        length = -(-(span.stop - span.start) // leaf.device_mesh.shape[axis])
+        start = min(span.start + coordinate[axis] * length, span.stop)
+        box[dim] = slice(start, min(start + length, span.stop))
     return tuple(box)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import zarr
 from exact import assert_same
-from host_scenarios import LARGE, large, weights
+from host_scenarios import LARGE, large, two_layers, weights
 from s3 import Server
 from two_hosts import run_together
 
@@ -86,6 +86,12 @@ def test_a_fully_sharded_model_and_its_optimizer_train_on_as_if_unbroken(runs):
     for unbroken, resumed in runs["torch"].values("sharded_model"):
         assert resumed == unbroken
         assert len(set(unbroken)) == 3
+
+
+def test_a_model_sharded_over_tensor_parallelism_is_saved_in_its_true_order(tmp_path):
+    outcomes = run_together("torch", tmp_path, ["sharded_twice"], size=4)
+    assert outcomes == [{"sharded_twice": {"value": True}}] * 4
+    assert_same(pt.restore(tmp_path / "twice.zarr"), two_layers(torch, 0).state_dict())
 
 
 def test_each_process_writes_and_reads_half_and_a_replica_is_written_once(run):

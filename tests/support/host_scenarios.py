@@ -84,6 +84,32 @@ def sharded_model(host):
     return [[train(state) for _ in range(3)] for state in (first, second)]
 
 
+def sharded_twice(host):
+    """PyTorch only, on four processes: `fully_shard` over tensor parallelism."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    torch = host.torch
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+
+    def built(seed):
+        model = two_layers(torch, seed)
+        plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, mesh["tensor"], plan)
+        return fully_shard(model, mesh=mesh["data"])
+
+    first, second = built(0), built(1)
+    pt.save(first, host.folder / "twice.zarr")
+    pt.restore(host.folder / "twice.zarr", second)
+    pairs = zip(first.parameters(), second.parameters(), strict=True)
+    return all(torch.equal(a.to_local(), b.to_local()) for a, b in pairs)
+
+
+def two_layers(torch, seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(5, 10), torch.nn.Linear(10, 3))
+
+
 def from_elsewhere(host):
     return _restores(host, host.folder / "elsewhere.zarr", (6, 10), MOVED)
 
