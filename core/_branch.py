@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._kinds import Kind
+from ._kinds import Kind, dict_keys
 from ._paths import join, key_texts
+from ._state_kinds import DICT as STATE_DICT
 from ._views import STATEFUL, View, state_view
 
 MAX_DEPTH = 200
 """Levels of nesting. Every recursion here stays within Python's default limit at this depth."""
 
+_ONLY_TEXT = frozenset([str])
 LEAF = object()
 """Holds a leaf's place where only the structure matters."""
 
@@ -63,6 +65,16 @@ def expand(
     known: dict[type, Kind | None] = {}
     keys_above: list[Any] = []
     nodes_above: list[Any] = []
+    leaf_classes: set[type] = set()
+    shared_keys: dict[tuple[Any, ...], Sequence[Any]] = {}
+
+    def keyed_dict(node: dict[Any, Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        """Layers repeat, so dicts with the same names share their entries."""
+        names = tuple(node)
+        if not _ONLY_TEXT.issuperset(map(type, names)):  # 0, 0.0 and False are equal
+            return STATE_DICT.keyed(node)
+        keys = shared_keys.get(names) or shared_keys.setdefault(names, dict_keys(names))
+        return keys, list(node.values()), names
 
     def visit(node: Any) -> Any:
         if is_leaf is not None and is_leaf(tuple(keys_above), node):
@@ -74,6 +86,8 @@ def expand(
             known[cls] = view(cls)
         kind = known[cls]
         if kind is None:
+            if is_leaf is None:
+                leaf_classes.add(cls)
             return node
         nodes_above.append(node)
         if len(nodes_above) > MAX_DEPTH:
@@ -87,9 +101,12 @@ def expand(
                     f"{cls.__name__}.state_dict() at {join(keys_above)!r} returned "
                     f"a {type(opened).__name__}; expected a dict"
                 )
-        keys, children, aux = kind.keyed(opened)
+        keys, children, aux = keyed_dict(opened) if kind is STATE_DICT else kind.keyed(opened)
         visited = []
         for key, child in zip(keys, children, strict=True):
+            if type(child) in leaf_classes:
+                visited.append(child)
+                continue
             keys_above.append(key)
             visited.append(visit(child))
             keys_above.pop()

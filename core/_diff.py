@@ -252,7 +252,7 @@ def diff(
         if reshaped or recast or change:
             result._before[path], result._after[path] = _described(x, before), _described(y, after)
         else:
-            result._same += 1
+            result._same += type(x) is not Branch
         result._abstract += is_abstract(x) or is_abstract(y)
     result.changed = dict(sorted(result.changed.items(), key=_rank))
 

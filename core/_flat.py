@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ._arrays import tie_key
 from ._branch import Branch, Opened, assemble, expand
-from ._paths import child_path
+from ._paths import child_path, key_texts
 from ._select import Selector, Where
 
 
@@ -26,7 +28,7 @@ class Flat(Opened):
         self.leaves: list[Any] = []
         self.empty: dict[str, Branch] = {}
         if type(self.root) is Branch:
-            self._collect(self.root, "")
+            self._collect(self.root, "", {})
         else:
             self.paths, self.leaves = [""], [self.root]
 
@@ -37,14 +39,16 @@ class Flat(Opened):
     def _root(self) -> Any:
         return self.root
 
-    def _collect(self, branch: Branch, path: str) -> None:
+    def _collect(self, branch: Branch, path: str, texts: dict[int, list[str]]) -> None:
         if not branch.children:
             self.empty[path] = branch
-        for text, child in branch.named():
+        above, keys = child_path(path, ""), branch.keys
+        names = texts.get(id(keys)) or texts.setdefault(id(keys), key_texts(keys))
+        for text, child in zip(names, branch.children, strict=True):
             if type(child) is Branch:
-                self._collect(child, child_path(path, text))
+                self._collect(child, above + text, texts)
             else:
-                self.paths.append(child_path(path, text))
+                self.paths.append(above + text)
                 self.leaves.append(child)
 
     @cached_property
@@ -66,6 +70,9 @@ class Flat(Opened):
     @cached_property
     def ties(self) -> list[int]:
         """For each leaf, the index of the first one that is the same array; else its own index."""
+        plain = set(map(type, self.leaves)) == {np.ndarray}
+        if plain and len(set(map(id, self.leaves))) == len(self.leaves):
+            return list(range(len(self.leaves)))
         first: dict[Any, int] = {}
         keys = map(tie_key, self.leaves)
         return [i if key is None else first.setdefault(key, i) for i, key in enumerate(keys)]

@@ -142,17 +142,23 @@ class Reader:
 
     def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
         """Each array's bytes, unchecked. Those that lie side by side share one read."""
-        runs: list[tuple[int, list[tuple[int, int]]]] = []
-        start = end = -_GAP - 1
+        spans: list[tuple[int, int]] = []
+        spec, nbytes, start, end = None, 0, 0, 0
         for entry in entries:
-            offset, size = (0, 0) if entry.codec else (entry.offset or 0, entry.spec.nbytes)
+            if entry.spec is not spec:
+                spec, nbytes = entry.spec, entry.spec.nbytes
+            offset, size = (0, 0) if entry.codec else (entry.offset or 0, nbytes)
             if not end <= offset <= end + _GAP or end - start > _RUN:
-                runs.append((start := offset, []))
+                yield from self._read_run(start, spans)
+                start, spans = offset, []
             end = offset + size
-            runs[-1][1].append((offset - start, end - start))
-        for start, spans in runs:
-            data = memoryview(_read(self._blob, start, spans[-1][1]))
-            yield from [data[low:high] if low < high <= len(data) else None for low, high in spans]
+            spans.append((offset - start, end - start))
+        yield from self._read_run(start, spans)
+
+    def _read_run(self, start: int, spans: list[tuple[int, int]]) -> list[memoryview | None]:
+        data = memoryview(_read(self._blob, start, spans[-1][1] if spans else 0))
+        size = len(data)
+        return [data[low:high] if low < high <= size else None for low, high in spans]
 
     def _fill(self, out: Array, offset: int) -> None:
         if offset > self._blob.size or self._blob.read_into(out, offset) < len(out):

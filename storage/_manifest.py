@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -94,7 +95,7 @@ def _lengths(values: Any, least: int) -> Shape:
     return tuple(values)
 
 
-_Forms = dict[str, tuple[Any, tuple[Spec, Shape, int]]]
+_Forms = deque[tuple[Any, tuple[Spec, Shape, int]]]
 
 
 def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
@@ -112,13 +113,15 @@ def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
 
 
 def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
-    """Most arrays of a model are like an earlier one, so `forms` keeps the last of each shape."""
+    """Most arrays of a model are like an earlier one, so `forms` keeps the last few kinds."""
     get, name, sums = record.get, record["name"], record["checksums"]
     described = record["shape"], record["chunks"], record["dtype"], record["library"], get("traits")
-    known = forms.get(key := str(described[0]))
-    if known is None or known[0] != described:
-        known = forms[key] = described, _form(record)
-    spec, cell, count = known[1]
+    for known, form in forms:  # noqa: B007 - the one that matches is used below
+        if known == described:
+            break
+    else:
+        forms.appendleft((described, form := _form(record)))
+    spec, cell, count = form
     entry = Entry(
         record["path"],
         name,
@@ -252,7 +255,7 @@ def parse(text: str, where: object) -> Manifest:
     document = json.loads(text)
     if len(document["arrays"]) > MAX_ARRAYS:
         raise ValueError(f"it lists more than the limit of {MAX_ARRAYS:,} arrays")
-    forms: _Forms = {}
+    forms: _Forms = deque(maxlen=16)
     entries = [_entry(record, forms) for record in document["arrays"]]
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")

@@ -219,3 +219,9 @@ def test_a_cycle_and_deep_nesting_are_errors_that_say_where():
     assert paths(deep) == ["/".join("0" * 200)]
     with pytest.raises(ValueError, match="limit of 200 levels"):
         pt.select([deep], None)
+
+
+def test_dicts_whose_keys_are_equal_but_of_other_types_keep_their_own():
+    tree = [{0: 1}, {False: 1}, {"a": 1}, {np.str_("a"): 1}]
+    assert paths(tree) == ["0/0", "1/False", "2/a", "3/a"]
+    assert_same(pt.map(np.negative, tree), tree)
