@@ -277,4 +277,4 @@ def test_a_diff_keeps_no_array_alive():
 
 def test_empty_nodes_are_not_counted_as_leaves():
     tree = {"w": np.ones(2), "none": None, "empty": {}}
-    assert repr(pt.diff(tree, tree)) == "No differences: 1 leaf the same"
+    assert repr(diff(tree, tree)) == "No differences: 1 leaf the same"
