@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import tempfile
+from unittest import mock
 
 import dask
 from distributed import Client, LocalCluster, Nanny
@@ -20,6 +22,7 @@ def dask_cluster():
     """Gives a `distributed.Client`; its `get_executor()` is a `concurrent.futures.Executor`."""
     loopback = "127.0.0.1:0"
     with (
+        mock.patch.dict(os.environ),  # Dask sets OMP_NUM_THREADS and more in this process
         tempfile.TemporaryDirectory() as scratch,
         dask.config.set({"temporary-directory": scratch}),
         LocalCluster(

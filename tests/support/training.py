@@ -121,6 +121,7 @@ def torch(seed):
     import torch
     from torch import nn
 
+    torch.set_num_threads(1)  # the last bits of a sum depend on how it is shared out
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 4))
     model[3].weight = model[0].weight
