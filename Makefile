@@ -18,7 +18,7 @@ test: .venv/test/ready programs
 test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
 		tests/pytree_nb/test_magic*.py tests/pytree_nb/test_widget*.py \
-		tests/storage/test_conformance.py
+		tests/storage/test_conformance*.py
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check .

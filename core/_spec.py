@@ -16,6 +16,7 @@ from ._grid import Shape
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
 
+_TILE_BYTES = 128 << 10
 NO_TRAITS: Mapping[str, Any] = {}
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[(?!0)[0-9]{0,9}[A-Za-z]{1,2}\])?")
@@ -161,7 +162,16 @@ def contiguous(array: Array) -> Array:
     """`array` in C order, itself if it is already. Padding between fields is kept too."""
     if array.flags.c_contiguous:
         return array
-    return as_opaque(array).copy().view(array.dtype)
+    source = as_opaque(array)
+    steps = [abs(step) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]
+    if array.nbytes <= _TILE_BYTES or array.shape[-1] < 16 or steps[-1] == min(steps):
+        return source.copy().view(array.dtype)
+    # Copied at once, a transposed array misses the cache at each element. A tile fits in it.
+    out = np.empty(array.shape, source.dtype)
+    width = max(1, _TILE_BYTES * array.shape[-1] // array.nbytes)
+    for start in range(0, array.shape[-1], width):
+        out[..., start : start + width] = source[..., start : start + width].copy("K")
+    return out.view(array.dtype)
 
 
 def as_opaque(array: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import os
@@ -24,6 +25,7 @@ from ._place import Blob
 # Any other filter would have the library search its plugin folders for code.
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
 _SLACK = 1 << 20
+_MOST_OPEN = 32  # datasets; each takes 10 KB
 _MANIFEST_RATIO = 50  # lower than for arrays, since parsing multiplies it again
 
 
@@ -48,6 +50,14 @@ class _Stream(io.RawIOBase):
             raise
         self._at += count
         return count
+
+
+def bound_cache(file: Any) -> None:
+    """HDF5 sizes its cache by bytes in the file, and a header takes 30 times those in memory."""
+    settings = file.id.get_mdc_config()
+    settings.set_initial_size = True
+    settings.initial_size = settings.min_size = settings.max_size = 1 << 20
+    file.id.set_mdc_config(settings)
 
 
 def _holds_pointers(file_type: Any) -> bool:
@@ -90,9 +100,11 @@ class Library:
         self._stream = _Stream(blob)
         self._size = blob.size
         self._budget = blob.size * MAX_RATIO  # for all datasets, since links can repeat one
-        self._datasets: dict[str, Any] = {}
+        self._counted: set[str] = set()
+        self._recent = functools.lru_cache(_MOST_OPEN)(self._open)
         with self._asking():
             self._file = h5py.File(self._stream, "r")
+            bound_cache(self._file)
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -113,7 +125,7 @@ class Library:
             raise Damage(f"HDF5 says: {error}") from None
 
     def close(self) -> None:
-        self._datasets.clear()
+        self._recent.cache_clear()
         self._file.close()
 
     def _open(self, name: str) -> Any:
@@ -126,7 +138,9 @@ class Library:
             node = h5o.open(node, part)
         if not isinstance(node, h5d.DatasetID):
             raise Damage("it is no dataset")
-        self._budget -= require_contained(node)
+        declared = require_contained(node)
+        self._budget -= 0 if name in self._counted else declared
+        self._counted.add(name)
         if self._budget < 0:
             raise Damage("the file declares far more bytes than it stores")
         return node
@@ -152,9 +166,7 @@ class Library:
 
     def dataset(self, entry: Entry) -> Any:
         with self._asking():
-            if entry.name not in self._datasets:
-                self._datasets[entry.name] = self._open(entry.name)
-            dataset, spec = self._datasets[entry.name], entry.spec
+            dataset, spec = self._recent(entry.name), entry.spec
             width = dataset.get_type().get_size()
             shapes = (spec.shape, (spec.size,)) if len(spec.shape) >= 32 else (spec.shape,)
             raw = width == 1 and dataset.shape in [(*s, spec.dtype.itemsize) for s in shapes]

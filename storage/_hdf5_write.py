@@ -17,6 +17,7 @@ from ..core._spec import Array, DType, dtype_to_json, is_ml
 from ..core._threads import uninterrupted
 from . import _chunks, _fs
 from ._hdf5 import LOCATOR_ATTRIBUTE, locator, slab_offset
+from ._hdf5_library import bound_cache
 from ._manifest import Entry, checksum, dumps
 from ._names import MANIFEST
 
@@ -146,6 +147,7 @@ class Writer:
             # From version 1.10 on, all of HDF5's own structures have checksums.
             aligned = {"alignment_threshold": 1 << 18, "alignment_interval": 4096}
             self._h5 = h5py.File(self._shield, "w", libver=("v110", "v110"), **aligned)
+            bound_cache(self._h5)
             _text_attribute(self._h5["/"].id, LOCATOR_ATTRIBUTE, locator(0, 0, "0" * 16))
             self._reserve(manifest_room)
 

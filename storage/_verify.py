@@ -22,6 +22,7 @@ from ._reading import Origin, Session
 from ._remote import run_on
 from ._stored import StoredArray, require_room
 
+_SMALL_BYTES = 64 << 10
 _SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
 
 
@@ -82,14 +83,15 @@ def _damage(
         session.fetch(entry, number, box, out)
         advance(len(out))
 
-    def tasks() -> Iterator[Callable[[], None]]:
-        for entry in entries:
+    def tasks(small: bool) -> Iterator[Callable[[], None]]:
+        for entry in (x for x in entries if (x.spec.nbytes <= _SMALL_BYTES) == small):
             for number, box in cells(entry.spec.shape, entry.cell) if entry.checksums else ():
                 yield functools.partial(noting, entry, read, number, box)
             yield functools.partial(noting, entry, session.require_plain)
 
     with explained("verify", origin.place), Session(origin) as session:
-        run_all(tasks(), origin.place.threads)
+        run_all(tasks(True), origin.place.threads or 1)  # threads would fight over the interpreter
+        run_all(tasks(False), origin.place.threads)
     return reasons
 
 

@@ -1,7 +1,6 @@
 """One suite for both formats, with plain h5py and zarr-python as the judges."""
 
 import argparse
-import asyncio
 import collections
 import dataclasses
 import datetime as dt
@@ -12,10 +11,8 @@ import os
 import pathlib
 import random
 import re
-import threading
 import types
 import uuid
-import warnings
 import zoneinfo
 from typing import NamedTuple
 
@@ -28,6 +25,7 @@ from exact import assert_same
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
+from samples import random_array, round_trip
 
 import pytree_nb as pt
 
@@ -35,13 +33,6 @@ import pytree_nb as pt
 @pytest.fixture(params=[".h5", ".zarr"])
 def path(request, tmp_path):
     return tmp_path / f"checkpoint{request.param}"
-
-
-def round_trip(tree, path, **options):
-    pt.save(tree, path, overwrite=True, **options)
-    pt.verify(path)
-    with warnings.catch_warnings(action="error"):
-        return pt.restore(path)
 
 
 def plain(path, key):
@@ -64,16 +55,6 @@ def plain_names(path):
             ]
     members = zarr.open_group(path, mode="r").members(max_depth=None)
     return [name for name, node in members if isinstance(node, zarr.Array)]
-
-
-def random_array(shape, dtype, seed=0):
-    dtype = np.dtype(dtype)
-    size = int(np.prod(shape)) * dtype.itemsize
-    limit = 2 if dtype.kind == "b" else 256
-    data = np.random.default_rng(seed).integers(0, limit, size, np.uint8)
-    if dtype.kind == "U":
-        data = (data.view("u4") % 0xD000).astype(f"{dtype.str[0]}u4")
-    return np.ndarray(shape, dtype, data).copy()
 
 
 class Adam(NamedTuple):
@@ -144,6 +125,13 @@ def test_plain_readers_get_bfloat16_and_float8_as_documented(path):
     assert_same(found, values if path.suffix == ".h5" else half.view("u2"))
     assert attributes == {"dtype": "bfloat16"}
     assert_same(plain(path, "eight"), (eight.view("u1"), {"dtype": "float8_e4m3fn"}))
+
+
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16, OTHER_DTYPES[-2]], ids=str)
+def test_large_arrays_in_any_order_of_axes_come_back_equal(path, dtype):
+    cube = random_array((61, 70, 83), dtype)
+    tree = [cube.T, cube.transpose(1, 2, 0)[::-1], cube.reshape(61, -1).T[:, ::2], cube[..., :1].T]
+    assert_same(round_trip(tree, path), tree)
 
 
 def test_compression_brings_bfloat16_weights_to_three_quarters(path):
@@ -248,160 +236,6 @@ def test_ties_are_stored_once_and_stay_tied(path):
     assert found["in"] is found["out"]["w"]
     assert found["e"][0] is not found["e"][1]
     assert sum(x.stat().st_size for x in path.parent.rglob("*") if x.is_file()) < 1.1 * table.nbytes
-
-
-def test_restored_arrays_are_writable_and_do_not_lean_on_the_file(path):
-    found = round_trip({"w": np.ones(3), "large": np.ones(100_000)}, path)
-    found["w"] += 1
-    found["large"] += 1
-    assert_same(round_trip(found, path), {"w": np.full(3, 2.0), "large": np.full(100_000, 2.0)})
-
-
-@pytest.mark.parametrize("compress", [False, True])
-def test_a_lazy_array_is_indexed_as_numpy_would(path, compress):
-    array = random_array((3, 1100, 1000), "i4")
-    pt.save({"a": {"w": array}, "n": 3}, path, compress=compress)
-    checkpoint = pt.open(path)
-    lazy = checkpoint["a/w"]
-    assert (lazy.shape, lazy.dtype, checkpoint["n"], [*checkpoint]) == (
-        (3, 1100, 1000), np.dtype("i4"), 3, ["a/w", "n"]
-    )  # fmt: skip
-    s = np.s_
-    for index in [
-        s[1],
-        s[-1, 540:560, ::-7],
-        s[..., 3],
-        s[2, 5, 6],
-        s[:0],
-        s[None, 0],
-        s[[2, 0], 1],
-    ]:
-        assert_same(lazy[index], array[index])
-    assert_same(np.asarray(checkpoint["a"]["w"]), array)
-    with pytest.raises(KeyError, match="Did you mean a/w"):
-        checkpoint["a/ww"]
-
-
-def test_an_open_checkpoint_that_was_replaced_says_so(path):
-    pt.save({"w": np.ones(3)}, path)
-    checkpoint = pt.open(path)
-    pt.save({"w": np.ones(3)}, path, overwrite=True)
-    with pytest.raises(pt.CheckpointError, match="replaced or deleted after it was opened"):
-        checkpoint["w"][...]
-
-
-def test_a_lazy_map_is_streamed_even_over_its_own_source(path):
-    table, calls = random_array((1100, 1000), "i4"), []
-    pt.save({"in": table, "out": table, "b": np.arange(3), "name": "x"}, path)
-    halved = pt.map(lambda x: calls.append(1) or x // 2, pt.open(path), where="!b")
-    assert not calls
-    found = round_trip(halved, path)
-    assert_same(found, {"in": table // 2, "out": table // 2, "b": np.arange(3), "name": "x"})
-    assert found["in"] is found["out"]
-    assert len(calls) == 1
-
-
-def test_one_format_converts_to_the_other_with_its_metadata(path):
-    tree, other = {"a": [np.arange(5), Empty()]}, path.with_name("other.HDF5")
-    pt.save(tree, path, metadata={"run": 7})
-    pt.save(path, other)
-    assert_same(pt.restore(other), tree)
-    assert pt.open(other).metadata == {"run": 7}
-
-
-def test_where_saves_a_part(path):
-    pt.save({"a": np.ones(2), "b": [np.ones(1), np.zeros(1)], "c": 1}, path, where=["a", "b/1"])
-    assert_same(pt.restore(path), {"a": np.ones(2), "b": [None, np.zeros(1)]})
-
-
-@pytest.mark.parametrize(
-    "leaf",
-    [
-        object(),
-        threading.Lock(),
-        np.array([{}]),
-        np.ma.array([1, 2], mask=[0, 1]),
-        {np.ones: 1}.keys(),
-    ],
-    ids=lambda leaf: type(leaf).__name__,
-)
-def test_what_cannot_be_stored_is_refused_by_path_before_any_byte(path, leaf):
-    with pytest.raises(pt.CheckpointError, match=r"'state/1': .* cannot be stored exactly"):
-        pt.save({"w": np.ones(2), "state": [0, leaf]}, path.parent / "new" / path.name)
-    assert os.listdir(path.parent) == []
-
-
-def test_an_array_that_changes_during_the_save_leaves_the_old_checkpoint(path, monkeypatch):
-    from pytree_nb.storage import _fs
-
-    array, write = np.zeros(100_000), _fs.File.write
-    pt.save(array, path)
-
-    def write_while_training(file, data, offset):
-        array[0] += 1
-        write(file, data, offset)
-
-    monkeypatch.setattr(_fs.File, "write", write_while_training)
-    with pytest.raises(pt.CheckpointError, match="changed while it was being written"):
-        pt.save(array, path, overwrite=True)
-    assert_same(pt.restore(path), np.zeros(100_000))
-
-
-def test_nothing_is_replaced_without_overwrite(path):
-    pt.save(1, path)
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        pt.save(2, path)
-    assert pt.restore(path) == 1
-
-
-@pytest.mark.parametrize("case", ["other tool's", "added array", "added attribute", "store"])
-def test_overwrite_replaces_only_a_checkpoint_of_ours_with_nothing_foreign(path, case):
-    if case == "store":
-        pt.Store(path).save(1)
-    elif case != "other tool's":
-        pt.save({"w": np.ones(2)}, path)
-    if case != "store":
-        group = h5py.File(path, "a") if path.suffix == ".h5" else zarr.open_group(path, mode="a")
-        if case == "added attribute":
-            group.attrs["notes"] = "mine"
-        else:
-            group["notes"] = np.arange(3)
-        del group
-    if case.startswith("added"):
-        assert_same(pt.restore(path), {"w": np.ones(2)})
-    before = {x: x.read_bytes() for x in path.parent.rglob("*") if x.is_file()}
-    with pytest.raises(FileExistsError, match=r"notes|not a checkpoint of pytree-nb|is a store"):
-        pt.save(2, path, overwrite=True)
-    assert {x: x.read_bytes() for x in path.parent.rglob("*") if x.is_file()} == before
-
-
-def test_paths_work_as_people_type_them(path, monkeypatch):
-    monkeypatch.setenv("HOME", str(path.parent))
-    monkeypatch.chdir(path.parent)
-    name = f"new folder/é@1/Model{path.suffix.upper()}"
-    pt.save({"w": np.ones(2)}, f"~/{name}")
-    for typed in (name, pathlib.Path(name), f"./{name}/", (path.parent / name).as_uri()):
-        assert_same(pt.restore(typed), {"w": np.ones(2)})
-    os.symlink(name, path.name)
-    pt.save(2, path.name, overwrite=True)
-    assert path.is_symlink()
-    os.rename(name, "renamed.bin")
-    assert pt.restore("renamed.bin") == 2
-
-
-def test_a_wrong_path_is_explained(path):
-    with pytest.raises(pt.CheckpointError, match=r"End its name in \.h5"):
-        pt.save(1, path.with_suffix(".pkl"))
-    pt.save(1, path)
-    with pytest.raises(FileNotFoundError, match=f"Did you mean '.*{path.name}'"):
-        pt.restore(path.with_suffix(""))
-
-
-def test_calls_work_inside_a_running_event_loop(path):
-    async def main():
-        return round_trip({"w": np.ones(2)}, path)
-
-    assert_same(asyncio.run(main()), {"w": np.ones(2)})
 
 
 @st.composite

@@ -17,15 +17,6 @@ import pytree_nb as pt
 from pytree_nb.storage import _reading
 
 
-@pytest.fixture(params=[".h5", ".zarr"])
-def saved(request, tmp_path):
-    def save(tree):
-        pt.save(tree, path := tmp_path / f"saved{request.param}", overwrite=True)
-        return path
-
-    return save
-
-
 @pytest.fixture
 def fetched(monkeypatch):
     paths, fetch = [], _reading.Session.fetch

@@ -12,15 +12,6 @@ import pytree_nb as pt
 from pytree_nb.core import _torch
 
 
-@pytest.fixture(params=[".h5", ".zarr"])
-def saved(request, tmp_path):
-    def save(tree):
-        pt.save(tree, path := tmp_path / f"saved{request.param}", overwrite=True)
-        return path
-
-    return save
-
-
 def model(seed, tied=True, width=4):
     torch.manual_seed(seed)
     net = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Linear(width, width))
