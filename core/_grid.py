@@ -38,6 +38,8 @@ def within(box: Box, outer: Box) -> Box:
 
 def slab_shape(shape: Shape, itemsize: int, target: int = BLOCK_BYTES) -> Shape:
     """A cell of at most `target` bytes that is one run in C order and cuts `shape` evenly."""
+    if 0 < itemsize * math.prod(shape) <= target:
+        return shape
     cell = [max(n, 1) for n in shape]
     for axis, length in enumerate(cell):
         row = itemsize * math.prod(cell[axis + 1 :])

@@ -66,6 +66,8 @@ def _placement(leaf: Any) -> dict[str, Any]:
 
 def _saved_sharding(traits: Mapping[str, Any]) -> Any:
     """The placement that was saved, if this process has those devices."""
+    if not traits:
+        return None
     import jax
 
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from ._manifest import Entry, checksum, dumps
 from ._names import MANIFEST
 
 _MAX_RANK = 32
+_GATHERED_BYTES = 1 << 20
 
 
 class _Shield(io.RawIOBase):
@@ -75,6 +77,25 @@ class _Shield(io.RawIOBase):
         return self._end
 
 
+class _Gathering:
+    """Joins small writes that follow one another in the file."""
+
+    def __init__(self, file: _fs.File) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._start, self._held = 0, bytearray()
+
+    def write(self, data: Array, offset: int) -> None:
+        with self._lock:
+            if offset != self._start + len(self._held) or len(self._held) > _GATHERED_BYTES:
+                self.flush()
+                self._start = offset
+            self._held += data.data
+
+    def flush(self) -> None:
+        held, self._held = self._held, bytearray()
+        self._file.write(held, self._start)
+
+
 @functools.lru_cache(maxsize=256)
 def _file_type(dtype: DType) -> tuple[Any, bool]:
     """HDF5's type, or None for raw bytes, and whether h5py reads it back as `dtype`."""
@@ -119,11 +140,11 @@ def _creation(cell: Shape | None = None) -> Any:
 class Writer:
     """Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted."""
 
-    codec = "deflate"
+    codec, gathers = "deflate", 64 << 10
 
     def __init__(self, file: _fs.File) -> None:
         self._file = file
-        self._shield = _Shield(file)
+        self._shield, self._small = _Shield(file), _Gathering(file)
         self._h5: Any = None
         self._chunked: dict[Entry, Any] = {}
         self._spaces: dict[Shape, Any] = {}
@@ -140,13 +161,15 @@ class Writer:
             if self._shield.failure is not None:
                 raise self._shield.failure
 
-    def start(self, manifest_room: int) -> None:
+    def start(self, manifest_room: int, arrays: int) -> None:
         """The manifest goes first, so that a file cut short still gives up its early arrays."""
 
         def begin() -> None:
             # From version 1.10 on, all of HDF5's own structures have checksums.
-            aligned = {"alignment_threshold": 1 << 18, "alignment_interval": 4096}
-            self._h5 = h5py.File(self._shield, "w", libver=("v110", "v110"), **aligned)
+            layout = {"alignment_threshold": 1 << 18, "alignment_interval": 4096}
+            # With their headers kept together, small arrays lie side by side.
+            layout["meta_block_size"] = min(2048 + 100 * arrays, 1 << 17)
+            self._h5 = h5py.File(self._shield, "w", libver=("v110", "v110"), **layout)
             bound_cache(self._h5)
             _text_attribute(self._h5["/"].id, LOCATOR_ATTRIBUTE, locator(0, 0, "0" * 16))
             self._reserve(manifest_room)
@@ -169,6 +192,8 @@ class Writer:
                 self._declare(entry)
 
         self._guarded(declare_all)
+        if ends := [entry.offset + entry.spec.nbytes for entry in entries if entry.offset]:
+            self._file.reserve(max(ends))
 
     def _declare(self, entry: Entry) -> None:
         shape, dtype = entry.spec[:2]
@@ -193,7 +218,8 @@ class Writer:
 
     def write(self, entry: Entry, number: int, box: Box, data: Array) -> int:
         if entry.extents is None:
-            self._file.write(data, slab_offset(entry, box))
+            offset = slab_offset(entry, box) if number else entry.offset or 0
+            (self._file if len(data) > self.gathers else self._small).write(data, offset)
             return len(data)
         packed = _chunks.compress(_chunks.padded(data, box_shape(box), entry), entry)
         dataset, corner, extents = self._chunked[entry], tuple(s.start for s in box), entry.extents
@@ -215,6 +241,7 @@ class Writer:
             where = np.array(locator(self._manifest_at, len(manifest), digest).encode())
             h5a.open(self._h5["/"].id, LOCATOR_ATTRIBUTE.encode()).write(where)
 
+        self._small.flush()
         self._guarded(end)
         self._guarded(self.close)
         self._file.write(manifest.ljust(self._room), self._manifest_at)

@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from ..core._arrays import LIBRARIES
+from ..core._collector import collector_paused
 from ..core._decode import MALFORMED, Decoder
 from ..core._grid import Shape, grid_shape
 from ..core._paths import listing, printable
@@ -191,6 +192,7 @@ def require_room(text: bytes) -> bytes:
     return text
 
 
+@collector_paused()
 def render(
     about: dict[str, Any], tree: str, metadata: str, entries: list[Entry], base: str = ""
 ) -> bytes:

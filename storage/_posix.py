@@ -14,6 +14,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _AT_FDCWD = -100
 _SYNC_FILE_RANGE_WRITE = 2
+_KEEP_SIZE = 1
 # The magic numbers of ext4, XFS, Btrfs and tmpfs, on which syncfs() does all that fsync() does.
 _SYNCFS_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0x01021994)
 
@@ -34,6 +35,12 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
     if hasattr(_libc, "sync_file_range"):
         span = ctypes.c_int64(offset), ctypes.c_int64(length)
         _libc.sync_file_range(fd, *span, _SYNC_FILE_RANGE_WRITE)
+
+
+def reserve(fd: int, length: int) -> None:
+    """Find a file's blocks in one go, which spares each write that. A write meets any failure."""
+    if hasattr(_libc, "fallocate64"):
+        _libc.fallocate64(fd, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(length))
 
 
 def sync(fd: int) -> None:

@@ -193,7 +193,7 @@ def _write_hdf5(job: Job, staging: Staging) -> None:
     from ._hdf5_write import Writer
 
     with _fs.File.create(staging.place.path) as file, closing(Writer(file)) as writer:
-        writer.start(_manifest_room(job))
+        writer.start(_manifest_room(job), len(job.draft.items))
         with _engine(job, writer, None) as engine:
             new_bytes = engine.write(job.draft.items)
         writer.finish(_renderer(job, new_bytes)(""))

@@ -42,13 +42,21 @@ class Targets:
             raise UsageError(f"to={to!r} needs {to}, which is not installed.")
         self.to, self._cast = to, cast
         self.lacking: set[str] = set()
+        self._known: dict[Any, Spec] = {}
 
     def spec(self, saved: Spec, like: Any = None, library: str | None = None) -> Spec:
         """`like` is the template's array, if any. `library` overrules even `to=`."""
-        wanted = saved if like is None else arrays.spec_of(like)
-        library = library or self.to or wanted.library
-        if like is None and library == saved.library == "numpy":
+        if like is not None:
+            return self._spec(saved, arrays.spec_of(like), like, library)
+        if (library or self.to or "numpy") == saved.library == "numpy":
             return saved
+        key = saved.dtype, saved.library, library, str(saved.traits)
+        if key not in self._known:  # the shape changes nothing, and the rest repeats
+            self._known[key] = self._spec(saved, saved, None, library)
+        return Spec(saved.shape, *self._known[key][1:])
+
+    def _spec(self, saved: Spec, wanted: Spec, like: Any, library: str | None) -> Spec:
+        library = library or self.to or wanted.library
         if not self._installed(library):
             self.lacking.add(library)
             library = "numpy"

@@ -24,6 +24,8 @@ _MOST_PARTS = 32
 
 class Writer(Protocol):
     codec: str
+    gathers: int
+    """The size up to which it joins writes in memory."""
 
     def declare(self, entries: list[Entry]) -> None: ...
     def write(self, entry: Entry, number: int, box: Box, data: Array) -> int:
@@ -76,7 +78,14 @@ class Engine:
 
     def _write(self, items: list[Item]) -> int:
         self.declare(items)
-        return sum(run_all(self._tasks(items), self.threads))
+        small: list[Item] = []
+        large: list[Item] = []
+        for item in items:
+            assert item.entry is not None
+            (small if item.entry.spec.nbytes <= self.writer.gathers else large).append(item)
+        # Where small writes need no call to the system, threads would only fight over Python.
+        new_bytes = run_all(self._tasks(small), 1) if small else []
+        return sum(new_bytes + run_all(self._tasks(large), self.threads))
 
     def _tasks(self, items: list[Item]) -> Iterator[Callable[[], int]]:
         batch: list[tuple[Item, _Tally | None, int, Box]] = []

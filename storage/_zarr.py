@@ -115,7 +115,7 @@ class Earlier:
 class Writer:
     """Writes chunks and documents. Several processes may each have one on the same place."""
 
-    codec = "blosc"
+    codec, gathers = "blosc", 0
 
     def __init__(self, place: Place, earlier: Earlier | None = None) -> None:
         self.place, self._earlier = place, earlier
