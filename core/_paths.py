@@ -14,7 +14,7 @@ from ._keys import DictKey, bare_key
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|-?inf|nan"
 _NEEDS_QUOTES = re.compile(rf"""(?:{_NUMBER}|None|True|False|)\Z|[(<]|.*[/"']""", re.DOTALL)
-_WORDS = frozenset(("None", "True", "False", "inf", "nan"))
+_PLAIN_NAMES = re.compile(r"(?:(?!(?:None|True|False|inf|nan)/)[A-Za-z_][\w.-]*+/)*+", re.ASCII)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -34,14 +34,8 @@ def _unescape(body: str) -> str:
     return body.encode("latin-1", "backslashreplace").decode("unicode_escape")
 
 
-def _string_text(key: str) -> str:
-    if key.isidentifier() and key.isascii() and key not in _WORDS:  # as nearly all are
-        return key
-    return _other_text(key)
-
-
 @functools.lru_cache(maxsize=4096)
-def _other_text(key: str) -> str:
+def _string_text(key: str) -> str:
     return key if key.isprintable() and not _NEEDS_QUOTES.match(key) else _quote(key)
 
 
@@ -74,9 +68,19 @@ def path_key(entry: Any) -> Any:
     return key
 
 
+def _are_plain(keys: list[Any]) -> bool:
+    """Whether all are names that stand for themselves, as nearly always. One match tells."""
+    if set(map(type, keys)) != {str}:
+        return False
+    joined = "/".join(keys) + "/"
+    return joined.count("/") == len(keys) and _PLAIN_NAMES.fullmatch(joined) is not None
+
+
 def key_texts(entries: Sequence[Any]) -> list[str]:
     """The texts of one node's key entries, made distinct by their positions where they repeat."""
-    texts = [key_text(e.key if type(e) is DictKey else path_key(e)) for e in entries]
+    texts = [e.key if type(e) is DictKey else path_key(e) for e in entries]
+    if not _are_plain(texts):
+        texts = [key_text(key) for key in texts]
     while len(set(texts)) < len(texts):
         seen: set[str] = set()
         repeated = {text for text in texts if text in seen or seen.add(text)}  # type: ignore[func-returns-value]
