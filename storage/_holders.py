@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..core import _arrays as arrays
 from ..core._branch import Branch
 from ..core._flat import Flat
 from ..core._keys import bare_key
-from ..core._paths import child_path
+from ..core._paths import child_path, listing
 from ._loading import Want
 
 _LIKE_THEIR_PARAMETER = {
@@ -83,6 +83,15 @@ def _items(node: Any) -> dict[Any, Any]:
     return dict(zip(map(bare_key, node.keys), node.children, strict=True))
 
 
+def _lacking_options(optimizer: Any, groups: Any) -> list[str]:
+    """The numbers that a saved group lacks. Flags are filled in for the files of older releases."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return []
+    saved = [_items(group) for group in _items(groups).values()]
+    needed = [k for k, x in optimizer.defaults.items() if not isinstance(x, bool | None)]
+    return [name for name in needed if any(name not in group for group in saved)]
+
+
 def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
     """What an optimizer would refuse half-way through a restore, or fail on at its next step.
 
@@ -100,6 +109,11 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
         reason = f"saved groups of {sizes} parameters, template {expected}"
         yield child_path(path, "param_groups"), reason
         return
+    if lacking := _lacking_options(state.origin, parts.get("param_groups")):
+        name = type(state.origin).__name__
+        reason = f"saved by another kind of optimizer: {name} needs {listing(lacking)}"
+        yield child_path(path, "param_groups"), reason
+        return
     numbers = (n for group in groups for n in group)
     parameters = dict(zip(numbers, (p for group in live for p in group["params"]), strict=False))
     for number, entries in _items(parts.get("state")).items():
@@ -114,16 +128,50 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
                 yield want.paths[0], f"saved {shapes}"
 
 
-def loader(holder: Any, state: Any) -> Callable[[], object]:
-    """The call that loads `state`."""
-    if not is_module(holder) or not any(
-        x.is_meta for x in holder.state_dict().values() if arrays.library_of(x) == "torch"
-    ):
-        return lambda: holder.load_state_dict(state)
-    # A module on the meta device has nowhere to copy to, so it adopts the tensors themselves.
-    made: dict[int, Any] = {}
-    for name, old in holder.named_parameters(remove_duplicate=False):
-        if name in state:
-            new = sys.modules["torch.nn"].Parameter(state[name], old.requires_grad)
-            state[name] = made.setdefault(id(old), new)
-    return lambda: holder.load_state_dict(state, assign=True)
+def _on_meta(leaf: Any) -> bool:
+    return arrays.library_of(leaf) == "torch" and bool(leaf.is_meta)
+
+
+def left_on_meta(loaded: Sequence[Any]) -> Iterator[str]:
+    """What will still have no values once these holders are loaded."""
+    modules = [holder for holder in loaded if is_module(holder)]
+    filled = {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}
+    for module in modules:
+        yield from (n for n, x in module.named_buffers() if x.is_meta and id(x) not in filled)
+    for optimizer in filter(is_optimizer, loaded):
+        parameters = (x for group in optimizer.param_groups for x in group["params"])
+        if any(x.is_meta and id(x) not in filled for x in parameters):
+            yield f"the state of {type(optimizer).__name__}"
+
+
+def load_all(loads: Sequence[tuple[Any, Any]]) -> None:
+    """Load each holder's state. Modules go first: an optimizer follows its parameters' device."""
+    for holder, state in sorted(loads, key=lambda pair: not is_module(pair[0])):
+        own = holder.state_dict(keep_vars=True) if is_module(holder) else {}
+        if not any(map(_on_meta, own.values())):
+            holder.load_state_dict(state)
+            continue
+        made: dict[int, Any] = {}
+        for name, old in own.items():
+            if arrays.library_of(old) == "torch":
+                if id(old) not in made:
+                    made[id(old)] = _adopt(old, state[name])
+                state[name] = made[id(old)]
+        holder.load_state_dict(state, assign=True)
+
+
+def _adopt(old: Any, value: Any) -> Any:
+    """`old` with the values of `value`. It stays the same object, which an optimizer may hold."""
+    torch = sys.modules["torch"]
+    if not old.is_meta:
+        old.detach().copy_(value)
+        return old
+    new = value.detach()
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, old.requires_grad)
+    vars(new).update(vars(old))
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # a view or a weak reference pins the old tensor
+        return new
+    return old

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,8 +86,7 @@ def restore(source: Any, request: Request) -> Any:
         warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}")
     if remarks := list(_remarks(targets, builder)):
         warn(" ".join(remarks))
-    for action in builder.loads:
-        action()
+    holders.load_all(builder.loads)
     return result
 
 
@@ -99,6 +98,11 @@ def _remarks(targets: Targets, builder: _Builder) -> Iterator[str]:
         yield (
             f"Restored with stand-ins for {listing(list(builder.stand_ins))}. "
             "For the real ones, pass like=; for a class, it is enough to import it first."
+        )
+    if empty := list(holders.left_on_meta([holder for holder, _ in builder.loads])):
+        yield (
+            f"Left on the meta device, with no values: {listing(empty)}. Make buffers that are "
+            "not saved on a real device, and restore an optimizer with or after its model."
         )
 
 
@@ -129,7 +133,7 @@ class _Builder:
     """Makes the result's containers, and notes what is still to be loaded in place."""
 
     def __init__(self) -> None:
-        self.loads: list[Callable[[], object]] = []
+        self.loads: list[tuple[Any, Any]] = []
         self.stand_ins: dict[str, None] = {}
         self._shared: dict[tuple[int, ...], Any] = {}
 
@@ -153,7 +157,7 @@ class _Builder:
         built = node.kind.build(node.aux, children)
         if not node.stateful:
             return built
-        self.loads.append(holders.loader(node.origin, built))
+        self.loads.append((node.origin, built))
         return node.origin
 
 

@@ -97,6 +97,47 @@ def test_a_module_on_the_meta_device_adopts_the_tensors(saved):
     assert target[0].weight.requires_grad
 
 
+@pytest.mark.parametrize("order", [("model", "opt"), ("opt", "model")])
+@pytest.mark.parametrize("real_layer", [False, True])
+def test_an_optimizer_trains_on_a_model_restored_from_the_meta_device(saved, order, real_layer):
+    net = model(0)
+    source = {"model": net, "opt": trained(net)}
+    with torch.device("meta"):
+        target = model(1)
+    if real_layer:
+        target[1] = nn.BatchNorm1d(4)
+    target[0].weight.no_decay = True
+    like = {"model": target, "opt": torch.optim.AdamW(target.parameters())}
+    pt.restore(saved(source), {key: like[key] for key in order})
+    for run in (source, like):
+        run["opt"].zero_grad()
+        run["model"](torch.eye(4)).square().sum().backward()
+        run["opt"].step()
+    assert not pt.diff(source, like)
+    assert target[0].weight.no_decay
+
+
+def test_what_stays_on_the_meta_device_is_named(saved):
+    with torch.device("meta"):
+        target = model(1)
+        target.register_buffer("angles", torch.ones(2), persistent=False)
+    path = saved({"model": model(0), "opt": trained(model(0))})
+    with pytest.warns(UserWarning, match="no values: the state of AdamW"):
+        pt.restore(path, {"opt": torch.optim.AdamW(target.parameters())}, where="opt")
+    with pytest.warns(UserWarning, match="no values: angles"):
+        pt.restore(path, {"model": target}, where="model")
+
+
+def test_another_kind_of_optimizer_is_refused_but_an_older_release_is_not(saved):
+    state = trained(model(0), lr=0.5).state_dict()
+    del state["param_groups"][0]["maximize"], state["param_groups"][0]["fused"]
+    path, other = saved(state), torch.optim.SGD(model(1).parameters(), lr=0.1)
+    with pytest.raises(pt.MismatchError, match="SGD needs momentum"):
+        pt.restore(path, other)
+    assert other.param_groups[0]["lr"] == 0.1
+    assert pt.restore(path, torch.optim.AdamW(model(1).parameters())).param_groups[0]["lr"] == 0.5
+
+
 def test_a_new_optimizer_takes_the_whole_saved_state_whatever_to_says(saved):
     source = trained(model(0), lr=0.5)
     target = torch.optim.AdamW(model(1).parameters())
