@@ -19,7 +19,7 @@ from ..core._select import Selector, Where
 from ..core._standins import Unresolved
 from . import _holders as holders
 from ._loading import Want
-from ._plan import Plan, suggest_rename
+from ._plan import Plan
 from ._stored import StoredArray
 from ._targets import Targets, Unfit, described
 
@@ -111,7 +111,6 @@ class TemplateMatch(Match):
         self.root = top[0]
         plan, takes = self.plan, self._selector.takes
         plan.unexpected += [path for path, leaf in self._unclaimed.items() if takes(path, leaf)]
-        plan._rename = suggest_rename(plan.unexpected, plan.missing)
 
     def _visit(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
         """Put the result's node in the place of the template's. `holder` loads it, if anything."""

@@ -13,13 +13,14 @@ from ..core._flat import Flat
 from ..core._grid import cells
 from ..core._paths import describe, listing
 from ..core._reshape import prune, rename
-from ..core._select import Where
+from ..core._select import SelectorError, Where
 from ..core._spec import as_bytes, contiguous, same_bytes
 from ..core._standins import Lacking, Unresolved
 from ..core._warn import warn
 from . import _holders as holders
 from ._checkpoint import Checkpoint
 from ._errors import MismatchError
+from ._hints import hint
 from ._loading import Want, load
 from ._match import Match, TemplateMatch
 from ._plan import Plan
@@ -41,12 +42,27 @@ class Request:
 def _match(source: Any, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
-    saved = rename(Flat(contents.decode(True) if contents else _detached(source)), request.rename)
-    if request.like is None:
-        return Match(prune(saved, request.where), targets).without_template()
+    saved = Flat(contents.decode(True) if contents else _detached(source))
     foreign = contents is not None and contents.manifest is None
-    like = Flat.of(request.like)
-    return TemplateMatch(saved, like, targets, request.where, request.strict, foreign)
+    like = None if request.like is None else Flat.of(request.like)
+
+    def attempt(rules: Mapping[str, str] | None, where: Where, targets: Targets) -> Match:
+        if like is None:
+            return Match(prune(rename(saved, rules), where), targets).without_template()
+        return TemplateMatch(rename(saved, rules), like, targets, where, request.strict, foreign)
+
+    try:
+        match = attempt(request.rename, request.where, targets)
+    except SelectorError as error:
+        if request.rename:
+            raise SelectorError(f"{error} Selectors see the paths after renaming.") from None
+        raise
+    if match.plan.unexpected:
+        spare = Targets(request.to, request.cast)
+        match.plan._hint = hint(
+            match.plan, request.rename, request.where, lambda a, b: attempt(a, b, spare).plan
+        )
+    return match
 
 
 def _detached(tree: Any) -> Any:

@@ -131,6 +131,39 @@ def test_the_error_offers_the_rename_that_fits(saved, old, new, rule, nested):
     assert_same(pt.restore(path, model(new, 0), rename=offered), model(new, 1))
 
 
+@pytest.mark.parametrize(
+    ("nested", "options", "offer"),
+    [
+        (False, {}, "rename={'model/': ''} and where=['!opt', '!step']."),
+        (False, {"where": "model"}, "rename={'model/': ''} and where=['!opt', '!step']."),
+        (False, {"rename": {"model": "net"}}, "rename={'model/': ''} and where=['!opt', '!step']."),
+        (False, {"rename": {"model/": ""}}, "out with where=['!opt', '!step']."),
+        (True, {}, "out with where=['!opt', '!step']."),
+        (True, {"where": "!step"}, "out with where=['!step', '!opt']."),
+    ],
+)
+def test_the_error_offers_all_that_takes_a_model_out_of_a_run(saved, nested, options, offer):
+    def model(value):
+        return {"fc.w": np.full(2, value), "fc.b": np.full(3, value)}
+
+    path = saved({"model": model(1), "opt": {"mu": model(2), "nu": model(3)}, "step": 4})
+    like, expected = ({"model": model(n)} if nested else model(n) for n in (0, 1))
+    with pytest.raises(pt.MismatchError, match=re.escape(offer)):
+        pt.restore(path, like, **options)
+    offered = {k: ast.literal_eval(x) for k, x in re.findall(r"(\w+)=(.*?[]}])", offer)}
+    assert_same(pt.restore(path, like, **options | offered), expected)
+
+
+def test_a_rename_that_would_collide_is_not_offered(saved):
+    path = saved({"model": {"w": 1, "b": 2, "step": 3}, "step": 4})
+    assert "rename={'model/': ''}" not in repr(pt.plan(path, {"w": 0, "b": 0, "step": 0}))
+
+
+def test_a_selector_for_the_old_names_is_explained(saved):
+    with pytest.raises(ValueError, match="after renaming"):
+        pt.restore(saved({"model": {"w": 1}}), {"w": 0}, rename={"model/": ""}, where="model")
+
+
 def test_rename_takes_the_longest_rule_once_and_before_where(saved):
     path = saved({"a": {"x": 1, "y": 2}, "b": {"x": 3}, "ab": 4})
     rules = {"a": "b", "b": "a", "a/y": "c/0"}
