@@ -10,8 +10,9 @@ from typing import Any
 from .core._select import Where
 from .storage import _restore, _save, _verify
 from .storage._checkpoint import Checkpoint
+from .storage._errors import UsageError
 from .storage._plan import Plan
-from .storage._sources import as_tree, open_source, reading
+from .storage._sources import as_tree, is_path, is_saved, open_source, reading
 
 
 def save(
@@ -44,6 +45,8 @@ def save(
     >>> pt.restore("model.h5")
     {'w': array([1., 1.]), 'step': 7}
     """
+    if is_path(tree) and not is_path(path):
+        raise UsageError("The tree comes first, and then its path: save(tree, path).")
     source = as_tree(tree, storage_options)
     if metadata is None and isinstance(source, Checkpoint):
         metadata = source.metadata or None
@@ -58,6 +61,11 @@ def save(
         options=storage_options,
         timeout=timeout,
     )
+
+
+def _check_order(source: Any, like: Any) -> None:
+    if is_path(like) and not is_saved(source):
+        raise UsageError("The checkpoint comes first, and then the template: (path, like=tree).")
 
 
 def restore(
@@ -92,6 +100,7 @@ def restore(
     >>> pt.restore("model.zarr", like, rename={"old": "new"}, cast=True)
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
+    _check_order(source, like)
     request = _restore.Request(like, where, rename, strict, cast, to, verify)
     return reading(source, lambda tree: _restore.restore(tree, request), storage_options)
 
@@ -116,6 +125,7 @@ def plan(
     >>> found.loaded, found.missing, found.unexpected
     (['a'], ['c'], ['b'])
     """
+    _check_order(source, like)
     request = _restore.Request(like, where, rename, strict, cast, to, verify)
     return _restore.plan(as_tree(source, storage_options), request)
 

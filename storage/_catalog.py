@@ -114,6 +114,11 @@ class Catalog:
         steps = self.steps()
         if isinstance(ref, str) and re.fullmatch(r"-?[0-9]{1,30}", ref):
             ref = int(ref)
+        if not isinstance(ref, str | float) and not hasattr(ref, "__index__"):
+            raise UsageError(
+                f"Expected a step, 'latest', 'best' or a tag; got a {type(ref).__name__}. "
+                "To restore into a template, pass it as like=."
+            )
         step = self._named(ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
         if step is not None and (step in steps or step in self.steps()):
             return step

@@ -83,7 +83,9 @@ def whole_number(value: Any, name: str) -> int:
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise UsageError(f"{name} must be a whole number; got {value!r}.") from None
+        plain = isinstance(value, int | float | str | None)  # the rest may be a whole model
+        got = repr(value) if plain else f"a {type(value).__name__}"
+        raise UsageError(f"{name} must be a whole number; got {got}.") from None
     if not 0 <= number <= MAX_STEP:
         raise UsageError(f"{name} must be from 0 to {MAX_STEP:,}.")
     return number

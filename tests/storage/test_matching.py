@@ -322,3 +322,18 @@ def test_a_registered_leaf_is_rebuilt_by_its_own_function(saved):
 def test_an_unknown_library_is_refused(saved):
     with pytest.raises(ValueError, match="to= is one of"):
         pt.restore(saved(1), to="tensorflow")
+
+
+def test_swapped_arguments_are_named(saved, tmp_path):
+    tree, store = {"w": np.ones(2)}, pt.Store(tmp_path / "run")
+    path = saved(tree)
+    store.save(tree)
+    for call, message in [
+        (lambda: pt.save("new.h5", tree), "The tree comes first"),
+        (lambda: pt.restore(tree, path, strict=False), "The checkpoint comes first"),
+        (lambda: pt.plan(tree, path), "The checkpoint comes first"),
+        (lambda: store.restore(tree), "got a dict. To restore into a template, pass it as like="),
+        (lambda: store.save(5, tree), r"whole number; got a dict\.$"),
+    ]:
+        with pytest.raises(pt.CheckpointError, match=message):
+            call()
