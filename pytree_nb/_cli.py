@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import json
 import math
 import os
+import re
+import shlex
 import sys
 import traceback
 import warnings
@@ -35,6 +38,12 @@ exit codes:
 _SELECTOR = (
     "only these leaves: the start of a path, with * for anything; "
     "re:REGEX searches and !SELECTOR excludes; may be repeated"
+)
+
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_ARGUMENT = re.compile(
+    rf"(?<= )where=(?P<selectors>\[{_STRING}(?:, {_STRING})*\]|{_STRING}|(?=[,. ]))"
+    r"|(?<!\S)(?P<flag>overwrite|compress)=True\b"
 )
 
 
@@ -158,8 +167,19 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
+def _as_option(found: re.Match[str]) -> str:
+    """Advice that names an argument, as it is typed in a shell."""
+    if found["flag"]:
+        return f"--{found['flag']}"
+    try:
+        selectors = ast.literal_eval(f"[{found['selectors'].strip('[]')}]")
+    except (SyntaxError, ValueError):
+        return found[0]
+    return " ".join(f"--where {shlex.quote(x)}" for x in selectors) or "--where"
+
+
 def _complain(level: str, message: object) -> None:
-    text = str(message).replace("overwrite=True", "--overwrite")
+    text = _ARGUMENT.sub(_as_option, str(message))
     lines = "\n".join(map(printable, text.split("\n")))
     print(f"pytree-nb: {level}: {lines}", file=sys.stderr)
 

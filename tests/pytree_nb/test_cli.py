@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -209,3 +210,12 @@ def test_a_long_table_is_printed_whole_and_may_be_cut_by_head():
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_advice_can_be_pasted_into_the_shell():
+    pt.save({"w": W, "epoch": 3, "best {'mode': 'min'}": {"k": 1}}, "training.h5")
+    error = run("convert", "training.h5", "weights.npz").stderr
+    options = shlex.split(error.partition("Leave these out with ")[2].partition(", or save")[0])
+    assert run("convert", "training.h5", "weights.npz", *options).returncode == 0
+    assert list(np.load("weights.npz")) == ["w"]
+    assert "error: --compress needs" in run("convert", "weights.npz", "b.npz", "--compress").stderr
