@@ -26,7 +26,7 @@ from ._errors import (
 from ._manifest import About
 from ._place import Place
 from ._retention import Best, Retention, StepSummary, ranked, read_about, whole_number
-from ._steps import SUFFIXES, Folder, holds_store
+from ._steps import SUFFIXES, Folder, holds_store, other_steps
 
 Ref: TypeAlias = "int | str"
 
@@ -44,6 +44,8 @@ class Catalog:
         with explained("open", place):
             self._require_room()
             current = self._refresh()
+        if not current and (others := other_steps(place)):  # else the run silently starts anew
+            warn(others)
         if needs_best and self.best is None:
             raise UsageError("keep_best= needs best=, as in best=('loss', 'min').")
         if not current and (format or best) and place.threads is None:

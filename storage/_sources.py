@@ -11,7 +11,7 @@ from ._checkpoint import Checkpoint, read_contents
 from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
 from ._layouts import READ_SUFFIXES
 from ._place import Options, is_url, place_of
-from ._steps import holds_store
+from ._steps import holds_store, other_steps
 
 __all__ = ["is_url"]
 
@@ -84,7 +84,8 @@ def open_source(source: Any, options: Options = None) -> Checkpoint:
 def _hint(path: str) -> str:
     before, at, _ = path.rpartition("@")
     if at and "/" not in path[len(before) :]:
-        return f" Nor is {before!r} a store."
+        others = other_steps(place_of(before)) if before and not is_url(before) else ""
+        return f" {others}" if others else f" Nor is {before!r} a store."
     near = [path.strip(), path.strip().strip("'\""), *(path + end for end in READ_SUFFIXES)]
     found = [x for x in near if x != path and os.path.exists(os.path.expanduser(x))]
     return f" Did you mean {found[0]!r}?" if found else ""

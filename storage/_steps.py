@@ -22,6 +22,8 @@ _REWIND = ".pytree-rewind.json"
 _TAGS = "tags"
 _MOST_BYTES = 1 << 16
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,17})(\.zarr|\.h5)")
+_NUMBERED = re.compile(r"[^0-9]*([0-9]{1,30})")
+_OTHERS = {"_CHECKPOINT_METADATA": "Orbax", "trainer_state.json": "Hugging Face's Trainer"}
 
 
 def holds_store(place: Place) -> bool:
@@ -33,6 +35,22 @@ def holds_store(place: Place) -> bool:
         if place.kind() != "folder":
             return False
         raise
+
+
+def other_steps(place: Place) -> str:
+    """If a local folder that is no store holds another tool's steps, sentences that say so."""
+    with suppress(OSError):
+        if place.threads is None and place.kind() == "folder" and not holds_store(place):
+            numbered = [(int(x[1]), x[0]) for x in map(_NUMBERED.fullmatch, place.names()) if x]
+            for _, name in sorted(numbered, reverse=True):
+                step = place.child(name)
+                for mark, tool in _OTHERS.items():
+                    if step.child(mark).kind() == "file":
+                        return (
+                            f"{place} holds checkpoints of {tool}, which are not a store's steps. "
+                            f"Open one by its path, such as {str(step)!r}."
+                        )
+    return ""
 
 
 def _seal(values: dict[str, Any]) -> bytes:

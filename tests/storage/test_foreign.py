@@ -165,3 +165,22 @@ def test_a_truncated_download_is_refused_on_opening(name, lost, files, tmp_path)
     (tmp_path / "cut").write_bytes(files[name].read_bytes()[:-lost])
     with pytest.raises(pt.CorruptCheckpointError, match=r"cut.*(cut short|truncated)"):
         pt.open(tmp_path / "cut")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "mark"), [("", "_CHECKPOINT_METADATA"), ("checkpoint-", "trainer_state.json")]
+)
+def test_another_tools_run_is_not_taken_for_an_empty_store(tmp_path, prefix, mark):
+    run = tmp_path / "run"
+    for step in (2, 10, 11):
+        (run / f"{prefix}{step}").mkdir(parents=True)
+    assert pt.Store(run).steps() == []
+    for step in (2, 10):
+        (run / f"{prefix}{step}" / mark).write_text("{}")
+    advice = f"not a store's steps. Open one by its path, such as '.*run/{prefix}10'"
+    with pytest.raises(pt.CheckpointError, match=advice):
+        pt.open(f"{run}@latest")
+    with pytest.warns(UserWarning, match=advice):
+        store = pt.Store(run)
+    store.save({"w": np.ones(2)}, 12)
+    assert pt.Store(run).steps() == [12]
