@@ -159,3 +159,15 @@ def test_an_open_file_is_exported_in_blocks_even_over_itself(path):
     finally:
         tracemalloc.stop()
     assert_same(load(path)["w"], big)
+
+
+def test_a_refusal_offers_whole_branches_and_never_drops_an_array(tmp_path):
+    path, w = tmp_path / "a.npz", np.ones(2)
+    tree = {"w": w, "opt": {"mu": w + 1, "groups": [{"params": list(range(50))}]}, "epoch": 3}
+    with pytest.raises(pt.CheckpointError, match=r"with where=\['!opt/groups', '!epoch'\],"):
+        pt.save(tree, path)
+    with pytest.warns(UserWarning, match="flat keys"):
+        pt.save(tree, path, where=["!opt/groups", "!epoch"])
+    assert sorted(np.load(path)) == ["opt/mu", "w"]
+    with pytest.raises(pt.CheckpointError, match="with where=, or"):  # '!head' would take both
+        pt.save({"head": "linear", "head.weight": w}, tmp_path / "b.npz")
