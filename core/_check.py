@@ -89,7 +89,7 @@ def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iter
         yield Finding(path, "nan", _share(leaf.nan, leaf, "NaN"))
     if roles.is_buffer(path):
         return
-    if leaf.inf:
+    if leaf.inf and (leaf.shape or not roles.is_record(path)):
         yield Finding(path, "inf", _share(leaf.inf, leaf, "infinite"))
     if type(leaf.min) is float and leaf.max is not None and leaf.shape:
         extreme = max(leaf.min, leaf.max, key=abs)

@@ -15,6 +15,7 @@ _OPTIMIZER = re.compile(r"(\w+_)?opt(im(i[sz]ers?)?)?(_\w+)?")
 _BIAS = re.compile(r"(\w+_)?(bias(es)?|b|beta|offset|shift|mean)(\d+|_\w+)?")
 _SCALE = re.compile(r"(\w+_)?(scale|gamma|g|weight|var|variance|norm|ln)(\d+|_\w+)?")
 _BUFFER = re.compile(r"(\w+_)?(mask|masks|masked_bias|cache|cached)(\d+|_\w+)?")
+_RECORD = re.compile(r"(\w+_)?(best|kth)(_\w+)?")
 _WRAPPERS = ("value", "raw_value")
 
 
@@ -44,6 +45,11 @@ def is_nameless(path: str) -> bool:
 def is_buffer(path: str) -> bool:
     """Whether it is a mask or a cache, which may well be constant, huge or infinite."""
     return bool(_BUFFER.fullmatch(name(path)))
+
+
+def is_record(path: str) -> bool:
+    """Whether it is the best score so far, which starts out infinite."""
+    return bool(_RECORD.fullmatch(name(path)))
 
 
 def optimizer_slot(path: str, paths: Container[str]) -> str | None:

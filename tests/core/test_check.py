@@ -101,3 +101,10 @@ def test_a_zero_moment_is_a_finding_only_once_others_have_moved():
 
 def test_the_values_of_an_attention_layer_are_no_moment():
     assert kinds({"attn": {"q": weights(2, 2), "v": np.zeros((2, 2))}}) == [("attn/v", "all_zero")]
+
+
+def test_a_best_score_starts_out_infinite():
+    tree = {name: np.array(np.inf) for name in ("kth_value", "best_score", "val_best", "loss")}
+    tree |= {"best_loss": np.array(np.nan), "best_w": np.array([1, np.inf])}
+    found = {(finding.path, finding.kind) for finding in check(tree)}
+    assert found == {("loss", "inf"), ("best_loss", "nan"), ("best_w", "inf")}
