@@ -34,7 +34,9 @@ def small_leaves(count: float, seed: int = 0) -> dict[str, Any]:
 
 
 def report(name: str, value: float, target: float | None = None, unit: str = "x") -> None:
-    verdict = "" if target is None else f"at most {target:g}: {['MISSED', 'met'][bool(value <= target)]}"
+    verdict = ""
+    if target is not None:
+        verdict = f"at most {target:g}: {'met' if value <= target else 'MISSED'}"
     print(f"  {name:<58}{value:8.2f} {unit:<4}{verdict}".rstrip(), flush=True)
 
 
