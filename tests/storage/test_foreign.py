@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -108,8 +109,12 @@ def test_no_file_stays_open_or_mapped(path):
     leaves = list(pt.open(path).values())
     leaves[0][0]
     process = psutil.Process()
-    held = [x.path for x in (*process.open_files(), *process.memory_maps())]
-    assert [name for name in held if str(path.parent) in name] == []
+    for _ in range(200):  # TensorStore's thread closes a file just after it delivers the bytes
+        held = [x.path for x in (*process.open_files(), *process.memory_maps())]
+        if not (held := [name for name in held if str(path.parent) in name]):
+            break
+        time.sleep(0.05)
+    assert held == []
 
 
 def test_lazy_arrays_read_in_another_process_that_imports_no_framework(files):
