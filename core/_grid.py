@@ -12,6 +12,8 @@ Box = tuple[slice, ...]
 """One slice per axis, each with its start and stop given and no step."""
 
 BLOCK_BYTES = 4 << 20
+SMALL_BYTES = 64 << 10
+"""An array up to this size costs more in Python than in moving its bytes."""
 
 
 def whole(shape: Shape) -> Box:

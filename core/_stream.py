@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ._arrays import reader, spec_of
-from ._grid import Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
+from ._grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
 from ._lazy import LazyArray, Reader
 from ._paths import describe
 from ._spec import Array, Spec
@@ -24,7 +24,6 @@ Result = TypeVar("Result")
 Job = tuple[Any, ...]
 """Arrays to be read side by side."""
 
-_SMALL_BYTES = 64 << 10
 _SCRATCH_BYTES = 8 << 20
 _WORKING_BYTES = 160 << 20
 _MOST_PARTS = 32
@@ -173,7 +172,7 @@ def reduce_all(
             if executor is not None:
                 _run_on(executor, _remote_tasks(how, todo, results), advance)
             else:
-                alone = len(todo) == 1 and total is not None and total <= _SMALL_BYTES
+                alone = len(todo) == 1 and total is not None and total <= SMALL_BYTES
                 threads = 1 if alone else threads or _thread_count(how, todo.values())
                 run_all(_local_tasks(how, todo, results, advance), threads)
     return {path: results[path] for path in jobs}
@@ -197,7 +196,7 @@ def _local_tasks(
                 return
         readers, specs = [_reader(path, leaf) for leaf in job], [spec_of(leaf) for leaf in job]
         nbytes = sum(spec.nbytes for spec in specs)
-        if 0 < nbytes <= _SMALL_BYTES and not any(map(is_lazy, job)):
+        if 0 < nbytes <= SMALL_BYTES and not any(map(is_lazy, job)):
             # Threads would only fight over the GIL for these, so they are done on the spot.
             box = whole(specs[0].shape)
             results[path] = how.finish(specs, how.block(box, *[read(box) for read in readers]))

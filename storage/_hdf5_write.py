@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
-from ..core._grid import Box, Shape, box_shape
+from ..core._grid import SMALL_BYTES, Box, Shape, box_shape
 from ..core._spec import Array, DType, dtype_to_json, is_ml
 from ..core._threads import uninterrupted
 from . import _chunks, _fs
@@ -140,7 +140,7 @@ def _creation(cell: Shape | None = None) -> Any:
 class Writer:
     """Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted."""
 
-    codec, gathers = "deflate", 64 << 10
+    codec, gathers = "deflate", SMALL_BYTES
 
     def __init__(self, file: _fs.File) -> None:
         self._file = file

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core import _arrays as arrays
 from ..core import _jax
-from ..core._grid import Box, box_shape, cells, overlap, view, whole, within
+from ..core._grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
 from ..core._paths import describe, listing
 from ..core._spec import Array, Spec, allocate, as_bytes
 from ..core._state import Computed
@@ -25,7 +25,6 @@ from ._manifest import Entry
 from ._reading import Origin, Session
 from ._stored import StoredArray, chunk_tasks, copy_values, require_room
 
-_SMALL_BYTES = 64 << 10
 _WAVE_BYTES = 1 << 30
 """Arrays go to their devices after about this much is read, so the host need not hold them all."""
 
@@ -216,7 +215,7 @@ class _Loader:
 def _is_small(entry: Entry, wanted: Spec) -> bool:
     saved = entry.spec
     same = saved is wanted or saved.dtype == wanted.dtype
-    return same and entry.cell == saved.shape and 0 < saved.nbytes <= _SMALL_BYTES
+    return same and entry.cell == saved.shape and 0 < saved.nbytes <= SMALL_BYTES
 
 
 def _fits(values: Array, target: Array) -> bool:

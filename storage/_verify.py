@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core._arrays import cell_of
 from ..core._flat import Flat
-from ..core._grid import Box, box_shape, cells
+from ..core._grid import SMALL_BYTES, Box, box_shape, cells
 from ..core._lazy import LazyArray
 from ..core._threads import progress, run_all
 from ._checkpoint import Checkpoint
@@ -22,7 +22,6 @@ from ._reading import Origin, Session
 from ._remote import run_on
 from ._stored import StoredArray, require_room
 
-_SMALL_BYTES = 64 << 10
 _SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
 
 
@@ -84,7 +83,7 @@ def _damage(
         advance(len(out))
 
     def tasks(small: bool) -> Iterator[Callable[[], None]]:
-        for entry in (x for x in entries if (x.spec.nbytes <= _SMALL_BYTES) == small):
+        for entry in (x for x in entries if (x.spec.nbytes <= SMALL_BYTES) == small):
             for number, box in cells(entry.spec.shape, entry.cell) if entry.checksums else ():
                 yield functools.partial(noting, entry, read, number, box)
             yield functools.partial(noting, entry, session.require_plain)
