@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from ._errors import CheckpointError, UsageError
 
@@ -15,6 +16,10 @@ _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORE
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _STORES: dict[Any, Any] = {}
 _MOST_STORES = 16
+_PAUSES = (0.01, 0.05, 0.25, 1.0)
+_UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some proxies no underscore
+
+T = TypeVar("T")
 
 
 class Conflict(FileExistsError):
@@ -76,50 +81,60 @@ class Client:
                 text = text.replace(value, "***")
         return text[:400]
 
-    @contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _failure(self, error: Exception) -> OSError:
         from obstore import exceptions as known
 
-        failure: OSError
+        reason = self._reason(error)
+        if isinstance(error, known.AlreadyExistsError | known.PreconditionError):
+            return Conflict(errno.EEXIST, "Another writer changed it")
+        if "NoSuchBucket" in reason:
+            return OSError(errno.ENXIO, "There is no such bucket")
+        if isinstance(error, FileNotFoundError | known.NotFoundError):
+            return FileNotFoundError(errno.ENOENT, "No such object")
+        refused = isinstance(error, known.PermissionDeniedError | known.UnauthenticatedError)
+        if refused or "403 Forbidden" in str(error):
+            return PermissionError(errno.EACCES, _denied(reason))
+        if _broke_off(error):
+            return ConnectionResetError(errno.ECONNRESET, f"The connection broke ({reason})")
+        return ConnectionError(errno.ECONNABORTED, reason)
+
+    def _once(self, request: Callable[[Any], T]) -> T:
+        from obstore.exceptions import BaseError
+
         try:
-            yield self._store
-            return
-        except (known.AlreadyExistsError, known.PreconditionError):
-            failure = Conflict(errno.EEXIST, "Another writer changed it")
-        except (known.PermissionDeniedError, known.UnauthenticatedError) as error:
-            failure = PermissionError(errno.EACCES, _denied(self._reason(error)))
-        except (known.BaseError, OSError, ValueError) as error:
-            reason = self._reason(error)
-            if "NoSuchBucket" in reason:
-                failure = OSError(errno.ENXIO, "There is no such bucket")
-            elif isinstance(error, FileNotFoundError | known.NotFoundError):
-                failure = FileNotFoundError(errno.ENOENT, "No such object")
-            elif "403 Forbidden" in str(error):
-                failure = PermissionError(errno.EACCES, _denied(reason))
-            else:
-                failure = ConnectionError(errno.ECONNABORTED, reason)
-        failure.__suppress_context__ = True
-        raise failure
+            return request(self._store)
+        except (BaseError, OSError, ValueError) as error:
+            failure = self._failure(error)
+        raise failure from None
+
+    def _ask(self, request: Callable[[Any], T]) -> T:
+        """Send it until a connection holds. So it must be harmless to do twice."""
+        for pause in _PAUSES:
+            with suppress(ConnectionResetError):
+                return self._once(request)
+            time.sleep(pause)
+        return self._once(request)
 
     def head(self, key: str) -> dict[str, Any] | None:
         try:
-            with self._asking() as store:
-                return dict(store.head(key))
+            return dict(self._ask(lambda store: store.head(key)))
         except FileNotFoundError:
             return None
 
     def get(self, key: str, limit: int, **options: Any) -> tuple[dict[str, Any], memoryview | None]:
         """What is known of an object, and its bytes unless they are more than `limit`."""
-        with self._asking() as store:
+
+        def request(store: Any) -> tuple[dict[str, Any], memoryview | None]:
             result = store.get(key, options=options)
             meta, (start, end) = dict(result.meta), result.range
             return meta, memoryview(result.bytes()) if end - start <= limit else None
 
+        return self._ask(request)
+
     def put(self, key: str, data: Any, mode: Any = "overwrite") -> dict[str, Any]:
         """Gives the new version. `mode` is "create", or the version that must still be there."""
         try:
-            with self._asking() as store:
-                return version_of(store.put(key, data, mode=mode, use_multipart=False))
+            return version_of(self._ask(lambda s: s.put(key, data, mode=mode, use_multipart=False)))
         except Conflict:
             # A put whose answer was lost is sent again, and then conflicts with itself.
             try:
@@ -130,32 +145,68 @@ class Client:
                 raise
             return version_of(meta)
 
-    def upload(self, key: str, parts: Iterator[Any], part_size: int) -> None:
-        with self._asking() as store:
-            store.put(key, parts, chunk_size=part_size, max_concurrency=8)
+    def upload(self, key: str, parts: Callable[[], Iterator[Any]], part_size: int) -> None:
+        mark = {_UPLOAD_MARK: os.urandom(16).hex()}
+
+        def request(store: Any) -> None:
+            try:
+                store.put(key, parts(), chunk_size=part_size, max_concurrency=8, attributes=mark)
+            except Exception:
+                # If only the last answer was lost, the object is there.
+                if not mark.items() <= self._attributes(key).items():
+                    raise
+
+        self._ask(request)
+
+    def _attributes(self, key: str) -> dict[str, str]:
+        try:
+            return dict(self._ask(lambda store: store.get(key, options={"head": True}).attributes))
+        except OSError:
+            return {}
 
     def copy(self, source: str, target: str) -> None:
-        with self._asking() as store:
-            store.copy(source, target)
+        self._ask(lambda store: store.copy(source, target))
 
     def delete(self, keys: list[str]) -> None:
         try:
-            with self._asking() as store:
-                store.delete(keys)
+            self._ask(lambda store: store.delete(keys))
         except FileNotFoundError:  # some services object to a missing key, and stop there
             for key in keys if len(keys) > 1 else ():
                 self.delete([key])
 
+    def delete_version(self, key: str, version: Mapping[str, Any]) -> None:
+        """Delete a key that is at `version`, and that another writer may make anew at once.
+
+        A delete takes no condition, so it is sent again only if that version is still there.
+        """
+        unrepeated = Client(self.root, self._options | {"retry_config": {"max_retries": 0}})
+        for pause in _PAUSES:
+            with suppress(ConnectionError):
+                unrepeated._once(lambda store: store.delete([key]))
+                return
+            time.sleep(pause)
+            if (meta := self.head(key)) is None or version_of(meta) != version:
+                return
+
     def names(self, prefix: str) -> list[str]:
-        with self._asking() as store:
-            found = store.list_with_delimiter(prefix or None)
+        found = self._ask(lambda store: store.list_with_delimiter(prefix or None))
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         return list({path.rpartition("/")[2] for path in paths if path != prefix})
 
     def keys(self, prefix: str) -> list[str]:
-        with self._asking() as store:
-            found = store.list(prefix or None, chunk_size=1000).collect()
+        found = self._ask(lambda store: store.list(prefix or None, chunk_size=1000).collect())
         return [meta["path"] for meta in found if meta["path"] != prefix]
+
+
+def _broke_off(error: Exception) -> bool:
+    """Whether a connection broke where obstore does not try again, or not to the end.
+
+    It repeats no conditional put or delete after a reset, and no listing that was cut short.
+    Resets are ordinary: MinIO hangs up after each put that it refuses.
+    """
+    text = " ".join(str(error).split())
+    given_up = re.search(r"retries: (\d+), max_retries: \1,", text)
+    return not given_up and ("kind: Interrupted" in text or "response body error" in text)
 
 
 def version_of(meta: Mapping[str, Any]) -> dict[str, Any]:

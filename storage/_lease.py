@@ -75,4 +75,4 @@ def lease(client: Client, key: str) -> Iterator[Lease]:
         keeper.join()
         with suppress(OSError):  # if it stays, it runs out
             held.require()
-            client.delete([key])
+            client.delete_version(key, held._version)

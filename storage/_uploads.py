@@ -142,7 +142,7 @@ class _File:
             return
         # An upload in parts takes no condition, so here the lease alone keeps other writers out.
         part_size = max(_LEAST_PART, size // _MOST_PARTS)
-        target.client.upload(target.key, self._parts(part_size), part_size)
+        target.client.upload(target.key, lambda: self._parts(part_size), part_size)
 
     def _parts(self, size: int) -> Iterator[bytes]:
         with open(self.place.path, "rb") as file:

@@ -1,8 +1,6 @@
 """Checkpoints and stores on a real S3 server."""
 
 import io
-import itertools
-import os
 import sys
 import threading
 import traceback
@@ -13,7 +11,7 @@ import numpy as np
 import pytest
 import zarr
 from exact import assert_same
-from s3 import KEY, SECRET, Server
+from s3 import KEY, SECRET
 from widget_page import Page
 
 import pytree_nb as pt
@@ -21,27 +19,6 @@ from pytree_nb.storage import _lease, _uploads
 
 MIB = 1 << 20
 both = pytest.mark.parametrize("suffix", [".h5", ".zarr"])
-_numbers = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("minio"))
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def s3(running, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    running.requests.clear()
-    running.before, running.prefix = None, f"test{next(_numbers)}"
-    running.url = f"s3://bucket/{running.prefix}"
-    running.direct = {"storage_options": running.options()}
-    running.watched = {"storage_options": running.options(watched=True)}
-    return running
 
 
 def weights(seed, rows=3000):

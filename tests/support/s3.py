@@ -1,12 +1,13 @@
-"""A real MinIO server on loopback, behind a proxy that notes each request."""
+"""A real MinIO server on loopback, behind a proxy that notes or breaks each request."""
 
 import http.client
 import os
 import socket
+import struct
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from obstore.store import S3Store
 from programs import program
 
 KEY, SECRET = "tester-key-id", "tester-secret-value"
+FAULTS = ["reset before it acts", "reset after it acts", "closed after it acts", "half an answer"]
 
 
 def free_port():
@@ -36,6 +38,7 @@ class Server:
         self.folder, self.port = folder, free_port()
         self.requests = []
         self.before = None  # called with each request's method and path
+        self.fault = None  # called with the same and its body; may give one of FAULTS
         (folder / "data" / "bucket").mkdir(parents=True)
         self.start()
         self._proxy = ThreadingHTTPServer(("127.0.0.1", 0), self._handler(), False)
@@ -45,12 +48,14 @@ class Server:
         threading.Thread(target=self._proxy.serve_forever, daemon=True).start()
 
     def options(self, watched=False):
+        pause = timedelta(milliseconds=10)
+        backoff = {"init_backoff": pause, "max_backoff": 10 * pause, "base": 2}
         return {
             "endpoint": f"http://127.0.0.1:{self._proxy.server_port if watched else self.port}",
             "access_key_id": KEY,
             "secret_access_key": SECRET,
             "region": "us-east-1",
-            "retry_config": {"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
+            "retry_config": {"max_retries": 4, "backoff": backoff},
         }
 
     def plain(self, prefix=None):
@@ -107,14 +112,21 @@ class Server:
                 if server.before:
                     server.before(self.command, self.path)
                 self.close_connection = True
+                fault = server.fault and server.fault(self.command, self.path, body)
+                if fault == "reset before it acts":
+                    return self.reset()
                 link = http.client.HTTPConnection("127.0.0.1", server.port)
-                with suppress(OSError, http.client.HTTPException):
+                with closing(link), suppress(OSError, http.client.HTTPException):
                     link.request(self.command, self.path, body, dict(self.headers))
                     answer = link.getresponse()
                     data = answer.read()
                     headers = {name.lower(): value for name, value in self.headers.items()}
                     noted = Request(self.command, self.path, headers, len(body), len(data))
                     server.requests.append(noted)
+                    if fault == "reset after it acts":
+                        return self.reset()
+                    if fault == "closed after it acts":
+                        return None
                     self.send_response_only(answer.status)
                     for name, value in answer.getheaders():
                         if name.lower() not in ("transfer-encoding", "content-length"):
@@ -123,9 +135,15 @@ class Server:
                         "content-length", answer.getheader("content-length", len(data))
                     )
                     self.end_headers()
-                    self.wfile.write(data)
-                    self.close_connection = False
-                link.close()
+                    self.wfile.write(data[: len(data) // 2] if fault else data)
+                    self.close_connection = bool(fault and data)
+
+            def reset(self):
+                self.connection.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
+                self.rfile.close()
+                self.connection.close()
 
             do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
