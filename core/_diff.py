@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _torch
 from ._arrays import is_abstract, is_array, spec_of, tie_key
 from ._branch import Branch
 from ._distance import Change, comparison
@@ -139,6 +140,8 @@ def _are_same(a: Any, b: Any) -> bool:
     if (same := same_value(a, b)) is not None:
         return same
     try:
+        if _torch.is_tensor(a) and _torch.is_tensor(b):
+            return _torch.are_equal(a, b)
         if isinstance(a, np.ma.MaskedArray):
             a, b = a.tolist(), b.tolist()
         elif isinstance(a, np.ndarray):

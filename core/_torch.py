@@ -29,6 +29,26 @@ def owns(leaf: Any) -> bool:
     return leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
 
 
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """For tensors that `owns` turns down: sparse, quantized, nested or of a subclass."""
+    if (type(a), a.layout, a.dtype, a.is_nested) != (type(b), b.layout, b.dtype, b.is_nested):
+        return False
+    if a.is_nested:
+        return a.size(0) == b.size(0) and all(map(are_equal, a.unbind(), b.unbind()))
+    if a.shape != b.shape:
+        return False
+    if a.is_quantized:
+        return bool(a.equal(b))
+    if a.layout is not sys.modules["torch"].strided:
+        a, b = a.to_sparse_coo().coalesce(), b.to_sparse_coo().coalesce()
+        return are_equal(a.indices(), b.indices()) and are_equal(a.values(), b.values())
+    return bool(a.cpu().allclose(b.cpu(), 0, 0, equal_nan=True))
+
+
 def is_abstract(leaf: Any) -> bool:
     return bool(leaf.is_meta)
 

@@ -207,3 +207,26 @@ def test_every_function_takes_a_module_and_counts_its_tie_once():
     assert pt.stats(net)["0.bias"].min == net[0].bias.min().item()
     assert not pt.check(net)
     assert net[0].weight.dtype == torch.float32
+
+
+UNPLAIN = {
+    "coo": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "quantized": lambda x: torch.quantize_per_tensor(x.nan_to_num(), 0.5, 0, torch.qint8),
+    "nested": lambda x: torch.nested.nested_tensor([x[0], x[1, :1]], layout=torch.jagged),
+    "subclass": lambda x: x.as_subclass(Marked),
+}
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", UNPLAIN)
+def test_diff_tells_whether_tensors_that_are_no_plain_arrays_are_equal(kind):
+    def make(kind, x):
+        return {"t": UNPLAIN[kind](torch.tensor([[0, x], [float("nan"), 0]]))}
+
+    assert [other for other in UNPLAIN if not pt.diff(make(kind, 1), make(other, 1))] == [kind]
+    assert list(pt.diff(make(kind, 1), make(kind, 2)).changed) == ["t"]
