@@ -94,9 +94,9 @@ class File:
         if posix is not None and done >= _WORTH_WRITEBACK:
             posix.start_writeback(self.fd, offset, done)
 
-    def reserve(self, length: int) -> None:
-        if posix is not None and length >= _WORTH_WRITEBACK:
-            posix.reserve(self.fd, length)
+    def reserve(self, start: int, end: int) -> None:
+        if posix is not None and end - start >= _WORTH_WRITEBACK:
+            posix.reserve(self.fd, start, end - start)
 
     def sync(self) -> None:
         """Never try this twice: after a failure the system may call the lost pages clean."""

@@ -192,8 +192,8 @@ class Writer:
                 self._declare(entry)
 
         self._guarded(declare_all)
-        if ends := [entry.offset + entry.spec.nbytes for entry in entries if entry.offset]:
-            self._file.reserve(max(ends))
+        if spans := [(x.offset, x.offset + x.spec.nbytes) for x in entries if x.offset]:
+            self._file.reserve(min(spans)[0], max(spans)[1])
 
     def _declare(self, entry: Entry) -> None:
         shape, dtype = entry.spec[:2]

@@ -37,10 +37,10 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
         _libc.sync_file_range(fd, *span, _SYNC_FILE_RANGE_WRITE)
 
 
-def reserve(fd: int, length: int) -> None:
+def reserve(fd: int, start: int, length: int) -> None:
     """Find a file's blocks in one go, which spares each write that. A write meets any failure."""
     if hasattr(_libc, "fallocate64"):
-        _libc.fallocate64(fd, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(length))
+        _libc.fallocate64(fd, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(length))
 
 
 def sync(fd: int) -> None:
