@@ -189,6 +189,7 @@ class Reader:
 
     def __init__(self, place: Place, base: str = "") -> None:
         self.place = place.child(base)
+        self._sound_groups: set[str] = set()
         if base:
             place.total_size(base, [])  # raises for a link
 
@@ -230,6 +231,16 @@ class Reader:
             same = False
         if not same:
             raise Damage("its zarr.json does not describe it")
+        for name in _groups([entry]) - self._sound_groups:
+            try:
+                same = (
+                    _GROUP.items() <= json.loads(self.place.read(f"{name}/{ROOT}", _SMALL)).items()
+                )
+            except (FileNotFoundError, AttributeError, ValueError, RecursionError):
+                same = False
+            if not same:
+                raise Damage("a group above it has no sound zarr.json")
+            self._sound_groups.add(name)
 
 
 def _comparable(document: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:

@@ -70,8 +70,7 @@ def _cuts(folder, format, compress):
 @plain_and_compressed
 @both_formats
 def test_a_file_cut_short_zeroed_or_deleted_is_reported(format, compress, tmp_path):
-    # An inner group's document holds nothing of the tree.
-    assert isolated(_cuts, tmp_path, format, compress) <= {("harmless", "layer", "zarr.json")}
+    assert isolated(_cuts, tmp_path, format, compress) == set()
 
 
 def _swaps(folder, format, compress):
