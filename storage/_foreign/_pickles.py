@@ -13,13 +13,14 @@ from typing import IO, Any
 
 from ...core._branch import MAX_DEPTH
 from .._errors import Damage
+from ._allowed import BUILDERS
 from ._base import Refusal
 
 _FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 _FROM_VALUES = {"collections.OrderedDict", "collections.Counter", "torch.Size", "builtins.set"}
 _VIEWS = {"torch._utils._rebuild_tensor" + version for version in ("", "_v2", "_v3")}
 _PLAIN = {*_FROM_VALUES, *_VIEWS, "builtins.bytearray", "builtins.complex", "_codecs.encode"} | {
-    *("torch._utils._rebuild_parameter", "torch.device"),
+    *("torch._utils._rebuild_parameter", "torch.device", *BUILDERS),
 }
 _MOST_ITEMS = 8_000_000  # a tensor takes about 40
 _TEXT_PER_ITEM = 16  # so that text and items can share one limit
@@ -54,12 +55,14 @@ class Survey:
 
     Attributes:
         storages: The element count of each PyTorch storage that it loads, in order, by key.
+        names: The classes and functions that it names.
         elements: The elements of all tensors that it makes of them.
         plain: Whether loading it needs no tensor's values, and leaves every tensor in sight.
     """
 
     value: Any = None
     storages: dict[str, int] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
     elements: int = 0
     plain: bool = True
 
@@ -82,6 +85,7 @@ def survey(stream: IO[bytes], file_size: int) -> Survey:
             spent += stack[-1].weight
         elif op.name == "GLOBAL":
             stack.append(_Item(name=arg.replace(" ", ".").replace("__builtin__.", "builtins.")))
+            found.names.add(stack[-1].name)
         elif not op.stack_before:
             length = len(arg) if isinstance(arg, str | bytes | bytearray) else 0
             value = () if op.name == "EMPTY_TUPLE" else arg

@@ -19,6 +19,7 @@ from ...core._lazy import Reader
 from ...core._traits import checked_traits
 from .._errors import Damage
 from .._manifest import MAX_BYTES
+from ._allowed import allowing, finished
 from ._base import Foreign, Refusal, Source, need, require_proportion
 from ._bytes import Bytes, Plain
 from ._pickles import Survey, survey
@@ -106,7 +107,8 @@ def _load(
             met.append((storage, storage.nbytes(), device))
         return storage
 
-    tree = _unpickle(torch, source, note, skip_data=found.plain)
+    with allowing(torch, found.names):
+        tree = _unpickle(torch, source, note, skip_data=found.plain)
     by_key = dict(zip((key for key, n in found.storages.items() if n), met, strict=True))
     runs = locate({key: size for key, (_, size, _) in by_key.items()})
     homes = {storage._cdata: (runs[key], device) for key, (storage, _, device) in by_key.items()}
@@ -122,7 +124,7 @@ def _load(
         elif found.plain and (torch.is_tensor(leaf) or torch.is_storage(leaf)):
             return _load(torch, source, replace(found, plain=False), locate)
         else:
-            leaves.append(leaf)
+            leaves.append(finished(leaf))
     views = {id(leaf): leaf.nbytes for leaf in leaves if isinstance(leaf, Strided)}
     require_proportion(sum(views.values()), source.size)
     return Foreign(flat.rebuild(leaves), "torch")

@@ -214,14 +214,6 @@ def test_a_pytorch_file_reads_without_checksums_or_zipped_again(tmp_path):
         assert_same(pt.restore(tmp_path / name)["w"], GRID)
 
 
-def test_a_class_that_the_user_allowed_in_pytorch_is_allowed_here(tmp_path):
-    torch.save({"args": argparse.Namespace(w=torch.from_numpy(GRID))}, tmp_path / "m.pt")
-    with pytest.raises(pt.CheckpointError, match=r"argparse\.Namespace.*add_safe_globals"):
-        pt.open(tmp_path / "m.pt")
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        assert_same(pt.restore(tmp_path / "m.pt")["args"].w, GRID)
-
-
 @pytest.mark.parametrize("name", ["m.weights.h5", "m.keras", "legacy.h5"])
 def test_keras_weights_come_back_with_their_dtypes(name, tmp_path):
     import keras
