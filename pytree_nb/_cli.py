@@ -22,7 +22,7 @@ from ._remarks import left_behind, verified
 from .core._paths import printable
 from .core._table import Tabular, format_path, plural
 from .core._threads import BAR_MAKER, Bar
-from .storage._sources import is_store
+from .storage._sources import is_store, split_ref
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -70,6 +70,8 @@ def _diff(args: argparse.Namespace) -> _Outcome:
 
 
 def _log(args: argparse.Namespace) -> _Outcome:
+    if (ref := split_ref(args.store)[1]) is not None:
+        raise pt.CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
     if not is_store(args.store):
         raise pt.CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
     return _tabular(pt.Store(args.store).log())
@@ -123,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=pt.__version__)
     verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
 
     def verb(run: Any, summary: str, *operands: str, where: bool = True) -> Callable[..., Any]:

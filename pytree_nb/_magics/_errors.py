@@ -33,6 +33,7 @@ _KEYWORD = re.compile(rf"\b(?:{'|'.join(map(re.escape, _IN_MAGIC_WORDS))})(?![\w
 _TEXT = r"""(?:'[^'\\]*'|"[^"\\]*")"""
 _RENAME = re.compile(rf"\brename=\{{((?:{_TEXT}: {_TEXT}(?:, )?)+)\}}")
 _WHERE = re.compile(rf"\bwhere=(?:({_TEXT})|\[((?:{_TEXT}(?:, )?)+)\])")
+_LISTED_IN = re.compile(r"(?<= more), in (?:error\.plan)?\.\w+$", re.MULTILINE)
 _SALVAGE = "where=['!' + path for path in error.paths]"
 _MOST_SALVAGED = 8
 
@@ -53,6 +54,7 @@ def in_magic_words(text: str, damaged: Sequence[str] = ()) -> str:
     """The library's remedies, such as `overwrite=True`, as the options that do the same."""
     excluded = damaged if 0 < len(damaged) <= _MOST_SALVAGED else ["PATH"]
     text = text.replace(_SALVAGE, f"where={[f'!{path}' for path in excluded]}")
+    text = _LISTED_IN.sub("", text)
     text = _RENAME.sub(_renames, text)
     text = _WHERE.sub(lambda x: " ".join(f"--where {s}" for s in _texts(x[1] or x[2])), text)
     return _KEYWORD.sub(lambda found: _IN_MAGIC_WORDS[found[0]], text)

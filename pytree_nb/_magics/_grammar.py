@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from ._slips import OPTION_SYNONYMS, VERB_SYNONYMS, slip, surplus
+from ._slips import OPTION_SYNONYMS, VERB_SYNONYMS, slip, spilled, surplus
 from ._words import Mistake, split
 
 
@@ -171,9 +171,14 @@ def parse(line: str, body: str | None = None, variables: Container[str] = ()) ->
     verb = VERBS[name] if body is None else CELL_MAP
     command = Command(name, [], {}, implied, body)
     rest = iter(words)
+    flag = value = ""
     for word in rest:
         if not is_option(word):
+            spills = flag in ("--metric", "--metadata") and len(command.words) > 1
+            if spills and (problem := spilled(flag, value, word)):
+                raise Mistake(problem)
             command.words.append(word)
+            flag = ""
             continue
         flag, equals, value = word.partition("=")
         if flag not in verb.options:
@@ -211,6 +216,8 @@ def _misspelt_verb(command: Command, variables: Container[str]) -> str:
 
 
 def _unknown_option(flag: str, name: str, verb: Verb) -> str:
+    if flag in ("--step", "--tag") and name not in ("save", "watch"):
+        return f"{name} has no option {flag}. Name a step after its store, as in runs/exp@1200"
     known = f" Its options are {', '.join(verb.options)}." if verb.options else ""
     meant = OPTION_SYNONYMS[flag] if OPTION_SYNONYMS.get(flag) in verb.options else flag
     return f"{name} has no option {flag}.{nearest(meant, verb.options) or known}"

@@ -14,7 +14,7 @@ import pytree_nb as pt
 from .. import _undo
 from .._remarks import verified
 from ..core._branch import Opened
-from ..storage._sources import as_tree, is_path, is_saved, store_of
+from ..storage._sources import as_tree, is_path, is_saved, split_ref, store_of
 from ._body import compile_body
 from ._call import Call, brief, say
 from ._errors import in_magic_words
@@ -48,7 +48,10 @@ def check(call: Call) -> Any:
 
 
 def log(call: Call) -> Any:
-    if (store := store_of(*call.sources())) is None:
+    (source,) = call.sources()
+    if is_path(source) and (found := split_ref(os.fspath(source)))[1] is not None:
+        raise Mistake(f"log lists all the steps of a store. Leave out @{found[1]}")
+    if (store := store_of(source)) is None:
         raise Mistake(
             f"{call.command.words[0]} is not a store: a folder of steps, "
             "as made by %pytree save state runs/exp"
@@ -95,9 +98,13 @@ def _holder_class(call: Call) -> type | None:
 def _say_bound(call: Call, tree: Any, earlier: type | None) -> None:
     say(f"{call.target}: {brief(tree)}. %pytree undo takes this back.")
     if earlier is not None and not isinstance(tree, earlier):
+        name = call.target
+        remedy = f"use restore --like {name}"
+        if call.command.verb != "restore":
+            remedy = f"write -o new, then {name}.load_state_dict(new)"
         say(
-            f"Note: {call.target} is now a plain {type(tree).__name__}, and no longer the "
-            f"{earlier.__name__}. To load into that, undo and use restore --like {call.target}"
+            f"Note: {name} is now a plain {type(tree).__name__}, and no longer the "
+            f"{earlier.__name__}. To load into that, undo and {remedy}"
         )
 
 
@@ -107,6 +114,13 @@ def _preview(call: Call, tree: Any) -> None:
     verb = call.command.verb
     assign = f", or write NAME = %pytree {verb} ..." if call.command.body is None else ""
     say(f"The result was not kept. To keep it, add -o NAME{assign}")
+
+
+def _needs(function: Any) -> int | None:
+    """How many arguments a plain Python function requires."""
+    if not inspect.isfunction(function):
+        return None
+    return int(function.__code__.co_argcount) - len(function.__defaults__ or ())
 
 
 def map_(call: Call) -> Any:
@@ -129,6 +143,11 @@ def map_(call: Call) -> Any:
                 f"The function goes in {hint}: %pytree map (lambda x: x * 2) params"
             )
         sources = [scope.source(word) for word in words]
+        if not with_path and _needs(function) == len(sources) + 1:
+            raise Mistake(
+                f"The function takes {len(sources) + 1} arguments, and gets one for each tree. "
+                "Name another tree, or add --with-path to call it as fn(path, x)."
+            )
     return _hand_over(call, pt.map(function, *sources, where=call.where(), with_path=with_path))
 
 

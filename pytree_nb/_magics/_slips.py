@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+from ..storage._sources import has_checkpoint_suffix
 from ._words import is_quoted
 
 BACKSLASH = 'A backslash does not shield a space. Put the path in quotes: "my runs/a.h5"'
@@ -53,3 +54,16 @@ def surplus(verb: str, words: Sequence[str], options: Collection[str]) -> str:
     if "--where" in options:
         return "--where takes one selector; repeat it for more."
     return ""
+
+
+def spilled(option: str, value: str, following: str) -> str:
+    """What is wrong with the word after an option's NAME=VALUE, if it was meant for the option."""
+    if "=" not in value and _is_number(following):
+        return f"Join the name and its value: {option} {value}={following}"
+    if re.fullmatch(r"\w+=[^/@]+", following) and not has_checkpoint_suffix(following):
+        return f"{option} takes one pair; repeat it for more: {option} {value} {option} {following}"
+    return ""
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\.?\d[\d.]*(e[-+]?\d+)?", text))

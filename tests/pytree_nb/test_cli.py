@@ -219,3 +219,13 @@ def test_advice_can_be_pasted_into_the_shell():
     assert run("convert", "training.h5", "weights.npz", *options).returncode == 0
     assert list(np.load("weights.npz")) == ["w"]
     assert "error: --compress needs" in run("convert", "weights.npz", "b.npz", "--compress").stderr
+
+
+def test_the_log_of_one_step_is_answered_with_the_store(store):
+    done = run("log", "runs/exp@1")
+    assert done.returncode == 2 and "Leave out @1" in done.stderr
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert spawn("--version").stdout == f"{version}\n"

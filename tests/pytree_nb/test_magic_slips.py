@@ -32,6 +32,10 @@ def test_a_slip_is_answered_with_its_remedy_and_writes_nothing(nb):
         "restore m": "Did you mean m.h5?",
         "restore m.h5 state": "--like state -o state",
         "restore m.h5 --like params state": '--like {"model": model',
+        "restore m.h5 --step 300": "runs/exp@1200",
+        "save state run --metric loss=0.1 acc=0.9": "--metric loss=0.1 --metric acc=0.9",
+        "save state run --metric loss 0.3": "--metric loss=0.3",
+        "map (lambda path, x: x) params": "--with-path",
         "verify state": "%pytree check state",
     }
     for line, remedy in remedies.items():
@@ -85,3 +89,14 @@ def test_replacing_a_model_by_its_state_dict_is_pointed_out(nb):
     assert "no longer" not in nb.run("%pytree restore m.h5 --like model -o model").text
     for line in ("restore m.h5", "map np.abs model"):
         assert "no longer the Model" in nb.run(f"%pytree {line} -o model\n%pytree undo").text
+
+
+def test_the_log_of_one_step_is_answered_with_the_store(nb):
+    nb.run("%pytree save state run --step 5")
+    assert "Leave out @5" in nb.mistake("%pytree log run@5")
+
+
+def test_a_long_mismatch_names_no_attribute_of_an_error(nb):
+    nb.run("%pytree save (list(range(60))) m.h5")
+    message = nb.mistake("%pytree restore m.h5 --like ([0])")
+    assert "and 9 more\n" in message
