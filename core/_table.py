@@ -16,6 +16,9 @@ MOST_COLUMNS = 24
 MOST_CHARACTERS = 160
 """What a table shows unasked. Its records are never cut."""
 
+_UNBROKEN = 32
+_ALARMS = ("nan", "inf", "nonfinite")
+
 Record = dict[str, Any]
 
 
@@ -150,13 +153,17 @@ class Table(Tabular, list[Record]):
     def _html(self) -> str:
         columns, lines, notes = self._cells(False)
 
-        def row(tag: str, cells: list[str]) -> str:
+        def element(tag: str, column: Column, cell: str) -> str:
             # The attribute survives where styles are stripped; the style beats Jupyter's own.
-            left = ' align="left" style="text-align:left"'
-            parts = (
-                f"<{tag}{left if column.left else ' align=right'}>{html.escape(cell)}</{tag}>"
-                for column, cell in zip(columns, cells, strict=True)
-            )
+            side = "left" if column.left else "right"
+            style = f"text-align:{side}" + ";white-space:nowrap" * (len(cell) <= _UNBROKEN)
+            text = html.escape(cell)
+            if tag == "td" and column.key in _ALARMS and cell not in ("", "0"):
+                text = f'<b style="color:#e5484d">{text}</b>'
+            return f'<{tag} align="{side}" style="{style}">{text}</{tag}>'
+
+        def row(tag: str, cells: list[str]) -> str:
+            parts = (element(tag, *pair) for pair in zip(columns, cells, strict=True))
             return f"<tr>{''.join(parts)}</tr>"
 
         # The classes keep MathJax from reading dollar signs in a name as mathematics.

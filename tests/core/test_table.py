@@ -1,4 +1,5 @@
 import math
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -78,3 +79,8 @@ def test_numbers_and_sizes_read_well():
     assert list(map(format_number, numbers)) == texts
     sizes = [0, 1023, 1024, 2**20 - 1, 548_090_880]
     assert list(map(format_bytes, sizes)) == ["0 B", "1023 B", "1.0 KiB", "1.0 MiB", "522.7 MiB"]
+
+
+def test_counts_of_nan_and_inf_stand_out_in_html():
+    page = stats({"bad": np.array([np.nan] * 3 + [np.inf] * 5), "fine": np.ones(7)})._repr_html_()
+    assert re.findall(r"<b style[^>]*>(\d+)</b>", page) == ["3", "5"]
