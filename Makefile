@@ -9,7 +9,7 @@ demo: .venv/demo/ready
 	.venv/demo/bin/python notebooks/run.py notebooks/tour.ipynb
 
 lab: .venv/lab/ready
-	.venv/lab/bin/jupyter lab notebooks/tour.ipynb
+	.venv/lab/bin/jupyter lab --allow-root notebooks/tour.ipynb
 
 test: .venv/test/ready programs
 	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile
