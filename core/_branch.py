@@ -47,6 +47,11 @@ class Branch:
 class Opened(ABC):
     """A source, such as a checkpoint, that knows its own branches. It may sit in any tree."""
 
+    @property
+    def _approximate(self) -> bool:
+        """Whether its format has lost the types of keys and empty nodes, as other tools' do."""
+        return False
+
     @abstractmethod
     def _root(self) -> Any:
         """The top Branch, or the only leaf."""

@@ -14,12 +14,12 @@ import numpy as np
 
 from . import _torch
 from ._arrays import is_abstract, is_array, spec_of, tie_key
-from ._branch import Branch
+from ._branch import Branch, Opened
 from ._distance import Change, comparison
 from ._encode import Encoder, same_value
 from ._flat import Flat
 from ._kinds import NONE
-from ._paths import child_path
+from ._paths import child_path, unquoted
 from ._renames import find_renames
 from ._select import Selector, Where
 from ._spec import Spec
@@ -180,9 +180,29 @@ def _entries(flat: Flat, other: Flat) -> dict[str, Any]:
     return entries
 
 
-def _selected(first: Flat, second: Flat, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
+def _respelled(loose: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Another tool's entries, under the paths that `other` has for them: `0` for `"0"`."""
+    spare = {unquoted(path): path for path in other if path not in loose}
+    return {p if p in other else spare.pop(unquoted(p), p): x for p, x in loose.items()}
+
+
+def _without_empty(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Less the empty nodes, except where `other` has a leaf."""
+    return {
+        path: x
+        for path, x in own.items()
+        if type(x) is not Branch or type(other.get(path, x)) is not Branch
+    }
+
+
+def _selected(old: Any, new: Any, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
     """The entries of both trees, at the paths that are selected in either."""
+    first, second = Flat.of(old), Flat.of(new)
     a, b = _entries(first, second), _entries(second, first)
+    loose = [isinstance(tree, Opened) and tree._approximate for tree in (old, new)]
+    if any(loose):
+        a, b = (a, _respelled(b, a)) if loose[1] else (_respelled(a, b), b)
+        a, b = _without_empty(a, b), _without_empty(b, a)
     selector = Selector(where)
     if selector.everything:
         return a, b
@@ -219,7 +239,7 @@ def diff(
 ) -> Diff:
     """Compare two live trees or open checkpoints, path by path."""
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    olds, news = _selected(Flat.of(a), Flat.of(b), where)
+    olds, news = _selected(a, b, where)
     result = Diff()
     result._tolerant = bool(atol or rtol)
 

@@ -85,6 +85,10 @@ class Checkpoint(Opened, Mapping[str, Any]):
     def _flat(self) -> Flat:
         return Flat(self._tree)
 
+    @property
+    def _approximate(self) -> bool:
+        return self._contents.manifest is None
+
     def _root(self) -> Any:
         return self._tree
 

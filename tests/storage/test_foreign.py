@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 
 import numpy as np
 import psutil
 import pytest
-from foreign_files import WRITERS, assert_same, bytes_read
+from foreign_files import WRITERS, assert_same, bytes_read, orbax
 from hypothesis import given, settings
 from hypothesis.extra.numpy import basic_indices
 
@@ -189,3 +190,25 @@ def test_another_tools_run_is_not_taken_for_an_empty_store(tmp_path, prefix, mar
         store = pt.Store(run)
     store.save({"w": np.ones(2)}, 12)
     assert pt.Store(run).steps() == [12]
+
+
+@pytest.mark.parametrize("name", ["m.msgpack", "m.safetensors", "m.npz", "orbax"])
+def test_a_tree_does_not_differ_from_its_copy_in_another_format(name, tmp_path):
+    import flax.serialization
+    import optax
+
+    def tree(value):
+        layers = [{"w": np.full(2, value, "f4")}, {"w": np.ones(2, "f4")}]
+        return {"layers": layers, "opt": (optax.EmptyState(), np.zeros(2, "f4"))}
+
+    path = tmp_path / name
+    if name == "orbax":
+        orbax(path, tree(1))
+    elif name == "m.msgpack":
+        path.write_bytes(flax.serialization.to_bytes(tree(1)))
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            pt.save(tree(1), path)
+    assert not pt.diff(tree(1), path) and not pt.diff(path, tree(1))
+    for found in (pt.diff(tree(2), path), pt.diff(path, tree(2), "layers/0")):
+        assert [(x["kind"], x["path"]) for x in found.records()] == [("changed", "layers/0/w")]
