@@ -29,6 +29,7 @@ from ._retention import Best, Retention, StepSummary, ranked, read_about, whole_
 from ._steps import SUFFIXES, Folder, holds_store, other_steps
 
 Ref: TypeAlias = "int | str"
+Settings: TypeAlias = "tuple[str, Best | None]"
 
 
 class Catalog:
@@ -43,12 +44,12 @@ class Catalog:
         self._format_asked, self._best_asked = format, best
         with explained("open", place):
             self._require_room()
-            current = self._refresh()
-        if not current and (others := other_steps(place)):  # else the run silently starts anew
+            settings = self._refresh()
+        if settings is None and (others := other_steps(place)):  # else the run silently starts anew
             warn(others)
         if needs_best and self.best is None:
             raise UsageError("keep_best= needs best=, as in best=('loss', 'min').")
-        if not current and (format or best) and place.threads is None:
+        if self._adds_to(settings) and (format or best) and place.threads is None:
             # If it cannot be written, it can still be read; a save will say why not.
             with suppress(StorageError), self.changing(creating=True):
                 pass
@@ -69,8 +70,8 @@ class Catalog:
             if holds_store(store):
                 raise UsageError(f"{self.place} names a step. Pass the store's path alone.")
 
-    def _refresh(self) -> bool:
-        """Read the settings. Gives whether they are there, and as asked for."""
+    def _refresh(self) -> Settings | None:
+        """Read the settings, and give them as they are on disk."""
         settings = self.folder.settings()
         format, best = settings or (self.folder.format_of_steps(), None)
         if format and self._format_asked not in (None, format):
@@ -80,16 +81,25 @@ class Catalog:
             )
         self.format: str = format or self._format_asked or "zarr"
         self.best = self._best_asked or best
-        return settings == (self.format, self.best)
+        return settings
+
+    def _adds_to(self, settings: Settings | None) -> bool:
+        return settings is None or (settings[1] is None and self.best is not None)
 
     @contextmanager
-    def changing(self, *, creating: bool = False) -> Iterator[None]:
+    def changing(self, *, creating: bool = False, saving: bool = False) -> Iterator[None]:
+        """Only `saving` replaces a remembered `best`, by which a running job may be pruning."""
         with explained("write to", self.place):
             if not creating and self.place.kind() is None:
                 raise MissingError(f"There is no store at {self.place}.")
             _background.join(self.place.path)  # it may have the lock, taken on this thread
             with self.place.lock():
-                if not self._refresh():
+                settings = self._refresh()
+                old = settings[1] if settings else None
+                replacing = saving and old not in (None, self.best)
+                if replacing:
+                    warn(f"The best step of {self.place} now goes by {self.best}, not by {old}.")
+                if replacing or self._adds_to(settings):
                     self.folder.write_settings(self.format, self.best)
                 self.folder.finish_rewind(self.format)
                 yield
@@ -230,4 +240,13 @@ class Catalog:
         spare = [step for step in steps if step not in kept]
         abouts = abouts or self._abouts(spare)
         # One that cannot be read may be the best, or someone else's.
-        self.folder.delete([x for x in spare if isinstance(abouts.get(x), About)], self.format)
+        metrics = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
+        names = sorted({name for own in metrics.values() for name in own})
+        unranked = self.best is not None and self.best[0] not in names
+        held = {step for step in spare if unranked and metrics.get(step)}
+        self.folder.delete([x for x in spare if x in metrics and x not in held], self.format)
+        if held and self.best:
+            warn(
+                f"No step of {self.place} has the metric {self.best[0]!r} that best= names, only "
+                f"{listing([*map(repr, names)])}. Until one has it, steps with metrics are kept."
+            )

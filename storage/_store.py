@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from ..core._flat import Flat
@@ -131,7 +132,7 @@ class Store:
                 if team is not None and not leading:
                     number, before, format = team.hear("step")
                 else:
-                    stack.enter_context(catalog.changing(creating=True))
+                    stack.enter_context(catalog.changing(creating=True, saving=True))
                     (number, before), format = catalog.claim(step, overwrite), catalog.format
                 if team is not None and leading:
                     team.announce("step", [number, before, format])
@@ -173,6 +174,9 @@ class Store:
 
     def restore(self, ref: Ref = "latest", like: Any = None, **restore_options: Any) -> Any:
         """One step's tree. The options are those of `pt.restore`."""
+        if unknown := restore_options.keys() - {field.name for field in fields(Request)}:
+            hint = " The step is its first argument: restore(1200)." * ("step" in unknown)
+            raise TypeError(f"Store.restore() has no option {min(unknown)}=.{hint}")
         request = Request(like, **restore_options)
         return retrying(lambda: restore(self._checkpoint(ref), request))
 

@@ -306,3 +306,38 @@ def test_steps_that_differ_in_shape_cannot_be_averaged(store):
     store.save({"w": np.ones(3)})
     with pytest.raises(pt.MismatchError, match=r"differ at w.*float64\[2\] and float64\[3\]"):
         store.average([0, 1])
+
+
+def test_opening_with_another_best_changes_the_store_only_by_a_save(tmp_path):
+    job = pt.Store(tmp_path, best=("loss", "min"))
+    job.save(state(0), metrics={"loss": 0.1, "accuracy": 0.2})
+    job.save(state(1), metrics={"loss": 0.5, "accuracy": 0.9})
+    onlooker = pt.Store(tmp_path, best=("accuracy", "max"))
+    onlooker.tag("best", "accurate")
+    assert (job.tags(), pt.Store(tmp_path).resolve("best")) == ({"accurate": 1}, 0)
+    with pytest.warns(UserWarning, match="now goes by .*accuracy.*not by .*loss"):
+        onlooker.save(state(2))
+    assert pt.Store(tmp_path).resolve("best") == 1
+
+
+def test_a_store_that_had_no_best_remembers_one_on_opening(tmp_path):
+    for loss in (0.1, 0.5):
+        pt.Store(tmp_path).save(state(0), metrics={"loss": loss})
+    pt.Store(tmp_path, best=("loss", "min"))
+    assert pt.Store(tmp_path).resolve("best") == 0
+
+
+def test_a_misspelt_best_deletes_no_step_that_may_be_the_best(tmp_path):
+    store = pt.Store(tmp_path, best=("val_loss", "min"), keep_last=1)
+    store.save(state(0))
+    store.save(state(1), metrics={"val/loss": 0.1})
+    with pytest.warns(UserWarning, match="has the metric 'val_loss'.* only 'val/loss'"):
+        store.save(state(2), metrics={"val/loss": 0.5})
+    assert store.steps() == [1, 2]
+    store.save(state(3), metrics={"val_loss": 0.5})
+    assert store.steps() == [3]
+
+
+def test_restore_names_an_option_that_it_lacks(store):
+    with pytest.raises(TypeError, match=r"Store.restore\(\) has no option step=.*first argument"):
+        store.restore(step=5)
