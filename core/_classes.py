@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -71,3 +71,9 @@ def function_id(thing: Any) -> str | None:
         return f"partial({function_id(thing.func) or _qualified(type(thing.func))})"
     named = callable(thing) and isinstance(getattr(thing, "__name__", None), str)
     return _qualified(thing) if named or inspect.isroutine(thing) else None
+
+
+def is_uncalled(leaf: Any) -> bool:
+    """Whether it is a method that gives a model's state, and so stands there by a slip."""
+    names = "state_dict", "parameters", "named_parameters", "get_weights"
+    return type(leaf) is MethodType and getattr(leaf, "__name__", None) in names

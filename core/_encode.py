@@ -15,7 +15,7 @@ from . import _arrays as arrays
 from . import _kinds as kinds
 from . import _state_kinds as state
 from ._branch import LEAF, MAX_DEPTH, Branch, expand
-from ._classes import class_id, function_id
+from ._classes import class_id, function_id, is_uncalled
 from ._keys import GetAttrKey, bare_key
 from ._limits import require_short_paths
 from ._paths import describe, join, path_key
@@ -113,6 +113,8 @@ class Encoder:
             return _inline_array(leaf)
         if isinstance(leaf, PyTreeDef):
             return {"type": "treedef", "value": self._inline(leaf._to_branch(), static)}
+        if not static and is_uncalled(leaf):
+            raise TypeError(f"it is the method {leaf.__name__}, without the () that calls it")
         if function := function_id(leaf):
             return {"type": "function", "name": function}
         if static:

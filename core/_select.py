@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from ._paths import listing, unquoted
+from ._warn import warn
 
 _One: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], Any]"
 Where: TypeAlias = "_One | Iterable[_One] | None"
@@ -38,13 +39,13 @@ class Selector:
         single = isinstance(where, str | bytes) or not isinstance(where, Iterable)
         parts: list[Any] = [] if where is None else [where] if single else list(where)  # type: ignore[arg-type]
         self._includes: list[tuple[str, Callable[[str], Any]]] = []
-        self._excludes: list[Callable[[str], Any]] = []
+        self._excludes: list[tuple[str, Callable[[str], Any]]] = []
         self._functions: list[Callable[[str, Any], Any]] = []
         for part in parts:
             if isinstance(part, re.Pattern):
                 self._includes.append((f"re:{part.pattern}", part.search))
             elif isinstance(part, str) and part.startswith("!"):
-                self._excludes.append(_compile(part[1:]))
+                self._excludes.append((part[1:], _compile(part[1:])))
             elif isinstance(part, str):
                 self._includes.append((part, _compile(part)))
             elif callable(part):
@@ -66,7 +67,7 @@ class Selector:
         return not self._excluded(path) and self._included(path)
 
     def _excluded(self, path: str) -> bool:
-        return any(_matches(test, path) for test in self._excludes)
+        return any(_matches(test, path) for _, test in self._excludes)
 
     def _included(self, path: str) -> bool:
         if not self._includes:
@@ -77,6 +78,19 @@ class Selector:
         for text, test in self._includes:
             if text and not any(_matches(test, path) for path in paths):
                 raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
+        for text, test in self._excludes:
+            if not text.startswith("re:") and not any(_matches(test, path) for path in paths):
+                _warn_if_inside(text, paths)
+
+
+def _warn_if_inside(text: str, paths: Sequence[str]) -> None:
+    """An exclude may match nothing, but one that names a later part of a path was meant to."""
+    tests = [_compile(f"*{separator}{text}") for separator in "/."]
+    if inside := [path for path in paths if any(_matches(test, path) for test in tests)]:
+        warn(
+            f"The selector {'!' + text!r} leaves nothing out, since selectors match from the "
+            f"start. {'!*' + text!r} would leave out {listing(inside, 3)}."
+        )
 
 
 def _matches(test: Callable[[str], Any], path: str) -> bool:
@@ -86,6 +100,7 @@ def _matches(test: Callable[[str], Any], path: str) -> bool:
 def suggest(text: str, paths: Sequence[str]) -> str:
     """A sentence, after a space, that offers the paths nearest to `text`."""
     word = text.removeprefix("re:").strip("*")[:200]
+    paths = list(dict.fromkeys(paths))
     inside = [path for path in paths if word.lower() in path.lower()]
     if inside and word == text and any(word in path for path in inside):
         return f" Selectors match from the start: '*{word}*' takes {listing(inside, 3)}."

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from ._fingerprint import fingerprint
 from .core._arrays import is_abstract, library_of
 from .core._branch import Branch, NestingError, expand
 from .core._flat import Flat
+from .storage._holders import ends, trained_tensors
 
 Namespace = MutableMapping[str, Any]
 _UNSET: Any = object()
@@ -74,21 +75,12 @@ def _drop_state(key: int) -> Callable[[Any], object]:
     return lambda _: [change.states.pop(key, None) for change in _last]
 
 
-def _ends(node: Any) -> Iterator[Any]:
-    """The outermost stateful branches, and the leaves outside them."""
-    if type(node) is Branch and not node.stateful:
-        for child in node.children:
-            yield from _ends(child)
-    else:
-        yield node
-
-
 def _arrays(value: Any) -> list[Any]:
     try:
-        ends = _ends(expand(value))
+        found = ends(expand(value))
     except NestingError:
         return []
-    return [end for end in ends if library_of(end) and end.__class__.__weakrefoffset__]
+    return [end for end in found if library_of(end) and end.__class__.__weakrefoffset__]
 
 
 def _copy_of_state(holder: Any) -> Any:
@@ -106,13 +98,17 @@ def _copy_of_state(holder: Any) -> Any:
 
 def loaded_in_place(like: Any) -> list[Any]:
     """The objects in a template that a restore loads through `load_state_dict`."""
-    holders = (end.origin for end in _ends(expand(like)) if type(end) is Branch)
-    return list({id(holder): holder for holder in holders if holder is not None}.values())
+    root = expand(like)
+    holders = (end.origin for end in ends(root) if type(end) is Branch)
+    distinct = {id(holder): holder for holder in holders if holder is not None}
+    return [*distinct.values(), *trained_tensors(root).values()]
 
 
 def has_plain_leaves(like: Any) -> bool:
     """Whether a template has leaves that only a restore's result carries."""
-    return any(type(end) is not Branch for end in _ends(expand(like)))
+    root = expand(like)
+    trained = trained_tensors(root)
+    return any(type(end) is not Branch and id(end) not in trained for end in ends(root))
 
 
 def bind(namespace: Namespace, name: str, value: Any) -> None:

@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from ..core._flat import Flat
+from ..core._kinds import NONE
+from ..core._paths import listing
 from ..core._reshape import RenameError
 from ..core._select import SelectorError, Where
 from ._plan import Plan
@@ -15,6 +18,19 @@ _SAMPLE = 200
 _MOST_EXCLUDES = 8
 
 Attempt: TypeAlias = Callable[[Mapping[str, str] | None, Where], Plan]
+
+
+def unfillable(plan: Plan, like: Flat | None) -> str:
+    """A sentence on a template's empty containers, where leaving out would lose saved state."""
+    empty = {path for path, node in like.empty.items() if node.kind is not NONE} if like else ()
+    heads = (path[: cut - 1] for path in plan.unexpected[:_SAMPLE] for cut in _tails(path)[1:])
+    found = list(dict.fromkeys(head for head in heads if head in empty))
+    if not found:
+        return ""
+    remedy = f"Restore that part by itself, with where={found!r} and no template"
+    if any(path.rpartition("/")[2] == "state" for path in found):
+        remedy = "In the template, put the optimizer itself in place of its state_dict()"
+    return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
 
 
 def hint(plan: Plan, rename: Mapping[str, str] | None, where: Where, attempt: Attempt) -> str:

@@ -28,6 +28,41 @@ class Untouched:
     holder: Any
 
 
+@dataclass(slots=True, eq=False)
+class TrainedTensor:
+    """A tensor outside any module that an optimizer of the template holds, and must go on holding.
+
+    Attributes:
+        want: Its new values, once it is matched.
+    """
+
+    tensor: Any
+    want: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.tensor.detach()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tensor.detach().copy_(state["value"])
+
+
+def ends(node: Any) -> Iterator[Any]:
+    """The outermost stateful branches, and the leaves outside them."""
+    if type(node) is Branch and not node.stateful:
+        for child in node.children:
+            yield from ends(child)
+    else:
+        yield node
+
+
+def trained_tensors(root: Any) -> dict[int, TrainedTensor]:
+    """Those of a template, by the id of their tensor."""
+    found = list(ends(root)) if "torch.optim" in sys.modules else []
+    optimizers = [x.origin for x in found if type(x) is Branch and is_optimizer(x.origin)]
+    held = {id(p) for x in optimizers for group in x.param_groups for p in group["params"]}
+    return {id(x): TrainedTensor(x) for x in found if id(x) in held and not _on_meta(x)}
+
+
 def is_module(holder: Any) -> bool:
     return isinstance(holder, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
@@ -92,6 +127,20 @@ def _lacking_options(optimizer: Any, groups: Any) -> list[str]:
     return [name for name in needed if any(name not in group for group in saved)]
 
 
+def _reordered(optimizer: Any, groups: Any) -> str | None:
+    """How the parameters have changed places, if the optimizer was given their names."""
+    saved = [
+        name
+        for group in _items(groups).values()
+        for name in _items(_items(group).get("param_names")).values()
+    ]
+    live = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    if saved == live or len(saved) != len(live) or set(saved) != set(live):
+        return None
+    old, new = next(pair for pair in zip(saved, live, strict=True) if pair[0] != pair[1])
+    return f"its parameters are in another order: saved {old!r} where the template has {new!r}"
+
+
 def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
     """What an optimizer would refuse half-way through a restore, or fail on at its next step.
 
@@ -113,6 +162,9 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
         name = type(state.origin).__name__
         reason = f"saved by another kind of optimizer: {name} needs {listing(lacking)}"
         yield child_path(path, "param_groups"), reason
+        return
+    if reordered := _reordered(state.origin, parts.get("param_groups")):
+        yield child_path(path, "param_groups"), reordered
         return
     numbers = (n for group in groups for n in group)
     parameters = dict(zip(numbers, (p for group in live for p in group["params"]), strict=False))

@@ -41,6 +41,7 @@ class Match:
     Attributes:
         fatal: Whether there is a problem that `strict=False` does not pass over.
         twins: Saved arrays that must be equal, since the template ties them.
+        emptied: Where a saved `None` that may be a hole takes the place of a template's value.
     """
 
     def __init__(self, saved: Flat, targets: Targets) -> None:
@@ -48,6 +49,7 @@ class Match:
         self.plan, self.fatal = Plan(), False
         self.wants: dict[Any, Want] = {}
         self.twins: list[tuple[str, Any, str, Any]] = []
+        self.emptied: list[str] = []
         self.root: Any = None
 
     def _unfit(self, path: str, problem: Unfit) -> None:
@@ -103,6 +105,7 @@ class TemplateMatch(Match):
         # Other tools' keys are all text, and nested only as far as their format can.
         self._loose = {unquoted(path): path for path in saved.paths} if foreign else {}
         self._model_ties = holders.model_ties(like)
+        self._trained = holders.trained_tensors(like.root)
         self._tied: dict[Any, tuple[str, Any, Any]] = {}
         self._unfilled: list[tuple[list[Any], int, str, Any, bool]] = []
         top = [like.root]
@@ -189,11 +192,15 @@ class TemplateMatch(Match):
         if selected and saved is _DROPPED and self._takes_none(path, like):
             siblings[i] = hole()
             self.plan.loaded.append(path)
+            self.emptied += [path] * (holder is None and self._may_be_hole(path))
         elif not selected or saved is _DROPPED:
             self._unfilled.append((siblings, i, path, like, selected))
         else:
             try:
-                siblings[i] = self._filled(path, saved, like, holder)
+                trained = self._trained.get(id(like)) if holder is None else None
+                siblings[i] = self._filled(path, saved, like, trained or holder)
+                if trained is not None:
+                    trained.want, siblings[i] = siblings[i], trained
                 self.plan.loaded.append(path)
             except Unfit as problem:
                 problem.fatal |= arrays.is_abstract(like)
@@ -203,6 +210,13 @@ class TemplateMatch(Match):
         # A partial save leaves None in its holes, and `strict=False` is how that is restored.
         plain = not arrays.is_array(like) and not callable(like)
         return plain and self._strict and _is_none(self._saved.empty.get(path))
+
+    def _may_be_hole(self, path: str) -> bool:
+        """Whether a saved `None` is in an object that has only arrays left, as after a filter."""
+        above = self._saved.nodes.get(path.rpartition("/")[0])
+        if type(above) is not Branch or with_items(above, (), []) is not None:
+            return False
+        return all(type(x) is Branch or arrays.is_array(x) for x in above.children)
 
     def _filled(self, path: str, saved: Any, like: Any, holder: Any) -> Any:
         if not arrays.is_array(like):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..core._paths import printable
+from ..core._table import plural
 
 _SHOWN = 50
 
@@ -29,7 +30,11 @@ class Plan:
 
     def __post_init__(self) -> None:
         self._reasons: dict[str, str] = {}
-        self._hint = ""
+        self._hint, self._refused = "", False
+
+    @property
+    def _troubled(self) -> bool:
+        return bool(self.missing or self.unexpected or self.mismatched)
 
     def _problems(self, attribute: str = "") -> str:
         """Every problem, on lines of their own."""
@@ -52,4 +57,6 @@ class Plan:
     def __repr__(self) -> str:
         count = len(self.loaded)
         problems = self._problems() or " Nothing is missing, unexpected or mismatched."
-        return f"{count:,} {'leaf' if count == 1 else 'leaves'} would be loaded.{problems}"
+        if self._refused:
+            return f"The restore would fail. {plural(count, 'leaf fits', 'leaves fit')}.{problems}"
+        return f"{plural(count, 'leaf', 'leaves')} would be loaded.{problems}"

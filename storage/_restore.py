@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core import _arrays as arrays
 from ..core._branch import Branch, expand
 from ..core._collector import collector_paused
@@ -19,8 +21,8 @@ from ..core._standins import Lacking, Unresolved
 from ..core._warn import warn
 from . import _holders as holders
 from ._checkpoint import Checkpoint
-from ._errors import MismatchError
-from ._hints import hint
+from ._errors import MismatchError, UsageError
+from ._hints import hint, unfillable
 from ._loading import Want, load
 from ._match import Match, TemplateMatch
 from ._plan import Plan
@@ -37,13 +39,20 @@ class Request:
     to: str | None = None
     verify: bool = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.cast, int | np.bool_ | None):
+            raise UsageError(
+                f"cast= is True or False; got {self.cast!r}. The dtypes are the template's. "
+                "To choose one without a template, use pt.map."
+            )
+
 
 @collector_paused()
 def _match(source: Any, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     saved = Flat(contents.decode(True) if contents else _detached(source))
-    foreign = contents is not None and contents.manifest is None
+    foreign = contents is not None and source._approximate
     like = None if request.like is None else Flat.of(request.like)
 
     def attempt(rules: Mapping[str, str] | None, where: Where, targets: Targets) -> Match:
@@ -59,7 +68,7 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
         raise
     if match.plan.unexpected:
         spare = Targets(request.to, request.cast)
-        match.plan._hint = hint(
+        match.plan._hint = unfillable(match.plan, like) or hint(
             match.plan, request.rename, request.where, lambda a, b: attempt(a, b, spare).plan
         )
     return match
@@ -77,9 +86,14 @@ def _detached(tree: Any) -> Any:
     return visit(expand(tree))
 
 
+def _is_refused(match: Match, request: Request) -> bool:
+    return match.fatal or (request.strict and match.plan._troubled)
+
+
 def plan(source: Any, request: Request) -> Plan:
     match = _match(source, request, Targets(request.to, request.cast))
     _compare_twins(match, reading=False)
+    match.plan._refused = _is_refused(match, request)
     return match.plan
 
 
@@ -89,8 +103,8 @@ def restore(source: Any, request: Request) -> Any:
     _compare_twins(match, reading=True)
     found = match.plan
     name = source._contents.place if isinstance(source, Checkpoint) else "The source"
-    troubled = bool(found.missing or found.unexpected or found.mismatched)
-    if match.fatal or (troubled and request.strict):
+    if _is_refused(match, request):
+        found._refused = True
         fit = "does not fit the template" if request.like is not None else "cannot be restored"
         remedy = "" if match.fatal else "\nTo keep the template's values there, pass strict=False."
         raise MismatchError(f"{name} {fit}:{found._problems('error.plan')}{remedy}", found)
@@ -98,15 +112,20 @@ def restore(source: Any, request: Request) -> Any:
     builder = _Builder()
     result = builder.build(match.root)
     # A warning can be set to raise, so all come before anything is changed.
-    if troubled:
+    if found._troubled:
         warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}")
-    if remarks := list(_remarks(targets, builder)):
+    if remarks := list(_remarks(match, targets, builder)):
         warn(" ".join(remarks))
     holders.load_all(builder.loads)
     return result
 
 
-def _remarks(targets: Targets, builder: _Builder) -> Iterator[str]:
+def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
+    if match.emptied:
+        yield (
+            f"A saved None replaced the template's value at {listing(match.emptied)}. If the tree "
+            "was filtered before it was saved, pass strict=False to keep the template's."
+        )
     if targets.lacking:
         names = " and ".join(sorted(targets.lacking))
         yield f"Arrays of {names} were restored as NumPy arrays, since it is not installed."
@@ -157,6 +176,9 @@ class _Builder:
         cls = type(node)
         if cls is Want:
             return node.value
+        if cls is holders.TrainedTensor:
+            self.loads.append((node, {"value": node.want.value}))
+            return node.tensor
         if cls is Unresolved:
             self.stand_ins[repr(node)] = None
         if cls is not Branch:

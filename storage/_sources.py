@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from types import GeneratorType
 from typing import Any, TypeVar
 
+from ..core._classes import is_uncalled
 from ._checkpoint import Checkpoint, read_contents
 from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
 from ._layouts import READ_SUFFIXES
@@ -98,9 +100,20 @@ def is_saved(source: Any) -> bool:
     return is_path(source) or isinstance(source, Store)
 
 
+def _live(source: Any) -> Any:
+    """Refuse what would pass for a tree of one leaf, though the user means a model's arrays."""
+    if isinstance(source, GeneratorType) or is_uncalled(source):
+        what = "a generator" if isinstance(source, GeneratorType) else "a method"
+        raise UsageError(
+            f"Expected a tree; got {what}, {source.__name__}. "
+            "Pass the model itself, or a dict or list of its arrays."
+        )
+    return source
+
+
 def as_tree(source: Any, options: Options = None) -> Any:
     """A live tree as it is; anything else as an open checkpoint."""
-    return open_source(source, options) if is_saved(source) else source
+    return open_source(source, options) if is_saved(source) else _live(source)
 
 
 def retrying(action: Callable[[], T]) -> T:
@@ -115,4 +128,4 @@ def reading(source: Any, action: Callable[[Any], T], options: Options = None) ->
     """Call `action` on a source's tree."""
     if is_saved(source):
         return retrying(lambda: action(open_source(source, options)))
-    return action(source)
+    return action(_live(source))

@@ -78,3 +78,17 @@ def test_a_jax_state_is_watched_mapped_and_restored_into_an_abstract_template(nb
 def test_to_picks_the_library(nb, library, cls):
     nb.run(f"%pytree save params m.h5\n%pytree restore m.h5 --to {library} -o back")
     assert isinstance(nb["back"]["dense"]["bias"], cls)
+
+
+def test_undo_takes_back_a_trained_tensor_that_was_loaded_in_place(nb):
+    nb.run("""
+        import torch
+        alpha = torch.nn.Parameter(torch.ones(1))
+        run = {"alpha": alpha, "opt": torch.optim.SGD([alpha])}
+        %pytree save run m.h5
+        alpha.data += 1
+    """)
+    assert "not kept" not in nb.run("%pytree restore m.h5 --like run").text
+    assert nb["alpha"].item() == 1
+    nb.run("%pytree undo")
+    assert nb["alpha"].item() == 2

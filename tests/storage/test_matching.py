@@ -337,3 +337,41 @@ def test_swapped_arguments_are_named(saved, tmp_path):
     ]:
         with pytest.raises(pt.CheckpointError, match=message):
             call()
+
+
+def test_the_holes_of_a_filtered_model_do_not_replace_its_settings_in_silence(saved):
+    Layer = collections.namedtuple("Layer", "w rate")
+    path, like = saved({"layer": Layer(np.ones(2), None)}), {"layer": Layer(np.zeros(2), 0.1)}
+    with pytest.warns(UserWarning, match="None replaced .* layer/rate.*strict=False"):
+        assert pt.restore(path, like)["layer"].rate is None
+    with pytest.warns(UserWarning, match="restored in part"):
+        assert pt.restore(path, like, strict=False)["layer"].rate == 0.1
+    with warnings.catch_warnings(action="error"):
+        assert pt.restore(saved(Layer("a", None)), Layer("b", 0.1)) == ("a", None)
+
+
+def test_an_exclude_that_names_the_middle_of_a_path_warns(saved):
+    path = saved(layers(2, 0))
+    with pytest.warns(UserWarning, match=r"'!\*w' would leave out layers/0/w, layers/1/w"):
+        assert len(pt.select(path, "!w")) == 2
+    with warnings.catch_warnings(action="error"):
+        assert len(pt.select(path, ["!bias", "!ayers"])) == 2
+
+
+def test_a_dtype_is_no_value_for_cast(saved):
+    for dtype in ("bfloat16", np.float16, np.dtype("f2")):
+        with pytest.raises(ValueError, match="cast= is True or False"):
+            pt.restore(saved(np.ones(2)), cast=dtype)
+
+
+def test_a_plan_says_whether_the_restore_would_fail(saved):
+    path, like = saved(layers(2, 0)), layers(1, 0)
+    assert repr(pt.plan(path, like)).startswith("The restore would fail. 1 leaf fits.")
+    assert repr(pt.plan(path, like, strict=False)).startswith("1 leaf would be loaded.")
+
+
+def test_an_empty_list_in_a_template_is_answered_with_a_way_to_its_values(saved):
+    path = saved({"losses": [0.5, 0.25], "step": 2})
+    with pytest.raises(pt.MismatchError, match=r"empty at losses.*where=\['losses'\]"):
+        pt.restore(path, {"losses": [], "step": 0})
+    assert pt.restore(path, where=["losses"]) == {"losses": [0.5, 0.25]}

@@ -230,3 +230,58 @@ def test_diff_tells_whether_tensors_that_are_no_plain_arrays_are_equal(kind):
 
     assert [other for other in UNPLAIN if not pt.diff(make(kind, 1), make(other, 1))] == [kind]
     assert list(pt.diff(make(kind, 1), make(kind, 2)).changed) == ["t"]
+
+
+def temperature_run(value):
+    net, alpha = model(0), nn.Parameter(torch.tensor([value]))
+    return {"net": net, "alpha": alpha, "opt": torch.optim.Adam([alpha, *net.parameters()], 0.1)}
+
+
+@pytest.mark.parametrize("to", [None, "numpy"])
+def test_a_tensor_that_the_templates_optimizer_trains_is_loaded_in_place(saved, to):
+    def step(run):
+        run["opt"].zero_grad()
+        run["alpha"].square().sum().backward()
+        run["opt"].step()
+        return run["alpha"].item()
+
+    step(first := temperature_run(2.0))
+    like = temperature_run(0.0)
+    resumed = pt.restore(saved(first), like, to=to)
+    assert resumed["alpha"] is like["alpha"]
+    assert step(resumed) == step(first)
+
+
+def test_a_tensor_is_left_alone_without_its_optimizer_or_if_the_restore_fails(saved):
+    path, like = saved(temperature_run(2.0)), temperature_run(0.0)
+    assert pt.restore(path, {"alpha": like["alpha"]}, where="alpha")["alpha"].item() == 2
+    with pytest.raises(pt.MismatchError):
+        pt.restore(path, like | {"extra": 1})
+    assert like["alpha"].item() == 0
+
+
+def test_an_optimizer_whose_named_parameters_changed_places_is_refused(saved):
+    named = [(name, nn.Parameter(torch.ones(2))) for name in "ab"]
+    path = saved(torch.optim.Adam(named))
+    with pytest.raises(pt.MismatchError, match="saved 'a' where the template has 'b'"):
+        pt.restore(path, torch.optim.Adam(named[::-1]), strict=False)
+    wrapped = torch.optim.Adam([(f"module.{name}", x) for name, x in named])
+    assert pt.restore(path, wrapped) is wrapped
+
+
+def test_a_new_optimizers_state_dict_is_answered_without_leaving_its_state_out(saved):
+    net = model(0)
+    path = saved({"opt": trained(net)})
+    with pytest.raises(pt.MismatchError, match=r"empty at opt/state.*the optimizer itself"):
+        pt.restore(path, {"opt": torch.optim.AdamW(net.parameters()).state_dict()})
+
+
+def test_an_uncalled_method_or_a_generator_does_not_pass_for_the_weights(tmp_path):
+    net = model(0)
+    with pytest.raises(pt.CheckpointError, match=r"'model': it is the method state_dict"):
+        pt.save({"model": net.state_dict}, tmp_path / "m.h5")
+    for use in (pt.check, pt.stats, pt.show, lambda x: pt.save(x, tmp_path / "m.h5")):
+        for slip in (net.state_dict, net.parameters()):
+            with pytest.raises(pt.CheckpointError, match="Pass the model itself"):
+                use(slip)
+    assert list(tmp_path.iterdir()) == []
