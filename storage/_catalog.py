@@ -87,19 +87,13 @@ class Catalog:
         return settings is None or (settings[1] is None and self.best is not None)
 
     @contextmanager
-    def changing(self, *, creating: bool = False, saving: bool = False) -> Iterator[None]:
-        """Only `saving` replaces a remembered `best`, by which a running job may be pruning."""
+    def changing(self, *, creating: bool = False) -> Iterator[None]:
         with explained("write to", self.place):
             if not creating and self.place.kind() is None:
                 raise MissingError(f"There is no store at {self.place}.")
             _background.join(self.place.path)  # it may have the lock, taken on this thread
             with self.place.lock():
-                settings = self._refresh()
-                old = settings[1] if settings else None
-                replacing = saving and old not in (None, self.best)
-                if replacing:
-                    warn(f"The best step of {self.place} now goes by {self.best}, not by {old}.")
-                if replacing or self._adds_to(settings):
+                if self._adds_to(self._refresh()):
                     self.folder.write_settings(self.format, self.best)
                 self.folder.finish_rewind(self.format)
                 yield
@@ -227,10 +221,18 @@ class Catalog:
             for name in tags:
                 self.folder.tag(name, step)
         try:
+            self._remember_best()
             if retention:
                 self._prune(step, retention)
         except (CheckpointError, OSError) as error:
             warn(f"Step {step} is saved, but older steps were not all deleted: {error}")
+
+    def _remember_best(self) -> None:
+        """Only a committed step replaces the store's `best`, by which other writers prune."""
+        settings = self._best_asked and self.folder.settings()
+        if settings and (old := settings[1]) != self.best:
+            self.folder.write_settings(self.format, self.best)
+            warn(f"The best step of {self.place} now goes by {self.best}, not by {old}.")
 
     def _prune(self, new: int, retention: Retention) -> None:
         steps = self.folder.steps(self.format)

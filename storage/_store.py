@@ -132,7 +132,7 @@ class Store:
                 if team is not None and not leading:
                     number, before, format = team.hear("step")
                 else:
-                    stack.enter_context(catalog.changing(creating=True, saving=True))
+                    stack.enter_context(catalog.changing(creating=True))
                     (number, before), format = catalog.claim(step, overwrite), catalog.format
                 if team is not None and leading:
                     team.announce("step", [number, before, format])

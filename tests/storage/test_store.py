@@ -314,6 +314,8 @@ def test_opening_with_another_best_changes_the_store_only_by_a_save(tmp_path):
     job.save(state(1), metrics={"loss": 0.5, "accuracy": 0.9})
     onlooker = pt.Store(tmp_path, best=("accuracy", "max"))
     onlooker.tag("best", "accurate")
+    with pytest.raises(FileExistsError):
+        onlooker.save(state(1), 1)
     assert (job.tags(), pt.Store(tmp_path).resolve("best")) == ({"accurate": 1}, 0)
     with pytest.warns(UserWarning, match="now goes by .*accuracy.*not by .*loss"):
         onlooker.save(state(2))
