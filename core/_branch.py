@@ -49,7 +49,7 @@ class Opened(ABC):
 
     @property
     def _approximate(self) -> bool:
-        """Whether its format has lost the types of keys and empty nodes, as other tools' do."""
+        """Whether its format has lost the types of keys and empty nodes, as most tools' do."""
         return False
 
     @abstractmethod

@@ -202,11 +202,12 @@ def _selected(old: Any, new: Any, where: Where) -> tuple[dict[str, Any], dict[st
     loose = [isinstance(tree, Opened) and tree._approximate for tree in (old, new)]
     if any(loose):
         a, b = (a, _respelled(b, a)) if loose[1] else (_respelled(a, b), b)
-        a, b = _without_empty(a, b), _without_empty(b, a)
     selector = Selector(where)
+    selector.require_matches(list(a | b))
+    if any(loose):
+        a, b = _without_empty(a, b), _without_empty(b, a)
     if selector.everything:
         return a, b
-    selector.require_matches(list(a | b))
     taken = {
         path
         for path, leaf in (*a.items(), *b.items())

@@ -87,7 +87,7 @@ class Checkpoint(Opened, Mapping[str, Any]):
 
     @property
     def _approximate(self) -> bool:
-        return self._contents.manifest is None
+        return self._contents.manifest is None and self.format != "torch"
 
     def _root(self) -> Any:
         return self._tree

@@ -10,7 +10,7 @@ from ..core._branch import Branch, Opened
 from ..core._diff import _value_key, diff
 from ..core._flat import Flat
 from ..core._keys import DictKey
-from ..core._paths import describe
+from ..core._paths import describe, unquoted
 from ..core._renames import find_renames
 from ._leaves import Leaves
 from ._sheet import Sheet
@@ -50,6 +50,15 @@ def _merged(a: Any, b: Any) -> list[Any]:
     return [Branch(model.kind, model.aux, [key for key, _ in pairs], [x for _, x in pairs])]
 
 
+def _respelled(loose: Leaves, exact: Leaves) -> list[int | None] | None:
+    """For each leaf of `exact`, its index in another tool's file, if that file has no others."""
+    if not loose.approximate:
+        return None
+    index = {unquoted(path): i for i, path in enumerate(loose.paths)}
+    found = [index.pop(unquoted(path), None) for path in exact.paths]
+    return found if len(found) - found.count(None) == len(loose.paths) else None
+
+
 class Comparison(Sheet):
     """An entry for each path of either tree. Shapes and statistics are the later tree's."""
 
@@ -58,6 +67,10 @@ class Comparison(Sheet):
         self._pairs: list[tuple[int | None, int | None]]
         if before.paths == after.paths:
             self.outline, self._pairs = after.outline, [(i, i) for i in range(len(after.paths))]
+        elif (found := _respelled(before, after)) is not None:
+            self.outline, self._pairs = after.outline, [(n, i) for i, n in enumerate(found)]
+        elif (found := _respelled(after, before)) is not None:
+            self.outline, self._pairs = before.outline, list(enumerate(found))
         else:
             union = Flat(_Union(before.skeleton, after.skeleton))
             self.outline, self._pairs = outline(union), union.leaves

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._outline import outline
 from ..core._arrays import library_of, spec_of
-from ..core._branch import Branch, assemble
+from ..core._branch import Branch, Opened, assemble
 from ..core._flat import Flat
 from ..core._keys import DictKey, GetAttrKey, SequenceKey, bare_key
 from ..core._paths import child_path, printable
@@ -82,6 +82,7 @@ class Leaves:
     def __init__(self, tree: Any) -> None:
         flat = Flat.of(tree)
         self.paths = flat.paths
+        self.approximate = isinstance(tree, Opened) and tree._approximate
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)

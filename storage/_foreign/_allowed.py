@@ -99,7 +99,8 @@ def allowing(torch: Any, names: Collection[str]) -> Iterator[None]:
             for x in torch.serialization.get_safe_globals()
         }
         ours = [name for name in names if name in BUILDERS and name not in theirs]
-        if not theirs.isdisjoint(names):  # their classes could hide a stand-in from `finished`
+        # Their classes could hide a stand-in from `finished`.
+        if any(x not in BUILDERS or x.startswith("numpy.") for x in theirs.intersection(names)):
             ours = [name for name in ours if not name.startswith("numpy.")]
         with torch.serialization.safe_globals([(BUILDERS[name], name) for name in ours]):
             yield

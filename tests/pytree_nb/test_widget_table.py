@@ -239,3 +239,13 @@ def test_a_lazy_map_of_a_checkpoint_gets_its_shapes_as_it_is_measured(tmp_path):
     pt.save({"w": np.ones((4, 2))}, tmp_path / "a.h5")
     row = browse(pt.map(lambda x: x.T * 3, pt.open(tmp_path / "a.h5"))).rows()["w"]
     assert (row["shape"], row["mean"], row["size"]) == ([2, 4], 3, 8)
+
+
+def test_an_export_is_compared_leaf_by_leaf_with_the_nested_tree(tmp_path):
+    with pytest.warns(UserWarning):
+        pt.save({"a": {"w": np.ones(2)}, "l": [np.ones(2)]}, path := tmp_path / "m.npz")
+    tree = {"a": {"w": np.ones(2)}, "l": [np.zeros(2)], "step": 3}
+    for pair, lone in (((path, tree), "added"), ((tree, path), "removed")):
+        rows = browse(*pair).rows()
+        found = sorted(row["status"] for row in rows.values() if "status" in row)
+        assert found == sorted(["changed", lone])

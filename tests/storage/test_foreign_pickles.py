@@ -76,3 +76,16 @@ def test_numpy_s_names_build_nothing_but_plain_values(value, message, tmp_path):
     torch.save({"x": value}, tmp_path / "m.pt")
     with pytest.raises(pt.CheckpointError, match=message):
         pt.open(tmp_path / "m.pt")
+
+
+def test_allowing_a_class_that_is_allowed_anyway_changes_nothing(tmp_path):
+    tree = {"args": argparse.Namespace(lr=np.float32(0.5))}
+    torch.save(tree, tmp_path / "m.pt")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert_same(pt.restore(tmp_path / "m.pt"), tree)
+
+
+def test_diff_sees_the_empty_nodes_and_key_types_that_pytorch_keeps(tmp_path):
+    torch.save({0: 1, "ema": None}, tmp_path / "m.pt")
+    found = pt.diff(tmp_path / "m.pt", {"0": 1})
+    assert {*found.removed, *found.renamed} == {"0", "ema"}
