@@ -33,9 +33,10 @@ def _compile(text: str) -> Callable[[str], Any]:
 
 
 class Selector:
-    """A parsed `where=`."""
+    """A parsed `where=`. A `trial` is ours and not the user's, so it warns of nothing."""
 
-    def __init__(self, where: Where) -> None:
+    def __init__(self, where: Where, *, trial: bool = False) -> None:
+        self._trial = trial
         single = isinstance(where, str | bytes) or not isinstance(where, Iterable)
         parts: list[Any] = [] if where is None else [where] if single else list(where)  # type: ignore[arg-type]
         self._includes: list[tuple[str, Callable[[str], Any]]] = []
@@ -78,7 +79,7 @@ class Selector:
         for text, test in self._includes:
             if text and not any(_matches(test, path) for path in paths):
                 raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
-        for text, test in self._excludes:
+        for text, test in () if self._trial else self._excludes:
             if not text.startswith("re:") and not any(_matches(test, path) for path in paths):
                 _warn_if_inside(text, paths)
 

@@ -44,7 +44,7 @@ def map(
     """
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
-    tree = reading(source, loaded) if is_saved(source) else source
+    tree = reading(source, loaded) if is_saved(source) else as_tree(source)
     return _state.map_leaves(fn, tree, [as_tree(other) for other in rest], where, with_path)
 
 

@@ -16,7 +16,7 @@ from ._fingerprint import fingerprint
 from .core._arrays import is_abstract, library_of
 from .core._branch import Branch, NestingError, expand
 from .core._flat import Flat
-from .storage._holders import ends, trained_tensors
+from .storage._holders import TrainedTensor, ends, trained_tensors
 
 Namespace = MutableMapping[str, Any]
 _UNSET: Any = object()
@@ -64,7 +64,7 @@ class _Change:
                 return self.name
         for key, (ref, _) in list(self.states.items()):
             if (holder := ref()) is not None and fingerprint(holder, {}) != self.loaded[key]:
-                return f"The {type(holder).__name__}"
+                return f"The {kind_of(holder)}"
         return None
 
 
@@ -102,6 +102,10 @@ def loaded_in_place(like: Any) -> list[Any]:
     holders = (end.origin for end in ends(root) if type(end) is Branch)
     distinct = {id(holder): holder for holder in holders if holder is not None}
     return [*distinct.values(), *trained_tensors(root).values()]
+
+
+def kind_of(holder: Any) -> str:
+    return type(holder.tensor if type(holder) is TrainedTensor else holder).__name__
 
 
 def has_plain_leaves(like: Any) -> bool:
@@ -173,7 +177,7 @@ def undo(*, force: bool = False) -> str:
     for ref, state in list(change.states.values()):
         if (holder := ref()) is not None:
             holder.load_state_dict(state)
-            done.append(f"the {type(holder).__name__} has its earlier state again")
+            done.append(f"the {kind_of(holder)} has its earlier state again")
     if name is not None and change.before is _UNSET:
         namespace.pop(name, None)
         done.append(f"{name} is undefined again")

@@ -33,7 +33,9 @@ def unfillable(plan: Plan, like: Flat | None) -> str:
     return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
 
 
-def hint(plan: Plan, rename: Mapping[str, str] | None, where: Where, attempt: Attempt) -> str:
+def hint(
+    plan: Plan, rename: Mapping[str, str] | None, where: Where, attempt: Attempt, *, excluding: bool
+) -> str:
     """A sentence with the options to pass in place of those that gave `plan`, if any would help."""
 
     def tried(rules: Mapping[str, str] | None, selector: Where) -> Plan:
@@ -57,7 +59,7 @@ def hint(plan: Plan, rename: Mapping[str, str] | None, where: Where, attempt: At
             best, rules = found, candidate
     parts: Any = [selector] if isinstance(selector, str) else selector or []
     texts = isinstance(parts, list | tuple) and all(isinstance(x, str) for x in parts)
-    if texts and best.loaded and not best.missing and (excludes := _excludes(best)):
+    if excluding and texts and best.loaded and not best.missing and (excludes := _excludes(best)):
         found = tried(rules, [*parts, *excludes])
         if matched(found) == matched(best) and not found.unexpected:
             selector = [*parts, *excludes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +75,7 @@ def _is_variable(node: Any) -> bool:
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
-def model_ties(like: Flat) -> dict[str, Hashable]:
+def model_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
     """For each path of a parameter that a model uses twice, what its other paths have too.
 
     An array that a template merely repeats is no such tie.
@@ -95,6 +95,9 @@ def model_ties(like: Flat) -> dict[str, Hashable]:
             owners = [b.origin for b in branches if b.stateful or _is_variable(b.origin)]
             if owners and not is_optimizer(owners[-1]):
                 found[path] = first, id(owners[-1])
+    for path, leaf in like.by_path.items() if trained else ():
+        if id(leaf) in trained:
+            found.setdefault(path, ("trained", id(leaf)))
     return found
 
 

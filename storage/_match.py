@@ -15,7 +15,7 @@ from ..core._keys import bare_key
 from ..core._kinds import NONE
 from ..core._paths import child_path, unquoted
 from ..core._reshape import hole, replace_leaves, with_items
-from ..core._select import Selector, Where
+from ..core._select import Selector
 from ..core._standins import Unresolved
 from . import _holders as holders
 from ._loading import Want
@@ -96,16 +96,22 @@ class Match:
 
 class TemplateMatch(Match):
     def __init__(
-        self, saved: Flat, like: Flat, targets: Targets, where: Where, strict: bool, foreign: bool
+        self,
+        saved: Flat,
+        like: Flat,
+        targets: Targets,
+        where: Selector,
+        strict: bool,
+        foreign: bool,
     ) -> None:
         super().__init__(saved, targets)
-        self._like, self._selector, self._strict = like, Selector(where), strict
+        self._like, self._selector, self._strict = like, where, strict
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
         # Other tools' keys are all text, and nested only as far as their format can.
         self._loose = {unquoted(path): path for path in saved.paths} if foreign else {}
-        self._model_ties = holders.model_ties(like)
         self._trained = holders.trained_tensors(like.root)
+        self._model_ties = holders.model_ties(like, self._trained)
         self._tied: dict[Any, tuple[str, Any, Any]] = {}
         self._unfilled: list[tuple[list[Any], int, str, Any, bool]] = []
         top = [like.root]
@@ -197,14 +203,19 @@ class TemplateMatch(Match):
             self._unfilled.append((siblings, i, path, like, selected))
         else:
             try:
-                trained = self._trained.get(id(like)) if holder is None else None
-                siblings[i] = self._filled(path, saved, like, trained or holder)
-                if trained is not None:
-                    trained.want, siblings[i] = siblings[i], trained
+                loader = self._trained.get(id(like)) if holder is None else holder
+                siblings[i] = self._in_place(like, self._filled(path, saved, like, loader))
                 self.plan.loaded.append(path)
             except Unfit as problem:
                 problem.fatal |= arrays.is_abstract(like)
                 self._unfit(path, problem)
+
+    def _in_place(self, like: Any, want: Any) -> Any:
+        """`want`, or what loads it into `like` if an optimizer trains that."""
+        if (trained := self._trained.get(id(like))) is None:
+            return want
+        trained.want = want
+        return trained
 
     def _takes_none(self, path: str, like: Any) -> bool:
         # A partial save leaves None in its holes, and `strict=False` is how that is restored.
@@ -233,7 +244,7 @@ class TemplateMatch(Match):
         if tie in self._tied:
             first_path, first, want = self._tied[tie]
             self._targets.spec(arrays.spec_of(saved), like)
-            if arrays.tie_key(first) != arrays.tie_key(saved):
+            if (key := arrays.tie_key(first)) is None or key != arrays.tie_key(saved):
                 self.twins.append((first_path, first, path, saved))
             want.paths.append(path)
             return want
@@ -254,7 +265,7 @@ class TemplateMatch(Match):
     def _settle_unfilled(self) -> None:
         for siblings, i, path, like, selected in self._unfilled:
             if (tie := self._model_ties.get(path)) in self._tied:  # a file may hold a tie once
-                siblings[i] = self._tied[tie][2]
+                siblings[i] = self._in_place(like, self._tied[tie][2])
                 self.plan.loaded.append(path)
             elif arrays.is_abstract(like):
                 self.plan.missing.append(path)

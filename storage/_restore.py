@@ -15,7 +15,7 @@ from ..core._flat import Flat
 from ..core._grid import cells
 from ..core._paths import describe, listing
 from ..core._reshape import prune, rename
-from ..core._select import SelectorError, Where
+from ..core._select import Selector, SelectorError, Where
 from ..core._spec import as_bytes, contiguous, same_bytes
 from ..core._standins import Lacking, Unresolved
 from ..core._warn import warn
@@ -52,13 +52,14 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     saved = Flat(contents.decode(True) if contents else _detached(source))
-    foreign = contents is not None and source._approximate
+    foreign = contents is not None and contents.manifest is None
     like = None if request.like is None else Flat.of(request.like)
 
-    def attempt(rules: Mapping[str, str] | None, where: Where, targets: Targets) -> Match:
+    def attempt(rules: Mapping[str, str] | None, where: Where, using: Targets) -> Match:
         if like is None:
-            return Match(prune(rename(saved, rules), where), targets).without_template()
-        return TemplateMatch(rename(saved, rules), like, targets, where, request.strict, foreign)
+            return Match(prune(rename(saved, rules), where), using).without_template()
+        selector = Selector(where, trial=using is not targets)
+        return TemplateMatch(rename(saved, rules), like, using, selector, request.strict, foreign)
 
     try:
         match = attempt(request.rename, request.where, targets)
@@ -68,9 +69,15 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
         raise
     if match.plan.unexpected:
         spare = Targets(request.to, request.cast)
-        match.plan._hint = unfillable(match.plan, like) or hint(
-            match.plan, request.rename, request.where, lambda a, b: attempt(a, b, spare).plan
+        empty = unfillable(match.plan, like)
+        options = hint(
+            match.plan,
+            request.rename,
+            request.where,
+            lambda a, b: attempt(a, b, spare).plan,
+            excluding=not empty,
         )
+        match.plan._hint = "\n".join(filter(None, [empty, options]))
     return match
 
 

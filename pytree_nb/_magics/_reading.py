@@ -187,7 +187,7 @@ def restore(call: Call) -> Any:
     if call.target is not None:
         _say_bound(call, tree, earlier)
     elif holders:
-        names = ", ".join(dict.fromkeys(type(holder).__name__ for holder in holders))
+        names = ", ".join(dict.fromkeys(map(_undo.kind_of, holders)))
         say(f"Loaded in place: {names}. %pytree undo takes this back.")
         if not call.wanted and _undo.has_plain_leaves(like):
             say(f"The other leaves of {template} were not kept. To keep them, add -o NAME")

@@ -88,7 +88,8 @@ def test_undo_takes_back_a_trained_tensor_that_was_loaded_in_place(nb):
         %pytree save run m.h5
         alpha.data += 1
     """)
-    assert "not kept" not in nb.run("%pytree restore m.h5 --like run").text
+    said = nb.run("%pytree restore m.h5 --like run").text
+    assert said == "Loaded in place: SGD, Parameter. %pytree undo takes this back.\n"
     assert nb["alpha"].item() == 1
     nb.run("%pytree undo")
     assert nb["alpha"].item() == 2

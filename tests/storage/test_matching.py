@@ -356,6 +356,8 @@ def test_an_exclude_that_names_the_middle_of_a_path_warns(saved):
         assert len(pt.select(path, "!w")) == 2
     with warnings.catch_warnings(action="error"):
         assert len(pt.select(path, ["!bias", "!ayers"])) == 2
+        path = saved({"model": {"body": 1, "head": 2}, "epoch": 3})
+        assert pt.plan(path, {"body": 0}, rename={"model/": ""}, where="!head").loaded == ["body"]
 
 
 def test_a_dtype_is_no_value_for_cast(saved):
@@ -375,3 +377,5 @@ def test_an_empty_list_in_a_template_is_answered_with_a_way_to_its_values(saved)
     with pytest.raises(pt.MismatchError, match=r"empty at losses.*where=\['losses'\]"):
         pt.restore(path, {"losses": [], "step": 0})
     assert pt.restore(path, where=["losses"]) == {"losses": [0.5, 0.25]}
+    with pytest.raises(pt.MismatchError, match=r"empty at losses.*\n.*rename={'a/': 'b/'}"):
+        pt.restore(saved({"losses": [0.5], "a": {"w": 1}}), {"losses": [], "b": {"w": 0}})

@@ -1,5 +1,7 @@
 """PyTorch's tensors, modules and optimizers."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -280,8 +282,23 @@ def test_an_uncalled_method_or_a_generator_does_not_pass_for_the_weights(tmp_pat
     net = model(0)
     with pytest.raises(pt.CheckpointError, match=r"'model': it is the method state_dict"):
         pt.save({"model": net.state_dict}, tmp_path / "m.h5")
-    for use in (pt.check, pt.stats, pt.show, lambda x: pt.save(x, tmp_path / "m.h5")):
+    mapping = functools.partial(pt.map, abs)
+    for use in (pt.check, pt.stats, pt.show, mapping, lambda x: pt.save(x, tmp_path / "m.h5")):
         for slip in (net.state_dict, net.parameters()):
             with pytest.raises(pt.CheckpointError, match="Pass the model itself"):
                 use(slip)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_trained_tensor_at_two_paths_is_one_parameter(saved, make, shape):
+    one, w = make(torch.ones(shape)), make(torch.zeros(shape))
+    like, run = {"a": w, "b": w, "opt": torch.optim.SGD([w])}, {"opt": torch.optim.SGD([one])}
+    with pytest.raises(pt.MismatchError, match="saved values differ"):
+        pt.restore(saved(run | {"a": one, "b": one.detach() + 1}), like)
+    assert (w == 0).all()
+    for tree in ({"a": one}, {"b": one}, {"a": one, "b": one}):
+        w.data.zero_()
+        found = pt.restore(saved(run | tree), like)
+        assert found["a"] is w and found["b"] is w and (w == 1).all()
