@@ -246,6 +246,8 @@ def test_an_export_is_compared_leaf_by_leaf_with_the_nested_tree(tmp_path):
         pt.save({"a": {"w": np.ones(2)}, "l": [np.ones(2)]}, path := tmp_path / "m.npz")
     tree = {"a": {"w": np.ones(2)}, "l": [np.zeros(2)], "step": 3}
     for pair, lone in (((path, tree), "added"), ((tree, path), "removed")):
-        rows = browse(*pair).rows()
-        found = sorted(row["status"] for row in rows.values() if "status" in row)
-        assert found == sorted(["changed", lone])
+        page = browse(*pair)
+        assert (
+            next(iter(page.rows(flat=True, sort="delta", descending=True).values()))["delta"] == 1
+        )
+        assert dict(page.page()["overview"]["statuses"]) == {"changed": 1, lone: 1, "same": 1}
