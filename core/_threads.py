@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -127,6 +128,8 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
         _insist(helper.wait, failures)
     if failures:
         interrupts = [error for error in failures if isinstance(error, KeyboardInterrupt)]
+        for interrupt in interrupts:  # it may have cut in between a file's opening and its `with`
+            traceback.clear_frames(interrupt.__traceback__)
         try:
             raise (interrupts or failures)[0]
         finally:

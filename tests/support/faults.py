@@ -19,7 +19,8 @@ import pytree_nb as pt
 def leaking_nothing():
     before = open_files(), threading.enumerate()
     yield
-    assert (open_files(), threading.enumerate()) == before
+    after = open_files(), threading.enumerate()
+    assert after == before, f"{before} became {after}"
 
 
 def ctrl_c():
