@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -37,4 +38,8 @@ def s3(minio, monkeypatch):
     minio.url = f"s3://bucket/{minio.prefix}"
     minio.direct = {"storage_options": minio.options()}
     minio.watched = {"storage_options": minio.options(watched=True)}
-    return minio
+    # The proxy is a thread of this process. A collection there may free an h5py object, and so
+    # wait for h5py's lock, which the test holds while it waits for the proxy's answer.
+    gc.disable()
+    yield minio
+    gc.enable()
