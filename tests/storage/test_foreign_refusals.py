@@ -37,7 +37,10 @@ class Call:
 
 def refused(path, match):
     """Restoring raises, and has not allocated much on the way."""
-    tracemalloc.start()
+    # Orbax folders are read by TensorStore, whose threads may still allocate while tracemalloc
+    # stops. CPython does not guard against that, and can crash.
+    if not (path / "_METADATA").exists():
+        tracemalloc.start()
     try:
         with pytest.raises(pt.CheckpointError, match=match) as caught:
             pt.restore(path)
