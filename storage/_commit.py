@@ -204,6 +204,10 @@ def _clear_scratch(path: str) -> None:
         return
     lock = Lock(os.path.join(path, "lock"))
     age = time.time() - os.stat(path).st_mtime
+    # The portable lock makes its folder anew and must be let go before the rename, so it cannot
+    # keep out a writer that has yet to take it. A writer adds nothing here until it has.
+    if _fs.posix is None and age < _ABANDONED_AFTER and set(os.listdir(path)) <= {"lock"}:
+        return
     try:
         free = lock.try_acquire()
         if not free and (free is False or age < _ABANDONED_AFTER):

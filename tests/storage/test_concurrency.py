@@ -121,11 +121,12 @@ def _race_for_a_new_path(format, system):
     with memory_folder() as folder:
         model_in(folder, format).parent.mkdir()
         children = [Child(save, version) for version in range(4)]
-        for child in children:
-            os.waitpid(child.pid, os.WUNTRACED)
-        for child in children:
+        stopped = [child for child in children if child.stops()]
+        for child in stopped:
             os.kill(child.pid, signal.SIGCONT)
-        return [child.result() for child in children], model_state(folder, format)
+        results = [child.result() for child in children]
+        assert stopped == children
+        return results, model_state(folder, format)
 
 
 @pytest.mark.parametrize("system", ["native", "no exchange", "portable"])

@@ -65,7 +65,7 @@ def _stopped_writer(folder, format, number, names):
 
     pt.save(weights(1), model_in(folder, format))
     child = Child(write)
-    os.waitpid(child.pid, os.WUNTRACED)
+    assert child.stops(), child.result()
     return child
 
 
@@ -87,6 +87,7 @@ def _write_beside_a_live_writer(folder, format, system, number, names):
         ("zarr", "native", 0, {"fsync"}),
         ("zarr", "bare", 0, {"fsync"}),
         ("zarr", "portable", 0, {"fsync"}),
+        ("zarr", "portable", 0, {"flock"}),  # its folder is made, but not locked yet
         ("zarr", "no exchange", 1, {"rename"}),  # between the two renames
     ],
     ids=str,
@@ -116,9 +117,9 @@ def test_any_write_in_the_folder_puts_back_what_a_killed_swap_moved_aside(tmp_pa
     assert model_state(tmp_path, "zarr") == 1
 
 
-def _debris_by_age(folder):
-    become("bare")
-    _kill(_stopped_writer(folder, "hdf5", 0, {"fsync"}))
+def _debris_by_age(folder, system, call):
+    become(system)
+    _kill(_stopped_writer(folder, "hdf5", 0, {call}))
     counts = []
     for days in (6, 8):
         for name in debris(folder):
@@ -128,8 +129,12 @@ def _debris_by_age(folder):
     return counts
 
 
-def test_without_locks_debris_is_cleared_after_a_week(tmp_path):
-    assert isolated(_debris_by_age, tmp_path) == [1, 0]
+@pytest.mark.parametrize(
+    ("system", "call", "counts"),
+    [("bare", "fsync", [1, 0]), ("portable", "flock", [1, 0]), ("portable", "fsync", [0, 0])],
+)
+def test_debris_waits_a_week_only_where_no_lock_can_tell(system, call, counts, tmp_path):
+    assert isolated(_debris_by_age, tmp_path, system, call) == counts
 
 
 def _orphan_a_loader(folder):

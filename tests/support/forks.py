@@ -36,7 +36,7 @@ class Child:
         self.pid = os.fork()
         if self.pid:
             os.close(writing)
-            self._answer = reading
+            self._answer, self._status = reading, None
             return
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -53,10 +53,16 @@ class Child:
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
 
+    def stops(self):
+        """Wait for it to stop. False if it ends instead, and then `result` tells why."""
+        status = os.waitpid(self.pid, os.WUNTRACED)[1]
+        self._status = None if os.WIFSTOPPED(status) else status
+        return self._status is None
+
     def result(self):
         with open(self._answer, "rb") as pipe:
             answer = pipe.read()
-        status = os.waitpid(self.pid, 0)[1]
+        status = os.waitpid(self.pid, 0)[1] if self._status is None else self._status
         if os.WIFSIGNALED(status):
             raise Died(os.WTERMSIG(status))
         ok, value = pickle.loads(answer)
