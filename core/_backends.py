@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _jax
+from . import _jax, _torch
 
 
 def along(axis: int, index: int | slice) -> tuple[Any, ...]:
@@ -168,7 +168,7 @@ def backend_of(leaf: Any) -> NumPy:
     """The library of an array. Everything else goes to NumPy."""
     if type(leaf) is np.ndarray:
         return NUMPY
-    if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _torch.is_tensor(leaf):
         return TORCH
     return JAX if _jax.owns(leaf) else NUMPY
 
