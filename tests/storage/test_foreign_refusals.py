@@ -7,6 +7,8 @@ import os
 import pickle
 import random
 import struct
+import subprocess
+import sys
 import tracemalloc
 import zipfile
 
@@ -35,18 +37,31 @@ class Call:
         return self.call
 
 
+# TensorStore's threads may still allocate while tracemalloc stops, which can crash CPython.
+# So an Orbax folder is traced in a process that ends without stopping it.
+PEAK_OF_ORBAX = """
+import contextlib, os, sys, tensorstore, tracemalloc, pytree_nb as pt
+tracemalloc.start()
+with contextlib.suppress(pt.CheckpointError):
+    pt.restore(sys.argv[1])
+print(tracemalloc.get_traced_memory()[1], flush=True)
+os._exit(0)
+"""
+
+
 def refused(path, match):
     """Restoring raises, and has not allocated much on the way."""
-    # Orbax folders are read by TensorStore, whose threads may still allocate while tracemalloc
-    # stops. CPython does not guard against that, and can crash.
-    if not (path / "_METADATA").exists():
+    if not (orbax := (path / "_METADATA").exists()):
         tracemalloc.start()
     try:
         with pytest.raises(pt.CheckpointError, match=match) as caught:
             pt.restore(path)
-        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+    if orbax:
+        peak = int(subprocess.check_output([sys.executable, "-c", PEAK_OF_ORBAX, path]))
+    assert 0 < peak < 64 << 20
     assert path.name in str(caught.value)
     assert str(caught.value).isprintable()
 
