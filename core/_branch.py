@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ._keys import bare_key
 from ._kinds import Kind, dict_keys
 from ._paths import join, key_texts
 from ._state_kinds import DICT as STATE_DICT
@@ -27,6 +28,8 @@ class Branch:
     Attributes:
         origin: The live object that was opened, if there was one.
         stateful: Whether this is the state dict of `origin` rather than `origin` itself.
+        parameters: In an optimizer's state dict: by number, the paths of the parameters that it
+            trains. None for one that is not in the tree.
     """
 
     kind: Kind
@@ -35,13 +38,22 @@ class Branch:
     children: list[Any]
     origin: Any = None
     stateful: bool = False
+    parameters: Sequence[str | None] | None = None
 
     def named(self) -> zip[tuple[str, Any]]:
         """Each child, with its key as it stands in a path."""
         return zip(key_texts(self.keys), self.children, strict=True)
 
     def holding(self, children: list[Any]) -> Branch:
-        return Branch(self.kind, self.aux, self.keys, children, self.origin, self.stateful)
+        kept = self.origin, self.stateful, self.parameters
+        return Branch(self.kind, self.aux, self.keys, children, *kept)
+
+
+def items(node: object) -> dict[Any, Any]:
+    """A Branch's children by their bare keys. A leaf has none."""
+    if type(node) is not Branch:
+        return {}
+    return dict(zip(map(bare_key, node.keys), node.children, strict=True))
 
 
 class Opened(ABC):

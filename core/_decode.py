@@ -17,6 +17,7 @@ import numpy as np
 
 from . import _arrays as arrays
 from . import _kinds as kinds
+from . import _quantized as quantized
 from . import _state_kinds as state
 from ._branch import LEAF, Branch, assemble
 from ._classes import find_class
@@ -74,6 +75,8 @@ class Decoder:
         if branch.kind is STAND_IN:
             lacking = [f"<class {printable(record['class'])}>"]
         branch.origin = Lacking(lacking) if lacking else None
+        if "parameters" in record:
+            branch.parameters = [x and str.__str__(x) for x in _list(record["parameters"])]
         if not self._depth:
             require_short_paths(branch)
         return branch
@@ -218,7 +221,9 @@ class Decoder:
         fields = record.get("fields", list(keys) if name == "namedtuple" else None)
         kind: kinds.Kind | None = None
         aux: Any = None
-        if cls is None or (name != "mapping" and field_names(cls) != fields):
+        if name == "custom" and record["class"] == quantized.CLASS:
+            kind, aux = quantized.QUANTIZED, keys
+        elif cls is None or (name != "mapping" and field_names(cls) != fields):
             pass
         elif name == "namedtuple" and kinds.is_namedtuple(cls) and list(keys) == fields:
             kind, aux = state.NAMEDTUPLE, state.Record(cls, keys, static)

@@ -198,11 +198,13 @@ def _without_empty(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]
 def _selected(old: Any, new: Any, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
     """The entries of both trees, at the paths that are selected in either."""
     first, second = Flat.of(old), Flat.of(new)
+    if isinstance(old, Opened) or isinstance(new, Opened):
+        first, second = first.as_stored(), second.as_stored()
     a, b = _entries(first, second), _entries(second, first)
     loose = [isinstance(tree, Opened) and tree._approximate for tree in (old, new)]
     if any(loose):
         a, b = (a, _respelled(b, a)) if loose[1] else (_respelled(a, b), b)
-    selector = Selector(where)
+    selector = Selector(first.selecting(second.selecting(where)))
     selector.require_matches(list(a | b))
     if any(loose):
         a, b = _without_empty(a, b), _without_empty(b, a)

@@ -13,6 +13,7 @@ import numpy as np
 
 from . import _arrays as arrays
 from . import _kinds as kinds
+from . import _quantized as quantized
 from . import _state_kinds as state
 from ._branch import LEAF, MAX_DEPTH, Branch, expand
 from ._classes import class_id, function_id, is_uncalled
@@ -137,7 +138,8 @@ class Encoder:
         self._count += len(children)
         if self._count > MAX_NODES >= self._count - len(children):
             raise ValueError(f"the tree passes the limit of {MAX_NODES:,} nodes and leaves")
-        return {"type": node.kind.name, **self._details(node), "children": children}
+        named = {"parameters": list(node.parameters)} if node.parameters else {}
+        return {"type": node.kind.name, **self._details(node), **named, "children": children}
 
     def _details(self, node: Branch) -> dict[str, Any]:
         kind, aux = node.kind, node.aux
@@ -148,6 +150,8 @@ class Encoder:
                 return {"keys": self._keys(aux)}
             case "defaultdict":
                 return {"keys": self._keys(aux[1]), "factory": self.value(aux[0], static=True)}
+            case "quantized":  # as a registered class, which older releases open as a stand-in
+                return {"type": "custom", "class": quantized.CLASS, "aux": None, "keys": list(aux)}
             case "deque":
                 return {"maxlen": aux}
             case "namedtuple" if kind is kinds.NAMEDTUPLE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 
 from ._arrays import tie_key
 from ._branch import Branch, Opened, assemble, expand
+from ._parameters import is_optimizer, name_parameters, seeing_parameters
 from ._paths import child_path, key_texts
+from ._quantized import is_quantized, opened
 from ._select import Selector, Where
 
 
@@ -20,6 +23,7 @@ class Flat(Opened):
     Attributes:
         root: The top `Branch`, or the only leaf.
         empty: The nodes without children, `None` included, by path.
+        holders: The nodes that are the state dicts of live objects, by path.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -27,10 +31,13 @@ class Flat(Opened):
         self.paths: list[str] = []
         self.leaves: list[Any] = []
         self.empty: dict[str, Branch] = {}
+        self.holders: dict[str, Branch] = {}
         if type(self.root) is Branch:
             self._collect(self.root, "", {})
         else:
             self.paths, self.leaves = [""], [self.root]
+        if self.root is not tree and any(is_optimizer(x.origin) for x in self.holders.values()):
+            name_parameters(self.by_path, self.holders.values())
 
     @staticmethod
     def of(tree: Any) -> Flat:
@@ -42,6 +49,8 @@ class Flat(Opened):
     def _collect(self, branch: Branch, path: str, texts: dict[int, list[str]]) -> None:
         if not branch.children:
             self.empty[path] = branch
+        if branch.stateful:
+            self.holders[path] = branch
         above, keys = child_path(path, ""), branch.keys
         names = texts.get(id(keys)) or texts.setdefault(id(keys), key_texts(keys))
         for text, child in zip(names, branch.children, strict=True):
@@ -77,9 +86,19 @@ class Flat(Opened):
         keys = map(tie_key, self.leaves)
         return [i if key is None else first.setdefault(key, i) for i, key in enumerate(keys)]
 
+    def as_stored(self) -> Flat:
+        """The tree as a file holds it, where a quantized tensor is several leaves."""
+        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        found = tensor in set(map(type, self.leaves)) and any(map(is_quantized, self.leaves))
+        return Flat(opened(self.root)) if found else self
+
+    def selecting(self, where: Where) -> Where:
+        """`where`, made ready to be asked about this tree's leaves."""
+        return seeing_parameters(where, self.holders.values())
+
     def select(self, where: Where) -> list[int]:
         """The indices of the selected leaves."""
-        selector = Selector(where)
+        selector = Selector(self.selecting(where))
         if selector.everything:
             return list(range(len(self.paths)))
         selector.require_matches([*self.paths, *self.empty])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import _state_kinds as state
@@ -31,12 +31,12 @@ def with_items(branch: Branch, keys: Sequence[Any], children: list[Any]) -> Bran
         kind, aux = state.DICT, keys
     else:
         return None
-    return Branch(kind, aux, dict_keys(keys), children, branch.origin, branch.stateful)
+    return replace(branch, kind=kind, aux=aux, keys=dict_keys(keys), children=children)
 
 
 def prune(flat: Flat, where: Where, *, checked: bool = False) -> Flat:
     """Only the selected leaves: the others are dropped from mappings, and None elsewhere."""
-    selector = Selector(where)
+    selector = Selector(flat.selecting(where))
     if selector.everything:
         return flat
     if not checked:
@@ -84,6 +84,15 @@ def _rule_for(path: str, rules: list[str]) -> tuple[str, str] | None:
             if form.startswith(old) and (old[-1:] in ("", "/", ".") or rest[:1] in ("", "/", ".")):
                 return old, rest
     return None
+
+
+def renamed_path(path: str, rules: Mapping[str, str] | None) -> str:
+    """Where `rename` puts the leaf at `path`, without quotes."""
+    rules = rules or {}
+    if found := _rule_for(path, sorted(rules, key=len, reverse=True)):
+        old, rest = found
+        path = rules[old] + rest if rules[old] else rest.lstrip("./")
+    return unquoted(path)
 
 
 def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:

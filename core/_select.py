@@ -32,13 +32,18 @@ def _compile(text: str) -> Callable[[str], Any]:
     return re.compile(first + middle + last + end, re.DOTALL).match
 
 
+def parts_of(where: Where) -> list[Any]:
+    if isinstance(where, Iterable) and not isinstance(where, str | bytes):
+        return list(where)
+    return [] if where is None else [where]
+
+
 class Selector:
     """A parsed `where=`. A `trial` is ours and not the user's, so it warns of nothing."""
 
     def __init__(self, where: Where, *, trial: bool = False) -> None:
         self._trial = trial
-        single = isinstance(where, str | bytes) or not isinstance(where, Iterable)
-        parts: list[Any] = [] if where is None else [where] if single else list(where)  # type: ignore[arg-type]
+        parts = parts_of(where)
         self._includes: list[tuple[str, Callable[[str], Any]]] = []
         self._excludes: list[tuple[str, Callable[[str], Any]]] = []
         self._functions: list[Callable[[str, Any], Any]] = []

@@ -11,7 +11,8 @@ from typing import Any
 from .core._branch import Branch
 from .core._flat import Flat
 from .core._keys import bare_key
-from .core._paths import child_path, key_texts, unquoted
+from .core._parameters import named_states
+from .core._paths import child_path, key_texts, printable, unquoted
 from .core._standins import class_name
 
 _SPLIT_DEPTH = 64
@@ -28,6 +29,7 @@ class _Bones:
     keys: Sequence[Any]
     children: list[_Bones | None]
     size: int
+    about: str = ""
 
 
 _Member = tuple[str, str, bool, str, "_Bones | None", int, Sequence[int]]
@@ -68,6 +70,12 @@ class Node:
                 return ()
             self._children = _natural(self._grouped(self._content))
         return self._children
+
+    @property
+    def about(self) -> str:
+        """For a part of an optimizer's state, the path of its parameter; else nothing."""
+        bones = self._content[4] if isinstance(self._content, tuple) else None
+        return bones.about if bones else ""
 
     @property
     def surely_forks(self) -> bool:
@@ -153,15 +161,17 @@ def _natural(nodes: list[Node]) -> list[Node]:
     return ordered
 
 
-def _strip(branch: Branch) -> _Bones:
+def _strip(branch: Branch, names: dict[Branch, str]) -> _Bones:
+    if branch.parameters:
+        names.update(named_states(branch))
     children: list[_Bones | None] = [None] * len(branch.children)
     size = len(children)
     for place, child in enumerate(branch.children):
         if type(child) is Branch:
-            bones = children[place] = _strip(child)
+            bones = children[place] = _strip(child, names)
             size += bones.size - 1
     kind = "dict" if type(branch.origin) is dict else class_name(branch)  # the usual one, sooner
-    return _Bones(kind, branch.keys, children, size)
+    return _Bones(kind, branch.keys, children, size, printable(names.get(branch, "")))
 
 
 def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
@@ -169,6 +179,6 @@ def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
 
     With `chosen`, ascending leaf indices, nodes that hold none of them are left out.
     """
-    bones = _strip(flat.root) if type(flat.root) is Branch else None
+    bones = _strip(flat.root, {}) if type(flat.root) is Branch else None
     leaves = range(len(flat.leaves)) if chosen is None else chosen
     return _node(("", "/", False, "", bones, 0, leaves), 0, chosen is not None)

@@ -5,18 +5,18 @@ Only the last change is remembered, so at most one old tree is kept alive.
 
 from __future__ import annotations
 
-import copy
-import sys
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ._fingerprint import fingerprint
-from .core._arrays import is_abstract, library_of
+from .core._arrays import library_of
 from .core._branch import Branch, NestingError, expand
-from .core._flat import Flat
+from .core._paths import listing
 from .storage._holders import TrainedTensor, ends, trained_tensors
+from .storage._in_place import put_back
+from .storage._snapshots import copy_of_state
 
 Namespace = MutableMapping[str, Any]
 _UNSET: Any = object()
@@ -53,7 +53,7 @@ class _Change:
             ref: Callable[[], Any] = weakref.ref(holder, _drop_state(key))
         except TypeError:
             ref = lambda: holder  # noqa: E731 - a class with slots has no weak references
-        self.states[key] = ref, _copy_of_state(holder)
+        self.states[key] = ref, copy_of_state(holder)
 
     def newer_work(self) -> str | None:
         """What has changed since, and would be lost."""
@@ -62,7 +62,7 @@ class _Change:
             held = set(map(id, _arrays(now)))
             if id(now) != self.after or any(id(ref()) not in held for ref in self.arrays):
                 return self.name
-        for key, (ref, _) in list(self.states.items()):
+        for key, (ref, _) in list(self.states.items()) if self.loaded else ():
             if (holder := ref()) is not None and fingerprint(holder, {}) != self.loaded[key]:
                 return f"The {kind_of(holder)}"
         return None
@@ -81,19 +81,6 @@ def _arrays(value: Any) -> list[Any]:
     except NestingError:
         return []
     return [end for end in found if library_of(end) and end.__class__.__weakrefoffset__]
-
-
-def _copy_of_state(holder: Any) -> Any:
-    """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
-    state, torch = holder.state_dict(), sys.modules.get("torch")
-    moved: dict[int, Any] = {}
-    if torch is not None and isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
-        flat = Flat(state)
-        for leaf, first in zip(flat.leaves, flat.ties, strict=True):
-            if type(leaf) is torch.Tensor and library_of(leaf) and not is_abstract(leaf):
-                tied = moved.get(id(flat.leaves[first]))
-                moved[id(leaf)] = leaf.detach().to("cpu", copy=True) if tied is None else tied
-    return copy.deepcopy(state, moved)
 
 
 def loaded_in_place(like: Any) -> list[Any]:
@@ -136,11 +123,12 @@ def restore_into(
     for holder in holders:
         change.remember(holder)
     result = restore(source, like, **options)
-    change.loaded = {id(holder): fingerprint(holder, {}) for holder in holders}
     if name is not None:
         change.rebind(name, result)
     if name is not None or change.states:
         _last[:] = [change]
+    # These come last since they are slow: Ctrl-C in here must leave the step to be undone.
+    change.loaded = {id(holder): fingerprint(holder, {}) for holder in holders}
     return result
 
 
@@ -174,10 +162,11 @@ def undo(*, force: bool = False) -> str:
     if change.other is not None:
         change.other[1]()
         done.append(change.other[0])
-    for ref, state in list(change.states.values()):
-        if (holder := ref()) is not None:
-            holder.load_state_dict(state)
-            done.append(f"the {kind_of(holder)} has its earlier state again")
+    held = [(ref(), state) for ref, state in list(change.states.values())]
+    held = [(holder, state) for holder, state in held if holder is not None]
+    for (holder, _), kept in zip(held, put_back(held), strict=True):
+        but = f", except for {listing(kept, 3)}, which had no values" if kept else ""
+        done.append(f"the {kind_of(holder)} has its earlier state again{but}")
     if name is not None and change.before is _UNSET:
         namespace.pop(name, None)
         done.append(f"{name} is undefined again")

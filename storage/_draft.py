@@ -76,6 +76,7 @@ class Draft:
 
 @collector_paused()
 def prepare(flat: Flat, metadata: Any) -> Draft:
+    flat = flat.as_stored()
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[Item] = []
     tied: dict[Any, int] = {}

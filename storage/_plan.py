@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..core._paths import printable
@@ -31,10 +32,23 @@ class Plan:
     def __post_init__(self) -> None:
         self._reasons: dict[str, str] = {}
         self._hint, self._refused = "", False
+        self._doubts: list[str] = []
+        self._offered: set[str] = set()  # problems that a module's own loading code may solve
 
     @property
     def _troubled(self) -> bool:
         return bool(self.missing or self.unexpected or self.mismatched)
+
+    @property
+    def _surely_troubled(self) -> bool:
+        return not self._offered.issuperset([*self.missing, *self.unexpected, *self.mismatched])
+
+    def _settle(self, offered: Iterable[str], accepted: Iterable[str]) -> None:
+        """Take note of what a module has made of the problems that were left to it."""
+        self._offered.difference_update(offered)
+        solved = set(accepted)
+        for paths in (self.missing, self.unexpected, self.mismatched):
+            paths[:] = [path for path in paths if path not in solved]
 
     def _problems(self, attribute: str = "") -> str:
         """Every problem, on lines of their own."""
@@ -57,6 +71,12 @@ class Plan:
     def __repr__(self) -> str:
         count = len(self.loaded)
         problems = self._problems() or " Nothing is missing, unexpected or mismatched."
+        problems += "".join(f"\n{printable(doubt)}" for doubt in self._doubts)
+        if self._offered and not self._refused:
+            problems += (
+                f"\nThe module has loading code of its own, which may accept "
+                f"{len(self._offered):,} of these. Only a restore can tell."
+            )
         if self._refused:
             return f"The restore would fail. {plural(count, 'leaf fits', 'leaves fit')}.{problems}"
         return f"{plural(count, 'leaf', 'leaves')} would be loaded.{problems}"

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..core import _arrays as arrays
-from ..core._branch import Branch, expand
+from ..core._branch import Branch
 from ..core._collector import collector_paused
 from ..core._flat import Flat
 from ..core._grid import cells
-from ..core._paths import describe, listing
+from ..core._paths import child_path, describe, listing
 from ..core._reshape import prune, rename
 from ..core._select import Selector, SelectorError, Where
 from ..core._spec import as_bytes, contiguous, same_bytes
@@ -23,10 +24,14 @@ from . import _holders as holders
 from ._checkpoint import Checkpoint
 from ._errors import MismatchError, UsageError
 from ._hints import hint, unfillable
+from ._in_place import Journal, Load, Rejected, all_or_nothing, load_holder, modules_first
 from ._loading import Want, load
-from ._match import Match, TemplateMatch
+from ._match import Match
+from ._optimizers import Renumbered, renumbered
+from ._own_loading import consult, recorded_metadata
 from ._plan import Plan
 from ._targets import Targets, Unfit
+from ._template import TemplateMatch
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,21 @@ class Request:
 def _match(source: Any, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
-    saved = Flat(contents.decode(True) if contents else _detached(source))
+    origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
+    saved = origin if contents else Flat(_detached(origin.root))
     foreign = contents is not None and contents.manifest is None
-    like = None if request.like is None else Flat.of(request.like)
+    like = None if request.like is None else Flat.of(request.like).as_stored()
 
     def attempt(rules: Mapping[str, str] | None, where: Where, using: Targets) -> Match:
+        moved, where = rename(saved, rules), origin.selecting(where)
         if like is None:
-            return Match(prune(rename(saved, rules), where), using).without_template()
-        selector = Selector(where, trial=using is not targets)
-        return TemplateMatch(rename(saved, rules), like, using, selector, request.strict, foreign)
+            return Match(prune(moved, where), using).without_template()
+        selector = Selector(like.selecting(where), trial=using is not targets)
+        numbered = renumbered(moved, like, rules)
+        match = TemplateMatch(numbered.saved, like, using, selector, request.strict, foreign)
+        _heed(match, numbered)
+        consult(match, functools.cache(lambda: recorded_metadata(saved, rules)))
+        return match
 
     try:
         match = attempt(request.rename, request.where, targets)
@@ -67,6 +78,8 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
         if request.rename:
             raise SelectorError(f"{error} Selectors see the paths after renaming.") from None
         raise
+    if saved.leaves and request.where and not (match.plan.loaded or match.plan._troubled):
+        match.plan._doubts.append("Nothing is restored, since where= takes no leaf.")
     if match.plan.unexpected:
         spare = Targets(request.to, request.cast)
         empty = unfillable(match.plan, like)
@@ -81,20 +94,29 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
     return match
 
 
-def _detached(tree: Any) -> Any:
+def _heed(match: Match, numbered: Renumbered) -> None:
+    """Take over what is known of the optimizers that the match selects."""
+    for path in (holding.path for holding in match.holdings if holding.touched):
+        if reason := numbered.refusals.get(path):
+            match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
+        elif reason := numbered.doubts.get(path):
+            match.plan._doubts.append(
+                f"The optimizer at {describe(path)} may get the state of other parameters: "
+                f"{reason}, so they are paired by position."
+            )
+
+
+def _detached(node: Any) -> Any:
     """A live tree as a source: its objects are read from, and never loaded."""
-
-    def visit(node: Any) -> Any:
-        if type(node) is not Branch:
-            return node
-        lacking = node.origin if type(node.origin) is Lacking else None
-        return Branch(node.kind, node.aux, node.keys, [*map(visit, node.children)], lacking)
-
-    return visit(expand(tree))
+    if type(node) is not Branch:
+        return node
+    lacking = node.origin if type(node.origin) is Lacking else None
+    children = [*map(_detached, node.children)]
+    return Branch(node.kind, node.aux, node.keys, children, lacking, False, node.parameters)
 
 
 def _is_refused(match: Match, request: Request) -> bool:
-    return match.fatal or (request.strict and match.plan._troubled)
+    return match.fatal or (request.strict and match.plan._surely_troubled)
 
 
 def plan(source: Any, request: Request) -> Plan:
@@ -110,24 +132,44 @@ def restore(source: Any, request: Request) -> Any:
     _compare_twins(match, reading=True)
     found = match.plan
     name = source._contents.place if isinstance(source, Checkpoint) else "The source"
-    if _is_refused(match, request):
-        found._refused = True
+
+    def refusal(cause: str = "") -> MismatchError:
+        found._refused, found._offered = True, set()
         fit = "does not fit the template" if request.like is not None else "cannot be restored"
         remedy = "" if match.fatal else "\nTo keep the template's values there, pass strict=False."
-        raise MismatchError(f"{name} {fit}:{found._problems('error.plan')}{remedy}", found)
+        return MismatchError(f"{name} {fit}:{found._problems('error.plan')}{cause}{remedy}", found)
+
+    if _is_refused(match, request):
+        raise refusal()
     load(list(match.wants.values()), request.verify)
     builder = _Builder()
     result = builder.build(match.root)
-    # A warning can be set to raise, so all come before anything is changed.
-    if found._troubled:
-        warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}")
+    for want in match.wants.values():
+        want.value = None  # so that a module's new values are freed as it takes them
     if remarks := list(_remarks(match, targets, builder)):
         warn(" ".join(remarks))
-    holders.load_all(builder.loads)
+    with all_or_nothing() as journal:
+        said = "".join(_load(x, journal, match, request) for x in modules_first(builder.loads))
+        if _is_refused(match, request):
+            raise refusal(said)
+        if found._troubled:  # a warning can be set to raise
+            warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}{said}")
     return result
 
 
+def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
+    """Load one holder, and bring the plan up to date. Gives what a module said in declining."""
+    try:
+        answer = load_holder(one, journal, strict=request.strict, cast=request.cast)
+    except Rejected as rejected:
+        raise MismatchError(f"Nothing was restored: {rejected}", match.plan) from None
+    if one.offer is not None:
+        match.plan._settle(one.offer.paths.values(), [one.offer.paths[x] for x in answer.accepted])
+    return answer.complaint
+
+
 def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
+    yield from match.plan._doubts
     if match.emptied:
         yield (
             f"A saved None replaced the template's value at {listing(match.emptied)}. If the tree "
@@ -141,7 +183,7 @@ def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]
             f"Restored with stand-ins for {listing(list(builder.stand_ins))}. "
             "For the real ones, pass like=; for a class, it is enough to import it first."
         )
-    if empty := list(holders.left_on_meta([holder for holder, _ in builder.loads])):
+    if empty := list(holders.left_on_meta([x.holder for x in builder.loads])):
         yield (
             f"Left on the meta device, with no values: {listing(empty)}. Make buffers that are "
             "not saved on a real device, and restore an optimizer with or after its model."
@@ -175,7 +217,7 @@ class _Builder:
     """Makes the result's containers, and notes what is still to be loaded in place."""
 
     def __init__(self) -> None:
-        self.loads: list[tuple[Any, Any]] = []
+        self.loads: list[Load] = []
         self.stand_ins: dict[str, None] = {}
         self._shared: dict[tuple[int, ...], Any] = {}
 
@@ -184,12 +226,12 @@ class _Builder:
         if cls is Want:
             return node.value
         if cls is holders.TrainedTensor:
-            self.loads.append((node, {"value": node.want.value}))
+            self.loads.append(Load(node, {"value": node.want.value}))
             return node.tensor
         if cls is Unresolved:
             self.stand_ins[repr(node)] = None
         if cls is not Branch:
-            return node.holder if cls is holders.Untouched else node
+            return self._holder(node) if cls is holders.Holding else node
         children = [self.build(child) for child in node.children]
         if type(node.origin) is Lacking:
             self.stand_ins |= dict.fromkeys(node.origin.names)
@@ -199,11 +241,14 @@ class _Builder:
             if key not in self._shared:
                 self._shared[key] = node.kind.build(node.aux, list(children)), children
             return self._shared[key][0]
-        built = node.kind.build(node.aux, children)
-        if not node.stateful:
-            return built
-        self.loads.append((node.origin, built))
-        return node.origin
+        return node.kind.build(node.aux, children)
+
+    def _holder(self, holding: holders.Holding) -> Any:
+        if holding.touched:
+            if offer := holding.offer:
+                offer = replace(offer, given={k: self.build(x) for k, x in offer.given.items()})
+            self.loads.append(Load(holding.holder, self.build(holding.state), offer))
+        return holding.holder
 
 
 def loaded(tree: Any) -> Any:

@@ -22,6 +22,7 @@ class Group:
     Attributes:
         repeats: The number of siblings that its label stands for.
         left_out: Whether it stands for siblings of any structure that there was no room for.
+        about: The parameters whose optimizer state it holds.
         opened: All the groups one level down, once known.
         below: The rows that are shown one level down.
     """
@@ -32,6 +33,7 @@ class Group:
     kind: str = ""
     repeats: int = 1
     left_out: bool = False
+    about: list[str] = field(default_factory=list)
     opened: list[Group] | None = None
     below: list[Group] = field(default_factory=list)
 
@@ -99,6 +101,7 @@ class Layout:
                 break
             child.label = group.label + child.nodes[0].joint + child.label
             child.kind, child.repeats = child.kind or group.kind, child.repeats * group.repeats
+            child.about = child.about or group.about
             group = child
         return group
 
@@ -126,6 +129,7 @@ class Layout:
             label = _span([siblings[place].name for place in run])
             nodes = [node.children[place] for node in group.nodes for place in run]
             children.append(Group(label, nodes, group.level + 1, _notable(first), len(run)))
+            children[-1].about = [node.about for node in nodes] if first.about else []
         return children
 
     def _signature(self, node: Node) -> int:

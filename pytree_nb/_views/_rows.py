@@ -76,8 +76,14 @@ def make_row(group: Group, facts: Mapping[int, Fact], guide: str = "") -> Row:
             row.dtype = shorten(dtypes.pop(), 24) if len(dtypes) == 1 else ""
             tied = f" ({len(held) - len(own):,} tied)" if len(own) < len(held) else ""
             row.remark = plural(len(held), "leaf", "leaves") + tied
-    row.tag = " ".join(tags)
+    row.tag = " ".join([*tags, *_about(group)])
     return row
+
+
+def _about(group: Group) -> list[str]:
+    """The parameters that a row of an optimizer's state belongs to."""
+    more = ", …" if len(group.about) > 1 else ""
+    return [f"({shorten(name, _NAME_WIDTH)}{more})" for name in group.about[:1]]
 
 
 def _describe_leaves(row: Row, held: list[Fact]) -> None:

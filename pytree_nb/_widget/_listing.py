@@ -77,6 +77,7 @@ class Row(NamedTuple):
     leaf: int | None
     kind: str = ""
     open: bool | None = None
+    about: str = ""
 
 
 def _id(node: Node) -> str:
@@ -215,8 +216,9 @@ class Listing:
             return
         for node, depth, parent, shown in self._lines[start:stop]:
             name, last, opens = self._run(node)
+            about = last.about or node.about
             below = self.entries(last), last.leaf, last.kind, shown if opens else None
-            yield Row(_id(node), name or "(root)", depth, parent, *below)
+            yield Row(_id(node), name or "(root)", depth, parent, *below, about)
 
     @cached_property
     def _places(self) -> dict[str, int]:

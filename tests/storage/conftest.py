@@ -11,8 +11,8 @@ _numbers = itertools.count()
 
 @pytest.fixture(params=[".h5", ".zarr"])
 def saved(request, tmp_path):
-    def save(tree):
-        pt.save(tree, path := tmp_path / f"saved{request.param}", overwrite=True)
+    def save(tree, **options):
+        pt.save(tree, path := tmp_path / f"saved{request.param}", overwrite=True, **options)
         return path
 
     return save

@@ -1,0 +1,115 @@
+"""An optimizer's state follows its parameters' names, whatever order the layers were built in."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import pytree_nb as pt
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def build(names, parameters=nn.Module.parameters, kind=torch.optim.Adam):
+    model = nn.ModuleDict({name: nn.Linear(3, 3) for name in names})
+    return {"model": model, "opt": kind(parameters(model))}
+
+
+def trained(names, *options):
+    run = build(names, *options)
+    for parameter in run["model"].parameters():
+        parameter.grad = torch.randn_like(parameter)
+    run["opt"].step(lambda: 0.0)
+    return run
+
+
+def moments(run):
+    named = run["model"].named_parameters()
+    return {name: run["opt"].state[x]["exp_avg"].tolist() for name, x in named}
+
+
+def by_decay(model):
+    return [
+        {"params": [x.weight for x in model.values()], "weight_decay": 0.1},
+        {"params": [x.bias for x in model.values()]},
+    ]
+
+
+@pytest.mark.parametrize("parameters", [nn.Module.parameters, nn.Module.named_parameters, by_decay])
+def test_moments_follow_their_parameter_in_every_order(saved, parameters):
+    old = trained("abc", parameters)
+    for source, order in itertools.product([saved(old), old], itertools.permutations("abc")):
+        new = build(order, parameters)
+        names = [group.get("param_names") for group in new["opt"].param_groups]
+        assert moments(pt.restore(source, new)) == moments(old)
+        assert [group.get("param_names") for group in new["opt"].param_groups] == names
+
+
+def test_names_are_renamed_with_the_weights(saved):
+    old, new = trained("ab"), build("xy")
+    pt.restore(saved(old), new, rename={"model/a": "model/y", "model/b": "model/x"})
+    assert moments(new)["y.bias"] == moments(old)["a.bias"]
+
+
+def test_names_outlast_a_selection_a_copy_and_another_path_for_the_model(saved):
+    old, new = trained("ab"), build("ba")
+    path = saved(pt.open(saved(old, where="opt")))
+    pt.restore(path, {"net": new["model"], "opt": new["opt"]}, where="opt")
+    assert moments(new) == moments(old)
+
+
+def test_a_state_dict_in_the_models_place_gives_the_names_too(saved):
+    old = trained("ab")
+    path = saved({"model": old["model"].state_dict(), "opt": old["opt"]})
+    assert moments(pt.restore(path, build("ba"))) == moments(old)
+
+
+def test_a_file_without_names_loads_and_warns_if_the_order_differs(saved):
+    old = trained("ab")
+    path = saved({name: x.state_dict() for name, x in old.items()})
+    assert moments(pt.restore(path, build("ab"))) == moments(old)
+    assert "paired by position" in repr(pt.plan(path, build("ba")))
+    with pytest.warns(UserWarning, match="'opt' may get the state of other parameters"):
+        assert moments(pt.restore(path, build("ba")))["b.bias"] == moments(old)["a.bias"]
+
+
+def test_names_that_the_template_lacks_go_by_position_with_a_warning(saved):
+    old, new = trained("ab"), build("za")
+    with warnings.catch_warnings(record=True, action="always") as said:
+        pt.restore(saved(old), new, strict=False)
+    assert "no parameters named model/b.weight, model/b.bias" in str(said[0].message)
+    assert moments(new)["a.bias"] == moments(old)["a.bias"]
+
+
+def by_layer(model):
+    return [{"params": x.parameters()} for x in model.values()]
+
+
+def first_layer(model):
+    return next(iter(model.values())).parameters()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([by_layer], "'model/a.weight' was saved in group 0, and the template has it in group 1"),
+        ([first_layer], "it trained model/a.weight, model/a.bias, and the template's optimizer"),
+        ([nn.Module.parameters, torch.optim.LBFGS], "LBFGS keeps them in one vector"),
+    ],
+)
+def test_state_that_cannot_follow_its_parameters_is_refused(saved, options, message):
+    old, new = trained("ab", *options), build("ba", *options)
+    path = saved(old)
+    with pytest.raises(pt.MismatchError, match=message):
+        pt.restore(path, new, strict=False)
+    assert not pt.diff(pt.restore(path, new, where="model")["model"], old["model"])
+
+
+def test_show_names_the_parameter_of_each_state(saved):
+    run = trained("a")
+    for source in (run, saved(run)):
+        lines = repr(pt.show(source, "opt/state")).splitlines()
+        rows = [line.split()[1:3] for line in lines if "model/" in line]
+        assert rows == [["0", "(model/a.weight)"], ["1", "(model/a.bias)"]]
