@@ -12,6 +12,7 @@ import numpy as np
 from . import _jax, _torch
 from ._grid import Shape, slab_shape, view, whole
 from ._lazy import LazyArray, Reader
+from ._narrow import NarrowArray
 from ._spec import Array, Spec
 
 LIBRARIES = ("numpy", "jax", "torch")
@@ -26,7 +27,7 @@ def library_of(leaf: Any) -> str | None:
     no array: treating them as one would lose the rest.
     """
     cls = type(leaf)
-    if cls is np.ndarray or cls is np.memmap:
+    if cls is np.ndarray or cls is np.memmap or cls is NarrowArray:
         return None if leaf.dtype.hasobject else "numpy"
     if cls in _NOT_ARRAYS:
         return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from . import _roles as roles
 from ._flat import Flat
+from ._nonfinite import is_troubling_value, troubling_in
 from ._select import Where
 from ._stats import LeafStats, stats
 from ._table import Column, Table, Tabular, format_number, format_path, plural
@@ -85,12 +85,13 @@ def _share(count: int, leaf: LeafStats, what: str) -> str:
 
 
 def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iterator[Finding]:
-    if leaf.nan:
-        yield Finding(path, "nan", _share(leaf.nan, leaf, "NaN"))
+    nan, inf = troubling_in(path, leaf)
+    if nan:
+        yield Finding(path, "nan", _share(nan, leaf, "NaN"))
+    if inf:
+        yield Finding(path, "inf", _share(inf, leaf, "infinite"))
     if roles.is_buffer(path):
         return
-    if leaf.inf and (leaf.shape or not roles.is_record(path)):
-        yield Finding(path, "inf", _share(leaf.inf, leaf, "infinite"))
     if type(leaf.min) is float and leaf.max is not None and leaf.shape:
         extreme = max(leaf.min, leaf.max, key=abs)
         if abs(extreme) >= _FLOAT16_LIMIT:
@@ -108,7 +109,13 @@ def check(tree: Any, where: Where = None) -> Findings:
     chosen = flat.select(where)
     paths = {flat.paths[i] for i in chosen}
     measured = stats(flat, lambda path, _: path in paths)
-    arrays = {path: leaf for path, leaf in measured.items() if path not in measured._tied}
+    # A tied array is judged once, unless only its second name makes its Inf a sign of trouble.
+    arrays = {
+        path: leaf
+        for path, leaf in measured.items()
+        if path not in measured._tied
+        or troubling_in(path, leaf) > troubling_in(measured._tied[path], leaf)
+    }
     slots = {path: roles.optimizer_slot(path, flat.by_path) for path in arrays}
     # A moment that is constant throughout belongs to an optimizer that has taken no step.
     used = {slots[p] for p, leaf in arrays.items() if is_weight(leaf) and not _is_constant(leaf)}
@@ -118,7 +125,7 @@ def check(tree: Any, where: Where = None) -> Findings:
         if path in arrays:
             fresh = slots[path] is not None and slots[path] not in used
             findings += _of_array(path, arrays[path], slots[path], fresh)
-        elif type(value) is float and math.isnan(value):  # Inf is a usual "best loss so far"
+        elif type(value) is float and is_troubling_value(path, value):
             findings.append(Finding(path, "nan", "it is NaN"))
     findings.sort(key=lambda finding: finding.kind not in ("nan", "inf"))
     return Findings(findings, plural(len(arrays), "array"))

@@ -41,6 +41,7 @@ class Encoder:
 
     def __init__(self, store_array: Callable[[Any], Any] = lambda leaf: None) -> None:
         self.problems: list[str] = []
+        self.refused: list[str] = []  # the paths that the problems are at
         self._store_array = store_array
         self._above: list[Any] = []
         self._depth = self._count = 0
@@ -62,7 +63,8 @@ class Encoder:
                 require_short_paths(node)
             return self._node(node, children)
         except (TypeError, ValueError) as error:
-            self.problems.append(f"{describe(join(self._above))}: {error}")
+            self.refused.append(join(self._above))
+            self.problems.append(f"{describe(self.refused[-1])}: {error}")
             return None
 
     def value(self, value: Any, *, static: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -11,13 +12,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ._grid import Box, Shape, whole
+from ._narrow import call_summing_widely
 from ._spec import Array, DType, Spec
 
 Reader = Callable[[Box], Array]
 """Gives the values in a box, from any thread. The result may be a view: do not write to it."""
 
-_LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "mean", "min", "ravel"} | {
-    *("reshape", "std", "sum", "T", "tobytes", "tolist", "view")
+_LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
+    *("reshape", "T", "tobytes", "tolist", "view")
 }
 
 
@@ -77,6 +79,8 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("mean", "std", "sum"):
+            return functools.partial(call_summing_widely, _method(name), np.asarray(self))
         if name in _LOADING_METHODS:
             return getattr(np.asarray(self), name)
         raise AttributeError(f"A lazy array has no {name!r}; load it with x[...] first.")
@@ -101,7 +105,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         if any(isinstance(x, LazyArray) for x in options.get("out", ())):
             raise TypeError("A lazy array cannot be changed in place; load it with x[...] first.")
         loaded = [np.asarray(x) if isinstance(x, LazyArray) else x for x in inputs]
-        return getattr(ufunc, method)(*loaded, **options)
+        return call_summing_widely(getattr(ufunc, method), *loaded, **options)
 
     def __getitem__(self, index: Any) -> Any:
         read = self._reader()
@@ -112,6 +116,10 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         if self._deferred:
             return "<lazy array, not computed yet>"
         return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
 
 
 def _bounds(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:

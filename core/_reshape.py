@@ -86,6 +86,11 @@ def _rule_for(path: str, rules: list[str]) -> tuple[str, str] | None:
     return None
 
 
+def rule_for(path: str, rules: Mapping[str, str]) -> str | None:
+    found = _rule_for(path, sorted(rules, key=len, reverse=True))
+    return found[0] if found else None
+
+
 def renamed_path(path: str, rules: Mapping[str, str] | None) -> str:
     """Where `rename` puts the leaf at `path`, without quotes."""
     rules = rules or {}
@@ -130,7 +135,8 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
 
     place(flat.root, "", [])
     for old in unused:
-        raise RenameError(f"The rename rule {old!r} applies to no path.{suggest(old, flat.paths)}")
+        near = suggest(old, flat.paths, patterns=False)
+        raise RenameError(f"The rename rule {old!r} applies to no path.{near}")
     return Flat(_settle(top, "") if _filled(top) else flat.root)
 
 

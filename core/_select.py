@@ -103,16 +103,17 @@ def _matches(test: Callable[[str], Any], path: str) -> bool:
     return bool(test(path) or ('"' in path and test(unquoted(path))))
 
 
-def suggest(text: str, paths: Sequence[str]) -> str:
-    """A sentence, after a space, that offers the paths nearest to `text`."""
+def suggest(text: str, paths: Sequence[str], *, patterns: bool = True) -> str:
+    """A sentence, after a space, with the paths nearest to `text`, or `patterns` for them."""
     word = text.removeprefix("re:").strip("*")[:200]
     paths = list(dict.fromkeys(paths))
     inside = [path for path in paths if word.lower() in path.lower()]
-    if inside and word == text and any(word in path for path in inside):
-        return f" Selectors match from the start: '*{word}*' takes {listing(inside, 3)}."
+    taken = [path for path in inside if word in path]
+    if patterns and taken and word == text and "*" not in word:
+        return f" Selectors match from the start: {f'*{word}*'!r} takes {listing(taken, 3)}."
     sample = [path[:200] for path in paths[:: len(paths) // 2000 + 1]]
     parts = {path[: cut.start()] for path in sample for cut in re.finditer(r"[/.]|$", path)}
-    parts |= {"*" + re.split(r"[/.]", path)[-1] for path in sample}
+    parts |= {"*" + re.split(r"[/.]", path)[-1] for path in sample if patterns}
     if near := inside[:3] or difflib.get_close_matches(text[:200], sorted(parts), n=3):
         return f" Did you mean {listing(near)}?"
     return f" The paths are {listing(paths, 5)}." if paths else " The tree has no leaves."

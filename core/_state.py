@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from . import _arrays as arrays
+from ._bindings import Bound
 from ._branch import Branch, assemble, expand
+from ._computed import Computed, call_on
 from ._flat import Flat
 from ._kinds import NONE
-from ._lazy import LazyArray, Reader
+from ._lazy import LazyArray
 from ._paths import child_path, describe, listing
 from ._select import Where
-from ._spec import Spec
 from ._threads import progress
 from ._warn import warn
 
@@ -23,54 +24,6 @@ from ._warn import warn
 def select(tree: Any, where: Where) -> dict[str, Any]:
     flat = Flat.of(tree)
     return {flat.paths[i]: flat.leaves[i] for i in flat.select(where)}
-
-
-class Computed(LazyArray):
-    """The result of a function of lazy arrays. It is computed anew for each reader."""
-
-    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any], path: str) -> None:
-        self._fn, self._inputs, self._path = fn, inputs, path
-        self._known: Spec | None = None
-
-    def _reader(self) -> Reader:
-        values = [arrays.to_numpy(x) if arrays.is_array(x) else x for x in self._inputs]
-        result = _noting(self._path, self._fn, values)
-        if isinstance(result, bool | int | float | complex):
-            result = np.asarray(result)
-        if not arrays.is_array(result):
-            raise TypeError(
-                f"A function mapped over a checkpoint must return an array; "
-                f"at {describe(self._path)} it returned {type(result).__name__}."
-            )
-        spec, first = arrays.spec_of(result), arrays.spec_of(self._inputs[0])
-        if spec.library == "numpy":  # the function saw NumPy only because the input was on disk
-            same = (spec.shape, spec.dtype) == (first.shape, first.dtype)
-            kept = {k: v for k, v in first.traits.items() if same or k in _LASTING_TRAITS}
-            spec = spec._replace(library=first.library, traits=kept)
-        self._known = spec
-        return arrays.reader(result)
-
-    @property
-    def _deferred(self) -> bool:
-        return self._known is None
-
-    @property
-    def _spec(self) -> Spec:
-        if self._known is None:
-            self._reader()
-        assert self._known is not None
-        return self._known
-
-
-_LASTING_TRAITS = ("device", "parameter", "requires_grad")
-
-
-def _noting(path: str, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
-    try:
-        return fn(*values)
-    except Exception as error:
-        error.add_note(f"while mapping the leaf at {describe(path)}")
-        raise
 
 
 def _beside(first: Any, other: Any) -> Any:
@@ -90,18 +43,20 @@ def map_leaves(
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
     done: dict[Any, Any] = {}
+    later = Bound(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
     eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
     with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
         for i in chosen:
             path, first = flat.paths[i], flat.leaves[i]
             more = [other[path] for other in others]
-            call = functools.partial(fn, path) if with_path else fn
+            call = later if isinstance(first, LazyArray) else fn
+            call = functools.partial(call, path) if with_path else call
             # A tied leaf is one call, unless its partners in the other trees differ.
             key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
             if key not in done and isinstance(first, LazyArray):
                 done[key] = Computed(call, [first, *more], path)
             elif key not in done:
-                done[key] = _noting(path, call, [first, *(_beside(first, x) for x in more)])
+                done[key] = call_on(path, call, [first, *(_beside(first, x) for x in more)])
                 advance(arrays.spec_of(first).nbytes)
             leaves[i] = done[key]
     _warn_of_untying(flat, chosen)

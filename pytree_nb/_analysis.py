@@ -27,7 +27,9 @@ def stats(
     >>> w.nan, w.mean, w.std
     (1, 2.0, 1.0)
     """
-    return reading(source, lambda x: _stats.stats(x, where, executor=executor), storage_options)
+    return reading(
+        source, lambda x: _stats.stats(x, where, executor=executor), storage_options, where
+    )
 
 
 def diff(
@@ -52,7 +54,7 @@ def diff(
         return _diff.diff(first, second, where, atol=atol, rtol=rtol, executor=executor)
 
     options = storage_options
-    return reading(a, lambda x: reading(b, lambda y: compare(x, y), options), options)
+    return reading(a, lambda x: reading(b, lambda y: compare(x, y), options, where), options)
 
 
 def check(
@@ -68,7 +70,7 @@ def check(
     """
     if (store := store_of(source, storage_options)) is not None:
         return check_store(store, where)
-    return reading(source, lambda tree: _check.check(tree, where), storage_options)
+    return reading(source, lambda tree: _check.check(tree, where), storage_options, where)
 
 
 def browse(

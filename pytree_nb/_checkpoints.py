@@ -11,6 +11,8 @@ from .core._select import Where
 from .storage import _restore, _save, _verify
 from .storage._checkpoint import Checkpoint
 from .storage._errors import UsageError
+from .storage._leaving_out import within
+from .storage._match import Request
 from .storage._plan import Plan
 from .storage._sources import as_tree, is_path, is_saved, open_source, reading
 
@@ -50,17 +52,18 @@ def save(
     source = as_tree(tree, storage_options)
     if metadata is None and isinstance(source, Checkpoint):
         metadata = source.metadata or None
-    _save.save(
-        source,
-        path,
-        where=where,
-        overwrite=overwrite,
-        metadata=metadata,
-        compress=compress,
-        executor=executor,
-        options=storage_options,
-        timeout=timeout,
-    )
+    with within(where):
+        _save.save(
+            source,
+            path,
+            where=where,
+            overwrite=overwrite,
+            metadata=metadata,
+            compress=compress,
+            executor=executor,
+            options=storage_options,
+            timeout=timeout,
+        )
 
 
 def _check_order(source: Any, like: Any) -> None:
@@ -101,7 +104,7 @@ def restore(
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
     _check_order(source, like)
-    request = _restore.Request(like, where, rename, strict, cast, to, verify)
+    request = Request(like, where, rename, strict, cast, to, verify)
     return reading(source, lambda tree: _restore.restore(tree, request), storage_options)
 
 
@@ -126,7 +129,7 @@ def plan(
     (['a'], ['c'], ['b'])
     """
     _check_order(source, like)
-    request = _restore.Request(like, where, rename, strict, cast, to, verify)
+    request = Request(like, where, rename, strict, cast, to, verify)
     return _restore.plan(as_tree(source, storage_options), request)
 
 

@@ -24,7 +24,9 @@ def select(source: Any, where: Where) -> dict[str, Any]:
     {'h/1/w': 3}
     """
     if is_saved(source):
-        found: dict[str, Any] = reading(source, lambda tree: loaded(_state.select(tree, where)))
+        found: dict[str, Any] = reading(
+            source, lambda tree: loaded(_state.select(tree, where)), where=where
+        )
         return found
     return _state.select(source, where)
 

@@ -103,7 +103,7 @@ class Checkpoint(Opened, Mapping[str, Any]):
         nodes = self._flat.nodes
         found = [text] if text in nodes else [p for p in nodes if unquoted(p) == text]
         if not found:
-            hint = suggest(text, self._flat.paths)
+            hint = suggest(text, self._flat.paths, patterns=False)
             raise _NoPathError(f"{self._contents.place} has no path {text!r}.{hint}")
         if len(found) > 1:
             raise _NoPathError(f"{text!r} could be any of {', '.join(found)}. Write one of those.")

@@ -11,21 +11,25 @@ import numpy as np
 
 from ..core import _arrays as arrays
 from ..core._collector import collector_paused
+from ..core._computed import Computed
 from ..core._encode import Encoder
+from ..core._exact_selectors import heads
 from ..core._flat import Flat
 from ..core._grid import Box, Shape, box_shape, cells, slab_shape, whole
 from ..core._lazy import Reader
+from ..core._nonfinite import is_troubling_value, troubling
 from ..core._paths import describe, printable
 from ..core._spec import Array, Spec, allocate, dtype_to_json
-from ..core._state import Computed
 from ..core._threads import run_all
 from ._errors import UnstorableError
+from ._leaving_out import advised
 from ._manifest import MAX_ARRAYS, Entry, dumps, require_room
 from ._names import stored_names
 from ._stored import copy_values
 
 _SHOWN_PROBLEMS = 20
 _SMALL_BYTES = 256 << 10
+_TEACH = "teach their type to pt.register_leaf"
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +37,7 @@ class Item:
     """One array to write. A computed one has no entry or reader until `resolve`.
 
     Attributes:
+        tied_paths: The paths of its `aliases`.
         mine: The numbers of the chunks that this process writes, if not all.
         glimpse: A checksum by which processes compare an array that each has for itself.
     """
@@ -45,6 +50,7 @@ class Item:
     read: Reader | None = None
     mine: set[int] | None = None
     glimpse: str = ""
+    tied_paths: list[str] = field(default_factory=list)
 
     def resolve(self) -> None:
         self.read = arrays.reader(self.leaf)
@@ -67,11 +73,26 @@ class Item:
 
 @dataclass
 class Draft:
-    """`tree` and `metadata` are JSON text."""
+    """`tree` and `metadata` are JSON text. `bad_values` counts the NaN and Inf in `tree`."""
 
     items: list[Item]
     tree: str
     metadata: str
+    bad_values: int = 0
+
+    def count_nonfinite(self) -> int:
+        """The leaves with a NaN or Inf that is a sign of trouble, once the arrays are written."""
+        count = self.bad_values
+        for item in self.items:
+            if item.entry is not None and isinstance(stats := item.entry.stats, dict):
+                nan, inf, scalar = (
+                    stats.get("nan", 0),
+                    stats.get("inf", 0),
+                    not item.entry.spec.shape,
+                )
+                paths = [item.path, *item.tied_paths]
+                count += sum(any(troubling(path, nan, inf, scalar=scalar)) for path in paths)
+        return count
 
 
 @collector_paused()
@@ -80,14 +101,17 @@ def prepare(flat: Flat, metadata: Any) -> Draft:
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[Item] = []
     tied: dict[Any, int] = {}
+    bad_values: list[bool] = []
 
     def store(leaf: Any) -> Any:
         path, name = next(places)
         if isinstance(leaf, np.generic) or not arrays.is_array(leaf):
+            bad_values.append(is_troubling_value(path, leaf))
             return None
         key = id(leaf) if type(leaf) is Computed else arrays.tie_key(leaf)
         if key in tied:
             items[tied[key]].aliases.append(name)
+            items[tied[key]].tied_paths.append(path)
             return {"type": "array", "index": tied[key]}
         item = Item(leaf, path, name)
         if type(leaf) is not Computed:
@@ -100,12 +124,18 @@ def prepare(flat: Flat, metadata: Any) -> Draft:
     encoder = Encoder(store)
     record = encoder.tree(flat.root)
     if encoder.problems:
-        raise _refusal(encoder.problems)
+        refused = set(encoder.refused)
+        unusable = [
+            path
+            for path in flat.paths
+            if "" in refused or any(x in refused and path[len(x) :][:1] != "." for x in heads(path))
+        ]
+        raise advised(_refusal(encoder.problems), unusable, flat.paths, _TEACH)
     if len(items) > MAX_ARRAYS:
         raise UnstorableError(
             f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."
         )
-    draft = Draft(items, dumps(record), _metadata_text(metadata))
+    draft = Draft(items, dumps(record), _metadata_text(metadata), sum(bad_values))
     require_room((draft.tree + draft.metadata).encode())
     return draft
 
@@ -114,7 +144,8 @@ def _metadata_text(metadata: Any) -> str:
     encoder = Encoder()
     record = encoder.tree(Flat({} if metadata is None else metadata).root)
     if encoder.problems:
-        raise _refusal([f"in the metadata, {problem}" for problem in encoder.problems])
+        error = _refusal([f"in the metadata, {problem}" for problem in encoder.problems])
+        raise advised(error, (), (), _TEACH)
     return dumps(record)
 
 
@@ -122,10 +153,7 @@ def _refusal(problems: list[str]) -> UnstorableError:
     lines = [f"\n  {printable(problem)}" for problem in problems[:_SHOWN_PROBLEMS]]
     if len(problems) > _SHOWN_PROBLEMS:
         lines.append(f"\n  and {len(problems) - _SHOWN_PROBLEMS:,} more")
-    return UnstorableError(
-        f"Nothing was saved, because of these leaves:{''.join(lines)}\n"
-        "Leave them out with where='!path', or teach their type to pt.register_leaf."
-    )
+    return UnstorableError(f"Nothing was saved, because of these leaves:{''.join(lines)}")
 
 
 def compute(item: Item) -> None:

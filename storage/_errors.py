@@ -72,11 +72,7 @@ def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError
     paths = list(reasons)
     shown = listing([f"{path or '(root)'} ({printable(reasons[path])})" for path in paths[:10]])
     more = f" and {len(paths) - 10} more (see .paths)" if len(paths) > 10 else ""
-    error = CorruptCheckpointError(
-        f"{where} is damaged at {shown}{more}. "
-        "Restore the sound leaves with where=['!' + path for path in error.paths].",
-        paths,
-    )
+    error = CorruptCheckpointError(f"{where} is damaged at {shown}{more}.", paths)
     vars(error)["_damage"] = str(where), reasons[paths[0]]  # for whoever gathers several
     return error
 

@@ -1,119 +1,188 @@
-"""The `rename=` and `where=` that would make a checkpoint fit. Each is tried first."""
+"""The options that would make a checkpoint fit its template.
+
+Each offer is tried first. It pairs leaves only where one pairing fits, and loads no leaf beyond
+those that the user selected.
+"""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from ..core._exact_selectors import excluding, heads, including, texts_of
 from ..core._flat import Flat
 from ..core._kinds import NONE
-from ..core._paths import listing
-from ..core._reshape import RenameError
-from ..core._select import SelectorError, Where
+from ..core._paths import listing, printable, unquoted
+from ..core._reshape import RenameError, rename, renamed_path, rule_for
+from ..core._select import Selector, SelectorError
+from . import _pairing as pairing
+from ._match import Match, Request
 from ._plan import Plan
 
-_SAMPLE = 200
-_MOST_EXCLUDES = 8
-
-Attempt: TypeAlias = Callable[[Mapping[str, str] | None, Where], Plan]
+_MOST_RULES = 4
 
 
-def unfillable(plan: Plan, like: Flat | None) -> str:
-    """A sentence on a template's empty containers, where leaving out would lose saved state."""
-    empty = {path for path, node in like.empty.items() if node.kind is not NONE} if like else ()
-    heads = (path[: cut - 1] for path in plan.unexpected[:_SAMPLE] for cut in _tails(path)[1:])
-    found = list(dict.fromkeys(head for head in heads if head in empty))
-    if not found:
-        return ""
-    remedy = f"Restore that part by itself, with where={found!r} and no template"
-    if any(path.rpartition("/")[2] == "state" for path in found):
-        remedy = "In the template, put the optimizer itself in place of its state_dict()"
-    return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
+class Hint(NamedTuple):
+    """`complete` says that its options make the restore work."""
+
+    text: str = ""
+    complete: bool = False
 
 
-def hint(
-    plan: Plan, rename: Mapping[str, str] | None, where: Where, attempt: Attempt, *, excluding: bool
-) -> str:
-    """A sentence with the options to pass in place of those that gave `plan`, if any would help."""
+@dataclass
+class Adviser:
+    """`saved` is the checkpoint before any rename, and `plan` is what came of `asked`."""
 
-    def tried(rules: Mapping[str, str] | None, selector: Where) -> Plan:
+    saved: Flat
+    like: Flat
+    asked: Request
+    plan: Plan
+    attempt: Callable[[Request], Match]
+
+    def hint(self) -> Hint:
+        moved = rename(self.saved, self.asked.rename)
+        found = self._remedy(moved)
+        if not (unfillable := self._unfillable(moved)):
+            return found
+        return Hint(f"{unfillable}\n{found.text}" if "rename=" in found.text else unfillable)
+
+    def _remedy(self, moved: Flat) -> Hint:
+        theirs, ours = set(map(unquoted, moved.paths)), set(map(unquoted, self.like.paths))
+        # A selector may name only one side's paths. The other side is then searched whole.
+        spare = self.plan.unexpected or [p for p in moved.paths if unquoted(p) not in ours]
+        wanted = self.plan.missing or [p for p in self.like.paths if unquoted(p) not in theirs]
+        new = _some(self.like, wanted)
+        old = pairing.without_moments(_some(moved, spare), new)
+        rivals = pairing.rivals(old, new)
+        if not rivals[0]:
+            return self._offer(self.asked.rename, moved, {})
+        if rules := self._rules(old, new):
+            after = self._renamed(rules)
+            origins = self._origins()
+            now = {p: renamed_path(origins.get(unquoted(p), p), rules) for p in old}
+            filled = set(now.values())
+            left = pairing.rivals(
+                {p: x for p, x in old.items() if now[p] not in ours},
+                {p: x for p, x in new.items() if unquoted(p) not in filled},
+            )
+            if after is not None and not left[0]:
+                return self._offer(rules, after, now)
+        return Hint(
+            printable(
+                "No rename is offered, since names and shapes do not show for certain which of "
+                f"the saved {listing(rivals[0], 6)} is which of {listing(rivals[1], 6)}."
+            )
+        )
+
+    def _unfillable(self, moved: Flat) -> str:
+        """A sentence on a template's empty containers, where leaving out would lose state."""
+        empty = {path for path, node in self.like.empty.items() if node.kind is not NONE}
+        above = {p: head for p in self.plan.unexpected for head in heads(p)[:-1] if head in empty}
+        if not (found := list(dict.fromkeys(above.values()))):
+            return ""
+        where = including(moved.paths, above)
+        remedy = f"Restore that part by itself, with where={where or ''} and no template"
+        if any(path.rpartition("/")[2] == "state" for path in found):
+            remedy = "In the template, put the optimizer itself in place of its state_dict()"
+        return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
+
+    def _origins(self) -> dict[str, str]:
+        """The saved paths, by what the user's own rules make of them."""
+        return {renamed_path(path, self.asked.rename): path for path in self.saved.paths}
+
+    def _renamed(self, rules: Mapping[str, str]) -> Flat | None:
         try:
-            return attempt(rules, selector)
+            return rename(self.saved, rules)
+        except RenameError:
+            return None
+
+    def _rules(self, old: pairing.Leaves, new: pairing.Leaves) -> dict[str, str]:
+        """The user's rules, and a few more that carry out all the certain pairs. Else none."""
+        pairs, origins = pairing.certain_pairs(old, new), self._origins()
+        matched = _some(self.like, [p for p in self.like.paths if unquoted(p) in origins])
+        if not pairs or pairing.may_be_shifted(pairs.items(), old, matched):
+            return {}
+        goals = {origins.get(unquoted(a), a): b for a, b in pairs.items()}
+        more = dict(pairing.prefix_rule(*pair) for pair in goals.items())
+        if len(more) > _MOST_RULES:
+            return {}
+        rules = {**(self.asked.rename or {}), **more}
+        goals |= {origins[unquoted(path)]: path for path in matched}
+        if any(renamed_path(a, rules) != unquoted(b) for a, b in goals.items()):
+            return {}
+        used = {rule_for(path, rules) for path in self.saved.paths}
+        return {start: end for start, end in rules.items() if start in used}
+
+    def _offer(self, rules: Mapping[str, str] | None, after: Flat, now: Mapping[str, str]) -> Hint:
+        """`after` is the checkpoint renamed by `rules`, and `now` has the paths that they move."""
+        plan, asked = self.plan, self.asked
+        selected = {*plan.loaded, *plan.missing, *plan.mismatched, *plan.unexpected}
+        meant = {now.get(path, unquoted(path)) for path in selected}
+        for where in self._selectors(after, meant):
+            request = replace(asked, rename=rules, where=where)
+            for trial in (request, replace(request, cast=True)):
+                match = self._tried(trial)
+                if match is None or match.fatal or not match.plan.loaded:
+                    continue
+                if self._takes_what_was_meant(match.plan, meant):
+                    return self._worded(trial, match.plan)
+        return Hint()
+
+    def _selectors(self, after: Flat, meant: set[str]) -> Iterable[Any]:
+        """Those that may take the template's leaves among `meant`, and no others."""
+        paths = list(dict.fromkeys([*self.like.paths, *after.paths]))
+        ours = set(map(unquoted, self.like.paths)) & meant
+        taken = {path for path in paths if unquoted(path) in ours}
+        others = set(paths) - taken
+        texts = texts_of(self.asked.where)
+        if texts is not None:
+            selected = list(filter(Selector(texts).takes_empty, paths))
+            if excludes := excluding(selected, others):
+                yield [*texts, *excludes]
+        yield self.asked.where
+        if not others:
+            yield None
+        shorter = [x for x in (excluding(paths, others), including(paths, taken)) if x]
+        whole = taken.issuperset(self.like.paths)  # excludes keep the template's empty nodes
+        yield from shorter if whole else reversed(shorter)
+
+    def _tried(self, request: Request) -> Match | None:
+        try:
+            return self.attempt(request)
         except (RenameError, SelectorError):
-            return Plan()
+            return None
 
-    def matched(found: Plan) -> int:
-        return len(found.loaded) + len(found.mismatched)
+    def _takes_what_was_meant(self, found: Plan, meant: set[str]) -> bool:
+        taken = set(map(unquoted, [*found.loaded, *found.missing, *found.mismatched]))
+        ours = [
+            (unquoted(path), tie) for path, tie in zip(self.like.paths, self.like.ties, strict=True)
+        ]
+        ties = {tie for path, tie in ours if path in meant}  # a tied parameter loads as a whole
+        allowed = meant | {path for path, tie in ours if tie in ties}
+        return {path for path, _ in ours if path in meant} <= taken <= allowed
 
-    # A selector that loads nothing was most likely meant to take a subtree out of the checkpoint.
-    selector = where if matched(plan) else None
-    start = plan if selector is where else tried(rename, None)
-    best, rules = start, rename
-    for kept in (rename, None) if rename else (None,):
-        base = start if kept is rename else tried(None, selector)
-        more = _suggest_rename(base.unexpected, base.missing)
-        candidate = {**(kept or {}), **more}
-        if more and matched(found := tried(candidate, selector)) > matched(best):
-            best, rules = found, candidate
-    parts: Any = [selector] if isinstance(selector, str) else selector or []
-    texts = isinstance(parts, list | tuple) and all(isinstance(x, str) for x in parts)
-    if excluding and texts and best.loaded and not best.missing and (excludes := _excludes(best)):
-        found = tried(rules, [*parts, *excludes])
-        if matched(found) == matched(best) and not found.unexpected:
-            selector = [*parts, *excludes]
-    selecting = "without where=" if selector is None else f"where={selector!r}"
-    if best is not start:
-        also = "" if selector is where else f" and {selecting}"
-        return f"They would match with rename={rules!r}{also}."
-    changed = selector is not where and selector is not None
-    return f"Leave the unexpected ones out with {selecting}." if changed else ""
-
-
-def _excludes(plan: Plan) -> list[str]:
-    """The shortest prefixes that leave out the unexpected paths alone, if they are few."""
-
-    def heads(path: str) -> list[str]:
-        return [path[: cut - 1] for cut in _tails(path)[1:]] + [path]
-
-    needed = {head for path in (*plan.loaded, *plan.mismatched) for head in heads(path)}
-    found = {next((x for x in heads(p) if x not in needed), p): None for p in plan.unexpected}
-    return [f"!{head}" for head in found] if len(found) <= _MOST_EXCLUDES else []
+    def _worded(self, request: Request, found: Plan) -> Hint:
+        asked, options = self.asked, []
+        if request.rename != asked.rename:
+            options.append(f"rename={request.rename!r}")
+        elif found._troubled or request.cast != asked.cast:
+            return Hint()  # the error's own remedies are as good
+        if request.where is not asked.where:
+            options.append(f"where={request.where!r}" if request.where else "without where=")
+        if request.rename == asked.rename:
+            return (
+                Hint(f"Leave the unexpected ones out with {options[0]}.", True)
+                if options
+                else Hint()
+            )
+        options += ["cast=True"] * (request.cast != asked.cast)
+        if not found._troubled:
+            return Hint(f"They would match with {' and '.join(options)}.", True)
+        options += ["strict=False"] * asked.strict
+        left = printable(listing([*found.missing, *found.mismatched, *found.unexpected], 6))
+        return Hint(f"All but {left} would match with {' and '.join(options)}.", True)
 
 
-def _tails(path: str) -> list[int]:
-    return [0, *(cut.end() for cut in re.finditer(r"[/.]", path))]
-
-
-def _renamed(path: str, old: str, new: str) -> str | None:
-    return new + path[len(old) :] if path.startswith(old) else None
-
-
-def _suggest_rename(unexpected: list[str], missing: list[str]) -> dict[str, str]:
-    """A few changes of prefix that would turn most of the unexpected paths into missing ones."""
-    rules: dict[str, str] = {}
-    spare, wanted = list(unexpected), set(missing)
-    while spare and wanted and len(rules) < 4:
-        rule = _likeliest(spare, wanted)
-        if rule is None or rule[0] in rules:
-            break
-        moved = {path: new for path in spare if (new := _renamed(path, *rule)) in wanted}
-        rules[rule[0]] = rule[1]
-        spare = [path for path in spare if path not in moved]
-        wanted -= set(moved.values())
-    fixed = len(missing) - len(wanted)
-    return rules if 2 * fixed > min(len(unexpected), len(missing)) else {}
-
-
-def _likeliest(spare: list[str], wanted: set[str]) -> tuple[str, str] | None:
-    heads: dict[str, list[str]] = {}
-    for path in sorted(wanted):
-        for cut in _tails(path):
-            heads.setdefault(path[cut:], []).append(path[:cut])
-    votes: Counter[tuple[str, str]] = Counter()
-    for path in spare[:: len(spare) // _SAMPLE + 1]:
-        # Only the longest shared ending counts, so that the rule is as short as it can be.
-        for cut in [cut for cut in _tails(path) if path[cut:] in heads][:1]:
-            votes.update((path[:cut], head) for head in heads[path[cut:]][:_SAMPLE])
-    return votes.most_common(1)[0][0] if votes else None
+def _some(flat: Flat, paths: Iterable[str]) -> dict[str, Any]:
+    return {path: flat.by_path[path] for path in paths if path in flat.by_path}

@@ -13,8 +13,9 @@ from ..core import _roles as roles
 from ..core._check import Finding, Findings, check, is_vector, is_weight
 from ..core._distance import digest_of
 from ..core._flat import Flat
+from ..core._nonfinite import troubling_paths
 from ..core._select import Selector, Where
-from ..core._stats import FIGURE_COLUMNS, LeafStats, Stats, figures, stats
+from ..core._stats import FIGURE_COLUMNS, LeafStats, figures, stats
 from ..core._table import (
     Column,
     Record,
@@ -27,6 +28,7 @@ from ..core._table import (
 )
 from ..core._warn import warn
 from ._errors import CheckpointError
+from ._retention import StepSummary
 
 if TYPE_CHECKING:
     from ._store import Store
@@ -103,15 +105,22 @@ def _opened(store: Store, steps: list[int], unread: dict[int, str]) -> Iterator[
             yield step, flat
 
 
-def _measured(store: Store, steps: list[int], where: Where) -> Iterator[tuple[int, Stats]]:
-    """Each step's statistics. A selector need match in only one step, as trees can grow."""
-    selector = Selector(where)
+def recounted(store: Store, summaries: list[StepSummary]) -> list[StepSummary]:
+    """With the counts of NaN and Inf that a step of an earlier release does not record."""
+    steps = [x.step for x in summaries if x.nonfinite is None and not x.error]
+    opened = _opened(store, steps, {})
+    counts = {step: len(troubling_paths(flat, Selector(None))) for step, flat in opened}
+    return [replace(x, nonfinite=counts[x.step]) if x.step in counts else x for x in summaries]
+
+
+def _selected(store: Store, steps: list[int], selector: Selector) -> Iterator[tuple[int, Flat]]:
+    """Each step's tree. A selector need match in only one step, as trees can grow."""
     seen: dict[str, None] = {}
     unread: dict[int, str] = {}
     for step, flat in _opened(store, steps, unread):
         seen |= dict.fromkeys([*flat.paths, *flat.empty])
         _warn_of(unread)
-        yield step, stats(flat, selector.takes)
+        yield step, flat
     _warn_of(unread)
     if seen:
         selector.require_matches(list(seen))
@@ -126,10 +135,10 @@ def _warn_of(unread: dict[int, str]) -> None:
 def history(store: Store, where: Where = None) -> Table:
     """One record per leaf and step: each leaf's steps together, oldest first."""
     by_path: dict[str, list[Record]] = {}
-    steps = 0
-    for step, found in _measured(store, store.steps(), where):
+    steps, selector = 0, Selector(where)
+    for step, flat in _selected(store, store.steps(), selector):
         steps += 1
-        for path, leaf in found.items():
+        for path, leaf in stats(flat, selector.takes).items():
             by_path.setdefault(path, []).append({"path": path, "step": step, **figures(leaf)})
     columns = [Column("path", format_path, left=True), Column("step"), *FIGURE_COLUMNS]
     title = f"{plural(len(by_path), 'array')} over {plural(steps, 'step')} of {store.directory}"
@@ -137,13 +146,14 @@ def history(store: Store, where: Where = None) -> Table:
 
 
 def first_nonfinite(store: Store, where: Where = None) -> tuple[int, list[str]] | None:
-    """The first step in which a selected array holds NaN or Inf, and the paths of all that do."""
+    """The first step in which `check` would find NaN or Inf, and the paths at which it would."""
     if where is None:
         steps = [found.step for found in store._summaries() if found.nonfinite or found.error]
     else:  # any step may be the one in which the selector matches
         steps = store.steps()
-    for step, found in _measured(store, steps, where):
-        if paths := [path for path, leaf in found.items() if leaf.nan or leaf.inf]:
+    selector = Selector(where)
+    for step, flat in _selected(store, steps, selector):
+        if paths := troubling_paths(flat, selector):
             return step, paths
     return None
 
@@ -159,7 +169,6 @@ class _Course:
     started_at_zero: bool
     repeats: int = 1
     has_changed: bool = False
-    first_bad: int | None = None
     jump: Finding | None = None
 
     def advance(self, step: int, now: LeafStats, digest: Any) -> None:
@@ -190,6 +199,7 @@ def check_store(store: Store, where: Where = None) -> Findings:
     selector = Selector(where)
     courses: dict[str, _Course] = {}
     unread: dict[int, str] = {}
+    bad: dict[str, int] = {}  # the step since which a leaf has held NaN or Inf
     steps, last = store.steps(), None
     for step, last in _opened(store, steps, unread):
         found = stats(last, selector.takes)
@@ -202,22 +212,18 @@ def check_store(store: Store, where: Where = None) -> Findings:
                 course.jump = course.jump or _jump(path, course, step, now)
                 course.advance(step, now, digest)
             courses[path] = course = course or _Course(step, now, digest, step, not now.l2)
-            if not (now.nan or now.inf):
-                course.first_bad = None
-            elif course.first_bad is None:
-                course.first_bad = step
+        bad = {path: bad.get(path, step) for path in troubling_paths(last, selector, found)}
     findings = [Finding("", "unreadable", reason, step) for step, reason in unread.items()]
     if last is not None:
-        findings += _over_time(last, check(last, where), courses)
+        for finding in check(last, where):
+            dated = finding.kind in ("nan", "inf")
+            findings.append(replace(finding, step=bad.get(finding.path)) if dated else finding)
+        findings += _over_time(last, courses)
     checked = f"{plural(len(courses), 'array')} over {plural(len(steps), 'step')}"
     return Findings(findings, checked)
 
 
-def _over_time(last: Flat, latest: Findings, courses: dict[str, _Course]) -> Iterator[Finding]:
-    for finding in latest:
-        course = courses.get(finding.path)
-        dated = course is not None and finding.kind in ("nan", "inf")
-        yield replace(finding, step=course.first_bad) if course and dated else finding
+def _over_time(last: Flat, courses: dict[str, _Course]) -> Iterator[Finding]:
     for path, course in courses.items():
         now = course.stats
         if roles.is_buffer(path):

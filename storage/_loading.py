@@ -13,10 +13,10 @@ import numpy as np
 
 from ..core import _arrays as arrays
 from ..core import _jax
+from ..core._computed import Computed
 from ..core._grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
 from ..core._paths import describe, listing
 from ..core._spec import Array, Spec, allocate, as_bytes
-from ..core._state import Computed
 from ..core._summary import number_kind
 from ..core._threads import progress, run_all
 from ..core._warn import warn

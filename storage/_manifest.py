@@ -25,6 +25,8 @@ from ._names import VALID
 
 VERSION = 1
 FEATURES = ("blosc", "deflate")
+NONFINITE_RULE = 2
+"""A count of leaves with NaN or Inf that was made by another rule is not used."""
 MAX_BYTES = 256 << 20
 MAX_ITEMS = 32_000_000
 MAX_ARRAYS = 1_000_000
@@ -157,7 +159,7 @@ class About:
     metrics: dict[str, float]
     nbytes: int
     new_bytes: int
-    nonfinite: int
+    nonfinite: int | None
 
 
 @dataclass(frozen=True)
@@ -248,8 +250,9 @@ def parse_about(text: str, where: object) -> About:
     if head["version"] < 1 or not 0 <= head["time"] < 2**35 or type(head["id"]) is not str:
         raise ValueError("its version, time or id is out of range")
     step = None if head["step"] is None else _lengths([head["step"]], 0)[0]
-    counts = _lengths([head["nbytes"], head["new_bytes"], head["nonfinite"]], 0)
-    return About(head["id"], float(head["time"]), step, metrics, *counts)
+    nbytes, new, count = _lengths([head["nbytes"], head["new_bytes"], head["nonfinite"]], 0)
+    nonfinite = count if head.get("nonfinite_rule") == NONFINITE_RULE else None
+    return About(head["id"], float(head["time"]), step, metrics, nbytes, new, nonfinite)
 
 
 def parse(text: str, where: object) -> Manifest:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,31 @@ import numpy as np
 from ..core import _arrays as arrays
 from ..core._flat import Flat
 from ..core._reshape import replace_leaves
+from ..core._select import Where
+from ._errors import UsageError
 from ._holders import Holding
 from ._loading import Want
 from ._plan import Plan
 from ._stored import StoredArray
 from ._targets import Targets, Unfit
+
+
+@dataclass(frozen=True)
+class Request:
+    like: Any = None
+    where: Where = None
+    rename: Mapping[str, str] | None = None
+    strict: bool = True
+    cast: bool = False
+    to: str | None = None
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cast, int | np.bool_ | None):
+            raise UsageError(
+                f"cast= is True or False; got {self.cast!r}. The dtypes are the template's. "
+                "To choose one without a template, use pt.map."
+            )
 
 
 class Match:

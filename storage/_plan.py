@@ -31,7 +31,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         self._reasons: dict[str, str] = {}
-        self._hint, self._refused = "", False
+        self._hint, self._solved, self._refused = "", False, False
         self._doubts: list[str] = []
         self._offered: set[str] = set()  # problems that a module's own loading code may solve
 

@@ -3,53 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from ..core import _arrays as arrays
 from ..core._branch import Branch
 from ..core._collector import collector_paused
 from ..core._flat import Flat
 from ..core._grid import cells
-from ..core._paths import child_path, describe, listing
-from ..core._reshape import prune, rename
-from ..core._select import Selector, SelectorError, Where
+from ..core._paths import child_path, describe, listing, unquoted
+from ..core._reshape import prune, rename, renamed_path
+from ..core._select import Selector, SelectorError
 from ..core._spec import as_bytes, contiguous, same_bytes
 from ..core._standins import Lacking, Unresolved
 from ..core._warn import warn
 from . import _holders as holders
 from ._checkpoint import Checkpoint
-from ._errors import MismatchError, UsageError
-from ._hints import hint, unfillable
+from ._errors import CheckpointError, MismatchError
+from ._hints import Adviser
 from ._in_place import Journal, Load, Rejected, all_or_nothing, load_holder, modules_first
+from ._leaving_out import advised, unusable_in, within
 from ._loading import Want, load
-from ._match import Match
+from ._match import Match, Request
 from ._optimizers import Renumbered, renumbered
 from ._own_loading import consult, recorded_metadata
 from ._plan import Plan
 from ._targets import Targets, Unfit
 from ._template import TemplateMatch
-
-
-@dataclass(frozen=True)
-class Request:
-    like: Any = None
-    where: Where = None
-    rename: Mapping[str, str] | None = None
-    strict: bool = True
-    cast: bool = False
-    to: str | None = None
-    verify: bool = True
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.cast, int | np.bool_ | None):
-            raise UsageError(
-                f"cast= is True or False; got {self.cast!r}. The dtypes are the template's. "
-                "To choose one without a template, use pt.map."
-            )
 
 
 @collector_paused()
@@ -61,36 +43,29 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
     foreign = contents is not None and contents.manifest is None
     like = None if request.like is None else Flat.of(request.like).as_stored()
 
-    def attempt(rules: Mapping[str, str] | None, where: Where, using: Targets) -> Match:
-        moved, where = rename(saved, rules), origin.selecting(where)
+    def attempt(asked: Request) -> Match:
+        using = targets if asked is request else Targets(asked.to, asked.cast)
+        moved, where = rename(saved, asked.rename), origin.selecting(asked.where)
         if like is None:
             return Match(prune(moved, where), using).without_template()
-        selector = Selector(like.selecting(where), trial=using is not targets)
-        numbered = renumbered(moved, like, rules)
-        match = TemplateMatch(numbered.saved, like, using, selector, request.strict, foreign)
+        selector = Selector(like.selecting(where), trial=asked is not request)
+        numbered = renumbered(moved, like, asked.rename)
+        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, foreign)
         _heed(match, numbered)
-        consult(match, functools.cache(lambda: recorded_metadata(saved, rules)))
+        consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match
 
     try:
-        match = attempt(request.rename, request.where, targets)
+        match = attempt(request)
     except SelectorError as error:
         if request.rename:
             raise SelectorError(f"{error} Selectors see the paths after renaming.") from None
         raise
-    if saved.leaves and request.where and not (match.plan.loaded or match.plan._troubled):
-        match.plan._doubts.append("Nothing is restored, since where= takes no leaf.")
-    if match.plan.unexpected:
-        spare = Targets(request.to, request.cast)
-        empty = unfillable(match.plan, like)
-        options = hint(
-            match.plan,
-            request.rename,
-            request.where,
-            lambda a, b: attempt(a, b, spare).plan,
-            excluding=not empty,
-        )
-        match.plan._hint = "\n".join(filter(None, [empty, options]))
+    found = match.plan
+    if saved.leaves and request.where and not (found.loaded or found._troubled):
+        found._doubts.append("Nothing is restored, since where= takes no leaf.")
+    if like is not None and (found.unexpected or found.missing):
+        found._hint, found._solved = Adviser(saved, like, request, found, attempt).hint()
     return match
 
 
@@ -126,7 +101,7 @@ def plan(source: Any, request: Request) -> Plan:
     return match.plan
 
 
-def restore(source: Any, request: Request) -> Any:
+def restore(source: Any, request: Request, *, advise: bool = True) -> Any:
     targets = Targets(request.to, request.cast)
     match = _match(source, request, targets)
     _compare_twins(match, reading=True)
@@ -136,12 +111,17 @@ def restore(source: Any, request: Request) -> Any:
     def refusal(cause: str = "") -> MismatchError:
         found._refused, found._offered = True, set()
         fit = "does not fit the template" if request.like is not None else "cannot be restored"
-        remedy = "" if match.fatal else "\nTo keep the template's values there, pass strict=False."
+        remedy = "\nTo keep the template's values there, pass strict=False."
+        remedy *= bool(found.loaded) and not match.fatal and not found._solved
         return MismatchError(f"{name} {fit}:{found._problems('error.plan')}{cause}{remedy}", found)
 
     if _is_refused(match, request):
         raise refusal()
-    load(list(match.wants.values()), request.verify)
+    if advise:
+        with within(request.where), _advising(match, request):
+            load(list(match.wants.values()), request.verify)
+    else:
+        load(list(match.wants.values()), request.verify)
     builder = _Builder()
     result = builder.build(match.root)
     for want in match.wants.values():
@@ -155,6 +135,20 @@ def restore(source: Any, request: Request) -> Any:
         if found._troubled:  # a warning can be set to raise
             warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}{said}")
     return result
+
+
+@contextmanager
+def _advising(match: Match, request: Request) -> Iterator[None]:
+    """Say how to go on without the leaves that cannot be read."""
+    try:
+        yield
+    except CheckpointError as error:
+        # Damage is reported under the template's paths, and all else under the file's.
+        renamed = {renamed_path(path, request.rename) for path in unusable_in(error)}
+        paths = match.plan.loaded
+        if unusable := getattr(error, "paths", [p for p in paths if unquoted(p) in renamed]):
+            advised(error, unusable, paths, verb="restore the rest")
+        raise
 
 
 def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
@@ -253,4 +247,4 @@ class _Builder:
 
 def loaded(tree: Any) -> Any:
     """A tree with its lazy arrays read, each into the library that saved it."""
-    return restore(tree, Request())
+    return restore(tree, Request(), advise=False)  # its paths need not be the user's

@@ -22,12 +22,12 @@ from ._checkpoint import Contents
 from ._draft import Draft, prepare
 from ._errors import CorruptCheckpointError, ExistsError, UsageError, explained
 from ._layouts import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
-from ._manifest import Entry, parse, parsing, render
+from ._manifest import NONFINITE_RULE, Entry, parse, parsing, render
 from ._place import Options, Place, Staging, place_of
 from ._remote import write_remotely
 from ._steps import holds_store
 from ._team import Team, together
-from ._writing import Engine, count_nonfinite
+from ._writing import Engine
 
 
 @dataclass
@@ -180,7 +180,8 @@ def _renderer(job: Job, new_bytes: int) -> Callable[[str], bytes]:
         "metrics": {name: Encoder().value(value) for name, value in job.metrics.items()},
         "nbytes": sum(entry.spec.nbytes for entry in entries),
         "new_bytes": new_bytes,
-        "nonfinite": count_nonfinite(entries),
+        "nonfinite": job.draft.count_nonfinite(),
+        "nonfinite_rule": NONFINITE_RULE,
     }
     return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
 

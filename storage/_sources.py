@@ -9,9 +9,11 @@ from types import GeneratorType
 from typing import Any, TypeVar
 
 from ..core._classes import is_uncalled
+from ..core._select import Where
 from ._checkpoint import Checkpoint, read_contents
 from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
 from ._layouts import READ_SUFFIXES
+from ._leaving_out import within
 from ._place import Options, is_url, place_of
 from ._steps import holds_store, other_steps
 
@@ -124,8 +126,11 @@ def retrying(action: Callable[[], T]) -> T:
     return action()
 
 
-def reading(source: Any, action: Callable[[Any], T], options: Options = None) -> T:
-    """Call `action` on a source's tree."""
-    if is_saved(source):
-        return retrying(lambda: action(open_source(source, options)))
-    return action(_live(source))
+def reading(
+    source: Any, action: Callable[[Any], T], options: Options = None, where: Where = None
+) -> T:
+    """Call `action` on a source's tree, of which it reads what `where` selects."""
+    with within(where):
+        if is_saved(source):
+            return retrying(lambda: action(open_source(source, options)))
+        return action(_live(source))

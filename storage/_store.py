@@ -17,8 +17,9 @@ from ._catalog import Catalog, Ref
 from ._checkpoint import Checkpoint
 from ._draft import prepare, snapshot
 from ._errors import UsageError
+from ._match import Request
 from ._place import place_of
-from ._restore import Request, restore
+from ._restore import restore
 from ._retention import Retention, StepSummary, checked_best, checked_metrics, whole_number
 from ._save import Job, write
 from ._sources import as_tree, retrying
@@ -207,7 +208,7 @@ class Store:
             self._catalog.folder.rewind(self._catalog.resolve(ref), self.format)
 
     def _summaries(self) -> list[StepSummary]:
-        return self._settled.summaries()
+        return _history.recounted(self, self._settled.summaries())
 
     def log(self) -> Table:
         """One record for each step: its time, metrics, size, new bytes and tags."""

@@ -17,6 +17,7 @@ from ..core._lazy import LazyArray
 from ..core._threads import progress, run_all
 from ._checkpoint import Checkpoint
 from ._errors import CorruptCheckpointError, Damage, damaged, explained
+from ._leaving_out import advised
 from ._manifest import Entry
 from ._reading import Origin, Session
 from ._remote import run_on
@@ -47,7 +48,8 @@ def verify(checkpoint: Checkpoint, executor: Executor | None) -> None:
             elif isinstance(leaf, LazyArray):
                 reasons[path] = _read_through(leaf, advance)
     if any(reasons.values()):
-        raise damaged(place, {path: reason for path, reason in reasons.items() if reason})
+        error = damaged(place, {path: reason for path, reason in reasons.items() if reason})
+        raise advised(error, error.paths, flat.paths, verb="restore the rest")
 
 
 def _shares(entries: list[Entry]) -> Iterator[list[Entry]]:

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..core._grid import BLOCK_BYTES, Box
 from ..core._paths import describe
@@ -159,10 +159,3 @@ class Engine:
             entry.stats = record(total)
         else:
             self.summaries[entry.name] = total
-
-
-def count_nonfinite(entries: list[Entry]) -> int:
-    def is_bad(stats: Any) -> bool:
-        return isinstance(stats, dict) and bool(stats.get("nan") or stats.get("inf"))
-
-    return sum(1 + len(entry.aliases) for entry in entries if is_bad(entry.stats))

@@ -43,10 +43,11 @@ def compile_body(
         exec(compile(ast.fix_missing_locations(module), FILENAME, "exec"), namespace, made)
     except SyntaxError as error:
         raise Mistake(f"SyntaxError on line {error.lineno} of the cell: {error.msg}") from None
+    cell = made["cell"]
 
     def function(*values: Any) -> Any:
         copies = list(map(_copy, values))
-        result, x, original = made["cell"](*copies), copies[-trees], values[-trees]
+        result, x, original = cell(*copies), copies[-trees], values[-trees]
         if result is None:
             raise Mistake("The cell gave None. End it with the new value, or assign that to x.")
         # An array that the body passes over takes no more memory, and stays tied.

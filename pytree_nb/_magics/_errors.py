@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Sequence
 
 import pytree_nb as pt
 
@@ -34,8 +33,6 @@ _TEXT = r"""(?:'[^'\\]*'|"[^"\\]*")"""
 _RENAME = re.compile(rf"\brename=\{{((?:{_TEXT}: {_TEXT}(?:, )?)+)\}}")
 _WHERE = re.compile(rf"\bwhere=(?:({_TEXT})|\[((?:{_TEXT}(?:, )?)+)\])")
 _LISTED_IN = re.compile(r"(?<= more), in (?:error\.plan)?\.\w+$", re.MULTILINE)
-_SALVAGE = "where=['!' + path for path in error.paths]"
-_MOST_SALVAGED = 8
 
 
 def _texts(literals: str) -> list[str]:
@@ -50,10 +47,8 @@ def _renames(found: re.Match[str]) -> str:
     return " ".join(f"--rename {old}={new}" for old, new in rules)
 
 
-def in_magic_words(text: str, damaged: Sequence[str] = ()) -> str:
+def in_magic_words(text: str) -> str:
     """The library's remedies, such as `overwrite=True`, as the options that do the same."""
-    excluded = damaged if 0 < len(damaged) <= _MOST_SALVAGED else ["PATH"]
-    text = text.replace(_SALVAGE, f"where={[f'!{path}' for path in excluded]}")
     text = _LISTED_IN.sub("", text)
     text = _RENAME.sub(_renames, text)
     text = _WHERE.sub(lambda x: " ".join(f"--where {s}" for s in _texts(x[1] or x[2])), text)
@@ -80,7 +75,7 @@ def short_message(error: BaseException) -> str | None:
     elif mapping or line is not None:
         text = f"{type(error).__name__}{f' on line {line} of the cell' if line else ''}: {error}"
     elif isinstance(error, (pt.CheckpointError, *_EXPECTED)):
-        text = in_magic_words(str(error) or type(error).__name__, getattr(error, "paths", ()))
+        text = in_magic_words(str(error) or type(error).__name__)
     else:
         return None
     lines = "\n".join([text, *notes]).split("\n")

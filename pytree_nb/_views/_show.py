@@ -77,7 +77,9 @@ def show(
     if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
         raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
     typed = os.fsdecode(source) if is_path(source) else None
-    return reading(source, lambda tree: _overview(tree, typed, where, depth), storage_options)
+    return reading(
+        source, lambda tree: _overview(tree, typed, where, depth), storage_options, where
+    )
 
 
 def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> Overview:

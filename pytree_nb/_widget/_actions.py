@@ -14,8 +14,8 @@ import pytree_nb as pt
 from .. import _undo
 from .._magics._body import compile_body
 from ..core._arrays import to_numpy
+from ..core._computed import call_on
 from ..core._spec import Spec
-from ..core._state import _noting
 from ..core._stream import is_lazy
 from ..storage._restore import loaded
 from ..storage._sources import has_checkpoint_suffix, is_store, is_url, split_ref
@@ -75,7 +75,7 @@ def map_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Ac
             path = leaves.paths[i]
             if is_lazy(leaf):  # a path is restored first, and an open checkpoint gives NumPy
                 leaf = loaded([leaf])[0] if isinstance(source, Saved) else to_numpy(leaf)
-            result = _noting(path, function, [path, leaf] if with_path else [leaf])
+            result = call_on(path, function, [path, leaf] if with_path else [leaf])
             before, after = _describe.side_of(leaf), _describe.side_of(result)
             shown.append({"path": path, "before": before, "after": after})
         if not shown:

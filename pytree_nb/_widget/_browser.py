@@ -65,7 +65,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
                 return paths
             for path in paths:
                 if session.sheet.find(path) is None:
-                    hint = suggest(path, session.sheet.paths)
+                    hint = suggest(path, session.sheet.paths, patterns=False)
                     raise ValueError(f"{session.main.title} has no leaf at {path!r}.{hint}")
             session.selection = paths
             self._published = session.selection_version

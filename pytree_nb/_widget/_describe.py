@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core._arrays import is_abstract
+from ..core._nonfinite import troubling_in
 from ..core._paths import listing
 from ..core._spec import Array, Spec
 from ..core._stats import FIGURES, LeafStats, leaf_stats
@@ -176,5 +177,5 @@ def series(store: Store, path: str, after: int | None) -> Json:
             continue  # a gap in the plot; the list of steps says which cannot be read
         if found:
             points[-1] |= {name: number(getattr(found, name)) for name in FIGURES}
-            points[-1]["nonfinite"] = found.nan + found.inf
+            points[-1]["nonfinite"] = sum(troubling_in(path, found))
     return {"points": points, "more": False}

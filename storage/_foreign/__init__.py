@@ -31,7 +31,7 @@ def open_foreign(place: LocalPlace) -> Foreign:
             if isinstance(leaf, ForeignArray):
                 leaf._path = path
             if type(leaf) is Unreadable:
-                leaf._others = unreadable
+                leaf._others, leaf._all = unreadable, flat.paths
     return opened
 
 

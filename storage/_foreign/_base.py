@@ -30,6 +30,7 @@ from .._errors import (
     explained,
 )
 from .._fs import File
+from .._leaving_out import advised
 from .._manifest import MAX_ARRAYS, MAX_BYTES, MAX_RATIO
 
 _DIGITS = re.compile(r"([0-9]+)")
@@ -228,6 +229,7 @@ class Unreadable(ForeignArray):
         super().__init__(shown, Spec((), np.dtype("V1")))
         self._reason, self._damage = printable(reason[:300]), damage
         self._others: list[str] = []  # the paths of all such entries in its tree
+        self._all: list[str] = []  # and of all its leaves
 
     def _open(self) -> Reader:
         return self._refuse
@@ -235,10 +237,8 @@ class Unreadable(ForeignArray):
     def _refuse(self, box: Box) -> Array:
         if self._damage:
             raise Damage(self._reason)
-        raise CheckpointError(
-            f"Cannot read {describe(self._path)} of {self._shown}: {self._reason}. "
-            f"Read the rest with where={['!' + path for path in self._others[:50]]}."
-        )
+        what = f"Cannot read {describe(self._path)} of {self._shown}: {self._reason}."
+        raise advised(CheckpointError(what), self._others, self._all, verb="read the rest")
 
     def __repr__(self) -> str:
         return f"<unreadable: {self._reason}>"

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
-import re
 import warnings
 import zipfile
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from numpy.lib import format as npy
@@ -20,13 +17,13 @@ from ...core._flat import Flat
 from ...core._grid import cells, slab_shape
 from ...core._keys import bare_key
 from ...core._lazy import LazyArray
-from ...core._paths import child_path, listing, unquoted
-from ...core._select import Selector, SelectorError
+from ...core._paths import listing, unquoted
 from ...core._spec import Array, Spec, as_bytes, contiguous
 from ...core._threads import progress
 from ...core._warn import warn
 from .._errors import UnstorableError
 from .._fs import File
+from .._leaving_out import advised
 from . import _safetensors
 
 _BARE = "array"  # the key of a tree that is one array
@@ -100,25 +97,6 @@ def _npz_holds(spec: Spec) -> bool:
         return False
 
 
-def _leaving_out(paths: Sequence[str], unwanted: Container[str]) -> list[str]:
-    """A short selector that drops exactly the unwanted leaves and keeps some, if there is one."""
-
-    def branches(path: str) -> Iterator[str]:
-        return itertools.accumulate(re.findall(r'(?:"(?:[^"\\]|\\.)*"|[^/])+', path), child_path)
-
-    kept = [path for path in paths if path not in unwanted]
-    needed = {branch for path in kept for branch in branches(path)}
-    tops = (next((x for x in branches(p) if x not in needed), p) for p in paths if p in unwanted)
-    where = [f"!{top}" for top in dict.fromkeys(tops)]
-    if not kept or len(where) > 20:
-        return []
-    with suppress(SelectorError):  # a key may read as a pattern
-        selector = Selector(where)
-        if [path for path in paths if selector.takes(path, None)] == kept:
-            return where
-    return []
-
-
 def _refuse(flat: Flat, names: list[str], format: str) -> None:
     first: dict[str, str] = {}
     reasons = {}
@@ -130,12 +108,8 @@ def _refuse(flat: Flat, names: list[str], format: str) -> None:
             reasons[path] = reason
     if reasons:
         shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 8)
-        where = _leaving_out(flat.paths, reasons)
-        how = f"where={where}" if where else "where="
-        raise UnstorableError(
-            f"A .{format} file cannot hold {shown}. "
-            f"Leave these out with {how}, or save to a .h5 file instead."
-        )
+        error = UnstorableError(f"A .{format} file cannot hold {shown}.")
+        raise advised(error, reasons, flat.paths, "save to a .h5 file instead")
 
 
 def _losses(flat: Flat) -> list[str]:

@@ -264,3 +264,20 @@ def test_reloading_ends_a_watch_and_says_so(nb):
     assert "No longer watching state" in nb.run("%reload_ext pytree_nb").text
     nb.run("state['step'] = 8")
     assert pt.Store("run").steps() == [0]
+
+
+def test_the_options_offered_for_one_layer_load_one_layer(nb):
+    pt.save({"model": {f"{i}.w": np.ones(2) for i in range(3)}, "step": 4}, "m.h5")
+    nb["like"] = {f"{i}.w": np.zeros(2) for i in range(3)}
+    message = nb.mistake("%pytree restore m.h5 --like like --where model/0")
+    options = message.partition("would match with ")[2].strip().removesuffix(".")
+    nb.run(f"%pytree restore m.h5 --like like {options.replace(' and ', ' ')} -o out")
+    assert [x[0] for x in nb["out"].values()] == [1, 0, 0]
+
+
+def test_a_lazy_cell_keeps_the_values_that_its_variables_had(nb):
+    pt.save({"w": np.ones(2)}, "m.h5")
+    nb.run("opened, factor = pt.open('m.h5'), 2")
+    nb.run("%%pytree map opened -o scaled\nx * factor")
+    nb.run("factor = 3")
+    assert nb["scaled"]["w"][0] == 2

@@ -136,7 +136,7 @@ def test_the_error_names_every_damaged_leaf_and_the_rest_can_be_restored(
         with pytest.raises(pt.CorruptCheckpointError, match="layer/bias") as caught:
             read(source)
         assert sorted(caught.value.paths) == ["big", "layer/bias", "tied"]
-    rest = pt.restore(source, where=["!" + x for x in caught.value.paths])
+    rest = pt.restore(source, where=lambda path, _: path not in caught.value.paths)
     expected = {"layer": {"half": sample()["layer"]["half"]}, "step": 12, "name": "run"}
     assert frozen(rest) == frozen(expected)
 

@@ -1,5 +1,6 @@
 """Exports, read back by the formats' own libraries."""
 
+import re
 import tracemalloc
 
 import foreign_files
@@ -169,5 +170,7 @@ def test_a_refusal_offers_whole_branches_and_never_drops_an_array(tmp_path):
     with pytest.warns(UserWarning, match="flat keys"):
         pt.save(tree, path, where=["!opt/groups", "!epoch"])
     assert sorted(np.load(path)) == ["opt/mu", "w"]
-    with pytest.raises(pt.CheckpointError, match="with where=, or"):  # '!head' would take both
+    with pytest.raises(
+        pt.CheckpointError, match=re.escape("where=['!re:^head$']")
+    ):  # '!head' takes two
         pt.save({"head": "linear", "head.weight": w}, tmp_path / "b.npz")
