@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_paused = False
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each few nodes that a large tree makes would set off a search for cycles among them all."""
-    was_on = gc.isenabled()
+    """Each few nodes that a large tree makes would set off a search for cycles among them all.
+
+    The switch is the whole process's, so only the main thread touches it. A background save
+    would undo what the program sets meanwhile.
+    """
+    global _paused
+    if threading.current_thread() is not threading.main_thread() or not gc.isenabled():
+        yield
+        return
     try:
+        _paused = True
         gc.disable()
         yield
     finally:
-        if was_on:
-            gc.enable()
+        _resume()
+
+
+def _resume() -> None:
+    global _paused
+    if _paused:
+        gc.enable()
+        _paused = False
+
+
+if hasattr(os, "register_at_fork"):  # a child may never reach the end of its parent's pause
+    os.register_at_fork(after_in_child=_resume)
