@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
@@ -160,6 +160,26 @@ def uninterrupted(task: Callable[[], T]) -> T:
             interrupts.clear()
             failures.clear()
     return results[0]
+
+
+@contextmanager
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `action`, which must not raise, on a thread every so many seconds."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, name="pytree-nb", daemon=True)
+    try:
+        with suppress(RuntimeError):  # Python 3.12 starts no thread in an `atexit` handler
+            thread.start()
+        yield
+    finally:
+        stop.set()
+        if thread.is_alive():
+            thread.join()
 
 
 class Bar(Protocol):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core._threads import Worker, uninterrupted
+from . import _exit
 from ._errors import CheckpointError
+from ._signals import signals_deferred
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ def start(directory: str, what: str, work: Callable[[], object]) -> None:
             if isinstance(error, OSError) and isinstance(failure, OSError):
                 failure.errno = error.errno
             flight.failure = failure
+            _exit.at_worker_exit(_report_at_exit, lambda: _FLIGHTS.get(directory) is flight)
 
     def launch() -> None:
         _FLIGHTS[directory] = flight
@@ -51,6 +53,8 @@ def start(directory: str, what: str, work: Callable[[], object]) -> None:
 
     flight = _Flight(Worker(run, "pytree-nb save"))
     uninterrupted(launch)
+    if not _exit.waits_for_threads():
+        wait(directory)
 
 
 def join(directory: str) -> _Flight | None:
@@ -58,7 +62,8 @@ def join(directory: str) -> _Flight | None:
     flight = _FLIGHTS.get(directory)
     if flight is None or flight.worker.is_current:
         return None
-    flight.worker.wait()
+    with signals_deferred():
+        flight.worker.wait()
     return flight
 
 
@@ -71,6 +76,8 @@ def wait(directory: str) -> None:
             return
         del _FLIGHTS[directory]
     if flight.failure is not None:
+        if _exit.is_ending():  # there an exception leaves the exit status at 0
+            _exit.fail([str(flight.failure)])
         raise flight.failure
 
 
@@ -85,11 +92,11 @@ def take_failures() -> list[BaseException]:
 
 
 @atexit.register
+@signals_deferred()
 def _report_at_exit() -> None:
-    for flight in list(_FLIGHTS.values()):
-        flight.worker.wait()
-        if flight.failure is not None:
-            print(f"pytree-nb: {flight.failure}", file=sys.stderr)
+    flights = [flight for flight in map(join, list(_FLIGHTS)) if flight]
+    if messages := [str(flight.failure) for flight in flights if flight.failure is not None]:
+        _exit.fail(messages)
 
 
 def _forget() -> None:

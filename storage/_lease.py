@@ -10,10 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..core._threads import repeating
 from ._client import Client, Conflict, version_of
+from ._locks import held_by_this_thread
 
 TERM = 30.0
 """The seconds for which a lease must stand still before another writer takes it over."""
+
+_TAKERS: set[tuple[int, int, str, str]] = set()
 
 
 class Lease:
@@ -56,23 +60,26 @@ class Lease:
         except Conflict:
             raise OSError(errno.EBUSY, "It stalled, and another writer took over") from None
 
-    def _keep(self, stop: threading.Event) -> None:
-        while not stop.wait(TERM / 6):
-            with suppress(OSError):  # `require` will meet the same failure
-                self._renew(0)
+    def _keep(self) -> None:
+        with suppress(OSError):  # `require` will meet the same failure
+            self._renew(0)
 
 
 @contextmanager
 def lease(client: Client, key: str) -> Iterator[Lease]:
-    held, stop = Lease(client, key), threading.Event()
-    held._acquire()
-    keeper = threading.Thread(target=held._keep, args=(stop,), name="pytree-nb", daemon=True)
+    taker = os.getpid(), threading.get_ident(), client.root, key
+    if taker in _TAKERS:  # it would wait for itself, while its keeper renews the lease for ever
+        raise held_by_this_thread()
+    held = Lease(client, key)
     try:
-        keeper.start()
-        yield held
+        _TAKERS.add(taker)
+        held._acquire()
+        try:
+            with repeating(held._keep, TERM / 6):
+                yield held
+        finally:
+            with suppress(OSError):  # if it stays, it runs out
+                held.require()
+                client.delete_version(key, held._version)
     finally:
-        stop.set()
-        keeper.join()
-        with suppress(OSError):  # if it stays, it runs out
-            held.require()
-            client.delete_version(key, held._version)
+        _TAKERS.discard(taker)

@@ -16,6 +16,11 @@ _OPEN: WeakSet[Lock] = WeakSet()
 _opening = threading.RLock()
 
 
+def held_by_this_thread() -> OSError:
+    reason = "This thread is in the middle of changing it, as in a signal handler"
+    return OSError(errno.EDEADLK, reason)
+
+
 class Lock:
     """The lock on a file, which is made if need be. A `transient` one is deleted on release."""
 
@@ -31,8 +36,7 @@ class Lock:
             me = self._path, threading.get_ident()
             with _opening:
                 if any((lock._path, lock._taker) == me for lock in _OPEN):
-                    reason = "This thread is in the middle of changing it, as in a signal handler"
-                    raise OSError(errno.EDEADLK, reason)
+                    raise held_by_this_thread()
             time.sleep(0.005)
         return bool(taken)
 
