@@ -103,8 +103,11 @@ class BucketPlace:
         absent = {name for name in doubtful if self.child(name).kind() is None}
         return [name for name in names if name in present and name not in absent]
 
+    def staged_keys(self) -> list[str]:
+        return [key[len(self.key) :].lstrip("/") for key in self.client.keys(self.key)]
+
     def keys(self) -> list[str]:
-        found = [key[len(self.key) :].lstrip("/") for key in self.client.keys(self.key)]
+        found = self.staged_keys()
         return [key for key in found if not _uploads.is_own(key)] if self.is_unfinished() else found
 
     def open(self) -> _Object:
@@ -155,10 +158,13 @@ class BucketPlace:
         return nullcontext(self.held) if self.held else lease(self.client, self.beside(f"{_LOCK}-"))
 
     @contextmanager
-    def stage(self, *, folder: bool, check: Callable[[], bool]) -> Iterator[Staging]:
+    def stage(
+        self, *, folder: bool, check: Callable[[], bool], shared: bool = False
+    ) -> Iterator[Staging]:
         with self._leased() as held:
             target = BucketPlace(self.client, self.key, held)
-            start = _uploads.stage_folder if folder else _uploads.stage_file
+            stage_folder = functools.partial(_uploads.stage_folder, shared=shared)
+            start = stage_folder if folder else _uploads.stage_file
             with start(target, check) as staging:
                 yield staging
 

@@ -26,6 +26,7 @@ from ._errors import (
 from ._manifest import About
 from ._place import Place
 from ._retention import Best, Retention, StepSummary, ranked, read_about, whole_number
+from ._signals import signals_deferred
 from ._steps import SUFFIXES, Folder, holds_store, other_steps
 
 Ref: TypeAlias = "int | str"
@@ -51,7 +52,7 @@ class Catalog:
             raise UsageError("keep_best= needs best=, as in best=('loss', 'min').")
         if self._adds_to(settings) and (format or best) and place.threads is None:
             # If it cannot be written, it can still be read; a save will say why not.
-            with suppress(StorageError), self.changing(creating=True):
+            with signals_deferred(), suppress(StorageError), self.changing(creating=True):
                 pass
 
     def _require_room(self) -> None:
@@ -190,8 +191,8 @@ class Catalog:
                 )
         return found
 
-    def claim(self, step: int | None, overwrite: bool) -> tuple[int, int | None]:
-        """Under the lock: the number to save as, and the step to share chunks with."""
+    def claim(self, step: int | None, overwrite: bool) -> tuple[int, int | None, int | None]:
+        """Under the lock: the number to save as, the step before it, and the step it replaces."""
         steps = self.folder.steps(self.format)
         highest = max(steps, default=-1)
         step = whole_number(highest + 1, "step") if step is None else step
@@ -207,7 +208,8 @@ class Catalog:
                     "an earlier step, rewind(ref) to it first, which deletes the steps after it."
                 )
             self.folder.untag({step})  # left from a step of this number that is gone
-        return step, max((other for other in steps if other <= step), default=None)
+        before = max((other for other in steps if other < step), default=None)
+        return step, before, step if step in steps else None
 
     def earlier(self, step: int | None, format: str) -> Contents | None:
         with suppress(CheckpointError):  # a damaged step is no reason not to save the next

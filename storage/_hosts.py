@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from typing import Any
 
 import numpy as np
 
 from ..core import _arrays as arrays
-from ..core._flat import Flat
 from ..core._grid import BLOCK_BYTES, Box, Shape, box_shape, cells
 from ..core._paths import listing
 from ..core._spec import as_bytes, contiguous
@@ -31,16 +29,6 @@ def _owners(leaf: Any) -> list[tuple[Box, int]] | None:
     adapter = arrays.ADAPTERS.get(arrays.library_of(leaf) or "")
     found: list[tuple[Box, int]] | None = adapter.owners(leaf) if adapter else None
     return found
-
-
-def team_for(flat: Flat, timeout: float) -> Team | None:
-    """The processes that must save this tree together, if any of its arrays spans several."""
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
-    for library, adapter in arrays.ADAPTERS.items():
-        if library in sys.modules and any(map(adapter.spans_processes, flat.leaves)):
-            return Team(library, timeout)
-    return None
 
 
 def shard_cell(shape: Shape, itemsize: int, boxes: list[Box]) -> Shape:
@@ -119,10 +107,10 @@ def name_of(target: Place) -> str:
     return target.path if is_url(target.path) else os.path.basename(target.path)
 
 
-def shared_staging(target: Place, name: str, key: str) -> Place:
+def shared_staging(target: Place, key: str) -> Place:
     """Where the first process is writing, as this one sees it."""
     place = target.child(key)
-    if name != name_of(target) or (not is_url(target.path) and place.kind() != "folder"):
+    if not is_url(target.path) and place.kind() != "folder":
         raise CheckpointError(
             f"This process does not see the folder that the first one made for {target}. "
             "All must save to the same path, on a file system that they share or in a bucket."

@@ -87,6 +87,9 @@ class LocalPlace:
             found += [f"{start}/{name}" if start else name for name in files + links]
         return found
 
+    def staged_keys(self) -> list[str]:
+        return self.keys()
+
     def open(self) -> _fs.File:
         return _fs.File(self.path)
 
@@ -161,7 +164,9 @@ class LocalPlace:
         self._written.clear()
 
     @contextmanager
-    def stage(self, *, folder: bool, check: Callable[[], bool]) -> Iterator[_Staging]:
+    def stage(
+        self, *, folder: bool, check: Callable[[], bool], shared: bool = False
+    ) -> Iterator[_Staging]:
         _commit.finish_swap(self.path)
         seen, replace = _look(self.path), check()
         with _commit.scratch(os.path.dirname(self.path)) as scratch:

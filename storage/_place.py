@@ -65,6 +65,9 @@ class Place(Protocol):
         """Those of `names` that are more than the beginnings of a write."""
 
     def keys(self) -> list[str]: ...
+    def staged_keys(self) -> list[str]:
+        """As `keys`, with those of a write that is not committed."""
+
     def open(self) -> Blob: ...
     def read(self, key: str, limit: int) -> bytes | bytearray: ...
     def read_into(self, key: str, buffer: Any, size: int) -> None:
@@ -82,8 +85,13 @@ class Place(Protocol):
     def flush(self) -> None:
         """Make what this object wrote durable."""
 
-    def stage(self, *, folder: bool, check: Callable[[], bool]) -> AbstractContextManager[Staging]:
-        """Start a write. `check` raises if it may not go on, and says whether it replaces."""
+    def stage(
+        self, *, folder: bool, check: Callable[[], bool], shared: bool = False
+    ) -> AbstractContextManager[Staging]:
+        """Start a write. `check` raises if it may not go on, and says whether it replaces.
+
+        Other processes write into one that is `shared`, and may go on after it has failed.
+        """
 
     def publish(self, key: str, data: bytes) -> None:
         """Replace a small file, atomically and durably."""

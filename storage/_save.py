@@ -14,19 +14,20 @@ from typing import Any
 from ..core._encode import Encoder
 from ..core._flat import Flat
 from ..core._paths import listing, printable
-from ..core._reshape import prune
 from ..core._select import Where
 from ..core._threads import progress, run_all
 from . import _fs, _hosts, _zarr
 from ._checkpoint import Contents
 from ._draft import Draft, prepare
-from ._errors import CorruptCheckpointError, ExistsError, UsageError, explained
+from ._errors import CheckpointError, CorruptCheckpointError, ExistsError, UsageError, explained
 from ._layouts import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
 from ._manifest import NONFINITE_RULE, Entry, parse, parsing, render
+from ._opening import Opening, selected
 from ._place import Options, Place, Staging, place_of
 from ._remote import write_remotely
+from ._signals import signals_deferred
 from ._steps import holds_store
-from ._team import Team, together
+from ._team import Team
 from ._writing import Engine
 
 
@@ -37,6 +38,7 @@ class Job:
     Attributes:
         step: Its number in a store. Only steps record statistics.
         previous: The step before it, whose statistics and, if `dedupe`, chunks it may reuse.
+        replaced: The step that it overwrites, which it may reuse in the same way.
         team: The processes that write it together, if its arrays span several.
     """
 
@@ -47,11 +49,13 @@ class Job:
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     previous: Contents | None = None
+    replaced: Contents | None = None
     dedupe: bool = False
     executor: Executor | None = None
     team: Team | None = None
 
 
+@signals_deferred()
 def save(
     tree: Any,
     path: str | os.PathLike[str],
@@ -68,19 +72,19 @@ def save(
     suffix = suffix_of(os.fsdecode(path))
     if executor is not None and suffix != ".zarr":
         raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")
-    flat = prune(Flat.of(tree), where)
     if suffix in EXPORT_SUFFIXES:
         if compress:
             raise UsageError("compress=True needs a path that ends in .h5, .hdf5 or .zarr.")
-        return _export(flat, place, suffix, overwrite, metadata)
+        return _export(selected(Flat.of(tree), where, place), place, suffix, overwrite, metadata)
     if suffix not in OWN_SUFFIXES:
         raise UsageError(
             f"Cannot tell the format of {place}. End its name in .h5, .hdf5 or .zarr, or in "
             ".safetensors or .npz to export. For a folder of steps, use pt.Store."
         )
-    format, team = OWN_SUFFIXES[suffix], _hosts.team_for(flat, timeout)
-    with together(team):
-        draft = prepare(flat, metadata)
+    format, opening = OWN_SUFFIXES[suffix], Opening(tree, place, timeout)
+    with opening.checking():
+        draft = prepare(opening.select(where), metadata)
+    with opening.team(draft) as team:
         _hosts.assign(team, draft, format)
         write(Job(draft, format, overwrite, compress, executor=executor, team=team), place)
 
@@ -154,7 +158,8 @@ def _identity(place: Place) -> Any:
 def _engine(job: Job, writer: Any, threads: int | None) -> Iterator[Engine]:
     entries = [item.entry for item in job.draft.items]
     known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
-    manifest = job.previous.manifest if job.previous else None
+    nearest = job.replaced or job.previous
+    manifest = nearest.manifest if nearest else None
     earlier = {entry.path: entry for entry in manifest.entries} if manifest else {}
     with progress("save", known) as advance:
         yield Engine(writer, job.compress, None if job.step is None else earlier, threads, advance)
@@ -165,10 +170,13 @@ def write(job: Job, place: Place) -> None:
         if job.team is not None and job.team.rank != 0:
             return _assist(job, job.team, place)
         check = functools.partial(_steady_check, place, job)
-        with place.stage(folder=job.format == "zarr", check=check) as staging:
+        with place.stage(
+            folder=job.format == "zarr", check=check, shared=bool(job.team)
+        ) as staging:
             if job.team is not None:
-                job.team.announce("staging", [_hosts.name_of(place), staging.key])
-            (_write_zarr if job.format == "zarr" else _write_hdf5)(job, staging)
+                _lead(job, job.team, staging)
+            else:
+                (_write_zarr if job.format == "zarr" else _write_hdf5)(job, staging)
 
 
 def _renderer(job: Job, new_bytes: int) -> Callable[[str], bytes]:
@@ -214,10 +222,12 @@ def _manifest_room(job: Job) -> int:
 
 
 def _zarr_writer(job: Job, place: Place) -> _zarr.Writer:
-    previous = job.previous
-    if job.dedupe and previous and previous.manifest and previous.format == "zarr":
-        return _zarr.Writer(place, _zarr.Earlier(previous.place, previous.manifest))
-    return _zarr.Writer(place)
+    def chunks_of(step: Contents | None) -> _zarr.Earlier | None:
+        if job.dedupe and step and step.manifest and step.format == "zarr":
+            return _zarr.Earlier(step.place, step.manifest)
+        return None
+
+    return _zarr.Writer(place, chunks_of(job.previous), chunks_of(job.replaced))
 
 
 def _write_zarr(job: Job, staging: Staging) -> None:
@@ -230,15 +240,39 @@ def _write_zarr(job: Job, staging: Staging) -> None:
         new_bytes += engine.write(items)
     if team is not None:
         new_bytes += _hosts.collect(team, job.draft, engine)
+    if team is not None or job.executor is not None:
+        _require_chunks(job, place)
     run_all(writer.document_tasks(_entries(job)), place.threads)
     manifest = _renderer(job, new_bytes)
     staging.commit(lambda base: _zarr.root_document(manifest(base)))
 
 
+def _require_chunks(job: Job, place: Place) -> None:
+    """Others' word is not enough: their path or URL may lead somewhere else."""
+    if lacking := _zarr.lacking_chunks(place, _entries(job)):
+        raise CheckpointError(
+            f"Nothing was saved to {place}: chunks of {printable(listing(lacking))} that another "
+            "process wrote are not there. All must reach the same file system or bucket."
+        )
+
+
+def _lead(job: Job, team: Team, staging: Staging) -> None:
+    try:
+        team.announce("staging", staging.key)
+        _write_zarr(job, staging)
+    except BaseException as error:
+        team.give_up(error)  # before the folder goes, so that the others can name the true cause
+        raise
+
+
 def _assist(job: Job, team: Team, target: Place) -> None:
     """The part of every process but the first: write its own chunks, and report them."""
-    place = _hosts.shared_staging(target, *team.hear("staging"))
-    with _engine(job, _zarr_writer(job, place), place.threads) as engine:
-        new_bytes = engine.write(job.draft.items)
-    place.flush()
+    try:
+        place = _hosts.shared_staging(target, team.hear("staging"))
+        with _engine(job, _zarr_writer(job, place), place.threads) as engine:
+            new_bytes = engine.write(job.draft.items)
+        place.flush()
+    except (CheckpointError, OSError):
+        team.require_no_failure()
+        raise
     _hosts.report(team, job.draft, engine, new_bytes)

@@ -9,7 +9,6 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from ..core._flat import Flat
-from ..core._reshape import prune
 from ..core._select import Where
 from . import _background, _history, _hosts
 from ._average import average
@@ -18,13 +17,14 @@ from ._checkpoint import Checkpoint
 from ._draft import prepare, snapshot
 from ._errors import UsageError
 from ._match import Request
+from ._opening import Opening
 from ._place import place_of
 from ._restore import restore
 from ._retention import Retention, StepSummary, checked_best, checked_metrics, whole_number
 from ._save import Job, write
+from ._signals import signals_deferred
 from ._sources import as_tree, retrying
 from ._steps import require_tag_name
-from ._team import together
 
 if TYPE_CHECKING:
     from ..core._table import Table
@@ -100,6 +100,7 @@ class Store:
         self.wait()
         return self._catalog
 
+    @signals_deferred()
     def save(
         self,
         tree: Any,
@@ -119,40 +120,43 @@ class Store:
         With `background=True` the arrays are copied, and written after the call returns. The
         other options are those of `pt.save`.
         """
-        step = None if step is None else whole_number(step, "step")
-        names = [require_tag_name(name) for name in ([tags] if isinstance(tags, str) else tags)]
-        numbers, catalog = checked_metrics(metrics), self._catalog
-        flat = prune(Flat.of(as_tree(tree, self._options)), where)
-        team = _hosts.team_for(flat, timeout)
-        leading = team is None or team.rank == 0
-        with ExitStack() as stack:
-            stack.enter_context(together(team))
-            with _background.turn(self.directory):
+        catalog = self._catalog
+        opening = Opening(as_tree(tree, self._options), catalog.place, timeout)
+        with _background.turn(self.directory), ExitStack() as stack:
+            with opening.checking():
+                opening.step = None if step is None else whole_number(step, "step")
+                flat = opening.select(where)
+                names = [require_tag_name(x) for x in ([tags] if isinstance(tags, str) else tags)]
+                numbers = checked_metrics(metrics)
                 self.wait()
                 draft = prepare(flat, metadata)
-                if team is not None and not leading:
-                    number, before, format = team.hear("step")
-                else:
-                    stack.enter_context(catalog.changing(creating=True))
-                    (number, before), format = catalog.claim(step, overwrite), catalog.format
-                if team is not None and leading:
-                    team.announce("step", [number, before, format])
-                _hosts.assign(team, draft, format)
-                job = Job(draft, format, overwrite, compress, number, numbers, team=team)
+            team = stack.enter_context(opening.team(draft))
+            leading = team is None or team.rank == 0
+            if team is not None and not leading:
+                claim, format = team.hear("step")
+            else:
+                stack.enter_context(catalog.changing(creating=True))
+                claim, format = catalog.claim(opening.step, overwrite), catalog.format
+            if team is not None and leading:
+                team.announce("step", [claim, format])
+            number, *others = claim
+            _hosts.assign(team, draft, format)
+            job = Job(draft, format, overwrite, compress, number, numbers, team=team)
+            job.dedupe = self._dedupe
 
-                def finish(held: ExitStack) -> None:
-                    with held:
-                        job.previous, job.dedupe = catalog.earlier(before, format), self._dedupe
-                        write(job, catalog.step_place(number, format))
-                        if leading:
-                            catalog.conclude(number, names, self._retention)
+            def finish(held: ExitStack) -> None:
+                with held:
+                    job.previous, job.replaced = (catalog.earlier(x, format) for x in others)
+                    write(job, catalog.step_place(number, format))
+                    if leading:
+                        catalog.conclude(number, names, self._retention)
 
-                if background:
-                    snapshot(draft)
-                    held, what = stack.pop_all(), f"{catalog.place}@{number}"
-                    _background.start(self.directory, what, lambda: finish(held))
-                else:
-                    finish(stack.pop_all())
+            if background:
+                snapshot(draft)
+                held, what = stack.pop_all(), f"{catalog.place}@{number}"
+                _background.start(self.directory, what, lambda: finish(held))
+            else:
+                finish(stack.pop_all())
         return int(number)
 
     def steps(self) -> list[int]:
@@ -181,12 +185,14 @@ class Store:
         request = Request(like, **restore_options)
         return retrying(lambda: restore(self._checkpoint(ref), request))
 
+    @signals_deferred()
     def tag(self, ref: Ref, name: str) -> None:
         """Name a step, which retention then keeps. A name that is in use moves to this step."""
         require_tag_name(name)
         with self._settled.changing():
             self._catalog.folder.tag(name, self._catalog.resolve(ref))
 
+    @signals_deferred()
     def untag(self, name: str) -> None:
         """Remove a tag. Its step stays."""
         with self._settled.changing():
@@ -197,11 +203,13 @@ class Store:
         """Each tag's step."""
         return self._settled.tags()
 
+    @signals_deferred()
     def delete(self, ref: Ref) -> None:
         """Delete one step and its tags."""
         with self._settled.changing():
             self._catalog.folder.delete([self._catalog.resolve(ref)], self.format)
 
+    @signals_deferred()
     def rewind(self, ref: Ref) -> None:
         """Delete every step after `ref`, and their tags, so that training can go on from there."""
         with self._settled.changing():

@@ -8,21 +8,21 @@ from __future__ import annotations
 import itertools
 import json
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..core._paths import printable
+from ..core._threads import repeating
 from ._errors import CheckpointError, ExistsError
 
-_SAVES = itertools.count()
 _PIECE = 1 << 20  # characters; PyTorch's TCP store limits the size of one value
-_PARTING = 5.0  # seconds for which the first process, which may host the store, waits for the rest
+_LONGEST_REASON = 10_000
+PARTING = 5.0  # seconds for which the first process, which may host the store, waits for the rest
 
 
-class _Board(Protocol):
+class Board(Protocol):
     rank: int
     size: int
 
@@ -68,14 +68,49 @@ class _TorchBoard:
         self._store.delete_key(key)
 
 
-class Team:
-    """One save by several processes. Each must begin its saves in the same order."""
+def board_of(library: str) -> Board:
+    return _JaxBoard() if library == "jax" else _TorchBoard()
 
-    def __init__(self, library: str, timeout: float) -> None:
-        self._board: _Board = _JaxBoard() if library == "jax" else _TorchBoard()
-        self.rank, self.size, self._timeout = self._board.rank, self._board.size, timeout
-        self._prefix = f"pytree-nb/{next(_SAVES)}/"
+
+class Failure(NamedTuple):
+    """An error on its way to other processes."""
+
+    message: str
+    exists: bool = False
+
+
+def failure_of(rank: int, error: BaseException) -> Failure:
+    if "_heard" in vars(error):
+        return Failure(*vars(error)["_heard"])
+    reason = printable(str(error) or repr(error))[:_LONGEST_REASON]
+    message = f"The save failed in process {rank}: {reason}"
+    return Failure(message, isinstance(error, FileExistsError))
+
+
+def error_of(failure: Failure) -> CheckpointError:
+    error = (ExistsError if failure.exists else CheckpointError)(failure.message)
+    vars(error)["_heard"] = failure
+    return error
+
+
+def polls() -> Iterator[None]:
+    """Never ends, and pauses longer and longer."""
+    pause = 0.002
+    while True:
+        yield
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+
+
+class Team:
+    """One save by several processes. Only those that agreed to it know its `token`."""
+
+    def __init__(self, board: Board, token: str, timeout: float) -> None:
+        self._board, self._timeout = board, timeout
+        self.rank, self.size = board.rank, board.size
+        self._prefix = f"pytree-nb/{token}/"
         self._used: set[str] = set()
+        self._beats = itertools.count()
 
     def announce(self, name: str, value: Any) -> None:
         """A long value goes in pieces. The first goes last, and says how many follow."""
@@ -87,11 +122,11 @@ class Team:
 
     def _put(self, name: str, text: str) -> None:
         self._used.add(name)
-        with _reaching():
+        with reaching():
             self._board.put(self._prefix + name, text)
 
     def _get(self, name: str) -> str | None:
-        with _reaching():
+        with reaching():
             text = self._board.get(self._prefix + name)
         if text is not None:
             self._used.add(name)
@@ -106,7 +141,7 @@ class Team:
 
     def hear(self, name: str, speaker: int = 0) -> Any:
         """Wait for as long as the speaker shows signs of life."""
-        beat, heard, pause = None, time.monotonic(), 0.002
+        beat, heard, pauses = None, time.monotonic(), polls()
         while (found := self._peek(name)) is None:
             self.require_no_failure()
             if (now := self._peek(f"alive-{speaker}")) != beat:
@@ -114,76 +149,60 @@ class Team:
             if time.monotonic() - heard > self._timeout:
                 raise CheckpointError(
                     f"The save was given up: process {speaker} gave no sign of life for "
-                    f"{self._timeout:g} s. Every process must call save, in the same order."
+                    f"{self._timeout:g} s."
                 )
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.25)
+            next(pauses)
         return found[0]
 
     def require_no_failure(self) -> None:
         if failure := self._peek("failed"):
-            rank, exists, message = failure[0]
-            cls = ExistsError if exists else CheckpointError
-            raise _mark(cls(f"The save failed in process {rank}: {printable(message)}"))
+            raise error_of(Failure(*failure[0]))
 
-    def _beat(self, stop: threading.Event) -> None:
+    def give_up(self, error: BaseException) -> None:
         with suppress(CheckpointError):
-            for count in itertools.count():
-                self.announce(f"alive-{self.rank}", count)
-                if stop.wait(min(self._timeout / 4, 5)):
-                    return
+            if "_heard" not in vars(error):
+                self.announce("failed", failure_of(self.rank, error))
+
+    def _beat(self) -> None:
+        with suppress(CheckpointError):
+            self.announce(f"alive-{self.rank}", next(self._beats))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """All return once the first process has committed, and one's failure is raised in all."""
+        try:
+            with repeating(self._beat, min(self._timeout / 4, 5)):
+                self._beat()
+                yield
+                if self.rank:
+                    self.hear("done")
+                else:
+                    self.announce("done", True)
+        except BaseException as error:
+            self.give_up(error)
+            raise
+        finally:
+            with suppress(CheckpointError):
+                self._part()
 
     def _part(self) -> None:
         if self.rank:
             return self.announce(f"left-{self.rank}", True)
-        deadline = time.monotonic() + min(_PARTING, self._timeout)
+        deadline = time.monotonic() + min(PARTING, self._timeout)
         for rank in range(1, self.size):
             while not self._peek(f"left-{rank}"):
                 if time.monotonic() > deadline:
                     return  # it may yet come, and must then find how the save ended
                 time.sleep(0.002)
             self._used.add(f"alive-{rank}")
-        with _reaching():
+        with reaching():
             for name in self._used:
                 self._board.delete(self._prefix + name)
 
 
-def _mark(error: CheckpointError) -> CheckpointError:
-    vars(error)["_heard"] = True
-    return error
-
-
 @contextmanager
-def _reaching() -> Iterator[None]:
+def reaching() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise CheckpointError(f"The other processes cannot be reached: {error}") from error
-
-
-@contextmanager
-def together(team: Team | None) -> Iterator[None]:
-    """All return once the first process has committed, and one's failure is raised in all."""
-    if team is None:
-        yield
-        return
-    stop = threading.Event()
-    heart = threading.Thread(target=team._beat, args=(stop,), name="pytree-nb", daemon=True)
-    heart.start()
-    try:
-        yield
-        if team.rank:
-            team.hear("done")
-        else:
-            team.announce("done", True)
-    except BaseException as error:
-        if "_heard" not in vars(error):
-            with suppress(CheckpointError):
-                exists = isinstance(error, FileExistsError)
-                team.announce("failed", [team.rank, exists, str(error) or repr(error)])
-        raise
-    finally:
-        stop.set()
-        heart.join()
-        with suppress(CheckpointError):
-            team._part()

@@ -112,7 +112,9 @@ class _Folder:
 
 
 @contextmanager
-def stage_folder(target: BucketPlace, check: Callable[[], bool]) -> Iterator[_Folder]:
+def stage_folder(
+    target: BucketPlace, check: Callable[[], bool], *, shared: bool
+) -> Iterator[_Folder]:
     if target.is_unfinished():
         tidy(target)
     condition = _condition(target, target.at(ROOT), check, "Zarr group")
@@ -121,8 +123,10 @@ def stage_folder(target: BucketPlace, check: Callable[[], bool]) -> Iterator[_Fo
     try:
         yield _Folder(target, key, condition)
     except BaseException:
-        with suppress(OSError):  # else the next write does it
-            tidy(target)
+        # Without the mark, a chunk that another process puts later would pass for a checkpoint.
+        if not shared:
+            with suppress(OSError):  # else the next write does it
+                tidy(target)
         raise
 
 

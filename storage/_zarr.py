@@ -82,6 +82,14 @@ def _chunk_keys(entry: Entry, within: Box | None = None) -> list[str]:
     return [chunk_key(entry, box) for _, box in boxes]
 
 
+def lacking_chunks(place: Place, entries: list[Entry]) -> list[str]:
+    """The paths of the arrays of which a chunk is not in the folder that is being written."""
+    present = set(place.staged_keys())
+    return [
+        entry.path or "(root)" for entry in entries if not present.issuperset(_chunk_keys(entry))
+    ]
+
+
 def _groups(entries: list[Entry]) -> set[str]:
     found: set[str] = set()
     for entry in entries:
@@ -117,8 +125,10 @@ class Writer:
 
     codec, gathers = "blosc", 0
 
-    def __init__(self, place: Place, earlier: Earlier | None = None) -> None:
-        self.place, self._earlier = place, earlier
+    def __init__(
+        self, place: Place, previous: Earlier | None = None, replaced: Earlier | None = None
+    ) -> None:
+        self.place, self._previous, self._replaced = place, previous, replaced
 
     def declare(self, entries: list[Entry]) -> None:
         """Nothing needs a place beforehand."""
@@ -131,10 +141,11 @@ class Writer:
         if entry.codec:
             stored = _chunks.compress(stored, entry)
         size = len(stored) if entry.codec else entry.cell_bytes
-        earlier = self._earlier
-        twin = earlier and earlier.twin(key, entry.checksums[number])
-        if earlier and twin and self.place.share(key, stored, size, earlier.place, twin):
-            return 0
+        # The step that is replaced goes, so what is shared with it is still this step's to count.
+        for other, added in (self._previous, 0), (self._replaced, len(stored)):
+            twin = other and other.twin(key, entry.checksums[number])
+            if other and twin and self.place.share(key, stored, size, other.place, twin):
+                return added
         self.place.write(key, stored, size)
         return len(stored)
 

@@ -15,11 +15,14 @@ from two_hosts import run_together
 
 import pytree_nb as pt
 
-OWN = {"jax": [], "torch": ["uneven", "sharded_model"]}
+OWN = {"jax": [], "torch": ["uneven", "sharded_model", "empty_share"]}
 SHARED = [
     *("round_trip", "from_elsewhere", "traffic", "store", "bucket", "taken_path", "as_hdf5"),
     *("unstorable_in_one", "differing_shapes", "differing_paths", "differing_values", "overwrite"),
-    "death",
+    *("differing_keys", "differing_ties", "differing_history", "step_in_one", "lost_chunk"),
+    *("nothing_selected_in_one", "bad_metric", "bad_metric_without_steps", "skipped_steps"),
+    *("skipped_file", "skipped_folder", "skipped_by_0", "skipped_by_1", "failure_seen_by_one"),
+    *("abandoned_calls", "late_chunk", "death"),
 ]
 
 
@@ -123,6 +126,11 @@ def test_both_save_to_a_bucket(run):
         ("unstorable_in_one", "'step': an object cannot be stored"),
         ("differing_shapes", "differ in their arrays' paths, shapes"),
         ("differing_paths", "All must save to the same path"),
+        ("differing_keys", "or in the keys beside them"),
+        ("differing_ties", "All must save the same tree"),
+        ("step_in_one", "with the same step"),
+        ("nothing_selected_in_one", "takes none of the tree's leaves"),
+        ("lost_chunk", "that another process wrote are not there"),
     ],
 )
 def test_a_failure_in_one_process_is_raised_in_both(run, scenario, message):
@@ -134,6 +142,76 @@ def test_values_that_differ_between_processes_give_a_warning(run):
     assert "differ in plain. Those of process 0" in run["differing_values"][0]["warnings"][0]
     assert run.values("overwrite") == [None, None]
     assert pt.open(run.folder / "differing.zarr")["step"] == 8
+
+
+def test_a_list_without_arrays_is_a_value_that_may_differ(run):
+    assert run.values("differing_history") == [[0.5]] * 2
+    assert "differ in plain values" in run["differing_history"][0]["warnings"][0]
+
+
+def moments(path):
+    """For each step, the different numbers in its shards."""
+    store = pt.Store(path)
+    return {step: set(store.restore(step, to="numpy")["w"]) for step in store.steps()}
+
+
+@pytest.mark.parametrize(
+    ("scenario", "steps"), [("bad_metric", [1, 3]), ("bad_metric_without_steps", [0, 1])]
+)
+def test_a_bad_metric_in_one_process_fails_that_save_in_both_and_no_other(run, scenario, steps):
+    for first, failure, last in run.values(scenario):
+        assert [first, last] == steps
+        assert "A metric is a name and one real number" in failure
+    assert moments(run.folder / scenario) == {steps[0]: {1}, steps[1]: {3}}
+
+
+def test_a_step_that_one_process_skips_fails_and_the_next_is_saved(run):
+    first, second = run.values("skipped_steps")
+    assert "process 1 has gone on to" in first.pop(1)
+    assert "process 0 has gone on to" in second.pop(2)
+    assert first == second == [1, 3, 5]
+    assert moments(run.folder / "skipped_steps") == {1: {1}, 3: {3}, 5: {5}}
+
+
+@pytest.mark.parametrize("scenario", ["skipped_file", "skipped_folder"])
+def test_after_one_process_skips_a_path_both_fall_into_step_again(run, scenario):
+    for outcomes in run.values(scenario):
+        assert outcomes[-2:] == [None, None]
+        assert all("process" in failure for failure in outcomes[:-2])
+    paths = sorted((run.folder / scenario).rglob("*.zarr"))
+    assert [set(pt.restore(path, to="numpy")["w"]) for path in paths] == [{3}, {4}]
+
+
+@pytest.mark.parametrize("skipper", [0, 1])
+def test_a_save_that_nobody_joined_is_not_taken_for_the_next(run, skipper):
+    scenario = f"skipped_by_{skipper}"
+    outcomes = run.values(scenario)
+    assert "did not join within 0.3 s" in outcomes[1 - skipper].pop(0)
+    assert outcomes == [[0], [0]]
+    assert moments(run.folder / scenario) == {0: {2}}
+    assert "Give each save a step" in run[scenario][0]["warnings"][0]
+
+
+def test_the_call_of_a_process_that_has_gone_is_not_believed(run):
+    assert run.values("abandoned_calls") == [None, None]
+    assert moments(run.folder / "abandoned_calls") == {0: {0}, 1: {1}}
+
+
+def test_a_background_failure_that_one_process_raises_late_keeps_both_in_step(run):
+    for failure, step in run.values("failure_seen_by_one"):
+        assert "No space left" in failure
+        assert step == 0
+    assert moments(run.folder / "failure_seen_by_one") == {0: {3}}
+
+
+def test_a_chunk_that_reaches_a_bucket_after_its_save_failed_is_no_step(run):
+    for failure, left, retried in run.values("late_chunk"):
+        assert "Input/output error" in failure
+        assert (left, retried) == ([1], [3] * 4)
+
+
+def test_a_selection_of_which_one_process_holds_nothing_is_saved(runs):
+    assert runs["torch"].values("empty_share") == [weights((1, 3))["rows"].tolist()] * 2
 
 
 def test_when_a_process_dies_nothing_is_committed_and_the_other_fails(run):

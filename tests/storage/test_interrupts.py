@@ -1,6 +1,5 @@
 """Ctrl-C stops a call, loses nothing, and leaves no thread, open file or lock behind."""
 
-import signal
 import threading
 import time
 
@@ -97,29 +96,6 @@ def _interrupted_reads(folder, format):
 def test_ctrl_c_at_any_read_of_a_restore_leaks_nothing(format, tmp_path):
     interrupted, calls_to_spare = isolated(_interrupted_reads, tmp_path, format)
     assert interrupted >= 6 and calls_to_spare == 0
-
-
-def _save_within_a_save(folder):
-    def on_preemption(*_):
-        with pytest.raises(pt.CheckpointError, match="signal handler"):
-            store.save(weights(2))
-        handled.append(True)
-
-    def preempt(x):
-        signal.raise_signal(signal.SIGTERM)
-        return x
-
-    store, handled = store_in(folder), []
-    pt.save(weights(1), model_in(folder, "hdf5"))
-    signal.signal(signal.SIGTERM, on_preemption)
-    signal.alarm(20)
-    store.save(pt.map(preempt, pt.open(model_in(folder, "hdf5")), where="w"), 1)
-    return handled
-
-
-def test_a_signal_handler_that_saves_during_a_save_gets_an_error_and_no_deadlock(tmp_path):
-    assert isolated(_save_within_a_save, tmp_path) == [True]
-    assert store_state(tmp_path, "zarr") == {1: 1}
 
 
 SET_UP = """

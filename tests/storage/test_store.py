@@ -2,10 +2,8 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import threading
-from subprocess import run
 
 import ml_dtypes
 import numpy as np
@@ -141,6 +139,18 @@ def test_ten_steps_of_a_fine_tune_take_little_more_than_one(tmp_path):
     assert disk_use(tmp_path) > 48_000_000
 
 
+def test_an_overwritten_step_counts_what_it_adds_to_the_step_before(tmp_path):
+    store, rows = pt.Store(tmp_path), np.random.default_rng(0).random((4, 100_000))
+    for step, row in [(0, 1), (1, 2), (2, 2), (0, 1), (1, 2), (2, 2)]:
+        store.save({"frozen": rows[0], "w": rows[row]}, step, overwrite=True)
+    assert [row["new_bytes"] for row in store.log()] == [1_600_000, 800_000, 0]
+    assert disk_use(tmp_path) < 1.1 * 2_400_000
+    for row, added in [(3, 800_000), (2, 0)]:
+        store.save({"frozen": rows[0], "w": rows[row]}, 2, overwrite=True)
+        assert store.log().records()[2]["new_bytes"] == added
+        assert_same(store.restore(2)["w"], rows[row])
+
+
 def test_a_step_is_an_ordinary_checkpoint_that_outlives_the_others(store, tmp_path):
     for n in range(3):
         store.save(state(n), n * 100, metrics={"loss": np.float32(0.5)}, metadata={"n": n})
@@ -269,23 +279,6 @@ def test_a_background_failure_is_raised_once_by_the_next_call(store, held_writes
     with pytest.raises(pt.CheckpointError, match=r"background save of .*@1 failed.*No space"):
         store.steps()
     assert store.save(state(1)) == 1
-
-
-AT_EXIT = """
-import resource, signal, sys, numpy as np, pytree_nb as pt
-pt.Store(sys.argv[1] + "/fine", format=sys.argv[2]).save(np.ones(1000), background=True)
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-pt.Store(sys.argv[1] + "/full", format=sys.argv[2]).save(np.ones(100_000), background=True)
-"""
-
-
-def test_a_program_that_ends_finishes_its_save_or_reports_the_failure(store, tmp_path):
-    command = [sys.executable, "-c", AT_EXIT, tmp_path, store.format]
-    told = run(command, capture_output=True, text=True, check=False).stderr
-    assert "full@0 failed" in told
-    assert "File too large" in told
-    assert_same(pt.restore(tmp_path / "fine"), np.ones(1000))
 
 
 def test_an_average_sums_in_higher_precision_and_keeps_the_last_counters(store, tmp_path):

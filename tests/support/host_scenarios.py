@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import time
+from unittest import mock
 
 import numpy as np
 import psutil
 
 import pytree_nb as pt
-from pytree_nb.storage import _team
+from pytree_nb.storage import _bucket, _local, _meeting, _team
 
 LAYOUTS = {"rows": "rows", "columns": "columns", "grid": "grid", "copy": "replicated"}
 MOVED = {"rows": "columns", "columns": "grid", "grid": "replicated", "copy": "rows"}
@@ -162,6 +164,177 @@ def differing_shapes(host):
 
 def differing_paths(host):
     pt.save(_state(host), host.folder / f"refused-{host.rank}.zarr")
+
+
+def differing_keys(host):
+    pt.save(_state(host) | {f"note-{host.rank}": 1}, host.folder / "refused.zarr")
+
+
+def differing_ties(host):
+    a, b = np.ones(2), np.ones(2)
+    pt.save(_state(host) | {"x": [a, b, b if host.rank else a]}, host.folder / "refused.zarr")
+
+
+def step_in_one(host):
+    pt.Store(host.folder / "refused").save(_state(host), None if host.rank else 5)
+
+
+def nothing_selected_in_one(host):
+    pt.save(_state(host), host.folder / "refused.zarr", where=lambda path, x: host.rank == 0)
+
+
+def lost_chunk(host):
+    """The second process reports chunks that it wrote to nowhere."""
+    write = _local.LocalPlace.write
+    with mock.patch.object(_local.LocalPlace, "write", (lambda *_: None) if host.rank else write):
+        pt.save(_state(host), host.folder / "refused.zarr")
+
+
+def _moment(host, number):
+    return {"w": host.spread(np.full(4, number, "float32"), "rows")}
+
+
+def _outcome(call, *args, **options):
+    try:
+        return call(*args, **options)
+    except pt.CheckpointError as error:
+        return str(error)
+
+
+def _signal(host, name):
+    (host.folder / name).touch()
+
+
+def _await(host, name):
+    """As a collective of the training would hold this process back."""
+    while not (host.folder / name).exists():
+        time.sleep(0.01)
+
+
+def _bad_metric(host, name, *, numbered, background):
+    results = []
+    with pt.Store(host.folder / name) as steps:
+        for n in (1, 2, 3):
+            metrics = {"loss": None if (host.rank, n) == (1, 2) else 0.5}
+            options = {"metrics": metrics, "background": background}
+            results.append(
+                _outcome(steps.save, _moment(host, n), n if numbered else None, **options)
+            )
+    return results
+
+
+def bad_metric(host):
+    return _bad_metric(host, "bad_metric", numbered=True, background=False)
+
+
+def bad_metric_without_steps(host):
+    return _bad_metric(host, "bad_metric_without_steps", numbered=False, background=True)
+
+
+def skipped_steps(host):
+    """The second process skips step 2, and the first skips step 4."""
+    with pt.Store(host.folder / "skipped_steps") as steps:
+        own = [n for n in range(1, 6) if n != (2 if host.rank else 4)]
+        return [_outcome(steps.save, _moment(host, n), n, background=True) for n in own]
+
+
+def _skipped_path(host, pattern):
+    own = [n for n in range(1, 5) if (host.rank, n) != (1, 1)]
+    return [_outcome(pt.save, _moment(host, n), host.folder / pattern.format(n)) for n in own]
+
+
+def skipped_file(host):
+    return _skipped_path(host, "skipped_file/{}.zarr")
+
+
+def skipped_folder(host):
+    return _skipped_path(host, "skipped_folder/{}/model.zarr")
+
+
+def _skipped_without_steps(host, skipper):
+    name = f"skipped_by_{skipper}"
+    steps, results = pt.Store(host.folder / name), []
+    if host.rank != skipper:
+        results.append(_outcome(steps.save, _moment(host, 1), background=True, timeout=0.3))
+        _signal(host, f"{name}.went-on")
+    _await(host, f"{name}.went-on")
+    return [*results, steps.save(_moment(host, 2))]
+
+
+def skipped_by_0(host):
+    return _skipped_without_steps(host, 0)
+
+
+def skipped_by_1(host):
+    return _skipped_without_steps(host, 1)
+
+
+def abandoned_calls(host):
+    """Each process in turn leaves its call on show, as one that is killed does."""
+    steps, put = pt.Store(host.folder / "abandoned_calls"), _meeting._Meeting._put
+
+    def never_withdrawing(meeting, name, value):
+        if value is not None:
+            put(meeting, name, value)
+
+    for step in (0, 1):
+        if host.rank == step:
+            with mock.patch.object(_meeting._Meeting, "_put", never_withdrawing):
+                _outcome(steps.save, _moment(host, -1), step, timeout=0.1)
+            _signal(host, f"abandoned-{step}")
+            time.sleep(0.2)  # so that the other finds it
+        _await(host, f"abandoned-{step}")
+        steps.save(_moment(host, step), step)
+
+
+def failure_seen_by_one(host):
+    """Only the first process looks at the store, so the second has yet to raise the failure."""
+    steps, write = pt.Store(host.folder / "failure_seen_by_one"), _local.LocalPlace.write
+    full = mock.Mock(side_effect=OSError(28, "No space left on device"))
+    with mock.patch.object(_local.LocalPlace, "write", write if host.rank else full):
+        steps.save(_moment(host, 1), background=True)
+        if host.rank == 0:
+            _outcome(steps.wait)
+    return [_outcome(steps.save, _moment(host, n)) for n in (2, 3)]
+
+
+def late_chunk(host):
+    """In a bucket, the second process writes after the first has failed and gone."""
+    url, options = json.loads((host.folder / "bucket.json").read_text())
+    steps, write = pt.Store(f"{url}-run", storage_options=options), _bucket.BucketPlace.write
+
+    def failing(place, key, *rest):
+        if host.rank == 0:
+            _await(host, "second-writes")
+            raise OSError(5, "Input/output error")
+        _signal(host, "second-writes")
+        _await(host, "first-failed")
+        write(place, key, *rest)
+
+    steps.save(_moment(host, 1), 1)
+    with (
+        mock.patch.object(_bucket.BucketPlace, "write", failing),
+        mock.patch.object(_team, "PARTING", 0),
+    ):
+        failure = _outcome(steps.save, _moment(host, 2), 2)
+    _signal(host, "second-failed" if host.rank else "first-failed")
+    _await(host, "second-failed")
+    left = steps.steps()
+    steps.save(_moment(host, 3), 2)
+    return [failure, left, steps.restore(2, to="numpy")["w"].tolist()]
+
+
+def empty_share(host):
+    """PyTorch only: all that is selected lies in the first process."""
+    path = host.folder / "empty_share.zarr"
+    pt.save(_state(host, (1, 3)), path, where="rows")
+    return pt.restore(path, to="numpy")["rows"].tolist()
+
+
+def differing_history(host):
+    tree = _state(host) | {"losses": [] if host.rank else [0.5]}
+    pt.save(tree, host.folder / "history.zarr")
+    return pt.restore(host.folder / "history.zarr", where="losses")["losses"]
 
 
 def differing_values(host):

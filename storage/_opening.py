@@ -1,0 +1,94 @@
+"""The start of a save: which leaves it takes, and whether other processes take part."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ..core import _arrays as arrays
+from ..core._branch import Branch
+from ..core._flat import Flat
+from ..core._paths import listing
+from ..core._reshape import prune
+from ..core._select import Where
+from ._draft import Draft
+from ._errors import CheckpointError, UsageError
+from ._hosts import name_of
+from ._manifest import checksum
+from ._meeting import Call, together
+from ._place import Place
+from ._team import Team, board_of, failure_of
+
+
+def selected(flat: Flat, where: Where, target: Place) -> Flat:
+    """An empty checkpoint would replace a good one, or be the step that retention keeps."""
+    taken = prune(flat, where)
+    if flat.leaves and not taken.leaves:
+        paths = listing([path or "(root)" for path in flat.paths], 5)
+        raise UsageError(
+            f"Nothing was saved to {target}: the selection takes none of the tree's leaves, "
+            f"which are {paths}. Change the selection, or leave it out."
+        )
+    return taken
+
+
+class Opening:
+    """A save is collective if any of its arrays spans several processes."""
+
+    def __init__(self, tree: object, target: Place, timeout: float) -> None:
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
+        self._flat, self._target, self._timeout = Flat.of(tree), target, timeout
+        self.step: int | None = None
+
+    def select(self, where: Where) -> Flat:
+        self._flat = selected(self._flat, where, self._target)
+        return self._flat
+
+    def _library(self) -> str | None:
+        for library, adapter in arrays.ADAPTERS.items():
+            if library in sys.modules and any(map(adapter.spans_processes, self._flat.leaves)):
+                return library
+        return None
+
+    def _call(self) -> Call:
+        return Call(self._target.path, name_of(self._target), self.step)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """A failure in here waits for the other processes, and is raised in them too.
+
+        If this process went on alone, its next save could be taken for their present one.
+        """
+        try:
+            yield
+        except Exception as error:
+            if library := self._library():
+                board = board_of(library)
+                call = replace(self._call(), failure=failure_of(board.rank, error))
+                with suppress(CheckpointError), together(board, call, self._timeout):
+                    pass
+            raise
+
+    def team(self, draft: Draft) -> AbstractContextManager[Team | None]:
+        if (library := self._library()) is None:
+            return nullcontext()
+        specs = [
+            (item.name, item.aliases, item.entry and item.entry.spec[:2]) for item in draft.items
+        ]
+        structure = json.dumps([ascii(specs), _outline(self._flat.root)], sort_keys=True)
+        call = replace(self._call(), structure=checksum(structure.encode()))
+        return together(board_of(library), call, self._timeout)
+
+
+def _outline(node: object) -> object:
+    """The keys of every container with an array below it. Any other counts as one plain value."""
+    if type(node) is not Branch:
+        return arrays.is_array(node) and not isinstance(node, np.generic)
+    inner = {text: _outline(child) for text, child in node.named()}
+    return any(inner.values()) and inner
