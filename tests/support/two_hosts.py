@@ -24,7 +24,9 @@ class JaxHost:
         import jax
 
         jax.config.update("jax_num_cpu_devices", 2)
-        jax.config.update("jax_cpu_collectives_implementation", None)  # it would listen elsewhere
+        collectives = "jax_cpu_collectives_implementation"
+        if jax.config.values[collectives] == "gloo":  # it would listen elsewhere
+            jax.config.update(collectives, None)
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
             address,
