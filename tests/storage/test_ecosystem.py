@@ -51,7 +51,7 @@ def four_bit(tmp_path_factory):
     def build(base=0):
         bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folders[base], quantization_config=bits, device_map="cpu"
+            folders[base], quantization_config=bits, device_map="cpu", use_kernels=False
         )
         lora = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
         return peft.get_peft_model(model, lora)
