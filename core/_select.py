@@ -61,7 +61,7 @@ class Selector:
                     "A selector is text, a function of (path, leaf), or a list of those; "
                     f"got {type(part).__name__}."
                 )
-        self.everything = not parts
+        self.everything, self.has_functions = not parts, bool(self._functions)
 
     def takes(self, path: str, leaf: Any) -> bool:
         if self._excluded(path):

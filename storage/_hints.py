@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..core._arrays import is_array
 from ..core._exact_selectors import excluding, heads, including, texts_of
 from ..core._flat import Flat
 from ..core._kinds import NONE
@@ -57,23 +58,27 @@ class Adviser:
         rivals = pairing.rivals(old, new)
         if not rivals[0]:
             return self._offer(self.asked.rename, moved, {})
-        if rules := self._rules(old, new):
-            after = self._renamed(rules)
+        pairs = pairing.certain_pairs(old, new)
+        # Shapes alone are evidence only if they account for everything. An old head and a new one
+        # may well share a shape.
+        named = {a: b for a, b in pairs.items() if not pairing.rests_on_shape(a, b)}
+        for chosen in (pairs, named):
+            rules = self._rules(chosen, old)
+            if not rules or (after := self._renamed(rules)) is None:
+                continue
             origins = self._origins()
             now = {p: renamed_path(origins.get(unquoted(p), p), rules) for p in old}
             filled = set(now.values())
-            left = pairing.rivals(
-                {p: x for p, x in old.items() if now[p] not in ours},
-                {p: x for p, x in new.items() if unquoted(p) not in filled},
-            )
-            if after is not None and not left[0]:
-                return self._offer(rules, after, now)
-        return Hint(
-            printable(
-                "No rename is offered, since names and shapes do not show for certain which of "
-                f"the saved {listing(rivals[0], 6)} is which of {listing(rivals[1], 6)}."
-            )
-        )
+            unused = {p: x for p, x in old.items() if now[p] not in ours}
+            unfilled = {p: x for p, x in new.items() if unquoted(p) not in filled}
+            whole = not any(map(is_array, (*unused.values(), *unfilled.values())))
+            shifted = pairing.differ_in_numbers([now[p] for p in unused], unfilled)
+            if shifted or not (whole or chosen == named):
+                continue
+            if (offer := self._offer(rules, after, now)).text:
+                doubt = _in_doubt(*pairing.rivals(unused, unfilled))
+                return offer._replace(text="\n".join(filter(None, [offer.text, doubt])))
+        return Hint(_in_doubt(*rivals))
 
     def _unfillable(self, moved: Flat) -> str:
         """A sentence on a template's empty containers, where leaving out would lose state."""
@@ -97,9 +102,9 @@ class Adviser:
         except RenameError:
             return None
 
-    def _rules(self, old: pairing.Leaves, new: pairing.Leaves) -> dict[str, str]:
-        """The user's rules, and a few more that carry out all the certain pairs. Else none."""
-        pairs, origins = pairing.certain_pairs(old, new), self._origins()
+    def _rules(self, pairs: Mapping[str, str], old: pairing.Leaves) -> dict[str, str]:
+        """The user's rules, and a few more that carry out all these pairs. Else none."""
+        origins = self._origins()
         matched = _some(self.like, [p for p in self.like.paths if unquoted(p) in origins])
         if not pairs or pairing.may_be_shifted(pairs.items(), old, matched):
             return {}
@@ -180,8 +185,15 @@ class Adviser:
         if not found._troubled:
             return Hint(f"They would match with {' and '.join(options)}.", True)
         options += ["strict=False"] * asked.strict
-        left = printable(listing([*found.missing, *found.mismatched, *found.unexpected], 6))
+        left = printable(listing([*found.missing, *found.mismatched, *found.unexpected], 3))
         return Hint(f"All but {left} would match with {' and '.join(options)}.", True)
+
+
+def _in_doubt(saved: list[str], wanted: list[str]) -> str:
+    return printable(
+        f"No rename is offered from {listing(saved, 6)} to {listing(wanted, 6)}: "
+        "names and shapes do not show for certain which is which."
+    ) * bool(saved)
 
 
 def _some(flat: Flat, paths: Iterable[str]) -> dict[str, Any]:

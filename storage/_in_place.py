@@ -16,6 +16,7 @@ from ..core._table import shorten
 from . import _snapshots as snapshots
 from ._holders import Offer, on_meta
 from ._own_loading import has_own_entry, own_loaders, submodules
+from ._signals import signals_deferred
 
 Journal: TypeAlias = list[snapshots.Step]
 """What would take back each change so far, oldest first."""
@@ -47,6 +48,12 @@ class _NeedsCast(Rejected):
 
 @contextmanager
 def all_or_nothing() -> Iterator[Journal]:
+    """A handler that saves on SIGTERM waits too, or it would save half of each model."""
+    with signals_deferred():
+        yield from _journalled()
+
+
+def _journalled() -> Iterator[Journal]:
     journal: Journal = []
     try:
         yield journal

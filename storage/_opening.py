@@ -16,6 +16,7 @@ from ..core._flat import Flat
 from ..core._paths import listing
 from ..core._reshape import prune
 from ..core._select import Where
+from ..core._warn import warn
 from ._draft import Draft
 from ._errors import CheckpointError, UsageError
 from ._hosts import name_of
@@ -25,15 +26,17 @@ from ._place import Place
 from ._team import Team, board_of, failure_of
 
 
-def selected(flat: Flat, where: Where, target: Place) -> Flat:
-    """An empty checkpoint would replace a good one, or be the step that retention keeps."""
+def selected(flat: Flat, where: Where, target: Place, *, is_step: bool = False) -> Flat:
+    """An empty checkpoint must not replace a good one, or be the step that retention keeps."""
     taken = prune(flat, where)
     if flat.leaves and not taken.leaves:
         paths = listing([path or "(root)" for path in flat.paths], 5)
-        raise UsageError(
-            f"Nothing was saved to {target}: the selection takes none of the tree's leaves, "
-            f"which are {paths}. Change the selection, or leave it out."
-        )
+        cause = f"the selection takes none of the tree's leaves, which are {paths}"
+        if is_step or target.kind() is not None:
+            raise UsageError(
+                f"Nothing was saved to {target}: {cause}. Change the selection, or leave it out."
+            )
+        warn(f"{target} will be empty: {cause}.")
     return taken
 
 
@@ -46,8 +49,8 @@ class Opening:
         self._flat, self._target, self._timeout = Flat.of(tree), target, timeout
         self.step: int | None = None
 
-    def select(self, where: Where) -> Flat:
-        self._flat = selected(self._flat, where, self._target)
+    def select(self, where: Where, *, is_step: bool = False) -> Flat:
+        self._flat = selected(self._flat, where, self._target, is_step=is_step)
         return self._flat
 
     def _library(self) -> str | None:

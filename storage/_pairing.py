@@ -68,6 +68,18 @@ def prefix_rule(old: str, new: str) -> tuple[str, str]:
     return old[: len(old) - kept], new[: len(new) - kept]
 
 
+def rests_on_shape(old: str, new: str) -> bool:
+    """Whether two paths share no more than a last word, such as "weight"."""
+    starts = prefix_rule(old, new)
+    return all(starts) and unquoted(old)[len(starts[0]) :] == tails(old)[-1]
+
+
+def differ_in_numbers(olds: Iterable[str], news: Iterable[str]) -> bool:
+    """Whether one of `olds` would be one of `news` if its layer had another number."""
+    first, second = ({re.sub(r"\d+", "0", unquoted(x)) for x in side} for side in (olds, news))
+    return not first.isdisjoint(second)
+
+
 def may_be_shifted(pairs: Iterable[tuple[str, str]], spare: Leaves, matched: Leaves) -> bool:
     """Whether a pair changes a layer's number, while layers like it match under theirs.
 

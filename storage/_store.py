@@ -16,6 +16,7 @@ from ._catalog import Catalog, Ref
 from ._checkpoint import Checkpoint
 from ._draft import prepare, snapshot
 from ._errors import UsageError
+from ._leaving_out import within
 from ._match import Request
 from ._opening import Opening
 from ._place import place_of
@@ -122,10 +123,10 @@ class Store:
         """
         catalog = self._catalog
         opening = Opening(as_tree(tree, self._options), catalog.place, timeout)
-        with _background.turn(self.directory), ExitStack() as stack:
+        with within(where), _background.turn(self.directory), ExitStack() as stack:
             with opening.checking():
                 opening.step = None if step is None else whole_number(step, "step")
-                flat = opening.select(where)
+                flat = opening.select(where, is_step=True)
                 names = [require_tag_name(x) for x in ([tags] if isinstance(tags, str) else tags)]
                 numbers = checked_metrics(metrics)
                 self.wait()

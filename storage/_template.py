@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core import _arrays as arrays
+from ..core import _torch
 from ..core._branch import Branch
 from ..core._flat import Flat
 from ..core._keys import bare_key
@@ -20,6 +21,7 @@ from ..core._reshape import hole, with_items
 from ..core._select import Selector
 from ..core._standins import Unresolved
 from . import _holders as holders
+from ._asking import takes_either
 from ._match import Match
 from ._optimizers import objections
 from ._targets import Targets, Unfit, described
@@ -68,13 +70,10 @@ class TemplateMatch(Match):
         return leaves.get(path if path in leaves else self._loose.get(unquoted(path), path))
 
     def _takes(self, path: str, leaf: Any) -> bool:
-        try:
-            return self._selector.takes(path, leaf)
-        except AttributeError:
-            # A function asks what only a live parameter knows, such as `requires_grad`.
-            if not isinstance(leaf, LazyArray) or path not in self._like.by_path:
-                raise
-            return self._selector.takes(path, self._like.by_path[path])
+        live = self._like.by_path.get(path) if self._selector.has_functions else None
+        if isinstance(leaf, LazyArray) and _torch.is_tensor(live):
+            return takes_either(self._selector, path, leaf, live)
+        return self._selector.takes(path, leaf)
 
     def _visit(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
         """Put the result's node in the place of the template's. `holder` loads it, if anything."""

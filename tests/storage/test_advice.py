@@ -86,8 +86,9 @@ def test_a_pasted_remedy_loads_the_right_values_and_no_others(port):
         for options in remedies(error):
             found = quietly(saved, like, **{"where": where} | options)
             assert any(x.any() for x in found.values()), "it loads nothing"
-            for path, x in found.items():  # without a rename, a leaf may keep the template's 0
-                assert x[0] in (expected[path][0], *[0] * ("rename" not in options)), options
+            loaded = pt.plan(saved, like, **{"where": where} | options).loaded
+            for path, x in found.items():  # only strict=False may keep the template's 0
+                assert x[0] == expected[path][0] * (path in loaded or "strict" not in options)
 
 
 def layers(names, filled=True, prefix="", width=2):
@@ -111,6 +112,16 @@ def test_names_that_fit_in_several_ways_are_listed_and_not_paired(names):
 )
 def test_no_rename_is_offered_for_two_models_or_for_shifted_layers(saved, like):
     assert "rename=" not in str(refusal(pt.restore, saved, like))
+
+
+def test_an_old_head_is_not_offered_for_a_new_one_that_has_its_shape():
+    body = {"encoder": (1, 2)}
+    saved = model(body | {"vocab_transform": (2, 4), "vocab_projector": (3, 9)}, True, "bert.")
+    like = model(body | {"pre_classifier": (0, 4), "classifier": (0, 3)}, False)
+    error = refusal(pt.restore, saved, like)
+    (options,) = remedies(error)
+    assert options["rename"] == {"bert.": ""}
+    assert "No rename is offered from bert.vocab_transform.weight" in str(error)
 
 
 def test_layers_that_their_shapes_tell_apart_are_paired():

@@ -201,6 +201,19 @@ def test_a_load_that_stops_half_way_is_taken_back(saved, error, at):
     assert_holds(new, before)
 
 
+def test_a_handler_of_sigterm_never_sees_half_a_model(saved):
+    old, new, seen = layers(), layers(), []
+    path = saved([old, old])
+    new.register_load_state_dict_post_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    like = [new, layers()]
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(bool(pt.diff(path, like))))
+    try:
+        pt.restore(path, like)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [False]
+
+
 class Counter(nn.Module):
     def __init__(self, seen):
         super().__init__()
@@ -299,14 +312,25 @@ def test_a_function_is_asked_about_the_real_parameters(saved, wrap):
     assert list(pt.select(net, lambda _, x: x is net.get_parameter(names[1]))) == names[1:]
 
 
-def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved):
+@pytest.mark.parametrize(
+    "where",
+    [
+        trainable,
+        lambda _, x: getattr(x, "requires_grad", False),
+        lambda _, x: isinstance(x, nn.Parameter) and x.requires_grad,
+        lambda _, x: not torch.is_tensor(x) or x.requires_grad,
+        lambda path, x: not isinstance(x, int) and x.size > 0 and path[0] == "1",
+        lambda path, x: x.dtype == "float32" and x.sum() != 0 and path[0] == "1",
+    ],
+)
+def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved, where):
     old, new = half_frozen(), half_frozen()
     frozen = state_of(new[0])
-    pt.restore(saved(old), new, where=trainable)
+    pt.restore(saved(old), new, where=where)
     assert_holds(new[0], frozen)
     assert_holds(new[1], old[1].state_dict())
 
 
 def test_a_restore_that_selects_nothing_says_so(saved):
     with pytest.warns(UserWarning, match="where= takes no leaf"):
-        pt.restore(saved(layers()), layers(), where=lambda _, x: isinstance(x, nn.Parameter))
+        pt.restore(saved(layers()), layers(), where=lambda _, x: x.ndim == 3)
