@@ -2,8 +2,17 @@
 PYTHON ?= python3
 UV = UV_NATIVE_TLS=1 .venv/uv/bin/uv --quiet
 COLAB = ipython==7.34.0 ipywidgets==7.7.1 anywidget==0.9.21
+# PyTorch's builds for CPUs come from conda-forge. Those of pip bring 5 GB of CUDA with them.
+CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
+BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
+	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
+# The tests that lean most on other libraries.
+VERSION_TESTS = \
+	tests/core/test_axes.py tests/core/test_libraries.py tests/core/test_register.py \
+	tests/pytree_nb/test_magic_storage.py tests/pytree_nb/test_widget_table.py \
+	tests/storage/test_buckets.py tests/storage/test_conformance.py
 
-.PHONY: demo lab test test-colab lint bench programs
+.PHONY: demo lab test test-colab test-lowest test-newest test-gpu lint bench programs
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python notebooks/run.py notebooks/tour.ipynb
@@ -19,6 +28,13 @@ test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
 		tests/pytree_nb/test_magic*.py tests/pytree_nb/test_widget*.py \
 		tests/storage/test_conformance*.py
+
+# The lower bounds in pyproject.toml, and the newest release of everything.
+test-lowest test-newest: test-%: .venv/%/ready programs
+	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
+
+test-gpu: .venv/gpu/ready
+	.venv/gpu/bin/python -m pytest -m gpu tests/storage/test_*_devices.py
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check .
@@ -55,4 +71,22 @@ programs:
 	$(UV) venv --clear --python ">=3.12" .venv/colab
 	$(UV) pip install --python .venv/colab --editable ".[demo]" $(COLAB) \
 		huggingface_hub hypothesis pytest pytest-timeout pytest-xdist setuptools
+	touch $@
+
+.venv/lowest/ready: pyproject.toml .ci/lowest.py .venv/uv/ready
+	$(CONDA) "python=$$($(PYTHON) .ci/lowest.py python)" \
+		"pytorch==$$($(PYTHON) .ci/lowest.py torch)=cpu_generic*"
+	$(PYTHON) .ci/lowest.py > $(@D)/pins.txt
+	$(UV) pip install --python $(@D) --constraint $(@D)/pins.txt $(BESIDE_TORCH)
+	touch $@
+
+.venv/newest/ready: pyproject.toml .venv/uv/ready
+	$(CONDA) "python>=3.13" "pytorch=*=cpu*"
+	$(UV) pip install --python $(@D) --upgrade $(BESIDE_TORCH)
+	touch $@
+
+.venv/gpu/ready: pyproject.toml .venv/uv/ready
+	$(UV) venv --clear $(@D)
+	$(UV) pip install --python $(@D) --editable ".[torch]" "jax[cuda13]" \
+		hypothesis pytest pytest-timeout
 	touch $@

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _jax, _torch
+from ._jax_private import is_tracer
 
 
 def along(axis: int, index: int | slice) -> tuple[Any, ...]:
@@ -97,8 +98,7 @@ class Jax(NumPy):
         return self.xp.asarray(value)
 
     def is_writable(self, array: Any) -> bool:
-        traced = isinstance(array, sys.modules["jax"].core.Tracer)
-        return not traced and len(array.devices()) == 1
+        return not is_tracer(array) and len(array.devices()) == 1
 
     def empty(self, shape: Sequence[int], like: Any) -> Any:
         return self.xp.zeros_like(like, shape=shape)

@@ -19,6 +19,7 @@ from . import _arrays as arrays
 from . import _kinds as kinds
 from . import _quantized as quantized
 from . import _state_kinds as state
+from ._blame import library_fault
 from ._branch import LEAF, Branch, assemble
 from ._classes import find_class
 from ._encode import MAX_NESTING, MAX_NODES, field_names
@@ -32,7 +33,7 @@ from ._values import DECODERS, FORMS_BY_NAME, from_base64, require_spread
 from ._views import View, jax_view, state_view
 from ._warn import warn
 
-MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 _SCALARS = (str, int, float, bool)
 _BUILT_BY_CLASS = ("namedtuple", "dataclass", "mapping", "custom")
 
@@ -50,6 +51,7 @@ class Decoder:
         self._importing = importing
         self._classes: dict[str, type | None] = {}
         self._unresolved: list[Unresolved] = []
+        self._broken: set[str] = set()
         self._depth = self._count = 0
 
     def tree(self, record: Any, view: View = state_view) -> Any:
@@ -102,15 +104,21 @@ class Decoder:
         return self._unresolved[-1]
 
     def _class(self, record: dict[str, Any]) -> type | None:
-        name = record["class"]
+        name = str.__str__(record["class"])
         if name not in self._classes:
             self._classes[name] = find_class(name)
         return self._classes[name]
 
     def _has(self, library: str) -> bool:
-        if library in arrays.ADAPTERS and self._importing and arrays.is_installed(library):
-            importlib.import_module(library)
-        return library not in arrays.ADAPTERS or sys.modules.get(library) is not None
+        if library not in arrays.ADAPTERS:
+            return True
+        if self._importing and library not in self._broken and arrays.is_installed(library):
+            try:
+                importlib.import_module(library)
+            except Exception as error:  # a broken install raises every type there is
+                self._broken.add(library)
+                _warn_of_failure(f"Importing {library} for a value", error)
+        return sys.modules.get(library) is not None
 
     def _leaf(self, record: dict[str, Any]) -> Any:
         match record["type"]:
@@ -124,6 +132,9 @@ class Decoder:
                 except Exception as error:  # each library has errors of its own
                     # Such as a time zone or a device that this machine does not have.
                     if type(error) is LookupError or len(self._unresolved) > before:
+                        return self._stand_in(record)
+                    if library_fault(error):
+                        _warn_of_failure(f"Rebuilding a {form.name}", error)
                         return self._stand_in(record)
                     raise ValueError(f"a {form.name} is malformed: {error}") from error
             case "registered":
@@ -170,7 +181,11 @@ class Decoder:
             return array.copy()
         if not self._has(library) or arrays.ADAPTERS[library].cannot_hold(spec.dtype, spec.traits):
             return self._stand_in(record)
-        return arrays.from_numpy(array.copy(), spec)
+        try:
+            return arrays.from_numpy(array.copy(), spec)
+        except Exception as error:  # the record is sound by now; the device may be full
+            _warn_of_failure(f"Making an array of {library}", error)
+            return self._stand_in(record)
 
     def _key(self, record: Any) -> Any:
         key = self.value(record)
@@ -214,7 +229,7 @@ class Decoder:
     ) -> Branch:
         """A node of a named class: the real one if it is loaded and fits, else a stand-in."""
         before = len(self._unresolved)
-        static = {name: self.value(x) for name, x in record.get("static", {}).items()}
+        static = {name: self.value(x) for name, x in dict.items(record.get("static", {}))}
         rest = {k: v for k, v in record.items() if k not in ("keys", "children")}
         unknown = Unknown(rest, keys, static)
         cls, name = self._class(record), record["type"]

@@ -3,45 +3,32 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from . import _jax_private, _optree_private, _torch_private
 from ._keys import DictKey, adopt_key
-from ._kinds import Kind, custom_kind, flat_positions, is_namedtuple
+from ._kinds import Kind, custom_kind, flat_positions
 
 _Parts = tuple[Sequence[Any], Sequence[Any], Any]
 
 
 def jax_kind(cls: type) -> Kind | None:
-    util: Any = sys.modules.get("jax.tree_util")
-    if not hasattr(util, "default_registry") or not util.default_registry.is_node(cls):
-        return None
-    # JAX calls every namedtuple a node. Only its private table tells which have a registration.
-    if is_namedtuple(cls) and cls not in sys.modules["jax._src.tree_util"]._registry:
-        return None
-    return _jax_kind(cls)
+    return _jax_kind(cls) if _jax_private.is_registered(cls) else None
 
 
 @functools.cache
 def _jax_kind(cls: type) -> Kind:
-    util = sys.modules["jax.tree_util"]
-    registry, leaf = util.default_registry, util.tree_structure(0)
+    entry = _jax_private.registration(cls)
 
     def split(node: Any) -> tuple[Sequence[Any], Any]:
-        children, aux = registry.flatten_one_level(node)
+        children, aux = entry.flatten(node)
         return list(children), aux
 
     def keyed(node: Any) -> _Parts:
-        pairs, aux = registry.flatten_one_level_with_keys(node)
-        return _unzip(pairs, aux)
+        return _unzip(*entry.flatten_with_keys(node))
 
-    def build(aux: Any, children: list[Any]) -> Any:
-        leaves = [leaf] * len(children)
-        treedef = util.PyTreeDef.from_node_data_and_children(registry, (cls, aux), leaves)
-        return treedef.unflatten(children)
-
-    return custom_kind(cls, keyed, build, split)
+    return custom_kind(cls, keyed, entry.unflatten, split)
 
 
 def _unzip(pairs: Any, aux: Any) -> _Parts:
@@ -50,7 +37,7 @@ def _unzip(pairs: Any, aux: Any) -> _Parts:
 
 
 def torch_kind(cls: type) -> Kind | None:
-    entry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(cls)
+    entry = _torch_private.registration(cls)
     if entry is None:
         return None
 
@@ -64,9 +51,7 @@ def torch_kind(cls: type) -> Kind | None:
 
 
 def optree_kind(cls: type) -> Kind | None:
-    # optree files most registrations under a namespace, and lists them all only in this table.
-    table = getattr(sys.modules.get("optree.registry"), "_NODETYPE_REGISTRY", {})
-    entry = next((entry for entry in reversed(table.values()) if entry.type is cls), None)
+    entry = _optree_private.registration(cls)
     if entry is None:
         return None
 

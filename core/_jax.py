@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from . import _jax_private as private
 from ._grid import Box, Shape, box_shape, overlap, view, within
+from ._jax_devices import as_keys, as_weak, asked_sharding, placement, saved_sharding, shard_reader
 from ._lazy import Reader
 from ._spec import Array, DType, Spec
 
 
 def owns(leaf: Any) -> bool:
-    jax: Any = sys.modules.get("jax")
-    return hasattr(jax, "ShapeDtypeStruct") and isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct))
+    jax = sys.modules.get("jax")  # it lacks these while it is being imported
+    return isinstance(leaf, (getattr(jax, "Array", ()), getattr(jax, "ShapeDtypeStruct", ())))
 
 
 def is_abstract(leaf: Any) -> bool:
-    jax = sys.modules["jax"]
-    return isinstance(leaf, (jax.ShapeDtypeStruct, jax.core.Tracer))
+    return isinstance(leaf, sys.modules["jax"].ShapeDtypeStruct) or private.is_tracer(leaf)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -29,7 +30,7 @@ def _is_key(leaf: Any) -> bool:
 
 def spec(leaf: Any) -> Spec:
     jax = sys.modules["jax"]
-    traits = {} if is_abstract(leaf) else _placement(leaf)
+    traits = {} if is_abstract(leaf) else placement(leaf)
     if _is_key(leaf):
         names: list[Any] = []
 
@@ -45,54 +46,12 @@ def spec(leaf: Any) -> Spec:
     return Spec(tuple(leaf.shape), leaf.dtype, "jax", traits)
 
 
-def _placement(leaf: Any) -> dict[str, Any]:
-    sharding = leaf.sharding
-    if isinstance(sharding, sys.modules["jax"].sharding.NamedSharding):
-        mesh = sharding.mesh
-        return {
-            "mesh": {
-                "platform": mesh.devices.flat[0].platform,
-                "ids": [device.id for device in mesh.devices.flat],
-                "axes": [[str(name), size] for name, size in mesh.shape.items()],
-                "axis_types": [kind.name for kind in mesh.axis_types],
-                "spec": [list(axis) if isinstance(axis, tuple) else axis for axis in sharding.spec],
-            }
-        }
-    if leaf.committed and len(sharding.device_set) == 1:
-        (device,) = sharding.device_set
-        return {"device": f"{device.platform}:{device.id}"}
-    return {}
-
-
-def _saved_sharding(traits: Mapping[str, Any]) -> Any:
-    """The placement that was saved, if this process has those devices."""
-    if not traits:
-        return None
-    import jax
-
-    try:
-        if "device" in traits:
-            platform, number = traits["device"].split(":")
-            device = {d.id: d for d in jax.local_devices(backend=platform)}[int(number)]
-            return jax.sharding.SingleDeviceSharding(device)
-        if "mesh" in traits:
-            saved = traits["mesh"]
-            present = {d.id: d for d in jax.devices(saved["platform"])}
-            names, sizes = zip(*saved["axes"], strict=True)
-            devices = np.array([present[i] for i in saved["ids"]]).reshape(sizes)
-            kinds = tuple(jax.sharding.AxisType[name] for name in saved["axis_types"])
-            axes = [tuple(axis) if isinstance(axis, list) else axis for axis in saved["spec"]]
-            mesh = jax.sharding.Mesh(devices, names, axis_types=kinds)
-            return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
-    except (KeyError, RuntimeError, ValueError):
-        pass
-    return None
-
-
 def _target_sharding(traits: Mapping[str, Any], like: Any) -> Any:
-    if not owns(like) or like.sharding is None:
-        return _saved_sharding(traits)
-    return like.sharding if is_abstract(like) or like.committed else None
+    if not owns(like) or private.is_tracer(like) or like.sharding is None:
+        return saved_sharding(traits)
+    if is_abstract(like):
+        return asked_sharding(like.sharding, traits)
+    return like.sharding if like.committed else None
 
 
 def _box(index: tuple[slice, ...], shape: Shape) -> Box:
@@ -103,24 +62,26 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
 def reader(leaf: Any) -> Reader:
     if leaf.is_deleted():
         raise ValueError("its buffer was deleted or donated")
-    data = sys.modules["jax"].random.key_data(leaf) if _is_key(leaf) else leaf
-    # On the CPU, NumPy sees a shard in place. Elsewhere only the box asked for leaves the device.
+    if private.is_unreduced(leaf.sharding):
+        raise ValueError("its shards are terms of a sum; reshard() it to take the sum first")
+    data = leaf
+    if _is_key(leaf):
+        with private.own_settings():
+            data = sys.modules["jax"].random.key_data(leaf)
     shards = [
-        (_box(s.index, data.shape), np.asarray(s.data) if s.device.platform == "cpu" else s.data)
-        for s in {str(s.index): s for s in data.addressable_shards}.values()
+        (_box(shard.index, data.shape), shard_reader(shard))
+        for shard in {str(shard.index): shard for shard in data.addressable_shards}.values()
     ]
 
     def read(box: Box) -> Array:
-        parts = [
-            (both, at, shard) for at, shard in shards if (both := overlap(box, at)) is not None
-        ]
+        parts = [(both, at, get) for at, get in shards if (both := overlap(box, at)) is not None]
         if len(parts) == 1 and parts[0][0] == box:
-            return np.asarray(view(parts[0][2], within(box, parts[0][1])))
+            return parts[0][2](within(box, parts[0][1]))
         out: Array = np.empty(box_shape(box), data.dtype)
         if sum(np.prod(box_shape(part)) for part, _, _ in parts) < out.size:
             raise ValueError("part of it is on other hosts")
-        for part, at, shard in parts:
-            out[within(part, box)] = np.asarray(shard[within(part, at)])
+        for part, at, get in parts:
+            out[within(part, box)] = get(within(part, at))
         return out
 
     return read
@@ -153,14 +114,9 @@ def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
 
 
 def _finish(data: Any, traits: Mapping[str, Any]) -> Any:
-    import jax
-
     if "key_impl" in traits:
-        return jax.random.wrap_key_data(data, impl=traits["key_impl"])
-    if traits.get("weak_type"):
-        convert = jax.lax.convert_element_type_p
-        return convert.bind(data, new_dtype=data.dtype, weak_type=True, sharding=None)
-    return data
+        return as_keys(data, traits["key_impl"])
+    return as_weak(data) if traits.get("weak_type") else data
 
 
 def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:

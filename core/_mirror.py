@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from ._foreign_kinds import jax_kind
+from ._jax_private import is_registered
 from ._keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, bare_key
 from ._kinds import Kind
 
@@ -26,12 +26,12 @@ def catch_up() -> None:
     if not _waiting:
         return
     util: Any = sys.modules.get("jax.tree_util")
-    if not hasattr(util, "register_pytree_node"):
+    if not hasattr(util, "register_pytree_with_keys"):
         return
     with _lock:
         while _waiting:
             cls, kind = _waiting[-1]
-            if jax_kind(cls) is None:
+            if not is_registered(cls):
                 _register(util, cls, kind)
             _waiting.pop()  # last, so that no other thread hurries on to JAX too early
 
@@ -44,4 +44,4 @@ def _register(util: Any, cls: type, kind: Kind) -> None:
         keys, children, aux = kind.keyed(node)
         return list(zip(map(theirs, keys), children, strict=True)), aux
 
-    util.register_pytree_node(cls, kind.split, lambda aux, xs: kind.build(aux, list(xs)), keyed)
+    util.register_pytree_with_keys(cls, keyed, lambda aux, xs: kind.build(aux, [*xs]), kind.split)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._axes import Mapped, leaf_name
+from ._jax_private import run_jaxpr
 from ._joining import resized, result_axes, shape_error
 from ._treedef import PyTreeDef, leaves_like
 from ._trees import tree_flatten
@@ -40,7 +41,7 @@ def _compiled(run: Callable[[], list[Any]]) -> list[Any]:
     import jax
 
     closed = jax.make_jaxpr(run)()
-    program = jax.jit(lambda consts: jax.core.eval_jaxpr(closed.jaxpr, consts), inline=True)
+    program = jax.jit(lambda consts: run_jaxpr(closed, consts), inline=True)
     return list(program(closed.consts))
 
 

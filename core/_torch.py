@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
+from . import _torch_private as private
 from ._grid import Box, Shape, box_shape, overlap, view, whole, within
 from ._lazy import Reader
 from ._spec import Array, DType, Spec, dtype_from_json, is_ml
+from ._threads import uninterrupted
+
+_TURNS: dict[str, threading.Lock] = {}
 
 
 def _is_dtensor(leaf: Any) -> bool:
@@ -46,7 +51,7 @@ def are_equal(a: Any, b: Any) -> bool:
     if a.layout is not sys.modules["torch"].strided:
         a, b = a.to_sparse_coo().coalesce(), b.to_sparse_coo().coalesce()
         return are_equal(a.indices(), b.indices()) and are_equal(a.values(), b.values())
-    return bool(a.cpu().allclose(b.cpu(), 0, 0, equal_nan=True))
+    return bool(_on_host(a).allclose(_on_host(b), 0, 0, equal_nan=True))
 
 
 def is_abstract(leaf: Any) -> bool:
@@ -88,14 +93,37 @@ def spec(leaf: Any) -> Spec:
 def tie_key(leaf: Any) -> Hashable:
     # The tied entries of a state dict are different objects over one storage. Its address in
     # memory would not do: that is 0 for every meta tensor.
-    local = leaf._local_tensor if _is_dtensor(leaf) else leaf
+    local = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
     place = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
-    return local.untyped_storage()._cdata, leaf.dtype, place
+    return private.storage_id(local.untyped_storage()), leaf.dtype, place
+
+
+def _is_cpu(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _on_host(tensor: Any) -> Any:
+    """A tensor's values on the CPU, once all work that was queued for its device is done.
+
+    The stream that made it belongs to the caller's thread, and ours would not wait for that one.
+    Copies from one device take turns, since two at once crash MPS.
+    """
+
+    def copy() -> Any:
+        accelerator = sys.modules["torch"].accelerator
+        with _TURNS.setdefault(str(tensor.device), threading.Lock()):
+            present = accelerator.current_accelerator()
+            if present is not None and present.type == tensor.device.type:
+                accelerator.synchronize(tensor.device)
+            return tensor.cpu()
+
+    # Off the main thread, where a signal handler that saves could find the turn taken.
+    return tensor if _is_cpu(tensor) else uninterrupted(copy)
 
 
 def _to_numpy(tensor: Any) -> Array:
     dtype = _host_dtype(tensor.dtype)
-    tensor = tensor.resolve_conj().resolve_neg().cpu()
+    tensor = _on_host(tensor).resolve_conj().resolve_neg()
     if is_ml(dtype) or _numpy_dtype(tensor.dtype) is None:
         tensor = tensor.view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
     array: Array = tensor.numpy().view(dtype)
@@ -110,7 +138,7 @@ def reader(leaf: Any) -> Reader:
             raise ValueError(
                 "its shards are not cut as its placements say; redistribute() it first"
             )
-    if local.is_cpu:
+    if _is_cpu(local):
         local = _to_numpy(local)
 
     def read(box: Box) -> Array:
@@ -203,7 +231,7 @@ def _cuts(leaf: Any) -> list[tuple[int, int]]:
         if kind == "Shard":
             cuts.insert(0, (axis, placement.dim))
         # FSDP over tensor parallelism cuts what the later axes of the mesh have left.
-        elif kind == "_StridedShard" and placement.split_factor == later:
+        elif private.split_factor(placement) == later:
             last.append((axis, placement.dim))
         elif not placement.is_replicate():
             raise ValueError(

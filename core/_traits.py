@@ -46,6 +46,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "device": lambda x: re.fullmatch(r"\w{1,32}(:\d{1,9})?", x, re.ASCII) is not None,
     "key_impl": _word,
     "key_rank": lambda x: type(x) is int and x >= 0,
+    "memory_kind": _word,
     "mesh": _mesh,
     "torch_dtype": _word,
 }
@@ -54,7 +55,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
 def checked_traits(traits: Any, shape: Shape) -> Mapping[str, Any]:
     if not traits:
         return NO_TRAITS
-    for name, value in traits.items():
+    for name, value in dict.items(traits):
         if name in _CHECKS and not _CHECKS[name](value):
             raise ValueError(f"an array's {name} is malformed")
     if "key_impl" in traits:

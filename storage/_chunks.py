@@ -76,14 +76,14 @@ def decompress(data: Any, entry: Entry) -> Any:
     size = entry.cell_bytes
     if len(data) * MAX_RATIO < size:
         raise Damage("a compressed chunk is too small for its shape")
+    if entry.codec != "deflate":
+        from numcodecs import blosc  # here, so that its failure is not taken for the chunk's
     try:
         if entry.codec == "deflate":
             planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)
             planes = planes.reshape(entry.spec.dtype.itemsize, -1)
             # Stacking is the quicker way for numbers, but takes an object for each plane.
             return (np.stack([*planes], -1) if len(planes) <= 16 else planes.T).reshape(size)
-        from numcodecs import blosc
-
         # Blosc trusts the sizes in its header.
         nbytes, block, stored = struct.unpack_from("<III", data, 4)
         if (nbytes, stored) != (size, len(data)) or not 0 < block <= size:

@@ -77,6 +77,16 @@ def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError
     return error
 
 
+def unsupported(where: object, fault: BaseException) -> CheckpointError:
+    """The error for a `library_fault`, which is no reason to give up on a file."""
+    reason = printable(str(fault).partition("\n")[0][:300].rstrip("."))
+    return CheckpointError(
+        f"{where} could not be read with the libraries that are installed "
+        f"({type(fault).__name__}: {reason}). The file may be sound: check that they import, "
+        "and that pytree-nb supports their versions."
+    )
+
+
 _REMEDIES = {
     errno.ENOSPC: "Free some space or choose another disk.",
     errno.EDQUOT: "Free some of your quota or choose another disk.",

@@ -14,13 +14,14 @@ from typing import Any
 import xxhash
 
 from ..core._arrays import LIBRARIES
+from ..core._blame import library_fault
 from ..core._collector import collector_paused
 from ..core._decode import MALFORMED, Decoder
 from ..core._grid import Shape, grid_shape
 from ..core._paths import listing, printable
 from ..core._spec import Spec, dtype_from_json, dtype_to_json
 from ..core._traits import checked_traits
-from ._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError
+from ._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
 from ._names import VALID
 
 VERSION = 1
@@ -117,7 +118,7 @@ def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
 
 def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
     """Most arrays of a model are like an earlier one, so `forms` keeps the last few kinds."""
-    get, name, sums = record.get, record["name"], record["checksums"]
+    name, sums, get = record["name"], record["checksums"], record.get
     described = record["shape"], record["chunks"], record["dtype"], record["library"], get("traits")
     for known, form in forms:  # noqa: B007 - the one that matches is used below
         if known == described:
@@ -209,12 +210,16 @@ def render(
 
 @contextmanager
 def parsing(where: object) -> Iterator[None]:
-    """Whatever goes wrong in here is the manifest's fault."""
+    """Whatever goes wrong in here is the manifest's fault, unless it is a library's."""
     try:
         yield
     except CheckpointError:
         raise
-    except (Damage, *MALFORMED) as error:
+    except Exception as error:
+        if fault := library_fault(error):
+            raise unsupported(where, fault) from error
+        if not isinstance(error, (Damage, *MALFORMED)):
+            raise
         reason = str(error) if type(error) in (Damage, ValueError) else repr(error)
         if isinstance(error, RecursionError):
             reason = "it is nested deeper than the limit"
@@ -242,7 +247,7 @@ def parse_about(text: str, where: object) -> About:
         needs = listing(unknown) or f"format version {head['version']}"
         raise CheckpointError(f"{where} needs {needs}. Upgrade pytree-nb to read it.")
     decoder = Decoder()
-    metrics = {name: decoder.value(value) for name, value in head["metrics"].items()}
+    metrics = {name: decoder.value(value) for name, value in dict.items(head["metrics"])}
     if not all(
         type(x) in (int, float) and (x != x or float(x) == float(x)) for x in metrics.values()
     ):

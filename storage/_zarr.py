@@ -244,10 +244,9 @@ class Reader:
             raise Damage("its zarr.json does not describe it")
         for name in _groups([entry]) - self._sound_groups:
             try:
-                same = (
-                    _GROUP.items() <= json.loads(self.place.read(f"{name}/{ROOT}", _SMALL)).items()
-                )
-            except (FileNotFoundError, AttributeError, ValueError, RecursionError):
+                group = json.loads(self.place.read(f"{name}/{ROOT}", _SMALL))
+                same = type(group) is dict and _GROUP.items() <= group.items()
+            except (FileNotFoundError, ValueError, RecursionError):
                 same = False
             if not same:
                 raise Damage("a group above it has no sound zarr.json")

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core._blame import library_fault
 from ...core._grid import Box, Shape, box_shape
 from ...core._lazy import LazyArray, Reader
 from ...core._paths import describe, printable
@@ -28,6 +29,7 @@ from .._errors import (
     ReplacedError,
     damaged,
     explained,
+    unsupported,
 )
 from .._fs import File
 from .._leaving_out import advised
@@ -150,8 +152,10 @@ def blaming(shown: str, leaf: str | None = None) -> Iterator[None]:
         except (CheckpointError, Warning):
             raise
         except Refusal as refusal:
-            raise CheckpointError(f"{shown} {printable(str(refusal))}") from None
+            raise CheckpointError(f"{shown} {printable(str(refusal))}") from refusal.__cause__
         except Exception as error:
+            if fault := library_fault(error):
+                raise unsupported(shown, fault) from error
             from_disk = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
             if from_disk or (isinstance(error, MemoryError) and leaf is not None):
                 raise
@@ -166,7 +170,9 @@ def blaming(shown: str, leaf: str | None = None) -> Iterator[None]:
 def need(module: str, extra: str, what: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError:
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # it is installed, and lacks something itself
         raise Refusal(
             f"is {what}. Reading it needs {module}: pip install 'pytree-nb[{extra}]'"
         ) from None

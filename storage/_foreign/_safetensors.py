@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ...core._spec import Spec, dtype_from_json
-from ._base import Foreign, ForeignArray, Source, Unreadable, naturally, require_count
+from ._base import Foreign, ForeignArray, Refusal, Source, Unreadable, naturally, require_count
 from ._bytes import Plain
 from ._strided import Strided
 
@@ -38,7 +39,7 @@ def fits(head: bytes) -> bool:
 
 
 def open_safetensors(source: Source) -> Foreign:
-    from safetensors import safe_open
+    from safetensors import SafetensorError, safe_open
 
     length = int.from_bytes(source.read(0, 8).data, "little")
     header = source.part(8, length).json()
@@ -47,8 +48,16 @@ def open_safetensors(source: Source) -> Foreign:
     source.part(8 + length, max((x["data_offsets"][1] for x in header.values()), default=0))
     # The library judges the file. We read the bytes, since without a framework it cannot give
     # the 8-bit floats, and its memory map would crash us if the file were cut while in use.
-    with source.opened(), safe_open(source.path, "numpy") as file:
-        metadata = dict(sorted((file.metadata() or {}).items()))
+    try:
+        with source.opened(), safe_open(source.path, "numpy") as file:
+            metadata = dict(sorted((file.metadata() or {}).items()))
+    except SafetensorError as error:
+        if dtype := re.search(r"unknown variant `(\w{1,32})`", str(error)):
+            raise Refusal(
+                f"has the dtype {dtype[1]}, which the installed safetensors does not know. "
+                "A newer one may."
+            ) from None
+        raise
     tree = {
         name: _array(source, 8 + length, header[name]) for name in sorted(header, key=naturally)
     }

@@ -16,6 +16,7 @@ import numpy as np
 from ...core import _torch as adapter
 from ...core._flat import Flat
 from ...core._lazy import Reader
+from ...core._torch_private import storage_id
 from ...core._traits import checked_traits
 from .._errors import Damage
 from .._manifest import MAX_BYTES
@@ -27,7 +28,22 @@ from ._strided import Strided
 from ._zip import Members, contents
 
 _MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_WHAT = "a PyTorch file"
+_OLDEST = "2.7"  # before it, torch.load cannot leave storages unread
+# These take `map_location` for the name of a device, and refuse a function.
+_SELF_PLACING = {
+    f"torch._utils._rebuild_{name}"
+    for name in ("wrapper_subclass", "device_tensor_from_numpy", "device_tensor_from_cpu_tensor")
+}
+
+
+def _pytorch() -> Any:
+    torch = need("torch", "torch", "a PyTorch file")
+    if torch.__version__ < _OLDEST:  # it compares as a version, not as text
+        raise Refusal(
+            f"is a PyTorch file. Reading it needs torch {_OLDEST} or later, and this is "
+            f"{torch.__version__}. Upgrade it, or pass torch.load(path) instead of the path."
+        )
+    return torch
 
 
 def fits_legacy(head: bytes) -> bool:
@@ -55,7 +71,7 @@ def open_zip(source: Source, members: Members, folder: str) -> Foreign:
             "is a TorchScript archive, which holds code. If you trust it, "
             "pass torch.jit.load(path).state_dict() instead."
         )
-    torch = need("torch", "torch", _WHAT)
+    torch = _pytorch()
     # torch.save leaves every CRC at zero when it is told not to compute them.
     members = {name: x if x.crc else replace(x, crc=None) for name, x in members.items()}
     # PyTorch finds members in any letter case, and must load the very pickle that we survey.
@@ -69,12 +85,24 @@ def open_zip(source: Source, members: Members, folder: str) -> Foreign:
     runs = {key: members[f"{folder}/data/{key}"] for key in found.storages}
     if any(runs[key].size < count for key, count in found.storages.items()):
         raise Damage("a storage declares more bytes than it has")
-    return _load(torch, source, found, lambda sizes: runs)
+    if found.names & _SELF_PLACING:
+        for run in runs.values():
+            contents(run)  # PyTorch does not check the CRC
+    try:
+        return _load(torch, source, found, lambda sizes: runs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if members[f"{folder}/data.pkl"].crc is None:
+            raise
+        reason = str(error).partition("\n")[0][:300]
+        raise Refusal(
+            f"holds a pickle that is as it was written, but that torch {torch.__version__} "
+            f"does not load here: {reason}"
+        ) from error
 
 
 def open_legacy(source: Source) -> Foreign:
     """Five pickles, the last a list of keys; then each key's count of elements, and its bytes."""
-    torch = need("torch", "torch", _WHAT)
+    torch = _pytorch()
     with source.stream() as stream:
         *_, found, keys = [survey(stream, source.size) for _ in range(5)]
         end = stream.tell()
@@ -100,6 +128,10 @@ def _load(
 ) -> Foreign:
     """Let PyTorch build the tree over storages that it leaves unread, then point into the file."""
     require_proportion(found.elements, source.size)
+    if found.names & _SELF_PLACING:
+        with allowing(torch, found.names):
+            flat = Flat(_unpickle(torch, source, "cpu", skip_data=False))
+        return Foreign(flat.rebuild([finished(leaf) for leaf in flat.leaves]), "torch")
     met: list[tuple[Any, int, str]] = []
 
     def note(storage: Any, device: str) -> Any:
@@ -111,7 +143,7 @@ def _load(
         tree = _unpickle(torch, source, note, skip_data=found.plain)
     by_key = dict(zip((key for key, n in found.storages.items() if n), met, strict=True))
     runs = locate({key: size for key, (_, size, _) in by_key.items()})
-    homes = {storage._cdata: (runs[key], device) for key, (storage, _, device) in by_key.items()}
+    homes = {storage_id(held): (runs[key], device) for key, (held, _, device) in by_key.items()}
     flat = Flat(tree)
     leaves: list[Any] = []
     for i, leaf in enumerate(flat.leaves):
@@ -119,8 +151,8 @@ def _load(
             leaves.append(leaves[flat.ties[i]])
         elif adapter.owns(leaf) and not leaf.numel() and not leaf.is_meta:
             leaves.append(_lazy(source, leaf, Plain(source.part(0, 0)), "cpu"))
-        elif adapter.owns(leaf) and leaf.untyped_storage()._cdata in homes:
-            leaves.append(_lazy(source, leaf, *homes[leaf.untyped_storage()._cdata]))
+        elif adapter.owns(leaf) and storage_id(leaf.untyped_storage()) in homes:
+            leaves.append(_lazy(source, leaf, *homes[storage_id(leaf.untyped_storage())]))
         elif found.plain and (torch.is_tensor(leaf) or torch.is_storage(leaf)):
             return _load(torch, source, replace(found, plain=False), locate)
         else:
@@ -142,12 +174,12 @@ def _lazy(source: Source, tensor: Any, run: Bytes, device: str) -> Strided:
     return flagged
 
 
-def _unpickle(torch: Any, source: Source, note: Any, *, skip_data: bool) -> Any:
+def _unpickle(torch: Any, source: Source, place: Any, *, skip_data: bool) -> Any:
     skipping = torch.serialization.skip_data() if skip_data else contextlib.nullcontext()
     with source.stream() as stream, skipping, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about calls of torch.load, and ours is right
         try:
-            return torch.load(stream, map_location=note, weights_only=True, mmap=False)
+            return torch.load(stream, map_location=place, weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
             if name := re.search(r"GLOBAL (\S+)", str(error)):
                 cause = f"holds {name[1]}, which"

@@ -69,7 +69,7 @@ def test_a_user_s_class_is_never_handed_a_stand_in_for_an_array(tmp_path):
         (Pickled(RECONSTRUCT, START, (1, (10**12,), np.dtype("f8"), False, b"1")), "another size"),
         (Pickled(RECONSTRUCT, START, (1, (1,), "O", False, b"12345678")), "not as NumPy writes"),
         (Pickled(np.ndarray, ((10**12,),)), "not as NumPy writes"),
-        (Pickled(bytes, (10**12,)), "damaged"),
+        (Pickled(bytes, (10**12,)), "does not load here"),
     ],
 )
 def test_numpy_s_names_build_nothing_but_plain_values(value, message, tmp_path):

@@ -27,7 +27,7 @@ def assert_same(found, expected, path=""):
         raw = [x.detach().contiguous().reshape(-1).view(torch.uint8) for x in (found, expected)]
         assert torch.equal(*raw), path
     elif jax and isinstance(expected, jax.Array):
-        assert jax.typeof(found) == jax.typeof(expected), path
+        assert found.aval == expected.aval, path
         keyed = jax.dtypes.issubdtype(expected.dtype, jax.dtypes.prng_key)
         raw = [np.asarray(jax.random.key_data(x) if keyed else x) for x in (found, expected)]
         assert_same(*raw, path)

@@ -1,0 +1,22 @@
+"""Telling a fault of the installed libraries from a fault of the data that they were given."""
+
+from __future__ import annotations
+
+import traceback
+
+
+def library_fault(error: BaseException) -> BaseException | None:
+    """`error`, or one of its causes, if it says nothing about the data.
+
+    That is a missing module or attribute, or anything that was raised during an import.
+    """
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        frames = traceback.walk_tb(cause.__traceback__)
+        importing = any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+        if importing or isinstance(cause, ImportError | AttributeError):
+            return cause
+        seen.append(cause)
+        cause = cause.__cause__
+    return None

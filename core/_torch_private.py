@@ -1,0 +1,52 @@
+"""Every private call of PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from ._private import private, warn_of_lost_registry
+
+
+class Registration(Protocol):
+    flatten_fn: Callable[[object], tuple[Sequence[object], object]]
+    flatten_with_keys_fn: Callable[[object], tuple[Iterable[tuple[object, object]], object]] | None
+    unflatten_fn: Callable[[list[object], object], object]
+
+
+def registration(cls: type) -> Registration | None:
+    """How PyTorch opens and builds the nodes of `cls`, if it is registered there."""
+    table = private("torch.utils._pytree", "SUPPORTED_NODES")
+    if isinstance(table, dict):
+        return table.get(cls)
+    warn_of_lost_registry("torch", cls)
+    return None
+
+
+def storage_id(storage: Any) -> int:
+    """Equal for two objects that stand for one storage, also on the meta device."""
+    return int(storage._cdata)
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """This process's shard itself, where `to_local` gives a view that autograd tracks."""
+    return dtensor._local_tensor
+
+
+def split_factor(placement: Any) -> int | None:
+    """For the placement that FSDP puts over tensor parallelism: the pieces that it cuts alike."""
+    return int(placement.split_factor) if type(placement).__name__ == "_StridedShard" else None
+
+
+class KeyValueStore(Protocol):
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+
+
+def default_store() -> KeyValueStore:
+    """The key-value store that `torch.distributed.init_process_group` connected to."""
+    store: KeyValueStore = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return store
