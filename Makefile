@@ -4,6 +4,8 @@ UV = UV_NATIVE_TLS=1 .venv/uv/bin/uv --quiet
 COLAB = ipython==7.34.0 ipywidgets==7.7.1 anywidget==0.9.21
 # PyTorch's builds for CPUs come from conda-forge. Those of pip bring 5 GB of CUDA with them.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
+# The newest Python for which conda-forge has its newest PyTorch.
+NEWEST_PYTHON = 3.13
 BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
 	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
@@ -81,7 +83,7 @@ programs:
 	touch $@
 
 .venv/newest/ready: pyproject.toml .venv/uv/ready
-	$(CONDA) "python>=3.13" "pytorch=*=cpu*"
+	$(CONDA) python=$(NEWEST_PYTHON) "pytorch=*=cpu*"
 	$(UV) pip install --python $(@D) --upgrade $(BESIDE_TORCH)
 	touch $@
 
