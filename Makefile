@@ -9,10 +9,11 @@ NEWEST_PYTHON = 3.13
 BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
 	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
-VERSION_TESTS = \
-	tests/core/test_axes.py tests/core/test_libraries.py tests/core/test_register.py \
-	tests/pytree_nb/test_magic_storage.py tests/pytree_nb/test_widget_table.py \
-	tests/storage/test_buckets.py tests/storage/test_conformance.py
+VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
+	$(patsubst %,tests/core/test_%.py,libraries ravel register) \
+	$(patsubst %,tests/pytree_nb/test_%.py,notebook_frameworks widget_table) \
+	$(patsubst %,tests/storage/test_%.py,bucket_connections conformance_calls export \
+		foreign_formats foreign_pickles frozen in_place jax jax_devices torch torch_devices)
 
 .PHONY: demo lab test test-colab test-lowest test-newest test-gpu lint bench programs
 
@@ -32,6 +33,7 @@ test-colab: .venv/colab/ready
 		tests/storage/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
+test-lowest: VERSION_TESTS += -m "not gpu and not recent"
 test-lowest test-newest: test-%: .venv/%/ready programs
 	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
 

@@ -8,6 +8,7 @@ from typing import Any
 from . import _torch
 from ._branch import Branch
 from ._kinds import build_dict, dict_keys, kind_with_keys
+from ._torch_private import quantized_tensor
 
 CLASS = "torch:quantized"
 """What a file has in the place of a class's name."""
@@ -39,10 +40,7 @@ def _build(names: tuple[str, ...], children: list[Any]) -> Any:
     parts = build_dict(names, children)
     if not _torch.owns(parts.get("codes")) or any(x is None for x in children):
         return parts
-    torch = sys.modules["torch"]
-    if "axis" in parts:
-        return torch._make_per_channel_quantized_tensor(*children)
-    return torch._make_per_tensor_quantized_tensor(*children)
+    return quantized_tensor(*children)
 
 
 class QuantizedTensor:

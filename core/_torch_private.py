@@ -39,6 +39,24 @@ def split_factor(placement: Any) -> int | None:
     return int(placement.split_factor) if type(placement).__name__ == "_StridedShard" else None
 
 
+def quantized_tensor(codes: object, scale: object, zero_point: object, *axis: object) -> Any:
+    """A tensor with exactly these codes. The public calls would round floats to get them."""
+    torch = sys.modules["torch"]
+    if axis:
+        return torch._make_per_channel_quantized_tensor(codes, scale, zero_point, *axis)
+    return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
+
+
+def loading_method(cls: Any) -> Callable[..., object]:
+    """The method with which a class of modules loads its own entries of a state dict."""
+    method: Callable[..., object] = cls._load_from_state_dict
+    return method
+
+
+def has_loading_hooks(module: Any) -> bool:
+    return bool(module._load_state_dict_pre_hooks)
+
+
 class KeyValueStore(Protocol):
     def set(self, key: str, value: str) -> None: ...
     def get(self, key: str) -> bytes: ...

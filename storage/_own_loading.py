@@ -17,6 +17,7 @@ from ..core._parameters import is_module
 from ..core._paths import child_path, unquoted
 from ..core._reshape import renamed_path
 from ..core._state_kinds import MappingShape
+from ..core._torch_private import has_loading_hooks, loading_method
 from ._holders import Holding, Offer, on_meta
 from ._targets import Unfit
 from ._template import TemplateMatch
@@ -38,12 +39,12 @@ def own_loaders(module: Any) -> tuple[str, ...]:
     """The key prefixes of the submodules that load in a way of their own."""
     if has_own_entry(module):
         return ("",)
-    plain = sys.modules["torch.nn"].Module._load_from_state_dict
+    plain = loading_method(sys.modules["torch.nn"].Module)
 
     def is_own(part: Any) -> bool:
-        method = type(part)._load_from_state_dict
+        method = loading_method(type(part))
         overridden = method is not plain and method.__module__ not in _NORMS
-        return overridden or bool(part._load_state_dict_pre_hooks)
+        return overridden or has_loading_hooks(part)
 
     return tuple(prefix for prefix, part in submodules(module) if is_own(part))
 

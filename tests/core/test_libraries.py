@@ -101,7 +101,7 @@ def test_pytorch_s_store_and_shards_are_reached(monkeypatch):
 
 
 COORDINATION = """
-import socket, jax
+import os, socket, jax
 from pytree_nb.core._jax_private import coordination_client
 with socket.create_server(("127.0.0.1", 0)) as free:
     address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -116,7 +116,8 @@ client.key_value_delete("key")
 try:
     client.key_value_try_get("key")
 except RuntimeError as error:
-    print("NOT_FOUND" in str(error))
+    print("NOT_FOUND" in str(error), flush=True)
+os._exit(0)  # some releases take a minute to shut the service down
 """
 
 

@@ -81,7 +81,9 @@ def new_dataclass():
         {"data_fields": ["x"]},
         {"data_fields": ["x"], "meta_fields": []},
         {"data_fields": ["x", "y", "z"], "meta_fields": ["mode"]},
-        {"data_fields": ["x", "y"], "meta_fields": ["mode", "y"]},
+        pytest.param(
+            {"data_fields": ["x", "y"], "meta_fields": ["mode", "y"]}, marks=pytest.mark.recent
+        ),
     ],
 )
 def test_dataclass_options_work_or_fail_as_in_jax(options):

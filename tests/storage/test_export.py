@@ -60,7 +60,10 @@ def test_a_pytorch_model_loads_its_export(tmp_path):
         assert file.metadata() == {"note": "é", "format": "pt"}
 
 
-@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2", "uint16"])
+PACKED = pytest.param("float4_e2m1fn_x2", marks=pytest.mark.recent)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", PACKED, "uint16"])
 def test_safetensors_holds_pytorchs_small_types(name, tmp_path):
     bits = torch.arange(8, dtype=torch.uint8).reshape(2, 4)
     pt.save({"w": bits.view(getattr(torch, name))}, tmp_path / "m.safetensors")

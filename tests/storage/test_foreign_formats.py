@@ -55,6 +55,7 @@ def test_small_floats_in_safetensors_need_no_framework(tmp_path):
     assert pt.open(tmp_path / "m.safetensors").metadata == {"note": "ü"}
 
 
+@pytest.mark.recent
 def test_packed_four_bit_floats_come_back_as_pytorch_saved_them(tmp_path):
     packed = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
     safetensors.torch.save_file({"w": packed.view(torch.float4_e2m1fn_x2)}, tmp_path / "m")
@@ -270,7 +271,8 @@ ZARR_OPTIONS = [
 @pytest.mark.filterwarnings("error")
 def test_zarr_codecs_and_layouts_are_read(options, tmp_path):
     with warnings.catch_warnings(action="ignore"):
-        zarr.create_array(tmp_path / "a", data=GRID, chunks=(3, 2), **options)
+        about = {"shape": GRID.shape, "dtype": GRID.dtype, "chunks": (3, 2)}
+        zarr.create_array(tmp_path / "a", **about, **options)[...] = GRID
     assert_same(pt.restore(tmp_path / "a"), GRID)
     assert_same(pt.open(tmp_path / "a")[""][1, 3:], GRID[1, 3:])
 
@@ -347,6 +349,7 @@ def test_an_orbax_managers_steps_open_one_at_a_time(tmp_path):
     assert not pt.diff(tmp_path / "run" / "9", {"w": GRID + 9})
 
 
+@pytest.mark.recent
 def test_orbaxs_newer_interface_gives_the_tree_that_was_saved(tmp_path):
     from orbax.checkpoint import v1
 

@@ -14,6 +14,7 @@ from environments import run
 from exact import assert_same
 from flax import core as flax_core
 from flax import nnx, struct
+from jax_releases import enable_x64
 
 import pytree_nb as pt
 
@@ -78,7 +79,6 @@ def test_registered_nodes_come_back_without_a_template(saved):
         "moments": optax.chain(optax.adam(0.1), optax.ema(0.9)).init(params),
         "batch": Batch(jnp.arange(3), "train"),
         "scaled": Scaled(jnp.ones(1), (2, "x")),
-        "nnx": nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0))),
         "eqx": eqx.nn.Linear(2, 3, key=jax.random.key(0)),
     }
     with warnings.catch_warnings(action="error"):
@@ -88,6 +88,21 @@ def test_registered_nodes_come_back_without_a_template(saved):
     assert_same(pt.restore(saved(OnlyOptree(np.ones(2)))).value, np.ones(2))
 
 
+@pytest.mark.recent
+def test_nnx_state_comes_back_without_a_template(saved):
+    state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    with warnings.catch_warnings(action="error"):
+        found = pt.restore(saved(state))
+    assert jax.tree.structure(found) == jax.tree.structure(state)
+    assert_same(jax.tree.leaves(found), jax.tree.leaves(state))
+
+
+def test_nnx_state_fills_its_template(saved):
+    first, second = (nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    assert_same(jax.tree.leaves(pt.restore(saved(first), second)), jax.tree.leaves(first))
+
+
+@pytest.mark.recent
 def test_a_shared_nnx_parameter_stays_shared_and_refuses_two_values(saved):
     def model(tied):
         net = nnx.List([nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1)])
@@ -115,7 +130,7 @@ def test_an_array_that_jax_would_truncate_is_refused(saved):
         pt.restore(path, to="jax", strict=False)
     with pytest.raises(pt.MismatchError, match="do not all fit in int32"):
         pt.restore(path, {"n": jnp.zeros(1, int)}, cast=True)
-    with jax.enable_x64():
+    with enable_x64():
         assert pt.restore(path, to="jax")["n"][0] == 2**40
 
 
@@ -128,6 +143,7 @@ def test_a_donated_buffer_cannot_reach_a_background_save(tmp_path):
         store.save({"w": w})
 
 
+@pytest.mark.recent
 def test_every_function_takes_jax_state():
     state = {"model": nnx.Linear(2, 3, rngs=nnx.Rngs(0)), "key": jax.random.key(0)}
     doubled = pt.map(lambda x: 2 * x, state, where="*kernel*")

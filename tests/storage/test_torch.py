@@ -34,9 +34,14 @@ def test_dtypes_parameters_and_gradient_flags_come_back(saved):
     tree = [torch.arange(6.0).reshape(2, 3).to(dtype).T for dtype in dtypes]
     tree += [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2), False), torch.tensor(3)]
     tree += [torch.ones(2, requires_grad=True), torch.empty(0, 2), torch.ones(1_000_000)[:3]]
-    tree += [torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)]
     tree += [torch.Size([1, 2]), torch.float16, torch.device("cpu")]
     assert_same(pt.restore(saved(tree)), tree)
+
+
+@pytest.mark.recent
+def test_a_dtype_that_numpy_lacks_comes_back(saved):
+    packed = torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    assert_same(pt.restore(saved(packed)), packed)
 
 
 def test_a_generator_and_a_conjugate_view_keep_their_values(saved):
