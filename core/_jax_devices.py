@@ -17,9 +17,9 @@ from ._spec import Array
 
 def placement(array: Any) -> dict[str, Any]:
     """The traits that say where a concrete array lies."""
-    sharding, traits = array.sharding, {}
+    sharding, traits = array.sharding, dict[str, Any]()
     if isinstance(sharding, sys.modules["jax"].sharding.NamedSharding):
-        if private.is_unreduced(sharding):
+        if private.is_unreduced(sharding):  # it is never saved
             return {}
         mesh = sharding.mesh
         traits["mesh"] = {
@@ -114,7 +114,8 @@ def shard_reader(shard: Any) -> Reader:
             return _to_host(data)
         with private.own_settings():
             corner = [np.int64(span.start) for span in box]
-            return np.asarray(_slicer()(data, corner, box_shape(box))).view(data.dtype)
+            bits: Array = np.asarray(_slicer()(data, corner, box_shape(box))).view(data.dtype)
+        return bits
 
     return read
 
