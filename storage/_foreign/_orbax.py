@@ -94,7 +94,8 @@ def open_orbax(folder: Folder) -> Foreign:
     _tensorstore()
     if ".orbax-checkpoint-tmp" in os.path.basename(folder.path):
         raise Refusal("is an Orbax checkpoint that is still being written, or was never finished.")
-    metadata = folder.file(STEP).json().get("custom_metadata") if folder.has(STEP) else None
+    about = folder.file(STEP).json() if folder.has(STEP) else {}
+    metadata = about.get("custom_metadata") or about.get("custom")  # its name in older releases
     if folder.has(TREE):
         tree, own = _tree(folder)
         return Foreign(tree, "orbax", dict(own or metadata or {}))

@@ -329,6 +329,7 @@ def test_a_train_state_restores_into_its_template(write, tmp_path):
     assert_same_leaves(found, saved)
 
 
+@pytest.mark.recent
 def test_orbax_gives_containers_values_and_random_keys(tmp_path):
     values = {"step": 3, "rate": 0.5, "name": "run", "none": None, "list": [{}, [], ()]}
     tree = {"key": jax.random.key(5), "w": jnp.asarray(GRID), "a.b": GRID, **values}

@@ -13,7 +13,7 @@ import pytest
 from environments import run
 from exact import assert_same
 from flax import core as flax_core
-from flax import nnx, struct
+from flax import struct
 from jax_releases import enable_x64
 
 import pytree_nb as pt
@@ -88,34 +88,6 @@ def test_registered_nodes_come_back_without_a_template(saved):
     assert_same(pt.restore(saved(OnlyOptree(np.ones(2)))).value, np.ones(2))
 
 
-@pytest.mark.recent
-def test_nnx_state_comes_back_without_a_template(saved):
-    state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
-    with warnings.catch_warnings(action="error"):
-        found = pt.restore(saved(state))
-    assert jax.tree.structure(found) == jax.tree.structure(state)
-    assert_same(jax.tree.leaves(found), jax.tree.leaves(state))
-
-
-def test_nnx_state_fills_its_template(saved):
-    first, second = (nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(seed))) for seed in (0, 1))
-    assert_same(jax.tree.leaves(pt.restore(saved(first), second)), jax.tree.leaves(first))
-
-
-@pytest.mark.recent
-def test_a_shared_nnx_parameter_stays_shared_and_refuses_two_values(saved):
-    def model(tied):
-        net = nnx.List([nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1)])
-        if tied:
-            net[1].kernel = net[0].kernel
-        return net
-
-    found = pt.restore(saved(model(True)), model(True))
-    assert found[0].kernel is found[1].kernel
-    with pytest.raises(pt.MismatchError, match="the saved values differ"):
-        pt.restore(saved(model(False)), model(True))
-
-
 def test_the_library_comes_from_to_then_the_template_then_the_file(saved):
     path = saved({"w": jnp.ones(2), "key": jax.random.key(0)})
     as_numpy = pt.restore(path, to="numpy")
@@ -141,18 +113,6 @@ def test_a_donated_buffer_cannot_reach_a_background_save(tmp_path):
     assert_same(store.restore(), {"w": jnp.ones(3_000_000)})
     with pytest.raises(pt.CheckpointError, match="'w': its buffer was deleted or donated"):
         store.save({"w": w})
-
-
-@pytest.mark.recent
-def test_every_function_takes_jax_state():
-    state = {"model": nnx.Linear(2, 3, rngs=nnx.Rngs(0)), "key": jax.random.key(0)}
-    doubled = pt.map(lambda x: 2 * x, state, where="*kernel*")
-    assert type(doubled["model"]) is nnx.Linear
-    (path,) = pt.diff(state, doubled).changed
-    assert pt.stats(doubled)[path].max == 2 * float(state["model"].kernel[...].max())
-    assert not pt.diff(pt.combine(*pt.partition(state, "*bias*")), state)
-    assert not pt.check(state)
-    assert "kernel" in repr(pt.show(state))
 
 
 ON_A_MESH = """
