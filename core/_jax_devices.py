@@ -106,7 +106,9 @@ def _is_cpu(device: Any) -> bool:
 def shard_reader(shard: Any) -> Reader:
     """For one of an array's `addressable_shards`. Only the box asked for leaves an accelerator."""
     data = shard.data
-    if _is_cpu(shard.device) or data.sharding.memory_kind != _usual_memory(data.sharding):
+    if _is_cpu(shard.device):
+        return functools.partial(view, np.asarray(data))  # NumPy sees it in place
+    if data.sharding.memory_kind != _usual_memory(data.sharding):  # XLA cannot cut it there
         return functools.partial(view, _to_host(data))
 
     def read(box: Box) -> Array:

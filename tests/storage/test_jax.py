@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import optree
 import pytest
+from crafted import manifest_of, put_manifest
 from environments import run
 from exact import assert_same
 from flax import core as flax_core
@@ -113,6 +114,16 @@ def test_a_donated_buffer_cannot_reach_a_background_save(tmp_path):
     assert_same(store.restore(), {"w": jnp.ones(3_000_000)})
     with pytest.raises(pt.CheckpointError, match="'w': its buffer was deleted or donated"):
         store.save({"w": w})
+
+
+def test_an_array_from_memory_that_this_device_lacks_goes_to_its_usual_memory(saved):
+    w = jax.device_put(np.ones(3, "f4"), jax.devices()[0])
+    manifest = manifest_of(path := saved(w))
+    assert manifest["arrays"][0]["traits"] == {"device": "cpu:0"}
+    manifest["arrays"][0]["traits"]["memory_kind"] = "elsewhere"
+    put_manifest(path, manifest)
+    assert_same(found := pt.restore(path), w)
+    assert found.sharding == w.sharding
 
 
 ON_A_MESH = """

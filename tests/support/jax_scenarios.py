@@ -1,5 +1,7 @@
-"""What must hold for JAX arrays on several devices. Each scenario runs in a process of its own
-kind, since the number of devices is fixed when JAX starts."""
+"""What must hold for JAX arrays on several devices.
+
+The scenarios run in a separate process, since the number of devices is fixed when JAX starts.
+"""
 
 import os
 
@@ -20,7 +22,7 @@ ROWS = 4 * 1100  # even a quarter is more than one block
 
 
 def start(platform):
-    """ "pretend" is four CPU devices that are read as accelerators are."""
+    """The platform "pretend" is four CPU devices that are read as accelerators are."""
     jax.config.update("jax_platforms", "cuda,cpu" if platform == "gpu" else "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     if platform == "pretend":
