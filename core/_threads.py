@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
+
+from ._h5py_private import holds_h5py_lock
 
 T = TypeVar("T")
 _MOST_THREADS = 16
@@ -20,12 +21,6 @@ def core_count() -> int:
     """The cores that this process may use, up to the number that a disk can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
-
-
-def _holds_h5py_lock() -> bool:
-    """A loop over an h5py group's `items()` holds it, as does the traceback of one that failed."""
-    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
-    return bool(getattr(lock, "_is_owned", bool)())
 
 
 class Worker:
@@ -61,7 +56,7 @@ class Worker:
 
     def start(self) -> None:
         """After an interrupt, call it again."""
-        if not self._started and _holds_h5py_lock():
+        if not self._started and holds_h5py_lock():
             self._run()  # another thread would wait for that lock for ever
             self._started = True
         if not self._started:

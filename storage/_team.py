@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
+from ..core._jax_private import coordination_client
 from ..core._paths import printable
 from ..core._threads import repeating
+from ..core._torch_private import default_store
 from ._errors import CheckpointError, ExistsError
 
 _PIECE = 1 << 20  # characters; PyTorch's TCP store limits the size of one value
@@ -35,7 +37,7 @@ class _JaxBoard:
     def __init__(self) -> None:
         jax = sys.modules["jax"]
         self.rank, self.size = jax.process_index(), jax.process_count()
-        self._client = sys.modules["jax._src.distributed"].global_state.client
+        self._client = coordination_client()
 
     def put(self, key: str, value: str) -> None:
         self._client.key_value_set(key, value, allow_overwrite=True)
@@ -56,7 +58,7 @@ class _TorchBoard:
     def __init__(self) -> None:
         group = sys.modules["torch.distributed"]
         self.rank, self.size = group.get_rank(), group.get_world_size()
-        self._store = group.distributed_c10d._get_default_store()
+        self._store = default_store()
 
     def put(self, key: str, value: str) -> None:
         self._store.set(key, value)
