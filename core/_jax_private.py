@@ -126,7 +126,7 @@ def _no_mesh() -> AbstractContextManager[object]:
     jax = sys.modules["jax"]
     if not _has_axis_types():
         return nullcontext()
-    enter = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh  # renamed in 0.7
+    enter = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh  # before 0.7.1
     context: AbstractContextManager[object] = enter(jax.sharding.Mesh(np.empty((), object), ()))
     return context
 

@@ -14,7 +14,7 @@ EVERYWHERE = [
     scenarios.an_array_is_saved_while_a_function_is_traced,
     scenarios.the_kind_of_memory_comes_back,
 ]
-if RELEASE >= (0, 7):  # the older ones cannot make these inputs
+if RELEASE >= (0, 7, 2):  # the older ones cannot make these inputs
     EVERYWHERE += [
         scenarios.a_traced_template_takes_the_mesh_that_is_set_and_not_the_saved_one,
         scenarios.terms_of_a_sum_are_refused,

@@ -18,4 +18,4 @@ def mesh_of(kind):
 def set_mesh(mesh):
     if RELEASE < (0, 5, 3):
         return mesh
-    return jax.set_mesh(mesh) if RELEASE >= (0, 7) else jax.sharding.use_mesh(mesh)
+    return jax.set_mesh(mesh) if RELEASE >= (0, 7, 1) else jax.sharding.use_mesh(mesh)
