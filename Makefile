@@ -34,6 +34,7 @@ test-colab: .venv/colab/ready
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
 test-lowest: VERSION_TESTS += -m "not gpu and not recent"
+test-newest: VERSION_TESTS += -m "not gpu and not dropped"
 test-lowest test-newest: test-%: .venv/%/ready programs
 	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
 

@@ -181,10 +181,17 @@ def _unpickle(torch: Any, source: Source, place: Any, *, skip_data: bool) -> Any
         try:
             return torch.load(stream, map_location=place, weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
+            if "not in the zipfile format" in str(error):
+                raise Refusal(
+                    f"is in PyTorch's older format, which torch {torch.__version__} no longer "
+                    "loads under weights_only. If you trust the file, pass "
+                    "torch.load(path, weights_only=False) instead of the path."
+                ) from None
             if name := re.search(r"GLOBAL (\S+)", str(error)):
                 cause = f"holds {name[1]}, which"
             else:
-                cause = f"is a pickle ({str(error).split(chr(10) * 2)[-2].strip()[-200:]}) that"
+                reason = str(error).split("\n\n")[-2:][0]  # the last paragraph is a link
+                cause = f"is a pickle ({reason.strip()[-200:]}) that"
             raise Refusal(
                 f"{cause} PyTorch does not load under weights_only, since it could run code. "
                 "If you trust the file, allow its classes with "

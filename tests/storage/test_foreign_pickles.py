@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ class Pickled:
         return self.reduced
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", [True, pytest.param(False, marks=pytest.mark.dropped)])
 def test_arguments_paths_and_numpy_values_come_back_and_tensors_stay_unread(zipped, tmp_path):
     values = {
         "args": argparse.Namespace(lr=0.1, out=Path("runs/a"), sizes=[np.int64(3)]),
@@ -43,6 +44,18 @@ def test_arguments_paths_and_numpy_values_come_back_and_tensors_stay_unread(zipp
     assert_same(pt.restore(tmp_path / "m.pth"), tree)
     assert not torch.is_tensor(pt.open(tmp_path / "m.pth")["w"])
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_the_older_format_is_read_if_pytorch_reads_it_and_is_named_otherwise(tmp_path):
+    tree, path = {"w": torch.ones(3)}, tmp_path / "m.pt"
+    torch.save(tree, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(pt.CheckpointError, match=r"older format, which torch .* no longer"):
+            pt.open(path)
+    else:
+        assert_same(pt.restore(path), tree)
 
 
 def test_a_class_that_the_user_allowed_in_pytorch_is_allowed_here(tmp_path):

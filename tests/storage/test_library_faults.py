@@ -118,7 +118,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError(func)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", [True, pytest.param(False, marks=pytest.mark.dropped)])
 def test_a_file_with_a_wrapper_subclass_is_read(zipped, tmp_path):
     codes, bias = torch.arange(6, dtype=torch.int8), torch.tensor([1.5, 2.5])
     tree = {"weight": Wrapper(codes), "bias": bias, "best": 2.0}
