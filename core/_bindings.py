@@ -43,6 +43,26 @@ def _function_in(call: object) -> FunctionType | None:
     return call if isinstance(call, FunctionType) else None
 
 
+def _out_of_reach(call: object) -> Iterator[FunctionType]:
+    """The functions that a callable holds in places where no copy can be put, as `jax.jit` does."""
+    held = [getattr(call, name, None) for name in ("__wrapped__", "pyfunc")]
+    if isinstance(call, functools.partial):
+        held = [*call.args, *call.keywords.values()]
+        yield from _out_of_reach(call.func)
+    elif isinstance(call, FunctionType):
+        held = [*(call.__defaults__ or ()), *(call.__kwdefaults__ or {}).values()]
+    else:
+        held.append(type(call).__call__)
+    yield from filter(None, map(_function_in, held))
+
+
+def _warn_of_change(what: str) -> None:
+    warn(
+        f"A lazy map runs only now, and {what} changed after it was made. Its function sees the "
+        "new value. To keep the old one, make it a default argument of the function."
+    )
+
+
 @dataclass
 class _Module:
     """A module's variables, those of them that were read with their values, and those assigned."""
@@ -65,8 +85,9 @@ class Bound:
     A variable that they assign themselves stays shared. What a variable refers to is not copied.
     """
 
-    def __init__(self, call: Callable[..., Any]) -> None:
+    def __init__(self, call: Callable[..., Any], *, outermost: bool = True) -> None:
         self._call = call
+        self._hidden = [Bound(x, outermost=False) for x in _out_of_reach(call)] if outermost else []
         self._functions: dict[FunctionType, _Module] = {}
         self._modules: dict[int, _Module] = {}
         self._cells: dict[int, tuple[CellType, object]] = {}
@@ -99,17 +120,18 @@ class Bound:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self._as_it_was(),)
 
+    def _has_changed(self) -> bool:
+        cells = (_content(cell) is not value for cell, value in self._cells.values())
+        return any(cells) or any(module.moved() for module in self._modules.values())
+
     def _as_it_was(self) -> Callable[..., Any]:
-        changed = [module for module in self._modules.values() if module.moved()]
-        if not changed and all(_content(cell) is x for cell, x in self._cells.values()):
+        if any(inner._has_changed() for inner in self._hidden):
+            _warn_of_change("a variable that its function reads")
+        if not self._has_changed():
             return self._call
-        for module in changed:
-            if module.assigned:  # in a copy of the module, its assignments would be lost
-                warn(
-                    f"A lazy map runs only now, and {listing(sorted(module.moved()))} changed "
-                    "after it was made. Its function sees the new value. To keep the old one, "
-                    "make it a default argument of the function."
-                )
+        for module in self._modules.values():
+            if module.assigned and module.moved():  # a copy would lose its assignments
+                _warn_of_change(listing(sorted(module.moved())))
         tables = {id(x): dict(x.variables) for x in self._modules.values() if not x.assigned}
         cells = {key: CellType() for key in self._cells}
         copies = {

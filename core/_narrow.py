@@ -16,7 +16,7 @@ from ._spec import DType, is_ml
 _SUMMING = ("reduce", "accumulate", "reduceat")
 _SUMMING_FUNCTIONS = {
     *("average", "mean", "std", "var", "nanmean", "nanstd", "nanvar", "trace", "einsum"),
-    *("convolve", "correlate", "trapezoid"),
+    *("convolve", "correlate", "trapezoid", "norm", "vector_norm", "matrix_norm"),
 }
 
 

@@ -17,13 +17,15 @@ class _Watched(LazyArray):
     """A saved array that notes whether it was asked for its class or an attribute that it lacks."""
 
     def __init__(self, saved: LazyArray, live: object) -> None:
-        self._saved, self._live, self.fell_short = saved, live, False
+        self._saved, self._live = saved, live
+        self.fell_short = self.was_read = False
 
     @property
     def _spec(self) -> Spec:
         return self._saved._spec
 
     def _reader(self) -> Reader:
+        self.was_read = True
         return self._saved._reader()
 
     @property  # type: ignore[misc]
@@ -33,7 +35,7 @@ class _Watched(LazyArray):
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return getattr(self._saved, name)
+            return super().__getattr__(name)
         except AttributeError:
             self.fell_short |= not name.startswith("__") and hasattr(self._live, name)
             raise
@@ -45,10 +47,12 @@ def takes_either(selector: Selector, path: str, saved: LazyArray, live: object) 
     try:
         answer = selector.takes(path, watched)
     except AttributeError:
-        if not watched.fell_short:
+        if not watched.fell_short or watched.was_read:
             raise
         return selector.takes(path, live)
+    if watched.was_read or not watched.fell_short:  # the values that count are the saved ones
+        return answer
     try:
-        return selector.takes(path, live) if watched.fell_short else answer
+        return selector.takes(path, live)
     except (AttributeError, TypeError):  # it was written for NumPy's interface after all
         return answer

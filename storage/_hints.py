@@ -73,7 +73,9 @@ class Adviser:
             unfilled = {p: x for p, x in new.items() if unquoted(p) not in filled}
             whole = not any(map(is_array, (*unused.values(), *unfilled.values())))
             shifted = pairing.differ_in_numbers([now[p] for p in unused], unfilled)
-            if shifted or not (whole or chosen == named):
+            # A second model, such as an average, fits as well whatever it is called.
+            rivalled = pairing.could_fill(unused, {p: new[p] for p in chosen.values()})
+            if shifted or rivalled or not (whole or chosen == named):
                 continue
             if (offer := self._offer(rules, after, now)).text:
                 doubt = _in_doubt(*pairing.rivals(unused, unfilled))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core import _arrays as arrays
@@ -39,11 +39,13 @@ class Offer:
         paths: The path of each key that differs.
         given: What the file has at those keys. The others are missing from it.
         metadata: The versions of the submodules that wrote it.
+        kept: The other keys that are to keep the template's values.
     """
 
-    paths: dict[str, str]
-    given: dict[str, Any]
-    metadata: dict[str, Any]
+    paths: dict[str, str] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    kept: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)

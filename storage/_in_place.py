@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core import _torch
-from ..core._encode import same_value
+from ..core._flat import Flat
 from ..core._parameters import identity, is_module, is_uninitialized
-from ..core._paths import listing, printable
+from ..core._paths import printable
 from ..core._table import shorten
 from . import _snapshots as snapshots
 from ._holders import Offer, on_meta
+from ._module_calls import Answer, NeedsCast, load_module, load_offer, own_tensors
 from ._own_loading import has_own_entry, own_loaders, submodules
 from ._signals import signals_deferred
 
@@ -29,21 +30,6 @@ class Load(NamedTuple):
     holder: Any
     state: Any
     offer: Offer | None = None
-
-
-class Answer(NamedTuple):
-    """The keys of an offer that a module took, or what it said in declining them all."""
-
-    accepted: Sequence[str] = ()
-    complaint: str = ""
-
-
-class Rejected(Exception):
-    """A module did not take what the match said it would."""
-
-
-class _NeedsCast(Rejected):
-    pass
 
 
 @contextmanager
@@ -96,8 +82,8 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
     complaint = ""
     if offer is not None:
         try:
-            return Answer(_load_offer(holder, state, offer, cast))
-        except _NeedsCast:
+            return load_offer(holder, state, offer, cast)
+        except NeedsCast:
             raise
         except Exception as error:
             said = " ".join(f"{type(error).__name__}: {error}".split())
@@ -106,7 +92,7 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
             return Answer((), complaint)
         for step in reversed(journal[first:]):
             step()
-    _load_module(holder, state, _adopt_all(holder, state, journal))
+    load_module(holder, state, _adopt_all(holder, state, journal))
     return Answer((), complaint)
 
 
@@ -131,11 +117,6 @@ def _is_empty(leaf: Any) -> bool:
     return on_meta(leaf) or is_uninitialized(leaf)
 
 
-def _tensors(module: Any) -> list[tuple[str, Any]]:
-    options = {"recurse": False, "remove_duplicate": False}
-    return [*module.named_parameters(**options), *module.named_buffers(**options)]
-
-
 def _prepare(module: Any, state: Any, journal: Journal) -> int:
     """Remember all that a load can change. Gives the length of the journal at which that ends.
 
@@ -146,12 +127,16 @@ def _prepare(module: Any, state: Any, journal: Journal) -> int:
     later: dict[int, Any] = {}
     parts = submodules(module)
     for prefix, part in parts:
-        for name, tensor in _tensors(part):
+        for name, tensor in own_tensors(part):
             key = prefix + name
             if prefix.startswith(scope) or (key in state and not _torch.owns(tensor)):
                 later[id(tensor)] = tensor
             elif key in state and _torch.owns(state[key]) and not tensor.is_meta:
                 state[key] = _copy_in(tensor, state[key], copied, journal)
+    if has_own_entry(module):  # it may load tensors that it has not registered
+        known = set(map(identity, later.values()))
+        found = filter(_torch.owns, Flat(module).leaves)
+        later |= {id(x): x for x in found if identity(x) not in known}
     first = len(journal)
     journal.append(snapshots.of_attributes(part for _, part in parts))
     journal += [snapshots.of_extra_state(x) for at, x in parts if f"{at}_extra_state" in state]
@@ -166,69 +151,6 @@ def _copy_in(tensor: Any, value: Any, copied: dict[int, Any], journal: Journal) 
             return value
         copied[id(tensor)] = tensor.detach().copy_(value.detach())
     return copied.get(id(tensor), value)
-
-
-def _load_module(module: Any, state: Mapping[str, Any], assign: bool = False) -> None:
-    options = {"assign": True} if assign else {}
-    if has_own_entry(module):
-        module.load_state_dict(state, **options)
-    else:
-        lacking, unused = module.load_state_dict(state, strict=False, **options)
-        _require_loaded(module, state, {*lacking, *unused})
-
-
-def _require_loaded(module: Any, state: Mapping[str, Any], passed_over: set[str]) -> None:
-    """A 4-bit layer lists its scales in its state dict, but loads none: they must be its own."""
-    now = module.state_dict() if passed_over else {}
-    if wrong := sorted(key for key in passed_over if not _equal(now, state, key)):
-        raise Rejected(
-            f"{type(module).__name__}.load_state_dict() does not load {listing(wrong, 5)}."
-        )
-
-
-def _equal(now: Mapping[str, Any], state: Mapping[str, Any], key: str) -> bool:
-    if key not in now or key not in state:
-        return False
-    a, b = now[key], state[key]
-    if _torch.is_tensor(a) and _torch.is_tensor(b):
-        return identity(a) == identity(b) or _torch.are_equal(a, b)
-    return bool(same_value(a, b))
-
-
-def _load_offer(module: Any, state: Any, offer: Offer, cast: bool) -> list[str]:
-    offered = copy.copy(state)
-    for key in offer.paths:
-        offered.pop(key, None)
-    offered.update(offer.given)
-    if offer.metadata:
-        offered._metadata = offer.metadata
-    paths = {id(value): offer.paths[key] for key, value in offer.given.items()}
-    reports: dict[int, list[str]] = {}
-
-    def watch(part: Any, given: Any, prefix: str, *rest: Any) -> None:
-        # PyTorch's lists of missing and unexpected keys, which an override may not return.
-        reports.update({id(keys): keys for keys in rest[2:4]})
-        if not cast:
-            _require_dtypes(paths, part, given, prefix)
-
-    with ExitStack() as hooks:
-        for _, part in submodules(module):
-            hooks.enter_context(part.register_load_state_dict_pre_hook(watch))
-        module.load_state_dict(offered, **({} if has_own_entry(module) else {"strict": False}))
-    passed_over = {key for keys in reports.values() for key in keys}
-    _require_loaded(module, offered, passed_over - offer.paths.keys())
-    return [key for key in offer.paths if key not in passed_over]
-
-
-def _require_dtypes(paths: Mapping[int, str], part: Any, state: Any, prefix: str) -> None:
-    """Only now is it known where a renamed key goes, and PyTorch would cast it in silence."""
-    for name, tensor in _tensors(part):
-        value = state.get(prefix + name)
-        if id(value) in paths and _torch.is_tensor(value) and value.dtype != tensor.dtype:
-            raise _NeedsCast(
-                f"{paths[id(value)]} is saved as {value.dtype}, and the module loads it into "
-                f"{prefix + name}, which is {tensor.dtype}; pass cast=True to convert it."
-            )
 
 
 def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,12 +51,13 @@ class _Refusal(Exception):
 def renumbered(saved: Flat, like: Flat, rules: Mapping[str, str] | None) -> Renumbered:
     """`saved` is already renamed by `rules`, but the names that its optimizers record are not."""
     found, changed = Renumbered(saved), dict[Branch, Branch]()
+    index = functools.cache(lambda: _Index(saved, like))
     for path, live in like.holders.items():
         old = saved.nodes.get(path) if live.parameters else None
         if type(old) is not Branch or not live.parameters or numbers_of(old) != numbers_of(live):
             continue  # `objections` reports groups of other sizes
         if len(old.parameters or ()) != len(live.parameters):
-            if _in_another_order(saved, like, live.parameters):
+            if index().in_another_order(live.parameters):
                 found.doubts[path] = (
                     "it was saved without its parameters' names, and the saved model has them "
                     "in another order than the template"
@@ -63,7 +65,7 @@ def renumbered(saved: Flat, like: Flat, rules: Mapping[str, str] | None) -> Renu
             continue
         names = [name and renamed_path(name, rules) for name in old.parameters or ()]
         try:
-            places, unknown = _places(names, live, like)
+            places, unknown = _places(names, live, index())
             if places != sorted(places):
                 changed[old] = _moved(old, places, live)
         except _Refusal as refusal:
@@ -76,11 +78,26 @@ def renumbered(saved: Flat, like: Flat, rules: Mapping[str, str] | None) -> Renu
     return found
 
 
-def _in_another_order(saved: Flat, like: Flat, names: Names) -> bool:
-    places, trained = {unquoted(path): i for i, path in enumerate(saved.paths)}, set(names)
-    order = [places.get(unquoted(path)) for path in like.paths if path in trained]
-    known = [place for place in order if place is not None]
-    return known != sorted(known)
+class _Index:
+    """What is looked up for each optimizer, of which there may be one for each parameter."""
+
+    def __init__(self, saved: Flat, like: Flat) -> None:
+        self.saved = {unquoted(path): i for i, path in enumerate(saved.paths)}
+        self.template = {unquoted(path): i for i, path in enumerate(like.paths)}
+        self.paths: dict[int, list[str]] = {}
+        for path, key in paths_of_parameters(like.by_path, like.holders.values()).items():
+            self.paths.setdefault(key, []).append(unquoted(path))
+
+    def in_another_order(self, names: Names) -> bool:
+        """Whether a model has changed its own order. That of several models does not count."""
+        models: dict[str, list[str]] = {}
+        for name in (unquoted(name) for name in names if name):
+            if name in self.saved:
+                models.setdefault(name.rpartition("/")[0], []).append(name)
+        return any(
+            sorted(x, key=self.saved.__getitem__) != sorted(x, key=self.template.__getitem__)
+            for x in models.values()
+        )
 
 
 def _stems(names: Names) -> list[str | None]:
@@ -92,13 +109,11 @@ def _stems(names: Names) -> list[str | None]:
     return [name and unquoted(name)[start:] for name in names]
 
 
-def _places(names: Names, live: Branch, like: Flat) -> tuple[list[int], list[str]]:
+def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[str]]:
     """Each saved parameter's number in `live`, and the names of those that go by position."""
-    numbers = {id(parameter): n for n, parameter in enumerate(trained_by(live.origin))}
-    paths = paths_of_parameters(like.by_path, like.holders.values())
-    by_name = {unquoted(path): numbers[key] for path, key in paths.items() if key in numbers}
-    others = set(map(unquoted, like.paths)) - by_name.keys()
-    if untrained := [name for name in names if name in others]:
+    trained = enumerate(trained_by(live.origin))
+    by_name = {path: n for n, x in trained for path in index.paths.get(id(x), ())}
+    if untrained := [x for x in names if x and x in index.template and x not in by_name]:
         raise _Refusal(f"it trained {listing(untrained, 3)}, and the template's optimizer does not")
     if by_name.keys().isdisjoint(names):  # the model as a whole has another path
         stems = {stem: n for n, stem in enumerate(_stems(live.parameters or ())) if stem}

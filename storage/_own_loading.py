@@ -25,14 +25,15 @@ from ._template import TemplateMatch
 Metadata = dict[str, dict[str, Any]]
 
 _NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
-"""Their loading code changes no value and no key. It only lets old files lack `_COUNTER`."""
-_COUNTER = "num_batches_tracked"
+"""Their loading code changes no value and no key. It only lets old files lack `COUNTER`."""
+COUNTER = "num_batches_tracked"
 _OF_THIS_OBJECT = ("assign_to_params_buffers", "device")
 """Entries of `_metadata` that say how to load, and not what was saved."""
 
 
 def has_own_entry(module: Any) -> bool:
-    return type(module).load_state_dict is not sys.modules["torch.nn"].Module.load_state_dict
+    plain = sys.modules["torch.nn"].Module.load_state_dict
+    return type(module).load_state_dict is not plain or "load_state_dict" in vars(module)
 
 
 def own_loaders(module: Any) -> tuple[str, ...]:
@@ -120,7 +121,8 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
         return
     offer = _offer(match, holding, paths, scope)
     if offer.paths:
-        offer.metadata = _versions(holding, saved(), kept - offer.paths.keys(), offer.paths)
+        offer.kept = kept - offer.paths.keys()
+        offer.metadata = _versions(holding, saved(), offer.kept, offer.paths)
         holding.offer, holding.touched = offer, True
         match.plan._offered.update(offer.paths.values())
 
@@ -153,10 +155,10 @@ def _owners(keys: Iterable[str]) -> set[str]:
 def _offer(
     match: TemplateMatch, holding: Holding, paths: Mapping[str, str], scope: tuple[str, ...]
 ) -> Offer:
-    plan, offer, own = match.plan, Offer({}, {}, {}), items(holding.state)
+    plan, offer, own = match.plan, Offer(), items(holding.state)
     missing, mismatched = set(plan.missing), set(plan.mismatched)
     for key, path in paths.items():
-        if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == _COUNTER):
+        if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == COUNTER):
             offer.paths[key] = path
         elif path in mismatched and key.startswith(scope):
             saved = match.saved_leaf(path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -58,6 +58,12 @@ def rivals(spare: Leaves, wanted: Leaves) -> tuple[list[str], list[str]]:
     shared = {form(*x) for x in spare.items()} & {form(*x) for x in wanted.items()}
     old, new = ([p for p, x in side.items() if form(p, x) in shared] for side in (spare, wanted))
     return old, new
+
+
+def could_fill(spare: Leaves, wanted: Leaves) -> bool:
+    """Whether `spare` has a leaf of the same form for each of `wanted`."""
+    offered, needed = (Counter(form(*x) for x in side.items()) for side in (spare, wanted))
+    return needed <= offered
 
 
 def prefix_rule(old: str, new: str) -> tuple[str, str]:

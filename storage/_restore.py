@@ -23,10 +23,11 @@ from . import _holders as holders
 from ._checkpoint import Checkpoint
 from ._errors import CheckpointError, MismatchError
 from ._hints import Adviser
-from ._in_place import Journal, Load, Rejected, all_or_nothing, load_holder, modules_first
+from ._in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from ._leaving_out import advised, unusable_in, within
 from ._loading import Want, load
 from ._match import Match, Request
+from ._module_calls import Rejected
 from ._optimizers import Renumbered, renumbered
 from ._own_loading import consult, recorded_metadata
 from ._plan import Plan
@@ -159,6 +160,11 @@ def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
         raise MismatchError(f"Nothing was restored: {rejected}", match.plan) from None
     if one.offer is not None:
         match.plan._settle(one.offer.paths.values(), [one.offer.paths[x] for x in answer.accepted])
+        if skipped := [one.offer.paths[key] for key in answer.skipped]:
+            warn(
+                f"Only one of the checkpoint and the template has {listing(skipped)}. "
+                f"{type(one.holder).__name__}'s own loading code passed over that."
+            )
     return answer.complaint
 
 

@@ -3,7 +3,9 @@
 import functools
 import pickle
 import sys
+import warnings
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -48,11 +50,13 @@ def test_narrow_floats_add_up_alike_from_every_source(tmp_path, dtype, name):
         lambda w: np.std(w, axis=0, keepdims=True),
         lambda w: abs(w).sum(dtype="float32"),
         lambda w: np.linalg.norm(w),
+        lambda w: np.linalg.norm(w, 1),
         lambda w: abs(w.astype("float32").astype("float16")).sum(0),
     ],
 )
-def test_numpys_functions_add_bfloat16_widely_too(fn):
-    found = pt.map(fn, [VALUES.astype(ml_dtypes.bfloat16)])[0]
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_numpys_functions_add_widely_too(fn, dtype):
+    found = pt.map(fn, [VALUES.astype(dtype)])[0]
     np.testing.assert_allclose(np.asarray(found, float), fn(VALUES), rtol=0.02)
 
 
@@ -97,6 +101,17 @@ def test_a_map_made_in_a_loop_uses_the_loop_variable_of_its_own_turn(steps, line
     names = {"pt": pt, "steps": steps, "functools": functools, "torch": torch}
     exec("\n".join(body), names)
     assert pt.restore(names["mean"])["w"].tolist() == [15, 15]
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, np.vectorize, functools.partial(functools.partial, jax.tree.map)]
+)
+def test_a_wrapped_function_warns_if_its_variable_has_changed(steps, wrap):
+    maps = [pt.map(wrap(lambda x: x * n), steps[1]) for n in (1, 2)]  # noqa: B023
+    with pytest.warns(UserWarning, match="changed after it was made"):
+        maps[0]["w"][0]
+    with warnings.catch_warnings(action="error"):
+        assert maps[1]["w"][0] == 20
 
 
 def test_a_variable_that_the_function_assigns_stays_shared(steps):

@@ -106,6 +106,7 @@ def test_names_that_fit_in_several_ways_are_listed_and_not_paired(names):
     ("saved", "like"),
     [
         ({"model": layers("ab"), "ema": layers("ab")}, layers("ab")),
+        ({"model": layers("ab"), "ema": layers("ab", prefix="net.")}, layers("ab", prefix="net.")),
         (layers("01"), layers("12")),
         (layers("01", prefix="features."), layers("12", prefix="net.")),
     ],

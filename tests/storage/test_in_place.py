@@ -5,6 +5,7 @@ import os
 import signal
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -124,6 +125,54 @@ def test_a_shape_that_the_module_declines_is_an_error_or_keeps_the_templates_val
     with pytest.warns(UserWarning, match="restored in part"):
         pt.restore(path, new, strict=False)
     assert_holds(new, state | {"0.bias": before["0.bias"]})
+
+
+class Tolerant(nn.Sequential):
+    """It loads what fits, and also holds a layer that PyTorch does not know of."""
+
+    def __init__(self, width=3):
+        super().__init__(nn.Linear(3, width))
+        self.hidden = [nn.Linear(3, 3)]
+
+    def state_dict(self, **options):
+        return super().state_dict(**options) | {"hidden": self.hidden[0].bias.detach()}
+
+    def load_state_dict(self, state):
+        own = self.state_dict()
+        own |= {k: x for k, x in state.items() if k in own and x.shape == own[k].shape}
+        self.hidden[0].bias.data.copy_(own.pop("hidden"))
+        return super().load_state_dict(own)
+
+
+def test_a_module_that_takes_anything_does_not_hide_that_nothing_fits(saved):
+    new = Tolerant()
+    before = state_of(new)
+    for source in ({f"module.{k}": x for k, x in Tolerant().state_dict().items()}, Tolerant(4)):
+        with pytest.raises(pt.MismatchError, match=r"0\.weight"):
+            pt.restore(saved(source), new)
+        assert_holds(new, before)
+
+
+@pytest.mark.parametrize("change", [{"0.bias": None}, {"legacy": torch.ones(1)}])
+def test_what_a_module_accepts_and_does_not_load_is_named(saved, change):
+    old = Tolerant()
+    path = saved({k: x for k, x in (old.state_dict() | change).items() if x is not None})
+    with pytest.warns(UserWarning, match=f"has {min(change)}. Tolerant's own loading code"):
+        assert torch.equal(pt.restore(path, Tolerant())[0].weight, old[0].weight)
+
+
+def test_a_renamed_key_does_not_land_outside_the_selection(saved):
+    old, new = normed()
+    before = state_of(new[0])
+    with pytest.warns(UserWarning, match=r"has 0\.weight_g, 0\.weight_v"):
+        pt.restore(saved(old), new, where=["!0.parametrizations", "!0.bias"])
+    assert_holds(new[0], before)
+
+
+def test_a_loader_that_is_set_on_the_instance_is_called_as_it_is(saved):
+    old, new = layers(), layers()
+    new.load_state_dict = lambda state: nn.Module.load_state_dict(new, state)
+    assert_holds(pt.restore(saved(old), new), old.state_dict())
 
 
 def test_batch_norm_loads_a_file_from_before_it_counted_batches(saved):
@@ -329,6 +378,15 @@ def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved, whe
     pt.restore(saved(old), new, where=where)
     assert_holds(new[0], frozen)
     assert_holds(new[1], old[1].state_dict())
+
+
+@pytest.mark.parametrize(
+    "where", [lambda _, x: np.isfinite(x).all(), lambda _, x: isinstance(x, int) or x.max() < 9]
+)
+def test_a_function_that_reads_values_reads_the_saved_ones(saved, where):
+    path = saved({"weight": torch.full((1, 1), torch.inf), "bias": torch.ones(1)})
+    found = pt.restore(path, nn.Linear(1, 1), where=where)
+    assert found.weight.isfinite() and found.bias == 1
 
 
 def test_a_restore_that_selects_nothing_says_so(saved):

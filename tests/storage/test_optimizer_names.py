@@ -113,3 +113,11 @@ def test_show_names_the_parameter_of_each_state(saved):
         lines = repr(pt.show(source, "opt/state")).splitlines()
         rows = [line.split()[1:3] for line in lines if "model/" in line]
         assert rows == [["0", "(model/a.weight)"], ["1", "(model/a.bias)"]]
+
+
+def test_the_order_of_several_models_in_a_template_raises_no_doubt(saved):
+    run = trained("ab")
+    like = {"b": run["model"]["b"], "a": run["model"]["a"], "opt": run["opt"]}
+    path, before = saved({name: like[name].state_dict() for name in sorted(like)}), moments(run)
+    pt.restore(path, like)
+    assert moments(run) == before
