@@ -126,7 +126,8 @@ def _to_numpy(tensor: Any) -> Array:
     tensor = _on_host(tensor).resolve_conj().resolve_neg()
     if is_ml(dtype) or _numpy_dtype(tensor.dtype) is None:
         tensor = tensor.view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy().view(dtype)
+    # `numpy()` would forbid resizing the storage for good, and observers resize their buffers.
+    array: Array = np.from_dlpack(tensor).view(dtype)
     return array
 
 

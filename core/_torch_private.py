@@ -57,6 +57,10 @@ def has_loading_hooks(module: Any) -> bool:
     return bool(module._load_state_dict_pre_hooks)
 
 
+def has_hooks_after_loading(module: Any) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
 class KeyValueStore(Protocol):
     def set(self, key: str, value: str) -> None: ...
     def get(self, key: str) -> bytes: ...

@@ -156,6 +156,8 @@ class Catalog:
             return self._named(ref, now)
         for step, reason in abouts.items():
             if isinstance(reason, str):
+                with suppress(CorruptCheckpointError, MissingError):
+                    read_contents(self.step_place(step), foreign=False)  # it may be no damage
                 raise CorruptCheckpointError(
                     f"The best step cannot be told, since step {step} cannot be read. {reason} "
                     "Delete that step, or ask for one by its number."

@@ -131,9 +131,13 @@ def on_meta(leaf: Any) -> bool:
     return arrays.library_of(leaf) == "torch" and bool(leaf.is_meta)
 
 
+def has_meta(module: Any) -> bool:
+    return any(map(on_meta, (*module.parameters(), *module.buffers())))
+
+
 def left_on_meta(loaded: Sequence[Any]) -> Iterator[str]:
     """What will still have no values once these holders are loaded."""
-    modules = [holder for holder in loaded if is_module(holder)]
+    modules = [holder for holder in loaded if is_module(holder) and has_meta(holder)]
     filled = {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}
     for module in modules:
         yield from (n for n, x in module.named_buffers() if x.is_meta and id(x) not in filled)

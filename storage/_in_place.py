@@ -14,7 +14,7 @@ from ..core._parameters import identity, is_module, is_uninitialized
 from ..core._paths import printable
 from ..core._table import shorten
 from . import _snapshots as snapshots
-from ._holders import Offer, on_meta
+from ._holders import Offer, has_meta, on_meta
 from ._module_calls import Answer, NeedsCast, load_module, load_offer, own_tensors
 from ._own_loading import has_own_entry, own_loaders, submodules
 from ._signals import signals_deferred
@@ -155,7 +155,7 @@ def _copy_in(tensor: Any, value: Any, copied: dict[int, Any], journal: Journal) 
 
 def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:
     """If `module` is on the meta device, give it its tensors, and say so."""
-    if not any(map(on_meta, (*module.parameters(), *module.buffers()))):
+    if not has_meta(module):
         return False
     own = module.state_dict(keep_vars=True)
     if not any(map(on_meta, own.values())):

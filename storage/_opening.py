@@ -26,13 +26,13 @@ from ._place import Place
 from ._team import Team, board_of, failure_of
 
 
-def selected(flat: Flat, where: Where, target: Place, *, is_step: bool = False) -> Flat:
-    """An empty checkpoint must not replace a good one, or be the step that retention keeps."""
+def selected(flat: Flat, where: Where, target: Place, *, needed: bool = False) -> Flat:
+    """An empty checkpoint must not replace a good one. If leaves are `needed`, none is written."""
     taken = prune(flat, where)
     if flat.leaves and not taken.leaves:
         paths = listing([path or "(root)" for path in flat.paths], 5)
         cause = f"the selection takes none of the tree's leaves, which are {paths}"
-        if is_step or target.kind() is not None:
+        if needed or target.kind() is not None:
             raise UsageError(
                 f"Nothing was saved to {target}: {cause}. Change the selection, or leave it out."
             )
@@ -50,7 +50,9 @@ class Opening:
         self.step: int | None = None
 
     def select(self, where: Where, *, is_step: bool = False) -> Flat:
-        self._flat = selected(self._flat, where, self._target, is_step=is_step)
+        # Retention would keep an empty step, and other processes would find their path taken.
+        needed = is_step or self._library() is not None
+        self._flat = selected(self._flat, where, self._target, needed=needed)
         return self._flat
 
     def _library(self) -> str | None:

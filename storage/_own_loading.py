@@ -17,7 +17,7 @@ from ..core._parameters import is_module
 from ..core._paths import child_path, unquoted
 from ..core._reshape import renamed_path
 from ..core._state_kinds import MappingShape
-from ..core._torch_private import has_loading_hooks, loading_method
+from ..core._torch_private import has_hooks_after_loading, has_loading_hooks, loading_method
 from ._holders import Holding, Offer, on_meta
 from ._targets import Unfit
 from ._template import TemplateMatch
@@ -109,6 +109,8 @@ def _selected_metadata(match: TemplateMatch, path: str, own: Metadata, saved: Me
 
 def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], Metadata]) -> None:
     scope, state = own_loaders(holding.holder), holding.state
+    if match.plan._troubled:  # a later hook may strike keys off the lists of problems
+        scope += tuple(at for at, x in submodules(holding.holder) if has_hooks_after_loading(x))
     if not scope and not match.plan.missing:
         return
     named = zip(items(state), state.named(), strict=True)

@@ -72,6 +72,21 @@ def test_a_buffer_that_its_module_resizes_is_loaded(saved, strict):
     assert_holds(new, old.state_dict())
 
 
+def test_a_buffer_can_still_be_resized_after_it_was_shown_and_saved(saved):
+    net = observed()
+    pt.show(net), saved(net)
+    net["seen"](torch.randn(4, 2))
+    assert net["seen"].min_val.shape == (4,)
+
+
+def test_a_key_that_a_later_hook_forgives_may_be_missing(saved):
+    old, new = layers(1), layers(1)
+    new.register_buffer("added", torch.zeros(1))
+    new.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.remove("added"))
+    with pytest.warns(UserWarning, match="has added"):
+        assert_holds(pt.restore(saved(old), new)[0], old[0].state_dict())
+
+
 def normed():
     """A layer as PyTorch once saved it, and today's, whose hook renames the old keys."""
     old = nn.utils.weight_norm(nn.Linear(3, 3))

@@ -336,3 +336,14 @@ def test_a_misspelt_best_deletes_no_step_that_may_be_the_best(tmp_path):
 def test_restore_names_an_option_that_it_lacks(store):
     with pytest.raises(TypeError, match=r"Store.restore\(\) has no option step=.*first argument"):
         store.restore(step=5)
+
+
+def test_a_step_from_a_later_release_is_not_called_damaged_in_finding_the_best(
+    tmp_path, monkeypatch
+):
+    store = pt.Store(tmp_path, best=("loss", "min"))
+    store.save({"w": np.ones(2)}, metrics={"loss": 1})
+    monkeypatch.setattr("pytree_nb.storage._manifest.VERSION", 0)
+    with pytest.raises(pt.CheckpointError, match="Upgrade pytree-nb") as raised:
+        store.restore("best")
+    assert not isinstance(raised.value, pt.CorruptCheckpointError)
