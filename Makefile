@@ -13,7 +13,8 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	$(patsubst %,tests/core/test_%.py,libraries ravel register) \
 	$(patsubst %,tests/pytree_nb/test_%.py,notebook_frameworks widget_table) \
 	$(patsubst %,tests/storage/test_%.py,bucket_connections conformance_calls export \
-		foreign_formats foreign_pickles frozen in_place jax jax_devices torch torch_devices)
+		foreign_formats foreign_pickles frozen in_place optimizer_names jax jax_devices \
+		torch torch_devices)
 
 .PHONY: demo lab test test-colab test-lowest test-newest test-gpu lint bench programs
 

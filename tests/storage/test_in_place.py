@@ -5,7 +5,6 @@ import os
 import signal
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -353,57 +352,3 @@ def test_undo_says_what_had_no_values_to_go_back_to(saved):
     _undo.restore_into({}, None, saved(old), new)
     assert "except for 0.weight, 0.bias, which had no values" in _undo.undo()
     assert_holds(new[1], before)
-
-
-def trainable(path, x):
-    return x.requires_grad
-
-
-def half_frozen():
-    net = layers(2)
-    net[0].requires_grad_(False)
-    return net
-
-
-@pytest.mark.parametrize("wrap", [lambda x: x, torch.compile])
-def test_a_function_is_asked_about_the_real_parameters(saved, wrap):
-    net = wrap(half_frozen())
-    names = [name for name, x in net.named_parameters() if x.requires_grad]
-    assert list(pt.select(net, trainable)) == list(pt.stats(net, trainable)) == names
-    assert list(pt.open(saved(net, where=trainable))) == names
-    assert list(pt.restore(net, where=trainable)) == names
-    assert sorted(pt.diff(net, wrap(half_frozen()), trainable).changed) == sorted(names)
-    assert list(pt.select(net, lambda _, x: x is net.get_parameter(names[1]))) == names[1:]
-
-
-@pytest.mark.parametrize(
-    "where",
-    [
-        trainable,
-        lambda _, x: getattr(x, "requires_grad", False),
-        lambda _, x: isinstance(x, nn.Parameter) and x.requires_grad,
-        lambda _, x: not torch.is_tensor(x) or x.requires_grad,
-        lambda path, x: not isinstance(x, int) and x.size > 0 and path[0] == "1",
-        lambda path, x: x.dtype == "float32" and x.sum() != 0 and path[0] == "1",
-    ],
-)
-def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved, where):
-    old, new = half_frozen(), half_frozen()
-    frozen = state_of(new[0])
-    pt.restore(saved(old), new, where=where)
-    assert_holds(new[0], frozen)
-    assert_holds(new[1], old[1].state_dict())
-
-
-@pytest.mark.parametrize(
-    "where", [lambda _, x: np.isfinite(x).all(), lambda _, x: isinstance(x, int) or x.max() < 9]
-)
-def test_a_function_that_reads_values_reads_the_saved_ones(saved, where):
-    path = saved({"weight": torch.full((1, 1), torch.inf), "bias": torch.ones(1)})
-    found = pt.restore(path, nn.Linear(1, 1), where=where)
-    assert found.weight.isfinite() and found.bias == 1
-
-
-def test_a_restore_that_selects_nothing_says_so(saved):
-    with pytest.warns(UserWarning, match="where= takes no leaf"):
-        pt.restore(saved(layers()), layers(), where=lambda _, x: x.ndim == 3)
