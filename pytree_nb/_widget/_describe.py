@@ -64,7 +64,7 @@ def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> lis
                 one["histogram"] = None if one["pending"] else sheet.histogram_of(row.entries)
             one |= {"open": row.open, "kind": "" if row.kind in _PLAIN_KINDS else row.kind}
         if row.about:
-            one["kind"] = shorten(row.about, 300)
+            one["about"] = shorten(row.about, 300)
         if isinstance(sheet, Comparison):
             one["same"] = not (one["differing"] or one["pending"] or one["failed"])
         found.append(one)

@@ -76,6 +76,7 @@ function nameCell(row) {
     h("span.twist", {}, row.open !== undefined && icon("fold")),
     h("span.name", { title: row.path || row.name }, row.name),
     row.kind && h("span.kind", {}, row.kind),
+    row.about && h("span.kind.about", { title: row.about }, h("bdi", {}, row.about)),
     row.value !== undefined && h("span.value", { title: row.value }, row.value),
     row.status && badge(row.status, row.status, row.detail),
     group && row.differing > 0 && badge("changed", `${count(row.differing)} differ`),

@@ -260,5 +260,5 @@ def test_an_optimizers_state_is_labelled_with_its_parameters():
     net(torch.ones(2)).sum().backward()
     optimizer.step()
     rows = pt.browse({"net": net, "opt": optimizer})._first["rows"]
-    kinds = {row["name"]: row.get("kind") for row in rows if row["depth"] == 2}
-    assert (kinds["0"], kinds["1"]) == ("net/weight", "net/bias")
+    labels = {row["name"]: row.get("about") for row in rows if row["depth"] == 2}
+    assert (labels["0"], labels["1"]) == ("net/weight", "net/bias")
