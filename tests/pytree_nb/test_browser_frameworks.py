@@ -3,7 +3,10 @@
 import weakref
 
 import numpy as np
+import torch
 from widget_page import Page
+
+import pytree_nb as pt
 
 MODEL = """
 import torch
@@ -56,3 +59,13 @@ def test_jax_keys_abstract_and_donated_arrays_each_have_a_row_and_a_pane(nb):
     assert "key<fry>" in sides["key"]["value"] and "no values" in sides["shape"]["value"]
     assert "deleted" in sides["donated"]["error"]
     np.testing.assert_array_equal(page.tile("w", (2, 2))["values"], np.eye(2))
+
+
+def test_an_optimizers_state_is_labelled_with_its_parameters():
+    net = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(2)).sum().backward()
+    optimizer.step()
+    rows = pt.browse({"net": net, "opt": optimizer})._first["rows"]
+    labels = {row["name"]: row.get("about") for row in rows if row["depth"] == 2}
+    assert (labels["0"], labels["1"]) == ("net/weight", "net/bias")

@@ -251,14 +251,3 @@ def test_an_export_is_compared_leaf_by_leaf_with_the_nested_tree(tmp_path):
             next(iter(page.rows(flat=True, sort="delta", descending=True).values()))["delta"] == 1
         )
         assert dict(page.page()["overview"]["statuses"]) == {"changed": 1, lone: 1, "same": 1}
-
-
-def test_an_optimizers_state_is_labelled_with_its_parameters():
-    torch = pytest.importorskip("torch")
-    net = torch.nn.Linear(2, 2)
-    optimizer = torch.optim.Adam(net.parameters())
-    net(torch.ones(2)).sum().backward()
-    optimizer.step()
-    rows = pt.browse({"net": net, "opt": optimizer})._first["rows"]
-    labels = {row["name"]: row.get("about") for row in rows if row["depth"] == 2}
-    assert (labels["0"], labels["1"]) == ("net/weight", "net/bias")
