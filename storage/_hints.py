@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..core._arrays import is_array
@@ -66,7 +67,7 @@ class Adviser:
             rules = self._rules(chosen, old)
             if not rules or (after := self._renamed(rules)) is None:
                 continue
-            origins = self._origins()
+            origins = self._origins
             now = {p: renamed_path(origins.get(unquoted(p), p), rules) for p in old}
             filled = set(now.values())
             unused = {p: x for p, x in old.items() if now[p] not in ours}
@@ -94,6 +95,7 @@ class Adviser:
             remedy = "In the template, put the optimizer itself in place of its state_dict()"
         return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
 
+    @cached_property
     def _origins(self) -> dict[str, str]:
         """The saved paths, by what the user's own rules make of them."""
         return {renamed_path(path, self.asked.rename): path for path in self.saved.paths}
@@ -106,7 +108,7 @@ class Adviser:
 
     def _rules(self, pairs: Mapping[str, str], old: pairing.Leaves) -> dict[str, str]:
         """The user's rules, and a few more that carry out all these pairs. Else none."""
-        origins = self._origins()
+        origins = self._origins
         matched = _some(self.like, [p for p in self.like.paths if unquoted(p) in origins])
         if not pairs or pairing.may_be_shifted(pairs.items(), old, matched):
             return {}

@@ -35,23 +35,18 @@ class Load(NamedTuple):
 @contextmanager
 def all_or_nothing() -> Iterator[Journal]:
     """A handler that saves on SIGTERM waits too, or it would save half of each model."""
-    with signals_deferred():
-        yield from _journalled()
-
-
-def _journalled() -> Iterator[Journal]:
     journal: Journal = []
-    try:
-        yield journal
-    except BaseException as error:
-        for step in reversed(journal):
-            if failure := _run(step):
+    with signals_deferred():
+        try:
+            yield journal
+        except BaseException as error:
+            for failure in filter(None, map(_run, reversed(journal))):
                 error.add_note(
                     f"An object may be partly loaded: putting it back failed with {failure}."
                 )
-        raise
-    finally:
-        journal.clear()  # a traceback would keep the old values alive
+            raise
+        finally:
+            journal.clear()  # a traceback would keep the old values alive
 
 
 def _run(step: snapshots.Step) -> str | None:
@@ -129,9 +124,15 @@ def _prepare(module: Any, state: Any, journal: Journal) -> int:
     for prefix, part in parts:
         for name, tensor in own_tensors(part):
             key = prefix + name
-            if prefix.startswith(scope) or (key in state and not _torch.owns(tensor)):
+            if prefix.startswith(scope):
                 later[id(tensor)] = tensor
-            elif key in state and _torch.owns(state[key]) and not tensor.is_meta:
+            elif key not in state:
+                continue
+            elif not _torch.owns(tensor):
+                # A 4-bit model that only gets an adapter is handed its own weights back.
+                if identity(state[key]) != identity(tensor.data):
+                    later[id(tensor)] = tensor
+            elif _torch.owns(state[key]) and not tensor.is_meta:
                 state[key] = _copy_in(tensor, state[key], copied, journal)
     if has_own_entry(module):  # it may load tensors that it has not registered
         known = set(map(identity, later.values()))

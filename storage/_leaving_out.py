@@ -58,8 +58,7 @@ def within(where: Where) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if grounds := vars(error).pop("_grounds", None):
-            error.args = (grounds.cause,)
+        if grounds := vars(error).get("_grounds"):
             advised(error, grounds.unusable, grounds.paths, grounds.otherwise, grounds.verb, where)
-            del vars(error)["_grounds"]
+            del vars(error)["_grounds"]  # an outer call knows no better
         raise

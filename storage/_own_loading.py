@@ -115,7 +115,9 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
         return
     named = zip(items(state), state.named(), strict=True)
     paths = {key: child_path(holding.path, text) for key, (text, _) in named if type(key) is str}
-    taken = {path for loaded in match.plan.loaded for path in _tops(loaded, holding.path)}
+    above = child_path(holding.path, "")
+    inside = (path.removeprefix(above) for path in match.plan.loaded if path.startswith(above))
+    taken = {above + rest.partition("/")[0] for rest in inside}
     kept = {key for key, path in paths.items() if path not in taken}
     if _metadata(state):
         _set_metadata(state, _versions(holding, saved(), kept, ()))
@@ -127,13 +129,6 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
         offer.metadata = _versions(holding, saved(), offer.kept, offer.paths)
         holding.offer, holding.touched = offer, True
         match.plan._offered.update(offer.paths.values())
-
-
-def _tops(path: str, above: str) -> Iterable[str]:
-    """The path of the child of `above` that `path` lies in, if any."""
-    start = child_path(above, "")
-    if path.startswith(start):
-        yield start + path[len(start) :].partition("/")[0]
 
 
 def _versions(

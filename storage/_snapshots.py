@@ -86,13 +86,11 @@ def _copied(state: Any, *, to_host: bool) -> Any:
     made = {id(branch.origin): branch.origin for branch in flat.holders.values()}
     for leaf, first in zip(flat.leaves, flat.ties, strict=True):
         library = library_of(leaf)
-        if library == "torch":
+        if id(flat.leaves[first]) in made:
+            made[id(leaf)] = made[id(flat.leaves[first])]
+        elif library == "torch" and not leaf.is_meta:
             device = "cpu" if to_host and not hasattr(leaf, "to_local") else leaf.device
-            fresh = id(flat.leaves[first]) not in made
-            if leaf.is_meta or not fresh:
-                made[id(leaf)] = made.get(id(flat.leaves[first]), leaf)
-            else:
-                made[id(leaf)] = leaf.detach().to(device, copy=True)
+            made[id(leaf)] = leaf.detach().to(device, copy=True)
         elif is_uninitialized(leaf):
             continue
         elif library != "numpy" and form_of(leaf) is None:

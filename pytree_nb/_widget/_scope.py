@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._outline import Node
-from ..core._select import Selector, SelectorError, Where
+from ..core._exact_selectors import takes_exactly
+from ..core._select import Where
 from ..core._spec import Array
 from ._leaves import Leaves, literal
 from ._sheet import members
@@ -37,15 +38,6 @@ def _cover(node: Node, mask: Array) -> Iterator[str]:
             yield from [child.path] if below.all() else _cover(child, mask)
 
 
-def _takes_exactly(selectors: list[str], paths: list[str], mask: Array) -> bool:
-    try:
-        selector = Selector(selectors)
-        selector.require_matches(paths)
-    except SelectorError:
-        return False
-    return list(map(selector.takes_empty, paths)) == list(mask)
-
-
 def scope_of(leaves: Leaves, paths: list[str] | None, searched: list[str], words: str) -> Scope:
     """The scope of `paths`, or of everything. `searched` are selectors that may well take them."""
     everything = list(range(len(leaves.paths)))
@@ -55,16 +47,16 @@ def scope_of(leaves: Leaves, paths: list[str] | None, searched: list[str], words
     if len(indices) == len(everything):
         return Scope(indices, None, None, f"all {len(indices):,} {noun}")
     words = f"{len(indices):,} {words} {noun}"
+    chosen = {leaves.paths[i] for i in indices}
     mask = np.zeros(len(everything), bool)
     mask[indices] = True
     cover = (path for path, _ in zip(_cover(leaves.outline, mask), range(99), strict=False))
     for selectors in (searched, cover):
         short = list(selectors)
-        if 0 < len(short) <= _MOST_SELECTORS and _takes_exactly(short, leaves.paths, mask):
+        if 0 < len(short) <= _MOST_SELECTORS and takes_exactly(short, leaves.paths, chosen):
             listed = ", ".join(map(literal, short))
             return Scope(indices, short, listed if len(short) == 1 else f"[{listed}]", words)
     # A path is also a selector for its dotted extensions, and may hold a `*` or start with `!`.
-    chosen = {leaves.paths[i] for i in indices}
     listed = ", ".join(literal(leaves.paths[i]) for i in indices)
     code = f"lambda path, _: path in {{{listed}}}"
     return Scope(indices, lambda path, _: path in chosen, code, words)
