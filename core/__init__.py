@@ -1,6 +1,6 @@
 """The tree functions of `jax.tree_util` without JAX, and maps and scans along axes."""
 
-from . import filtering, nest
+from . import _released, filtering, nest
 from ._algebra import (
     tree_broadcast,
     tree_transpose,
@@ -42,6 +42,8 @@ from ._trees import (
     tree_structure,
     tree_unflatten,
 )
+
+_released.keep_old_pickles_loadable()
 
 __all__ = [
     "DictKey",

@@ -9,6 +9,7 @@ from types import MappingProxyType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ._released import present_modules, stored_module
 from ._views import REGISTERED
 
 # Classes that this process saved and that no module lists, such as those made in a function.
@@ -17,7 +18,8 @@ _UNLISTED: WeakValueDictionary[str, type] = WeakValueDictionary()
 
 def _qualified(thing: Any) -> str:
     name = getattr(thing, "__qualname__", None) or thing.__name__
-    return f"{getattr(thing, '__module__', None) or type(thing).__module__}:{name}"
+    module = getattr(thing, "__module__", None) or type(thing).__module__
+    return f"{stored_module(str(module))}:{name}"
 
 
 def class_id(cls: type) -> str:
@@ -33,14 +35,18 @@ def _is_class(thing: Any) -> bool:
 
 
 def _listed(name: str) -> type | None:
-    module_name, _, qualname = name.partition(":")
-    module = sys.modules.get(module_name)
+    homes = present_modules(name.partition(":")[0])
+    found = (_listed_in(sys.modules.get(home), name) for home in homes)
+    return next((x for x in found if x is not None), None)
+
+
+def _listed_in(module: object, name: str) -> type | None:
     if not issubclass(type(module), ModuleType):
         return None
     # Only tables are read. Attribute access could make a lazy module import something.
     table = object.__getattribute__(module, "__dict__")
     found: Any = None
-    for part in qualname.split("."):
+    for part in name.partition(":")[2].split("."):
         found = table.get(part)
         if not _is_class(found):
             return None

@@ -38,15 +38,15 @@ def within(box: Box, outer: Box) -> Box:
     )
 
 
-def slab_shape(shape: Shape, itemsize: int, target: int = BLOCK_BYTES) -> Shape:
-    """A cell of at most `target` bytes that is one run in C order and cuts `shape` evenly."""
-    if 0 < itemsize * math.prod(shape) <= target:
+def slab_shape(shape: Shape, itemsize: int) -> Shape:
+    """A cell of at most `BLOCK_BYTES` that is one run in C order and cuts `shape` evenly."""
+    if 0 < itemsize * math.prod(shape) <= BLOCK_BYTES:
         return shape
     cell = [max(n, 1) for n in shape]
     for axis, length in enumerate(cell):
         row = itemsize * math.prod(cell[axis + 1 :])
-        if row <= target:
-            pieces = -(-length // (target // max(row, 1)))
+        if row <= BLOCK_BYTES:
+            pieces = -(-length // (BLOCK_BYTES // max(row, 1)))
             cell[axis] = -(-length // pieces)
             break
         cell[axis] = 1

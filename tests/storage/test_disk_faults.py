@@ -27,6 +27,7 @@ from changes import (
 from disk_calls import SYNCING, become, before_call, fail, intercept, refuse
 from faults import fault_at_each_call, leaking_nothing
 from forks import isolated, memory_folder
+from patches import patch
 
 import pytree_nb as pt
 from pytree_nb.storage import _local
@@ -100,7 +101,7 @@ def test_a_full_quota_that_shows_only_at_close_fails_the_save(format, tmp_path):
 
 
 def _failing_syncfs(folder):
-    _local._MANY_FILES = 0
+    patch(_local, "_MANY_FILES", 0)
     return _refused("zarr", folder, lambda: before_call(0, SYNCING, lambda _: fail(errno.EIO)))
 
 

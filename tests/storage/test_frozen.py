@@ -1,16 +1,22 @@
 """What each released version of the format wrote still opens, whole."""
 
+import pickle
+import re
 import shutil
+import sys
 import warnings
 
 import frozen
+import own_types
 import pytest
-from environments import REPOSITORY
+from environments import REPOSITORY, run
 from exact import assert_same
 from host_scenarios import weights
 
 import pytree_nb as pt
 from pytree_nb.storage._manifest import VERSION
+
+OWN_TYPES = REPOSITORY / "tests" / "frozen" / "v1" / "own_types"
 
 
 @pytest.fixture(params=range(1, VERSION + 1), ids="v{}".format)
@@ -53,3 +59,31 @@ def test_a_store_keeps_its_history_and_takes_new_steps(folder, format, tmp_path)
     assert store.first_nonfinite() == (30, ["head"])
     assert store.save(frozen.step(31)) == 31
     assert_same(store.restore(), frozen.step(31))
+
+
+def test_our_own_classes_restore_as_themselves():
+    restored = pt.restore(OWN_TYPES.with_suffix(".h5"), where="instances")["instances"]
+    assert restored == own_types.instances()
+    assert type(restored["all_stats"]) is type(pt.stats({}))
+
+
+def test_our_own_classes_and_functions_are_saved_under_their_released_names(tmp_path):
+    def names(path):
+        return set(re.findall(rb"pytree_nb[\w.]*:\w+", path.read_bytes()))
+
+    with pytest.warns(UserWarning, match="stand-ins for <function pytree_nb"):
+        functions = pt.restore(OWN_TYPES.with_suffix(".h5"))["functions"]
+    assert {type(x) for x in functions.values()} == {pt.core.Partial}
+    present = own_types.functions(functions)
+    assert [x.func for x in functions.values()] == [x.func for x in present.values()]
+    pt.save([own_types.instances(), present], tmp_path / "new.h5")
+    assert names(tmp_path / "new.h5") == names(OWN_TYPES.with_suffix(".h5"))
+
+
+def test_pickled_treedefs_keys_and_results_load_in_a_fresh_process():
+    file = OWN_TYPES.with_suffix(".pickle")
+    code = f"import pickle; print(pickle.load(open({str(file)!r}, 'rb'))['keys'][0])"
+    assert run(sys.executable, "-c", code).strip() == "['w']"
+    found, expected = pickle.loads(file.read_bytes()), own_types.pickled()
+    assert repr(found.pop("tables")) == repr(expected.pop("tables"))
+    assert found == expected

@@ -5,6 +5,7 @@ import sys
 import pytest
 from changes import CHANGES, FORMATS
 from forks import isolated, memory_folder
+from patches import patch
 from power_cut import Trial, faults_of, faults_without_each_sync
 
 from pytree_nb.storage import _local
@@ -32,7 +33,7 @@ def test_the_model_fails_when_any_one_sync_is_left_out(name, format):
 
 
 def _with_one_sync_for_all():
-    _local._MANY_FILES = 0
+    patch(_local, "_MANY_FILES", 0)
     with memory_folder() as parent:
         trial = Trial(CHANGES["overwrite"], "zarr", parent)
         without = [event for event in trial.events if event != ("sync", None)]

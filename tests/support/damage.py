@@ -8,6 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from changes import SUFFIXES
+from patches import patch
 
 import pytree_nb as pt
 from pytree_nb.core import _grid
@@ -24,7 +25,7 @@ def sample():
 
 def small_chunks():
     """From now on this process cuts arrays at 2 KiB, so that a small file has every structure."""
-    _grid.slab_shape.__defaults__ = (2048,)
+    patch(_grid, "BLOCK_BYTES", 2048)
 
 
 def saved(folder, format, compress=False, in_store=False):

@@ -9,6 +9,8 @@ import fcntl
 import os
 import threading
 
+from patches import patch
+
 from pytree_nb.core import _threads
 from pytree_nb.storage import _fs, _posix
 
@@ -52,7 +54,7 @@ class _Libc:
 
 def single_threaded():
     """So that a change makes its calls in the same order each time."""
-    _threads._MOST_THREADS = 1
+    patch(_threads, "_MOST_THREADS", 1)
 
 
 def intercept(hook, names=_OS_CALLS):
@@ -72,7 +74,7 @@ def intercept(hook, names=_OS_CALLS):
     for name in names:
         setattr(os, name, wrap(name, getattr(os, name)))
     fcntl.flock = wrap("flock", fcntl.flock)
-    _posix._libc = _Libc(_posix._libc, in_turn)
+    patch(_posix, "_libc", _Libc(_posix._libc, in_turn))
 
 
 def before_call(number, names, action):
@@ -101,8 +103,8 @@ def become(system):
     elif system == "bare":
         refuse(renameat2=errno.EINVAL, link=errno.EPERM, flock=errno.ENOLCK)
     elif system == "portable":
-        _fs.posix = None
-        os.pwrite = os.preadv = _posix._libc = None
+        for owner, name in [(_fs, "posix"), (_posix, "_libc"), (os, "pwrite"), (os, "preadv")]:
+            patch(owner, name, None)
     else:
         assert system == "native"
 

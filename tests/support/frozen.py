@@ -72,10 +72,10 @@ def step(number):
 
 
 def write(folder):
-    from pytree_nb.core import _grid
+    from damage import small_chunks
 
     folder.mkdir()
-    _grid.slab_shape.__defaults__ = (2048,)  # so that a small array has several chunks
+    small_chunks()
     for format, suffix in SUFFIXES.items():
         pt.save(tree(), folder / f"plain{suffix}", metadata=METADATA)
         pt.save(tree()["params"], folder / f"packed{suffix}", compress=True)

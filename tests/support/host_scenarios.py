@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from patches import patch
 
 import pytree_nb as pt
 from pytree_nb.storage import _bucket, _local, _meeting, _team
@@ -130,7 +131,7 @@ def traffic(host):
 
 
 def store(host):
-    _team._PIECE = 500  # as the report on a large model is, this one is sent in pieces
+    patch(_team, "_PIECE", 500)  # so that the report is sent in pieces, as a large model's is
     steps = pt.Store(host.folder / "run", keep_last=2)
     state = _state(host)
     numbers = [steps.save(state, metrics={"loss": 1.0}), steps.save(state, background=True)]

@@ -14,6 +14,7 @@ from exact import assert_same
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_releases import AXIS_TYPES, enable_x64, mesh_of, set_mesh
+from patches import patch
 
 import pytree_nb as pt
 from pytree_nb.core import _jax_devices
@@ -27,7 +28,7 @@ def start(platform):
     jax.config.update("jax_num_cpu_devices", 4)
     if platform == "pretend":
         assert _jax_devices._is_cpu(jax.devices()[0])
-        _jax_devices._is_cpu = lambda device: False
+        patch(_jax_devices, "_is_cpu", lambda device: False)
 
 
 def numbered(dtype="f4"):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+from patches import patch
 from torch.distributed.tensor import DTensor, Shard
 
 import pytree_nb as pt
@@ -30,7 +31,7 @@ def main(folder, attempt, rank):
     state = {"w": DTensor.from_local(shard, mesh, [Shard(0)], run_check=False)}
     mark = folder / f"mark-{attempt}"
     if (attempt, rank) == (0, 0):  # it dies after the other has reported
-        _hosts.collect = lambda *_: (wait_for(mark), os.kill(os.getpid(), signal.SIGKILL))
+        patch(_hosts, "collect", lambda *_: (wait_for(mark), os.kill(os.getpid(), signal.SIGKILL)))
     elif (attempt, rank) == (0, 1):
         after(_hosts, "report", mark.touch)
     elif rank == 0:  # it comes first, and finds the report of a dead process

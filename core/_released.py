@@ -1,0 +1,71 @@
+"""The names under which our own classes and functions stand in users' files.
+
+A checkpoint records a class or function as `module:name`, and so does a pickle. Version 1 of the
+format wrote the private modules on the left below. Those names are pinned, wherever the code lives
+now, so that old and new releases read each other's checkpoints.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from types import ModuleType
+
+_HOMES = {
+    "_analysis": ["_analysis"],
+    "_checkpoints": ["_checkpoints"],
+    "_magics._extension": ["_magics._extension"],
+    "_trees": ["_trees"],
+    "_views._show": ["_views._show"],
+    "core._algebra": ["core._algebra"],
+    "core._axes": ["core._axes"],
+    "core._backends": ["core._backends"],
+    "core._blocks": ["core._blocks"],
+    "core._check": ["core._check"],
+    "core._diff": ["core._diff"],
+    "core._distance": ["core._distance"],
+    "core._keys": ["core._keys"],
+    "core._mismatch": ["core._mismatch"],
+    "core._partial": ["core._partial"],
+    "core._ravel": ["core._ravel"],
+    "core._register": ["core._register"],
+    "core._scans": ["core._scans"],
+    "core._sharded": ["core._sharded"],
+    "core._standins": ["core._standins"],
+    "core._stats": ["core._stats"],
+    "core._table": ["core._table"],
+    "core._treedef": ["core._treedef"],
+    "core._trees": ["core._trees"],
+    "core._values": ["core._values"],
+}
+_PRESENT = {f"pytree_nb.{old}": [f"pytree_nb.{x}" for x in new] for old, new in _HOMES.items()}
+_STORED = {module: old for old, new in _PRESENT.items() for module in new}
+
+
+def stored_module(module: str) -> str:
+    """The name that a file gives to a module."""
+    return _STORED.get(module, module)
+
+
+def present_modules(stored: str) -> list[str]:
+    """The modules that now hold what a file places in `stored`."""
+    return _PRESENT.get(stored, [stored])
+
+
+def _look_up(stored: str, name: str) -> object:
+    if not name.startswith("__"):  # tools ask every loaded module for its `__file__` and the like
+        for module in map(importlib.import_module, _PRESENT[stored]):
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {stored!r} has no attribute {name!r}")
+
+
+def keep_old_pickles_loadable() -> None:
+    """Make the former modules of `core` importable, as pickles of treedefs and keys need."""
+    for stored in _PRESENT:
+        if not stored.startswith("pytree_nb.core.") or stored in sys.modules:
+            continue
+        if importlib.util.find_spec(stored) is None:
+            sys.modules[stored] = alias = ModuleType(stored)
+            vars(alias)["__getattr__"] = functools.partial(_look_up, stored)
