@@ -1,31 +1,12 @@
 """The tree functions of `jax.tree_util` without JAX, and maps and scans along axes."""
 
 from . import _released, filtering, nest
-from ._algebra import (
-    tree_broadcast,
-    tree_transpose,
-    treedef_children,
-    treedef_is_leaf,
-    treedef_tuple,
-)
-from ._axes import flatten_axes, tree_stack, tree_unstack
-from ._blocks import arg_is_blockwise
-from ._keys import DictKey, FlattenedIndexKey, GetAttrKey, KeyEntry, KeyPath, SequenceKey, keystr
-from ._mismatch import prefix_errors
-from ._partial import Partial
-from ._ravel import ravel_pytree
-from ._register import (
-    register_dataclass,
-    register_pytree_node,
-    register_pytree_node_class,
-    register_pytree_with_keys,
-    register_pytree_with_keys_class,
-    register_static,
-)
-from ._scans import map_fn, scan
-from ._sharded import sharded_apply, sharded_map
-from ._treedef import PyTreeDef
-from ._trees import (
+from ._axes.blockwise import arg_is_blockwise
+from ._axes.mapped_axes import flatten_axes, tree_stack, tree_unstack
+from ._axes.ravel import ravel_pytree
+from ._axes.scan import map_fn, scan
+from ._axes.sharded_apply import sharded_apply, sharded_map
+from ._tree.functions import (
     all_leaves,
     flatten_one_level,
     flatten_one_level_with_keys,
@@ -42,6 +23,33 @@ from ._trees import (
     tree_structure,
     tree_unflatten,
 )
+from ._tree.keys import (
+    DictKey,
+    FlattenedIndexKey,
+    GetAttrKey,
+    KeyEntry,
+    KeyPath,
+    SequenceKey,
+    keystr,
+)
+from ._tree.partial import Partial
+from ._tree.prefix_errors import prefix_errors
+from ._tree.register import (
+    register_dataclass,
+    register_pytree_node,
+    register_pytree_node_class,
+    register_pytree_with_keys,
+    register_pytree_with_keys_class,
+    register_static,
+)
+from ._tree.transpose import (
+    tree_broadcast,
+    tree_transpose,
+    treedef_children,
+    treedef_is_leaf,
+    treedef_tuple,
+)
+from ._tree.treedef import PyTreeDef
 
 _released.keep_old_pickles_loadable()
 

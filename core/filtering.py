@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._keys import keystr
-from ._kinds import Kind, dict_keys, kind_with_keys
-from ._mismatch import brief
-from ._skeleton import open_with_keys, paths_and_leaves
-from ._views import jax_view
+from ._tree.fast_flatten import open_with_keys, paths_and_leaves
+from ._tree.keys import keystr
+from ._tree.node_types import Kind, dict_keys, kind_with_keys
+from ._tree.prefix_errors import brief
+from ._tree.registry import jax_view
 
 __all__ = [
     "filter",

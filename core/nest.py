@@ -10,14 +10,14 @@ from collections import UserString
 from collections.abc import Callable, Mapping, MappingView, Sequence
 from typing import Any
 
-from . import _kinds as kinds
-from . import _state_kinds as state
-from ._branch import Branch, assemble
-from ._keys import keystr
-from ._kinds import Kind, attr_keys, kind_with_keys, positions
-from ._mismatch import brief
-from ._paths import listing
-from ._skeleton import open_with_keys, paths_and_leaves
+from ._tree import node_types as kinds
+from ._tree import state_node_types as state
+from ._tree.branch import Branch, assemble
+from ._tree.fast_flatten import open_with_keys, paths_and_leaves
+from ._tree.keys import keystr
+from ._tree.node_types import Kind, attr_keys, kind_with_keys, positions
+from ._tree.path_text import listing
+from ._tree.prefix_errors import brief
 
 __all__ = ["flatten", "is_nested", "map_structure", "pack_sequence_as"]
 

@@ -12,10 +12,10 @@ _HOMES = {
     "._analysis": ("browse", "check", "diff", "show", "stats"),
     "._checkpoints": ("open", "plan", "restore", "save", "verify"),
     "._magics": ("load_ipython_extension", "unload_ipython_extension"),
-    ".core._check": ("Finding",),
-    ".core._diff": ("Change", "Diff"),
-    ".core._stats": ("Histogram", "LeafStats"),
-    ".core._values": ("register_leaf",),
+    ".core._analysis.check": ("Finding",),
+    ".core._analysis.diff": ("Change", "Diff"),
+    ".core._analysis.stats": ("Histogram", "LeafStats"),
+    ".core._json.leaf_types": ("register_leaf",),
     ".storage._checkpoint": ("Checkpoint",),
     ".storage._errors": ("CheckpointError", "CorruptCheckpointError", "MismatchError"),
     ".storage._plan": ("Plan",),
@@ -46,12 +46,12 @@ if TYPE_CHECKING:
     from ._trees import map as map
     from ._trees import partition as partition
     from ._trees import select as select
-    from .core._check import Finding as Finding
-    from .core._diff import Change as Change
-    from .core._diff import Diff as Diff
-    from .core._stats import Histogram as Histogram
-    from .core._stats import LeafStats as LeafStats
-    from .core._values import register_leaf as register_leaf
+    from .core._analysis.check import Finding as Finding
+    from .core._analysis.diff import Change as Change
+    from .core._analysis.diff import Diff as Diff
+    from .core._analysis.stats import Histogram as Histogram
+    from .core._analysis.stats import LeafStats as LeafStats
+    from .core._json.leaf_types import register_leaf as register_leaf
     from .storage._checkpoint import Checkpoint as Checkpoint
     from .storage._errors import CheckpointError as CheckpointError
     from .storage._errors import CorruptCheckpointError as CorruptCheckpointError

@@ -7,8 +7,10 @@ from concurrent.futures import Executor
 from typing import Any
 
 from ._views import show as show
-from .core import _check, _diff, _stats
-from .core._select import Where
+from .core._analysis import check as _check
+from .core._analysis import diff as _diff
+from .core._analysis import stats as _stats
+from .core._state.selector import Where
 from .storage._history import check_store
 from .storage._sources import as_tree, reading, store_of
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from .core._select import Where
+from .core._state.selector import Where
 from .storage import _restore, _save, _verify
 from .storage._checkpoint import Checkpoint
 from .storage._errors import UsageError

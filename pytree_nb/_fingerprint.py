@@ -8,13 +8,13 @@ from typing import Any
 
 import xxhash
 
-from .core._arrays import cell_of, is_abstract, library_of, reader, spec_of
-from .core._branch import expand
-from .core._encode import Encoder
-from .core._grid import Box, cells
-from .core._lazy import Reader
-from .core._spec import as_bytes, contiguous
-from .core._threads import run_all
+from .core._arrays.dispatch import cell_of, is_abstract, library_of, reader, spec_of
+from .core._arrays.grid import Box, cells
+from .core._arrays.lazy import Reader
+from .core._arrays.spec import as_bytes, contiguous
+from .core._json.encode import Encoder
+from .core._runtime.threads import run_all
+from .core._tree.branch import expand
 
 Known = dict[int, tuple[weakref.ref[Any], Any]]
 

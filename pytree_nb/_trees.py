@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .core import _state
-from .core._flat import Flat
-from .core._select import Where
+from .core._state import operations
+from .core._state.flat import Flat
+from .core._state.selector import Where
 from .storage._restore import loaded
 from .storage._sources import as_tree, is_saved, reading
 
@@ -25,10 +25,10 @@ def select(source: Any, where: Where) -> dict[str, Any]:
     """
     if is_saved(source):
         found: dict[str, Any] = reading(
-            source, lambda tree: loaded(_state.select(tree, where)), where=where
+            source, lambda tree: loaded(operations.select(tree, where)), where=where
         )
         return found
-    return _state.select(source, where)
+    return operations.select(source, where)
 
 
 def map(
@@ -47,7 +47,7 @@ def map(
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
     tree = reading(source, loaded) if is_saved(source) else as_tree(source)
-    return _state.map_leaves(fn, tree, [as_tree(other) for other in rest], where, with_path)
+    return operations.map_leaves(fn, tree, [as_tree(other) for other in rest], where, with_path)
 
 
 def partition(tree: Any, where: Where) -> tuple[Any, Any]:
@@ -57,7 +57,7 @@ def partition(tree: Any, where: Where) -> tuple[Any, Any]:
     >>> pt.partition({"head": 1, "body": 2}, "head")
     ({'head': 1, 'body': None}, {'head': None, 'body': 2})
     """
-    return _state.partition(Flat.of(reading(tree, loaded) if is_saved(tree) else tree), where)
+    return operations.partition(Flat.of(reading(tree, loaded) if is_saved(tree) else tree), where)
 
 
 def combine(*parts: Any) -> Any:
@@ -67,4 +67,4 @@ def combine(*parts: Any) -> Any:
     >>> pt.combine({"head": 1, "body": None}, {"head": None, "body": 2})
     {'head': 1, 'body': 2}
     """
-    return _state.combine([reading(x, loaded) if is_saved(x) else x for x in parts])
+    return operations.combine([reading(x, loaded) if is_saved(x) else x for x in parts])

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._fingerprint import fingerprint
-from .core._arrays import library_of
-from .core._branch import Branch, NestingError, expand
-from .core._paths import listing
+from .core._arrays.dispatch import library_of
+from .core._tree.branch import Branch, NestingError, expand
+from .core._tree.path_text import listing
 from .storage._holders import TrainedTensor, ends, trained_tensors
 from .storage._in_place import put_back
 from .storage._snapshots import copy_of_state

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core._lazy import LazyArray, Reader
-from ..core._select import Selector
-from ..core._spec import Spec
+from ..core._arrays.lazy import LazyArray, Reader
+from ..core._arrays.spec import Spec
+from ..core._state.selector import Selector
 
 
 class _Watched(LazyArray):

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..core._threads import Worker, uninterrupted
+from ..core._runtime.threads import Worker, uninterrupted
 from . import _exit
 from ._errors import CheckpointError
 from ._signals import signals_deferred

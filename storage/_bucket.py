@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from ..core._paths import printable
-from ..core._threads import run_all
+from ..core._runtime.threads import run_all
+from ..core._tree.path_text import printable
 from . import _uploads
 from ._client import Client, Conflict
 from ._errors import Damage, UsageError

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
-from ..core._paths import listing
-from ..core._threads import run_all
-from ..core._warn import warn
+from ..core._runtime.threads import run_all
+from ..core._runtime.warn import warn
+from ..core._tree.path_text import listing
 from . import _background
 from ._checkpoint import Contents, read_contents
 from ._errors import (

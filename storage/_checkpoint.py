@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..core._branch import Branch, Opened, expand
-from ..core._collector import collector_paused
-from ..core._decode import Decoder
-from ..core._flat import Flat
-from ..core._paths import key_text, unquoted
-from ..core._select import suggest
+from ..core._json.decode import Decoder
+from ..core._runtime.gc_pause import collector_paused
+from ..core._state.flat import Flat
+from ..core._state.selector import suggest
+from ..core._tree.branch import Branch, Opened, expand
+from ..core._tree.path_text import key_text, unquoted
 from ._errors import CheckpointError, CorruptCheckpointError, MissingError, explained
 from ._layouts import LAYOUTS, manifest_at
 from ._local import LocalPlace

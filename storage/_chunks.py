@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core._grid import Shape, whole
-from ..core._spec import Array
+from ..core._arrays.grid import Shape, whole
+from ..core._arrays.spec import Array
 from ._errors import Damage
 from ._manifest import MAX_RATIO, Entry
 

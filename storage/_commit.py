@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..core._threads import uninterrupted
+from ..core._runtime.threads import uninterrupted
 from . import _fs
 from ._locks import Lock
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core._collector import collector_paused
-from ..core._computed import Computed
-from ..core._encode import Encoder
-from ..core._exact_selectors import heads
-from ..core._flat import Flat
-from ..core._grid import Box, Shape, box_shape, cells, slab_shape, whole
-from ..core._lazy import Reader
-from ..core._nonfinite import is_troubling_value, troubling
-from ..core._paths import describe, printable
-from ..core._spec import Array, Spec, allocate, dtype_to_json
-from ..core._threads import run_all
+from ..core._analysis.nonfinite import is_troubling_value, troubling
+from ..core._arrays import dispatch as arrays
+from ..core._arrays.grid import Box, Shape, box_shape, cells, slab_shape, whole
+from ..core._arrays.lazy import Reader
+from ..core._arrays.spec import Array, Spec, allocate, dtype_to_json
+from ..core._json.encode import Encoder
+from ..core._runtime.gc_pause import collector_paused
+from ..core._runtime.threads import run_all
+from ..core._state.computed_array import Computed
+from ..core._state.exact_selectors import heads
+from ..core._state.flat import Flat
+from ..core._tree.path_text import describe, printable
 from ._errors import UnstorableError
 from ._leaving_out import advised
 from ._manifest import MAX_ARRAYS, Entry, dumps, require_room

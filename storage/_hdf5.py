@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core._grid import Box, box_shape, cells
-from ..core._spec import Array
+from ..core._arrays.grid import Box, box_shape, cells
+from ..core._arrays.spec import Array
 from . import _chunks
 from ._errors import Damage
 from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum

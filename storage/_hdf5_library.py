@@ -14,8 +14,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5s, h5t, h5z
 
-from ..core._grid import Box, box_shape, cells
-from ..core._spec import Array
+from ..core._arrays.grid import Box, box_shape, cells
+from ..core._arrays.spec import Array
 from ._errors import CheckpointError, Damage
 from ._hdf5 import LOCATOR_ATTRIBUTE, slab_offset
 from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checksum

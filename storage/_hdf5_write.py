@@ -13,9 +13,9 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
-from ..core._grid import SMALL_BYTES, Box, Shape, box_shape
-from ..core._spec import Array, DType, dtype_to_json, is_ml
-from ..core._threads import uninterrupted
+from ..core._arrays.grid import SMALL_BYTES, Box, Shape, box_shape
+from ..core._arrays.spec import Array, DType, dtype_to_json, is_ml
+from ..core._runtime.threads import uninterrupted
 from . import _chunks, _fs
 from ._hdf5 import LOCATOR_ATTRIBUTE, locator, slab_offset
 from ._hdf5_library import bound_cache

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..core._arrays import is_array
-from ..core._exact_selectors import excluding, heads, including, texts_of
-from ..core._flat import Flat
-from ..core._kinds import NONE
-from ..core._paths import listing, printable, unquoted
-from ..core._reshape import RenameError, rename, renamed_path, rule_for
-from ..core._select import Selector, SelectorError
+from ..core._arrays.dispatch import is_array
+from ..core._state.exact_selectors import excluding, heads, including, texts_of
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import RenameError, rename, renamed_path, rule_for
+from ..core._state.selector import Selector, SelectorError
+from ..core._tree.node_types import NONE
+from ..core._tree.path_text import listing, printable, unquoted
 from . import _pairing as pairing
 from ._match import Match, Request
 from ._plan import Plan

@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from ..core import _roles as roles
-from ..core._check import Finding, Findings, check, is_vector, is_weight
-from ..core._distance import digest_of
-from ..core._flat import Flat
-from ..core._nonfinite import troubling_paths
-from ..core._select import Selector, Where
-from ..core._stats import FIGURE_COLUMNS, LeafStats, figures, stats
-from ..core._table import (
+from ..core._analysis import name_heuristics as roles
+from ..core._analysis.array_distance import digest_of
+from ..core._analysis.check import Finding, Findings, check, is_vector, is_weight
+from ..core._analysis.nonfinite import troubling_paths
+from ..core._analysis.stats import FIGURE_COLUMNS, LeafStats, figures, stats
+from ..core._analysis.table import (
     Column,
     Record,
     Table,
@@ -26,7 +24,9 @@ from ..core._table import (
     format_path,
     plural,
 )
-from ..core._warn import warn
+from ..core._runtime.warn import warn
+from ..core._state.flat import Flat
+from ..core._state.selector import Selector, Where
 from ._errors import CheckpointError
 from ._retention import StepSummary
 

@@ -7,10 +7,10 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core import _arrays as arrays
-from ..core._branch import Branch
-from ..core._flat import Flat
-from ..core._parameters import is_module, is_optimizer, trained_by
+from ..core._arrays import dispatch as arrays
+from ..core._state.flat import Flat
+from ..core._state.torch_parameters import is_module, is_optimizer, trained_by
+from ..core._tree.branch import Branch
 from ._loading import Want
 
 

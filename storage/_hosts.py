@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core._grid import BLOCK_BYTES, Box, Shape, box_shape, cells
-from ..core._paths import listing
-from ..core._spec import as_bytes, contiguous
-from ..core._summary import Summary, is_numeric, merge, record
-from ..core._warn import warn
+from ..core._analysis.block_summary import Summary, is_numeric, merge, record
+from ..core._arrays import dispatch as arrays
+from ..core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
+from ..core._arrays.spec import as_bytes, contiguous
+from ..core._runtime.warn import warn
+from ..core._tree.path_text import listing
 from ._draft import Draft, Item
 from ._errors import CheckpointError, UsageError
 from ._manifest import checksum

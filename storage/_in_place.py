@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from ..core import _torch
-from ..core._flat import Flat
-from ..core._parameters import identity, is_module, is_uninitialized
-from ..core._paths import printable
-from ..core._table import shorten
+from ..core._analysis.table import shorten
+from ..core._arrays import torch_adapter
+from ..core._state.flat import Flat
+from ..core._state.torch_parameters import identity, is_module, is_uninitialized
+from ..core._tree.path_text import printable
 from . import _snapshots as snapshots
 from ._holders import Offer, has_meta, on_meta
 from ._module_calls import Answer, NeedsCast, load_module, load_offer, own_tensors
@@ -128,15 +128,15 @@ def _prepare(module: Any, state: Any, journal: Journal) -> int:
                 later[id(tensor)] = tensor
             elif key not in state:
                 continue
-            elif not _torch.owns(tensor):
+            elif not torch_adapter.owns(tensor):
                 # A 4-bit model that only gets an adapter is handed its own weights back.
                 if identity(state[key]) != identity(tensor.data):
                     later[id(tensor)] = tensor
-            elif _torch.owns(state[key]) and not tensor.is_meta:
+            elif torch_adapter.owns(state[key]) and not tensor.is_meta:
                 state[key] = _copy_in(tensor, state[key], copied, journal)
     if has_own_entry(module):  # it may load tensors that it has not registered
         known = set(map(identity, later.values()))
-        found = filter(_torch.owns, Flat(module).leaves)
+        found = filter(torch_adapter.owns, Flat(module).leaves)
         later |= {id(x): x for x in found if identity(x) not in known}
     first = len(journal)
     journal.append(snapshots.of_attributes(part for _, part in parts))
@@ -163,7 +163,7 @@ def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:
         return False
     made: dict[int, Any] = {}
     for name, old in own.items():
-        if _torch.owns(old):
+        if torch_adapter.owns(old):
             if id(old) not in made:
                 made[id(old)] = _adopt(old, state[name], journal)
             state[name] = made[id(old)]

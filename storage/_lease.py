@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..core._threads import repeating
+from ..core._runtime.threads import repeating
 from ._client import Client, Conflict, version_of
 from ._locks import held_by_this_thread
 

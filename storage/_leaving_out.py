@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from ..core._exact_selectors import excluding, texts_of
-from ..core._select import Selector, Where
+from ..core._state.exact_selectors import excluding, texts_of
+from ..core._state.selector import Selector, Where
 
 E = TypeVar("E", bound=Exception)
 

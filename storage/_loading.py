@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core import _jax
-from ..core._computed import Computed
-from ..core._grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
-from ..core._paths import describe, listing
-from ..core._spec import Array, Spec, allocate, as_bytes
-from ..core._summary import number_kind
-from ..core._threads import progress, run_all
-from ..core._warn import warn
+from ..core._analysis.block_summary import number_kind
+from ..core._arrays import dispatch as arrays
+from ..core._arrays import jax_adapter
+from ..core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
+from ..core._arrays.spec import Array, Spec, allocate, as_bytes
+from ..core._runtime.threads import progress, run_all
+from ..core._runtime.warn import warn
+from ..core._state.computed_array import Computed
+from ..core._tree.path_text import describe, listing
 from ._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
 from ._manifest import Entry
 from ._reading import Origin, Session
@@ -227,7 +227,7 @@ def _hand_over(wants: list[Want]) -> None:
     """Turn each want's NumPy array into the result's leaf."""
     if for_jax := [want for want in wants if want.spec.library == "jax"]:
         parts = [(want.value, want.spec.traits, want.like) for want in for_jax]
-        for want, made in zip(for_jax, _jax.from_numpy_together(parts), strict=True):
+        for want, made in zip(for_jax, jax_adapter.from_numpy_together(parts), strict=True):
             want.value = made
     for want in wants:
         if want.spec.library == "torch":

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core._paths import printable
-from ..core._spec import same_bytes
-from ..core._threads import run_all
+from ..core._arrays.spec import same_bytes
+from ..core._runtime.threads import run_all
+from ..core._tree.path_text import printable
 from . import _commit, _fs
 from ._errors import Damage
 from ._locks import Lock

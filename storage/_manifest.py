@@ -13,14 +13,14 @@ from typing import Any
 
 import xxhash
 
-from ..core._arrays import LIBRARIES
-from ..core._blame import library_fault
-from ..core._collector import collector_paused
-from ..core._decode import MALFORMED, Decoder
-from ..core._grid import Shape, grid_shape
-from ..core._paths import listing, printable
-from ..core._spec import Spec, dtype_from_json, dtype_to_json
-from ..core._traits import checked_traits
+from ..core._arrays.dispatch import LIBRARIES
+from ..core._arrays.grid import Shape, grid_shape
+from ..core._arrays.spec import Spec, dtype_from_json, dtype_to_json
+from ..core._arrays.traits import checked_traits
+from ..core._json.decode import MALFORMED, Decoder
+from ..core._libraries.blame import library_fault
+from ..core._runtime.gc_pause import collector_paused
+from ..core._tree.path_text import listing, printable
 from ._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
 from ._names import VALID
 

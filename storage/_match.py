@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core._flat import Flat
-from ..core._reshape import replace_leaves
-from ..core._select import Where
+from ..core._arrays import dispatch as arrays
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import replace_leaves
+from ..core._state.selector import Where
 from ._errors import UsageError
 from ._holders import Holding
 from ._loading import Want

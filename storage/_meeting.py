@@ -16,8 +16,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 
-from ..core._paths import listing, printable
-from ..core._warn import warn
+from ..core._runtime.warn import warn
+from ..core._tree.path_text import listing, printable
 from ._errors import CheckpointError
 from ._team import PARTING, Board, Failure, Team, error_of, failure_of, polls, reaching
 

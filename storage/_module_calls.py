@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..core import _arrays as arrays
-from ..core import _torch
-from ..core._encode import same_value
-from ..core._parameters import identity
-from ..core._paths import listing
-from ..core._spec import as_bytes, contiguous
+from ..core._arrays import dispatch as arrays
+from ..core._arrays import torch_adapter
+from ..core._arrays.spec import as_bytes, contiguous
+from ..core._json.encode import same_value
+from ..core._state.torch_parameters import identity
+from ..core._tree.path_text import listing
 from ._holders import Offer
 from ._manifest import checksum
 from ._own_loading import COUNTER, has_own_entry, submodules
@@ -67,8 +67,8 @@ def _equal(now: Mapping[str, Any], state: Mapping[str, Any], key: str) -> bool:
     if key not in now or key not in state:
         return False
     a, b = now[key], state[key]
-    if _torch.is_tensor(a) and _torch.is_tensor(b):
-        return identity(a) == identity(b) or _torch.are_equal(a, b)
+    if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
+        return identity(a) == identity(b) or torch_adapter.are_equal(a, b)
     return bool(same_value(a, b))
 
 
@@ -85,7 +85,7 @@ class _Watch:
         # PyTorch's lists of missing and unexpected keys, which an override may not return.
         self._reports.update({id(keys): keys for keys in rest[2:4]})
         for key, tensor in ((prefix + name, x) for name, x in own_tensors(part)):
-            if not _torch.is_tensor(value := given.get(key)):
+            if not torch_adapter.is_tensor(value := given.get(key)):
                 continue
             if key in self._offer.kept:  # a renamed key may land outside the selection
                 given[key] = self._state[key]
@@ -102,7 +102,7 @@ class _Watch:
 
 
 def _digest(leaf: Any) -> object:
-    if not _torch.owns(leaf) or _torch.spans_processes(leaf):
+    if not torch_adapter.owns(leaf) or torch_adapter.spans_processes(leaf):
         return None
     return leaf.shape, checksum(as_bytes(contiguous(arrays.to_numpy(leaf))).data)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import xxhash
 
-from ..core._branch import Branch
-from ..core._paths import child_path, key_text, path_key
+from ..core._tree.branch import Branch
+from ..core._tree.path_text import child_path, key_text, path_key
 
 MANIFEST = "_pytree_manifest"
 _LONG = "_pytree_long"

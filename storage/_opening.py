@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core._branch import Branch
-from ..core._flat import Flat
-from ..core._paths import listing
-from ..core._reshape import prune
-from ..core._select import Where
-from ..core._warn import warn
+from ..core._arrays import dispatch as arrays
+from ..core._runtime.warn import warn
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import prune
+from ..core._state.selector import Where
+from ..core._tree.branch import Branch
+from ..core._tree.path_text import listing
 from ._draft import Draft
 from ._errors import CheckpointError, UsageError
 from ._hosts import name_of

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core._branch import Branch, items
-from ..core._flat import Flat
-from ..core._parameters import (
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import renamed_path, with_items
+from ..core._state.torch_parameters import (
     is_optimizer,
     is_uninitialized,
     numbers_of,
     paths_of_parameters,
     trained_by,
 )
-from ..core._paths import child_path, describe, listing, unquoted
-from ..core._reshape import renamed_path, with_items
+from ..core._tree.branch import Branch, items
+from ..core._tree.path_text import child_path, describe, listing, unquoted
 from ._loading import Want
 
 _LIKE_THEIR_PARAMETER = {

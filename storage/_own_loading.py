@@ -10,14 +10,18 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ..core import _arrays as arrays
-from ..core._branch import Branch, items
-from ..core._flat import Flat
-from ..core._parameters import is_module
-from ..core._paths import child_path, unquoted
-from ..core._reshape import renamed_path
-from ..core._state_kinds import MappingShape
-from ..core._torch_private import has_hooks_after_loading, has_loading_hooks, loading_method
+from ..core._arrays import dispatch as arrays
+from ..core._libraries.torch_private import (
+    has_hooks_after_loading,
+    has_loading_hooks,
+    loading_method,
+)
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import renamed_path
+from ..core._state.torch_parameters import is_module
+from ..core._tree.branch import Branch, items
+from ..core._tree.path_text import child_path, unquoted
+from ..core._tree.state_node_types import MappingShape
 from ._holders import Holding, Offer, on_meta
 from ._targets import Unfit
 from ._template import TemplateMatch

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from ..core import _arrays as arrays
-from ..core._paths import unquoted
-from ..core._roles import optimizer_slot
+from ..core._analysis.name_heuristics import optimizer_slot
+from ..core._arrays import dispatch as arrays
+from ..core._tree.path_text import unquoted
 
 Leaves = Mapping[str, Any]
 

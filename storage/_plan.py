@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..core._paths import printable
-from ..core._table import plural
+from ..core._analysis.table import plural
+from ..core._tree.path_text import printable
 
 _SHOWN = 50
 

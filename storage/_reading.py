@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
-from ..core._grid import Box
-from ..core._spec import Array
+from ..core._arrays.grid import Box
+from ..core._arrays.spec import Array
 from ._errors import CorruptCheckpointError, Damage, ReplacedError
 from ._layouts import LAYOUTS, manifest_at
 from ._manifest import Entry, checksum, parse_about, parse_base, parsing

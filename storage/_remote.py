@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
 
-from ..core._lazy import LazyArray
+from ..core._arrays.lazy import LazyArray
 from . import _zarr
 from ._draft import Item
 from ._errors import UsageError

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..core import _arrays as arrays
-from ..core._branch import Branch
-from ..core._collector import collector_paused
-from ..core._flat import Flat
-from ..core._grid import cells
-from ..core._paths import child_path, describe, listing, unquoted
-from ..core._reshape import prune, rename, renamed_path
-from ..core._select import Selector, SelectorError
-from ..core._spec import as_bytes, contiguous, same_bytes
-from ..core._standins import Lacking, Unresolved
-from ..core._warn import warn
+from ..core._arrays import dispatch as arrays
+from ..core._arrays.grid import cells
+from ..core._arrays.spec import as_bytes, contiguous, same_bytes
+from ..core._runtime.gc_pause import collector_paused
+from ..core._runtime.warn import warn
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import prune, rename, renamed_path
+from ..core._state.selector import Selector, SelectorError
+from ..core._tree.branch import Branch
+from ..core._tree.path_text import child_path, describe, listing, unquoted
+from ..core._tree.stand_ins import Lacking, Unresolved
 from . import _holders as holders
 from ._checkpoint import Checkpoint
 from ._errors import CheckpointError, MismatchError

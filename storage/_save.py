@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core._encode import Encoder
-from ..core._flat import Flat
-from ..core._paths import listing, printable
-from ..core._select import Where
-from ..core._threads import progress, run_all
+from ..core._json.encode import Encoder
+from ..core._runtime.threads import progress, run_all
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
+from ..core._tree.path_text import listing, printable
 from . import _fs, _hosts, _zarr
 from ._checkpoint import Contents
 from ._draft import Draft, prepare

@@ -9,11 +9,11 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..core import _torch
-from ..core._arrays import library_of
-from ..core._flat import Flat
-from ..core._parameters import identity, is_module, is_optimizer, is_uninitialized
-from ..core._values import form_of
+from ..core._arrays import torch_adapter
+from ..core._arrays.dispatch import library_of
+from ..core._json.leaf_types import form_of
+from ..core._state.flat import Flat
+from ..core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
 from ._holders import TrainedTensor
 
 Step = Callable[[], object]
@@ -42,7 +42,7 @@ def of_tensor(tensor: Any) -> Step:
     """Its values, which are kept on the host, and its shape, which a module may change."""
     cls, data = type(tensor), tensor.data
     held = data.to_local() if hasattr(data, "to_local") else data
-    has_values = _torch.owns(held) and not held.is_meta
+    has_values = torch_adapter.owns(held) and not held.is_meta
     values = held.to("cpu", copy=True) if has_values else None
     resizable = is_uninitialized(tensor) or (has_values and held is data)
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import GeneratorType
 from typing import Any, TypeVar
 
-from ..core._classes import is_uncalled
-from ..core._select import Where
+from ..core._state.selector import Where
+from ..core._tree.class_names import is_uncalled
 from ._checkpoint import Checkpoint, read_contents
 from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
 from ._layouts import READ_SUFFIXES

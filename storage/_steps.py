@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ..core._paths import printable
+from ..core._tree.path_text import printable
 from ._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
 from ._manifest import checksum, dumps
 from ._names import escaped

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from ..core._flat import Flat
-from ..core._select import Where
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
 from . import _background, _history, _hosts
 from ._average import average
 from ._catalog import Catalog, Ref
@@ -28,7 +28,7 @@ from ._sources import as_tree, retrying
 from ._steps import require_tag_name
 
 if TYPE_CHECKING:
-    from ..core._table import Table
+    from ..core._analysis.table import Table
 
 
 class Store:

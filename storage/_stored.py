@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from ..core._grid import Box, Shape, box_shape, cells, overlap, view, within
-from ..core._lazy import LazyArray, Reader
-from ..core._spec import Array, Spec, allocate, as_bytes, as_opaque
-from ..core._threads import run_all
+from ..core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
+from ..core._arrays.lazy import LazyArray, Reader
+from ..core._arrays.spec import Array, Spec, allocate, as_bytes, as_opaque
+from ..core._runtime.threads import run_all
 from ._errors import Damage, damaged, explained
 from ._manifest import Entry
 from ._reading import Origin, Session

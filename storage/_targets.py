@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core._spec import NO_TRAITS, Spec
-from ..core._summary import is_numeric, number_kind
+from ..core._analysis.block_summary import is_numeric, number_kind
+from ..core._arrays import dispatch as arrays
+from ..core._arrays.spec import NO_TRAITS, Spec
 from ._errors import UsageError
 
 _OF_VALUES = ("key_impl", "key_rank", "torch_dtype")

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..core import _arrays as arrays
-from ..core import _torch
-from ..core._branch import Branch
-from ..core._flat import Flat
-from ..core._keys import bare_key
-from ..core._kinds import NONE
-from ..core._lazy import LazyArray
-from ..core._parameters import is_module, is_optimizer, is_uninitialized
-from ..core._paths import child_path, unquoted
-from ..core._reshape import hole, with_items
-from ..core._select import Selector
-from ..core._standins import Unresolved
+from ..core._arrays import dispatch as arrays
+from ..core._arrays import torch_adapter
+from ..core._arrays.lazy import LazyArray
+from ..core._state.flat import Flat
+from ..core._state.prune_rename import hole, with_items
+from ..core._state.selector import Selector
+from ..core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
+from ..core._tree.branch import Branch
+from ..core._tree.keys import bare_key
+from ..core._tree.node_types import NONE
+from ..core._tree.path_text import child_path, unquoted
+from ..core._tree.stand_ins import Unresolved
 from . import _holders as holders
 from ._asking import takes_either
 from ._match import Match
@@ -71,7 +71,7 @@ class TemplateMatch(Match):
 
     def _takes(self, path: str, leaf: Any) -> bool:
         live = self._like.by_path.get(path) if self._selector.has_functions else None
-        if isinstance(leaf, LazyArray) and _torch.is_tensor(live):
+        if isinstance(leaf, LazyArray) and torch_adapter.is_tensor(live):
             return takes_either(self._selector, path, leaf, live)
         return self._selector.takes(path, leaf)
 

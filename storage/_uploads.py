@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core._threads import run_all
+from ..core._runtime.threads import run_all
 from ._client import Conflict, version_of
 from ._errors import ExistsError
 from ._local import LocalPlace

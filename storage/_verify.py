@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core._arrays import cell_of
-from ..core._flat import Flat
-from ..core._grid import SMALL_BYTES, Box, box_shape, cells
-from ..core._lazy import LazyArray
-from ..core._threads import progress, run_all
+from ..core._arrays.dispatch import cell_of
+from ..core._arrays.grid import SMALL_BYTES, Box, box_shape, cells
+from ..core._arrays.lazy import LazyArray
+from ..core._runtime.threads import progress, run_all
+from ..core._state.flat import Flat
 from ._checkpoint import Checkpoint
 from ._errors import CorruptCheckpointError, Damage, damaged, explained
 from ._leaving_out import advised

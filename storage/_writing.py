@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..core._grid import BLOCK_BYTES, Box
-from ..core._paths import describe
-from ..core._spec import Array, as_bytes, contiguous
-from ..core._summary import Summary, is_numeric, merge, record, summarize
-from ..core._threads import run_all
+from ..core._analysis.block_summary import Summary, is_numeric, merge, record, summarize
+from ..core._arrays.grid import BLOCK_BYTES, Box
+from ..core._arrays.spec import Array, as_bytes, contiguous
+from ..core._runtime.threads import run_all
+from ..core._tree.path_text import describe
 from ._chunks import WORTH_COMPRESSING
 from ._draft import Item, compute
 from ._errors import CheckpointError

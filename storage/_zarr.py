@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core._grid import Box, box_shape, cells
-from ..core._spec import Array, DType, dtype_to_json, is_ml
+from ..core._arrays.grid import Box, box_shape, cells
+from ..core._arrays.spec import Array, DType, dtype_to_json, is_ml
 from . import _chunks
 from ._errors import Damage
 from ._manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum, dumps

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core._arrays import is_abstract, library_of, spec_of, to_numpy
-from ..core._spec import as_bytes, contiguous
+from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
+from ..core._arrays.spec import as_bytes, contiguous
 from ._words import Mistake
 
 FILENAME = "<%%pytree map>"

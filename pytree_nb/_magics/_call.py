@@ -8,12 +8,12 @@ from typing import Any
 from IPython.display import display
 
 from .. import _undo
-from ..core._arrays import is_array, spec_of
-from ..core._flat import Flat
-from ..core._paths import printable
-from ..core._select import Where
-from ..core._stream import is_deferred
-from ..core._table import format_bytes, plural
+from ..core._analysis.reduce import is_deferred
+from ..core._analysis.table import format_bytes, plural
+from ..core._arrays.dispatch import is_array, spec_of
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
+from ..core._tree.path_text import printable
 from ._grammar import OPTIONS, Command
 from ._scope import Scope, pair, variable_name
 from ._words import Mistake

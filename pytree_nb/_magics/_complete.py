@@ -11,11 +11,11 @@ from IPython.core.error import TryNext
 
 import pytree_nb as pt
 
-from ..core._arrays import is_array
-from ..core._branch import Opened
-from ..core._flat import Flat
-from ..core._paths import unquoted
-from ..core._views import state_view
+from ..core._arrays.dispatch import is_array
+from ..core._state.flat import Flat
+from ..core._tree.branch import Opened
+from ..core._tree.path_text import unquoted
+from ..core._tree.registry import state_view
 from ..storage._sources import as_tree, has_checkpoint_suffix, is_path, is_store, is_url, split_ref
 from ._grammar import OPTIONS, VERBS, is_option
 from ._listing import variables

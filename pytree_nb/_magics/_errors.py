@@ -7,8 +7,8 @@ import traceback
 
 import pytree_nb as pt
 
-from ..core._paths import printable
-from ..core._table import shorten
+from ..core._analysis.table import shorten
+from ..core._tree.path_text import printable
 from ._body import FILENAME
 from ._words import Mistake
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import pytree_nb as pt
 
-from ..core._arrays import is_array, spec_of
-from ..core._flat import Flat
-from ..core._stream import is_deferred
-from ..core._table import Column, Record, Table, format_bytes, format_count
-from ..core._views import state_view
+from ..core._analysis.reduce import is_deferred
+from ..core._analysis.table import Column, Record, Table, format_bytes, format_count
+from ..core._arrays.dispatch import is_array, spec_of
+from ..core._state.flat import Flat
+from ..core._tree.registry import state_view
 from ._call import Call, say
 from ._grammar import OPTIONS, VERBS, nearest
 from ._words import Mistake

@@ -12,7 +12,7 @@ import pytree_nb as pt
 
 from .. import _undo
 from .._remarks import left_behind
-from ..core._table import shorten
+from ..core._analysis.table import shorten
 from ..storage._layouts import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
 from ..storage._sources import (
     as_tree,

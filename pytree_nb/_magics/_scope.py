@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from ..core._arrays import library_of
+from ..core._arrays.dispatch import library_of
 from ..storage._layouts import READ_SUFFIXES
 from ..storage._sources import has_checkpoint_suffix, is_url, split_ref
 from ._grammar import VERBS, nearest

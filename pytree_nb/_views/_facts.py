@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core._arrays import is_abstract, library_of, spec_of, to_numpy
-from ..core._flat import Flat
-from ..core._grid import Shape
-from ..core._paths import printable
-from ..core._spec import Array, Spec
-from ..core._stats import Histogram, LeafStats, recorded_stats, stats
-from ..core._stream import is_deferred
-from ..core._summary import is_numeric, number_kind
-from ..core._table import format_number, shorten
+from ..core._analysis.block_summary import is_numeric, number_kind
+from ..core._analysis.reduce import is_deferred
+from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
+from ..core._analysis.table import format_number, shorten
+from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
+from ..core._arrays.grid import Shape
+from ..core._arrays.spec import Array, Spec
+from ..core._state.flat import Flat
+from ..core._tree.path_text import printable
 
 _MANY = 2000
 _SMALL = 1024

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ..core._table import _width as width
+from ..core._analysis.table import _width as width
 from ._rows import Row
 
 _HEADS = ("", "dtype", "shape", "size", "bytes", "mean", "std", "min", "max", "histogram")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core._stats import Histogram
-from ..core._table import format_bytes, format_path, format_shape, plural, shorten
+from ..core._analysis.stats import Histogram
+from ..core._analysis.table import format_bytes, format_path, format_shape, plural, shorten
 from ._facts import Fact
 from ._fold import Group
 

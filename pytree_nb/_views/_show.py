@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._outline import outline
-from ..core._flat import Flat
-from ..core._paths import printable
-from ..core._select import Where
-from ..core._stats import FIGURES
-from ..core._table import Record, format_bytes, format_number, format_path, plural, shorten
+from ..core._analysis.stats import FIGURES
+from ..core._analysis.table import Record, format_bytes, format_number, format_path, plural, shorten
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
+from ..core._tree.path_text import printable
 from ..storage._checkpoint import Checkpoint
 from ..storage._sources import is_path, reading
 from ._facts import Fact, gather

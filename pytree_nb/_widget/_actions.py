@@ -13,10 +13,10 @@ import pytree_nb as pt
 
 from .. import _undo
 from .._magics._body import compile_body
-from ..core._arrays import to_numpy
-from ..core._computed import call_on
-from ..core._spec import Spec
-from ..core._stream import is_lazy
+from ..core._analysis.reduce import is_lazy
+from ..core._arrays.dispatch import to_numpy
+from ..core._arrays.spec import Spec
+from ..core._state.computed_array import call_on
 from ..storage._restore import loaded
 from ..storage._sources import has_checkpoint_suffix, is_store, is_url, split_ref
 from . import _describe

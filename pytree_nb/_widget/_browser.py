@@ -13,8 +13,8 @@ import traitlets
 from IPython import get_ipython
 
 from .._undo import Namespace
-from ..core._collector import collector_paused
-from ..core._select import suggest
+from ..core._runtime.gc_pause import collector_paused
+from ..core._state.selector import suggest
 from ._session import Session
 from ._sources import open_source
 from ._wire import Json, explain

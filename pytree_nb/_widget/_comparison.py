@@ -6,12 +6,12 @@ from collections import Counter
 from typing import Any
 
 from .._outline import outline
-from ..core._branch import Branch, Opened
-from ..core._diff import _value_key, diff
-from ..core._flat import Flat
-from ..core._keys import DictKey
-from ..core._paths import describe, unquoted
-from ..core._renames import find_renames
+from ..core._analysis.diff import _value_key, diff
+from ..core._analysis.find_renames import find_renames
+from ..core._state.flat import Flat
+from ..core._tree.branch import Branch, Opened
+from ..core._tree.keys import DictKey
+from ..core._tree.path_text import describe, unquoted
 from ._leaves import Leaves
 from ._sheet import Sheet
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._outline import DIGITS, Node
-from ..core._select import Selector, SelectorError
-from ..core._spec import Array, Spec
+from ..core._arrays.spec import Array, Spec
+from ..core._state.selector import Selector, SelectorError
 from ._sheet import Sheet, members
 from ._wire import Json
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._outline import Node
-from ..core._exact_selectors import takes_exactly
-from ..core._select import Where
-from ..core._spec import Array
+from ..core._arrays.spec import Array
+from ..core._state.exact_selectors import takes_exactly
+from ..core._state.selector import Where
 from ._leaves import Leaves, literal
 from ._sheet import members
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _undo
-from ..core._spec import Array
+from ..core._arrays.spec import Array
 from ..storage._sources import has_checkpoint_suffix
 from . import _describe, _tiles
 from ._actions import ACTIONS, Action, typed_path

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core._spec import Array, Spec
-from ..core._stats import Histogram, LeafStats, recorded_stats, stats
-from ..core._summary import number_kind
+from ..core._analysis.block_summary import number_kind
+from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
+from ..core._arrays.spec import Array, Spec
 from ._leaves import Leaves, describe
 from ._wire import explain
 

@@ -7,9 +7,9 @@ import os
 from typing import Any
 
 from .._undo import Namespace
-from ..core._arrays import tie_key
-from ..core._branch import Opened
-from ..core._paths import printable
+from ..core._arrays.dispatch import tie_key
+from ..core._tree.branch import Opened
+from ..core._tree.path_text import printable
 from ..storage._restore import loaded
 from ..storage._sources import as_tree, is_store, is_url, split_ref
 from ..storage._store import Store

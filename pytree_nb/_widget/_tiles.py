@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core._arrays import cell_of, reader, spec_of
-from ..core._grid import Box, cells, overlap, whole
-from ..core._spec import Array
-from ..core._summary import native, number_kind
-from ..core._threads import run_all
+from ..core._analysis.block_summary import native, number_kind
+from ..core._arrays.dispatch import cell_of, reader, spec_of
+from ..core._arrays.grid import Box, cells, overlap, whole
+from ..core._arrays.spec import Array
+from ..core._runtime.threads import run_all
 from ._wire import Json, RefusalError
 
 MOST_BYTES = 900_000

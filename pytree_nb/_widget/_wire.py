@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..core._paths import printable
-from ..core._table import shorten
+from ..core._analysis.table import shorten
+from ..core._tree.path_text import printable
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ...core._flat import Flat
+from ...core._state.flat import Flat
 from .._local import LocalPlace
 from ._base import Foreign, ForeignArray, Source, Unreadable, blaming
 from ._export import export

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core._blame import library_fault
-from ...core._grid import Box, Shape, box_shape
-from ...core._lazy import LazyArray, Reader
-from ...core._paths import describe, printable
-from ...core._spec import Array, Spec
+from ...core._arrays.grid import Box, Shape, box_shape
+from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.spec import Array, Spec
+from ...core._libraries.blame import library_fault
+from ...core._tree.path_text import describe, printable
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,

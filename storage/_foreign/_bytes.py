@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...core._grid import BLOCK_BYTES
-from ...core._spec import Array
-from ...core._threads import core_count
+from ...core._arrays.grid import BLOCK_BYTES
+from ...core._arrays.spec import Array
+from ...core._runtime.threads import core_count
 from .._errors import Damage
 from ._base import Source
 

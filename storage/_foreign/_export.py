@@ -11,16 +11,16 @@ from typing import Any
 
 from numpy.lib import format as npy
 
-from ...core import _arrays as arrays
-from ...core._branch import Branch
-from ...core._flat import Flat
-from ...core._grid import cells, slab_shape
-from ...core._keys import bare_key
-from ...core._lazy import LazyArray
-from ...core._paths import listing, unquoted
-from ...core._spec import Array, Spec, as_bytes, contiguous
-from ...core._threads import progress
-from ...core._warn import warn
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import cells, slab_shape
+from ...core._arrays.lazy import LazyArray
+from ...core._arrays.spec import Array, Spec, as_bytes, contiguous
+from ...core._runtime.threads import progress
+from ...core._runtime.warn import warn
+from ...core._state.flat import Flat
+from ...core._tree.branch import Branch
+from ...core._tree.keys import bare_key
+from ...core._tree.path_text import listing, unquoted
 from .._errors import UnstorableError
 from .._fs import File
 from .._leaving_out import advised

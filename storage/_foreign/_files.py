@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ...core._paths import listing
+from ...core._tree.path_text import listing
 from .._errors import Damage
 from . import _msgpack, _npz, _safetensors, _torch, _zip
 from ._base import Foreign, Refusal, Source, blaming

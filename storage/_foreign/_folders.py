@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from ...core._paths import listing
+from ...core._tree.path_text import listing
 from .._errors import Damage
 from . import _orbax
 from ._base import Foreign, Refusal, Source, naturally

@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5l, h5o, h5t
 
-from ...core._branch import MAX_DEPTH
-from ...core._grid import BLOCK_BYTES, Box
-from ...core._lazy import Reader
-from ...core._spec import Array, DType, Spec, ml_dtype
+from ...core._arrays.grid import BLOCK_BYTES, Box
+from ...core._arrays.lazy import Reader
+from ...core._arrays.spec import Array, DType, Spec, ml_dtype
+from ...core._tree.branch import MAX_DEPTH
 from .._errors import Damage
 from .._hdf5_library import require_contained
 from ._base import (

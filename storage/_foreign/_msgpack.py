@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core._branch import MAX_DEPTH
-from ...core._spec import Spec, dtype_from_json
+from ...core._arrays.spec import Spec, dtype_from_json
+from ...core._tree.branch import MAX_DEPTH
 from .._errors import Damage
 from .._manifest import MAX_BYTES, MAX_ITEMS
 from ._base import Foreign, Refusal, Source, Unreadable, need

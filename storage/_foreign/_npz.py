@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from numpy.lib import format as npy
 
-from ...core._spec import Spec
+from ...core._arrays.spec import Spec
 from .._errors import Damage
 from ._base import Foreign, ForeignArray, Source, Unreadable
 from ._bytes import Deflated, Plain

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core._branch import MAX_DEPTH
-from ...core._grid import BLOCK_BYTES, Box
-from ...core._lazy import Reader
-from ...core._spec import Array, Spec, dtype_from_json
-from ...core._traits import checked_traits
+from ...core._arrays.grid import BLOCK_BYTES, Box
+from ...core._arrays.lazy import Reader
+from ...core._arrays.spec import Array, Spec, dtype_from_json
+from ...core._arrays.traits import checked_traits
+from ...core._tree.branch import MAX_DEPTH
 from .._errors import CorruptCheckpointError, Damage
 from ._base import (
     Foreign,

@@ -11,7 +11,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from ...core._branch import MAX_DEPTH
+from ...core._tree.branch import MAX_DEPTH
 from .._errors import Damage
 from ._allowed import BUILDERS
 from ._base import Refusal

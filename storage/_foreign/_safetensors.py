@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core._spec import Spec, dtype_from_json
+from ...core._arrays.spec import Spec, dtype_from_json
 from ._base import Foreign, ForeignArray, Refusal, Source, Unreadable, naturally, require_count
 from ._bytes import Plain
 from ._strided import Strided

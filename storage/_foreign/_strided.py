@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from ...core._grid import BLOCK_BYTES, Box, Shape, box_shape, slab_shape, within
-from ...core._lazy import Reader
-from ...core._spec import Array, Spec, as_opaque
+from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, slab_shape, within
+from ...core._arrays.lazy import Reader
+from ...core._arrays.spec import Array, Spec, as_opaque
 from .._errors import Damage
 from ._base import ForeignArray
 from ._bytes import Bytes, Fetch

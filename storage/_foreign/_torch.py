@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core import _torch as adapter
-from ...core._flat import Flat
-from ...core._lazy import Reader
-from ...core._torch_private import storage_id
-from ...core._traits import checked_traits
+from ...core._arrays import torch_adapter as adapter
+from ...core._arrays.lazy import Reader
+from ...core._arrays.traits import checked_traits
+from ...core._libraries.torch_private import storage_id
+from ...core._state.flat import Flat
 from .._errors import Damage
 from .._manifest import MAX_BYTES
 from ._allowed import allowing, finished

@@ -11,9 +11,9 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore, StorePath
 
-from ...core._grid import BLOCK_BYTES, Box
-from ...core._lazy import Reader
-from ...core._spec import Array, DType, Spec, is_ml, ml_dtype
+from ...core._arrays.grid import BLOCK_BYTES, Box
+from ...core._arrays.lazy import Reader
+from ...core._arrays.spec import Array, DType, Spec, is_ml, ml_dtype
 from .._errors import ReplacedError
 from ._base import Foreign, ForeignArray, Source, Unreadable, grouped, naturally, require_proportion
 from ._links import Folder, stored_bytes

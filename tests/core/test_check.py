@@ -9,7 +9,7 @@ import pytest
 import torch
 from flax import nnx
 
-from pytree_nb.core._check import check
+from pytree_nb.core._analysis.check import check
 
 
 def kinds(tree, where=None):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from lazy_arrays import Counted
 
-from pytree_nb.core._diff import diff
-from pytree_nb.core._select import SelectorError
+from pytree_nb.core._analysis.diff import diff
+from pytree_nb.core._state.selector import SelectorError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 LARGEST = sys.float_info.max

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import pytree_nb as pt
-from pytree_nb.core import _h5py_private, _torch_private
+from pytree_nb.core._libraries import h5py_private, torch_private
 
 Plain = collections.namedtuple("Plain", "value unit")
 REGISTER = {
@@ -71,17 +71,17 @@ def test_h5py_s_lock_is_seen_by_the_thread_that_holds_it(tmp_path):
         file["x"] = 1
         seen = []
         for _ in file.items():
-            other = threading.Thread(target=lambda: seen.append(_h5py_private.holds_h5py_lock()))
+            other = threading.Thread(target=lambda: seen.append(h5py_private.holds_h5py_lock()))
             other.start()
             other.join()
-            seen.append(_h5py_private.holds_h5py_lock())
-    assert [*seen, _h5py_private.holds_h5py_lock()] == [False, True, False]
+            seen.append(h5py_private.holds_h5py_lock())
+    assert [*seen, h5py_private.holds_h5py_lock()] == [False, True, False]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_pytorch_s_storages_are_told_apart(device):
     a, b = (torch.ones(2, device=device) for _ in "ab")
-    ids = [_torch_private.storage_id(x.untyped_storage()) for x in (a, a[1:], b)]
+    ids = [torch_private.storage_id(x.untyped_storage()) for x in (a, a[1:], b)]
     assert ids[0] == ids[1] != ids[2]
 
 
@@ -89,20 +89,20 @@ def test_pytorch_s_store_and_shards_are_reached(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        _torch_private.default_store().set("key", "value")
-        assert _torch_private.default_store().get("key") == b"value"
+        torch_private.default_store().set("key", "value")
+        assert torch_private.default_store().get("key") == b"value"
         local = torch.ones(2)
         tensor = DTensor.from_local(local, init_device_mesh("cpu", (1,)), [Shard(0)])
-        assert _torch_private.local_tensor(tensor).data_ptr() == local.data_ptr()
+        assert torch_private.local_tensor(tensor).data_ptr() == local.data_ptr()
     finally:
         dist.destroy_process_group()
-    assert _torch_private.split_factor(_StridedShard(0, split_factor=3)) == 3
-    assert _torch_private.split_factor(Shard(0)) is None
+    assert torch_private.split_factor(_StridedShard(0, split_factor=3)) == 3
+    assert torch_private.split_factor(Shard(0)) is None
 
 
 COORDINATION = """
 import os, socket, jax
-from pytree_nb.core._jax_private import coordination_client
+from pytree_nb.core._libraries.jax_private import coordination_client
 with socket.create_server(("127.0.0.1", 0)) as free:
     address = f"127.0.0.1:{free.getsockname()[1]}"
 jax.distributed.initialize(

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from lazy_arrays import Counted
 
-from pytree_nb.core._stats import leaf_stats, stats
-from pytree_nb.core._summary import Summary, merge, record, summarize
+from pytree_nb.core._analysis.block_summary import Summary, merge, record, summarize
+from pytree_nb.core._analysis.stats import leaf_stats, stats
 
 LARGEST = sys.float_info.max
 SIZES = [50, 20_000]  # sorted, and counted by bits

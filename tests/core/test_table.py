@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from IPython.core.formatters import DisplayFormatter
 
-from pytree_nb.core._check import check
-from pytree_nb.core._diff import diff
-from pytree_nb.core._stats import stats
-from pytree_nb.core._table import Column, Table, format_bytes, format_number
+from pytree_nb.core._analysis.check import check
+from pytree_nb.core._analysis.diff import diff
+from pytree_nb.core._analysis.stats import stats
+from pytree_nb.core._analysis.table import Column, Table, format_bytes, format_number
 
 COLUMNS = [Column("name", str, left=True), Column("value"), Column("unused")]
 

@@ -11,7 +11,7 @@ import pytree_nb as pt
 from pytree_nb import _cli
 from pytree_nb._magics import _grammar
 from pytree_nb._widget._browser import Browser
-from pytree_nb.core._table import Table
+from pytree_nb.core._analysis.table import Table
 
 
 def signature(function):

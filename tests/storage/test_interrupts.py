@@ -11,7 +11,7 @@ from forks import isolated
 from jupyter_client.manager import KernelManager
 
 import pytree_nb as pt
-from pytree_nb.core._threads import run_all, uninterrupted
+from pytree_nb.core._runtime.threads import run_all, uninterrupted
 
 
 @pytest.mark.parametrize(

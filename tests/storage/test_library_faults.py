@@ -14,7 +14,7 @@ from exact import assert_same
 from flax import serialization
 
 import pytree_nb as pt
-from pytree_nb.core import _decode
+from pytree_nb.core._json import decode
 from pytree_nb.storage._foreign import _torch
 
 W = np.arange(5000.0, dtype="f4")
@@ -84,7 +84,7 @@ def test_a_missing_attribute_is_no_fault_of_a_manifest_or_a_file(monkeypatch, tm
     pt.save({"w": W, "z": 1j}, tmp_path / "a.h5")
     torch.save({"w": torch.ones(2)}, tmp_path / "a.pt")
     monkeypatch.delattr(torch.serialization, "skip_data")
-    monkeypatch.setattr(_decode, "FORMS_BY_NAME", None)
+    monkeypatch.setattr(decode, "FORMS_BY_NAME", None)
     assert_blames_no_file(lambda: pt.restore(tmp_path / "a.pt"), "AttributeError.*skip_data")
     assert_blames_no_file(lambda: pt.restore(tmp_path / "a.h5"), "AttributeError")
 

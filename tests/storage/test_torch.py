@@ -11,7 +11,7 @@ from exact import assert_same
 from torch import nn
 
 import pytree_nb as pt
-from pytree_nb.core import _torch
+from pytree_nb.core._arrays import torch_adapter
 
 
 def model(seed, tied=True, width=4):
@@ -182,9 +182,11 @@ def test_where_leaves_the_rest_of_a_module_and_other_objects_alone(saved):
 
 
 def test_what_was_saved_on_a_gpu_loads_on_what_is_there(saved, monkeypatch):
-    spec = _torch.spec
+    spec = torch_adapter.spec
     with monkeypatch.context() as patch:
-        patch.setattr(_torch, "spec", lambda x: spec(x)._replace(traits={"device": "cuda:63"}))
+        patch.setattr(
+            torch_adapter, "spec", lambda x: spec(x)._replace(traits={"device": "cuda:63"})
+        )
         path = saved(torch.ones(2))
     assert pt.restore(path).cpu().tolist() == [1, 1]
 

@@ -7,7 +7,8 @@ import torch
 from exact import assert_same
 
 import pytree_nb as pt
-from pytree_nb.core import _threads, _torch
+from pytree_nb.core._arrays import torch_adapter
+from pytree_nb.core._runtime import threads as _threads
 
 SIZE = 4 << 20  # several blocks
 
@@ -45,7 +46,7 @@ def queue(monkeypatch):
         while work:
             work.pop()()
 
-    monkeypatch.setattr(_torch, "_is_cpu", lambda tensor: False)
+    monkeypatch.setattr(torch_adapter, "_is_cpu", lambda tensor: False)
     monkeypatch.setattr(_threads, "core_count", lambda: 4)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)

@@ -11,7 +11,7 @@ from changes import SUFFIXES
 from patches import patch
 
 import pytree_nb as pt
-from pytree_nb.core import _grid
+from pytree_nb.core._arrays import grid
 
 SLICES = {"big": np.s_[9:30, 3], "layer/half": np.s_[-3:], "layer/bias": np.s_[1]}
 
@@ -25,7 +25,7 @@ def sample():
 
 def small_chunks():
     """From now on this process cuts arrays at 2 KiB, so that a small file has every structure."""
-    patch(_grid, "BLOCK_BYTES", 2048)
+    patch(grid, "BLOCK_BYTES", 2048)
 
 
 def saved(folder, format, compress=False, in_store=False):

@@ -11,7 +11,7 @@ import threading
 
 from patches import patch
 
-from pytree_nb.core import _threads
+from pytree_nb.core._runtime import threads
 from pytree_nb.storage import _fs, _posix
 
 CHANGING = {"create", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "chmod"} | {
@@ -54,7 +54,7 @@ class _Libc:
 
 def single_threaded():
     """So that a change makes its calls in the same order each time."""
-    patch(_threads, "_MOST_THREADS", 1)
+    patch(threads, "_MOST_THREADS", 1)
 
 
 def intercept(hook, names=_OS_CALLS):

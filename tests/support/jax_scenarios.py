@@ -17,7 +17,7 @@ from jax_releases import AXIS_TYPES, enable_x64, mesh_of, set_mesh
 from patches import patch
 
 import pytree_nb as pt
-from pytree_nb.core import _jax_devices
+from pytree_nb.core._arrays import jax_devices
 
 ROWS = 4 * 1100  # even a quarter is more than one block
 
@@ -27,8 +27,8 @@ def start(platform):
     jax.config.update("jax_platforms", "cuda,cpu" if platform == "gpu" else "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     if platform == "pretend":
-        assert _jax_devices._is_cpu(jax.devices()[0])
-        patch(_jax_devices, "_is_cpu", lambda device: False)
+        assert jax_devices._is_cpu(jax.devices()[0])
+        patch(jax_devices, "_is_cpu", lambda device: False)
 
 
 def numbered(dtype="f4"):

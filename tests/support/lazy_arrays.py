@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pytree_nb.core._lazy import LazyArray
-from pytree_nb.core._spec import Spec
+from pytree_nb.core._arrays.lazy import LazyArray
+from pytree_nb.core._arrays.spec import Spec
 
 
 class Counted(LazyArray):

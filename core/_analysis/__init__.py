@@ -1,0 +1,1 @@
+"""Statistics, differences and checks of trees, computed block by block."""

@@ -1,0 +1,198 @@
+"""How far apart two arrays of one shape are, block by block."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.dispatch import is_abstract, spec_of, tie_key
+from .._arrays.grid import Box
+from .._arrays.spec import Array, Spec
+from .block_summary import is_numeric, native, number_kind
+from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs
+from .reduce import Job, Reduction, is_lazy
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """How the value at one path differs. The figures are None for what is not numbers.
+
+    Attributes:
+        max_abs: The largest `|b - a|`. Between integers it is an exact `int`.
+        rel_l2: `‖b - a‖ / ‖a‖`. Like `max_abs`, it is infinite if `nonfinite` is not 0.
+        cosine: Of the angle between `a` and `b`, where both are finite. None if either is zero.
+        differing: The elements that differ by more than the tolerance.
+        nonfinite: Those of them that are NaN or infinite on either side.
+    """
+
+    max_abs: float | None = None
+    rel_l2: float | None = None
+    cosine: float | None = None
+    differing: int | None = None
+    nonfinite: int = 0
+
+
+class Compared(NamedTuple):
+    before: Spec
+    after: Spec
+    change: Change | None
+
+
+class _Gap(NamedTuple):
+    """Counts of elements, and the inner products of `a`, `b` and `d = b - a` in fixed point."""
+
+    unequal: int = 0
+    differing: int = 0
+    nonfinite: int = 0
+    largest: float = 0
+    aa: int = 0
+    bb: int = 0
+    ab: int = 0
+    dd: int = 0
+
+
+def _merge(parts: Sequence[_Gap]) -> _Gap:
+    if len(parts) <= 1:
+        return parts[0] if parts else _Gap()
+    sums = _Gap(*map(sum, zip(*parts, strict=True)))
+    return sums._replace(largest=max(part.largest for part in parts))
+
+
+def _unequal(a: Array, b: Array) -> Array:
+    """For vectors of any dtype. NaN equals NaN, NaT equals NaT, and padding does not count."""
+    if a.dtype.names:
+        fields = (_unequal(a[name], b[name]).reshape(len(a), -1).any(1) for name in a.dtype.names)
+        return np.asarray(np.any(list(fields), 0))
+    return np.asarray((a != b) & ((a == a) | (b == b)))
+
+
+def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
+    a, b = a.reshape(-1), b.reshape(-1)
+    with np.errstate(all="ignore"):
+        if number_kind(a.dtype) is None:
+            return _Gap(int(np.count_nonzero(_unequal(a, b))))
+        # New arrays for each run would cost more in page faults than the arithmetic does.
+        scratch = np.empty((3, min(len(a), RUN // 2)))
+        pairs = zip(runs(a, RUN // 2), runs(b, RUN // 2), strict=True)
+        return _merge([_of_run(native(x), native(y), atol, rtol, scratch) for x, y in pairs])
+
+
+def _have_same_bits(a: Array, b: Array) -> bool:
+    if a.dtype != b.dtype or a.itemsize > 8:
+        return False
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def _widened(values: Array, scratch: Array) -> tuple[Array, Array | None]:
+    """`values` as wide floats, and for 64-bit integers the low bits that those leave out."""
+    kind = number_kind(values.dtype)
+    if kind == "i" and values.itemsize == 8:
+        rest = np.where(np.abs(values.astype(np.float64)) < 2**53, 0, values & 2047)
+        return (values - rest).astype(np.float64), rest.astype(np.float64)
+    if values.dtype in (np.float64, np.longdouble, np.clongdouble):
+        return np.ascontiguousarray(values), None
+    if kind == "c":
+        return np.ascontiguousarray(values, np.complex128), None
+    np.copyto(scratch, values, "unsafe")
+    return scratch, None
+
+
+def _parts(values: Array) -> Array:
+    return values.view(values.real.dtype)
+
+
+def _scaled(values: Array) -> tuple[Array, int, float]:
+    """A float64 vector that is `values / 2 ** power`, the power, and the vector's squared norm."""
+    parts, power = _parts(values), 0
+    if parts.itemsize == 8 and 1e-200 < (square := dot(parts, parts)) < 1e200:
+        return parts, power, square
+    power = int(np.frexp(np.abs(parts).max(initial=0))[1])
+    parts = (np.ldexp(parts, -power) if power else parts).astype(np.float64, copy=False)
+    return parts, power, dot(parts, parts)
+
+
+def _of_run(first: Array, second: Array, atol: float, rtol: float, scratch: Array) -> _Gap:
+    scratch, same = scratch[:, : len(first)], _have_same_bits(first, second)
+    a, a_rest = _widened(first, scratch[0])
+    b, b_rest = (a, a_rest) if same else _widened(second, scratch[1])
+    if a.dtype != b.dtype:
+        a, b = (x.astype(np.result_type(a, b)) for x in (a, b))
+    x, x_power, xx = _scaled(a)
+    y, y_power, yy = (x, x_power, xx) if same else _scaled(b)
+    if not np.isfinite(xx + yy):
+        finite = np.isfinite(a) & np.isfinite(b)
+        odd = int(np.count_nonzero(_unequal(a[~finite], b[~finite])))
+        rest = _of_run(first[finite], second[finite], atol, rtol, scratch)
+        return _merge([_Gap(odd, odd, odd), rest])
+    aa, bb = fixed(xx, 2 * x_power + POINT), fixed(yy, 2 * y_power + POINT)
+    if same:
+        return _Gap(aa=aa, bb=aa, ab=aa)
+    d = np.subtract(b, a, out=scratch[2] if a.dtype == scratch.dtype else None)
+    if a_rest is not None or b_rest is not None:
+        d += (0 if b_rest is None else b_rest) - (0 if a_rest is None else a_rest)
+    unequal = int(np.count_nonzero(d != 0))
+    if not unequal:
+        return _Gap(aa=aa, bb=aa, ab=aa)
+    _, z_power, zz = _scaled(d)
+    if not np.isfinite(zz):  # the difference of two finite numbers overflowed
+        _, z_power, zz = _scaled(b / 2 - a / 2)
+        z_power += 1
+    ab, dd = fixed(dot(x, y), x_power + y_power + POINT), fixed(zz, 2 * z_power + POINT)
+    d = np.abs(d, out=d if np.isrealobj(d) else None)
+    largest: Any = float(d.max())
+    if number_kind(first.dtype) == number_kind(second.dtype) == "i":
+        largest = int(largest) if largest < 2**53 else _largest_gap(first, second, d == largest)
+    differing = unequal
+    if atol or rtol:
+        differing = int(np.count_nonzero(d > (atol + rtol * np.abs(b) if rtol else atol)))
+    return _Gap(unequal, differing, 0, largest, aa, bb, ab, dd)
+
+
+def _largest_gap(a: Array, b: Array, among: Array) -> int:
+    return int(max(abs(y - x) for x, y in zip(a[among].tolist(), b[among].tolist(), strict=True)))
+
+
+def _finish(specs: Sequence[Spec], gap: _Gap) -> Compared:
+    before, after = specs
+    if not is_numeric(before):
+        return Compared(before, after, Change(differing=gap.unequal) if gap.unequal else None)
+    if not gap.differing:
+        return Compared(before, after, None)
+    a, b = root(gap.aa), root(gap.bb)
+    cosine = min(max(quotient(gap.ab, a * b), -1.0), 1.0) if a and b else None
+    largest = np.inf if gap.nonfinite else gap.largest
+    rel_l2 = np.inf if gap.nonfinite or not a else quotient(root(gap.dd), a)
+    return Compared(before, after, Change(largest, rel_l2, cosine, gap.differing, gap.nonfinite))
+
+
+def digest_of(leaf: Any) -> Any:
+    return leaf._digest if is_lazy(leaf) else None
+
+
+def _are_comparable(a: Spec, b: Spec) -> bool:
+    if is_numeric(a) or is_numeric(b):
+        return is_numeric(a) and is_numeric(b)
+    return a.shape == b.shape and (
+        a.shown_dtype == b.shown_dtype or (a.dtype.kind == b.dtype.kind and a.dtype.kind in "SUMm")
+    )
+
+
+def _known(job: Job) -> tuple[Compared] | None:
+    a, b = job
+    before, after = spec_of(a), spec_of(b)
+    if before.shown_shape != after.shown_shape or is_abstract(a) or is_abstract(b):
+        return (Compared(before, after, None),)
+    if not _are_comparable(before, after):
+        return (Compared(before, after, Change()),)
+    for identity in (digest_of, tie_key):
+        if (key := identity(a)) is not None and key == identity(b):
+            return (Compared(before, after, None),)
+    return None
+
+
+def comparison(atol: float, rtol: float) -> Reduction[Any, Compared]:
+    return Reduction(_known, functools.partial(_block, atol, rtol), _merge, _finish)

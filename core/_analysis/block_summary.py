@@ -1,0 +1,240 @@
+"""What one pass over a block learns. Summaries merge without rounding, in any order."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.grid import BLOCK_BYTES, cells, slab_shape
+from .._arrays.spec import Array, DType, Spec, is_ml
+from . import histogram_sketch
+from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
+from .histogram_sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
+
+_FEW = 1 << 13
+"""Up to this many elements, sorting them costs less than setting up a table of counts."""
+
+
+class Summary(NamedTuple):
+    """Counts, and for the `finite` values their ends, sums and sketch.
+
+    `total` and `squares` are fixed-point integers, with `POINT` and twice `POINT` binary places.
+    """
+
+    finite: int = 0
+    nan: int = 0
+    inf: int = 0
+    zeros: int = 0
+    low: float | None = None
+    high: float | None = None
+    total: int = 0
+    squares: int = 0
+    sketch: Sketch = Sketch(np.empty(0), None)
+
+    def to_json(self) -> Any:
+        return [*self[:6], hex(self.total), hex(self.squares), self.sketch.to_json()]
+
+    @staticmethod
+    def from_json(data: Any) -> Summary:
+        finite, nan, inf, zeros, low, high, first, second, sketch = data
+        sums = int(first, 16), int(second, 16)
+        return Summary(finite, nan, inf, zeros, low, high, *sums, Sketch.from_json(sketch))
+
+
+@functools.lru_cache(maxsize=256)
+def number_kind(dtype: DType) -> str | None:
+    """One of "i" (integers and bool), "f" and "c" (complex), or None for what is no number."""
+    if is_ml(dtype):
+        return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
+    return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
+
+
+def is_numeric(spec: Spec) -> bool:
+    """Whether the elements are numbers, unlike random keys and PyTorch's opaque dtypes."""
+    opaque = spec.is_key or "torch_dtype" in spec.traits
+    return not opaque and number_kind(spec.dtype) is not None
+
+
+def native(values: Array) -> Array:
+    """`values` in this machine's byte order."""
+    if values.dtype.isnative:
+        return values
+    dtype = values.dtype.newbyteorder("=")
+    if not is_ml(dtype):
+        return values.astype(dtype)
+    parts = 2 if number_kind(dtype) == "c" else 1  # they swap separately
+    unit = np.dtype(f"u{dtype.itemsize // parts}")
+    return np.ascontiguousarray(values).view(unit).byteswap().view(dtype)
+
+
+def summarize(block: Array) -> Summary | None:
+    """The summary of a block of any shape and strides, or None if it holds no numbers."""
+    kind = number_kind(block.dtype)
+    if kind is None:
+        return None
+    if block.nbytes > 2 * BLOCK_BYTES:
+        boxes = cells(block.shape, slab_shape(block.shape, block.itemsize))
+        return merge([summarize(block[box]) or Summary() for _, box in boxes])
+    values = native(block.ravel("K"))
+    with np.errstate(all="ignore"):
+        if kind == "c" or values.itemsize > 8:
+            return _of_wide(values, kind)
+        return _of_real(values, kind)
+
+
+def _of_real(values: Array, kind: str) -> Summary:
+    if values.itemsize <= 2:
+        if len(values) > _FEW:
+            return _of_patterns(values, kind)
+        values = values.astype(np.int32 if kind == "i" else np.float32)
+    elif len(values) > _FEW and (summary := _of_spread(values)):
+        return summary
+    return merge([_of_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
+
+
+def _of_wide(values: Array, kind: str) -> Summary:
+    """Complex numbers count by their magnitude. What float64 cannot hold counts as its largest."""
+    if kind == "c" and values.dtype != np.clongdouble:
+        values = values.astype(np.complex128)
+    nan = int(np.count_nonzero(np.isnan(values)))
+    kept = values[np.isfinite(values)]
+    real = np.clip(np.abs(kept) if kind == "c" else kept, -LARGEST, LARGEST).astype(np.float64)
+    zeros = len(kept) - int(np.count_nonzero(kept))
+    return _of_real(real, "f")._replace(nan=nan, inf=len(values) - len(kept) - nan, zeros=zeros)
+
+
+def _of_patterns(values: Array, kind: str) -> Summary:
+    """One or two bytes have so few patterns that counting each tells everything."""
+    patterns = values.view(f"u{values.itemsize}")
+    if values.dtype == bool:
+        true = np.count_nonzero(values)
+        table = np.array([len(values) - true, true])
+    else:
+        table = np.zeros(256**values.itemsize, np.int64)
+        for run in runs(patterns):
+            found = np.bincount(run)
+            table[: len(found)] += found
+    present = np.flatnonzero(table != 0)
+    distinct = present.astype(patterns.dtype).view(values.dtype)
+    distinct = distinct.astype(np.int32 if kind == "i" else np.float32)
+    order = np.argsort(distinct)
+    return _of_sorted(distinct[order], table[present[order]])
+
+
+def _of_sorted(values: Array, counts: Array | None) -> Summary:
+    """The general case: ascending values with NaNs last, each seen once or `counts` times."""
+
+    def number(start: Any, stop: Any) -> int:
+        return int(stop - start if counts is None else counts[start:stop].sum())
+
+    nan = inf = 0
+    if len(values) and not (math.isfinite(values[0]) and math.isfinite(values[-1])):
+        start, end = values.searchsorted(np.array([-np.inf, np.inf], values.dtype), "right")
+        stop = values.searchsorted(values.dtype.type(np.inf))
+        nan, inf = number(end, len(values)), number(0, start) + number(stop, end)
+        values, counts = values[start:stop], None if counts is None else counts[start:stop]
+    if not len(values):
+        return Summary(0, nan, inf)
+    finite, low, high = number(0, len(values)), values.item(0), values.item(-1)
+    floats = values.astype(np.float64, copy=False)
+    zeros = number(floats.searchsorted(0.0), floats.searchsorted(0.0, "right"))
+    sketch = Sketch(floats, counts, EXACT, 0 if type(low) is int else -1074)
+    if len(values) > MOST_BUCKETS:
+        sketch = histogram_sketch.compact(sketch)
+    sums = _sums(values, floats, counts, finite)
+    return Summary(finite, nan, inf, zeros, low + 0, high + 0, *sums, sketch)  # -0.0 + 0 is 0.0
+
+
+def _sums(values: Array, floats: Array, counts: Array | None, count: int) -> tuple[int, int]:
+    """The sum of sorted values and of their squares, taken about the median if far from zero."""
+    ranks = (count // 4, count // 2, 3 * count // 4)
+    at: Any = ranks if counts is None else counts.cumsum().searchsorted(ranks, "right")
+    pivot = 0 if values.item(at[0]) <= 0 <= values.item(at[2]) else values.item(at[1])
+    power = safe_power(max(-floats.item(0), floats.item(-1)))
+    offsets = floats = np.ldexp(floats, -power) if power else floats
+    if pivot and values.dtype.kind in "iu" and values.itemsize == 8:
+        # Subtract before rounding to float64. Unsigned arithmetic gives any distance exactly.
+        cut, unsigned, middle = at[1], values.view(np.uint64), np.uint64(pivot % 2**64)
+        offsets = np.concatenate([middle - unsigned[:cut], unsigned[cut:] - middle]).astype(float)
+        offsets[:cut] *= -1
+    elif pivot:
+        offsets = floats - math.ldexp(pivot, -power)
+    weighted = offsets if counts is None else offsets * counts
+    first, second = total(weighted), dot(weighted, offsets)
+    origin = fixed(pivot)
+    summed = fixed(first, power) + count * origin
+    cancelled = abs(first + count * math.ldexp(pivot, -power)) < 1e-4 * math.sqrt(second)
+    if cancelled and counts is None and count <= _FEW:
+        exact = values.dtype.kind in "iu"
+        summed = fixed(sum(values.tolist())) if exact else fixed(math.fsum(floats.tolist()), power)
+    return summed, fixed(second, 2 * power + POINT) + origin * (2 * summed - count * origin)
+
+
+def _of_spread(values: Array) -> Summary | None:
+    """The usual case, without sorting. None if the values huddle far from zero, or are extreme."""
+    size, nan = len(values), 0
+    low, high = values.min().item(), values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        nan, values = int(np.count_nonzero(np.isnan(values))), values[np.isfinite(values)]
+        if not len(values):
+            return Summary(0, nan, size - nan)
+        low, high = values.min().item(), values.max().item()
+    count, inf = len(values), size - len(values) - nan
+    if low == high:
+        return _of_sorted(values[:1].copy(), np.array([count]))._replace(nan=nan, inf=inf)
+    if safe_power(max(-low, high)):
+        return None
+    buckets = histogram_sketch.Buckets(values.dtype, min(count, RUN))
+    scratch = np.empty(min(count, RUN))
+    first = second = 0
+    for run in runs(values):
+        floats = scratch[: len(run)]
+        np.copyto(floats, run)
+        first += fixed(total(floats))
+        second += fixed(dot(floats, floats), POINT)
+        buckets.add(run, floats)
+    sketch = buckets.sketch()
+    if not histogram_sketch.shows_bulk(sketch):
+        return None
+    zeros = int(np.count_nonzero(values == 0)) if 0 in sketch.starts else 0
+    return Summary(count, nan, inf, zeros, low + 0, high + 0, first, second, sketch)
+
+
+def merge(parts: Sequence[Summary]) -> Summary:
+    """The summary of the blocks of one array together."""
+    if len(parts) <= 1:
+        return parts[0] if parts else Summary()
+    return Summary(
+        sum(part.finite for part in parts),
+        sum(part.nan for part in parts),
+        sum(part.inf for part in parts),
+        sum(part.zeros for part in parts),
+        min((part.low for part in parts if part.low is not None), default=None),
+        max((part.high for part in parts if part.high is not None), default=None),
+        sum(part.total for part in parts),
+        sum(part.squares for part in parts),
+        histogram_sketch.merge_sketches([part.sketch for part in parts]),
+    )
+
+
+def record(summary: Summary) -> dict[str, Any]:
+    """The final figures, as "Recorded statistics" in docs/analysis.md describes them."""
+    counts = {"nan": summary.nan, "inf": summary.inf, "zeros": summary.zeros}
+    count, low, high = summary.finite, summary.low, summary.high
+    if low is None or high is None:
+        return dict(counts)
+    spread = 0 if low == high else max(count * summary.squares - summary.total**2, 0)
+    l2 = quotient(root(summary.squares), 1 << POINT)
+    return {
+        **counts,
+        "min": low,
+        "max": high,
+        "mean": float(min(max(quotient(summary.total, count << POINT), low), high)),
+        "std": min(quotient(root(spread), count << POINT), LARGEST),
+        "l2": l2 if l2 <= LARGEST else None,
+        "histogram": histogram_sketch.histogram(summary.sketch, count),
+    }

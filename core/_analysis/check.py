@@ -1,0 +1,131 @@
+"""Finding the leaves that look broken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .._state.flat import Flat
+from .._state.selector import Where
+from . import name_heuristics as roles
+from .nonfinite import is_troubling_value, troubling_in
+from .stats import LeafStats, stats
+from .table import Column, Table, Tabular, format_number, format_path, plural
+
+_FLOAT16_LIMIT = 65520
+"""From here on a value rounds to infinity. The largest float16 is 65504."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something that looks wrong.
+
+    Attributes:
+        path: The leaf. It is empty for a whole step.
+        kind: One of the names that docs/analysis.md lists, such as "nan" or "all_zero".
+        message: What was seen.
+        step: In a store, the step at which it first shows.
+    """
+
+    path: str
+    kind: str
+    message: str
+    step: int | None = None
+
+
+class Findings(Tabular, list[Finding]):
+    """A list of findings that shows itself as a table."""
+
+    def __init__(self, findings: Iterable[Finding] = (), checked: str = "") -> None:
+        super().__init__(findings)
+        self._checked = checked
+
+    def _table(self) -> Table:
+        columns = [
+            Column("kind", str, left=True),
+            Column("step"),
+            Column("path", format_path, left=True),
+            Column("message", str, left=True),
+        ]
+        count = plural(len(self), "finding") if self else "No findings"
+        return Table(columns, map(asdict, self), f"{count} in {self._checked}")
+
+
+def is_weight(leaf: LeafStats) -> bool:
+    """Whether it is something that training changes, unlike counters, indices and flags."""
+    return leaf.size > 1 and type(leaf.min) is not int
+
+
+def is_vector(leaf: LeafStats) -> bool:
+    return sum(length > 1 for length in leaf.shape) <= 1
+
+
+def _is_constant(leaf: LeafStats) -> bool:
+    # The figures of complex numbers are magnitudes, which can agree while the phases differ.
+    real = "complex" not in leaf.dtype and not leaf.dtype.startswith(">c")
+    return leaf.zeros == leaf.size or (real and not leaf.nan + leaf.inf and leaf.min == leaf.max)
+
+
+def _starts_constant(path: str, leaf: LeafStats) -> bool:
+    """Whether this is how a new model has it."""
+    if not is_vector(leaf):  # layers stacked for a scan make a matrix of each bias and scale
+        return (roles.name(path), leaf.min) in (("bias", 0), ("scale", 1))
+    return (
+        roles.is_bias(path)
+        or (roles.is_scale(path) and leaf.min != 0)
+        or (roles.is_nameless(path) and leaf.min in (0, 1))
+    )
+
+
+def _share(count: int, leaf: LeafStats, what: str) -> str:
+    if leaf.size == 1:
+        return f"it is {what}"
+    return f"{count:,} of {leaf.size:,} values {'is' if count == 1 else 'are'} {what}"
+
+
+def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iterator[Finding]:
+    nan, inf = troubling_in(path, leaf)
+    if nan:
+        yield Finding(path, "nan", _share(nan, leaf, "NaN"))
+    if inf:
+        yield Finding(path, "inf", _share(inf, leaf, "infinite"))
+    if roles.is_buffer(path):
+        return
+    if type(leaf.min) is float and leaf.max is not None and leaf.shape:
+        extreme = max(leaf.min, leaf.max, key=abs)
+        if abs(extreme) >= _FLOAT16_LIMIT:
+            message = f"it reaches {format_number(extreme)}, and float16 ends at 65504"
+            yield Finding(path, "float16_overflow", message)
+    if is_weight(leaf) and _is_constant(leaf) and not fresh and not _starts_constant(path, leaf):
+        message = f"all {leaf.size:,} values are {format_number(leaf.min)}"
+        cause = ", so its parameter may get no gradient" if slot else ""
+        yield Finding(path, "constant" if leaf.min else "all_zero", message + cause)
+
+
+def check(tree: Any, where: Where = None) -> Findings:
+    """What looks wrong in a live tree or an open checkpoint, NaN and Inf first."""
+    flat = Flat.of(tree)
+    chosen = flat.select(where)
+    paths = {flat.paths[i] for i in chosen}
+    measured = stats(flat, lambda path, _: path in paths)
+    # A tied array is judged once, unless only its second name makes its Inf a sign of trouble.
+    arrays = {
+        path: leaf
+        for path, leaf in measured.items()
+        if path not in measured._tied
+        or troubling_in(path, leaf) > troubling_in(measured._tied[path], leaf)
+    }
+    slots = {path: roles.optimizer_slot(path, flat.by_path) for path in arrays}
+    # A moment that is constant throughout belongs to an optimizer that has taken no step.
+    used = {slots[p] for p, leaf in arrays.items() if is_weight(leaf) and not _is_constant(leaf)}
+    findings: list[Finding] = []
+    for i in chosen:
+        path, value = flat.paths[i], flat.leaves[i]
+        if path in arrays:
+            fresh = slots[path] is not None and slots[path] not in used
+            findings += _of_array(path, arrays[path], slots[path], fresh)
+        elif type(value) is float and is_troubling_value(path, value):
+            findings.append(Finding(path, "nan", "it is NaN"))
+    findings.sort(key=lambda finding: finding.kind not in ("nan", "inf"))
+    return Findings(findings, plural(len(arrays), "array"))

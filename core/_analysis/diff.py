@@ -1,0 +1,297 @@
+"""What differs between two trees."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Hashable
+from concurrent.futures import Executor
+from dataclasses import asdict
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from .._arrays import torch_adapter
+from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
+from .._arrays.spec import Spec
+from .._json.encode import Encoder, same_value
+from .._state.flat import Flat
+from .._state.selector import Selector, Where
+from .._tree.branch import Branch, Opened
+from .._tree.node_types import NONE
+from .._tree.path_text import child_path, unquoted
+from .._tree.stand_ins import class_name
+from .array_distance import Change, comparison
+from .exact_sums import quotient
+from .find_renames import find_renames
+from .reduce import Job, is_deferred, reduce_all
+from .table import (
+    Column,
+    Record,
+    Table,
+    Tabular,
+    format_count,
+    format_number,
+    format_path,
+    format_shape,
+    plural,
+    shorten,
+)
+
+__all__ = ["Change", "Diff", "diff"]
+
+_NUMBERS = (bool, int, float, complex)
+_KINDS = ("changed", "reshaped", "recast", "renamed", "added", "removed")
+_COLUMNS = (
+    Column("kind", str, left=True),
+    Column("path", format_path, left=True),
+    Column("new_path", format_path, left=True, header="new path"),
+    Column("before", str, left=True),
+    Column("after", str, left=True),
+    Column("rel_l2"),
+    Column("max_abs"),
+    Column("cosine", lambda cosine: f"{cosine:.6f}"),
+    Column("differing", format_count),
+    Column("nonfinite", lambda count: format_count(count or None)),
+)
+
+
+class Diff(Tabular):
+    """What differs from one tree to another. It is falsy when nothing does.
+
+    Attributes:
+        added: Paths in the second tree only.
+        removed: Paths in the first tree only.
+        reshaped: Paths whose shape differs. Their values are not compared.
+        recast: Paths whose dtype differs. If their values do too, they are also in `changed`.
+        renamed: Old path to new, for leaves that moved with their value intact.
+        changed: Path to `Change`, largest `rel_l2` first.
+    """
+
+    def __init__(self) -> None:
+        self.added: list[str] = []
+        self.removed: list[str] = []
+        self.reshaped: list[str] = []
+        self.recast: list[str] = []
+        self.renamed: dict[str, str] = {}
+        self.changed: dict[str, Change] = {}
+        self._before: dict[str, str] = {}
+        self._after: dict[str, str] = {}
+        self._same = self._abstract = 0
+        self._tolerant = False
+
+    def __bool__(self) -> bool:
+        return any(getattr(self, kind) for kind in _KINDS)
+
+    def _row(self, kind: str, path: str) -> Record:
+        row = dict.fromkeys(column.key for column in _COLUMNS) | {"kind": kind, "path": path}
+        row |= {"before": self._before.get(path), "after": self._after.get(path)}
+        if kind == "renamed":
+            row["new_path"] = self.renamed[path]
+        return row | asdict(self.changed[path]) if kind == "changed" else row
+
+    def _table(self) -> Table:
+        rows = [self._row(kind, path) for kind in _KINDS for path in getattr(self, kind)]
+        counts = [f"{len(paths):,} {kind}" for kind in _KINDS if (paths := getattr(self, kind))]
+        same = "within tolerance" if self._tolerant else "the same"
+        title = ", ".join([*counts, f"{self._same:,} {same}"])
+        if not counts:
+            title = f"No differences: {plural(self._same, 'leaf', 'leaves')} {same}"
+        abstract = plural(self._abstract, "leaf is", "leaves are")
+        notes = [f"{abstract} abstract, and compared by shape and dtype only."]
+        return Table(_COLUMNS, rows, title, notes if self._abstract else [])
+
+
+def _described(leaf: Any, spec: Spec | None = None) -> str:
+    """A few words for a leaf or an empty node. No array is read."""
+    if type(leaf) is Branch:
+        return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
+    if not is_array(leaf):
+        long = type(leaf) is int and leaf.bit_length() > 128
+        return format_number(leaf) if long else shorten(_BRIEF.repr(leaf), 60)
+    if spec is None and is_deferred(leaf):
+        return "lazy array"
+    spec = spec or spec_of(leaf)
+    return spec.shown_dtype + format_shape(spec.shown_shape)
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+
+
+def _value_key(leaf: Any) -> Hashable | None:
+    if type(leaf) is Branch:
+        return (_described(leaf),)
+    try:
+        return repr(Encoder().value(leaf))
+    except (TypeError, ValueError):
+        return None
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    """For two leaves or empty nodes that are not both arrays."""
+    if a is b:
+        return True
+    if is_array(a) or is_array(b):
+        return False
+    if type(a) is Branch or type(b) is Branch:
+        return type(a) is type(b) and _described(a) == _described(b)
+    if (same := same_value(a, b)) is not None:
+        return same
+    try:
+        if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
+            return torch_adapter.are_equal(a, b)
+        if isinstance(a, np.ma.MaskedArray):
+            a, b = a.tolist(), b.tolist()
+        elif isinstance(a, np.ndarray):
+            return type(a) is type(b) and np.array_equal(a, b)
+        return type(a) is type(b) and bool(a == b)
+    except Exception:  # anyone's __eq__, and equality is then not shown
+        return False
+
+
+def _as_array(leaf: Any) -> Any:
+    """An array for an array or a Python number that one can hold; else None."""
+    if type(leaf) in _NUMBERS:
+        leaf = np.asarray(leaf)
+    return leaf if is_array(leaf) else None
+
+
+def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
+    """Between Python integers too large for any dtype."""
+    gap = abs(b - a)
+    if not gap or np.inf in (atol, rtol) or gap <= Fraction(atol) + Fraction(rtol) * abs(b):
+        return None
+    cosine = None if not a or not b else 1.0 if (a > 0) == (b > 0) else -1.0
+    return Change(gap, quotient(gap, abs(a)) if a else np.inf, cosine, 1)
+
+
+def _entries(flat: Flat, other: Flat) -> dict[str, Any]:
+    """Leaves and empty nodes by path, less the containers that `other` has merely filled."""
+    entries = flat.by_path | flat.empty
+    waiting = [("", other.root)] if flat.empty else []
+    while waiting:
+        path, node = waiting.pop()
+        if type(node) is Branch and node.children:
+            if path in flat.empty and flat.empty[path].kind is not NONE:
+                del entries[path]
+            waiting += [(child_path(path, text), child) for text, child in node.named()]
+    return entries
+
+
+def _respelled(loose: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Another tool's entries, under the paths that `other` has for them: `0` for `"0"`."""
+    spare = {unquoted(path): path for path in other if path not in loose}
+    return {p if p in other else spare.pop(unquoted(p), p): x for p, x in loose.items()}
+
+
+def _without_empty(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Less the empty nodes, except where `other` has a leaf."""
+    return {
+        path: x
+        for path, x in own.items()
+        if type(x) is not Branch or type(other.get(path, x)) is not Branch
+    }
+
+
+def _selected(old: Any, new: Any, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries of both trees, at the paths that are selected in either."""
+    first, second = Flat.of(old), Flat.of(new)
+    if isinstance(old, Opened) or isinstance(new, Opened):
+        first, second = first.as_stored(), second.as_stored()
+    a, b = _entries(first, second), _entries(second, first)
+    loose = [isinstance(tree, Opened) and tree._approximate for tree in (old, new)]
+    if any(loose):
+        a, b = (a, _respelled(b, a)) if loose[1] else (_respelled(a, b), b)
+    selector = Selector(first.selecting(second.selecting(where)))
+    selector.require_matches(list(a | b))
+    if any(loose):
+        a, b = _without_empty(a, b), _without_empty(b, a)
+    if selector.everything:
+        return a, b
+    taken = {
+        path
+        for path, leaf in (*a.items(), *b.items())
+        if (selector.takes_empty(path) if type(leaf) is Branch else selector.takes(path, leaf))
+    }
+    return {p: x for p, x in a.items() if p in taken}, {p: x for p, x in b.items() if p in taken}
+
+
+def _tolerance(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be zero or more; got {value}.")
+    return float(value)
+
+
+def _rank(item: tuple[str, Change]) -> tuple[bool, float]:
+    change = item[1]
+    return not change.nonfinite, np.inf if change.rel_l2 is None else -change.rel_l2
+
+
+def diff(
+    a: Any,
+    b: Any,
+    where: Where = None,
+    *,
+    atol: float = 0,
+    rtol: float = 0,
+    executor: Executor | None = None,
+) -> Diff:
+    """Compare two live trees or open checkpoints, path by path."""
+    atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
+    olds, news = _selected(a, b, where)
+    result = Diff()
+    result._tolerant = bool(atol or rtol)
+
+    jobs: dict[str, Job] = {}
+    owners: dict[str, str] = {}
+    firsts: dict[Any, str] = {}
+    for path in (path for path in olds if path in news):
+        x, y = _as_array(olds[path]), _as_array(news[path])
+        if x is not None and y is not None:
+            ties = tie_key(x), tie_key(y)
+            owners[path] = firsts.setdefault(path if None in ties else ties, path)
+            jobs.setdefault(owners[path], (x, y))
+    compared = reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
+
+    for path in (path for path in olds if path in news):
+        x, y = olds[path], news[path]
+        before = after = None
+        reshaped = recast = False
+        if path in owners:
+            before, after, change = compared[owners[path]]
+            reshaped = before.shown_shape != after.shown_shape
+            recast = _type_name(x, before) != _type_name(y, after)
+        elif type(x) is type(y) is int:
+            change = _integer_change(x, y, atol, rtol)
+        else:
+            change = None if _are_same(x, y) else Change()
+        if reshaped:
+            result.reshaped.append(path)
+        if recast:
+            result.recast.append(path)
+        if change:
+            result.changed[path] = change
+        if reshaped or recast or change:
+            result._before[path], result._after[path] = _described(x, before), _described(y, after)
+        else:
+            result._same += type(x) is not Branch
+        result._abstract += is_abstract(x) or is_abstract(y)
+    result.changed = dict(sorted(result.changed.items(), key=_rank))
+
+    removed = {path: leaf for path, leaf in olds.items() if path not in news}
+    added = {path: leaf for path, leaf in news.items() if path not in olds}
+    result.renamed = find_renames(removed, added, _value_key, executor)
+    arrived = set(result.renamed.values())
+    result.removed = [path for path in removed if path not in result.renamed]
+    result.added = [path for path in added if path not in arrived]
+    result._before |= {path: _described(leaf) for path, leaf in removed.items()}
+    result._after |= {path: _described(leaf) for path, leaf in added.items()}
+    return result
+
+
+def _type_name(leaf: Any, spec: Spec) -> str:
+    return type(leaf).__name__ if type(leaf) in _NUMBERS else spec.shown_dtype

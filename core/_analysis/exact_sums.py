@@ -1,0 +1,66 @@
+"""Sums that neither overflow nor depend on their order.
+
+NumPy sums a short run in float64. Runs are then added as Python integers, in fixed point.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._arrays.spec import Array
+
+POINT = 1200
+"""Binary places: enough for every bit of the smallest float64."""
+
+RUN = 1 << 18
+"""Elements to work on at once, so that each pass over them finds them in the cache."""
+
+# BLAS starts threads of its own for a long product, on top of ours, and never for one this
+# short. NumPy releases the GIL only for more than 500 products at once, which a run holds.
+_ROW = 256
+
+
+def runs(values: Array, length: int = RUN) -> Iterator[Array]:
+    return (values[start : start + length] for start in range(0, len(values), length))
+
+
+def dot(a: Array, b: Array) -> float:
+    """The inner product of two float64 vectors, on this thread alone."""
+    if len(a) <= 16 * _ROW:
+        return float(a.dot(b))
+    cut = len(a) - len(a) % _ROW
+    rows = np.vecdot(a[:cut].reshape(-1, _ROW), b[:cut].reshape(-1, _ROW))
+    return float(rows.sum()) + float(a[cut:].dot(b[cut:]))
+
+
+def total(a: Array) -> float:
+    return float(np.add.reduce(a))
+
+
+def safe_power(largest: float) -> int:
+    """The power of two to divide by, so that squares of values up to `largest` fit a float64."""
+    return 0 if 1e-100 < largest < 1e100 else math.frexp(largest)[1]
+
+
+def fixed(value: float, power: int = 0) -> int:
+    """`value * 2 ** power` in fixed point."""
+    top, bottom = value.as_integer_ratio()
+    shift = POINT + power - bottom.bit_length() + 1
+    return top << shift if shift >= 0 else top >> -shift
+
+
+def root(square: int) -> int:
+    """The square root, to 64 bits."""
+    half = max(square.bit_length() // 2 - 64, 0)
+    return math.isqrt(square >> 2 * half) << half
+
+
+def quotient(top: int, bottom: int) -> float:
+    """The nearest float, or an infinity."""
+    try:
+        return top / bottom
+    except OverflowError:
+        return math.inf if top > 0 else -math.inf

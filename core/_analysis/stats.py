@@ -1,0 +1,224 @@
+"""Exact statistics of leaves."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._arrays.dispatch import is_abstract, is_array, spec_of
+from .._arrays.grid import Box, Shape
+from .._arrays.spec import Array, Spec
+from .._state.flat import Flat
+from .._state.selector import Where
+from .block_summary import Summary, is_numeric, merge, record, summarize
+from .histogram_sketch import edges_of
+from .reduce import Job, Reduction, is_lazy, reduce_all
+from .table import (
+    Column,
+    Record,
+    Table,
+    Tabular,
+    format_bytes,
+    format_count,
+    format_path,
+    format_shape,
+    plural,
+)
+
+_MOST_RECORDED_BINS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Equal bins over the bulk of a leaf's finite values, and the number of outliers.
+
+    Attributes:
+        edges: One more than there are bins. Bin `i` holds `edges[i] <= x < edges[i + 1]`.
+        counts: The exact number of values in each bin.
+        below: The finite values under the first edge.
+        above: The finite values from the last edge up.
+    """
+
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]
+    below: int
+    above: int
+
+
+@dataclass(frozen=True, slots=True)
+class LeafStats:
+    """The statistics of one array.
+
+    `nan`, `inf` and `zeros` count elements. The figures after them cover the finite elements,
+    complex ones by their magnitude. With no finite element `l2` is 0 and the others are None.
+    `std` divides by the number of elements, as NumPy's does.
+    """
+
+    shape: Shape
+    dtype: str
+    size: int
+    nbytes: int
+    nan: int
+    inf: int
+    zeros: int
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    l2: float = 0.0
+    histogram: Histogram | None = field(default=None, repr=False)
+
+
+FIGURES = ("nan", "inf", "zeros", "min", "max", "mean", "std", "l2")
+FIGURE_COLUMNS = (
+    *(Column(name) for name in FIGURES[3:]),
+    *(Column(name, lambda count: format_count(count or None)) for name in ("zeros", "nan", "inf")),
+)
+
+
+def figures(found: LeafStats) -> Record:
+    return {name: getattr(found, name) for name in FIGURES}
+
+
+@functools.lru_cache(maxsize=1024)
+def _edges(first: int, power: int, bins: int) -> tuple[float, ...]:
+    """Shared between leaves, since they are most of the memory of a `LeafStats`."""
+    return tuple(edges_of(first, power, bins).tolist())
+
+
+def _from_record(spec: Spec, data: Mapping[str, Any]) -> LeafStats:
+    known = spec.shape, spec.shown_dtype, spec.size, spec.nbytes
+    counts = data["nan"], data["inf"], data["zeros"]
+    if "histogram" not in data:
+        return LeafStats(*known, *counts)
+    bins = data["histogram"]
+    edges = _edges(bins["first"], bins["power"], len(bins["counts"]))
+    histogram = Histogram(edges, tuple(bins["counts"]), bins["below"], bins["above"])
+    l2 = math.inf if data["l2"] is None else data["l2"]
+    moments = data["min"], data["max"], data["mean"], data["std"], l2
+    return LeafStats(*known, *counts, *moments, histogram)
+
+
+def _is_sound(data: Any, size: int) -> bool:
+    """Whether untrusted JSON is a record of `size` elements. It may raise instead of saying no."""
+    counts = [data["nan"], data["inf"]]
+    if "histogram" in data:
+        bins = data["histogram"]
+        first, power = bins["first"], bins["power"]
+        l2 = 0.0 if data["l2"] is None else data["l2"]
+        numbers = [data["min"], data["max"], data["mean"], data["std"], l2]
+        if not (
+            type(first) is type(power) is int
+            and abs(first) <= 2**53
+            and -1074 <= power <= 1024
+            and 0 < len(bins["counts"]) <= _MOST_RECORDED_BINS
+            and all(type(x) in (int, float) and math.isfinite(x) for x in numbers)
+            and data["min"] <= data["max"]
+            and min(data["std"], l2) >= 0
+        ):
+            return False
+        counts += [bins["below"], bins["above"], *bins["counts"]]
+    return (
+        {type(data["zeros"]), *map(type, counts)} == {int}
+        and min(counts) >= 0
+        and sum(counts) == size
+        and 0 <= data["zeros"] <= size - data["nan"] - data["inf"]
+    )
+
+
+def recorded_stats(leaf: Any) -> LeafStats | None:
+    """The statistics saved with a leaf, if it has any and they make sense. Nothing is read."""
+    if not is_lazy(leaf) or (data := leaf._recorded_stats) is None:
+        return None
+    spec = spec_of(leaf)
+    try:
+        sound = is_numeric(spec) and _is_sound(data, spec.size)
+    except (LookupError, TypeError, OverflowError):
+        return None
+    return _from_record(spec, data) if sound else None
+
+
+def _known(job: Job) -> tuple[LeafStats | None] | None:
+    (leaf,) = job
+    if not is_array(leaf) or is_abstract(leaf) or not is_numeric(spec_of(leaf)):
+        return (None,)
+    found = recorded_stats(leaf)
+    return (found,) if found else None
+
+
+def _block(box: Box, values: Array) -> Summary:
+    return summarize(values) or Summary()
+
+
+def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
+    return _from_record(specs[0], record(summary))
+
+
+_STATISTICS = Reduction(_known, _block, merge, _finish)
+
+
+def leaf_stats(leaf: Any) -> LeafStats | None:
+    """A leaf's statistics, as recorded or else streamed. None unless it is an array of numbers."""
+    return reduce_all(_STATISTICS, {"": (leaf,)}, "statistics")[""]
+
+
+class Stats(Tabular, Mapping[str, LeafStats]):
+    """`LeafStats` by path, for the leaves that are arrays of numbers.
+
+    Attributes:
+        size: Their elements together, with tied arrays counted once.
+        nbytes: Their bytes, likewise.
+    """
+
+    def __init__(self, found: dict[str, LeafStats], tied: dict[str, str], others: int) -> None:
+        self._found, self._tied, self._others = found, tied, others
+        distinct = [leaf for path, leaf in found.items() if path not in tied]
+        self.size = sum(leaf.size for leaf in distinct)
+        self.nbytes = sum(leaf.nbytes for leaf in distinct)
+
+    def __getitem__(self, path: str) -> LeafStats:
+        return self._found[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def _table(self) -> Table:
+        columns = [
+            Column("path", format_path, left=True),
+            Column("dtype", str, left=True),
+            Column("shape", format_shape, left=True),
+            *FIGURE_COLUMNS,
+            Column("tied_to", str, left=True, header="tied to"),
+        ]
+        rows = (
+            {"path": path, "shape": leaf.shape, "dtype": leaf.dtype, "size": leaf.size}
+            | {"nbytes": leaf.nbytes, **figures(leaf), "tied_to": self._tied.get(path)}
+            for path, leaf in self._found.items()
+        )
+        tied = f" ({len(self._tied):,} tied)" if self._tied else ""
+        arrays, elements = plural(len(self), "array"), plural(self.size, "element")
+        others = plural(self._others, "other leaf has", "other leaves have")
+        notes = [f"{others} no statistics."] if self._others else []
+        return Table(
+            columns, rows, f"{arrays}{tied}, {elements}, {format_bytes(self.nbytes)}", notes
+        )
+
+
+def stats(tree: Any, where: Where = None, *, executor: Executor | None = None) -> Stats:
+    """The statistics of the selected leaves of a live tree or an open checkpoint."""
+    flat = Flat.of(tree)
+    chosen = flat.select(where)
+    firsts: dict[int, str] = {}
+    owners = {flat.paths[i]: firsts.setdefault(flat.ties[i], flat.paths[i]) for i in chosen}
+    jobs = {path: (flat.leaves[i],) for i, path in firsts.items()}
+    results = reduce_all(_STATISTICS, jobs, "statistics", executor)
+    found = {path: leaf for path, owner in owners.items() if (leaf := results[owner])}
+    tied = {path: owners[path] for path in found if owners[path] != path}
+    return Stats(found, tied, len(chosen) - len(found))

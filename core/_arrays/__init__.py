@@ -1,0 +1,1 @@
+"""One interface to the arrays of NumPy, JAX and PyTorch, and to arrays that are read on demand."""

@@ -1,0 +1,108 @@
+"""One interface to the arrays of NumPy, JAX and PyTorch, and to lazy ones."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from . import jax_adapter, torch_adapter
+from .grid import Shape, slab_shape, view, whole
+from .lazy import LazyArray, Reader
+from .narrow_sums import NarrowArray
+from .spec import Array, Spec
+
+LIBRARIES = ("numpy", "jax", "torch")
+ADAPTERS: dict[str, Any] = {"jax": jax_adapter, "torch": torch_adapter}
+_NOT_ARRAYS = {bool, int, float, str, np.str_, np.bytes_}
+
+
+def library_of(leaf: Any) -> str | None:
+    """One of `LIBRARIES`, "lazy", or None for a leaf that is no array.
+
+    Arrays that are more than their elements (masked, sparse, quantized, of objects) count as
+    no array: treating them as one would lose the rest.
+    """
+    cls = type(leaf)
+    if cls is np.ndarray or cls is np.memmap or cls is NarrowArray:
+        return None if leaf.dtype.hasobject else "numpy"
+    if cls in _NOT_ARRAYS:
+        return None
+    if isinstance(leaf, np.generic):
+        return "numpy"
+    if LazyArray in cls.__mro__:
+        return "lazy"
+    return "torch" if torch_adapter.owns(leaf) else "jax" if jax_adapter.owns(leaf) else None
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` has a spec. NumPy scalars, lazy arrays and abstract arrays do."""
+    return library_of(leaf) is not None
+
+
+def is_abstract(leaf: Any) -> bool:
+    """Whether `leaf` is a shape and a dtype with no values."""
+    adapter = ADAPTERS.get(library_of(leaf) or "")
+    return adapter is not None and bool(adapter.is_abstract(leaf))
+
+
+def spec_of(leaf: Any) -> Spec:
+    library = library_of(leaf)
+    if library == "numpy":
+        return Spec(leaf.shape, leaf.dtype)
+    spec: Spec = leaf._spec if library == "lazy" else ADAPTERS[str(library)].spec(leaf)
+    return spec
+
+
+def reader(leaf: Any) -> Reader:
+    """A function from a box to its values. Nothing is copied that is already in host memory."""
+    library = library_of(leaf)
+    if library == "numpy":
+        array = np.asarray(leaf)
+        return lambda box: view(array, box)
+    if is_abstract(leaf):
+        raise ValueError("it is abstract: a shape and a dtype with no values")
+    read: Reader = leaf._reader() if library == "lazy" else ADAPTERS[str(library)].reader(leaf)
+    return read
+
+
+def to_numpy(leaf: Any) -> Array:
+    """All of a leaf's values. The result may share its memory: do not write to it."""
+    read = reader(leaf)
+    return read(whole(spec_of(leaf).shape))
+
+
+def cell_of(leaf: Any) -> Shape:
+    """The shape of the blocks in which to stream a leaf."""
+    spec = spec_of(leaf)
+    stored = leaf._cell if isinstance(leaf, LazyArray) else None
+    return stored or slab_shape(spec.shape, spec.dtype.itemsize)
+
+
+def from_numpy(array: Array, spec: Spec, like: Any = None) -> Any:
+    """Hand `array` over to `spec.library`, placed as `like` is, or else as the traits say."""
+    if spec.library == "numpy":
+        return array
+    return ADAPTERS[spec.library].from_numpy(array, spec.traits, like)
+
+
+def is_installed(library: str) -> bool:
+    if library in sys.modules:
+        return sys.modules[library] is not None
+    try:
+        return importlib.util.find_spec(library) is not None
+    except ImportError:
+        return False
+
+
+def tie_key(leaf: Any) -> Hashable | None:
+    """Equal for two leaves that are the same array. None for a leaf that never ties."""
+    library = library_of(leaf)
+    if library == "lazy" and leaf._deferred:
+        return id(leaf)
+    if library is None or not (shape := leaf.shape) or 0 in shape:
+        return None
+    return torch_adapter.tie_key(leaf) if library == "torch" else id(leaf)

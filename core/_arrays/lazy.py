@@ -1,0 +1,144 @@
+"""Arrays whose values are fetched or computed only when someone asks."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .grid import Box, Shape, whole
+from .narrow_sums import call_summing_widely
+from .spec import Array, DType, Spec
+
+Reader = Callable[[Box], Array]
+"""Gives the values in a box, from any thread. The result may be a view: do not write to it."""
+
+_LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
+    *("reshape", "T", "tobytes", "tolist", "view")
+}
+
+
+class LazyArray(NDArrayOperatorsMixin, ABC):
+    """An array that is not in memory. Index it, or pass it to NumPy, to get its values."""
+
+    @property
+    @abstractmethod
+    def _spec(self) -> Spec: ...
+
+    @abstractmethod
+    def _reader(self) -> Reader: ...
+
+    @property
+    def _cell(self) -> Shape | None:
+        """The shape of the pieces in which it is cheapest to read, if there is one."""
+        return None
+
+    @property
+    def _digest(self) -> Hashable | None:
+        """Two arrays with equal digests, other than None, have the same dtype, shape and bytes."""
+        return None
+
+    @property
+    def _recorded_stats(self) -> Any:
+        """The JSON statistics that were saved with it, or None. They are untrusted."""
+        return None
+
+    @property
+    def _deferred(self) -> bool:
+        """Whether even its shape and dtype cost a computation of the whole array."""
+        return False
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array with no axes")
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("mean", "std", "sum"):
+            return functools.partial(call_summing_widely, _method(name), np.asarray(self))
+        if name in _LOADING_METHODS:
+            return getattr(np.asarray(self), name)
+        raise AttributeError(f"A lazy array has no {name!r}; load it with x[...] first.")
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __iter__(self) -> Any:
+        return iter(np.asarray(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        read = self._reader()
+        return np.asarray(read(whole(self.shape)), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(x, LazyArray) for x in options.get("out", ())):
+            raise TypeError("A lazy array cannot be changed in place; load it with x[...] first.")
+        loaded = [np.asarray(x) if isinstance(x, LazyArray) else x for x in inputs]
+        return call_summing_widely(getattr(ufunc, method), *loaded, **options)
+
+    def __getitem__(self, index: Any) -> Any:
+        read = self._reader()
+        box, rest = _bounds(index if isinstance(index, tuple) else (index,), self.shape)
+        return read(box)[rest]
+
+    def __repr__(self) -> str:
+        if self._deferred:
+            return "<lazy array, not computed yet>"
+        return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
+
+
+def _bounds(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+    """The smallest box around a NumPy index, and the index that picks the same from that box."""
+    basic = (slice, int, np.integer, type(None), type(...))
+    if not all(isinstance(x, basic) and not isinstance(x, bool) for x in index):
+        return whole(shape), index
+    np.broadcast_to(0, shape)[index]  # raises NumPy's own error for an index out of range
+    box, rest, axis = list(whole(shape)), list(index), 0
+    for i, part in enumerate(index):
+        if part is ...:
+            axis += len(shape) - sum(x is not None and x is not ... for x in index)
+        elif isinstance(part, slice):
+            picked = range(*part.indices(shape[axis]))
+            low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
+            box[axis], rest[i] = slice(low, high + 1), slice(None, None, picked.step)
+            axis += 1
+        elif part is not None:
+            at = operator.index(part) % shape[axis]
+            box[axis], rest[i] = slice(at, at + 1), 0
+            axis += 1
+    return tuple(box), tuple(rest)

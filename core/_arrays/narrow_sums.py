@@ -1,0 +1,103 @@
+"""Sums of narrow floats in NumPy, made as exact as those of PyTorch and JAX.
+
+Those add bfloat16 and float16 in float32, and round once. NumPy rounds after each addition, so a
+bfloat16 sum stops growing after about 256 terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .spec import DType, is_ml
+
+_SUMMING = ("reduce", "accumulate", "reduceat")
+_SUMMING_FUNCTIONS = {
+    *("average", "mean", "std", "var", "nanmean", "nanstd", "nanvar", "trace", "einsum"),
+    *("convolve", "correlate", "trapezoid", "norm", "vector_norm", "matrix_norm"),
+}
+
+
+def is_narrow(dtype: DType) -> bool:
+    return dtype == np.float16 or (is_ml(dtype) and "float" in dtype.name)
+
+
+def _each(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_each(change, x) for x in value)
+    if type(value) is dict:
+        return {key: _each(change, x) for key, x in value.items()}
+    return change(value)
+
+
+def _marked(value: Any) -> Any:
+    return (
+        value.view(NarrowArray) if type(value) is np.ndarray and is_narrow(value.dtype) else value
+    )
+
+
+def _unmarked(value: Any) -> Any:
+    return value.view(np.ndarray) if type(value) is NarrowArray else value
+
+
+def _widely(call: Callable[..., Any], dtype: DType, inputs: Any, options: dict[str, Any]) -> Any:
+    """The result in float32, rounded to `dtype` unless the call chooses a dtype or a place."""
+
+    def widened(value: Any) -> Any:
+        narrow = type(value) is NarrowArray and is_narrow(value.dtype)
+        return np.asarray(value, np.float32) if narrow else _unmarked(value)
+
+    def rounded(value: Any) -> Any:
+        return (
+            _marked(value.astype(dtype)) if getattr(value, "dtype", None) == np.float32 else value
+        )
+
+    result = call(*_each(widened, inputs), **_each(_unmarked, options))
+    chosen = options.get("dtype") is not None or options.get("out") is not None
+    wider = any(getattr(x, "dtype", None) == np.float32 for x in (*inputs, *options.values()))
+    chosen |= any(isinstance(x, type | np.dtype) for x in inputs)
+    return result if chosen or wider else _each(rounded, result)
+
+
+class NarrowArray(np.ndarray[Any, Any]):
+    """An array of narrow floats that is like any other, except that it adds in float32."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        call = getattr(ufunc, method)
+        if method in _SUMMING and options.get("dtype") is None and is_narrow(self.dtype):
+            return _widely(call, self.dtype, inputs, options)
+        return _each(_marked, call(*_each(_unmarked, inputs), **_each(_unmarked, options)))
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+        if function.__name__ in _SUMMING_FUNCTIONS and is_narrow(self.dtype):
+            return _widely(function, self.dtype, inputs, options)
+        return _each(_marked, super().__array_function__(function, types, inputs, options))
+
+    # These methods round each step, or overflow on the way.
+    def mean(self, *arguments: Any, **options: Any) -> Any:
+        return _widely(np.mean, self.dtype, (self, *arguments), options)
+
+    def std(self, *arguments: Any, **options: Any) -> Any:
+        return _widely(np.std, self.dtype, (self, *arguments), options)
+
+    def var(self, *arguments: Any, **options: Any) -> Any:
+        return _widely(np.var, self.dtype, (self, *arguments), options)
+
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return _marked(self.view(np.ndarray).astype(*arguments, **options))
+
+    def view(self, *arguments: Any, **options: Any) -> Any:
+        found = super().view(*arguments, **options)
+        return found if is_narrow(found.dtype) else np.ndarray.view(found, np.ndarray)
+
+
+def call_summing_widely(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Call `function`, with NumPy's arrays of narrow floats adding in float32."""
+    marked = [_marked(x) for x in inputs]
+    originals = {id(x): original for x, original in zip(marked, inputs, strict=True)}
+    result = function(*marked, **options)
+    if all(x is original for x, original in zip(marked, inputs, strict=True)):
+        return result
+    return _each(lambda x: originals[id(x)] if id(x) in originals else _unmarked(x), result)

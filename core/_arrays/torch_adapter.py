@@ -1,0 +1,266 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._libraries import torch_private as private
+from .._runtime.threads import uninterrupted
+from .grid import Box, Shape, box_shape, overlap, view, whole, within
+from .lazy import Reader
+from .spec import Array, DType, Spec, dtype_from_json, is_ml
+
+_TURNS: dict[str, threading.Lock] = {}
+
+
+def _is_dtensor(leaf: Any) -> bool:
+    cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return type(leaf) is cls
+
+
+def owns(leaf: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "nn"):
+        return False
+    if type(leaf) is not torch.Tensor and type(leaf) is not torch.nn.Parameter:
+        return _is_dtensor(leaf)
+    return leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
+
+
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """For tensors that `owns` turns down: sparse, quantized, nested or of a subclass."""
+    if (type(a), a.layout, a.dtype, a.is_nested) != (type(b), b.layout, b.dtype, b.is_nested):
+        return False
+    if a.is_nested:
+        return a.size(0) == b.size(0) and all(map(are_equal, a.unbind(), b.unbind()))
+    if a.shape != b.shape:
+        return False
+    if a.is_quantized:
+        return bool(a.equal(b))
+    if a.layout is not sys.modules["torch"].strided:
+        a, b = a.to_sparse_coo().coalesce(), b.to_sparse_coo().coalesce()
+        return are_equal(a.indices(), b.indices()) and are_equal(a.values(), b.values())
+    return bool(_on_host(a).allclose(_on_host(b), 0, 0, equal_nan=True))
+
+
+def is_abstract(leaf: Any) -> bool:
+    return bool(leaf.is_meta)
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> DType | None:
+    try:
+        found = dtype_from_json(_name(dtype))
+    except TypeError:
+        return None
+    # PyTorch's sub-byte integers are placeholders, and need not mean what ml_dtypes' do.
+    return None if is_ml(found) and not dtype.is_floating_point else found
+
+
+def _host_dtype(dtype: Any) -> DType:
+    found = _numpy_dtype(dtype)
+    return np.dtype(f"u{dtype.itemsize}") if found is None else found
+
+
+def spec(leaf: Any) -> Spec:
+    traits: dict[str, Any] = {}
+    if leaf.requires_grad:
+        traits["requires_grad"] = True
+    if isinstance(leaf, sys.modules["torch"].nn.Parameter):
+        traits["parameter"] = True
+    if not leaf.is_cpu and not leaf.is_meta:
+        traits["device"] = str(leaf.device)
+    if _numpy_dtype(leaf.dtype) is None:
+        traits["torch_dtype"] = _name(leaf.dtype)
+    return Spec(tuple(leaf.shape), _host_dtype(leaf.dtype), "torch", traits)
+
+
+def tie_key(leaf: Any) -> Hashable:
+    # The tied entries of a state dict are different objects over one storage. Its address in
+    # memory would not do: that is 0 for every meta tensor.
+    local = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
+    place = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
+    return private.storage_id(local.untyped_storage()), leaf.dtype, place
+
+
+def _is_cpu(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _on_host(tensor: Any) -> Any:
+    """A tensor's values on the CPU, once all work that was queued for its device is done.
+
+    The stream that made it belongs to the caller's thread, and ours would not wait for that one.
+    Copies from one device take turns, since two at once crash MPS.
+    """
+
+    def copy() -> Any:
+        accelerator = sys.modules["torch"].accelerator
+        with _TURNS.setdefault(str(tensor.device), threading.Lock()):
+            present = accelerator.current_accelerator()
+            if present is not None and present.type == tensor.device.type:
+                accelerator.synchronize(tensor.device)
+            return tensor.cpu()
+
+    # Off the main thread, where a signal handler that saves could find the turn taken.
+    return tensor if _is_cpu(tensor) else uninterrupted(copy)
+
+
+def _to_numpy(tensor: Any) -> Array:
+    dtype = _host_dtype(tensor.dtype)
+    tensor = _on_host(tensor).resolve_conj().resolve_neg()
+    if is_ml(dtype) or _numpy_dtype(tensor.dtype) is None:
+        tensor = tensor.view(getattr(sys.modules["torch"], f"uint{8 * dtype.itemsize}"))
+    # `numpy()` would forbid resizing the storage for good, and observers resize their buffers.
+    array: Array = np.from_dlpack(tensor).view(dtype)
+    return array
+
+
+def reader(leaf: Any) -> Reader:
+    local, held = leaf.detach(), whole(tuple(leaf.shape))
+    if _is_dtensor(leaf):
+        local, held = local.to_local(), _shard_box(leaf, leaf.device_mesh.get_coordinate())
+        if local.shape != box_shape(held) and (local.numel() or 0 not in box_shape(held)):
+            raise ValueError(
+                "its shards are not cut as its placements say; redistribute() it first"
+            )
+    if _is_cpu(local):
+        local = _to_numpy(local)
+
+    def read(box: Box) -> Array:
+        if 0 in box_shape(box):
+            return np.empty(box_shape(box), _host_dtype(leaf.dtype))
+        if overlap(box, held) != box:
+            raise ValueError("part of it is on other hosts")
+        part = view(local, within(box, held))
+        return part if isinstance(part, np.ndarray) else _to_numpy(part)
+
+    return read
+
+
+def _torch_dtype(dtype: DType, traits: Mapping[str, Any]) -> Any:
+    import torch
+
+    found = vars(torch).get(traits.get("torch_dtype", dtype.name))
+    if not isinstance(found, torch.dtype) or not dtype.isnative or _name(found).startswith("q"):
+        return None
+    return found if _host_dtype(found) == dtype else None
+
+
+def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
+    """Why PyTorch cannot hold an array of this dtype, if so."""
+    return None if _torch_dtype(dtype, traits) is not None else f"PyTorch has no dtype {dtype}"
+
+
+def _device(traits: Mapping[str, Any], like: Any) -> Any:
+    """The template's device, else the saved one, else the nearest that this machine has."""
+    import torch
+
+    if owns(like) and not like.is_meta:
+        return like.device
+    present = torch.accelerator.current_accelerator() if "device" in traits else None
+    kind, _, number = traits.get("device", "cpu").partition(":")
+    if present is None or present.type != kind or not torch.accelerator.is_available():
+        return "cpu"
+    return traits["device"] if int(number or 0) < torch.accelerator.device_count() else kind
+
+
+def _tensor(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+    import torch
+
+    bits = array.view(f"u{array.itemsize}") if is_ml(array.dtype) else array
+    tensor = torch.from_numpy(bits).view(_torch_dtype(array.dtype, traits))
+    return tensor.to(_device(traits, like))
+
+
+def _finish(tensor: Any, traits: Mapping[str, Any], like: Any) -> Any:
+    import torch
+
+    if owns(like):
+        traits = spec(like).traits
+    differentiable = tensor.is_floating_point() or tensor.is_complex()
+    needs_grad = bool(traits.get("requires_grad")) and differentiable
+    if traits.get("parameter"):
+        return torch.nn.Parameter(tensor, needs_grad)
+    return tensor.requires_grad_() if needs_grad else tensor
+
+
+def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+    if _is_dtensor(like):
+        return from_reader(lambda box: view(array, box).copy(), array.shape, traits, like)
+    return _finish(_tensor(array, traits, like), traits, like)
+
+
+def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:
+    return _is_dtensor(like)
+
+
+def from_reader(
+    read: Callable[[Box], Array], shape: Shape, traits: Mapping[str, Any], like: Any
+) -> Any:
+    """A DTensor laid out as `like` is, for which only this process's shard is read."""
+    mesh = like.device_mesh
+    local = _tensor(read(_shard_box(like, mesh.get_coordinate())), traits, like)
+    tensor = type(like).from_local(
+        local, mesh, like.placements, run_check=False, shape=like.shape, stride=like.stride()
+    )
+    return _finish(tensor, traits, like)
+
+
+def _cuts(leaf: Any) -> list[tuple[int, int]]:
+    """Each axis of the mesh along which a DTensor is cut, with the tensor's axis, in order."""
+    cuts: list[tuple[int, int]] = []
+    last, counts = list[tuple[int, int]](), leaf.device_mesh.shape
+    for axis, placement in reversed([*enumerate(leaf.placements)]):
+        kind, dim = type(placement).__name__, getattr(placement, "dim", None)
+        later = math.prod(counts[other] for other, along in cuts + last if along == dim)
+        if kind == "Shard":
+            cuts.insert(0, (axis, placement.dim))
+        # FSDP over tensor parallelism cuts what the later axes of the mesh have left.
+        elif private.split_factor(placement) == later:
+            last.append((axis, placement.dim))
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"its placement {placement!r} is no shard or replica; redistribute() it first"
+            )
+    return cuts + last
+
+
+def _shard_box(leaf: Any, coordinate: Any) -> Box:
+    """The part of a DTensor at one place of its mesh. Shards are cut as by `torch.chunk`."""
+    box = list(whole(tuple(leaf.shape)))
+    if coordinate is None:
+        return tuple(slice(0, 0) for _ in box)
+    for axis, dim in _cuts(leaf):
+        span = box[dim]
+        length = -(-(span.stop - span.start) // leaf.device_mesh.shape[axis])
+        start = min(span.start + coordinate[axis] * length, span.stop)
+        box[dim] = slice(start, min(start + length, span.stop))
+    return tuple(box)
+
+
+def spans_processes(leaf: Any) -> bool:
+    return _is_dtensor(leaf) and leaf.device_mesh.size() > 1
+
+
+def owners(leaf: Any) -> list[tuple[Box, int]] | None:
+    """For a DTensor: every shard's box, and a process that holds it."""
+    if not spans_processes(leaf):
+        return None
+    ranks = leaf.device_mesh.mesh.numpy()
+    return [(_shard_box(leaf, at), int(rank)) for at, rank in np.ndenumerate(ranks)]

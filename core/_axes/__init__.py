@@ -1,0 +1,1 @@
+"""Maps and scans along the axes of a tree's arrays."""

@@ -1,0 +1,186 @@
+"""Cutting and joining arrays within their own library, so that gradients and devices are kept."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import jax_adapter, torch_adapter
+from .._libraries.jax_private import is_tracer
+
+
+def along(axis: int, index: int | slice) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    """A leaf that is no array has no axes."""
+    return tuple(getattr(leaf, "shape", ()))
+
+
+class NumPy:
+    """NumPy's way, which the other libraries follow unless they say otherwise."""
+
+    name = "NumPy"
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    def array(self, value: Any, like: Any = None) -> Any:
+        """`value` as an array of this library, on the device of `like`."""
+        return np.asarray(value)
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        """A copy of `array` with this dtype."""
+        return array.astype(dtype)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return str(dtype)
+
+    def dtype_named(self, name: str) -> Any:
+        return np.dtype(name)
+
+    def is_complex(self, dtype: Any) -> bool:
+        return self.dtype_name(dtype).startswith("complex")
+
+    def common_dtype(self, dtypes: Iterable[Any]) -> Any:
+        return self.xp.result_type(*dtypes)
+
+    def empty(self, shape: Sequence[int], like: Any) -> Any:
+        return self.xp.empty(shape, like.dtype)
+
+    def is_writable(self, array: Any) -> bool:
+        """Whether it pays to copy `array` into an output at once, rather than keep it to join."""
+        return True
+
+    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+        """`output`, which is used up, with `piece` from `start` on. It may lack the `axis`."""
+        at = start if piece.ndim < output.ndim else slice(start, start + piece.shape[axis])
+        output[along(axis, at)] = piece
+        return output
+
+    def equal(self, a: Any, b: Any) -> bool:
+        return shape_of(a) == shape_of(b) and bool(((a == b) | ((a != a) & (b != b))).all())
+
+    def split(self, vector: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        parts: Sequence[Any] = self.xp.split(vector, np.cumsum(sizes)[:-1])
+        return parts
+
+    def shards(self, array: Any, axis: int, size: int) -> Iterator[Any]:
+        for start in range(0, array.shape[axis], size):
+            yield array[along(axis, slice(start, start + size))]
+
+    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+        for i in range(array.shape[axis])[:: -1 if reverse else 1]:
+            yield array[along(axis, i)]
+
+
+@functools.cache
+def _jax_writer() -> Any:
+    """An update that takes over its input's memory, where an eager one would copy all of it."""
+    jax = sys.modules["jax"]
+    return jax.jit(jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0)
+
+
+class Jax(NumPy):
+    name = "JAX"
+
+    @property
+    def xp(self) -> Any:
+        return sys.modules["jax.numpy"]
+
+    def array(self, value: Any, like: Any = None) -> Any:
+        return self.xp.asarray(value)
+
+    def is_writable(self, array: Any) -> bool:
+        return not is_tracer(array) and len(array.devices()) == 1
+
+    def empty(self, shape: Sequence[int], like: Any) -> Any:
+        return self.xp.zeros_like(like, shape=shape)
+
+    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+        return _jax_writer()(output, piece.astype(output.dtype), start, axis)
+
+    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+        yield from self.xp.unstack(array, axis=axis)[:: -1 if reverse else 1]
+
+
+class Torch(NumPy):
+    name = "PyTorch"
+
+    @property
+    def xp(self) -> Any:
+        return sys.modules["torch"]
+
+    def array(self, value: Any, like: Any = None) -> Any:
+        if isinstance(value, self.xp.Tensor):
+            return value
+        if isinstance(value, np.ndarray):
+            value = value.copy()  # PyTorch takes neither read-only arrays nor negative strides
+        return self.xp.as_tensor(value, device=getattr(like, "device", None))
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.to(dtype, copy=True)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    def dtype_named(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def common_dtype(self, dtypes: Iterable[Any]) -> Any:
+        return functools.reduce(self.xp.promote_types, dtypes)
+
+    def empty(self, shape: Sequence[int], like: Any) -> Any:
+        return like.new_empty(shape)
+
+    # Autograd gives each slice, and each write to a slice, a gradient as large as the whole.
+    # Cutting once and joining once keeps the backward pass linear.
+
+    def is_writable(self, array: Any) -> bool:
+        return not array.requires_grad
+
+    def split(self, vector: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        return list(vector.split(list(sizes)))
+
+    def shards(self, array: Any, axis: int, size: int) -> Iterator[Any]:
+        if array.requires_grad:
+            yield from array.split(size, axis)
+        else:
+            yield from super().shards(array, axis, size)
+
+    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+        if array.requires_grad:
+            yield from array.unbind(axis)[:: -1 if reverse else 1]
+        else:
+            yield from super().elements(array, axis, reverse)
+
+
+NUMPY, JAX, TORCH = NumPy(), Jax(), Torch()
+
+
+def backend_of(leaf: Any) -> NumPy:
+    """The library of an array. Everything else goes to NumPy."""
+    if type(leaf) is np.ndarray:
+        return NUMPY
+    if torch_adapter.is_tensor(leaf):
+        return TORCH
+    return JAX if jax_adapter.owns(leaf) else NUMPY
+
+
+def common_backend(leaves: Iterable[Any], what: str) -> NumPy:
+    """NumPy arrays and Python numbers go along with either of the other libraries."""
+    found = {backend_of(leaf) for leaf in leaves} - {NUMPY}
+    if len(found) > 1:
+        raise TypeError(f"Found both JAX and PyTorch arrays in {what}; convert one kind.")
+    return found.pop() if found else NUMPY
+
+
+def as_arrays(leaves: Sequence[Any], backend: NumPy) -> list[Any]:
+    like = next((leaf for leaf in leaves if backend_of(leaf) is backend), None)
+    return [backend.array(leaf, like) for leaf in leaves]

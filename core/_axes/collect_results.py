@@ -1,0 +1,139 @@
+"""Collecting the results of a Python loop into outputs that are allocated once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._tree.functions import tree_flatten
+from .._tree.treedef import PyTreeDef, leaves_like
+from .array_ops import NUMPY, along, backend_of, common_backend, shape_of
+from .mapped_axes import Namer, axes_over, checked_axis, namer
+
+
+def result_axes(result: Any, leaves: Sequence[Any], out_axes: Any, added: int) -> list[int | None]:
+    """The axis along which each leaf of a result is joined, counted from the front."""
+    name = namer("result", result)
+    return [
+        None if axis is None else checked_axis(axis, leaves[i], name, i, added)
+        for i, axis in enumerate(axes_over("out_axes", result, out_axes))
+    ]
+
+
+def resized(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def shape_error(name: str, first: Sequence[int], later: Sequence[int]) -> ValueError:
+    return ValueError(
+        f"Cannot join the results: {name} has shape {tuple(first)} in the first call, "
+        f"but {tuple(later)} in a later one."
+    )
+
+
+class _Constant:
+    """A leaf of the results that is not mapped."""
+
+    def __init__(self, first: Any) -> None:
+        self.output = first
+
+    def put(self, index: int, leaf: Any, name: Namer, position: int) -> None:
+        backend = backend_of(self.output)
+        first = self.output
+        if leaf is not first and not backend.equal(backend.array(first), backend.array(leaf)):
+            raise ValueError(f"out_axes is None for {name(position)}, but it differs among calls.")
+
+    def finish(self) -> Any:
+        return self.output
+
+
+class _Column:
+    """A leaf of the results: `whole` pieces shaped like the first, then perhaps a shorter one.
+
+    Pieces that cannot be written in place are kept, and joined at the end.
+    """
+
+    def __init__(self, first: Any, axis: int, stacked: bool, size: int, step: int) -> None:
+        self.backend, self.axis, self.stacked = backend_of(first), axis, stacked
+        self.shape, self.whole = shape_of(first), size // step
+        self.width = 1 if stacked else self.shape[axis]
+        self.kept: dict[int, Any] = {}
+        self.output: Any = None
+        if self.backend.is_writable(first):
+            after = self.shape[axis if stacked else axis + 1 :]
+            length = self.width * size // step
+            self.output = self.backend.empty((*self.shape[:axis], length, *after), first)
+
+    def put(self, index: int, piece: Any, name: Namer, position: int) -> None:
+        shape, start = shape_of(piece), index * self.width
+        short = index == self.whole and len(shape) == len(self.shape)
+        if shape != (resized(self.shape, self.axis, shape[self.axis]) if short else self.shape):
+            raise shape_error(name(position), self.shape, shape)
+        piece = self.backend.array(piece, self.output)
+        if self.output is None or (short and start + shape[self.axis] != self.length):
+            # A copy, since the next call may change its argument or its buffer in place.
+            self.kept[index] = self.backend.cast(piece, piece.dtype)
+            return
+        if piece.dtype != self.output.dtype:
+            common = self.backend.common_dtype([self.output.dtype, piece.dtype])
+            if common != self.output.dtype:
+                self.output = self.backend.cast(self.output, common)
+        self.output = self.backend.write(self.output, piece, start, self.axis)
+
+    @property
+    def length(self) -> int:
+        return shape_of(self.output)[self.axis]
+
+    def finish(self) -> Any:
+        if not self.kept:
+            return self.output
+        pieces = [self.kept[index] for index in sorted(self.kept)]
+        if self.output is not None:  # the short piece was not as long as its share
+            pieces.insert(0, self.output[along(self.axis, slice(self.whole * self.width))])
+        join = self.backend.xp.stack if self.stacked else self.backend.xp.concatenate
+        return join(pieces, self.axis)
+
+
+class Results:
+    """The results of a loop over `size` elements: one by one, or `step` at a time."""
+
+    def __init__(
+        self, inputs: Sequence[Any], size: int, out_axes: Any = 0, step: int | None = None
+    ) -> None:
+        self._backend = common_backend(inputs, "the arguments")
+        self._like = next(x for x in inputs if backend_of(x) is self._backend)
+        self._size, self._out_axes, self._step = size, out_axes, step
+        self._treedef: PyTreeDef | None = None
+        self._columns: list[_Column | _Constant] = []
+
+    def _array(self, leaf: Any) -> Any:
+        """Python numbers join the library of the inputs."""
+        if not hasattr(leaf, "shape"):
+            return self._backend.array(leaf, self._like)
+        return NUMPY.array(leaf) if backend_of(leaf) is NUMPY else leaf
+
+    def put(self, index: int, result: Any) -> None:
+        """Take the result of one call, and keep no hold on it where that can be helped."""
+        if self._treedef is None:
+            leaves, self._treedef = tree_flatten(result)
+            stacked = self._step is None
+            axes = result_axes(result, leaves, self._out_axes, added=int(stacked))
+            self._columns = [
+                _Constant(leaf)
+                if axis is None
+                else _Column(self._array(leaf), axis, stacked, self._size, self._step or 1)
+                for leaf, axis in zip(leaves, axes, strict=True)
+            ]
+        else:
+            leaves = leaves_like(self._treedef, result, "result")
+        name = namer("result", result)
+        for position, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
+            column.put(index, leaf, name, position)
+
+    def finish(self) -> Any:
+        if self._treedef is None:
+            raise ValueError(
+                "The input has length 0, so the function is never called and the shape of its "
+                "result is unknown. Handle the empty case before the call."
+            )
+        return self._treedef.unflatten([column.finish() for column in self._columns])

@@ -1,0 +1,1 @@
+"""Trees as JSON records, as checkpoints store them."""

@@ -1,0 +1,321 @@
+"""The leaves, other than arrays and JSON's own, that can be stored."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import datetime as dt
+import decimal
+import fractions
+import functools
+import operator
+import os
+import pathlib
+import random
+import re
+import struct
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.spec import dtype_from_json, dtype_to_json
+from .._tree.registry import JAX_BUILTINS, REGISTERED_LEAVES
+
+MAX_INT_BITS = 1 << 20
+MAX_COLLISIONS = 1000
+
+
+class Form(NamedTuple):
+    """How one type is stored: `encode` gives simpler values, and `decode` takes them back."""
+
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+DECODERS: dict[str, Callable[[Any], Any]] = {}
+"""The decode functions given to `register_leaf`, by name."""
+
+
+def register_leaf(
+    cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]
+) -> None:
+    """Teach `save` and `restore` a type of leaf.
+
+    `encode` turns an instance into anything that can be stored, and `decode` turns that back.
+    The file holds `name`, so register the same name in the program that restores. The encoded
+    value goes into the manifest: make a class that holds large arrays a node instead.
+
+    >>> import pytree_nb as pt
+    >>> class Vocabulary:
+    ...     def __init__(self, words): self.words = words
+    >>> pt.register_leaf(Vocabulary, "vocabulary", lambda v: v.words, Vocabulary)
+    >>> pt.save(Vocabulary(["a", "b"]), "vocabulary.h5")
+    >>> pt.restore("vocabulary.h5").words
+    ['a', 'b']
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and name):
+        raise TypeError("register_leaf() takes a class, then a name that is not empty.")
+    if not (callable(encode) and callable(decode)):
+        raise TypeError("register_leaf() takes two functions, encode and decode, after the name.")
+    if cls in JAX_BUILTINS or cls in _FORMS:
+        raise ValueError(f"{cls.__name__} is stored exactly as it is, and cannot be registered.")
+    for other, (taken, _) in REGISTERED_LEAVES.items():
+        # A class of the same name is the same class, from a cell that was run again.
+        if taken == name and repr(other) != repr(cls):
+            raise ValueError(f"The name {name!r} is already registered, for {other!r}.")
+    REGISTERED_LEAVES[cls] = name, encode
+    DECODERS[name] = decode
+
+
+def to_base64(data: Any) -> str:
+    return base64.b64encode(data).decode("ascii")
+
+
+def from_base64(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _bounded(number: int) -> int:
+    if number.bit_length() > MAX_INT_BITS:
+        raise ValueError(f"an integer has more than the limit of {MAX_INT_BITS:,} bits")
+    return number
+
+
+def _flat(value: Any) -> Any:
+    """`value`, if its parts are as large as they look, which a range or an empty array is not."""
+    cls = type(value)
+    if cls in (list, tuple, dict):
+        for part in value.values() if cls is dict else value:
+            _flat(part)
+    elif cls is range or (hasattr(value, "ndim") and value.ndim > bool(value.itemsize)):
+        raise TypeError(f"a value cannot hold this {cls.__name__}")
+    return value
+
+
+def _list(value: Any) -> list[Any]:
+    if type(value) is not list:
+        raise TypeError(f"expected a list, found {type(value).__name__}")
+    return value
+
+
+def require_spread(items: Sequence[Any]) -> Sequence[Any]:
+    """Refuse keys chosen for their equal hashes: a table of them takes quadratic time."""
+    if len(items) > MAX_COLLISIONS:
+        (_, most), *_ = collections.Counter(map(hash, items)).most_common(1)
+        if most > MAX_COLLISIONS:
+            raise ValueError(f"more than the limit of {MAX_COLLISIONS:,} keys have the same hash")
+    return items
+
+
+def _members(value: Any) -> Sequence[Any]:
+    return require_spread(sorted(value, key=repr))
+
+
+def _pattern(parts: list[Any]) -> re.Pattern[Any]:
+    try:
+        return re.compile(parts[0], parts[1] & 378)
+    except re.error:  # such as the syntax of a newer Python
+        raise LookupError(parts[0]) from None
+
+
+@functools.cache
+def _zone_names() -> set[str]:
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
+
+
+def _zone(key: str) -> Any:
+    import zoneinfo
+
+    if key not in _zone_names():
+        raise LookupError(key)
+    return zoneinfo.ZoneInfo(key)
+
+
+def _path_form(cls: type, pure: type) -> Form:
+    native = (cls is pathlib.WindowsPath) == (os.name == "nt")
+    return Form(cls.__name__, str, cls if native else pure)
+
+
+def _fields(*names: str) -> Callable[[Any], list[Any]]:
+    return lambda value: [getattr(value, name) for name in names]
+
+
+_DAY, _CLOCK = ("year", "month", "day"), ("hour", "minute", "second", "microsecond", "tzinfo")
+_SEEDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def _python_random(state: Any) -> random.Random:
+    generator = random.Random(0)
+    generator.setstate(state)
+    return generator
+
+
+def _seed_sequence(fields: list[Any]) -> Any:
+    entropy = _flat(fields)[0] if type(fields[0]) in (list, tuple, np.ndarray) else [fields[0]]
+    words = sum(1 + operator.index(x).bit_length() // 32 for x in (*entropy, *fields[1]))
+    if fields[2] > 256 or words > 4096:
+        raise ValueError("a SeedSequence is too large")
+    return np.random.SeedSequence(**dict(zip(_SEEDS, fields, strict=True)))
+
+
+def _bit_generator(parts: list[Any]) -> Any:
+    state, seeds = _flat(parts)
+    if seeds is not None and type(seeds) is not np.random.SeedSequence:
+        raise LookupError(seeds)
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise LookupError(state["bit_generator"])
+    # NumPy indexes its buffers with these and does not check them.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("a random generator's position is out of range")
+    generator = getattr(np.random, state["bit_generator"])(seeds or 0)
+    generator.state = state
+    return generator
+
+
+def _random_state(state: dict[str, Any]) -> Any:
+    generator = np.random.RandomState(_bit_generator([state, None]))
+    generator.set_state(state)
+    return generator
+
+
+def _torch_attribute(name: str, kind: str) -> Any:
+    torch = sys.modules["torch"]
+    if not isinstance(vars(torch).get(name), getattr(torch, kind)):
+        raise LookupError(name)
+    return vars(torch)[name]
+
+
+def _torch_generator(parts: list[Any]) -> Any:
+    torch = sys.modules["torch"]
+    try:
+        generator = torch.Generator(parts[0])
+    except RuntimeError:
+        raise LookupError(parts[0]) from None
+    return generator.set_state(torch.from_numpy(parts[1]))
+
+
+def _strings(parts: list[Any]) -> Any:
+    texts = [*map(str.__str__, _list(parts[1]))]
+    return np.array(texts, np.dtypes.StringDType()).reshape(_list(parts[0]))
+
+
+_FORMS: dict[type, Form] = {
+    int: Form("int", lambda x: hex(_bounded(x)), lambda x: _bounded(int(x, 16))),
+    float: Form(
+        "float",
+        lambda x: struct.pack(">d", x).hex(),
+        lambda x: struct.unpack(">d", bytes.fromhex(x))[0],
+    ),
+    # Only for text with surrogates, which JSON would join into other characters.
+    str: Form("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, _list(x)))),
+    complex: Form("complex", _fields("real", "imag"), lambda x: complex(*_list(x))),
+    bytes: Form("bytes", to_base64, from_base64),
+    bytearray: Form("bytearray", to_base64, lambda x: bytearray(from_base64(x))),
+    set: Form("set", _members, lambda x: set(_members(_list(x)))),
+    frozenset: Form("frozenset", _members, lambda x: frozenset(_members(_list(x)))),
+    range: Form("range", _fields("start", "stop", "step"), lambda x: range(*_list(x))),
+    slice: Form("slice", _fields("start", "stop", "step"), lambda x: slice(*_list(x))),
+    type(...): Form("ellipsis", lambda _: None, lambda _: ...),
+    pathlib.PurePosixPath: Form("PurePosixPath", str, pathlib.PurePosixPath),
+    pathlib.PureWindowsPath: Form("PureWindowsPath", str, pathlib.PureWindowsPath),
+    pathlib.PosixPath: _path_form(pathlib.PosixPath, pathlib.PurePosixPath),
+    pathlib.WindowsPath: _path_form(pathlib.WindowsPath, pathlib.PureWindowsPath),
+    dt.date: Form("date", _fields(*_DAY), lambda x: dt.date(*_list(x))),
+    dt.time: Form("time", _fields(*_CLOCK, "fold"), lambda x: dt.time(*x[:5]).replace(fold=x[5])),
+    dt.datetime: Form(
+        "datetime",
+        _fields(*_DAY, *_CLOCK, "fold"),
+        lambda x: dt.datetime(*x[:8]).replace(fold=x[8]),
+    ),
+    dt.timedelta: Form(
+        "timedelta", _fields("days", "seconds", "microseconds"), lambda x: dt.timedelta(*_list(x))
+    ),
+    dt.timezone: Form(
+        "timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*_list(x))
+    ),
+    decimal.Decimal: Form("Decimal", str, decimal.Decimal),
+    fractions.Fraction: Form(
+        "Fraction",
+        _fields("numerator", "denominator"),
+        lambda x: fractions.Fraction(operator.index(x[0]), x[1]),
+    ),
+    uuid.UUID: Form("UUID", str, uuid.UUID),
+    re.Pattern: Form("Pattern", _fields("pattern", "flags"), _pattern),
+    random.Random: Form("Random", random.Random.getstate, _python_random),
+    np.str_: Form("numpy.str_", str.__str__, lambda x: np.str_(str.__str__(x))),
+    np.bytes_: Form("numpy.bytes_", to_base64, lambda x: np.bytes_(from_base64(x))),
+}
+
+# Types whose modules are slow to import, by top-level package and class name.
+_BITS = Form("numpy.BitGenerator", _fields("state", "seed_seq"), _bit_generator)
+_LATE_FORMS: dict[tuple[str, str], Form] = {
+    ("zoneinfo", "ZoneInfo"): Form("ZoneInfo", lambda x: str.__str__(x.key), _zone),
+    ("numpy", "SeedSequence"): Form("numpy.SeedSequence", _fields(*_SEEDS), _seed_sequence),
+    **{("numpy", name): _BITS for name in _BIT_GENERATORS},
+    ("numpy", "Generator"): Form(
+        "numpy.Generator", lambda x: x.bit_generator, lambda x: np.random.Generator(x)
+    ),
+    ("numpy", "RandomState"): Form(
+        "numpy.RandomState", lambda x: x.get_state(legacy=False), _random_state
+    ),
+    ("torch", "dtype"): Form(
+        "torch.dtype", lambda x: str(x).split(".")[1], lambda x: _torch_attribute(x, "dtype")
+    ),
+    ("torch", "device"): Form("torch.device", str, lambda x: sys.modules["torch"].device(x)),
+    ("torch", "Size"): Form("torch.Size", list, lambda x: sys.modules["torch"].Size(_list(x))),
+    ("torch", "Generator"): Form(
+        "torch.Generator", lambda x: [str(x.device), x.get_state().numpy()], _torch_generator
+    ),
+    ("jax", "_ScalarMeta"): Form(
+        "jax.scalar_type",
+        lambda x: dtype_to_json(x.dtype),
+        lambda x: vars(sys.modules["jax.numpy"])[dtype_from_json(x).name.replace("bool", "bool_")],
+    ),
+    ("jax", "P"): Form(
+        "jax.PartitionSpec", list, lambda x: sys.modules["jax.sharding"].PartitionSpec(*_list(x))
+    ),
+}
+_LATE_FORMS["jax", "PartitionSpec"] = _LATE_FORMS["jax", "P"]
+
+_PLAIN_TYPES: dict[str, type] = {
+    cls.__name__: cls
+    for cls in (
+        *(bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset),
+        *(collections.Counter, collections.OrderedDict, collections.deque),
+    )
+}
+_TYPE = Form("type", lambda x: x.__name__, _PLAIN_TYPES.__getitem__)
+_DTYPE = Form("numpy.dtype", dtype_to_json, dtype_from_json)
+_SCALAR_TYPE = Form(
+    "numpy.scalar_type", lambda x: dtype_to_json(np.dtype(x)), lambda x: dtype_from_json(x).type
+)
+_STRINGS = Form("numpy.strings", lambda x: [list(x.shape), x.ravel().tolist()], _strings)
+
+FORMS_BY_NAME = {
+    form.name: form
+    for form in (*_FORMS.values(), *_LATE_FORMS.values(), _TYPE, _DTYPE, _SCALAR_TYPE, _STRINGS)
+}
+
+
+def form_of(value: Any) -> Form | None:
+    cls = type(value)
+    package = cls.__module__.partition(".")[0].removesuffix("lib")  # jaxlib counts as jax
+    if form := _FORMS.get(cls) or _LATE_FORMS.get((package, cls.__name__)):
+        return form
+    if isinstance(value, np.dtype):
+        return _DTYPE
+    if cls is np.ndarray and value.dtype.kind == "T" and value.dtype == np.dtypes.StringDType():
+        return _STRINGS
+    if isinstance(value, type):
+        if _PLAIN_TYPES.get(value.__name__) is value:
+            return _TYPE
+        if issubclass(value, np.generic) and not value.__subclasses__() and value is not np.object_:
+            return _SCALAR_TYPE
+    return None

@@ -1,0 +1,1 @@
+"""The private calls of other libraries, in one file for each, and blame for their faults."""

@@ -1,0 +1,23 @@
+"""Looking up a private name of a library that may not be imported, or may have changed."""
+
+from __future__ import annotations
+
+import sys
+
+from .._runtime.warn import warn
+
+
+def private(module: str, name: str) -> object | None:
+    """The value of `name` in `module`, or None if its library is not imported or has lost it."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def warn_of_lost_registry(library: str, cls: type) -> None:
+    """Call it when `library` cannot be asked whether `cls` is a node. Other work goes on."""
+    module = sys.modules.get(library)
+    if module is not None and cls.__module__.partition(".")[0] not in ("numpy", "pytree_nb"):
+        warn(
+            f"pytree-nb cannot read the node types of {library} "
+            f"{getattr(module, '__version__', 'of this version')}, so a class that is registered "
+            "only there counts as unregistered. Upgrade whichever of the two is older."
+        )

@@ -1,0 +1,74 @@
+"""Every private call of PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from .lookup import private, warn_of_lost_registry
+
+
+class Registration(Protocol):
+    flatten_fn: Callable[[object], tuple[Sequence[object], object]]
+    flatten_with_keys_fn: Callable[[object], tuple[Iterable[tuple[object, object]], object]] | None
+    unflatten_fn: Callable[[list[object], object], object]
+
+
+def registration(cls: type) -> Registration | None:
+    """How PyTorch opens and builds the nodes of `cls`, if it is registered there."""
+    table = private("torch.utils._pytree", "SUPPORTED_NODES")
+    if isinstance(table, dict):
+        return table.get(cls)
+    warn_of_lost_registry("torch", cls)
+    return None
+
+
+def storage_id(storage: Any) -> int:
+    """Equal for two objects that stand for one storage, also on the meta device."""
+    return int(storage._cdata)
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """This process's shard itself, where `to_local` gives a view that autograd tracks."""
+    return dtensor._local_tensor
+
+
+def split_factor(placement: Any) -> int | None:
+    """For the placement that FSDP puts over tensor parallelism: the pieces that it cuts alike."""
+    return int(placement.split_factor) if type(placement).__name__ == "_StridedShard" else None
+
+
+def quantized_tensor(codes: object, scale: object, zero_point: object, *axis: object) -> Any:
+    """A tensor with exactly these codes. The public calls would round floats to get them."""
+    torch = sys.modules["torch"]
+    if axis:
+        return torch._make_per_channel_quantized_tensor(codes, scale, zero_point, *axis)
+    return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
+
+
+def loading_method(cls: Any) -> Callable[..., object]:
+    """The method with which a class of modules loads its own entries of a state dict."""
+    method: Callable[..., object] = cls._load_from_state_dict
+    return method
+
+
+def has_loading_hooks(module: Any) -> bool:
+    return bool(module._load_state_dict_pre_hooks)
+
+
+def has_hooks_after_loading(module: Any) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
+class KeyValueStore(Protocol):
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+
+
+def default_store() -> KeyValueStore:
+    """The key-value store that `torch.distributed.init_process_group` connected to."""
+    store: KeyValueStore = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return store

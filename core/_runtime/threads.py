@@ -1,0 +1,207 @@
+"""Running blocks of work on threads, and reporting progress."""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
+
+from .._libraries.h5py_private import holds_h5py_lock
+
+T = TypeVar("T")
+_MOST_THREADS = 16
+_MOST_INTERRUPTS = 100
+
+
+def core_count() -> int:
+    """The cores that this process may use, up to the number that a disk can keep busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+class Worker:
+    """Runs `work`, which must not raise, on a thread, exactly once whatever Ctrl-C does.
+
+    A bare Thread will not do. An interrupted `start` may or may not have started it, and before
+    Python 3.13 an interrupted `join` marks it as ended while it runs on.
+    """
+
+    def __init__(self, work: Callable[[], None], name: str = "pytree-nb") -> None:
+        self._work, self._name = [work], name
+        self._threads: list[threading.Thread] = []
+        self._started = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._runner: int | None = None
+
+    def _run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:  # an interrupted start had come through after all
+            return
+        try:
+            self._runner = threading.get_ident()
+            work()
+        finally:
+            self._runner = None
+            self._unfinished.release()
+
+    @property
+    def is_current(self) -> bool:
+        return self._runner == threading.get_ident()
+
+    def start(self) -> None:
+        """After an interrupt, call it again."""
+        if not self._started and holds_h5py_lock():
+            self._run()  # another thread would wait for that lock for ever
+            self._started = True
+        if not self._started:
+            # Not a daemon, so that the interpreter waits for it before it exits.
+            self._threads.append(threading.Thread(target=self._run, name=self._name, daemon=False))
+            try:
+                self._threads[-1].start()
+            except RuntimeError:  # there are no more threads, or the interpreter is exiting
+                self._run()
+            self._started = True
+
+    def wait(self) -> None:
+        """Ctrl-C ends only the waiting."""
+        self.start()
+        with self._unfinished:
+            pass
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+
+def _insist(action: Callable[[], None], interrupts: list[BaseException]) -> None:
+    """Call `action` until it returns, noting what signal handlers raise meanwhile."""
+    for _ in range(_MOST_INTERRUPTS):
+        try:
+            return action()
+        except BaseException as error:
+            interrupts.append(error)
+
+
+def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> list[T]:
+    """Run `tasks` on the calling thread and its helpers, and give the results in order.
+
+    Tasks are drawn one at a time, so a generator need not hold them all. The first failure, or
+    Ctrl-C, stops the drawing; no thread outlives the call.
+    """
+    supply = enumerate(tasks)
+    results: dict[int, T] = {}
+    failures: list[BaseException] = []
+    helpers: list[Worker] = []
+    spare = (threads or core_count()) - 1
+    drawing = threading.Lock()
+
+    def work() -> None:
+        try:
+            while not failures:
+                with drawing:
+                    number, task = next(supply, (-1, None))
+                if task is None:
+                    return
+                results[number] = task()
+                del task  # it may hold a large array, which must go before the next is made
+        except BaseException as error:
+            failures.append(error)
+
+    try:
+        for _ in range(spare):
+            helpers.append(Worker(work))
+            helpers[-1].start()
+        work()
+    except BaseException as error:
+        failures.append(error)
+    for helper in helpers:
+        _insist(helper.wait, failures)
+    if failures:
+        interrupts = [error for error in failures if isinstance(error, KeyboardInterrupt)]
+        for interrupt in interrupts:  # it may have cut in between a file's opening and its `with`
+            traceback.clear_frames(interrupt.__traceback__)
+        try:
+            raise (interrupts or failures)[0]
+        finally:
+            failures.clear()  # or the traceback and this frame would keep each other alive
+            del interrupts
+    return [results[number] for number in range(len(results))]
+
+
+def uninterrupted(task: Callable[[], T]) -> T:
+    """Run `task` to its end. Ctrl-C reaches only the main thread, so it is raised afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        return task()
+    results: list[T] = []
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            results.append(task())
+        except BaseException as error:
+            failures.append(error)
+
+    interrupts: list[BaseException] = []
+    _insist(Worker(work).wait, interrupts)
+    if interrupts or failures:
+        try:
+            raise (interrupts or failures)[0]
+        finally:
+            interrupts.clear()
+            failures.clear()
+    return results[0]
+
+
+@contextmanager
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `action`, which must not raise, on a thread every so many seconds."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, name="pytree-nb", daemon=True)
+    try:
+        with suppress(RuntimeError):  # Python 3.12 starts no thread in an `atexit` handler
+            thread.start()
+        yield
+    finally:
+        stop.set()
+        if thread.is_alive():
+            thread.join()
+
+
+class Bar(Protocol):
+    def update(self, n: float) -> object: ...
+    def close(self) -> None: ...
+
+
+BAR_MAKER: ContextVar[Callable[[str, int | None], Bar] | None] = ContextVar("bars", default=None)
+"""Set by whoever has a screen. Takes a label and a total in bytes, or None if that is unknown."""
+
+
+@contextmanager
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call, from any thread, with each number of bytes done."""
+    make = BAR_MAKER.get()
+    if make is None:
+        yield lambda done: None
+        return
+    bar, lock = make(label, total), threading.Lock()
+    token = BAR_MAKER.set(None)  # work within this work shows no bar of its own
+
+    def advance(done: int) -> None:
+        with lock:
+            bar.update(done)
+
+    try:
+        yield advance
+    finally:
+        BAR_MAKER.reset(token)
+        bar.close()

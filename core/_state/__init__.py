@@ -1,0 +1,1 @@
+"""Model state as paths and leaves: selecting, pairing, mapping and renaming them."""

@@ -1,0 +1,122 @@
+"""The lazy arrays that `map` gives over a checkpoint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import dispatch as arrays
+from .._arrays.lazy import LazyArray, Reader
+from .._arrays.narrow_sums import call_summing_widely
+from .._arrays.spec import Spec
+from .._tree.path_text import describe
+
+_LASTING_TRAITS = ("device", "parameter", "requires_grad")
+
+
+def call_on(path: str, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """Call a mapped function on the values at `path`."""
+    try:
+        return call_summing_widely(fn, *values)
+    except Exception as error:
+        error.add_note(f"while mapping the leaf at {describe(path)}")
+        raise
+
+
+class Computed(LazyArray):
+    """The result of a function of lazy arrays. It is computed anew for each reader.
+
+    Its inputs may be computed too, in a chain of any length, so nothing here recurses.
+    """
+
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any], path: str) -> None:
+        self._fn, self._inputs, self._path = fn, inputs, path
+        self._depth: int = 1 + max((x._depth for x in self._computed_inputs()), default=0)
+        self._known: Spec | None = None
+
+    def _computed_inputs(self) -> list[Computed]:
+        return [x for x in self._inputs if type(x) is Computed]
+
+    def _steps(self) -> list[Computed]:
+        """All that it needs, each after its own inputs. Deep ones go first, so few results wait."""
+        done: dict[int, Computed] = {}
+        waiting = [self]
+        while waiting:
+            if inputs := [x for x in waiting[-1]._computed_inputs() if id(x) not in done]:
+                waiting.append(max(inputs, key=lambda x: x._depth))
+            else:
+                step = waiting.pop()
+                done[id(step)] = step
+        return list(done.values())
+
+    def _reader(self) -> Reader:
+        steps = self._steps()
+        uses = Counter(id(x) for step in steps for x in step._computed_inputs())
+        results: dict[int, Any] = {}
+
+        def value_of(leaf: Any) -> Any:
+            if type(leaf) is not Computed:
+                return arrays.to_numpy(leaf) if arrays.is_array(leaf) else leaf
+            uses[id(leaf)] -= 1
+            if uses[id(leaf)]:  # the function may change what it is given
+                return arrays.to_numpy(results[id(leaf)]).copy()
+            return arrays.to_numpy(results.pop(id(leaf)))
+
+        for step in steps:
+            results[id(step)] = step._compute([value_of(x) for x in step._inputs])
+        return arrays.reader(results[id(self)])
+
+    def _compute(self, values: Sequence[Any]) -> Any:
+        result = call_on(self._path, self._fn, values)
+        if isinstance(result, bool | int | float | complex):
+            result = np.asarray(result)
+        if not arrays.is_array(result):
+            raise TypeError(
+                f"A function mapped over a checkpoint must return an array; "
+                f"at {describe(self._path)} it returned {type(result).__name__}."
+            )
+        spec, first = arrays.spec_of(result), arrays.spec_of(self._inputs[0])
+        if spec.library == "numpy":  # the function saw NumPy only because the input was on disk
+            same = (spec.shape, spec.dtype) == (first.shape, first.dtype)
+            kept = {k: v for k, v in first.traits.items() if same or k in _LASTING_TRAITS}
+            spec = spec._replace(library=first.library, traits=kept)
+        self._known = spec
+        return result
+
+    @property
+    def _deferred(self) -> bool:
+        return self._known is None
+
+    @property
+    def _spec(self) -> Spec:
+        if self._known is None:
+            self._reader()
+        assert self._known is not None
+        return self._known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For an executor's workers, as a flat list: pickle would recurse down a chain."""
+        steps = self._steps()
+        places = {id(step): _Earlier(n) for n, step in enumerate(steps)}
+        flat = [
+            (x._fn, [places.get(id(leaf), leaf) for leaf in x._inputs], x._path, x._known)
+            for x in steps
+        ]
+        return _chain, (flat,)
+
+
+class _Earlier(NamedTuple):
+    step: int
+
+
+def _chain(flat: list[tuple[Callable[..., Any], list[Any], str, Spec | None]]) -> Computed:
+    steps: list[Computed] = []
+    for fn, inputs, path, known in flat:
+        steps.append(
+            Computed(fn, [steps[x.step] if type(x) is _Earlier else x for x in inputs], path)
+        )
+        steps[-1]._known = known
+    return steps[-1]

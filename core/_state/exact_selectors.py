@@ -1,0 +1,67 @@
+"""Short selectors that take exactly the given leaves, for advice that can be pasted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Sequence
+
+from .selector import Selector, SelectorError
+
+MOST_PARTS = 20
+
+_JOINT = re.compile(r'"(?:[^"\\]|\\.)*"|[/.]')
+
+
+def heads(path: str) -> list[str]:
+    """The prefixes that a selector can name, shortest first. The last is the path itself."""
+    return [path[: cut.start()] for cut in _JOINT.finditer(path) if len(cut[0]) == 1] + [path]
+
+
+def _literal(path: str) -> str:
+    """A selector for one path alone. It avoids backslashes, which a shell would take."""
+    classes = re.sub(r"[.*+?$|(){}]", r"[\g<0>]", re.sub(r"[][\\^]", r"\\\g<0>", path))
+    return f"re:^{classes}$"
+
+
+def _is_plain(text: str) -> bool:
+    return "*" not in text and not text.startswith(("!", "re:")) and text[-1:] not in "./"
+
+
+def _cover(paths: Sequence[str], chosen: Container[str]) -> list[str]:
+    others = {head for path in paths if path not in chosen for head in heads(path)}
+    found = (
+        next((x for x in heads(path) if x not in others and _is_plain(x)), None) or _literal(path)
+        for path in paths
+        if path in chosen
+    )
+    return list(dict.fromkeys(found))
+
+
+def takes_exactly(where: Sequence[str], paths: Sequence[str], wanted: Container[str]) -> bool:
+    try:
+        selector = Selector(where, trial=True)
+        selector.require_matches(paths)
+    except SelectorError:
+        return False
+    return all(selector.takes_empty(path) == (path in wanted) for path in paths)
+
+
+def including(paths: Sequence[str], wanted: Container[str]) -> list[str]:
+    """Includes that take the `wanted` ones of `paths`. Empty if there is no short list of them."""
+    where = _cover(paths, wanted)
+    return where if len(where) <= MOST_PARTS and takes_exactly(where, paths, wanted) else []
+
+
+def excluding(paths: Sequence[str], unwanted: Container[str]) -> list[str]:
+    """Excludes that drop the `unwanted` ones. Empty if there is no short list, or none is left."""
+    kept = {path for path in paths if path not in unwanted}
+    where = [f"!{text}" for text in _cover(paths, unwanted)] if kept else []
+    return where if len(where) <= MOST_PARTS and takes_exactly(where, paths, kept) else []
+
+
+def texts_of(where: object) -> list[str] | None:
+    """A selector's parts, if all are text and so can be shown."""
+    parts = [] if where is None else [where] if isinstance(where, str) else where
+    if isinstance(parts, list | tuple | set) and all(isinstance(part, str) for part in parts):
+        return list(parts)
+    return None

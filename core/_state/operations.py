@@ -1,0 +1,121 @@
+"""Selecting, mapping, splitting and joining trees in the state view."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arrays import dispatch as arrays
+from .._arrays.lazy import LazyArray
+from .._runtime.threads import progress
+from .._runtime.warn import warn
+from .._tree.branch import Branch, assemble, expand
+from .._tree.node_types import NONE
+from .._tree.path_text import child_path, describe, listing
+from .bound_function import Bound
+from .computed_array import Computed, call_on
+from .flat import Flat
+from .selector import Where
+
+
+def select(tree: Any, where: Where) -> dict[str, Any]:
+    flat = Flat.of(tree)
+    return {flat.paths[i]: flat.leaves[i] for i in flat.select(where)}
+
+
+def _beside(first: Any, other: Any) -> Any:
+    """`other`, loaded into the library of `first` if it is lazy."""
+    if not isinstance(other, LazyArray):
+        return other
+    spec = other._spec._replace(library=arrays.spec_of(first).library)
+    return arrays.from_numpy(np.array(other), spec, first)
+
+
+def map_leaves(
+    fn: Callable[..., Any], tree: Any, rest: Sequence[Any], where: Where, with_path: bool
+) -> Any:
+    """Call `fn` on the selected arrays. Where the first tree's array is lazy, so is the result."""
+    flat = Flat.of(tree)
+    chosen = [i for i in flat.select(where) if arrays.is_array(flat.leaves[i])]
+    others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
+    leaves = list(flat.leaves)
+    done: dict[Any, Any] = {}
+    later = Bound(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
+    eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
+    with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
+        for i in chosen:
+            path, first = flat.paths[i], flat.leaves[i]
+            more = [other[path] for other in others]
+            call = later if isinstance(first, LazyArray) else fn
+            call = functools.partial(call, path) if with_path else call
+            # A tied leaf is one call, unless its partners in the other trees differ.
+            key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
+            if key not in done and isinstance(first, LazyArray):
+                done[key] = Computed(call, [first, *more], path)
+            elif key not in done:
+                done[key] = call_on(path, call, [first, *(_beside(first, x) for x in more)])
+                advance(arrays.spec_of(first).nbytes)
+            leaves[i] = done[key]
+    _warn_of_untying(flat, chosen)
+    return flat.rebuild(leaves)
+
+
+def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, Any]:
+    problems = []
+    if lacking := [flat.paths[i] for i in chosen if flat.paths[i] not in other.by_path]:
+        problems.append(f"tree {n} lacks {listing(lacking)}")
+    extra = [p for p, x in other.by_path.items() if p not in flat.by_path and arrays.is_array(x)]
+    if extra and where is None:
+        problems.append(f"only tree {n} has {listing(extra)}")
+    if problems:
+        raise ValueError(f"The trees to map over differ: {'; '.join(problems)}.")
+    return other.by_path
+
+
+def _warn_of_untying(flat: Flat, chosen: list[int]) -> None:
+    taken, groups = set(chosen), {flat.ties[i] for i in chosen}
+    if left := [flat.paths[i] for i, t in enumerate(flat.ties) if t in groups and i not in taken]:
+        warn(
+            f"Only part of a tie was selected, so these leaves are no longer tied to "
+            f"the mapped ones: {listing(left)}."
+        )
+
+
+def partition(tree: Any, where: Where) -> tuple[Any, Any]:
+    flat = Flat.of(tree)
+    chosen = set(flat.select(where))
+    return (
+        flat.rebuild(x if i in chosen else None for i, x in enumerate(flat.leaves)),
+        flat.rebuild(None if i in chosen else x for i, x in enumerate(flat.leaves)),
+    )
+
+
+def combine(parts: Sequence[Any]) -> Any:
+    if not parts:
+        raise TypeError("combine() needs at least one tree.")
+    return assemble(_merge([expand(part) for part in parts], ""))
+
+
+def _merge(nodes: list[Any], path: str) -> Any:
+    present = [x for x in nodes if type(x) is not Branch or x.kind is not NONE]
+    if len(present) <= 1:
+        return (present or nodes)[0]
+    branches = [x for x in present if type(x) is Branch]
+    if not branches and all(x is present[0] for x in present):
+        return present[0]
+    if len(branches) < len(present):
+        raise ValueError(
+            f"More than one part has a value at {describe(path)}; all but one must be None there."
+        )
+    tables = [dict(branch.named()) for branch in branches]
+    for table in tables[1:]:
+        if table.keys() != tables[0].keys():
+            raise ValueError(
+                f"The parts differ at {describe(path)}: one has the keys "
+                f"[{listing(list(tables[0]))}], another [{listing(list(table))}]."
+            )
+    merged = [_merge([t[text] for t in tables], child_path(path, text)) for text in tables[0]]
+    return branches[0].holding(merged)

@@ -1,0 +1,119 @@
+"""Selectors: which leaves a `where=` means."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from .._runtime.warn import warn
+from .._tree.path_text import listing, unquoted
+
+_One: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], Any]"
+Where: TypeAlias = "_One | Iterable[_One] | None"
+
+
+class SelectorError(ValueError):
+    """A selector is malformed, or matches nothing."""
+
+
+def _compile(text: str) -> Callable[[str], Any]:
+    if text.startswith("re:"):
+        try:
+            return re.compile(text[3:]).search
+        except (re.error, RecursionError, OverflowError) as error:
+            raise SelectorError(f"{text!r} is not a valid regular expression: {error}") from None
+    first, *rest = (re.escape(part) for part in text.split("*"))
+    # Taking each middle part at its first occurrence is enough, and keeps matching linear.
+    middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
+    last = f".*{rest[-1]}" if rest else ""
+    end = "" if text[-1:] in ("", "/", ".") else r"(?:\Z|[/.])"
+    return re.compile(first + middle + last + end, re.DOTALL).match
+
+
+def parts_of(where: Where) -> list[Any]:
+    if isinstance(where, Iterable) and not isinstance(where, str | bytes):
+        return list(where)
+    return [] if where is None else [where]
+
+
+class Selector:
+    """A parsed `where=`. A `trial` is ours and not the user's, so it warns of nothing."""
+
+    def __init__(self, where: Where, *, trial: bool = False) -> None:
+        self._trial = trial
+        parts = parts_of(where)
+        self._includes: list[tuple[str, Callable[[str], Any]]] = []
+        self._excludes: list[tuple[str, Callable[[str], Any]]] = []
+        self._functions: list[Callable[[str, Any], Any]] = []
+        for part in parts:
+            if isinstance(part, re.Pattern):
+                self._includes.append((f"re:{part.pattern}", part.search))
+            elif isinstance(part, str) and part.startswith("!"):
+                self._excludes.append((part[1:], _compile(part[1:])))
+            elif isinstance(part, str):
+                self._includes.append((part, _compile(part)))
+            elif callable(part):
+                self._functions.append(part)
+            else:
+                raise SelectorError(
+                    "A selector is text, a function of (path, leaf), or a list of those; "
+                    f"got {type(part).__name__}."
+                )
+        self.everything, self.has_functions = not parts, bool(self._functions)
+
+    def takes(self, path: str, leaf: Any) -> bool:
+        if self._excluded(path):
+            return False
+        return self._included(path) or any(test(path, leaf) for test in self._functions)
+
+    def takes_empty(self, path: str) -> bool:
+        """Whether an empty node, `None` too, is selected. Functions are asked about leaves only."""
+        return not self._excluded(path) and self._included(path)
+
+    def _excluded(self, path: str) -> bool:
+        return any(_matches(test, path) for _, test in self._excludes)
+
+    def _included(self, path: str) -> bool:
+        if not self._includes:
+            return not self._functions
+        return any(_matches(test, path) for _, test in self._includes)
+
+    def require_matches(self, paths: Sequence[str]) -> None:
+        for text, test in self._includes:
+            if text and not any(_matches(test, path) for path in paths):
+                raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
+        for text, test in () if self._trial else self._excludes:
+            if not text.startswith("re:") and not any(_matches(test, path) for path in paths):
+                _warn_if_inside(text, paths)
+
+
+def _warn_if_inside(text: str, paths: Sequence[str]) -> None:
+    """An exclude may match nothing, but one that names a later part of a path was meant to."""
+    tests = [_compile(f"*{separator}{text}") for separator in "/."]
+    if inside := [path for path in paths if any(_matches(test, path) for test in tests)]:
+        warn(
+            f"The selector {'!' + text!r} leaves nothing out, since selectors match from the "
+            f"start. {'!*' + text!r} would leave out {listing(inside, 3)}."
+        )
+
+
+def _matches(test: Callable[[str], Any], path: str) -> bool:
+    return bool(test(path) or ('"' in path and test(unquoted(path))))
+
+
+def suggest(text: str, paths: Sequence[str], *, patterns: bool = True) -> str:
+    """A sentence, after a space, with the paths nearest to `text`, or `patterns` for them."""
+    word = text.removeprefix("re:").strip("*")[:200]
+    paths = list(dict.fromkeys(paths))
+    inside = [path for path in paths if word.lower() in path.lower()]
+    taken = [path for path in inside if word in path]
+    if patterns and taken and word == text and "*" not in word:
+        return f" Selectors match from the start: {f'*{word}*'!r} takes {listing(taken, 3)}."
+    sample = [path[:200] for path in paths[:: len(paths) // 2000 + 1]]
+    parts = {path[: cut.start()] for path in sample for cut in re.finditer(r"[/.]|$", path)}
+    parts |= {"*" + re.split(r"[/.]", path)[-1] for path in sample if patterns}
+    if near := inside[:3] or difflib.get_close_matches(text[:200], sorted(parts), n=3):
+        return f" Did you mean {listing(near)}?"
+    return f" The paths are {listing(paths, 5)}." if paths else " The tree has no leaves."

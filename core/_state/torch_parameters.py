@@ -1,0 +1,101 @@
+"""The parameters behind PyTorch's state dicts.
+
+A module's state dict holds detached parameters, and an optimizer's holds only their numbers.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from .._arrays import torch_adapter
+from .._tree.branch import Branch, items
+from .selector import Where, parts_of
+
+
+def is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
+
+
+def is_uninitialized(value: object) -> bool:
+    """Whether it belongs to a lazy layer that has not learned its shapes yet."""
+    lazy = getattr(sys.modules.get("torch.nn.parameter"), "UninitializedTensorMixin", ())
+    return isinstance(value, lazy)
+
+
+def identity(tensor: object) -> Hashable:
+    """Equal for a tensor and its detached form."""
+    return torch_adapter.tie_key(tensor) if torch_adapter.owns(tensor) else id(tensor)
+
+
+def real_parameters(holders: Iterable[Branch]) -> dict[int, object]:
+    """The modules' own parameters, by the id of the leaves that stand for them."""
+    found = {}
+    for branch in holders:
+        if is_module(branch.origin):
+            named = dict(branch.origin.named_parameters(remove_duplicate=False))
+            # A wrapper may give a parameter another key in the state dict.
+            stored = {identity(x): x for x in named.values()}
+            for key, leaf in items(branch).items():
+                if (real := stored.get(identity(leaf), named.get(key))) is not None:
+                    found[id(leaf)] = real
+    return found
+
+
+def seeing_parameters(where: Where, holders: Iterable[Branch]) -> Where:
+    """`where`, with its functions asked about the modules' real parameters."""
+    real = functools.cache(lambda: real_parameters(holders))
+
+    def ask(test: Callable[[str, Any], object], path: str, leaf: object) -> object:
+        return test(path, real().get(id(leaf), leaf))
+
+    return [functools.partial(ask, x) if callable(x) else x for x in parts_of(where)]
+
+
+def numbers_of(optimizer: Branch) -> list[list[Any]]:
+    """The numbers of the parameters in each group of an optimizer's state dict."""
+    groups = items(items(optimizer).get("param_groups")).values()
+    return [[*items(items(group).get("params")).values()] for group in groups]
+
+
+def paths_of_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> dict[str, int]:
+    """For each path of a parameter that one of the optimizers trains, the parameter's id."""
+    holders = list(holders)
+    trained = {
+        identity(parameter): id(parameter)
+        for branch in holders
+        if is_optimizer(branch.origin)
+        for parameter in trained_by(branch.origin)
+    }
+    real = real_parameters(holders) if trained else {}
+    keys = ((path, identity(real.get(id(x), x))) for path, x in leaves.items() if trained)
+    return {path: trained[key] for path, key in keys if key in trained}
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def name_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> None:
+    """Tell each optimizer's Branch where in the tree its parameters are."""
+    holders = list(holders)
+    first = {key: path for path, key in reversed(paths_of_parameters(leaves, holders).items())}
+    for branch in holders:
+        if is_optimizer(branch.origin):
+            names = [first.get(id(parameter)) for parameter in trained_by(branch.origin)]
+            numbers = [number for group in numbers_of(branch) for number in group]
+            if any(names) and numbers == list(range(len(names))):
+                branch.parameters = names
+
+
+def named_states(optimizer: Branch) -> list[tuple[Branch, str]]:
+    """Each parameter's part of an optimizer's state, with that parameter's path if it is known."""
+    names = dict(enumerate(optimizer.parameters or ()))
+    states = items(items(optimizer).get("state")).items()
+    return [(x, name) for n, x in states if type(x) is Branch and (name := names.get(n))]

@@ -1,0 +1,159 @@
+"""The traversal with keys: open a tree into `Branch`es, and build one from them again."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .keys import bare_key
+from .node_types import Kind, dict_keys
+from .path_text import join, key_texts
+from .registry import STATEFUL, View, state_view
+from .state_node_types import DICT as STATE_DICT
+
+MAX_DEPTH = 200
+"""Levels of nesting. Every recursion here stays within Python's default limit at this depth."""
+
+_ONLY_TEXT = frozenset([str])
+LEAF = object()
+"""Holds a leaf's place where only the structure matters."""
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """An opened node. Each child is a Branch, or else a leaf itself.
+
+    Attributes:
+        origin: The live object that was opened, if there was one.
+        stateful: Whether this is the state dict of `origin` rather than `origin` itself.
+        parameters: In an optimizer's state dict: by number, the paths of the parameters that it
+            trains. None for one that is not in the tree.
+    """
+
+    kind: Kind
+    aux: Any
+    keys: Sequence[Any]
+    children: list[Any]
+    origin: Any = None
+    stateful: bool = False
+    parameters: Sequence[str | None] | None = None
+
+    def named(self) -> zip[tuple[str, Any]]:
+        """Each child, with its key as it stands in a path."""
+        return zip(key_texts(self.keys), self.children, strict=True)
+
+    def holding(self, children: list[Any]) -> Branch:
+        kept = self.origin, self.stateful, self.parameters
+        return Branch(self.kind, self.aux, self.keys, children, *kept)
+
+
+def items(node: object) -> dict[Any, Any]:
+    """A Branch's children by their bare keys. A leaf has none."""
+    if type(node) is not Branch:
+        return {}
+    return dict(zip(map(bare_key, node.keys), node.children, strict=True))
+
+
+class Opened(ABC):
+    """A source, such as a checkpoint, that knows its own branches. It may sit in any tree."""
+
+    @property
+    def _approximate(self) -> bool:
+        """Whether its format has lost the types of keys and empty nodes, as most tools' do."""
+        return False
+
+    @abstractmethod
+    def _root(self) -> Any:
+        """The top Branch, or the only leaf."""
+
+
+class NestingError(ValueError):
+    """A tree holds itself, or is nested too deeply."""
+
+
+def expand(
+    tree: Any,
+    view: View = state_view,
+    is_leaf: Callable[[tuple[Any, ...], Any], bool] | None = None,
+) -> Any:
+    """Open every node of `tree`. `is_leaf` gets a key path and the subtree there."""
+    known: dict[type, Kind | None] = {}
+    keys_above: list[Any] = []
+    nodes_above: list[Any] = []
+    leaf_classes: set[type] = set()
+    shared_keys: dict[tuple[Any, ...], Sequence[Any]] = {}
+
+    def keyed_dict(node: dict[Any, Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        """Layers repeat, so dicts with the same names share their entries."""
+        names = tuple(node)
+        if not _ONLY_TEXT.issuperset(map(type, names)):  # 0, 0.0 and False are equal
+            return STATE_DICT.keyed(node)
+        keys = shared_keys.get(names) or shared_keys.setdefault(names, dict_keys(names))
+        return keys, list(node.values()), names
+
+    def visit(node: Any) -> Any:
+        if is_leaf is not None and is_leaf(tuple(keys_above), node):
+            return node
+        cls = type(node)
+        if cls not in known:
+            if view is state_view and Opened in cls.__mro__:
+                return node._root()
+            known[cls] = view(cls)
+        kind = known[cls]
+        if kind is None:
+            if is_leaf is None:
+                leaf_classes.add(cls)
+            return node
+        nodes_above.append(node)
+        if len(nodes_above) > MAX_DEPTH:
+            raise _nesting_error(nodes_above, keys_above)
+        opened = node
+        if kind is STATEFUL:
+            opened = node.state_dict()
+            kind = view(type(opened))
+            if kind is None or kind is STATEFUL:
+                raise TypeError(
+                    f"{cls.__name__}.state_dict() at {join(keys_above)!r} returned "
+                    f"a {type(opened).__name__}; expected a dict"
+                )
+        keys, children, aux = keyed_dict(opened) if kind is STATE_DICT else kind.keyed(opened)
+        visited = []
+        for key, child in zip(keys, children, strict=True):
+            if type(child) in leaf_classes:
+                visited.append(child)
+                continue
+            keys_above.append(key)
+            visited.append(visit(child))
+            keys_above.pop()
+        nodes_above.pop()
+        return Branch(kind, aux, keys, visited, node, opened is not node)
+
+    try:
+        return visit(tree)
+    finally:
+        # It refers to itself, and so would keep the tree alive until the next collection.
+        visit = None  # type: ignore[assignment]
+
+
+def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:
+    first_seen: dict[int, int] = {}
+    for depth, node in enumerate(nodes):
+        first = first_seen.setdefault(id(node), depth)
+        if first != depth:
+            outer = repr(join(keys[:first])) if first else "the root"
+            return NestingError(
+                f"The tree has a cycle: the {type(node).__name__} at {outer} "
+                f"holds itself at {join(keys[:depth])!r}."
+            )
+    return NestingError(
+        f"The tree is nested deeper than the limit of {MAX_DEPTH} levels, below {join(keys[:8])!r}."
+    )
+
+
+def assemble(node: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """Build new containers for `node`, calling `replace` on each leaf in order."""
+    if type(node) is not Branch:
+        return replace(node)
+    return node.kind.build(node.aux, [assemble(child, replace) for child in node.children])

@@ -1,0 +1,47 @@
+"""Our registrations, repeated to JAX so that `jax.jit` and `jax.grad` open the same classes."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from .._libraries.jax_private import is_registered
+from .keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, bare_key
+from .node_types import Kind
+
+_KEY_TYPES = (DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey)
+_waiting: list[tuple[type, Kind]] = []
+_lock = threading.Lock()
+
+
+def mirror(cls: type, kind: Kind) -> None:
+    """Register `cls` with JAX: now if JAX is imported, else at the first `catch_up` after."""
+    with _lock:
+        _waiting.append((cls, kind))
+    catch_up()
+
+
+def catch_up() -> None:
+    if not _waiting:
+        return
+    util: Any = sys.modules.get("jax.tree_util")
+    if not hasattr(util, "register_pytree_with_keys"):
+        return
+    with _lock:
+        while _waiting:
+            cls, kind = _waiting[-1]
+            if not is_registered(cls):
+                _register(util, cls, kind)
+            _waiting.pop()  # last, so that no other thread hurries on to JAX too early
+
+
+def _register(util: Any, cls: type, kind: Kind) -> None:
+    def theirs(key: Any) -> Any:
+        return getattr(util, type(key).__name__)(bare_key(key)) if type(key) in _KEY_TYPES else key
+
+    def keyed(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        keys, children, aux = kind.keyed(node)
+        return list(zip(map(theirs, keys), children, strict=True)), aux
+
+    util.register_pytree_with_keys(cls, keyed, lambda aux, xs: kind.build(aux, [*xs]), kind.split)

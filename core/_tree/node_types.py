@@ -1,0 +1,130 @@
+"""What a node type is, and the node types of the JAX view."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+Split = Callable[[Any], tuple[Sequence[Any], Any]]
+Keyed = Callable[[Any], tuple[Sequence[Any], Sequence[Any], Any]]
+Build = Callable[[Any, list[Any]], Any]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kind:
+    """How to take one type of node apart and put it together again.
+
+    Attributes:
+        name: The node's `type` in a serialized tree; "custom" for every registered class.
+        split: Gives `(children, aux)`, where `aux` is the node's static data.
+        keyed: Gives `(key entries, children, aux)`.
+        build: Takes `aux` and a new list of children, which it may keep.
+        cls: The class, unless that varies and so is part of `aux`.
+        rekey: For mappings: takes `aux` and other keys, and gives the `aux` for those.
+    """
+
+    name: str
+    split: Split
+    keyed: Keyed
+    build: Build
+    cls: type | None = None
+    rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None
+
+
+def kind_with_keys(
+    name: str,
+    split: Split,
+    keys: Callable[[Any, int], Sequence[Any]],
+    build: Build,
+    cls: type | None = None,
+    rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None,
+) -> Kind:
+    """A kind whose key entries follow from its `aux` and its number of children."""
+
+    def keyed(node: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
+        children, aux = split(node)
+        return keys(aux, len(children)), children, aux
+
+    return Kind(name, split, keyed, build, cls, rekey)
+
+
+def custom_kind(cls: type, keyed: Keyed, build: Build, split: Split | None = None) -> Kind:
+    """The kind of a registered class."""
+    return Kind("custom", split or (lambda node: keyed(node)[1:]), keyed, build, cls)
+
+
+def positions(aux: Any, count: int) -> list[SequenceKey]:
+    return [SequenceKey(i) for i in range(count)]
+
+
+def flat_positions(aux: Any, count: int) -> list[FlattenedIndexKey]:
+    return [FlattenedIndexKey(i) for i in range(count)]
+
+
+def dict_keys(keys: Sequence[Any], count: int = 0) -> list[DictKey]:
+    return [DictKey(key) for key in keys]
+
+
+def attr_keys(names: Sequence[str], count: int = 0) -> list[GetAttrKey]:
+    return [GetAttrKey(name) for name in names]
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
+
+
+class UnsortableKeysError(TypeError, ValueError):
+    """The keys of a dict cannot be put in order."""
+
+
+def _split_sorted(node: Any) -> tuple[list[Any], list[Any]]:
+    try:
+        keys = sorted(node)
+    except TypeError as error:
+        raise UnsortableKeysError(
+            f"Comparator raised exception while sorting pytree dictionary keys: {error}"
+        ) from None
+    return list(map(node.__getitem__, keys)), keys
+
+
+def _split_defaultdict(node: Any) -> tuple[list[Any], Any]:
+    children, keys = _split_sorted(node)
+    return children, (node.default_factory, tuple(keys))
+
+
+def build_dict(keys: Sequence[Any], children: list[Any]) -> dict[Any, Any]:
+    return dict(zip(keys, children))  # noqa: B905 - hot, and the keyword doubles the call's cost
+
+
+def build_defaultdict(aux: Any, children: list[Any]) -> Any:
+    return defaultdict(aux[0], zip(aux[1], children, strict=True))
+
+
+NONE = kind_with_keys("none", lambda _: ((), None), positions, lambda *_: None, type(None))
+TUPLE = kind_with_keys("tuple", lambda x: (x, None), positions, lambda _, xs: tuple(xs), tuple)
+LIST = kind_with_keys("list", lambda x: (x, None), positions, lambda _, xs: xs, list)
+DICT = kind_with_keys("dict", _split_sorted, dict_keys, build_dict, dict)
+ORDERED_DICT = kind_with_keys(
+    "OrderedDict",
+    lambda x: (list(x.values()), tuple(x)),
+    dict_keys,
+    lambda keys, xs: OrderedDict(zip(keys, xs, strict=True)),
+    OrderedDict,
+)
+DEFAULT_DICT = kind_with_keys(
+    "defaultdict",
+    _split_defaultdict,
+    lambda aux, _: dict_keys(aux[1]),
+    build_defaultdict,
+    defaultdict,
+)
+NAMEDTUPLE = kind_with_keys(
+    "namedtuple",
+    lambda x: (x, type(x)),
+    lambda cls, _: attr_keys(cls._fields),
+    lambda cls, xs: cls(*xs),
+)

@@ -1,0 +1,152 @@
+"""What a restored tree holds in place of classes and functions that it cannot have."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .branch import Branch
+from .class_names import class_id, function_id
+from .node_types import attr_keys, dict_keys, kind_with_keys
+from .path_text import printable
+from .registry import REGISTERED
+
+
+def _short(name: str) -> str:
+    return printable(name.rpartition(":")[2].rpartition(".")[2])
+
+
+class Unresolved:
+    """A function, class or value that a checkpoint records by name. It saves again unchanged."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record = record
+        self._name = str(record.get("name") or record.get("class") or record["type"])
+
+    @property
+    def name(self) -> str:
+        """The qualified name that was saved; for an enum, the member's."""
+        return str(self._record.get("member", self._name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            f"{printable(self._name)} was saved by name only, since a checkpoint holds no code. "
+            "Restore with like= to get the real one."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Unresolved):
+            return self._record == other._record
+        if isinstance(other, enum.Enum):
+            return (self._name, self.name) == (class_id(type(other)), other.name)
+        return self._record["type"] == "function" and function_id(other) == self._name
+
+    def __hash__(self) -> int:
+        return hash((self._name, self.name))
+
+    def __repr__(self) -> str:
+        if "member" in self._record:  # the same as the real member's text in a path
+            return f"<{_short(self._name)}.{printable(self.name)}>"
+        return f"<{printable(self._record['type'])} {printable(self._name)}>"
+
+
+class Unknown(NamedTuple):
+    """The static data of a stand-in node. `record` is its JSON, less the keys and children."""
+
+    record: dict[str, Any]
+    keys: tuple[Any, ...]
+    static: dict[str, Any]
+
+    @property
+    def is_mapping(self) -> bool:
+        return self.record["type"] == "mapping" or bool(self.record.get("mapping"))
+
+
+class StandIn:
+    """A node whose class is not loaded. It keeps the names, and saves again unchanged."""
+
+    _unknown: Unknown
+    _children: list[Any]
+
+    def __init__(self, unknown: Unknown, children: list[Any]) -> None:
+        vars(self).update(_unknown=unknown, _children=children)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_unknown" not in vars(self):  # as while it is being copied
+            raise AttributeError(name)
+        if name in self._unknown.keys:
+            return self[name]
+        if name in self._unknown.static:
+            return self._unknown.static[name]
+        raise AttributeError(f"The stand-in for {_label(self._unknown)} has no {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def _index(self, key: Any) -> int:
+        if key in self._unknown.keys:
+            return self._unknown.keys.index(key)
+        if isinstance(key, int) and not self._unknown.is_mapping:
+            return key
+        raise KeyError(key)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._children[self._index(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._children[self._index(key)] = value
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._unknown.keys if self._unknown.is_mapping else self._children)
+
+    def __dir__(self) -> list[str]:
+        return [key for key in (*self._unknown.keys, *self._unknown.static) if isinstance(key, str)]
+
+    def __repr__(self) -> str:
+        pairs = zip(self._unknown.keys, self._children, strict=True)
+        fields = ", ".join(f"{printable(str(key))}={child!r}" for key, child in pairs)
+        return f"StandIn[{_label(self._unknown)}]({fields})"
+
+
+class MappingStandIn(StandIn, Mapping[Any, Any]):
+    """A stand-in for a Mapping."""
+
+
+def _label(unknown: Unknown) -> str:
+    return _short(unknown.record["class"])
+
+
+def unknown_keys(unknown: Unknown, count: int = 0) -> list[Any]:
+    named = not unknown.is_mapping and all(isinstance(key, str) for key in unknown.keys)
+    return [*attr_keys(unknown.keys)] if named else [*dict_keys(unknown.keys)]
+
+
+STAND_IN = kind_with_keys(
+    "stand-in",
+    lambda node: (node._children, node._unknown),
+    unknown_keys,
+    lambda unknown, xs: (MappingStandIn if unknown.is_mapping else StandIn)(unknown, xs),
+)
+REGISTERED[StandIn] = REGISTERED[MappingStandIn] = STAND_IN
+
+
+@dataclasses.dataclass(frozen=True)
+class Lacking:
+    """The `origin` of a decoded Branch whose class or static data has stand-ins: their names."""
+
+    names: list[str]
+
+
+def class_name(branch: Branch) -> str:
+    """The name of a node's class, for display."""
+    if branch.kind is STAND_IN:
+        return _label(branch.aux)
+    if branch.stateful:
+        return printable(type(branch.origin).__name__)
+    cls = branch.kind.cls or getattr(branch.aux, "cls", branch.aux)
+    return printable(cls.__name__)

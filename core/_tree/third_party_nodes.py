@@ -1,0 +1,65 @@
+"""Node types registered with JAX, PyTorch or optree. None of the three is imported here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .._libraries import jax_private, optree_private, torch_private
+from .keys import DictKey, adopt_key
+from .node_types import Kind, custom_kind, flat_positions
+
+_Parts = tuple[Sequence[Any], Sequence[Any], Any]
+
+
+def jax_kind(cls: type) -> Kind | None:
+    return _jax_kind(cls) if jax_private.is_registered(cls) else None
+
+
+@functools.cache
+def _jax_kind(cls: type) -> Kind:
+    entry = jax_private.registration(cls)
+
+    def split(node: Any) -> tuple[Sequence[Any], Any]:
+        children, aux = entry.flatten(node)
+        return list(children), aux
+
+    def keyed(node: Any) -> _Parts:
+        return _unzip(*entry.flatten_with_keys(node))
+
+    return custom_kind(cls, keyed, entry.unflatten, split)
+
+
+def _unzip(pairs: Any, aux: Any) -> _Parts:
+    pairs = list(pairs)
+    return [adopt_key(key) for key, _ in pairs], [child for _, child in pairs], aux
+
+
+def torch_kind(cls: type) -> Kind | None:
+    entry = torch_private.registration(cls)
+    if entry is None:
+        return None
+
+    def keyed(node: Any) -> _Parts:
+        if entry.flatten_with_keys_fn is not None:
+            return _unzip(*entry.flatten_with_keys_fn(node))
+        children, aux = entry.flatten_fn(node)
+        return flat_positions(aux, len(children)), children, aux
+
+    return custom_kind(cls, keyed, lambda aux, children: entry.unflatten_fn(children, aux))
+
+
+def optree_kind(cls: type) -> Kind | None:
+    entry = optree_private.registration(cls)
+    if entry is None:
+        return None
+
+    def keyed(node: Any) -> _Parts:
+        children, aux, *named = entry.flatten_func(node)
+        children = list(children)
+        if named and named[0] is not None:
+            return [DictKey(key) for key in named[0]], children, aux
+        return flat_positions(aux, len(children)), children, aux
+
+    return custom_kind(cls, keyed, entry.unflatten_func)
