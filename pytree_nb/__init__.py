@@ -16,9 +16,9 @@ _HOMES = {
     ".core._analysis.diff": ("Change", "Diff"),
     ".core._analysis.stats": ("Histogram", "LeafStats"),
     ".core._json.leaf_types": ("register_leaf",),
-    ".storage._checkpoint": ("Checkpoint",),
+    ".storage._open.checkpoint": ("Checkpoint",),
     ".storage._errors": ("CheckpointError", "CorruptCheckpointError", "MismatchError"),
-    ".storage._plan": ("Plan",),
+    ".storage._restore.plan": ("Plan",),
     ".storage._store": ("Store",),
 }
 
@@ -52,11 +52,11 @@ if TYPE_CHECKING:
     from .core._analysis.stats import Histogram as Histogram
     from .core._analysis.stats import LeafStats as LeafStats
     from .core._json.leaf_types import register_leaf as register_leaf
-    from .storage._checkpoint import Checkpoint as Checkpoint
     from .storage._errors import CheckpointError as CheckpointError
     from .storage._errors import CorruptCheckpointError as CorruptCheckpointError
     from .storage._errors import MismatchError as MismatchError
-    from .storage._plan import Plan as Plan
+    from .storage._open.checkpoint import Checkpoint as Checkpoint
+    from .storage._restore.plan import Plan as Plan
     from .storage._store import Store as Store
 else:
 

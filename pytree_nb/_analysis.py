@@ -11,8 +11,8 @@ from .core._analysis import check as _check
 from .core._analysis import diff as _diff
 from .core._analysis import stats as _stats
 from .core._state.selector import Where
-from .storage._history import check_store
-from .storage._sources import as_tree, reading, store_of
+from .storage._resolve import as_tree, reading, store_of
+from .storage._runs.history import check_store
 
 
 def stats(

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from .core._state.leaving_out import within
 from .core._state.selector import Where
-from .storage import _restore, _save, _verify
-from .storage._checkpoint import Checkpoint
 from .storage._errors import UsageError
-from .storage._leaving_out import within
-from .storage._match import Request
-from .storage._plan import Plan
-from .storage._sources import as_tree, is_path, is_saved, open_source, reading
+from .storage._open import verify as _verify
+from .storage._open.checkpoint import Checkpoint
+from .storage._resolve import as_tree, is_path, is_saved, open_source, reading
+from .storage._restore import restore as _restore
+from .storage._restore.match import Request
+from .storage._restore.plan import Plan
+from .storage._save import save as _save
 
 
 def save(

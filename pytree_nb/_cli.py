@@ -22,7 +22,7 @@ from ._remarks import left_behind, verified
 from .core._analysis.table import Tabular, format_path, plural
 from .core._runtime.threads import BAR_MAKER, Bar
 from .core._tree.path_text import printable
-from .storage._sources import is_store, split_ref
+from .storage._resolve import is_store, split_ref
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .storage._checkpoint import Checkpoint
+from .storage._open.checkpoint import Checkpoint
 
 
 def verified(checkpoint: Checkpoint, name: str) -> str:

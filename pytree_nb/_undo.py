@@ -14,9 +14,9 @@ from ._fingerprint import fingerprint
 from .core._arrays.dispatch import library_of
 from .core._tree.branch import Branch, NestingError, expand
 from .core._tree.path_text import listing
-from .storage._holders import TrainedTensor, ends, trained_tensors
-from .storage._in_place import put_back
-from .storage._snapshots import copy_of_state
+from .storage._restore.holders import TrainedTensor, ends, trained_tensors
+from .storage._restore.in_place import put_back
+from .storage._restore.snapshots import copy_of_state
 
 Namespace = MutableMapping[str, Any]
 _UNSET: Any = object()

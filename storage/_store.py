@@ -9,23 +9,25 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from ..core._state.flat import Flat
+from ..core._state.leaving_out import within
 from ..core._state.selector import Where
-from . import _background, _history, _hosts
-from ._average import average
-from ._catalog import Catalog, Ref
-from ._checkpoint import Checkpoint
-from ._draft import prepare, snapshot
 from ._errors import UsageError
-from ._leaving_out import within
-from ._match import Request
-from ._opening import Opening
-from ._place import place_of
-from ._restore import restore
-from ._retention import Retention, StepSummary, checked_best, checked_metrics, whole_number
-from ._save import Job, write
-from ._signals import signals_deferred
-from ._sources import as_tree, retrying
-from ._steps import require_tag_name
+from ._native.store_files import require_tag_name
+from ._open.checkpoint import Checkpoint
+from ._places.protocol import place_of
+from ._process.signals import signals_deferred
+from ._resolve import as_tree, retrying
+from ._restore.match import Request
+from ._restore.restore import restore
+from ._runs import background as _background
+from ._runs import history as _history
+from ._runs.average import average
+from ._runs.native import Catalog, Ref
+from ._runs.retention import Retention, StepSummary, checked_best, checked_metrics, whole_number
+from ._save import shard_assignment
+from ._save.begin import Opening
+from ._save.prepare import prepare, snapshot
+from ._save.save import Job, write
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
@@ -141,7 +143,7 @@ class Store:
             if team is not None and leading:
                 team.announce("step", [claim, format])
             number, *others = claim
-            _hosts.assign(team, draft, format)
+            shard_assignment.assign(team, draft, format)
             job = Job(draft, format, overwrite, compress, number, numbers, team=team)
             job.dedupe = self._dedupe
 

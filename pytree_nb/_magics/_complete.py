@@ -16,7 +16,7 @@ from ..core._state.flat import Flat
 from ..core._tree.branch import Opened
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
-from ..storage._sources import as_tree, has_checkpoint_suffix, is_path, is_store, is_url, split_ref
+from ..storage._resolve import as_tree, has_checkpoint_suffix, is_path, is_store, is_url, split_ref
 from ._grammar import OPTIONS, VERBS, is_option
 from ._listing import variables
 from ._scope import names_path

@@ -14,7 +14,7 @@ from IPython.core.magic import no_var_expand
 
 from .. import _undo
 from .._views._bars import progress_bars
-from ..storage._background import take_failures
+from ..storage._runs.background import take_failures
 from . import _listing, _reading, _saving
 from ._call import Call
 from ._caller import calling_frame, uses_result

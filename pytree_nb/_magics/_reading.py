@@ -14,7 +14,7 @@ import pytree_nb as pt
 from .. import _undo
 from .._remarks import verified
 from ..core._tree.branch import Opened
-from ..storage._sources import as_tree, is_path, is_saved, split_ref, store_of
+from ..storage._resolve import as_tree, is_path, is_saved, split_ref, store_of
 from ._body import compile_body
 from ._call import Call, brief, say
 from ._errors import in_magic_words

@@ -13,8 +13,8 @@ import pytree_nb as pt
 from .. import _undo
 from .._remarks import left_behind
 from ..core._analysis.table import shorten
-from ..storage._layouts import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
-from ..storage._sources import (
+from ..storage._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
+from ..storage._resolve import (
     as_tree,
     has_checkpoint_suffix,
     is_path,

@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from ..core._arrays.dispatch import library_of
-from ..storage._layouts import READ_SUFFIXES
-from ..storage._sources import has_checkpoint_suffix, is_url, split_ref
+from ..storage._native.layout import READ_SUFFIXES
+from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
 from ._grammar import VERBS, nearest
 from ._words import Mistake, is_parenthesized, is_quoted, unquote, unquote_selector
 

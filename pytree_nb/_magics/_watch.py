@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._fingerprint import Known, fingerprint
-from ..storage._sources import has_checkpoint_suffix, is_path, is_store
+from ..storage._resolve import has_checkpoint_suffix, is_path, is_store
 from . import _saving
 from ._call import Call, say
 from ._errors import release, short_message

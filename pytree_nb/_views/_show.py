@@ -13,8 +13,8 @@ from ..core._analysis.table import Record, format_bytes, format_number, format_p
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..core._tree.path_text import printable
-from ..storage._checkpoint import Checkpoint
-from ..storage._sources import is_path, reading
+from ..storage._open.checkpoint import Checkpoint
+from ..storage._resolve import is_path, reading
 from ._facts import Fact, gather
 from ._fold import Group, Layout
 from ._render import Page, as_html, as_text

@@ -17,8 +17,8 @@ from ..core._analysis.reduce import is_lazy
 from ..core._arrays.dispatch import to_numpy
 from ..core._arrays.spec import Spec
 from ..core._state.computed_array import call_on
-from ..storage._restore import loaded
-from ..storage._sources import has_checkpoint_suffix, is_store, is_url, split_ref
+from ..storage._resolve import has_checkpoint_suffix, is_store, is_url, split_ref
+from ..storage._restore.restore import loaded
 from . import _describe
 from ._leaves import is_name, literal
 from ._scope import Scope

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _undo
 from ..core._arrays.spec import Array
-from ..storage._sources import has_checkpoint_suffix
+from ..storage._resolve import has_checkpoint_suffix
 from . import _describe, _tiles
 from ._actions import ACTIONS, Action, typed_path
 from ._comparison import Comparison

@@ -10,8 +10,8 @@ from .._undo import Namespace
 from ..core._arrays.dispatch import tie_key
 from ..core._tree.branch import Opened
 from ..core._tree.path_text import printable
-from ..storage._restore import loaded
-from ..storage._sources import as_tree, is_store, is_url, split_ref
+from ..storage._resolve import as_tree, is_store, is_url, split_ref
+from ..storage._restore.restore import loaded
 from ..storage._store import Store
 from ._leaves import Leaves, is_name, literal
 from ._wire import RefusalError, explain

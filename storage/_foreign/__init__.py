@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from ...core._state.flat import Flat
-from .._local import LocalPlace
-from ._base import Foreign, ForeignArray, Source, Unreadable, blaming
-from ._export import export
-from ._files import open_file
-from ._folders import index_in, open_folder, open_index
-from ._links import Folder
+from .._places.local import LocalPlace
+from .._save.export import export
+from .base import Foreign, ForeignArray, Source, Unreadable, blaming
+from .formats.model_folder import index_in, open_folder, open_index
+from .local_folder import Folder
+from .registry import open_file
 
 __all__ = ["Foreign", "export", "open_foreign"]
 

@@ -8,7 +8,7 @@ from exact import assert_same
 from s3 import FAULTS
 
 import pytree_nb as pt
-from pytree_nb.storage import _uploads
+from pytree_nb.storage._places import bucket_commit
 
 faults = pytest.mark.parametrize("fault", FAULTS)
 
@@ -33,7 +33,7 @@ def test_a_checkpoint_is_saved_replaced_and_read_though_every_request_breaks_onc
     s3, monkeypatch, name, fault
 ):
     if name == "parts.h5":
-        monkeypatch.setattr(_uploads, "_ONE_PUT_BYTES", 0)
+        monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", 0)
     url = f"{s3.url}/{name}"
     break_each_first_try(s3, fault)
     pt.save(state(1), url, **s3.watched)

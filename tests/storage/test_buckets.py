@@ -15,7 +15,7 @@ from s3 import KEY, SECRET
 from widget_page import Page
 
 import pytree_nb as pt
-from pytree_nb.storage import _lease, _uploads
+from pytree_nb.storage._places import bucket_commit, bucket_lease
 
 MIB = 1 << 20
 both = pytest.mark.parametrize("suffix", [".h5", ".zarr"])
@@ -56,7 +56,7 @@ def test_plain_readers_see_the_arrays_also_after_an_overwrite(s3):
 
 
 def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(s3, monkeypatch):
-    monkeypatch.setattr(_uploads, "_ONE_PUT_BYTES", MIB)
+    monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", MIB)
     pt.save(weights(1, 5000), f"{s3.url}/m.h5", **s3.watched)
     assert sum("partNumber" in request.path for request in s3.requests) == 3
     assert s3.keys(s3.prefix) == ["m.h5"]
@@ -178,7 +178,7 @@ def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(s3):
 def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
     s3, monkeypatch, target
 ):
-    monkeypatch.setattr(_lease, "TERM", 1.0)
+    monkeypatch.setattr(bucket_lease, "TERM", 1.0)
     url = s3.url if target == "step" else f"{s3.url}/m.zarr"
 
     def save(seed, options):
@@ -203,7 +203,7 @@ def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
 
 
 def test_a_writer_that_lost_its_lease_commits_nothing(s3, monkeypatch):
-    monkeypatch.setattr(_lease, "TERM", 0.0001)
+    monkeypatch.setattr(bucket_lease, "TERM", 0.0001)
 
     def take_over(method, path):
         if method == "PUT" and "/head/c" in path:

@@ -102,16 +102,16 @@ def test_what_cannot_be_stored_is_refused_by_path_before_any_byte(path, leaf):
 
 
 def test_an_array_that_changes_during_the_save_leaves_the_old_checkpoint(path, monkeypatch):
-    from pytree_nb.storage import _fs
+    from pytree_nb.storage._places import local_files
 
-    array, write = np.zeros(100_000), _fs.File.write
+    array, write = np.zeros(100_000), local_files.File.write
     pt.save(array, path)
 
     def write_while_training(file, data, offset):
         array[0] += 1
         write(file, data, offset)
 
-    monkeypatch.setattr(_fs.File, "write", write_while_training)
+    monkeypatch.setattr(local_files.File, "write", write_while_training)
     with pytest.raises(pt.CheckpointError, match="changed while it was being written"):
         pt.save(array, path, overwrite=True)
     assert_same(pt.restore(path), np.zeros(100_000))

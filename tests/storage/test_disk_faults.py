@@ -30,7 +30,7 @@ from forks import isolated, memory_folder
 from patches import patch
 
 import pytree_nb as pt
-from pytree_nb.storage import _local
+from pytree_nb.storage._places import local
 
 FAULTY = [(name, format, "native") for name in ("overwrite", "prune") for format in FORMATS] + [
     ("overwrite", "zarr", "no exchange"),
@@ -101,7 +101,7 @@ def test_a_full_quota_that_shows_only_at_close_fails_the_save(format, tmp_path):
 
 
 def _failing_syncfs(folder):
-    patch(_local, "_MANY_FILES", 0)
+    patch(local, "_MANY_FILES", 0)
     return _refused("zarr", folder, lambda: before_call(0, SYNCING, lambda _: fail(errno.EIO)))
 
 

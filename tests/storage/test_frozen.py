@@ -14,7 +14,7 @@ from exact import assert_same
 from host_scenarios import weights
 
 import pytree_nb as pt
-from pytree_nb.storage._manifest import VERSION
+from pytree_nb.storage._native.manifest import VERSION
 
 OWN_TYPES = REPOSITORY / "tests" / "frozen" / "v1" / "own_types"
 

@@ -10,8 +10,8 @@ import pytest
 from s3 import free_port
 
 import pytree_nb as pt
-from pytree_nb.storage._meeting import Call, refusals
-from pytree_nb.storage._team import Failure
+from pytree_nb.storage._save.agree_on_call import Call, refusals
+from pytree_nb.storage._save.process_group import Failure
 
 JOB = Path(__file__).parent.parent / "support" / "restarted_job.py"
 

@@ -15,7 +15,7 @@ from flax import serialization
 
 import pytree_nb as pt
 from pytree_nb.core._json import decode
-from pytree_nb.storage._foreign import _torch
+from pytree_nb.storage._foreign.formats import torch_save
 
 W = np.arange(5000.0, dtype="f4")
 FAULTS = ["ImportError", "AttributeError", "RuntimeError", "ValueError", "OSError"]
@@ -91,7 +91,7 @@ def test_a_missing_attribute_is_no_fault_of_a_manifest_or_a_file(monkeypatch, tm
 
 def test_a_pytorch_below_the_declared_bound_is_named(monkeypatch, tmp_path):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["torch"] == [f"torch>={_torch._OLDEST}"]
+    assert project["optional-dependencies"]["torch"] == [f"torch>={torch_save._OLDEST}"]
     torch.save({"w": torch.ones(2)}, tmp_path / "a.pt")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
     assert_blames_no_file(lambda: pt.open(tmp_path / "a.pt"), r"needs torch 2\.7 or later")

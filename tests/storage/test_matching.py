@@ -14,19 +14,21 @@ import pytest
 from exact import assert_same
 
 import pytree_nb as pt
-from pytree_nb.storage import _reading
+from pytree_nb.storage._native import chunk_reader
 
 
 @pytest.fixture
 def fetched(monkeypatch):
-    paths, fetch = [], _reading.Session.fetch
+    paths, fetch = [], chunk_reader.Session.fetch
 
     def noting(session, entry, *rest):
         paths.append(entry.path)
         return fetch(session, entry, *rest)
 
-    monkeypatch.setattr(_reading.Session, "fetch", noting)
-    monkeypatch.setattr(_reading.Session, "fetch_small", lambda _, entries: [None] * len(entries))
+    monkeypatch.setattr(chunk_reader.Session, "fetch", noting)
+    monkeypatch.setattr(
+        chunk_reader.Session, "fetch_small", lambda _, entries: [None] * len(entries)
+    )
     return paths
 
 

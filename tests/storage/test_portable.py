@@ -10,7 +10,7 @@ from changes import FORMATS, SUFFIXES
 from damage import outcome, saved
 
 import pytree_nb as pt
-from pytree_nb.storage import _fs
+from pytree_nb.storage._places import local_files
 
 ROOT = Path(__file__).parents[2]
 POSIX_MODULES = {"fcntl", "grp", "posix", "pwd", "resource", "termios"}
@@ -39,7 +39,7 @@ def test_only_one_file_uses_what_windows_lacks():
 
 @pytest.fixture
 def portable(monkeypatch):
-    monkeypatch.setattr(_fs, "posix", None)
+    monkeypatch.setattr(local_files, "posix", None)
     for name in ("pread", "preadv", "pwrite"):
         monkeypatch.delattr(os, name, raising=False)
     return monkeypatch
@@ -56,7 +56,7 @@ def test_what_the_portable_path_writes_both_paths_read(format, compress, portabl
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_threads_that_share_a_file_position_do_not_mix_up_blocks(format, portable, tmp_path):
-    portable.setattr(_fs, "_MOST_PER_CALL", 50_000)
+    portable.setattr(local_files, "_MOST_PER_CALL", 50_000)
     path, array = tmp_path / f"big{SUFFIXES[format]}", np.arange(2_500_000)
     pt.save(array, path)
     assert np.array_equal(pt.restore(path), array)

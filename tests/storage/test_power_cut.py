@@ -8,7 +8,7 @@ from forks import isolated, memory_folder
 from patches import patch
 from power_cut import Trial, faults_of, faults_without_each_sync
 
-from pytree_nb.storage import _local
+from pytree_nb.storage._places import local
 
 CASES = [
     *((name, format, "native") for name in CHANGES for format in FORMATS),
@@ -33,7 +33,7 @@ def test_the_model_fails_when_any_one_sync_is_left_out(name, format):
 
 
 def _with_one_sync_for_all():
-    patch(_local, "_MANY_FILES", 0)
+    patch(local, "_MANY_FILES", 0)
     with memory_folder() as parent:
         trial = Trial(CHANGES["overwrite"], "zarr", parent)
         without = [event for event in trial.events if event != ("sync", None)]

@@ -15,7 +15,7 @@ from environments import REPOSITORY
 from forks import forked, isolated
 
 import pytree_nb as pt
-from pytree_nb.storage import _zarr
+from pytree_nb.storage._native import zarr_layout
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -53,7 +53,7 @@ def test_the_recipe_of_the_manual_saves_the_step_it_stops_at_and_resumes_there(p
 
 
 def signal_at_first_chunk(number, then=lambda: None):
-    write, waiting = _zarr.Writer.write, [number]
+    write, waiting = zarr_layout.Writer.write, [number]
 
     def signalling(*args):
         if waiting:
@@ -62,7 +62,7 @@ def signal_at_first_chunk(number, then=lambda: None):
             then()
         return write(*args)
 
-    return mock.patch.object(_zarr.Writer, "write", signalling)
+    return mock.patch.object(zarr_layout.Writer, "write", signalling)
 
 
 def _handler_saves(place, number, background):

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 import pytree_nb as pt
-from pytree_nb.storage import _fs
+from pytree_nb.storage._places import local_files
 
 
 @pytest.fixture(params=["zarr", "hdf5"])
@@ -248,7 +248,7 @@ def test_a_wrong_ref_names_what_there_is(store):
 @pytest.fixture
 def held_writes(monkeypatch):
     """Chunks are written only once this is set."""
-    go, write = threading.Event(), _fs.File.write
+    go, write = threading.Event(), local_files.File.write
 
     def waiting(file, data, offset):
         if len(data) == 4000:
@@ -258,7 +258,7 @@ def held_writes(monkeypatch):
         write(file, data, offset)
 
     go.failure = None
-    monkeypatch.setattr(_fs.File, "write", waiting)
+    monkeypatch.setattr(local_files.File, "write", waiting)
     return go
 
 
@@ -343,7 +343,7 @@ def test_a_step_from_a_later_release_is_not_called_damaged_in_finding_the_best(
 ):
     store = pt.Store(tmp_path, best=("loss", "min"))
     store.save({"w": np.ones(2)}, metrics={"loss": 1})
-    monkeypatch.setattr("pytree_nb.storage._manifest.VERSION", 0)
+    monkeypatch.setattr("pytree_nb.storage._native.manifest.VERSION", 0)
     with pytest.raises(pt.CheckpointError, match="Upgrade pytree-nb") as raised:
         store.restore("best")
     assert not isinstance(raised.value, pt.CorruptCheckpointError)

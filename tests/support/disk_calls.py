@@ -12,7 +12,7 @@ import threading
 from patches import patch
 
 from pytree_nb.core._runtime import threads
-from pytree_nb.storage import _fs, _posix
+from pytree_nb.storage._places import local_files, posix_calls
 
 CHANGING = {"create", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "chmod"} | {
     *("pwrite", "write", "ftruncate", "renameat2")
@@ -74,7 +74,7 @@ def intercept(hook, names=_OS_CALLS):
     for name in names:
         setattr(os, name, wrap(name, getattr(os, name)))
     fcntl.flock = wrap("flock", fcntl.flock)
-    patch(_posix, "_libc", _Libc(_posix._libc, in_turn))
+    patch(posix_calls, "_libc", _Libc(posix_calls._libc, in_turn))
 
 
 def before_call(number, names, action):
@@ -103,7 +103,12 @@ def become(system):
     elif system == "bare":
         refuse(renameat2=errno.EINVAL, link=errno.EPERM, flock=errno.ENOLCK)
     elif system == "portable":
-        for owner, name in [(_fs, "posix"), (_posix, "_libc"), (os, "pwrite"), (os, "preadv")]:
+        for owner, name in [
+            (local_files, "posix"),
+            (posix_calls, "_libc"),
+            (os, "pwrite"),
+            (os, "preadv"),
+        ]:
             patch(owner, name, None)
     else:
         assert system == "native"

@@ -11,7 +11,9 @@ import psutil
 from patches import patch
 
 import pytree_nb as pt
-from pytree_nb.storage import _bucket, _local, _meeting, _team
+from pytree_nb.storage._places import bucket as _bucket
+from pytree_nb.storage._places import local
+from pytree_nb.storage._save import agree_on_call, process_group
 
 LAYOUTS = {"rows": "rows", "columns": "columns", "grid": "grid", "copy": "replicated"}
 MOVED = {"rows": "columns", "columns": "grid", "grid": "replicated", "copy": "rows"}
@@ -131,7 +133,9 @@ def traffic(host):
 
 
 def store(host):
-    patch(_team, "_PIECE", 500)  # so that the report is sent in pieces, as a large model's is
+    patch(
+        process_group, "_PIECE", 500
+    )  # so that the report is sent in pieces, as a large model's is
     steps = pt.Store(host.folder / "run", keep_last=2)
     state = _state(host)
     numbers = [steps.save(state, metrics={"loss": 1.0}), steps.save(state, background=True)]
@@ -186,8 +190,8 @@ def nothing_selected_in_one(host):
 
 def lost_chunk(host):
     """The second process reports chunks that it wrote to nowhere."""
-    write = _local.LocalPlace.write
-    with mock.patch.object(_local.LocalPlace, "write", (lambda *_: None) if host.rank else write):
+    write = local.LocalPlace.write
+    with mock.patch.object(local.LocalPlace, "write", (lambda *_: None) if host.rank else write):
         pt.save(_state(host), host.folder / "refused.zarr")
 
 
@@ -272,7 +276,7 @@ def skipped_by_1(host):
 
 def abandoned_calls(host):
     """Each process in turn leaves its call on show, as one that is killed does."""
-    steps, put = pt.Store(host.folder / "abandoned_calls"), _meeting._Meeting._put
+    steps, put = pt.Store(host.folder / "abandoned_calls"), agree_on_call._Meeting._put
 
     def never_withdrawing(meeting, name, value):
         if value is not None:
@@ -280,7 +284,7 @@ def abandoned_calls(host):
 
     for step in (0, 1):
         if host.rank == step:
-            with mock.patch.object(_meeting._Meeting, "_put", never_withdrawing):
+            with mock.patch.object(agree_on_call._Meeting, "_put", never_withdrawing):
                 _outcome(steps.save, _moment(host, -1), step, timeout=0.1)
             _signal(host, f"abandoned-{step}")
             time.sleep(0.2)  # so that the other finds it
@@ -290,9 +294,9 @@ def abandoned_calls(host):
 
 def failure_seen_by_one(host):
     """Only the first process looks at the store, so the second has yet to raise the failure."""
-    steps, write = pt.Store(host.folder / "failure_seen_by_one"), _local.LocalPlace.write
+    steps, write = pt.Store(host.folder / "failure_seen_by_one"), local.LocalPlace.write
     full = mock.Mock(side_effect=OSError(28, "No space left on device"))
-    with mock.patch.object(_local.LocalPlace, "write", write if host.rank else full):
+    with mock.patch.object(local.LocalPlace, "write", write if host.rank else full):
         steps.save(_moment(host, 1), background=True)
         if host.rank == 0:
             _outcome(steps.wait)
@@ -315,7 +319,7 @@ def late_chunk(host):
     steps.save(_moment(host, 1), 1)
     with (
         mock.patch.object(_bucket.BucketPlace, "write", failing),
-        mock.patch.object(_team, "PARTING", 0),
+        mock.patch.object(process_group, "PARTING", 0),
     ):
         failure = _outcome(steps.save, _moment(host, 2), 2)
     _signal(host, "second-failed" if host.rank else "first-failed")

@@ -11,7 +11,7 @@ from patches import patch
 from torch.distributed.tensor import DTensor, Shard
 
 import pytree_nb as pt
-from pytree_nb.storage import _hosts, _meeting
+from pytree_nb.storage._save import agree_on_call, shard_assignment
 
 
 def after(owner, name, action):
@@ -31,11 +31,15 @@ def main(folder, attempt, rank):
     state = {"w": DTensor.from_local(shard, mesh, [Shard(0)], run_check=False)}
     mark = folder / f"mark-{attempt}"
     if (attempt, rank) == (0, 0):  # it dies after the other has reported
-        patch(_hosts, "collect", lambda *_: (wait_for(mark), os.kill(os.getpid(), signal.SIGKILL)))
+        patch(
+            shard_assignment,
+            "collect",
+            lambda *_: (wait_for(mark), os.kill(os.getpid(), signal.SIGKILL)),
+        )
     elif (attempt, rank) == (0, 1):
-        after(_hosts, "report", mark.touch)
+        after(shard_assignment, "report", mark.touch)
     elif rank == 0:  # it comes first, and finds the report of a dead process
-        after(_meeting._Meeting, "_put", mark.touch)
+        after(agree_on_call._Meeting, "_put", mark.touch)
     else:
         wait_for(mark)
     pt.Store(folder / "run", keep_last=1).save(state, 2, timeout=60)

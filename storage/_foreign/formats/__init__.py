@@ -1,0 +1,1 @@
+"""One file for each format of another tool, with the guards that it needs."""

@@ -1,0 +1,79 @@
+"""An array whose elements lie at regular steps in a run of bytes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, slab_shape, within
+from ...core._arrays.lazy import Reader
+from ...core._arrays.spec import Array, Spec, as_opaque
+from .._errors import Damage
+from .base import ForeignArray
+from .byte_runs import Bytes, Fetch
+
+_GAP = 8 << 10  # bytes that are quicker to read past than to skip with another call
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Strided(ForeignArray):
+    """`offset` and `strides` count bytes; without strides, the array is in C order."""
+
+    def __init__(
+        self, shown: str, spec: Spec, data: Bytes, offset: int = 0, strides: Shape | None = None
+    ) -> None:
+        super().__init__(shown, spec)
+        self._data, self._offset = data, offset
+        self._strides = strides or c_strides(spec.shape, spec.dtype.itemsize)
+        if spec.size and (end := offset + self._span(spec.shape)) > data.size:
+            raise Damage(f"an array needs {end:,} bytes and has {data.size:,}")
+        order = sorted(range(self.ndim), key=lambda axis: -self._strides[axis])
+        if order != sorted(order):  # cut it so that each cell is one run in the file
+            cell = slab_shape(tuple(spec.shape[axis] for axis in order), spec.dtype.itemsize)
+            self._stored_cell = tuple(cell[order.index(axis)] for axis in range(self.ndim))
+
+    def _span(self, shape: Shape) -> int:
+        steps = zip(shape, self._strides, strict=True)
+        return self.dtype.itemsize + sum((n - 1) * stride for n, stride in steps)
+
+    def _open(self) -> Reader:
+        fetch = self._data.fetcher()
+
+        def read(box: Box) -> Array:
+            if self._axis_to_cut(box) is None:
+                return self._run(fetch, box)
+            out, left = np.empty(box_shape(box), self.dtype), [box]
+            while left:
+                part = left.pop()
+                axis = self._axis_to_cut(part)
+                if axis is None:
+                    as_opaque(out)[within(part, box)] = as_opaque(self._run(fetch, part))
+                    continue
+                start, stop = part[axis].start, part[axis].stop
+                halves = slice((start + stop) // 2, stop), slice(start, (start + stop) // 2)
+                left += [(*part[:axis], half, *part[axis + 1 :]) for half in halves]
+            return out
+
+        return read
+
+    def _axis_to_cut(self, box: Box) -> int | None:
+        """None if reading all from a box's first element to its last wastes little."""
+        shape = box_shape(box)
+        span, wanted = self._span(shape), math.prod(shape) * self.dtype.itemsize
+        if span <= wanted:
+            return None
+        axis = max((a for a, n in enumerate(shape) if n > 1), key=self._strides.__getitem__)
+        return None if span <= min(BLOCK_BYTES, 2 * wanted + _GAP * shape[axis]) else axis
+
+    def _run(self, fetch: Fetch, box: Box) -> Array:
+        shape = box_shape(box)
+        start = self._offset + sum(
+            s.start * step for s, step in zip(box, self._strides, strict=True)
+        )
+        span = self._span(shape)
+        run: Array = np.ndarray(shape, self.dtype, fetch(start, span), 0, self._strides)
+        return run if span == run.nbytes else as_opaque(run).copy().view(self.dtype)

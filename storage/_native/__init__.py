@@ -1,0 +1,1 @@
+"""Our own format: the manifest, its HDF5 and Zarr layouts, and the files of a store."""

@@ -1,0 +1,93 @@
+"""The bytes of one chunk: padding at an array's edge, and compression."""
+
+from __future__ import annotations
+
+import math
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ...core._arrays.grid import Shape, whole
+from ...core._arrays.spec import Array
+from .._errors import Damage
+from .manifest import MAX_RATIO, Entry
+
+BLOSC_BLOCK = 1 << 20
+WORTH_COMPRESSING = 4096  # bytes
+
+
+def is_prefix(shape: Shape, cell: Shape) -> bool:
+    """Whether the two differ only up to the first axis on which `cell` is longer than 1.
+
+    Then a chunk cut down to `shape` is the first bytes of the full one, and each cell of an array
+    of `shape` is one run of its bytes.
+    """
+    if shape == cell:
+        return True
+    first = next((axis for axis, n in enumerate(cell) if n != 1), len(cell))
+    return shape[first + 1 :] == cell[first + 1 :]
+
+
+def _elements(data: Any, shape: Shape, itemsize: int) -> Array:
+    return np.frombuffer(data, f"V{itemsize}", math.prod(shape)).reshape(shape)
+
+
+def padded(data: Array, shape: Shape, entry: Entry) -> Array:
+    """The bytes of a block of `shape`, filled up with zeros to a whole cell."""
+    if shape == entry.cell:
+        return data
+    full, width = np.zeros(entry.cell_bytes, np.uint8), entry.spec.dtype.itemsize
+    _elements(full, entry.cell, width)[whole(shape)] = _elements(data, shape, width)
+    return full
+
+
+def unpad(full: Any, shape: Shape, entry: Entry, out: Array) -> None:
+    width = entry.spec.dtype.itemsize
+    _elements(out, shape, width)[...] = _elements(full, entry.cell, width)[whole(shape)]
+
+
+def element_width(entry: Entry) -> int:
+    return min(entry.spec.dtype.itemsize, 255)
+
+
+def compress(full: Array, entry: Entry) -> bytes:
+    width = entry.spec.dtype.itemsize
+    if entry.codec == "deflate":
+        # On shuffled weights the run-length strategy is both smaller and quicker than the default.
+        packer = zlib.compressobj(1, strategy=zlib.Z_RLE, memLevel=9)
+        return packer.compress(full.reshape(-1, width).T.copy().data) + packer.flush()
+    from numcodecs import blosc
+
+    options = {"typesize": element_width(entry)}
+    data: bytes = blosc.compress(full, b"zstd", 1, blosc.BITSHUFFLE, BLOSC_BLOCK, **options)
+    if len(data) * MAX_RATIO < len(full):  # readers would take it for a bomb; zlib stays within
+        data = blosc.compress(full, b"zlib", 1, blosc.BITSHUFFLE, 0, **options)
+    return data
+
+
+def most_stored(entry: Entry) -> int:
+    """The most bytes that one compressed chunk can have."""
+    return entry.cell_bytes + entry.cell_bytes // 8 + 1024
+
+
+def decompress(data: Any, entry: Entry) -> Any:
+    size = entry.cell_bytes
+    if len(data) * MAX_RATIO < size:
+        raise Damage("a compressed chunk is too small for its shape")
+    if entry.codec != "deflate":
+        from numcodecs import blosc  # here, so that its failure is not taken for the chunk's
+    try:
+        if entry.codec == "deflate":
+            planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)
+            planes = planes.reshape(entry.spec.dtype.itemsize, -1)
+            # Stacking is the quicker way for numbers, but takes an object for each plane.
+            return (np.stack([*planes], -1) if len(planes) <= 16 else planes.T).reshape(size)
+        # Blosc trusts the sizes in its header.
+        nbytes, block, stored = struct.unpack_from("<III", data, 4)
+        if (nbytes, stored) != (size, len(data)) or not 0 < block <= size:
+            raise ValueError
+        return blosc.decompress(data)
+    except (ValueError, RuntimeError, struct.error, zlib.error):
+        raise Damage("a compressed chunk cannot be unpacked") from None

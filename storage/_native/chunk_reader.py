@@ -1,0 +1,173 @@
+"""Reading chunks: each is checked, and a failure is told apart from a replaced checkpoint."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
+
+from ...core._arrays.grid import Box
+from ...core._arrays.spec import Array
+from .._errors import CorruptCheckpointError, Damage, ReplacedError
+from .._places.protocol import Place
+from .layout import LAYOUTS, manifest_at
+from .manifest import Entry, checksum, parse_about, parse_base, parsing
+
+_SIGNS_OF_DAMAGE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ENAMETOOLONG)
+
+
+class Way(Protocol):
+    """One way to find a layout's chunks."""
+
+    def require(self, entry: Entry, box: Box) -> None:
+        """Raise unless enough is stored to be worth allocating this part of the array."""
+
+    def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
+        """Fill `out` with the bytes of one chunk."""
+
+
+def reason_of(error: Damage | OSError) -> str:
+    """What is wrong with a chunk. An error that says nothing about the chunk is raised again."""
+    if isinstance(error, Damage):
+        return str(error)
+    if isinstance(error, FileNotFoundError):
+        return "a file of it is missing"
+    if error.errno in _SIGNS_OF_DAMAGE:
+        return str(error.strerror)
+    raise error
+
+
+class Origin:
+    """The checkpoint that a manifest came from. It holds no file open, and can be pickled."""
+
+    def __init__(self, place: Place, format: str, identity: str, base: str) -> None:
+        self.place, self.format, self._identity, self.base = place, format, identity, base
+        self.stamp: Hashable = None
+        self.first_way = 0
+
+    def confirm(self) -> Place:
+        """Where it is now. Raises if it has been replaced or deleted."""
+        for _ in range(3):  # a swap by two renames may pass between any two calls
+            place = self.place.readable()
+            try:
+                if (kind := place.kind()) is None:
+                    continue
+                stamp = place.stamp(LAYOUTS[self.format].ROOT)
+                text = manifest_at(place, kind)[1]
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except CorruptCheckpointError:  # the chunks' checksums still decide
+                return place
+            with parsing(place):
+                if text is None or parse_about(text, place).id != self._identity:
+                    break
+                self.stamp, self.base = stamp, parse_base(text)
+            return place
+        raise ReplacedError(
+            f"{self.place} was replaced or deleted after it was opened. Open it again."
+        )
+
+    def current(self) -> Place:
+        """As `confirm`, but the manifest is read only if its file looks different."""
+        try:
+            if self.place.stamp(LAYOUTS[self.format].ROOT) == self.stamp:
+                return self.place
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return self.confirm()
+
+
+class Session:
+    """The reads of one call, from any number of threads."""
+
+    def __init__(self, origin: Origin, verify: bool = True) -> None:
+        self._origin, self._verify = origin, verify
+        self._readers = ExitStack()
+        self._asking = threading.Lock()
+        self._confirmed = False
+        try:
+            self._connect(origin.current())
+        except FileNotFoundError:
+            self._connect(origin.confirm())
+
+    def _connect(self, place: Place) -> None:
+        self._at = place.path, self._origin.base
+        self.reader = LAYOUTS[self._origin.format].Reader(place, self._origin.base)
+        self._readers.callback(self.reader.close)
+        self._ways: tuple[Way, ...] = self.reader.ways()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._readers.close()
+
+    def _moved(self, since: Any) -> bool:
+        """After a failure: whether the checkpoint has moved, so that another try is worthwhile."""
+        with self._asking:
+            if self.reader is since:
+                # Where clocks are coarse, a new file can have the stamp of the one before.
+                trusted = self._confirmed and self._origin.stamp
+                place = self._origin.current() if trusted else self._origin.confirm()
+                self._confirmed = True
+                if (place.path, self._origin.base) != self._at:
+                    self._connect(place)
+            return self.reader is not since
+
+    def _in_order(self) -> tuple[Way, ...]:
+        return self._ways[::-1] if self._origin.first_way else self._ways
+
+    def require(self, entry: Entry, box: Box) -> None:
+        reader, reasons = self.reader, []
+        for way in self._in_order():
+            try:
+                return way.require(entry, box)
+            except (Damage, OSError) as error:
+                reasons.append(reason_of(error))
+        if not self._moved(reader):
+            raise Damage(reasons[0])
+        self.require(entry, box)
+
+    def fetch(self, entry: Entry, number: int, box: Box, out: Array) -> None:
+        """Fill `out` with one chunk's bytes, or raise `Damage`."""
+        reader, reasons, complete = self.reader, [], []
+        for way in self._in_order():
+            try:
+                way.read(entry, number, box, out)
+            except (Damage, OSError) as error:
+                reasons.append(reason_of(error))
+                continue
+            if checksum(out.data) == entry.checksums[number]:
+                if reasons:
+                    self._origin.first_way = self._ways.index(way)
+                return
+            reasons.append("its checksum does not match")
+            complete.append(way)
+        if self._moved(reader):
+            return self.fetch(entry, number, box, out)
+        if self._verify or not complete:
+            raise Damage(reasons[0])
+        # The last way is the one that follows a repacked file.
+        max(complete, key=self._ways.index).read(entry, number, box, out)
+
+    def fetch_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+        """The checked bytes of arrays of one chunk; or None for one that is left to `fetch`."""
+        done = 0
+        with suppress(OSError):
+            for data in () if self._origin.first_way else self.reader.read_small(entries):
+                sound = data is not None and checksum(data) == entries[done].checksums[0]
+                done += 1
+                yield data if sound else None
+        yield from [None] * (len(entries) - done)
+
+    def require_plain(self, entry: Entry) -> None:
+        """Raise unless the format's own library would see this array, too."""
+        reader = self.reader
+        try:
+            reader.require_plain(entry)
+        except (Damage, OSError) as error:
+            if not self._moved(reader):
+                raise Damage(reason_of(error)) from None
+            self.require_plain(entry)

@@ -1,0 +1,279 @@
+"""The manifest: writing it, and reading it as untrusted input. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from ...core._arrays.dispatch import LIBRARIES
+from ...core._arrays.grid import Shape, grid_shape
+from ...core._arrays.spec import Spec, dtype_from_json, dtype_to_json
+from ...core._arrays.traits import checked_traits
+from ...core._json.decode import MALFORMED, Decoder
+from ...core._libraries.blame import library_fault
+from ...core._runtime.gc_pause import collector_paused
+from ...core._tree.path_text import listing, printable
+from .._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
+from .array_names import VALID
+
+VERSION = 1
+FEATURES = ("blosc", "deflate")
+NONFINITE_RULE = 2
+"""A count of leaves with NaN or Inf that was made by another rule is not used."""
+MAX_BYTES = 256 << 20
+MAX_ITEMS = 32_000_000
+MAX_ARRAYS = 1_000_000
+MAX_RATIO = 1100
+"""No chunk unpacks to more than this many times its stored size. Deflate's best is 1032."""
+
+checksum = xxhash.xxh3_64_hexdigest
+_START = '{"about":'
+_BASE = re.compile(r',"base":"(\w{1,64})"', re.ASCII)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One stored array.
+
+    Attributes:
+        aliases: The stored names of the paths tied to it.
+        offset: In HDF5, where its bytes start.
+        extents: In compressed HDF5, the offset and the size of each chunk.
+    """
+
+    path: str
+    name: str
+    spec: Spec
+    cell: Shape
+    checksums: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    codec: str | None = None
+    offset: int | None = None
+    extents: list[list[int]] | None = None
+    stats: Any = None
+
+    @property
+    def chunk_count(self) -> int:
+        spec = self.spec
+        if self.cell == spec.shape:
+            return 1 if spec.dtype.itemsize else 0
+        return math.prod(grid_shape(spec.shape, self.cell)) if spec.dtype.itemsize else 0
+
+    @property
+    def cell_bytes(self) -> int:
+        return math.prod(self.cell) * self.spec.dtype.itemsize
+
+    def to_json(self) -> dict[str, Any]:
+        spec = self.spec
+        record = {
+            "path": self.path,
+            "name": self.name,
+            "dtype": dtype_to_json(spec.dtype),
+            "shape": spec.shape,
+            "library": spec.library,
+            "chunks": self.cell,
+            "checksums": self.checksums,
+        }
+        if spec.traits:
+            record["traits"] = spec.traits
+        for name in ("aliases", "codec", "offset", "extents", "stats"):
+            if value := getattr(self, name):
+                record[name] = value
+        return record
+
+
+def _lengths(values: Any, least: int) -> Shape:
+    for n in values:
+        if type(n) is not int or not least <= n < 1 << 62:
+            raise ValueError("a length or an offset is out of range")
+    if len(values) > 64:
+        raise ValueError("an array has more than 64 axes")
+    return tuple(values)
+
+
+_Forms = deque[tuple[Any, tuple[Spec, Shape, int]]]
+
+
+def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
+    """An array's spec, the shape of its chunks, and their number."""
+    shape, dtype = _lengths(record["shape"], 0), dtype_from_json(record["dtype"])
+    cell = _lengths(record["chunks"], 1)
+    spec = Spec(shape, dtype, record["library"], checked_traits(record.get("traits"), shape))
+    if spec.library not in LIBRARIES or dtype.subdtype:
+        raise ValueError(f"{record['name']!r} has an unknown library or dtype")
+    if cell != shape or not dtype.itemsize:
+        fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
+        if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
+            raise ValueError(f"the chunks of {record['name']!r} do not fit its shape")
+    return spec, cell, Entry("", "", spec, cell).chunk_count
+
+
+def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
+    """Most arrays of a model are like an earlier one, so `forms` keeps the last few kinds."""
+    name, sums, get = record["name"], record["checksums"], record.get
+    described = record["shape"], record["chunks"], record["dtype"], record["library"], get("traits")
+    for known, form in forms:  # noqa: B007 - the one that matches is used below
+        if known == described:
+            break
+    else:
+        forms.appendleft((described, form := _form(record)))
+    spec, cell, count = form
+    entry = Entry(
+        record["path"],
+        name,
+        spec,
+        cell,
+        sums,
+        get("aliases") or [],
+        get("codec"),
+        get("offset"),
+        get("extents"),
+        get("stats"),
+    )
+    if type(entry.path) is not str or not VALID.fullmatch(name):
+        raise ValueError(f"the name {name!r} is not allowed")
+    if entry.aliases and not all(map(VALID.fullmatch, entry.aliases)):
+        raise ValueError(f"an alias of {name!r} is not allowed")
+    if entry.codec is not None and entry.codec not in FEATURES:
+        raise ValueError(f"{name!r} has an unknown codec")
+    if type(sums) is not list or len(sums) != count:
+        raise ValueError(f"{name!r} does not have one checksum for each chunk")
+    "".join(sums)  # raises unless all are text
+    return entry
+
+
+@dataclass(frozen=True)
+class About:
+    """The part of a manifest that a store's log reads."""
+
+    id: str
+    time: float
+    step: int | None
+    metrics: dict[str, float]
+    nbytes: int
+    new_bytes: int
+    nonfinite: int | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`tree` and `metadata` are still JSON. `base` is a folder that holds the arrays, if any."""
+
+    about: About
+    tree: Any
+    metadata: Any
+    entries: list[Entry]
+    base: str = ""
+
+
+def _too_large(text: bytes | bytearray) -> str | None:
+    if len(text) > MAX_BYTES:
+        return f"has {len(text):,} bytes, past the limit of {MAX_BYTES:,}"
+    if len(text) > MAX_ITEMS and sum(map(text.count, (b",", b"[", b"{"))) > MAX_ITEMS:
+        return f"has more than the limit of {MAX_ITEMS:,} items"
+    return None
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def require_room(text: bytes) -> bytes:
+    if reason := _too_large(text):
+        raise UnstorableError(
+            f"The manifest {reason}. It holds every leaf that is not an array: "
+            "keep long lists and large bytes as NumPy arrays."
+        )
+    return text
+
+
+@collector_paused()
+def render(
+    about: dict[str, Any], tree: str, metadata: str, entries: list[Entry], base: str = ""
+) -> bytes:
+    """The manifest's bytes, given the tree and the metadata as JSON text."""
+    needs = sorted({entry.codec for entry in entries if entry.codec})
+    head = dumps({"version": VERSION, "requires": needs, **about})
+    arrays = dumps([entry.to_json() for entry in entries])
+    under = f',"base":{dumps(base)}' if base else ""
+    text = f'{_START}{head}{under},"metadata":{metadata},"tree":{tree},"arrays":{arrays}}}'
+    return require_room(text.encode("ascii"))
+
+
+@contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Whatever goes wrong in here is the manifest's fault, unless it is a library's."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        if fault := library_fault(error):
+            raise unsupported(where, fault) from error
+        if not isinstance(error, (Damage, *MALFORMED)):
+            raise
+        reason = str(error) if type(error) in (Damage, ValueError) else repr(error)
+        if isinstance(error, RecursionError):
+            reason = "it is nested deeper than the limit"
+        raise CorruptCheckpointError(
+            f"The manifest of {where} is damaged or malformed: {printable(reason[:300])}. "
+            "Use another copy or an earlier step."
+        ) from error
+
+
+def checked(text: bytes | bytearray, expected: str) -> str:
+    if reason := _too_large(text):
+        raise Damage(f"it {reason}")
+    if checksum(text) != expected:
+        raise Damage("its checksum does not match")
+    return text.decode("ascii")
+
+
+def parse_about(text: str, where: object) -> About:
+    """Read only the start of a manifest."""
+    if not text.startswith(_START):
+        raise ValueError('it does not start with "about"')
+    head = json.JSONDecoder().raw_decode(text, len(_START))[0]
+    unknown = [printable(name) for name in head["requires"] if name not in FEATURES]
+    if int.__index__(head["version"]) > VERSION or unknown:
+        needs = listing(unknown) or f"format version {head['version']}"
+        raise CheckpointError(f"{where} needs {needs}. Upgrade pytree-nb to read it.")
+    decoder = Decoder()
+    metrics = {name: decoder.value(value) for name, value in dict.items(head["metrics"])}
+    if not all(
+        type(x) in (int, float) and (x != x or float(x) == float(x)) for x in metrics.values()
+    ):
+        raise ValueError("a metric is not a number")
+    if head["version"] < 1 or not 0 <= head["time"] < 2**35 or type(head["id"]) is not str:
+        raise ValueError("its version, time or id is out of range")
+    step = None if head["step"] is None else _lengths([head["step"]], 0)[0]
+    nbytes, new, count = _lengths([head["nbytes"], head["new_bytes"], head["nonfinite"]], 0)
+    nonfinite = count if head.get("nonfinite_rule") == NONFINITE_RULE else None
+    return About(head["id"], float(head["time"]), step, metrics, nbytes, new, nonfinite)
+
+
+def parse(text: str, where: object) -> Manifest:
+    about = parse_about(text, where)
+    document = json.loads(text)
+    if len(document["arrays"]) > MAX_ARRAYS:
+        raise ValueError(f"it lists more than the limit of {MAX_ARRAYS:,} arrays")
+    forms: _Forms = deque(maxlen=16)
+    entries = [_entry(record, forms) for record in document["arrays"]]
+    if len({entry.name.lower() for entry in entries}) < len(entries):
+        raise ValueError("two arrays have the same name")
+    return Manifest(about, document["tree"], document["metadata"], entries, parse_base(text))
+
+
+def parse_base(text: str) -> str:
+    """The folder that holds the arrays, which follows "about" if there is one."""
+    end = json.JSONDecoder().raw_decode(text, len(_START))[1]
+    found = _BASE.match(text, end)
+    return found[1] if found else ""

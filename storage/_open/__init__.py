@@ -1,0 +1,1 @@
+"""An open checkpoint, in any format, and the check of its bytes."""

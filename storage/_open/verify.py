@@ -1,0 +1,107 @@
+"""Checking every byte of a checkpoint, in bounded memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+from ...core._arrays.dispatch import cell_of
+from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells
+from ...core._arrays.lazy import LazyArray
+from ...core._runtime.threads import progress, run_all
+from ...core._state.flat import Flat
+from ...core._state.leaving_out import advised
+from .._errors import CorruptCheckpointError, Damage, damaged, explained
+from .._native.chunk_reader import Origin, Session
+from .._native.manifest import Entry
+from .._native.stored_array import StoredArray, require_room
+from .._save.on_executor import run_on
+from .checkpoint import Checkpoint
+
+_SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
+
+
+def verify(checkpoint: Checkpoint, executor: Executor | None) -> None:
+    flat, place = Flat.of(checkpoint), checkpoint._contents.place
+    checkpoint.metadata  # noqa: B018 - decoding it is the check
+    stored = [leaf for leaf in flat.leaves if isinstance(leaf, StoredArray)]
+    entries = list({id(leaf): leaf._entry for leaf in stored}.values())
+    found: dict[str, str] = {}
+    with progress("verify", sum(entry.spec.nbytes for entry in entries) or None) as advance:
+        if stored and executor is None:
+            found = _damage(stored[0]._origin, entries, advance)
+        elif stored and executor is not None:
+            shares = list(_shares(entries))
+            calls = (functools.partial(_damage, stored[0]._origin, share) for share in shares)
+            for reasons, share in zip(run_on(executor, calls), shares, strict=True):
+                found |= reasons
+                advance(sum(entry.spec.nbytes for entry in share))
+        reasons = {}
+        for path, leaf in flat.by_path.items():
+            if isinstance(leaf, StoredArray):
+                reasons[path] = found.get(leaf._entry.name, "")
+            elif isinstance(leaf, LazyArray):
+                reasons[path] = _read_through(leaf, advance)
+    if any(reasons.values()):
+        error = damaged(place, {path: reason for path, reason in reasons.items() if reason})
+        raise advised(error, error.paths, flat.paths, verb="restore the rest")
+
+
+def _shares(entries: list[Entry]) -> Iterator[list[Entry]]:
+    most = min(_SHARE_BYTES, sum(entry.spec.nbytes for entry in entries) // 16)
+    share, size = list[Entry](), 0
+    for entry in entries:
+        share.append(entry)
+        size += entry.spec.nbytes
+        if size > most or len(share) >= _SHARE_ARRAYS:
+            yield share
+            share, size = [], 0
+    if share:
+        yield share
+
+
+def _damage(
+    origin: Origin, entries: list[Entry], advance: Callable[[int], object] = lambda done: None
+) -> dict[str, str]:
+    """What is wrong, by stored name."""
+    reasons: dict[str, str] = {}
+
+    def noting(entry: Entry, check: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if entry.name not in reasons:
+                check(entry, *arguments)
+        except Damage as damage:
+            reasons.setdefault(entry.name, str(damage))
+
+    def read(entry: Entry, number: int, box: Box) -> None:
+        require_room(session, entry, box)
+        out = np.empty(math.prod(box_shape(box)) * entry.spec.dtype.itemsize, np.uint8)
+        session.fetch(entry, number, box, out)
+        advance(len(out))
+
+    def tasks(small: bool) -> Iterator[Callable[[], None]]:
+        for entry in (x for x in entries if (x.spec.nbytes <= SMALL_BYTES) == small):
+            for number, box in cells(entry.spec.shape, entry.cell) if entry.checksums else ():
+                yield functools.partial(noting, entry, read, number, box)
+            yield functools.partial(noting, entry, session.require_plain)
+
+    with explained("verify", origin.place), Session(origin) as session:
+        run_all(tasks(True), origin.place.threads or 1)  # threads would fight over the interpreter
+        run_all(tasks(False), origin.place.threads)
+    return reasons
+
+
+def _read_through(leaf: LazyArray, advance: Callable[[int], object]) -> str:
+    """Another tool's array is sound if its own library can read it."""
+    try:
+        read = leaf._reader()
+        for _, box in cells(leaf.shape, cell_of(leaf)):
+            advance(read(box).nbytes)
+    except CorruptCheckpointError:
+        return "it cannot be read"
+    return ""

@@ -1,0 +1,1 @@
+"""Where bytes live: local disks and buckets. Nothing here knows a format."""

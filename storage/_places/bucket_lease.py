@@ -1,0 +1,85 @@
+"""A lock in a bucket: an object, made by a conditional put, that its holder keeps rewriting."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ...core._runtime.threads import repeating
+from .bucket_client import Client, Conflict, version_of
+from .local_lock import held_by_this_thread
+
+TERM = 30.0
+"""The seconds for which a lease must stand still before another writer takes it over."""
+
+_TAKERS: set[tuple[int, int, str, str]] = set()
+
+
+class Lease:
+    """Each side counts on its own clock, so the clocks of the hosts need not agree."""
+
+    def __init__(self, client: Client, key: str) -> None:
+        self._client, self._key = client, key
+        self._version: Any = "create"
+        self._renewed = 0.0
+        self._renewing = threading.Lock()
+
+    def _put(self) -> None:
+        started = time.monotonic()
+        self._version = self._client.put(self._key, os.urandom(16).hex().encode(), self._version)
+        self._renewed = started
+
+    def _acquire(self) -> None:
+        seen, since, pause = None, 0.0, 0.02
+        while True:
+            with suppress(Conflict):
+                if seen is None or time.monotonic() - since > TERM:
+                    self._version = seen or "create"
+                    return self._put()
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+            meta = self._client.head(self._key)
+            if (now := meta and version_of(meta)) != seen:
+                seen, since = now, time.monotonic()
+
+    def _renew(self, older_than: float) -> None:
+        if time.monotonic() - self._renewed > older_than:
+            with self._renewing:
+                if time.monotonic() - self._renewed > older_than:
+                    self._put()
+
+    def require(self) -> None:
+        """Raise unless it is still held, and will be for some time."""
+        try:
+            self._renew(TERM / 2)
+        except Conflict:
+            raise OSError(errno.EBUSY, "It stalled, and another writer took over") from None
+
+    def _keep(self) -> None:
+        with suppress(OSError):  # `require` will meet the same failure
+            self._renew(0)
+
+
+@contextmanager
+def lease(client: Client, key: str) -> Iterator[Lease]:
+    taker = os.getpid(), threading.get_ident(), client.root, key
+    if taker in _TAKERS:  # it would wait for itself, while its keeper renews the lease for ever
+        raise held_by_this_thread()
+    held = Lease(client, key)
+    try:
+        _TAKERS.add(taker)
+        held._acquire()
+        try:
+            with repeating(held._keep, TERM / 6):
+                yield held
+        finally:
+            with suppress(OSError):  # if it stays, it runs out
+                held.require()
+                client.delete_version(key, held._version)
+    finally:
+        _TAKERS.discard(taker)

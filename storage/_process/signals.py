@@ -1,0 +1,56 @@
+"""Making a scheduler's signal wait until a change is whole.
+
+Python runs a handler on the main thread, between any two lines. One that saved there would need
+the lock that the interrupted save holds, and one that exited would throw that save away.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from ...core._runtime.warn import warn
+
+# Not SIGINT or SIGALRM: Ctrl-C and a time limit are meant to stop a save.
+_NAMES = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """The program's own handlers run at the end, once for each kind of signal that came."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    stack.enter_context(_deferred(number, handler))
+        yield
+
+
+@contextmanager
+def _deferred(number: int, handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    came: list[FrameType | None] = []
+    owner = os.getpid()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == owner:
+            came.append(frame)
+        else:  # forked meanwhile, as an executor's worker is
+            handler(number, frame)
+
+    try:
+        signal.signal(number, note)
+        yield
+    except Exception as error:
+        if came:  # the handler may exit, and then nobody would see it
+            warn(f"{signal.Signals(number).name} came during a call that then failed: {error}")
+        raise
+    finally:
+        if signal.getsignal(number) is note:
+            signal.signal(number, handler)
+        if came:
+            handler(number, came[0])

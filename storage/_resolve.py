@@ -1,0 +1,136 @@
+"""Sources: a live tree, a path or URL, an open checkpoint, or a step of a store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any, TypeVar
+
+from ..core._state.leaving_out import within
+from ..core._state.selector import Where
+from ..core._tree.class_names import is_uncalled
+from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
+from ._native.layout import READ_SUFFIXES
+from ._native.store_files import holds_store, other_steps
+from ._open.checkpoint import Checkpoint, read_contents
+from ._places.protocol import Options, is_url, place_of
+
+__all__ = ["is_url"]
+
+T = TypeVar("T")
+_TRIES = 20
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def has_checkpoint_suffix(text: str) -> bool:
+    return text.rstrip("/" + os.sep).lower().endswith(READ_SUFFIXES)
+
+
+def is_store(path: str | os.PathLike[str], options: Options = None) -> bool:
+    try:
+        place = place_of(path, options)
+        with explained("open", place):
+            return holds_store(place)
+    except CheckpointError:
+        if is_url(os.fspath(path)):
+            raise
+        return False
+
+
+def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
+    """A store's path and the ref after its `@`. Anything else is a path as it stands."""
+    path, at, ref = text.rpartition("@")
+    if not at or not path or not is_store(path, options):
+        return text, None
+    if not is_url(text) and place_of(text).kind() is not None:
+        raise UsageError(
+            f"{text!r} is both a path and a step of the store {path!r}. "
+            f"Use pt.Store({path!r}).open({ref!r}), or rename the other."
+        )
+    return path, ref
+
+
+def store_of(source: Any, options: Options = None) -> Any:
+    """The Store that `source` is or names as a whole; else None."""
+    from ._store import Store
+
+    if is_path(source) and is_store(source, options):
+        return Store(source, storage_options=options)
+    return source if isinstance(source, Store) else None
+
+
+def open_source(source: Any, options: Options = None) -> Checkpoint:
+    from ._store import Store
+
+    if isinstance(source, Checkpoint):
+        return source
+    if isinstance(source, Store):
+        return source._checkpoint("latest")
+    if not is_path(source):
+        raise UsageError(
+            f"Expected a checkpoint's path, a store or an open checkpoint; "
+            f"got {type(source).__name__}."
+        )
+    path, ref = split_ref(os.fsdecode(source), options)
+    if ref is not None or is_store(path, options):
+        return Store(path, storage_options=options)._checkpoint("latest" if ref is None else ref)
+    try:
+        return Checkpoint(read_contents(place_of(path, options)))
+    except MissingError as error:
+        raise MissingError(f"{error}{_hint(path)}") from None
+
+
+def _hint(path: str) -> str:
+    before, at, _ = path.rpartition("@")
+    if at and "/" not in path[len(before) :]:
+        others = other_steps(place_of(before)) if before and not is_url(before) else ""
+        return f" {others}" if others else f" Nor is {before!r} a store."
+    near = [path.strip(), path.strip().strip("'\""), *(path + end for end in READ_SUFFIXES)]
+    found = [x for x in near if x != path and os.path.exists(os.path.expanduser(x))]
+    return f" Did you mean {found[0]!r}?" if found else ""
+
+
+def is_saved(source: Any) -> bool:
+    """Whether `source` names something to open."""
+    from ._store import Store
+
+    return is_path(source) or isinstance(source, Store)
+
+
+def _live(source: Any) -> Any:
+    """Refuse what would pass for a tree of one leaf, though the user means a model's arrays."""
+    if isinstance(source, GeneratorType) or is_uncalled(source):
+        what = "a generator" if isinstance(source, GeneratorType) else "a method"
+        raise UsageError(
+            f"Expected a tree; got {what}, {source.__name__}. "
+            "Pass the model itself, or a dict or list of its arrays."
+        )
+    return source
+
+
+def as_tree(source: Any, options: Options = None) -> Any:
+    """A live tree as it is; anything else as an open checkpoint."""
+    return open_source(source, options) if is_saved(source) else _live(source)
+
+
+def retrying(action: Callable[[], T]) -> T:
+    """Call `action`, which opens a checkpoint, again if a writer replaces that meanwhile."""
+    for _ in range(_TRIES):
+        with suppress(ReplacedError):
+            return action()
+    return action()
+
+
+def reading(
+    source: Any, action: Callable[[Any], T], options: Options = None, where: Where = None
+) -> T:
+    """Call `action` on a source's tree, of which it reads what `where` selects."""
+    with within(where):
+        if is_saved(source):
+            return retrying(lambda: action(open_source(source, options)))
+        return action(_live(source))

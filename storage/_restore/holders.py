@@ -1,0 +1,146 @@
+"""Objects that a restore loads in place, through `load_state_dict`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core._arrays import dispatch as arrays
+from ...core._state.flat import Flat
+from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
+from ...core._tree.branch import Branch
+from .load_arrays import Want
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """Stands for a holder in a match.
+
+    Attributes:
+        state: Its state dict to be.
+        touched: Whether any of it is selected.
+        offer: For a module: what its own loading code is to be asked about.
+    """
+
+    holder: Any
+    path: str
+    state: Branch
+    touched: bool
+    offer: Offer | None = None
+
+
+@dataclass
+class Offer:
+    """A module's state dict as the file has it, where that differs from the template.
+
+    Attributes:
+        paths: The path of each key that differs.
+        given: What the file has at those keys. The others are missing from it.
+        metadata: The versions of the submodules that wrote it.
+        kept: The other keys that are to keep the template's values.
+    """
+
+    paths: dict[str, str] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    kept: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class TrainedTensor:
+    """A tensor outside any module that an optimizer of the template holds, and must go on holding.
+
+    Attributes:
+        want: Its new values, once it is matched.
+    """
+
+    tensor: Any
+    want: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.tensor.detach()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tensor.detach().copy_(state["value"])
+
+
+def ends(node: Any) -> Iterator[Any]:
+    """The outermost stateful branches, and the leaves outside them."""
+    if type(node) is Branch and not node.stateful:
+        for child in node.children:
+            yield from ends(child)
+    else:
+        yield node
+
+
+def trained_tensors(root: Any) -> dict[int, TrainedTensor]:
+    """Those of a template, by the id of their tensor."""
+    found = list(ends(root)) if "torch.optim" in sys.modules else []
+    optimizers = [x.origin for x in found if type(x) is Branch and is_optimizer(x.origin)]
+    held = {id(p) for x in optimizers for p in trained_by(x)}
+    return {id(x): TrainedTensor(x) for x in found if id(x) in held and not on_meta(x)}
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def model_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
+    """For each path of a parameter that a model uses twice, what its other paths have too.
+
+    An array that a template merely repeats is no such tie.
+    """
+    groups: dict[int, list[int]] = {}
+    for i, first in enumerate(like.ties):
+        if first != i:
+            groups.setdefault(first, [first]).append(i)
+    found: dict[str, Hashable] = {}
+    for first, members in groups.items():
+        leaves, paths = [like.leaves[i] for i in members], [like.paths[i] for i in members]
+        above = [_above(like, path) for path in paths]
+        if arrays.spec_of(leaves[0]).traits.get("parameter") or len({*map(id, leaves)}) > 1:
+            found |= dict.fromkeys(paths, first)  # a state dict's ties are distinct objects
+            continue
+        for path, branches in zip(paths, above, strict=True):
+            owners = [b.origin for b in branches if b.stateful or _is_variable(b.origin)]
+            if owners and not is_optimizer(owners[-1]):
+                found[path] = first, id(owners[-1])
+    for path, leaf in like.by_path.items() if trained else ():
+        if id(leaf) in trained:
+            found.setdefault(path, ("trained", id(leaf)))
+    return found
+
+
+def _above(like: Flat, path: str) -> list[Branch]:
+    prefixes = ["", *(path[:i] for i, c in enumerate(path) if c == "/")]
+    return [node for p in prefixes if type(node := like.nodes.get(p)) is Branch]
+
+
+def stage_for_module(want: Want) -> None:
+    """Keep a module's new values on the host, so that its device need not hold two models."""
+    adapter = arrays.ADAPTERS["torch"]
+    if adapter.owns(want.like) and not adapter.is_sharded({}, want.like):
+        traits = {k: v for k, v in want.spec.traits.items() if k == "torch_dtype"}
+        if not want.like.is_meta:
+            want.spec, want.like = want.spec._replace(traits=traits), None
+
+
+def on_meta(leaf: Any) -> bool:
+    return arrays.library_of(leaf) == "torch" and bool(leaf.is_meta)
+
+
+def has_meta(module: Any) -> bool:
+    return any(map(on_meta, (*module.parameters(), *module.buffers())))
+
+
+def left_on_meta(loaded: Sequence[Any]) -> Iterator[str]:
+    """What will still have no values once these holders are loaded."""
+    modules = [holder for holder in loaded if is_module(holder) and has_meta(holder)]
+    filled = {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}
+    for module in modules:
+        yield from (n for n, x in module.named_buffers() if x.is_meta and id(x) not in filled)
+    for optimizer in filter(is_optimizer, loaded):
+        if any(x.is_meta and id(x) not in filled for x in trained_by(optimizer)):
+            yield f"the state of {type(optimizer).__name__}"

@@ -1,0 +1,188 @@
+"""Loading live objects, all or nothing."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+from ...core._analysis.table import shorten
+from ...core._arrays import torch_adapter
+from ...core._state.flat import Flat
+from ...core._state.torch_parameters import identity, is_module, is_uninitialized
+from ...core._tree.path_text import printable
+from .._process.signals import signals_deferred
+from . import snapshots
+from .holders import Offer, has_meta, on_meta
+from .module_calls import Answer, NeedsCast, load_module, load_offer, own_tensors
+from .own_loading import has_own_entry, own_loaders, submodules
+
+Journal: TypeAlias = list[snapshots.Step]
+"""What would take back each change so far, oldest first."""
+
+_TRIES = 5
+"""How often one step of a journal is started, if Ctrl-C keeps coming."""
+
+
+class Load(NamedTuple):
+    holder: Any
+    state: Any
+    offer: Offer | None = None
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[Journal]:
+    """A handler that saves on SIGTERM waits too, or it would save half of each model."""
+    journal: Journal = []
+    with signals_deferred():
+        try:
+            yield journal
+        except BaseException as error:
+            for failure in filter(None, map(_run, reversed(journal))):
+                error.add_note(
+                    f"An object may be partly loaded: putting it back failed with {failure}."
+                )
+            raise
+        finally:
+            journal.clear()  # a traceback would keep the old values alive
+
+
+def _run(step: snapshots.Step) -> str | None:
+    # This stays on the caller's thread, which has its CUDA stream and its inference mode.
+    for _ in range(_TRIES):
+        with suppress(KeyboardInterrupt):
+            try:
+                step()
+            except Exception as error:
+                return printable(shorten(repr(error), 300))
+            return None
+    return "KeyboardInterrupt"
+
+
+def modules_first(loads: Iterable[Load]) -> list[Load]:
+    """An optimizer follows its parameters' device, and so is loaded after them."""
+    return sorted(loads, key=lambda load: not is_module(load.holder))
+
+
+def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool = False) -> Answer:
+    """Load one object. `load.state` is used up. If `strict`, a declined offer loads nothing."""
+    holder, state, offer = load
+    if not is_module(holder):
+        journal.append(snapshots.of_holder(holder))
+        holder.load_state_dict(state)
+        return Answer()
+    first = _prepare(holder, state, journal)
+    complaint = ""
+    if offer is not None:
+        try:
+            return load_offer(holder, state, offer, cast)
+        except NeedsCast:
+            raise
+        except Exception as error:
+            said = " ".join(f"{type(error).__name__}: {error}".split())
+            complaint = f"\nThe module declined them with {printable(shorten(said, 400))}"
+        if strict:
+            return Answer((), complaint)
+        for step in reversed(journal[first:]):
+            step()
+    load_module(holder, state, _adopt_all(holder, state, journal))
+    return Answer((), complaint)
+
+
+def put_back(held: Sequence[tuple[Any, Any]]) -> list[list[str]]:
+    """Load each holder with a copy of its earlier state. Gives the keys that had no values."""
+    loads, kept = [], []
+    for holder, earlier in held:
+        state, empty = copy.copy(earlier), []
+        if is_module(holder):
+            now = holder.state_dict()
+            empty = [k for k, x in state.items() if _is_empty(x) and not _is_empty(now.get(k, x))]
+            state.update({key: now[key] for key in empty})
+        loads.append(Load(holder, state))
+        kept.append(empty)
+    with all_or_nothing() as journal:
+        for load in modules_first(loads):
+            load_holder(load, journal)
+    return kept
+
+
+def _is_empty(leaf: Any) -> bool:
+    return on_meta(leaf) or is_uninitialized(leaf)
+
+
+def _prepare(module: Any, state: Any, journal: Journal) -> int:
+    """Remember all that a load can change. Gives the length of the journal at which that ends.
+
+    Where PyTorch would only copy a tensor, that is done here, one tensor at a time. Each new value
+    is freed once the old one is kept, so the two together take the room of one model.
+    """
+    scope, copied = own_loaders(module), dict[int, Any]()
+    later: dict[int, Any] = {}
+    parts = submodules(module)
+    for prefix, part in parts:
+        for name, tensor in own_tensors(part):
+            key = prefix + name
+            if prefix.startswith(scope):
+                later[id(tensor)] = tensor
+            elif key not in state:
+                continue
+            elif not torch_adapter.owns(tensor):
+                # A 4-bit model that only gets an adapter is handed its own weights back.
+                if identity(state[key]) != identity(tensor.data):
+                    later[id(tensor)] = tensor
+            elif torch_adapter.owns(state[key]) and not tensor.is_meta:
+                state[key] = _copy_in(tensor, state[key], copied, journal)
+    if has_own_entry(module):  # it may load tensors that it has not registered
+        known = set(map(identity, later.values()))
+        found = filter(torch_adapter.owns, Flat(module).leaves)
+        later |= {id(x): x for x in found if identity(x) not in known}
+    first = len(journal)
+    journal.append(snapshots.of_attributes(part for _, part in parts))
+    journal += [snapshots.of_extra_state(x) for at, x in parts if f"{at}_extra_state" in state]
+    journal += [snapshots.of_tensor(tensor) for tensor in later.values()]
+    return first
+
+
+def _copy_in(tensor: Any, value: Any, copied: dict[int, Any], journal: Journal) -> Any:
+    if id(tensor) not in copied and identity(value) != identity(tensor):
+        journal.append(snapshots.of_tensor(tensor))
+        if value.shape != tensor.shape:  # `copy_` would broadcast, where the module refuses
+            return value
+        copied[id(tensor)] = tensor.detach().copy_(value.detach())
+    return copied.get(id(tensor), value)
+
+
+def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:
+    """If `module` is on the meta device, give it its tensors, and say so."""
+    if not has_meta(module):
+        return False
+    own = module.state_dict(keep_vars=True)
+    if not any(map(on_meta, own.values())):
+        return False
+    made: dict[int, Any] = {}
+    for name, old in own.items():
+        if torch_adapter.owns(old):
+            if id(old) not in made:
+                made[id(old)] = _adopt(old, state[name], journal)
+            state[name] = made[id(old)]
+    return True
+
+
+def _adopt(old: Any, value: Any, journal: Journal) -> Any:
+    """`old` with the values of `value`. It stays the same object, which an optimizer may hold."""
+    torch = sys.modules["torch"]
+    if not old.is_meta:
+        old.detach().copy_(value)
+        return old
+    new = value.detach()
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, old.requires_grad)
+    vars(new).update(vars(old))
+    journal.append(lambda: old.is_meta or torch.utils.swap_tensors(old, new))
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # a view or a weak reference pins the old tensor
+        return new
+    return old

@@ -1,0 +1,236 @@
+"""The read engine: saved leaves go into new arrays on threads, and then to their libraries."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core._analysis.block_summary import number_kind
+from ...core._arrays import dispatch as arrays
+from ...core._arrays import jax_adapter
+from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
+from ...core._arrays.spec import Array, Spec, allocate, as_bytes
+from ...core._runtime.threads import progress, run_all
+from ...core._runtime.warn import warn
+from ...core._state.computed_array import Computed
+from ...core._tree.path_text import describe, listing
+from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
+from .._native.chunk_reader import Origin, Session
+from .._native.manifest import Entry
+from .._native.stored_array import StoredArray, chunk_tasks, copy_values, require_room
+
+_WAVE_BYTES = 1 << 30
+"""Arrays go to their devices after about this much is read, so the host need not hold them all."""
+
+
+@dataclass(slots=True, eq=False)
+class Want:
+    """One array of the result.
+
+    Attributes:
+        leaf: Its saved values.
+        spec: What it is to become.
+        like: The template's leaf, whose device and sharding it takes.
+        finish: A last step, from the array to the result's leaf.
+    """
+
+    leaf: Any
+    spec: Spec
+    paths: list[str]
+    like: Any = None
+    finish: Callable[[Any], Any] | None = None
+    value: Any = None
+
+
+def load(wants: Sequence[Want], verify: bool) -> None:
+    """Give each want its value, or raise, naming every damaged leaf."""
+    with ExitStack() as stack:
+        advance = stack.enter_context(progress("restore", sum(w.spec.nbytes for w in wants)))
+        loader = _Loader(stack, verify, advance)
+        for wave in _waves(wants):
+            loader.run(wave)
+    if loader.damage:
+        broken = [want for want in wants if want in loader.damage]
+        reasons = {path: loader.damage[want] for want in broken for path in want.paths}
+        raise damaged(loader.where, reasons)
+    if loader.overflowed:
+        paths = listing([want.paths[0] for want in wants if want in loader.overflowed])
+        warn(f"The cast made finite values infinite or NaN in {paths}.")
+
+
+def _waves(wants: Sequence[Want]) -> Iterator[list[Want]]:
+    wave, size = list[Want](), 0
+    for want in wants:
+        if type(want.leaf) is Computed:  # each is whole in memory while it is read
+            yield [want]
+            continue
+        wave.append(want)
+        size += want.spec.nbytes if want.spec.library != "numpy" else 0
+        if size >= _WAVE_BYTES:
+            yield wave
+            wave, size = [], 0
+    yield wave
+
+
+class _Loader:
+    def __init__(self, stack: ExitStack, verify: bool, advance: Callable[[int], object]) -> None:
+        self._stack, self._verify, self._advance = stack, verify, advance
+        self._sessions: dict[Origin, Session] = {}
+        self._threads: int | None = None
+        self.damage: dict[Want, str] = {}
+        self.where: object = None
+        self.overflowed: set[Want] = set()
+
+    def _connect(self, origin: Origin) -> None:
+        self._stack.enter_context(explained("read", origin.place))
+        self._sessions[origin] = self._stack.enter_context(Session(origin, self._verify))
+        self._threads = self._threads or origin.place.threads
+
+    def run(self, wave: list[Want]) -> None:
+        groups, large, sharded = defaultdict[Origin, list[Want]](list), list[Want](), list[Want]()
+        for want in wave:
+            leaf, spec = want.leaf, want.spec
+            stored = type(leaf) is StoredArray
+            if stored and leaf._origin not in self._sessions:
+                self._connect(leaf._origin)
+            adapter = arrays.ADAPTERS.get(spec.library)
+            if adapter is not None and adapter.is_sharded(spec.traits, want.like):
+                sharded.append(want)
+            elif stored and not self._threads and _is_small(leaf._entry, spec):
+                groups[leaf._origin].append(want)
+            else:
+                large.append(want)
+        for origin, group in groups.items():
+            self._read_small(origin, group)
+        small = [want for group in groups.values() for want in group]
+        if len(large) == 1:  # a computed leaf's function runs here, on the caller's thread
+            run_all(list(self._tasks(large[0], whole(large[0].spec.shape))), self._threads)
+        elif large:
+            run_all((x for w in large for x in self._tasks(w, whole(w.spec.shape))), self._threads)
+        if self.damage:
+            for want in small + large:
+                want.value = None
+        else:
+            _hand_over(small + large)
+        for want in sharded:
+            self._read_shards(want)
+
+    def _read_small(self, origin: Origin, wants: list[Want]) -> None:
+        """Threads would only fight over the interpreter for these."""
+        session, entries, done = self._sessions[origin], [want.leaf._entry for want in wants], 0
+        for want, entry, data in zip(wants, entries, session.fetch_small(entries), strict=True):
+            shape, dtype, library, _ = want.spec
+            plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
+            if data is not None and plain:
+                out = want.value = np.ndarray(shape, dtype, data).copy()
+            else:
+                out = want.value = allocate(shape, dtype, aligned=library == "jax")
+                try:
+                    if data is None:
+                        session.fetch(entry, 0, whole(shape), as_bytes(out))
+                    else:
+                        as_bytes(out)[:] = data
+                except Damage as damage:
+                    self._note(want, origin.place, str(damage))
+            done += out.nbytes
+        self._advance(done)
+
+    def _read_shards(self, want: Want) -> None:
+        def read(box: Box) -> Array:
+            run_all(self._tasks(want, box), self._threads)
+            if want in self.damage:
+                raise Damage
+            out: Array = want.value
+            return out
+
+        spec = want.spec
+        try:
+            made = arrays.ADAPTERS[spec.library].from_reader(
+                read, spec.shape, spec.traits, want.like
+            )
+            want.value = want.finish(made) if want.finish else made
+        except Damage:
+            want.value = None
+
+    def _tasks(self, want: Want, box: Box) -> Iterator[Callable[[], None]]:
+        """Tasks that make `want.value` the values in `box`."""
+        leaf, spec = want.leaf, want.spec
+        same = arrays.spec_of(leaf).dtype == spec.dtype
+        convert = copy_values if same else functools.partial(self._cast, want)
+        session = self._sessions[leaf._origin] if type(leaf) is StoredArray else None
+        if session is not None:
+            self._noting(want, functools.partial(require_room, session, leaf._entry, box))
+            if want in self.damage:
+                return
+        out = want.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
+        if session is not None:
+            for task in chunk_tasks(session, leaf._entry, box, out, convert):
+                yield functools.partial(self._noting, want, task)
+            return
+        read = arrays.reader(leaf)
+
+        def copy(part: Box) -> int:
+            values = read(part)
+            convert(view(out, within(part, box)), values)
+            return values.nbytes
+
+        for _, cell in cells(spec.shape, arrays.cell_of(leaf), box):
+            task = functools.partial(copy, overlap(cell, box) or ())
+            yield functools.partial(self._noting, want, task)
+
+    def _noting(self, want: Want, task: Callable[[], int | None]) -> None:
+        try:
+            if want not in self.damage:
+                self._advance(task() or 0)
+        except Damage as damage:
+            self._note(want, want.leaf._origin.place, str(damage))
+        except CorruptCheckpointError as error:
+            if not (found := vars(error).get("_damage")):
+                raise
+            self._note(want, *found)
+
+    def _note(self, want: Want, where: object, reason: str) -> None:
+        self.damage[want], self.where, want.value = reason, where, None
+
+    def _cast(self, want: Want, target: Array, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            direct = np.can_cast(values.dtype, target.dtype, "unsafe")
+            target[...] = values if direct else values.astype(np.float64)
+            kind = number_kind(target.dtype)
+            if kind == "i" and target.dtype != bool and not _fits(values, target):
+                raise MismatchError(
+                    f"Nothing was restored: the {values.dtype} values at "
+                    f"{describe(want.paths[0])} do not all fit in {target.dtype}."
+                )
+            if kind in ("f", "c") and (np.isfinite(values) & ~np.isfinite(target)).any():
+                self.overflowed.add(want)
+
+
+def _is_small(entry: Entry, wanted: Spec) -> bool:
+    saved = entry.spec
+    same = saved is wanted or saved.dtype == wanted.dtype
+    return same and entry.cell == saved.shape and 0 < saved.nbytes <= SMALL_BYTES
+
+
+def _fits(values: Array, target: Array) -> bool:
+    """Whether a cast to integers lost no more than fractions."""
+    return bool((np.abs(values.astype(np.float64) - target.astype(np.float64)) < 1).all())
+
+
+def _hand_over(wants: list[Want]) -> None:
+    """Turn each want's NumPy array into the result's leaf."""
+    if for_jax := [want for want in wants if want.spec.library == "jax"]:
+        parts = [(want.value, want.spec.traits, want.like) for want in for_jax]
+        for want, made in zip(for_jax, jax_adapter.from_numpy_together(parts), strict=True):
+            want.value = made
+    for want in wants:
+        if want.spec.library == "torch":
+            want.value = arrays.from_numpy(want.value, want.spec, want.like)
+        if want.finish:
+            want.value = want.finish(want.value)

@@ -1,0 +1,137 @@
+"""Calling a module's `load_state_dict`, and finding out what it really took."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from ...core._arrays import dispatch as arrays
+from ...core._arrays import torch_adapter
+from ...core._arrays.spec import as_bytes, contiguous
+from ...core._json.encode import same_value
+from ...core._state.torch_parameters import identity
+from ...core._tree.path_text import listing
+from .._native.manifest import checksum
+from .holders import Offer
+from .own_loading import COUNTER, has_own_entry, submodules
+
+
+class Answer(NamedTuple):
+    """What a module made of an offer.
+
+    Attributes:
+        accepted: The keys that are no problem any more.
+        complaint: What it said in declining them all.
+        skipped: Those of `accepted` for which it loaded nothing, as far as can be seen.
+    """
+
+    accepted: Sequence[str] = ()
+    complaint: str = ""
+    skipped: Sequence[str] = ()
+
+
+class Rejected(Exception):
+    """A module did not take what the match said it would."""
+
+
+class NeedsCast(Rejected):
+    pass
+
+
+def own_tensors(module: Any) -> list[tuple[str, Any]]:
+    options = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]
+
+
+def load_module(module: Any, state: Mapping[str, Any], assign: bool = False) -> None:
+    options = {"assign": True} if assign else {}
+    if has_own_entry(module):
+        module.load_state_dict(state, **options)
+    else:
+        lacking, unused = module.load_state_dict(state, strict=False, **options)
+        _require_loaded(module, state, {*lacking, *unused})
+
+
+def _require_loaded(module: Any, state: Mapping[str, Any], passed_over: set[str]) -> None:
+    """A 4-bit layer lists its scales in its state dict, but loads none: they must be its own."""
+    now = module.state_dict() if passed_over else {}
+    if wrong := sorted(key for key in passed_over if not _equal(now, state, key)):
+        raise Rejected(
+            f"{type(module).__name__}.load_state_dict() does not load {listing(wrong, 5)}."
+        )
+
+
+def _equal(now: Mapping[str, Any], state: Mapping[str, Any], key: str) -> bool:
+    if key not in now or key not in state:
+        return False
+    a, b = now[key], state[key]
+    if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
+        return identity(a) == identity(b) or torch_adapter.are_equal(a, b)
+    return bool(same_value(a, b))
+
+
+class _Watch:
+    """A last hook on each submodule, which sees the state dict as PyTorch is about to copy it."""
+
+    def __init__(self, state: Mapping[str, Any], offer: Offer, cast: bool) -> None:
+        self._state, self._offer, self._cast = state, offer, cast
+        self._paths = {id(value): offer.paths[key] for key, value in offer.given.items()}
+        self._reports: dict[int, list[str]] = {}
+        self.filled: set[str] = set()
+
+    def see(self, part: Any, given: Any, prefix: str, *rest: Any) -> None:
+        # PyTorch's lists of missing and unexpected keys, which an override may not return.
+        self._reports.update({id(keys): keys for keys in rest[2:4]})
+        for key, tensor in ((prefix + name, x) for name, x in own_tensors(part)):
+            if not torch_adapter.is_tensor(value := given.get(key)):
+                continue
+            if key in self._offer.kept:  # a renamed key may land outside the selection
+                given[key] = self._state[key]
+            elif identity(value) != identity(tensor):
+                self.filled.add(key)
+                if id(value) in self._paths and value.dtype != tensor.dtype and not self._cast:
+                    raise NeedsCast(
+                        f"{self._paths[id(value)]} is saved as {value.dtype}, and the module loads "
+                        f"it into {key}, which is {tensor.dtype}; pass cast=True to convert it."
+                    )
+
+    def passed_over(self) -> set[str]:
+        return {key for keys in self._reports.values() for key in keys}
+
+
+def _digest(leaf: Any) -> object:
+    if not torch_adapter.owns(leaf) or torch_adapter.spans_processes(leaf):
+        return None
+    return leaf.shape, checksum(as_bytes(contiguous(arrays.to_numpy(leaf))).data)
+
+
+def load_offer(module: Any, state: Any, offer: Offer, cast: bool) -> Answer:
+    offered = copy.copy(state)
+    own = {key: offered.pop(key) for key in offer.paths if key in state}
+    before = {key: _digest(leaf) for key, leaf in own.items()}
+    offered.update(offer.given)
+    if offer.metadata:
+        offered._metadata = offer.metadata
+    watch = _Watch(state, offer, cast)
+    with ExitStack() as hooks:
+        for _, part in submodules(module):
+            hooks.enter_context(part.register_load_state_dict_pre_hook(watch.see))
+        module.load_state_dict(offered, **({} if has_own_entry(module) else {"strict": False}))
+    _require_loaded(module, offered, watch.passed_over() - offer.paths.keys())
+    now = module.state_dict()
+    changed = {key for key in own if _digest(now.get(key)) != before[key]}
+    return _judged(offer, set(own), changed | (watch.filled & own.keys()), watch.passed_over())
+
+
+def _judged(offer: Offer, own: set[str], filled: set[str], passed_over: set[str]) -> Answer:
+    """Some modules take any state dict, and load what happens to fit. Their silence is no yes."""
+    extra = offer.paths.keys() - own
+    unfilled = {key for key in own - filled if not key.endswith(COUNTER)}
+    declined = passed_over | (unfilled & offer.given.keys())
+    if extra and unfilled and not filled:
+        declined |= extra | unfilled
+    accepted = [key for key in offer.paths if key not in declined]
+    skipped = unfilled if filled else unfilled | extra
+    return Answer(accepted, skipped=[key for key in accepted if key in skipped])

@@ -1,0 +1,220 @@
+"""Fitting a saved optimizer to a live one, whose state PyTorch pairs with parameters by number."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core._state.flat import Flat
+from ...core._state.prune_rename import renamed_path, with_items
+from ...core._state.torch_parameters import (
+    is_optimizer,
+    is_uninitialized,
+    numbers_of,
+    paths_of_parameters,
+    trained_by,
+)
+from ...core._tree.branch import Branch, items
+from ...core._tree.path_text import child_path, describe, listing, unquoted
+from .load_arrays import Want
+
+_LIKE_THEIR_PARAMETER = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
+    *("square_avg", "grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"),
+}
+"""The entries of PyTorch's optimizers that have the shape of their parameter."""
+
+Names = Sequence[str | None]
+
+
+@dataclass
+class Renumbered:
+    """A saved tree whose optimizers number their parameters as the template's do.
+
+    Attributes:
+        refusals: By an optimizer's path, why its saved state cannot be used.
+        doubts: By an optimizer's path, why its saved state may go to the wrong parameters.
+    """
+
+    saved: Flat
+    refusals: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
+
+
+class _Refusal(Exception):
+    pass
+
+
+def renumbered(saved: Flat, like: Flat, rules: Mapping[str, str] | None) -> Renumbered:
+    """`saved` is already renamed by `rules`, but the names that its optimizers record are not."""
+    found, changed = Renumbered(saved), dict[Branch, Branch]()
+    index = functools.cache(lambda: _Index(saved, like))
+    for path, live in like.holders.items():
+        old = saved.nodes.get(path) if live.parameters else None
+        if type(old) is not Branch or not live.parameters or numbers_of(old) != numbers_of(live):
+            continue  # `objections` reports groups of other sizes
+        if len(old.parameters or ()) != len(live.parameters):
+            if index().in_another_order(live.parameters):
+                found.doubts[path] = (
+                    "it was saved without its parameters' names, and the saved model has them "
+                    "in another order than the template"
+                )
+            continue
+        names = [name and renamed_path(name, rules) for name in old.parameters or ()]
+        try:
+            places, unknown = _places(names, live, index())
+            if places != sorted(places):
+                changed[old] = _moved(old, places, live)
+        except _Refusal as refusal:
+            found.refusals[path] = str(refusal)
+            continue
+        if len(unknown) > 1:
+            found.doubts[path] = f"the template has no parameters named {listing(unknown, 3)}"
+    if changed:
+        found.saved = Flat(_replaced(saved.root, changed))
+    return found
+
+
+class _Index:
+    """What is looked up for each optimizer, of which there may be one for each parameter."""
+
+    def __init__(self, saved: Flat, like: Flat) -> None:
+        self.saved = {unquoted(path): i for i, path in enumerate(saved.paths)}
+        self.template = {unquoted(path): i for i, path in enumerate(like.paths)}
+        self.paths: dict[int, list[str]] = {}
+        for path, key in paths_of_parameters(like.by_path, like.holders.values()).items():
+            self.paths.setdefault(key, []).append(unquoted(path))
+
+    def in_another_order(self, names: Names) -> bool:
+        """Whether a model has changed its own order. That of several models does not count."""
+        models: dict[str, list[str]] = {}
+        for name in (unquoted(name) for name in names if name):
+            if name in self.saved:
+                models.setdefault(name.rpartition("/")[0], []).append(name)
+        return any(
+            sorted(x, key=self.saved.__getitem__) != sorted(x, key=self.template.__getitem__)
+            for x in models.values()
+        )
+
+
+def _stems(names: Names) -> list[str | None]:
+    """Names without the keys that all of them start with."""
+    texts = [unquoted(name) for name in names if name]
+    low, high = min(texts, default=""), max(texts, default="")
+    ends = (cut.end() for cut in re.finditer("[/.]", low))
+    start = max((end for end in ends if high.startswith(low[:end])), default=0)
+    return [name and unquoted(name)[start:] for name in names]
+
+
+def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[str]]:
+    """Each saved parameter's number in `live`, and the names of those that go by position."""
+    trained = enumerate(trained_by(live.origin))
+    by_name = {path: n for n, x in trained for path in index.paths.get(id(x), ())}
+    if untrained := [x for x in names if x and x in index.template and x not in by_name]:
+        raise _Refusal(f"it trained {listing(untrained, 3)}, and the template's optimizer does not")
+    if by_name.keys().isdisjoint(names):  # the model as a whole has another path
+        stems = {stem: n for n, stem in enumerate(_stems(live.parameters or ())) if stem}
+        if stems.keys() == set(filter(None, _stems(names))):
+            by_name, names = stems, _stems(names)
+    owners = {by_name[name]: old for old, name in enumerate(names) if name and name in by_name}
+    places = {old: new for new, old in owners.items()}
+    unknown = [name for old, name in enumerate(names) if name and old not in places]
+    free = (new for new in range(len(names)) if new not in owners)
+    return [places[old] if old in places else next(free) for old in range(len(names))], unknown
+
+
+def _moved(old: Branch, places: list[int], live: Branch) -> Branch:
+    """A saved optimizer in which each parameter has the number that `places` gives it."""
+    # A scheduler goes by the groups' positions, so the groups themselves cannot be moved.
+    group_of = [g for g, numbers in enumerate(numbers_of(old)) for _ in numbers]
+    for number, place in enumerate(places):
+        if group_of[number] != group_of[place]:
+            name = describe((live.parameters or [])[place] or f"parameter {place}")
+            raise _Refusal(
+                f"{name} was saved in group {group_of[number]}, "
+                f"and the template has it in group {group_of[place]}"
+            )
+    if type(live.origin).__name__ == "LBFGS":
+        raise _Refusal("its parameters are in another order, and LBFGS keeps them in one vector")
+    parts, changed = items(old), dict[Branch, Branch]()
+    if type(state := parts.get("state")) is Branch:
+        new_number = dict(enumerate(places))
+        keys = [new_number.get(key, key) for key in items(state)]
+        changed[state] = with_items(state, keys, state.children) or state
+    for group, numbers in zip(items(parts["param_groups"]).values(), numbers_of(old), strict=True):
+        labels = items(group).get("param_names")
+        if type(labels) is Branch and len(labels.children) == len(numbers):
+            order = sorted(range(len(numbers)), key=[places[n] for n in numbers].__getitem__)
+            changed[labels] = labels.holding([labels.children[i] for i in order])
+    result: Branch = _replaced(old, changed)
+    return result
+
+
+def _replaced(node: Any, changed: Mapping[Branch, Branch]) -> Any:
+    if type(node) is not Branch:
+        return node
+    return changed.get(node) or node.holding([_replaced(x, changed) for x in node.children])
+
+
+def _lacking_options(optimizer: Any, groups: Any) -> list[str]:
+    """The numbers that a saved group lacks. Flags are filled in for the files of older releases."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return []
+    saved = [items(group) for group in items(groups).values()]
+    needed = [k for k, x in optimizer.defaults.items() if not isinstance(x, bool | None)]
+    return [name for name in needed if any(name not in group for group in saved)]
+
+
+def _reordered(optimizer: Any, groups: Any) -> str | None:
+    """How the parameters have changed places, if the optimizer was given their names."""
+    saved = [
+        name
+        for group in items(groups).values()
+        for name in items(items(group).get("param_names")).values()
+    ]
+    live = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    if saved == live or len(saved) != len(live) or set(saved) != set(live):
+        return None
+    old, new = next(pair for pair in zip(saved, live, strict=True) if pair[0] != pair[1])
+    return f"its parameters are in another order: saved {old!r} where the template has {new!r}"
+
+
+def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
+    """What an optimizer would refuse half-way through a restore, or fail on at its next step.
+
+    Its moments also learn here which parameter's device and sharding to take.
+    """
+    if not is_optimizer(state.origin):
+        return
+    parts, live = items(state), state.origin.param_groups
+    groups = numbers_of(state)
+    sizes, expected = [len(x) for x in groups], [len(group["params"]) for group in live]
+    if "param_groups" in parts and sizes != expected:
+        reason = f"saved groups of {sizes} parameters, template {expected}"
+        yield child_path(path, "param_groups"), reason
+        return
+    if lacking := _lacking_options(state.origin, parts.get("param_groups")):
+        name = type(state.origin).__name__
+        reason = f"saved by another kind of optimizer: {name} needs {listing(lacking)}"
+        yield child_path(path, "param_groups"), reason
+        return
+    if reordered := _reordered(state.origin, parts.get("param_groups")):
+        yield child_path(path, "param_groups"), reordered
+        return
+    numbers = (n for group in groups for n in group)
+    parameters = dict(zip(numbers, trained_by(state.origin), strict=False))
+    for number, entries in items(parts.get("state")).items():
+        parameter = parameters.get(number)
+        for name, want in items(entries).items():
+            if type(want) is not Want or parameter is None or name == "step":
+                continue
+            if is_uninitialized(parameter):  # it learns its shape when its module is loaded
+                continue
+            if want.spec.shape == tuple(parameter.shape):
+                want.like = parameter.detach()
+            elif name in _LIKE_THEIR_PARAMETER:
+                shapes = f"{list(want.spec.shape)}, its parameter {list(parameter.shape)}"
+                yield want.paths[0], f"saved {shapes}"

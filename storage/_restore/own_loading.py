@@ -1,0 +1,186 @@
+"""What a restore leaves to an object's own loading code.
+
+A module may rename keys, resize buffers or upgrade old versions as it loads. That code cannot be
+tried without changing the module, so a match only notes what to offer it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from ...core._arrays import dispatch as arrays
+from ...core._libraries.torch_private import (
+    has_hooks_after_loading,
+    has_loading_hooks,
+    loading_method,
+)
+from ...core._state.flat import Flat
+from ...core._state.prune_rename import renamed_path
+from ...core._state.torch_parameters import is_module
+from ...core._tree.branch import Branch, items
+from ...core._tree.path_text import child_path, unquoted
+from ...core._tree.state_node_types import MappingShape
+from .holders import Holding, Offer, on_meta
+from .target_spec import Unfit
+from .template_match import TemplateMatch
+
+Metadata = dict[str, dict[str, Any]]
+
+_NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
+"""Their loading code changes no value and no key. It only lets old files lack `COUNTER`."""
+COUNTER = "num_batches_tracked"
+_OF_THIS_OBJECT = ("assign_to_params_buffers", "device")
+"""Entries of `_metadata` that say how to load, and not what was saved."""
+
+
+def has_own_entry(module: Any) -> bool:
+    plain = sys.modules["torch.nn"].Module.load_state_dict
+    return type(module).load_state_dict is not plain or "load_state_dict" in vars(module)
+
+
+def own_loaders(module: Any) -> tuple[str, ...]:
+    """The key prefixes of the submodules that load in a way of their own."""
+    if has_own_entry(module):
+        return ("",)
+    plain = loading_method(sys.modules["torch.nn"].Module)
+
+    def is_own(part: Any) -> bool:
+        method = loading_method(type(part))
+        overridden = method is not plain and method.__module__ not in _NORMS
+        return overridden or has_loading_hooks(part)
+
+    return tuple(prefix for prefix, part in submodules(module) if is_own(part))
+
+
+def submodules(module: Any) -> list[tuple[str, Any]]:
+    """Each with what its keys start with."""
+    return [(_prefix(name), x) for name, x in module.named_modules(remove_duplicate=False)]
+
+
+def _prefix(name: str) -> str:
+    return f"{name}." if name else ""
+
+
+def _metadata(node: object) -> Metadata:
+    shape = node.aux if type(node) is Branch else None
+    found = shape.static.get("_metadata") if isinstance(shape, MappingShape) else None
+    entries = found.items() if isinstance(found, Mapping) else ()
+    return {name: x for name, x in entries if type(name) is str and isinstance(x, dict)}
+
+
+def recorded_metadata(saved: Flat, rules: Mapping[str, str] | None) -> Metadata:
+    """The entries of each saved state dict's `_metadata`, by the start of their leaves' paths."""
+    return {
+        renamed_path(child_path(path, _prefix(name)), rules): entry
+        for path, node in saved.nodes.items()
+        for name, entry in _metadata(node).items()
+    }
+
+
+def _saved_entry(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    entry = {name: x for name, x in saved.items() if name not in _OF_THIS_OBJECT}
+    return entry | {name: own[name] for name in _OF_THIS_OBJECT if name in own}
+
+
+def _set_metadata(state: Branch, metadata: Metadata) -> None:
+    state.aux = state.aux._replace(static=state.aux.static | {"_metadata": metadata})
+
+
+def consult(match: TemplateMatch, recorded: Callable[[], Metadata]) -> None:
+    """Give each holder of a match the saved `_metadata`, and each module its offer."""
+    for holding in match.holdings:
+        if is_module(holding.holder):
+            _consult_module(match, holding, recorded)
+        elif own := _metadata(holding.state):
+            _set_metadata(holding.state, _selected_metadata(match, holding.path, own, recorded()))
+
+
+def _selected_metadata(match: TemplateMatch, path: str, own: Metadata, saved: Metadata) -> Metadata:
+    """A TensorDict keeps its batch sizes and its text there."""
+    above = unquoted(child_path(path, ""))
+    below = {start.removeprefix(above): x for start, x in saved.items() if start.startswith(above)}
+    there = {start.removesuffix("."): x for start, x in below.items() if "/" not in start}
+    found = dict(own)
+    for name in filter(lambda x: there and match._selector.takes_empty(above + x), own | there):
+        if name in own and name in there:
+            found[name] = _saved_entry(there[name], own[name])
+        elif "_non_tensor" in own.get(name, there.get(name, {})):
+            (match.plan.missing if name in own else match.plan.unexpected).append(above + name)
+    return found
+
+
+def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], Metadata]) -> None:
+    scope, state = own_loaders(holding.holder), holding.state
+    if match.plan._troubled:  # a later hook may strike keys off the lists of problems
+        scope += tuple(at for at, x in submodules(holding.holder) if has_hooks_after_loading(x))
+    if not scope and not match.plan.missing:
+        return
+    named = zip(items(state), state.named(), strict=True)
+    paths = {key: child_path(holding.path, text) for key, (text, _) in named if type(key) is str}
+    above = child_path(holding.path, "")
+    inside = (path.removeprefix(above) for path in match.plan.loaded if path.startswith(above))
+    taken = {above + rest.partition("/")[0] for rest in inside}
+    kept = {key for key, path in paths.items() if path not in taken}
+    if _metadata(state):
+        _set_metadata(state, _versions(holding, saved(), kept, ()))
+    if match.fatal or any(map(on_meta, items(match._like.holders[holding.path]).values())):
+        return
+    offer = _offer(match, holding, paths, scope)
+    if offer.paths:
+        offer.kept = kept - offer.paths.keys()
+        offer.metadata = _versions(holding, saved(), offer.kept, offer.paths)
+        holding.offer, holding.touched = offer, True
+        match.plan._offered.update(offer.paths.values())
+
+
+def _versions(
+    holding: Holding, saved: Metadata, kept: Collection[str], offered: Collection[str]
+) -> Metadata:
+    """The saved version of each submodule that keeps no value of its own."""
+    above, found = unquoted(child_path(holding.path, "")), dict(_metadata(holding.state))
+    keeping, differing = _owners(kept), _owners(offered)
+    for name, own in found.items():
+        entry = saved.get(above + _prefix(name), {} if name in differing else own)
+        found[name] = dict(own) if name in keeping else _saved_entry(entry, own)
+    return found
+
+
+def _owners(keys: Iterable[str]) -> set[str]:
+    """The names of the submodules that these keys lie in."""
+    split = (key.split(".") for key in keys)
+    return {".".join(parts[:length]) for parts in split for length in range(len(parts))}
+
+
+def _offer(
+    match: TemplateMatch, holding: Holding, paths: Mapping[str, str], scope: tuple[str, ...]
+) -> Offer:
+    plan, offer, own = match.plan, Offer(), items(holding.state)
+    missing, mismatched = set(plan.missing), set(plan.mismatched)
+    for key, path in paths.items():
+        if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == COUNTER):
+            offer.paths[key] = path
+        elif path in mismatched and key.startswith(scope):
+            saved = match.saved_leaf(path)
+            if arrays.is_array(saved) and arrays.library_of(own[key]) == "torch":
+                _give(match, offer, key, path, own[key])
+    above = unquoted(child_path(holding.path, ""))
+    for path in plan.unexpected if scope else ():
+        key = unquoted(path).removeprefix(above)
+        if unquoted(path).startswith(above) and "/" not in key and key.startswith(scope):
+            _give(match, offer, key, path, None)
+    return offer
+
+
+def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: Any) -> None:
+    if (leaf := match.saved_leaf(path)) is None:
+        return
+    try:
+        if like is not None:
+            leaf = match._want_of_any_shape(path, leaf, like)
+        elif arrays.is_array(leaf):
+            leaf = match._want(path, leaf, None, "torch", path)
+    except Unfit:
+        return  # it stays the problem that the plan says it is
+    offer.paths[key], offer.given[key] = path, leaf

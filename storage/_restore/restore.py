@@ -1,0 +1,256 @@
+"""Restoring: match, then read and check everything, and only then touch the user's objects."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import cells
+from ...core._arrays.spec import as_bytes, contiguous, same_bytes
+from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.warn import warn
+from ...core._state.flat import Flat
+from ...core._state.leaving_out import advised, unusable_in, within
+from ...core._state.prune_rename import prune, rename, renamed_path
+from ...core._state.selector import Selector, SelectorError
+from ...core._tree.branch import Branch
+from ...core._tree.path_text import child_path, describe, listing, unquoted
+from ...core._tree.stand_ins import Lacking, Unresolved
+from .._errors import CheckpointError, MismatchError
+from .._open.checkpoint import Checkpoint
+from . import holders
+from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
+from .load_arrays import Want, load
+from .match import Match, Request
+from .module_calls import Rejected
+from .optimizers import Renumbered, renumbered
+from .own_loading import consult, recorded_metadata
+from .plan import Plan
+from .suggest_options import Adviser
+from .target_spec import Targets, Unfit
+from .template_match import TemplateMatch
+
+
+@collector_paused()
+def _match(source: Any, request: Request, targets: Targets) -> Match:
+    contents = source._contents if isinstance(source, Checkpoint) else None
+    # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
+    origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
+    saved = origin if contents else Flat(_detached(origin.root))
+    foreign = contents is not None and contents.manifest is None
+    like = None if request.like is None else Flat.of(request.like).as_stored()
+
+    def attempt(asked: Request) -> Match:
+        using = targets if asked is request else Targets(asked.to, asked.cast)
+        moved, where = rename(saved, asked.rename), origin.selecting(asked.where)
+        if like is None:
+            return Match(prune(moved, where), using).without_template()
+        selector = Selector(like.selecting(where), trial=asked is not request)
+        numbered = renumbered(moved, like, asked.rename)
+        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, foreign)
+        _heed(match, numbered)
+        consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
+        return match
+
+    try:
+        match = attempt(request)
+    except SelectorError as error:
+        if request.rename:
+            raise SelectorError(f"{error} Selectors see the paths after renaming.") from None
+        raise
+    found = match.plan
+    if saved.leaves and request.where and not (found.loaded or found._troubled):
+        found._doubts.append("Nothing is restored, since where= takes no leaf.")
+    if like is not None and (found.unexpected or found.missing):
+        found._hint, found._solved = Adviser(saved, like, request, found, attempt).hint()
+    return match
+
+
+def _heed(match: Match, numbered: Renumbered) -> None:
+    """Take over what is known of the optimizers that the match selects."""
+    for path in (holding.path for holding in match.holdings if holding.touched):
+        if reason := numbered.refusals.get(path):
+            match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
+        elif reason := numbered.doubts.get(path):
+            match.plan._doubts.append(
+                f"The optimizer at {describe(path)} may get the state of other parameters: "
+                f"{reason}, so they are paired by position."
+            )
+
+
+def _detached(node: Any) -> Any:
+    """A live tree as a source: its objects are read from, and never loaded."""
+    if type(node) is not Branch:
+        return node
+    lacking = node.origin if type(node.origin) is Lacking else None
+    children = [*map(_detached, node.children)]
+    return Branch(node.kind, node.aux, node.keys, children, lacking, False, node.parameters)
+
+
+def _is_refused(match: Match, request: Request) -> bool:
+    return match.fatal or (request.strict and match.plan._surely_troubled)
+
+
+def plan(source: Any, request: Request) -> Plan:
+    match = _match(source, request, Targets(request.to, request.cast))
+    _compare_twins(match, reading=False)
+    match.plan._refused = _is_refused(match, request)
+    return match.plan
+
+
+def restore(source: Any, request: Request, *, advise: bool = True) -> Any:
+    targets = Targets(request.to, request.cast)
+    match = _match(source, request, targets)
+    _compare_twins(match, reading=True)
+    found = match.plan
+    name = source._contents.place if isinstance(source, Checkpoint) else "The source"
+
+    def refusal(cause: str = "") -> MismatchError:
+        found._refused, found._offered = True, set()
+        fit = "does not fit the template" if request.like is not None else "cannot be restored"
+        remedy = "\nTo keep the template's values there, pass strict=False."
+        remedy *= bool(found.loaded) and not match.fatal and not found._solved
+        return MismatchError(f"{name} {fit}:{found._problems('error.plan')}{cause}{remedy}", found)
+
+    if _is_refused(match, request):
+        raise refusal()
+    if advise:
+        with within(request.where), _advising(match, request):
+            load(list(match.wants.values()), request.verify)
+    else:
+        load(list(match.wants.values()), request.verify)
+    builder = _Builder()
+    result = builder.build(match.root)
+    for want in match.wants.values():
+        want.value = None  # so that a module's new values are freed as it takes them
+    if remarks := list(_remarks(match, targets, builder)):
+        warn(" ".join(remarks))
+    with all_or_nothing() as journal:
+        said = "".join(_load(x, journal, match, request) for x in modules_first(builder.loads))
+        if _is_refused(match, request):
+            raise refusal(said)
+        if found._troubled:  # a warning can be set to raise
+            warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}{said}")
+    return result
+
+
+@contextmanager
+def _advising(match: Match, request: Request) -> Iterator[None]:
+    """Say how to go on without the leaves that cannot be read."""
+    try:
+        yield
+    except CheckpointError as error:
+        # Damage is reported under the template's paths, and all else under the file's.
+        renamed = {renamed_path(path, request.rename) for path in unusable_in(error)}
+        paths = match.plan.loaded
+        if unusable := getattr(error, "paths", [p for p in paths if unquoted(p) in renamed]):
+            advised(error, unusable, paths, verb="restore the rest")
+        raise
+
+
+def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
+    """Load one holder, and bring the plan up to date. Gives what a module said in declining."""
+    try:
+        answer = load_holder(one, journal, strict=request.strict, cast=request.cast)
+    except Rejected as rejected:
+        raise MismatchError(f"Nothing was restored: {rejected}", match.plan) from None
+    if one.offer is not None:
+        match.plan._settle(one.offer.paths.values(), [one.offer.paths[x] for x in answer.accepted])
+        if skipped := [one.offer.paths[key] for key in answer.skipped]:
+            warn(
+                f"Only one of the checkpoint and the template has {listing(skipped)}. "
+                f"{type(one.holder).__name__}'s own loading code passed over that."
+            )
+    return answer.complaint
+
+
+def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
+    yield from match.plan._doubts
+    if match.emptied:
+        yield (
+            f"A saved None replaced the template's value at {listing(match.emptied)}. If the tree "
+            "was filtered before it was saved, pass strict=False to keep the template's."
+        )
+    if targets.lacking:
+        names = " and ".join(sorted(targets.lacking))
+        yield f"Arrays of {names} were restored as NumPy arrays, since it is not installed."
+    if builder.stand_ins:
+        yield (
+            f"Restored with stand-ins for {listing(list(builder.stand_ins))}. "
+            "For the real ones, pass like=; for a class, it is enough to import it first."
+        )
+    if empty := list(holders.left_on_meta([x.holder for x in builder.loads])):
+        yield (
+            f"Left on the meta device, with no values: {listing(empty)}. Make buffers that are "
+            "not saved on a real device, and restore an optimizer with or after its model."
+        )
+
+
+def _compare_twins(match: Match, *, reading: bool) -> None:
+    for first_path, first, path, other in match.twins:
+        if _differ(first, other, reading):
+            match.plan.loaded.remove(path)
+            reason = f"the template ties it to {describe(first_path)}, but the saved values differ"
+            match._unfit(path, Unfit(reason, True))
+
+
+def _differ(a: Any, b: Any, reading: bool) -> bool:
+    if arrays.spec_of(a)[:2] != arrays.spec_of(b)[:2]:
+        return True
+    digests = [getattr(x, "_digest", None) for x in (a, b)]
+    if None not in digests and a._cell == b._cell:
+        return bool(digests[0] != digests[1])
+    if not reading:
+        return False
+    readers = arrays.reader(a), arrays.reader(b)
+    return not all(
+        same_bytes(*(as_bytes(contiguous(read(box))) for read in readers))
+        for _, box in cells(arrays.spec_of(a).shape, arrays.cell_of(a))
+    )
+
+
+class _Builder:
+    """Makes the result's containers, and notes what is still to be loaded in place."""
+
+    def __init__(self) -> None:
+        self.loads: list[Load] = []
+        self.stand_ins: dict[str, None] = {}
+        self._shared: dict[tuple[int, ...], Any] = {}
+
+    def build(self, node: Any) -> Any:
+        cls = type(node)
+        if cls is Want:
+            return node.value
+        if cls is holders.TrainedTensor:
+            self.loads.append(Load(node, {"value": node.want.value}))
+            return node.tensor
+        if cls is Unresolved:
+            self.stand_ins[repr(node)] = None
+        if cls is not Branch:
+            return self._holder(node) if cls is holders.Holding else node
+        children = [self.build(child) for child in node.children]
+        if type(node.origin) is Lacking:
+            self.stand_ins |= dict.fromkeys(node.origin.names)
+        elif node.kind.name == "custom" and node.origin is not None and children:
+            # A node that the template has twice, such as a shared parameter, stays one object.
+            key = id(node.origin), *map(id, children)
+            if key not in self._shared:
+                self._shared[key] = node.kind.build(node.aux, list(children)), children
+            return self._shared[key][0]
+        return node.kind.build(node.aux, children)
+
+    def _holder(self, holding: holders.Holding) -> Any:
+        if holding.touched:
+            if offer := holding.offer:
+                offer = replace(offer, given={k: self.build(x) for k, x in offer.given.items()})
+            self.loads.append(Load(holding.holder, self.build(holding.state), offer))
+        return holding.holder
+
+
+def loaded(tree: Any) -> Any:
+    """A tree with its lazy arrays read, each into the library that saved it."""
+    return restore(tree, Request(), advise=False)  # its paths need not be the user's

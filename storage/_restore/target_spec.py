@@ -1,0 +1,110 @@
+"""What one saved array is to become: its library, dtype and place."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+
+from ...core._analysis.block_summary import is_numeric, number_kind
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.spec import NO_TRAITS, Spec
+from .._errors import UsageError
+
+_OF_VALUES = ("key_impl", "key_rank", "torch_dtype")
+
+
+class Unfit(Exception):
+    """A saved leaf cannot fill its place. If `fatal`, not even `strict=False` passes over it."""
+
+    def __init__(self, reason: str, fatal: bool) -> None:
+        super().__init__(reason)
+        self.fatal = fatal
+
+
+def described(leaf: Any) -> str:
+    if not arrays.is_array(leaf):
+        return f"a {type(leaf).__name__}"
+    spec = arrays.spec_of(leaf)
+    return f"{spec.shown_dtype}{list(spec.shown_shape)}"
+
+
+class Targets:
+    """The choices of one restore. `lacking` has the libraries for which NumPy stood in."""
+
+    def __init__(self, to: str | None, cast: bool) -> None:
+        if to is not None and to not in arrays.LIBRARIES:
+            raise UsageError(f"to= is one of 'numpy', 'jax' and 'torch'; got {to!r}.")
+        self._installed = functools.cache(arrays.is_installed)
+        if to is not None and not self._installed(to):
+            raise UsageError(f"to={to!r} needs {to}, which is not installed.")
+        self.to, self._cast = to, cast
+        self.lacking: set[str] = set()
+        self._known: dict[Any, Spec] = {}
+
+    def spec(self, saved: Spec, like: Any = None, library: str | None = None) -> Spec:
+        """`like` is the template's array, if any. `library` overrules even `to=`."""
+        if like is not None:
+            return self._spec(saved, arrays.spec_of(like), like, library)
+        if (library or self.to or "numpy") == saved.library == "numpy":
+            return saved
+        key = saved.dtype, saved.library, library, str(saved.traits)
+        if key not in self._known:  # the shape changes nothing, and the rest repeats
+            self._known[key] = self._spec(saved, saved, None, library)
+        return Spec(saved.shape, *self._known[key][1:])
+
+    def _spec(self, saved: Spec, wanted: Spec, like: Any, library: str | None) -> Spec:
+        library = library or self.to or wanted.library
+        if not self._installed(library):
+            self.lacking.add(library)
+            library = "numpy"
+        traits = dict(saved.traits) if library == saved.library else {}
+        if like is not None and self._needs_cast(saved, wanted, like):
+            traits = {k: v for k, v in traits.items() if k not in (*_OF_VALUES, "weak_type")}
+        if library == wanted.library:
+            traits |= {k: v for k, v in wanted.traits.items() if k in _OF_VALUES}
+        dtype = wanted.dtype
+        if library != "numpy":
+            importlib.import_module(library)
+            dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+            if reason := arrays.ADAPTERS[library].cannot_hold(dtype, traits):
+                raise Unfit(f"{reason}, or restore it with to='numpy'", True)
+        return Spec(saved.shape, dtype, library, traits or NO_TRAITS)
+
+    def _needs_cast(self, saved: Spec, wanted: Spec, like: Any) -> bool:
+        both = f"saved {saved.shown_dtype}{list(saved.shown_shape)}, template {described(like)}"
+        # Random keys and PyTorch's own dtypes are plain integers in another library.
+        bare = saved.library != wanted.library and not wanted.is_key and saved[:2] == wanted[:2]
+        if bare or (saved.shape, saved.shown_dtype) == (wanted.shape, wanted.shown_dtype):
+            return False
+        if saved.shape != wanted.shape:
+            raise Unfit(both, False)
+        if saved.dtype != wanted.dtype and not _can_cast(saved, wanted):
+            raise Unfit(f"{both}, and no cast leads from one to the other", True)
+        if not self._cast:
+            raise Unfit(f"{both}; pass cast=True to convert it", True)
+        return True
+
+    def as_array(self, number: Any, like: Any) -> Any:
+        """A saved Python number, for a template that has an array with no axes there."""
+        wanted = arrays.spec_of(like)
+        if wanted.shape or not is_numeric(wanted):
+            raise Unfit(f"saved {described(number)}, template {described(like)}", False)
+        with np.errstate(all="ignore"):
+            try:
+                exact = np.asarray(number, wanted.dtype)
+                if exact.item() == number or (number != number and exact != exact):
+                    return exact
+            except (OverflowError, TypeError, ValueError):
+                pass
+        if np.asarray(number).dtype.hasobject:
+            raise Unfit(f"the saved integer does not fit in {wanted.dtype}", True)
+        return np.asarray(number)
+
+
+def _can_cast(saved: Spec, wanted: Spec) -> bool:
+    if is_numeric(saved) and is_numeric(wanted):
+        return number_kind(saved.dtype) != "c" or number_kind(wanted.dtype) == "c"
+    return saved.dtype.kind == wanted.dtype.kind and np.can_cast(saved.dtype, wanted.dtype)

@@ -1,0 +1,254 @@
+"""Matching a checkpoint with a template, by path. No array is read here."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from typing import Any
+
+import numpy as np
+
+from ...core._arrays import dispatch as arrays
+from ...core._arrays import torch_adapter
+from ...core._arrays.lazy import LazyArray
+from ...core._state.flat import Flat
+from ...core._state.prune_rename import hole, with_items
+from ...core._state.selector import Selector
+from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
+from ...core._tree.branch import Branch
+from ...core._tree.keys import bare_key
+from ...core._tree.node_types import NONE
+from ...core._tree.path_text import child_path, unquoted
+from ...core._tree.stand_ins import Unresolved
+from . import holders
+from .live_selection import takes_either
+from .match import Match
+from .optimizers import objections
+from .target_spec import Targets, Unfit, described
+
+_NUMBERS = (bool, int, float, complex)
+_DROPPED: Any = object()
+
+
+def _is_none(node: Any) -> bool:
+    return type(node) is Branch and node.kind is NONE
+
+
+def _has_arrays(node: Any) -> bool:
+    return any(map(_has_arrays, node.children)) if type(node) is Branch else arrays.is_array(node)
+
+
+class TemplateMatch(Match):
+    def __init__(
+        self,
+        saved: Flat,
+        like: Flat,
+        targets: Targets,
+        where: Selector,
+        strict: bool,
+        foreign: bool,
+    ) -> None:
+        super().__init__(saved, targets)
+        self._like, self._selector, self._strict = like, where, strict
+        self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
+        self._unclaimed = dict(saved.by_path)
+        # Other tools' keys are all text, and nested only as far as their format can.
+        self._loose = {unquoted(path): path for path in saved.paths} if foreign else {}
+        self._trained = holders.trained_tensors(like.root)
+        self._model_ties = holders.model_ties(like, self._trained)
+        self._tied: dict[Any, tuple[str, Any, Any]] = {}
+        self._unfilled: list[tuple[list[Any], int, str, Any, bool]] = []
+        top = [like.root]
+        self._visit(top, 0, "", None)
+        self._settle_unfilled()
+        self.root = top[0]
+        self.plan.unexpected += [p for p, leaf in self._unclaimed.items() if self._takes(p, leaf)]
+
+    def saved_leaf(self, path: str) -> Any:
+        """The saved leaf for a path of the plan, or None."""
+        leaves = self._saved.by_path
+        return leaves.get(path if path in leaves else self._loose.get(unquoted(path), path))
+
+    def _takes(self, path: str, leaf: Any) -> bool:
+        live = self._like.by_path.get(path) if self._selector.has_functions else None
+        if isinstance(leaf, LazyArray) and torch_adapter.is_tensor(live):
+            return takes_either(self._selector, path, leaf, live)
+        return self._selector.takes(path, leaf)
+
+    def _visit(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
+        """Put the result's node in the place of the template's. `holder` loads it, if anything."""
+        node = siblings[i]
+        if type(node) is not Branch:
+            return self._leaf(siblings, i, path, holder)
+        holder = node.origin if node.stateful else holder
+        open_ended = holder is not None and not is_module(holder)
+        saved = self._saved.nodes.get(path, _DROPPED) if open_ended or _is_none(node) else _DROPPED
+        if saved is not _DROPPED and self._takes_whole(node, saved, path, holder):
+            if (taken := self._graft(saved, path, holder)) is not _DROPPED:
+                siblings[i] = taken
+            return
+        before, children = len(self.plan.loaded), list(node.children)
+        for n, (text, _) in enumerate(node.named()):
+            self._visit(children, n, child_path(path, text), holder)
+        siblings[i] = node.holding(children)
+        if open_ended and type(saved) is Branch:
+            siblings[i] = self._with_extras(siblings[i], saved, path, holder)
+        if node.stateful:
+            for at, reason in objections(siblings[i], path):
+                self._unfit(at, Unfit(reason, True))
+            touched = len(self.plan.loaded) > before or self._selector.everything
+            siblings[i] = holders.Holding(holder, path, siblings[i], touched)
+            self.holdings.append(siblings[i])
+
+    def _takes_whole(self, node: Branch, saved: Any, path: str, holder: Any) -> bool:
+        """Whether the template's node says nothing of what belongs there."""
+        if holder is None or is_module(holder):  # then `node` is None
+            return type(saved) is not Branch and not arrays.is_array(saved)
+        if node.stateful:
+            return False
+        if not node.children or (is_optimizer(holder) and path.split("/")[-1] == "state"):
+            return True
+        sequence = node.kind.name in ("list", "tuple", "deque")
+        return sequence and type(saved) is Branch and not _has_arrays(node)
+
+    def _graft(self, node: Any, path: str, holder: Any) -> Any:
+        """The saved subtree, as far as it is selected."""
+        own = self._like.nodes.get(path, _DROPPED)
+        if type(node) is not Branch:
+            self._unclaimed.pop(path, None)
+            if not self._takes(path, node) or (_is_named(node) and own is not _DROPPED):
+                return own
+            return self._as_saved(path, node, "torch" if is_optimizer(holder) else None)
+        if not node.children:
+            return node if self._selector.takes_empty(path) else own
+        found = [self._graft(x, child_path(path, text), holder) for text, x in node.named()]
+        kept = [n for n, child in enumerate(found) if child is not _DROPPED]
+        if len(kept) == len(found):
+            return node.holding(found)
+        if not kept:
+            return own
+        fewer = with_items(node, [bare_key(node.keys[n]) for n in kept], [found[n] for n in kept])
+        return fewer or node.holding([hole() if x is _DROPPED else x for x in found])
+
+    def _with_extras(self, node: Branch, saved: Branch, path: str, holder: Any) -> Branch:
+        """A holder's mapping, with the plain values that it gains in use, as a scheduler's does."""
+        own = {text for text, _ in node.named()}
+        keys, children = [bare_key(key) for key in node.keys], node.children
+        if with_items(node, keys, children) is None:
+            return node
+        for key, (text, child) in zip(saved.keys, saved.named(), strict=True):
+            if text not in own and not _has_arrays(child):
+                taken = self._graft(child, child_path(path, text), holder)
+                if taken is not _DROPPED:
+                    keys.append(bare_key(key))
+                    children.append(taken)  # the same list, since `_unfilled` points into it
+        return with_items(node, keys, children) or node
+
+    def _leaf(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
+        like, at = siblings[i], path
+        if at not in self._unclaimed and self._loose.get(unquoted(path)) not in self._like.by_path:
+            at = self._loose.get(unquoted(path), path)
+        saved = self._unclaimed.pop(at, _DROPPED)
+        selected = self._takes(path, like if saved is _DROPPED else saved)
+        if selected and saved is _DROPPED and self._takes_none(path, like):
+            siblings[i] = hole()
+            self.plan.loaded.append(path)
+            self.emptied += [path] * (holder is None and self._may_be_hole(path))
+        elif not selected or saved is _DROPPED:
+            self._unfilled.append((siblings, i, path, like, selected))
+        else:
+            try:
+                loader = self._trained.get(id(like)) if holder is None else holder
+                siblings[i] = self._in_place(like, self._filled(path, saved, like, loader))
+                self.plan.loaded.append(path)
+            except Unfit as problem:
+                problem.fatal |= arrays.is_abstract(like)
+                self._unfit(path, problem)
+
+    def _in_place(self, like: Any, want: Any) -> Any:
+        """`want`, or what loads it into `like` if an optimizer trains that."""
+        if (trained := self._trained.get(id(like))) is None:
+            return want
+        trained.want = want
+        return trained
+
+    def _takes_none(self, path: str, like: Any) -> bool:
+        # A partial save leaves None in its holes, and `strict=False` is how that is restored.
+        plain = not arrays.is_array(like) and not callable(like)
+        return plain and self._strict and _is_none(self._saved.empty.get(path))
+
+    def _may_be_hole(self, path: str) -> bool:
+        """Whether a saved `None` is in an object that has only arrays left, as after a filter."""
+        above = self._saved.nodes.get(path.rpartition("/")[0])
+        if type(above) is not Branch or with_items(above, (), []) is not None:
+            return False
+        return all(type(x) is Branch or arrays.is_array(x) for x in above.children)
+
+    def _filled(self, path: str, saved: Any, like: Any, holder: Any) -> Any:
+        if is_uninitialized(like) and is_module(holder) and arrays.is_array(saved):
+            return self._want_of_any_shape(path, saved, like)
+        if not arrays.is_array(like):
+            if arrays.is_array(saved) and type(like) in _NUMBERS and not saved.shape:
+                return saved if isinstance(saved, np.generic) else self._want(path, saved)
+            return _plain(saved, like)
+        if type(saved) in _NUMBERS:
+            if not like.shape and getattr(like, "weak_type", False) and arrays.is_abstract(like):
+                return saved  # what jax.eval_shape makes of a Python number
+            saved = self._targets.as_array(saved, like)
+        if not arrays.is_array(saved):
+            raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
+        tie = self._model_ties.get(path)
+        if tie in self._tied:
+            first_path, first, want = self._tied[tie]
+            self._targets.spec(arrays.spec_of(saved), like)
+            if (key := arrays.tie_key(first)) is None or key != arrays.tie_key(saved):
+                self.twins.append((first_path, first, path, saved))
+            want.paths.append(path)
+            return want
+        scalar, own = isinstance(like, np.generic), holder is not None
+        # An abstract array cannot show ties, so there the file's count.
+        shows_ties = own or not arrays.is_abstract(like) or arrays.library_of(like) == "torch"
+        group = (arrays.tie_key(like),) if shows_ties else like.sharding
+        library = arrays.spec_of(like).library if own or scalar else None
+        want = self._want(path, saved, like, library, group)
+        if scalar:
+            want.finish = operator.itemgetter(())
+        elif is_module(holder):
+            holders.stage_for_module(want)
+        if tie is not None:
+            self._tied[tie] = path, saved, want
+        return want
+
+    def _settle_unfilled(self) -> None:
+        for siblings, i, path, like, selected in self._unfilled:
+            if (tie := self._model_ties.get(path)) in self._tied:  # a file may hold a tie once
+                siblings[i] = self._in_place(like, self._tied[tie][2])
+                self.plan.loaded.append(path)
+            elif arrays.is_abstract(like):
+                self.plan.missing.append(path)
+                self.plan._reasons[path] = "the template has no value to keep" * (
+                    not selected or not self._strict
+                )
+                self.fatal = True
+            elif selected and not callable(like):
+                self.plan.missing.append(path)
+
+
+def _is_named(leaf: Any) -> bool:
+    """Whether a saved leaf is only the name of something that the template must bring."""
+    return type(leaf) is Unresolved and leaf._record["type"] in ("function", "opaque")
+
+
+def _plain(saved: Any, like: Any) -> Any:
+    """The value for a template's leaf that is no array."""
+    if _is_named(saved):
+        return like if callable(like) else saved
+    if isinstance(like, enum.Enum) and isinstance(saved, enum.Enum | Unresolved):
+        member = type(like).__members__.get(saved.name)
+        if member is not None:
+            return member
+    if arrays.is_array(saved):
+        raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
+    if type(saved) is Unresolved and type(like) is not Unresolved:
+        raise Unfit(f"the saved {saved!r} cannot be rebuilt here", False)
+    return saved

@@ -1,0 +1,1 @@
+"""Runs, which are checkpoints by step: refs, history, retention and background saves."""

@@ -1,0 +1,92 @@
+"""The mean of several checkpoints, computed a block at a time when it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core._analysis.block_summary import is_numeric, number_kind
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
+from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.spec import Array, DType, Spec, allocate
+from ...core._state.flat import Flat
+from ...core._tree.path_text import listing
+from .._errors import MismatchError
+from .._restore.target_spec import described
+
+
+class Mean(LazyArray):
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._inputs = inputs
+
+    @property
+    def _spec(self) -> Spec:
+        return arrays.spec_of(self._inputs[-1])
+
+    @property
+    def _cell(self) -> Shape:
+        return arrays.cell_of(self._inputs[-1])
+
+    def _reader(self) -> Reader:
+        return self._read
+
+    def _read(self, box: Box) -> Array:
+        out = allocate(box_shape(box), self.dtype)
+        readers = [arrays.reader(leaf) for leaf in self._inputs]
+        wide: DType = np.dtype(complex if number_kind(self.dtype) == "c" else float)
+        if self.dtype.itemsize >= wide.itemsize:
+            wide = np.result_type(wide, np.longdouble)
+        for _, cell in cells(self.shape, self._cell, box):
+            part = overlap(cell, box) or ()
+            with np.errstate(all="ignore"):
+                total = readers[0](part).astype(wide)
+                for read in readers[1:]:
+                    total += read(part).astype(wide)
+                view(out, within(part, box))[...] = total / len(readers)
+        return out
+
+
+def _is_float(leaf: Any) -> bool:
+    if not arrays.is_array(leaf):
+        return False
+    spec = arrays.spec_of(leaf)
+    return is_numeric(spec) and number_kind(spec.dtype) != "i"
+
+
+def _is_counter(path: str, leaf: Any) -> bool:
+    """PyTorch's optimizers count their steps in a float."""
+    return not leaf.shape and path.replace(".", "/").split("/")[-1] in ("step", "count")
+
+
+def average(steps: Mapping[int, Flat]) -> Any:
+    """The last step's tree, with the mean of all steps in the place of each float array."""
+    *_, last = steps.values()
+    floats = {p: x for p, x in last.by_path.items() if _is_float(x) and not _is_counter(p, x)}
+    for step, flat in steps.items():
+        odd = [
+            path
+            for path, leaf in floats.items()
+            if not _is_float(flat.by_path.get(path)) or flat.by_path[path].shape != leaf.shape
+        ]
+        odd += [p for p, x in flat.by_path.items() if p not in last.by_path and _is_float(x)]
+        if odd:
+            first = [
+                described(x.by_path[odd[0]]) if odd[0] in x.by_path else "nothing"
+                for x in (flat, last)
+            ]
+            raise MismatchError(
+                f"Steps {step} and {[*steps][-1]} cannot be averaged: they differ at "
+                f"{listing(odd)}. At the first of these they have {first[0]} and {first[1]}."
+            )
+    means: dict[tuple[int, ...], Any] = {}
+
+    def mean(path: str) -> Any:
+        inputs = [flat.by_path[path] for flat in steps.values()]
+        if isinstance(inputs[-1], np.generic):
+            return np.asarray(Mean(inputs))[()]
+        return means.setdefault(tuple(map(id, inputs)), Mean(inputs))
+
+    return last.rebuild(mean(p) if p in floats else x for p, x in last.by_path.items())

@@ -1,0 +1,232 @@
+"""How processes agree that their calls of `save` are one save, before anything is written.
+
+Calls are not counted, since one process may skip one. Nor is a message believed for being there,
+since the runtime's store outlives a job that is restarted. So each call has a random token. The
+others echo that of process 0, which answers each under its own, and then names the save.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+
+from ...core._runtime.warn import warn
+from ...core._tree.path_text import listing, printable
+from .._errors import CheckpointError
+from .process_group import PARTING, Board, Failure, Team, error_of, failure_of, polls, reaching
+
+_SEAT = threading.RLock()  # a process shows one call at a time
+_FAILED: deque[str] = deque(maxlen=16)  # this process's failed calls since its last good one
+
+
+@dataclass(frozen=True)
+class Call:
+    """One process's call of `save`.
+
+    Attributes:
+        path: The checkpoint or the store, as this process sees it.
+        name: The part of `path` that all must have in common.
+        structure: A checksum of the tree's structure.
+        failure: Why this process cannot save.
+        failed: The labels of its calls that failed since its last good one.
+        echo: The token of the call of process 0 that it has seen.
+    """
+
+    path: str
+    name: str
+    step: int | None
+    structure: str = ""
+    failure: Failure | None = None
+    failed: list[str] = field(default_factory=lambda: list(_FAILED))
+    token: str = field(default_factory=lambda: os.urandom(16).hex())
+    echo: str = ""
+
+    @property
+    def label(self) -> str:
+        return printable(self.path if self.step is None else f"{self.path}@{self.step}")
+
+    def is_behind(self, other: Call) -> bool:
+        """Whether the other process has passed this save, and will not come back to it."""
+        if self.name == other.name and self.step is not None and other.step is not None:
+            return self.step < other.step
+        return self.label != other.label and self.label in other.failed
+
+
+def refusals(calls: Mapping[int, Call]) -> dict[int, Failure]:
+    """The calls that must fail, by rank. If only some are behind, the rest wait for them."""
+    distinct = {(call.label, *call.failed): rank for rank, call in calls.items()}.values()
+    behind = {
+        rank: Failure(
+            f"Nothing was saved as {call.label}: process {other} has gone on to "
+            f"{calls[other].label}. Every process must make every save, with the same step."
+        )
+        for rank, call in calls.items()
+        for other in distinct
+        if call.is_behind(calls[other])
+    }
+    if 0 < len(behind) < len(calls):
+        return behind
+    failure = next((call.failure for call in calls.values() if call.failure), None)
+    failure = failure or _disagreement(calls)
+    return dict.fromkeys(calls, failure) if failure else {}
+
+
+def _disagreement(calls: Mapping[int, Call]) -> Failure | None:
+    first = calls[0]
+    for rank, call in calls.items():
+        if (call.name, call.step) != (first.name, first.step):
+            return Failure(
+                f"Nothing was saved: process 0 saves {first.label}, and process {rank} saves "
+                f"{call.label}. All must save to the same path, with the same step."
+            )
+        if call.structure != first.structure:
+            return Failure(
+                f"Nothing was saved: processes 0 and {rank} differ in their arrays' paths, "
+                "shapes or dtypes, or in the keys beside them. All must save the same tree."
+            )
+    return None
+
+
+def _warn_if_in_doubt(calls: Mapping[int, Call]) -> None:
+    counts = {call.failed.count(call.label) for call in calls.values()}
+    if calls[0].step is None and len(counts) > 1:
+        warn(
+            f"Only some processes made the last call to save {calls[0].label}. Nothing shows "
+            "whether this save and later ones hold the same moment from every process. "
+            "Give each save a step or a path of its own."
+        )
+
+
+class _Meeting:
+    """Its keys are overwritten and never deleted: PyTorch waits for a key that has just gone."""
+
+    def __init__(self, board: Board, call: Call, timeout: float) -> None:
+        self._board, self._call, self._timeout = board, call, timeout
+        self._present = {0: call}
+        self._answered: dict[str, int] = {}
+
+    def _put(self, name: str, value: object) -> None:
+        with reaching():
+            self._board.put(f"pytree-nb/{name}", json.dumps(value))
+
+    def _get(self, name: str) -> str:
+        with reaching():
+            return self._board.get(f"pytree-nb/{name}") or "null"
+
+    def _call_of(self, rank: int) -> Call | None:
+        found = json.loads(self._get(f"call-{rank}"))
+        if found is None:
+            return None
+        return Call(**found | {"failure": found["failure"] and Failure(*found["failure"])})
+
+    def _patience(self, seconds: float) -> Iterator[None]:
+        deadline = time.monotonic() + seconds
+        for _ in polls():
+            yield
+            if time.monotonic() > deadline:
+                return
+
+    def _missed(self, who: str) -> CheckpointError:
+        return CheckpointError(
+            f"Nothing was saved as {self._call.label}: {who} did not join within "
+            f"{self._timeout:g} s. Every process must make every save, in the same order."
+        )
+
+    def attend(self) -> Team:
+        with _SEAT:
+            try:
+                return self._follow() if self._board.rank else self._lead()
+            finally:
+                with suppress(CheckpointError):
+                    self._put(f"call-{self._board.rank}", None)
+
+    def _follow(self) -> Team:
+        call, rank = self._call, self._board.rank
+        try:
+            for _ in self._patience(self._timeout):
+                # In this order, or it could echo a new call of process 0 after its own was refused.
+                first, answer = self._call_of(0), json.loads(self._get(f"answer-{rank}"))
+                if answer and answer[0] == call.token:
+                    break
+                if first and first.token != call.echo:
+                    call = replace(call, echo=first.token)
+                    self._put(f"call-{rank}", asdict(call))
+            else:
+                raise self._missed("another process")
+        except BaseException as error:
+            if call.echo:  # process 0 may be counting on this one
+                Team(self._board, call.echo, self._timeout).give_up(error)
+            raise
+        if answer[1]:
+            raise error_of(Failure(*answer[1]))
+        return Team(self._board, call.echo, self._timeout)
+
+    def _lead(self) -> Team:
+        team = Team(self._board, self._call.token, self._timeout)
+        try:
+            self._put("call-0", asdict(self._call))
+            refusal = self._gather(team)
+        except BaseException as error:
+            with suppress(CheckpointError):
+                self._answer(dict.fromkeys(self._present, failure_of(0, error)))
+                self._see_off()
+            raise
+        if refusal:
+            self._see_off()
+            raise error_of(refusal)
+        return team
+
+    def _gather(self, team: Team) -> Failure | None:
+        """Answer the others' calls, until there is an answer for this one."""
+        present, everyone = self._present, range(self._board.size)
+        for _ in self._patience(self._timeout):
+            team.require_no_failure()
+            for rank in everyone:
+                call = None if rank in present else self._call_of(rank)
+                if call and call.echo == self._call.token and call.token not in self._answered:
+                    present[rank] = call
+            if len(present) == len(everyone):
+                if not (refused := refusals(present)):
+                    _warn_if_in_doubt(present)
+                self._answer(refused or dict.fromkeys(present))
+                if 0 not in present:
+                    return refused.get(0)
+        raise self._missed("process " + listing([str(x) for x in everyone if x not in present]))
+
+    def _answer(self, answers: Mapping[int, Failure | None]) -> None:
+        for rank, failure in answers.items():
+            token = self._present.pop(rank).token
+            if rank:
+                self._answered[token] = rank
+                self._put(f"answer-{rank}", [token, failure])
+
+    def _see_off(self) -> None:
+        """This process may host the runtime's store, so let the others read their answers."""
+        waiting = self._answered
+        for _ in self._patience(min(PARTING, self._timeout)):
+            waiting = {
+                token: rank
+                for token, rank in waiting.items()
+                if (call := self._call_of(rank)) and call.token == token
+            }
+            if not waiting:
+                return
+
+
+@contextmanager
+def together(board: Board, call: Call, timeout: float) -> Iterator[Team]:
+    """Starts once all have made the same call. One's failure is raised in all."""
+    try:
+        team = _Meeting(board, call, timeout).attend()
+        with team.working():
+            yield team
+    except BaseException:
+        _FAILED.append(call.label)
+        raise
+    _FAILED.clear()

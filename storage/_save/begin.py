@@ -1,0 +1,99 @@
+"""The start of a save: which leaves it takes, and whether other processes take part."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ...core._arrays import dispatch as arrays
+from ...core._runtime.warn import warn
+from ...core._state.flat import Flat
+from ...core._state.prune_rename import prune
+from ...core._state.selector import Where
+from ...core._tree.branch import Branch
+from ...core._tree.path_text import listing
+from .._errors import CheckpointError, UsageError
+from .._native.manifest import checksum
+from .._places.protocol import Place
+from .agree_on_call import Call, together
+from .prepare import Draft
+from .process_group import Team, board_of, failure_of
+from .shard_assignment import name_of
+
+
+def selected(flat: Flat, where: Where, target: Place, *, needed: bool = False) -> Flat:
+    """An empty checkpoint must not replace a good one. If leaves are `needed`, none is written."""
+    taken = prune(flat, where)
+    if flat.leaves and not taken.leaves:
+        paths = listing([path or "(root)" for path in flat.paths], 5)
+        cause = f"the selection takes none of the tree's leaves, which are {paths}"
+        if needed or target.kind() is not None:
+            raise UsageError(
+                f"Nothing was saved to {target}: {cause}. Change the selection, or leave it out."
+            )
+        warn(f"{target} will be empty: {cause}.")
+    return taken
+
+
+class Opening:
+    """A save is collective if any of its arrays spans several processes."""
+
+    def __init__(self, tree: object, target: Place, timeout: float) -> None:
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
+        self._flat, self._target, self._timeout = Flat.of(tree), target, timeout
+        self.step: int | None = None
+
+    def select(self, where: Where, *, is_step: bool = False) -> Flat:
+        # Retention would keep an empty step, and other processes would find their path taken.
+        needed = is_step or self._library() is not None
+        self._flat = selected(self._flat, where, self._target, needed=needed)
+        return self._flat
+
+    def _library(self) -> str | None:
+        for library, adapter in arrays.ADAPTERS.items():
+            if library in sys.modules and any(map(adapter.spans_processes, self._flat.leaves)):
+                return library
+        return None
+
+    def _call(self) -> Call:
+        return Call(self._target.path, name_of(self._target), self.step)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """A failure in here waits for the other processes, and is raised in them too.
+
+        If this process went on alone, its next save could be taken for their present one.
+        """
+        try:
+            yield
+        except Exception as error:
+            if library := self._library():
+                board = board_of(library)
+                call = replace(self._call(), failure=failure_of(board.rank, error))
+                with suppress(CheckpointError), together(board, call, self._timeout):
+                    pass
+            raise
+
+    def team(self, draft: Draft) -> AbstractContextManager[Team | None]:
+        if (library := self._library()) is None:
+            return nullcontext()
+        specs = [
+            (item.name, item.aliases, item.entry and item.entry.spec[:2]) for item in draft.items
+        ]
+        structure = json.dumps([ascii(specs), _outline(self._flat.root)], sort_keys=True)
+        call = replace(self._call(), structure=checksum(structure.encode()))
+        return together(board_of(library), call, self._timeout)
+
+
+def _outline(node: object) -> object:
+    """The keys of every container with an array below it. Any other counts as one plain value."""
+    if type(node) is not Branch:
+        return arrays.is_array(node) and not isinstance(node, np.generic)
+    inner = {text: _outline(child) for text, child in node.named()}
+    return any(inner.values()) and inner

@@ -1,0 +1,168 @@
+"""Saving arrays that span processes: who writes which chunk, and what each reports."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from ...core._analysis.block_summary import Summary, is_numeric, merge, record
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
+from ...core._arrays.spec import as_bytes, contiguous
+from ...core._runtime.warn import warn
+from ...core._tree.path_text import listing
+from .._errors import CheckpointError, UsageError
+from .._native.manifest import checksum
+from .._places.protocol import Place, is_url
+from .prepare import Draft, Item
+from .process_group import Team
+from .write_chunks import Engine
+
+_LARGEST_CHUNK = 64 << 20
+_COMPARED_BYTES = 1 << 20
+
+
+def _owners(leaf: Any) -> list[tuple[Box, int]] | None:
+    adapter = arrays.ADAPTERS.get(arrays.library_of(leaf) or "")
+    found: list[tuple[Box, int]] | None = adapter.owners(leaf) if adapter else None
+    return found
+
+
+def shard_cell(shape: Shape, itemsize: int, boxes: list[Box]) -> Shape:
+    """A cell of about a block's size, of which none lies across the edge of a shard."""
+    steps = [math.gcd(*(box[axis].start for box in boxes)) for axis in range(len(shape))]
+    cell = [step or max(n, 1) for step, n in zip(steps, shape, strict=True)]
+    for axis, length in enumerate(cell):
+        row = itemsize * math.prod(cell[axis + 1 :])
+        most = BLOCK_BYTES // row
+        if most:
+            cell[axis] = (
+                _divisor(length, most, row) if steps[axis] else -(-length // -(-length // most))
+            )
+            break
+        cell[axis] = 1
+    return tuple(cell)
+
+
+def _divisor(length: int, most: int, row: int) -> int:
+    low = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    divisors = sorted({*low, *(length // n for n in low)})
+    below = max(n for n in divisors if n <= most)
+    above = next((n for n in divisors if n > most), length)
+    # A prime length would otherwise give a chunk for every row.
+    return above if below * 8 < most and above * row <= _LARGEST_CHUNK else below
+
+
+def assign(team: Team | None, draft: Draft, format: str) -> None:
+    """Give each chunk to one process that holds it. Every process comes to the same result."""
+    if team is None:
+        return
+    if format != "zarr":
+        raise UsageError(
+            "Arrays that span several processes need Zarr: "
+            "save to a .zarr path, or to a store with format='zarr'."
+        )
+    load = [0] * team.size
+    for item in draft.items:
+        if item.entry is None:
+            raise UsageError("A lazy map cannot be saved with arrays that span several processes.")
+        spec, holders = item.entry.spec, dict[str, tuple[Box, list[int]]]()
+        for box, rank in _owners(item.leaf) or ():
+            if 0 not in box_shape(box):
+                holders.setdefault(str(box), (box, []))[1].append(rank)
+        if not holders:
+            load[0] += spec.nbytes
+            item.mine = set() if team.rank else None
+            item.glimpse = _glimpse(item)
+            continue
+        boxes = [box for box, _ in holders.values()]
+        cell = shard_cell(spec.shape, spec.dtype.itemsize, boxes)
+        item.set_grid(spec, cell)
+        item.mine = set()
+        for _, (box, ranks) in sorted(holders.items()):
+            for number, _part in cells(spec.shape, cell, box):
+                writer = min(sorted(ranks), key=load.__getitem__)
+                load[writer] += math.prod(cell) * spec.dtype.itemsize
+                if writer == team.rank:
+                    item.mine.add(number)
+
+
+def _glimpse(item: Item) -> str:
+    """The checksum of a small array that each process has for itself, such as an RNG's state."""
+    if not item.entry or item.entry.spec.nbytes > _COMPARED_BYTES or _owners(item.leaf):
+        return ""
+    return checksum(as_bytes(contiguous(np.asarray(arrays.to_numpy(item.leaf)))).data)
+
+
+def _layout(draft: Draft) -> str:
+    entries = filter(None, (item.entry for item in draft.items))
+    return checksum(ascii([(e.name, e.spec[:2], e.cell, e.codec) for e in entries]).encode())
+
+
+def name_of(target: Place) -> str:
+    """What all processes must agree on. Each may have the same folder mounted elsewhere."""
+    return target.path if is_url(target.path) else os.path.basename(target.path)
+
+
+def shared_staging(target: Place, key: str) -> Place:
+    """Where the first process is writing, as this one sees it."""
+    place = target.child(key)
+    if not is_url(target.path) and place.kind() != "folder":
+        raise CheckpointError(
+            f"This process does not see the folder that the first one made for {target}. "
+            "All must save to the same path, on a file system that they share or in a bucket."
+        )
+    return place
+
+
+def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:
+    """Tell the first process which chunks are now durable."""
+    written = {
+        item.name: [[n, item.entry.checksums[n]] for n in item.mine]
+        for item in draft.items
+        if item.mine and item.entry
+    }
+    told = {
+        "layout": _layout(draft),
+        "values": checksum(draft.tree.encode()),
+        "glimpses": [item.glimpse for item in draft.items],
+        "checksums": written,
+        "summaries": {name: part.to_json() for name, part in engine.summaries.items()},
+        "new_bytes": new_bytes,
+    }
+    team.announce(f"report-{team.rank}", told)
+
+
+def collect(team: Team, draft: Draft, engine: Engine) -> int:
+    """Complete the entries from the others' reports. Gives the bytes that they added."""
+    entries = {item.name: item.entry for item in draft.items if item.entry}
+    totals, new_bytes, differing = engine.summaries, 0, dict[str, None]()
+    layout = _layout(draft)
+    for rank in range(1, team.size):
+        told = team.hear(f"report-{rank}", rank)
+        if told["layout"] != layout:
+            raise CheckpointError(
+                f"Nothing was saved: processes 0 and {rank} differ in their arrays' paths, "
+                "shapes, dtypes or shards, or in compress=."
+            )
+        for name, pairs in told["checksums"].items():
+            for number, digest in pairs:
+                entries[name].checksums[number] = digest
+        for name, part in told["summaries"].items():
+            totals[name] = merge([totals.get(name, Summary()), Summary.from_json(part)])
+        if told["values"] != checksum(draft.tree.encode()):
+            differing["plain values"] = None
+        pairs = zip(draft.items, told["glimpses"], strict=True)
+        differing |= {item.path: None for item, seen in pairs if seen != item.glimpse}
+        new_bytes += told["new_bytes"]
+    team.require_no_failure()
+    if unwritten := [entry.path for entry in entries.values() if "" in entry.checksums]:
+        raise CheckpointError(f"Nothing was saved: no process holds all of {listing(unwritten)}.")
+    for name, total in totals.items():
+        entries[name].stats = record(total) if is_numeric(entries[name].spec) else None
+    if differing:
+        warn(f"The processes differ in {listing(list(differing))}. Those of process 0 are saved.")
+    return new_bytes
