@@ -13,11 +13,11 @@ import sys
 from types import ModuleType
 
 _HOMES = {
-    "_analysis": ["_analysis"],
-    "_checkpoints": ["_checkpoints"],
-    "_magics._extension": ["_magics._extension"],
-    "_trees": ["_trees"],
-    "_views._show": ["_views._show"],
+    "_analysis": ["_api.analysis"],
+    "_checkpoints": ["_api.checkpoints"],
+    "_magics._extension": ["_magics.extension"],
+    "_trees": ["_api.trees"],
+    "_views._show": ["_display.show"],
     "core._algebra": ["core._tree.transpose"],
     "core._axes": ["core._axes.mapped_axes"],
     "core._backends": ["core._axes.array_ops"],

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "._trees": ("combine", "map", "partition", "select"),
-    "._analysis": ("browse", "check", "diff", "show", "stats"),
-    "._checkpoints": ("open", "plan", "restore", "save", "verify"),
+    "._api.trees": ("combine", "map", "partition", "select"),
+    "._api.analysis": ("browse", "check", "diff", "show", "stats"),
+    "._api.checkpoints": ("open", "plan", "restore", "save", "verify"),
     "._magics": ("load_ipython_extension", "unload_ipython_extension"),
     ".core._analysis.check": ("Finding",),
     ".core._analysis.diff": ("Change", "Diff"),
@@ -32,20 +32,20 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import core as core
-    from ._analysis import browse as browse
-    from ._analysis import check as check
-    from ._analysis import diff as diff
-    from ._analysis import show as show
-    from ._analysis import stats as stats
-    from ._checkpoints import open as open
-    from ._checkpoints import plan as plan
-    from ._checkpoints import restore as restore
-    from ._checkpoints import save as save
-    from ._checkpoints import verify as verify
-    from ._trees import combine as combine
-    from ._trees import map as map
-    from ._trees import partition as partition
-    from ._trees import select as select
+    from ._api.analysis import browse as browse
+    from ._api.analysis import check as check
+    from ._api.analysis import diff as diff
+    from ._api.analysis import show as show
+    from ._api.analysis import stats as stats
+    from ._api.checkpoints import open as open
+    from ._api.checkpoints import plan as plan
+    from ._api.checkpoints import restore as restore
+    from ._api.checkpoints import save as save
+    from ._api.checkpoints import verify as verify
+    from ._api.trees import combine as combine
+    from ._api.trees import map as map
+    from ._api.trees import partition as partition
+    from ._api.trees import select as select
     from .core._analysis.check import Finding as Finding
     from .core._analysis.diff import Change as Change
     from .core._analysis.diff import Diff as Diff

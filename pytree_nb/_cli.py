@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import pytree_nb as pt
 
-from ._remarks import left_behind, verified
+from ._display.messages import left_behind, verified
 from .core._analysis.table import Tabular, format_path, plural
 from .core._runtime.threads import BAR_MAKER, Bar
 from .core._tree.path_text import printable

@@ -1,5 +1,5 @@
 """The interactive browser of trees, checkpoints and stores."""
 
-from ._browser import Browser, browse
+from .browser import Browser, browse
 
 __all__ = ["Browser", "browse"]

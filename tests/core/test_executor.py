@@ -36,7 +36,7 @@ class Metered(Executor):
 def client():
     with dask_cluster() as client:
         # Importing reads files too, which must not count as reading arrays.
-        client.run(exec, "import h5py, pytree_nb._analysis")
+        client.run(exec, "import h5py, pytree_nb._api.analysis")
         yield client
 
 

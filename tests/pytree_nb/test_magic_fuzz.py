@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
 import pytree_nb as pt
-from pytree_nb._magics._grammar import OPTIONS, VERBS, parse
-from pytree_nb._magics._words import Mistake, split
+from pytree_nb._magics.grammar import OPTIONS, VERBS, parse
+from pytree_nb._magics.words import Mistake, split
 
 EXAMPLES = int(os.environ.get("PYTREE_NB_FUZZ", 150))
 pytestmark = pytest.mark.timeout(300 + EXAMPLES)

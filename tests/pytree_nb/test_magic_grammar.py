@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pytree_nb as pt
-from pytree_nb._magics._grammar import OPTIONS, VERBS
+from pytree_nb._magics.grammar import OPTIONS, VERBS
 
 DOCS = Path(__file__).parents[2] / "docs" / "magics.md"
 

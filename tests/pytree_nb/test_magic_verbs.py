@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pytree_nb as pt
-from pytree_nb._views import _bars
+from pytree_nb._display import progress_bars
 
 HOLDER = """
 class Model:
@@ -261,7 +261,7 @@ def test_undo_spares_training_done_since_a_load_in_place(nb):
 
 def test_long_work_shows_a_progress_bar_and_short_work_none(nb, monkeypatch):
     assert "%|" not in nb.run("%pytree map np.negative params -o out").text
-    monkeypatch.setattr(_bars, "DELAY", 0)
+    monkeypatch.setattr(progress_bars, "DELAY", 0)
     threads = threading.active_count()
     assert "%|" in nb.run("%pytree map np.negative params -o out").text
     assert "%|" in nb.run("%pytree save params m.h5").text

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytree_nb as pt
 from pytree_nb import _cli
-from pytree_nb._magics import _grammar
-from pytree_nb._widget._browser import Browser
+from pytree_nb._magics import grammar
+from pytree_nb._widget.browser import Browser
 from pytree_nb.core._analysis.table import Table
 
 
@@ -57,10 +57,10 @@ def python_lines():
 
 
 def command_lines():
-    for name, verb in _grammar.VERBS.items():
+    for name, verb in grammar.VERBS.items():
         yield f"%pytree {name} {verb.words}".strip()
         for option in verb.options:
-            yield f"%pytree {name} {option} {_grammar.OPTIONS[option].value}".strip()
+            yield f"%pytree {name} {option} {grammar.OPTIONS[option].value}".strip()
     for name, parser in _cli._parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions:
             yield f"pytree-nb {name} {' '.join(action.option_strings) or action.metavar}"

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 import pytree_nb as pt
-from pytree_nb import _undo
+from pytree_nb._namespace import undo
 
 
 def batch(fill, **texts):
@@ -67,9 +67,9 @@ def weights(model):
 def test_an_adapter_loads_into_a_4_bit_model_and_is_undone(saved, four_bit, where):
     old, new = four_bit(), four_bit()
     before, path = weights(new), saved(old, where=where)
-    _undo.restore_into({}, None, path, new, where=where)
+    undo.restore_into({}, None, path, new, where=where)
     assert weights(new) == weights(old)
-    _undo.undo()
+    undo.undo()
     assert weights(new) == before
 
 

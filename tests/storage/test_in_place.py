@@ -11,7 +11,7 @@ from torch import nn
 from torch.ao import quantization
 
 import pytree_nb as pt
-from pytree_nb import _undo
+from pytree_nb._namespace import undo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|weight_norm|reduce_range|flat keys).*")
 
@@ -349,6 +349,6 @@ def test_an_object_that_cannot_be_put_back_is_named_in_the_error(saved):
 def test_undo_says_what_had_no_values_to_go_back_to(saved):
     old, new = (nn.Sequential(x, nn.Linear(2, 2)) for x in (nn.Linear(5, 2), nn.LazyLinear(2)))
     before = state_of(new[1])
-    _undo.restore_into({}, None, saved(old), new)
-    assert "except for 0.weight, 0.bias, which had no values" in _undo.undo()
+    undo.restore_into({}, None, saved(old), new)
+    assert "except for 0.weight, 0.bias, which had no values" in undo.undo()
     assert_holds(new[1], before)

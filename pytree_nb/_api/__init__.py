@@ -1,0 +1,1 @@
+"""The public functions. `pytree_nb` exports them."""

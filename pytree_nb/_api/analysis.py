@@ -1,0 +1,98 @@
+"""Public functions that look at trees and checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from .._display import show as show
+from ..core._analysis import check as _check
+from ..core._analysis import diff as _diff
+from ..core._analysis import stats as _stats
+from ..core._state.selector import Where
+from ..storage._resolve import as_tree, reading, store_of
+from ..storage._runs.history import check_store
+
+
+def stats(
+    source: Any,
+    where: Where = None,
+    *,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> _stats.Stats:
+    """Exact statistics of each array, by path. Those that a store recorded cost no reading.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> w = pt.stats({"w": np.array([1.0, 3.0, np.nan])})["w"]
+    >>> w.nan, w.mean, w.std
+    (1, 2.0, 1.0)
+    """
+    return reading(
+        source, lambda x: _stats.stats(x, where, executor=executor), storage_options, where
+    )
+
+
+def diff(
+    a: Any,
+    b: Any,
+    where: Where = None,
+    *,
+    atol: float = 0,
+    rtol: float = 0,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> _diff.Diff:
+    """What differs from source `a` to source `b`. The result is falsy if nothing does.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> found = pt.diff({"w": np.ones(2)}, {"w": np.array([1.0, 1.5]), "b": 0})
+    >>> found.added, found.changed["w"].max_abs
+    (['b'], 0.5)
+    """
+
+    def compare(first: Any, second: Any) -> _diff.Diff:
+        return _diff.diff(first, second, where, atol=atol, rtol=rtol, executor=executor)
+
+    options = storage_options
+    return reading(a, lambda x: reading(b, lambda y: compare(x, y), options, where), options)
+
+
+def check(
+    source: Any, where: Where = None, *, storage_options: Mapping[str, Any] | None = None
+) -> _check.Findings:
+    """A list of signs of trouble: NaN, Inf, dead weights, and values too large for float16.
+
+    For a whole store, also leaves that stopped changing or whose norm jumped.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> [(x.path, x.kind) for x in pt.check({"w": np.array([1.0, np.nan])})]
+    [('w', 'nan')]
+    """
+    if (store := store_of(source, storage_options)) is not None:
+        return check_store(store, where)
+    return reading(source, lambda tree: _check.check(tree, where), storage_options, where)
+
+
+def browse(
+    source: Any,
+    other: Any = None,
+    *,
+    name: str | None = None,
+    other_name: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """A widget to explore a source or a whole store, or to compare two sources.
+
+    `name` and `other_name` are the sources' names in the Python that the widget shows.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.browse({"w": np.ones(2)}).selection
+    []
+    """
+    from .._widget import browse
+
+    if (options := storage_options) is not None:
+        source, other = (store_of(x, options) or as_tree(x, options) for x in (source, other))
+    return browse(source, other, name=name, other_name=other_name)

@@ -1,0 +1,154 @@
+"""`show`: a tree on one page."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..core._analysis.stats import FIGURES
+from ..core._analysis.table import Record, format_bytes, format_number, format_path, plural, shorten
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
+from ..core._tree.path_text import printable
+from ..storage._open.checkpoint import Checkpoint
+from ..storage._resolve import is_path, reading
+from .cells import alarm, make_row, rows_below
+from .fold_layers import Group, Layout
+from .leaf_facts import Fact, gather
+from .outline import outline
+from .render import Page, as_html, as_text
+
+_MOST_NAMED = 5
+
+
+class Overview:
+    """What `show` found, as text and as HTML. It keeps no array alive."""
+
+    def __init__(self, page: Page, facts: Sequence[Fact]) -> None:
+        self._page, self._facts = page, facts
+
+    def records(self) -> list[Record]:
+        """One plain dict for each selected leaf, with nothing folded or cut.
+
+        >>> import numpy as np, pytree_nb as pt
+        >>> [(row["path"], row["mean"]) for row in pt.show({"w": np.arange(4.0)}).records()]
+        [('w', 1.5)]
+        """
+        return [
+            {"path": x.path, "dtype": x.dtype, "shape": x.shape, "size": x.size, "nbytes": x.nbytes}
+            | {name: getattr(x.figures, name, None) for name in FIGURES}
+            | {"value": x.value, "tied_to": x.tied_to}
+            for x in self._facts
+        ]
+
+    def __repr__(self) -> str:
+        return as_text(self._page)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._page)
+
+
+def show(
+    source: Any,
+    where: Where = None,
+    depth: int | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Overview:
+    """The shapes, dtypes, sizes and exact statistics of a tree or a checkpoint, on one page.
+
+    Repeated layers share a row, except those that hold NaN or Inf. Tied arrays count once.
+    A checkpoint is streamed, or not read at all if it records its statistics.
+
+    Args:
+        where: A selector for the leaves to show.
+        depth: How many levels to open. Each part of a dotted key is a level.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.show({"w": np.ones((2, 3), "float32"), "step": 7})
+    dict · 2 leaves · 6 values · 24 B
+          dtype    shape   size  bytes  mean  std  min  max
+    w     float32  [2, 3]     6   24 B     1    0    1    1
+    step  int                           = 7
+    """
+    if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
+        raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
+    typed = os.fsdecode(source) if is_path(source) else None
+    return reading(
+        source, lambda tree: _overview(tree, typed, where, depth), storage_options, where
+    )
+
+
+def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> Overview:
+    flat = Flat.of(tree)
+    chosen = flat.select(where)
+    facts = gather(flat, chosen)
+    root = outline(flat, None if where is None else chosen)
+    layout = Layout(root, facts, depth)
+    rows = list(rows_below(layout.top, facts))
+    if root.leaf in facts:
+        rows = [make_row(Group("", [root], 0), facts)]
+    held = list(facts.values())
+    saved = isinstance(tree, Checkpoint)
+    name = (typed or str(tree.path)) if saved else root.kind or type(tree).__name__
+    title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
+    page = Page(title, _provenance(tree) if saved else [], rows, _alarm(held), _notes(layout))
+    return Overview(page, held)
+
+
+def _totals(held: Sequence[Fact], everything: int) -> list[str]:
+    own = [fact for fact in held if fact.tied_to is None and fact.shape is not None]
+    leaves = plural(everything, "leaf", "leaves")
+    if len(held) < everything:
+        leaves = f"{len(held):,} of {leaves}"
+    if tied := sum(fact.tied_to is not None for fact in held):
+        leaves += f" ({tied:,} tied)"
+    if not own:
+        return [leaves]
+    by_dtype: Counter[str] = Counter()
+    for fact in own:
+        by_dtype[fact.dtype] += fact.nbytes
+    size = format_bytes(by_dtype.total())
+    if len(by_dtype) > 1:
+        parts = [f"{shorten(name, 24)} {format_bytes(n)}" for name, n in by_dtype.most_common(3)]
+        size += f" ({', '.join(parts + ['…'] * (len(by_dtype) > 3))})"
+    return [leaves, plural(sum(fact.size for fact in own), "value"), size]
+
+
+def _provenance(checkpoint: Checkpoint) -> list[str]:
+    parts = [] if checkpoint.step is None else [f"step {checkpoint.step}"]
+    parts += [f"{name} {format_number(x)}" for name, x in (checkpoint.metrics or {}).items()]
+    metadata = checkpoint.metadata
+    try:
+        parts += [f"metadata {metadata}"] if metadata else []
+    except ValueError:  # an array has no truth value, and a huge integer no text
+        parts.append("metadata")
+    return [printable(shorten(" · ".join(parts)))] if parts else []
+
+
+def _alarm(held: Sequence[Fact]) -> str:
+    """The leaves with NaN or Inf by their full paths, which folding and cutting may hide."""
+    bad = [fact for fact in held if fact.nonfinite != (0, 0) and fact.tied_to is None]
+    if not bad:
+        return ""
+    named = ", ".join(shorten(format_path(fact.path), 80) for fact in bad[:_MOST_NAMED])
+    more = f" and {len(bad) - _MOST_NAMED:,} more" if len(bad) > _MOST_NAMED else ""
+    return f"{alarm(bad)} in {plural(len(bad), 'leaf', 'leaves')}: {named}{more}"
+
+
+def _folded(group: Group) -> Iterator[Group]:
+    for child in group.below:
+        yield from [child] if child.repeats > 1 else _folded(child)
+
+
+def _notes(layout: Layout) -> list[str]:
+    notes = []
+    if folded := next(_folded(layout.top), None):
+        example = shorten(folded.nodes[0].path, 80)
+        notes.append(f"× pools repeated layers. To see one alone, select {example}")
+    if layout.cut:
+        notes.append("Not everything fits. Select a part, or use browse or .records().")
+    return notes

@@ -1,0 +1,173 @@
+"""The part of an array that a heatmap shows, pooled so that what is unusual stays in sight."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core._analysis.block_summary import native, number_kind
+from ..core._arrays.dispatch import cell_of, reader, spec_of
+from ..core._arrays.grid import Box, cells, overlap, whole
+from ..core._arrays.spec import Array
+from ..core._runtime.threads import run_all
+from .wire import Json, RefusalError
+
+MOST_BYTES = 900_000
+_MOST_TEXTS = 2500
+_BULK = 0.998
+"""The colours span this share of the cells, if the rest lie so far out as to wash them out."""
+
+
+class Field:
+    """The real numbers to draw: an array's values or magnitudes, or the difference of two."""
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self._readers = [reader(leaf) for leaf in leaves]
+        dtypes = [spec_of(leaf).dtype for leaf in leaves]
+        self.shape, self._cell = spec_of(leaves[0]).shape, cell_of(leaves[-1])
+        self.is_difference = len(leaves) == 2
+        kinds = [number_kind(dtype) for dtype in dtypes]
+        self.is_complex, self._is_whole = "c" in kinds, set(kinds) == {"i"}
+        narrow = not self.is_difference and dtypes[0].itemsize <= (4 if kinds == ["f"] else 2)
+        self.dtype = np.dtype(np.float32 if narrow else np.float64)
+
+    def pieces(self, box: Box) -> list[Box]:
+        return [
+            part for _, cell in cells(self.shape, self._cell, box) if (part := overlap(cell, box))
+        ]
+
+    def exact(self, box: Box) -> Array:
+        blocks = [native(read(box)) for read in self._readers]
+        if not self.is_difference:
+            return blocks[0]
+        wide: Any = np.complex128 if self.is_complex else np.float64
+        if self._is_whole and any(
+            x.itemsize == 8 and np.abs(x, dtype=wide).max() > 2**52 for x in blocks
+        ):
+            wide = object
+        before, after = (block.astype(wide) for block in blocks)
+        with np.errstate(all="ignore"):
+            change: Array = after - before
+        # As in a diff, a NaN or an infinity that stayed is no change.
+        change[(before == after) | ((before != before) & (after != after))] = 0
+        return change
+
+    def values(self, box: Box) -> Array:
+        exact = self.exact(box)
+        with np.errstate(all="ignore"):
+            real = np.abs(exact.astype(np.complex128)) if self.is_complex else exact
+            return real.astype(self.dtype, copy=False)
+
+    def texts(self, box: Box) -> list[str]:
+        exact = self.exact(box)
+        if self._is_whole and self.is_difference:
+            return [str(int(x)) for x in exact.flat]
+        if exact.itemsize < 4 and exact.dtype.kind not in "biuf" and not self._is_whole:
+            exact = exact.astype(np.float32)  # ml_dtypes prints six digits, which is not exact
+        return [str(x).replace("nan", "NaN").replace("inf", "Inf") for x in exact.flat]
+
+
+def _reduced(pool: Any, block: Array, starts: list[Array], dtype: Any) -> Array:
+    """`block` reduced over the bins that begin at `starts` along each axis."""
+    if len(starts[0]) < len(block):  # reduceat is slow across rows
+        block = np.stack([pool.reduce(x, 0, dtype) for x in np.split(block, starts[0][1:])])
+    pooled: Array = pool.reduceat(block, starts[1], 1, dtype)
+    return pooled
+
+
+def tile(field: Field, view: Json) -> tuple[Json, Array]:
+    """A description and the cells of a view: `size` values from `start` along two `axes`."""
+    axes, start, size = view["axes"], view["start"], view["size"]
+    box = [slice(i, i + 1) for i in view["index"]]
+    for axis, first, length in zip(axes, start, size, strict=True):
+        if axis is not None and axis < len(box):
+            box[axis] = slice(first, first + length)
+    if len(box) != len(field.shape) or overlap(tuple(box), whole(field.shape)) != tuple(box):
+        raise RefusalError("This leaf has another shape now.")
+    bins = [min(n, max(1, most)) for n, most in zip(size, view["bins"], strict=True)]
+    while math.prod(bins) * field.dtype.itemsize > MOST_BYTES:
+        bins = [max(1, n * 9 // 10) for n in bins]
+    step = [-(-n // most) for n, most in zip(size, bins, strict=True)]
+    shape = [-(-n // by) for n, by in zip(size, step, strict=True)]
+    turned = None not in axes and axes[0] > axes[1]
+
+    def flat(block: Array, piece: Box) -> Array:
+        lengths = [1 if axis is None else piece[axis].stop - piece[axis].start for axis in axes]
+        return block.reshape(lengths[::-1]).T if turned else block.reshape(lengths)
+
+    if view["pooling"] == "mean":
+        pools: dict[Any, Array] = {np.add: np.zeros(shape)}
+    else:
+        pools = {np.maximum: np.full(shape, -np.inf), np.minimum: np.full(shape, np.inf)}
+    lock = threading.Lock()
+
+    def pour(piece: Box) -> None:
+        block = flat(field.values(piece), piece)
+        starts, target = [], []
+        for axis, first, by, length in zip(axes, start, step, block.shape, strict=True):
+            offset = 0 if axis is None else piece[axis].start - first
+            starts.append(np.maximum(np.arange(-(offset % by), length, by), 0))
+            target.append(slice(offset // by, offset // by + len(starts[-1])))
+        with np.errstate(all="ignore"):
+            for pool, found in pools.items():
+                part = _reduced(pool, block, starts, np.float64 if pool is np.add else None)
+                with lock:
+                    pool(found[tuple(target)], part, out=found[tuple(target)])
+
+    run_all(functools.partial(pour, piece) for piece in field.pieces(tuple(box)))
+    if np.add in pools:
+        counts = [np.minimum(by, n - np.arange(0, n, by)) for n, by in zip(size, step, strict=True)]
+        values = pools[np.add] / np.outer(*counts)
+    else:
+        values = _extremes(pools[np.maximum], pools[np.minimum])
+    values = values.astype(field.dtype.newbyteorder("<"))
+    texts = None
+    if step == [1, 1] and values.size <= _MOST_TEXTS:
+        texts = flat(np.array(field.texts(tuple(box))), tuple(box)).ravel().tolist()
+    low, high = _scale(values, field.is_difference and not field.is_complex)
+    about = {"start": start, "size": size, "step": step, "shape": shape, "texts": texts}
+    about |= {"low": low, "high": high, "itemsize": values.itemsize, "magnitudes": field.is_complex}
+    return about, values
+
+
+def _extremes(highest: Array, lowest: Array) -> Array:
+    """Of each bin's two ends, the one farther from the usual value. A NaN is at both ends."""
+    ends = [end[np.isfinite(end)] / 2 for end in (highest, lowest)]
+    usual = sum(float(np.median(end)) for end in ends if len(end))
+    with np.errstate(all="ignore"):
+        return np.where(np.abs(highest - usual) >= np.abs(lowest - usual), highest, lowest)
+
+
+def _scale(values: Array, signed: bool) -> tuple[float, float]:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    if not len(finite):
+        return 0.0, 0.0
+    low, high = float(finite.min()), float(finite.max())
+    if len(finite) >= 16:
+        spare = math.ceil(len(finite) * (1 - _BULK))
+        under, over = np.partition(finite, (spare, -spare - 1))[[spare, -spare - 1]].tolist()
+        if span := over - under:
+            low = under - span / 4 if under - low > span else low
+            high = over + span / 4 if high - over > span else high
+    if signed or low < 0 < high:
+        return -max(high, -low), max(high, -low)
+    return low, high
+
+
+def locate(field: Field) -> list[int]:
+    """The index of the first NaN, else of the first infinity, else of the largest magnitude."""
+
+    def worst(piece: Box) -> tuple[bool, float, list[int]]:
+        sizes = np.abs(field.values(piece))
+        at = np.unravel_index(np.argmax(sizes), sizes.shape)  # argmax stops at a NaN
+        index = [int(i) + part.start for i, part in zip(at, piece, strict=True)]
+        is_number = not math.isnan(sizes[at])
+        return is_number, -float(sizes[at]) if is_number else 0, index
+
+    pieces = field.pieces(whole(field.shape))
+    return min(run_all(functools.partial(worst, piece) for piece in pieces))[2]

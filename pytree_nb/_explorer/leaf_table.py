@@ -1,0 +1,248 @@
+"""The figures behind the table: one entry per path, measured bit by bit, and summed by group."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core._analysis.block_summary import number_kind
+from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
+from ..core._arrays.spec import Array, Spec
+from .weak_leaves import Leaves, describe
+from .wire import explain
+
+_BATCH_BYTES = 32 << 20
+_BATCH_LEAVES = 128
+_QUICK_BYTES = 1 << 20
+_SUMS = ("nan", "inf", "pending", "failed", "differing")
+_LARGEST = ("max", "change", "delta")
+_SMALLEST = ("min", "cosine")
+
+Columns = dict[str, Array]
+Groups = Sequence[Sequence[int] | Array] | Array
+
+
+class Sheet:
+    """The entries of one tree.
+
+    Attributes:
+        version: Grows whenever more was measured.
+    """
+
+    def __init__(self, leaves: Leaves) -> None:
+        self.leaves = leaves
+        self.outline = leaves.outline
+        self._begin(leaves.paths, leaves.specs, leaves.ties)
+
+    def _begin(self, paths: list[str], specs: list[Any], ties: Sequence[int]) -> None:
+        self.paths, self.specs, self.ties = paths, specs, np.array(ties, np.intp)
+        n = len(paths)
+        self.stats: list[LeafStats | None] = [None] * n
+        self.errors: dict[int, str] = {}
+        self.version = 0
+        self.columns: Columns = {name: np.zeros(n) for name in (*_SUMS, "finite", "mean", "std")}
+        self.columns |= {name: np.full(n, np.nan) for name in (*_LARGEST, *_SMALLEST)}
+        self.columns["pending"] += 1
+        distinct = {
+            key: _extent(x) for key, x in dict(zip(map(id, specs), specs, strict=True)).items()
+        }
+        extents = list(map(distinct.__getitem__, map(id, specs)))
+        for i, name in enumerate(("size", "bytes")):
+            self.columns[name] = np.fromiter(map(operator.itemgetter(i), extents), float, n)
+        self.columns["floating"] = np.zeros(n)
+        self.columns["tied"] = (np.bincount(self.ties, minlength=n)[self.ties] > 1).astype(float)
+        self._index: dict[str, int] = {}
+        self._order: Array | None = None
+        self._shapes: dict[bytes, list[int] | None] = {}
+
+    def natural_order(self) -> Array:
+        """The entries as the unfolded tree has them."""
+        if self._order is None:
+            order: list[int] = []
+            stack = [self.outline]
+            while stack:
+                node = stack.pop()
+                if len(node.leaves) > 1:
+                    stack.extend(reversed(node.children))
+                else:
+                    order.extend(node.leaves)
+            self._order = np.array(order, np.intp)
+        return self._order
+
+    def find(self, path: str) -> int | None:
+        self._index = self._index or {path: i for i, path in enumerate(self.paths)}
+        return self._index.get(path)
+
+    def sides(self, entry: int) -> list[tuple[str, Leaves, int]]:
+        """The label, tree and index of each leaf at an entry."""
+        return [("values", self.leaves, entry)]
+
+    def work(self, first: Sequence[int], seconds: float, *, quick: bool = False) -> None:
+        """Measure for about `seconds`, `first` first. `quick` does only the cheap of those."""
+        deadline = time.perf_counter() + seconds
+        pending, nbytes = self.columns["pending"], self.columns["bytes"]
+        wanted = sorted((i for i in first if pending[i]), key=lambda i: nbytes[i])
+        if quick:
+            wanted = [i for i in wanted if self._is_quick(i)]
+        for batch in self._batches(wanted, quick):
+            self.measure(batch)
+            if time.perf_counter() > deadline:
+                return
+
+    def _is_quick(self, entry: int) -> bool:
+        sides = self.sides(entry)
+        if any(lazy := [leaves.lazy(i) is not None for _, leaves, i in sides]):
+            _, leaves, i = sides[0]
+            return len(lazy) == 1 and recorded_stats(leaves.lazy(i)) is not None
+        return bool(self.columns["bytes"][entry] <= _QUICK_BYTES)
+
+    def _batches(self, wanted: list[int], only: bool) -> Iterator[list[int]]:
+        pending, nbytes = self.columns["pending"], self.columns["bytes"]
+        for rest in range(1 if only else 2):
+            batch: list[int] = []
+            weight = 0.0
+            for i in map(int, np.flatnonzero(pending)) if rest else wanted:
+                if batch and (weight + nbytes[i] > _BATCH_BYTES or len(batch) == _BATCH_LEAVES):
+                    yield batch
+                    batch, weight = [], 0.0
+                if pending[i]:
+                    batch.append(i)
+                    weight += nbytes[i]
+            if batch:
+                yield batch
+
+    def measure(self, entries: list[int]) -> None:
+        entries = [i for i in entries if self.columns["pending"][i]]
+        self._guarded(self._measure, entries)
+        self.columns["pending"][entries] = 0
+        self.version += bool(entries)
+
+    def _guarded(self, measure: Callable[[list[int]], None], entries: list[int]) -> None:
+        """A leaf that cannot be read is marked, and costs the others nothing."""
+        try:
+            measure(entries)
+            return
+        except Exception as error:
+            if len(entries) == 1:
+                self.errors[entries[0]] = explain(error)
+                self.columns["failed"][entries[0]] = 1
+                return
+        for i in entries:
+            self._guarded(measure, [i])
+
+    def _measure(self, entries: list[int]) -> None:
+        self._take_stats(entries, self.leaves.get(entries))
+
+    def _take_stats(self, entries: list[int], values: list[Any]) -> None:
+        known = [self.stats[self.ties[i]] for i in entries]
+        found = stats(
+            [None if tied else as_array(x) for tied, x in zip(known, values, strict=True)]
+        )
+        for place, (i, value) in enumerate(zip(entries, values, strict=True)):
+            if not isinstance(self.specs[i], Spec):  # a lazy map has a shape now that it has run
+                self.specs[i] = describe(value)
+                self.columns["size"][i], self.columns["bytes"][i] = _extent(self.specs[i])
+            if leaf := known[place] or found.get(str(place)):
+                self._note(i, leaf)
+
+    def _note(self, i: int, leaf: LeafStats) -> None:
+        columns, spec = self.columns, self.specs[i]
+        self.stats[i] = leaf
+        columns["nan"][i], columns["inf"][i] = leaf.nan, leaf.inf
+        if leaf.mean is not None and isinstance(spec, Spec):
+            columns["finite"][i] = leaf.size - leaf.nan - leaf.inf
+            columns["floating"][i] = number_kind(spec.dtype) != "i"
+            for name in ("mean", "std", "min", "max"):
+                columns[name][i] = getattr(leaf, name)
+
+    def histogram_of(self, entries: Sequence[int] | Array) -> list[int] | None:
+        """The rough shape of a measured group's floats, from the histograms of its leaves."""
+        key = members([entries]).tobytes()
+        if key not in self._shapes:
+            distinct = {self.ties[i]: self.stats[i] for i in entries if self.columns["floating"][i]}
+            found = [x.histogram for x in distinct.values() if x and x.histogram]
+            self._shapes[key] = _blended(found) if found else None
+        return self._shapes[key]
+
+    def rollup(self, groups: Groups) -> Columns:
+        """Every column for each group of entries. Within a group, tied arrays count once."""
+        if isinstance(groups, np.ndarray):
+            counts = np.full(len(groups), groups.shape[1])
+        else:
+            counts = np.fromiter(map(len, groups), np.intp, len(groups))
+        entries = members(groups)
+        owner = np.repeat(np.arange(len(groups)), counts)
+        at = {name: column[entries] for name, column in self.columns.items()}
+        once = np.ones(len(entries))
+        if len(tied := np.flatnonzero(at["tied"])):
+            once[tied] = 0
+            pairs = owner[tied] * len(self.paths) + self.ties[entries[tied]]
+            once[tied[np.unique(pairs, return_index=True)[1]]] = 1
+
+        def total(values: Array) -> Array:
+            return end(np.add, values, 0)
+
+        def end(pick: Any, values: Array, empty: float = np.nan) -> Array:
+            found = np.full(len(groups), empty, float)
+            if len(values):
+                found[counts > 0] = pick.reduceat(values, (np.cumsum(counts) - counts)[counts > 0])
+            return found
+
+        sums = {name: total(at[name]) for name in ("pending", "failed", "differing", "tied")}
+        sums |= {name: total(at[name] * once) for name in ("size", "bytes", "nan", "inf")}
+        # A step counter or a mask of indices would swamp the weights beside it.
+        pooled = (at["floating"] > 0) | (total(at["floating"]) == 0)[owner]
+        at |= {name: np.where(pooled, at[name], np.nan) for name in ("min", "max")}
+        sums |= {name: end(np.fmax, at[name]) for name in _LARGEST}
+        sums |= {name: end(np.fmin, at[name]) for name in _SMALLEST}
+        with np.errstate(all="ignore"):
+            weights = at["finite"] * once * pooled
+            finite = total(weights)
+            share = np.nan_to_num(weights / finite[owner])
+            mean = total(share * at["mean"])
+            reach = np.fmax(np.fmax(sums["max"], -sums["min"]), 1e-300)  # lest squares overflow
+            spread = np.hypot(at["std"], at["mean"] - mean[owner]) / reach[owner]
+            std = np.sqrt(total(np.where(share > 0, share * spread**2, 0))) * reach
+        unknown = np.where(finite > 0, 0, np.nan)
+        return sums | {"count": counts, "mean": mean + unknown, "std": std + unknown}
+
+
+def _blended(histograms: list[Histogram], bins: int = 32) -> list[int] | None:
+    """Counts over the bulk of them all, taking values to lie evenly within each bin."""
+    lows = np.concatenate([x.edges[:-1] for x in histograms])
+    highs = np.concatenate([x.edges[1:] for x in histograms])
+    counts = np.concatenate([x.counts for x in histograms]).astype(float)
+    order = np.argsort(lows)
+    ranks = np.cumsum(counts[order])
+    first, last = order[np.searchsorted(ranks, ranks[-1] * np.array([0.002, 0.998]))]
+    with np.errstate(all="ignore"):
+        edges = np.linspace(lows[first], highs[last], bins + 1)[:, None]
+        found = np.diff((np.clip((edges - lows) / (highs - lows), 0, 1) * counts).sum(1))
+    return [round(n) for n in found.tolist()] if np.isfinite(found).all() else None
+
+
+def members(groups: Groups) -> Array:
+    """The entries of all the groups, one group after another."""
+    if isinstance(groups, np.ndarray):
+        return groups.ravel()
+    if len(groups) > 1000:
+        return np.array([i for group in groups for i in group], np.intp)
+    parts = (np.arange(g.start, g.stop) if isinstance(g, range) else g for g in groups)
+    return np.concatenate([np.empty(0, np.intp), *(np.asarray(part, np.intp) for part in parts)])
+
+
+def as_array(leaf: Any) -> Any:
+    """A Python number has statistics too, so that a loss of NaN is marked and can be plotted."""
+    return np.asarray(leaf) if type(leaf) in (int, float) else leaf
+
+
+def _extent(spec: Any) -> tuple[int, int]:
+    if not isinstance(spec, Spec):
+        return 0, 0
+    size = math.prod(spec.shape)
+    return math.prod(spec.shown_shape) if spec.traits else size, size * spec.dtype.itemsize

@@ -1,0 +1,235 @@
+"""Which rows the table has, and in what order: searching, folding and sorting."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._display.outline import DIGITS, Node
+from ..core._arrays.spec import Array, Spec
+from ..core._state.selector import Selector, SelectorError
+from .leaf_table import Sheet, members
+from .wire import Json
+
+_WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
+_FIRST_ROWS = 22
+"""A tree starts unfolded as far as this many rows allow."""
+_MOST_FOUND = 5000
+"""Up to this many leaves, what a search finds is unfolded in full."""
+_FIXED_SORTS = (None, "name", "shape", "dtype")
+
+
+class Search(NamedTuple):
+    """What the search box takes.
+
+    Attributes:
+        where: The selectors that take the same.
+        mask: For each entry, whether it is taken. None with nothing to search for.
+    """
+
+    query: str
+    where: list[str]
+    mask: Array | None = None
+    note: str | None = None
+    problem: str | None = None
+
+
+def search(paths: list[str], query: str) -> Search:
+    """A word that matches no path from its start is looked for anywhere, as people expect."""
+
+    def taken(word: str) -> Array:
+        takes = Selector(word).takes_empty
+        return np.fromiter(map(takes, paths), bool, len(paths))
+
+    words = [word for word in _WORD.findall(query) if word != "!"]
+    if not words:
+        return Search(query, [])
+    where: list[str] = []
+    masks: dict[str, list[Array]] = {"": [], "!": []}
+    try:
+        for word in words:
+            sign, body = ("!", word[1:]) if word.startswith("!") else ("", word)
+            mask = ~taken(word) if sign else taken(word)
+            if not mask.any() and not body.startswith("re:"):
+                mask = taken(body := f"*{body.strip('*')}*")
+            if not mask.any() and not sign:
+                Selector(word).require_matches(paths)
+            where.append(sign + body)
+            masks[sign].append(mask)
+    except SelectorError as error:
+        return Search(query, words, np.zeros(len(paths), bool), None, str(error))
+    mask = np.any(masks[""] or [np.ones(len(paths), bool)], 0) & ~np.any(masks["!"], 0)
+    return Search(query, where, mask, None if where == words else f"As {' '.join(where)}")
+
+
+class Row(NamedTuple):
+    """A run of nodes that each have a single child makes one row, named after them all."""
+
+    id: str
+    name: str
+    depth: int
+    parent: int
+    entries: Sequence[int] | Array
+    leaf: int | None
+    kind: str = ""
+    open: bool | None = None
+    about: str = ""
+
+
+def _id(node: Node) -> str:
+    return ("=" if node.leaf is not None else "/" if node.kind else ".") + node.path
+
+
+def _natural_key(name: str) -> tuple[str, str]:
+    return DIGITS.sub(lambda found: found[0].zfill(18), name.casefold()), name
+
+
+def _ranks(keys: list[Any]) -> Array:
+    order = {key: rank for rank, key in enumerate(sorted(set(keys) - {None}))}
+    return np.array([order.get(key, np.nan) for key in keys], float)
+
+
+class Listing:
+    """The rows for one state of the table's controls."""
+
+    def __init__(self, sheet: Sheet, options: Json, found: Search) -> None:
+        self.sheet, self.options, self.found = sheet, options, found
+        self._version = sheet.version
+        self.mask = found.mask
+        if options["broken"]:
+            broken = sheet.columns["nan"] + sheet.columns["inf"] > 0
+            self.mask = broken if self.mask is None else self.mask & broken
+        self.matched = self.entries(sheet.outline)
+        self._lines: list[tuple[Node, int, int, bool]] = []
+        self._order: Array | None = None
+        if options["flat"]:
+            self._order = self._list_order()
+        elif sheet.outline.leaf is None:
+            self._unfolded = self._first_unfolded() if options["base"] == "auto" else None
+            self._add(sheet.outline, 0, -1)
+        elif len(self.matched):
+            self._lines = [(sheet.outline, 0, -1, False)]
+
+    @property
+    def outdated(self) -> bool:
+        moves = self.options["broken"] or self.options["sort"] not in _FIXED_SORTS
+        return bool(moves) and self._version != self.sheet.version
+
+    def __len__(self) -> int:
+        return len(self._lines if self._order is None else self._order)
+
+    def entries(self, node: Node) -> Sequence[int] | Array:
+        if self.mask is None:
+            return node.leaves
+        if node.leaf is not None:
+            return node.leaves if self.mask[node.leaf] else ()
+        below = members([node.leaves])
+        chosen: Array = below[self.mask[below]]
+        return chosen
+
+    def _children(self, node: Node) -> Sequence[Node]:
+        if self.mask is None:
+            return node.children
+        return [child for child in node.children if len(self.entries(child))]
+
+    def _run(self, node: Node) -> tuple[str, Node, bool]:
+        """The name of the row that starts at `node`, its last node, and whether that opens."""
+        name = node.name
+        while not (self.mask is None and node.surely_forks):
+            if len(children := self._children(node)) != 1:
+                return name, node, bool(children)
+            node = children[0]
+            name += node.joint + node.name
+        return name, node, True
+
+    def _first_unfolded(self) -> set[str] | None:
+        """Whole levels while they fit, and then the first group as a sample. None means all."""
+        if self.mask is not None and len(self.matched) <= _MOST_FOUND:
+            return None
+        unfolded: set[str] = set()
+        level = self._children(self.sheet.outline)
+        rows = len(level)
+        while level and rows <= _FIRST_ROWS:
+            groups = [(x, below) for x in level if (below := self._children(self._run(x)[1]))]
+            if rows + sum(len(below) for _, below in groups) > _FIRST_ROWS:
+                # A list of layers is worth opening at the top even if it runs off the screen.
+                groups = [x for x in groups[:1] if rows + len(x[1]) <= _FIRST_ROWS or not unfolded]
+            unfolded.update(_id(node) for node, _ in groups)
+            level = [child for _, below in groups for child in below]
+            rows += len(level)
+        return unfolded
+
+    def _add(self, top: Node, depth: int, parent: int) -> None:
+        folds, base, unfolded = self.options["folds"], self.options["base"], self._unfolded
+        for node in self._sorted(self._children(top)):
+            shown = False
+            if node.leaf is None:
+                row_id = _id(node)
+                shown = folds.get(
+                    row_id, base != "closed" if unfolded is None else row_id in unfolded
+                )
+            self._lines.append((node, depth, parent, shown))
+            if shown:
+                self._add(self._run(node)[1], depth + 1, len(self._lines) - 1)
+
+    def _sorted(self, nodes: Sequence[Node]) -> Sequence[Node]:
+        if self.options["sort"] is None or len(nodes) < 2:
+            return nodes
+        groups = [self.entries(node) for node in nodes]
+        return [nodes[i] for i in self._argsort([node.name for node in nodes], groups)]
+
+    def _list_order(self) -> Array:
+        order = self.sheet.natural_order()
+        order = order if self.mask is None else order[self.mask[order]]
+        if self.options["sort"] is None:
+            return order
+        names = [self.sheet.paths[i] for i in order] if self.options["sort"] == "name" else []
+        chosen: Array = order[self._argsort(names, order[:, None])]
+        return chosen
+
+    def _argsort(self, names: list[str], groups: Any) -> Array:
+        """Rows without a figure come last, whichever way the column runs."""
+        sort, specs = self.options["sort"], self.sheet.specs
+        if sort == "name":
+            keys = _ranks([_natural_key(name) for name in names])
+        elif sort in ("shape", "dtype"):
+            alone = [specs[group[0]] if len(group) == 1 else None for group in groups]
+            keys = _ranks([_spec_key(x, sort) if isinstance(x, Spec) else None for x in alone])
+        else:
+            sums = self.sheet.rollup(groups)
+            sums["range"] = np.fmax(sums["max"], -sums["min"])
+            sums["nonfinite"] = sums["nan"] + sums["inf"]
+            keys = sums[sort]
+            if sort == "change":  # what has no figure, such as an added leaf, still differs
+                keys = np.where(np.isnan(keys) & (sums["differing"] > 0), 0, keys)
+        return np.argsort(-keys if self.options["descending"] else keys, kind="stable")
+
+    def rows(self, start: int, stop: int) -> Iterator[Row]:
+        if self._order is not None:
+            for i in self._order[start:stop].tolist():
+                path = self.sheet.paths[i]
+                yield Row(f"={path}", path or "(root)", 0, -1, [i], i)
+            return
+        for node, depth, parent, shown in self._lines[start:stop]:
+            name, last, opens = self._run(node)
+            about = last.about or node.about
+            below = self.entries(last), last.leaf, last.kind, shown if opens else None
+            yield Row(_id(node), name or "(root)", depth, parent, *below, about)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {_id(line[0]): place for place, line in enumerate(self._lines)}
+
+    def place_of(self, row_id: str | None) -> int | None:
+        if row_id is None or self._order is None:
+            return None if row_id is None else self._places.get(row_id)
+        places = np.flatnonzero(self._order == self.sheet.find(row_id[1:]))
+        return int(places[0]) if len(places) else None
+
+
+def _spec_key(spec: Spec, sort: str) -> Any:
+    return (len(spec.shown_shape), spec.shown_shape) if sort == "shape" else spec.shown_dtype

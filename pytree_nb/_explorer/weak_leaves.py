@@ -1,0 +1,199 @@
+"""A tree's leaves as they were when it was read, held so that none is kept alive for us."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import keyword
+import reprlib
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._display.outline import outline
+from ..core._analysis.table import shorten
+from ..core._arrays.dispatch import library_of, spec_of
+from ..core._arrays.spec import Spec
+from ..core._state.flat import Flat
+from ..core._tree.branch import Branch, Opened, assemble
+from ..core._tree.keys import DictKey, GetAttrKey, SequenceKey, bare_key
+from ..core._tree.path_text import child_path, printable
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
+
+
+class GoneError(LookupError):
+    """A leaf was freed after its tree was read."""
+
+    def __init__(self) -> None:
+        super().__init__("This is no longer in memory: the browser keeps no array alive.")
+
+
+class _Inside(NamedTuple):
+    """A leaf of an object's state dict. Those are made anew by each call, so we hold the object."""
+
+    holder: Callable[[], Any]
+    position: int
+    among: int
+
+
+class Other(NamedTuple):
+    """A leaf that is no array, or a lazy one whose shape is not known yet."""
+
+    kind: str
+    text: str
+
+
+def describe(leaf: Any) -> Spec | Other:
+    library = library_of(leaf)
+    if library is not None and not (library == "lazy" and leaf._deferred):
+        return spec_of(leaf)
+    try:
+        text = repr(leaf) if type(leaf) is float else _BRIEF.repr(leaf)
+    except ValueError:  # an integer of too many digits
+        text = "…"
+    lines = "\n".join(map(printable, text.split("\n")))
+    return Other(printable(type(leaf).__name__), shorten(lines, 2000))
+
+
+def _describe_all(leaves: list[Any]) -> list[Spec | Other]:
+    """NumPy arrays of one shape and dtype share a spec, as most of a very large tree's do."""
+    shared = lru_cache(maxsize=None)(Spec)
+    return [
+        shared(x.shape, x.dtype) if type(x) is np.ndarray and not x.dtype.hasobject else describe(x)
+        for x in leaves
+    ]
+
+
+class Leaves:
+    """Paths, shapes and structure, with a weak reference to each leaf.
+
+    Until `settle`, the leaves are held firmly as well.
+
+    Attributes:
+        has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        flat = Flat.of(tree)
+        self.paths = flat.paths
+        self.approximate = isinstance(tree, Opened) and tree._approximate
+        self.specs = _describe_all(flat.leaves)
+        self.ties = flat.ties
+        self.outline = outline(flat)
+        self._held: dict[int, Any] = {}
+        self._count = 0
+        objects: list[tuple[Any, int, int]] = []
+        self.skeleton = self._strip(flat.root, objects) if type(flat.root) is Branch else 0
+        leaves = list(flat.leaves)
+        for _, start, stop in objects:
+            leaves[start:stop] = [0] * (stop - start)
+        self._refs: list[Callable[[], Any] | _Inside] = list(map(self._refer, leaves))
+        for holder, start, stop in objects:
+            ref = self._refer(holder)
+            self._refs[start:stop] = [_Inside(ref, i, stop - start) for i in range(stop - start)]
+        self.has_objects = bool(objects)
+
+    def _refer(self, value: Any) -> Callable[[], Any]:
+        if type(value) is np.ndarray or (
+            type(value).__weakrefoffset__ and library_of(value) != "lazy"
+        ):
+            self._held[id(value)] = value
+            return weakref.ref(value)
+        return itertools.repeat(value).__next__
+
+    def _strip(self, node: Branch, objects: list[tuple[Any, int, int]] | None) -> Branch:
+        """`node` with each leaf's index in its place. `objects` gets the outermost objects."""
+        start, is_object = self._count, node.stateful and node.origin is not None
+        children: list[Any] = []
+        for child in node.children:
+            if type(child) is Branch:
+                children.append(self._strip(child, None if is_object else objects))
+            else:
+                children.append(self._count)
+                self._count += 1
+        if is_object and objects is not None:
+            objects.append((node.origin, start, self._count))
+        return Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
+
+    def settle(self) -> None:
+        """Let go of all that has another owner. The rest was made for us, and would vanish."""
+        held = self._held
+        held[0] = object()  # it has no other owner, whatever count this Python gives for that
+        counts = list(map(sys.getrefcount, held.values()))
+        self._held = {
+            key: held[key] for key, n in zip(held, counts, strict=True) if key and n <= counts[-1]
+        }
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {path: i for i, path in enumerate(self.paths)}
+
+    def any_gone(self) -> bool:
+        return any(
+            (ref.holder if isinstance(ref, _Inside) else ref)() is None for ref in self._refs
+        )
+
+    def lazy(self, index: int) -> Any:
+        """The leaf if it is a lazy array, else None."""
+        ref = self._refs[index]
+        return None if isinstance(ref, _Inside) or library_of(leaf := ref()) != "lazy" else leaf
+
+    def get(self, indices: Iterable[int]) -> list[Any]:
+        found = []
+        opened: dict[int, list[Any]] = {}
+        for i in indices:
+            ref = self._refs[i]
+            value = (ref.holder if isinstance(ref, _Inside) else ref)()
+            if value is None:
+                raise GoneError
+            if isinstance(ref, _Inside):
+                if id(value) not in opened:
+                    opened[id(value)] = Flat(value).leaves
+                if len(opened[id(value)]) != ref.among:
+                    raise GoneError
+                value = opened[id(value)][ref.position]
+            found.append(value)
+        return found
+
+    def rebuild(self) -> Any:
+        return assemble(self.skeleton, self.get(range(len(self.paths))).__getitem__)
+
+    def access(self, path: str) -> str | None:
+        """What follows the tree's name to reach a leaf, or None if Python cannot spell it."""
+        node, at, steps = self.skeleton, "", ""
+        while type(node) is Branch:
+            steps += ".state_dict()" * node.stateful
+            for key, (text, child) in zip(node.keys, node.named(), strict=True):
+                if f"{path}/".startswith(f"{child_path(at, text)}/") and (step := _step(key)):
+                    node, at, steps = child, child_path(at, text), steps + step
+                    break
+            else:
+                return None
+        return steps
+
+
+def is_name(text: Any) -> bool:
+    return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def literal(value: Any) -> str:
+    """`repr`, with the double quotes that formatters prefer."""
+    text = repr(value)
+    return f'"{text[1:-1]}"' if type(value) is str and '"' not in value else text
+
+
+def _step(entry: Any) -> str | None:
+    key = bare_key(entry)
+    if type(entry) is GetAttrKey:
+        return f".{key}" if is_name(key) else None
+    try:
+        spelled = type(entry) in (DictKey, SequenceKey) and ast.literal_eval(repr(key)) == key
+    except (ValueError, SyntaxError):
+        return None
+    return f"[{literal(key)}]" if spelled else None

@@ -1,0 +1,93 @@
+"""One use of a magic: its words' values, and where its result goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.display import display
+
+from .._namespace import undo
+from ..core._analysis.reduce import is_deferred
+from ..core._analysis.table import format_bytes, plural
+from ..core._arrays.dispatch import is_array, spec_of
+from ..core._state.flat import Flat
+from ..core._state.selector import Where
+from ..core._tree.path_text import printable
+from .evaluate import Scope, pair, variable_name
+from .grammar import OPTIONS, Command
+from .words import Mistake
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A command in its setting.
+
+    Attributes:
+        wanted: Whether the line uses the result, as `x = %pytree ...` does.
+    """
+
+    command: Command
+    scope: Scope
+    shell: Any
+    wanted: bool = False
+
+    @property
+    def target(self) -> str | None:
+        """The variable named by `-o`."""
+        word = self.command.one("-o")
+        return None if word is None else variable_name(self.scope.text(word))
+
+    def sources(self) -> list[Any]:
+        return [self.scope.source(x, maybe_verb=self.command.implied) for x in self.command.words]
+
+    def where(self, *more: str) -> Where:
+        parts = [self.scope.selector(word) for word in (*more, *self.command.all("--where"))]
+        nested = (part if isinstance(part, list | tuple) else [part] for part in parts)
+        return [one for part in nested for one in part] if parts else None
+
+    def text(self, option: str) -> str | None:
+        word = self.command.one(option)
+        if word is None:
+            return None
+        text, choices = str(self.scope.value(word)), OPTIONS[option].choices
+        if choices and text not in choices:
+            raise Mistake(f"{option} takes one of {', '.join(choices)}; got {text}.")
+        return text
+
+    def number(self, option: str, kind: type[int] | type[float] = int) -> Any:
+        word = self.command.one(option)
+        return None if word is None else self.scope.number(word, option, kind)
+
+    def pairs(self, option: str) -> dict[str, str]:
+        """The keys of a repeated KEY=VALUE option, each with its value as typed."""
+        found: dict[str, str] = {}
+        for word in self.command.all(option):
+            key, value = pair(word, option, OPTIONS[option].value)
+            if (key := self.scope.text(key)) in found:
+                raise Mistake(f"{option} gives {key} twice.")
+            found[key] = value
+        return found
+
+    def report(self, result: Any) -> Any:
+        """Hand over a result that shows itself. Displayed, not returned, it shows mid-cell too."""
+        if self.target is not None:
+            undo.bind(self.shell.user_ns, self.target, result)
+        if not self.wanted:
+            display(result)
+        return result
+
+
+def say(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+def brief(tree: Any, where: Where = None) -> str:
+    """Such as `160 leaves, 522.7 MiB`. No values are read or computed."""
+    flat = Flat.of(tree)
+    chosen = flat.select(where)
+    leaves = plural(len(chosen), "leaf", "leaves")
+    arrays = [flat.leaves[i] for i in {flat.ties[i] for i in chosen} if is_array(flat.leaves[i])]
+    if any(map(is_deferred, arrays)):
+        return f"{leaves}, computed when read"
+    return f"{leaves}, {format_bytes(sum(spec_of(x).nbytes for x in arrays))}"

@@ -1,0 +1,153 @@
+"""What a word means: a variable, an expression, a path, a selector or a number."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+from typing import Any
+
+from ..core._arrays.dispatch import library_of
+from ..storage._native.layout import READ_SUFFIXES
+from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
+from .grammar import VERBS, nearest
+from .words import Mistake, is_parenthesized, is_quoted, unquote, unquote_selector
+
+_FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
+
+
+class Scope:
+    """The variables that a magic's line can see."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names = names
+
+    def _eval(self, code: str) -> Any:
+        return eval(compile(code, "<%pytree>", "eval"), self.names)
+
+    def evaluate(self, word: str) -> Any:
+        try:
+            return self._eval(word)
+        except Exception as error:
+            raise Mistake(f"{word} failed: {self._reason(error)}") from None
+
+    def _reason(self, error: Exception) -> str:
+        text = error.msg if isinstance(error, SyntaxError) else str(error)
+        hint = nearest(error.name or "", self.public()) if isinstance(error, NameError) else ""
+        return f"{type(error).__name__}: {text.rstrip('.')}.{hint}"
+
+    def _is_python(self, word: str) -> bool:
+        """Whether `word` is an expression that starts at a variable, as `state.step` does."""
+        return re.split(r"\W", word, maxsplit=1)[0] in self.names and _compiles(word)
+
+    def public(self) -> list[str]:
+        return [name for name in self.names if isinstance(name, str) and not name.startswith("_")]
+
+    def text(self, word: str) -> str:
+        """A path or an option's value: quotes dropped, `{name}` and `$name` filled in."""
+        pieces, at = [], 0
+        filled: list[str] = []
+        for found in _FIELD.finditer(word):
+            # Fields are set aside first, so that quotes in them or in their values are kept.
+            pieces += [word[at : found.start()], "\0"]
+            filled.append(self._fill(found, word))
+            at = found.end()
+        if "\0" in word:
+            raise Mistake("A path or value cannot hold a null character.")
+        parts = unquote("".join([*pieces, word[at:]])).split("\0")
+        return "".join(part + value for part, value in zip(parts, [*filled, ""], strict=True))
+
+    def _fill(self, found: re.Match[str], word: str) -> str:
+        field = found[1] or found[2]
+        if field is None:
+            return found[0][0]
+        if found[0][0] == "$" and field not in self.names and field in os.environ:
+            return os.environ[field]
+        try:
+            return str(self._eval(f'f"""{{{field}}}"""'))
+        except Exception as error:
+            raise Mistake(f"Cannot fill in {found[0]} in {word}: {self._reason(error)}") from None
+
+    def value(self, word: str) -> Any:
+        """An expression if in parentheses, else text."""
+        return self.evaluate(word) if is_parenthesized(word) else self.text(word)
+
+    def source(self, word: str, *, maybe_verb: bool = False) -> Any:
+        """A live tree, or the text of a path for the library to open."""
+        if is_quoted(word):
+            return self.text(word)
+        if word in self.names or is_parenthesized(word):
+            return self.evaluate(word)
+        try:
+            text = self.text(word)
+        except Mistake:
+            if not _compiles(word) or has_checkpoint_suffix(word):
+                raise
+            return self.evaluate(word)  # braces of Python's own, as in {k: v}
+        if names_path(text):
+            return text
+        if not self._is_python(word):
+            for end in READ_SUFFIXES:
+                if os.path.exists(os.path.expanduser(text + end)):
+                    raise Mistake(f"There is no file or store {text}. Did you mean {text}{end}?")
+        if word.isidentifier():
+            near = nearest(word, [*self.public(), *(VERBS if maybe_verb else ())])
+            raise Mistake(f"There is no variable, file or store named {word}.{near}")
+        if not _compiles(word):
+            raise Mistake(f"There is no file or store {text}, and it is not a Python expression.")
+        try:
+            return self._eval(word)
+        except Exception as error:
+            start = f"There is no file or store {text}. As Python, it"
+            looks_like_path = re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word)
+            subject = start if looks_like_path else word
+            raise Mistake(f"{subject} failed: {self._reason(error)}") from None
+
+    def selector(self, word: str) -> Any:
+        return self.evaluate(word) if is_parenthesized(word) else unquote_selector(word)
+
+    def number(self, word: str, what: str, kind: type[int] | type[float]) -> Any:
+        """A number that is typed, filled in, or the value of an expression."""
+        found = self.evaluate(word) if self._is_python(word) else self.value(word)
+        if library_of(found) == "torch":
+            found = found.detach()  # a loss needs a gradient, and float() would warn of that
+        try:
+            if isinstance(found, str) or kind is float:
+                return kind(found)
+            return found.__index__()
+        except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
+            expected = "a whole number" if kind is int else "a number"
+            raise Mistake(
+                f"{what} takes {expected}, a variable or an (expression); got {word}."
+            ) from None
+
+
+def _compiles(word: str) -> bool:
+    try:
+        compile(word, "<%pytree>", "eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
+def names_path(text: str) -> bool:
+    if is_url(text) or has_checkpoint_suffix(text):
+        return True
+    return os.path.exists(os.path.expanduser(text)) or split_ref(text)[1] is not None
+
+
+def pair(word: str, option: str, form: str) -> tuple[str, str]:
+    """The two sides of `key=value`, as typed. Quotes may go around either side, or the whole."""
+    found = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])*)=(.*)""", word, re.DOTALL)
+    if found is not None:
+        return found[1], found[2]
+    if is_quoted(word) and word[-1] == word[0] and "=" in word:
+        key, _, value = word[1:].partition("=")
+        return word[0] + key + word[0], word[0] + value
+    raise Mistake(f"{option} takes {form}; got {word}.")
+
+
+def variable_name(word: str) -> str:
+    if not word.isidentifier() or keyword.iskeyword(word):
+        raise Mistake(f"Expected the name of a variable; got {word}.")
+    return word

@@ -1,0 +1,130 @@
+"""Registering the magic, its completer and its hook with a shell, and running one line."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+from .._display.progress_bars import progress_bars
+from .._namespace import undo
+from ..storage._runs.background import take_failures
+from . import verb_save, verbs_ls_help, verbs_read
+from .call import Call
+from .calling_frame import calling_frame, uses_result
+from .completion import MAGIC_LINE, complete
+from .evaluate import Scope
+from .grammar import parse
+from .short_errors import in_magic_words, release, short_message
+from .verb_watch import Watcher
+
+_ATTRIBUTE = "_pytree_nb_extension"
+
+
+class _Extension:
+    """What the extension keeps for one shell."""
+
+    def __init__(self, shell: Any) -> None:
+        self.shell, self.watcher = shell, Watcher()
+        self.verbs: dict[str, Callable[[Call], Any]] = {
+            "show": verbs_read.show,
+            "browse": verbs_read.browse,
+            "map": verbs_read.map_,
+            "select": verbs_read.select,
+            "save": verb_save.save,
+            "restore": verbs_read.restore,
+            "diff": verbs_read.diff,
+            "log": verbs_read.log,
+            "check": verbs_read.check,
+            "verify": verbs_read.verify,
+            "ls": verbs_ls_help.ls,
+            "undo": verbs_read.undo,
+            "watch": self.watcher.watch,
+            "unwatch": self.watcher.unwatch,
+            "help": verbs_ls_help.help_,
+        }
+
+    def run(self, line: str, body: str | None) -> Any:
+        # IPython keeps the last error's frames. This one holds no values, and the error is
+        # raised outside the handler so that it does not refer to the first.
+        failure: BaseException
+        try:
+            return self._run(line, body)
+        except KeyboardInterrupt as error:
+            release(error)
+            failure = KeyboardInterrupt()
+        except Exception as error:
+            message = short_message(error)
+            release(error)
+            if message is None:
+                raise
+            failure = UsageError(message)
+        raise failure
+
+    def _run(self, line: str, body: str | None) -> Any:
+        frame, names = calling_frame(), self.shell.user_ns
+        if frame is not None and frame.f_globals is self.shell.user_global_ns:
+            # One dict, since a lambda sees globals only. At the top level it is the live one.
+            local = frame.f_locals
+            names = names if local is frame.f_globals else {**frame.f_globals, **local}
+        call = Call(parse(line, body, names), Scope(names), self.shell, uses_result(frame))
+        call.target  # noqa: B018 - a bad name must fail before the work, not after it
+        with _short_warnings(), progress_bars(sys.stdout):
+            result = self.verbs[call.command.verb](call)
+        return result if call.wanted else None
+
+    def after_cell(self, result: Any = None) -> None:
+        if self.watcher:
+            with _short_warnings(), progress_bars(sys.stdout):
+                self.watcher.save_changes()
+        for failure in take_failures():
+            print(f"pytree: {short_message(failure)}", file=sys.stderr)
+            self.watcher.doubt_background_saves()
+
+
+@contextmanager
+def _short_warnings() -> Iterator[None]:
+    """Warnings show once for each use of the magic, without a line of the library's source."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        for text, category in dict.fromkeys((str(x.message), x.category) for x in caught):
+            warnings.showwarning(category(in_magic_words(text)), category, "%pytree", 1)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext pytree_nb`."""
+    unload_ipython_extension(shell)
+    extension = _Extension(shell)
+
+    @no_var_expand  # type: ignore[untyped-decorator]
+    def pytree(line: str, cell: str | None = None) -> Any:
+        """See, change, compare, save and restore model state. `%pytree help` lists the verbs."""
+        return extension.run(line, cell)
+
+    shell.register_magic_function(pytree, "line_cell", "pytree")
+    shell.set_hook("complete_command", complete, re_key=MAGIC_LINE)
+    shell.events.register("post_run_cell", extension.after_cell)
+    setattr(shell, _ATTRIBUTE, extension)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Called by `%unload_ext` and `%reload_ext`. Watches end, and the step for undo is dropped."""
+    extension = vars(shell).pop(_ATTRIBUTE, None)
+    if extension is None:
+        return
+    shell.events.unregister("post_run_cell", extension.after_cell)
+    shell.strdispatchers["complete_command"].regexs.pop(re.compile(MAGIC_LINE), None)
+    for table in shell.magics_manager.magics.values():
+        table.pop("pytree", None)
+    vars(shell.magics_manager.user_magics).pop("pytree", None)
+    extension.watcher.stop_all()
+    undo.forget()

@@ -1,0 +1,162 @@
+"""The verb `save`, to a file or to a store."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pytree_nb as pt
+
+from .._display.messages import left_behind
+from .._namespace import undo
+from ..core._analysis.table import shorten
+from ..storage._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
+from ..storage._resolve import (
+    as_tree,
+    has_checkpoint_suffix,
+    is_path,
+    is_saved,
+    is_store,
+    split_ref,
+)
+from .call import Call, brief, say
+from .evaluate import pair
+from .grammar import STORE_ONLY
+from .typo_hints import BACKSLASH
+from .words import Mistake, is_parenthesized
+
+_FILE_SUFFIXES = (".pkl", ".pickle", ".ckpt", ".npy", ".json", ".zip", ".hdf", ".hd5")
+"""Whoever types one of these expects a file, and would be surprised by a store of that name."""
+_WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)
+
+
+def _names_another_file(path: str) -> bool:
+    """Whether `path` ends in a suffix that we do not write, or a misspelling of one that we do."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in _WRITTEN:
+        return False
+    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(suffix, _WRITTEN, cutoff=0.75)
+    return bool(misspelt) or path.lower().endswith((*_FILE_SUFFIXES, *READ_SUFFIXES))
+
+
+def destination(call: Call, word: str) -> str:
+    found = call.scope.value(word)
+    found = found.directory if isinstance(found, pt.Store) else found
+    if not is_path(found) or not os.fspath(found):
+        raise Mistake(f"The last word must be a path to save to; got {word}.")
+    path = str(os.fspath(found))
+    store, ref = split_ref(path)
+    if ref is not None:
+        raise Mistake(f"Save to {store} itself, and name the step with --step or --tag.")
+    if _names_another_file(path) and not is_store(path):
+        as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
+        raise Mistake(
+            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr, "
+            f"or in .safetensors or .npz to export.{as_store}"
+        )
+    if word in call.scope.names:
+        held = call.scope.names[word]
+        place = held.directory if isinstance(held, pt.Store) else held
+        if is_path(place) and os.path.abspath(place) != os.path.abspath(path):
+            say(f"Note: {word} is taken as a path. For the variable's value, write ({word}).")
+        elif not is_path(place) and not is_store(path):
+            say(f"Note: {word} is taken as a path, since the last word is the destination.")
+    return path
+
+
+def bundle(words: Sequence[str], sources: Sequence[Any]) -> Any:
+    """One source as it is; several as a dict keyed by their names."""
+    if len(words) == 1:
+        return as_tree(sources[0])
+    for word in words:
+        if not word.isidentifier():
+            raise Mistake(
+                f"Several things are saved under their variables' names, and {word} is none. "
+                'Save a dict instead, as in {"name": value}.'
+            )
+        if words.count(word) > 1:
+            raise Mistake(f"{word} is named twice.")
+    return dict(zip(words, sources, strict=True))
+
+
+def open_store(call: Call, word: str, path: str) -> Any:
+    """The store with the line's options. A `(store)` given without any keeps its own."""
+    options: dict[str, Any] = {
+        "format": call.text("--format"),
+        "keep_last": call.number("--keep-last"),
+        "keep_every": call.number("--keep-every"),
+        "keep_best": call.number("--keep-best"),
+        "dedupe": False if "--no-dedupe" in call.command else None,
+    }
+    if (best := call.command.one("--best")) is not None:
+        options["best"] = tuple(map(call.scope.text, pair(best, "--best", "METRIC=min|max")))
+    given = {name: value for name, value in options.items() if value is not None}
+    if (
+        not given
+        and is_parenthesized(word)
+        and isinstance(store := call.scope.value(word), pt.Store)
+    ):
+        return store
+    return pt.Store(path, **given)
+
+
+def metrics(call: Call) -> dict[str, float] | None:
+    typed = call.pairs("--metric")
+    return {k: call.scope.number(v, f"--metric {k}", float) for k, v in typed.items()} or None
+
+
+def _sources(call: Call, words: Sequence[str], last: str) -> list[Any]:
+    scope = call.scope
+    if any(word.endswith("\\") for word in words):
+        raise Mistake(BACKSLASH)
+    if len(words) == 1 and last in scope.names and not is_saved(scope.names[last]):
+        first = scope.source(words[0])
+        if is_path(first) and words[0] not in scope.names:
+            raise Mistake(
+                f"The destination comes last: %pytree save {last} {words[0]}. "
+                f'To copy {words[0]} into a store of that name, write "{last}".'
+            )
+        return [first]
+    return [scope.source(word) for word in words]
+
+
+def _warn_of_losses(tree: Any, **lacking: bool) -> None:
+    if isinstance(tree, pt.Checkpoint) and (lost := left_behind(tree, **lacking)):
+        warnings.warn(lost, stacklevel=1)
+
+
+def save(call: Call) -> int | None:
+    command, scope = call.command, call.scope
+    *words, last = command.words
+    tree = bundle(words, _sources(call, words, last))
+    path, where = destination(call, last), call.where()
+    options: dict[str, Any] = {
+        "metadata": {k: scope.value(v) for k, v in call.pairs("--metadata").items()} or None,
+        "overwrite": "--overwrite" in command,
+        "compress": "--compress" in command,
+        "where": where,
+    }
+    what = shorten(", ".join(words), 80)
+    if has_checkpoint_suffix(path) and not is_store(path):
+        if stray := [option for option in (*STORE_ONLY, "-o") if option in command]:
+            raise Mistake(
+                f"{stray[0]} is for a store, and {path} is a single checkpoint. "
+                "A store's name has no suffix, as in runs/exp"
+            )
+        pt.save(tree, path, **options)
+        _warn_of_losses(tree)
+        say(f"Saved {what} to {path}: {brief(tree, where)}.")
+        return None
+    options["metrics"] = metrics(call)
+    options["tags"] = [str(scope.value(word)) for word in command.all("--tag")]
+    background, number = "--background" in command, call.number("--step")
+    step: int = open_store(call, last, path).save(tree, number, background=background, **options)
+    _warn_of_losses(tree, step=False, metrics=not options["metrics"])
+    start, end = ("Saving", ", in the background") if background else ("Saved", "")
+    say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
+    if call.target is not None:
+        undo.bind(call.shell.user_ns, call.target, step)
+    return step

@@ -1,0 +1,106 @@
+"""The verbs `ls` and `help`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sized
+from typing import Any
+
+import pytree_nb as pt
+
+from ..core._analysis.reduce import is_deferred
+from ..core._analysis.table import Column, Record, Table, format_bytes, format_count
+from ..core._arrays.dispatch import is_array, spec_of
+from ..core._state.flat import Flat
+from ..core._tree.registry import state_view
+from .call import Call, say
+from .grammar import OPTIONS, VERBS, nearest
+from .words import Mistake
+
+_MOST_ITEMS = 1_000_000
+"""A longer list or dict is data, and opening it would hold up the listing."""
+
+_GRAMMAR = """\
+A source is a variable, an (expression), a file, or a step of a store: runs/exp@1200, @latest,
+@best or @TAG. Quotes force a path. {name} and $name are filled in, except in selectors.
+x = %pytree ... and -o x keep a result. %pytree help VERB lists a verb's options."""
+
+_CELL_FORM = """\
+
+As a cell, the body is the function. It sees each array as x (further trees as y and z) and
+its path as path, and ends with the new value:
+  %%pytree map params --where *kernel -o scaled
+  x / 2 if "head" in path else x"""
+
+
+def variables(shell: Any) -> dict[str, Any]:
+    """The user's own variables, without IPython's history."""
+    hidden = shell.user_ns_hidden
+    return {
+        name: value
+        for name, value in list(shell.user_ns.items())
+        if not name.startswith("_") and not (name in hidden and hidden[name] is value)
+    }
+
+
+def _entry(value: Any) -> Record | None:
+    if isinstance(value, pt.Store):
+        return {"about": value.directory}
+    if state_view(type(value)) and isinstance(value, Sized) and len(value) > _MOST_ITEMS:
+        return None
+    flat = Flat.of(value)
+    arrays = [x for i, x in enumerate(flat.leaves) if flat.ties[i] == i and is_array(x)]
+    if any(map(is_deferred, arrays)):
+        return {"leaves": len(flat.leaves), "about": "computed when read"}
+    specs = list(map(spec_of, arrays))
+    if not any(spec.shape for spec in specs):
+        return None
+    dtypes = ", ".join(dict.fromkeys(spec.shown_dtype for spec in specs))
+    return {
+        "leaves": len(flat.leaves),
+        "size": sum(spec.size for spec in specs),
+        "nbytes": sum(spec.nbytes for spec in specs),
+        "about": f"{value.path}: {dtypes}" if isinstance(value, pt.Checkpoint) else dtypes,
+    }
+
+
+def ls(call: Call) -> Any:
+    rows = []
+    for name, value in variables(call.shell).items():
+        # A cyclic list, or an object whose state_dict() fails, is just no tree.
+        with contextlib.suppress(Exception):
+            if entry := _entry(value):
+                rows.append({"name": name, "type": type(value).__name__, **entry})
+    rows.sort(key=lambda row: -row.get("nbytes", 0))
+    columns = [
+        Column("name", str, left=True),
+        Column("type", str, left=True),
+        Column("leaves", format_count),
+        Column("size", format_count),
+        Column("nbytes", format_bytes, header="bytes"),
+        Column("about", str, left=True, header="holds"),
+    ]
+    return call.report(Table(columns, rows, "" if rows else "No variable holds arrays."))
+
+
+def _columns(rows: list[tuple[str, str]]) -> list[str]:
+    width = max(len(left) for left, _ in rows)
+    return [f"  {left:{width}}  {right}" for left, right in rows]
+
+
+def help_(call: Call) -> None:
+    if not call.command.words:
+        verbs = _columns([(f"{name} {verb.words}", verb.help) for name, verb in VERBS.items()])
+        say("\n".join(["%pytree [VERB] ...; without a verb, show", "", *verbs, "", _GRAMMAR]))
+        return
+    (name,) = call.command.words
+    if name not in VERBS:
+        raise Mistake(f"{name} is no verb.{nearest(name, VERBS) or ' See %pytree help.'}")
+    verb = VERBS[name]
+    lines = [f"%pytree {name} {verb.words}".rstrip(), f"  {verb.help[0].upper()}{verb.help[1:]}."]
+    options = [(flag, OPTIONS[flag]) for flag in verb.options]
+    if options:
+        rows = [(f"{k} {x.value}", x.help + " (may repeat)" * x.repeats) for k, x in options]
+        lines += ["", *_columns(rows)]
+    lines += ["", f"For example: %pytree {name} {verb.example}".rstrip()]
+    say("\n".join(lines + [_CELL_FORM] * (name == "map")))

@@ -1,0 +1,88 @@
+"""The body of a `%%pytree map` cell, as a function."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._magics.words import Mistake
+from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
+from ..core._arrays.spec import as_bytes, contiguous
+
+FILENAME = "<%%pytree map>"
+_NAMES = ("x", "y", "z")
+
+
+def compile_body(
+    body: str, trees: int, namespace: dict[str, Any]
+) -> tuple[Callable[..., Any], bool]:
+    """The function for `pt.map`, and whether it takes a path.
+
+    A body that never names `path` gets none, so that tied leaves stay tied.
+    """
+    if trees > len(_NAMES):
+        raise Mistake("A cell maps over at most three trees, as x, y and z.")
+    try:
+        # The blank line makes line numbers those of the cell.
+        statements = ast.parse("\n" + textwrap.dedent(body), FILENAME).body
+        if not statements:
+            raise Mistake("The cell is empty. Write an expression over x and path below its line.")
+        if any(map(_yields, statements)):
+            raise Mistake("A cell cannot yield. End it with the new value, or assign that to x.")
+        _return_last(statements)
+        nodes = [node for statement in statements for node in ast.walk(statement)]
+        with_path = any(isinstance(node, ast.Name) and node.id == "path" for node in nodes)
+        names = ["path"] * with_path + list(_NAMES[:trees])
+        module: Any = ast.parse(f"def cell({', '.join(names)}): return x")
+        module.body[0].body[:0] = statements
+        made: dict[str, Any] = {}
+        exec(compile(ast.fix_missing_locations(module), FILENAME, "exec"), namespace, made)
+    except SyntaxError as error:
+        raise Mistake(f"SyntaxError on line {error.lineno} of the cell: {error.msg}") from None
+    cell = made["cell"]
+
+    def function(*values: Any) -> Any:
+        copies = list(map(_copy, values))
+        result, x, original = cell(*copies), copies[-trees], values[-trees]
+        if result is None:
+            raise Mistake("The cell gave None. End it with the new value, or assign that to x.")
+        # An array that the body passes over takes no more memory, and stays tied.
+        return original if result is x is not original and _unchanged(x, original) else result
+
+    return function, with_path
+
+
+def _yields(node: ast.AST) -> bool:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return False
+    return isinstance(node, ast.Yield | ast.YieldFrom) or any(
+        map(_yields, ast.iter_child_nodes(node))
+    )
+
+
+def _return_last(statements: list[ast.stmt]) -> None:
+    """Make a closing expression the result, in each arm of a closing `if` too."""
+    last = statements[-1] if statements else None
+    if isinstance(last, ast.If):
+        _return_last(last.body)
+        _return_last(last.orelse)
+    elif isinstance(last, ast.Expr):
+        statements[-1] = ast.copy_location(ast.Return(last.value), last)
+
+
+def _copy(leaf: Any) -> Any:
+    """The body gets copies, so that `x *= 2` or `x[0] = 0` leaves the source as it was."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy(order="K")
+    return leaf.clone() if library_of(leaf) == "torch" else leaf
+
+
+def _unchanged(copy: Any, original: Any) -> bool:
+    if is_abstract(original) or spec_of(copy)[:2] != spec_of(original)[:2]:
+        return False
+    after, before = (as_bytes(contiguous(to_numpy(x))) for x in (copy, original))
+    return np.array_equal(after, before)

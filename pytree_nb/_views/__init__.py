@@ -1,5 +1,0 @@
-"""Static views: text for a terminal, and HTML that needs no scripts or styles."""
-
-from ._show import Overview, show
-
-__all__ = ["Overview", "show"]
