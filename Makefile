@@ -10,11 +10,13 @@ BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
 	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
-	$(patsubst %,tests/core/test_%.py,libraries ravel register) \
-	$(patsubst %,tests/pytree_nb/test_%.py,notebook_frameworks widget_table) \
-	$(patsubst %,tests/storage/test_%.py,bucket_connections conformance_calls export \
-		foreign_formats foreign_pickles frozen in_place optimizer_names jax jax_devices \
-		torch torch_devices)
+	tests/core/libraries tests/core/axes/test_ravel.py tests/core/tree/test_register.py \
+	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
+	$(patsubst %,tests/storage/%.py,places/test_bucket_connections \
+		native/test_conformance_calls native/test_frozen \
+		foreign/test_export foreign/test_formats foreign/test_pickles \
+		restore/test_in_place restore/test_optimizer_names) \
+	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
 .PHONY: demo lab test test-colab test-lowest test-newest test-gpu lint bench programs
 
@@ -30,8 +32,8 @@ test: .venv/test/ready programs
 # Colab's Python, IPython and widgets, with the newest zarr and with no JAX or PyTorch.
 test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
-		tests/pytree_nb/test_magic*.py tests/pytree_nb/test_widget*.py \
-		tests/storage/test_conformance*.py
+		tests/pytree_nb/magics tests/pytree_nb/explorer tests/pytree_nb/widget/test_actions.py \
+		tests/storage/native/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
 test-lowest: VERSION_TESTS += -m "not gpu and not recent"
@@ -40,7 +42,7 @@ test-lowest test-newest: test-%: .venv/%/ready programs
 	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
 
 test-gpu: .venv/gpu/ready
-	.venv/gpu/bin/python -m pytest -m gpu tests/storage/test_*_devices.py
+	.venv/gpu/bin/python -m pytest -m gpu tests/storage/frameworks/test_*_devices.py
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check .

@@ -20,7 +20,9 @@ from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
 
 # One module is made of these, so each sees the names of the others and there is nothing to build.
-_SCRIPTS = "dom format transport scroller charts columns table paint heatmap pane timeline actions app"
+_SCRIPTS = (
+    "dom format transport scroller charts columns table paint heatmap pane timeline actions app"
+)
 _STYLES = "base table pane timeline actions"
 
 

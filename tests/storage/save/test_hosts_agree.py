@@ -3,17 +3,17 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from environments import REPOSITORY
 from s3 import free_port
 
 import pytree_nb as pt
 from pytree_nb.storage._save.agree_on_call import Call, refusals
 from pytree_nb.storage._save.process_group import Failure
 
-JOB = Path(__file__).parent.parent / "support" / "restarted_job.py"
+JOB = REPOSITORY / "tests" / "support" / "restarted_job.py"
 
 
 def test_after_torchrun_restarts_a_job_no_message_of_a_dead_attempt_is_believed(tmp_path):

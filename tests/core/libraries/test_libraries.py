@@ -129,4 +129,4 @@ def test_no_other_file_names_a_private_module_of_these_libraries():
     private = re.compile(r"\b(jax|torch|optree|h5py)(\.\w+)*\._(src|pytree|objects)\b|\._cdata\b")
     files = [file for folder in ("core", "storage") for file in (REPOSITORY / folder).rglob("*.py")]
     found = {file.name for file in files if private.search(file.read_text())}
-    assert found == {"_h5py_private.py", "_jax_private.py", "_torch_private.py"}
+    assert found == {"h5py_private.py", "jax_private.py", "torch_private.py"}

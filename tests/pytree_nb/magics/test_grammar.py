@@ -7,11 +7,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from environments import REPOSITORY
 
 import pytree_nb as pt
 from pytree_nb._magics.grammar import OPTIONS, VERBS
 
-DOCS = Path(__file__).parents[2] / "docs" / "magics.md"
+DOCS = REPOSITORY / "docs" / "magics.md"
 
 
 def shown(nb, line):

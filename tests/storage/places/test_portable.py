@@ -12,7 +12,7 @@ from damage import outcome, saved
 import pytree_nb as pt
 from pytree_nb.storage._places import local_files
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 POSIX_MODULES = {"fcntl", "grp", "posix", "pwd", "resource", "termios"}
 POSIX_NAMES = {"pread", "preadv", "pwrite", "pwritev", "readv", "writev", "fdatasync", "fork"} | {
     *("posix_fadvise", "posix_fallocate", "statvfs", "uname", "getuid", "sync", "lockf", "fchmod"),
