@@ -34,7 +34,7 @@ _HOMES = {
     "core._sharded": ["core._axes.sharded_apply"],
     "core._standins": ["core._tree.stand_ins"],
     "core._stats": ["core._analysis.stats"],
-    "core._table": ["core._analysis.table"],
+    "core._table": ["core._analysis.table", "core._runtime.text"],
     "core._treedef": ["core._tree.treedef"],
     "core._trees": ["core._tree.functions"],
     "core._values": ["core._json.leaf_types"],

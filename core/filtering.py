@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ._runtime.text import brief
 from ._tree.fast_flatten import open_with_keys, paths_and_leaves
 from ._tree.keys import keystr
 from ._tree.node_types import Kind, dict_keys, kind_with_keys
-from ._tree.prefix_errors import brief
 from ._tree.registry import jax_view
 
 __all__ = [

@@ -10,14 +10,13 @@ from collections import UserString
 from collections.abc import Callable, Mapping, MappingView, Sequence
 from typing import Any
 
+from ._runtime.text import brief, listing
 from ._tree import node_types as kinds
 from ._tree import state_node_types as state
 from ._tree.branch import Branch, assemble
 from ._tree.fast_flatten import open_with_keys, paths_and_leaves
 from ._tree.keys import keystr
 from ._tree.node_types import Kind, attr_keys, kind_with_keys, positions
-from ._tree.path_text import listing
-from ._tree.prefix_errors import brief
 
 __all__ = ["flatten", "is_nested", "map_structure", "pack_sequence_as"]
 

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import pytree_nb as pt
 
 from ._display.messages import left_behind, verified
-from .core._analysis.table import Tabular, format_path, plural
-from .core._runtime.threads import BAR_MAKER, Bar
-from .core._tree.path_text import printable
+from .core._analysis.table import Tabular
+from .core._runtime.progress import BAR_MAKER, Bar
+from .core._runtime.text import format_path, plural, printable
 from .storage._resolve import is_store, split_ref
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..core._tree.path_text import listing, printable
+from ..core._runtime.text import listing, printable
 
 
 class CheckpointError(Exception):

@@ -27,7 +27,7 @@ from ._runs.retention import Retention, StepSummary, checked_best, checked_metri
 from ._save import shard_assignment
 from ._save.begin import Opening
 from ._save.prepare import prepare, snapshot
-from ._save.save import Job, write
+from ._save.save import SaveJob, write
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
@@ -144,7 +144,7 @@ class Store:
                 team.announce("step", [claim, format])
             number, *others = claim
             shard_assignment.assign(team, draft, format)
-            job = Job(draft, format, overwrite, compress, number, numbers, team=team)
+            job = SaveJob(draft, format, overwrite, compress, number, numbers, team=team)
             job.dedupe = self._dedupe
 
             def finish(held: ExitStack) -> None:

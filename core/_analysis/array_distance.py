@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.dispatch import is_abstract, spec_of, tie_key
+from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Box
+from .._arrays.lazy import digest_of
+from .._arrays.memory import native
 from .._arrays.spec import Array, Spec
-from .block_summary import is_numeric, native, number_kind
 from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs
-from .reduce import Job, Reduction, is_lazy
+from .reduce import Job, Reduction
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,10 +169,6 @@ def _finish(specs: Sequence[Spec], gap: _Gap) -> Compared:
     largest = np.inf if gap.nonfinite else gap.largest
     rel_l2 = np.inf if gap.nonfinite or not a else quotient(root(gap.dd), a)
     return Compared(before, after, Change(largest, rel_l2, cosine, gap.differing, gap.nonfinite))
-
-
-def digest_of(leaf: Any) -> Any:
-    return leaf._digest if is_lazy(leaf) else None
 
 
 def _are_comparable(a: Spec, b: Spec) -> bool:

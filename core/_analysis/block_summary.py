@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays.dtypes import number_kind
 from .._arrays.grid import BLOCK_BYTES, cells, slab_shape
-from .._arrays.spec import Array, DType, Spec, is_ml
+from .._arrays.memory import native
+from .._arrays.spec import Array
 from . import histogram_sketch
 from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
 from .histogram_sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
@@ -43,32 +44,6 @@ class Summary(NamedTuple):
         finite, nan, inf, zeros, low, high, first, second, sketch = data
         sums = int(first, 16), int(second, 16)
         return Summary(finite, nan, inf, zeros, low, high, *sums, Sketch.from_json(sketch))
-
-
-@functools.lru_cache(maxsize=256)
-def number_kind(dtype: DType) -> str | None:
-    """One of "i" (integers and bool), "f" and "c" (complex), or None for what is no number."""
-    if is_ml(dtype):
-        return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
-    return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
-
-
-def is_numeric(spec: Spec) -> bool:
-    """Whether the elements are numbers, unlike random keys and PyTorch's opaque dtypes."""
-    opaque = spec.is_key or "torch_dtype" in spec.traits
-    return not opaque and number_kind(spec.dtype) is not None
-
-
-def native(values: Array) -> Array:
-    """`values` in this machine's byte order."""
-    if values.dtype.isnative:
-        return values
-    dtype = values.dtype.newbyteorder("=")
-    if not is_ml(dtype):
-        return values.astype(dtype)
-    parts = 2 if number_kind(dtype) == "c" else 1  # they swap separately
-    unit = np.dtype(f"u{dtype.itemsize // parts}")
-    return np.ascontiguousarray(values).view(unit).byteswap().view(dtype)
 
 
 def summarize(block: Array) -> Summary | None:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from .._runtime.text import format_number, format_path, plural
 from .._state.flat import Flat
 from .._state.selector import Where
 from . import name_heuristics as roles
 from .nonfinite import is_troubling_value, troubling_in
 from .stats import LeafStats, stats
-from .table import Column, Table, Tabular, format_number, format_path, plural
+from .table import Column, Table, Tabular
 
 _FLOAT16_LIMIT = 65520
 """From here on a value rounds to infinity. The largest float16 is 65504."""

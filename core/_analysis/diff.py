@@ -14,8 +14,10 @@ import numpy as np
 
 from .._arrays import torch_adapter
 from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
+from .._arrays.lazy import is_deferred
 from .._arrays.spec import Spec
 from .._json.encode import Encoder, same_value
+from .._runtime.text import format_count, format_number, format_path, format_shape, plural, shorten
 from .._state.flat import Flat
 from .._state.selector import Selector, Where
 from .._tree.branch import Branch, Opened
@@ -25,19 +27,8 @@ from .._tree.stand_ins import class_name
 from .array_distance import Change, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
-from .reduce import Job, is_deferred, reduce_all
-from .table import (
-    Column,
-    Record,
-    Table,
-    Tabular,
-    format_count,
-    format_number,
-    format_path,
-    format_shape,
-    plural,
-    shorten,
-)
+from .reduce import Job, reduce_all
+from .table import Column, Record, Table, Tabular
 
 __all__ = ["Change", "Diff", "diff"]
 

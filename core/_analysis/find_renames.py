@@ -11,10 +11,11 @@ from typing import Any
 
 from .._arrays.dispatch import is_abstract, is_array, spec_of
 from .._arrays.grid import Box
-from .._arrays.spec import Array, Spec, as_bytes, contiguous
+from .._arrays.lazy import digest_of, is_deferred
+from .._arrays.memory import as_bytes, contiguous
+from .._arrays.spec import Array, Spec
 from .._tree.path_text import unquoted
-from .array_distance import digest_of
-from .reduce import Job, Reduction, is_deferred, reduce_all
+from .reduce import Job, Reduction, reduce_all
 
 _MOST_SHARED_WORDS = 16
 

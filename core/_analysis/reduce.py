@@ -14,10 +14,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._arrays.dispatch import reader, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
-from .._arrays.lazy import LazyArray, Reader
+from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy
 from .._arrays.spec import Array, Spec
-from .._runtime.threads import core_count, progress, run_all
-from .._tree.path_text import describe
+from .._runtime.progress import progress
+from .._runtime.text import describe
+from .._runtime.threads import core_count, run_all
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -50,14 +51,6 @@ class Reduction(Generic[Part, Result]):
     merge: Callable[[Sequence[Part]], Part]
     finish: Callable[[Sequence[Spec], Part], Result]
     any_grid: bool = True
-
-
-def is_lazy(leaf: Any) -> bool:
-    return LazyArray in type(leaf).__mro__
-
-
-def is_deferred(leaf: Any) -> bool:
-    return is_lazy(leaf) and bool(leaf._deferred)
 
 
 class _Computed(LazyArray):

@@ -10,24 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._arrays.dispatch import is_abstract, is_array, spec_of
+from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Box, Shape
+from .._arrays.lazy import is_lazy
 from .._arrays.spec import Array, Spec
+from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
 from .._state.selector import Where
-from .block_summary import Summary, is_numeric, merge, record, summarize
+from .block_summary import Summary, merge, record, summarize
 from .histogram_sketch import edges_of
-from .reduce import Job, Reduction, is_lazy, reduce_all
-from .table import (
-    Column,
-    Record,
-    Table,
-    Tabular,
-    format_bytes,
-    format_count,
-    format_path,
-    format_shape,
-    plural,
-)
+from .reduce import Job, Reduction, reduce_all
+from .table import Column, Record, Table, Tabular
 
 _MOST_RECORDED_BINS = 1024
 

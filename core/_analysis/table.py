@@ -3,64 +3,21 @@
 from __future__ import annotations
 
 import html
-import math
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._tree.path_text import printable
+from .._runtime.text import format_number, plural, printable, shorten
 
 MOST_ROWS = 200
 MOST_COLUMNS = 24
-MOST_CHARACTERS = 160
 """What a table shows unasked. Its records are never cut."""
 
 _UNBROKEN = 32
 _ALARMS = ("nan", "inf", "nonfinite")
 
 Record = dict[str, Any]
-
-
-def format_number(value: float | None) -> str:
-    """Four significant digits; an integer in full; nothing for None."""
-    if value is None:
-        return ""
-    if isinstance(value, int):
-        return str(value) if value.bit_length() <= 128 else f"{value.bit_length()}-bit integer"
-    return "NaN" if math.isnan(value) else f"{value:.4g}".replace("inf", "Inf")
-
-
-def format_count(count: int | None) -> str:
-    """An exact count, such as `124,439,808`."""
-    return "" if count is None else f"{count:,}"
-
-
-def format_bytes(nbytes: int | None) -> str:
-    """A size such as `12 B` or `522.7 MiB`."""
-    if nbytes is None:
-        return ""
-    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
-    power = sum(nbytes >= 1023.95 * 1024**n for n in range(len(units) - 1))
-    return f"{nbytes / 1024**power:.1f} {units[power]}" if power else f"{nbytes} B"
-
-
-def format_shape(shape: Sequence[int] | None) -> str:
-    return "" if shape is None else str(list(shape))
-
-
-def format_path(path: str) -> str:
-    return path or "(root)"
-
-
-def plural(count: int, one: str, many: str | None = None) -> str:
-    """`1 leaf`, `1,200 leaves`."""
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
-def shorten(text: str, most: int = MOST_CHARACTERS) -> str:
-    """`text` without its middle if it is long, since paths differ at both ends."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def _width(text: str) -> int:

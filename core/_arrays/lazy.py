@@ -118,6 +118,18 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
 
 
+def is_lazy(leaf: Any) -> bool:
+    return LazyArray in type(leaf).__mro__
+
+
+def is_deferred(leaf: Any) -> bool:
+    return is_lazy(leaf) and bool(leaf._deferred)
+
+
+def digest_of(leaf: Any) -> Any:
+    return leaf._digest if is_lazy(leaf) else None
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .spec import DType, is_ml
+from .dtypes import is_ml
+from .spec import DType
 
 _SUMMING = ("reduce", "accumulate", "reduceat")
 _SUMMING_FUNCTIONS = {

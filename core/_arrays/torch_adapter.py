@@ -13,9 +13,10 @@ import numpy as np
 
 from .._libraries import torch_private as private
 from .._runtime.threads import uninterrupted
+from .dtypes import dtype_from_json, is_ml
 from .grid import Box, Shape, box_shape, overlap, view, whole, within
 from .lazy import Reader
-from .spec import Array, DType, Spec, dtype_from_json, is_ml
+from .spec import Array, DType, Spec
 
 _TURNS: dict[str, threading.Lock] = {}
 

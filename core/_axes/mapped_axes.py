@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._runtime.text import brief
 from .._tree.functions import tree_flatten, tree_leaves_with_path
 from .._tree.keys import keystr
-from .._tree.prefix_errors import brief
 from .._tree.transpose import spread
 from .._tree.treedef import PyTreeDef, as_treedef, leaves_like
 from .array_ops import as_arrays, backend_of, common_backend, shape_of

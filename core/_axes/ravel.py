@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.text import brief
 from .._tree.functions import tree_flatten
-from .._tree.prefix_errors import brief
 from .._tree.treedef import PyTreeDef
 from .array_ops import NUMPY, NumPy, as_arrays, backend_of, common_backend, shape_of
 from .mapped_axes import leaf_name

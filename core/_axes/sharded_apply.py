@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._runtime.text import brief
 from .._tree.functions import tree_flatten, tree_leaves
-from .._tree.prefix_errors import brief
 from . import jax_loops
 from .array_ops import JAX, TORCH, NumPy, as_arrays, backend_of, common_backend
 from .collect_results import Results, result_axes

@@ -16,18 +16,20 @@ from typing import Any
 import numpy as np
 
 from .._arrays import dispatch as arrays
-from .._arrays.spec import Spec, dtype_from_json
+from .._arrays.dtypes import dtype_from_json
+from .._arrays.spec import Spec
 from .._arrays.traits import checked_traits
 from .._libraries.blame import library_fault
-from .._runtime.warn import warn
+from .._runtime.text import printable
 from .._tree import node_types as kinds
 from .._tree import state_node_types as state
 from .._tree.branch import LEAF, Branch, assemble
 from .._tree.class_names import find_class
-from .._tree.path_text import key_text, printable
+from .._tree.path_text import key_text
 from .._tree.registry import View, jax_view, state_view
 from .._tree.stand_ins import STAND_IN, Lacking, Unknown, Unresolved, unknown_keys
 from .._tree.treedef import PyTreeDef
+from .._warnings import warn
 from . import quantized_tensors as quantized
 from .encode import MAX_NESTING, MAX_NODES, field_names
 from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_spread

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from .._arrays import dispatch as arrays
-from .._arrays.spec import as_bytes, contiguous, dtype_to_json
+from .._arrays.dtypes import dtype_to_json
+from .._arrays.memory import as_bytes, contiguous
+from .._runtime.text import describe
 from .._tree import node_types as kinds
 from .._tree import state_node_types as state
 from .._tree.branch import LEAF, MAX_DEPTH, Branch, expand
 from .._tree.class_names import class_id, function_id, is_uncalled
 from .._tree.keys import GetAttrKey, bare_key
-from .._tree.path_text import describe, join, path_key
+from .._tree.path_text import join, path_key
 from .._tree.registry import REGISTERED_LEAVES
 from .._tree.stand_ins import STAND_IN, Unresolved
 from .._tree.treedef import PyTreeDef

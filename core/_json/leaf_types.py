@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.spec import dtype_from_json, dtype_to_json
+from .._arrays.dtypes import dtype_from_json, dtype_to_json
 from .._tree.registry import JAX_BUILTINS, REGISTERED_LEAVES
 
 MAX_INT_BITS = 1 << 20

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._tree.node_types import is_namedtuple
 from .lookup import private, warn_of_lost_registry
 
 
@@ -29,7 +28,8 @@ def is_registered(cls: type) -> bool:
             return cls in table
         util = sys.modules["jax.tree_util"]
         if hasattr(util, "is_tree_node") and hasattr(util.PyTreeDef, "from_node_data_and_children"):
-            return util.is_tree_node(cls) and (not is_namedtuple(cls) or _keeps_static_data(cls))
+            named = issubclass(cls, tuple) and hasattr(cls, "_fields")
+            return util.is_tree_node(cls) and (not named or _keeps_static_data(cls))
     warn_of_lost_registry("jax", cls)
     return False
 

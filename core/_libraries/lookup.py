@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .._runtime.warn import warn
+from .._warnings import warn
 
 
 def private(module: str, name: str) -> object | None:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from .._runtime.warn import warn
-from .._tree.path_text import listing
+from .._runtime.text import listing
+from .._warnings import warn
 
 _UNSET = object()
 

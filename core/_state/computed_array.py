@@ -12,7 +12,7 @@ from .._arrays import dispatch as arrays
 from .._arrays.lazy import LazyArray, Reader
 from .._arrays.narrow_sums import call_summing_widely
 from .._arrays.spec import Spec
-from .._tree.path_text import describe
+from .._runtime.text import describe
 
 _LASTING_TRAITS = ("device", "parameter", "requires_grad")
 

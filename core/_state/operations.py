@@ -10,11 +10,12 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import LazyArray
-from .._runtime.threads import progress
-from .._runtime.warn import warn
+from .._runtime.progress import progress
+from .._runtime.text import describe, listing
 from .._tree.branch import Branch, assemble, expand
 from .._tree.node_types import NONE
-from .._tree.path_text import child_path, describe, listing
+from .._tree.path_text import child_path
+from .._warnings import warn
 from .bound_function import Bound
 from .computed_array import Computed, call_on
 from .flat import Flat

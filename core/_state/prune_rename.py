@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._runtime.text import describe
 from .._tree import state_node_types as state
 from .._tree.branch import Branch
 from .._tree.keys import bare_key
 from .._tree.node_types import NONE, dict_keys
-from .._tree.path_text import child_path, describe, key_text, parse_path, unquoted
+from .._tree.path_text import child_path, key_text, parse_path, unquoted
 from .._tree.stand_ins import STAND_IN
 from .flat import Flat
 from .selector import Selector, Where, suggest

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .._runtime.warn import warn
-from .._tree.path_text import listing, unquoted
+from .._runtime.text import listing
+from .._tree.path_text import unquoted
+from .._warnings import warn
 
 _One: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], Any]"
 Where: TypeAlias = "_One | Iterable[_One] | None"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.text import printable
 from .keys import DictKey, bare_key
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|-?inf|nan"
@@ -17,13 +18,6 @@ _NEEDS_QUOTES = re.compile(rf"""(?:{_NUMBER}|None|True|False|)\Z|[(<]|.*[/"']"""
 _PLAIN_NAMES = re.compile(r"(?:(?!(?:None|True|False|inf|nan)/)[A-Za-z_][\w.-]*+/)*+", re.ASCII)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it is safe in a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _quote(text: str) -> str:
@@ -105,14 +99,3 @@ def parse_path(path: str) -> list[Any]:
     """The keys that a typed path stands for: strings, and integers for bare digits."""
     parts = re.findall(r'(?:"(?:[^"\\]|\\.)*"|[^/])+', path)
     return [int(part) if re.fullmatch(r"0|[1-9][0-9]*", part) else unquoted(part) for part in parts]
-
-
-def describe(path: str) -> str:
-    """A path for a message."""
-    return f"'{path}'" if path else "the root"
-
-
-def listing(items: Sequence[str], limit: int = 10) -> str:
-    """Some paths for a message."""
-    more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(item or "(root)" for item in items[:limit]) + more

@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._runtime.text import brief, listing, printable
 from .branch import Branch
 from .fast_flatten import IsLeaf, class_of, differ, ignoring_path, open_with_keys
 from .keys import bare_key, keystr
 from .node_types import DEFAULT_DICT, DICT, LIST, NAMEDTUPLE, NONE, ORDERED_DICT, TUPLE
-from .path_text import listing, printable
 from .registry import jax_view
 
 _NONE_REMEDY = (
     "None is an empty node, and so a prefix only of None. "
     "To treat it as a leaf, pass is_leaf=lambda t: t is None."
 )
-
-
-class _Brief(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxlevel, self.maxother, self.maxstring = 3, 120, 80
-
-    def repr_instance(self, x: Any, level: int) -> str:
-        if hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type):
-            return f"<array {x.dtype} of shape {x.shape}>"
-        return super().repr_instance(x, level)
-
-
-def brief(value: Any) -> str:
-    """A value for a message, however large it is."""
-    return printable(_Brief().repr(value))
 
 
 @dataclass(frozen=True, slots=True)

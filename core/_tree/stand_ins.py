@@ -7,10 +7,10 @@ import enum
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._runtime.text import printable
 from .branch import Branch
 from .class_names import class_id, function_id
 from .node_types import attr_keys, dict_keys, kind_with_keys
-from .path_text import printable
 from .registry import REGISTERED
 
 

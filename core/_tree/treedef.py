@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._runtime.text import brief
 from . import fast_flatten as skeletons
 from .branch import LEAF, Branch
 from .fast_flatten import Skeleton, class_of, count_leaves, fold, nodes, steps_of
 from .jax_registration import catch_up
 from .node_types import DICT, LIST, NAMEDTUPLE, NONE, TUPLE, Kind
-from .prefix_errors import Mismatch, brief, mismatches
+from .prefix_errors import Mismatch, mismatches
 from .registry import jax_view
 
 

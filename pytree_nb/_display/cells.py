@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core._analysis.stats import Histogram
-from ..core._analysis.table import format_bytes, format_path, format_shape, plural, shorten
+from ..core._runtime.text import format_bytes, format_path, format_shape, plural, shorten
 from .fold_layers import Group
 from .leaf_facts import Fact
 

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core._analysis.block_summary import is_numeric, number_kind
-from ..core._analysis.reduce import is_deferred
 from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
-from ..core._analysis.table import format_number, shorten
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
+from ..core._arrays.dtypes import is_numeric, number_kind
 from ..core._arrays.grid import Shape
+from ..core._arrays.lazy import is_deferred
 from ..core._arrays.spec import Array, Spec
+from ..core._runtime.text import format_number, printable, shorten
 from ..core._state.flat import Flat
-from ..core._tree.path_text import printable
 
 _MANY = 2000
 _SMALL = 1024

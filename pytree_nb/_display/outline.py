@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core._runtime.text import printable
 from ..core._state.flat import Flat
 from ..core._state.torch_parameters import named_states
 from ..core._tree.branch import Branch
 from ..core._tree.keys import bare_key
-from ..core._tree.path_text import child_path, key_texts, printable, unquoted
+from ..core._tree.path_text import child_path, key_texts, unquoted
 from ..core._tree.stand_ins import class_name
 
 _SPLIT_DEPTH = 64

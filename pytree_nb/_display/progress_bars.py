@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from ..core._runtime.threads import BAR_MAKER, Bar
+from ..core._runtime.progress import BAR_MAKER, Bar
 
 DELAY = 1.0
 """Seconds of work before a bar appears."""

@@ -8,10 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core._analysis.stats import FIGURES
-from ..core._analysis.table import Record, format_bytes, format_number, format_path, plural, shorten
+from ..core._analysis.table import Record
+from ..core._runtime.text import (
+    format_bytes,
+    format_number,
+    format_path,
+    plural,
+    printable,
+    shorten,
+)
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
-from ..core._tree.path_text import printable
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._resolve import is_path, reading
 from .cells import alarm, make_row, rows_below

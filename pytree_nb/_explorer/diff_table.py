@@ -8,10 +8,11 @@ from typing import Any
 from .._display.outline import outline
 from ..core._analysis.diff import _value_key, diff
 from ..core._analysis.find_renames import find_renames
+from ..core._runtime.text import describe
 from ..core._state.flat import Flat
 from ..core._tree.branch import Branch, Opened
 from ..core._tree.keys import DictKey
-from ..core._tree.path_text import describe, unquoted
+from ..core._tree.path_text import unquoted
 from .leaf_table import Sheet
 from .weak_leaves import Leaves
 

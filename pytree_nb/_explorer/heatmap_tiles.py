@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core._analysis.block_summary import native, number_kind
 from ..core._arrays.dispatch import cell_of, reader, spec_of
+from ..core._arrays.dtypes import number_kind
 from ..core._arrays.grid import Box, cells, overlap, whole
+from ..core._arrays.memory import native
 from ..core._arrays.spec import Array
 from ..core._runtime.threads import run_all
 from .wire import Json, RefusalError

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core._analysis.block_summary import number_kind
 from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
+from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
 from .weak_leaves import Leaves, describe
 from .wire import explain

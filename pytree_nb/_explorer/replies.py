@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core._analysis.block_summary import is_numeric
 from ..core._analysis.nonfinite import troubling_in
 from ..core._analysis.stats import FIGURES, LeafStats, leaf_stats
-from ..core._analysis.table import shorten
 from ..core._arrays.dispatch import is_abstract
+from ..core._arrays.dtypes import is_numeric
 from ..core._arrays.spec import Array, Spec
-from ..core._tree.path_text import listing
+from ..core._runtime.text import listing, shorten
 from ..storage._errors import CheckpointError
 from ..storage._store import Store
 from .diff_table import Comparison

@@ -8,8 +8,8 @@ from typing import Any
 
 from .._namespace.undo import Namespace
 from ..core._arrays.dispatch import tie_key
+from ..core._runtime.text import printable
 from ..core._tree.branch import Opened
-from ..core._tree.path_text import printable
 from ..storage._resolve import as_tree, is_store, is_url, split_ref
 from ..storage._restore.restore import loaded
 from ..storage._store import Store

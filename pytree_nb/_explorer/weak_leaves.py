@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._display.outline import outline
-from ..core._analysis.table import shorten
 from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.spec import Spec
+from ..core._runtime.text import printable, shorten
 from ..core._state.flat import Flat
 from ..core._tree.branch import Branch, Opened, assemble
 from ..core._tree.keys import DictKey, GetAttrKey, SequenceKey, bare_key
-from ..core._tree.path_text import child_path, printable
+from ..core._tree.path_text import child_path
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000

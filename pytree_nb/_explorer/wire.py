@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..core._analysis.table import shorten
-from ..core._tree.path_text import printable
+from ..core._runtime.text import printable, shorten
 
 Json = dict[str, Any]
 

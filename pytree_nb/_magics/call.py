@@ -8,15 +8,14 @@ from typing import Any
 from IPython.display import display
 
 from .._namespace import undo
-from ..core._analysis.reduce import is_deferred
-from ..core._analysis.table import format_bytes, plural
+from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import is_array, spec_of
+from ..core._arrays.lazy import is_deferred
+from ..core._runtime.text import format_bytes, plural, printable
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
-from ..core._tree.path_text import printable
 from .evaluate import Scope, pair, variable_name
 from .grammar import OPTIONS, Command
-from .words import Mistake
 
 
 @dataclass(frozen=True, slots=True)

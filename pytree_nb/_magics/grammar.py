@@ -6,8 +6,9 @@ import difflib
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
+from .._namespace.mistake import Mistake
 from .typo_hints import OPTION_SYNONYMS, VERB_SYNONYMS, slip, spilled, surplus
-from .words import Mistake, split
+from .words import split
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,8 @@ import traceback
 import pytree_nb as pt
 
 from .._namespace.cell_function import FILENAME
-from ..core._analysis.table import shorten
-from ..core._tree.path_text import printable
-from .words import Mistake
+from .._namespace.mistake import Mistake
+from ..core._runtime.text import printable, shorten
 
 MOST_LINES = 200
 MOST_CHARACTERS = 600

@@ -12,7 +12,8 @@ import pytree_nb as pt
 
 from .._display.messages import left_behind
 from .._namespace import undo
-from ..core._analysis.table import shorten
+from .._namespace.mistake import Mistake
+from ..core._runtime.text import shorten
 from ..storage._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
 from ..storage._resolve import (
     as_tree,
@@ -26,7 +27,7 @@ from .call import Call, brief, say
 from .evaluate import pair
 from .grammar import STORE_ONLY
 from .typo_hints import BACKSLASH
-from .words import Mistake, is_parenthesized
+from .words import is_parenthesized
 
 _FILE_SUFFIXES = (".pkl", ".pickle", ".ckpt", ".npy", ".json", ".zip", ".hdf", ".hd5")
 """Whoever types one of these expects a file, and would be surprised by a store of that name."""

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._namespace.fingerprint import Known, fingerprint
+from .._namespace.mistake import Mistake
 from ..storage._resolve import has_checkpoint_suffix, is_path, is_store
 from . import verb_save
 from .call import Call, say
 from .evaluate import Scope, variable_name
 from .grammar import nearest
 from .short_errors import release, short_message
-from .words import Mistake
 
 
 @dataclass(slots=True)

@@ -8,14 +8,15 @@ from typing import Any
 
 import pytree_nb as pt
 
-from ..core._analysis.reduce import is_deferred
-from ..core._analysis.table import Column, Record, Table, format_bytes, format_count
+from .._namespace.mistake import Mistake
+from ..core._analysis.table import Column, Record, Table
 from ..core._arrays.dispatch import is_array, spec_of
+from ..core._arrays.lazy import is_deferred
+from ..core._runtime.text import format_bytes, format_count
 from ..core._state.flat import Flat
 from ..core._tree.registry import state_view
 from .call import Call, say
 from .grammar import OPTIONS, VERBS, nearest
-from .words import Mistake
 
 _MOST_ITEMS = 1_000_000
 """A longer list or dict is data, and opening it would hold up the listing."""

@@ -14,11 +14,12 @@ import pytree_nb as pt
 from .._display.messages import verified
 from .._namespace import undo as _undo
 from .._namespace.cell_function import compile_body
+from .._namespace.mistake import Mistake
 from ..core._tree.branch import Opened
 from ..storage._resolve import as_tree, is_path, is_saved, split_ref, store_of
 from .call import Call, brief, say
 from .short_errors import in_magic_words
-from .words import Mistake, is_quoted
+from .words import is_quoted
 
 
 def show(call: Call) -> Any:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 
+from .._namespace.mistake import Mistake
+
 MAX_LINE = 100_000
 """Characters in one line."""
 
 _OPENERS = {")": "(", "]": "[", "}": "{"}
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
-
-
-class Mistake(ValueError):
-    """Something in a magic's line that the user can put right."""
 
 
 def scan(line: str) -> tuple[list[str], str]:

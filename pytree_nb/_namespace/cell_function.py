@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._magics.words import Mistake
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
-from ..core._arrays.spec import as_bytes, contiguous
+from ..core._arrays.memory import as_bytes, contiguous
+from .mistake import Mistake
 
 FILENAME = "<%%pytree map>"
 _NAMES = ("x", "y", "z")

@@ -11,7 +11,7 @@ import xxhash
 from ..core._arrays.dispatch import cell_of, is_abstract, library_of, reader, spec_of
 from ..core._arrays.grid import Box, cells
 from ..core._arrays.lazy import Reader
-from ..core._arrays.spec import as_bytes, contiguous
+from ..core._arrays.memory import as_bytes, contiguous
 from ..core._json.encode import Encoder
 from ..core._runtime.threads import run_all
 from ..core._tree.branch import expand

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core._arrays.dispatch import library_of
+from ..core._runtime.text import listing
 from ..core._tree.branch import Branch, NestingError, expand
-from ..core._tree.path_text import listing
 from ..storage._restore.holders import TrainedTensor, ends, trained_tensors
 from ..storage._restore.in_place import put_back
 from ..storage._restore.snapshots import copy_of_state

@@ -17,8 +17,8 @@ from .._explorer.weak_leaves import is_name, literal
 from .._explorer.wire import Json, RefusalError
 from .._namespace import undo
 from .._namespace.cell_function import compile_body
-from ..core._analysis.reduce import is_lazy
 from ..core._arrays.dispatch import to_numpy
+from ..core._arrays.lazy import is_lazy
 from ..core._arrays.spec import Spec
 from ..core._state.computed_array import call_on
 from ..storage._resolve import has_checkpoint_suffix, is_store, is_url, split_ref

@@ -21,8 +21,8 @@ from ...core._arrays.grid import Box, Shape, box_shape
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.spec import Array, Spec
 from ...core._libraries.blame import library_fault
+from ...core._runtime.text import describe, printable
 from ...core._state.leaving_out import advised
-from ...core._tree.path_text import describe, printable
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -32,7 +32,7 @@ from .._errors import (
     explained,
     unsupported,
 )
-from .._native.manifest import MAX_ARRAYS, MAX_BYTES, MAX_RATIO
+from .._limits import MAX_ARRAYS, MAX_BYTES, MAX_RATIO
 from .._places.local_files import File
 
 _DIGITS = re.compile(r"([0-9]+)")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...core._runtime.text import printable
 from ...core._tree.branch import MAX_DEPTH
-from ...core._tree.path_text import printable
 from .base import Refusal, Source, require_count
 
 

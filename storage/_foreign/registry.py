@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ...core._tree.path_text import listing
+from ...core._runtime.text import listing
 from .._errors import Damage
 from . import zip_members
 from .base import Foreign, Refusal, Source, blaming

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, slab_shape, within
 from ...core._arrays.lazy import Reader
-from ...core._arrays.spec import Array, Spec, as_opaque
+from ...core._arrays.memory import as_opaque
+from ...core._arrays.spec import Array, Spec
 from .._errors import Damage
 from .base import ForeignArray
 from .byte_runs import Bytes, Fetch

@@ -6,7 +6,7 @@ import struct
 import zipfile
 
 from .._errors import Damage
-from .._native.manifest import MAX_RATIO
+from .._limits import MAX_RATIO
 from .base import Refusal, Source, require_count
 from .byte_runs import Deflated, Plain
 

@@ -12,7 +12,8 @@ import numpy as np
 from ...core._arrays.grid import Shape, whole
 from ...core._arrays.spec import Array
 from .._errors import Damage
-from .manifest import MAX_RATIO, Entry
+from .._limits import MAX_RATIO
+from .manifest import Entry
 
 BLOSC_BLOCK = 1 << 20
 WORTH_COMPRESSING = 4096  # bytes

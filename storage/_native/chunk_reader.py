@@ -79,7 +79,7 @@ class Origin:
         return self.confirm()
 
 
-class Session:
+class ChunkReader:
     """The reads of one call, from any number of threads."""
 
     def __init__(self, origin: Origin, verify: bool = True) -> None:
@@ -98,7 +98,7 @@ class Session:
         self._readers.callback(self.reader.close)
         self._ways: tuple[Way, ...] = self.reader.ways()
 
-    def __enter__(self) -> Session:
+    def __enter__(self) -> ChunkReader:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -17,10 +17,11 @@ from h5py import h5a, h5d, h5l, h5o, h5s, h5t, h5z
 from ...core._arrays.grid import Box, box_shape, cells
 from ...core._arrays.spec import Array
 from .._errors import CheckpointError, Damage
+from .._limits import MAX_BYTES, MAX_RATIO
 from .._places.protocol import Blob
 from .array_names import MANIFEST
 from .hdf5_read import LOCATOR_ATTRIBUTE, slab_offset
-from .manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checksum
+from .manifest import Entry, Manifest, checksum
 
 # Any other filter would have the library search its plugin folders for code.
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)

@@ -16,9 +16,10 @@ import numpy as np
 from ...core._arrays.grid import Box, box_shape, cells
 from ...core._arrays.spec import Array
 from .._errors import Damage
+from .._limits import MAX_BYTES, MAX_RATIO
 from .._places.protocol import Blob, Place
 from . import chunk_codec
-from .manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum
+from .manifest import Entry, Manifest, checked, checksum
 
 if TYPE_CHECKING:
     from .hdf5_fallback import Library

@@ -13,8 +13,9 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 
+from ...core._arrays.dtypes import dtype_to_json, is_ml
 from ...core._arrays.grid import SMALL_BYTES, Box, Shape, box_shape
-from ...core._arrays.spec import Array, DType, dtype_to_json, is_ml
+from ...core._arrays.spec import Array, DType
 from ...core._runtime.threads import uninterrupted
 from .._places import local_files
 from . import chunk_codec

@@ -14,25 +14,22 @@ from typing import Any
 import xxhash
 
 from ...core._arrays.dispatch import LIBRARIES
+from ...core._arrays.dtypes import dtype_from_json, dtype_to_json
 from ...core._arrays.grid import Shape, grid_shape
-from ...core._arrays.spec import Spec, dtype_from_json, dtype_to_json
+from ...core._arrays.spec import Spec
 from ...core._arrays.traits import checked_traits
 from ...core._json.decode import MALFORMED, Decoder
 from ...core._libraries.blame import library_fault
 from ...core._runtime.gc_pause import collector_paused
-from ...core._tree.path_text import listing, printable
+from ...core._runtime.text import listing, printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
+from .._limits import MAX_ARRAYS, MAX_BYTES, MAX_ITEMS
 from .array_names import VALID
 
 VERSION = 1
 FEATURES = ("blosc", "deflate")
 NONFINITE_RULE = 2
 """A count of leaves with NaN or Inf that was made by another rule is not used."""
-MAX_BYTES = 256 << 20
-MAX_ITEMS = 32_000_000
-MAX_ARRAYS = 1_000_000
-MAX_RATIO = 1100
-"""No chunk unpacks to more than this many times its stored size. Deflate's best is 1032."""
 
 checksum = xxhash.xxh3_64_hexdigest
 _START = '{"about":'

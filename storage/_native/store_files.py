@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ...core._tree.path_text import printable
+from ...core._runtime.text import printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
 from .._places.protocol import Place
 from .array_names import escaped
@@ -89,7 +89,7 @@ def require_tag_name(name: Any) -> str:
     return name
 
 
-class Folder:
+class StoreFiles:
     """Whoever changes anything through it holds the store's lock."""
 
     def __init__(self, place: Place) -> None:

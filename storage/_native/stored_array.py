@@ -8,10 +8,11 @@ from typing import Any
 
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
 from ...core._arrays.lazy import LazyArray, Reader
-from ...core._arrays.spec import Array, Spec, allocate, as_bytes, as_opaque
+from ...core._arrays.memory import allocate, as_bytes, as_opaque
+from ...core._arrays.spec import Array, Spec
 from ...core._runtime.threads import run_all
 from .._errors import Damage, damaged, explained
-from .chunk_reader import Origin, Session
+from .chunk_reader import ChunkReader, Origin
 from .manifest import Entry
 
 Convert = Callable[[Array, Array], None]
@@ -54,7 +55,7 @@ class StoredArray(LazyArray):
     def _read(self, box: Box) -> Array:
         place = self._origin.place
         try:
-            with explained("read", place), Session(self._origin) as session:
+            with explained("read", place), ChunkReader(self._origin) as session:
                 require_room(session, self._entry, box)
                 out = allocate(box_shape(box), self.dtype)
                 tasks = list(chunk_tasks(session, self._entry, box, out))
@@ -64,14 +65,14 @@ class StoredArray(LazyArray):
             raise damaged(place, {self._entry.path: str(damage)}) from None
 
 
-def require_room(session: Session, entry: Entry, box: Box) -> None:
+def require_room(session: ChunkReader, entry: Entry, box: Box) -> None:
     """Raise unless the checkpoint stores about as much as reading `box` would allocate."""
     if entry.checksums and entry.cell_bytes * len(entry.checksums) > _UNCHECKED_BYTES:
         session.require(entry, box)
 
 
 def chunk_tasks(
-    session: Session, entry: Entry, box: Box, out: Array, convert: Convert = copy_values
+    session: ChunkReader, entry: Entry, box: Box, out: Array, convert: Convert = copy_values
 ) -> Iterator[Callable[[], int]]:
     """Tasks that together fill `out` with the values in `box`. Each gives its count of bytes."""
 

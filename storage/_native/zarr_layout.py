@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ...core._arrays.dtypes import dtype_to_json, is_ml
 from ...core._arrays.grid import Box, box_shape, cells
-from ...core._arrays.spec import Array, DType, dtype_to_json, is_ml
+from ...core._arrays.spec import Array, DType
 from .._errors import Damage
+from .._limits import MAX_BYTES, MAX_RATIO
 from .._places.protocol import Place
 from . import chunk_codec
-from .manifest import MAX_BYTES, MAX_RATIO, Entry, Manifest, checked, checksum, dumps
+from .manifest import Entry, Manifest, checked, checksum, dumps
 
 ROOT = "zarr.json"
 _MARK = b"pytree_nb_"  # it starts two keys, so that no one flipped bit makes the group look plain

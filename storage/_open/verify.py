@@ -13,14 +13,15 @@ import numpy as np
 from ...core._arrays.dispatch import cell_of
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells
 from ...core._arrays.lazy import LazyArray
-from ...core._runtime.threads import progress, run_all
+from ...core._runtime.progress import progress
+from ...core._runtime.threads import run_all
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
 from .._errors import CorruptCheckpointError, Damage, damaged, explained
-from .._native.chunk_reader import Origin, Session
+from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
 from .._native.stored_array import StoredArray, require_room
-from .._save.on_executor import run_on
+from .._process.executor import run_on
 from .checkpoint import Checkpoint
 
 _SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
@@ -90,7 +91,7 @@ def _damage(
                 yield functools.partial(noting, entry, read, number, box)
             yield functools.partial(noting, entry, session.require_plain)
 
-    with explained("verify", origin.place), Session(origin) as session:
+    with explained("verify", origin.place), ChunkReader(origin) as session:
         run_all(tasks(True), origin.place.threads or 1)  # threads would fight over the interpreter
         run_all(tasks(False), origin.place.threads)
     return reasons

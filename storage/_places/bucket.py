@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from ...core._runtime.text import printable
 from ...core._runtime.threads import run_all
-from ...core._tree.path_text import printable
 from .._errors import Damage, UsageError
 from .._native.zarr_layout import ROOT
 from . import bucket_commit

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...core._arrays.spec import same_bytes
+from ...core._arrays.memory import same_bytes
+from ...core._runtime.text import printable
 from ...core._runtime.threads import run_all
-from ...core._tree.path_text import printable
 from .._errors import Damage
 from . import local_commit, local_files
 from .local_lock import Lock

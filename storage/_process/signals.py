@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from ...core._runtime.warn import warn
+from ...core._warnings import warn
 
 # Not SIGINT or SIGALRM: Ctrl-C and a time limit are meant to stop a save.
 _NAMES = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")

@@ -11,7 +11,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
 from ...core._tree.branch import Branch
-from .load_arrays import Want
+from .load_arrays import PendingArray
 
 
 @dataclass(slots=True, eq=False)
@@ -118,7 +118,7 @@ def _above(like: Flat, path: str) -> list[Branch]:
     return [node for p in prefixes if type(node := like.nodes.get(p)) is Branch]
 
 
-def stage_for_module(want: Want) -> None:
+def stage_for_module(want: PendingArray) -> None:
     """Keep a module's new values on the host, so that its device need not hold two models."""
     adapter = arrays.ADAPTERS["torch"]
     if adapter.owns(want.like) and not adapter.is_sharded({}, want.like):

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from ...core._analysis.table import shorten
 from ...core._arrays import torch_adapter
+from ...core._runtime.text import printable, shorten
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_uninitialized
-from ...core._tree.path_text import printable
 from .._process.signals import signals_deferred
 from . import snapshots
 from .holders import Offer, has_meta, on_meta

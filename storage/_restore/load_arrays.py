@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from ...core._analysis.block_summary import number_kind
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import jax_adapter
+from ...core._arrays.dtypes import number_kind
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
-from ...core._arrays.spec import Array, Spec, allocate, as_bytes
-from ...core._runtime.threads import progress, run_all
-from ...core._runtime.warn import warn
+from ...core._arrays.memory import allocate, as_bytes
+from ...core._arrays.spec import Array, Spec
+from ...core._runtime.progress import progress
+from ...core._runtime.text import describe, listing
+from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
-from ...core._tree.path_text import describe, listing
+from ...core._warnings import warn
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
-from .._native.chunk_reader import Origin, Session
+from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
 from .._native.stored_array import StoredArray, chunk_tasks, copy_values, require_room
 
@@ -30,7 +32,7 @@ _WAVE_BYTES = 1 << 30
 
 
 @dataclass(slots=True, eq=False)
-class Want:
+class PendingArray:
     """One array of the result.
 
     Attributes:
@@ -48,7 +50,7 @@ class Want:
     value: Any = None
 
 
-def load(wants: Sequence[Want], verify: bool) -> None:
+def load(wants: Sequence[PendingArray], verify: bool) -> None:
     """Give each want its value, or raise, naming every damaged leaf."""
     with ExitStack() as stack:
         advance = stack.enter_context(progress("restore", sum(w.spec.nbytes for w in wants)))
@@ -64,8 +66,8 @@ def load(wants: Sequence[Want], verify: bool) -> None:
         warn(f"The cast made finite values infinite or NaN in {paths}.")
 
 
-def _waves(wants: Sequence[Want]) -> Iterator[list[Want]]:
-    wave, size = list[Want](), 0
+def _waves(wants: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
+    wave, size = list[PendingArray](), 0
     for want in wants:
         if type(want.leaf) is Computed:  # each is whole in memory while it is read
             yield [want]
@@ -81,23 +83,27 @@ def _waves(wants: Sequence[Want]) -> Iterator[list[Want]]:
 class _Loader:
     def __init__(self, stack: ExitStack, verify: bool, advance: Callable[[int], object]) -> None:
         self._stack, self._verify, self._advance = stack, verify, advance
-        self._sessions: dict[Origin, Session] = {}
+        self._readers: dict[Origin, ChunkReader] = {}
         self._threads: int | None = None
-        self.damage: dict[Want, str] = {}
+        self.damage: dict[PendingArray, str] = {}
         self.where: object = None
-        self.overflowed: set[Want] = set()
+        self.overflowed: set[PendingArray] = set()
 
     def _connect(self, origin: Origin) -> None:
         self._stack.enter_context(explained("read", origin.place))
-        self._sessions[origin] = self._stack.enter_context(Session(origin, self._verify))
+        self._readers[origin] = self._stack.enter_context(ChunkReader(origin, self._verify))
         self._threads = self._threads or origin.place.threads
 
-    def run(self, wave: list[Want]) -> None:
-        groups, large, sharded = defaultdict[Origin, list[Want]](list), list[Want](), list[Want]()
+    def run(self, wave: list[PendingArray]) -> None:
+        groups, large, sharded = (
+            defaultdict[Origin, list[PendingArray]](list),
+            list[PendingArray](),
+            list[PendingArray](),
+        )
         for want in wave:
             leaf, spec = want.leaf, want.spec
             stored = type(leaf) is StoredArray
-            if stored and leaf._origin not in self._sessions:
+            if stored and leaf._origin not in self._readers:
                 self._connect(leaf._origin)
             adapter = arrays.ADAPTERS.get(spec.library)
             if adapter is not None and adapter.is_sharded(spec.traits, want.like):
@@ -121,10 +127,10 @@ class _Loader:
         for want in sharded:
             self._read_shards(want)
 
-    def _read_small(self, origin: Origin, wants: list[Want]) -> None:
+    def _read_small(self, origin: Origin, wants: list[PendingArray]) -> None:
         """Threads would only fight over the interpreter for these."""
-        session, entries, done = self._sessions[origin], [want.leaf._entry for want in wants], 0
-        for want, entry, data in zip(wants, entries, session.fetch_small(entries), strict=True):
+        reader, entries, done = self._readers[origin], [want.leaf._entry for want in wants], 0
+        for want, entry, data in zip(wants, entries, reader.fetch_small(entries), strict=True):
             shape, dtype, library, _ = want.spec
             plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
             if data is not None and plain:
@@ -133,7 +139,7 @@ class _Loader:
                 out = want.value = allocate(shape, dtype, aligned=library == "jax")
                 try:
                     if data is None:
-                        session.fetch(entry, 0, whole(shape), as_bytes(out))
+                        reader.fetch(entry, 0, whole(shape), as_bytes(out))
                     else:
                         as_bytes(out)[:] = data
                 except Damage as damage:
@@ -141,7 +147,7 @@ class _Loader:
             done += out.nbytes
         self._advance(done)
 
-    def _read_shards(self, want: Want) -> None:
+    def _read_shards(self, want: PendingArray) -> None:
         def read(box: Box) -> Array:
             run_all(self._tasks(want, box), self._threads)
             if want in self.damage:
@@ -158,19 +164,19 @@ class _Loader:
         except Damage:
             want.value = None
 
-    def _tasks(self, want: Want, box: Box) -> Iterator[Callable[[], None]]:
+    def _tasks(self, want: PendingArray, box: Box) -> Iterator[Callable[[], None]]:
         """Tasks that make `want.value` the values in `box`."""
         leaf, spec = want.leaf, want.spec
         same = arrays.spec_of(leaf).dtype == spec.dtype
         convert = copy_values if same else functools.partial(self._cast, want)
-        session = self._sessions[leaf._origin] if type(leaf) is StoredArray else None
-        if session is not None:
-            self._noting(want, functools.partial(require_room, session, leaf._entry, box))
+        reader = self._readers[leaf._origin] if type(leaf) is StoredArray else None
+        if reader is not None:
+            self._noting(want, functools.partial(require_room, reader, leaf._entry, box))
             if want in self.damage:
                 return
         out = want.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
-        if session is not None:
-            for task in chunk_tasks(session, leaf._entry, box, out, convert):
+        if reader is not None:
+            for task in chunk_tasks(reader, leaf._entry, box, out, convert):
                 yield functools.partial(self._noting, want, task)
             return
         read = arrays.reader(leaf)
@@ -184,7 +190,7 @@ class _Loader:
             task = functools.partial(copy, overlap(cell, box) or ())
             yield functools.partial(self._noting, want, task)
 
-    def _noting(self, want: Want, task: Callable[[], int | None]) -> None:
+    def _noting(self, want: PendingArray, task: Callable[[], int | None]) -> None:
         try:
             if want not in self.damage:
                 self._advance(task() or 0)
@@ -195,10 +201,10 @@ class _Loader:
                 raise
             self._note(want, *found)
 
-    def _note(self, want: Want, where: object, reason: str) -> None:
+    def _note(self, want: PendingArray, where: object, reason: str) -> None:
         self.damage[want], self.where, want.value = reason, where, None
 
-    def _cast(self, want: Want, target: Array, values: Array) -> None:
+    def _cast(self, want: PendingArray, target: Array, values: Array) -> None:
         with np.errstate(all="ignore"):
             direct = np.can_cast(values.dtype, target.dtype, "unsafe")
             target[...] = values if direct else values.astype(np.float64)
@@ -223,7 +229,7 @@ def _fits(values: Array, target: Array) -> bool:
     return bool((np.abs(values.astype(np.float64) - target.astype(np.float64)) < 1).all())
 
 
-def _hand_over(wants: list[Want]) -> None:
+def _hand_over(wants: list[PendingArray]) -> None:
     """Turn each want's NumPy array into the result's leaf."""
     if for_jax := [want for want in wants if want.spec.library == "jax"]:
         parts = [(want.value, want.spec.traits, want.like) for want in for_jax]

@@ -16,7 +16,7 @@ from ...core._state.selector import Where
 from .._errors import UsageError
 from .._native.stored_array import StoredArray
 from .holders import Holding
-from .load_arrays import Want
+from .load_arrays import PendingArray
 from .plan import Plan
 from .target_spec import Targets, Unfit
 
@@ -40,7 +40,7 @@ class Request:
 
 
 class Match:
-    """`root` is the result to be, with a `Want` in the place of each array that is to be read.
+    """`root` is the result to be, with a `PendingArray` for each array that is to be read.
 
     Attributes:
         fatal: Whether there is a problem that `strict=False` does not pass over.
@@ -52,7 +52,7 @@ class Match:
     def __init__(self, saved: Flat, targets: Targets) -> None:
         self._saved, self._targets = saved, targets
         self.plan, self.fatal = Plan(), False
-        self.wants: dict[Any, Want] = {}
+        self.wants: dict[Any, PendingArray] = {}
         self.twins: list[tuple[str, Any, str, Any]] = []
         self.emptied: list[str] = []
         self.holdings: list[Holding] = []
@@ -65,16 +65,16 @@ class Match:
 
     def _want(
         self, path: str, leaf: Any, like: Any = None, library: str | None = None, group: Any = None
-    ) -> Want:
+    ) -> PendingArray:
         """Paths share a want if their saved arrays are tied and their `group` is the same."""
         spec = self._targets.spec(arrays.spec_of(leaf), like, library)
         tie = arrays.tie_key(leaf)
         key = path if tie is None else (tie, spec.library, spec.dtype, group)
-        want = self.wants.setdefault(key, Want(leaf, spec, [], like))
+        want = self.wants.setdefault(key, PendingArray(leaf, spec, [], like))
         want.paths.append(path)
         return want
 
-    def _want_of_any_shape(self, path: str, leaf: Any, like: Any) -> Want:
+    def _want_of_any_shape(self, path: str, leaf: Any, like: Any) -> PendingArray:
         """For a module that sizes its tensor `like` itself. The dtype must fit as always."""
         shape = arrays.spec_of(leaf).shape
         blank = sys.modules["torch"].empty(shape, dtype=like.dtype, device="meta")
@@ -97,7 +97,7 @@ class Match:
         if spec is None or spec.library != "numpy" or self._targets.to not in (None, "numpy"):
             return self._as_saved(path, leaf)
         tied = spec.shape and 0 not in spec.shape
-        want = self.wants.setdefault(leaf._entry if tied else path, Want(leaf, spec, []))
+        want = self.wants.setdefault(leaf._entry if tied else path, PendingArray(leaf, spec, []))
         want.paths.append(path)
         self.plan.loaded.append(path)
         return want

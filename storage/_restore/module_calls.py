@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
-from ...core._arrays.spec import as_bytes, contiguous
+from ...core._arrays.memory import as_bytes, contiguous
 from ...core._json.encode import same_value
+from ...core._runtime.text import listing
 from ...core._state.torch_parameters import identity
-from ...core._tree.path_text import listing
 from .._native.manifest import checksum
 from .holders import Offer
 from .own_loading import COUNTER, has_own_entry, submodules

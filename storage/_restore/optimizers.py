@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...core._runtime.text import describe, listing
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import renamed_path, with_items
 from ...core._state.torch_parameters import (
@@ -18,8 +19,8 @@ from ...core._state.torch_parameters import (
     trained_by,
 )
 from ...core._tree.branch import Branch, items
-from ...core._tree.path_text import child_path, describe, listing, unquoted
-from .load_arrays import Want
+from ...core._tree.path_text import child_path, unquoted
+from .load_arrays import PendingArray
 
 _LIKE_THEIR_PARAMETER = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
@@ -209,7 +210,7 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
     for number, entries in items(parts.get("state")).items():
         parameter = parameters.get(number)
         for name, want in items(entries).items():
-            if type(want) is not Want or parameter is None or name == "step":
+            if type(want) is not PendingArray or parameter is None or name == "step":
                 continue
             if is_uninitialized(parameter):  # it learns its shape when its module is loaded
                 continue

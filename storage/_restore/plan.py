@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...core._analysis.table import plural
-from ...core._tree.path_text import printable
+from ...core._runtime.text import plural, printable
 
 _SHOWN = 50
 

@@ -10,21 +10,22 @@ from typing import Any
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import cells
-from ...core._arrays.spec import as_bytes, contiguous, same_bytes
+from ...core._arrays.memory import as_bytes, contiguous, same_bytes
 from ...core._runtime.gc_pause import collector_paused
-from ...core._runtime.warn import warn
+from ...core._runtime.text import describe, listing
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.prune_rename import prune, rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.branch import Branch
-from ...core._tree.path_text import child_path, describe, listing, unquoted
+from ...core._tree.path_text import child_path, unquoted
 from ...core._tree.stand_ins import Lacking, Unresolved
+from ...core._warnings import warn
 from .._errors import CheckpointError, MismatchError
 from .._open.checkpoint import Checkpoint
 from . import holders
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
-from .load_arrays import Want, load
+from .load_arrays import PendingArray, load
 from .match import Match, Request
 from .module_calls import Rejected
 from .optimizers import Renumbered, renumbered
@@ -223,7 +224,7 @@ class _Builder:
 
     def build(self, node: Any) -> Any:
         cls = type(node)
-        if cls is Want:
+        if cls is PendingArray:
             return node.value
         if cls is holders.TrainedTensor:
             self.loads.append(Load(node, {"value": node.want.value}))

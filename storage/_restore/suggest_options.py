@@ -12,12 +12,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...core._arrays.dispatch import is_array
+from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import RenameError, rename, renamed_path, rule_for
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.node_types import NONE
-from ...core._tree.path_text import listing, printable, unquoted
+from ...core._tree.path_text import unquoted
 from . import suggest_renames as pairing
 from .match import Match, Request
 from .plan import Plan

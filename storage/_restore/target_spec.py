@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core._analysis.block_summary import is_numeric, number_kind
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.spec import NO_TRAITS, Spec
 from .._errors import UsageError
 

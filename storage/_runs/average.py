@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ...core._analysis.block_summary import is_numeric, number_kind
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
 from ...core._arrays.lazy import LazyArray, Reader
-from ...core._arrays.spec import Array, DType, Spec, allocate
+from ...core._arrays.memory import allocate
+from ...core._arrays.spec import Array, DType, Spec
+from ...core._runtime.text import listing
 from ...core._state.flat import Flat
-from ...core._tree.path_text import listing
 from .._errors import MismatchError
 from .._restore.target_spec import described
 

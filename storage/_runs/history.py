@@ -10,23 +10,15 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from ...core._analysis import name_heuristics as roles
-from ...core._analysis.array_distance import digest_of
 from ...core._analysis.check import Finding, Findings, check, is_vector, is_weight
 from ...core._analysis.nonfinite import troubling_paths
 from ...core._analysis.stats import FIGURE_COLUMNS, LeafStats, figures, stats
-from ...core._analysis.table import (
-    Column,
-    Record,
-    Table,
-    format_bytes,
-    format_count,
-    format_number,
-    format_path,
-    plural,
-)
-from ...core._runtime.warn import warn
+from ...core._analysis.table import Column, Record, Table
+from ...core._arrays.lazy import digest_of
+from ...core._runtime.text import format_bytes, format_count, format_number, format_path, plural
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
+from ...core._warnings import warn
 from .._errors import CheckpointError
 from .retention import StepSummary
 

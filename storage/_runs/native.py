@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
+from ...core._runtime.text import listing
 from ...core._runtime.threads import run_all
-from ...core._runtime.warn import warn
-from ...core._tree.path_text import listing
+from ...core._warnings import warn
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -22,7 +22,7 @@ from .._errors import (
     explained,
 )
 from .._native.manifest import About
-from .._native.store_files import SUFFIXES, Folder, holds_store, other_steps
+from .._native.store_files import SUFFIXES, StoreFiles, holds_store, other_steps
 from .._open.checkpoint import Contents, read_contents
 from .._places.protocol import Place
 from .._process.signals import signals_deferred
@@ -41,7 +41,7 @@ class Catalog:
     ) -> None:
         if format is not None and format not in SUFFIXES:
             raise UsageError(f"A store's format is 'zarr' or 'hdf5'; got {format!r}.")
-        self.place, self.folder = place, Folder(place)
+        self.place, self.folder = place, StoreFiles(place)
         self._format_asked, self._best_asked = format, best
         with explained("open", place):
             self._require_room()

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 
-from ...core._runtime.warn import warn
-from ...core._tree.path_text import listing, printable
+from ...core._runtime.text import listing, printable
+from ...core._warnings import warn
 from .._errors import CheckpointError
 from .process_group import PARTING, Board, Failure, Team, error_of, failure_of, polls, reaching
 
@@ -26,7 +26,7 @@ _FAILED: deque[str] = deque(maxlen=16)  # this process's failed calls since its 
 
 
 @dataclass(frozen=True)
-class Call:
+class SaveCall:
     """One process's call of `save`.
 
     Attributes:
@@ -51,14 +51,14 @@ class Call:
     def label(self) -> str:
         return printable(self.path if self.step is None else f"{self.path}@{self.step}")
 
-    def is_behind(self, other: Call) -> bool:
+    def is_behind(self, other: SaveCall) -> bool:
         """Whether the other process has passed this save, and will not come back to it."""
         if self.name == other.name and self.step is not None and other.step is not None:
             return self.step < other.step
         return self.label != other.label and self.label in other.failed
 
 
-def refusals(calls: Mapping[int, Call]) -> dict[int, Failure]:
+def refusals(calls: Mapping[int, SaveCall]) -> dict[int, Failure]:
     """The calls that must fail, by rank. If only some are behind, the rest wait for them."""
     distinct = {(call.label, *call.failed): rank for rank, call in calls.items()}.values()
     behind = {
@@ -77,7 +77,7 @@ def refusals(calls: Mapping[int, Call]) -> dict[int, Failure]:
     return dict.fromkeys(calls, failure) if failure else {}
 
 
-def _disagreement(calls: Mapping[int, Call]) -> Failure | None:
+def _disagreement(calls: Mapping[int, SaveCall]) -> Failure | None:
     first = calls[0]
     for rank, call in calls.items():
         if (call.name, call.step) != (first.name, first.step):
@@ -93,7 +93,7 @@ def _disagreement(calls: Mapping[int, Call]) -> Failure | None:
     return None
 
 
-def _warn_if_in_doubt(calls: Mapping[int, Call]) -> None:
+def _warn_if_in_doubt(calls: Mapping[int, SaveCall]) -> None:
     counts = {call.failed.count(call.label) for call in calls.values()}
     if calls[0].step is None and len(counts) > 1:
         warn(
@@ -106,7 +106,7 @@ def _warn_if_in_doubt(calls: Mapping[int, Call]) -> None:
 class _Meeting:
     """Its keys are overwritten and never deleted: PyTorch waits for a key that has just gone."""
 
-    def __init__(self, board: Board, call: Call, timeout: float) -> None:
+    def __init__(self, board: Board, call: SaveCall, timeout: float) -> None:
         self._board, self._call, self._timeout = board, call, timeout
         self._present = {0: call}
         self._answered: dict[str, int] = {}
@@ -119,11 +119,11 @@ class _Meeting:
         with reaching():
             return self._board.get(f"pytree-nb/{name}") or "null"
 
-    def _call_of(self, rank: int) -> Call | None:
+    def _call_of(self, rank: int) -> SaveCall | None:
         found = json.loads(self._get(f"call-{rank}"))
         if found is None:
             return None
-        return Call(**found | {"failure": found["failure"] and Failure(*found["failure"])})
+        return SaveCall(**found | {"failure": found["failure"] and Failure(*found["failure"])})
 
     def _patience(self, seconds: float) -> Iterator[None]:
         deadline = time.monotonic() + seconds
@@ -220,7 +220,7 @@ class _Meeting:
 
 
 @contextmanager
-def together(board: Board, call: Call, timeout: float) -> Iterator[Team]:
+def together(board: Board, call: SaveCall, timeout: float) -> Iterator[Team]:
     """Starts once all have made the same call. One's failure is raised in all."""
     try:
         team = _Meeting(board, call, timeout).attend()

@@ -11,16 +11,16 @@ from dataclasses import replace
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._runtime.warn import warn
+from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import prune
 from ...core._state.selector import Where
 from ...core._tree.branch import Branch
-from ...core._tree.path_text import listing
+from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
 from .._places.protocol import Place
-from .agree_on_call import Call, together
+from .agree_on_call import SaveCall, together
 from .prepare import Draft
 from .process_group import Team, board_of, failure_of
 from .shard_assignment import name_of
@@ -61,8 +61,8 @@ class Opening:
                 return library
         return None
 
-    def _call(self) -> Call:
-        return Call(self._target.path, name_of(self._target), self.step)
+    def _call(self) -> SaveCall:
+        return SaveCall(self._target.path, name_of(self._target), self.step)
 
     @contextmanager
     def checking(self) -> Iterator[None]:

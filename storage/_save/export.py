@@ -14,14 +14,16 @@ from numpy.lib import format as npy
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import cells, slab_shape
 from ...core._arrays.lazy import LazyArray
-from ...core._arrays.spec import Array, Spec, as_bytes, contiguous
-from ...core._runtime.threads import progress
-from ...core._runtime.warn import warn
+from ...core._arrays.memory import as_bytes, contiguous
+from ...core._arrays.spec import Array, Spec
+from ...core._runtime.progress import progress
+from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
 from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
-from ...core._tree.path_text import listing, unquoted
+from ...core._tree.path_text import unquoted
+from ...core._warnings import warn
 from .._errors import UnstorableError
 from .._foreign.formats import safetensors_file
 from .._places.local_files import File

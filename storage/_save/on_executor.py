@@ -3,40 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, wait
-from typing import Any, TypeVar
+from concurrent.futures import Executor
+from typing import Any
 
 from ...core._arrays.lazy import LazyArray
-from .._errors import UsageError
 from .._native import zarr_layout
 from .._native.manifest import Entry
 from .._places.protocol import Place
+from .._process.executor import run_on
 from .prepare import Item
 from .write_chunks import Engine
-
-T = TypeVar("T")
-_MOST_IN_FLIGHT = 256
-
-
-def run_on(executor: Executor, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """The results in order. After a failure, no call is still running when it is raised."""
-    if not callable(getattr(executor, "submit", None)):
-        raise UsageError(
-            f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
-        )
-    # None is cancelled: Dask agrees to cancel a call that is running, and lets it write on.
-    futures: deque[Future[T]] = deque()
-    try:
-        for call in calls:
-            futures.append(executor.submit(call))
-            if len(futures) >= _MOST_IN_FLIGHT:
-                yield futures.popleft().result()
-        while futures:
-            yield futures.popleft().result()
-    finally:
-        wait(futures)
 
 
 def write_remotely(

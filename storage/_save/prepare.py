@@ -11,20 +11,23 @@ import numpy as np
 
 from ...core._analysis.nonfinite import is_troubling_value, troubling
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import dtype_to_json
 from ...core._arrays.grid import Box, Shape, box_shape, cells, slab_shape, whole
 from ...core._arrays.lazy import Reader
-from ...core._arrays.spec import Array, Spec, allocate, dtype_to_json
+from ...core._arrays.memory import allocate
+from ...core._arrays.spec import Array, Spec
 from ...core._json.encode import Encoder
 from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.text import describe, printable
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
 from ...core._state.exact_selectors import heads
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
-from ...core._tree.path_text import describe, printable
 from .._errors import UnstorableError
+from .._limits import MAX_ARRAYS
 from .._native.array_names import stored_names
-from .._native.manifest import MAX_ARRAYS, Entry, dumps, require_room
+from .._native.manifest import Entry, dumps, require_room
 from .._native.stored_array import copy_values
 
 _SHOWN_PROBLEMS = 20

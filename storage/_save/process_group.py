@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ...core._libraries.jax_private import coordination_client
 from ...core._libraries.torch_private import default_store
+from ...core._runtime.text import printable
 from ...core._runtime.threads import repeating
-from ...core._tree.path_text import printable
 from .._errors import CheckpointError, ExistsError
 
 _PIECE = 1 << 20  # characters; PyTorch's TCP store limits the size of one value

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core._json.encode import Encoder
-from ...core._runtime.threads import progress, run_all
+from ...core._runtime.progress import progress
+from ...core._runtime.text import listing, printable
+from ...core._runtime.threads import run_all
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
-from ...core._tree.path_text import listing, printable
 from .._errors import CheckpointError, CorruptCheckpointError, ExistsError, UsageError, explained
 from .._native import zarr_layout
 from .._native.layout import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
@@ -34,7 +35,7 @@ from .write_chunks import Engine
 
 
 @dataclass
-class Job:
+class SaveJob:
     """One checkpoint to write.
 
     Attributes:
@@ -88,7 +89,7 @@ def save(
         draft = prepare(opening.select(where), metadata)
     with opening.team(draft) as team:
         shard_assignment.assign(team, draft, format)
-        write(Job(draft, format, overwrite, compress, executor=executor, team=team), place)
+        write(SaveJob(draft, format, overwrite, compress, executor=executor, team=team), place)
 
 
 def _export(flat: Flat, place: Place, suffix: str, overwrite: bool, metadata: Any) -> None:
@@ -107,7 +108,7 @@ def _export(flat: Flat, place: Place, suffix: str, overwrite: bool, metadata: An
         staging.commit()
 
 
-def _replaces(place: Place, job: Job) -> bool:
+def _replaces(place: Place, job: SaveJob) -> bool:
     """Whether a save would replace something. Raises if it may not."""
     kind = place.kind()
     if kind is None or (kind == "folder" and job.format == "zarr" and not place.names()):
@@ -137,7 +138,7 @@ def _replaces(place: Place, job: Job) -> bool:
     return True
 
 
-def _steady_check(place: Place, job: Job) -> bool:
+def _steady_check(place: Place, job: SaveJob) -> bool:
     """As `_replaces`, looking again if another writer's commit passed through the look."""
     for _ in range(20):
         before = _identity(place)
@@ -157,7 +158,7 @@ def _identity(place: Place) -> Any:
 
 
 @contextmanager
-def _engine(job: Job, writer: Any, threads: int | None) -> Iterator[Engine]:
+def _engine(job: SaveJob, writer: Any, threads: int | None) -> Iterator[Engine]:
     entries = [item.entry for item in job.draft.items]
     known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
     nearest = job.replaced or job.previous
@@ -167,7 +168,7 @@ def _engine(job: Job, writer: Any, threads: int | None) -> Iterator[Engine]:
         yield Engine(writer, job.compress, None if job.step is None else earlier, threads, advance)
 
 
-def write(job: Job, place: Place) -> None:
+def write(job: SaveJob, place: Place) -> None:
     with explained("save", place):
         if job.team is not None and job.team.rank != 0:
             return _assist(job, job.team, place)
@@ -181,7 +182,7 @@ def write(job: Job, place: Place) -> None:
                 (_write_zarr if job.format == "zarr" else _write_hdf5)(job, staging)
 
 
-def _renderer(job: Job, new_bytes: int) -> Callable[[str], bytes]:
+def _renderer(job: SaveJob, new_bytes: int) -> Callable[[str], bytes]:
     entries = _entries(job)
     about = {
         "id": os.urandom(16).hex(),
@@ -196,11 +197,11 @@ def _renderer(job: Job, new_bytes: int) -> Callable[[str], bytes]:
     return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
 
 
-def _entries(job: Job) -> list[Entry]:
+def _entries(job: SaveJob) -> list[Entry]:
     return [item.entry for item in job.draft.items if item.entry is not None]
 
 
-def _write_hdf5(job: Job, staging: Staging) -> None:
+def _write_hdf5(job: SaveJob, staging: Staging) -> None:
     from .._native.hdf5_write import Writer
 
     with local_files.File.create(staging.place.path) as file, closing(Writer(file)) as writer:
@@ -211,7 +212,7 @@ def _write_hdf5(job: Job, staging: Staging) -> None:
     staging.commit()
 
 
-def _manifest_room(job: Job) -> int:
+def _manifest_room(job: SaveJob) -> int:
     """A little more than the manifest's likely size. One that outgrows it goes last."""
     room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
     per_array, per_chunk = 170 if job.step is None else 900, 45 if job.compress else 19
@@ -223,7 +224,7 @@ def _manifest_room(job: Job) -> int:
     return room
 
 
-def _zarr_writer(job: Job, place: Place) -> zarr_layout.Writer:
+def _zarr_writer(job: SaveJob, place: Place) -> zarr_layout.Writer:
     def chunks_of(step: Contents | None) -> zarr_layout.Earlier | None:
         if job.dedupe and step and step.manifest and step.format == "zarr":
             return zarr_layout.Earlier(step.place, step.manifest)
@@ -232,7 +233,7 @@ def _zarr_writer(job: Job, place: Place) -> zarr_layout.Writer:
     return zarr_layout.Writer(place, chunks_of(job.previous), chunks_of(job.replaced))
 
 
-def _write_zarr(job: Job, staging: Staging) -> None:
+def _write_zarr(job: SaveJob, staging: Staging) -> None:
     place, items, team = staging.place, job.draft.items, job.team
     writer = _zarr_writer(job, place)
     with _engine(job, writer, place.threads) as engine:
@@ -249,7 +250,7 @@ def _write_zarr(job: Job, staging: Staging) -> None:
     staging.commit(lambda base: zarr_layout.root_document(manifest(base)))
 
 
-def _require_chunks(job: Job, place: Place) -> None:
+def _require_chunks(job: SaveJob, place: Place) -> None:
     """Others' word is not enough: their path or URL may lead somewhere else."""
     if lacking := zarr_layout.lacking_chunks(place, _entries(job)):
         raise CheckpointError(
@@ -258,7 +259,7 @@ def _require_chunks(job: Job, place: Place) -> None:
         )
 
 
-def _lead(job: Job, team: Team, staging: Staging) -> None:
+def _lead(job: SaveJob, team: Team, staging: Staging) -> None:
     try:
         team.announce("staging", staging.key)
         _write_zarr(job, staging)
@@ -267,7 +268,7 @@ def _lead(job: Job, team: Team, staging: Staging) -> None:
         raise
 
 
-def _assist(job: Job, team: Team, target: Place) -> None:
+def _assist(job: SaveJob, team: Team, target: Place) -> None:
     """The part of every process but the first: write its own chunks, and report them."""
     try:
         place = shard_assignment.shared_staging(target, team.hear("staging"))

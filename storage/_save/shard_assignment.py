@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core._analysis.block_summary import Summary, is_numeric, merge, record
+from ...core._analysis.block_summary import Summary, merge, record
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
-from ...core._arrays.spec import as_bytes, contiguous
-from ...core._runtime.warn import warn
-from ...core._tree.path_text import listing
+from ...core._arrays.memory import as_bytes, contiguous
+from ...core._runtime.text import listing
+from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
 from .._places.protocol import Place, is_url

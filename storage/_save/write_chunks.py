@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ...core._analysis.block_summary import Summary, is_numeric, merge, record, summarize
+from ...core._analysis.block_summary import Summary, merge, record, summarize
+from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
-from ...core._arrays.spec import Array, as_bytes, contiguous
+from ...core._arrays.memory import as_bytes, contiguous
+from ...core._arrays.spec import Array
+from ...core._runtime.text import describe
 from ...core._runtime.threads import run_all
-from ...core._tree.path_text import describe
 from .._errors import CheckpointError
 from .._native.chunk_codec import WORTH_COMPRESSING
 from .._native.manifest import Entry, checksum

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ....core._arrays.spec import Spec, dtype_from_json
+from ....core._arrays.dtypes import dtype_from_json
+from ....core._arrays.spec import Spec
 from ....core._tree.branch import MAX_DEPTH
 from ..._errors import Damage
-from ..._native.manifest import MAX_BYTES, MAX_ITEMS
+from ..._limits import MAX_BYTES, MAX_ITEMS
 from ..base import Foreign, Refusal, Source, Unreadable, need
 from ..byte_runs import Joined, Plain
 from ..strided_array import Strided

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from ....core._tree.path_text import listing
+from ....core._runtime.text import listing
 from ..._errors import Damage
 from ..base import Foreign, Refusal, Source, naturally
 from ..local_folder import Folder

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array, Spec, dtype_from_json
+from ....core._arrays.spec import Array, Spec
 from ....core._arrays.traits import checked_traits
 from ....core._tree.branch import MAX_DEPTH
 from ..._errors import CorruptCheckpointError, Damage

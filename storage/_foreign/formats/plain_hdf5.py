@@ -8,9 +8,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5l, h5o, h5t
 
+from ....core._arrays.dtypes import ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array, DType, Spec, ml_dtype
+from ....core._arrays.spec import Array, DType, Spec
 from ....core._tree.branch import MAX_DEPTH
 from ..._errors import Damage
 from ..._native.hdf5_fallback import require_contained

@@ -11,9 +11,10 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore, StorePath
 
+from ....core._arrays.dtypes import is_ml, ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array, DType, Spec, is_ml, ml_dtype
+from ....core._arrays.spec import Array, DType, Spec
 from ..._errors import ReplacedError
 from ..base import Foreign, ForeignArray, Source, Unreadable, grouped, naturally, require_proportion
 from ..local_folder import Folder, stored_bytes

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ....core._arrays.spec import Spec, dtype_from_json
+from ....core._arrays.dtypes import dtype_from_json
+from ....core._arrays.spec import Spec
 from ..base import Foreign, ForeignArray, Refusal, Source, Unreadable, naturally, require_count
 from ..byte_runs import Plain
 from ..strided_array import Strided

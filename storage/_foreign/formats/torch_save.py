@@ -19,7 +19,7 @@ from ....core._arrays.traits import checked_traits
 from ....core._libraries.torch_private import storage_id
 from ....core._state.flat import Flat
 from ..._errors import Damage
-from ..._native.manifest import MAX_BYTES
+from ..._limits import MAX_BYTES
 from ..base import Foreign, Refusal, Source, need, require_proportion
 from ..byte_runs import Bytes, Plain
 from ..strided_array import Strided

@@ -10,7 +10,8 @@ from IPython.core.formatters import DisplayFormatter
 from pytree_nb.core._analysis.check import check
 from pytree_nb.core._analysis.diff import diff
 from pytree_nb.core._analysis.stats import stats
-from pytree_nb.core._analysis.table import Column, Table, format_bytes, format_number
+from pytree_nb.core._analysis.table import Column, Table
+from pytree_nb.core._runtime.text import format_bytes, format_number
 
 COLUMNS = [Column("name", str, left=True), Column("value"), Column("unused")]
 

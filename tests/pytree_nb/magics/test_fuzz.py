@@ -14,7 +14,8 @@ from IPython.core.error import UsageError
 
 import pytree_nb as pt
 from pytree_nb._magics.grammar import OPTIONS, VERBS, parse
-from pytree_nb._magics.words import Mistake, split
+from pytree_nb._magics.words import split
+from pytree_nb._namespace.mistake import Mistake
 
 EXAMPLES = int(os.environ.get("PYTREE_NB_FUZZ", 150))
 pytestmark = pytest.mark.timeout(300 + EXAMPLES)

@@ -19,15 +19,15 @@ from pytree_nb.storage._native import chunk_reader
 
 @pytest.fixture
 def fetched(monkeypatch):
-    paths, fetch = [], chunk_reader.Session.fetch
+    paths, fetch = [], chunk_reader.ChunkReader.fetch
 
     def noting(session, entry, *rest):
         paths.append(entry.path)
         return fetch(session, entry, *rest)
 
-    monkeypatch.setattr(chunk_reader.Session, "fetch", noting)
+    monkeypatch.setattr(chunk_reader.ChunkReader, "fetch", noting)
     monkeypatch.setattr(
-        chunk_reader.Session, "fetch_small", lambda _, entries: [None] * len(entries)
+        chunk_reader.ChunkReader, "fetch_small", lambda _, entries: [None] * len(entries)
     )
     return paths
 

@@ -10,7 +10,7 @@ from environments import REPOSITORY
 from s3 import free_port
 
 import pytree_nb as pt
-from pytree_nb.storage._save.agree_on_call import Call, refusals
+from pytree_nb.storage._save.agree_on_call import SaveCall, refusals
 from pytree_nb.storage._save.process_group import Failure
 
 JOB = REPOSITORY / "tests" / "support" / "restarted_job.py"
@@ -30,14 +30,14 @@ def test_after_torchrun_restarts_a_job_no_message_of_a_dead_attempt_is_believed(
 
 
 def call(name="run", step=None, **rest):
-    return Call(f"/{name}", name, step, **{"failed": []} | rest)
+    return SaveCall(f"/{name}", name, step, **{"failed": []} | rest)
 
 
 @pytest.mark.parametrize(
     ("calls", "refused"),
     [
         ([call(step=1)] * 3, []),
-        ([call(step=1), Call("/mount/run", "run", 1)], []),
+        ([call(step=1), SaveCall("/mount/run", "run", 1)], []),
         ([call(step=2), call(step=1), call(step=3), call(step=3)], [0, 1]),
         ([call(step=1), call(step=1), call()], [0, 1, 2]),
         ([call(step=1), call("other", 2), call(step=1)], [0, 1, 2]),

@@ -1,0 +1,85 @@
+"""How names, numbers and values are written in messages and tables."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+MOST_CHARACTERS = 160
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it is safe in a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe(path: str) -> str:
+    """A path for a message."""
+    return f"'{path}'" if path else "the root"
+
+
+def listing(items: Sequence[str], limit: int = 10) -> str:
+    """Some paths for a message."""
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(item or "(root)" for item in items[:limit]) + more
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxother, self.maxstring = 3, 120, 80
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        if hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type):
+            return f"<array {x.dtype} of shape {x.shape}>"
+        return super().repr_instance(x, level)
+
+
+def brief(value: Any) -> str:
+    """A value for a message, however large it is."""
+    return printable(_Brief().repr(value))
+
+
+def format_number(value: float | None) -> str:
+    """Four significant digits; an integer in full; nothing for None."""
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return str(value) if value.bit_length() <= 128 else f"{value.bit_length()}-bit integer"
+    return "NaN" if math.isnan(value) else f"{value:.4g}".replace("inf", "Inf")
+
+
+def format_count(count: int | None) -> str:
+    """An exact count, such as `124,439,808`."""
+    return "" if count is None else f"{count:,}"
+
+
+def format_bytes(nbytes: int | None) -> str:
+    """A size such as `12 B` or `522.7 MiB`."""
+    if nbytes is None:
+        return ""
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+    power = sum(nbytes >= 1023.95 * 1024**n for n in range(len(units) - 1))
+    return f"{nbytes / 1024**power:.1f} {units[power]}" if power else f"{nbytes} B"
+
+
+def format_shape(shape: Sequence[int] | None) -> str:
+    return "" if shape is None else str(list(shape))
+
+
+def format_path(path: str) -> str:
+    return path or "(root)"
+
+
+def plural(count: int, one: str, many: str | None = None) -> str:
+    """`1 leaf`, `1,200 leaves`."""
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def shorten(text: str, most: int = MOST_CHARACTERS) -> str:
+    """`text` without its middle if it is long, since paths differ at both ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
