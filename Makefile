@@ -48,6 +48,7 @@ lint: .venv/test/ready
 	.venv/test/bin/ruff check .
 	.venv/test/bin/ruff format --check .
 	.venv/test/bin/mypy
+	.venv/test/bin/lint-imports --no-logo
 	.venv/test/bin/python .ci/check_imports.py
 
 bench: .venv/test/ready

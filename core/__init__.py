@@ -3,7 +3,7 @@
 from . import _released, filtering, nest
 from ._axes.blockwise import arg_is_blockwise
 from ._axes.mapped_axes import flatten_axes, tree_stack, tree_unstack
-from ._axes.ravel import ravel_pytree
+from ._axes.ravel import Unravel, ravel_pytree
 from ._axes.scan import map_fn, scan
 from ._axes.sharded_apply import sharded_apply, sharded_map
 from ._tree.functions import (
@@ -62,6 +62,7 @@ __all__ = [
     "Partial",
     "PyTreeDef",
     "SequenceKey",
+    "Unravel",
     "all_leaves",
     "arg_is_blockwise",
     "filtering",

@@ -1,15 +1,36 @@
-"""Warnings that point at the user's own line."""
+"""Our warnings, which point at the user's own line."""
 
 from __future__ import annotations
 
 import sys
 import warnings
 
+from ._remedies import Remedy, message_of
+
 _NOT_USERS = ("pytree_nb", "contextlib")
+
+
+class PytreeWarning(UserWarning):
+    """The class of every warning of pytree-nb, for Python's warning filters.
+
+    >>> import warnings
+    >>> import pytree_nb as pt
+    >>> with warnings.catch_warnings(action="error", category=pt.PytreeWarning):
+    ...     pt.save({"empty": {}}, "state.npz")
+    Traceback (most recent call last):
+    pytree_nb.PytreeWarning: ...
+    """
+
+    __module__ = "pytree_nb"
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """The options that the message offers, in its order. It says which go together."""
+        return message_of(self).remedies
 
 
 def warn(message: str) -> None:
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(PytreeWarning(message), stacklevel=level)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import json
 import math
 import os
-import re
 import shlex
 import sys
 import traceback
@@ -18,8 +16,10 @@ from typing import Any, NamedTuple
 
 import pytree_nb as pt
 
+from ._display.flags import with_flags
 from ._display.messages import left_behind, verified
 from .core._analysis.table import Tabular
+from .core._remedies import message_of
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .storage._resolve import is_store, split_ref
@@ -40,11 +40,7 @@ _SELECTOR = (
     "re:REGEX searches and !SELECTOR excludes; may be repeated"
 )
 
-_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_ARGUMENT = re.compile(
-    rf"(?<= )where=(?P<selectors>\[{_STRING}(?:, {_STRING})*\]|{_STRING}|(?=[,. ]))"
-    r"|(?<!\S)(?P<flag>overwrite|compress)=True\b"
-)
+_FLAGS = ("--where", "--overwrite", "--compress")
 
 
 class _Outcome(NamedTuple):
@@ -170,19 +166,8 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
-def _as_option(found: re.Match[str]) -> str:
-    """Advice that names an argument, as it is typed in a shell."""
-    if found["flag"]:
-        return f"--{found['flag']}"
-    try:
-        selectors = ast.literal_eval(f"[{found['selectors'].strip('[]')}]")
-    except (SyntaxError, ValueError):
-        return found[0]
-    return " ".join(f"--where {shlex.quote(x)}" for x in selectors) or "--where"
-
-
-def _complain(level: str, message: object) -> None:
-    text = _ARGUMENT.sub(_as_option, str(message))
+def _complain(level: str, message: BaseException | str) -> None:
+    text = with_flags(message_of(message), _FLAGS, lambda text, _: shlex.quote(text))
     lines = "\n".join(map(printable, text.split("\n")))
     print(f"pytree-nb: {level}: {lines}", file=sys.stderr)
 

@@ -7,13 +7,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..core._remedies import InPython, Message, Remedy, message_of
 from ..core._runtime.text import listing, printable
 
 
 class CheckpointError(Exception):
-    """A checkpoint or a store could not be read or written. The message says why."""
+    """A checkpoint or a store could not be read or written.
+
+    The message says why, and `remedies` has the options that it offers.
+    """
 
     __module__ = "pytree_nb"
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """The options that the message offers, in its order. It says which go together."""
+        return message_of(self).remedies
 
 
 class CorruptCheckpointError(CheckpointError):
@@ -71,8 +80,9 @@ def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError
     """The error for damaged leaves, given a reason for each path."""
     paths = list(reasons)
     shown = listing([f"{path or '(root)'} ({printable(reasons[path])})" for path in paths[:10]])
-    more = f" and {len(paths) - 10} more (see .paths)" if len(paths) > 10 else ""
-    error = CorruptCheckpointError(f"{where} is damaged at {shown}{more}.", paths)
+    more = Message(f" and {len(paths) - 10} more", InPython(" (see .paths)"))
+    text = Message(f"{where} is damaged at {shown}", more if len(paths) > 10 else "", ".")
+    error = CorruptCheckpointError(text, paths)
     vars(error)["_damage"] = str(where), reasons[paths[0]]  # for whoever gathers several
     return error
 

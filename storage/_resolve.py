@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import GeneratorType
 from typing import Any, TypeVar
 
+from ..core._remedies import Message, message_of
 from ..core._state.leaving_out import within
 from ..core._state.selector import Where
 from ..core._tree.class_names import is_uncalled
@@ -82,7 +83,7 @@ def open_source(source: Any, options: Options = None) -> Checkpoint:
     try:
         return Checkpoint(read_contents(place_of(path, options)))
     except MissingError as error:
-        raise MissingError(f"{error}{_hint(path)}") from None
+        raise MissingError(Message(message_of(error), _hint(path))) from None
 
 
 def _hint(path: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
+from .._remedies import Message, Remedy, message_of
 from .exact_selectors import excluding, texts_of
 from .selector import Selector, Where
 
@@ -32,18 +33,16 @@ def advised(
 
     `otherwise` is another way out, as a clause. `where` is the selector that the caller gave.
     """
-    cause = vars(error).get("_grounds", [str(error)])[0]
+    cause = vars(error).get("_grounds", [message_of(error)])[0]
     vars(error)["_grounds"] = _Grounds(cause, unusable, paths, otherwise, verb)
     texts = texts_of(where)
     selected = list(filter(Selector(texts).takes_empty, paths))
-    ways = [otherwise] * bool(otherwise)
+    advice = Message(otherwise[:1].upper() + otherwise[1:])
     if not set(selected).issubset(unusable):
         excludes = excluding(selected, set(unusable))
-        option = f"where={[*texts, *excludes]}" if excludes and texts is not None else "where="
-        ways.insert(0, f"{verb} with {option}")
-    advice = ", or ".join(ways)
-    joint = "\n" if "\n" in cause else " "
-    error.args = (f"{cause}{joint}{advice[0].upper()}{advice[1:]}." if advice else cause,)
+        remedy = Remedy("where", [*texts, *excludes] if excludes and texts is not None else ...)
+        advice = Message.joined(", or ", [Message(f"{verb.capitalize()} with ", remedy), otherwise])
+    error.args = (Message(cause, "\n" if "\n" in cause else " ", advice, ".") if advice else cause,)
     return error
 
 

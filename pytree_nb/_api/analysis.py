@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from .._display import show as show
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats

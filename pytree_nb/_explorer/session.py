@@ -12,6 +12,7 @@ from .._namespace import undo
 from .._widget.actions import ACTIONS, Action, typed_path
 from .._widget.selection import Scope, scope_of
 from ..core._arrays.spec import Array
+from ..core._warnings import PytreeWarning
 from ..storage._resolve import has_checkpoint_suffix
 from . import heatmap_tiles, replies
 from .diff_table import Comparison
@@ -323,7 +324,7 @@ class Session:
         earlier = undo.latest()
         # A warning in a widget's handler goes to a log that nobody reads.
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always", PytreeWarning)
             message = action.apply()
         if undo.latest() is not earlier:
             self._undo_token = undo.latest()
@@ -331,5 +332,5 @@ class Session:
             self._edition += 1
         elif fields.get("into", "").strip() in [source.root for source in self._sources]:
             self._reload_live()
-        notes = [str(warning.message) for warning in caught if warning.category is UserWarning]
+        notes = [str(warning.message) for warning in caught if warning.category is PytreeWarning]
         return {"message": text(" ".join([message, *notes])), "line": action.line}

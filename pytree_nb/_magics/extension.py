@@ -14,6 +14,7 @@ from IPython.core.magic import no_var_expand
 
 from .._display.progress_bars import progress_bars
 from .._namespace import undo
+from ..core._remedies import message_of
 from ..storage._runs.background import take_failures
 from . import verb_save, verbs_ls_help, verbs_read
 from .call import Call
@@ -96,8 +97,9 @@ def _short_warnings() -> Iterator[None]:
         with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
-        for text, category in dict.fromkeys((str(x.message), x.category) for x in caught):
-            warnings.showwarning(category(in_magic_words(text)), category, "%pytree", 1)
+        spelled = ((in_magic_words(message_of(x.message)), x.category) for x in caught)
+        for text, category in dict.fromkeys(spelled):
+            warnings.showwarning(category(text), category, "%pytree", 1)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -2,56 +2,27 @@
 
 from __future__ import annotations
 
-import re
 import traceback
 
 import pytree_nb as pt
 
+from .._display.flags import with_flags
 from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
+from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
+from .grammar import OPTIONS
+from .words import as_word
 
 MOST_LINES = 200
 MOST_CHARACTERS = 600
 
 _EXPECTED = (OSError, ValueError, TypeError, RuntimeError, ImportError, MemoryError, Warning)
-_IN_MAGIC_WORDS = {
-    "keep_best= needs best=, as in best=('loss', 'min')": "--keep-best needs --best METRIC=min",
-    "Open it once with pt.Store(..., best=('loss', 'min'))": "Save once with --best METRIC=min",
-    "rewind(ref) to it first": "call pt.Store(...).rewind(step) first",
-    "overwrite=True": "--overwrite",
-    "strict=False": "--no-strict",
-    "cast=True": "--cast",
-    "verify=False": "--no-verify",
-    "to='numpy'": "--to numpy",
-    "like=": "--like",
-    "where=": "--where",
-}
-_KEYWORD = re.compile(rf"\b(?:{'|'.join(map(re.escape, _IN_MAGIC_WORDS))})(?![\w\"'\[])")
-_TEXT = r"""(?:'[^'\\]*'|"[^"\\]*")"""
-_RENAME = re.compile(rf"\brename=\{{((?:{_TEXT}: {_TEXT}(?:, )?)+)\}}")
-_WHERE = re.compile(rf"\bwhere=(?:({_TEXT})|\[((?:{_TEXT}(?:, )?)+)\])")
-_LISTED_IN = re.compile(r"(?<= more), in (?:error\.plan)?\.\w+$", re.MULTILINE)
 
 
-def _texts(literals: str) -> list[str]:
-    """The strings in a list of Python literals, each as one word of a magic's line."""
-    found = re.findall(_TEXT, literals)
-    return [x[1:-1] if re.fullmatch(r"[\w./!*-]*\w", x[1:-1]) else x for x in found]
-
-
-def _renames(found: re.Match[str]) -> str:
-    sides = _texts(found[1])
-    rules = zip(sides[::2], sides[1::2], strict=True)
-    return " ".join(f"--rename {old}={new}" for old, new in rules)
-
-
-def in_magic_words(text: str) -> str:
-    """The library's remedies, such as `overwrite=True`, as the options that do the same."""
-    text = _LISTED_IN.sub("", text)
-    text = _RENAME.sub(_renames, text)
-    text = _WHERE.sub(lambda x: " ".join(f"--where {s}" for s in _texts(x[1] or x[2])), text)
-    return _KEYWORD.sub(lambda found: _IN_MAGIC_WORDS[found[0]], text)
+def in_magic_words(message: Message) -> str:
+    """A message of the library, with its options as they are typed on a magic's line."""
+    return with_flags(message, OPTIONS, as_word)
 
 
 def _users_line(error: BaseException) -> int | None:
@@ -74,7 +45,7 @@ def short_message(error: BaseException) -> str | None:
     elif mapping or line is not None:
         text = f"{type(error).__name__}{f' on line {line} of the cell' if line else ''}: {error}"
     elif isinstance(error, (pt.CheckpointError, *_EXPECTED)):
-        text = in_magic_words(str(error) or type(error).__name__)
+        text = in_magic_words(message_of(error)) or type(error).__name__
     else:
         return None
     lines = "\n".join([text, *notes]).split("\n")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +12,13 @@ from .._display.messages import left_behind
 from .._namespace import undo
 from .._namespace.mistake import Mistake
 from ..core._runtime.text import shorten
-from ..storage._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES, READ_SUFFIXES
+from ..core._warnings import warn
+from ..storage._destination import saves_to_store
 from ..storage._resolve import (
     as_tree,
-    has_checkpoint_suffix,
     is_path,
     is_saved,
     is_store,
-    split_ref,
 )
 from .call import Call, brief, say
 from .evaluate import pair
@@ -29,35 +26,15 @@ from .grammar import STORE_ONLY
 from .typo_hints import BACKSLASH
 from .words import is_parenthesized
 
-_FILE_SUFFIXES = (".pkl", ".pickle", ".ckpt", ".npy", ".json", ".zip", ".hdf", ".hd5")
-"""Whoever types one of these expects a file, and would be surprised by a store of that name."""
-_WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)
 
-
-def _names_another_file(path: str) -> bool:
-    """Whether `path` ends in a suffix that we do not write, or a misspelling of one that we do."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in _WRITTEN:
-        return False
-    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(suffix, _WRITTEN, cutoff=0.75)
-    return bool(misspelt) or path.lower().endswith((*_FILE_SUFFIXES, *READ_SUFFIXES))
-
-
-def destination(call: Call, word: str) -> str:
+def destination(call: Call, word: str) -> tuple[str, bool]:
+    """The path that the last word names, and whether it is a store's."""
     found = call.scope.value(word)
     found = found.directory if isinstance(found, pt.Store) else found
     if not is_path(found) or not os.fspath(found):
         raise Mistake(f"The last word must be a path to save to; got {word}.")
     path = str(os.fspath(found))
-    store, ref = split_ref(path)
-    if ref is not None:
-        raise Mistake(f"Save to {store} itself, and name the step with --step or --tag.")
-    if _names_another_file(path) and not is_store(path):
-        as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
-        raise Mistake(
-            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr, "
-            f"or in .safetensors or .npz to export.{as_store}"
-        )
+    to_store = saves_to_store(path)
     if word in call.scope.names:
         held = call.scope.names[word]
         place = held.directory if isinstance(held, pt.Store) else held
@@ -65,7 +42,7 @@ def destination(call: Call, word: str) -> str:
             say(f"Note: {word} is taken as a path. For the variable's value, write ({word}).")
         elif not is_path(place) and not is_store(path):
             say(f"Note: {word} is taken as a path, since the last word is the destination.")
-    return path
+    return path, to_store
 
 
 def bundle(words: Sequence[str], sources: Sequence[Any]) -> Any:
@@ -126,14 +103,14 @@ def _sources(call: Call, words: Sequence[str], last: str) -> list[Any]:
 
 def _warn_of_losses(tree: Any, **lacking: bool) -> None:
     if isinstance(tree, pt.Checkpoint) and (lost := left_behind(tree, **lacking)):
-        warnings.warn(lost, stacklevel=1)
+        warn(lost)
 
 
 def save(call: Call) -> int | None:
     command, scope = call.command, call.scope
     *words, last = command.words
     tree = bundle(words, _sources(call, words, last))
-    path, where = destination(call, last), call.where()
+    (path, to_store), where = destination(call, last), call.where()
     options: dict[str, Any] = {
         "metadata": {k: scope.value(v) for k, v in call.pairs("--metadata").items()} or None,
         "overwrite": "--overwrite" in command,
@@ -141,7 +118,7 @@ def save(call: Call) -> int | None:
         "where": where,
     }
     what = shorten(", ".join(words), 80)
-    if has_checkpoint_suffix(path) and not is_store(path):
+    if not to_store:
         if stray := [option for option in (*STORE_ONLY, "-o") if option in command]:
             raise Mistake(
                 f"{stray[0]} is for a store, and {path} is a single checkpoint. "

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._namespace.fingerprint import Known, fingerprint
 from .._namespace.mistake import Mistake
-from ..storage._resolve import has_checkpoint_suffix, is_path, is_store
+from ..storage._resolve import is_path
 from . import verb_save
 from .call import Call, say
 from .evaluate import Scope, variable_name
@@ -75,8 +75,9 @@ class Watcher:
         if len(call.command.words) < 2:
             raise Mistake("watch takes variables and a store: %pytree watch state runs/auto")
         *names, last = call.command.words
-        names, path = list(map(variable_name, names)), verb_save.destination(call, last)
-        if has_checkpoint_suffix(path) and not is_store(path):
+        names = list(map(variable_name, names))
+        path, to_store = verb_save.destination(call, last)
+        if not to_store:
             raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
         store = verb_save.open_store(call, last, path)
         folder = os.path.realpath(store.directory)

@@ -180,7 +180,7 @@ def restore(call: Call) -> Any:
     if "--dry-run" in command:
         plan = pt.plan(source, like, **options)  # -o is left alone: a dry run changes nothing
         if not call.wanted:
-            say(in_magic_words(str(plan)))
+            say(in_magic_words(plan._message()))
         return plan
     earlier = _holder_class(call)
     tree = _undo.restore_into(call.shell.user_ns, call.target, source, like, **options)

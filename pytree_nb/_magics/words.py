@@ -90,3 +90,13 @@ def unquote_selector(word: str) -> str:
     assert mark is not None
     rest = word[mark.end() :]
     return mark[0] + rest[1:-1] if _QUOTED.fullmatch(rest) else word
+
+
+def as_word(text: str, flag: str) -> str:
+    """The word that a magic reads as this text, after this flag."""
+    if re.fullmatch(r"[\w./!*-]*\w", text):
+        return text
+    if flag == "--where":
+        return f"({text!r})" if "'" in text else f"'{text}'"
+    doubled = re.sub(r"[${}]", r"\g<0>\g<0>", text)  # so that nothing is filled in
+    return "'" + doubled.replace("'", "'\"'\"'") + "'"

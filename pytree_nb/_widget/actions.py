@@ -21,7 +21,8 @@ from ..core._arrays.dispatch import to_numpy
 from ..core._arrays.lazy import is_lazy
 from ..core._arrays.spec import Spec
 from ..core._state.computed_array import call_on
-from ..storage._resolve import has_checkpoint_suffix, is_store, is_url, split_ref
+from ..storage._destination import saves_to_store
+from ..storage._resolve import is_url
 from ..storage._restore.restore import loaded
 from .selection import Scope
 
@@ -91,17 +92,11 @@ def save_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> A
     if not path:
         raise RefusalError("Name a file or a store.")
     place = absolute(path)
-    if split_ref(place)[1] is not None:
-        raise RefusalError("Name the store without @, and put the step in its own field.")
-    if has_checkpoint_suffix(path) and not is_store(place):
+    if not saves_to_store(path):
         if step_text:
             raise RefusalError(f"{path} is one checkpoint, and only a store has steps.")
         line = f"pt.save({source.tree_code}, {literal(path)}{scope.option})"
         return Action(line, functools.partial(_save_file, source, scope, path, place))
-    if os.path.splitext(path)[1][1:].isalpha() and not is_store(place):
-        raise RefusalError(
-            "A file's name ends in .h5, .hdf5 or .zarr, and a store's has no suffix."
-        )
     if step_text and not step_text.isdecimal():
         raise RefusalError(f"A step is a whole number, not {step_text!r}.")
     step = int(step_text) if step_text else None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
+from ...core._remedies import message_of
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import replace_leaves
 from ...core._state.selector import Where
@@ -60,7 +61,7 @@ class Match:
 
     def _unfit(self, path: str, problem: Unfit) -> None:
         self.plan.mismatched.append(path)
-        self.plan._reasons[path] = str(problem)
+        self.plan._reasons[path] = message_of(problem)
         self.fatal |= problem.fatal
 
     def _want(

@@ -11,6 +11,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._json.encode import same_value
+from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
 from ...core._state.torch_parameters import identity
 from .._native.manifest import checksum
@@ -93,8 +94,12 @@ class _Watch:
                 self.filled.add(key)
                 if id(value) in self._paths and value.dtype != tensor.dtype and not self._cast:
                     raise NeedsCast(
-                        f"{self._paths[id(value)]} is saved as {value.dtype}, and the module loads "
-                        f"it into {key}, which is {tensor.dtype}; pass cast=True to convert it."
+                        Message(
+                            f"{self._paths[id(value)]} is saved as {value.dtype}, and the module "
+                            f"loads it into {key}, which is {tensor.dtype}; pass ",
+                            Remedy("cast", True),
+                            " to convert it.",
+                        )
                     )
 
     def passed_over(self) -> set[str]:

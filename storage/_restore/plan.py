@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ...core._remedies import InPython, Message
 from ...core._runtime.text import plural, printable
 
 _SHOWN = 50
@@ -49,9 +50,9 @@ class Plan:
         for paths in (self.missing, self.unexpected, self.mismatched):
             paths[:] = [path for path in paths if path not in solved]
 
-    def _problems(self, attribute: str = "") -> str:
+    def _problems(self, attribute: str = "") -> Message:
         """Every problem, on lines of their own."""
-        lines = []
+        lines: list[str] = []
         for name, meaning in (
             ("missing", "missing from the checkpoint"),
             ("unexpected", "unexpected: not in the template"),
@@ -60,22 +61,30 @@ class Plan:
             paths: list[str] = getattr(self, name)
             lines += [f"  {len(paths):,} {meaning}:"] * bool(paths)
             for path in paths[:_SHOWN]:
-                reason = self._reasons.get(path)
-                lines.append(f"    {path or '(root)'}{f': {printable(reason)}' if reason else ''}")
+                reason = Message(self._reasons.get(path, "")).edited(printable)
+                lines.append(Message.joined(": ", [f"    {path or '(root)'}", reason]))
             if len(paths) > _SHOWN:
-                lines.append(f"    and {len(paths) - _SHOWN:,} more, in {attribute}.{name}")
-        lines += [self._hint] * bool(self._hint)
-        return "".join(f"\n{line}" for line in lines)
+                listed = InPython(f", in {attribute}.{name}")
+                lines.append(Message(f"    and {len(paths) - _SHOWN:,} more", listed))
+        return _below([*lines, self._hint])
 
-    def __repr__(self) -> str:
+    def _message(self) -> Message:
         count = len(self.loaded)
-        problems = self._problems() or " Nothing is missing, unexpected or mismatched."
-        problems += "".join(f"\n{printable(doubt)}" for doubt in self._doubts)
-        if self._offered and not self._refused:
-            problems += (
-                f"\nThe module has loading code of its own, which may accept "
+        head = f"{plural(count, 'leaf', 'leaves')} would be loaded."
+        remarks: list[str] = [Message(doubt).edited(printable) for doubt in self._doubts]
+        if self._refused:
+            head = f"The restore would fail. {plural(count, 'leaf fits', 'leaves fit')}."
+        elif self._offered:
+            remarks.append(
+                f"The module has loading code of its own, which may accept "
                 f"{len(self._offered):,} of these. Only a restore can tell."
             )
-        if self._refused:
-            return f"The restore would fail. {plural(count, 'leaf fits', 'leaves fit')}.{problems}"
-        return f"{plural(count, 'leaf', 'leaves')} would be loaded.{problems}"
+        problems = self._problems() or " Nothing is missing, unexpected or mismatched."
+        return Message(head, problems, _below(remarks))
+
+    def __repr__(self) -> str:
+        return str(self._message())
+
+
+def _below(lines: Iterable[str]) -> Message:
+    return Message(*(Message("\n", line) for line in lines if line))

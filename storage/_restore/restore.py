@@ -11,6 +11,7 @@ from typing import Any
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import cells
 from ...core._arrays.memory import as_bytes, contiguous, same_bytes
+from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import describe, listing
 from ...core._state.flat import Flat
@@ -34,6 +35,8 @@ from .plan import Plan
 from .suggest_options import Adviser
 from .target_spec import Targets, Unfit
 from .template_match import TemplateMatch
+
+_NOT_STRICT = Remedy("strict", False)
 
 
 @collector_paused()
@@ -65,7 +68,9 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
         raise
     found = match.plan
     if saved.leaves and request.where and not (found.loaded or found._troubled):
-        found._doubts.append("Nothing is restored, since where= takes no leaf.")
+        found._doubts.append(
+            Message("Nothing is restored, since ", Mention("where"), " takes no leaf.")
+        )
     if like is not None and (found.unexpected or found.missing):
         found._hint, found._solved = Adviser(saved, like, request, found, attempt).hint()
     return match
@@ -113,9 +118,10 @@ def restore(source: Any, request: Request, *, advise: bool = True) -> Any:
     def refusal(cause: str = "") -> MismatchError:
         found._refused, found._offered = True, set()
         fit = "does not fit the template" if request.like is not None else "cannot be restored"
-        remedy = "\nTo keep the template's values there, pass strict=False."
-        remedy *= bool(found.loaded) and not match.fatal and not found._solved
-        return MismatchError(f"{name} {fit}:{found._problems('error.plan')}{cause}{remedy}", found)
+        text = Message(f"{name} {fit}:", found._problems("error.plan"), cause)
+        if found.loaded and not match.fatal and not found._solved:
+            text = Message(text, "\nTo keep the template's values there, pass ", _NOT_STRICT, ".")
+        return MismatchError(text, found)
 
     if _is_refused(match, request):
         raise refusal()
@@ -129,13 +135,13 @@ def restore(source: Any, request: Request, *, advise: bool = True) -> Any:
     for want in match.wants.values():
         want.value = None  # so that a module's new values are freed as it takes them
     if remarks := list(_remarks(match, targets, builder)):
-        warn(" ".join(remarks))
+        warn(Message.joined(" ", remarks))
     with all_or_nothing() as journal:
         said = "".join(_load(x, journal, match, request) for x in modules_first(builder.loads))
         if _is_refused(match, request):
             raise refusal(said)
         if found._troubled:  # a warning can be set to raise
-            warn(f"{name} was restored in part:{found._problems('pt.plan(...)')}{said}")
+            warn(Message(f"{name} was restored in part:", found._problems("pt.plan(...)"), said))
     return result
 
 
@@ -158,7 +164,8 @@ def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
     try:
         answer = load_holder(one, journal, strict=request.strict, cast=request.cast)
     except Rejected as rejected:
-        raise MismatchError(f"Nothing was restored: {rejected}", match.plan) from None
+        text = Message("Nothing was restored: ", message_of(rejected))
+        raise MismatchError(text, match.plan) from None
     if one.offer is not None:
         match.plan._settle(one.offer.paths.values(), [one.offer.paths[x] for x in answer.accepted])
         if skipped := [one.offer.paths[key] for key in answer.skipped]:
@@ -172,17 +179,21 @@ def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
 def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
     yield from match.plan._doubts
     if match.emptied:
-        yield (
+        yield Message(
             f"A saved None replaced the template's value at {listing(match.emptied)}. If the tree "
-            "was filtered before it was saved, pass strict=False to keep the template's."
+            "was filtered before it was saved, pass ",
+            _NOT_STRICT,
+            " to keep the template's.",
         )
     if targets.lacking:
         names = " and ".join(sorted(targets.lacking))
         yield f"Arrays of {names} were restored as NumPy arrays, since it is not installed."
     if builder.stand_ins:
-        yield (
+        yield Message(
             f"Restored with stand-ins for {listing(list(builder.stand_ins))}. "
-            "For the real ones, pass like=; for a class, it is enough to import it first."
+            "For the real ones, pass ",
+            Remedy("like"),
+            "; for a class, it is enough to import it first.",
         )
     if empty := list(holders.left_on_meta([x.holder for x in builder.loads])):
         yield (

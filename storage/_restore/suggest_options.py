@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...core._arrays.dispatch import is_array
+from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
@@ -48,7 +49,8 @@ class Adviser:
         found = self._remedy(moved)
         if not (unfillable := self._unfillable(moved)):
             return found
-        return Hint(f"{unfillable}\n{found.text}" if "rename=" in found.text else unfillable)
+        renames = any(remedy.option == "rename" for remedy in Message(found.text).remedies)
+        return Hint(Message(unfillable, "\n", found.text) if renames else unfillable)
 
     def _remedy(self, moved: Flat) -> Hint:
         theirs, ours = set(map(unquoted, moved.paths)), set(map(unquoted, self.like.paths))
@@ -81,7 +83,7 @@ class Adviser:
                 continue
             if (offer := self._offer(rules, after, now)).text:
                 doubt = _in_doubt(*pairing.rivals(unused, unfilled))
-                return offer._replace(text="\n".join(filter(None, [offer.text, doubt])))
+                return offer._replace(text=Message.joined("\n", [offer.text, doubt]))
         return Hint(_in_doubt(*rivals))
 
     def _unfillable(self, moved: Flat) -> str:
@@ -90,11 +92,12 @@ class Adviser:
         above = {p: head for p in self.plan.unexpected for head in heads(p)[:-1] if head in empty}
         if not (found := list(dict.fromkeys(above.values()))):
             return ""
-        where = including(moved.paths, above)
-        remedy = f"Restore that part by itself, with where={where or ''} and no template"
+        where = Remedy("where", including(moved.paths, above) or ...)
+        remedy: str = Message("Restore that part by itself, with ", where, " and no template")
         if any(path.rpartition("/")[2] == "state" for path in found):
             remedy = "In the template, put the optimizer itself in place of its state_dict()"
-        return f"The template is empty at {listing(found)}, where the checkpoint is not. {remedy}."
+        cause = f"The template is empty at {listing(found)}, where the checkpoint is not. "
+        return Message(cause, remedy, ".")
 
     @cached_property
     def _origins(self) -> dict[str, str]:
@@ -175,23 +178,26 @@ class Adviser:
     def _worded(self, request: Request, found: Plan) -> Hint:
         asked, options = self.asked, []
         if request.rename != asked.rename:
-            options.append(f"rename={request.rename!r}")
+            options.append(Remedy("rename", request.rename))
         elif found._troubled or request.cast != asked.cast:
             return Hint()  # the error's own remedies are as good
         if request.where is not asked.where:
-            options.append(f"where={request.where!r}" if request.where else "without where=")
+            options.append(Remedy("where", request.where or None))
         if request.rename == asked.rename:
             return (
-                Hint(f"Leave the unexpected ones out with {options[0]}.", True)
+                Hint(Message("Leave the unexpected ones out with ", options[0], "."), True)
                 if options
                 else Hint()
             )
-        options += ["cast=True"] * (request.cast != asked.cast)
+        options += [Remedy("cast", True)] * (request.cast != asked.cast)
         if not found._troubled:
-            return Hint(f"They would match with {' and '.join(options)}.", True)
-        options += ["strict=False"] * asked.strict
+            return Hint(
+                Message("They would match with ", Message.joined(" and ", options), "."), True
+            )
+        options += [Remedy("strict", False)] * asked.strict
         left = printable(listing([*found.missing, *found.mismatched, *found.unexpected], 3))
-        return Hint(f"All but {left} would match with {' and '.join(options)}.", True)
+        together = Message.joined(" and ", options)
+        return Hint(Message(f"All but {left} would match with ", together, "."), True)
 
 
 def _in_doubt(saved: list[str], wanted: list[str]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.spec import NO_TRAITS, Spec
+from ...core._remedies import Mention, Message, Remedy
 from .._errors import UsageError
 
 _OF_VALUES = ("key_impl", "key_rank", "torch_dtype")
@@ -36,10 +37,12 @@ class Targets:
 
     def __init__(self, to: str | None, cast: bool) -> None:
         if to is not None and to not in arrays.LIBRARIES:
-            raise UsageError(f"to= is one of 'numpy', 'jax' and 'torch'; got {to!r}.")
+            raise UsageError(
+                Message(Mention("to"), f" is one of 'numpy', 'jax' and 'torch'; got {to!r}.")
+            )
         self._installed = functools.cache(arrays.is_installed)
         if to is not None and not self._installed(to):
-            raise UsageError(f"to={to!r} needs {to}, which is not installed.")
+            raise UsageError(Message(Mention("to", to), f" needs {to}, which is not installed."))
         self.to, self._cast = to, cast
         self.lacking: set[str] = set()
         self._known: dict[Any, Spec] = {}
@@ -70,7 +73,7 @@ class Targets:
             importlib.import_module(library)
             dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
             if reason := arrays.ADAPTERS[library].cannot_hold(dtype, traits):
-                raise Unfit(f"{reason}, or restore it with to='numpy'", True)
+                raise Unfit(Message(f"{reason}, or restore it with ", Remedy("to", "numpy")), True)
         return Spec(saved.shape, dtype, library, traits or NO_TRAITS)
 
     def _needs_cast(self, saved: Spec, wanted: Spec, like: Any) -> bool:
@@ -84,7 +87,7 @@ class Targets:
         if saved.dtype != wanted.dtype and not _can_cast(saved, wanted):
             raise Unfit(f"{both}, and no cast leads from one to the other", True)
         if not self._cast:
-            raise Unfit(f"{both}; pass cast=True to convert it", True)
+            raise Unfit(Message(f"{both}; pass ", Remedy("cast", True), " to convert it"), True)
         return True
 
     def as_array(self, number: Any, like: Any) -> Any:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...core._remedies import Message, message_of
 from ...core._runtime.threads import Worker, uninterrupted
 from .._errors import CheckpointError
 from .._process import exit_status
@@ -40,7 +41,8 @@ def start(directory: str, what: str, work: Callable[[], object]) -> None:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
             cls = type(error) if isinstance(error, CheckpointError) else CheckpointError
-            failure = cls(f"The background save of {what} failed. {str(error) or repr(error)}")
+            cause = message_of(error) or repr(error)
+            failure = cls(Message(f"The background save of {what} failed. ", cause))
             failure.__cause__ = error
             if isinstance(error, OSError) and isinstance(failure, OSError):
                 failure.errno = error.errno

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
+from ...core._remedies import InPython, Mention, Message, Remedy
 from ...core._runtime.text import listing
 from ...core._runtime.threads import run_all
 from ...core._warnings import warn
@@ -31,6 +32,7 @@ from .retention import Best, Retention, StepSummary, ranked, read_about, whole_n
 
 Ref: TypeAlias = "int | str"
 Settings: TypeAlias = "tuple[str, Best | None]"
+_BEST = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
 
 
 class Catalog:
@@ -49,7 +51,7 @@ class Catalog:
         if settings is None and (others := other_steps(place)):  # else the run silently starts anew
             warn(others)
         if needs_best and self.best is None:
-            raise UsageError("keep_best= needs best=, as in best=('loss', 'min').")
+            raise UsageError(Message(Mention("keep_best"), " needs ", _BEST, "."))
         if self._adds_to(settings) and (format or best) and place.threads is None:
             # If it cannot be written, it can still be read; a save will say why not.
             with signals_deferred(), suppress(StorageError), self.changing(creating=True):
@@ -123,8 +125,12 @@ class Catalog:
             ref = int(ref)
         if not isinstance(ref, str | float) and not hasattr(ref, "__index__"):
             raise UsageError(
-                f"Expected a step, 'latest', 'best' or a tag; got a {type(ref).__name__}. "
-                "To restore into a template, pass it as like=."
+                Message(
+                    f"Expected a step, 'latest', 'best' or a tag; got a {type(ref).__name__}. "
+                    "To restore into a template, pass it as ",
+                    Remedy("like"),
+                    ".",
+                )
             )
         step = self._named(ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
         if step is not None and (step in steps or step in self.steps()):
@@ -148,8 +154,13 @@ class Catalog:
                 return self.folder.tagged(ref) if ref.isprintable() else None
         if self.best is None:
             raise MissingError(
-                f"{self.place} has no best step: it was never told what is best. "
-                "Open it once with pt.Store(..., best=('loss', 'min'))."
+                Message(
+                    f"{self.place} has no best step: it was never told what is best. ",
+                    InPython("Open the store", "Save"),
+                    " once with ",
+                    _BEST,
+                    ".",
+                )
             )
         abouts = self._abouts(steps)
         if len(abouts) < len(steps) and (now := self.steps()) != steps:
@@ -200,14 +211,18 @@ class Catalog:
         step = whole_number(highest + 1, "step") if step is None else step
         if step in steps and not overwrite:
             raise ExistsError(
-                f"{self.place} has a step {step}. Pass overwrite=True to replace it, "
-                "or rewind the store to an earlier step."
+                Message(
+                    f"{self.place} has a step {step}. Pass ",
+                    Remedy("overwrite", True),
+                    " to replace it, or rewind the store to an earlier step.",
+                )
             )
         if step not in steps:
             if step < highest:
                 raise UsageError(
                     f"Step {step} is below {highest}, the highest in {self.place}. To go on from "
-                    "an earlier step, rewind(ref) to it first, which deletes the steps after it."
+                    "an earlier step, call pt.Store(...).rewind(step) first, which deletes the "
+                    "steps after it."
                 )
             self.folder.untag({step})  # left from a step of this number that is gone
         before = max((other for other in steps if other < step), default=None)
@@ -253,6 +268,10 @@ class Catalog:
         self.folder.delete([x for x in spare if x in metrics and x not in held], self.format)
         if held and self.best:
             warn(
-                f"No step of {self.place} has the metric {self.best[0]!r} that best= names, only "
-                f"{listing([*map(repr, names)])}. Until one has it, steps with metrics are kept."
+                Message(
+                    f"No step of {self.place} has the metric {self.best[0]!r} that ",
+                    Mention("best"),
+                    f" names, only {listing([*map(repr, names)])}. "
+                    "Until one has it, steps with metrics are kept.",
+                )
             )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core._json.encode import Encoder
+from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing, printable
 from ...core._runtime.threads import run_all
@@ -77,7 +78,11 @@ def save(
         raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")
     if suffix in EXPORT_SUFFIXES:
         if compress:
-            raise UsageError("compress=True needs a path that ends in .h5, .hdf5 or .zarr.")
+            raise UsageError(
+                Message(
+                    Mention("compress", True), " needs a path that ends in .h5, .hdf5 or .zarr."
+                )
+            )
         return _export(selected(Flat.of(tree), where, place), place, suffix, overwrite, metadata)
     if suffix not in OWN_SUFFIXES:
         raise UsageError(
@@ -97,15 +102,21 @@ def _export(flat: Flat, place: Place, suffix: str, overwrite: bool, metadata: An
 
     def check() -> bool:
         kind = place.kind()
-        if kind == "folder" or (kind and not overwrite):
-            remedy = "It is a folder." if kind == "folder" else "Pass overwrite=True to replace it."
-            raise ExistsError(f"{place} exists. {remedy}")
+        if kind == "folder":
+            raise ExistsError(f"{place} exists. It is a folder.")
+        if kind and not overwrite:
+            raise _exists(place)
         return bool(kind)
 
     with explained("save", place), place.stage(folder=False, check=check) as staging:
         export(flat, staging.place.path, EXPORT_SUFFIXES[suffix], metadata)()
         local_files.sync_file(staging.place.path)
         staging.commit()
+
+
+def _exists(place: Place) -> ExistsError:
+    remedy = Remedy("overwrite", True)
+    return ExistsError(Message(f"{place} exists. Pass ", remedy, " to replace it."))
 
 
 def _replaces(place: Place, job: SaveJob) -> bool:
@@ -116,14 +127,17 @@ def _replaces(place: Place, job: SaveJob) -> bool:
     if holds_store(place):
         raise ExistsError(f"{place} is a store. Add a step to it with pt.Store(...).save().")
     if not job.overwrite:
-        raise ExistsError(f"{place} exists. Pass overwrite=True to replace it.")
+        raise _exists(place)
     name, manifest = "zarr" if kind == "folder" else "hdf5", None
     try:
         name, text = manifest_at(place, kind)
         if text is None:
             raise ExistsError(
-                f"{place} is not a checkpoint of pytree-nb, so overwrite=True does not replace it. "
-                "Delete it yourself, or choose another path."
+                Message(
+                    f"{place} is not a checkpoint of pytree-nb, so ",
+                    Mention("overwrite", True),
+                    " does not replace it. Delete it yourself, or choose another path.",
+                )
             )
         with parsing(place):
             manifest = parse(text, place)

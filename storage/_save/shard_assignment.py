@@ -13,6 +13,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
 from ...core._arrays.memory import as_bytes, contiguous
+from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
 from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
@@ -63,8 +64,12 @@ def assign(team: Team | None, draft: Draft, format: str) -> None:
         return
     if format != "zarr":
         raise UsageError(
-            "Arrays that span several processes need Zarr: "
-            "save to a .zarr path, or to a store with format='zarr'."
+            Message(
+                "Arrays that span several processes need Zarr: "
+                "save to a .zarr path, or to a store with ",
+                Remedy("format", "zarr"),
+                ".",
+            )
         )
     load = [0] * team.size
     for item in draft.items:

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytree_nb as pt
 from pytree_nb import _cli
 from pytree_nb._magics import grammar
-from pytree_nb._widget.browser import Browser
-from pytree_nb.core._analysis.table import Table
 
 
 def signature(function):
@@ -52,8 +50,6 @@ def python_lines():
     yield from (f"pt.Diff.{key}" for key in vars(pt.diff(0, 0)) if not key.startswith("_"))
     yield from (f"pt.CorruptCheckpointError.{key}" for key in vars(pt.CorruptCheckpointError("")))
     yield from (f"pt.MismatchError.{key}" for key in vars(pt.MismatchError("")))
-    yield from class_lines("Table", Table)
-    yield from class_lines("Browser", Browser)
 
 
 def command_lines():

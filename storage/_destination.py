@@ -1,0 +1,49 @@
+"""Whether a typed destination is one file or a store. Every front end asks here."""
+
+from __future__ import annotations
+
+import difflib
+import os
+
+from ..core._remedies import Message, Remedy
+from ._errors import UsageError
+from ._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES
+from ._resolve import has_checkpoint_suffix, is_store, split_ref
+
+_WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)
+_OTHER_FILES = {
+    *(".ckpt", ".dill", ".distcp", ".eqx", ".ggml", ".gguf", ".joblib", ".keras", ".mlmodel"),
+    *(".nemo", ".npy", ".onnx", ".pb", ".pdparams", ".pickle", ".pkl", ".pt2", ".pte", ".tflite"),
+    *(".hd5", ".hdf", ".he5", ".mat", ".nc", ".parquet", ".csv", ".json", ".txt", ".yaml", ".yml"),
+    *(".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst"),
+}
+"""Whoever types one of these expects a file, and would be surprised by a store of that name."""
+
+
+def saves_to_store(path: str) -> bool:
+    """Whether a save to `path` adds a step to a store. If not, it writes one checkpoint.
+
+    A store that exists stays one, whatever its name. A name that suggests a file of a format
+    that we do not write is refused. Any other dot, as in `lr0.01`, is part of a store's name.
+    """
+    store, ref = split_ref(path)
+    if ref is not None:
+        text = f"Save to {store} itself, without @{ref}, and number the step with "
+        raise UsageError(Message(text, Remedy("step"), "."))
+    if is_store(path):
+        return True
+    if path.rstrip("/" + os.sep).lower().endswith(_WRITTEN):
+        return False
+    if has_checkpoint_suffix(path) or _suggests_a_file(path):
+        as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
+        raise UsageError(
+            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr, "
+            f"or in .safetensors or .npz to export.{as_store}"
+        )
+    return True
+
+
+def _suggests_a_file(path: str) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(suffix, _WRITTEN, cutoff=0.75)
+    return bool(misspelt) or suffix in _OTHER_FILES
