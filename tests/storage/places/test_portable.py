@@ -34,7 +34,7 @@ def _posix_only(file):
 
 def test_only_one_file_uses_what_windows_lacks():
     files = [file for folder in ("core", "storage") for file in (ROOT / folder).rglob("*.py")]
-    assert [file.name for file in files if _posix_only(file)] == ["_posix.py"]
+    assert [file.name for file in files if _posix_only(file)] == ["posix_calls.py"]
 
 
 @pytest.fixture
