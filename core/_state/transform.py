@@ -1,0 +1,47 @@
+"""Lazy arrays that are made from other arrays, and know their shapes without reading any."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from .._arrays import dispatch as arrays
+from .._arrays.grid import Shape
+from .._arrays.lazy import LazyArray, Reader
+from .._arrays.spec import Spec
+
+
+class Transform(Protocol):
+    """A way to make one array from others. It must pickle, so that an executor can run it.
+
+    Unlike a mapped function, it gives any box of its result from the boxes of its inputs.
+    """
+
+    def spec(self, inputs: Sequence[Spec]) -> Spec:
+        """The result's description. Raises if the inputs do not fit."""
+
+    def cell(self, inputs: Sequence[Shape]) -> Shape | None:
+        """The pieces in which the result is cheapest to read, given those of the inputs."""
+
+    def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
+        """A reader of the result that reads only as much of the inputs as a box needs."""
+
+
+class Transformed(LazyArray):
+    """The result of a transform. Its inputs may be live, saved or transformed arrays."""
+
+    def __init__(self, transform: Transform, inputs: Sequence[object]) -> None:
+        self._transform, self._inputs = transform, inputs
+        self._specs = [arrays.spec_of(leaf) for leaf in inputs]
+        self._result = transform.spec(self._specs)
+
+    @property
+    def _spec(self) -> Spec:
+        return self._result
+
+    @property
+    def _cell(self) -> Shape | None:
+        return self._transform.cell([arrays.cell_of(leaf) for leaf in self._inputs])
+
+    def _reader(self) -> Reader:
+        return self._transform.reader(self._specs, [arrays.reader(x) for x in self._inputs])
