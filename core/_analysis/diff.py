@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import reprlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
 from fractions import Fraction
@@ -17,12 +17,22 @@ from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
 from .._arrays.lazy import is_deferred
 from .._arrays.spec import Spec
 from .._json.encode import Encoder, same_value
-from .._runtime.text import format_count, format_number, format_path, format_shape, plural, shorten
+from .._runtime.text import (
+    format_count,
+    format_number,
+    format_path,
+    format_shape,
+    listing,
+    plural,
+    shorten,
+)
+from .._state.align import Side, align, origin_of
 from .._state.flat import Flat
+from .._state.model_ties import model_ties
 from .._state.selector import Selector, Where
 from .._tree.branch import Branch, Opened
 from .._tree.node_types import NONE
-from .._tree.path_text import child_path, unquoted
+from .._tree.path_text import child_path
 from .._tree.stand_ins import class_name
 from .array_distance import Change, comparison
 from .exact_sums import quotient
@@ -31,6 +41,9 @@ from .reduce import Job, reduce_all
 from .table import Column, Record, Table, Tabular
 
 __all__ = ["Change", "Diff", "diff"]
+
+Entries = dict[str, object]
+"""Leaves and empty nodes, by path."""
 
 _NUMBERS = (bool, int, float, complex)
 _KINDS = ("changed", "reshaped", "recast", "renamed", "added", "removed")
@@ -59,6 +72,8 @@ class Diff(Tabular):
         renamed: Old path to new, for leaves that moved with their value intact.
         changed: Path to `Change`, largest `rel_l2` first.
     """
+
+    _borrowed: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.added: list[str] = []
@@ -90,8 +105,13 @@ class Diff(Tabular):
         if not counts:
             title = f"No differences: {plural(self._same, 'leaf', 'leaves')} {same}"
         abstract = plural(self._abstract, "leaf is", "leaves are")
-        notes = [f"{abstract} abstract, and compared by shape and dtype only."]
-        return Table(_COLUMNS, rows, title, notes if self._abstract else [])
+        notes = [f"{abstract} abstract, and compared by shape and dtype only."] * bool(
+            self._abstract
+        )
+        if self._borrowed:
+            names = listing(self._borrowed, 3)
+            notes.append(f"One tree lacks {names}, so the weight that it is tied to was compared.")
+        return Table(_COLUMNS, rows, title, notes)
 
 
 def _described(leaf: Any, spec: Spec | None = None) -> str:
@@ -158,7 +178,7 @@ def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
     return Change(gap, quotient(gap, abs(a)) if a else np.inf, cosine, 1)
 
 
-def _entries(flat: Flat, other: Flat) -> dict[str, Any]:
+def _entries(flat: Flat, other: Flat) -> Entries:
     """Leaves and empty nodes by path, less the containers that `other` has merely filled."""
     entries = flat.by_path | flat.empty
     waiting = [("", other.root)] if flat.empty else []
@@ -171,13 +191,7 @@ def _entries(flat: Flat, other: Flat) -> dict[str, Any]:
     return entries
 
 
-def _respelled(loose: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """Another tool's entries, under the paths that `other` has for them: `0` for `"0"`."""
-    spare = {unquoted(path): path for path in other if path not in loose}
-    return {p if p in other else spare.pop(unquoted(p), p): x for p, x in loose.items()}
-
-
-def _without_empty(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(own: Entries, other: Entries) -> Entries:
     """Less the empty nodes, except where `other` has a leaf."""
     return {
         path: x
@@ -186,27 +200,32 @@ def _without_empty(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _selected(old: Any, new: Any, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The entries of both trees, at the paths that are selected in either."""
+def _side(tree: object, flat: Flat, entries: Entries) -> Side:
+    return Side(flat.root, entries, model_ties(flat), origin_of(tree, flat))
+
+
+def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries, list[str]]:
+    """The entries of both trees at the paths that are selected in either, and the borrowed ones."""
     first, second = Flat.of(old), Flat.of(new)
     if isinstance(old, Opened) or isinstance(new, Opened):
         first, second = first.as_stored(), second.as_stored()
     a, b = _entries(first, second), _entries(second, first)
-    loose = [isinstance(tree, Opened) and tree._approximate for tree in (old, new)]
-    if any(loose):
-        a, b = (a, _respelled(b, a)) if loose[1] else (_respelled(a, b), b)
+    sides = _side(old, first, a), _side(new, second, b)
+    in_a, in_b, borrowed = align(*sides)
+    a, b = {shown: a[p] for shown, p in in_a.items()}, {shown: b[p] for shown, p in in_b.items()}
     selector = Selector(first.selecting(second.selecting(where)))
     selector.require_matches(list(a | b))
-    if any(loose):
+    if any(side.origin == "loose file" for side in sides):
         a, b = _without_empty(a, b), _without_empty(b, a)
     if selector.everything:
-        return a, b
+        return a, b, borrowed
     taken = {
         path
         for path, leaf in (*a.items(), *b.items())
         if (selector.takes_empty(path) if type(leaf) is Branch else selector.takes(path, leaf))
     }
-    return {p: x for p, x in a.items() if p in taken}, {p: x for p, x in b.items() if p in taken}
+    a, b = ({p: x for p, x in side.items() if p in taken} for side in (a, b))
+    return a, b, [path for path in borrowed if path in taken]
 
 
 def _tolerance(name: str, value: Any) -> float:
@@ -233,8 +252,9 @@ def diff(
 ) -> Diff:
     """Compare two live trees or open checkpoints, path by path."""
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    olds, news = _selected(a, b, where)
+    olds, news, borrowed = _selected(a, b, where)
     result = Diff()
+    result._borrowed = borrowed
     result._tolerant = bool(atol or rtol)
 
     jobs: dict[str, Job] = {}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 MOST_CHARACTERS = 160
+_NUMBERS = re.compile(r"([0-9]+)")
 
 
 def printable(text: str) -> str:
@@ -83,3 +85,10 @@ def plural(count: int, one: str, many: str | None = None) -> str:
 def shorten(text: str, most: int = MOST_CHARACTERS) -> str:
     """`text` without its middle if it is long, since paths differ at both ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def natural_key(name: str) -> tuple[list[str], str]:
+    """A key that sorts `h.2` before `h.10`."""
+    parts = _NUMBERS.split(name)
+    parts[1::2] = [number.zfill(20) for number in parts[1::2]]
+    return parts, name

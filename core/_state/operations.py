@@ -16,6 +16,7 @@ from .._tree.branch import Branch, assemble, expand
 from .._tree.node_types import NONE
 from .._tree.path_text import child_path
 from .._warnings import warn
+from .align import partners
 from .bound_function import Bound
 from .computed_array import Computed, call_on
 from .flat import Flat
@@ -64,16 +65,21 @@ def map_leaves(
     return flat.rebuild(leaves)
 
 
-def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, Any]:
+def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, object]:
+    """The leaves of the `n`th tree, by the paths of the first."""
+    moved = partners(flat, other)
+    found = other.by_path | {path: other.by_path[partner] for path, partner in moved.items()}
     problems = []
-    if lacking := [flat.paths[i] for i in chosen if flat.paths[i] not in other.by_path]:
+    if lacking := [flat.paths[i] for i in chosen if flat.paths[i] not in found]:
         problems.append(f"tree {n} lacks {listing(lacking)}")
     extra = [p for p, x in other.by_path.items() if p not in flat.by_path and arrays.is_array(x)]
     if extra and where is None:
-        problems.append(f"only tree {n} has {listing(extra)}")
+        paired = partners(other, flat)
+        if extra := [path for path in extra if path not in paired]:
+            problems.append(f"only tree {n} has {listing(extra)}")
     if problems:
         raise ValueError(f"The trees to map over differ: {'; '.join(problems)}.")
-    return other.by_path
+    return found
 
 
 def _warn_of_untying(flat: Flat, chosen: list[int]) -> None:

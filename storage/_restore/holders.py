@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core._arrays import dispatch as arrays
 from ...core._state.flat import Flat
+from ...core._state.model_ties import model_ties
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
 from ...core._tree.branch import Branch
 from .load_arrays import PendingArray
@@ -83,39 +84,13 @@ def trained_tensors(root: Any) -> dict[int, TrainedTensor]:
     return {id(x): TrainedTensor(x) for x in found if id(x) in held and not on_meta(x)}
 
 
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
-
-
-def model_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
-    """For each path of a parameter that a model uses twice, what its other paths have too.
-
-    An array that a template merely repeats is no such tie.
-    """
-    groups: dict[int, list[int]] = {}
-    for i, first in enumerate(like.ties):
-        if first != i:
-            groups.setdefault(first, [first]).append(i)
-    found: dict[str, Hashable] = {}
-    for first, members in groups.items():
-        leaves, paths = [like.leaves[i] for i in members], [like.paths[i] for i in members]
-        above = [_above(like, path) for path in paths]
-        if arrays.spec_of(leaves[0]).traits.get("parameter") or len({*map(id, leaves)}) > 1:
-            found |= dict.fromkeys(paths, first)  # a state dict's ties are distinct objects
-            continue
-        for path, branches in zip(paths, above, strict=True):
-            owners = [b.origin for b in branches if b.stateful or _is_variable(b.origin)]
-            if owners and not is_optimizer(owners[-1]):
-                found[path] = first, id(owners[-1])
+def template_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
+    """The template's `model_ties`. A trained tensor that it has twice is loaded once too."""
+    found = model_ties(like)
     for path, leaf in like.by_path.items() if trained else ():
         if id(leaf) in trained:
             found.setdefault(path, ("trained", id(leaf)))
     return found
-
-
-def _above(like: Flat, path: str) -> list[Branch]:
-    prefixes = ["", *(path[:i] for i, c in enumerate(path) if c == "/")]
-    return [node for p in prefixes if type(node := like.nodes.get(p)) is Branch]
 
 
 def stage_for_module(want: PendingArray) -> None:

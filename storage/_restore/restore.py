@@ -45,7 +45,6 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
     saved = origin if contents else Flat(_detached(origin.root))
-    foreign = contents is not None and contents.manifest is None
     like = None if request.like is None else Flat.of(request.like).as_stored()
 
     def attempt(asked: Request) -> Match:
@@ -55,7 +54,7 @@ def _match(source: Any, request: Request, targets: Targets) -> Match:
             return Match(prune(moved, where), using).without_template()
         selector = Selector(like.selecting(where), trial=asked is not request)
         numbered = renumbered(moved, like, asked.rename)
-        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, foreign)
+        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict)
         _heed(match, numbered)
         consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match

@@ -11,6 +11,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._arrays.lazy import LazyArray
+from ...core._state.align import respelled
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import hole, with_items
 from ...core._state.selector import Selector
@@ -18,7 +19,7 @@ from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitia
 from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
 from ...core._tree.node_types import NONE
-from ...core._tree.path_text import child_path, unquoted
+from ...core._tree.path_text import child_path
 from ...core._tree.stand_ins import Unresolved
 from . import holders
 from .live_selection import takes_either
@@ -46,16 +47,14 @@ class TemplateMatch(Match):
         targets: Targets,
         where: Selector,
         strict: bool,
-        foreign: bool,
     ) -> None:
         super().__init__(saved, targets)
         self._like, self._selector, self._strict = like, where, strict
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
-        # Other tools' keys are all text, and nested only as far as their format can.
-        self._loose = {unquoted(path): path for path in saved.paths} if foreign else {}
+        self._respelled = respelled(like.by_path, saved.by_path)
         self._trained = holders.trained_tensors(like.root)
-        self._model_ties = holders.model_ties(like, self._trained)
+        self._model_ties = holders.template_ties(like, self._trained)
         self._tied: dict[Any, tuple[str, Any, Any]] = {}
         self._unfilled: list[tuple[list[Any], int, str, Any, bool]] = []
         top = [like.root]
@@ -66,8 +65,7 @@ class TemplateMatch(Match):
 
     def saved_leaf(self, path: str) -> Any:
         """The saved leaf for a path of the plan, or None."""
-        leaves = self._saved.by_path
-        return leaves.get(path if path in leaves else self._loose.get(unquoted(path), path))
+        return self._saved.by_path.get(self._respelled.get(path, path))
 
     def _takes(self, path: str, leaf: Any) -> bool:
         live = self._like.by_path.get(path) if self._selector.has_functions else None
@@ -145,10 +143,8 @@ class TemplateMatch(Match):
         return with_items(node, keys, children) or node
 
     def _leaf(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
-        like, at = siblings[i], path
-        if at not in self._unclaimed and self._loose.get(unquoted(path)) not in self._like.by_path:
-            at = self._loose.get(unquoted(path), path)
-        saved = self._unclaimed.pop(at, _DROPPED)
+        like = siblings[i]
+        saved = self._unclaimed.pop(self._respelled.get(path, path), _DROPPED)
         selected = self._takes(path, like if saved is _DROPPED else saved)
         if selected and saved is _DROPPED and self._takes_none(path, like):
             siblings[i] = hole()
@@ -206,7 +202,7 @@ class TemplateMatch(Match):
             want.paths.append(path)
             return want
         scalar, own = isinstance(like, np.generic), holder is not None
-        # An abstract array cannot show ties, so there the file's count.
+        # An abstract template has no arrays to share, so take the ties from the file.
         shows_ties = own or not arrays.is_abstract(like) or arrays.library_of(like) == "torch"
         group = (arrays.tie_key(like),) if shows_ties else like.sharding
         library = arrays.spec_of(like).library if own or scalar else None

@@ -211,15 +211,21 @@ def test_abstract_arrays_are_compared_by_shape_and_dtype():
     assert diff(template, {"c": np.ones(2, "f4")}).added == ["c"]
 
 
-def test_equal_digests_mean_no_read_even_for_a_rename():
-    leaves = [Counted(np.ones(3), digest=digest) for digest in "abab"]
-    found = diff({"x": leaves[0], "y": leaves[1]}, {"x": leaves[2], "z": leaves[3]})
-    assert (found.changed, found.renamed) == ({}, {"y": "z"})
-    assert not any(leaf.reads for leaf in leaves)
+def test_equal_digests_mean_no_read_but_one_to_see_that_a_moved_array_varies():
+    def tree(prefix):
+        arrays = {name: Counted(np.arange(3.0), digest=name) for name in "abc"}
+        return {"still": arrays.pop("a"), prefix: arrays}, arrays
+
+    (a, olds), (b, news) = tree("old"), tree("new")
+    found = diff(a, b)
+    assert (found.changed, found.renamed) == ({}, {"old/b": "new/b", "old/c": "new/c"})
+    leaves = [a["still"], b["still"], *olds.values(), *news.values()]
+    assert [len(leaf.reads) for leaf in leaves] == [0, 0, 1, 0, 0, 0]
 
 
 def test_unequal_digests_prove_nothing():
-    a, b = Counted(np.ones(4), digest="a", cell=(2,)), Counted(np.ones(4), digest="b", cell=(3,))
+    w = np.arange(4.0)
+    a, b = Counted(w, digest="a", cell=(2,)), Counted(w, digest="b", cell=(3,))
     assert not diff([a], [b])
     assert diff({"old": a}, {"new": b}).renamed == {"old": "new"}
 

@@ -1,0 +1,153 @@
+"""Which leaf of one tree stands for which leaf of another.
+
+Restore, map, diff, indexing and the browser all pair paths by this one rule:
+
+1. Equal paths pair.
+2. Of the rest, two pair if they read the same without quotes and no third one does. So the flat
+   key `"a/w"` pairs with `a/w`, and the text `"0"` with the position `0`.
+3. A weight that a model uses under two names may be in the other tree under just one of them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from .._tree.branch import Branch, Opened
+from .._tree.keys import DictKey
+from .._tree.path_text import child_path, parse_path, unquoted
+from .exact_selectors import heads
+from .flat import Flat
+from .model_ties import model_ties
+
+_Spelling = Callable[[str], str]
+# A key may be a whole path with quotes of its own, as `select` makes them.
+_SPELLINGS: list[tuple[_Spelling, _Spelling]] = [
+    (unquoted, str),
+    (str, unquoted),
+    (unquoted, unquoted),
+]
+
+
+def _unambiguous(paths: Iterable[str], spell: _Spelling) -> dict[str, str]:
+    spelled = {path: spell(path) for path in paths}
+    counts = Counter(spelled.values())
+    return {text: path for path, text in spelled.items() if counts[text] == 1}
+
+
+def respelled(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
+    """The pairs of the second rule, from our path to theirs. Pass sets or dicts, for speed."""
+    spare_ours = [path for path in ours if path not in theirs]
+    spare_theirs = [path for path in theirs if path not in ours] if spare_ours else []
+    pairs: dict[str, str] = {}
+    if not any('"' in path for path in (*spare_ours, *spare_theirs)):
+        return pairs
+    for spell_ours, spell_theirs in _SPELLINGS:
+        taken = set(pairs.values())
+        first = _unambiguous((path for path in spare_ours if path not in pairs), spell_ours)
+        second = _unambiguous((path for path in spare_theirs if path not in taken), spell_theirs)
+        pairs |= {path: second[text] for text, path in first.items() if text in second}
+    return pairs
+
+
+def named_by(text: str, paths: Collection[str]) -> list[str]:
+    """The paths that a typed one may stand for. With more than one, it is ambiguous."""
+    if text in paths:
+        return [text]
+    plain = unquoted(text)
+    return [path for path in paths if unquoted(path) == plain]
+
+
+def through_ties(
+    ties: Mapping[str, Hashable], theirs: Collection[str], spelled: Mapping[str, str]
+) -> dict[str, str]:
+    """The pairs of the third rule. `ties` are our `model_ties`, and `spelled` the second rule's."""
+    partners = {path: spelled.get(path, path) for path in ties}
+    present = {ties[path]: found for path, found in reversed(partners.items()) if found in theirs}
+    lacking = (path for path, found in partners.items() if found not in theirs)
+    return {path: present[ties[path]] for path in lacking if ties[path] in present}
+
+
+def partners(ours: Flat, theirs: Flat) -> dict[str, str]:
+    """For each of our leaves that has a partner under another path, that path."""
+    spelled = respelled(ours.by_path, theirs.by_path)
+    return spelled | through_ties(model_ties(ours), theirs.by_path, spelled)
+
+
+Origin = Literal["loose file", "exact file", "model", "plain tree"]
+
+
+def origin_of(tree: object, flat: Flat) -> Origin:
+    """A loose file's format has lost the types of keys, empty nodes and perhaps tied names."""
+    if isinstance(tree, Opened) and not isinstance(tree, Flat):
+        return "loose file" if tree._approximate else "exact file"
+    return "model" if flat.holders else "plain tree"
+
+
+class Side(NamedTuple):
+    """One of two trees that are compared. Only the nodes of `root` matter, and not its leaves."""
+
+    root: object
+    paths: Collection[str]
+    ties: Mapping[str, Hashable]
+    origin: Origin
+
+
+class Alignment(NamedTuple):
+    """For each path to report, the path of its leaf in either tree.
+
+    Attributes:
+        borrowed: The reported paths that one tree has only under another name of a tie.
+    """
+
+    first: dict[str, str]
+    second: dict[str, str]
+    borrowed: list[str]
+
+
+def align(a: Side, b: Side) -> Alignment:
+    """Pair two trees to compare them.
+
+    A comparison must not hide what a tree is known to say. So unless one is a loose file, the
+    dict keys `0` and `"0"` differ. And a missing name of a tie counts as missing, unless the tree
+    that lacks it is a loose file, or is a plain tree that is compared with a live model.
+    """
+    spelled = respelled(a.paths, b.paths)
+    if spelled and "loose file" not in (a.origin, b.origin):
+        typed = _typed_keys(a), _typed_keys(b)
+        spelled = {p: q for p, q in spelled.items() if not _retyped(p, q, *typed)}
+    back = {q: p for p, q in spelled.items()}
+
+    def shown(p: str, q: str) -> str:
+        if "loose file" in (a.origin, b.origin):
+            return p if b.origin == "loose file" else q
+        return min(p, q, key=len)
+
+    first = {shown(p, spelled[p]) if p in spelled else p: p for p in a.paths}
+    second = {shown(back[q], q) if q in back else q: q for q in b.paths}
+    for_second = through_ties(a.ties, b.paths, spelled) if _may_lack_ties(b, a) else {}
+    for_first = through_ties(b.ties, a.paths, back) if _may_lack_ties(a, b) else {}
+    return Alignment(first | for_first, second | for_second, [*for_first, *for_second])
+
+
+def _may_lack_ties(side: Side, other: Side) -> bool:
+    return side.origin == "loose file" or (side.origin, other.origin) == ("plain tree", "model")
+
+
+def _typed_keys(side: Side) -> set[str]:
+    """The paths of the items of mappings whose keys are not text."""
+    found = set()
+    for path, node in Flat(side.root).nodes.items() if type(side.root) is Branch else ():
+        if type(node) is Branch:
+            for key, (text, _) in zip(node.keys, node.named(), strict=True):
+                if type(key) is DictKey and not isinstance(key.key, str):
+                    found.add(child_path(path, text))
+    return found
+
+
+def _retyped(p: str, q: str, typed_p: set[str], typed_q: set[str]) -> bool:
+    """Whether two paths have a key for each other's keys, and one such pair differs in type."""
+    if len(parse_path(p)) != len(parse_path(q)):
+        return False
+    return (typed_p & {*heads(p)}) != (typed_q & {*heads(q)})

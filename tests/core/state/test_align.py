@@ -1,0 +1,120 @@
+"""Restore, map, diff and indexing pair two trees' paths by one rule."""
+
+import flax.serialization
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import pytree_nb as pt
+
+
+def nested(scale=1.0):
+    return {"layers": [{"w": scale * np.arange(1.0, 3)}, {"w": scale * np.arange(3.0, 5)}]}
+
+
+def as_safetensors(folder):
+    safetensors.numpy.save_file(pt.select(nested(), "*"), folder / "m.safetensors")
+    return pt.open(folder / "m.safetensors")
+
+
+def as_msgpack(folder):
+    (folder / "m.msgpack").write_bytes(flax.serialization.to_bytes(nested()))
+    return pt.open(folder / "m.msgpack")
+
+
+def as_our_own(tree, folder):
+    pt.save(tree, folder / "copy.h5")
+    return pt.open(folder / "copy.h5")
+
+
+@pytest.mark.parametrize("make", [as_safetensors, as_msgpack, lambda _: pt.select(nested(), "*")])
+@pytest.mark.parametrize(
+    "then",
+    [lambda x, _: x, lambda x, _: pt.map(lambda y: y, x), lambda x, _: pt.restore(x), as_our_own],
+    ids=["as it is", "mapped", "restored", "converted"],
+)
+def test_another_spelling_pairs_in_every_verb_whatever_it_went_through(make, then, tmp_path):
+    source = then(make(tmp_path), tmp_path)
+    assert pt.restore(source, nested(0))["layers"][1]["w"].tolist() == [3, 4]
+    assert pt.map(np.add, nested(), source)["layers"][1]["w"].tolist() == [6, 8]
+    assert not pt.diff(source, nested()) and not pt.diff(nested(), source)
+    for found in (pt.diff(source, nested(2)), pt.diff(nested(2), source)):
+        assert sorted(found.changed) == ["layers/0/w", "layers/1/w"]
+        assert not found.added and not found.removed and not found.renamed
+
+
+def test_what_select_gives_restores_into_its_tree_with_keys_that_need_quotes():
+    def tree(*values):
+        a, b, c = map(np.array, values)
+        return {"x": {0: a, "0": b, "a/b": c}}
+
+    found = pt.restore(pt.select(tree(1, 2, 3), "*"), tree(0, 0, 0))
+    assert found == {"x": {0: 1, "0": 2, "a/b": 3}}
+
+
+def test_an_equal_path_comes_before_another_spelling():
+    saved = {"a": {"w": np.ones(1)}, "a/w": np.full(1, 2.0)}
+    plan = pt.plan(saved, {"a": {"w": np.zeros(1)}})
+    assert (plan.loaded, plan.unexpected) == (["a/w"], ['"a/w"'])
+
+
+def test_two_spellings_that_fit_equally_well_are_both_left():
+    saved = {"a/b": {"c": np.ones(1)}, "a": {"b/c": np.zeros(1)}}
+    like = {"a": {"b": {"c": np.zeros(1)}}}
+    assert pt.plan(saved, like).missing == ["a/b/c"]
+    with pytest.raises(ValueError, match="tree 2 lacks a/b/c"):
+        pt.map(np.add, like, saved)
+
+
+def test_a_dict_key_that_became_text_differs_unless_a_format_lost_its_type(tmp_path):
+    w = np.arange(2.0)
+    assert pt.diff({"s": {0: w}}, {"s": {"0": w}}).renamed == {"s/0": 's/"0"'}
+    (tmp_path / "m.msgpack").write_bytes(flax.serialization.to_bytes({"s": {0: w}}))
+    assert not pt.diff({"s": {0: w}}, tmp_path / "m.msgpack")
+
+
+@pytest.fixture
+def tied(tmp_path):
+    model = torch.nn.ModuleDict(
+        {"emb": torch.nn.Embedding(8, 4), "head": torch.nn.Linear(4, 8, bias=False)}
+    )
+    model.head.weight = model.emb.weight
+    safetensors.torch.save_model(model, tmp_path / "m.safetensors")
+    assert len(pt.open(tmp_path / "m.safetensors")) == 1
+    return model, tmp_path / "m.safetensors"
+
+
+def test_a_tied_model_equals_the_file_that_has_one_of_its_names(tied, tmp_path):
+    model, file = tied
+    for form in (model, model.state_dict(), as_our_own(model, tmp_path)):
+        assert not pt.diff(file, form) and not pt.diff(form, file)
+        mean = pt.restore(pt.map(lambda a, b: (a + b) / 2, form, file), to="torch")
+        assert torch.equal(mean["head.weight"], model.emb.weight)
+        assert mean["head.weight"] is mean["emb.weight"]
+    assert "One tree lacks" in repr(pt.diff(file, model))
+    assert not pt.diff(pt.restore(file), model)
+    assert list(pt.map(lambda a, b: a, file, model)) == list(pt.open(file))
+
+
+def test_a_change_to_a_tied_weight_shows_under_both_names(tied):
+    model, file = tied
+    model.emb.weight.data += 1
+    assert sorted(pt.diff(file, model).changed) == ["emb.weight", "head.weight"]
+
+
+def test_a_tree_that_could_have_had_the_tied_name_is_taken_at_its_word(tied, tmp_path):
+    model, _ = tied
+    headless = torch.nn.ModuleDict({"emb": model.emb})
+    assert pt.diff(headless, model).added == ["head.weight"]
+    assert pt.diff(headless.state_dict(), model.state_dict()).added == ["head.weight"]
+    assert pt.diff(as_our_own(headless, tmp_path), model).added == ["head.weight"]
+
+
+def test_an_array_that_a_tree_merely_repeats_is_no_tie(tmp_path):
+    w = np.arange(2.0)
+    safetensors.numpy.save_file({"params": w}, tmp_path / "m.safetensors")
+    assert pt.diff(tmp_path / "m.safetensors", {"params": w, "ema": w}).added == ["ema"]
+    with pytest.raises(ValueError, match="tree 2 lacks ema"):
+        pt.map(np.add, {"params": w, "ema": w}, tmp_path / "m.safetensors")
