@@ -1,14 +1,13 @@
-"""Tables of results, as text, as HTML and as records; and how numbers are written in them."""
+"""Results that show themselves as tables, and give their rows as records."""
 
 from __future__ import annotations
 
-import html
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.text import format_number, plural, printable, shorten
+from .render import Cell, Page, alarming, as_html, as_text
 
 MOST_ROWS = 200
 MOST_COLUMNS = 24
@@ -18,13 +17,6 @@ _UNBROKEN = 32
 _ALARMS = ("nan", "inf", "nonfinite")
 
 Record = dict[str, Any]
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-    return len(text) + wide - sum(unicodedata.combining(c) > 0 for c in text)
 
 
 class Column(NamedTuple):
@@ -50,7 +42,7 @@ class Tabular(ABC):
         return self._table()._text()
 
     def _repr_html_(self) -> str:
-        return self._table()._html()
+        return as_html(self._table()._page())
 
 
 class Table(Tabular, list[Record]):
@@ -96,40 +88,19 @@ class Table(Tabular, list[Record]):
             lines.insert(1 + MOST_ROWS // 2, ["…"] * len(kept))
         return [columns[i] for i in kept], lines if kept else [], notes
 
-    def _text(self, *, whole: bool = False) -> str:
+    def _page(self, *, whole: bool = False) -> Page:
         columns, lines, notes = self._cells(whole)
-        widths = [max(map(_width, cells)) for cells in zip(*lines, strict=True)]
 
-        def pad(cell: str, column: Column, width: int) -> str:
-            space = " " * (width - _width(cell))
-            return cell + space if column.left else space + cell
+        def cell(column: Column, text: str, is_body: bool) -> Cell:
+            alarms = is_body and column.key in _ALARMS and text not in ("", "0")
+            markup = alarming(text) if alarms else None
+            return Cell(text, column.left, markup, wraps=len(text) > _UNBROKEN)
 
-        body = ["  ".join(map(pad, cells, columns, widths)).rstrip() for cells in lines]
-        return "\n".join([printable(self._title)] * bool(self._title) + body + notes)
+        rows = [
+            [cell(column, text, n > 0) for column, text in zip(columns, line, strict=True)]
+            for n, line in enumerate(lines)
+        ]
+        return Page(printable(self._title), rows, notes)
 
-    def _html(self) -> str:
-        columns, lines, notes = self._cells(False)
-
-        def element(tag: str, column: Column, cell: str) -> str:
-            # The attribute survives where styles are stripped; the style beats Jupyter's own.
-            side = "left" if column.left else "right"
-            style = f"text-align:{side}" + ";white-space:nowrap" * (len(cell) <= _UNBROKEN)
-            text = html.escape(cell)
-            if tag == "td" and column.key in _ALARMS and cell not in ("", "0"):
-                text = f'<b style="color:#e5484d">{text}</b>'
-            return f'<{tag} align="{side}" style="{style}">{text}</{tag}>'
-
-        def row(tag: str, cells: list[str]) -> str:
-            parts = (element(tag, *pair) for pair in zip(columns, cells, strict=True))
-            return f"<tr>{''.join(parts)}</tr>"
-
-        # The classes keep MathJax from reading dollar signs in a name as mathematics.
-        parts = ['<div class="tex2jax_ignore mathjax_ignore">']
-        if self._title:
-            parts.append(f"<p><b>{html.escape(printable(self._title))}</b></p>")
-        if lines:
-            body = "\n".join(row("td", cells) for cells in lines[1:])
-            head = f"<thead>{row('th', lines[0])}</thead>"
-            parts.append(f'<table cellpadding="4">{head}<tbody>{body}</tbody></table>')
-        parts += [f"<p>{html.escape(note)}</p>" for note in notes]
-        return "".join(parts) + "</div>"
+    def _text(self, *, whole: bool = False) -> str:
+        return as_text(self._page(whole=whole))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..core._analysis.pooling import pooled_counts, pooled_moments
 from ..core._analysis.stats import Histogram
 from ..core._runtime.text import format_bytes, format_path, format_shape, plural, shorten
 from .fold_layers import Group
@@ -118,27 +118,16 @@ def _pooled(held: Sequence[Fact]) -> tuple[float, float, float, float] | None:
     if not parts:
         return None
     counts, means, stds, lows, highs = zip(*parts, strict=True)
-    total, low, high = sum(counts), min(lows), max(highs)
-    weights = [count / total for count in counts]
-    # Halves and hypot, since sums and squares of the largest floats overflow.
-    mean = 2 * math.fsum(w * m / 2 for w, m in zip(weights, means, strict=True))
-    mean = float(min(max(mean, low), high))
-    spreads = (math.hypot(s / 2, m / 2 - mean / 2) for m, s in zip(means, stds, strict=True))
-    std = 2 * math.hypot(*(math.sqrt(w) * s for w, s in zip(weights, spreads, strict=True)))
-    return mean, std, low, high
+    owners = np.zeros(len(parts), int)
+    mean, std = pooled_moments(np.array(counts), np.array(means), np.array(stds), owners, 1)
+    return float(mean[0]), float(std[0]), min(lows), max(highs)
 
 
 def _bars(histograms: Sequence[Histogram]) -> str:
     """The bulk of the values, from its low end to its high end, as a row of block characters."""
-    low, high = min(x.edges[0] for x in histograms), max(x.edges[-1] for x in histograms)
-    with np.errstate(all="ignore"):
-        grid = np.linspace(low / 2, high / 2, _BINS + 1)
-        below = sum(
-            np.interp(grid, np.divide(x.edges, 2), np.cumsum([0, *x.counts])) for x in histograms
-        )
-        counts = np.diff(below)
-        heights = np.nan_to_num(np.ceil(counts / counts.max() * 8)).clip(0, 8)
-    return "".join(_BARS[int(height)] for height in heights)
+    if (counts := pooled_counts(histograms, _BINS)) is None:
+        return ""
+    return "".join(_BARS[int(height)] for height in np.ceil(counts / counts.max() * 8).clip(0, 8))
 
 
 def _figure(value: float) -> str:

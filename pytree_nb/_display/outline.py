@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core._runtime.text import printable
+from ..core._runtime.text import natural_key, printable
 from ..core._state.flat import Flat
 from ..core._state.torch_parameters import named_states
 from ..core._tree.branch import Branch
@@ -150,13 +150,9 @@ def _natural(nodes: list[Node]) -> list[Node]:
     for place, family in enumerate(DIGITS.sub("0", "\n".join(names)).split("\n")):
         families.setdefault(family, []).append(place)
     ordered = list(nodes)
-    for family, places in families.items():
+    for places in families.values():
         if len(places) > 1:
-            if family.count("0") == 1:
-                start, stop = family.index("0"), family.index("0") + 1 - len(family) or None
-                by_number = sorted(places, key=lambda i: int(names[i][start:stop]))
-            else:
-                by_number = sorted(places, key=lambda i: [*map(int, DIGITS.findall(names[i]))])
+            by_number = sorted(places, key=lambda i: natural_key(names[i]))
             for place, source in zip(places, by_number, strict=True):
                 ordered[place] = nodes[source]
     return ordered

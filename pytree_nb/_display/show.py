@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..core._analysis.render import Page, as_html, as_text
 from ..core._analysis.stats import FIGURES
 from ..core._analysis.table import Record
 from ..core._runtime.text import (
@@ -22,10 +23,10 @@ from ..core._state.selector import Where
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._resolve import is_path, reading
 from .cells import alarm, make_row, rows_below
+from .columns import page_of
 from .fold_layers import Group, Layout
 from .leaf_facts import Fact, gather
 from .outline import outline
-from .render import Page, as_html, as_text
 
 _MOST_NAMED = 5
 
@@ -102,7 +103,10 @@ def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> 
     saved = isinstance(tree, Checkpoint)
     name = (typed or str(tree.path)) if saved else root.kind or type(tree).__name__
     title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
-    page = Page(title, _provenance(tree) if saved else [], rows, _alarm(held), _notes(layout))
+    subtitles = _provenance(tree) if saved else []
+    page = page_of(title, rows)._replace(
+        subtitles=subtitles, alarm=_alarm(held), notes=_notes(layout)
+    )
     return Overview(page, held)
 
 

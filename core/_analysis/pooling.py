@@ -1,0 +1,58 @@
+"""The statistics of several leaves together, worked out from those of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays.spec import Array
+from .stats import Histogram
+
+
+def pooled_moments(
+    counts: Array, means: Array, stds: Array, owners: Array, groups: int
+) -> tuple[Array, Array]:
+    """The mean and deviation of each group of leaves. They are NaN for a group with no values.
+
+    Each leaf has a count of finite values, their mean and deviation, and its group's number.
+    """
+    used = counts > 0
+    counts, halves, stds, owners = counts[used], means[used] / 2, stds[used], owners[used]
+
+    def total(values: Array) -> Array:
+        return np.bincount(owners, values, groups).astype(float)
+
+    def largest(values: Array) -> Array:
+        found = np.full(groups, np.nan)
+        np.fmax.at(found, owners, values)
+        return found
+
+    # Halved, and then scaled by the widest, since sums and squares of the largest floats overflow.
+    shares = counts / total(counts)[owners]
+    mean = np.clip(total(shares * halves), -largest(-halves), largest(halves))
+    spreads = np.hypot(stds / 2, halves - mean[owners])
+    widest = largest(spreads)
+    scaled = spreads / np.where(widest > 0, widest, 1)[owners]
+    return 2 * mean, 2 * (widest * np.sqrt(total(shares * scaled**2)))
+
+
+def pooled_counts(histograms: Sequence[Histogram], bins: int, tail: float = 0) -> Array | None:
+    """Counts in equal bins over several histograms, taking values to lie evenly within each bin.
+
+    `tail` is the share of the values that may be left out at either end. None if the range is
+    too wide or too narrow to be cut.
+    """
+    lows = np.concatenate([x.edges[:-1] for x in histograms]) / 2
+    highs = np.concatenate([x.edges[1:] for x in histograms]) / 2
+    counts = np.concatenate([x.counts for x in histograms]).astype(float)
+    low, high = lows.min(), highs.max()
+    if tail:
+        order = np.argsort(lows)
+        ranks = np.cumsum(counts[order])
+        first, last = order[np.searchsorted(ranks, ranks[-1] * np.array([tail, 1 - tail]))]
+        low, high = lows[first], highs[last]
+    with np.errstate(all="ignore"):
+        edges = np.linspace(low, high, bins + 1)
+        found = np.diff([np.clip((x - lows) / (highs - lows), 0, 1) @ counts for x in edges])
+    return found if np.isfinite(found).all() and found.any() else None

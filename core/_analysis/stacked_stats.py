@@ -1,0 +1,104 @@
+"""Quick figures for an overview. A tree's many small leaves are reduced in stacks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays.dispatch import spec_of, to_numpy
+from .._arrays.dtypes import is_numeric, number_kind
+from .._arrays.grid import Shape
+from .._arrays.lazy import is_deferred
+from .._arrays.spec import Array, DType, Spec
+from .stats import Histogram, LeafStats, recorded_stats, stats
+
+_MANY = 2000
+_SMALL = 1024
+"""From `_MANY` leaves up, those of at most `_SMALL` elements are reduced in stacks."""
+_STACK = 1 << 19
+
+
+class Figures(NamedTuple):
+    """The fields of `LeafStats` that an overview uses. The stacked leaves have no histogram."""
+
+    nan: int
+    inf: int
+    zeros: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    l2: float
+    histogram: Histogram | None = None
+
+
+def _of_stats(found: LeafStats) -> Figures:
+    return Figures(*(getattr(found, name) for name in Figures._fields))
+
+
+def figures_of(arrays: Mapping[int, object]) -> dict[int, Figures]:
+    """The figures of those that are arrays of numbers, under the same keys."""
+    found = _in_stacks(arrays) if len(arrays) >= _MANY else {}
+    rest = [i for i in arrays if i not in found]
+    for place, leaf in stats([arrays[i] for i in rest]).items():
+        found[rest[int(place)]] = _of_stats(leaf)
+    return found
+
+
+def _stackable(spec: Spec) -> bool:
+    real = is_numeric(spec) and number_kind(spec.dtype) != "c"
+    return real and spec.dtype.isnative and spec.dtype.itemsize <= 8 and 0 < spec.size <= _SMALL
+
+
+def _in_stacks(arrays: Mapping[int, object]) -> dict[int, Figures]:
+    """The figures of small leaves, a stack at a time: one by one, the calls cost far more."""
+    groups: dict[tuple[Shape, DType], list[int]] = {}
+    found: dict[int, Figures] = {}
+    for i, leaf in arrays.items():
+        if type(leaf) is np.ndarray:
+            groups.setdefault((leaf.shape, leaf.dtype), []).append(i)
+        elif is_deferred(leaf):
+            continue
+        elif recorded := recorded_stats(leaf):
+            found[i] = _of_stats(recorded)
+        elif is_numeric(spec := spec_of(leaf)):
+            groups.setdefault((spec.shape, spec.dtype), []).append(i)
+    for (shape, dtype), members in groups.items():
+        if not _stackable(spec := Spec(shape, dtype)):
+            continue
+        step = _STACK // spec.size
+        for batch in (members[at : at + step] for at in range(0, len(members), step)):
+            leaves = (arrays[i] for i in batch)
+            stack = np.array([x if type(x) is np.ndarray else to_numpy(x) for x in leaves])
+            rows = _by_row(stack.reshape(len(batch), -1))
+            found.update((i, row) for i, row in zip(batch, rows, strict=True) if row)
+    return found
+
+
+def _by_row(stack: Array) -> list[Figures | None]:
+    """The figures of each row, or None where float64 arithmetic would not be exact enough."""
+    whole = number_kind(stack.dtype) == "i"
+    with np.errstate(all="ignore"):
+        values = stack.astype(np.float64)
+        finite = np.isfinite(values)
+        count, nan = finite.sum(1), np.isnan(values).sum(1)
+        low = values.min(1, where=finite, initial=np.inf)
+        high = values.max(1, where=finite, initial=-np.inf)
+        zeros = (values == 0).sum(1)
+        values[~finite] = 0
+        mean = np.clip(values.sum(1) / count, low, high)
+        std = np.sqrt(np.square(values - mean[:, None]).sum(1, where=finite) / count)
+        l2 = np.sqrt(np.square(values).sum(1))
+        reach = np.abs(values).max(1)
+        sound = (reach == 0) | ((reach > 1e-140) & (reach < (2.0**40 if whole else 1e140)))
+        sound &= (low == high) | (count == 0) | (std > 1e-9 * reach)
+        ends = [end.astype(np.int64) if whole else end for end in (low, high)]
+    columns = nan, stack.shape[1] - count - nan, zeros, *ends, mean, std, l2
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    hollow = Figures(0, 0, 0, None, None, None, None, 0.0)
+    return [
+        None if not ok else Figures(*row) if n else hollow._replace(nan=row[0], inf=row[1])
+        for row, ok, n in zip(rows, sound.tolist(), count.tolist(), strict=True)
+    ]
