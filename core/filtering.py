@@ -16,7 +16,7 @@ import numpy as np
 from ._runtime.text import brief
 from ._tree.fast_flatten import open_with_keys, paths_and_leaves
 from ._tree.keys import keystr
-from ._tree.node_types import Kind, dict_keys, kind_with_keys
+from ._tree.node_types import NodeType, dict_keys, node_type_with_keys
 from ._tree.registry import jax_view
 
 __all__ = [
@@ -146,12 +146,12 @@ def is_subset(*, subset: _Modules[Any], superset: _Modules[Any]) -> bool:
     return all(entry[:2] in present for entry in traverse(subset))
 
 
-_ANY_MAPPING = kind_with_keys(
+_ANY_MAPPING = node_type_with_keys(
     "mapping", lambda x: (list(x.values()), tuple(x)), dict_keys, lambda _, values: values
 )
 
 
-def _with_mappings(cls: type) -> Kind | None:
+def _with_mappings(cls: type) -> NodeType | None:
     return jax_view(cls) or (_ANY_MAPPING if issubclass(cls, Mapping) else None)
 
 

@@ -11,24 +11,24 @@ from collections.abc import Callable, Mapping, MappingView, Sequence
 from typing import Any
 
 from ._runtime.text import brief, listing
-from ._tree import node_types as kinds
+from ._tree import node_types
 from ._tree import state_node_types as state
 from ._tree.branch import Branch, assemble
 from ._tree.fast_flatten import open_with_keys, paths_and_leaves
 from ._tree.keys import keystr
-from ._tree.node_types import Kind, attr_keys, kind_with_keys, positions
+from ._tree.node_types import NodeType, attr_keys, node_type_with_keys, positions
 
 __all__ = ["flatten", "is_nested", "map_structure", "pack_sequence_as"]
 
 
 def _split_mapping(node: Any) -> tuple[Sequence[Any], Any]:
-    children, keys = kinds.DICT.split(node)
+    children, keys = node_types.DICT.split(node)
     return children, (keys, node)
 
 
 def _build_mapping(aux: Any, children: list[Any]) -> Any:
     keys, node = aux
-    values = kinds.build_dict(keys, children)
+    values = node_types.build_dict(keys, children)
     if type(node) is dict:
         return {key: values[key] for key in node}
     shape = state.MAPPING.split(node)[1]
@@ -39,30 +39,30 @@ def _attrs_names(cls: Any) -> list[str]:
     return [field.name for field in cls.__attrs_attrs__]
 
 
-_MAPPING = kind_with_keys(
-    "mapping", _split_mapping, lambda aux, _: kinds.dict_keys(aux[0]), _build_mapping
+_MAPPING = node_type_with_keys(
+    "mapping", _split_mapping, lambda aux, _: node_types.dict_keys(aux[0]), _build_mapping
 )
-_SEQUENCE = kind_with_keys(
+_SEQUENCE = node_type_with_keys(
     "sequence", lambda x: (list(x), type(x)), positions, lambda cls, xs: cls(xs)
 )
-_READ_ONLY = kind_with_keys("view", lambda x: (list(x), None), positions, lambda _, xs: xs)
-_ATTRS = kind_with_keys(
+_READ_ONLY = node_type_with_keys("view", lambda x: (list(x), None), positions, lambda _, xs: xs)
+_ATTRS = node_type_with_keys(
     "attrs",
     lambda x: ([getattr(x, name) for name in _attrs_names(type(x))], type(x)),
     lambda cls, _: attr_keys(_attrs_names(cls)),
     lambda cls, xs: state.set_attributes(
-        object.__new__(cls), kinds.build_dict(_attrs_names(cls), xs)
+        object.__new__(cls), node_types.build_dict(_attrs_names(cls), xs)
     ),
 )
 
 
-def _view(cls: type) -> Kind | None:
+def _view(cls: type) -> NodeType | None:
     if issubclass(cls, str | bytes | bytearray | memoryview | UserString):
         return None
     if issubclass(cls, Mapping):
         return _MAPPING
-    if kinds.is_namedtuple(cls):
-        return kinds.NAMEDTUPLE
+    if node_types.is_namedtuple(cls):
+        return node_types.NAMEDTUPLE
     if hasattr(cls, "__attrs_attrs__"):
         return _ATTRS
     if issubclass(cls, range | MappingView):
@@ -140,7 +140,7 @@ def map_structure(func: Callable[..., Any], *structure: Any, check_types: bool =
 
 
 def _same_type(a: Any, b: Any) -> bool:
-    if kinds.is_namedtuple(type(a)) and kinds.is_namedtuple(type(b)):
+    if node_types.is_namedtuple(type(a)) and node_types.is_namedtuple(type(b)):
         return (type(a).__name__, a._fields) == (type(b).__name__, b._fields)
     alike = (isinstance(a, base) and isinstance(b, base) for base in (Mapping, list))
     return type(a) is type(b) or any(alike)

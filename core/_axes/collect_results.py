@@ -8,7 +8,7 @@ from typing import Any
 from .._tree.functions import tree_flatten
 from .._tree.treedef import PyTreeDef, leaves_like
 from .array_ops import NUMPY, along, backend_of, common_backend, shape_of
-from .mapped_axes import Namer, axes_over, checked_axis, namer
+from .mapped_axes import LeafNamer, axes_over, checked_axis, namer
 
 
 def result_axes(result: Any, leaves: Sequence[Any], out_axes: Any, added: int) -> list[int | None]:
@@ -31,13 +31,13 @@ def shape_error(name: str, first: Sequence[int], later: Sequence[int]) -> ValueE
     )
 
 
-class _Constant:
+class _UnmappedOutput:
     """A leaf of the results that is not mapped."""
 
     def __init__(self, first: Any) -> None:
         self.output = first
 
-    def put(self, index: int, leaf: Any, name: Namer, position: int) -> None:
+    def put(self, index: int, leaf: Any, name: LeafNamer, position: int) -> None:
         backend = backend_of(self.output)
         first = self.output
         if leaf is not first and not backend.equal(backend.array(first), backend.array(leaf)):
@@ -47,7 +47,7 @@ class _Constant:
         return self.output
 
 
-class _Column:
+class _MappedOutput:
     """A leaf of the results: `whole` pieces shaped like the first, then perhaps a shorter one.
 
     Pieces that cannot be written in place are kept, and joined at the end.
@@ -64,7 +64,7 @@ class _Column:
             length = self.width * size // step
             self.output = self.backend.empty((*self.shape[:axis], length, *after), first)
 
-    def put(self, index: int, piece: Any, name: Namer, position: int) -> None:
+    def put(self, index: int, piece: Any, name: LeafNamer, position: int) -> None:
         shape, start = shape_of(piece), index * self.width
         short = index == self.whole and len(shape) == len(self.shape)
         if shape != (resized(self.shape, self.axis, shape[self.axis]) if short else self.shape):
@@ -94,7 +94,7 @@ class _Column:
         return join(pieces, self.axis)
 
 
-class Results:
+class LoopResults:
     """The results of a loop over `size` elements: one by one, or `step` at a time."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Results:
         self._like = next(x for x in inputs if backend_of(x) is self._backend)
         self._size, self._out_axes, self._step = size, out_axes, step
         self._treedef: PyTreeDef | None = None
-        self._columns: list[_Column | _Constant] = []
+        self._outputs: list[_MappedOutput | _UnmappedOutput] = []
 
     def _array(self, leaf: Any) -> Any:
         """Python numbers join the library of the inputs."""
@@ -118,17 +118,17 @@ class Results:
             leaves, self._treedef = tree_flatten(result)
             stacked = self._step is None
             axes = result_axes(result, leaves, self._out_axes, added=int(stacked))
-            self._columns = [
-                _Constant(leaf)
+            self._outputs = [
+                _UnmappedOutput(leaf)
                 if axis is None
-                else _Column(self._array(leaf), axis, stacked, self._size, self._step or 1)
+                else _MappedOutput(self._array(leaf), axis, stacked, self._size, self._step or 1)
                 for leaf, axis in zip(leaves, axes, strict=True)
             ]
         else:
             leaves = leaves_like(self._treedef, result, "result")
         name = namer("result", result)
-        for position, (column, leaf) in enumerate(zip(self._columns, leaves, strict=True)):
-            column.put(index, leaf, name, position)
+        for position, (output, leaf) in enumerate(zip(self._outputs, leaves, strict=True)):
+            output.put(index, leaf, name, position)
 
     def finish(self) -> Any:
         if self._treedef is None:
@@ -136,4 +136,4 @@ class Results:
                 "The input has length 0, so the function is never called and the shape of its "
                 "result is unknown. Handle the empty case before the call."
             )
-        return self._treedef.unflatten([column.finish() for column in self._columns])
+        return self._treedef.unflatten([output.finish() for output in self._outputs])

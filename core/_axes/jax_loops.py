@@ -13,7 +13,7 @@ from .._libraries.jax_private import run_jaxpr
 from .._tree.functions import tree_flatten
 from .._tree.treedef import PyTreeDef, leaves_like
 from .collect_results import resized, result_axes, shape_error
-from .mapped_axes import Mapped, leaf_name
+from .mapped_axes import MappedTree, leaf_name
 
 OfArrays = Callable[[Sequence[Any]], Any]
 """The user's function, given the mapped leaves or pieces of them."""
@@ -63,7 +63,7 @@ def _check_constant(
             ) from error
 
 
-def apply_in_shards(fun: OfArrays, mapped: Mapped, step: int, out_axes: Any) -> Any:
+def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any) -> Any:
     import jax
     import jax.numpy as jnp
     from jax import lax
@@ -121,7 +121,7 @@ def apply_in_shards(fun: OfArrays, mapped: Mapped, step: int, out_axes: Any) -> 
     return treedef.unflatten(_compiled(run))
 
 
-def map_elements(fun: OfArrays, mapped: Mapped) -> Any:
+def map_elements(fun: OfArrays, mapped: MappedTree) -> Any:
     from jax import lax
 
     seen = []
@@ -136,7 +136,7 @@ def map_elements(fun: OfArrays, mapped: Mapped) -> Any:
 
 
 def scan_elements(
-    fn: Callable[[Any, Any], Any], mapped: Mapped, initializer: Any, reverse: bool
+    fn: Callable[[Any, Any], Any], mapped: MappedTree, initializer: Any, reverse: bool
 ) -> Any:
     import jax
     import jax.numpy as jnp

@@ -14,7 +14,7 @@ from .._tree.transpose import spread
 from .._tree.treedef import PyTreeDef, as_treedef, leaves_like
 from .array_ops import as_arrays, backend_of, common_backend, shape_of
 
-Namer = Callable[[int], str]
+LeafNamer = Callable[[int], str]
 """Gives the name and path of the leaf at a position. It is slow, and meant for errors."""
 
 
@@ -22,7 +22,7 @@ def leaf_name(name: str, tree: Any, position: int) -> str:
     return name + keystr(tree_leaves_with_path(tree)[position][0])
 
 
-def namer(name: str, tree: Any) -> Namer:
+def namer(name: str, tree: Any) -> LeafNamer:
     return lambda position: leaf_name(name, tree, position)
 
 
@@ -53,7 +53,7 @@ def flatten_axes(name: str, treedef: PyTreeDef, axes: Any) -> list[Any]:
     return axes_over(name, treedef.unflatten([_Star()] * treedef.num_leaves), axes)
 
 
-def checked_axis(axis: Any, leaf: Any, name: Namer, position: int, added: int = 0) -> int:
+def checked_axis(axis: Any, leaf: Any, name: LeafNamer, position: int, added: int = 0) -> int:
     """`axis` counted from the front, for `leaf` once it has `added` more axes."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"The axis for {name(position)} must be an integer, got {brief(axis)}.")
@@ -65,7 +65,7 @@ def checked_axis(axis: Any, leaf: Any, name: Namer, position: int, added: int = 
 
 
 @dataclass(frozen=True, slots=True)
-class Mapped:
+class MappedTree:
     """A tree whose mapped leaves, `arrays`, are all `size` long on their `axes`."""
 
     treedef: PyTreeDef
@@ -76,8 +76,8 @@ class Mapped:
 
     @classmethod
     def of(
-        cls, leaves: list[Any], treedef: PyTreeDef, axes: Sequence[Any], name: Namer, what: str
-    ) -> Mapped:
+        cls, leaves: list[Any], treedef: PyTreeDef, axes: Sequence[Any], name: LeafNamer, what: str
+    ) -> MappedTree:
         positions = [i for i, axis in enumerate(axes) if axis is not None]
         if not positions:
             raise ValueError(f"There is no array to map over in {what}.")
@@ -93,7 +93,7 @@ class Mapped:
         return cls(treedef, leaves, positions, found, sizes[0])
 
     @classmethod
-    def along(cls, tree: Any, axis: int, name: str) -> Mapped:
+    def along(cls, tree: Any, axis: int, name: str) -> MappedTree:
         leaves, treedef = tree_flatten(tree)
         return cls.of(leaves, treedef, [axis] * len(leaves), namer(name, tree), name)
 
@@ -151,5 +151,5 @@ def tree_unstack(tree: Any, axis: int = 0) -> list[Any]:
     >>> tree_unstack({"w": np.eye(2)})
     [{'w': array([1., 0.])}, {'w': array([0., 1.])}]
     """
-    mapped = Mapped.along(tree, axis, "tree")
+    mapped = MappedTree.along(tree, axis, "tree")
     return [mapped.holding(arrays) for arrays in mapped.elements()]

@@ -11,8 +11,8 @@ from .._tree.functions import tree_flatten
 from .._tree.treedef import leaves_like
 from . import jax_loops
 from .array_ops import JAX, NUMPY, as_arrays, backend_of, common_backend, shape_of
-from .collect_results import Results
-from .mapped_axes import Mapped
+from .collect_results import LoopResults
+from .mapped_axes import MappedTree
 
 
 def map_fn(fn: Callable[[Any], Any], elems: Any) -> Any:
@@ -22,10 +22,10 @@ def map_fn(fn: Callable[[Any], Any], elems: Any) -> Any:
     >>> map_fn(lambda row: {"sum": row[0] + row[1]}, (np.arange(3), np.arange(3)))
     {'sum': array([0, 2, 4])}
     """
-    mapped = Mapped.along(elems, 0, "elems")
+    mapped = MappedTree.along(elems, 0, "elems")
     if common_backend(mapped.leaves, "elems") is JAX:
         return jax_loops.map_elements(lambda arrays: fn(mapped.holding(arrays)), mapped)
-    results = Results(mapped.leaves, mapped.size)
+    results = LoopResults(mapped.leaves, mapped.size)
     for index, arrays in enumerate(mapped.elements()):
         results.put(index, fn(mapped.holding(arrays)))
     return results.finish()
@@ -49,7 +49,7 @@ def scan(
     >>> scan(lambda total, x: total + x, np.array([1, 2, 3]), 10, reverse=True)
     array([16, 15, 13])
     """
-    mapped = Mapped.along(elems, 0, "elems")
+    mapped = MappedTree.along(elems, 0, "elems")
     start, treedef = tree_flatten(initializer)
     backend = common_backend([*mapped.leaves, *start], "elems and initializer")
     if backend is JAX:
@@ -61,7 +61,7 @@ def scan(
     elif not mapped.size:
         arrays = as_arrays([*start, *mapped.leaves], backend)[: len(start)]
         return treedef.unflatten([backend.empty((0, *shape_of(x)), x) for x in arrays])
-    results = Results([*mapped.leaves, *start], mapped.size)
+    results = LoopResults([*mapped.leaves, *start], mapped.size)
     # The first carry is a copy, so that `carry += x` changes neither input.
     carry = None if initializer is None else treedef.unflatten([_copy(x) for x in start])
     for visited, element in enumerate(mapped.elements(reverse)):

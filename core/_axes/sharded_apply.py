@@ -11,11 +11,11 @@ from .._runtime.text import brief
 from .._tree.functions import tree_flatten, tree_leaves
 from . import jax_loops
 from .array_ops import JAX, TORCH, NumPy, as_arrays, backend_of, common_backend
-from .collect_results import Results, result_axes
+from .collect_results import LoopResults, result_axes
 from .jax_loops import OfArrays
-from .mapped_axes import Mapped, axes_over, leaf_name
+from .mapped_axes import MappedTree, axes_over, leaf_name
 
-_Run = Callable[[OfArrays, Mapped, int | None, Any], Any]
+_Run = Callable[[OfArrays, MappedTree, int | None, Any], Any]
 
 
 def sharded_apply(
@@ -79,7 +79,7 @@ def _wrap(
             return leaf_name("kwargs", kwargs, i - positional)
 
         axes += [0] * (len(leaves) - positional)
-        mapped = Mapped.of(leaves, treedef, axes, name, "the arguments")
+        mapped = MappedTree.of(leaves, treedef, axes, name, "the arguments")
 
         def call(arrays: Sequence[Any]) -> Any:
             args, kwargs = mapped.holding(arrays)
@@ -90,24 +90,24 @@ def _wrap(
     return sharded
 
 
-def _apply(fun: OfArrays, mapped: Mapped, step: int | None, out_axes: Any) -> Any:
+def _apply(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -> Any:
     if step is None or mapped.size <= step:
         result = fun(mapped.arrays)
         result_axes(result, tree_leaves(result), out_axes, added=0)  # fails as a larger input would
         return result
     if common_backend(mapped.leaves, "the arguments") is JAX:
         return jax_loops.apply_in_shards(fun, mapped, step, out_axes)
-    results = Results(mapped.leaves, mapped.size, out_axes, step)
+    results = LoopResults(mapped.leaves, mapped.size, out_axes, step)
     for index, arrays in enumerate(mapped.shards(step)):
         results.put(index, fun(arrays))
     return results.finish()
 
 
-def _map(fun: OfArrays, mapped: Mapped, step: int | None, out_axes: Any) -> Any:
+def _map(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -> Any:
     backend = common_backend(mapped.leaves, "the arguments")
     if backend is JAX or all(backend_of(x) is TORCH for x in mapped.arrays):
         return _apply(_vectorized(fun, backend, mapped.axes, out_axes), mapped, step, out_axes)
-    results = Results(mapped.leaves, mapped.size, out_axes)
+    results = LoopResults(mapped.leaves, mapped.size, out_axes)
     for index, arrays in enumerate(mapped.elements()):
         results.put(index, fun(arrays))
     return results.finish()

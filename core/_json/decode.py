@@ -21,7 +21,7 @@ from .._arrays.spec import Spec
 from .._arrays.traits import checked_traits
 from .._libraries.blame import library_fault
 from .._runtime.text import printable
-from .._tree import node_types as kinds
+from .._tree import node_types
 from .._tree import state_node_types as state
 from .._tree.branch import LEAF, Branch, assemble
 from .._tree.class_names import find_class
@@ -60,7 +60,7 @@ class Decoder:
         if type(record) in _SCALARS:
             return record
         if record is None:
-            return Branch(kinds.NONE, None, (), [])
+            return Branch(node_types.NONE, None, (), [])
         if "children" not in record:
             if record["type"] == "array" and self._array is not None:
                 return self._array(record["index"])
@@ -197,31 +197,31 @@ class Decoder:
     def _node(self, record: dict[str, Any], children: list[Any], view: View) -> Branch:
         name, as_jax = record["type"], view is jax_view
         if name in ("tuple", "list", "deque"):
-            kind = {"tuple": kinds.TUPLE, "list": kinds.LIST, "deque": state.DEQUE}[name]
+            kind = {"tuple": node_types.TUPLE, "list": node_types.LIST, "deque": state.DEQUE}[name]
             limit = record["maxlen"] if name == "deque" else None
             if limit is not None and not len(children) <= int.__index__(limit) <= sys.maxsize:
                 raise ValueError("a deque is longer than its limit")
-            return Branch(kind, limit, kinds.positions(None, len(children)), children)
+            return Branch(kind, limit, node_types.positions(None, len(children)), children)
         keys = tuple(key if type(key) is str else self._key(key) for key in _list(record["keys"]))
         if name != "custom" and len(set(require_spread(keys))) < len(keys):
             raise ValueError("a node has the same key twice")
         if name in _BUILT_BY_CLASS:
             return self._instance(record, keys, children, view)
-        entries: Sequence[Any] = kinds.dict_keys(keys)
+        entries: Sequence[Any] = node_types.dict_keys(keys)
         aux: Any = keys
         match name:
             case "dict":
-                kind, aux = (kinds.DICT, list(keys)) if as_jax else (state.DICT, keys)
+                kind, aux = (node_types.DICT, list(keys)) if as_jax else (state.DICT, keys)
             case "OrderedDict" if as_jax:
-                kind = kinds.ORDERED_DICT
+                kind = node_types.ORDERED_DICT
             case "defaultdict":
-                kind = kinds.DEFAULT_DICT if as_jax else state.DEFAULT_DICT
+                kind = node_types.DEFAULT_DICT if as_jax else state.DEFAULT_DICT
                 aux = self.value(record["factory"]), keys
                 if aux[0] is not None and not callable(aux[0]):
                     raise TypeError("a defaultdict's factory is no function")
             case "SimpleNamespace" | "Namespace":
                 kind = state.NAMESPACE if name == "SimpleNamespace" else state.ARGUMENTS
-                entries = kinds.attr_keys(keys)
+                entries = node_types.attr_keys(keys)
             case _:
                 raise ValueError(f"unknown node type {name!r}")
         return Branch(kind, aux, entries, children)
@@ -236,17 +236,17 @@ class Decoder:
         unknown = Unknown(rest, keys, static)
         cls, name = self._class(record), record["type"]
         fields = record.get("fields", list(keys) if name == "namedtuple" else None)
-        kind: kinds.Kind | None = None
+        kind: node_types.NodeType | None = None
         aux: Any = None
         if name == "custom" and record["class"] == quantized.CLASS:
             kind, aux = quantized.QUANTIZED, keys
         elif cls is None or (name != "mapping" and field_names(cls) != fields):
             pass
-        elif name == "namedtuple" and kinds.is_namedtuple(cls) and list(keys) == fields:
-            kind, aux = state.NAMEDTUPLE, state.Record(cls, keys, static)
-            kind, aux = (kinds.NAMEDTUPLE, cls) if view is jax_view else (kind, aux)
+        elif name == "namedtuple" and node_types.is_namedtuple(cls) and list(keys) == fields:
+            kind, aux = state.NAMEDTUPLE, state.InstanceFields(cls, keys, static)
+            kind, aux = (node_types.NAMEDTUPLE, cls) if view is jax_view else (kind, aux)
         elif name == "dataclass" and dataclasses.is_dataclass(cls):
-            kind, aux = state.DATACLASS, state.Record(cls, keys, static)
+            kind, aux = state.DATACLASS, state.InstanceFields(cls, keys, static)
         elif name == "mapping" and issubclass(cls, Mapping | MappingProxyType):
             aux = state.MappingShape(cls, keys, record.get("holder"), "mirrored" in record, static)
             kind = state.MAPPING if state.builds_without_init(aux) else None
@@ -261,7 +261,7 @@ class Decoder:
         return Branch(kind, aux, unknown_keys(unknown), children)
 
 
-def _with_fallback(kind: kinds.Kind, unknown: Unknown) -> kinds.Kind:
+def _with_fallback(kind: node_types.NodeType, unknown: Unknown) -> node_types.NodeType:
     """A class that has changed since the save must not cost anyone their arrays."""
 
     def build(aux: Any, children: list[Any]) -> Any:
@@ -271,7 +271,7 @@ def _with_fallback(kind: kinds.Kind, unknown: Unknown) -> kinds.Kind:
             _warn_of_failure(f"Rebuilding {unknown.record['class']}", error)
             if len(children) != len(unknown.keys):  # some were left out of a mapping
                 keys = aux.keys if isinstance(aux, state.MappingShape) else aux
-                return kinds.build_dict(keys, children)
+                return node_types.build_dict(keys, children)
             return STAND_IN.build(unknown, children)
 
     return dataclasses.replace(kind, build=build)

@@ -15,7 +15,7 @@ from .._arrays import dispatch as arrays
 from .._arrays.dtypes import dtype_to_json
 from .._arrays.memory import as_bytes, contiguous
 from .._runtime.text import describe
-from .._tree import node_types as kinds
+from .._tree import node_types
 from .._tree import state_node_types as state
 from .._tree.branch import LEAF, MAX_DEPTH, Branch, expand
 from .._tree.class_names import class_id, function_id, is_uncalled
@@ -137,7 +137,7 @@ class Encoder:
         return {"static": encoded} if encoded else {}
 
     def _node(self, node: Branch, children: list[Any]) -> Any:
-        if node.kind is kinds.NONE:
+        if node.kind is node_types.NONE:
             return None
         self._count += len(children)
         if self._count > MAX_NODES >= self._count - len(children):
@@ -158,10 +158,10 @@ class Encoder:
                 return {"type": "custom", "class": quantized.CLASS, "aux": None, "keys": list(aux)}
             case "deque":
                 return {"maxlen": aux}
-            case "namedtuple" if kind is kinds.NAMEDTUPLE:
+            case "namedtuple" if kind is node_types.NAMEDTUPLE:
                 return {"class": class_id(aux), "keys": list(aux._fields)}
             case "namedtuple" | "dataclass":
-                return self._record(aux)
+                return self._fields(aux)
             case "mapping":
                 shape = {"class": class_id(aux.cls), "keys": self._keys(aux.keys)}
                 if not state.builds_without_init(aux):
@@ -172,7 +172,7 @@ class Encoder:
             return {**aux.record, "keys": self._keys(aux.keys)}
         return self._custom(node)
 
-    def _record(self, aux: state.Record) -> dict[str, Any]:
+    def _fields(self, aux: state.InstanceFields) -> dict[str, Any]:
         found = {"class": class_id(aux.cls), "keys": list(aux.names)}
         return found | _field_names(aux.cls) | self._static(aux.static)
 
@@ -180,7 +180,7 @@ class Encoder:
         cls = node.kind.cls
         assert cls is not None
         if record := _as_dataclass(node):
-            return {"type": "dataclass", **self._record(record)}
+            return {"type": "dataclass", **self._fields(record)}
         keys = [path_key(key) for key in node.keys] or range(len(node.children))
         details = {"class": class_id(cls), "aux": self.value(node.aux, static=True)}
         details["keys"] = [self.value(key, static=True) for key in keys]
@@ -191,7 +191,7 @@ def field_names(cls: type) -> list[str] | None:
     """The fields by which a class is matched with the one that was saved."""
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
-    return list(cls._fields) if kinds.is_namedtuple(cls) else None  # type: ignore[attr-defined]
+    return list(cls._fields) if node_types.is_namedtuple(cls) else None  # type: ignore[attr-defined]
 
 
 def _field_names(cls: type) -> dict[str, Any]:
@@ -199,7 +199,7 @@ def _field_names(cls: type) -> dict[str, Any]:
     return {} if names is None else {"fields": names}
 
 
-def _as_dataclass(node: Branch) -> state.Record | None:
+def _as_dataclass(node: Branch) -> state.InstanceFields | None:
     """A registered dataclass that is no more than its fields.
 
     Stored by fields, it needs no private static data, such as Equinox's sentinel, and its
@@ -218,7 +218,7 @@ def _as_dataclass(node: Branch) -> state.Record | None:
         and all(held.get(name, LEAF) is child for name, child in zip(names, children, strict=True))
     )
     static = {name: value for name, value in held.items() if name not in names}
-    return state.Record(type(obj), names, static) if plain else None
+    return state.InstanceFields(type(obj), names, static) if plain else None
 
 
 def _inline_array(leaf: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ MAX_INT_BITS = 1 << 20
 MAX_COLLISIONS = 1000
 
 
-class Form(NamedTuple):
+class LeafForm(NamedTuple):
     """How one type is stored: `encode` gives simpler values, and `decode` takes them back."""
 
     name: str
@@ -137,9 +137,9 @@ def _zone(key: str) -> Any:
     return zoneinfo.ZoneInfo(key)
 
 
-def _path_form(cls: type, pure: type) -> Form:
+def _path_form(cls: type, pure: type) -> LeafForm:
     native = (cls is pathlib.WindowsPath) == (os.name == "nt")
-    return Form(cls.__name__, str, cls if native else pure)
+    return LeafForm(cls.__name__, str, cls if native else pure)
 
 
 def _fields(*names: str) -> Callable[[Any], list[Any]]:
@@ -206,79 +206,81 @@ def _strings(parts: list[Any]) -> Any:
     return np.array(texts, np.dtypes.StringDType()).reshape(_list(parts[0]))
 
 
-_FORMS: dict[type, Form] = {
-    int: Form("int", lambda x: hex(_bounded(x)), lambda x: _bounded(int(x, 16))),
-    float: Form(
+_FORMS: dict[type, LeafForm] = {
+    int: LeafForm("int", lambda x: hex(_bounded(x)), lambda x: _bounded(int(x, 16))),
+    float: LeafForm(
         "float",
         lambda x: struct.pack(">d", x).hex(),
         lambda x: struct.unpack(">d", bytes.fromhex(x))[0],
     ),
     # Only for text with surrogates, which JSON would join into other characters.
-    str: Form("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, _list(x)))),
-    complex: Form("complex", _fields("real", "imag"), lambda x: complex(*_list(x))),
-    bytes: Form("bytes", to_base64, from_base64),
-    bytearray: Form("bytearray", to_base64, lambda x: bytearray(from_base64(x))),
-    set: Form("set", _members, lambda x: set(_members(_list(x)))),
-    frozenset: Form("frozenset", _members, lambda x: frozenset(_members(_list(x)))),
-    range: Form("range", _fields("start", "stop", "step"), lambda x: range(*_list(x))),
-    slice: Form("slice", _fields("start", "stop", "step"), lambda x: slice(*_list(x))),
-    type(...): Form("ellipsis", lambda _: None, lambda _: ...),
-    pathlib.PurePosixPath: Form("PurePosixPath", str, pathlib.PurePosixPath),
-    pathlib.PureWindowsPath: Form("PureWindowsPath", str, pathlib.PureWindowsPath),
+    str: LeafForm("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, _list(x)))),
+    complex: LeafForm("complex", _fields("real", "imag"), lambda x: complex(*_list(x))),
+    bytes: LeafForm("bytes", to_base64, from_base64),
+    bytearray: LeafForm("bytearray", to_base64, lambda x: bytearray(from_base64(x))),
+    set: LeafForm("set", _members, lambda x: set(_members(_list(x)))),
+    frozenset: LeafForm("frozenset", _members, lambda x: frozenset(_members(_list(x)))),
+    range: LeafForm("range", _fields("start", "stop", "step"), lambda x: range(*_list(x))),
+    slice: LeafForm("slice", _fields("start", "stop", "step"), lambda x: slice(*_list(x))),
+    type(...): LeafForm("ellipsis", lambda _: None, lambda _: ...),
+    pathlib.PurePosixPath: LeafForm("PurePosixPath", str, pathlib.PurePosixPath),
+    pathlib.PureWindowsPath: LeafForm("PureWindowsPath", str, pathlib.PureWindowsPath),
     pathlib.PosixPath: _path_form(pathlib.PosixPath, pathlib.PurePosixPath),
     pathlib.WindowsPath: _path_form(pathlib.WindowsPath, pathlib.PureWindowsPath),
-    dt.date: Form("date", _fields(*_DAY), lambda x: dt.date(*_list(x))),
-    dt.time: Form("time", _fields(*_CLOCK, "fold"), lambda x: dt.time(*x[:5]).replace(fold=x[5])),
-    dt.datetime: Form(
+    dt.date: LeafForm("date", _fields(*_DAY), lambda x: dt.date(*_list(x))),
+    dt.time: LeafForm(
+        "time", _fields(*_CLOCK, "fold"), lambda x: dt.time(*x[:5]).replace(fold=x[5])
+    ),
+    dt.datetime: LeafForm(
         "datetime",
         _fields(*_DAY, *_CLOCK, "fold"),
         lambda x: dt.datetime(*x[:8]).replace(fold=x[8]),
     ),
-    dt.timedelta: Form(
+    dt.timedelta: LeafForm(
         "timedelta", _fields("days", "seconds", "microseconds"), lambda x: dt.timedelta(*_list(x))
     ),
-    dt.timezone: Form(
+    dt.timezone: LeafForm(
         "timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*_list(x))
     ),
-    decimal.Decimal: Form("Decimal", str, decimal.Decimal),
-    fractions.Fraction: Form(
+    decimal.Decimal: LeafForm("Decimal", str, decimal.Decimal),
+    fractions.Fraction: LeafForm(
         "Fraction",
         _fields("numerator", "denominator"),
         lambda x: fractions.Fraction(operator.index(x[0]), x[1]),
     ),
-    uuid.UUID: Form("UUID", str, uuid.UUID),
-    re.Pattern: Form("Pattern", _fields("pattern", "flags"), _pattern),
-    random.Random: Form("Random", random.Random.getstate, _python_random),
-    np.str_: Form("numpy.str_", str.__str__, lambda x: np.str_(str.__str__(x))),
-    np.bytes_: Form("numpy.bytes_", to_base64, lambda x: np.bytes_(from_base64(x))),
+    uuid.UUID: LeafForm("UUID", str, uuid.UUID),
+    re.Pattern: LeafForm("Pattern", _fields("pattern", "flags"), _pattern),
+    random.Random: LeafForm("Random", random.Random.getstate, _python_random),
+    np.str_: LeafForm("numpy.str_", str.__str__, lambda x: np.str_(str.__str__(x))),
+    np.bytes_: LeafForm("numpy.bytes_", to_base64, lambda x: np.bytes_(from_base64(x))),
 }
 
 # Types whose modules are slow to import, by top-level package and class name.
-_BITS = Form("numpy.BitGenerator", _fields("state", "seed_seq"), _bit_generator)
-_LATE_FORMS: dict[tuple[str, str], Form] = {
-    ("zoneinfo", "ZoneInfo"): Form("ZoneInfo", lambda x: str.__str__(x.key), _zone),
-    ("numpy", "SeedSequence"): Form("numpy.SeedSequence", _fields(*_SEEDS), _seed_sequence),
+_BITS = LeafForm("numpy.BitGenerator", _fields("state", "seed_seq"), _bit_generator)
+_LATE_FORMS: dict[tuple[str, str], LeafForm] = {
+    ("zoneinfo", "ZoneInfo"): LeafForm("ZoneInfo", lambda x: str.__str__(x.key), _zone),
+    ("numpy", "SeedSequence"): LeafForm("numpy.SeedSequence", _fields(*_SEEDS), _seed_sequence),
     **{("numpy", name): _BITS for name in _BIT_GENERATORS},
-    ("numpy", "Generator"): Form(
+    ("numpy", "Generator"): LeafForm(
         "numpy.Generator", lambda x: x.bit_generator, lambda x: np.random.Generator(x)
     ),
-    ("numpy", "RandomState"): Form(
+    ("numpy", "RandomState"): LeafForm(
         "numpy.RandomState", lambda x: x.get_state(legacy=False), _random_state
     ),
-    ("torch", "dtype"): Form(
+    ("torch", "dtype"): LeafForm(
         "torch.dtype", lambda x: str(x).split(".")[1], lambda x: _torch_attribute(x, "dtype")
     ),
-    ("torch", "device"): Form("torch.device", str, lambda x: sys.modules["torch"].device(x)),
-    ("torch", "Size"): Form("torch.Size", list, lambda x: sys.modules["torch"].Size(_list(x))),
-    ("torch", "Generator"): Form(
+    ("torch", "device"): LeafForm("torch.device", str, lambda x: sys.modules["torch"].device(x)),
+    ("torch", "Size"): LeafForm("torch.Size", list, lambda x: sys.modules["torch"].Size(_list(x))),
+    ("torch", "Generator"): LeafForm(
         "torch.Generator", lambda x: [str(x.device), x.get_state().numpy()], _torch_generator
     ),
-    ("jax", "_ScalarMeta"): Form(
+    ("jax", "_ScalarMeta"): LeafForm(
         "jax.scalar_type",
         lambda x: dtype_to_json(x.dtype),
         lambda x: vars(sys.modules["jax.numpy"])[dtype_from_json(x).name.replace("bool", "bool_")],
     ),
-    ("jax", "P"): Form(
+    ("jax", "P"): LeafForm(
         "jax.PartitionSpec", list, lambda x: sys.modules["jax.sharding"].PartitionSpec(*_list(x))
     ),
 }
@@ -291,12 +293,12 @@ _PLAIN_TYPES: dict[str, type] = {
         *(collections.Counter, collections.OrderedDict, collections.deque),
     )
 }
-_TYPE = Form("type", lambda x: x.__name__, _PLAIN_TYPES.__getitem__)
-_DTYPE = Form("numpy.dtype", dtype_to_json, dtype_from_json)
-_SCALAR_TYPE = Form(
+_TYPE = LeafForm("type", lambda x: x.__name__, _PLAIN_TYPES.__getitem__)
+_DTYPE = LeafForm("numpy.dtype", dtype_to_json, dtype_from_json)
+_SCALAR_TYPE = LeafForm(
     "numpy.scalar_type", lambda x: dtype_to_json(np.dtype(x)), lambda x: dtype_from_json(x).type
 )
-_STRINGS = Form("numpy.strings", lambda x: [list(x.shape), x.ravel().tolist()], _strings)
+_STRINGS = LeafForm("numpy.strings", lambda x: [list(x.shape), x.ravel().tolist()], _strings)
 
 FORMS_BY_NAME = {
     form.name: form
@@ -304,7 +306,7 @@ FORMS_BY_NAME = {
 }
 
 
-def form_of(value: Any) -> Form | None:
+def form_of(value: Any) -> LeafForm | None:
     cls = type(value)
     package = cls.__module__.partition(".")[0].removesuffix("lib")  # jaxlib counts as jax
     if form := _FORMS.get(cls) or _LATE_FORMS.get((package, cls.__name__)):

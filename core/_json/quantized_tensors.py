@@ -8,7 +8,7 @@ from typing import Any
 from .._arrays import torch_adapter
 from .._libraries.torch_private import quantized_tensor
 from .._tree.branch import Branch
-from .._tree.node_types import build_dict, dict_keys, kind_with_keys
+from .._tree.node_types import build_dict, dict_keys, node_type_with_keys
 
 CLASS = "torch:quantized"
 """What a file has in the place of a class's name."""
@@ -47,7 +47,7 @@ class QuantizedTensor:
     """Only lends its name to the node, for views."""
 
 
-QUANTIZED = kind_with_keys(
+QUANTIZED = node_type_with_keys(
     "quantized", _split, lambda names, _: dict_keys(names), _build, QuantizedTensor
 )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .keys import bare_key
-from .node_types import Kind, dict_keys
+from .node_types import NodeType, dict_keys
 from .path_text import join, key_texts
 from .registry import STATEFUL, View, state_view
 from .state_node_types import DICT as STATE_DICT
@@ -32,7 +32,7 @@ class Branch:
             trains. None for one that is not in the tree.
     """
 
-    kind: Kind
+    kind: NodeType
     aux: Any
     keys: Sequence[Any]
     children: list[Any]
@@ -79,7 +79,7 @@ def expand(
     is_leaf: Callable[[tuple[Any, ...], Any], bool] | None = None,
 ) -> Any:
     """Open every node of `tree`. `is_leaf` gets a key path and the subtree there."""
-    known: dict[type, Kind | None] = {}
+    known: dict[type, NodeType | None] = {}
     keys_above: list[Any] = []
     nodes_above: list[Any] = []
     leaf_classes: set[type] = set()

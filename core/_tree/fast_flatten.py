@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 from .branch import MAX_DEPTH, Branch, NestingError, expand
 from .jax_registration import catch_up
 from .keys import keystr
-from .node_types import DICT, NAMEDTUPLE, Kind, UnsortableKeysError
+from .node_types import DICT, NAMEDTUPLE, NodeType, UnsortableKeysError
 from .registry import View, jax_view
 from .stand_ins import STAND_IN, MappingStandIn, StandIn
 
@@ -77,19 +77,19 @@ def _collect(node: Any, path: tuple[Any, ...], found: PathsAndLeaves) -> None:
         _collect(child, (*path, key), found)
 
 
-def steps_of(kind: Kind, aux: Any, size: int) -> Skeleton:
+def steps_of(kind: NodeType, aux: Any, size: int) -> Skeleton:
     """The steps for one node, without those for its children."""
     return [tuple(aux)] if kind is DICT else [kind, aux, size]
 
 
-def node_at(step: Any, steps: Iterator[Any]) -> tuple[Kind, Any, int]:
+def node_at(step: Any, steps: Iterator[Any]) -> tuple[NodeType, Any, int]:
     """The inverse of `steps_of`, for the node that begins with `step`."""
     if type(step) is tuple:
         return DICT, list(step), len(step)
     return step, next(steps), next(steps)
 
 
-def nodes(skeleton: Skeleton) -> Iterator[tuple[Kind, Any, int] | None]:
+def nodes(skeleton: Skeleton) -> Iterator[tuple[NodeType, Any, int] | None]:
     """Each node's kind, static data and number of children, and None for each leaf."""
     steps = iter(skeleton)
     return (None if step is None else node_at(step, steps) for step in steps)
@@ -123,7 +123,7 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Skeleton]:
 def _flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Skeleton]:
     leaves: list[Any] = []
     steps: Skeleton = []
-    known: dict[type, Kind | None] = {}
+    known: dict[type, NodeType | None] = {}
     leaf_types: set[type] = set()  # stays empty under `is_leaf`, which has to see every leaf
 
     def visit(node: Any, room: int) -> None:
@@ -193,7 +193,7 @@ def _build(head: Any, steps: Iterator[Any], leaves: Iterator[Any]) -> Any:
     return head.build(aux, built)
 
 
-def class_of(kind: Kind, aux: Any) -> Any:
+def class_of(kind: NodeType, aux: Any) -> Any:
     if kind is STAND_IN:
         return MappingStandIn if aux.is_mapping else StandIn
     return aux if kind is NAMEDTUPLE else kind.cls

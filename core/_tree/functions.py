@@ -9,7 +9,7 @@ from typing import Any
 from . import fast_flatten as skeletons
 from .fast_flatten import IsLeaf, PathsAndLeaves
 from .jax_registration import catch_up
-from .node_types import DICT, Kind
+from .node_types import DICT, NodeType
 from .registry import jax_view
 from .treedef import PyTreeDef, as_treedef
 
@@ -184,7 +184,7 @@ def is_tree_node(typ: type) -> bool:
     return jax_view(typ) is not None
 
 
-def _node_kind(tree: Any) -> Kind:
+def _required_node_type(tree: Any) -> NodeType:
     catch_up()
     kind = jax_view(type(tree))
     if kind is None:
@@ -198,7 +198,7 @@ def flatten_one_level(tree: Any) -> tuple[Iterable[Any], Any]:
     >>> flatten_one_level({"b": [1], "a": 2})
     ((2, [1]), ('a', 'b'))
     """
-    kind = _node_kind(tree)
+    kind = _required_node_type(tree)
     children, aux = kind.split(tree)
     if kind is DICT:
         return tuple(children), tuple(aux)
@@ -211,6 +211,6 @@ def flatten_one_level_with_keys(tree: Any) -> tuple[Iterable[tuple[Any, Any]], A
     >>> flatten_one_level_with_keys([5])
     ([(SequenceKey(idx=0), 5)], None)
     """
-    kind = _node_kind(tree)
+    kind = _required_node_type(tree)
     keys, children, aux = kind.keyed(tree)
     return list(zip(keys, children, strict=True)), tuple(aux) if kind is DICT else aux

@@ -8,14 +8,14 @@ from typing import Any
 
 from .._libraries.jax_private import is_registered
 from .keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, bare_key
-from .node_types import Kind
+from .node_types import NodeType
 
 _KEY_TYPES = (DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey)
-_waiting: list[tuple[type, Kind]] = []
+_waiting: list[tuple[type, NodeType]] = []
 _lock = threading.Lock()
 
 
-def mirror(cls: type, kind: Kind) -> None:
+def mirror(cls: type, kind: NodeType) -> None:
     """Register `cls` with JAX: now if JAX is imported, else at the first `catch_up` after."""
     with _lock:
         _waiting.append((cls, kind))
@@ -36,7 +36,7 @@ def catch_up() -> None:
             _waiting.pop()  # last, so that no other thread hurries on to JAX too early
 
 
-def _register(util: Any, cls: type, kind: Kind) -> None:
+def _register(util: Any, cls: type, kind: NodeType) -> None:
     def theirs(key: Any) -> Any:
         return getattr(util, type(key).__name__)(bare_key(key)) if type(key) in _KEY_TYPES else key
 

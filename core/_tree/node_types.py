@@ -15,7 +15,7 @@ Build = Callable[[Any, list[Any]], Any]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Kind:
+class NodeType:
     """How to take one type of node apart and put it together again.
 
     Attributes:
@@ -35,26 +35,26 @@ class Kind:
     rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None
 
 
-def kind_with_keys(
+def node_type_with_keys(
     name: str,
     split: Split,
     keys: Callable[[Any, int], Sequence[Any]],
     build: Build,
     cls: type | None = None,
     rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None,
-) -> Kind:
+) -> NodeType:
     """A kind whose key entries follow from its `aux` and its number of children."""
 
     def keyed(node: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
         children, aux = split(node)
         return keys(aux, len(children)), children, aux
 
-    return Kind(name, split, keyed, build, cls, rekey)
+    return NodeType(name, split, keyed, build, cls, rekey)
 
 
-def custom_kind(cls: type, keyed: Keyed, build: Build, split: Split | None = None) -> Kind:
+def custom_node_type(cls: type, keyed: Keyed, build: Build, split: Split | None = None) -> NodeType:
     """The kind of a registered class."""
-    return Kind("custom", split or (lambda node: keyed(node)[1:]), keyed, build, cls)
+    return NodeType("custom", split or (lambda node: keyed(node)[1:]), keyed, build, cls)
 
 
 def positions(aux: Any, count: int) -> list[SequenceKey]:
@@ -104,25 +104,25 @@ def build_defaultdict(aux: Any, children: list[Any]) -> Any:
     return defaultdict(aux[0], zip(aux[1], children, strict=True))
 
 
-NONE = kind_with_keys("none", lambda _: ((), None), positions, lambda *_: None, type(None))
-TUPLE = kind_with_keys("tuple", lambda x: (x, None), positions, lambda _, xs: tuple(xs), tuple)
-LIST = kind_with_keys("list", lambda x: (x, None), positions, lambda _, xs: xs, list)
-DICT = kind_with_keys("dict", _split_sorted, dict_keys, build_dict, dict)
-ORDERED_DICT = kind_with_keys(
+NONE = node_type_with_keys("none", lambda _: ((), None), positions, lambda *_: None, type(None))
+TUPLE = node_type_with_keys("tuple", lambda x: (x, None), positions, lambda _, xs: tuple(xs), tuple)
+LIST = node_type_with_keys("list", lambda x: (x, None), positions, lambda _, xs: xs, list)
+DICT = node_type_with_keys("dict", _split_sorted, dict_keys, build_dict, dict)
+ORDERED_DICT = node_type_with_keys(
     "OrderedDict",
     lambda x: (list(x.values()), tuple(x)),
     dict_keys,
     lambda keys, xs: OrderedDict(zip(keys, xs, strict=True)),
     OrderedDict,
 )
-DEFAULT_DICT = kind_with_keys(
+DEFAULT_DICT = node_type_with_keys(
     "defaultdict",
     _split_defaultdict,
     lambda aux, _: dict_keys(aux[1]),
     build_defaultdict,
     defaultdict,
 )
-NAMEDTUPLE = kind_with_keys(
+NAMEDTUPLE = node_type_with_keys(
     "namedtuple",
     lambda x: (x, type(x)),
     lambda cls, _: attr_keys(cls._fields),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .jax_registration import mirror
 from .keys import adopt_key
-from .node_types import Kind, attr_keys, custom_kind, flat_positions
+from .node_types import NodeType, attr_keys, custom_node_type, flat_positions
 from .registry import JAX_BUILTINS, REGISTERED
 
 Class = TypeVar("Class", bound=type)
@@ -18,7 +18,7 @@ Flatten = Callable[[Any], tuple[Iterable[Any], Any]]
 Unflatten = Callable[[Any, Any], Any]
 
 
-def _add(cls: type, kind: Kind) -> None:
+def _add(cls: type, kind: NodeType) -> None:
     if not isinstance(cls, type):
         raise TypeError(f"Only a class can be registered as a node; got {reprlib.repr(cls)}.")
     if JAX_BUILTINS.get(cls) or REGISTERED.setdefault(cls, kind) is not kind:
@@ -64,7 +64,7 @@ def _register(
                 )
         return [adopt_key(key) for key, _ in pairs], [child for _, child in pairs], aux
 
-    _add(cls, custom_kind(cls, keyed, lambda aux, xs: unflatten(aux, tuple(xs)), split))
+    _add(cls, custom_node_type(cls, keyed, lambda aux, xs: unflatten(aux, tuple(xs)), split))
 
 
 def register_pytree_node(
@@ -206,7 +206,7 @@ def register_dataclass(
     def build(aux: Any, children: list[Any]) -> Any:
         return nodetype(**dict(zip(names, (*aux, *children), strict=True)))
 
-    _add(nodetype, custom_kind(nodetype, lambda node: (keys, *split(node)), build, split))
+    _add(nodetype, custom_node_type(nodetype, lambda node: (keys, *split(node)), build, split))
     return nodetype
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from . import node_types as kinds
+from . import node_types
 from . import state_node_types as state
-from .node_types import Kind
-from .third_party_nodes import jax_kind, optree_kind, torch_kind
+from .node_types import NodeType
+from .third_party_nodes import jax_node_type, optree_node_type, torch_node_type
 
-View = Callable[[type], Kind | None]
+View = Callable[[type], NodeType | None]
 
-REGISTERED: dict[type, Kind] = {}
+REGISTERED: dict[type, NodeType] = {}
 """Classes registered with us as nodes. Both views open them."""
 
 REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], Any]]] = {}
@@ -25,18 +25,18 @@ REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], Any]]] = {}
 STATEFUL = dataclasses.replace(state.DICT, name="stateful")
 """Marks an object that is opened through its `state_dict()`."""
 
-_COMMON: dict[type, Kind | None] = {
-    type(None): kinds.NONE,
-    tuple: kinds.TUPLE,
-    list: kinds.LIST,
+_COMMON: dict[type, NodeType | None] = {
+    type(None): node_types.NONE,
+    tuple: node_types.TUPLE,
+    list: node_types.LIST,
     **dict.fromkeys((np.ndarray, bool, int, float, str)),
 }
-JAX_BUILTINS: dict[type, Kind | None] = _COMMON | {
-    dict: kinds.DICT,
-    OrderedDict: kinds.ORDERED_DICT,
-    defaultdict: kinds.DEFAULT_DICT,
+JAX_BUILTINS: dict[type, NodeType | None] = _COMMON | {
+    dict: node_types.DICT,
+    OrderedDict: node_types.ORDERED_DICT,
+    defaultdict: node_types.DEFAULT_DICT,
 }
-_STATE_BUILTINS: dict[type, Kind | None] = _COMMON | {
+_STATE_BUILTINS: dict[type, NodeType | None] = _COMMON | {
     OrderedDict: state.MAPPING,
     **{
         kind.cls: kind
@@ -46,28 +46,28 @@ _STATE_BUILTINS: dict[type, Kind | None] = _COMMON | {
 }
 
 
-def jax_view(cls: type) -> Kind | None:
+def jax_view(cls: type) -> NodeType | None:
     if cls in REGISTERED:
         return REGISTERED[cls]
     if cls in JAX_BUILTINS:
         return JAX_BUILTINS[cls]
-    return jax_kind(cls) or (kinds.NAMEDTUPLE if kinds.is_namedtuple(cls) else None)
+    return jax_node_type(cls) or (node_types.NAMEDTUPLE if node_types.is_namedtuple(cls) else None)
 
 
-def state_view(cls: type) -> Kind | None:
+def state_view(cls: type) -> NodeType | None:
     if cls in _STATE_BUILTINS:
         return _STATE_BUILTINS[cls]
     if cls in REGISTERED_LEAVES:
         return None
-    if kind := REGISTERED.get(cls) or jax_kind(cls):
+    if kind := REGISTERED.get(cls) or jax_node_type(cls):
         return kind
     if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
         return STATEFUL
     if (cls.__module__, cls.__name__) == ("torch", "Size"):  # one value, like a range
         return None
-    if kind := torch_kind(cls) or optree_kind(cls):
+    if kind := torch_node_type(cls) or optree_node_type(cls):
         return kind
-    if kinds.is_namedtuple(cls):
+    if node_types.is_namedtuple(cls):
         return state.NAMEDTUPLE
     if issubclass(cls, Mapping):
         return state.MAPPING

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._runtime.text import printable
 from .branch import Branch
 from .class_names import class_id, function_id
-from .node_types import attr_keys, dict_keys, kind_with_keys
+from .node_types import attr_keys, dict_keys, node_type_with_keys
 from .registry import REGISTERED
 
 
@@ -126,7 +126,7 @@ def unknown_keys(unknown: Unknown, count: int = 0) -> list[Any]:
     return [*attr_keys(unknown.keys)] if named else [*dict_keys(unknown.keys)]
 
 
-STAND_IN = kind_with_keys(
+STAND_IN = node_type_with_keys(
     "stand-in",
     lambda node: (node._children, node._unknown),
     unknown_keys,

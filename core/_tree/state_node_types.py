@@ -13,12 +13,12 @@ from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from .node_types import (
-    Kind,
+    NodeType,
     attr_keys,
     build_defaultdict,
     build_dict,
     dict_keys,
-    kind_with_keys,
+    node_type_with_keys,
     positions,
 )
 
@@ -45,7 +45,7 @@ def set_attributes(obj: Any, values: Mapping[str, Any]) -> Any:
     return obj
 
 
-class Record(NamedTuple):
+class InstanceFields(NamedTuple):
     """The static data of a namedtuple or dataclass: attributes that are children, and others."""
 
     cls: Any
@@ -53,15 +53,15 @@ class Record(NamedTuple):
     static: dict[str, Any]
 
 
-def _split_dataclass(node: Any) -> tuple[list[Any], Record]:
+def _split_dataclass(node: Any) -> tuple[list[Any], InstanceFields]:
     held = attributes(node)
     held.pop("__orig_class__", None)  # left by typing on an instance made as Box[int](...)
     names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
     values = {name: held[name] if name in held else getattr(node, name) for name in names} | held
-    return list(values.values()), Record(type(node), tuple(values), {})
+    return list(values.values()), InstanceFields(type(node), tuple(values), {})
 
 
-def _build_dataclass(aux: Record, children: list[Any]) -> Any:
+def _build_dataclass(aux: InstanceFields, children: list[Any]) -> Any:
     return set_attributes(object.__new__(aux.cls), build_dict(aux.names, children) | aux.static)
 
 
@@ -127,8 +127,8 @@ def _build_mapping(aux: MappingShape, children: list[Any]) -> Any:
     return set_attributes(node, aux.static | items if aux.mirrored else aux.static)
 
 
-def _namespace_kind(name: str, cls: type) -> Kind:
-    return kind_with_keys(
+def _namespace_node_type(name: str, cls: type) -> NodeType:
+    return node_type_with_keys(
         name,
         lambda x: (list(vars(x).values()), tuple(vars(x))),
         attr_keys,
@@ -137,10 +137,10 @@ def _namespace_kind(name: str, cls: type) -> Kind:
     )
 
 
-DICT = kind_with_keys(
+DICT = node_type_with_keys(
     "dict", lambda x: (list(x.values()), tuple(x)), dict_keys, build_dict, dict, lambda _, k: k
 )
-DEFAULT_DICT = kind_with_keys(
+DEFAULT_DICT = node_type_with_keys(
     "defaultdict",
     lambda x: (list(x.values()), (x.default_factory, tuple(x))),
     lambda aux, _: dict_keys(aux[1]),
@@ -148,24 +148,24 @@ DEFAULT_DICT = kind_with_keys(
     defaultdict,
     lambda aux, keys: (aux[0], keys),
 )
-MAPPING = kind_with_keys(
+MAPPING = node_type_with_keys(
     "mapping",
     _split_mapping,
     lambda aux, _: dict_keys(aux.keys),
     _build_mapping,
     rekey=lambda aux, keys: aux._replace(keys=keys),
 )
-NAMEDTUPLE = kind_with_keys(
+NAMEDTUPLE = node_type_with_keys(
     "namedtuple",
-    lambda x: (x, Record(type(x), x._fields, dict(getattr(x, "__dict__", ())))),
+    lambda x: (x, InstanceFields(type(x), x._fields, dict(getattr(x, "__dict__", ())))),
     lambda aux, _: attr_keys(aux.names),
     lambda aux, xs: set_attributes(tuple.__new__(aux.cls, xs), aux.static),
 )
-DATACLASS = kind_with_keys(
+DATACLASS = node_type_with_keys(
     "dataclass", _split_dataclass, lambda aux, _: attr_keys(aux.names), _build_dataclass
 )
-DEQUE = kind_with_keys(
+DEQUE = node_type_with_keys(
     "deque", lambda x: (list(x), x.maxlen), positions, lambda limit, xs: deque(xs, limit), deque
 )
-NAMESPACE = _namespace_kind("SimpleNamespace", SimpleNamespace)
-ARGUMENTS = _namespace_kind("Namespace", argparse.Namespace)
+NAMESPACE = _namespace_node_type("SimpleNamespace", SimpleNamespace)
+ARGUMENTS = _namespace_node_type("Namespace", argparse.Namespace)

@@ -8,17 +8,17 @@ from typing import Any
 
 from .._libraries import jax_private, optree_private, torch_private
 from .keys import DictKey, adopt_key
-from .node_types import Kind, custom_kind, flat_positions
+from .node_types import NodeType, custom_node_type, flat_positions
 
 _Parts = tuple[Sequence[Any], Sequence[Any], Any]
 
 
-def jax_kind(cls: type) -> Kind | None:
-    return _jax_kind(cls) if jax_private.is_registered(cls) else None
+def jax_node_type(cls: type) -> NodeType | None:
+    return _jax_node_type(cls) if jax_private.is_registered(cls) else None
 
 
 @functools.cache
-def _jax_kind(cls: type) -> Kind:
+def _jax_node_type(cls: type) -> NodeType:
     entry = jax_private.registration(cls)
 
     def split(node: Any) -> tuple[Sequence[Any], Any]:
@@ -28,7 +28,7 @@ def _jax_kind(cls: type) -> Kind:
     def keyed(node: Any) -> _Parts:
         return _unzip(*entry.flatten_with_keys(node))
 
-    return custom_kind(cls, keyed, entry.unflatten, split)
+    return custom_node_type(cls, keyed, entry.unflatten, split)
 
 
 def _unzip(pairs: Any, aux: Any) -> _Parts:
@@ -36,7 +36,7 @@ def _unzip(pairs: Any, aux: Any) -> _Parts:
     return [adopt_key(key) for key, _ in pairs], [child for _, child in pairs], aux
 
 
-def torch_kind(cls: type) -> Kind | None:
+def torch_node_type(cls: type) -> NodeType | None:
     entry = torch_private.registration(cls)
     if entry is None:
         return None
@@ -47,10 +47,10 @@ def torch_kind(cls: type) -> Kind | None:
         children, aux = entry.flatten_fn(node)
         return flat_positions(aux, len(children)), children, aux
 
-    return custom_kind(cls, keyed, lambda aux, children: entry.unflatten_fn(children, aux))
+    return custom_node_type(cls, keyed, lambda aux, children: entry.unflatten_fn(children, aux))
 
 
-def optree_kind(cls: type) -> Kind | None:
+def optree_node_type(cls: type) -> NodeType | None:
     entry = optree_private.registration(cls)
     if entry is None:
         return None
@@ -62,4 +62,4 @@ def optree_kind(cls: type) -> Kind | None:
             return [DictKey(key) for key in named[0]], children, aux
         return flat_positions(aux, len(children)), children, aux
 
-    return custom_kind(cls, keyed, entry.unflatten_func)
+    return custom_node_type(cls, keyed, entry.unflatten_func)

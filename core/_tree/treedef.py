@@ -10,7 +10,7 @@ from . import fast_flatten as skeletons
 from .branch import LEAF, Branch
 from .fast_flatten import Skeleton, class_of, count_leaves, fold, nodes, steps_of
 from .jax_registration import catch_up
-from .node_types import DICT, LIST, NAMEDTUPLE, NONE, TUPLE, Kind
+from .node_types import DICT, LIST, NAMEDTUPLE, NONE, TUPLE, NodeType
 from .prefix_errors import Mismatch, mismatches
 from .registry import jax_view
 
@@ -189,11 +189,11 @@ class PyTreeDef:
         return _unpickle, ([node and _by_class(*node) for node in nodes(self._skeleton)],)
 
 
-def _by_class(kind: Kind, aux: Any, size: int) -> tuple[type | None, Any, int]:
+def _by_class(kind: NodeType, aux: Any, size: int) -> tuple[type | None, Any, int]:
     return None if kind is NAMEDTUPLE else class_of(kind, aux), aux, size
 
 
-def _node_text(kind: Kind, aux: Any, children: list[str]) -> str:
+def _node_text(kind: NodeType, aux: Any, children: list[str]) -> str:
     inside = ", ".join(children)
     if kind is NONE:
         return "None"
@@ -208,7 +208,7 @@ def _node_text(kind: Kind, aux: Any, children: list[str]) -> str:
     return f"CustomNode({class_of(kind, aux).__name__}[{aux!s}], [{inside}])"
 
 
-def _kind_of(cls: type) -> Kind:
+def _registered_node_type(cls: type) -> NodeType:
     kind = jax_view(cls)
     if kind is None:
         raise ValueError(f"The structure has a node of type {cls}, which is not registered.")
@@ -222,7 +222,9 @@ def _unpickle(pickled: list[Any]) -> PyTreeDef:
             skeleton.append(None)
         else:
             cls, aux, size = node
-            skeleton += steps_of(NAMEDTUPLE if cls is None else _kind_of(cls), aux, size)
+            skeleton += steps_of(
+                NAMEDTUPLE if cls is None else _registered_node_type(cls), aux, size
+            )
     return PyTreeDef(skeleton)
 
 
@@ -241,7 +243,7 @@ def as_treedef(treedef: Any) -> PyTreeDef:
         if (data := node.node_data()) is None:
             skeleton.append(None)
         else:
-            kind, children = _kind_of(data[0]), node.children()
+            kind, children = _registered_node_type(data[0]), node.children()
             skeleton += steps_of(kind, data[0] if kind is NAMEDTUPLE else data[1], len(children))
             waiting += reversed(children)
     return PyTreeDef(skeleton)
