@@ -1,16 +1,34 @@
-"""The entries of a key path."""
+"""The entries of a key path.
+
+Each equals JAX's entry of the same name and value, and has the hash that JAX gives that one.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
+_Entry = TypeVar("_Entry")
 KeyEntry = TypeVar("KeyEntry")
 KeyPath = tuple[KeyEntry, ...]
 
 
-@dataclass(frozen=True, slots=True)
+def _is_jax_twin(other: object, entry: _Entry) -> TypeGuard[_Entry]:
+    """Whether `other` is of the class in `jax.tree_util` that has the name of `entry`'s."""
+    return type(other) is getattr(sys.modules.get("jax.tree_util"), type(entry).__name__, None)
+
+
+def _position_hash(position: int, salt: int) -> int:
+    """JAX's hash of a position. A user's flatten function may put a name there instead."""
+    try:
+        return hash(position + salt)
+    except TypeError:
+        return hash(position)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class SequenceKey:
     """A position in a list or tuple.
 
@@ -20,11 +38,19 @@ class SequenceKey:
 
     idx: int
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is type(self) or _is_jax_twin(other, self):
+            return self.idx == other.idx
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return _position_hash(self.idx, 1)
+
     def __str__(self) -> str:
         return f"[{self.idx!r}]"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class DictKey:
     """A key of a mapping.
 
@@ -34,11 +60,19 @@ class DictKey:
 
     key: Any
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is type(self) or _is_jax_twin(other, self):
+            return self.key is other.key or bool(self.key == other.key)  # as a dict finds a NaN
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def __str__(self) -> str:
         return f"[{self.key!r}]"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class GetAttrKey:
     """The name of an attribute.
 
@@ -48,11 +82,19 @@ class GetAttrKey:
 
     name: str
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is type(self) or _is_jax_twin(other, self):
+            return self.name == other.name
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __str__(self) -> str:
         return f".{self.name}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class FlattenedIndexKey:
     """A position among the children of a custom node that names none of them.
 
@@ -61,6 +103,14 @@ class FlattenedIndexKey:
     """
 
     key: int
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is type(self) or _is_jax_twin(other, self):
+            return self.key == other.key
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return _position_hash(self.key, 42)
 
     def __str__(self) -> str:
         return f"[<flat index {self.key!r}>]"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,6 +25,9 @@ class PyTreeDef:
     PyTreeDef({'stats': (*, None), 'w': *})
     >>> treedef.num_leaves, treedef.num_nodes
     (2, 5)
+
+    Two treedefs are equal if their trees have the same structure. One of ours also equals JAX's
+    for that structure, but only when ours is on the left of `==` or `!=`, and their hashes differ.
     """
 
     __slots__ = ("__weakref__", "_hash", "_num_leaves", "_skeleton")
@@ -172,7 +176,12 @@ class PyTreeDef:
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PyTreeDef):
-            return NotImplemented
+            if type(other) is not getattr(sys.modules.get("jax.tree_util"), "PyTreeDef", None):
+                return NotImplemented
+            try:
+                other = as_treedef(other)
+            except ValueError:  # it is deeper than ours can be, or has a node that we cannot open
+                return False
         return not skeletons.differ(self._skeleton, other._skeleton)
 
     def __hash__(self) -> int:
