@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from . import jax_adapter, torch_adapter
+from .adapter import ArrayAdapter
 from .grid import Shape, slab_shape, view, whole
 from .lazy import LazyArray, Reader
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
 
 LIBRARIES = ("numpy", "jax", "torch")
-ADAPTERS: dict[str, Any] = {"jax": jax_adapter, "torch": torch_adapter}
+ADAPTERS: dict[str, ArrayAdapter[Any]] = {"jax": jax_adapter, "torch": torch_adapter}
+"""The adapter of each library other than NumPy, by the name that `Spec.library` has for it."""
 _NOT_ARRAYS = {bool, int, float, str, np.str_, np.bytes_}
 
 
@@ -38,6 +40,11 @@ def library_of(leaf: Any) -> str | None:
     return "torch" if torch_adapter.owns(leaf) else "jax" if jax_adapter.owns(leaf) else None
 
 
+def adapter_of(leaf: object) -> ArrayAdapter[Any] | None:
+    """The adapter that owns `leaf`. None for NumPy's arrays, lazy arrays and other leaves."""
+    return ADAPTERS.get(library_of(leaf) or "")
+
+
 def is_array(leaf: Any) -> bool:
     """Whether `leaf` has a spec. NumPy scalars, lazy arrays and abstract arrays do."""
     return library_of(leaf) is not None
@@ -46,7 +53,7 @@ def is_array(leaf: Any) -> bool:
 def is_abstract(leaf: Any) -> bool:
     """Whether `leaf` is a shape and a dtype with no values."""
     adapter = ADAPTERS.get(library_of(leaf) or "")
-    return adapter is not None and bool(adapter.is_abstract(leaf))
+    return adapter is not None and adapter.is_abstract(leaf)
 
 
 def spec_of(leaf: Any) -> Spec:
@@ -105,4 +112,4 @@ def tie_key(leaf: Any) -> Hashable | None:
         return id(leaf)
     if library is None or not (shape := leaf.shape) or 0 in shape:
         return None
-    return torch_adapter.tie_key(leaf) if library == "torch" else id(leaf)
+    return ADAPTERS[library].tie_key(leaf) if library in ADAPTERS else id(leaf)

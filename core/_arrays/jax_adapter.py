@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ def spec(leaf: Any) -> Spec:
     if leaf.weak_type:
         traits["weak_type"] = True
     return Spec(tuple(leaf.shape), leaf.dtype, "jax", traits)
+
+
+def tie_key(leaf: Any) -> Hashable:
+    return id(leaf)
 
 
 def _target_sharding(traits: Mapping[str, Any], like: Any) -> Any:
@@ -128,7 +132,7 @@ def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     return from_reader(lambda box: view(array, box), array.shape, traits, like)
 
 
-def from_numpy_together(parts: list[tuple[Array, Mapping[str, Any], Any]]) -> list[Any]:
+def from_numpy_together(parts: Sequence[tuple[Array, Mapping[str, Any], Any]]) -> list[Any]:
     """As `from_numpy`, for arrays that each go to one device. One call is twice as quick."""
     import jax
 

@@ -15,6 +15,9 @@ from .grid import Shape
 Array = npt.NDArray[Any]
 DType = np.dtype[Any]
 
+Traits = Mapping[str, object]
+"""What an array's library needs besides its bytes, such as its device."""
+
 NO_TRAITS: Mapping[str, Any] = {}
 
 

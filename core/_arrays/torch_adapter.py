@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -205,6 +205,10 @@ def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     if _is_dtensor(like):
         return from_reader(lambda box: view(array, box).copy(), array.shape, traits, like)
     return _finish(_tensor(array, traits, like), traits, like)
+
+
+def from_numpy_together(parts: Sequence[tuple[Array, Mapping[str, Any], Any]]) -> list[Any]:
+    return [from_numpy(*part) for part in parts]
 
 
 def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:
