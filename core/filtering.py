@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,7 @@ _Modules = Mapping[str, Mapping[str, _T]]
 _Dicts = dict[str, dict[str, _T]]
 
 
-def _sorted_keys(mapping: Any, place: str) -> list[str]:
+def _sorted_keys(mapping: object, place: str) -> list[str]:
     if not isinstance(mapping, Mapping):
         raise TypeError(
             f"Expected a mapping {{module_name: {{name: value}}}}, but {place} is "
@@ -111,11 +111,11 @@ def map(fn: Callable[[str, str, _T], _U], structure: _Modules[_T]) -> _Dicts[_U]
     return result
 
 
-def _layout(value: Any) -> tuple[Any, Any]:
+def _layout(value: object) -> tuple[object, object]:
     return getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
-def merge(*structures: _Modules[Any], check_duplicates: bool = False) -> _Dicts[Any]:
+def merge(*structures: _Modules[object], check_duplicates: bool = False) -> _Dicts[Any]:
     """Join structures. Where several have a value, the last one wins.
 
     With `check_duplicates`, replacing an array by one of another shape or dtype is a `ValueError`.
@@ -123,7 +123,7 @@ def merge(*structures: _Modules[Any], check_duplicates: bool = False) -> _Dicts[
     >>> merge({"linear": {"w": 1, "b": 2}}, {"linear": {"b": 3}})
     {'linear': {'b': 3, 'w': 1}}
     """
-    result: _Dicts[Any] = {}
+    result: _Dicts[object] = {}
     for structure in structures:
         for module_name, name, value in traverse(structure):
             module = result.setdefault(module_name, {})
@@ -136,7 +136,7 @@ def merge(*structures: _Modules[Any], check_duplicates: bool = False) -> _Dicts[
     return result
 
 
-def is_subset(*, subset: _Modules[Any], superset: _Modules[Any]) -> bool:
+def is_subset(*, subset: _Modules[object], superset: _Modules[object]) -> bool:
     """Whether `superset` has every module and name that `subset` has. Values are not compared.
 
     >>> is_subset(subset={"linear": {"w": 1}}, superset={"linear": {"w": 5, "b": 2}})
@@ -155,7 +155,12 @@ def _with_mappings(cls: type) -> NodeType | None:
     return jax_view(cls) or (_ANY_MAPPING if issubclass(cls, Mapping) else None)
 
 
-def _arrays(tree: Any) -> Iterator[Any]:
+class _Array(Protocol):
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+
+def _arrays(tree: object) -> Iterator[_Array]:
     for path, leaf in paths_and_leaves(open_with_keys(tree, view=_with_mappings)):
         if isinstance(leaf, int | float | complex):
             leaf = np.asarray(leaf)
@@ -166,7 +171,7 @@ def _arrays(tree: Any) -> Iterator[Any]:
         yield leaf
 
 
-def tree_size(tree: Any) -> int:
+def tree_size(tree: object) -> int:
     """The number of elements in all the arrays of a tree.
 
     >>> tree_size({"linear": {"w": np.zeros((3, 4)), "b": np.zeros(4)}})
@@ -175,7 +180,7 @@ def tree_size(tree: Any) -> int:
     return sum(math.prod(array.shape) for array in _arrays(tree))
 
 
-def tree_bytes(tree: Any) -> int:
+def tree_bytes(tree: object) -> int:
     """The number of bytes in all the arrays of a tree.
 
     >>> tree_bytes({"linear": {"w": np.zeros((3, 4), "float16")}})

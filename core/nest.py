@@ -21,17 +21,19 @@ from ._tree.node_types import NodeType, attr_keys, node_type_with_keys, position
 __all__ = ["flatten", "is_nested", "map_structure", "pack_sequence_as"]
 
 
-def _split_mapping(node: Any) -> tuple[Sequence[Any], Any]:
+def _split_mapping(node: object) -> tuple[Sequence[object], object]:
     children, keys = node_types.DICT.split(node)
     return children, (keys, node)
 
 
-def _build_mapping(aux: Any, children: list[Any]) -> Any:
+def _build_mapping(
+    aux: tuple[list[object], Mapping[object, object]], children: list[object]
+) -> object:
     keys, node = aux
     values = node_types.build_dict(keys, children)
     if type(node) is dict:
         return {key: values[key] for key in node}
-    shape = state.MAPPING.split(node)[1]
+    shape = state.split_mapping(node)[1]
     return state.MAPPING.build(shape, [values[key] for key in shape.keys])
 
 
@@ -72,20 +74,20 @@ def _view(cls: type) -> NodeType | None:
     return _SEQUENCE if issubclass(cls, Sequence) else None
 
 
-def _open(structure: Any) -> Any:
+def _open(structure: object) -> object:
     return open_with_keys(structure, view=_view)
 
 
-def _leaves(opened: Any) -> list[Any]:
+def _leaves(opened: object) -> list[object]:
     return [leaf for _, leaf in paths_and_leaves(opened)]
 
 
-def _pack(opened: Any, leaves: Sequence[Any]) -> Any:
+def _pack(opened: object, leaves: Sequence[object]) -> object:
     source = iter(leaves)
     return assemble(opened, lambda _: next(source))
 
 
-def is_nested(seq: Any) -> bool:
+def is_nested(seq: object) -> bool:
     """Whether `seq` is a nested structure rather than a leaf.
 
     >>> is_nested([]), is_nested("text"), is_nested(None)
@@ -94,7 +96,7 @@ def is_nested(seq: Any) -> bool:
     return _view(type(seq)) is not None
 
 
-def flatten(structure: Any) -> list[Any]:
+def flatten(structure: object) -> list[Any]:
     """The leaves of `structure`.
 
     >>> flatten({"b": 1, "a": (None, 2)})
@@ -103,7 +105,7 @@ def flatten(structure: Any) -> list[Any]:
     return _leaves(_open(structure))
 
 
-def pack_sequence_as(structure: Any, flat_sequence: Sequence[Any]) -> Any:
+def pack_sequence_as(structure: object, flat_sequence: Sequence[object]) -> Any:
     """The inverse of `flatten`: a structure like `structure` that holds these leaves.
 
     >>> pack_sequence_as({"b": 0, "a": (0, 0)}, [1, 2, 3])
@@ -120,7 +122,7 @@ def pack_sequence_as(structure: Any, flat_sequence: Sequence[Any]) -> Any:
     return _pack(opened, flat_sequence)
 
 
-def map_structure(func: Callable[..., Any], *structure: Any, check_types: bool = True) -> Any:
+def map_structure(func: Callable[..., object], *structure: object, check_types: bool = True) -> Any:
     """A structure like the first one, of `func(*leaves)`.
 
     All must be nested alike, or it is a `ValueError`. With `check_types`, a list where another
@@ -146,7 +148,7 @@ def _same_type(a: Any, b: Any) -> bool:
     return type(a) is type(b) or any(alike)
 
 
-def _compare(a: Any, b: Any, path: tuple[Any, ...], check_types: bool) -> None:
+def _compare(a: object, b: object, path: tuple[object, ...], check_types: bool) -> None:
     def failure(error: type[Exception], what: str) -> Exception:
         first, second = (brief(x.origin if type(x) is Branch else x) for x in (a, b))
         return error(
@@ -156,7 +158,7 @@ def _compare(a: Any, b: Any, path: tuple[Any, ...], check_types: bool) -> None:
 
     if (type(a) is Branch) != (type(b) is Branch):
         raise failure(ValueError, "only one is nested")
-    if type(a) is not Branch:
+    if type(a) is not Branch or type(b) is not Branch:
         return
     if check_types and not _same_type(a.origin, b.origin):
         raise failure(TypeError, "the types differ")

@@ -45,12 +45,12 @@ def adapter_of(leaf: object) -> ArrayAdapter[Any] | None:
     return ADAPTERS.get(library_of(leaf) or "")
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether `leaf` has a spec. NumPy scalars, lazy arrays and abstract arrays do."""
     return library_of(leaf) is not None
 
 
-def is_abstract(leaf: Any) -> bool:
+def is_abstract(leaf: object) -> bool:
     """Whether `leaf` is a shape and a dtype with no values."""
     adapter = ADAPTERS.get(library_of(leaf) or "")
     return adapter is not None and adapter.is_abstract(leaf)
@@ -76,20 +76,20 @@ def reader(leaf: Any) -> Reader:
     return read
 
 
-def to_numpy(leaf: Any) -> Array:
+def to_numpy(leaf: object) -> Array:
     """All of a leaf's values. The result may share its memory: do not write to it."""
     read = reader(leaf)
     return read(whole(spec_of(leaf).shape))
 
 
-def cell_of(leaf: Any) -> Shape:
+def cell_of(leaf: object) -> Shape:
     """The shape of the blocks in which to stream a leaf."""
     spec = spec_of(leaf)
     stored = leaf._cell if isinstance(leaf, LazyArray) else None
     return stored or slab_shape(spec.shape, spec.dtype.itemsize)
 
 
-def from_numpy(array: Array, spec: Spec, like: Any = None) -> Any:
+def from_numpy(array: Array, spec: Spec, like: object = None) -> Any:
     """Hand `array` over to `spec.library`, placed as `like` is, or else as the traits say."""
     if spec.library == "numpy":
         return array

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from .._runtime.json_type import Json
 from .spec import DType, Spec
 
+_T = TypeVar("_T")
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[(?!0)[0-9]{0,9}[A-Za-z]{1,2}\])?")
 
@@ -51,7 +53,7 @@ def _simple_name(dtype: DType) -> str:
     return dtype.name if dtype.isnative and _PLAIN.fullmatch(dtype.name) else dtype.str
 
 
-def dtype_to_json(dtype: DType) -> Any:
+def dtype_to_json(dtype: DType) -> Json:
     if dtype.hasobject or dtype.kind == "T" or dtype.metadata:
         raise TypeError(f"the dtype {dtype} holds or carries Python objects")
     if dtype.subdtype is not None:
@@ -61,7 +63,8 @@ def dtype_to_json(dtype: DType) -> Any:
         if _named_dtype(name) != dtype:
             raise TypeError(f"the dtype {dtype} is neither NumPy's nor ml_dtypes'")
         return name
-    fields: list[Any] = [dtype.fields[name] for name in dtype.names]  # type: ignore[index]
+    assert dtype.fields is not None
+    fields = [dtype.fields[name] for name in dtype.names]
     _compact(dtype)
     return {
         "names": list(dtype.names),
@@ -98,7 +101,7 @@ def dtype_from_json(record: Any) -> DType:
     return _compact(np.dtype(layout, align=bool(record["aligned"])))
 
 
-def _list_of(values: Any, *types: type) -> list[Any]:
+def _list_of(values: list[_T], *types: type) -> list[_T]:
     if type(values) is not list or any(type(value) not in types for value in values):
         raise TypeError("a part of a dtype is malformed")
     return values

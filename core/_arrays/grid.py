@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Protocol, TypeVar
+
+_Part = TypeVar("_Part", covariant=True)
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -75,6 +78,10 @@ def cells(shape: Shape, cell: Shape, box: Box | None = None) -> Iterator[tuple[i
         yield sum(number for number, _ in parts), tuple(s for _, s in parts)
 
 
-def view(array: Any, box: Box) -> Any:
+class _Indexable(Protocol[_Part]):
+    def __getitem__(self, index: tuple[slice | EllipsisType, ...], /) -> _Part: ...
+
+
+def view(array: _Indexable[_Part], box: Box) -> _Part:
     """The part of an array in `box`. It is an array even where there are no axes."""
     return array[(*box, ...)]

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeGuard
 
 import numpy as np
 
 from .._libraries import jax_private as private
+from .._libraries.jax_types import JaxArray, Sharding
 from .grid import Box, Shape, box_shape, overlap, view, within
 from .jax_devices import as_keys, as_weak, asked_sharding, placement, saved_sharding, shard_reader
 from .lazy import Reader
-from .spec import Array, DType, Spec
+from .spec import Array, DType, Spec, Traits
 
 
-def owns(leaf: Any) -> bool:
+def owns(leaf: object) -> TypeGuard[JaxArray]:
     jax = sys.modules.get("jax")  # it lacks these while it is being imported
     return isinstance(leaf, (getattr(jax, "Array", ()), getattr(jax, "ShapeDtypeStruct", ())))
 
 
-def is_abstract(leaf: Any) -> bool:
+def is_abstract(leaf: JaxArray) -> bool:
     return isinstance(leaf, sys.modules["jax"].ShapeDtypeStruct) or private.is_tracer(leaf)
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: JaxArray) -> bool:
     return not isinstance(leaf.dtype, np.dtype)
 
 
-def spec(leaf: Any) -> Spec:
+def spec(leaf: JaxArray) -> Spec:
     jax = sys.modules["jax"]
     traits = {} if is_abstract(leaf) else placement(leaf)
     if _is_key(leaf):
-        names: list[Any] = []
+        names: list[object] = []
 
-        def data_of(key: Any) -> Any:
+        def data_of(key: object) -> object:
             names.append(jax.random.key_impl(key))
             return jax.random.key_data(key)
 
@@ -46,11 +47,11 @@ def spec(leaf: Any) -> Spec:
     return Spec(tuple(leaf.shape), leaf.dtype, "jax", traits)
 
 
-def tie_key(leaf: Any) -> Hashable:
+def tie_key(leaf: JaxArray) -> Hashable:
     return id(leaf)
 
 
-def _target_sharding(traits: Mapping[str, Any], like: Any) -> Any:
+def _target_sharding(traits: Traits, like: object) -> Sharding | None:
     if not owns(like) or private.is_tracer(like) or like.sharding is None:
         return saved_sharding(traits)
     if is_abstract(like):
@@ -63,7 +64,7 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
     return tuple(slice(*s.indices(n)[:2]) for s, n in zip(padded, shape, strict=True))
 
 
-def reader(leaf: Any) -> Reader:
+def reader(leaf: JaxArray) -> Reader:
     if leaf.is_deleted():
         raise ValueError("its buffer was deleted or donated")
     if private.is_unreduced(leaf.sharding):
@@ -91,7 +92,7 @@ def reader(leaf: Any) -> Reader:
     return read
 
 
-def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
+def cannot_hold(dtype: DType, traits: Traits) -> str | None:
     """Why JAX would not keep an array of this dtype as it is, if so."""
     import jax
 
@@ -117,13 +118,13 @@ def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _finish(data: Any, traits: Mapping[str, Any]) -> Any:
+def _finish(data: JaxArray, traits: Traits) -> JaxArray:
     if "key_impl" in traits:
         return as_keys(data, traits["key_impl"])
     return as_weak(data) if traits.get("weak_type") else data
 
 
-def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+def from_numpy(array: Array, traits: Traits, like: object) -> JaxArray:
     import jax
 
     sharding = _target_sharding(traits, like)
@@ -132,7 +133,7 @@ def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
     return from_reader(lambda box: view(array, box), array.shape, traits, like)
 
 
-def from_numpy_together(parts: Sequence[tuple[Array, Mapping[str, Any], Any]]) -> list[Any]:
+def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[JaxArray]:
     """As `from_numpy`, for arrays that each go to one device. One call is twice as quick."""
     import jax
 
@@ -141,15 +142,13 @@ def from_numpy_together(parts: Sequence[tuple[Array, Mapping[str, Any], Any]]) -
     return [_finish(data, traits) for data, (_, traits, _) in zip(made, parts, strict=True)]
 
 
-def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:
+def is_sharded(traits: Traits, like: object) -> bool:
     """Whether the array to be made lies on several devices."""
     sharding = _target_sharding(traits, like)
     return sharding is not None and len(sharding.device_set) > 1
 
 
-def from_reader(
-    read: Callable[[Box], Array], shape: Shape, traits: Mapping[str, Any], like: Any
-) -> Any:
+def from_reader(read: Reader, shape: Shape, traits: Traits, like: object) -> JaxArray:
     """A sharded array, for which only this process's shards are read, each once."""
     import jax
 
@@ -165,11 +164,11 @@ def from_reader(
     )
 
 
-def spans_processes(leaf: Any) -> bool:
+def spans_processes(leaf: object) -> bool:
     return owns(leaf) and not is_abstract(leaf) and not leaf.is_fully_addressable
 
 
-def owners(leaf: Any) -> list[tuple[Box, int]] | None:
+def owners(leaf: JaxArray) -> list[tuple[Box, int]] | None:
     """For an array that spans processes: every shard's box, and a process that holds it."""
     if not spans_processes(leaf):
         return None

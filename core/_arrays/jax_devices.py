@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .._libraries import jax_private as private
+from .._libraries.jax_types import Device, JaxArray, NamedSharding, Shard, Sharding
 from .grid import Box, Shape, box_shape, view, whole
 from .lazy import Reader
-from .spec import Array
+from .spec import Array, Traits
 
 
-def placement(array: Any) -> dict[str, Any]:
+def _is_named(sharding: Sharding) -> TypeGuard[NamedSharding]:
+    return isinstance(sharding, sys.modules["jax"].sharding.NamedSharding)
+
+
+def placement(array: JaxArray) -> dict[str, object]:
     """The traits that say where a concrete array lies."""
-    sharding, traits = array.sharding, dict[str, Any]()
-    if isinstance(sharding, sys.modules["jax"].sharding.NamedSharding):
+    sharding, traits = array.sharding, dict[str, object]()
+    if _is_named(sharding):
         if private.is_unreduced(sharding):  # it is never saved
             return {}
         mesh = sharding.mesh
@@ -40,45 +45,46 @@ def placement(array: Any) -> dict[str, Any]:
     return traits
 
 
-def _local_device(sharding: Any) -> Any:
+def _local_device(sharding: Sharding) -> Device | None:
     return next(iter(sharding.addressable_devices), None)
 
 
-def _usual_memory(sharding: Any) -> str:
+def _usual_memory(sharding: Sharding) -> str:
     device = _local_device(sharding)
     return str(sharding.memory_kind if device is None else device.default_memory().kind)
 
 
-def asked_sharding(asked: Any, traits: Mapping[str, Any]) -> Any:
+def asked_sharding(asked: Sharding, traits: Traits) -> Sharding | None:
     """A template's sharding on real devices. What `jax.eval_shape` gives may name none."""
     shardings = sys.modules["jax"].sharding
-    if not isinstance(getattr(asked, "mesh", None), shardings.AbstractMesh):
+    if not _is_named(asked) or not isinstance(asked.mesh, shardings.AbstractMesh):
         return asked
     saved = saved_sharding(traits)
     if "Explicit" not in private.axis_types(asked.mesh):  # it says nothing of other axes
         return saved
     for mesh in (private.current_mesh(), getattr(saved, "mesh", None)):
         if mesh is not None and mesh.shape_tuple == asked.mesh.shape_tuple:
-            same = saved is not None and getattr(saved, "mesh", None) == mesh
-            kind = saved.memory_kind if same else None
-            return shardings.NamedSharding(mesh, asked.spec, memory_kind=kind)
+            same = getattr(saved, "mesh", None) == mesh
+            kind = saved.memory_kind if saved is not None and same else None
+            found: Sharding = shardings.NamedSharding(mesh, asked.spec, memory_kind=kind)
+            return found
     raise ValueError(
         f"The template is laid out on {asked.mesh}, which names no devices. "
         "Restore under jax.set_mesh with that mesh."
     )
 
 
-def saved_sharding(traits: Mapping[str, Any]) -> Any:
+def saved_sharding(traits: Traits) -> Sharding | None:
     """The placement that was saved, as far as this process has those devices and that memory."""
     sharding = _saved_devices(traits) if traits else None
     if sharding is None or "memory_kind" not in traits:
         return sharding
-    device, kind = _local_device(sharding), traits["memory_kind"]
+    device, kind = _local_device(sharding), str(traits["memory_kind"])
     present = device is not None and any(x.kind == kind for x in device.addressable_memories())
     return sharding.with_memory_kind(kind) if present else sharding
 
 
-def _saved_devices(traits: Mapping[str, Any]) -> Any:
+def _saved_devices(traits: Mapping[str, Any]) -> Sharding | None:
     import jax
 
     try:
@@ -93,17 +99,18 @@ def _saved_devices(traits: Mapping[str, Any]) -> Any:
             devices = np.array([present[i] for i in saved["ids"]]).reshape(sizes)
             axes = [tuple(axis) if isinstance(axis, list) else axis for axis in saved["spec"]]
             mesh = private.make_mesh(devices, names, saved["axis_types"])
-            return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+            found: Sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+            return found
     except (KeyError, RuntimeError, ValueError):
         pass
     return None
 
 
-def _is_cpu(device: Any) -> bool:
-    return bool(device.platform == "cpu")
+def _is_cpu(device: Device) -> bool:
+    return device.platform == "cpu"
 
 
-def shard_reader(shard: Any) -> Reader:
+def shard_reader(shard: Shard) -> Reader:
     """For one of an array's `addressable_shards`. Only the box asked for leaves an accelerator."""
     data = shard.data
     if _is_cpu(shard.device):
@@ -122,7 +129,7 @@ def shard_reader(shard: Any) -> Reader:
     return read
 
 
-def _to_host(data: Any) -> Array:
+def _to_host(data: JaxArray) -> Array:
     """JAX keeps a host copy for as long as the array that gave it, so a second handle gives it."""
     jax = sys.modules["jax"]
     with private.own_settings():
@@ -131,11 +138,11 @@ def _to_host(data: Any) -> Array:
 
 
 @functools.cache
-def _slicer() -> Any:
+def _slicer() -> Callable[[JaxArray, list[np.int64], Shape], JaxArray]:
     """It is compiled once for each shape of box, wherever the box lies."""
     jax = sys.modules["jax"]
 
-    def cut(data: Any, corner: list[Any], shape: Shape) -> Any:
+    def cut(data: JaxArray, corner: list[np.int64], shape: Shape) -> object:
         width = 8 * data.dtype.itemsize
         is_float = jax.dtypes.issubdtype(data.dtype, np.floating)
         if is_float and jax.numpy.finfo(data.dtype).bits == width < 32:
@@ -143,22 +150,24 @@ def _slicer() -> Any:
             data = jax.lax.bitcast_convert_type(data, np.dtype(f"uint{width}"))
         return jax.lax.dynamic_slice(data, corner, shape)
 
-    return jax.jit(cut, static_argnums=2)
+    compiled: Callable[..., JaxArray] = jax.jit(cut, static_argnums=2)
+    return compiled
 
 
-def as_keys(data: Any, kind: str) -> Any:
+def as_keys(data: JaxArray, kind: object) -> JaxArray:
     return _in_place(lambda x: sys.modules["jax"].random.wrap_key_data(x, impl=kind), data)
 
 
-def as_weak(data: Any) -> Any:
+def as_weak(data: JaxArray) -> JaxArray:
     return _in_place(private.weakly_typed, data)
 
 
-def _in_place(retype: Callable[[Any], Any], data: Any) -> Any:
+def _in_place(retype: Callable[[JaxArray], JaxArray], data: JaxArray) -> JaxArray:
     """`retype(data)`, on the same devices and in the same memory."""
     if private.is_tracer(data):
         return retype(data)
-    put, home = sys.modules["jax"].device_put, data.sharding
+    put: Callable[[JaxArray, Sharding], JaxArray] = sys.modules["jax"].device_put
+    home = data.sharding
     with private.own_settings():
         if home.memory_kind == (usual := _usual_memory(home)):
             return retype(data)

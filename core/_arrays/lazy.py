@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .grid import Box, Shape, whole
@@ -94,20 +95,20 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         return iter(np.asarray(self))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         read = self._reader()
         return np.asarray(read(whole(self.shape)), dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         if any(isinstance(x, LazyArray) for x in options.get("out", ())):
             raise TypeError("A lazy array cannot be changed in place; load it with x[...] first.")
         loaded = [np.asarray(x) if isinstance(x, LazyArray) else x for x in inputs]
         return call_summing_widely(getattr(ufunc, method), *loaded, **options)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         read = self._reader()
         box, rest = _bounds(index if isinstance(index, tuple) else (index,), self.shape)
         return read(box)[rest]
@@ -118,7 +119,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
 
 
-def is_lazy(leaf: Any) -> bool:
+def is_lazy(leaf: object) -> bool:
     return LazyArray in type(leaf).__mro__
 
 
@@ -126,11 +127,11 @@ def is_deferred(leaf: Any) -> bool:
     return is_lazy(leaf) and bool(leaf._deferred)
 
 
-def digest_of(leaf: Any) -> Any:
+def digest_of(leaf: Any) -> Hashable | None:
     return leaf._digest if is_lazy(leaf) else None
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Callable[..., object]:
     return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
 
 

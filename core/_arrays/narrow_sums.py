@@ -6,7 +6,7 @@ bfloat16 sum stops growing after about 256 terms.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ def is_narrow(dtype: DType) -> bool:
     return dtype == np.float16 or (is_ml(dtype) and "float" in dtype.name)
 
 
-def _each(change: Callable[[Any], Any], value: Any) -> Any:
+def _each(change: Callable[[object], object], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_each(change, x) for x in value)
     if type(value) is dict:
@@ -33,24 +33,29 @@ def _each(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def _marked(value: Any) -> Any:
+def _marked(value: object) -> object:
     return (
         value.view(NarrowArray) if type(value) is np.ndarray and is_narrow(value.dtype) else value
     )
 
 
-def _unmarked(value: Any) -> Any:
+def _unmarked(value: object) -> object:
     return value.view(np.ndarray) if type(value) is NarrowArray else value
 
 
-def _widely(call: Callable[..., Any], dtype: DType, inputs: Any, options: dict[str, Any]) -> Any:
+def _widely(
+    call: Callable[..., object],
+    dtype: DType,
+    inputs: Sequence[object],
+    options: Mapping[str, object],
+) -> object:
     """The result in float32, rounded to `dtype` unless the call chooses a dtype or a place."""
 
-    def widened(value: Any) -> Any:
+    def widened(value: object) -> object:
         narrow = type(value) is NarrowArray and is_narrow(value.dtype)
         return np.asarray(value, np.float32) if narrow else _unmarked(value)
 
-    def rounded(value: Any) -> Any:
+    def rounded(value: Any) -> object:
         return (
             _marked(value.astype(dtype)) if getattr(value, "dtype", None) == np.float32 else value
         )
@@ -65,25 +70,33 @@ def _widely(call: Callable[..., Any], dtype: DType, inputs: Any, options: dict[s
 class NarrowArray(np.ndarray[Any, Any]):
     """An array of narrow floats that is like any other, except that it adds in float32."""
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> object:
         call = getattr(ufunc, method)
         if method in _SUMMING and options.get("dtype") is None and is_narrow(self.dtype):
             return _widely(call, self.dtype, inputs, options)
         return _each(_marked, call(*_each(_unmarked, inputs), **_each(_unmarked, options)))
 
-    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Iterable[type],
+        inputs: Any,
+        options: Mapping[str, object],
+    ) -> object:
         if function.__name__ in _SUMMING_FUNCTIONS and is_narrow(self.dtype):
             return _widely(function, self.dtype, inputs, options)
         return _each(_marked, super().__array_function__(function, types, inputs, options))
 
     # These methods round each step, or overflow on the way.
-    def mean(self, *arguments: Any, **options: Any) -> Any:
+    def mean(self, *arguments: object, **options: object) -> Any:
         return _widely(np.mean, self.dtype, (self, *arguments), options)
 
-    def std(self, *arguments: Any, **options: Any) -> Any:
+    def std(self, *arguments: object, **options: object) -> Any:
         return _widely(np.std, self.dtype, (self, *arguments), options)
 
-    def var(self, *arguments: Any, **options: Any) -> Any:
+    def var(self, *arguments: object, **options: object) -> Any:
         return _widely(np.var, self.dtype, (self, *arguments), options)
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
@@ -94,7 +107,7 @@ class NarrowArray(np.ndarray[Any, Any]):
         return found if is_narrow(found.dtype) else np.ndarray.view(found, np.ndarray)
 
 
-def call_summing_widely(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def call_summing_widely(function: Callable[..., object], *inputs: object, **options: object) -> Any:
     """Call `function`, with NumPy's arrays of narrow floats adding in float32."""
     marked = [_marked(x) for x in inputs]
     originals = {id(x): original for x, original in zip(marked, inputs, strict=True)}

@@ -6,22 +6,23 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .._libraries import torch_private as private
+from .._libraries.torch_types import DTensor, Tensor, TorchDType
 from .._runtime.threads import uninterrupted
 from .dtypes import dtype_from_json, is_ml
 from .grid import Box, Shape, box_shape, overlap, view, whole, within
 from .lazy import Reader
-from .spec import Array, DType, Spec
+from .spec import Array, DType, Spec, Traits
 
 _TURNS: dict[str, threading.Lock] = {}
 
 
-def _is_dtensor(leaf: Any) -> bool:
+def _is_dtensor(leaf: object) -> TypeGuard[DTensor]:
     cls = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return type(leaf) is cls
 
@@ -35,7 +36,7 @@ def owns(leaf: Any) -> bool:
     return leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
 
 
-def is_tensor(leaf: Any) -> bool:
+def is_tensor(leaf: object) -> bool:
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -55,16 +56,16 @@ def are_equal(a: Any, b: Any) -> bool:
     return bool(_on_host(a).allclose(_on_host(b), 0, 0, equal_nan=True))
 
 
-def is_abstract(leaf: Any) -> bool:
+def is_abstract(leaf: Tensor) -> bool:
     return bool(leaf.is_meta)
 
 
-def _name(dtype: Any) -> str:
+def _name(dtype: TorchDType) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 @functools.cache
-def _numpy_dtype(dtype: Any) -> DType | None:
+def _numpy_dtype(dtype: TorchDType) -> DType | None:
     try:
         found = dtype_from_json(_name(dtype))
     except TypeError:
@@ -73,13 +74,13 @@ def _numpy_dtype(dtype: Any) -> DType | None:
     return None if is_ml(found) and not dtype.is_floating_point else found
 
 
-def _host_dtype(dtype: Any) -> DType:
+def _host_dtype(dtype: TorchDType) -> DType:
     found = _numpy_dtype(dtype)
     return np.dtype(f"u{dtype.itemsize}") if found is None else found
 
 
-def spec(leaf: Any) -> Spec:
-    traits: dict[str, Any] = {}
+def spec(leaf: Tensor) -> Spec:
+    traits: dict[str, object] = {}
     if leaf.requires_grad:
         traits["requires_grad"] = True
     if isinstance(leaf, sys.modules["torch"].nn.Parameter):
@@ -94,23 +95,23 @@ def spec(leaf: Any) -> Spec:
 def tie_key(leaf: Any) -> Hashable:
     # The tied entries of a state dict are different objects over one storage. Its address in
     # memory would not do: that is 0 for every meta tensor.
-    local = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
+    local: Tensor = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
     place = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
     return private.storage_id(local.untyped_storage()), leaf.dtype, place
 
 
-def _is_cpu(tensor: Any) -> bool:
+def _is_cpu(tensor: Tensor) -> bool:
     return bool(tensor.is_cpu)
 
 
-def _on_host(tensor: Any) -> Any:
+def _on_host(tensor: Tensor) -> Tensor:
     """A tensor's values on the CPU, once all work that was queued for its device is done.
 
     The stream that made it belongs to the caller's thread, and ours would not wait for that one.
     Copies from one device take turns, since two at once crash MPS.
     """
 
-    def copy() -> Any:
+    def copy() -> Tensor:
         accelerator = sys.modules["torch"].accelerator
         with _TURNS.setdefault(str(tensor.device), threading.Lock()):
             present = accelerator.current_accelerator()
@@ -122,7 +123,7 @@ def _on_host(tensor: Any) -> Any:
     return tensor if _is_cpu(tensor) else uninterrupted(copy)
 
 
-def _to_numpy(tensor: Any) -> Array:
+def _to_numpy(tensor: Tensor) -> Array:
     dtype = _host_dtype(tensor.dtype)
     tensor = _on_host(tensor).resolve_conj().resolve_neg()
     if is_ml(dtype) or _numpy_dtype(tensor.dtype) is None:
@@ -132,43 +133,45 @@ def _to_numpy(tensor: Any) -> Array:
     return array
 
 
-def reader(leaf: Any) -> Reader:
-    local, held = leaf.detach(), whole(tuple(leaf.shape))
+def reader(leaf: Tensor) -> Reader:
+    held = whole(tuple(leaf.shape))
     if _is_dtensor(leaf):
-        local, held = local.to_local(), _shard_box(leaf, leaf.device_mesh.get_coordinate())
+        local, held = leaf.detach().to_local(), _shard_box(leaf, leaf.device_mesh.get_coordinate())
         if local.shape != box_shape(held) and (local.numel() or 0 not in box_shape(held)):
             raise ValueError(
                 "its shards are not cut as its placements say; redistribute() it first"
             )
-    if _is_cpu(local):
-        local = _to_numpy(local)
+    else:
+        local = leaf.detach()
+    values = _to_numpy(local) if _is_cpu(local) else local
 
     def read(box: Box) -> Array:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), _host_dtype(leaf.dtype))
         if overlap(box, held) != box:
             raise ValueError("part of it is on other hosts")
-        part = view(local, within(box, held))
-        return part if isinstance(part, np.ndarray) else _to_numpy(part)
+        if isinstance(values, np.ndarray):
+            return view(values, within(box, held))
+        return _to_numpy(view(values, within(box, held)))
 
     return read
 
 
-def _torch_dtype(dtype: DType, traits: Mapping[str, Any]) -> Any:
+def _torch_dtype(dtype: DType, traits: Traits) -> TorchDType | None:
     import torch
 
-    found = vars(torch).get(traits.get("torch_dtype", dtype.name))
+    found: TorchDType = vars(torch).get(traits.get("torch_dtype", dtype.name))
     if not isinstance(found, torch.dtype) or not dtype.isnative or _name(found).startswith("q"):
         return None
     return found if _host_dtype(found) == dtype else None
 
 
-def cannot_hold(dtype: DType, traits: Mapping[str, Any]) -> str | None:
+def cannot_hold(dtype: DType, traits: Traits) -> str | None:
     """Why PyTorch cannot hold an array of this dtype, if so."""
     return None if _torch_dtype(dtype, traits) is not None else f"PyTorch has no dtype {dtype}"
 
 
-def _device(traits: Mapping[str, Any], like: Any) -> Any:
+def _device(traits: Mapping[str, Any], like: Any) -> object:
     """The template's device, else the saved one, else the nearest that this machine has."""
     import torch
 
@@ -181,15 +184,16 @@ def _device(traits: Mapping[str, Any], like: Any) -> Any:
     return traits["device"] if int(number or 0) < torch.accelerator.device_count() else kind
 
 
-def _tensor(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+def _tensor(array: Array, traits: Traits, like: object) -> Tensor:
     import torch
 
     bits = array.view(f"u{array.itemsize}") if is_ml(array.dtype) else array
     tensor = torch.from_numpy(bits).view(_torch_dtype(array.dtype, traits))
-    return tensor.to(_device(traits, like))
+    placed: Tensor = tensor.to(_device(traits, like))
+    return placed
 
 
-def _finish(tensor: Any, traits: Mapping[str, Any], like: Any) -> Any:
+def _finish(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
     import torch
 
     if owns(like):
@@ -197,27 +201,26 @@ def _finish(tensor: Any, traits: Mapping[str, Any], like: Any) -> Any:
     differentiable = tensor.is_floating_point() or tensor.is_complex()
     needs_grad = bool(traits.get("requires_grad")) and differentiable
     if traits.get("parameter"):
-        return torch.nn.Parameter(tensor, needs_grad)
+        parameter: Tensor = torch.nn.Parameter(tensor, needs_grad)
+        return parameter
     return tensor.requires_grad_() if needs_grad else tensor
 
 
-def from_numpy(array: Array, traits: Mapping[str, Any], like: Any) -> Any:
+def from_numpy(array: Array, traits: Traits, like: object) -> Tensor:
     if _is_dtensor(like):
         return from_reader(lambda box: view(array, box).copy(), array.shape, traits, like)
     return _finish(_tensor(array, traits, like), traits, like)
 
 
-def from_numpy_together(parts: Sequence[tuple[Array, Mapping[str, Any], Any]]) -> list[Any]:
+def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[Tensor]:
     return [from_numpy(*part) for part in parts]
 
 
-def is_sharded(traits: Mapping[str, Any], like: Any) -> bool:
+def is_sharded(traits: Traits, like: object) -> bool:
     return _is_dtensor(like)
 
 
-def from_reader(
-    read: Callable[[Box], Array], shape: Shape, traits: Mapping[str, Any], like: Any
-) -> Any:
+def from_reader(read: Reader, shape: Shape, traits: Traits, like: Any) -> Tensor:
     """A DTensor laid out as `like` is, for which only this process's shard is read."""
     mesh = like.device_mesh
     local = _tensor(read(_shard_box(like, mesh.get_coordinate())), traits, like)
@@ -227,7 +230,7 @@ def from_reader(
     return _finish(tensor, traits, like)
 
 
-def _cuts(leaf: Any) -> list[tuple[int, int]]:
+def _cuts(leaf: DTensor) -> list[tuple[int, int]]:
     """Each axis of the mesh along which a DTensor is cut, with the tensor's axis, in order."""
     cuts: list[tuple[int, int]] = []
     last, counts = list[tuple[int, int]](), leaf.device_mesh.shape
@@ -246,7 +249,7 @@ def _cuts(leaf: Any) -> list[tuple[int, int]]:
     return cuts + last
 
 
-def _shard_box(leaf: Any, coordinate: Any) -> Box:
+def _shard_box(leaf: DTensor, coordinate: Sequence[int] | None) -> Box:
     """The part of a DTensor at one place of its mesh. Shards are cut as by `torch.chunk`."""
     box = list(whole(tuple(leaf.shape)))
     if coordinate is None:
@@ -259,11 +262,11 @@ def _shard_box(leaf: Any, coordinate: Any) -> Box:
     return tuple(box)
 
 
-def spans_processes(leaf: Any) -> bool:
+def spans_processes(leaf: object) -> TypeGuard[DTensor]:
     return _is_dtensor(leaf) and leaf.device_mesh.size() > 1
 
 
-def owners(leaf: Any) -> list[tuple[Box, int]] | None:
+def owners(leaf: Tensor) -> list[tuple[Box, int]] | None:
     """For a DTensor: every shard's box, and a process that holds it."""
     if not spans_processes(leaf):
         return None

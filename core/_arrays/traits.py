@@ -5,17 +5,27 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from .grid import Shape
 from .spec import NO_TRAITS
 
 
-def _word(value: Any) -> bool:
+class _MeshTrait(TypedDict):
+    """The trait "mesh", as it is in a sound file."""
+
+    platform: str
+    ids: list[int]
+    axes: list[tuple[str, int]]
+    axis_types: list[str]
+    spec: list[str | list[str] | None]
+
+
+def _word(value: object) -> bool:
     return type(value) is str and re.fullmatch(r"\w{1,64}", value, re.ASCII) is not None
 
 
-def _mesh(mesh: Any) -> bool:
+def _mesh(mesh: _MeshTrait) -> bool:
     return (
         _word(mesh["platform"])
         and all(type(i) is int for i in mesh["ids"])
@@ -27,9 +37,9 @@ def _mesh(mesh: Any) -> bool:
     )
 
 
-def _cuts_evenly(mesh: Any, shape: Shape) -> bool:
+def _cuts_evenly(mesh: _MeshTrait, shape: Shape) -> bool:
     sizes = dict(mesh["axes"])
-    cuts = [x if type(x) is list else [] if x is None else [x] for x in mesh["spec"]]
+    cuts = [x if isinstance(x, list) else [] if x is None else [x] for x in mesh["spec"]]
     used = [name for names in cuts for name in names]
     return (
         all(type(name) is str and sizes.get(name, 0) > 0 for name in used)

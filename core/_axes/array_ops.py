@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +14,26 @@ from .._arrays import jax_adapter, torch_adapter
 from .._libraries.jax_private import is_tracer
 
 
-def along(axis: int, index: int | slice) -> tuple[Any, ...]:
+class NativeArray(Protocol):
+    """What the arrays of NumPy, JAX and PyTorch have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> object: ...
+    @property
+    def real(self) -> NativeArray: ...
+    def reshape(self, shape: tuple[int, ...], /) -> NativeArray: ...
+    def __getitem__(self, index: tuple[int | slice, ...], /) -> NativeArray: ...
+
+
+def along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def shape_of(leaf: Any) -> tuple[int, ...]:
+def shape_of(leaf: object) -> tuple[int, ...]:
     """A leaf that is no array has no axes."""
     return tuple(getattr(leaf, "shape", ()))
 
@@ -28,54 +44,58 @@ class NumPy:
     name = "NumPy"
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         return np
 
-    def array(self, value: Any, like: Any = None) -> Any:
+    def array(self, value: object, like: object = None) -> NativeArray:
         """`value` as an array of this library, on the device of `like`."""
         return np.asarray(value)
 
-    def cast(self, array: Any, dtype: Any) -> Any:
+    def cast(self, array: Any, dtype: object) -> NativeArray:
         """A copy of `array` with this dtype."""
-        return array.astype(dtype)
+        copy: NativeArray = array.astype(dtype)
+        return copy
 
-    def dtype_name(self, dtype: Any) -> str:
+    def dtype_name(self, dtype: object) -> str:
         return str(dtype)
 
-    def dtype_named(self, name: str) -> Any:
+    def dtype_named(self, name: str) -> object:
         return np.dtype(name)
 
-    def is_complex(self, dtype: Any) -> bool:
+    def is_complex(self, dtype: object) -> bool:
         return self.dtype_name(dtype).startswith("complex")
 
-    def common_dtype(self, dtypes: Iterable[Any]) -> Any:
+    def common_dtype(self, dtypes: Iterable[object]) -> object:
         return self.xp.result_type(*dtypes)
 
-    def empty(self, shape: Sequence[int], like: Any) -> Any:
-        return self.xp.empty(shape, like.dtype)
+    def empty(self, shape: Sequence[int], like: NativeArray) -> NativeArray:
+        made: NativeArray = self.xp.empty(shape, like.dtype)
+        return made
 
-    def is_writable(self, array: Any) -> bool:
+    def is_writable(self, array: NativeArray) -> bool:
         """Whether it pays to copy `array` into an output at once, rather than keep it to join."""
         return True
 
-    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+    def write(self, output: Any, piece: NativeArray, start: int, axis: int) -> Any:
         """`output`, which is used up, with `piece` from `start` on. It may lack the `axis`."""
         at = start if piece.ndim < output.ndim else slice(start, start + piece.shape[axis])
         output[along(axis, at)] = piece
         return output
 
-    def equal(self, a: Any, b: Any) -> bool:
+    def equal(self, a: Any, b: NativeArray) -> bool:
         return shape_of(a) == shape_of(b) and bool(((a == b) | ((a != a) & (b != b))).all())
 
-    def split(self, vector: Any, sizes: Sequence[int]) -> Sequence[Any]:
-        parts: Sequence[Any] = self.xp.split(vector, np.cumsum(sizes)[:-1])
+    def split(self, vector: NativeArray, sizes: Sequence[int]) -> Sequence[NativeArray]:
+        parts: Sequence[NativeArray] = self.xp.split(vector, np.cumsum(sizes)[:-1])
         return parts
 
-    def shards(self, array: Any, axis: int, size: int) -> Iterator[Any]:
+    def shards(self, array: NativeArray, axis: int, size: int) -> Iterator[NativeArray]:
         for start in range(0, array.shape[axis], size):
             yield array[along(axis, slice(start, start + size))]
 
-    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+    def elements(
+        self, array: NativeArray, axis: int, reverse: bool = False
+    ) -> Iterator[NativeArray]:
         for i in range(array.shape[axis])[:: -1 if reverse else 1]:
             yield array[along(axis, i)]
 
@@ -91,22 +111,24 @@ class Jax(NumPy):
     name = "JAX"
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         return sys.modules["jax.numpy"]
 
-    def array(self, value: Any, like: Any = None) -> Any:
+    def array(self, value: object, like: object = None) -> Any:
         return self.xp.asarray(value)
 
     def is_writable(self, array: Any) -> bool:
         return not is_tracer(array) and len(array.devices()) == 1
 
-    def empty(self, shape: Sequence[int], like: Any) -> Any:
+    def empty(self, shape: Sequence[int], like: NativeArray) -> Any:
         return self.xp.zeros_like(like, shape=shape)
 
-    def write(self, output: Any, piece: Any, start: int, axis: int) -> Any:
+    def write(self, output: NativeArray, piece: Any, start: int, axis: int) -> object:
         return _jax_writer()(output, piece.astype(output.dtype), start, axis)
 
-    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+    def elements(
+        self, array: NativeArray, axis: int, reverse: bool = False
+    ) -> Iterator[NativeArray]:
         yield from self.xp.unstack(array, axis=axis)[:: -1 if reverse else 1]
 
 
@@ -114,26 +136,26 @@ class Torch(NumPy):
     name = "PyTorch"
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         return sys.modules["torch"]
 
-    def array(self, value: Any, like: Any = None) -> Any:
+    def array(self, value: object, like: object = None) -> Any:
         if isinstance(value, self.xp.Tensor):
             return value
         if isinstance(value, np.ndarray):
             value = value.copy()  # PyTorch takes neither read-only arrays nor negative strides
         return self.xp.as_tensor(value, device=getattr(like, "device", None))
 
-    def cast(self, array: Any, dtype: Any) -> Any:
+    def cast(self, array: Any, dtype: object) -> Any:
         return array.to(dtype, copy=True)
 
-    def dtype_name(self, dtype: Any) -> str:
+    def dtype_name(self, dtype: object) -> str:
         return str(dtype).removeprefix("torch.")
 
-    def dtype_named(self, name: str) -> Any:
+    def dtype_named(self, name: str) -> object:
         return getattr(self.xp, name)
 
-    def common_dtype(self, dtypes: Iterable[Any]) -> Any:
+    def common_dtype(self, dtypes: Iterable[object]) -> object:
         return functools.reduce(self.xp.promote_types, dtypes)
 
     def empty(self, shape: Sequence[int], like: Any) -> Any:
@@ -145,16 +167,16 @@ class Torch(NumPy):
     def is_writable(self, array: Any) -> bool:
         return not array.requires_grad
 
-    def split(self, vector: Any, sizes: Sequence[int]) -> Sequence[Any]:
+    def split(self, vector: Any, sizes: Sequence[int]) -> Sequence[NativeArray]:
         return list(vector.split(list(sizes)))
 
-    def shards(self, array: Any, axis: int, size: int) -> Iterator[Any]:
+    def shards(self, array: Any, axis: int, size: int) -> Iterator[NativeArray]:
         if array.requires_grad:
             yield from array.split(size, axis)
         else:
             yield from super().shards(array, axis, size)
 
-    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[Any]:
+    def elements(self, array: Any, axis: int, reverse: bool = False) -> Iterator[NativeArray]:
         if array.requires_grad:
             yield from array.unbind(axis)[:: -1 if reverse else 1]
         else:
@@ -164,7 +186,7 @@ class Torch(NumPy):
 NUMPY, JAX, TORCH = NumPy(), Jax(), Torch()
 
 
-def backend_of(leaf: Any) -> NumPy:
+def backend_of(leaf: object) -> NumPy:
     """The library of an array. Everything else goes to NumPy."""
     if type(leaf) is np.ndarray:
         return NUMPY
@@ -173,7 +195,7 @@ def backend_of(leaf: Any) -> NumPy:
     return JAX if jax_adapter.owns(leaf) else NUMPY
 
 
-def common_backend(leaves: Iterable[Any], what: str) -> NumPy:
+def common_backend(leaves: Iterable[object], what: str) -> NumPy:
     """NumPy arrays and Python numbers go along with either of the other libraries."""
     found = {backend_of(leaf) for leaf in leaves} - {NUMPY}
     if len(found) > 1:
@@ -181,6 +203,6 @@ def common_backend(leaves: Iterable[Any], what: str) -> NumPy:
     return found.pop() if found else NUMPY
 
 
-def as_arrays(leaves: Sequence[Any], backend: NumPy) -> list[Any]:
+def as_arrays(leaves: Sequence[object], backend: NumPy) -> list[NativeArray]:
     like = next((leaf for leaf in leaves if backend_of(leaf) is backend), None)
     return [backend.array(leaf, like) for leaf in leaves]

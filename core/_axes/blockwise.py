@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from .. import nest
 from .array_ops import shape_of
 
 
-def _written_shape(entry: Any, path: str) -> tuple[int, ...]:
+def _written_shape(entry: object, path: str) -> tuple[int, ...]:
     """The shape that nested lists would have as an array. No array is converted or copied."""
     if not nest.is_nested(entry):
         return shape_of(entry)
@@ -21,14 +20,16 @@ def _written_shape(entry: Any, path: str) -> tuple[int, ...]:
     return (len(entry), *next(iter(shapes), ()))
 
 
-def _size(entry: Any, axis: int, path: str) -> int:
+def _size(entry: object, axis: int, path: str) -> int:
     shape = _written_shape(entry, path)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{path} has no axis {axis}: its shape is {shape}.")
     return shape[axis]
 
 
-def arg_is_blockwise(block_dimensions: Sequence[int | None], arg: Any, arg_split_dim: int) -> bool:
+def arg_is_blockwise(
+    block_dimensions: Sequence[int | None], arg: object, arg_split_dim: int
+) -> bool:
     """Whether `arg` is a list of blocks, rather than one array written as nested lists.
 
     Args:

@@ -7,11 +7,13 @@ from typing import Any
 
 from .._tree.functions import tree_flatten
 from .._tree.treedef import PyTreeDef, leaves_like
-from .array_ops import NUMPY, along, backend_of, common_backend, shape_of
+from .array_ops import NUMPY, NativeArray, along, backend_of, common_backend, shape_of
 from .mapped_axes import LeafNamer, axes_over, checked_axis, namer
 
 
-def result_axes(result: Any, leaves: Sequence[Any], out_axes: Any, added: int) -> list[int | None]:
+def result_axes(
+    result: object, leaves: Sequence[object], out_axes: object, added: int
+) -> list[int | None]:
     """The axis along which each leaf of a result is joined, counted from the front."""
     name = namer("result", result)
     return [
@@ -34,16 +36,16 @@ def shape_error(name: str, first: Sequence[int], later: Sequence[int]) -> ValueE
 class _UnmappedOutput:
     """A leaf of the results that is not mapped."""
 
-    def __init__(self, first: Any) -> None:
+    def __init__(self, first: object) -> None:
         self.output = first
 
-    def put(self, index: int, leaf: Any, name: LeafNamer, position: int) -> None:
+    def put(self, index: int, leaf: object, name: LeafNamer, position: int) -> None:
         backend = backend_of(self.output)
         first = self.output
         if leaf is not first and not backend.equal(backend.array(first), backend.array(leaf)):
             raise ValueError(f"out_axes is None for {name(position)}, but it differs among calls.")
 
-    def finish(self) -> Any:
+    def finish(self) -> object:
         return self.output
 
 
@@ -53,23 +55,23 @@ class _MappedOutput:
     Pieces that cannot be written in place are kept, and joined at the end.
     """
 
-    def __init__(self, first: Any, axis: int, stacked: bool, size: int, step: int) -> None:
+    def __init__(self, first: NativeArray, axis: int, stacked: bool, size: int, step: int) -> None:
         self.backend, self.axis, self.stacked = backend_of(first), axis, stacked
         self.shape, self.whole = shape_of(first), size // step
         self.width = 1 if stacked else self.shape[axis]
-        self.kept: dict[int, Any] = {}
-        self.output: Any = None
+        self.kept: dict[int, NativeArray] = {}
+        self.output: NativeArray | None = None
         if self.backend.is_writable(first):
             after = self.shape[axis if stacked else axis + 1 :]
             length = self.width * size // step
             self.output = self.backend.empty((*self.shape[:axis], length, *after), first)
 
-    def put(self, index: int, piece: Any, name: LeafNamer, position: int) -> None:
-        shape, start = shape_of(piece), index * self.width
+    def put(self, index: int, leaf: object, name: LeafNamer, position: int) -> None:
+        shape, start = shape_of(leaf), index * self.width
         short = index == self.whole and len(shape) == len(self.shape)
         if shape != (resized(self.shape, self.axis, shape[self.axis]) if short else self.shape):
             raise shape_error(name(position), self.shape, shape)
-        piece = self.backend.array(piece, self.output)
+        piece = self.backend.array(leaf, self.output)
         if self.output is None or (short and start + shape[self.axis] != self.length):
             # A copy, since the next call may change its argument or its buffer in place.
             self.kept[index] = self.backend.cast(piece, piece.dtype)
@@ -84,7 +86,7 @@ class _MappedOutput:
     def length(self) -> int:
         return shape_of(self.output)[self.axis]
 
-    def finish(self) -> Any:
+    def finish(self) -> object:
         if not self.kept:
             return self.output
         pieces = [self.kept[index] for index in sorted(self.kept)]
@@ -98,7 +100,7 @@ class LoopResults:
     """The results of a loop over `size` elements: one by one, or `step` at a time."""
 
     def __init__(
-        self, inputs: Sequence[Any], size: int, out_axes: Any = 0, step: int | None = None
+        self, inputs: Sequence[object], size: int, out_axes: object = 0, step: int | None = None
     ) -> None:
         self._backend = common_backend(inputs, "the arguments")
         self._like = next(x for x in inputs if backend_of(x) is self._backend)
@@ -106,13 +108,13 @@ class LoopResults:
         self._treedef: PyTreeDef | None = None
         self._outputs: list[_MappedOutput | _UnmappedOutput] = []
 
-    def _array(self, leaf: Any) -> Any:
+    def _array(self, leaf: Any) -> NativeArray:
         """Python numbers join the library of the inputs."""
         if not hasattr(leaf, "shape"):
             return self._backend.array(leaf, self._like)
         return NUMPY.array(leaf) if backend_of(leaf) is NUMPY else leaf
 
-    def put(self, index: int, result: Any) -> None:
+    def put(self, index: int, result: object) -> None:
         """Take the result of one call, and keep no hold on it where that can be helped."""
         if self._treedef is None:
             leaves, self._treedef = tree_flatten(result)
@@ -130,7 +132,7 @@ class LoopResults:
         for position, (output, leaf) in enumerate(zip(self._outputs, leaves, strict=True)):
             output.put(index, leaf, name, position)
 
-    def finish(self) -> Any:
+    def finish(self) -> object:
         if self._treedef is None:
             raise ValueError(
                 "The input has length 0, so the function is never called and the shape of its "

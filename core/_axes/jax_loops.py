@@ -12,20 +12,21 @@ from typing import Any
 from .._libraries.jax_private import run_jaxpr
 from .._tree.functions import tree_flatten
 from .._tree.treedef import PyTreeDef, leaves_like
+from .array_ops import NativeArray
 from .collect_results import resized, result_axes, shape_error
 from .mapped_axes import MappedTree, leaf_name
 
-OfArrays = Callable[[Sequence[Any]], Any]
+OfArrays = Callable[[Sequence[object]], object]
 """The user's function, given the mapped leaves or pieces of them."""
 
 
-def _abstract(fun: Callable[..., Any], *args: Any) -> tuple[list[Any], PyTreeDef]:
+def _abstract(fun: Callable[..., object], *args: object) -> tuple[list[NativeArray], PyTreeDef]:
     """The shapes and dtypes of the leaves of a result, and its structure. Nothing is computed."""
     import jax
 
     seen = []
 
-    def flat(*xs: Any) -> list[Any]:
+    def flat(*xs: object) -> list[object]:
         leaves, treedef = tree_flatten(fun(*xs))
         seen.append(treedef)
         return leaves
@@ -33,7 +34,7 @@ def _abstract(fun: Callable[..., Any], *args: Any) -> tuple[list[Any], PyTreeDef
     return jax.eval_shape(flat, *args), seen[0]
 
 
-def _compiled(run: Callable[[], list[Any]]) -> list[Any]:
+def _compiled(run: Callable[[], list[object]]) -> list[object]:
     """Run as one program, in which the outputs are filled in place even outside `jax.jit`.
 
     All that `run` closes over is passed as arguments: `jit` alone would embed it as constants.
@@ -46,7 +47,7 @@ def _compiled(run: Callable[[], list[Any]]) -> list[Any]:
 
 
 def _check_constant(
-    fun: OfArrays, shard: Sequence[Any], axes: Sequence[int | None], result: Any
+    fun: OfArrays, shard: Sequence[NativeArray], axes: Sequence[int | None], result: object
 ) -> None:
     """Refuse a result that is not to be mapped and yet depends on the shard, as `vmap` does."""
     import jax
@@ -63,7 +64,7 @@ def _check_constant(
             ) from error
 
 
-def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any) -> Any:
+def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: object) -> object:
     import jax
     import jax.numpy as jnp
     from jax import lax
@@ -71,7 +72,7 @@ def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any)
     arrays = [jnp.asarray(x) for x in mapped.arrays]
     whole, rest = divmod(mapped.size, step)
 
-    def cut(start: Any, length: int) -> list[Any]:
+    def cut(start: int, length: int) -> list[NativeArray]:
         pairs = zip(arrays, mapped.axes, strict=True)
         return [lax.dynamic_slice_in_dim(x, start, length, axis) for x, axis in pairs]
 
@@ -81,11 +82,13 @@ def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any)
     axes = result_axes(result, firsts, out_axes, added=0)
     _check_constant(fun, shard, axes, result)
 
-    def call(start: Any, length: int) -> list[Any]:
+    def call(start: int, length: int) -> list[NativeArray]:
         leaves = leaves_like(treedef, fun(cut(start, length)), "result")
         return [jnp.asarray(leaf) for leaf in leaves]
 
-    def write(outputs: list[Any], pieces: list[Any], index: Any) -> list[Any]:
+    def write(
+        outputs: Sequence[NativeArray], pieces: Sequence[Any], index: int
+    ) -> list[NativeArray]:
         written = []
         for out, piece, first, axis in zip(outputs, pieces, firsts, axes, strict=True):
             piece = piece.astype(out.dtype)
@@ -94,7 +97,7 @@ def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any)
             written.append(piece)
         return written
 
-    def allocate(i: int, last: Any) -> Any:
+    def allocate(i: int, last: NativeArray | None) -> Any:
         shape, axis = firsts[i].shape, axes[i]
         if last is None:
             length = 0
@@ -108,7 +111,7 @@ def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any)
         same = last is None or last.dtype == firsts[i].dtype
         return jnp.zeros(full, firsts[i].dtype if same else jnp.result_type(firsts[i], last))
 
-    def run() -> list[Any]:
+    def run() -> list[object]:
         lasts = call(whole * step, rest) if rest else [None] * len(firsts)
         outputs = [allocate(i, last) for i, last in enumerate(lasts)]
         if rest:
@@ -121,12 +124,12 @@ def apply_in_shards(fun: OfArrays, mapped: MappedTree, step: int, out_axes: Any)
     return treedef.unflatten(_compiled(run))
 
 
-def map_elements(fun: OfArrays, mapped: MappedTree) -> Any:
+def map_elements(fun: OfArrays, mapped: MappedTree) -> object:
     from jax import lax
 
     seen = []
 
-    def body(_: None, xs: list[Any]) -> tuple[None, list[Any]]:
+    def body(_: None, xs: list[object]) -> tuple[None, list[object]]:
         leaves, treedef = tree_flatten(fun(xs))
         seen.append(treedef)
         return None, leaves
@@ -136,17 +139,17 @@ def map_elements(fun: OfArrays, mapped: MappedTree) -> Any:
 
 
 def scan_elements(
-    fn: Callable[[Any, Any], Any], mapped: MappedTree, initializer: Any, reverse: bool
-) -> Any:
+    fn: Callable[[object, object], object], mapped: MappedTree, initializer: object, reverse: bool
+) -> object:
     import jax
     import jax.numpy as jnp
     from jax import lax
 
     arrays = [jnp.asarray(x) for x in mapped.arrays]
     element = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=x.weak_type) for x in arrays]
-    heads: list[list[Any]] = []  # the carries that are computed before the loop
+    heads: list[list[NativeArray]] = []  # the carries that are computed before the loop
 
-    def take() -> list[Any]:
+    def take() -> list[NativeArray]:
         return [x[-1 - len(heads) if reverse else len(heads)] for x in arrays]
 
     if initializer is not None:
@@ -157,7 +160,7 @@ def scan_elements(
         carry, treedef = take(), mapped.treedef
         heads.append(carry)
 
-    def step(carry: list[Any], xs: list[Any]) -> list[Any]:
+    def step(carry: Sequence[object], xs: Sequence[object]) -> list[object]:
         return leaves_like(treedef, fn(treedef.unflatten(carry), mapped.holding(xs)), "carry")
 
     # lax.scan needs a carry of one shape and dtype, but the first step often widens it: from
@@ -170,7 +173,7 @@ def scan_elements(
             carry = [jnp.asarray(x) for x in step(carry, take())]
             heads.append(carry)
 
-    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def body(carry: list[NativeArray], xs: list[NativeArray]) -> tuple[list[object], list[object]]:
         new = step(carry, xs)
         for i, (old, leaf) in enumerate(zip(carry, new, strict=True)):
             if jnp.shape(leaf) != old.shape:

@@ -12,21 +12,21 @@ from .._tree.functions import tree_flatten, tree_leaves_with_path
 from .._tree.keys import keystr
 from .._tree.transpose import spread
 from .._tree.treedef import PyTreeDef, as_treedef, leaves_like
-from .array_ops import as_arrays, backend_of, common_backend, shape_of
+from .array_ops import NativeArray, as_arrays, backend_of, common_backend, shape_of
 
 LeafNamer = Callable[[int], str]
 """Gives the name and path of the leaf at a position. It is slow, and meant for errors."""
 
 
-def leaf_name(name: str, tree: Any, position: int) -> str:
+def leaf_name(name: str, tree: object, position: int) -> str:
     return name + keystr(tree_leaves_with_path(tree)[position][0])
 
 
-def namer(name: str, tree: Any) -> LeafNamer:
+def namer(name: str, tree: object) -> LeafNamer:
     return lambda position: leaf_name(name, tree, position)
 
 
-def axes_over(name: str, tree: Any, axes: Any) -> list[Any]:
+def axes_over(name: str, tree: object, axes: object) -> list[object]:
     try:
         return spread(axes, tree, lambda axis: axis is None, name)
     except ValueError as error:
@@ -40,7 +40,7 @@ class _Star:
         return "*"
 
 
-def flatten_axes(name: str, treedef: PyTreeDef, axes: Any) -> list[Any]:
+def flatten_axes(name: str, treedef: PyTreeDef, axes: object) -> list[Any]:
     """The axis of each leaf of `treedef`, given `axes`, a prefix of it. None means "not mapped".
 
     `name` is what an error calls `axes`.
@@ -53,7 +53,7 @@ def flatten_axes(name: str, treedef: PyTreeDef, axes: Any) -> list[Any]:
     return axes_over(name, treedef.unflatten([_Star()] * treedef.num_leaves), axes)
 
 
-def checked_axis(axis: Any, leaf: Any, name: LeafNamer, position: int, added: int = 0) -> int:
+def checked_axis(axis: Any, leaf: object, name: LeafNamer, position: int, added: int = 0) -> int:
     """`axis` counted from the front, for `leaf` once it has `added` more axes."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"The axis for {name(position)} must be an integer, got {brief(axis)}.")
@@ -76,13 +76,18 @@ class MappedTree:
 
     @classmethod
     def of(
-        cls, leaves: list[Any], treedef: PyTreeDef, axes: Sequence[Any], name: LeafNamer, what: str
+        cls,
+        leaves: list[object],
+        treedef: PyTreeDef,
+        axes: Sequence[object],
+        name: LeafNamer,
+        what: str,
     ) -> MappedTree:
         positions = [i for i, axis in enumerate(axes) if axis is not None]
         if not positions:
             raise ValueError(f"There is no array to map over in {what}.")
         found = [checked_axis(axes[i], leaves[i], name, i) for i in positions]
-        sizes = [leaves[i].shape[axis] for i, axis in zip(positions, found, strict=True)]
+        sizes = [shape_of(leaves[i])[axis] for i, axis in zip(positions, found, strict=True)]
         for i, size in zip(positions, sizes, strict=True):
             if size != sizes[0]:
                 first = positions[0]
@@ -93,31 +98,31 @@ class MappedTree:
         return cls(treedef, leaves, positions, found, sizes[0])
 
     @classmethod
-    def along(cls, tree: Any, axis: int, name: str) -> MappedTree:
+    def along(cls, tree: object, axis: int, name: str) -> MappedTree:
         leaves, treedef = tree_flatten(tree)
         return cls.of(leaves, treedef, [axis] * len(leaves), namer(name, tree), name)
 
     @property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[NativeArray]:
         return [self.leaves[i] for i in self.positions]
 
-    def holding(self, arrays: Sequence[Any]) -> Any:
+    def holding(self, arrays: Sequence[object]) -> Any:
         """The tree, with these in place of its mapped leaves."""
         leaves = list(self.leaves)
         for position, array in zip(self.positions, arrays, strict=True):
             leaves[position] = array
         return self.treedef.unflatten(leaves)
 
-    def shards(self, size: int) -> Iterator[Sequence[Any]]:
+    def shards(self, size: int) -> Iterator[Sequence[NativeArray]]:
         pairs = zip(self.arrays, self.axes, strict=True)
         return zip(*(backend_of(x).shards(x, axis, size) for x, axis in pairs), strict=True)
 
-    def elements(self, reverse: bool = False) -> Iterator[Sequence[Any]]:
+    def elements(self, reverse: bool = False) -> Iterator[Sequence[NativeArray]]:
         pairs = zip(self.arrays, self.axes, strict=True)
         return zip(*(backend_of(x).elements(x, axis, reverse) for x, axis in pairs), strict=True)
 
 
-def tree_stack(trees: Iterable[Any], axis: int = 0) -> Any:
+def tree_stack(trees: Iterable[object], axis: int = 0) -> Any:
     """One tree from many of one structure, with their leaves stacked along a new axis.
 
     >>> tree_stack([{"loss": 3.0}, {"loss": 2.0}])
@@ -144,7 +149,7 @@ def tree_stack(trees: Iterable[Any], axis: int = 0) -> Any:
     return treedef.unflatten(stacked)
 
 
-def tree_unstack(tree: Any, axis: int = 0) -> list[Any]:
+def tree_unstack(tree: object, axis: int = 0) -> list[Any]:
     """The inverse of `tree_stack`: one tree for each index along `axis`.
 
     >>> import numpy as np

@@ -29,7 +29,7 @@ class Unravel:
     def __repr__(self) -> str:
         return f"<unravel to {len(self._shapes)} leaves>"
 
-    def __call__(self, vector: Any) -> Any:
+    def __call__(self, vector: object) -> Any:
         # A NumPy vector, as from SciPy's optimizers, goes back to the tree's own library.
         backend = self._backend if backend_of(vector) is NUMPY else backend_of(vector)
         vector = backend.array(vector)
@@ -56,14 +56,14 @@ class Unravel:
         return self._treedef.unflatten(leaves)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
         return isinstance(leaf, int | float | complex)
     dtype = leaf.dtype
     return not isinstance(dtype, np.dtype) or (dtype.kind not in "OSUTMm" and not dtype.names)
 
 
-def ravel_pytree(pytree: Any) -> tuple[Any, Callable[[Any], Any]]:
+def ravel_pytree(pytree: object) -> tuple[Any, Callable[[Any], Any]]:
     """All the elements of a tree as one vector, and a function from such a vector to a tree.
 
     The vector has the leaves' library and their common dtype. If the leaves all have one dtype,
@@ -89,7 +89,7 @@ def ravel_pytree(pytree: Any) -> tuple[Any, Callable[[Any], Any]]:
     arrays = as_arrays(leaves, backend)
     common = backend.common_dtype(dict.fromkeys(array.dtype for array in arrays))
     vector = backend.xp.concatenate(
-        [(x if x.dtype == common else backend.cast(x, common)).reshape(-1) for x in arrays]
+        [(x if x.dtype == common else backend.cast(x, common)).reshape((-1,)) for x in arrays]
     )
     shapes = tuple(shape_of(array) for array in arrays)
     dtypes = tuple(backend.dtype_name(array.dtype) for array in arrays)

@@ -15,7 +15,7 @@ from .collect_results import LoopResults
 from .mapped_axes import MappedTree
 
 
-def map_fn(fn: Callable[[Any], Any], elems: Any) -> Any:
+def map_fn(fn: Callable[[Any], object], elems: object) -> Any:
     """Call `fn` on each slice of `elems` along axis 0, and stack the results. Both may be trees.
 
     >>> import numpy as np
@@ -32,7 +32,10 @@ def map_fn(fn: Callable[[Any], Any], elems: Any) -> Any:
 
 
 def scan(
-    fn: Callable[[Any, Any], Any], elems: Any, initializer: Any = None, reverse: bool = False
+    fn: Callable[[Any, Any], object],
+    elems: object,
+    initializer: object = None,
+    reverse: bool = False,
 ) -> Any:
     """Run `carry = fn(carry, x)` along axis 0 of `elems`, and stack every carry.
 
@@ -74,7 +77,7 @@ def scan(
     return results.finish()
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: Any) -> object:
     backend = backend_of(leaf)
     if backend is NUMPY and not isinstance(leaf, np.ndarray):
         return leaf

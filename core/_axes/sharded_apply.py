@@ -15,11 +15,14 @@ from .collect_results import LoopResults, result_axes
 from .jax_loops import OfArrays
 from .mapped_axes import MappedTree, axes_over, leaf_name
 
-_Run = Callable[[OfArrays, MappedTree, int | None, Any], Any]
+_Run = Callable[[OfArrays, MappedTree, int | None, object], object]
 
 
 def sharded_apply(
-    fun: Callable[..., Any], shard_size: int | None = 1, in_axes: Any = 0, out_axes: Any = 0
+    fun: Callable[..., object],
+    shard_size: int | None = 1,
+    in_axes: object = 0,
+    out_axes: object = 0,
 ) -> Callable[..., Any]:
     """A function that gives the result of `fun`, calling it on `shard_size` rows at a time.
 
@@ -40,7 +43,10 @@ def sharded_apply(
 
 
 def sharded_map(
-    fun: Callable[..., Any], shard_size: int | None = 1, in_axes: Any = 0, out_axes: Any = 0
+    fun: Callable[..., object],
+    shard_size: int | None = 1,
+    in_axes: object = 0,
+    out_axes: object = 0,
 ) -> Callable[..., Any]:
     """Like `sharded_apply`, for a `fun` written for one element: `vmap`, done in pieces.
 
@@ -55,8 +61,8 @@ def sharded_map(
 
 
 def _wrap(
-    run: _Run, fun: Callable[..., Any], shard_size: Any, in_axes: Any, out_axes: Any
-) -> Callable[..., Any]:
+    run: _Run, fun: Callable[..., object], shard_size: int | None, in_axes: object, out_axes: object
+) -> Callable[..., object]:
     if not callable(fun):
         raise TypeError(f"fun must be callable, got {brief(fun)}.")
     if shard_size is not None:
@@ -68,7 +74,7 @@ def _wrap(
         in_axes = tuple(in_axes)
 
     @functools.wraps(fun, updated=())  # the attributes of a module are not the wrapper's
-    def sharded(*args: Any, **kwargs: Any) -> Any:
+    def sharded(*args: object, **kwargs: object) -> object:
         leaves, treedef = tree_flatten((args, kwargs))
         axes = axes_over("in_axes", args, in_axes)
         positional = len(axes)
@@ -81,7 +87,7 @@ def _wrap(
         axes += [0] * (len(leaves) - positional)
         mapped = MappedTree.of(leaves, treedef, axes, name, "the arguments")
 
-        def call(arrays: Sequence[Any]) -> Any:
+        def call(arrays: Sequence[object]) -> object:
             args, kwargs = mapped.holding(arrays)
             return fun(*args, **kwargs)
 
@@ -90,7 +96,7 @@ def _wrap(
     return sharded
 
 
-def _apply(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -> Any:
+def _apply(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: object) -> object:
     if step is None or mapped.size <= step:
         result = fun(mapped.arrays)
         result_axes(result, tree_leaves(result), out_axes, added=0)  # fails as a larger input would
@@ -103,7 +109,7 @@ def _apply(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -
     return results.finish()
 
 
-def _map(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -> Any:
+def _map(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: object) -> object:
     backend = common_backend(mapped.leaves, "the arguments")
     if backend is JAX or all(backend_of(x) is TORCH for x in mapped.arrays):
         return _apply(_vectorized(fun, backend, mapped.axes, out_axes), mapped, step, out_axes)
@@ -113,13 +119,13 @@ def _map(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: Any) -> 
     return results.finish()
 
 
-def _vectorized(fun: OfArrays, backend: NumPy, in_axes: list[int], out_axes: Any) -> OfArrays:
+def _vectorized(fun: OfArrays, backend: NumPy, in_axes: list[int], out_axes: object) -> OfArrays:
     """`fun` for a batch. The libraries see flat lists only, so all our node types work."""
 
-    def batched(arrays: Sequence[Any]) -> Any:
+    def batched(arrays: Sequence[object]) -> object:
         seen = []
 
-        def flat(*xs: Any) -> tuple[list[Any], list[Any]]:
+        def flat(*xs: object) -> tuple[list[object], list[object]]:
             result = fun(xs)
             leaves, treedef = tree_flatten(result)
             axes = result_axes(result, leaves, out_axes, added=1)

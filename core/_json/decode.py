@@ -17,7 +17,7 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.dtypes import dtype_from_json
-from .._arrays.spec import Spec
+from .._arrays.spec import DType, Spec
 from .._arrays.traits import checked_traits
 from .._libraries.blame import library_fault
 from .._runtime.text import printable
@@ -32,8 +32,9 @@ from .._tree.treedef import PyTreeDef
 from .._warnings import warn
 from . import quantized_tensors as quantized
 from .encode import MAX_NESTING, MAX_NODES, field_names
-from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_spread
+from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_list, require_spread
 from .limits import require_short_paths
+from .records import TreeRecord
 
 MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 _SCALARS = (str, int, float, bool)
@@ -48,7 +49,9 @@ class Decoder:
         importing: Whether JAX or PyTorch may be imported for a value of theirs.
     """
 
-    def __init__(self, array: Callable[[int], Any] | None = None, importing: bool = False) -> None:
+    def __init__(
+        self, array: Callable[[int], object] | None = None, importing: bool = False
+    ) -> None:
         self._array = array
         self._importing = importing
         self._classes: dict[str, type | None] = {}
@@ -66,7 +69,7 @@ class Decoder:
                 return self._array(record["index"])
             return LEAF if record["type"] == "leaf" and view is jax_view else self._leaf(record)
         self._descend()
-        self._count += len(_list(record["children"]))
+        self._count += len(require_list(record["children"]))
         if self._count > MAX_NODES:
             raise ValueError(f"the tree has more than the limit of {MAX_NODES:,} nodes and leaves")
         children = [self.tree(child, view) for child in record["children"]]
@@ -80,12 +83,12 @@ class Decoder:
             lacking = [f"<class {printable(record['class'])}>"]
         branch.origin = Lacking(lacking) if lacking else None
         if "parameters" in record:
-            branch.parameters = [x and str.__str__(x) for x in _list(record["parameters"])]
+            branch.parameters = [x and str.__str__(x) for x in require_list(record["parameters"])]
         if not self._depth:
             require_short_paths(branch)
         return branch
 
-    def value(self, record: Any, view: View = state_view) -> Any:
+    def value(self, record: object, view: View = state_view) -> Any:
         """The finished object for a record that refers to no stored array."""
         if type(record) in _SCALARS:
             return record
@@ -101,11 +104,11 @@ class Decoder:
         if self._depth > MAX_NESTING + 32:  # the encoder does not count the levels of values
             raise ValueError("the tree is nested deeper than the limit")
 
-    def _stand_in(self, record: dict[str, Any]) -> Unresolved:
+    def _stand_in(self, record: TreeRecord) -> Unresolved:
         self._unresolved.append(Unresolved(record))
         return self._unresolved[-1]
 
-    def _class(self, record: dict[str, Any]) -> type | None:
+    def _class(self, record: TreeRecord) -> type | None:
         name = str.__str__(record["class"])
         if name not in self._classes:
             self._classes[name] = find_class(name)
@@ -122,7 +125,7 @@ class Decoder:
                 _warn_of_failure(f"Importing {library} for a value", error)
         return sys.modules.get(library) is not None
 
-    def _leaf(self, record: dict[str, Any]) -> Any:
+    def _leaf(self, record: TreeRecord) -> object:
         match record["type"]:
             case "value":
                 form = FORMS_BY_NAME.get(record["name"])
@@ -153,7 +156,7 @@ class Decoder:
                 return self._stand_in(record)
         raise ValueError(f"unknown record type {record['type']!r}")
 
-    def _registered(self, record: dict[str, Any]) -> Any:
+    def _registered(self, record: TreeRecord) -> object:
         if record["name"] not in DECODERS:
             return self._stand_in(record)
         inner = self.value(record["value"])
@@ -163,7 +166,7 @@ class Decoder:
             _warn_of_failure(f"The decode function registered as {record['name']!r}", error)
             return Unresolved(record)
 
-    def _member(self, record: dict[str, Any]) -> Any:
+    def _member(self, record: TreeRecord) -> object:
         cls = self._class(record)
         if cls is None or not issubclass(cls, enum.Enum):
             return self._stand_in(record)
@@ -173,7 +176,7 @@ class Decoder:
             return vars(enum.Flag)["_missing_"].__func__(cls, self.value(record["bits"]))
         return self._stand_in(record)
 
-    def _inline_array(self, record: dict[str, Any]) -> Any:
+    def _inline_array(self, record: TreeRecord) -> object:
         array = np.frombuffer(from_base64(record["data"]), _sized(record)).reshape(record["shape"])
         library = record["library"]
         spec = Spec(
@@ -189,12 +192,12 @@ class Decoder:
             _warn_of_failure(f"Making an array of {library}", error)
             return self._stand_in(record)
 
-    def _key(self, record: Any) -> Any:
+    def _key(self, record: object) -> object:
         key = self.value(record)
         key_text(key)  # raises for one that cannot stand in a path
         return key
 
-    def _node(self, record: dict[str, Any], children: list[Any], view: View) -> Branch:
+    def _node(self, record: TreeRecord, children: list[object], view: View) -> Branch:
         name, as_jax = record["type"], view is jax_view
         if name in ("tuple", "list", "deque"):
             kind = {"tuple": node_types.TUPLE, "list": node_types.LIST, "deque": state.DEQUE}[name]
@@ -202,12 +205,14 @@ class Decoder:
             if limit is not None and not len(children) <= int.__index__(limit) <= sys.maxsize:
                 raise ValueError("a deque is longer than its limit")
             return Branch(kind, limit, node_types.positions(None, len(children)), children)
-        keys = tuple(key if type(key) is str else self._key(key) for key in _list(record["keys"]))
+        keys: tuple[Any, ...] = tuple(
+            key if type(key) is str else self._key(key) for key in require_list(record["keys"])
+        )
         if name != "custom" and len(set(require_spread(keys))) < len(keys):
             raise ValueError("a node has the same key twice")
         if name in _BUILT_BY_CLASS:
             return self._instance(record, keys, children, view)
-        entries: Sequence[Any] = node_types.dict_keys(keys)
+        entries: Sequence[object] = node_types.dict_keys(keys)
         aux: Any = keys
         match name:
             case "dict":
@@ -227,7 +232,7 @@ class Decoder:
         return Branch(kind, aux, entries, children)
 
     def _instance(
-        self, record: dict[str, Any], keys: tuple[Any, ...], children: list[Any], view: View
+        self, record: TreeRecord, keys: tuple[Any, ...], children: list[object], view: View
     ) -> Branch:
         """A node of a named class: the real one if it is loaded and fits, else a stand-in."""
         before = len(self._unresolved)
@@ -264,7 +269,7 @@ class Decoder:
 def _with_fallback(kind: node_types.NodeType, unknown: Unknown) -> node_types.NodeType:
     """A class that has changed since the save must not cost anyone their arrays."""
 
-    def build(aux: Any, children: list[Any]) -> Any:
+    def build(aux: Any, children: list[object]) -> object:
         try:
             return kind.build(aux, list(children))
         except Exception as error:
@@ -281,13 +286,7 @@ def _warn_of_failure(what: str, error: Exception) -> None:
     warn(printable(f"{what} failed with {error!r}; it is a stand-in."))
 
 
-def _list(value: Any) -> list[Any]:
-    if type(value) is not list:
-        raise TypeError(f"expected a list, found {type(value).__name__}")
-    return value
-
-
-def _sized(record: dict[str, Any]) -> Any:
+def _sized(record: TreeRecord) -> DType:
     dtype = dtype_from_json(record["dtype"])
     if dtype.subdtype is not None:
         raise TypeError("an array's dtype has a shape")

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from .._arrays import dispatch as arrays
 from .._arrays.dtypes import dtype_to_json
 from .._arrays.memory import as_bytes, contiguous
+from .._runtime.json_type import Json
 from .._runtime.text import describe
 from .._tree import node_types
 from .._tree import state_node_types as state
@@ -41,14 +42,14 @@ class Encoder:
     `store_array` gives the record for an array among the tree's leaves, or None to inline it.
     """
 
-    def __init__(self, store_array: Callable[[Any], Any] = lambda leaf: None) -> None:
+    def __init__(self, store_array: Callable[[object], Json] = lambda leaf: None) -> None:
         self.problems: list[str] = []
         self.refused: list[str] = []  # the paths that the problems are at
         self._store_array = store_array
-        self._above: list[Any] = []
+        self._above: list[object] = []
         self._depth = self._count = 0
 
-    def tree(self, node: Any) -> Any:
+    def tree(self, node: object) -> Json:
         """Encode a Branch or a leaf."""
         try:
             if type(node) is not Branch:
@@ -69,7 +70,7 @@ class Encoder:
             self.problems.append(f"{describe(self.refused[-1])}: {error}")
             return None
 
-    def value(self, value: Any, *, static: bool = False) -> Any:
+    def value(self, value: object, *, static: bool = False) -> Json:
         """Encode anything whole, arrays included. In `static` data, the rest is kept by name."""
         if type(value) is str:
             return self._leaf(value, static)
@@ -80,7 +81,7 @@ class Encoder:
                 raise
             return {"type": "opaque", "class": class_id(type(value))}
 
-    def _inline(self, node: Any, static: bool) -> Any:
+    def _inline(self, node: object, static: bool) -> Json:
         if type(node) is not Branch:
             return self._leaf(node, static)
         if static and node.stateful:
@@ -93,7 +94,7 @@ class Encoder:
         finally:
             self._depth -= 1
 
-    def _leaf(self, leaf: Any, static: bool) -> Any:
+    def _leaf(self, leaf: Any, static: bool) -> Json:
         cls = type(leaf)
         if (
             cls is bool
@@ -101,10 +102,11 @@ class Encoder:
             or (cls is int and abs(leaf) <= 2**53)
             or (cls is float and math.isfinite(leaf))
         ):
-            return leaf
+            scalar: Json = leaf
+            return scalar
         if leaf is LEAF:
             return {"type": "leaf"}
-        if cls is Unresolved:
+        if type(leaf) is Unresolved:
             return leaf._record
         if cls in REGISTERED_LEAVES:
             name, encode = REGISTERED_LEAVES[cls]
@@ -127,16 +129,16 @@ class Encoder:
         what = f"an array of dtype {leaf.dtype}" if cls is np.ndarray else _described(leaf)
         raise TypeError(f"{what} cannot be stored exactly")
 
-    def _keys(self, keys: Any) -> list[Any]:
+    def _keys(self, keys: Sequence[object]) -> list[Json]:
         if any(type(key) is not str and arrays.tie_key(key) is not None for key in keys):
             raise TypeError("it has an array as a key")
         return [self.value(key) for key in require_spread(keys)]
 
-    def _static(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _static(self, values: Mapping[str, object]) -> dict[str, Json]:
         encoded = {name: self.value(value, static=True) for name, value in values.items()}
         return {"static": encoded} if encoded else {}
 
-    def _node(self, node: Branch, children: list[Any]) -> Any:
+    def _node(self, node: Branch, children: list[Json]) -> Json:
         if node.kind is node_types.NONE:
             return None
         self._count += len(children)
@@ -145,7 +147,7 @@ class Encoder:
         named = {"parameters": list(node.parameters)} if node.parameters else {}
         return {"type": node.kind.name, **self._details(node), **named, "children": children}
 
-    def _details(self, node: Branch) -> dict[str, Any]:
+    def _details(self, node: Branch) -> dict[str, Json]:
         kind, aux = node.kind, node.aux
         match kind.name:
             case "tuple" | "list":
@@ -163,7 +165,7 @@ class Encoder:
             case "namedtuple" | "dataclass":
                 return self._fields(aux)
             case "mapping":
-                shape = {"class": class_id(aux.cls), "keys": self._keys(aux.keys)}
+                shape: dict[str, Json] = {"class": class_id(aux.cls), "keys": self._keys(aux.keys)}
                 if not state.builds_without_init(aux):
                     return shape
                 layout = {"holder": aux.holder, "mirrored": aux.mirrored}
@@ -172,17 +174,20 @@ class Encoder:
             return {**aux.record, "keys": self._keys(aux.keys)}
         return self._custom(node)
 
-    def _fields(self, aux: state.InstanceFields) -> dict[str, Any]:
-        found = {"class": class_id(aux.cls), "keys": list(aux.names)}
+    def _fields(self, aux: state.InstanceFields) -> dict[str, Json]:
+        found: dict[str, Json] = {"class": class_id(aux.cls), "keys": list(aux.names)}
         return found | _field_names(aux.cls) | self._static(aux.static)
 
-    def _custom(self, node: Branch) -> dict[str, Any]:
+    def _custom(self, node: Branch) -> dict[str, Json]:
         cls = node.kind.cls
         assert cls is not None
         if record := _as_dataclass(node):
             return {"type": "dataclass", **self._fields(record)}
         keys = [path_key(key) for key in node.keys] or range(len(node.children))
-        details = {"class": class_id(cls), "aux": self.value(node.aux, static=True)}
+        details: dict[str, Json] = {
+            "class": class_id(cls),
+            "aux": self.value(node.aux, static=True),
+        }
         details["keys"] = [self.value(key, static=True) for key in keys]
         return details | _field_names(cls) | ({"mapping": True} if issubclass(cls, Mapping) else {})
 
@@ -194,7 +199,7 @@ def field_names(cls: type) -> list[str] | None:
     return list(cls._fields) if node_types.is_namedtuple(cls) else None  # type: ignore[attr-defined]
 
 
-def _field_names(cls: type) -> dict[str, Any]:
+def _field_names(cls: type) -> dict[str, Json]:
     names = field_names(cls)
     return {} if names is None else {"fields": names}
 
@@ -221,17 +226,17 @@ def _as_dataclass(node: Branch) -> state.InstanceFields | None:
     return state.InstanceFields(type(obj), names, static) if plain else None
 
 
-def _inline_array(leaf: Any) -> dict[str, Any]:
+def _inline_array(leaf: object) -> dict[str, Json]:
     spec = arrays.spec_of(leaf)
     dtype = dtype_to_json(spec.dtype)
     data = to_base64(as_bytes(contiguous(arrays.to_numpy(leaf))))
     if isinstance(leaf, np.generic):
         return {"type": "scalar", "dtype": dtype, "data": data}
-    library = {"library": spec.library, "traits": dict(spec.traits)}
+    library: dict[str, Json] = {"library": spec.library, "traits": dict(spec.traits)}
     return {"type": "inline", "dtype": dtype, "shape": list(spec.shape), "data": data, **library}
 
 
-def _described(leaf: Any) -> str:
+def _described(leaf: object) -> str:
     cls = type(leaf)
     if cls.__module__ == "torch" and cls.__name__ in ("Tensor", "Parameter"):
         return "a sparse, quantized or nested tensor"
@@ -239,7 +244,7 @@ def _described(leaf: Any) -> str:
     return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
-def same_value(a: Any, b: Any) -> bool | None:
+def same_value(a: object, b: object) -> bool | None:
     """Whether two leaves would be stored alike. None if either cannot be stored."""
     try:
         return repr(Encoder().value(a)) == repr(Encoder().value(b))

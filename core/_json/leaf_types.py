@@ -16,8 +16,8 @@ import re
 import struct
 import sys
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,21 +27,23 @@ from .._tree.registry import JAX_BUILTINS, REGISTERED_LEAVES
 MAX_INT_BITS = 1 << 20
 MAX_COLLISIONS = 1000
 
+_T = TypeVar("_T")
+
 
 class LeafForm(NamedTuple):
     """How one type is stored: `encode` gives simpler values, and `decode` takes them back."""
 
     name: str
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
 
 
-DECODERS: dict[str, Callable[[Any], Any]] = {}
+DECODERS: dict[str, Callable[[Any], object]] = {}
 """The decode functions given to `register_leaf`, by name."""
 
 
 def register_leaf(
-    cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]
+    cls: type, name: str, encode: Callable[[Any], object], decode: Callable[[Any], object]
 ) -> None:
     """Teach `save` and `restore` a type of leaf.
 
@@ -96,13 +98,13 @@ def _flat(value: Any) -> Any:
     return value
 
 
-def _list(value: Any) -> list[Any]:
+def require_list(value: list[_T]) -> list[_T]:
     if type(value) is not list:
         raise TypeError(f"expected a list, found {type(value).__name__}")
     return value
 
 
-def require_spread(items: Sequence[Any]) -> Sequence[Any]:
+def require_spread(items: Sequence[_T]) -> Sequence[_T]:
     """Refuse keys chosen for their equal hashes: a table of them takes quadratic time."""
     if len(items) > MAX_COLLISIONS:
         (_, most), *_ = collections.Counter(map(hash, items)).most_common(1)
@@ -111,11 +113,11 @@ def require_spread(items: Sequence[Any]) -> Sequence[Any]:
     return items
 
 
-def _members(value: Any) -> Sequence[Any]:
+def _members(value: Iterable[_T]) -> Sequence[_T]:
     return require_spread(sorted(value, key=repr))
 
 
-def _pattern(parts: list[Any]) -> re.Pattern[Any]:
+def _pattern(parts: tuple[str, int]) -> re.Pattern[str]:
     try:
         return re.compile(parts[0], parts[1] & 378)
     except re.error:  # such as the syntax of a newer Python
@@ -129,7 +131,7 @@ def _zone_names() -> set[str]:
     return zoneinfo.available_timezones()
 
 
-def _zone(key: str) -> Any:
+def _zone(key: str) -> dt.tzinfo:
     import zoneinfo
 
     if key not in _zone_names():
@@ -142,7 +144,7 @@ def _path_form(cls: type, pure: type) -> LeafForm:
     return LeafForm(cls.__name__, str, cls if native else pure)
 
 
-def _fields(*names: str) -> Callable[[Any], list[Any]]:
+def _fields(*names: str) -> Callable[[object], list[object]]:
     return lambda value: [getattr(value, name) for name in names]
 
 
@@ -151,13 +153,13 @@ _SEEDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-def _python_random(state: Any) -> random.Random:
+def _python_random(state: tuple[object, ...]) -> random.Random:
     generator = random.Random(0)
     generator.setstate(state)
     return generator
 
 
-def _seed_sequence(fields: list[Any]) -> Any:
+def _seed_sequence(fields: list[Any]) -> np.random.SeedSequence:
     entropy = _flat(fields)[0] if type(fields[0]) in (list, tuple, np.ndarray) else [fields[0]]
     words = sum(1 + operator.index(x).bit_length() // 32 for x in (*entropy, *fields[1]))
     if fields[2] > 256 or words > 4096:
@@ -165,7 +167,7 @@ def _seed_sequence(fields: list[Any]) -> Any:
     return np.random.SeedSequence(**dict(zip(_SEEDS, fields, strict=True)))
 
 
-def _bit_generator(parts: list[Any]) -> Any:
+def _bit_generator(parts: list[object]) -> np.random.BitGenerator:
     state, seeds = _flat(parts)
     if seeds is not None and type(seeds) is not np.random.SeedSequence:
         raise LookupError(seeds)
@@ -174,25 +176,25 @@ def _bit_generator(parts: list[Any]) -> Any:
     # NumPy indexes its buffers with these and does not check them.
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("a random generator's position is out of range")
-    generator = getattr(np.random, state["bit_generator"])(seeds or 0)
+    generator: np.random.BitGenerator = getattr(np.random, state["bit_generator"])(seeds or 0)
     generator.state = state
     return generator
 
 
-def _random_state(state: dict[str, Any]) -> Any:
+def _random_state(state: dict[str, object]) -> np.random.RandomState:
     generator = np.random.RandomState(_bit_generator([state, None]))
     generator.set_state(state)
     return generator
 
 
-def _torch_attribute(name: str, kind: str) -> Any:
+def _torch_attribute(name: str, kind: str) -> object:
     torch = sys.modules["torch"]
     if not isinstance(vars(torch).get(name), getattr(torch, kind)):
         raise LookupError(name)
     return vars(torch)[name]
 
 
-def _torch_generator(parts: list[Any]) -> Any:
+def _torch_generator(parts: list[object]) -> object:
     torch = sys.modules["torch"]
     try:
         generator = torch.Generator(parts[0])
@@ -201,9 +203,9 @@ def _torch_generator(parts: list[Any]) -> Any:
     return generator.set_state(torch.from_numpy(parts[1]))
 
 
-def _strings(parts: list[Any]) -> Any:
-    texts = [*map(str.__str__, _list(parts[1]))]
-    return np.array(texts, np.dtypes.StringDType()).reshape(_list(parts[0]))
+def _strings(parts: tuple[list[int], list[str]]) -> object:
+    texts = [*map(str.__str__, require_list(parts[1]))]
+    return np.array(texts, np.dtypes.StringDType()).reshape(require_list(parts[0]))
 
 
 _FORMS: dict[type, LeafForm] = {
@@ -214,20 +216,22 @@ _FORMS: dict[type, LeafForm] = {
         lambda x: struct.unpack(">d", bytes.fromhex(x))[0],
     ),
     # Only for text with surrogates, which JSON would join into other characters.
-    str: LeafForm("str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, _list(x)))),
-    complex: LeafForm("complex", _fields("real", "imag"), lambda x: complex(*_list(x))),
+    str: LeafForm(
+        "str", lambda x: [ord(c) for c in x], lambda x: "".join(map(chr, require_list(x)))
+    ),
+    complex: LeafForm("complex", _fields("real", "imag"), lambda x: complex(*require_list(x))),
     bytes: LeafForm("bytes", to_base64, from_base64),
     bytearray: LeafForm("bytearray", to_base64, lambda x: bytearray(from_base64(x))),
-    set: LeafForm("set", _members, lambda x: set(_members(_list(x)))),
-    frozenset: LeafForm("frozenset", _members, lambda x: frozenset(_members(_list(x)))),
-    range: LeafForm("range", _fields("start", "stop", "step"), lambda x: range(*_list(x))),
-    slice: LeafForm("slice", _fields("start", "stop", "step"), lambda x: slice(*_list(x))),
+    set: LeafForm("set", _members, lambda x: set(_members(require_list(x)))),
+    frozenset: LeafForm("frozenset", _members, lambda x: frozenset(_members(require_list(x)))),
+    range: LeafForm("range", _fields("start", "stop", "step"), lambda x: range(*require_list(x))),
+    slice: LeafForm("slice", _fields("start", "stop", "step"), lambda x: slice(*require_list(x))),
     type(...): LeafForm("ellipsis", lambda _: None, lambda _: ...),
     pathlib.PurePosixPath: LeafForm("PurePosixPath", str, pathlib.PurePosixPath),
     pathlib.PureWindowsPath: LeafForm("PureWindowsPath", str, pathlib.PureWindowsPath),
     pathlib.PosixPath: _path_form(pathlib.PosixPath, pathlib.PurePosixPath),
     pathlib.WindowsPath: _path_form(pathlib.WindowsPath, pathlib.PureWindowsPath),
-    dt.date: LeafForm("date", _fields(*_DAY), lambda x: dt.date(*_list(x))),
+    dt.date: LeafForm("date", _fields(*_DAY), lambda x: dt.date(*require_list(x))),
     dt.time: LeafForm(
         "time", _fields(*_CLOCK, "fold"), lambda x: dt.time(*x[:5]).replace(fold=x[5])
     ),
@@ -237,10 +241,12 @@ _FORMS: dict[type, LeafForm] = {
         lambda x: dt.datetime(*x[:8]).replace(fold=x[8]),
     ),
     dt.timedelta: LeafForm(
-        "timedelta", _fields("days", "seconds", "microseconds"), lambda x: dt.timedelta(*_list(x))
+        "timedelta",
+        _fields("days", "seconds", "microseconds"),
+        lambda x: dt.timedelta(*require_list(x)),
     ),
     dt.timezone: LeafForm(
-        "timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*_list(x))
+        "timezone", lambda x: [*x.__getinitargs__()], lambda x: dt.timezone(*require_list(x))
     ),
     decimal.Decimal: LeafForm("Decimal", str, decimal.Decimal),
     fractions.Fraction: LeafForm(
@@ -271,7 +277,9 @@ _LATE_FORMS: dict[tuple[str, str], LeafForm] = {
         "torch.dtype", lambda x: str(x).split(".")[1], lambda x: _torch_attribute(x, "dtype")
     ),
     ("torch", "device"): LeafForm("torch.device", str, lambda x: sys.modules["torch"].device(x)),
-    ("torch", "Size"): LeafForm("torch.Size", list, lambda x: sys.modules["torch"].Size(_list(x))),
+    ("torch", "Size"): LeafForm(
+        "torch.Size", list, lambda x: sys.modules["torch"].Size(require_list(x))
+    ),
     ("torch", "Generator"): LeafForm(
         "torch.Generator", lambda x: [str(x.device), x.get_state().numpy()], _torch_generator
     ),
@@ -281,7 +289,9 @@ _LATE_FORMS: dict[tuple[str, str], LeafForm] = {
         lambda x: vars(sys.modules["jax.numpy"])[dtype_from_json(x).name.replace("bool", "bool_")],
     ),
     ("jax", "P"): LeafForm(
-        "jax.PartitionSpec", list, lambda x: sys.modules["jax.sharding"].PartitionSpec(*_list(x))
+        "jax.PartitionSpec",
+        list,
+        lambda x: sys.modules["jax.sharding"].PartitionSpec(*require_list(x)),
     ),
 }
 _LATE_FORMS["jax", "PartitionSpec"] = _LATE_FORMS["jax", "P"]

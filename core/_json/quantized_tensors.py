@@ -23,7 +23,7 @@ def is_quantized(leaf: Any) -> bool:
     return str(leaf.dtype).removeprefix("torch.") in _DTYPES.values()
 
 
-def _split(tensor: Any) -> tuple[list[Any], tuple[str, ...]]:
+def _split(tensor: Any) -> tuple[list[object], tuple[str, ...]]:
     torch = sys.modules["torch"]
     parts = {"codes": tensor.int_repr()}
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -35,7 +35,7 @@ def _split(tensor: Any) -> tuple[list[Any], tuple[str, ...]]:
     return list(parts.values()), tuple(parts)
 
 
-def _build(names: tuple[str, ...], children: list[Any]) -> Any:
+def _build(names: tuple[str, ...], children: list[object]) -> object:
     """Parts that are incomplete, or in another library, stay a dict."""
     parts = build_dict(names, children)
     if not torch_adapter.owns(parts.get("codes")) or any(x is None for x in children):
@@ -52,7 +52,7 @@ QUANTIZED = node_type_with_keys(
 )
 
 
-def opened(node: Any) -> Any:
+def opened(node: object) -> Any:
     """`node` with a Branch in the place of each quantized tensor."""
     if type(node) is Branch:
         return node.holding([opened(child) for child in node.children])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from .._tree.registry import jax_view
 from .decode import MALFORMED, Decoder
@@ -12,7 +11,7 @@ from .encode import Encoder
 _VERSION = 1
 
 
-def treedef_to_json(branch: Any) -> str:
+def treedef_to_json(branch: object) -> str:
     encoder = Encoder()
     tree = encoder.tree(branch)
     if encoder.problems:
@@ -20,7 +19,7 @@ def treedef_to_json(branch: Any) -> str:
     return json.dumps({"version": _VERSION, "tree": tree})
 
 
-def treedef_from_json(text: str) -> Any:
+def treedef_from_json(text: str) -> object:
     try:
         document = json.loads(text)
         if document["version"] != _VERSION:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from .jax_types import JaxArray, Mesh, Sharding
 from .lookup import private, warn_of_lost_registry
 
 
@@ -73,9 +74,10 @@ def run_jaxpr(closed: Any, consts: Sequence[object]) -> list[object]:
     return list(jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, list(consts)))())
 
 
-def weakly_typed(array: Any) -> Any:
+def weakly_typed(array: JaxArray) -> JaxArray:
     convert = sys.modules["jax"].lax.convert_element_type_p
-    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+    weak: JaxArray = convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+    return weak
 
 
 def _has_axis_types() -> bool:
@@ -89,7 +91,7 @@ def axis_types(mesh: Any) -> list[str]:
     return [kind.name for kind in mesh.axis_types]
 
 
-def make_mesh(devices: object, names: Sequence[str], types: Sequence[str]) -> Any:
+def make_mesh(devices: object, names: Sequence[str], types: Sequence[str]) -> object:
     sharding = sys.modules["jax"].sharding
     if not _has_axis_types():
         return sharding.Mesh(devices, names)
@@ -131,16 +133,20 @@ def _no_mesh() -> AbstractContextManager[object]:
     return context
 
 
-def current_mesh() -> Any:
+def current_mesh() -> Mesh | None:
     """The mesh of `jax.set_mesh`; an empty one or None if there is none."""
-    return sys.modules["jax._src.mesh"].get_concrete_mesh()
+    mesh: Mesh | None = sys.modules["jax._src.mesh"].get_concrete_mesh()
+    return mesh
 
 
-def on_one_device(device: object) -> Any:
+def on_one_device(device: object) -> Sharding:
     sharding = sys.modules["jax"].sharding
-    if hasattr(sharding, "make_single_device_sharding"):  # 0.12 deprecates the class
-        return sharding.make_single_device_sharding(device)
-    return sharding.SingleDeviceSharding(device)
+    make: Callable[[object], Sharding] = (
+        sharding.make_single_device_sharding
+        if hasattr(sharding, "make_single_device_sharding")  # 0.12 deprecates the class
+        else sharding.SingleDeviceSharding
+    )
+    return make(device)
 
 
 class CoordinationClient(Protocol):

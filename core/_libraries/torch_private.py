@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from .lookup import private, warn_of_lost_registry
+from .torch_types import Tensor
 
 
 class Registration(Protocol):
@@ -29,9 +30,10 @@ def storage_id(storage: Any) -> int:
     return int(storage._cdata)
 
 
-def local_tensor(dtensor: Any) -> Any:
+def local_tensor(dtensor: Any) -> Tensor:
     """This process's shard itself, where `to_local` gives a view that autograd tracks."""
-    return dtensor._local_tensor
+    local: Tensor = dtensor._local_tensor
+    return local
 
 
 def split_factor(placement: Any) -> int | None:
@@ -39,7 +41,7 @@ def split_factor(placement: Any) -> int | None:
     return int(placement.split_factor) if type(placement).__name__ == "_StridedShard" else None
 
 
-def quantized_tensor(codes: object, scale: object, zero_point: object, *axis: object) -> Any:
+def quantized_tensor(codes: object, scale: object, zero_point: object, *axis: object) -> object:
     """A tensor with exactly these codes. The public calls would round floats to get them."""
     torch = sys.modules["torch"]
     if axis:

@@ -6,7 +6,6 @@ import math
 import re
 import reprlib
 from collections.abc import Sequence
-from typing import Any
 
 MOST_CHARACTERS = 160
 _NUMBERS = re.compile(r"([0-9]+)")
@@ -35,13 +34,13 @@ class _Brief(reprlib.Repr):
         super().__init__()
         self.maxlevel, self.maxother, self.maxstring = 3, 120, 80
 
-    def repr_instance(self, x: Any, level: int) -> str:
+    def repr_instance(self, x: object, level: int) -> str:
         if hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type):
             return f"<array {x.dtype} of shape {x.shape}>"
         return super().repr_instance(x, level)
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A value for a message, however large it is."""
     return printable(_Brief().repr(value))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .keys import bare_key
-from .node_types import NodeType, dict_keys
+from .node_types import KeyedParts, NodeType, dict_keys
 from .path_text import join, key_texts
 from .registry import STATEFUL, View, state_view
 from .state_node_types import DICT as STATE_DICT
@@ -34,7 +34,7 @@ class Branch:
 
     kind: NodeType
     aux: Any
-    keys: Sequence[Any]
+    keys: Sequence[object]
     children: list[Any]
     origin: Any = None
     stateful: bool = False
@@ -44,7 +44,7 @@ class Branch:
         """Each child, with its key as it stands in a path."""
         return zip(key_texts(self.keys), self.children, strict=True)
 
-    def holding(self, children: list[Any]) -> Branch:
+    def holding(self, children: list[object]) -> Branch:
         kept = self.origin, self.stateful, self.parameters
         return Branch(self.kind, self.aux, self.keys, children, *kept)
 
@@ -74,18 +74,18 @@ class NestingError(ValueError):
 
 
 def expand(
-    tree: Any,
+    tree: object,
     view: View = state_view,
-    is_leaf: Callable[[tuple[Any, ...], Any], bool] | None = None,
+    is_leaf: Callable[[tuple[object, ...], object], bool] | None = None,
 ) -> Any:
     """Open every node of `tree`. `is_leaf` gets a key path and the subtree there."""
     known: dict[type, NodeType | None] = {}
-    keys_above: list[Any] = []
-    nodes_above: list[Any] = []
+    keys_above: list[object] = []
+    nodes_above: list[object] = []
     leaf_classes: set[type] = set()
-    shared_keys: dict[tuple[Any, ...], Sequence[Any]] = {}
+    shared_keys: dict[tuple[object, ...], Sequence[object]] = {}
 
-    def keyed_dict(node: dict[Any, Any]) -> tuple[Sequence[Any], Sequence[Any], Any]:
+    def keyed_dict(node: dict[object, object]) -> KeyedParts:
         """Layers repeat, so dicts with the same names share their entries."""
         names = tuple(node)
         if not _ONLY_TEXT.issuperset(map(type, names)):  # 0, 0.0 and False are equal
@@ -93,7 +93,7 @@ def expand(
         keys = shared_keys.get(names) or shared_keys.setdefault(names, dict_keys(names))
         return keys, list(node.values()), names
 
-    def visit(node: Any) -> Any:
+    def visit(node: Any) -> object:
         if is_leaf is not None and is_leaf(tuple(keys_above), node):
             return node
         cls = type(node)
@@ -137,7 +137,7 @@ def expand(
         visit = None  # type: ignore[assignment]
 
 
-def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:
+def _nesting_error(nodes: list[object], keys: list[object]) -> NestingError:
     first_seen: dict[int, int] = {}
     for depth, node in enumerate(nodes):
         first = first_seen.setdefault(id(node), depth)
@@ -152,7 +152,7 @@ def _nesting_error(nodes: list[Any], keys: list[Any]) -> NestingError:
     )
 
 
-def assemble(node: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+def assemble(node: object, replace: Callable[[Any], object] = lambda leaf: leaf) -> Any:
     """Build new containers for `node`, calling `replace` on each leaf in order."""
     if type(node) is not Branch:
         return replace(node)

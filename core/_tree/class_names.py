@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from types import MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
 from .._released import present_modules, stored_module
@@ -30,7 +30,7 @@ def class_id(cls: type) -> str:
     return name
 
 
-def _is_class(thing: Any) -> bool:
+def _is_class(thing: object) -> TypeGuard[type]:
     return issubclass(type(thing), type)  # isinstance() would ask a proxy for its __class__
 
 
@@ -71,7 +71,7 @@ def _aliased(name: str) -> type | None:
     return next((x for x in candidates if _is_class(x) and _qualified(x) == name), None)
 
 
-def function_id(thing: Any) -> str | None:
+def function_id(thing: object) -> str | None:
     """The name of a function, a class or a wrapper of one. None for anything else."""
     if isinstance(thing, functools.partial):
         return f"partial({function_id(thing.func) or _qualified(type(thing.func))})"
@@ -79,7 +79,7 @@ def function_id(thing: Any) -> str | None:
     return _qualified(thing) if named or inspect.isroutine(thing) else None
 
 
-def is_uncalled(leaf: Any) -> bool:
+def is_uncalled(leaf: object) -> bool:
     """Whether it is a method that gives a model's state, and so stands there by a slip."""
     names = "state_dict", "parameters", "named_parameters", "get_weights"
     return type(leaf) is MethodType and getattr(leaf, "__name__", None) in names

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from .branch import MAX_DEPTH, Branch, NestingError, expand
 from .jax_registration import catch_up
@@ -26,8 +26,11 @@ from .stand_ins import STAND_IN, MappingStandIn, StandIn
 
 Skeleton: TypeAlias = list[Any]
 IsLeaf = Callable[[Any], bool] | None
-IsLeafAt = Callable[[tuple[Any, ...], Any], bool] | None
+IsLeafAt = Callable[[tuple[object, ...], object], bool] | None
 PathsAndLeaves = list[tuple[tuple[Any, ...], Any]]
+
+
+_T = TypeVar("_T")
 
 
 class _TooDeep(Exception):
@@ -42,16 +45,16 @@ def ignoring_path(is_leaf: IsLeaf) -> IsLeafAt:
     return None if is_leaf is None else lambda _, node: is_leaf(node)
 
 
-def open_with_keys(tree: Any, is_leaf: IsLeafAt = None, view: View = jax_view) -> Any:
+def open_with_keys(tree: object, is_leaf: IsLeafAt = None, view: View = jax_view) -> object:
     """`expand`, with the path added to an error about a dict's keys."""
     catch_up()
     try:
         return expand(tree, view, is_leaf)
     except UnsortableKeysError as error:
         cause = error.args[0]
-    last: tuple[Any, ...] = ()
+    last: tuple[object, ...] = ()
 
-    def note(path: tuple[Any, ...], node: Any) -> bool:
+    def note(path: tuple[object, ...], node: object) -> bool:
         nonlocal last
         last = path
         return is_leaf is not None and is_leaf(path, node)
@@ -63,13 +66,13 @@ def open_with_keys(tree: Any, is_leaf: IsLeafAt = None, view: View = jax_view) -
     raise UnsortableKeysError(cause)
 
 
-def paths_and_leaves(opened: Any) -> PathsAndLeaves:
+def paths_and_leaves(opened: object) -> PathsAndLeaves:
     found: PathsAndLeaves = []
     _collect(opened, (), found)
     return found
 
 
-def _collect(node: Any, path: tuple[Any, ...], found: PathsAndLeaves) -> None:
+def _collect(node: object, path: tuple[object, ...], found: PathsAndLeaves) -> None:
     if type(node) is not Branch:
         found.append((path, node))
         return
@@ -95,7 +98,7 @@ def nodes(skeleton: Skeleton) -> Iterator[tuple[NodeType, Any, int] | None]:
     return (None if step is None else node_at(step, steps) for step in steps)
 
 
-def skeleton_of(opened: Any) -> Skeleton:
+def skeleton_of(opened: object) -> Skeleton:
     skeleton: Skeleton = []
     waiting = [opened]
     while waiting:
@@ -108,7 +111,7 @@ def skeleton_of(opened: Any) -> Skeleton:
     return skeleton
 
 
-def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Skeleton]:
+def flatten(tree: object, is_leaf: IsLeaf = None) -> tuple[list[object], Skeleton]:
     catch_up()
     try:
         return _flatten(tree, is_leaf)
@@ -120,8 +123,8 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Skeleton]:
     raise failure
 
 
-def _flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Skeleton]:
-    leaves: list[Any] = []
+def _flatten(tree: object, is_leaf: IsLeaf) -> tuple[list[object], Skeleton]:
+    leaves: list[object] = []
     steps: Skeleton = []
     known: dict[type, NodeType | None] = {}
     leaf_types: set[type] = set()  # stays empty under `is_leaf`, which has to see every leaf
@@ -172,14 +175,14 @@ def _flatten(tree: Any, is_leaf: IsLeaf) -> tuple[list[Any], Skeleton]:
         del visit  # it refers to itself, and so would keep the leaves until the next collection
 
 
-def unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
+def unflatten(skeleton: Skeleton, leaves: Iterator[object]) -> object:
     """Build a tree. `leaves` must not run out."""
     steps = iter(skeleton)
     step = next(steps)
     return next(leaves) if step is None else _build(step, steps, leaves)
 
 
-def _build(head: Any, steps: Iterator[Any], leaves: Iterator[Any]) -> Any:
+def _build(head: Any, steps: Iterator[Any], leaves: Iterator[object]) -> object:
     if type(head) is tuple:
         table = {}
         for key in head:
@@ -199,7 +202,7 @@ def class_of(kind: NodeType, aux: Any) -> Any:
     return aux if kind is NAMEDTUPLE else kind.cls
 
 
-def differ(first: Any, second: Any) -> bool:
+def differ(first: object, second: object) -> bool:
     """Whether two pieces of static data, or two skeletons, are unequal."""
     try:
         return first is not second and not first == second  # noqa: SIM201 - only == may be defined
@@ -210,19 +213,19 @@ def differ(first: Any, second: Any) -> bool:
         ) from error
 
 
-def gather(skeleton: Skeleton, tree: Any) -> list[Any] | None:
+def gather(skeleton: Skeleton, tree: object) -> list[object] | None:
     """The subtrees of `tree` at the skeleton's leaves. None if the skeleton is no prefix of it."""
     steps = iter(skeleton)
     if (step := next(steps)) is None:
         return [tree]
-    found: list[Any] = []
+    found: list[object] = []
     try:
         return found if _gather(step, steps, tree, found) else None
     except Exception:  # a missing key, or a fault that the search for the mismatch meets again
         return None
 
 
-def _gather(head: Any, steps: Iterator[Any], node: Any, found: list[Any]) -> bool:
+def _gather(head: Any, steps: Iterator[Any], node: object, found: list[object]) -> bool:
     if type(head) is tuple:
         if type(node) is not dict or len(node) != len(head):
             return False
@@ -276,12 +279,18 @@ def children_of(skeleton: Skeleton) -> list[Skeleton]:
     return children
 
 
-def fold(skeleton: Skeleton, leaf: Callable[[], Any], node: Callable[..., Any]) -> Any:
+def fold(
+    skeleton: Skeleton, leaf: Callable[[], _T], node: Callable[[NodeType, object, list[_T]], _T]
+) -> _T:
     """Reduce from the leaves up, in order. `node` takes a kind, an aux and reduced children."""
     return _fold(iter(skeleton), leaf, node)
 
 
-def _fold(steps: Iterator[Any], leaf: Callable[[], Any], node: Callable[..., Any]) -> Any:
+def _fold(
+    steps: Iterator[object],
+    leaf: Callable[[], _T],
+    node: Callable[[NodeType, object, list[_T]], _T],
+) -> _T:
     if (step := next(steps)) is None:
         return leaf()
     kind, aux, size = node_at(step, steps)

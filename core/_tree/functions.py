@@ -19,10 +19,10 @@ class _Unspecified:
         return "<unspecified>"
 
 
-_UNSPECIFIED: Any = _Unspecified()
+_UNSPECIFIED: object = _Unspecified()
 
 
-def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
+def tree_flatten(tree: object, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     """The leaves of `tree`, and its structure. Subtrees that pass `is_leaf` are not opened.
 
     >>> tree_flatten({"b": 1, "a": (2, None)})
@@ -32,7 +32,7 @@ def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDe
     return leaves, PyTreeDef(skeleton, len(leaves))
 
 
-def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
+def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[object]) -> Any:
     """The inverse of `tree_flatten`.
 
     >>> tree_unflatten(tree_structure({"a": 0, "b": [0]}), [1, 2])
@@ -41,7 +41,7 @@ def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
     return as_treedef(treedef).unflatten(leaves)
 
 
-def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+def tree_leaves(tree: object, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves of `tree`.
 
     >>> tree_leaves([1, {"a": 2}, None])
@@ -50,7 +50,7 @@ def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     return skeletons.flatten(tree, is_leaf)[0]
 
 
-def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeDef:
+def tree_structure(tree: object, is_leaf: IsLeaf = None) -> PyTreeDef:
     """The structure of `tree`.
 
     >>> tree_structure([1, {"a": 2}, None])
@@ -59,7 +59,7 @@ def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeDef:
     return tree_flatten(tree, is_leaf)[1]
 
 
-def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_map(f: Callable[..., object], tree: object, *rest: object, is_leaf: IsLeaf = None) -> Any:
     """A tree of `f(leaf, *others)`. `tree` must be a prefix of each tree in `rest`.
 
     >>> tree_map(lambda w, g: w - g, {"w": 3, "b": [2]}, {"w": 1, "b": [1]})
@@ -73,7 +73,7 @@ def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = Non
 
 
 def tree_flatten_with_path(
-    tree: Any, is_leaf: Callable[..., bool] | None = None, is_leaf_takes_path: bool = False
+    tree: object, is_leaf: Callable[..., bool] | None = None, is_leaf_takes_path: bool = False
 ) -> tuple[PathsAndLeaves, PyTreeDef]:
     """Like `tree_flatten`, with each leaf as a pair `(key path, leaf)`.
 
@@ -89,7 +89,7 @@ def tree_flatten_with_path(
 
 
 def tree_leaves_with_path(
-    tree: Any, is_leaf: Callable[..., bool] | None = None, is_leaf_takes_path: bool = False
+    tree: object, is_leaf: Callable[..., bool] | None = None, is_leaf_takes_path: bool = False
 ) -> PathsAndLeaves:
     """A pair `(key path, leaf)` for each leaf.
 
@@ -100,9 +100,9 @@ def tree_leaves_with_path(
 
 
 def tree_map_with_path(
-    f: Callable[..., Any],
-    tree: Any,
-    *rest: Any,
+    f: Callable[..., object],
+    tree: object,
+    *rest: object,
     is_leaf: Callable[..., bool] | None = None,
     is_leaf_takes_path: bool = False,
 ) -> Any:
@@ -118,9 +118,9 @@ def tree_map_with_path(
 
 
 def tree_reduce(
-    function: Callable[[Any, Any], Any],
-    tree: Any,
-    initializer: Any = _UNSPECIFIED,
+    function: Callable[[Any, Any], object],
+    tree: object,
+    initializer: object = _UNSPECIFIED,
     is_leaf: IsLeaf = None,
 ) -> Any:
     """`functools.reduce` over the leaves.
@@ -133,10 +133,10 @@ def tree_reduce(
 
 
 def tree_reduce_associative(
-    operation: Callable[[Any, Any], Any],
-    tree: Any,
+    operation: Callable[[Any, Any], object],
+    tree: object,
     *,
-    identity: Any = _UNSPECIFIED,
+    identity: object = _UNSPECIFIED,
     is_leaf: IsLeaf = None,
 ) -> Any:
     """Reduce the leaves by halves. `identity` is the result for a tree with none.
@@ -151,13 +151,13 @@ def tree_reduce_associative(
     return identity
 
 
-def _by_halves(operation: Callable[[Any, Any], Any], xs: list[Any]) -> Any:
+def _by_halves(operation: Callable[[object, object], object], xs: list[object]) -> object:
     if not (half := len(xs) // 2):
         return xs[0]
     return operation(_by_halves(operation, xs[:half]), _by_halves(operation, xs[half:]))
 
 
-def tree_all(tree: Any, *, is_leaf: IsLeaf = None) -> bool:
+def tree_all(tree: object, *, is_leaf: IsLeaf = None) -> bool:
     """Whether every leaf is true.
 
     >>> tree_all([True, {"a": False}])
@@ -166,7 +166,7 @@ def tree_all(tree: Any, *, is_leaf: IsLeaf = None) -> bool:
     return all(tree_leaves(tree, is_leaf))
 
 
-def all_leaves(iterable: Iterable[Any], is_leaf: IsLeaf = None) -> bool:
+def all_leaves(iterable: Iterable[object], is_leaf: IsLeaf = None) -> bool:
     """Whether every element of `iterable` is a leaf.
 
     >>> all_leaves([1, "a"]), all_leaves([1, [2]])
@@ -184,7 +184,7 @@ def is_tree_node(typ: type) -> bool:
     return jax_view(typ) is not None
 
 
-def _required_node_type(tree: Any) -> NodeType:
+def _required_node_type(tree: object) -> NodeType:
     catch_up()
     kind = jax_view(type(tree))
     if kind is None:
@@ -192,7 +192,7 @@ def _required_node_type(tree: Any) -> NodeType:
     return kind
 
 
-def flatten_one_level(tree: Any) -> tuple[Iterable[Any], Any]:
+def flatten_one_level(tree: object) -> tuple[Iterable[Any], Any]:
     """The children of a node, and its static data.
 
     >>> flatten_one_level({"b": [1], "a": 2})
@@ -200,12 +200,12 @@ def flatten_one_level(tree: Any) -> tuple[Iterable[Any], Any]:
     """
     kind = _required_node_type(tree)
     children, aux = kind.split(tree)
-    if kind is DICT:
+    if kind is DICT and isinstance(aux, list):
         return tuple(children), tuple(aux)
     return children if type(children) is tuple else list(children), aux
 
 
-def flatten_one_level_with_keys(tree: Any) -> tuple[Iterable[tuple[Any, Any]], Any]:
+def flatten_one_level_with_keys(tree: object) -> tuple[Iterable[tuple[Any, Any]], Any]:
     """Like `flatten_one_level`, with each child as a pair `(key, child)`.
 
     >>> flatten_one_level_with_keys([5])
@@ -213,4 +213,5 @@ def flatten_one_level_with_keys(tree: Any) -> tuple[Iterable[tuple[Any, Any]], A
     """
     kind = _required_node_type(tree)
     keys, children, aux = kind.keyed(tree)
-    return list(zip(keys, children, strict=True)), tuple(aux) if kind is DICT else aux
+    pairs = list(zip(keys, children, strict=True))
+    return pairs, tuple(aux) if kind is DICT and isinstance(aux, list) else aux

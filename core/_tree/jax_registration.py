@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from types import ModuleType
 
 from .._libraries.jax_private import is_registered
 from .keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, bare_key
@@ -25,8 +25,8 @@ def mirror(cls: type, kind: NodeType) -> None:
 def catch_up() -> None:
     if not _waiting:
         return
-    util: Any = sys.modules.get("jax.tree_util")
-    if not hasattr(util, "register_pytree_with_keys"):
+    util = sys.modules.get("jax.tree_util")
+    if util is None or not hasattr(util, "register_pytree_with_keys"):
         return
     with _lock:
         while _waiting:
@@ -36,11 +36,11 @@ def catch_up() -> None:
             _waiting.pop()  # last, so that no other thread hurries on to JAX too early
 
 
-def _register(util: Any, cls: type, kind: NodeType) -> None:
-    def theirs(key: Any) -> Any:
+def _register(util: ModuleType, cls: type, kind: NodeType) -> None:
+    def theirs(key: object) -> object:
         return getattr(util, type(key).__name__)(bare_key(key)) if type(key) in _KEY_TYPES else key
 
-    def keyed(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    def keyed(node: object) -> tuple[list[tuple[object, object]], object]:
         keys, children, aux = kind.keyed(node)
         return list(zip(map(theirs, keys), children, strict=True)), aux
 

@@ -128,7 +128,7 @@ def bare_key(entry: Any) -> Any:
     return entry
 
 
-def adopt_key(entry: Any) -> Any:
+def adopt_key(entry: Any) -> object:
     """Our entry for one of JAX's or PyTorch's. Any other object is returned as it is."""
     cls = type(entry)
     if cls.__module__.startswith(("jax", "torch")):
@@ -144,7 +144,7 @@ def adopt_key(entry: Any) -> Any:
     return entry
 
 
-def keystr(keys: Iterable[Any], *, simple: bool = False, separator: str = "") -> str:
+def keystr(keys: Iterable[object], *, simple: bool = False, separator: str = "") -> str:
     """The text of a key path. `simple` leaves out the brackets, dots and quotes.
 
     >>> path = DictKey("layers"), SequenceKey(0), GetAttrKey("w")

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from .keys import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
-Split = Callable[[Any], tuple[Sequence[Any], Any]]
-Keyed = Callable[[Any], tuple[Sequence[Any], Sequence[Any], Any]]
-Build = Callable[[Any, list[Any]], Any]
+Parts = tuple[Sequence[object], object]
+"""A node taken apart: its children and its static data."""
+KeyedParts = tuple[Sequence[object], Sequence[object], object]
+"""The same, with the children's key entries in front."""
+
+# Each node type has its own class of nodes and its own form of static data.
+Split = Callable[[Any], Parts]
+Keyed = Callable[[Any], KeyedParts]
+Build = Callable[[Any, list[object]], object]
+Rekey = Callable[[Any, tuple[object, ...]], object]
+
+_Key = TypeVar("_Key")
+_Child = TypeVar("_Child")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,20 +42,20 @@ class NodeType:
     keyed: Keyed
     build: Build
     cls: type | None = None
-    rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None
+    rekey: Rekey | None = None
 
 
 def node_type_with_keys(
     name: str,
     split: Split,
-    keys: Callable[[Any, int], Sequence[Any]],
+    keys: Callable[[Any, int], Sequence[object]],
     build: Build,
     cls: type | None = None,
-    rekey: Callable[[Any, tuple[Any, ...]], Any] | None = None,
+    rekey: Rekey | None = None,
 ) -> NodeType:
     """A kind whose key entries follow from its `aux` and its number of children."""
 
-    def keyed(node: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
+    def keyed(node: object) -> KeyedParts:
         children, aux = split(node)
         return keys(aux, len(children)), children, aux
 
@@ -57,15 +67,15 @@ def custom_node_type(cls: type, keyed: Keyed, build: Build, split: Split | None 
     return NodeType("custom", split or (lambda node: keyed(node)[1:]), keyed, build, cls)
 
 
-def positions(aux: Any, count: int) -> list[SequenceKey]:
+def positions(aux: object, count: int) -> list[SequenceKey]:
     return [SequenceKey(i) for i in range(count)]
 
 
-def flat_positions(aux: Any, count: int) -> list[FlattenedIndexKey]:
+def flat_positions(aux: object, count: int) -> list[FlattenedIndexKey]:
     return [FlattenedIndexKey(i) for i in range(count)]
 
 
-def dict_keys(keys: Sequence[Any], count: int = 0) -> list[DictKey]:
+def dict_keys(keys: Sequence[object], count: int = 0) -> list[DictKey]:
     return [DictKey(key) for key in keys]
 
 
@@ -81,7 +91,7 @@ class UnsortableKeysError(TypeError, ValueError):
     """The keys of a dict cannot be put in order."""
 
 
-def _split_sorted(node: Any) -> tuple[list[Any], list[Any]]:
+def _split_sorted(node: Any) -> tuple[list[object], list[object]]:
     try:
         keys = sorted(node)
     except TypeError as error:
@@ -91,16 +101,18 @@ def _split_sorted(node: Any) -> tuple[list[Any], list[Any]]:
     return list(map(node.__getitem__, keys)), keys
 
 
-def _split_defaultdict(node: Any) -> tuple[list[Any], Any]:
+def _split_defaultdict(node: defaultdict[object, object]) -> Parts:
     children, keys = _split_sorted(node)
     return children, (node.default_factory, tuple(keys))
 
 
-def build_dict(keys: Sequence[Any], children: list[Any]) -> dict[Any, Any]:
+def build_dict(keys: Iterable[_Key], children: Iterable[_Child]) -> dict[_Key, _Child]:
     return dict(zip(keys, children))  # noqa: B905 - hot, and the keyword doubles the call's cost
 
 
-def build_defaultdict(aux: Any, children: list[Any]) -> Any:
+def build_defaultdict(
+    aux: tuple[Callable[[], object] | None, Sequence[object]], children: list[object]
+) -> object:
     return defaultdict(aux[0], zip(aux[1], children, strict=True))
 
 

@@ -19,7 +19,7 @@ class Partial(functools.partial[Any]):
     9
     """
 
-    def __new__(cls, /, func: Callable[..., Any], *args: Any, **kw: Any) -> Self:
+    def __new__(cls, /, func: Callable[..., object], *args: object, **kw: object) -> Self:
         catch_up()
         self = super().__new__(cls, func, *args, **kw)
         if self.func is not func:

@@ -33,7 +33,7 @@ def _string_text(key: str) -> str:
     return key if key.isprintable() and not _NEEDS_QUOTES.match(key) else _quote(key)
 
 
-def key_text(key: Any) -> str:
+def key_text(key: object) -> str:
     """The text of one bare key. It depends on that key alone."""
     if type(key) is str:
         return _string_text(key)
@@ -54,7 +54,7 @@ def key_text(key: Any) -> str:
     return f"<{printable(text)}>"
 
 
-def path_key(entry: Any) -> Any:
+def path_key(entry: object) -> Any:
     """The bare key that stands for an entry in paths and files. A custom entry is its `str`."""
     key = bare_key(entry)
     if key is entry and not isinstance(key, str | int):
@@ -70,7 +70,7 @@ def _are_plain(keys: list[Any]) -> bool:
     return joined.count("/") == len(keys) and _PLAIN_NAMES.fullmatch(joined) is not None
 
 
-def key_texts(entries: Sequence[Any]) -> list[str]:
+def key_texts(entries: Sequence[object]) -> list[str]:
     """The texts of one node's key entries, made distinct by their positions where they repeat."""
     texts = [e.key if type(e) is DictKey else path_key(e) for e in entries]
     if not _are_plain(texts):
@@ -82,7 +82,7 @@ def key_texts(entries: Sequence[Any]) -> list[str]:
     return texts
 
 
-def join(entries: Iterable[Any]) -> str:
+def join(entries: Iterable[object]) -> str:
     return "/".join(key_text(path_key(entry)) for entry in entries)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .._runtime.text import brief, listing, printable
 from .branch import Branch
@@ -23,7 +22,7 @@ _NONE_REMEDY = (
 class Mismatch:
     """One place where two trees differ. Programs match on `headline`, which is JAX's."""
 
-    path: tuple[Any, ...]
+    path: tuple[object, ...]
     headline: str
     detail: str
 
@@ -38,7 +37,7 @@ class Mismatch:
 
 
 def mismatches(
-    expected: Any, tree: Any, *, exact: bool = False, path: tuple[Any, ...] = ()
+    expected: object, tree: object, *, exact: bool = False, path: tuple[object, ...] = ()
 ) -> Iterator[Mismatch]:
     """Compare an opened tree with a live one. Unless `exact`, a leaf matches any subtree."""
     if type(expected) is not Branch:
@@ -72,11 +71,11 @@ def mismatches(
             yield from mismatches(below, child, exact=exact, path=(*path, key))
 
 
-def _typed(value: Any) -> str:
+def _typed(value: object) -> str:
     return f"{brief(value)} of type {type(value)}"
 
 
-def _wrong_type(expected: Branch, cls: Any, tree: Any) -> str:
+def _wrong_type(expected: Branch, cls: type, tree: object) -> str:
     if expected.kind is NONE:
         return f"Expected None, got {_typed(tree)}.\n{_NONE_REMEDY}"
     if expected.kind in (LIST, TUPLE, DICT):
@@ -88,7 +87,7 @@ def _wrong_type(expected: Branch, cls: Any, tree: Any) -> str:
     return text
 
 
-def _own_keys(branch: Branch) -> list[Any] | None:
+def _own_keys(branch: Branch) -> list[object] | None:
     """A treedef keeps no keys, except for those of its dicts."""
     if branch.kind in (DICT, ORDERED_DICT, DEFAULT_DICT):
         return list(branch.aux[1] if branch.kind is DEFAULT_DICT else branch.aux)
@@ -96,15 +95,15 @@ def _own_keys(branch: Branch) -> list[Any] | None:
     return [bare_key(key) for key in branch.keys] if known else None
 
 
-def _only_in(keys: Sequence[Any], others: Sequence[Any]) -> list[str]:
+def _only_in(keys: Sequence[object], others: Sequence[object]) -> list[str]:
     try:
-        lookup: Any = set(others)
+        lookup = set(others)
         return [brief(key) for key in keys if key not in lookup]
     except TypeError:  # a custom key need not be hashable
         return [brief(key) for key in keys if key not in others]
 
 
-def _key_changes(expected: Branch, entries: Sequence[Any]) -> str:
+def _key_changes(expected: Branch, entries: Sequence[object]) -> str:
     own, keys = _own_keys(expected), [bare_key(entry) for entry in entries]
     if own is None:
         return ""
@@ -112,7 +111,7 @@ def _key_changes(expected: Branch, entries: Sequence[Any]) -> str:
     return "".join(f"\n{what} keys: {listing(names)}" for what, names in changes.items() if names)
 
 
-def _wrong_keys(expected: Branch, cls: Any, keys: Sequence[Any]) -> str:
+def _wrong_keys(expected: Branch, cls: type, keys: Sequence[object]) -> str:
     what = "Dict key" if expected.kind is DICT else "Custom type arity"
     return (
         f"{what} mismatch: expected a {cls.__name__} of size {len(expected.children)}, "
@@ -120,7 +119,7 @@ def _wrong_keys(expected: Branch, cls: Any, keys: Sequence[Any]) -> str:
     )
 
 
-def _wrong_aux(expected: Branch, cls: Any, keys: Sequence[Any], aux: Any) -> str:
+def _wrong_aux(expected: Branch, cls: type, keys: Sequence[object], aux: object) -> str:
     what = "Dict key mismatch" if expected.kind is DICT else "Mismatch custom node data"
     return (
         f"{what}: expected a {cls.__name__} with {brief(expected.aux)}, "
@@ -129,7 +128,7 @@ def _wrong_aux(expected: Branch, cls: Any, keys: Sequence[Any], aux: Any) -> str
 
 
 def prefix_errors(
-    prefix_tree: Any, full_tree: Any, is_leaf: IsLeaf = None
+    prefix_tree: object, full_tree: object, is_leaf: IsLeaf = None
 ) -> list[Callable[[str], ValueError]]:
     """One function for each place where `prefix_tree` is no prefix of `full_tree`.
 

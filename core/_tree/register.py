@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from .jax_registration import mirror
 from .keys import adopt_key
-from .node_types import NodeType, attr_keys, custom_node_type, flat_positions
+from .node_types import KeyedParts, NodeType, Parts, attr_keys, custom_node_type, flat_positions
 from .registry import JAX_BUILTINS, REGISTERED
 
 Class = TypeVar("Class", bound=type)
-Flatten = Callable[[Any], tuple[Iterable[Any], Any]]
-Unflatten = Callable[[Any, Any], Any]
+Flatten = Callable[[Any], tuple[Iterable[object], object]]
+Unflatten = Callable[[Any, Any], object]
 
 
 def _add(cls: type, kind: NodeType) -> None:
@@ -26,7 +26,7 @@ def _add(cls: type, kind: NodeType) -> None:
     mirror(cls, kind)
 
 
-def _parts(cls: type, result: Any) -> tuple[list[Any], Any]:
+def _parts(cls: type, result: object) -> tuple[list[Any], object]:
     """What a user's flatten function returned, checked."""
     if isinstance(result, tuple) and len(result) == 2:
         try:
@@ -48,10 +48,10 @@ def _register(
         if not callable(function):
             raise TypeError(f"To register {cls}, pass functions; got {reprlib.repr(function)}.")
 
-    def split(node: Any) -> tuple[Sequence[Any], Any]:
+    def split(node: object) -> Parts:
         return _parts(cls, flatten(node)) if flatten else keyed(node)[1:]
 
-    def keyed(node: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
+    def keyed(node: object) -> KeyedParts:
         if with_keys is None:
             children, aux = split(node)
             return flat_positions(aux, len(children)), children, aux
@@ -200,10 +200,10 @@ def register_dataclass(
     data, meta = _fields(nodetype, data_fields, meta_fields, set(drop_fields))
     keys, names = tuple(attr_keys(data)), meta + data
 
-    def split(node: Any) -> tuple[list[Any], Any]:
+    def split(node: object) -> Parts:
         return [getattr(node, x) for x in data], tuple([getattr(node, x) for x in meta])
 
-    def build(aux: Any, children: list[Any]) -> Any:
+    def build(aux: tuple[object, ...], children: list[object]) -> object:
         return nodetype(**dict(zip(names, (*aux, *children), strict=True)))
 
     _add(nodetype, custom_node_type(nodetype, lambda node: (keys, *split(node)), build, split))

@@ -19,7 +19,7 @@ View = Callable[[type], NodeType | None]
 REGISTERED: dict[type, NodeType] = {}
 """Classes registered with us as nodes. Both views open them."""
 
-REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], Any]]] = {}
+REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], object]]] = {}
 """Classes given to `register_leaf`, with name and encoder. The state view never opens them."""
 
 STATEFUL = dataclasses.replace(state.DICT, name="stateful")

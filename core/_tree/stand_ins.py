@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.text import printable
@@ -21,7 +21,7 @@ def _short(name: str) -> str:
 class Unresolved:
     """A function, class or value that a checkpoint records by name. It saves again unchanged."""
 
-    def __init__(self, record: dict[str, Any]) -> None:
+    def __init__(self, record: Mapping[str, Any]) -> None:
         self._record = record
         self._name = str(record.get("name") or record.get("class") or record["type"])
 
@@ -30,7 +30,7 @@ class Unresolved:
         """The qualified name that was saved; for an enum, the member's."""
         return str(self._record.get("member", self._name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         raise TypeError(
             f"{printable(self._name)} was saved by name only, since a checkpoint holds no code. "
             "Restore with like= to get the real one."
@@ -57,7 +57,7 @@ class Unknown(NamedTuple):
 
     record: dict[str, Any]
     keys: tuple[Any, ...]
-    static: dict[str, Any]
+    static: dict[str, object]
 
     @property
     def is_mapping(self) -> bool:
@@ -68,9 +68,9 @@ class StandIn:
     """A node whose class is not loaded. It keeps the names, and saves again unchanged."""
 
     _unknown: Unknown
-    _children: list[Any]
+    _children: list[object]
 
-    def __init__(self, unknown: Unknown, children: list[Any]) -> None:
+    def __init__(self, unknown: Unknown, children: list[object]) -> None:
         vars(self).update(_unknown=unknown, _children=children)
 
     def __getattr__(self, name: str) -> Any:
@@ -82,20 +82,20 @@ class StandIn:
             return self._unknown.static[name]
         raise AttributeError(f"The stand-in for {_label(self._unknown)} has no {name!r}.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
-    def _index(self, key: Any) -> int:
+    def _index(self, key: object) -> int:
         if key in self._unknown.keys:
             return self._unknown.keys.index(key)
         if isinstance(key, int) and not self._unknown.is_mapping:
             return key
         raise KeyError(key)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._children[self._index(key)]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self._children[self._index(key)] = value
 
     def __len__(self) -> int:
@@ -121,9 +121,9 @@ def _label(unknown: Unknown) -> str:
     return _short(unknown.record["class"])
 
 
-def unknown_keys(unknown: Unknown, count: int = 0) -> list[Any]:
+def unknown_keys(unknown: Unknown, count: int = 0) -> Sequence[object]:
     named = not unknown.is_mapping and all(isinstance(key, str) for key in unknown.keys)
-    return [*attr_keys(unknown.keys)] if named else [*dict_keys(unknown.keys)]
+    return attr_keys(unknown.keys) if named else dict_keys(unknown.keys)
 
 
 STAND_IN = node_type_with_keys(

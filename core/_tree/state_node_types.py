@@ -10,7 +10,7 @@ import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .node_types import (
     NodeType,
@@ -22,8 +22,10 @@ from .node_types import (
     positions,
 )
 
+_T = TypeVar("_T")
 
-def attributes(obj: Any) -> dict[str, Any]:
+
+def attributes(obj: object) -> dict[str, Any]:
     """An instance's own attributes, slots included."""
     found = dict(getattr(obj, "__dict__", ()))
     for cls in type(obj).__mro__:
@@ -34,7 +36,7 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
-def set_attributes(obj: Any, values: Mapping[str, Any]) -> Any:
+def set_attributes(obj: _T, values: Mapping[str, object]) -> _T:
     """Fill an instance without running its `__setattr__` or its properties."""
     for name, value in values.items():
         slot = next((vars(c)[name] for c in type(obj).__mro__ if name in vars(c)), None)
@@ -48,12 +50,12 @@ def set_attributes(obj: Any, values: Mapping[str, Any]) -> Any:
 class InstanceFields(NamedTuple):
     """The static data of a namedtuple or dataclass: attributes that are children, and others."""
 
-    cls: Any
+    cls: type
     names: tuple[str, ...]
-    static: dict[str, Any]
+    static: dict[str, object]
 
 
-def _split_dataclass(node: Any) -> tuple[list[Any], InstanceFields]:
+def _split_dataclass(node: Any) -> tuple[list[object], InstanceFields]:
     held = attributes(node)
     held.pop("__orig_class__", None)  # left by typing on an instance made as Box[int](...)
     names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
@@ -61,7 +63,7 @@ def _split_dataclass(node: Any) -> tuple[list[Any], InstanceFields]:
     return list(values.values()), InstanceFields(type(node), tuple(values), {})
 
 
-def _build_dataclass(aux: InstanceFields, children: list[Any]) -> Any:
+def _build_dataclass(aux: InstanceFields, children: list[object]) -> object:
     return set_attributes(object.__new__(aux.cls), build_dict(aux.names, children) | aux.static)
 
 
@@ -79,15 +81,15 @@ class MappingShape(NamedTuple):
     keys: tuple[Any, ...]
     holder: str | None
     mirrored: bool
-    static: dict[str, Any]
+    static: dict[str, object]
 
 
-def _split_mapping(node: Any) -> tuple[list[Any], MappingShape]:
+def split_mapping(node: Mapping[object, object]) -> tuple[list[object], MappingShape]:
     keys = tuple(node)
     children = [node[key] for key in keys]
     items = build_dict(keys, children)
 
-    def holds_items(table: Any) -> bool:
+    def holds_items(table: Mapping[Any, object]) -> bool:
         return all(key in table and table[key] is child for key, child in items.items())
 
     holder: str | None = None
@@ -111,7 +113,7 @@ def builds_without_init(shape: MappingShape) -> bool:
     return issubclass(cls, dict) or cls is MappingProxyType or shape.holder is not None
 
 
-def _build_mapping(aux: MappingShape, children: list[Any]) -> Any:
+def _build_mapping(aux: MappingShape, children: list[object]) -> object:
     items = build_dict(aux.keys, children)
     if aux.cls is MappingProxyType or not builds_without_init(aux):
         return aux.cls(items)
@@ -150,7 +152,7 @@ DEFAULT_DICT = node_type_with_keys(
 )
 MAPPING = node_type_with_keys(
     "mapping",
-    _split_mapping,
+    split_mapping,
     lambda aux, _: dict_keys(aux.keys),
     _build_mapping,
     rekey=lambda aux, keys: aux._replace(keys=keys),

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from .._libraries import jax_private, optree_private, torch_private
 from .keys import DictKey, adopt_key
-from .node_types import NodeType, custom_node_type, flat_positions
-
-_Parts = tuple[Sequence[Any], Sequence[Any], Any]
+from .node_types import KeyedParts, NodeType, Parts, custom_node_type, flat_positions
 
 
 def jax_node_type(cls: type) -> NodeType | None:
@@ -21,17 +18,17 @@ def jax_node_type(cls: type) -> NodeType | None:
 def _jax_node_type(cls: type) -> NodeType:
     entry = jax_private.registration(cls)
 
-    def split(node: Any) -> tuple[Sequence[Any], Any]:
+    def split(node: object) -> Parts:
         children, aux = entry.flatten(node)
         return list(children), aux
 
-    def keyed(node: Any) -> _Parts:
+    def keyed(node: object) -> KeyedParts:
         return _unzip(*entry.flatten_with_keys(node))
 
     return custom_node_type(cls, keyed, entry.unflatten, split)
 
 
-def _unzip(pairs: Any, aux: Any) -> _Parts:
+def _unzip(pairs: Iterable[tuple[object, object]], aux: object) -> KeyedParts:
     pairs = list(pairs)
     return [adopt_key(key) for key, _ in pairs], [child for _, child in pairs], aux
 
@@ -41,7 +38,7 @@ def torch_node_type(cls: type) -> NodeType | None:
     if entry is None:
         return None
 
-    def keyed(node: Any) -> _Parts:
+    def keyed(node: object) -> KeyedParts:
         if entry.flatten_with_keys_fn is not None:
             return _unzip(*entry.flatten_with_keys_fn(node))
         children, aux = entry.flatten_fn(node)
@@ -55,7 +52,7 @@ def optree_node_type(cls: type) -> NodeType | None:
     if entry is None:
         return None
 
-    def keyed(node: Any) -> _Parts:
+    def keyed(node: object) -> KeyedParts:
         children, aux, *named = entry.flatten_func(node)
         children = list(children)
         if named and named[0] is not None:

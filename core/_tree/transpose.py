@@ -42,7 +42,7 @@ def treedef_is_leaf(treedef: PyTreeDef) -> bool:
 
 
 def tree_transpose(
-    outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: Any
+    outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: object
 ) -> Any:
     """Turn an outer tree of inner trees inside out. None takes the first inner tree's structure.
 
@@ -66,14 +66,14 @@ def tree_transpose(
     return inner.unflatten([outer.unflatten(leaves[i::width]) for i in range(width)])
 
 
-def spread(prefix: Any, full: Any, is_leaf: IsLeaf, name: str) -> list[Any]:
+def spread(prefix: object, full: object, is_leaf: IsLeaf, name: str) -> list[object]:
     """For each leaf of `full`, the leaf of `prefix` that stands above it."""
     values, treedef = tree_flatten(prefix, is_leaf)
     pairs = zip(values, treedef._up_to(full, name), strict=True)
     return [value for value, subtree in pairs for _ in tree_leaves(subtree)]
 
 
-def tree_broadcast(prefix_tree: Any, full_tree: Any, is_leaf: IsLeaf = None) -> Any:
+def tree_broadcast(prefix_tree: object, full_tree: object, is_leaf: IsLeaf = None) -> Any:
     """A tree like `full_tree`, with each leaf of `prefix_tree` repeated over the leaves below it.
 
     >>> tree_broadcast({"a": 0.1, "b": 0.0}, {"a": [1, 2], "b": 3})

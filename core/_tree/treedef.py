@@ -47,7 +47,7 @@ class PyTreeDef:
         """How many nodes there are, counting the leaves."""
         return sum(1 for _ in nodes(self._skeleton))
 
-    def unflatten(self, leaves: Iterable[Any], /) -> Any:
+    def unflatten(self, leaves: Iterable[object], /) -> Any:
         """A tree of this structure.
 
         >>> from pytree_nb.core import tree_structure
@@ -57,7 +57,7 @@ class PyTreeDef:
         catch_up()
         return skeletons.unflatten(self._skeleton, iter(self._counted(leaves)))
 
-    def _counted(self, leaves: Iterable[Any]) -> list[Any]:
+    def _counted(self, leaves: Iterable[object]) -> list[object]:
         if type(leaves) is not list:
             # One more than is needed tells that there are too many, even of an endless iterator.
             leaves = [x for _, x in zip(range(self._num_leaves + 1), leaves, strict=False)]
@@ -69,7 +69,7 @@ class PyTreeDef:
             raise ValueError(f"Too many leaves for PyTreeDef; expected {self._num_leaves}.")
         return leaves
 
-    def flatten_up_to(self, tree: Any, /) -> list[Any]:
+    def flatten_up_to(self, tree: object, /) -> list[Any]:
         """The subtrees of `tree` that stand where this structure has its leaves.
 
         >>> from pytree_nb.core import tree_structure
@@ -78,13 +78,13 @@ class PyTreeDef:
         """
         return self._up_to(tree, "tree")
 
-    def _up_to(self, tree: Any, name: str) -> list[Any]:
+    def _up_to(self, tree: object, name: str) -> list[object]:
         found = skeletons.gather(self._skeleton, tree)
         if found is None:
             raise self._mismatch(tree, exact=False).error(name)
         return found
 
-    def _mismatch(self, tree: Any, *, exact: bool) -> Mismatch:
+    def _mismatch(self, tree: object, *, exact: bool) -> Mismatch:
         """The first difference from a tree that is known to differ."""
         unstable = Mismatch((), "different pytree metadata", f"Expected {self}, got {brief(tree)}.")
         return next(mismatches(self._to_branch(), tree, exact=exact), unstable)
@@ -125,9 +125,9 @@ class PyTreeDef:
 
     def walk(
         self,
-        f_node: Callable[[tuple[Any, ...], Any], Any],
-        f_leaf: Callable[[Any], Any] | None,
-        leaves: Iterable[Any],
+        f_node: Callable[[tuple[Any, ...], Any], object],
+        f_leaf: Callable[[Any], object] | None,
+        leaves: Iterable[object],
         /,
     ) -> Any:
         """Reduce from the leaves up, by `f_leaf(leaf)` and `f_node(children, static data)`.
@@ -167,11 +167,11 @@ class PyTreeDef:
 
         return cls._from_branch(treedef_from_json(text))
 
-    def _to_branch(self) -> Any:
+    def _to_branch(self) -> object:
         return fold(self._skeleton, lambda: LEAF, lambda kind, aux, xs: Branch(kind, aux, (), xs))
 
     @classmethod
-    def _from_branch(cls, branch: Any) -> PyTreeDef:
+    def _from_branch(cls, branch: object) -> PyTreeDef:
         return cls(skeletons.skeleton_of(branch))
 
     def __eq__(self, other: object) -> bool:
@@ -198,7 +198,7 @@ class PyTreeDef:
         return _unpickle, ([node and _by_class(*node) for node in nodes(self._skeleton)],)
 
 
-def _by_class(kind: NodeType, aux: Any, size: int) -> tuple[type | None, Any, int]:
+def _by_class(kind: NodeType, aux: object, size: int) -> tuple[type | None, object, int]:
     return None if kind is NAMEDTUPLE else class_of(kind, aux), aux, size
 
 
@@ -224,7 +224,7 @@ def _registered_node_type(cls: type) -> NodeType:
     return kind
 
 
-def _unpickle(pickled: list[Any]) -> PyTreeDef:
+def _unpickle(pickled: list[tuple[type | None, object, int] | None]) -> PyTreeDef:
     skeleton: Skeleton = []
     for node in pickled:
         if node is None:
@@ -237,7 +237,7 @@ def _unpickle(pickled: list[Any]) -> PyTreeDef:
     return PyTreeDef(skeleton)
 
 
-def as_treedef(treedef: Any) -> PyTreeDef:
+def as_treedef(treedef: object) -> PyTreeDef:
     """`treedef` itself, or ours for one of JAX's."""
     if isinstance(treedef, PyTreeDef):
         return treedef
@@ -246,7 +246,7 @@ def as_treedef(treedef: Any) -> PyTreeDef:
             f"Expected a PyTreeDef, got {brief(treedef)}. tree_structure(tree) makes one."
         )
     skeleton: Skeleton = []
-    waiting = [treedef]
+    waiting: list[Any] = [treedef]
     while waiting:
         node = waiting.pop()
         if (data := node.node_data()) is None:
@@ -258,7 +258,7 @@ def as_treedef(treedef: Any) -> PyTreeDef:
     return PyTreeDef(skeleton)
 
 
-def leaves_like(treedef: PyTreeDef, tree: Any, name: str) -> list[Any]:
+def leaves_like(treedef: PyTreeDef, tree: object, name: str) -> list[object]:
     """The leaves of a tree that must have exactly this structure."""
     leaves, skeleton = skeletons.flatten(tree)
     if skeletons.differ(treedef._skeleton, skeleton):
