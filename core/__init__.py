@@ -1,4 +1,9 @@
-"""The tree functions of `jax.tree_util` without JAX, and maps and scans along axes."""
+"""Pytrees without JAX: the functions of `jax.tree_util`, and maps and scans along axes.
+
+A tree is a nest of containers, such as dicts, lists and tuples. The containers are its nodes, and
+the values in them, such as arrays, are its leaves. A treedef is a tree's structure without the
+leaves. A node's static data is all that it holds besides its children, such as a dict's keys.
+"""
 
 from . import _released, filtering, nest
 from ._axes.blockwise import arg_is_blockwise

@@ -1,4 +1,4 @@
-"""Parameters by module and name: two-level mappings, `{module_name: {name: value}}`.
+"""Filtering and merging parameters that are held as `{module_name: {name: value}}`.
 
 Any Mapping goes in and plain dicts come out, without the modules that are left empty. For deeper
 trees use `pytree_nb.select`, `pytree_nb.map` and `pytree_nb.partition`.

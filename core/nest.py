@@ -106,7 +106,7 @@ def flatten(structure: object) -> list[Any]:
 
 
 def pack_sequence_as(structure: object, flat_sequence: Sequence[object]) -> Any:
-    """The inverse of `flatten`: a structure like `structure` that holds these leaves.
+    """Build a structure like `structure` from a sequence of leaves: the inverse of `flatten`.
 
     >>> pack_sequence_as({"b": 0, "a": (0, 0)}, [1, 2, 3])
     {'b': 3, 'a': (1, 2)}
@@ -123,10 +123,11 @@ def pack_sequence_as(structure: object, flat_sequence: Sequence[object]) -> Any:
 
 
 def map_structure(func: Callable[..., object], *structure: object, check_types: bool = True) -> Any:
-    """A structure like the first one, of `func(*leaves)`.
+    """Call `func` on the corresponding leaves of the structures, and nest the results alike.
 
-    All must be nested alike, or it is a `ValueError`. With `check_types`, a list where another
-    has a tuple is a `TypeError`. Mappings of any types go together.
+    The result has the containers of the first structure. Structures that are nested differently
+    raise a `ValueError`. With `check_types`, a list where another has a tuple raises a
+    `TypeError`, but mappings of different types are accepted.
 
     >>> map_structure(lambda x, y: (x, y), {"b": 1, "a": None}, {"a": 2, "b": 3})
     {'b': (1, 3), 'a': (None, 2)}

@@ -23,7 +23,7 @@ _NOT_ARRAYS = {bool, int, float, str, np.str_, np.bytes_}
 
 
 def library_of(leaf: Any) -> str | None:
-    """One of `LIBRARIES`, "lazy", or None for a leaf that is no array.
+    """The library of an array: one of `LIBRARIES`, or "lazy". None for any other leaf.
 
     Arrays that are more than their elements (masked, sparse, quantized, of objects) count as
     no array: treating them as one would lose the rest.
@@ -57,6 +57,7 @@ def is_abstract(leaf: object) -> bool:
 
 
 def spec_of(leaf: Any) -> Spec:
+    """The description of an array: its shape, dtype, library and traits."""
     library = library_of(leaf)
     if library == "numpy":
         return Spec(leaf.shape, leaf.dtype)
@@ -90,7 +91,7 @@ def cell_of(leaf: object) -> Shape:
 
 
 def from_numpy(array: Array, spec: Spec, like: object = None) -> Any:
-    """Hand `array` over to `spec.library`, placed as `like` is, or else as the traits say."""
+    """`array` as an array of `spec.library`, placed as `like` is, or else as the traits say."""
     if spec.library == "numpy":
         return array
     return ADAPTERS[spec.library].from_numpy(array, spec.traits, like)
@@ -106,7 +107,7 @@ def is_installed(library: str) -> bool:
 
 
 def tie_key(leaf: Any) -> Hashable | None:
-    """Equal for two leaves that are the same array. None for a leaf that never ties."""
+    """A key that is equal for two leaves that are the same array. None if a leaf never ties."""
     library = library_of(leaf)
     if library == "lazy" and leaf._deferred:
         return id(leaf)

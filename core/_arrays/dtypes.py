@@ -54,6 +54,7 @@ def _simple_name(dtype: DType) -> str:
 
 
 def dtype_to_json(dtype: DType) -> Json:
+    """The record for a dtype in a file. One that cannot be stored is a `TypeError`."""
     if dtype.hasobject or dtype.kind == "T" or dtype.metadata:
         raise TypeError(f"the dtype {dtype} holds or carries Python objects")
     if dtype.subdtype is not None:
@@ -86,7 +87,7 @@ def _named_dtype(name: str) -> DType:
 
 
 def dtype_from_json(record: Any) -> DType:
-    """The dtype for untrusted JSON. It never holds objects."""
+    """The dtype that an untrusted record describes. It never holds Python objects."""
     if isinstance(record, str):
         return _named_dtype(record)
     if "base" in record:
@@ -108,7 +109,10 @@ def _list_of(values: list[_T], *types: type) -> list[_T]:
 
 
 def _compact(dtype: DType) -> DType:
-    """Fields that overlap or are empty can make a few bytes stand for any number of values."""
+    """`dtype`, unless its fields describe far more values than its bytes hold.
+
+    Fields that overlap or are empty can make a few bytes stand for any number of values.
+    """
 
     def weight(part: DType) -> int:
         if part.subdtype is not None:

@@ -20,6 +20,7 @@ SMALL_BYTES = 64 << 10
 
 
 def whole(shape: Shape) -> Box:
+    """The box that covers an array of this shape."""
     return tuple(slice(0, n) for n in shape)
 
 
@@ -28,6 +29,7 @@ def box_shape(box: Box) -> Shape:
 
 
 def overlap(a: Box, b: Box) -> Box | None:
+    """The box that two boxes share, or None if they share no element."""
     box = tuple(
         slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
     )

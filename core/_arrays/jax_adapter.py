@@ -1,4 +1,4 @@
-"""JAX arrays."""
+"""The `ArrayAdapter` for JAX's arrays, tracers and `ShapeDtypeStruct`s."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ def from_numpy(array: Array, traits: Traits, like: object) -> JaxArray:
 
 
 def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[JaxArray]:
-    """As `from_numpy`, for arrays that each go to one device. One call is twice as quick."""
+    """`from_numpy` for arrays that each go to one device, in one call that is twice as quick."""
     import jax
 
     places = [_target_sharding(traits, like) for _, traits, like in parts]
@@ -169,7 +169,7 @@ def spans_processes(leaf: object) -> bool:
 
 
 def owners(leaf: JaxArray) -> list[tuple[Box, int]] | None:
-    """For an array that spans processes: every shard's box, and a process that holds it."""
+    """Each shard's box with a process that holds it. None unless the array spans processes."""
     if not spans_processes(leaf):
         return None
     shape = spec(leaf).shape

@@ -111,7 +111,7 @@ def _is_cpu(device: Device) -> bool:
 
 
 def shard_reader(shard: Shard) -> Reader:
-    """For one of an array's `addressable_shards`. Only the box asked for leaves an accelerator."""
+    """A reader of one addressable shard. Only the box asked for leaves an accelerator."""
     data = shard.data
     if _is_cpu(shard.device):
         return functools.partial(view, np.asarray(data))  # NumPy sees it in place
@@ -130,7 +130,10 @@ def shard_reader(shard: Shard) -> Reader:
 
 
 def _to_host(data: JaxArray) -> Array:
-    """JAX keeps a host copy for as long as the array that gave it, so a second handle gives it."""
+    """A copy of an array in host memory, which JAX does not hold on to.
+
+    JAX keeps a host copy for as long as the array that gave it, so a second handle gives it.
+    """
     jax = sys.modules["jax"]
     with private.own_settings():
         handle = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
@@ -139,7 +142,7 @@ def _to_host(data: JaxArray) -> Array:
 
 @functools.cache
 def _slicer() -> Callable[[JaxArray, list[np.int64], Shape], JaxArray]:
-    """It is compiled once for each shape of box, wherever the box lies."""
+    """A function that cuts a box out of an array, compiled once for each shape of box."""
     jax = sys.modules["jax"]
 
     def cut(data: JaxArray, corner: list[np.int64], shape: Shape) -> object:

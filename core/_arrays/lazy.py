@@ -17,7 +17,7 @@ from .narrow_sums import call_summing_widely
 from .spec import Array, DType, Spec
 
 Reader = Callable[[Box], Array]
-"""Gives the values in a box, from any thread. The result may be a view: do not write to it."""
+"""A function that gives the values in a box, from any thread. Do not write to its result."""
 
 _LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
     *("reshape", "T", "tobytes", "tolist", "view")
@@ -41,7 +41,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _digest(self) -> Hashable | None:
-        """Two arrays with equal digests, other than None, have the same dtype, shape and bytes."""
+        """A hash of its contents, or None. Equal ones mean the same dtype, shape and bytes."""
         return None
 
     @property

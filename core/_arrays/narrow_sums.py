@@ -49,7 +49,10 @@ def _widely(
     inputs: Sequence[object],
     options: Mapping[str, object],
 ) -> object:
-    """The result in float32, rounded to `dtype` unless the call chooses a dtype or a place."""
+    """Make a call with its narrow inputs widened to float32.
+
+    The result is rounded to `dtype`, unless the call itself chooses a dtype or an output.
+    """
 
     def widened(value: object) -> object:
         narrow = type(value) is NarrowArray and is_narrow(value.dtype)

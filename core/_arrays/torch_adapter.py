@@ -1,4 +1,7 @@
-"""PyTorch tensors."""
+"""The `ArrayAdapter` for PyTorch's dense tensors, parameters and DTensors.
+
+`is_tensor` and `are_equal` are extras, for the tensors that the adapter does not own.
+"""
 
 from __future__ import annotations
 
@@ -37,11 +40,12 @@ def owns(leaf: Any) -> bool:
 
 
 def is_tensor(leaf: object) -> bool:
+    """Whether `leaf` is a tensor of any sort, even one that `owns` turns down."""
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def are_equal(a: Any, b: Any) -> bool:
-    """For tensors that `owns` turns down: sparse, quantized, nested or of a subclass."""
+    """Whether two tensors are equal, even if sparse, quantized, nested or of a subclass."""
     if (type(a), a.layout, a.dtype, a.is_nested) != (type(b), b.layout, b.dtype, b.is_nested):
         return False
     if a.is_nested:
@@ -172,7 +176,7 @@ def cannot_hold(dtype: DType, traits: Traits) -> str | None:
 
 
 def _device(traits: Mapping[str, Any], like: Any) -> object:
-    """The template's device, else the saved one, else the nearest that this machine has."""
+    """The device for a new tensor: the template's, the saved one, or the nearest to that."""
     import torch
 
     if owns(like) and not like.is_meta:
@@ -267,7 +271,7 @@ def spans_processes(leaf: object) -> TypeGuard[DTensor]:
 
 
 def owners(leaf: Tensor) -> list[tuple[Box, int]] | None:
-    """For a DTensor: every shard's box, and a process that holds it."""
+    """Each shard's box with a process that holds it. None unless the tensor spans processes."""
     if not spans_processes(leaf):
         return None
     ranks = leaf.device_mesh.mesh.numpy()

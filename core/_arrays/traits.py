@@ -63,6 +63,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
 
 
 def checked_traits(traits: Any, shape: Shape) -> Mapping[str, Any]:
+    """The traits that a file gives for an array of this shape. Malformed ones raise an error."""
     if not traits:
         return NO_TRAITS
     for name, value in dict.items(traits):

@@ -34,12 +34,12 @@ def along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
 
 
 def shape_of(leaf: object) -> tuple[int, ...]:
-    """A leaf that is no array has no axes."""
+    """The shape of an array, or `()` for any other leaf."""
     return tuple(getattr(leaf, "shape", ()))
 
 
 class NumPy:
-    """NumPy's way, which the other libraries follow unless they say otherwise."""
+    """The operations on NumPy's arrays, which are also the defaults for the other libraries."""
 
     name = "NumPy"
 
@@ -77,7 +77,10 @@ class NumPy:
         return True
 
     def write(self, output: Any, piece: NativeArray, start: int, axis: int) -> Any:
-        """`output`, which is used up, with `piece` from `start` on. It may lack the `axis`."""
+        """Write `piece` into `output` from `start` on, and return the array to use from then on.
+
+        A piece that lacks the `axis` fills one index of it.
+        """
         at = start if piece.ndim < output.ndim else slice(start, start + piece.shape[axis])
         output[along(axis, at)] = piece
         return output
@@ -187,7 +190,7 @@ NUMPY, JAX, TORCH = NumPy(), Jax(), Torch()
 
 
 def backend_of(leaf: object) -> NumPy:
-    """The library of an array. Everything else goes to NumPy."""
+    """The operations for a leaf's library. What is not JAX's or PyTorch's gets NumPy's."""
     if type(leaf) is np.ndarray:
         return NUMPY
     if torch_adapter.is_tensor(leaf):
@@ -196,7 +199,10 @@ def backend_of(leaf: object) -> NumPy:
 
 
 def common_backend(leaves: Iterable[object], what: str) -> NumPy:
-    """NumPy arrays and Python numbers go along with either of the other libraries."""
+    """The operations for the one library of several leaves.
+
+    NumPy arrays and Python numbers go along with either of the other libraries.
+    """
     found = {backend_of(leaf) for leaf in leaves} - {NUMPY}
     if len(found) > 1:
         raise TypeError(f"Found both JAX and PyTorch arrays in {what}; convert one kind.")

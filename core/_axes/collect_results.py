@@ -34,7 +34,7 @@ def shape_error(name: str, first: Sequence[int], later: Sequence[int]) -> ValueE
 
 
 class _UnmappedOutput:
-    """A leaf of the results that is not mapped."""
+    """A leaf of the results that is not mapped, and so must be the same in every call."""
 
     def __init__(self, first: object) -> None:
         self.output = first
@@ -50,7 +50,9 @@ class _UnmappedOutput:
 
 
 class _MappedOutput:
-    """A leaf of the results: `whole` pieces shaped like the first, then perhaps a shorter one.
+    """A leaf of the results that is joined from one piece for each call.
+
+    There are `whole` pieces shaped like the first, and then perhaps a shorter one.
 
     Pieces that cannot be written in place are kept, and joined at the end.
     """
@@ -115,7 +117,7 @@ class LoopResults:
         return NUMPY.array(leaf) if backend_of(leaf) is NUMPY else leaf
 
     def put(self, index: int, result: object) -> None:
-        """Take the result of one call, and keep no hold on it where that can be helped."""
+        """Add the result of one call. Where it can be copied at once, no reference is kept."""
         if self._treedef is None:
             leaves, self._treedef = tree_flatten(result)
             stacked = self._step is None

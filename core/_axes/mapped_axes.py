@@ -15,7 +15,7 @@ from .._tree.treedef import PyTreeDef, as_treedef, leaves_like
 from .array_ops import NativeArray, as_arrays, backend_of, common_backend, shape_of
 
 LeafNamer = Callable[[int], str]
-"""Gives the name and path of the leaf at a position. It is slow, and meant for errors."""
+"""A function that names the leaf at a position by its path. It is slow, and meant for errors."""
 
 
 def leaf_name(name: str, tree: object, position: int) -> str:
@@ -41,9 +41,10 @@ class _Star:
 
 
 def flatten_axes(name: str, treedef: PyTreeDef, axes: object) -> list[Any]:
-    """The axis of each leaf of `treedef`, given `axes`, a prefix of it. None means "not mapped".
+    """Expand a specification of axes, like `in_axes` of `jax.vmap`, to one axis for each leaf.
 
-    `name` is what an error calls `axes`.
+    `axes` is a prefix of `treedef`: an integer in it applies to every leaf below it, and None
+    means "not mapped". `name` is what an error message calls `axes`.
 
     >>> from pytree_nb.core import tree_structure
     >>> flatten_axes("in_axes", tree_structure(({"w": 1, "b": 2}, 3)), (None, 0))
@@ -123,7 +124,7 @@ class MappedTree:
 
 
 def tree_stack(trees: Iterable[object], axis: int = 0) -> Any:
-    """One tree from many of one structure, with their leaves stacked along a new axis.
+    """Stack the leaves of trees that have one structure along a new axis, giving one tree.
 
     >>> tree_stack([{"loss": 3.0}, {"loss": 2.0}])
     {'loss': array([3., 2.])}
@@ -150,7 +151,7 @@ def tree_stack(trees: Iterable[object], axis: int = 0) -> Any:
 
 
 def tree_unstack(tree: object, axis: int = 0) -> list[Any]:
-    """The inverse of `tree_stack`: one tree for each index along `axis`.
+    """Split a tree into one tree for each index along `axis`: the inverse of `tree_stack`.
 
     >>> import numpy as np
     >>> tree_unstack({"w": np.eye(2)})

@@ -18,7 +18,10 @@ from .mapped_axes import leaf_name
 
 @dataclass(frozen=True, slots=True)
 class Unravel:
-    """The way back from a vector. It is a value, so `jax.jit` takes it as a static argument."""
+    """The function from `ravel_pytree` that turns a vector back into a tree.
+
+    It is hashable and compares by value, so `jax.jit` takes it as a static argument.
+    """
 
     _treedef: PyTreeDef
     _shapes: tuple[tuple[int, ...], ...]
@@ -64,7 +67,7 @@ def _is_numeric(leaf: object) -> bool:
 
 
 def ravel_pytree(pytree: object) -> tuple[Any, Callable[[Any], Any]]:
-    """All the elements of a tree as one vector, and a function from such a vector to a tree.
+    """Join a tree's elements into one vector. Return it and `unravel`, which turns it back.
 
     The vector has the leaves' library and their common dtype. If the leaves all have one dtype,
     `unravel` takes a vector of any dtype and keeps that. Otherwise it gives each leaf its dtype

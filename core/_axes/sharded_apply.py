@@ -24,7 +24,7 @@ def sharded_apply(
     in_axes: object = 0,
     out_axes: object = 0,
 ) -> Callable[..., Any]:
-    """A function that gives the result of `fun`, calling it on `shard_size` rows at a time.
+    """Wrap `fun` so that it runs on `shard_size` rows at a time, and so needs less memory.
 
     Args:
         fun: A function of batches, in which the rows do not affect each other.

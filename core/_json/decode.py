@@ -60,6 +60,7 @@ class Decoder:
         self._depth = self._count = 0
 
     def tree(self, record: Any, view: View = state_view) -> Any:
+        """The Branch or the leaf that a record describes."""
         if type(record) in _SCALARS:
             return record
         if record is None:
@@ -267,7 +268,10 @@ class Decoder:
 
 
 def _with_fallback(kind: node_types.NodeType, unknown: Unknown) -> node_types.NodeType:
-    """A class that has changed since the save must not cost anyone their arrays."""
+    """`kind`, changed to build a stand-in if building the real node fails.
+
+    The arrays below a node can then be restored even if its class has changed since the save.
+    """
 
     def build(aux: Any, children: list[object]) -> object:
         try:

@@ -30,7 +30,7 @@ from .leaf_types import form_of, require_spread, to_base64
 from .limits import require_short_paths
 
 MAX_NESTING = MAX_DEPTH + 32
-"""Levels of a tree together with those of the keys and static data inside it."""
+"""The most levels that a tree may have, counting those of the keys and static data inside it."""
 MAX_NODES = 4_000_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -71,7 +71,11 @@ class Encoder:
             return None
 
     def value(self, value: object, *, static: bool = False) -> Json:
-        """Encode anything whole, arrays included. In `static` data, the rest is kept by name."""
+        """Encode a value with its arrays inline.
+
+        In `static` data, what cannot be stored is recorded by the name of its class and is no
+        error.
+        """
         if type(value) is str:
             return self._leaf(value, static)
         try:
@@ -205,7 +209,7 @@ def _field_names(cls: type) -> dict[str, Json]:
 
 
 def _as_dataclass(node: Branch) -> state.InstanceFields | None:
-    """A registered dataclass that is no more than its fields.
+    """The fields of a registered dataclass that holds nothing else. None for other nodes.
 
     Stored by fields, it needs no private static data, such as Equinox's sentinel, and its
     stand-in can show the static fields by name.

@@ -45,7 +45,7 @@ DECODERS: dict[str, Callable[[Any], object]] = {}
 def register_leaf(
     cls: type, name: str, encode: Callable[[Any], object], decode: Callable[[Any], object]
 ) -> None:
-    """Teach `save` and `restore` a type of leaf.
+    """Let `save` and `restore` handle the instances of a class as leaves.
 
     `encode` turns an instance into anything that can be stored, and `decode` turns that back.
     The file holds `name`, so register the same name in the program that restores. The encoded
@@ -88,7 +88,10 @@ def _bounded(number: int) -> int:
 
 
 def _flat(value: Any) -> Any:
-    """`value`, if its parts are as large as they look, which a range or an empty array is not."""
+    """`value`, unless it holds something that is small in a file but large when iterated.
+
+    A range can be such a thing, and so can an array of several axes or of items without bytes.
+    """
     cls = type(value)
     if cls in (list, tuple, dict):
         for part in value.values() if cls is dict else value:
@@ -317,6 +320,7 @@ FORMS_BY_NAME = {
 
 
 def form_of(value: Any) -> LeafForm | None:
+    """How `value` is stored, or None if its type has no built-in form."""
     cls = type(value)
     package = cls.__module__.partition(".")[0].removesuffix("lib")  # jaxlib counts as jax
     if form := _FORMS.get(cls) or _LATE_FORMS.get((package, cls.__name__)):

@@ -1,4 +1,4 @@
-"""A limit on trees that are small in a file and huge in memory. It binds writers and readers."""
+"""A limit, for writers and readers alike, on trees that are small in a file and huge in memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ _FREE_PATH_TEXT = 16_000_000
 
 
 def require_short_paths(root: Branch) -> None:
-    """A key is stored once, but is repeated in the path of everything below it."""
+    """Refuse a tree whose paths are too long on average.
+
+    A file stores a key once, but in memory it is repeated in the path of everything below it.
+    """
     spare, waiting = _FREE_PATH_TEXT, [(root, 0)]
     while waiting:
         branch, above = waiting.pop()

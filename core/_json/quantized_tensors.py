@@ -11,13 +11,16 @@ from .._tree.branch import Branch
 from .._tree.node_types import build_dict, dict_keys, node_type_with_keys
 
 CLASS = "torch:quantized"
-"""What a file has in the place of a class's name."""
+"""The class name under which a file records a quantized tensor."""
 
 _DTYPES = {"int8": "qint8", "uint8": "quint8", "int32": "qint32"}
 
 
 def is_quantized(leaf: Any) -> bool:
-    """Types of less than a byte do not count, as PyTorch cannot make them from their codes."""
+    """Whether `leaf` is a quantized tensor that can be stored.
+
+    Types of less than a byte do not count, as PyTorch cannot make them from their codes.
+    """
     if not torch_adapter.is_tensor(leaf) or not leaf.is_quantized:
         return False
     return str(leaf.dtype).removeprefix("torch.") in _DTYPES.values()
@@ -36,7 +39,7 @@ def _split(tensor: Any) -> tuple[list[object], tuple[str, ...]]:
 
 
 def _build(names: tuple[str, ...], children: list[object]) -> object:
-    """Parts that are incomplete, or in another library, stay a dict."""
+    """The tensor with these parts, or a dict of them if they are incomplete or not PyTorch's."""
     parts = build_dict(names, children)
     if not torch_adapter.owns(parts.get("codes")) or any(x is None for x in children):
         return parts
@@ -44,7 +47,7 @@ def _build(names: tuple[str, ...], children: list[object]) -> object:
 
 
 class QuantizedTensor:
-    """Only lends its name to the node, for views."""
+    """The class whose name is displayed for such a node. It has no instances."""
 
 
 QUANTIZED = node_type_with_keys(

@@ -1,1 +1,6 @@
-"""The private calls of other libraries, in one file for each, and blame for their faults."""
+"""What we rely on in other libraries, and how to tell their faults from those of the data.
+
+Each `*_private` module holds all our calls of one library that are private or differ among its
+releases. Each `*_types` module describes a library's objects to the type checker. Other packages
+may use every module but `lookup`.
+"""

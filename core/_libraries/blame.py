@@ -6,9 +6,9 @@ import traceback
 
 
 def library_fault(error: BaseException) -> BaseException | None:
-    """`error`, or one of its causes, if it says nothing about the data.
+    """The exception in `error`'s chain of causes that a broken library raised, or None.
 
-    That is a missing module or attribute, or anything that was raised during an import.
+    A missing module or attribute counts as such, and so does anything raised during an import.
     """
     seen: list[BaseException] = []
     cause: BaseException | None = error

@@ -6,5 +6,8 @@ from .lookup import private
 
 
 def holds_h5py_lock() -> bool:
-    """A loop over an h5py group's `items()` holds it, as does the traceback of one that failed."""
+    """Whether this thread holds h5py's global lock.
+
+    A loop over a group's `items()` holds it, as does the traceback of such a loop that failed.
+    """
     return bool(getattr(private("h5py._objects", "phil"), "_is_owned", bool)())

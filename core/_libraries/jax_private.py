@@ -36,7 +36,10 @@ def is_registered(cls: type) -> bool:
 
 
 def _table() -> object | None:
-    """Releases that have this table build even a registered namedtuple as a plain one."""
+    """JAX's private table of registered classes, in the releases that have one.
+
+    Those releases need it, since their treedefs build even a registered namedtuple as a plain one.
+    """
     return private("jax._src.tree_util", "_registry")
 
 
@@ -47,12 +50,12 @@ def _treedef(cls: type, aux: object, count: int) -> Any:
 
 
 def _keeps_static_data(cls: type) -> bool:
-    """JAX calls every namedtuple a node, but keeps static data only for a registered one."""
+    """Whether JAX keeps static data for a namedtuple, as it does only for a registered one."""
     return _treedef(cls, (cls,), 0).node_data()[1] is not None
 
 
 def registration(cls: type) -> Registration:
-    """For a class that `is_registered`."""
+    """How JAX opens and builds the nodes of a class that `is_registered`."""
     registry, table = sys.modules["jax.tree_util"].default_registry, _table()
 
     def unflatten(aux: object, children: list[object]) -> object:
@@ -81,7 +84,7 @@ def weakly_typed(array: JaxArray) -> JaxArray:
 
 
 def _has_axis_types() -> bool:
-    """They came in 0.5.3, along with the mesh that is set for a thread."""
+    """Whether meshes have axis types. Those came in 0.5.3, as did setting a thread's mesh."""
     return hasattr(sys.modules["jax"].sharding, "AxisType")
 
 
@@ -105,7 +108,7 @@ def is_unreduced(sharding: object) -> bool:
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """For moving an array's bits, whatever the caller has set and whichever thread does it.
+    """A context in which JAX moves an array's bits unchanged, whatever the caller has set.
 
     A mesh would refuse an array on other devices, a thread without x64 would truncate it, and
     the checks for NaN would keep a diverged state from being saved.

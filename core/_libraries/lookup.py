@@ -13,7 +13,7 @@ def private(module: str, name: str) -> object | None:
 
 
 def warn_of_lost_registry(library: str, cls: type) -> None:
-    """Call it when `library` cannot be asked whether `cls` is a node. Other work goes on."""
+    """Warn that `library` is imported but cannot be asked whether `cls` is a node."""
     module = sys.modules.get(library)
     if module is not None and cls.__module__.partition(".")[0] not in ("numpy", "pytree_nb"):
         warn(

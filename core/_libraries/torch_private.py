@@ -26,18 +26,18 @@ def registration(cls: type) -> Registration | None:
 
 
 def storage_id(storage: Any) -> int:
-    """Equal for two objects that stand for one storage, also on the meta device."""
+    """A number that identifies a tensor's storage, also on the meta device."""
     return int(storage._cdata)
 
 
 def local_tensor(dtensor: Any) -> Tensor:
-    """This process's shard itself, where `to_local` gives a view that autograd tracks."""
+    """This process's shard of a DTensor. `to_local` would give a view that autograd tracks."""
     local: Tensor = dtensor._local_tensor
     return local
 
 
 def split_factor(placement: Any) -> int | None:
-    """For the placement that FSDP puts over tensor parallelism: the pieces that it cuts alike."""
+    """The split factor of a strided shard, as FSDP puts over tensor parallelism. Else None."""
     return int(placement.split_factor) if type(placement).__name__ == "_StridedShard" else None
 
 

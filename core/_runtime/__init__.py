@@ -1,1 +1,4 @@
-"""What every long job needs: threads, progress, warnings and the text of messages."""
+"""Helpers that know nothing of trees or arrays: threads, progress, text and the type of JSON.
+
+Other packages may use every module.
+"""

@@ -13,10 +13,11 @@ _paused = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each few nodes that a large tree makes would set off a search for cycles among them all.
+    """A context in which the garbage collector does not run.
 
-    The switch is the whole process's, so only the main thread touches it. A background save
-    would undo what the program sets meanwhile.
+    Otherwise, while a large tree is made, every few nodes would set off a search for cycles among
+    them all. The switch is the whole process's, so only the main thread touches it: a background
+    save would undo what the program sets meanwhile.
     """
     global _paused
     if threading.current_thread() is not threading.main_thread() or not gc.isenabled():

@@ -1,4 +1,4 @@
-"""Reporting the progress of long work to whoever has a screen."""
+"""Reporting the progress of long work to a front end that can show it."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from typing import Protocol
 
 
 class Bar(Protocol):
+    """A progress bar, such as tqdm's."""
+
     def update(self, n: float) -> object: ...
     def close(self) -> None: ...
 
 
 BAR_MAKER: ContextVar[Callable[[str, int | None], Bar] | None] = ContextVar("bars", default=None)
-"""Set by whoever has a screen. Takes a label and a total in bytes, or None if that is unknown."""
+"""A front end's function that makes a bar from a label and a total in bytes, which may be None."""
 
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """Gives a function to call, from any thread, with each number of bytes done."""
+    """A context that shows a bar. It gives a function that adds bytes to it, from any thread."""
     make = BAR_MAKER.get()
     if make is None:
         yield lambda done: None

@@ -19,12 +19,12 @@ def printable(text: str) -> str:
 
 
 def describe(path: str) -> str:
-    """A path for a message."""
+    """A path as it stands in a sentence: in quotes, or "the root"."""
     return f"'{path}'" if path else "the root"
 
 
 def listing(items: Sequence[str], limit: int = 10) -> str:
-    """Some paths for a message."""
+    """Paths joined by commas. Those beyond the first `limit` are only counted."""
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(item or "(root)" for item in items[:limit]) + more
 
@@ -41,12 +41,12 @@ class _Brief(reprlib.Repr):
 
 
 def brief(value: object) -> str:
-    """A value for a message, however large it is."""
+    """A short `repr` of a value, however large it is. An array shows its dtype and shape."""
     return printable(_Brief().repr(value))
 
 
 def format_number(value: float | None) -> str:
-    """Four significant digits; an integer in full; nothing for None."""
+    """A float to four significant digits, an integer in full, or no text for None."""
     if value is None:
         return ""
     if isinstance(value, int):
@@ -77,7 +77,7 @@ def format_path(path: str) -> str:
 
 
 def plural(count: int, one: str, many: str | None = None) -> str:
-    """`1 leaf`, `1,200 leaves`."""
+    """A count with its noun, such as `1 leaf` or `1,200 leaves`."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 

@@ -54,7 +54,7 @@ class Worker:
         return self._runner == threading.get_ident()
 
     def start(self) -> None:
-        """After an interrupt, call it again."""
+        """Start the work unless it has started. After an interrupt, call this again."""
         if not self._started and holds_h5py_lock():
             self._run()  # another thread would wait for that lock for ever
             self._started = True
@@ -68,7 +68,7 @@ class Worker:
             self._started = True
 
     def wait(self) -> None:
-        """Ctrl-C ends only the waiting."""
+        """Wait until the work has ended. Ctrl-C stops the waiting, but not the work."""
         self.start()
         with self._unfinished:
             pass

@@ -14,11 +14,11 @@ from .registry import STATEFUL, View, state_view
 from .state_node_types import DICT as STATE_DICT
 
 MAX_DEPTH = 200
-"""Levels of nesting. Every recursion here stays within Python's default limit at this depth."""
+"""The most levels that a tree may have. Our recursions then stay within Python's default limit."""
 
 _ONLY_TEXT = frozenset([str])
 LEAF = object()
-"""Holds a leaf's place where only the structure matters."""
+"""A placeholder for a leaf, where only the structure matters."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,10 +26,13 @@ class Branch:
     """An opened node. Each child is a Branch, or else a leaf itself.
 
     Attributes:
+        kind: Its node type.
+        aux: Its static data, in the form that `kind` gives it.
+        keys: The key entry of each child.
         origin: The live object that was opened, if there was one.
         stateful: Whether this is the state dict of `origin` rather than `origin` itself.
-        parameters: In an optimizer's state dict: by number, the paths of the parameters that it
-            trains. None for one that is not in the tree.
+        parameters: For an optimizer's state dict, the path of each parameter that the optimizer
+            trains, in the optimizer's order. A parameter that is not in the tree has None.
     """
 
     kind: NodeType
@@ -45,6 +48,7 @@ class Branch:
         return zip(key_texts(self.keys), self.children, strict=True)
 
     def holding(self, children: list[object]) -> Branch:
+        """A copy of this Branch with other children."""
         kept = self.origin, self.stateful, self.parameters
         return Branch(self.kind, self.aux, self.keys, children, *kept)
 
@@ -70,7 +74,7 @@ class Opened(ABC):
 
 
 class NestingError(ValueError):
-    """A tree holds itself, or is nested too deeply."""
+    """The error for a tree that holds itself, or is nested too deeply."""
 
 
 def expand(
@@ -86,7 +90,7 @@ def expand(
     shared_keys: dict[tuple[object, ...], Sequence[object]] = {}
 
     def keyed_dict(node: dict[object, object]) -> KeyedParts:
-        """Layers repeat, so dicts with the same names share their entries."""
+        """Open a dict. Dicts with the same names share their key entries, as layers repeat."""
         names = tuple(node)
         if not _ONLY_TEXT.issuperset(map(type, names)):  # 0, 0.0 and False are equal
             return STATE_DICT.keyed(node)

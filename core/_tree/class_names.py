@@ -80,6 +80,6 @@ def function_id(thing: object) -> str | None:
 
 
 def is_uncalled(leaf: object) -> bool:
-    """Whether it is a method that gives a model's state, and so stands there by a slip."""
+    """Whether `leaf` is a method such as `model.state_dict`, which the user forgot to call."""
     names = "state_dict", "parameters", "named_parameters", "get_weights"
     return type(leaf) is MethodType and getattr(leaf, "__name__", None) in names

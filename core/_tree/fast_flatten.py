@@ -1,10 +1,10 @@
 """The traversal without keys, which is the fast one.
 
-A skeleton is a tree less its leaves, as one flat list of steps with parents before children:
+A skeleton is a tree without its leaves, as one flat list of steps with parents before children:
 
 - a leaf is None;
 - a dict, the commonest node, is the tuple of its sorted keys;
-- any other node is three steps: its kind, its static data and its number of children.
+- any other node is three steps: its type, its static data and its number of children.
 
 Nested records would be simpler, but the garbage collector would go over them again and again,
 which makes a large tree five times slower for each leaf. Whatever goes wrong in these loops is
@@ -93,7 +93,7 @@ def node_at(step: Any, steps: Iterator[Any]) -> tuple[NodeType, Any, int]:
 
 
 def nodes(skeleton: Skeleton) -> Iterator[tuple[NodeType, Any, int] | None]:
-    """Each node's kind, static data and number of children, and None for each leaf."""
+    """Each node's type, static data and number of children, and None for each leaf."""
     steps = iter(skeleton)
     return (None if step is None else node_at(step, steps) for step in steps)
 
@@ -282,7 +282,7 @@ def children_of(skeleton: Skeleton) -> list[Skeleton]:
 def fold(
     skeleton: Skeleton, leaf: Callable[[], _T], node: Callable[[NodeType, object, list[_T]], _T]
 ) -> _T:
-    """Reduce from the leaves up, in order. `node` takes a kind, an aux and reduced children."""
+    """Reduce from the leaves up. `node` takes a node type, static data and reduced children."""
     return _fold(iter(skeleton), leaf, node)
 
 

@@ -23,7 +23,10 @@ _UNSPECIFIED: object = _Unspecified()
 
 
 def tree_flatten(tree: object, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
-    """The leaves of `tree`, and its structure. Subtrees that pass `is_leaf` are not opened.
+    """Split a tree into a list of its leaves and a treedef, which holds its structure.
+
+    The keys of a dict are visited in sorted order, and None is a node without children. A subtree
+    for which `is_leaf` is true counts as one leaf.
 
     >>> tree_flatten({"b": 1, "a": (2, None)})
     ([2, 1], PyTreeDef({'a': (*, None), 'b': *}))
@@ -33,7 +36,7 @@ def tree_flatten(tree: object, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTre
 
 
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[object]) -> Any:
-    """The inverse of `tree_flatten`.
+    """Build a tree with the structure `treedef` from `leaves`: the inverse of `tree_flatten`.
 
     >>> tree_unflatten(tree_structure({"a": 0, "b": [0]}), [1, 2])
     {'a': 1, 'b': [2]}
@@ -42,7 +45,7 @@ def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[object]) -> Any:
 
 
 def tree_leaves(tree: object, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves of `tree`.
+    """A list of the leaves of `tree`, in the order of `tree_flatten`.
 
     >>> tree_leaves([1, {"a": 2}, None])
     [1, 2]
@@ -51,7 +54,7 @@ def tree_leaves(tree: object, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def tree_structure(tree: object, is_leaf: IsLeaf = None) -> PyTreeDef:
-    """The structure of `tree`.
+    """The structure of `tree`, without its leaves.
 
     >>> tree_structure([1, {"a": 2}, None])
     PyTreeDef([*, {'a': *}, None])
@@ -60,7 +63,10 @@ def tree_structure(tree: object, is_leaf: IsLeaf = None) -> PyTreeDef:
 
 
 def tree_map(f: Callable[..., object], tree: object, *rest: object, is_leaf: IsLeaf = None) -> Any:
-    """A tree of `f(leaf, *others)`. `tree` must be a prefix of each tree in `rest`.
+    """Call `f` on each leaf of `tree`, and return the results in a tree of the same structure.
+
+    With more trees in `rest`, `f` also gets what each of them has in that leaf's place. They must
+    have the structure of `tree`, except that they may have a subtree where `tree` has a leaf.
 
     >>> tree_map(lambda w, g: w - g, {"w": 3, "b": [2]}, {"w": 1, "b": [1]})
     {'b': [1], 'w': 2}
@@ -91,7 +97,7 @@ def tree_flatten_with_path(
 def tree_leaves_with_path(
     tree: object, is_leaf: Callable[..., bool] | None = None, is_leaf_takes_path: bool = False
 ) -> PathsAndLeaves:
-    """A pair `(key path, leaf)` for each leaf.
+    """A list of the leaves of `tree`, each as a pair `(key path, leaf)`.
 
     >>> tree_leaves_with_path([5])
     [((SequenceKey(idx=0),), 5)]
@@ -123,7 +129,7 @@ def tree_reduce(
     initializer: object = _UNSPECIFIED,
     is_leaf: IsLeaf = None,
 ) -> Any:
-    """`functools.reduce` over the leaves.
+    """Combine the leaves from left to right with `function`, as `functools.reduce` does.
 
     >>> tree_reduce(max, {"a": 1, "b": [5, 2]})
     5
@@ -139,7 +145,9 @@ def tree_reduce_associative(
     identity: object = _UNSPECIFIED,
     is_leaf: IsLeaf = None,
 ) -> Any:
-    """Reduce the leaves by halves. `identity` is the result for a tree with none.
+    """Combine the leaves with an associative `operation`, by halves and not one by one.
+
+    `identity` is the result for a tree that has no leaves.
 
     >>> tree_reduce_associative(lambda a, b: f"({a} {b})", [1, 2, 3, 4])
     '((1 2) (3 4))'
@@ -193,7 +201,7 @@ def _required_node_type(tree: object) -> NodeType:
 
 
 def flatten_one_level(tree: object) -> tuple[Iterable[Any], Any]:
-    """The children of a node, and its static data.
+    """Open only the root of `tree`, and return its children and its static data.
 
     >>> flatten_one_level({"b": [1], "a": 2})
     ((2, [1]), ('a', 'b'))

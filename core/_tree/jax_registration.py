@@ -23,6 +23,7 @@ def mirror(cls: type, kind: NodeType) -> None:
 
 
 def catch_up() -> None:
+    """Register with JAX the classes that were registered with us before it was imported."""
     if not _waiting:
         return
     util = sys.modules.get("jax.tree_util")

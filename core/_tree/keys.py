@@ -12,7 +12,9 @@ from typing import Any, TypeGuard, TypeVar
 
 _Entry = TypeVar("_Entry")
 KeyEntry = TypeVar("KeyEntry")
+"""One step of a key path, such as a `DictKey`. A custom node may use any object."""
 KeyPath = tuple[KeyEntry, ...]
+"""The steps from the root of a tree to one of its nodes or leaves."""
 
 
 def _is_jax_twin(other: object, entry: _Entry) -> TypeGuard[_Entry]:
@@ -30,7 +32,7 @@ def _position_hash(position: int, salt: int) -> int:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SequenceKey:
-    """A position in a list or tuple.
+    """The step of a key path that goes to a position in a list or tuple.
 
     >>> print(SequenceKey(2))
     [2]
@@ -52,7 +54,7 @@ class SequenceKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DictKey:
-    """A key of a mapping.
+    """The step of a key path that goes to a key of a mapping.
 
     >>> print(DictKey("w"))
     ['w']
@@ -74,7 +76,7 @@ class DictKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GetAttrKey:
-    """The name of an attribute.
+    """The step of a key path that goes to an attribute, such as a field of a namedtuple.
 
     >>> print(GetAttrKey("mu"))
     .mu
@@ -96,7 +98,7 @@ class GetAttrKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FlattenedIndexKey:
-    """A position among the children of a custom node that names none of them.
+    """The step of a key path that goes to a child of a custom node that has no keys.
 
     >>> print(FlattenedIndexKey(0))
     [<flat index 0>]

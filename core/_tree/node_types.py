@@ -34,7 +34,7 @@ class NodeType:
         keyed: Gives `(key entries, children, aux)`.
         build: Takes `aux` and a new list of children, which it may keep.
         cls: The class, unless that varies and so is part of `aux`.
-        rekey: For mappings: takes `aux` and other keys, and gives the `aux` for those.
+        rekey: Takes a mapping's `aux` and new keys, and gives the `aux` for those keys.
     """
 
     name: str
@@ -53,7 +53,7 @@ def node_type_with_keys(
     cls: type | None = None,
     rekey: Rekey | None = None,
 ) -> NodeType:
-    """A kind whose key entries follow from its `aux` and its number of children."""
+    """A node type whose key entries follow from its `aux` and its number of children."""
 
     def keyed(node: object) -> KeyedParts:
         children, aux = split(node)
@@ -63,7 +63,7 @@ def node_type_with_keys(
 
 
 def custom_node_type(cls: type, keyed: Keyed, build: Build, split: Split | None = None) -> NodeType:
-    """The kind of a registered class."""
+    """The node type of a registered class."""
     return NodeType("custom", split or (lambda node: keyed(node)[1:]), keyed, build, cls)
 
 
@@ -88,7 +88,7 @@ def is_namedtuple(cls: type) -> bool:
 
 
 class UnsortableKeysError(TypeError, ValueError):
-    """The keys of a dict cannot be put in order."""
+    """The error for a dict whose keys cannot be put in order."""
 
 
 def _split_sorted(node: Any) -> tuple[list[object], list[object]]:

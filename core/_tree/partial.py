@@ -11,7 +11,7 @@ from .register import register_pytree_node
 
 
 class Partial(functools.partial[Any]):
-    """A `functools.partial` whose arguments are children and whose function is static data.
+    """A `functools.partial` that is a tree: its arguments are children, its function is static.
 
     >>> from pytree_nb.core import tree_map
     >>> power = Partial(pow, 2)

@@ -63,7 +63,7 @@ def path_key(entry: object) -> Any:
 
 
 def _are_plain(keys: list[Any]) -> bool:
-    """Whether all are names that stand for themselves, as nearly always. One match tells."""
+    """Whether all keys are strings that need no quotes, as is usual. One match tests them all."""
     if set(map(type, keys)) != {str}:
         return False
     joined = "/".join(keys) + "/"
@@ -83,6 +83,7 @@ def key_texts(entries: Sequence[object]) -> list[str]:
 
 
 def join(entries: Iterable[object]) -> str:
+    """The text of a key path, with a slash between its keys."""
     return "/".join(key_text(path_key(entry)) for entry in entries)
 
 

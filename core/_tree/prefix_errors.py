@@ -88,7 +88,7 @@ def _wrong_type(expected: Branch, cls: type, tree: object) -> str:
 
 
 def _own_keys(branch: Branch) -> list[object] | None:
-    """A treedef keeps no keys, except for those of its dicts."""
+    """The bare keys of a node, or None if unknown: a treedef keeps only those of its dicts."""
     if branch.kind in (DICT, ORDERED_DICT, DEFAULT_DICT):
         return list(branch.aux[1] if branch.kind is DEFAULT_DICT else branch.aux)
     known = len(branch.keys) == len(branch.children)
@@ -130,9 +130,10 @@ def _wrong_aux(expected: Branch, cls: type, keys: Sequence[object], aux: object)
 def prefix_errors(
     prefix_tree: object, full_tree: object, is_leaf: IsLeaf = None
 ) -> list[Callable[[str], ValueError]]:
-    """One function for each place where `prefix_tree` is no prefix of `full_tree`.
+    """Find every place where `prefix_tree` fails to be a prefix of `full_tree`.
 
-    Each takes the name by which the user knows the prefix, and returns a `ValueError`.
+    A tree is a prefix of another if replacing its leaves by subtrees can give the other. The result
+    has a function for each place, which takes a name for the prefix and returns a `ValueError`.
 
     >>> (make,) = prefix_errors({"w": (0, 0)}, {"w": (1, 2, 3)})
     >>> print(make("in_axes"))

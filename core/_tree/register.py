@@ -73,7 +73,9 @@ def register_pytree_node(
     unflatten_func: Unflatten,
     flatten_with_keys_func: Flatten | None = None,
 ) -> None:
-    """Make `nodetype` a node, here and in JAX. Its subclasses stay leaves.
+    """Make the instances of a class nodes, so that the tree functions look inside them.
+
+    The class is registered with JAX too. Its subclasses stay leaves.
 
     Args:
         nodetype: The class.
@@ -98,7 +100,9 @@ def register_pytree_with_keys(
     unflatten_func: Unflatten,
     flatten_func: Flatten | None = None,
 ) -> None:
-    """Like `register_pytree_node`, for a class whose children have keys.
+    """Register a class as `register_pytree_node` does, with a key for each child.
+
+    `flatten_with_keys` gives each child as a pair `(key, child)`, and the keys appear in key paths.
 
     >>> from pytree_nb.core import GetAttrKey, tree_leaves_with_path
     >>> class Box:

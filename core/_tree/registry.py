@@ -1,4 +1,4 @@
-"""The two views of a tree. A view says which kind of node a class is, or None for a leaf."""
+"""The two views of a tree. A view gives the node type of a class, or None for a leaf."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ REGISTERED_LEAVES: dict[type, tuple[str, Callable[[Any], object]]] = {}
 """Classes given to `register_leaf`, with name and encoder. The state view never opens them."""
 
 STATEFUL = dataclasses.replace(state.DICT, name="stateful")
-"""Marks an object that is opened through its `state_dict()`."""
+"""The node type of an object that is opened through its `state_dict()`."""
 
 _COMMON: dict[type, NodeType | None] = {
     type(None): node_types.NONE,
@@ -47,6 +47,7 @@ _STATE_BUILTINS: dict[type, NodeType | None] = _COMMON | {
 
 
 def jax_view(cls: type) -> NodeType | None:
+    """The node type of `cls` by the rules of JAX, which the functions of `core` follow."""
     if cls in REGISTERED:
         return REGISTERED[cls]
     if cls in JAX_BUILTINS:
@@ -55,6 +56,11 @@ def jax_view(cls: type) -> NodeType | None:
 
 
 def state_view(cls: type) -> NodeType | None:
+    """The node type of `cls` for saving and inspecting state.
+
+    It opens more than JAX does, such as dataclasses, any mapping and objects with a `state_dict()`,
+    and keeps the order of a dict's keys.
+    """
     if cls in _STATE_BUILTINS:
         return _STATE_BUILTINS[cls]
     if cls in REGISTERED_LEAVES:

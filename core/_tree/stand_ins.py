@@ -19,7 +19,10 @@ def _short(name: str) -> str:
 
 
 class Unresolved:
-    """A function, class or value that a checkpoint records by name. It saves again unchanged."""
+    """A stand-in for a function, class or value that a checkpoint records only by name.
+
+    Saving it writes what was read.
+    """
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._record = record
@@ -53,7 +56,7 @@ class Unresolved:
 
 
 class Unknown(NamedTuple):
-    """The static data of a stand-in node. `record` is its JSON, less the keys and children."""
+    """The static data of a stand-in node. `record` is its JSON without the keys and children."""
 
     record: dict[str, Any]
     keys: tuple[Any, ...]
@@ -65,7 +68,10 @@ class Unknown(NamedTuple):
 
 
 class StandIn:
-    """A node whose class is not loaded. It keeps the names, and saves again unchanged."""
+    """A restored node whose class is not loaded, in place of an instance of that class.
+
+    Its children can be reached by their saved names. Saving it writes what was read.
+    """
 
     _unknown: Unknown
     _children: list[object]
@@ -137,7 +143,10 @@ REGISTERED[StandIn] = REGISTERED[MappingStandIn] = STAND_IN
 
 @dataclasses.dataclass(frozen=True)
 class Lacking:
-    """The `origin` of a decoded Branch whose class or static data has stand-ins: their names."""
+    """The names of the classes and values that a decoded Branch has only as stand-ins.
+
+    It is that Branch's `origin`.
+    """
 
     names: list[str]
 

@@ -48,7 +48,10 @@ def set_attributes(obj: _T, values: Mapping[str, object]) -> _T:
 
 
 class InstanceFields(NamedTuple):
-    """The static data of a namedtuple or dataclass: attributes that are children, and others."""
+    """The static data of a namedtuple or dataclass.
+
+    `names` are the attributes that are children, and `static` holds the others.
+    """
 
     cls: type
     names: tuple[str, ...]
@@ -109,6 +112,7 @@ def split_mapping(node: Mapping[object, object]) -> tuple[list[object], MappingS
 
 
 def builds_without_init(shape: MappingShape) -> bool:
+    """Whether such a mapping can be rebuilt without calling its class."""
     cls = shape.cls
     return issubclass(cls, dict) or cls is MappingProxyType or shape.holder is not None
 

@@ -44,7 +44,9 @@ def treedef_is_leaf(treedef: PyTreeDef) -> bool:
 def tree_transpose(
     outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: object
 ) -> Any:
-    """Turn an outer tree of inner trees inside out. None takes the first inner tree's structure.
+    """Turn a tree of trees inside out, such as a list of dicts into a dict of lists.
+
+    If `inner_treedef` is None, it is the structure of the first inner tree.
 
     >>> steps = [{"loss": 3, "acc": 0}, {"loss": 2, "acc": 1}]
     >>> tree_transpose(tree_structure([0, 0]), None, steps)

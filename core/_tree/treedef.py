@@ -17,7 +17,7 @@ from .registry import jax_view
 
 
 class PyTreeDef:
-    """A tree less its leaves. `tree_flatten` and `tree_structure` make these.
+    """The structure of a tree, without its leaves. `tree_flatten` and `tree_structure` make one.
 
     >>> from pytree_nb.core import tree_structure
     >>> treedef = tree_structure({"w": 1, "stats": (2, None)})
@@ -48,7 +48,7 @@ class PyTreeDef:
         return sum(1 for _ in nodes(self._skeleton))
 
     def unflatten(self, leaves: Iterable[object], /) -> Any:
-        """A tree of this structure.
+        """Build a tree of this structure from `leaves`.
 
         >>> from pytree_nb.core import tree_structure
         >>> tree_structure({"a": 0, "b": [0]}).unflatten([1, 2])
@@ -130,7 +130,10 @@ class PyTreeDef:
         leaves: Iterable[object],
         /,
     ) -> Any:
-        """Reduce from the leaves up, by `f_leaf(leaf)` and `f_node(children, static data)`.
+        """Reduce a tree of this structure that holds `leaves`, from the leaves up to the root.
+
+        Each leaf becomes `f_leaf(leaf)`. Each node becomes `f_node(results, static data)`, where
+        `results` is a tuple of what its children became.
 
         >>> from pytree_nb.core import tree_structure
         >>> tree_structure([0, (0, 0)]).walk(lambda xs, _: sum(xs), abs, [1, -2, 3])
@@ -194,7 +197,7 @@ class PyTreeDef:
         return f"PyTreeDef({fold(self._skeleton, lambda: '*', _node_text)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A kind holds closures, so its class goes in its place.
+        # A node type holds closures, so its class goes in its place.
         return _unpickle, ([node and _by_class(*node) for node in nodes(self._skeleton)],)
 
 
@@ -238,7 +241,7 @@ def _unpickle(pickled: list[tuple[type | None, object, int] | None]) -> PyTreeDe
 
 
 def as_treedef(treedef: object) -> PyTreeDef:
-    """`treedef` itself, or ours for one of JAX's."""
+    """`treedef` as one of ours. It may be JAX's."""
     if isinstance(treedef, PyTreeDef):
         return treedef
     if not hasattr(treedef, "node_data"):
