@@ -13,7 +13,7 @@ from node_corpus import TREES, Point, examples, near_pairs
 from pytree_nb import core
 
 ENTRIES = [
-    *[("DictKey", key) for key in ("w", "b", 0, 1, -1, None, (1, "w"), 2**70, float("nan"))],
+    *[("DictKey", key) for key in ("w", "b", 0, 1, -1, 2.5, (1, "w"), 2**70, float("nan"))],
     *[("GetAttrKey", name) for name in ("w", "b", "")],
     *[(name, i) for name in ("SequenceKey", "FlattenedIndexKey") for i in (0, 1, -2, -43, 10**6)],
 ]
@@ -63,6 +63,7 @@ def test_every_type_of_node_equals_jaxs(name):
     assert core.tree_structure(tree) == jtu.tree_structure(tree)
 
 
+@pytest.mark.recent
 @given(near_pairs())
 def test_a_treedef_equals_jaxs_exactly_when_jaxs_own_does(pair):
     ours, theirs = core.tree_structure(pair[0]), jtu.tree_structure(pair[1])
