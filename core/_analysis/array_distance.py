@@ -192,5 +192,5 @@ def _known(job: Job) -> tuple[Compared] | None:
     return None
 
 
-def comparison(atol: float, rtol: float) -> Reduction[Any, Compared]:
+def comparison(atol: float, rtol: float) -> Reduction[_Gap, Compared]:
     return Reduction(_known, functools.partial(_block, atol, rtol), _merge, _finish)

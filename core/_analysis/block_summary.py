@@ -12,6 +12,7 @@ from .._arrays.dtypes import number_kind
 from .._arrays.grid import BLOCK_BYTES, cells, slab_shape
 from .._arrays.memory import native
 from .._arrays.spec import Array
+from .._runtime.json_type import Json
 from . import histogram_sketch
 from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
 from .histogram_sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
@@ -36,7 +37,7 @@ class Summary(NamedTuple):
     squares: int = 0
     sketch: Sketch = Sketch(np.empty(0), None)
 
-    def to_json(self) -> Any:
+    def to_json(self) -> Json:
         return [*self[:6], hex(self.total), hex(self.squares), self.sketch.to_json()]
 
     @staticmethod

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from .._runtime.text import format_number, format_path, plural
 from .._state.flat import Flat
@@ -104,7 +103,7 @@ def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iter
         yield Finding(path, "constant" if leaf.min else "all_zero", message + cause)
 
 
-def check(tree: Any, where: Where = None) -> Findings:
+def check(tree: object, where: Where = None) -> Findings:
     """What looks wrong in a live tree or an open checkpoint, NaN and Inf first."""
     flat = Flat.of(tree)
     chosen = flat.select(where)

@@ -114,13 +114,14 @@ class Diff(Tabular):
         return Table(_COLUMNS, rows, title, notes)
 
 
-def _described(leaf: Any, spec: Spec | None = None) -> str:
+def _described(leaf: object, spec: Spec | None = None) -> str:
     """A few words for a leaf or an empty node. No array is read."""
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
     if not is_array(leaf):
-        long = type(leaf) is int and leaf.bit_length() > 128
-        return format_number(leaf) if long else shorten(_BRIEF.repr(leaf), 60)
+        if type(leaf) is int and leaf.bit_length() > 128:
+            return format_number(leaf)
+        return shorten(_BRIEF.repr(leaf), 60)
     if spec is None and is_deferred(leaf):
         return "lazy array"
     spec = spec or spec_of(leaf)
@@ -131,7 +132,7 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
 
 
-def _value_key(leaf: Any) -> Hashable | None:
+def _value_key(leaf: object) -> Hashable | None:
     if type(leaf) is Branch:
         return (_described(leaf),)
     try:
@@ -140,7 +141,7 @@ def _value_key(leaf: Any) -> Hashable | None:
         return None
 
 
-def _are_same(a: Any, b: Any) -> bool:
+def _are_same(a: object, b: Any) -> bool:
     """For two leaves or empty nodes that are not both arrays."""
     if a is b:
         return True
@@ -162,7 +163,7 @@ def _are_same(a: Any, b: Any) -> bool:
         return False
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     """An array for an array or a Python number that one can hold; else None."""
     if type(leaf) in _NUMBERS:
         leaf = np.asarray(leaf)
@@ -228,7 +229,7 @@ def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries,
     return a, b, [path for path in borrowed if path in taken]
 
 
-def _tolerance(name: str, value: Any) -> float:
+def _tolerance(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
     if not float(value) >= 0:
@@ -242,8 +243,8 @@ def _rank(item: tuple[str, Change]) -> tuple[bool, float]:
 
 
 def diff(
-    a: Any,
-    b: Any,
+    a: object,
+    b: object,
     where: Where = None,
     *,
     atol: float = 0,
@@ -259,7 +260,7 @@ def diff(
 
     jobs: dict[str, Job] = {}
     owners: dict[str, str] = {}
-    firsts: dict[Any, str] = {}
+    firsts: dict[object, str] = {}
     for path in (path for path in olds if path in news):
         x, y = _as_array(olds[path]), _as_array(news[path])
         if x is not None and y is not None:
@@ -304,5 +305,5 @@ def diff(
     return result
 
 
-def _type_name(leaf: Any, spec: Spec) -> str:
+def _type_name(leaf: object, spec: Spec) -> str:
     return type(leaf).__name__ if type(leaf) in _NUMBERS else spec.shown_dtype

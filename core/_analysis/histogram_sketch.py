@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.spec import Array, DType
+from .._runtime.json_type import Json
 
 EXACT = 52
 COARSEST = 5
@@ -43,7 +44,7 @@ class Sketch(NamedTuple):
     def weights(self) -> Array:
         return np.ones(len(self.starts), np.int64) if self.counts is None else self.counts
 
-    def to_json(self) -> Any:
+    def to_json(self) -> Json:
         steps = np.diff(_keys(self.starts) >> (EXACT - self.bits), prepend=0)
         return [steps.tolist(), self.weights().tolist(), self.bits, self.finest]
 

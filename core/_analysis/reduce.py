@@ -68,7 +68,7 @@ class _Computed(LazyArray):
         return self._read
 
 
-def _reader(path: str, leaf: Any) -> Reader:
+def _reader(path: str, leaf: object) -> Reader:
     """A reader whose refusals name the leaf, as those of a lazy array do already."""
     if is_lazy(leaf):
         return reader(leaf)
@@ -82,7 +82,7 @@ def _reader(path: str, leaf: Any) -> Reader:
     return functools.partial(named, named(reader, leaf))
 
 
-def _cell(how: Reduction[Any, Any], job: Job) -> Shape:
+def _cell(how: Reduction[Part, Result], job: Job) -> Shape:
     """The shape of the boxes in which to read a job, following its stored chunks if it has any."""
     itemsize = max(spec_of(leaf).dtype.itemsize for leaf in job)
     stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
@@ -94,7 +94,7 @@ def _cell(how: Reduction[Any, Any], job: Job) -> Shape:
     return slab_shape(spec_of(job[0]).shape, itemsize)
 
 
-def _thread_count(how: Reduction[Any, Any], jobs: Iterable[Job]) -> int:
+def _thread_count(how: Reduction[Part, Result], jobs: Iterable[Job]) -> int:
     """As many as there are cores, unless the blocks that they read would take too much memory."""
     blocks = (
         math.prod(_cell(how, job)) * sum(spec_of(leaf).dtype.itemsize for leaf in job)
@@ -216,7 +216,7 @@ class _Task(NamedTuple):
     sent_bytes: int
 
 
-def _reduce_pieces(how: Reduction[Part, Any], pieces: list[_Piece]) -> list[Part]:
+def _reduce_pieces(how: Reduction[Part, Result], pieces: list[_Piece]) -> list[Part]:
     merged = []
     for boxes, sides in pieces:
         blocks = [side if isinstance(side, list) else map(reader(side), boxes) for side in sides]
@@ -265,22 +265,22 @@ def _remote_tasks(
         yield task()
 
 
-def _reduce_alone(how: Reduction[Any, Result], path: str, job: Job) -> dict[str, Result]:
+def _reduce_alone(how: Reduction[Part, Result], path: str, job: Job) -> dict[str, Result]:
     return reduce_all(how, {path: job}, "", threads=1)
 
 
 class _Call:
     """A call that is one opaque object, since Dask rebuilds the containers among arguments."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._function, self._arguments = function, arguments
 
-    def run(self) -> Any:
+    def run(self) -> object:
         return self._function(*self._arguments)
 
 
 def _run_on(executor: Executor, tasks: Iterator[_Task], advance: Callable[[int], object]) -> None:
-    pending: deque[tuple[Future[Any], _Task]] = deque()
+    pending: deque[tuple[Future[object], _Task]] = deque()
     in_flight = 0
 
     def settle() -> int:

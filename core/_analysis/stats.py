@@ -123,7 +123,7 @@ def _is_sound(data: Any, size: int) -> bool:
     )
 
 
-def recorded_stats(leaf: Any) -> LeafStats | None:
+def recorded_stats(leaf: object) -> LeafStats | None:
     """The statistics saved with a leaf, if it has any and they make sense. Nothing is read."""
     if not is_lazy(leaf) or (data := leaf._recorded_stats) is None:
         return None
@@ -154,7 +154,7 @@ def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
 _STATISTICS = Reduction(_known, _block, merge, _finish)
 
 
-def leaf_stats(leaf: Any) -> LeafStats | None:
+def leaf_stats(leaf: object) -> LeafStats | None:
     """A leaf's statistics, as recorded or else streamed. None unless it is an array of numbers."""
     return reduce_all(_STATISTICS, {"": (leaf,)}, "statistics")[""]
 
@@ -204,7 +204,7 @@ class Stats(Tabular, Mapping[str, LeafStats]):
         )
 
 
-def stats(tree: Any, where: Where = None, *, executor: Executor | None = None) -> Stats:
+def stats(tree: object, where: Where = None, *, executor: Executor | None = None) -> Stats:
     """The statistics of the selected leaves of a live tree or an open checkpoint."""
     flat = Flat.of(tree)
     chosen = flat.select(where)

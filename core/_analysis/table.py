@@ -63,7 +63,7 @@ class Table(Tabular, list[Record]):
 
     def _cells(self, whole: bool) -> tuple[list[Column], list[list[str]], list[str]]:
         """The columns in use, the header and rows as safe text, and the lines to put below."""
-        rows: list[Mapping[str, Any]] = list(self)
+        rows: list[Mapping[str, object]] = list(self)
         notes = [printable(note) for note in self._notes]
         cut = not whole and len(rows) > MOST_ROWS
         if cut:

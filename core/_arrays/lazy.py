@@ -6,7 +6,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -119,11 +119,11 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
 
 
-def is_lazy(leaf: object) -> bool:
+def is_lazy(leaf: object) -> TypeGuard[LazyArray]:
     return LazyArray in type(leaf).__mro__
 
 
-def is_deferred(leaf: Any) -> bool:
+def is_deferred(leaf: object) -> TypeGuard[LazyArray]:
     return is_lazy(leaf) and bool(leaf._deferred)
 
 

@@ -30,7 +30,7 @@ def _is_dtensor(leaf: object) -> TypeGuard[DTensor]:
     return type(leaf) is cls
 
 
-def owns(leaf: Any) -> bool:
+def owns(leaf: Any) -> TypeGuard[Tensor]:
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "nn"):
         return False
@@ -39,7 +39,7 @@ def owns(leaf: Any) -> bool:
     return leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
 
 
-def is_tensor(leaf: object) -> bool:
+def is_tensor(leaf: object) -> TypeGuard[Tensor]:
     """Whether `leaf` is a tensor of any sort, even one that `owns` turns down."""
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -96,7 +96,7 @@ def spec(leaf: Tensor) -> Spec:
     return Spec(tuple(leaf.shape), _host_dtype(leaf.dtype), "torch", traits)
 
 
-def tie_key(leaf: Any) -> Hashable:
+def tie_key(leaf: Tensor) -> Hashable:
     # The tied entries of a state dict are different objects over one storage. Its address in
     # memory would not do: that is 0 for every meta tensor.
     local: Tensor = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf

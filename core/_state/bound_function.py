@@ -67,7 +67,7 @@ def _warn_of_change(what: str) -> None:
 class _Module:
     """A module's variables, those of them that were read with their values, and those assigned."""
 
-    variables: dict[str, Any]
+    variables: dict[str, object]
     read: dict[str, object] = field(default_factory=dict)
     assigned: set[str] = field(default_factory=set)
 
@@ -85,7 +85,7 @@ class Bound:
     A variable that they assign themselves stays shared. What a variable refers to is not copied.
     """
 
-    def __init__(self, call: Callable[..., Any], *, outermost: bool = True) -> None:
+    def __init__(self, call: Callable[..., object], *, outermost: bool = True) -> None:
         self._call = call
         self._hidden = [Bound(x, outermost=False) for x in _out_of_reach(call)] if outermost else []
         self._functions: dict[FunctionType, _Module] = {}
@@ -114,17 +114,17 @@ class Bound:
             self._cells[id(cell)] = cell, _content(cell)
         return [_function_in(_content(cell)) for cell in cells]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> object:
         return self._as_it_was()(*inputs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return functools.partial, (self._as_it_was(),)
 
     def _has_changed(self) -> bool:
         cells = (_content(cell) is not value for cell, value in self._cells.values())
         return any(cells) or any(module.moved() for module in self._modules.values())
 
-    def _as_it_was(self) -> Callable[..., Any]:
+    def _as_it_was(self) -> Callable[..., object]:
         if any(inner._has_changed() for inner in self._hidden):
             _warn_of_change("a variable that its function reads")
         if not self._has_changed():
@@ -143,11 +143,11 @@ class Bound:
         for module in self._modules.values():
             earlier = {name: _with_copies(x, copies) for name, x in module.read.items()}
             tables.get(id(module), {}).update(earlier)
-        call: Callable[..., Any] = _with_copies(self._call, copies)
+        call: Callable[..., object] = _with_copies(self._call, copies)
         return call
 
 
-def _copy(old: FunctionType, module: dict[str, Any], cells: dict[int, CellType]) -> FunctionType:
+def _copy(old: FunctionType, module: dict[str, object], cells: dict[int, CellType]) -> FunctionType:
     closure = tuple(cells.get(id(cell), cell) for cell in old.__closure__ or ())
     new = FunctionType(old.__code__, module, old.__name__, old.__defaults__, closure)
     new.__kwdefaults__, new.__dict__ = old.__kwdefaults__, old.__dict__

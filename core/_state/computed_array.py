@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .._runtime.text import describe
 _LASTING_TRAITS = ("device", "parameter", "requires_grad")
 
 
-def call_on(path: str, fn: Callable[..., Any], values: Sequence[Any]) -> Any:
+def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> object:
     """Call a mapped function on the values at `path`."""
     try:
         return call_summing_widely(fn, *values)
@@ -32,7 +32,7 @@ class Computed(LazyArray):
     Its inputs may be computed too, in a chain of any length, so nothing here recurses.
     """
 
-    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any], path: str) -> None:
+    def __init__(self, fn: Callable[..., object], inputs: Sequence[object], path: str) -> None:
         self._fn, self._inputs, self._path = fn, inputs, path
         self._depth: int = 1 + max((x._depth for x in self._computed_inputs()), default=0)
         self._known: Spec | None = None
@@ -55,9 +55,9 @@ class Computed(LazyArray):
     def _reader(self) -> Reader:
         steps = self._steps()
         uses = Counter(id(x) for step in steps for x in step._computed_inputs())
-        results: dict[int, Any] = {}
+        results: dict[int, object] = {}
 
-        def value_of(leaf: Any) -> Any:
+        def value_of(leaf: object) -> object:
             if type(leaf) is not Computed:
                 return arrays.to_numpy(leaf) if arrays.is_array(leaf) else leaf
             uses[id(leaf)] -= 1
@@ -69,7 +69,7 @@ class Computed(LazyArray):
             results[id(step)] = step._compute([value_of(x) for x in step._inputs])
         return arrays.reader(results[id(self)])
 
-    def _compute(self, values: Sequence[Any]) -> Any:
+    def _compute(self, values: Sequence[object]) -> object:
         result = call_on(self._path, self._fn, values)
         if isinstance(result, bool | int | float | complex):
             result = np.asarray(result)
@@ -97,7 +97,7 @@ class Computed(LazyArray):
         assert self._known is not None
         return self._known
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """For an executor's workers, as a flat list: pickle would recurse down a chain."""
         steps = self._steps()
         places = {id(step): _Earlier(n) for n, step in enumerate(steps)}
@@ -112,7 +112,7 @@ class _Earlier(NamedTuple):
     step: int
 
 
-def _chain(flat: list[tuple[Callable[..., Any], list[Any], str, Spec | None]]) -> Computed:
+def _chain(flat: list[tuple[Callable[..., object], list[object], str, Spec | None]]) -> Computed:
     steps: list[Computed] = []
     for fn, inputs, path, known in flat:
         steps.append(

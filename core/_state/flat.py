@@ -26,7 +26,7 @@ class Flat(Opened):
         holders: The nodes that are the state dicts of live objects, by path.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: object) -> None:
         self.root = tree if type(tree) is Branch else expand(tree)
         self.paths: list[str] = []
         self.leaves: list[Any] = []
@@ -40,10 +40,10 @@ class Flat(Opened):
             name_parameters(self.by_path, self.holders.values())
 
     @staticmethod
-    def of(tree: Any) -> Flat:
+    def of(tree: object) -> Flat:
         return tree if isinstance(tree, Flat) else Flat(tree)
 
-    def _root(self) -> Any:
+    def _root(self) -> object:
         return self.root
 
     def _collect(self, branch: Branch, path: str, texts: dict[int, list[str]]) -> None:
@@ -82,7 +82,7 @@ class Flat(Opened):
         plain = set(map(type, self.leaves)) == {np.ndarray}
         if plain and len(set(map(id, self.leaves))) == len(self.leaves):
             return list(range(len(self.leaves)))
-        first: dict[Any, int] = {}
+        first: dict[object, int] = {}
         keys = map(tie_key, self.leaves)
         return [i if key is None else first.setdefault(key, i) for i, key in enumerate(keys)]
 

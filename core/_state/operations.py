@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,12 +22,12 @@ from .flat import Flat
 from .selector import Where
 
 
-def select(tree: Any, where: Where) -> dict[str, Any]:
+def select(tree: object, where: Where) -> dict[str, object]:
     flat = Flat.of(tree)
     return {flat.paths[i]: flat.leaves[i] for i in flat.select(where)}
 
 
-def _beside(first: Any, other: Any) -> Any:
+def _beside(first: object, other: object) -> object:
     """`other`, loaded into the library of `first` if it is lazy."""
     if not isinstance(other, LazyArray):
         return other
@@ -37,14 +36,14 @@ def _beside(first: Any, other: Any) -> Any:
 
 
 def map_leaves(
-    fn: Callable[..., Any], tree: Any, rest: Sequence[Any], where: Where, with_path: bool
-) -> Any:
+    fn: Callable[..., object], tree: object, rest: Sequence[object], where: Where, with_path: bool
+) -> object:
     """Call `fn` on the selected arrays. Where the first tree's array is lazy, so is the result."""
     flat = Flat.of(tree)
     chosen = [i for i in flat.select(where) if arrays.is_array(flat.leaves[i])]
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
-    done: dict[Any, Any] = {}
+    done: dict[object, object] = {}
     later = Bound(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
     eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
     with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
@@ -91,7 +90,7 @@ def _warn_of_untying(flat: Flat, chosen: list[int]) -> None:
         )
 
 
-def partition(tree: Any, where: Where) -> tuple[Any, Any]:
+def partition(tree: object, where: Where) -> tuple[object, object]:
     flat = Flat.of(tree)
     chosen = set(flat.select(where))
     return (
@@ -100,13 +99,13 @@ def partition(tree: Any, where: Where) -> tuple[Any, Any]:
     )
 
 
-def combine(parts: Sequence[Any]) -> Any:
+def combine(parts: Sequence[object]) -> object:
     if not parts:
         raise TypeError("combine() needs at least one tree.")
     return assemble(_merge([expand(part) for part in parts], ""))
 
 
-def _merge(nodes: list[Any], path: str) -> Any:
+def _merge(nodes: list[object], path: str) -> object:
     present = [x for x in nodes if type(x) is not Branch or x.kind is not NONE]
     if len(present) <= 1:
         return (present or nodes)[0]

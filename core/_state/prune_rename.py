@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from .._runtime.text import describe
 from .._tree import state_node_types as state
@@ -17,7 +16,7 @@ from .flat import Flat
 from .selector import Selector, Where, suggest
 
 
-def with_items(branch: Branch, keys: Sequence[Any], children: list[Any]) -> Branch | None:
+def with_items(branch: Branch, keys: Sequence[object], children: list[object]) -> Branch | None:
     """A mapping like `branch` that holds other items. None if it is no mapping."""
     kind, aux, keys = branch.kind, branch.aux, tuple(keys)
     if kind.rekey is not None:
@@ -43,7 +42,7 @@ def prune(flat: Flat, where: Where, *, checked: bool = False) -> Flat:
     if not checked:
         selector.require_matches([*flat.paths, *flat.empty])
 
-    def visit(node: Any, path: str) -> tuple[Any, bool]:
+    def visit(node: object, path: str) -> tuple[object, bool]:
         if type(node) is not Branch:
             return (node, True) if selector.takes(path, node) else (hole(), False)
         if not node.children:
@@ -72,8 +71,8 @@ class RenameError(ValueError):
 class _Spot:
     """A path in the renamed tree, and the saved nodes that land on it."""
 
-    key: Any = None
-    nodes: list[tuple[str, Any]] = field(default_factory=list)
+    key: object = None
+    nodes: list[tuple[str, object]] = field(default_factory=list)
     below: dict[str, _Spot] = field(default_factory=dict)
 
 
@@ -111,7 +110,7 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
     unused = set(rules)
     top = _Spot()
 
-    def place(node: Any, path: str, keys: list[tuple[str, Any]]) -> None:
+    def place(node: object, path: str, keys: list[tuple[str, object]]) -> None:
         inner = type(node) is Branch and bool(node.children)
         # An inner node goes where its children go, so the rule "model/" moves the node "model".
         found = _rule_for(path + "/" if inner and path else path, ordered)
@@ -130,7 +129,7 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
         for text, key in moved:
             spot = spot.below.setdefault(text, _Spot(key))
         spot.nodes.append((path, node))
-        if inner:
+        if type(node) is Branch:
             for (text, child), entry in zip(node.named(), node.keys, strict=True):
                 place(child, child_path(path, text), [*keys, (text, bare_key(entry))])
 
@@ -141,9 +140,9 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
     return Flat(_settle(top, "") if _filled(top) else flat.root)
 
 
-def _keys_of(path: str, old: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+def _keys_of(path: str, old: list[tuple[str, object]]) -> list[tuple[str, object]]:
     """The keys for a new path. Those that it shares with the end of the old one keep their type."""
-    kept: list[tuple[str, Any]] = []
+    kept: list[tuple[str, object]] = []
     path = path.removesuffix("/")
     for text, key in reversed(old):
         if path != text and not path.endswith("/" + text):
@@ -153,7 +152,7 @@ def _keys_of(path: str, old: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return [(key_text(key), key) for key in parse_path(path)] + kept
 
 
-def _ends(spot: _Spot) -> list[tuple[str, Any]]:
+def _ends(spot: _Spot) -> list[tuple[str, object]]:
     return [(p, node) for p, node in spot.nodes if type(node) is not Branch or not node.children]
 
 
@@ -161,7 +160,7 @@ def _filled(spot: _Spot) -> bool:
     return bool(_ends(spot)) or any(map(_filled, spot.below.values()))
 
 
-def _settle(spot: _Spot, path: str) -> Any:
+def _settle(spot: _Spot, path: str) -> object:
     below = {text: child for text, child in spot.below.items() if _filled(child)}
     ends = _ends(spot)
     leaves = [(old, node) for old, node in ends if type(node) is not Branch]
@@ -173,7 +172,7 @@ def _settle(spot: _Spot, path: str) -> Any:
     if not below:
         return (leaves or ends)[0][1]
     settled = {text: _settle(child, child_path(path, text)) for text, child in below.items()}
-    branches = [node for _, node in reversed(spot.nodes)]
+    branches = [node for _, node in reversed(spot.nodes) if type(node) is Branch]
     for branch in branches:
         texts = [text for text, _ in branch.named()]
         if set(texts) == settled.keys():
@@ -183,7 +182,7 @@ def _settle(spot: _Spot, path: str) -> Any:
     return next(filter(None, mappings), Branch(state.DICT, keys, dict_keys(keys), children))
 
 
-def replace_leaves(node: Any, replace: Callable[[Any], Any]) -> Any:
+def replace_leaves(node: object, replace: Callable[[object], object]) -> object:
     """The same Branches over other leaves."""
     if type(node) is not Branch:
         return replace(node)

@@ -19,7 +19,7 @@ class SelectorError(ValueError):
     """A selector is malformed, or matches nothing."""
 
 
-def _compile(text: str) -> Callable[[str], Any]:
+def _compile(text: str) -> Callable[[str], object]:
     if text.startswith("re:"):
         try:
             return re.compile(text[3:]).search
@@ -33,7 +33,7 @@ def _compile(text: str) -> Callable[[str], Any]:
     return re.compile(first + middle + last + end, re.DOTALL).match
 
 
-def parts_of(where: Where) -> list[Any]:
+def parts_of(where: Where) -> list[_One]:
     if isinstance(where, Iterable) and not isinstance(where, str | bytes):
         return list(where)
     return [] if where is None else [where]
@@ -45,9 +45,9 @@ class Selector:
     def __init__(self, where: Where, *, trial: bool = False) -> None:
         self._trial = trial
         parts = parts_of(where)
-        self._includes: list[tuple[str, Callable[[str], Any]]] = []
-        self._excludes: list[tuple[str, Callable[[str], Any]]] = []
-        self._functions: list[Callable[[str, Any], Any]] = []
+        self._includes: list[tuple[str, Callable[[str], object]]] = []
+        self._excludes: list[tuple[str, Callable[[str], object]]] = []
+        self._functions: list[Callable[[str, object], object]] = []
         for part in parts:
             if isinstance(part, re.Pattern):
                 self._includes.append((f"re:{part.pattern}", part.search))
@@ -64,7 +64,7 @@ class Selector:
                 )
         self.everything, self.has_functions = not parts, bool(self._functions)
 
-    def takes(self, path: str, leaf: Any) -> bool:
+    def takes(self, path: str, leaf: object) -> bool:
         if self._excluded(path):
             return False
         return self._included(path) or any(test(path, leaf) for test in self._functions)
@@ -100,7 +100,7 @@ def _warn_if_inside(text: str, paths: Sequence[str]) -> None:
         )
 
 
-def _matches(test: Callable[[str], Any], path: str) -> bool:
+def _matches(test: Callable[[str], object], path: str) -> bool:
     return bool(test(path) or ('"' in path and test(unquoted(path))))
 
 

@@ -8,18 +8,19 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from .._arrays import torch_adapter
+from .._libraries.torch_types import Module, Optimizer, Tensor
 from .._tree.branch import Branch, items
 from .selector import Where, parts_of
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard[Module]:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def is_optimizer(value: object) -> bool:
+def is_optimizer(value: object) -> TypeGuard[Optimizer]:
     return isinstance(value, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
 
 
@@ -34,7 +35,7 @@ def identity(tensor: object) -> Hashable:
     return torch_adapter.tie_key(tensor) if torch_adapter.owns(tensor) else id(tensor)
 
 
-def real_parameters(holders: Iterable[Branch]) -> dict[int, object]:
+def real_parameters(holders: Iterable[Branch]) -> dict[int, Tensor]:
     """The modules' own parameters, by the id of the leaves that stand for them."""
     found = {}
     for branch in holders:
@@ -52,7 +53,7 @@ def seeing_parameters(where: Where, holders: Iterable[Branch]) -> Where:
     """`where`, with its functions asked about the modules' real parameters."""
     real = functools.cache(lambda: real_parameters(holders))
 
-    def ask(test: Callable[[str, Any], object], path: str, leaf: object) -> object:
+    def ask(test: Callable[[str, object], object], path: str, leaf: object) -> object:
         return test(path, real().get(id(leaf), leaf))
 
     return [functools.partial(ask, x) if callable(x) else x for x in parts_of(where)]
@@ -78,7 +79,7 @@ def paths_of_parameters(leaves: Mapping[str, object], holders: Iterable[Branch])
     return {path: trained[key] for path, key in keys if key in trained}
 
 
-def trained_by(optimizer: Any) -> list[Any]:
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -58,7 +58,7 @@ class Fact(NamedTuple):
         return self.value if type(self.value) is str else format_number(self.value)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: object) -> object:
     if type(leaf) in (bool, int, float, str):
         return leaf
     name = getattr(leaf, "__name__", None) if callable(leaf) else None

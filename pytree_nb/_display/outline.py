@@ -6,7 +6,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..core._runtime.text import natural_key, printable
 from ..core._state.flat import Flat
@@ -27,7 +26,7 @@ class _Bones:
     """A Branch without its values. A child that is a leaf is None."""
 
     kind: str
-    keys: Sequence[Any]
+    keys: Sequence[object]
     children: list[_Bones | None]
     size: int
     about: str = ""

@@ -21,7 +21,7 @@ from ..core._runtime.text import (
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._resolve import is_path, reading
+from ..storage._resolve import reading
 from .cells import alarm, make_row, rows_below
 from .columns import page_of
 from .fold_layers import Group, Layout
@@ -59,7 +59,7 @@ class Overview:
 
 
 def show(
-    source: Any,
+    source: object,
     where: Where = None,
     depth: int | None = None,
     *,
@@ -84,13 +84,13 @@ def show(
     """
     if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
         raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
-    typed = os.fsdecode(source) if is_path(source) else None
+    typed = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
     return reading(
         source, lambda tree: _overview(tree, typed, where, depth), storage_options, where
     )
 
 
-def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> Overview:
+def _overview(tree: object, typed: str | None, where: Where, depth: int | None) -> Overview:
     flat = Flat.of(tree)
     chosen = flat.select(where)
     facts = gather(flat, chosen)
@@ -100,10 +100,10 @@ def _overview(tree: Any, typed: str | None, where: Where, depth: int | None) -> 
     if root.leaf in facts:
         rows = [make_row(Group("", [root], 0), facts)]
     held = list(facts.values())
-    saved = isinstance(tree, Checkpoint)
-    name = (typed or str(tree.path)) if saved else root.kind or type(tree).__name__
+    name, subtitles = root.kind or type(tree).__name__, list[str]()
+    if isinstance(tree, Checkpoint):
+        name, subtitles = typed or str(tree.path), _provenance(tree)
     title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
-    subtitles = _provenance(tree) if saved else []
     page = page_of(title, rows)._replace(
         subtitles=subtitles, alarm=_alarm(held), notes=_notes(layout)
     )

@@ -7,7 +7,8 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core._arrays import dispatch as arrays
+from ...core._arrays import torch_adapter
+from ...core._libraries.torch_types import Module, Tensor
 from ...core._state.flat import Flat
 from ...core._state.model_ties import model_ties
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
@@ -44,8 +45,8 @@ class Offer:
     """
 
     paths: dict[str, str] = field(default_factory=dict)
-    given: dict[str, Any] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)
+    given: dict[str, object] = field(default_factory=dict)
+    metadata: dict[str, dict[str, object]] = field(default_factory=dict)
     kept: set[str] = field(default_factory=set)
 
 
@@ -57,17 +58,17 @@ class TrainedTensor:
         want: Its new values, once it is matched.
     """
 
-    tensor: Any
+    tensor: Tensor
     want: Any = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"value": self.tensor.detach()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.tensor.detach().copy_(state["value"])
 
 
-def ends(node: Any) -> Iterator[Any]:
+def ends(node: object) -> Iterator[object]:
     """The outermost stateful branches, and the leaves outside them."""
     if type(node) is Branch and not node.stateful:
         for child in node.children:
@@ -76,12 +77,13 @@ def ends(node: Any) -> Iterator[Any]:
         yield node
 
 
-def trained_tensors(root: Any) -> dict[int, TrainedTensor]:
+def trained_tensors(root: object) -> dict[int, TrainedTensor]:
     """Those of a template, by the id of their tensor."""
     found = list(ends(root)) if "torch.optim" in sys.modules else []
     optimizers = [x.origin for x in found if type(x) is Branch and is_optimizer(x.origin)]
     held = {id(p) for x in optimizers for p in trained_by(x)}
-    return {id(x): TrainedTensor(x) for x in found if id(x) in held and not on_meta(x)}
+    tensors = filter(torch_adapter.is_tensor, found)
+    return {id(x): TrainedTensor(x) for x in tensors if id(x) in held and not on_meta(x)}
 
 
 def template_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
@@ -95,22 +97,21 @@ def template_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
 
 def stage_for_module(want: PendingArray) -> None:
     """Keep a module's new values on the host, so that its device need not hold two models."""
-    adapter = arrays.ADAPTERS["torch"]
-    if adapter.owns(want.like) and not adapter.is_sharded({}, want.like):
+    if torch_adapter.owns(want.like) and not torch_adapter.is_sharded({}, want.like):
         traits = {k: v for k, v in want.spec.traits.items() if k == "torch_dtype"}
         if not want.like.is_meta:
             want.spec, want.like = want.spec._replace(traits=traits), None
 
 
-def on_meta(leaf: Any) -> bool:
-    return arrays.library_of(leaf) == "torch" and bool(leaf.is_meta)
+def on_meta(leaf: object) -> bool:
+    return torch_adapter.owns(leaf) and leaf.is_meta
 
 
-def has_meta(module: Any) -> bool:
+def has_meta(module: Module) -> bool:
     return any(map(on_meta, (*module.parameters(), *module.buffers())))
 
 
-def left_on_meta(loaded: Sequence[Any]) -> Iterator[str]:
+def left_on_meta(loaded: Sequence[object]) -> Iterator[str]:
     """What will still have no values once these holders are loaded."""
     modules = [holder for holder in loaded if is_module(holder) and has_meta(holder)]
     filled = {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from ...core._arrays import torch_adapter
+from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._runtime.text import printable, shorten
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_uninitialized
@@ -90,7 +91,7 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
     return Answer((), complaint)
 
 
-def put_back(held: Sequence[tuple[Any, Any]]) -> list[list[str]]:
+def put_back(held: Sequence[tuple[Stateful, dict[str, object]]]) -> list[list[str]]:
     """Load each holder with a copy of its earlier state. Gives the keys that had no values."""
     loads, kept = [], []
     for holder, earlier in held:
@@ -107,18 +108,18 @@ def put_back(held: Sequence[tuple[Any, Any]]) -> list[list[str]]:
     return kept
 
 
-def _is_empty(leaf: Any) -> bool:
+def _is_empty(leaf: object) -> bool:
     return on_meta(leaf) or is_uninitialized(leaf)
 
 
-def _prepare(module: Any, state: Any, journal: Journal) -> int:
+def _prepare(module: Module, state: dict[str, Any], journal: Journal) -> int:
     """Remember all that a load can change. Gives the length of the journal at which that ends.
 
     Where PyTorch would only copy a tensor, that is done here, one tensor at a time. Each new value
     is freed once the old one is kept, so the two together take the room of one model.
     """
-    scope, copied = own_loaders(module), dict[int, Any]()
-    later: dict[int, Any] = {}
+    scope, copied = own_loaders(module), dict[int, object]()
+    later: dict[int, Tensor] = {}
     parts = submodules(module)
     for prefix, part in parts:
         for name, tensor in own_tensors(part):
@@ -144,7 +145,7 @@ def _prepare(module: Any, state: Any, journal: Journal) -> int:
     return first
 
 
-def _copy_in(tensor: Any, value: Any, copied: dict[int, Any], journal: Journal) -> Any:
+def _copy_in(tensor: Tensor, value: Tensor, copied: dict[int, object], journal: Journal) -> object:
     if id(tensor) not in copied and identity(value) != identity(tensor):
         journal.append(snapshots.of_tensor(tensor))
         if value.shape != tensor.shape:  # `copy_` would broadcast, where the module refuses
@@ -153,14 +154,14 @@ def _copy_in(tensor: Any, value: Any, copied: dict[int, Any], journal: Journal) 
     return copied.get(id(tensor), value)
 
 
-def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:
+def _adopt_all(module: Module, state: dict[str, Any], journal: Journal) -> bool:
     """If `module` is on the meta device, give it its tensors, and say so."""
     if not has_meta(module):
         return False
     own = module.state_dict(keep_vars=True)
     if not any(map(on_meta, own.values())):
         return False
-    made: dict[int, Any] = {}
+    made: dict[int, object] = {}
     for name, old in own.items():
         if torch_adapter.owns(old):
             if id(old) not in made:
@@ -169,7 +170,7 @@ def _adopt_all(module: Any, state: Any, journal: Journal) -> bool:
     return True
 
 
-def _adopt(old: Any, value: Any, journal: Journal) -> Any:
+def _adopt(old: Tensor, value: Tensor, journal: Journal) -> object:
     """`old` with the values of `value`. It stays the same object, which an optimizer may hold."""
     torch = sys.modules["torch"]
     if not old.is_meta:

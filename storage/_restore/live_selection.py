@@ -6,8 +6,6 @@ real parameter knows, as `getattr(x, "requires_grad", False)` does, and would qu
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.spec import Spec
 from ...core._state.selector import Selector
@@ -33,7 +31,7 @@ class _Watched(LazyArray):
         self.fell_short = True
         return type(self)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         try:
             return super().__getattr__(name)
         except AttributeError:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays import jax_adapter
 from ...core._arrays.dtypes import number_kind
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
 from ...core._arrays.memory import allocate, as_bytes
@@ -45,8 +44,8 @@ class PendingArray:
     leaf: Any
     spec: Spec
     paths: list[str]
-    like: Any = None
-    finish: Callable[[Any], Any] | None = None
+    like: object = None
+    finish: Callable[[Array], object] | None = None
     value: Any = None
 
 
@@ -233,7 +232,9 @@ def _hand_over(wants: list[PendingArray]) -> None:
     """Turn each want's NumPy array into the result's leaf."""
     if for_jax := [want for want in wants if want.spec.library == "jax"]:
         parts = [(want.value, want.spec.traits, want.like) for want in for_jax]
-        for want, made in zip(for_jax, jax_adapter.from_numpy_together(parts), strict=True):
+        for want, made in zip(
+            for_jax, arrays.ADAPTERS["jax"].from_numpy_together(parts), strict=True
+        ):
             want.value = made
     for want in wants:
         if want.spec.library == "torch":

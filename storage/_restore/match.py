@@ -24,7 +24,7 @@ from .target_spec import Targets, Unfit
 
 @dataclass(frozen=True)
 class Request:
-    like: Any = None
+    like: object = None
     where: Where = None
     rename: Mapping[str, str] | None = None
     strict: bool = True
@@ -53,11 +53,11 @@ class Match:
     def __init__(self, saved: Flat, targets: Targets) -> None:
         self._saved, self._targets = saved, targets
         self.plan, self.fatal = Plan(), False
-        self.wants: dict[Any, PendingArray] = {}
-        self.twins: list[tuple[str, Any, str, Any]] = []
+        self.wants: dict[object, PendingArray] = {}
+        self.twins: list[tuple[str, object, str, object]] = []
         self.emptied: list[str] = []
         self.holdings: list[Holding] = []
-        self.root: Any = None
+        self.root: object = None
 
     def _unfit(self, path: str, problem: Unfit) -> None:
         self.plan.mismatched.append(path)
@@ -65,7 +65,12 @@ class Match:
         self.fatal |= problem.fatal
 
     def _want(
-        self, path: str, leaf: Any, like: Any = None, library: str | None = None, group: Any = None
+        self,
+        path: str,
+        leaf: object,
+        like: object = None,
+        library: str | None = None,
+        group: object = None,
     ) -> PendingArray:
         """Paths share a want if their saved arrays are tied and their `group` is the same."""
         spec = self._targets.spec(arrays.spec_of(leaf), like, library)
@@ -75,7 +80,7 @@ class Match:
         want.paths.append(path)
         return want
 
-    def _want_of_any_shape(self, path: str, leaf: Any, like: Any) -> PendingArray:
+    def _want_of_any_shape(self, path: str, leaf: object, like: Any) -> PendingArray:
         """For a module that sizes its tensor `like` itself. The dtype must fit as always."""
         shape = arrays.spec_of(leaf).shape
         blank = sys.modules["torch"].empty(shape, dtype=like.dtype, device="meta")
@@ -83,7 +88,7 @@ class Match:
         want.like = None
         return want
 
-    def _as_saved(self, path: str, leaf: Any, library: str | None = None) -> Any:
+    def _as_saved(self, path: str, leaf: object, library: str | None = None) -> object:
         try:
             if arrays.is_array(leaf) and not isinstance(leaf, np.generic):
                 leaf = self._want(path, leaf, None, library)
@@ -92,10 +97,12 @@ class Match:
             self._unfit(path, problem)
         return leaf
 
-    def _plain_or_as_saved(self, path: str, leaf: Any) -> Any:
+    def _plain_or_as_saved(self, path: str, leaf: object) -> object:
         """A short cut for the NumPy arrays of a checkpoint, of which there may be a million."""
-        spec = leaf._entry.spec if type(leaf) is StoredArray else None
-        if spec is None or spec.library != "numpy" or self._targets.to not in (None, "numpy"):
+        if type(leaf) is not StoredArray:
+            return self._as_saved(path, leaf)
+        spec = leaf._entry.spec
+        if spec.library != "numpy" or self._targets.to not in (None, "numpy"):
             return self._as_saved(path, leaf)
         tied = spec.shape and 0 not in spec.shape
         want = self.wants.setdefault(leaf._entry if tied else path, PendingArray(leaf, spec, []))

@@ -11,6 +11,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._json.encode import same_value
+from ...core._libraries.torch_types import Module, Tensor
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
 from ...core._state.torch_parameters import identity
@@ -41,12 +42,12 @@ class NeedsCast(Rejected):
     pass
 
 
-def own_tensors(module: Any) -> list[tuple[str, Any]]:
+def own_tensors(module: Module) -> list[tuple[str, Tensor]]:
     options = {"recurse": False, "remove_duplicate": False}
     return [*module.named_parameters(**options), *module.named_buffers(**options)]
 
 
-def load_module(module: Any, state: Mapping[str, Any], assign: bool = False) -> None:
+def load_module(module: Module, state: Mapping[str, object], assign: bool = False) -> None:
     options = {"assign": True} if assign else {}
     if has_own_entry(module):
         module.load_state_dict(state, **options)
@@ -55,7 +56,7 @@ def load_module(module: Any, state: Mapping[str, Any], assign: bool = False) -> 
         _require_loaded(module, state, {*lacking, *unused})
 
 
-def _require_loaded(module: Any, state: Mapping[str, Any], passed_over: set[str]) -> None:
+def _require_loaded(module: Module, state: Mapping[str, object], passed_over: set[str]) -> None:
     """A 4-bit layer lists its scales in its state dict, but loads none: they must be its own."""
     now = module.state_dict() if passed_over else {}
     if wrong := sorted(key for key in passed_over if not _equal(now, state, key)):
@@ -64,7 +65,7 @@ def _require_loaded(module: Any, state: Mapping[str, Any], passed_over: set[str]
         )
 
 
-def _equal(now: Mapping[str, Any], state: Mapping[str, Any], key: str) -> bool:
+def _equal(now: Mapping[str, object], state: Mapping[str, object], key: str) -> bool:
     if key not in now or key not in state:
         return False
     a, b = now[key], state[key]
@@ -76,13 +77,13 @@ def _equal(now: Mapping[str, Any], state: Mapping[str, Any], key: str) -> bool:
 class _Watch:
     """A last hook on each submodule, which sees the state dict as PyTorch is about to copy it."""
 
-    def __init__(self, state: Mapping[str, Any], offer: Offer, cast: bool) -> None:
+    def __init__(self, state: Mapping[str, object], offer: Offer, cast: bool) -> None:
         self._state, self._offer, self._cast = state, offer, cast
         self._paths = {id(value): offer.paths[key] for key, value in offer.given.items()}
         self._reports: dict[int, list[str]] = {}
         self.filled: set[str] = set()
 
-    def see(self, part: Any, given: Any, prefix: str, *rest: Any) -> None:
+    def see(self, part: Module, given: dict[str, object], prefix: str, *rest: Any) -> None:
         # PyTorch's lists of missing and unexpected keys, which an override may not return.
         self._reports.update({id(keys): keys for keys in rest[2:4]})
         for key, tensor in ((prefix + name, x) for name, x in own_tensors(part)):
@@ -106,13 +107,13 @@ class _Watch:
         return {key for keys in self._reports.values() for key in keys}
 
 
-def _digest(leaf: Any) -> object:
+def _digest(leaf: object) -> object:
     if not torch_adapter.owns(leaf) or torch_adapter.spans_processes(leaf):
         return None
-    return leaf.shape, checksum(as_bytes(contiguous(arrays.to_numpy(leaf))).data)
+    return arrays.spec_of(leaf).shape, checksum(as_bytes(contiguous(arrays.to_numpy(leaf))).data)
 
 
-def load_offer(module: Any, state: Any, offer: Offer, cast: bool) -> Answer:
+def load_offer(module: Module, state: Any, offer: Offer, cast: bool) -> Answer:
     offered = copy.copy(state)
     own = {key: offered.pop(key) for key in offer.paths if key in state}
     before = {key: _digest(leaf) for key, leaf in own.items()}

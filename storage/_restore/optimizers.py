@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...core._libraries.torch_types import Optimizer
 from ...core._runtime.text import describe, listing
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import renamed_path, with_items
@@ -154,13 +155,13 @@ def _moved(old: Branch, places: list[int], live: Branch) -> Branch:
     return result
 
 
-def _replaced(node: Any, changed: Mapping[Branch, Branch]) -> Any:
+def _replaced(node: object, changed: Mapping[Branch, Branch]) -> Any:
     if type(node) is not Branch:
         return node
     return changed.get(node) or node.holding([_replaced(x, changed) for x in node.children])
 
 
-def _lacking_options(optimizer: Any, groups: Any) -> list[str]:
+def _lacking_options(optimizer: Optimizer, groups: object) -> list[str]:
     """The numbers that a saved group lacks. Flags are filled in for the files of older releases."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return []
@@ -169,7 +170,7 @@ def _lacking_options(optimizer: Any, groups: Any) -> list[str]:
     return [name for name in needed if any(name not in group for group in saved)]
 
 
-def _reordered(optimizer: Any, groups: Any) -> str | None:
+def _reordered(optimizer: Optimizer, groups: object) -> str | None:
     """How the parameters have changed places, if the optimizer was given their names."""
     saved = [
         name

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
 
 from ...core._arrays import dispatch as arrays
 from ...core._libraries.torch_private import (
@@ -16,6 +15,7 @@ from ...core._libraries.torch_private import (
     has_loading_hooks,
     loading_method,
 )
+from ...core._libraries.torch_types import Module
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import renamed_path
 from ...core._state.torch_parameters import is_module
@@ -26,7 +26,7 @@ from .holders import Holding, Offer, on_meta
 from .target_spec import Unfit
 from .template_match import TemplateMatch
 
-Metadata = dict[str, dict[str, Any]]
+Metadata = dict[str, dict[str, object]]
 
 _NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
 """Their loading code changes no value and no key. It only lets old files lack `COUNTER`."""
@@ -35,18 +35,18 @@ _OF_THIS_OBJECT = ("assign_to_params_buffers", "device")
 """Entries of `_metadata` that say how to load, and not what was saved."""
 
 
-def has_own_entry(module: Any) -> bool:
+def has_own_entry(module: Module) -> bool:
     plain = sys.modules["torch.nn"].Module.load_state_dict
     return type(module).load_state_dict is not plain or "load_state_dict" in vars(module)
 
 
-def own_loaders(module: Any) -> tuple[str, ...]:
+def own_loaders(module: Module) -> tuple[str, ...]:
     """The key prefixes of the submodules that load in a way of their own."""
     if has_own_entry(module):
         return ("",)
     plain = loading_method(sys.modules["torch.nn"].Module)
 
-    def is_own(part: Any) -> bool:
+    def is_own(part: Module) -> bool:
         method = loading_method(type(part))
         overridden = method is not plain and method.__module__ not in _NORMS
         return overridden or has_loading_hooks(part)
@@ -54,7 +54,7 @@ def own_loaders(module: Any) -> tuple[str, ...]:
     return tuple(prefix for prefix, part in submodules(module) if is_own(part))
 
 
-def submodules(module: Any) -> list[tuple[str, Any]]:
+def submodules(module: Module) -> list[tuple[str, Module]]:
     """Each with what its keys start with."""
     return [(_prefix(name), x) for name, x in module.named_modules(remove_duplicate=False)]
 
@@ -79,7 +79,7 @@ def recorded_metadata(saved: Flat, rules: Mapping[str, str] | None) -> Metadata:
     }
 
 
-def _saved_entry(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def _saved_entry(saved: Mapping[str, object], own: Mapping[str, object]) -> dict[str, object]:
     entry = {name: x for name, x in saved.items() if name not in _OF_THIS_OBJECT}
     return entry | {name: own[name] for name in _OF_THIS_OBJECT if name in own}
 
@@ -173,7 +173,7 @@ def _offer(
     return offer
 
 
-def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: Any) -> None:
+def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: object) -> None:
     if (leaf := match.saved_leaf(path)) is None:
         return
     try:

@@ -40,7 +40,7 @@ _NOT_STRICT = Remedy("strict", False)
 
 
 @collector_paused()
-def _match(source: Any, request: Request, targets: Targets) -> Match:
+def _match(source: object, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
@@ -87,7 +87,7 @@ def _heed(match: Match, numbered: Renumbered) -> None:
             )
 
 
-def _detached(node: Any) -> Any:
+def _detached(node: object) -> object:
     """A live tree as a source: its objects are read from, and never loaded."""
     if type(node) is not Branch:
         return node
@@ -100,14 +100,14 @@ def _is_refused(match: Match, request: Request) -> bool:
     return match.fatal or (request.strict and match.plan._surely_troubled)
 
 
-def plan(source: Any, request: Request) -> Plan:
+def plan(source: object, request: Request) -> Plan:
     match = _match(source, request, Targets(request.to, request.cast))
     _compare_twins(match, reading=False)
     match.plan._refused = _is_refused(match, request)
     return match.plan
 
 
-def restore(source: Any, request: Request, *, advise: bool = True) -> Any:
+def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     targets = Targets(request.to, request.cast)
     match = _match(source, request, targets)
     _compare_twins(match, reading=True)
@@ -230,19 +230,18 @@ class _Builder:
     def __init__(self) -> None:
         self.loads: list[Load] = []
         self.stand_ins: dict[str, None] = {}
-        self._shared: dict[tuple[int, ...], Any] = {}
+        self._shared: dict[tuple[int, ...], tuple[object, list[object]]] = {}
 
-    def build(self, node: Any) -> Any:
-        cls = type(node)
-        if cls is PendingArray:
+    def build(self, node: object) -> object:
+        if type(node) is PendingArray:
             return node.value
-        if cls is holders.TrainedTensor:
+        if type(node) is holders.TrainedTensor:
             self.loads.append(Load(node, {"value": node.want.value}))
             return node.tensor
-        if cls is Unresolved:
+        if type(node) is Unresolved:
             self.stand_ins[repr(node)] = None
-        if cls is not Branch:
-            return self._holder(node) if cls is holders.Holding else node
+        if type(node) is not Branch:
+            return self._holder(node) if type(node) is holders.Holding else node
         children = [self.build(child) for child in node.children]
         if type(node.origin) is Lacking:
             self.stand_ins |= dict.fromkeys(node.origin.names)
@@ -254,7 +253,7 @@ class _Builder:
             return self._shared[key][0]
         return node.kind.build(node.aux, children)
 
-    def _holder(self, holding: holders.Holding) -> Any:
+    def _holder(self, holding: holders.Holding) -> object:
         if holding.touched:
             if offer := holding.offer:
                 offer = replace(offer, given={k: self.build(x) for k, x in offer.given.items()})
@@ -262,6 +261,6 @@ class _Builder:
         return holding.holder
 
 
-def loaded(tree: Any) -> Any:
+def loaded(tree: object) -> Any:
     """A tree with its lazy arrays read, each into the library that saved it."""
     return restore(tree, Request(), advise=False)  # its paths need not be the user's

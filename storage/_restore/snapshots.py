@@ -12,6 +12,7 @@ from typing import Any
 from ...core._arrays import torch_adapter
 from ...core._arrays.dispatch import library_of
 from ...core._json.leaf_types import form_of
+from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
 from .holders import TrainedTensor
@@ -19,7 +20,7 @@ from .holders import TrainedTensor
 Step = Callable[[], object]
 
 
-def of_attributes(objects: Iterable[Any]) -> Step:
+def of_attributes(objects: Iterable[object]) -> Step:
     """Which attributes the objects have, and which items those that are dicts have."""
     own = [vars(x) for x in objects if hasattr(x, "__dict__")]
     inner = [x for table in own for x in table.values() if isinstance(x, dict) and not _odd(x)]
@@ -33,12 +34,12 @@ def of_attributes(objects: Iterable[Any]) -> Step:
     return put_back
 
 
-def _odd(table: dict[Any, Any]) -> bool:
+def _odd(table: dict[object, object]) -> bool:
     """Other subclasses may be frozen, or give `update` another meaning."""
     return type(table).__name__ not in ("dict", "OrderedDict", "defaultdict")
 
 
-def of_tensor(tensor: Any) -> Step:
+def of_tensor(tensor: Tensor) -> Step:
     """Its values, which are kept on the host, and its shape, which a module may change."""
     cls, data = type(tensor), tensor.data
     held = data.to_local() if hasattr(data, "to_local") else data
@@ -55,12 +56,12 @@ def of_tensor(tensor: Any) -> Step:
     return put_back
 
 
-def of_extra_state(module: Any) -> Step:
+def of_extra_state(module: Module) -> Step:
     state = _copied(module.get_extra_state(), to_host=False)
     return lambda: module.set_extra_state(state)
 
 
-def of_holder(holder: Any) -> Step:
+def of_holder(holder: Stateful) -> Step:
     """For any object with `load_state_dict` but a module."""
     attributes = of_attributes([holder])
     if is_optimizer(holder) and holder.load_state_dict.__module__ == "torch.optim.optimizer":
@@ -74,13 +75,13 @@ def of_holder(holder: Any) -> Step:
     return put_back
 
 
-def copy_of_state(holder: Any) -> Any:
+def copy_of_state(holder: Stateful) -> Any:
     """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
     to_host = is_module(holder) or is_optimizer(holder) or type(holder) is TrainedTensor
     return _copied(holder.state_dict(), to_host=to_host)
 
 
-def _copied(state: Any, *, to_host: bool) -> Any:
+def _copied(state: object, *, to_host: bool) -> object:
     """A deep copy, but for JAX's arrays, which never change, and objects that may have none."""
     flat = Flat(state)
     made = {id(branch.origin): branch.origin for branch in flat.holders.values()}

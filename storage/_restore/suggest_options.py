@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core._arrays.dispatch import is_array
 from ...core._remedies import Message, Remedy
@@ -17,7 +17,7 @@ from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import RenameError, rename, renamed_path, rule_for
-from ...core._state.selector import Selector, SelectorError
+from ...core._state.selector import Selector, SelectorError, Where
 from ...core._tree.node_types import NONE
 from ...core._tree.path_text import unquoted
 from . import suggest_renames as pairing
@@ -142,7 +142,7 @@ class Adviser:
                     return self._worded(trial, match.plan)
         return Hint()
 
-    def _selectors(self, after: Flat, meant: set[str]) -> Iterable[Any]:
+    def _selectors(self, after: Flat, meant: set[str]) -> Iterable[Where]:
         """Those that may take the template's leaves among `meant`, and no others."""
         paths = list(dict.fromkeys([*self.like.paths, *after.paths]))
         ours = set(map(unquoted, self.like.paths)) & meant
@@ -207,5 +207,5 @@ def _in_doubt(saved: list[str], wanted: list[str]) -> str:
     ) * bool(saved)
 
 
-def _some(flat: Flat, paths: Iterable[str]) -> dict[str, Any]:
+def _some(flat: Flat, paths: Iterable[str]) -> dict[str, object]:
     return {path: flat.by_path[path] for path in paths if path in flat.by_path}

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 from ...core._analysis.name_heuristics import optimizer_slot
 from ...core._arrays import dispatch as arrays
 from ...core._tree.path_text import unquoted
 
-Leaves = Mapping[str, Any]
+Leaves = Mapping[str, object]
 
 
 def tails(path: str) -> list[str]:
@@ -20,11 +19,11 @@ def tails(path: str) -> list[str]:
     return [plain, *(plain[cut.end() :] for cut in re.finditer(r"[/.]", plain))]
 
 
-def _shape(leaf: Any) -> Hashable:
+def _shape(leaf: object) -> Hashable:
     return arrays.spec_of(leaf).shape if arrays.is_array(leaf) else None
 
 
-def form(path: str, leaf: Any) -> Hashable:
+def form(path: str, leaf: object) -> Hashable:
     """Equal for two leaves of which one could be the other under a new prefix."""
     return tails(path)[-1], _shape(leaf)
 

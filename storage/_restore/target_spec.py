@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class Unfit(Exception):
         self.fatal = fatal
 
 
-def described(leaf: Any) -> str:
+def described(leaf: object) -> str:
     if not arrays.is_array(leaf):
         return f"a {type(leaf).__name__}"
     spec = arrays.spec_of(leaf)
@@ -45,9 +44,9 @@ class Targets:
             raise UsageError(Message(Mention("to", to), f" needs {to}, which is not installed."))
         self.to, self._cast = to, cast
         self.lacking: set[str] = set()
-        self._known: dict[Any, Spec] = {}
+        self._known: dict[object, Spec] = {}
 
-    def spec(self, saved: Spec, like: Any = None, library: str | None = None) -> Spec:
+    def spec(self, saved: Spec, like: object = None, library: str | None = None) -> Spec:
         """`like` is the template's array, if any. `library` overrules even `to=`."""
         if like is not None:
             return self._spec(saved, arrays.spec_of(like), like, library)
@@ -58,7 +57,7 @@ class Targets:
             self._known[key] = self._spec(saved, saved, None, library)
         return Spec(saved.shape, *self._known[key][1:])
 
-    def _spec(self, saved: Spec, wanted: Spec, like: Any, library: str | None) -> Spec:
+    def _spec(self, saved: Spec, wanted: Spec, like: object, library: str | None) -> Spec:
         library = library or self.to or wanted.library
         if not self._installed(library):
             self.lacking.add(library)
@@ -76,7 +75,7 @@ class Targets:
                 raise Unfit(Message(f"{reason}, or restore it with ", Remedy("to", "numpy")), True)
         return Spec(saved.shape, dtype, library, traits or NO_TRAITS)
 
-    def _needs_cast(self, saved: Spec, wanted: Spec, like: Any) -> bool:
+    def _needs_cast(self, saved: Spec, wanted: Spec, like: object) -> bool:
         both = f"saved {saved.shown_dtype}{list(saved.shown_shape)}, template {described(like)}"
         # Random keys and PyTorch's own dtypes are plain integers in another library.
         bare = saved.library != wanted.library and not wanted.is_key and saved[:2] == wanted[:2]
@@ -90,7 +89,7 @@ class Targets:
             raise Unfit(Message(f"{both}; pass ", Remedy("cast", True), " to convert it"), True)
         return True
 
-    def as_array(self, number: Any, like: Any) -> Any:
+    def as_array(self, number: object, like: object) -> object:
         """A saved Python number, for a template that has an array with no axes there."""
         wanted = arrays.spec_of(like)
         if wanted.shape or not is_numeric(wanted):

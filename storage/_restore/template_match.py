@@ -23,19 +23,20 @@ from ...core._tree.path_text import child_path
 from ...core._tree.stand_ins import Unresolved
 from . import holders
 from .live_selection import takes_either
+from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
 from .target_spec import Targets, Unfit, described
 
 _NUMBERS = (bool, int, float, complex)
-_DROPPED: Any = object()
+_DROPPED: object = object()
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return type(node) is Branch and node.kind is NONE
 
 
-def _has_arrays(node: Any) -> bool:
+def _has_arrays(node: object) -> bool:
     return any(map(_has_arrays, node.children)) if type(node) is Branch else arrays.is_array(node)
 
 
@@ -55,25 +56,25 @@ class TemplateMatch(Match):
         self._respelled = respelled(like.by_path, saved.by_path)
         self._trained = holders.trained_tensors(like.root)
         self._model_ties = holders.template_ties(like, self._trained)
-        self._tied: dict[Any, tuple[str, Any, Any]] = {}
-        self._unfilled: list[tuple[list[Any], int, str, Any, bool]] = []
+        self._tied: dict[object, tuple[str, object, PendingArray]] = {}
+        self._unfilled: list[tuple[list[object], int, str, object, bool]] = []
         top = [like.root]
         self._visit(top, 0, "", None)
         self._settle_unfilled()
         self.root = top[0]
         self.plan.unexpected += [p for p, leaf in self._unclaimed.items() if self._takes(p, leaf)]
 
-    def saved_leaf(self, path: str) -> Any:
+    def saved_leaf(self, path: str) -> object:
         """The saved leaf for a path of the plan, or None."""
         return self._saved.by_path.get(self._respelled.get(path, path))
 
-    def _takes(self, path: str, leaf: Any) -> bool:
+    def _takes(self, path: str, leaf: object) -> bool:
         live = self._like.by_path.get(path) if self._selector.has_functions else None
         if isinstance(leaf, LazyArray) and torch_adapter.is_tensor(live):
             return takes_either(self._selector, path, leaf, live)
         return self._selector.takes(path, leaf)
 
-    def _visit(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
+    def _visit(self, siblings: list[object], i: int, path: str, holder: object) -> None:
         """Put the result's node in the place of the template's. `holder` loads it, if anything."""
         node = siblings[i]
         if type(node) is not Branch:
@@ -88,17 +89,17 @@ class TemplateMatch(Match):
         before, children = len(self.plan.loaded), list(node.children)
         for n, (text, _) in enumerate(node.named()):
             self._visit(children, n, child_path(path, text), holder)
-        siblings[i] = node.holding(children)
+        siblings[i] = result = node.holding(children)
         if open_ended and type(saved) is Branch:
-            siblings[i] = self._with_extras(siblings[i], saved, path, holder)
+            siblings[i] = result = self._with_extras(result, saved, path, holder)
         if node.stateful:
-            for at, reason in objections(siblings[i], path):
+            for at, reason in objections(result, path):
                 self._unfit(at, Unfit(reason, True))
             touched = len(self.plan.loaded) > before or self._selector.everything
-            siblings[i] = holders.Holding(holder, path, siblings[i], touched)
-            self.holdings.append(siblings[i])
+            siblings[i] = holding = holders.Holding(holder, path, result, touched)
+            self.holdings.append(holding)
 
-    def _takes_whole(self, node: Branch, saved: Any, path: str, holder: Any) -> bool:
+    def _takes_whole(self, node: Branch, saved: object, path: str, holder: object) -> bool:
         """Whether the template's node says nothing of what belongs there."""
         if holder is None or is_module(holder):  # then `node` is None
             return type(saved) is not Branch and not arrays.is_array(saved)
@@ -109,7 +110,7 @@ class TemplateMatch(Match):
         sequence = node.kind.name in ("list", "tuple", "deque")
         return sequence and type(saved) is Branch and not _has_arrays(node)
 
-    def _graft(self, node: Any, path: str, holder: Any) -> Any:
+    def _graft(self, node: object, path: str, holder: object) -> object:
         """The saved subtree, as far as it is selected."""
         own = self._like.nodes.get(path, _DROPPED)
         if type(node) is not Branch:
@@ -128,7 +129,7 @@ class TemplateMatch(Match):
         fewer = with_items(node, [bare_key(node.keys[n]) for n in kept], [found[n] for n in kept])
         return fewer or node.holding([hole() if x is _DROPPED else x for x in found])
 
-    def _with_extras(self, node: Branch, saved: Branch, path: str, holder: Any) -> Branch:
+    def _with_extras(self, node: Branch, saved: Branch, path: str, holder: object) -> Branch:
         """A holder's mapping, with the plain values that it gains in use, as a scheduler's does."""
         own = {text for text, _ in node.named()}
         keys, children = [bare_key(key) for key in node.keys], node.children
@@ -142,7 +143,7 @@ class TemplateMatch(Match):
                     children.append(taken)  # the same list, since `_unfilled` points into it
         return with_items(node, keys, children) or node
 
-    def _leaf(self, siblings: list[Any], i: int, path: str, holder: Any) -> None:
+    def _leaf(self, siblings: list[object], i: int, path: str, holder: object) -> None:
         like = siblings[i]
         saved = self._unclaimed.pop(self._respelled.get(path, path), _DROPPED)
         selected = self._takes(path, like if saved is _DROPPED else saved)
@@ -161,14 +162,14 @@ class TemplateMatch(Match):
                 problem.fatal |= arrays.is_abstract(like)
                 self._unfit(path, problem)
 
-    def _in_place(self, like: Any, want: Any) -> Any:
+    def _in_place(self, like: object, want: object) -> object:
         """`want`, or what loads it into `like` if an optimizer trains that."""
         if (trained := self._trained.get(id(like))) is None:
             return want
         trained.want = want
         return trained
 
-    def _takes_none(self, path: str, like: Any) -> bool:
+    def _takes_none(self, path: str, like: object) -> bool:
         # A partial save leaves None in its holes, and `strict=False` is how that is restored.
         plain = not arrays.is_array(like) and not callable(like)
         return plain and self._strict and _is_none(self._saved.empty.get(path))
@@ -180,7 +181,7 @@ class TemplateMatch(Match):
             return False
         return all(type(x) is Branch or arrays.is_array(x) for x in above.children)
 
-    def _filled(self, path: str, saved: Any, like: Any, holder: Any) -> Any:
+    def _filled(self, path: str, saved: Any, like: Any, holder: object) -> object:
         if is_uninitialized(like) and is_module(holder) and arrays.is_array(saved):
             return self._want_of_any_shape(path, saved, like)
         if not arrays.is_array(like):
@@ -230,12 +231,12 @@ class TemplateMatch(Match):
                 self.plan.missing.append(path)
 
 
-def _is_named(leaf: Any) -> bool:
+def _is_named(leaf: object) -> bool:
     """Whether a saved leaf is only the name of something that the template must bring."""
     return type(leaf) is Unresolved and leaf._record["type"] in ("function", "opaque")
 
 
-def _plain(saved: Any, like: Any) -> Any:
+def _plain(saved: object, like: object) -> object:
     """The value for a template's leaf that is no array."""
     if _is_named(saved):
         return like if callable(like) else saved
