@@ -16,7 +16,7 @@ from .._arrays.lazy import digest_of
 from .._arrays.memory import native
 from .._arrays.spec import Array, Spec
 from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs
-from .reduce import Job, Reduction
+from .reduce import Operands, Reduction
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +179,7 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
     )
 
 
-def _known(job: Job) -> tuple[Compared] | None:
+def _known(job: Operands) -> tuple[Compared] | None:
     a, b = job
     before, after = spec_of(a), spec_of(b)
     if before.shown_shape != after.shown_shape or is_abstract(a) or is_abstract(b):

@@ -22,7 +22,7 @@ _FEW = 1 << 13
 
 
 class Summary(NamedTuple):
-    """Counts, and for the `finite` values their ends, sums and sketch.
+    """What is known of some values: counts, and the ends, sums and sketch of the finite ones.
 
     `total` and `squares` are fixed-point integers, with `POINT` and twice `POINT` binary places.
     """

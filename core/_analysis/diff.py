@@ -37,7 +37,7 @@ from .._tree.stand_ins import class_name
 from .array_distance import Change, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
-from .reduce import Job, reduce_all
+from .reduce import Operands, reduce_all
 from .table import Column, Record, Table, Tabular
 
 __all__ = ["Change", "Diff", "diff"]
@@ -258,7 +258,7 @@ def diff(
     result._borrowed = borrowed
     result._tolerant = bool(atol or rtol)
 
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, Operands] = {}
     owners: dict[str, str] = {}
     firsts: dict[object, str] = {}
     for path in (path for path in olds if path in news):

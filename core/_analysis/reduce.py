@@ -22,7 +22,7 @@ from .._runtime.threads import core_count, run_all
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
-Job = tuple[Any, ...]
+Operands = tuple[Any, ...]
 """Arrays to be read side by side."""
 
 _SCRATCH_BYTES = 8 << 20
@@ -36,7 +36,7 @@ _MOST_SENT_BYTES = 96 << 20
 
 @dataclass(frozen=True)
 class Reduction(Generic[Part, Result]):
-    """What to do with a job. Its functions are module-level ones, so that they can be sent.
+    """A computation over blocks of arrays. Its functions are module-level, so that they pickle.
 
     Attributes:
         known: The result, in a tuple, if the arrays need not be read; else None.
@@ -46,14 +46,14 @@ class Reduction(Generic[Part, Result]):
         any_grid: Whether the boxes may follow the stored chunks, and not the spec alone.
     """
 
-    known: Callable[[Job], tuple[Result] | None]
+    known: Callable[[Operands], tuple[Result] | None]
     block: Callable[..., Part]
     merge: Callable[[Sequence[Part]], Part]
     finish: Callable[[Sequence[Spec], Part], Result]
     any_grid: bool = True
 
 
-class _Computed(LazyArray):
+class _Held(LazyArray):
     """A deferred array, held while it is in use so that it is computed once."""
 
     def __init__(self, leaf: LazyArray) -> None:
@@ -82,7 +82,7 @@ def _reader(path: str, leaf: object) -> Reader:
     return functools.partial(named, named(reader, leaf))
 
 
-def _cell(how: Reduction[Part, Result], job: Job) -> Shape:
+def _cell(how: Reduction[Part, Result], job: Operands) -> Shape:
     """The shape of the boxes in which to read a job, following its stored chunks if it has any."""
     itemsize = max(spec_of(leaf).dtype.itemsize for leaf in job)
     stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
@@ -94,7 +94,7 @@ def _cell(how: Reduction[Part, Result], job: Job) -> Shape:
     return slab_shape(spec_of(job[0]).shape, itemsize)
 
 
-def _thread_count(how: Reduction[Part, Result], jobs: Iterable[Job]) -> int:
+def _thread_count(how: Reduction[Part, Result], jobs: Iterable[Operands]) -> int:
     """As many as there are cores, unless the blocks that they read would take too much memory."""
     blocks = (
         math.prod(_cell(how, job)) * sum(spec_of(leaf).dtype.itemsize for leaf in job)
@@ -109,7 +109,7 @@ class _Tally(Generic[Part, Result]):
     """The parts of one job, as they arrive from any thread."""
 
     def __init__(
-        self, how: Reduction[Part, Result], path: str, job: Job, results: dict[str, Result]
+        self, how: Reduction[Part, Result], path: str, job: Operands, results: dict[str, Result]
     ) -> None:
         self._path, self._how, self._results = path, how, results
         self._specs = [spec_of(leaf) for leaf in job]
@@ -138,7 +138,7 @@ class _Tally(Generic[Part, Result]):
 
 def reduce_all(
     how: Reduction[Part, Result],
-    jobs: Mapping[str, Job],
+    jobs: Mapping[str, Operands],
     label: str,
     executor: Executor | None = None,
     threads: int | None = None,
@@ -149,7 +149,7 @@ def reduce_all(
             f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
         )
     results: dict[str, Result] = {}
-    todo: dict[str, Job] = {}
+    todo: dict[str, Operands] = {}
     deferred = False
     for path, job in jobs.items():
         if any(map(is_deferred, job)):
@@ -173,7 +173,7 @@ def reduce_all(
 
 def _local_tasks(
     how: Reduction[Part, Result],
-    todo: dict[str, Job],
+    todo: dict[str, Operands],
     results: dict[str, Result],
     advance: Callable[[int], object],
 ) -> Iterator[Callable[[], None]]:
@@ -181,9 +181,9 @@ def _local_tasks(
         tally.add(how.block(box, *[read(box) for read in readers]))
         advance(tally.nbytes(box))
 
-    def tasks(path: str, job: Job) -> Iterator[Callable[[], None]]:
+    def tasks(path: str, job: Operands) -> Iterator[Callable[[], None]]:
         if any(map(is_deferred, job)):
-            job = tuple(_Computed(leaf) if is_deferred(leaf) else leaf for leaf in job)
+            job = tuple(_Held(leaf) if is_deferred(leaf) else leaf for leaf in job)
             if known := how.known(job):
                 results[path] = known[0]
                 return
@@ -225,7 +225,7 @@ def _reduce_pieces(how: Reduction[Part, Result], pieces: list[_Piece]) -> list[P
 
 
 def _remote_tasks(
-    how: Reduction[Part, Result], todo: dict[str, Job], results: dict[str, Result]
+    how: Reduction[Part, Result], todo: dict[str, Operands], results: dict[str, Result]
 ) -> Iterator[_Task]:
     """Tasks of about `_TASK_BYTES`: part of a large array, or many small ones."""
     pieces: list[_Piece] = []
@@ -265,7 +265,7 @@ def _remote_tasks(
         yield task()
 
 
-def _reduce_alone(how: Reduction[Part, Result], path: str, job: Job) -> dict[str, Result]:
+def _reduce_alone(how: Reduction[Part, Result], path: str, job: Operands) -> dict[str, Result]:
     return reduce_all(how, {path: job}, "", threads=1)
 
 

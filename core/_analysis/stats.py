@@ -19,7 +19,7 @@ from .._state.flat import Flat
 from .._state.selector import Where
 from .block_summary import Summary, merge, record, summarize
 from .histogram_sketch import edges_of
-from .reduce import Job, Reduction, reduce_all
+from .reduce import Operands, Reduction, reduce_all
 from .table import Column, Record, Table, Tabular
 
 _MOST_RECORDED_BINS = 1024
@@ -135,7 +135,7 @@ def recorded_stats(leaf: object) -> LeafStats | None:
     return _from_record(spec, data) if sound else None
 
 
-def _known(job: Job) -> tuple[LeafStats | None] | None:
+def _known(job: Operands) -> tuple[LeafStats | None] | None:
     (leaf,) = job
     if not is_array(leaf) or is_abstract(leaf) or not is_numeric(spec_of(leaf)):
         return (None,)

@@ -27,7 +27,7 @@ from .._tree.branch import LEAF, Branch, assemble
 from .._tree.class_names import find_class
 from .._tree.path_text import key_text
 from .._tree.registry import View, jax_view, state_view
-from .._tree.stand_ins import STAND_IN, Lacking, Unknown, Unresolved, unknown_keys
+from .._tree.stand_ins import STAND_IN, MissingNames, Unknown, Unresolved, unknown_keys
 from .._tree.treedef import PyTreeDef
 from .._warnings import warn
 from . import quantized_tensors as quantized
@@ -82,7 +82,7 @@ class Decoder:
         lacking = [repr(x) for x in self._unresolved[before:]]
         if branch.kind is STAND_IN:
             lacking = [f"<class {printable(record['class'])}>"]
-        branch.origin = Lacking(lacking) if lacking else None
+        branch.origin = MissingNames(lacking) if lacking else None
         if "parameters" in record:
             branch.parameters = [x and str.__str__(x) for x in require_list(record["parameters"])]
         if not self._depth:

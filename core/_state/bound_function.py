@@ -78,7 +78,7 @@ class _Module:
         ]
 
 
-class Bound:
+class BoundFunction:
     """A function, and what the variables that it reads referred to when this was made.
 
     The functions that it wraps, and those of its own module that it calls, count as part of it.
@@ -87,7 +87,9 @@ class Bound:
 
     def __init__(self, call: Callable[..., object], *, outermost: bool = True) -> None:
         self._call = call
-        self._hidden = [Bound(x, outermost=False) for x in _out_of_reach(call)] if outermost else []
+        self._hidden = (
+            [BoundFunction(x, outermost=False) for x in _out_of_reach(call)] if outermost else []
+        )
         self._functions: dict[FunctionType, _Module] = {}
         self._modules: dict[int, _Module] = {}
         self._cells: dict[int, tuple[CellType, object]] = {}

@@ -16,7 +16,7 @@ from .._tree.node_types import NONE
 from .._tree.path_text import child_path
 from .._warnings import warn
 from .align import partners
-from .bound_function import Bound
+from .bound_function import BoundFunction
 from .computed_array import Computed, call_on
 from .flat import Flat
 from .selector import Where
@@ -44,7 +44,7 @@ def map_leaves(
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
     done: dict[object, object] = {}
-    later = Bound(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
+    later = BoundFunction(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
     eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
     with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
         for i in chosen:

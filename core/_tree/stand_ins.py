@@ -142,7 +142,7 @@ REGISTERED[StandIn] = REGISTERED[MappingStandIn] = STAND_IN
 
 
 @dataclasses.dataclass(frozen=True)
-class Lacking:
+class MissingNames:
     """The names of the classes and values that a decoded Branch has only as stand-ins.
 
     It is that Branch's `origin`.

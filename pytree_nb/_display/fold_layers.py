@@ -41,7 +41,7 @@ class Group:
         return itertools.chain.from_iterable(node.leaves for node in self.nodes)
 
 
-class Layout:
+class Folding:
     """The rows for an outline.
 
     Attributes:

@@ -24,7 +24,7 @@ from ..storage._open.checkpoint import Checkpoint
 from ..storage._resolve import reading
 from .cells import alarm, make_row, rows_below
 from .columns import page_of
-from .fold_layers import Group, Layout
+from .fold_layers import Folding, Group
 from .leaf_facts import Fact, gather
 from .outline import outline
 
@@ -95,8 +95,8 @@ def _overview(tree: object, typed: str | None, where: Where, depth: int | None) 
     chosen = flat.select(where)
     facts = gather(flat, chosen)
     root = outline(flat, None if where is None else chosen)
-    layout = Layout(root, facts, depth)
-    rows = list(rows_below(layout.top, facts))
+    folding = Folding(root, facts, depth)
+    rows = list(rows_below(folding.top, facts))
     if root.leaf in facts:
         rows = [make_row(Group("", [root], 0), facts)]
     held = list(facts.values())
@@ -105,7 +105,7 @@ def _overview(tree: object, typed: str | None, where: Where, depth: int | None) 
         name, subtitles = typed or str(tree.path), _provenance(tree)
     title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
     page = page_of(title, rows)._replace(
-        subtitles=subtitles, alarm=_alarm(held), notes=_notes(layout)
+        subtitles=subtitles, alarm=_alarm(held), notes=_notes(folding)
     )
     return Overview(page, held)
 
@@ -155,11 +155,11 @@ def _folded(group: Group) -> Iterator[Group]:
         yield from [child] if child.repeats > 1 else _folded(child)
 
 
-def _notes(layout: Layout) -> list[str]:
+def _notes(folding: Folding) -> list[str]:
     notes = []
-    if folded := next(_folded(layout.top), None):
+    if folded := next(_folded(folding.top), None):
         example = shorten(folded.nodes[0].path, 80)
         notes.append(f"× pools repeated layers. To see one alone, select {example}")
-    if layout.cut:
+    if folding.cut:
         notes.append("Not everything fits. Select a part, or use browse or .records().")
     return notes

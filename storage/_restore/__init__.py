@@ -1,1 +1,5 @@
-"""Restoring: match paths, read and check the arrays, and only then load live objects."""
+"""Restoring: match paths, read and check the arrays, and only then load live objects.
+
+Other packages call `restore` with a `match.Request`, and get a `plan.Plan`. Undo copies and puts
+back live objects with `holders`, `snapshots` and `in_place`.
+"""

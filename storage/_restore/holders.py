@@ -1,4 +1,4 @@
-"""Objects that a restore loads in place, through `load_state_dict`."""
+"""Holders: the objects that a restore loads in place, through `load_state_dict`."""
 
 from __future__ import annotations
 
@@ -55,11 +55,11 @@ class TrainedTensor:
     """A tensor outside any module that an optimizer of the template holds, and must go on holding.
 
     Attributes:
-        want: Its new values, once it is matched.
+        pending: Its new values, once it is matched.
     """
 
     tensor: Tensor
-    want: Any = None
+    pending: Any = None
 
     def state_dict(self) -> dict[str, object]:
         return {"value": self.tensor.detach()}
@@ -95,12 +95,12 @@ def template_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
     return found
 
 
-def stage_for_module(want: PendingArray) -> None:
+def stage_for_module(pending: PendingArray) -> None:
     """Keep a module's new values on the host, so that its device need not hold two models."""
-    if torch_adapter.owns(want.like) and not torch_adapter.is_sharded({}, want.like):
-        traits = {k: v for k, v in want.spec.traits.items() if k == "torch_dtype"}
-        if not want.like.is_meta:
-            want.spec, want.like = want.spec._replace(traits=traits), None
+    if torch_adapter.owns(pending.like) and not torch_adapter.is_sharded({}, pending.like):
+        traits = {k: v for k, v in pending.spec.traits.items() if k == "torch_dtype"}
+        if not pending.like.is_meta:
+            pending.spec, pending.like = pending.spec._replace(traits=traits), None
 
 
 def on_meta(leaf: object) -> bool:

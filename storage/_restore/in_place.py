@@ -27,6 +27,8 @@ _TRIES = 5
 
 
 class Load(NamedTuple):
+    """A live object, and the state that it is to load."""
+
     holder: Any
     state: Any
     offer: Offer | None = None

@@ -49,30 +49,34 @@ class PendingArray:
     value: Any = None
 
 
-def load(wants: Sequence[PendingArray], verify: bool) -> None:
-    """Give each want its value, or raise, naming every damaged leaf."""
+def load(pending_arrays: Sequence[PendingArray], verify: bool) -> None:
+    """Give each pending array its value, or raise, naming every damaged leaf."""
     with ExitStack() as stack:
-        advance = stack.enter_context(progress("restore", sum(w.spec.nbytes for w in wants)))
+        advance = stack.enter_context(
+            progress("restore", sum(w.spec.nbytes for w in pending_arrays))
+        )
         loader = _Loader(stack, verify, advance)
-        for wave in _waves(wants):
+        for wave in _waves(pending_arrays):
             loader.run(wave)
     if loader.damage:
-        broken = [want for want in wants if want in loader.damage]
-        reasons = {path: loader.damage[want] for want in broken for path in want.paths}
+        broken = [pending for pending in pending_arrays if pending in loader.damage]
+        reasons = {path: loader.damage[pending] for pending in broken for path in pending.paths}
         raise damaged(loader.where, reasons)
     if loader.overflowed:
-        paths = listing([want.paths[0] for want in wants if want in loader.overflowed])
+        paths = listing(
+            [pending.paths[0] for pending in pending_arrays if pending in loader.overflowed]
+        )
         warn(f"The cast made finite values infinite or NaN in {paths}.")
 
 
-def _waves(wants: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
+def _waves(pending_arrays: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
     wave, size = list[PendingArray](), 0
-    for want in wants:
-        if type(want.leaf) is Computed:  # each is whole in memory while it is read
-            yield [want]
+    for pending in pending_arrays:
+        if type(pending.leaf) is Computed:  # each is whole in memory while it is read
+            yield [pending]
             continue
-        wave.append(want)
-        size += want.spec.nbytes if want.spec.library != "numpy" else 0
+        wave.append(pending)
+        size += pending.spec.nbytes if pending.spec.library != "numpy" else 0
         if size >= _WAVE_BYTES:
             yield wave
             wave, size = [], 0
@@ -99,84 +103,90 @@ class _Loader:
             list[PendingArray](),
             list[PendingArray](),
         )
-        for want in wave:
-            leaf, spec = want.leaf, want.spec
+        for pending in wave:
+            leaf, spec = pending.leaf, pending.spec
             stored = type(leaf) is StoredArray
             if stored and leaf._origin not in self._readers:
                 self._connect(leaf._origin)
             adapter = arrays.ADAPTERS.get(spec.library)
-            if adapter is not None and adapter.is_sharded(spec.traits, want.like):
-                sharded.append(want)
+            if adapter is not None and adapter.is_sharded(spec.traits, pending.like):
+                sharded.append(pending)
             elif stored and not self._threads and _is_small(leaf._entry, spec):
-                groups[leaf._origin].append(want)
+                groups[leaf._origin].append(pending)
             else:
-                large.append(want)
+                large.append(pending)
         for origin, group in groups.items():
             self._read_small(origin, group)
-        small = [want for group in groups.values() for want in group]
+        small = [pending for group in groups.values() for pending in group]
         if len(large) == 1:  # a computed leaf's function runs here, on the caller's thread
             run_all(list(self._tasks(large[0], whole(large[0].spec.shape))), self._threads)
         elif large:
             run_all((x for w in large for x in self._tasks(w, whole(w.spec.shape))), self._threads)
         if self.damage:
-            for want in small + large:
-                want.value = None
+            for pending in small + large:
+                pending.value = None
         else:
             _hand_over(small + large)
-        for want in sharded:
-            self._read_shards(want)
+        for pending in sharded:
+            self._read_shards(pending)
 
-    def _read_small(self, origin: Origin, wants: list[PendingArray]) -> None:
+    def _read_small(self, origin: Origin, pending_arrays: list[PendingArray]) -> None:
         """Threads would only fight over the interpreter for these."""
-        reader, entries, done = self._readers[origin], [want.leaf._entry for want in wants], 0
-        for want, entry, data in zip(wants, entries, reader.fetch_small(entries), strict=True):
-            shape, dtype, library, _ = want.spec
+        reader, entries, done = (
+            self._readers[origin],
+            [pending.leaf._entry for pending in pending_arrays],
+            0,
+        )
+        for pending, entry, data in zip(
+            pending_arrays, entries, reader.fetch_small(entries), strict=True
+        ):
+            shape, dtype, library, _ = pending.spec
             plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
             if data is not None and plain:
-                out = want.value = np.ndarray(shape, dtype, data).copy()
+                out = pending.value = np.ndarray(shape, dtype, data).copy()
             else:
-                out = want.value = allocate(shape, dtype, aligned=library == "jax")
+                out = pending.value = allocate(shape, dtype, aligned=library == "jax")
                 try:
                     if data is None:
                         reader.fetch(entry, 0, whole(shape), as_bytes(out))
                     else:
                         as_bytes(out)[:] = data
                 except Damage as damage:
-                    self._note(want, origin.place, str(damage))
+                    self._note(pending, origin.place, str(damage))
             done += out.nbytes
         self._advance(done)
 
-    def _read_shards(self, want: PendingArray) -> None:
+    def _read_shards(self, pending: PendingArray) -> None:
         def read(box: Box) -> Array:
-            run_all(self._tasks(want, box), self._threads)
-            if want in self.damage:
+            run_all(self._tasks(pending, box), self._threads)
+            if pending in self.damage:
                 raise Damage
-            out: Array = want.value
+            out: Array = pending.value
             return out
 
-        spec = want.spec
+        spec = pending.spec
         try:
             made = arrays.ADAPTERS[spec.library].from_reader(
-                read, spec.shape, spec.traits, want.like
+                read, spec.shape, spec.traits, pending.like
             )
-            want.value = want.finish(made) if want.finish else made
+            pending.value = pending.finish(made) if pending.finish else made
         except Damage:
-            want.value = None
+            pending.value = None
 
-    def _tasks(self, want: PendingArray, box: Box) -> Iterator[Callable[[], None]]:
-        """Tasks that make `want.value` the values in `box`."""
-        leaf, spec = want.leaf, want.spec
+    def _tasks(self, pending: PendingArray, box: Box) -> Iterator[Callable[[], None]]:
+        """Tasks that make `pending.value` the values in `box`."""
+        leaf, spec = pending.leaf, pending.spec
         same = arrays.spec_of(leaf).dtype == spec.dtype
-        convert = copy_values if same else functools.partial(self._cast, want)
+        convert = copy_values if same else functools.partial(self._cast, pending)
         reader = self._readers[leaf._origin] if type(leaf) is StoredArray else None
         if reader is not None:
-            self._noting(want, functools.partial(require_room, reader, leaf._entry, box))
-            if want in self.damage:
+            self._noting(pending, functools.partial(require_room, reader, leaf._entry, box))
+            if pending in self.damage:
                 return
-        out = want.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
+        out = pending.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
         if reader is not None:
             for task in chunk_tasks(reader, leaf._entry, box, out, convert):
-                yield functools.partial(self._noting, want, task)
+                yield functools.partial(self._noting, pending, task)
             return
         read = arrays.reader(leaf)
 
@@ -187,23 +197,23 @@ class _Loader:
 
         for _, cell in cells(spec.shape, arrays.cell_of(leaf), box):
             task = functools.partial(copy, overlap(cell, box) or ())
-            yield functools.partial(self._noting, want, task)
+            yield functools.partial(self._noting, pending, task)
 
-    def _noting(self, want: PendingArray, task: Callable[[], int | None]) -> None:
+    def _noting(self, pending: PendingArray, task: Callable[[], int | None]) -> None:
         try:
-            if want not in self.damage:
+            if pending not in self.damage:
                 self._advance(task() or 0)
         except Damage as damage:
-            self._note(want, want.leaf._origin.place, str(damage))
+            self._note(pending, pending.leaf._origin.place, str(damage))
         except CorruptCheckpointError as error:
             if not (found := vars(error).get("_damage")):
                 raise
-            self._note(want, *found)
+            self._note(pending, *found)
 
-    def _note(self, want: PendingArray, where: object, reason: str) -> None:
-        self.damage[want], self.where, want.value = reason, where, None
+    def _note(self, pending: PendingArray, where: object, reason: str) -> None:
+        self.damage[pending], self.where, pending.value = reason, where, None
 
-    def _cast(self, want: PendingArray, target: Array, values: Array) -> None:
+    def _cast(self, pending: PendingArray, target: Array, values: Array) -> None:
         with np.errstate(all="ignore"):
             direct = np.can_cast(values.dtype, target.dtype, "unsafe")
             target[...] = values if direct else values.astype(np.float64)
@@ -211,10 +221,10 @@ class _Loader:
             if kind == "i" and target.dtype != bool and not _fits(values, target):
                 raise MismatchError(
                     f"Nothing was restored: the {values.dtype} values at "
-                    f"{describe(want.paths[0])} do not all fit in {target.dtype}."
+                    f"{describe(pending.paths[0])} do not all fit in {target.dtype}."
                 )
             if kind in ("f", "c") and (np.isfinite(values) & ~np.isfinite(target)).any():
-                self.overflowed.add(want)
+                self.overflowed.add(pending)
 
 
 def _is_small(entry: Entry, wanted: Spec) -> bool:
@@ -228,16 +238,16 @@ def _fits(values: Array, target: Array) -> bool:
     return bool((np.abs(values.astype(np.float64) - target.astype(np.float64)) < 1).all())
 
 
-def _hand_over(wants: list[PendingArray]) -> None:
-    """Turn each want's NumPy array into the result's leaf."""
-    if for_jax := [want for want in wants if want.spec.library == "jax"]:
-        parts = [(want.value, want.spec.traits, want.like) for want in for_jax]
-        for want, made in zip(
+def _hand_over(pending_arrays: list[PendingArray]) -> None:
+    """Turn the NumPy values of each pending array into the result's leaf."""
+    if for_jax := [pending for pending in pending_arrays if pending.spec.library == "jax"]:
+        parts = [(pending.value, pending.spec.traits, pending.like) for pending in for_jax]
+        for pending, made in zip(
             for_jax, arrays.ADAPTERS["jax"].from_numpy_together(parts), strict=True
         ):
-            want.value = made
-    for want in wants:
-        if want.spec.library == "torch":
-            want.value = arrays.from_numpy(want.value, want.spec, want.like)
-        if want.finish:
-            want.value = want.finish(want.value)
+            pending.value = made
+    for pending in pending_arrays:
+        if pending.spec.library == "torch":
+            pending.value = arrays.from_numpy(pending.value, pending.spec, pending.like)
+        if pending.finish:
+            pending.value = pending.finish(pending.value)

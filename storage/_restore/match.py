@@ -24,6 +24,8 @@ from .target_spec import Targets, Unfit
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of one call of `restore`, but for its source."""
+
     like: object = None
     where: Where = None
     rename: Mapping[str, str] | None = None
@@ -41,9 +43,10 @@ class Request:
 
 
 class Match:
-    """`root` is the result to be, with a `PendingArray` for each array that is to be read.
+    """What a restore is going to build, worked out before any array is read.
 
     Attributes:
+        root: The result's nodes, with a `PendingArray` for each array that is to be read.
         fatal: Whether there is a problem that `strict=False` does not pass over.
         twins: Saved arrays that must be equal, since the template ties them.
         emptied: Where a saved `None` that may be a hole takes the place of a template's value.
@@ -53,7 +56,7 @@ class Match:
     def __init__(self, saved: Flat, targets: Targets) -> None:
         self._saved, self._targets = saved, targets
         self.plan, self.fatal = Plan(), False
-        self.wants: dict[object, PendingArray] = {}
+        self.pending_arrays: dict[object, PendingArray] = {}
         self.twins: list[tuple[str, object, str, object]] = []
         self.emptied: list[str] = []
         self.holdings: list[Holding] = []
@@ -64,7 +67,7 @@ class Match:
         self.plan._reasons[path] = message_of(problem)
         self.fatal |= problem.fatal
 
-    def _want(
+    def _pending(
         self,
         path: str,
         leaf: object,
@@ -72,26 +75,26 @@ class Match:
         library: str | None = None,
         group: object = None,
     ) -> PendingArray:
-        """Paths share a want if their saved arrays are tied and their `group` is the same."""
+        """Paths share a pending array if their saved arrays are tied and their `group` is the same."""
         spec = self._targets.spec(arrays.spec_of(leaf), like, library)
         tie = arrays.tie_key(leaf)
         key = path if tie is None else (tie, spec.library, spec.dtype, group)
-        want = self.wants.setdefault(key, PendingArray(leaf, spec, [], like))
-        want.paths.append(path)
-        return want
+        pending = self.pending_arrays.setdefault(key, PendingArray(leaf, spec, [], like))
+        pending.paths.append(path)
+        return pending
 
-    def _want_of_any_shape(self, path: str, leaf: object, like: Any) -> PendingArray:
+    def _pending_of_any_shape(self, path: str, leaf: object, like: Any) -> PendingArray:
         """For a module that sizes its tensor `like` itself. The dtype must fit as always."""
         shape = arrays.spec_of(leaf).shape
         blank = sys.modules["torch"].empty(shape, dtype=like.dtype, device="meta")
-        want = self._want(path, leaf, blank, "torch", path)
-        want.like = None
-        return want
+        pending = self._pending(path, leaf, blank, "torch", path)
+        pending.like = None
+        return pending
 
     def _as_saved(self, path: str, leaf: object, library: str | None = None) -> object:
         try:
             if arrays.is_array(leaf) and not isinstance(leaf, np.generic):
-                leaf = self._want(path, leaf, None, library)
+                leaf = self._pending(path, leaf, None, library)
             self.plan.loaded.append(path)
         except Unfit as problem:
             self._unfit(path, problem)
@@ -105,10 +108,12 @@ class Match:
         if spec.library != "numpy" or self._targets.to not in (None, "numpy"):
             return self._as_saved(path, leaf)
         tied = spec.shape and 0 not in spec.shape
-        want = self.wants.setdefault(leaf._entry if tied else path, PendingArray(leaf, spec, []))
-        want.paths.append(path)
+        pending = self.pending_arrays.setdefault(
+            leaf._entry if tied else path, PendingArray(leaf, spec, [])
+        )
+        pending.paths.append(path)
         self.plan.loaded.append(path)
-        return want
+        return pending
 
     def without_template(self) -> Match:
         taken = map(self._plain_or_as_saved, self._saved.paths, self._saved.leaves)

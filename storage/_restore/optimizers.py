@@ -210,13 +210,13 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
     parameters = dict(zip(numbers, trained_by(state.origin), strict=False))
     for number, entries in items(parts.get("state")).items():
         parameter = parameters.get(number)
-        for name, want in items(entries).items():
-            if type(want) is not PendingArray or parameter is None or name == "step":
+        for name, pending in items(entries).items():
+            if type(pending) is not PendingArray or parameter is None or name == "step":
                 continue
             if is_uninitialized(parameter):  # it learns its shape when its module is loaded
                 continue
-            if want.spec.shape == tuple(parameter.shape):
-                want.like = parameter.detach()
+            if pending.spec.shape == tuple(parameter.shape):
+                pending.like = parameter.detach()
             elif name in _LIKE_THEIR_PARAMETER:
-                shapes = f"{list(want.spec.shape)}, its parameter {list(parameter.shape)}"
-                yield want.paths[0], f"saved {shapes}"
+                shapes = f"{list(pending.spec.shape)}, its parameter {list(parameter.shape)}"
+                yield pending.paths[0], f"saved {shapes}"

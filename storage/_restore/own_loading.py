@@ -178,9 +178,9 @@ def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: object)
         return
     try:
         if like is not None:
-            leaf = match._want_of_any_shape(path, leaf, like)
+            leaf = match._pending_of_any_shape(path, leaf, like)
         elif arrays.is_array(leaf):
-            leaf = match._want(path, leaf, None, "torch", path)
+            leaf = match._pending(path, leaf, None, "torch", path)
     except Unfit:
         return  # it stays the problem that the plan says it is
     offer.paths[key], offer.given[key] = path, leaf

@@ -20,7 +20,7 @@ from ...core._state.prune_rename import prune, rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.branch import Branch
 from ...core._tree.path_text import child_path, unquoted
-from ...core._tree.stand_ins import Lacking, Unresolved
+from ...core._tree.stand_ins import MissingNames, Unresolved
 from ...core._warnings import warn
 from .._errors import CheckpointError, MismatchError
 from .._open.checkpoint import Checkpoint
@@ -91,7 +91,7 @@ def _detached(node: object) -> object:
     """A live tree as a source: its objects are read from, and never loaded."""
     if type(node) is not Branch:
         return node
-    lacking = node.origin if type(node.origin) is Lacking else None
+    lacking = node.origin if type(node.origin) is MissingNames else None
     children = [*map(_detached, node.children)]
     return Branch(node.kind, node.aux, node.keys, children, lacking, False, node.parameters)
 
@@ -126,13 +126,13 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
         raise refusal()
     if advise:
         with within(request.where), _advising(match, request):
-            load(list(match.wants.values()), request.verify)
+            load(list(match.pending_arrays.values()), request.verify)
     else:
-        load(list(match.wants.values()), request.verify)
+        load(list(match.pending_arrays.values()), request.verify)
     builder = _Builder()
     result = builder.build(match.root)
-    for want in match.wants.values():
-        want.value = None  # so that a module's new values are freed as it takes them
+    for pending in match.pending_arrays.values():
+        pending.value = None  # so that a module's new values are freed as it takes them
     if remarks := list(_remarks(match, targets, builder)):
         warn(Message.joined(" ", remarks))
     with all_or_nothing() as journal:
@@ -236,14 +236,14 @@ class _Builder:
         if type(node) is PendingArray:
             return node.value
         if type(node) is holders.TrainedTensor:
-            self.loads.append(Load(node, {"value": node.want.value}))
+            self.loads.append(Load(node, {"value": node.pending.value}))
             return node.tensor
         if type(node) is Unresolved:
             self.stand_ins[repr(node)] = None
         if type(node) is not Branch:
             return self._holder(node) if type(node) is holders.Holding else node
         children = [self.build(child) for child in node.children]
-        if type(node.origin) is Lacking:
+        if type(node.origin) is MissingNames:
             self.stand_ins |= dict.fromkeys(node.origin.names)
         elif node.kind.name == "custom" and node.origin is not None and children:
             # A node that the template has twice, such as a shared parameter, stays one object.

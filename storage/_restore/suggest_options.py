@@ -28,7 +28,7 @@ _MOST_RULES = 4
 
 
 class Hint(NamedTuple):
-    """`complete` says that its options make the restore work."""
+    """Advice for a restore that does not fit. If `complete`, its options make it work."""
 
     text: str = ""
     complete: bool = False
@@ -36,7 +36,10 @@ class Hint(NamedTuple):
 
 @dataclass
 class Adviser:
-    """`saved` is the checkpoint before any rename, and `plan` is what came of `asked`."""
+    """Finds the hint for one restore.
+
+    `saved` is the checkpoint before any rename, and `plan` is what came of the request `asked`.
+    """
 
     saved: Flat
     like: Flat

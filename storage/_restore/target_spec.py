@@ -32,7 +32,7 @@ def described(leaf: object) -> str:
 
 
 class Targets:
-    """The choices of one restore. `lacking` has the libraries for which NumPy stood in."""
+    """Chooses each array's library and dtype. `lacking` has the libraries that NumPy replaced."""
 
     def __init__(self, to: str | None, cast: bool) -> None:
         if to is not None and to not in arrays.LIBRARIES:

@@ -41,6 +41,8 @@ def _has_arrays(node: object) -> bool:
 
 
 class TemplateMatch(Match):
+    """A match whose result has the structure of a template."""
+
     def __init__(
         self,
         saved: Flat,
@@ -162,11 +164,11 @@ class TemplateMatch(Match):
                 problem.fatal |= arrays.is_abstract(like)
                 self._unfit(path, problem)
 
-    def _in_place(self, like: object, want: object) -> object:
-        """`want`, or what loads it into `like` if an optimizer trains that."""
+    def _in_place(self, like: object, pending: object) -> object:
+        """`pending`, or what loads it into `like` if an optimizer trains that."""
         if (trained := self._trained.get(id(like))) is None:
-            return want
-        trained.want = want
+            return pending
+        trained.pending = pending
         return trained
 
     def _takes_none(self, path: str, like: object) -> bool:
@@ -183,10 +185,10 @@ class TemplateMatch(Match):
 
     def _filled(self, path: str, saved: Any, like: Any, holder: object) -> object:
         if is_uninitialized(like) and is_module(holder) and arrays.is_array(saved):
-            return self._want_of_any_shape(path, saved, like)
+            return self._pending_of_any_shape(path, saved, like)
         if not arrays.is_array(like):
             if arrays.is_array(saved) and type(like) in _NUMBERS and not saved.shape:
-                return saved if isinstance(saved, np.generic) else self._want(path, saved)
+                return saved if isinstance(saved, np.generic) else self._pending(path, saved)
             return _plain(saved, like)
         if type(saved) in _NUMBERS:
             if not like.shape and getattr(like, "weak_type", False) and arrays.is_abstract(like):
@@ -196,25 +198,25 @@ class TemplateMatch(Match):
             raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
         tie = self._model_ties.get(path)
         if tie in self._tied:
-            first_path, first, want = self._tied[tie]
+            first_path, first, pending = self._tied[tie]
             self._targets.spec(arrays.spec_of(saved), like)
             if (key := arrays.tie_key(first)) is None or key != arrays.tie_key(saved):
                 self.twins.append((first_path, first, path, saved))
-            want.paths.append(path)
-            return want
+            pending.paths.append(path)
+            return pending
         scalar, own = isinstance(like, np.generic), holder is not None
         # An abstract template has no arrays to share, so take the ties from the file.
         shows_ties = own or not arrays.is_abstract(like) or arrays.library_of(like) == "torch"
         group = (arrays.tie_key(like),) if shows_ties else like.sharding
         library = arrays.spec_of(like).library if own or scalar else None
-        want = self._want(path, saved, like, library, group)
+        pending = self._pending(path, saved, like, library, group)
         if scalar:
-            want.finish = operator.itemgetter(())
+            pending.finish = operator.itemgetter(())
         elif is_module(holder):
-            holders.stage_for_module(want)
+            holders.stage_for_module(pending)
         if tie is not None:
-            self._tied[tie] = path, saved, want
-        return want
+            self._tied[tie] = path, saved, pending
+        return pending
 
     def _settle_unfilled(self) -> None:
         for siblings, i, path, like, selected in self._unfilled:
