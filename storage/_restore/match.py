@@ -75,7 +75,7 @@ class Match:
         library: str | None = None,
         group: object = None,
     ) -> PendingArray:
-        """Paths share a pending array if their saved arrays are tied and their `group` is the same."""
+        """Paths share one if their saved arrays are tied and their `group` is the same."""
         spec = self._targets.spec(arrays.spec_of(leaf), like, library)
         tie = arrays.tie_key(leaf)
         key = path if tie is None else (tie, spec.library, spec.dtype, group)
