@@ -10,7 +10,8 @@ BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
 	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
-	tests/core/libraries tests/core/axes/test_ravel.py tests/core/tree/test_register.py \
+	tests/core/arrays tests/core/libraries tests/core/axes/test_ravel.py \
+	tests/core/tree/test_equal_to_jax.py tests/core/tree/test_register.py \
 	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
 	$(patsubst %,tests/storage/%.py,places/test_bucket_connections \
 		native/test_conformance_calls native/test_frozen \
@@ -18,10 +19,14 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 		restore/test_in_place restore/test_optimizer_names) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
-.PHONY: demo lab test test-colab test-lowest test-newest test-gpu lint bench programs
+.PHONY: demo docs lab test test-colab test-lowest test-newest test-gpu lint bench programs
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python notebooks/run.py notebooks/tour.ipynb
+
+docs: .venv/docs/ready
+	rm -rf build/docs
+	.venv/docs/bin/sphinx-build -q -W -E -c docs/site -d build/doctrees . build/docs
 
 lab: .venv/lab/ready
 	.venv/lab/bin/jupyter lab --allow-root notebooks/tour.ipynb
@@ -64,7 +69,7 @@ programs:
 	.venv/uv/bin/pip install --quiet --disable-pip-version-check uv
 	touch $@
 
-.venv/demo/ready .venv/lab/ready: .venv/%/ready: pyproject.toml .venv/uv/ready
+.venv/demo/ready .venv/docs/ready .venv/lab/ready: .venv/%/ready: pyproject.toml .venv/uv/ready
 	$(PYTHON) -m venv --without-pip .venv/$*
 	$(UV) pip install --python .venv/$* --editable ".[$*]"
 	touch $@

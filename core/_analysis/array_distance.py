@@ -21,14 +21,15 @@ from .reduce import Operands, Reduction
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """How the value at one path differs. The figures are None for what is not numbers.
+    """How the value at one path differs. The figures are None if the leaves hold no numbers.
 
     Attributes:
         max_abs: The largest `|b - a|`. Between integers it is an exact `int`.
         rel_l2: `‖b - a‖ / ‖a‖`. Like `max_abs`, it is infinite if `nonfinite` is not 0.
-        cosine: Of the angle between `a` and `b`, where both are finite. None if either is zero.
-        differing: The elements that differ by more than the tolerance.
-        nonfinite: Those of them that are NaN or infinite on either side.
+        cosine: The cosine similarity of `a` and `b`, over the elements where both are finite. It is
+            None if either is all zeros.
+        differing: The number of elements that differ by more than the tolerance.
+        nonfinite: How many of those are NaN or infinite on either side.
     """
 
     max_abs: float | None = None

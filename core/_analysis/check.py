@@ -23,7 +23,7 @@ class Finding:
 
     Attributes:
         path: The leaf. It is empty for a whole step.
-        kind: One of the names that docs/analysis.md lists, such as "nan" or "all_zero".
+        kind: The kind of trouble, such as "nan" or "all_zero". The manual lists them all.
         message: What was seen.
         step: In a store, the step at which it first shows.
     """

@@ -46,9 +46,23 @@ class Histogram:
 class LeafStats:
     """The statistics of one array.
 
-    `nan`, `inf` and `zeros` count elements. The figures after them cover the finite elements,
-    complex ones by their magnitude. With no finite element `l2` is 0 and the others are None.
-    `std` divides by the number of elements, as NumPy's does.
+    The figures from `min` on cover the finite elements, and complex ones by their magnitude. If
+    no element is finite, `l2` is 0 and the others are None.
+
+    Attributes:
+        shape: The array's shape.
+        dtype: The name of its dtype.
+        size: The number of its elements.
+        nbytes: The bytes that they take in memory.
+        nan: How many elements are NaN.
+        inf: How many are infinite.
+        zeros: How many are zero.
+        min: The smallest value.
+        max: The largest value.
+        mean: The mean.
+        std: The standard deviation. It divides by the number of elements, as NumPy's does.
+        l2: The square root of the sum of the squares.
+        histogram: How the values are spread.
     """
 
     shape: Shape
@@ -163,8 +177,8 @@ class Stats(Tabular, Mapping[str, LeafStats]):
     """`LeafStats` by path, for the leaves that are arrays of numbers.
 
     Attributes:
-        size: Their elements together, with tied arrays counted once.
-        nbytes: Their bytes, likewise.
+        size: The number of elements in all these arrays. Tied arrays count once.
+        nbytes: The bytes of all these arrays. Tied arrays count once.
     """
 
     def __init__(self, found: dict[str, LeafStats], tied: dict[str, str], others: int) -> None:

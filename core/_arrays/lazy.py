@@ -56,22 +56,27 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the values."""
         return self._spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._spec.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the values would take in memory."""
         return self._spec.nbytes
 
     def __len__(self) -> int:

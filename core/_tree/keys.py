@@ -12,9 +12,9 @@ from typing import Any, TypeGuard, TypeVar
 
 _Entry = TypeVar("_Entry")
 KeyEntry = TypeVar("KeyEntry")
-"""One step of a key path, such as a `DictKey`. A custom node may use any object."""
+"""One entry of a key path, such as a `DictKey`. A custom node may use any object."""
 KeyPath = tuple[KeyEntry, ...]
-"""The steps from the root of a tree to one of its nodes or leaves."""
+"""The entries that lead from the root of a tree to one of its nodes or leaves."""
 
 
 def _is_jax_twin(other: object, entry: _Entry) -> TypeGuard[_Entry]:
@@ -32,7 +32,7 @@ def _position_hash(position: int, salt: int) -> int:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SequenceKey:
-    """The step of a key path that goes to a position in a list or tuple.
+    """The entry of a key path that goes to a position in a list or tuple.
 
     >>> print(SequenceKey(2))
     [2]
@@ -54,7 +54,7 @@ class SequenceKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DictKey:
-    """The step of a key path that goes to a key of a mapping.
+    """The entry of a key path that goes to a key of a mapping.
 
     >>> print(DictKey("w"))
     ['w']
@@ -76,7 +76,7 @@ class DictKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GetAttrKey:
-    """The step of a key path that goes to an attribute, such as a field of a namedtuple.
+    """The entry of a key path that goes to an attribute, such as a field of a namedtuple.
 
     >>> print(GetAttrKey("mu"))
     .mu
@@ -98,7 +98,7 @@ class GetAttrKey:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FlattenedIndexKey:
-    """The step of a key path that goes to a child of a custom node that has no keys.
+    """The entry of a key path that goes to a child of a custom node that has no keys.
 
     >>> print(FlattenedIndexKey(0))
     [<flat index 0>]
