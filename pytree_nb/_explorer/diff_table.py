@@ -13,8 +13,8 @@ from ..core._state.flat import Flat
 from ..core._tree.branch import Branch, Opened
 from ..core._tree.keys import DictKey
 from ..core._tree.path_text import unquoted
-from .leaf_table import Sheet
-from .weak_leaves import Leaves
+from .leaf_table import LeafTable
+from .weak_leaves import WeakLeaves
 
 _STATUSES = ("changed", "reshaped", "recast", "renamed", "added", "removed", "same")
 
@@ -51,7 +51,7 @@ def _merged(a: Any, b: Any) -> list[Any]:
     return [Branch(model.kind, model.aux, [key for key, _ in pairs], [x for _, x in pairs])]
 
 
-def _respelled(loose: Leaves, exact: Leaves) -> list[int | None] | None:
+def _respelled(loose: WeakLeaves, exact: WeakLeaves) -> list[int | None] | None:
     """For each leaf of `exact`, its index in another tool's file, if that file has no others."""
     if not loose.approximate:
         return None
@@ -60,10 +60,10 @@ def _respelled(loose: Leaves, exact: Leaves) -> list[int | None] | None:
     return found if len(found) - found.count(None) == len(loose.paths) else None
 
 
-class Comparison(Sheet):
+class DiffTable(LeafTable):
     """An entry for each path of either tree. Shapes and statistics are the later tree's."""
 
-    def __init__(self, before: Leaves, after: Leaves) -> None:
+    def __init__(self, before: WeakLeaves, after: WeakLeaves) -> None:
         self.before, self.leaves = before, after
         self._pairs: list[tuple[int | None, int | None]]
         if before.paths == after.paths:
@@ -88,7 +88,7 @@ class Comparison(Sheet):
         for n in self._lone:
             self._mark(n, "added" if self._pairs[n][0] is None else "removed")
 
-    def sides(self, entry: int) -> list[tuple[str, Leaves, int]]:
+    def sides(self, entry: int) -> list[tuple[str, WeakLeaves, int]]:
         both = zip(("before", "after"), (self.before, self.leaves), self._pairs[entry], strict=True)
         return [(label, leaves, i) for label, leaves, i in both if i is not None]
 

@@ -24,7 +24,7 @@ _BULK = 0.998
 """The colours span this share of the cells, if the rest lie so far out as to wash them out."""
 
 
-class Field:
+class Drawable:
     """The real numbers to draw: an array's values or magnitudes, or the difference of two."""
 
     def __init__(self, leaves: Sequence[Any]) -> None:
@@ -81,7 +81,7 @@ def _reduced(pool: Any, block: Array, starts: list[Array], dtype: Any) -> Array:
     return pooled
 
 
-def tile(field: Field, view: Json) -> tuple[Json, Array]:
+def tile(field: Drawable, view: Json) -> tuple[Json, Array]:
     """A description and the cells of a view: `size` values from `start` along two `axes`."""
     axes, start, size = view["axes"], view["start"], view["size"]
     box = [slice(i, i + 1) for i in view["index"]]
@@ -160,7 +160,7 @@ def _scale(values: Array, signed: bool) -> tuple[float, float]:
     return low, high
 
 
-def locate(field: Field) -> list[int]:
+def locate(field: Drawable) -> list[int]:
     """The index of the first NaN, else of the first infinity, else of the largest magnitude."""
 
     def worst(piece: Box) -> tuple[bool, float, list[int]]:

@@ -13,7 +13,7 @@ import numpy as np
 from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
-from .weak_leaves import Leaves, describe
+from .weak_leaves import WeakLeaves, describe
 from .wire import explain
 
 _BATCH_BYTES = 32 << 20
@@ -27,14 +27,14 @@ Columns = dict[str, Array]
 Groups = Sequence[Sequence[int] | Array] | Array
 
 
-class Sheet:
+class LeafTable:
     """The entries of one tree.
 
     Attributes:
         version: Grows whenever more was measured.
     """
 
-    def __init__(self, leaves: Leaves) -> None:
+    def __init__(self, leaves: WeakLeaves) -> None:
         self.leaves = leaves
         self.outline = leaves.outline
         self._begin(leaves.paths, leaves.specs, leaves.ties)
@@ -78,7 +78,7 @@ class Sheet:
         self._index = self._index or {path: i for i, path in enumerate(self.paths)}
         return self._index.get(path)
 
-    def sides(self, entry: int) -> list[tuple[str, Leaves, int]]:
+    def sides(self, entry: int) -> list[tuple[str, WeakLeaves, int]]:
         """The label, tree and index of each leaf at an entry."""
         return [("values", self.leaves, entry)]
 

@@ -16,10 +16,10 @@ from ..core._arrays.spec import Array, Spec
 from ..core._runtime.text import listing, shorten
 from ..storage._errors import CheckpointError
 from ..storage._store import Store
-from .diff_table import Comparison
-from .leaf_table import Columns, Sheet, as_array, members
-from .visible_rows import Row
-from .weak_leaves import Other, describe
+from .diff_table import DiffTable
+from .leaf_table import Columns, LeafTable, as_array, members
+from .visible_rows import VisibleRow
+from .weak_leaves import NonArray, describe
 from .wire import Json, explain, figure, number, text
 
 _COUNTS = ("count", "size", "bytes", "nan", "inf", "tied", "pending", "failed", "differing")
@@ -41,8 +41,8 @@ def tick_state(ticked: Array, entries: Sequence[int] | Array) -> str:
     return "false" if not found.any() else "true" if found.all() else "mixed"
 
 
-def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> list[Json]:
-    sums = sheet.rollup([row.entries for row in shown])
+def rows(table: LeafTable, shown: list[VisibleRow], ticked: Array, whole_bytes: int) -> list[Json]:
+    sums = table.rollup([row.entries for row in shown])
     found = []
     for i, row in enumerate(shown):
         one: Json = sums_at(sums, i) | {
@@ -53,48 +53,48 @@ def rows(sheet: Sheet, shown: list[Row], ticked: Array, whole_bytes: int) -> lis
         one |= {"parent": row.parent, "tick": tick_state(ticked, row.entries)}
         one["share"] = one["bytes"] / max(whole_bytes, 1)
         if row.leaf is not None:
-            one |= _leaf_row(sheet, row.leaf)
+            one |= _leaf_row(table, row.leaf)
         elif row.open is None:
             one["value"] = "None" if row.kind == "NoneType" else f"empty {row.kind}"
         else:
             if one["count"] <= _MOST_BLENDED:
-                dtypes = {_dtype(sheet.specs[j]) for j in row.entries} - {None}
+                dtypes = {_dtype(table.specs[j]) for j in row.entries} - {None}
                 one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
-                one["histogram"] = None if one["pending"] else sheet.histogram_of(row.entries)
+                one["histogram"] = None if one["pending"] else table.histogram_of(row.entries)
             one |= {"open": row.open, "kind": "" if row.kind in _PLAIN_KINDS else row.kind}
         if row.about:
             one["about"] = shorten(row.about, 300)
-        if isinstance(sheet, Comparison):
+        if isinstance(table, DiffTable):
             one["same"] = not (one["differing"] or one["pending"] or one["failed"])
         found.append(one)
     return found
 
 
-def _dtype(spec: Spec | Other) -> str | None:
+def _dtype(spec: Spec | NonArray) -> str | None:
     return spec.shown_dtype if isinstance(spec, Spec) else None
 
 
-def _leaf_row(sheet: Sheet, i: int) -> Json:
-    spec, found = sheet.specs[i], sheet.stats[i]
-    row: Json = {"path": sheet.paths[i], "error": sheet.errors.get(i)}
+def _leaf_row(table: LeafTable, i: int) -> Json:
+    spec, found = table.specs[i], table.stats[i]
+    row: Json = {"path": table.paths[i], "error": table.errors.get(i)}
     if isinstance(spec, Spec):
         row |= {"shape": list(spec.shown_shape), "dtype": spec.shown_dtype}
         if found and found.histogram and found.size > 1:
             row["histogram"] = list(found.histogram.counts)
     else:
         row["value"] = shorten(" ".join(spec.text.split("\n")), 120)
-    if sheet.columns["tied"][i]:
-        twins = np.flatnonzero(sheet.ties == sheet.ties[i])[:5].tolist()
-        row["twins"] = listing([sheet.paths[j] for j in twins if j != i], 3)
-    if isinstance(sheet, Comparison) and (status := sheet.statuses.get(i, "same")) != "same":
+    if table.columns["tied"][i]:
+        twins = np.flatnonzero(table.ties == table.ties[i])[:5].tolist()
+        row["twins"] = listing([table.paths[j] for j in twins if j != i], 3)
+    if isinstance(table, DiffTable) and (status := table.statuses.get(i, "same")) != "same":
         # A figure in the row says "changed" better than a badge on every row would.
-        plain = status == "changed" and not np.isnan(sheet.columns["change"][i])
+        plain = status == "changed" and not np.isnan(table.columns["change"][i])
         if not plain or "value" in row:
-            row |= {"status": status, "detail": sheet.details.get(i)}
+            row |= {"status": status, "detail": table.details.get(i)}
     return row
 
 
-def side(spec: Spec | Other, found: LeafStats | None) -> Json:
+def side(spec: Spec | NonArray, found: LeafStats | None) -> Json:
     """One leaf in full."""
     if not isinstance(spec, Spec):
         return {"dtype": spec.kind, "value": spec.text}
@@ -112,15 +112,15 @@ def side_of(leaf: Any) -> Json:
     return side(describe(leaf), found)
 
 
-def leaf(sheet: Sheet, entry: int) -> Json:
+def leaf(table: LeafTable, entry: int) -> Json:
     """The pane for an entry: each tree's leaf there, and the heatmaps to choose from."""
-    sheet.measure([entry])
-    present = sheet.sides(entry)
+    table.measure([entry])
+    present = table.sides(entry)
     sides, drawn = [], {}
     for label, leaves, i in present:
         try:
             (value,) = leaves.get([i])
-            known = sheet.stats[entry] if label == present[-1][0] else None
+            known = table.stats[entry] if label == present[-1][0] else None
             found = known or leaf_stats(value)
             spec = describe(value)
             about = side(spec, found)
@@ -136,7 +136,7 @@ def leaf(sheet: Sheet, entry: int) -> Json:
     views = [[label, label.capitalize(), shape] for label, shape in drawn.items()]
     if len(drawn) == 2 and drawn["before"] == drawn["after"]:
         views.insert(0, ["difference", "Difference", drawn["after"]])
-    detail = sheet.details.get(entry) if isinstance(sheet, Comparison) else None
+    detail = table.details.get(entry) if isinstance(table, DiffTable) else None
     return {"sides": sides, "views": views, "detail": detail}
 
 

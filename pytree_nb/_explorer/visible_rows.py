@@ -12,7 +12,7 @@ import numpy as np
 from .._display.outline import DIGITS, Node
 from ..core._arrays.spec import Array, Spec
 from ..core._state.selector import Selector, SelectorError
-from .leaf_table import Sheet, members
+from .leaf_table import LeafTable, members
 from .wire import Json
 
 _WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
@@ -66,7 +66,7 @@ def search(paths: list[str], query: str) -> Search:
     return Search(query, where, mask, None if where == words else f"As {' '.join(where)}")
 
 
-class Row(NamedTuple):
+class VisibleRow(NamedTuple):
     """A run of nodes that each have a single child makes one row, named after them all."""
 
     id: str
@@ -93,31 +93,31 @@ def _ranks(keys: list[Any]) -> Array:
     return np.array([order.get(key, np.nan) for key in keys], float)
 
 
-class Listing:
+class VisibleRows:
     """The rows for one state of the table's controls."""
 
-    def __init__(self, sheet: Sheet, options: Json, found: Search) -> None:
-        self.sheet, self.options, self.found = sheet, options, found
-        self._version = sheet.version
+    def __init__(self, table: LeafTable, options: Json, found: Search) -> None:
+        self.table, self.options, self.found = table, options, found
+        self._version = table.version
         self.mask = found.mask
         if options["broken"]:
-            broken = sheet.columns["nan"] + sheet.columns["inf"] > 0
+            broken = table.columns["nan"] + table.columns["inf"] > 0
             self.mask = broken if self.mask is None else self.mask & broken
-        self.matched = self.entries(sheet.outline)
+        self.matched = self.entries(table.outline)
         self._lines: list[tuple[Node, int, int, bool]] = []
         self._order: Array | None = None
         if options["flat"]:
             self._order = self._list_order()
-        elif sheet.outline.leaf is None:
+        elif table.outline.leaf is None:
             self._unfolded = self._first_unfolded() if options["base"] == "auto" else None
-            self._add(sheet.outline, 0, -1)
+            self._add(table.outline, 0, -1)
         elif len(self.matched):
-            self._lines = [(sheet.outline, 0, -1, False)]
+            self._lines = [(table.outline, 0, -1, False)]
 
     @property
     def outdated(self) -> bool:
         moves = self.options["broken"] or self.options["sort"] not in _FIXED_SORTS
-        return bool(moves) and self._version != self.sheet.version
+        return bool(moves) and self._version != self.table.version
 
     def __len__(self) -> int:
         return len(self._lines if self._order is None else self._order)
@@ -151,7 +151,7 @@ class Listing:
         if self.mask is not None and len(self.matched) <= _MOST_FOUND:
             return None
         unfolded: set[str] = set()
-        level = self._children(self.sheet.outline)
+        level = self._children(self.table.outline)
         rows = len(level)
         while level and rows <= _FIRST_ROWS:
             groups = [(x, below) for x in level if (below := self._children(self._run(x)[1]))]
@@ -183,24 +183,24 @@ class Listing:
         return [nodes[i] for i in self._argsort([node.name for node in nodes], groups)]
 
     def _list_order(self) -> Array:
-        order = self.sheet.natural_order()
+        order = self.table.natural_order()
         order = order if self.mask is None else order[self.mask[order]]
         if self.options["sort"] is None:
             return order
-        names = [self.sheet.paths[i] for i in order] if self.options["sort"] == "name" else []
+        names = [self.table.paths[i] for i in order] if self.options["sort"] == "name" else []
         chosen: Array = order[self._argsort(names, order[:, None])]
         return chosen
 
     def _argsort(self, names: list[str], groups: Any) -> Array:
         """Rows without a figure come last, whichever way the column runs."""
-        sort, specs = self.options["sort"], self.sheet.specs
+        sort, specs = self.options["sort"], self.table.specs
         if sort == "name":
             keys = _ranks([_natural_key(name) for name in names])
         elif sort in ("shape", "dtype"):
             alone = [specs[group[0]] if len(group) == 1 else None for group in groups]
             keys = _ranks([_spec_key(x, sort) if isinstance(x, Spec) else None for x in alone])
         else:
-            sums = self.sheet.rollup(groups)
+            sums = self.table.rollup(groups)
             sums["range"] = np.fmax(sums["max"], -sums["min"])
             sums["nonfinite"] = sums["nan"] + sums["inf"]
             keys = sums[sort]
@@ -208,17 +208,17 @@ class Listing:
                 keys = np.where(np.isnan(keys) & (sums["differing"] > 0), 0, keys)
         return np.argsort(-keys if self.options["descending"] else keys, kind="stable")
 
-    def rows(self, start: int, stop: int) -> Iterator[Row]:
+    def rows(self, start: int, stop: int) -> Iterator[VisibleRow]:
         if self._order is not None:
             for i in self._order[start:stop].tolist():
-                path = self.sheet.paths[i]
-                yield Row(f"={path}", path or "(root)", 0, -1, [i], i)
+                path = self.table.paths[i]
+                yield VisibleRow(f"={path}", path or "(root)", 0, -1, [i], i)
             return
         for node, depth, parent, shown in self._lines[start:stop]:
             name, last, opens = self._run(node)
             about = last.about or node.about
             below = self.entries(last), last.leaf, last.kind, shown if opens else None
-            yield Row(_id(node), name or "(root)", depth, parent, *below, about)
+            yield VisibleRow(_id(node), name or "(root)", depth, parent, *below, about)
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -227,7 +227,7 @@ class Listing:
     def place_of(self, row_id: str | None) -> int | None:
         if row_id is None or self._order is None:
             return None if row_id is None else self._places.get(row_id)
-        places = np.flatnonzero(self._order == self.sheet.find(row_id[1:]))
+        places = np.flatnonzero(self._order == self.table.find(row_id[1:]))
         return int(places[0]) if len(places) else None
 
 

@@ -42,14 +42,14 @@ class _Inside(NamedTuple):
     among: int
 
 
-class Other(NamedTuple):
+class NonArray(NamedTuple):
     """A leaf that is no array, or a lazy one whose shape is not known yet."""
 
     kind: str
     text: str
 
 
-def describe(leaf: Any) -> Spec | Other:
+def describe(leaf: Any) -> Spec | NonArray:
     library = library_of(leaf)
     if library is not None and not (library == "lazy" and leaf._deferred):
         return spec_of(leaf)
@@ -58,10 +58,10 @@ def describe(leaf: Any) -> Spec | Other:
     except ValueError:  # an integer of too many digits
         text = "…"
     lines = "\n".join(map(printable, text.split("\n")))
-    return Other(printable(type(leaf).__name__), shorten(lines, 2000))
+    return NonArray(printable(type(leaf).__name__), shorten(lines, 2000))
 
 
-def _describe_all(leaves: list[Any]) -> list[Spec | Other]:
+def _describe_all(leaves: list[Any]) -> list[Spec | NonArray]:
     """NumPy arrays of one shape and dtype share a spec, as most of a very large tree's do."""
     shared = lru_cache(maxsize=None)(Spec)
     return [
@@ -70,7 +70,7 @@ def _describe_all(leaves: list[Any]) -> list[Spec | Other]:
     ]
 
 
-class Leaves:
+class WeakLeaves:
     """Paths, shapes and structure, with a weak reference to each leaf.
 
     Until `settle`, the leaves are held firmly as well.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pytree_nb as pt
 
 from .._explorer import replies
-from .._explorer.saved_source import Saved, Source, absolute
+from .._explorer.subjects import SavedSubject, Subject, absolute
 from .._explorer.weak_leaves import is_name, literal
 from .._explorer.wire import Json, RefusalError
 from .._namespace import undo
@@ -24,7 +24,7 @@ from ..core._state.computed_array import call_on
 from ..storage._destination import saves_to_store
 from ..storage._resolve import is_url
 from ..storage._restore.restore import loaded
-from .selection import Scope
+from .chosen_leaves import ChosenLeaves
 
 _PREVIEWED = 6
 
@@ -50,7 +50,7 @@ def _target(fields: Json) -> str:
     return name
 
 
-def map_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Action:
+def map_action(source: Subject, scope: ChosenLeaves, fields: Json, namespace: Any) -> Action:
     if not fields["expression"].strip():
         raise RefusalError("Write an expression of x.")
     try:
@@ -75,7 +75,7 @@ def map_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Ac
         for i, leaf in zip(arrays, leaves.get(arrays[:_PREVIEWED]), strict=False):
             path = leaves.paths[i]
             if is_lazy(leaf):  # a path is restored first, and an open checkpoint gives NumPy
-                leaf = loaded([leaf])[0] if isinstance(source, Saved) else to_numpy(leaf)
+                leaf = loaded([leaf])[0] if isinstance(source, SavedSubject) else to_numpy(leaf)
             result = call_on(path, function, [path, leaf] if with_path else [leaf])
             before, after = replies.side_of(leaf), replies.side_of(result)
             shown.append({"path": path, "before": before, "after": after})
@@ -87,7 +87,7 @@ def map_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Ac
     return Action(line, apply, preview)
 
 
-def save_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Action:
+def save_action(source: Subject, scope: ChosenLeaves, fields: Json, namespace: Any) -> Action:
     path, step_text = typed_path(fields["path"]), fields["step"].strip()
     if not path:
         raise RefusalError("Name a file or a store.")
@@ -105,7 +105,7 @@ def save_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> A
     return Action(line, functools.partial(_save_step, source, scope, path, step))
 
 
-def _save_file(source: Source, scope: Scope, path: str, place: str) -> str:
+def _save_file(source: Subject, scope: ChosenLeaves, path: str, place: str) -> str:
     pt.save(source.tree(), place, where=scope.where)
     if is_url(place):
         return f"Saved {scope.words} to {path}."
@@ -129,7 +129,7 @@ def _stamp(place: str) -> list[tuple[str, int, int]]:
     return [(file, (found := os.lstat(file)).st_ino, found.st_mtime_ns) for file in files]
 
 
-def _save_step(source: Source, scope: Scope, path: str, wanted: int | None) -> str:
+def _save_step(source: Subject, scope: ChosenLeaves, path: str, wanted: int | None) -> str:
     store = pt.Store(absolute(path))
     step = store.save(source.tree(), wanted, where=scope.where)
     written = store.open(step).time
@@ -145,7 +145,7 @@ def _save_step(source: Source, scope: Scope, path: str, wanted: int | None) -> s
     return f"Saved {scope.words} as step {step} of {path}."
 
 
-def restore_action(source: Source, scope: Scope, fields: Json, namespace: Any) -> Action:
+def restore_action(source: Subject, scope: ChosenLeaves, fields: Json, namespace: Any) -> Action:
     saved = typed_path(fields["source"])
     if not saved:
         raise RefusalError("Name a checkpoint, or a step as store@step.")
@@ -153,7 +153,7 @@ def restore_action(source: Source, scope: Scope, fields: Json, namespace: Any) -
     keeps = fields["like"] and into in namespace
 
     def opened() -> Any:
-        return source.opened(saved) if isinstance(source, Saved) else saved
+        return source.opened(saved) if isinstance(source, SavedSubject) else saved
 
     def apply() -> str:
         like = namespace[into] if keeps else None

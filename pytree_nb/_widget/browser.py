@@ -1,4 +1,4 @@
-"""The widget: it carries requests between the page and a `Session`."""
+"""The widget: it carries requests between the page and a `Explorer`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import anywidget
 import traitlets
 from IPython import get_ipython
 
-from .._explorer.saved_source import open_source
-from .._explorer.session import Session
+from .._explorer.explorer import Explorer
+from .._explorer.subjects import open_source
 from .._explorer.wire import Json, explain
 from .._namespace.undo import Namespace
 from ..core._runtime.gc_pause import collector_paused
@@ -43,8 +43,8 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     _first = traitlets.Dict().tag(sync=True)
     selection = traitlets.List(traitlets.Unicode())
 
-    def __init__(self, session: Session, shell: Any) -> None:
-        self._session: Session | None = session
+    def __init__(self, session: Explorer, shell: Any) -> None:
+        self._session: Explorer | None = session
         self._shell = shell
         # ipykernel 7 may run our handler on another thread, beside a cell.
         self._turn = threading.RLock()
@@ -66,8 +66,8 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
             if self._publishing or (session := self._session) is None:
                 return paths
             for path in paths:
-                if session.sheet.find(path) is None:
-                    hint = suggest(path, session.sheet.paths, patterns=False)
+                if session.table.find(path) is None:
+                    hint = suggest(path, session.table.paths, patterns=False)
                     raise ValueError(f"{session.main.title} has no leaf at {path!r}.{hint}")
             session.selection = paths
             self._published = session.selection_version
@@ -141,4 +141,4 @@ def browse(
     opened = functools.partial(open_source, namespace=namespace)
     with collector_paused():
         second = None if other is None else opened(other, other_name)
-        return Browser(Session(opened(source, name), second, namespace), shell)
+        return Browser(Explorer(opened(source, name), second, namespace), shell)

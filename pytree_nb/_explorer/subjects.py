@@ -13,7 +13,7 @@ from ..core._tree.branch import Opened
 from ..storage._resolve import as_tree, is_store, is_url, split_ref
 from ..storage._restore.restore import loaded
 from ..storage._store import Store
-from .weak_leaves import Leaves, is_name, literal
+from .weak_leaves import WeakLeaves, is_name, literal
 from .wire import RefusalError, explain
 
 
@@ -37,7 +37,7 @@ def evaluate(code: str, namespace: Namespace) -> Any:
         raise RefusalError(f"Cannot read {code} any more. {explain(error)}") from None
 
 
-class Live:
+class LiveSubject:
     """A tree in memory.
 
     Attributes:
@@ -51,7 +51,7 @@ class Live:
     def __init__(self, tree: Any, code: str, root: str | None, namespace: Namespace) -> None:
         self.code, self.root, self._namespace = code, root, namespace
         self.title, self.kind = printable(code), printable(type(tree).__name__)
-        self.leaves = Leaves(tree)
+        self.leaves = WeakLeaves(tree)
         self._identity = id(tree)
         if root is not None:
             self.leaves.settle()
@@ -70,10 +70,10 @@ class Live:
     def tree_code(self) -> str:
         return self.code
 
-    def reload(self) -> Live:
+    def reload(self) -> LiveSubject:
         if self.root is None:
             return self  # the same arrays, which are measured again
-        return Live(self.tree(), self.code, self.root, self._namespace)
+        return LiveSubject(self.tree(), self.code, self.root, self._namespace)
 
     def was_replaced(self) -> bool:
         if self.root not in self._namespace:
@@ -96,7 +96,7 @@ class Live:
         return self.code + access if same else general
 
 
-class Saved:
+class SavedSubject:
     """A checkpoint, or a step of a store. Its place is absolute, so `%cd` does it no harm."""
 
     root = variable = None
@@ -109,7 +109,7 @@ class Saved:
             self._opened = store._checkpoint(self.step)
         else:
             self._opened = as_tree(place)
-        self.leaves = Leaves(self._opened)
+        self.leaves = WeakLeaves(self._opened)
         self.title, self.is_remote = printable(self.location), is_url(place)
         self.kind = str(self._opened.format) + " store" * (store is not None)
 
@@ -140,10 +140,10 @@ class Saved:
         ours = self.store is not None and path and absolute(path) == self.place
         return self.store.open(ref) if self.store and ours else text
 
-    def at(self, ref: Any) -> Saved:
-        return Saved(self._typed, self.place, self.store, ref)
+    def at(self, ref: Any) -> SavedSubject:
+        return SavedSubject(self._typed, self.place, self.store, ref)
 
-    def reload(self) -> Saved:
+    def reload(self) -> SavedSubject:
         kept = self.store is None or self._ref is None or self.step in self.store.steps()
         return self.at(self._ref if kept else None)
 
@@ -154,21 +154,21 @@ class Saved:
         return f"{self.tree_code}[{literal(self.leaves.paths[index])}]"
 
 
-Source = Live | Saved
+Subject = LiveSubject | SavedSubject
 
 
 def absolute(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def open_source(source: Any, name: str | None, namespace: Namespace) -> Source:
+def open_source(source: Any, name: str | None, namespace: Namespace) -> Subject:
     if isinstance(source, Store):
         place = source.directory
-        return Saved(place.removeprefix(os.path.join(os.getcwd(), "")), place, source)
+        return SavedSubject(place.removeprefix(os.path.join(os.getcwd(), "")), place, source)
     if isinstance(source, str | os.PathLike):
         typed, ref = split_ref(os.fspath(source))
         place = absolute(typed)
-        return Saved(typed, place, Store(place) if is_store(place) else None, ref)
+        return SavedSubject(typed, place, Store(place) if is_store(place) else None, ref)
     if name is None:
         # IPython's `_` and `_3` would name it only until they move on.
         names = (key for key, value in list(namespace.items()) if value is source and is_name(key))
@@ -176,4 +176,4 @@ def open_source(source: Any, name: str | None, namespace: Namespace) -> Source:
     root = root_variable(name) if name else None
     code = name or ("checkpoint" if isinstance(source, Opened) else "tree")
     known = root in namespace and (root != code or namespace[code] is source)
-    return Live(source, code, root if known else None, namespace)
+    return LiveSubject(source, code, root if known else None, namespace)

@@ -10,15 +10,15 @@ import numpy as np
 
 from .._namespace import undo
 from .._widget.actions import ACTIONS, Action, typed_path
-from .._widget.selection import Scope, scope_of
+from .._widget.chosen_leaves import ChosenLeaves, choose
 from ..core._arrays.spec import Array
 from ..core._warnings import PytreeWarning
 from ..storage._resolve import has_checkpoint_suffix
 from . import heatmap_tiles, replies
-from .diff_table import Comparison
-from .leaf_table import Sheet, members
-from .saved_source import Live, Saved, Source, evaluate, open_source, root_variable
-from .visible_rows import Listing, Search, search
+from .diff_table import DiffTable
+from .leaf_table import LeafTable, members
+from .subjects import LiveSubject, SavedSubject, Subject, evaluate, open_source, root_variable
+from .visible_rows import Search, VisibleRows, search
 from .weak_leaves import literal
 from .wire import Json, RefusalError, text
 
@@ -27,56 +27,58 @@ _GLANCE_SECONDS = 0.04
 _MOST_ROWS = 400
 
 
-class Session:
+class Explorer:
     """`main` is what the timeline moves and actions act on. `other` is what it is compared with.
 
     Attributes:
         stale: Whether a cell has run since the sources were read.
     """
 
-    def __init__(self, main: Source, other: Source | None, namespace: undo.Namespace) -> None:
+    def __init__(self, main: Subject, other: Subject | None, namespace: undo.Namespace) -> None:
         self._namespace = namespace
         self._ticked: set[str] = set()
         self._epoch = self._edition = self._ticks = 0
         self._undo_token: object = object()
         self.stale = self._unchecked = False
         one_store = (
-            isinstance(main, Saved) and isinstance(other, Saved) and main.place == other.place
+            isinstance(main, SavedSubject)
+            and isinstance(other, SavedSubject)
+            and main.place == other.place
         )
         self._main_first = other is not None and not one_store
         self._show(*((other, main) if other and one_store else (main, other)))
 
-    def _show(self, main: Source, other: Source | None) -> None:
+    def _show(self, main: Subject, other: Subject | None) -> None:
         self.main, self.other = main, other
         pair = self._pair()
-        self.sheet = Comparison(pair[0].leaves, pair[1].leaves) if pair else Sheet(main.leaves)
+        self.table = DiffTable(pair[0].leaves, pair[1].leaves) if pair else LeafTable(main.leaves)
         self._search = Search("", [])
-        self._listing: Listing | None = None
-        self._scope: tuple[Any, Scope] | None = None
+        self._listing: VisibleRows | None = None
+        self._scope: tuple[Any, ChosenLeaves] | None = None
         self._epoch += 1
         self._unseen = True  # so what is quick to measure comes with its first page
-        self._mask = np.zeros(len(self.sheet.paths), bool)
+        self._mask = np.zeros(len(self.table.paths), bool)
         if self._ticked:
-            self._mask[:] = [path in self._ticked for path in self.sheet.paths]
+            self._mask[:] = [path in self._ticked for path in self.table.paths]
 
-    def _pair(self) -> tuple[Source, Source] | None:
+    def _pair(self) -> tuple[Subject, Subject] | None:
         if self.other is None:
             return None
         return (self.main, self.other) if self._main_first else (self.other, self.main)
 
     @property
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[Subject]:
         return [self.main] if self.other is None else [self.main, self.other]
 
     @property
     def selection(self) -> list[str]:
-        order = self.sheet.natural_order() if self._ticked else np.empty(0, np.intp)
-        return [self.sheet.paths[i] for i in order[self._mask[order]]]
+        order = self.table.natural_order() if self._ticked else np.empty(0, np.intp)
+        return [self.table.paths[i] for i in order[self._mask[order]]]
 
     @selection.setter
     def selection(self, paths: list[str]) -> None:
         self._mask[:] = False
-        self._set_ticks(np.array([self.sheet.find(path) for path in paths], np.intp), True)
+        self._set_ticks(np.array([self.table.find(path) for path in paths], np.intp), True)
 
     @property
     def selection_version(self) -> tuple[int, int]:
@@ -84,7 +86,7 @@ class Session:
 
     def _set_ticks(self, entries: Array, on: bool) -> None:
         self._mask[entries] = on
-        self._ticked = {self.sheet.paths[i] for i in np.flatnonzero(self._mask)}
+        self._ticked = {self.table.paths[i] for i in np.flatnonzero(self._mask)}
         self._ticks += 1
 
     def settle(self) -> None:
@@ -107,7 +109,7 @@ class Session:
         fresh = []
         for source in self._sources:
             with contextlib.suppress(Exception):
-                if isinstance(source, Live) or (stores and source.store):
+                if isinstance(source, LiveSubject) or (stores and source.store):
                     source = source.reload()
             fresh.append(source)
         self._edition += stores
@@ -115,11 +117,11 @@ class Session:
             self.stale = False
             self._show(fresh[0], fresh[1] if self.other else None)
 
-    def _list(self, options: Json) -> Listing:
+    def _list(self, options: Json) -> VisibleRows:
         if self._search.query != options["query"]:
-            self._search = search(self.sheet.paths, options["query"])
+            self._search = search(self.table.paths, options["query"])
         if self._listing is None or self._listing.options != options or self._listing.outdated:
-            self._listing = Listing(self.sheet, options, self._search)
+            self._listing = VisibleRows(self.table, options, self._search)
         return self._listing
 
     def first_page(self) -> Json:
@@ -137,23 +139,23 @@ class Session:
         find: str | None = None,
         work: bool = False,
     ) -> Json:
-        sheet = self.sheet
+        table = self.table
         glance, self._unseen = self._unseen and not work, False
         if work or glance:
             seen = list(self._list(listing).rows(*visible))
             first = [row.leaf for row in seen if row.leaf is not None]
-            if glance and len(sheet.paths) <= 1000:
-                first += range(len(sheet.paths))
-            sheet.work(first, _GLANCE_SECONDS if glance else _WORK_SECONDS, quick=glance)
+            if glance and len(table.paths) <= 1000:
+                first += range(len(table.paths))
+            table.work(first, _GLANCE_SECONDS if glance else _WORK_SECONDS, quick=glance)
         listed = self._list(listing)
         start = max(0, min(start, len(listed) - count))
         shown = list(listed.rows(start, start + min(count, _MOST_ROWS)))
-        sums = sheet.rollup(
-            [range(len(sheet.paths)), *[listed.matched] * (listed.mask is not None)]
+        sums = table.rollup(
+            [range(len(table.paths)), *[listed.matched] * (listed.mask is not None)]
         )
         total, matched = replies.sums_at(sums, 0), replies.sums_at(sums, -1)
         return {
-            "rows": replies.rows(sheet, shown, self._mask, total["bytes"]),
+            "rows": replies.rows(table, shown, self._mask, total["bytes"]),
             "start": start,
             "total": len(listed),
             "found": listed.place_of(find),
@@ -165,12 +167,16 @@ class Session:
 
     def _overview(self, total: Json) -> Json:
         main, other, pair = self.main, self.other, self._pair()
-        beside = isinstance(main, Saved) and isinstance(other, Saved) and main.place == other.place
+        beside = (
+            isinstance(main, SavedSubject)
+            and isinstance(other, SavedSubject)
+            and main.place == other.place
+        )
         return {
             "title": main.title,
             "kind": main.kind,
             "other": pair and [source.title for source in pair],
-            "statuses": self.sheet.tally() if isinstance(self.sheet, Comparison) else [],
+            "statuses": self.table.tally() if isinstance(self.table, DiffTable) else [],
             "total": total,
             "pending": total["pending"],
             "selected": int(self._mask.sum()),
@@ -204,25 +210,25 @@ class Session:
         return {}
 
     def _entry(self, path: str) -> int:
-        if (entry := self.sheet.find(path)) is None:
+        if (entry := self.table.find(path)) is None:
             raise RefusalError("There is no leaf at this path now.")
         return entry
 
     def _on_leaf(self, path: str) -> Json:
-        if (entry := self.sheet.find(path)) is None:
+        if (entry := self.table.find(path)) is None:
             return {"sides": [], "views": []}
-        return replies.leaf(self.sheet, entry) | self._on_expression(path)
+        return replies.leaf(self.table, entry) | self._on_expression(path)
 
     def _on_expression(self, path: str) -> Json:
-        _, leaves, index = self.sheet.sides(self._entry(path))[-1]
+        _, leaves, index = self.table.sides(self._entry(path))[-1]
         source = next(source for source in self._sources if source.leaves is leaves)
         return {"expression": source.expression(index)}
 
-    def _field(self, path: str, side: str) -> heatmap_tiles.Field:
-        sides = [x for x in self.sheet.sides(self._entry(path)) if side in (x[0], "difference")]
+    def _field(self, path: str, side: str) -> heatmap_tiles.Drawable:
+        sides = [x for x in self.table.sides(self._entry(path)) if side in (x[0], "difference")]
         if not sides:
             raise RefusalError("There is no such leaf now.")
-        return heatmap_tiles.Field([leaves.get([i])[0] for _, leaves, i in sides])
+        return heatmap_tiles.Drawable([leaves.get([i])[0] for _, leaves, i in sides])
 
     def _on_tile(self, path: str, side: str, **view: Any) -> Json:
         about, values = heatmap_tiles.tile(self._field(path, side), view)
@@ -231,8 +237,8 @@ class Session:
     def _on_locate(self, path: str, side: str) -> Json:
         return {"index": heatmap_tiles.locate(self._field(path, side))}
 
-    def _stored(self) -> Saved:
-        if not isinstance(self.main, Saved) or self.main.store is None:
+    def _stored(self) -> SavedSubject:
+        if not isinstance(self.main, SavedSubject) or self.main.store is None:
             raise RefusalError("This is not a store.")
         return self.main
 
@@ -251,7 +257,7 @@ class Session:
         self._compare_with(None if step is None else self._stored().at(step))
         return {}
 
-    def _compare_with(self, other: Source | None) -> None:
+    def _compare_with(self, other: Subject | None) -> None:
         self._main_first = False
         self._show(self.main, other)
 
@@ -268,7 +274,7 @@ class Session:
         self._reload_live(stores=True)
         return {"message": text(message)}
 
-    def _scope_of(self, options: Json) -> Scope:
+    def _scope_of(self, options: Json) -> ChosenLeaves:
         """The selected leaves, or with none selected those that are listed."""
         listed = self._list(options)
         if self._scope is None or self._scope[0] != (self._ticks, listed):
@@ -276,8 +282,8 @@ class Session:
             if self._mask.any():
                 paths, words = list(self._ticked), "selected"
             elif listed.mask is not None:
-                paths, words = [self.sheet.paths[i] for i in listed.matched], "listed"
-            scope = scope_of(self.main.leaves, paths, listed.found.where, words)
+                paths, words = [self.table.paths[i] for i in listed.matched], "listed"
+            scope = choose(self.main.leaves, paths, listed.found.where, words)
             self._scope = (self._ticks, listed), scope
         if not self._scope[1].indices:
             raise RefusalError(f"No leaf of {self.main.title} is chosen.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._display.outline import Node
 from .._explorer.leaf_table import members
-from .._explorer.weak_leaves import Leaves, literal
+from .._explorer.weak_leaves import WeakLeaves, literal
 from ..core._arrays.spec import Array
 from ..core._state.exact_selectors import takes_exactly
 from ..core._state.selector import Where
@@ -17,7 +17,7 @@ from ..core._state.selector import Where
 _MOST_SELECTORS = 24
 
 
-class Scope(NamedTuple):
+class ChosenLeaves(NamedTuple):
     """`indices` of leaves, their selector, its Python (None for everything), and a few words."""
 
     indices: list[int]
@@ -38,14 +38,16 @@ def _cover(node: Node, mask: Array) -> Iterator[str]:
             yield from [child.path] if below.all() else _cover(child, mask)
 
 
-def scope_of(leaves: Leaves, paths: list[str] | None, searched: list[str], words: str) -> Scope:
+def choose(
+    leaves: WeakLeaves, paths: list[str] | None, searched: list[str], words: str
+) -> ChosenLeaves:
     """The scope of `paths`, or of everything. `searched` are selectors that may well take them."""
     everything = list(range(len(leaves.paths)))
     index = leaves.index
     indices = everything if paths is None else sorted({index[p] for p in paths if p in index})
     noun = "leaf" if len(indices) == 1 else "leaves"
     if len(indices) == len(everything):
-        return Scope(indices, None, None, f"all {len(indices):,} {noun}")
+        return ChosenLeaves(indices, None, None, f"all {len(indices):,} {noun}")
     words = f"{len(indices):,} {words} {noun}"
     chosen = {leaves.paths[i] for i in indices}
     mask = np.zeros(len(everything), bool)
@@ -55,8 +57,8 @@ def scope_of(leaves: Leaves, paths: list[str] | None, searched: list[str], words
         short = list(selectors)
         if 0 < len(short) <= _MOST_SELECTORS and takes_exactly(short, leaves.paths, chosen):
             listed = ", ".join(map(literal, short))
-            return Scope(indices, short, listed if len(short) == 1 else f"[{listed}]", words)
+            return ChosenLeaves(indices, short, listed if len(short) == 1 else f"[{listed}]", words)
     # A path is also a selector for its dotted extensions, and may hold a `*` or start with `!`.
     listed = ", ".join(literal(leaves.paths[i]) for i in indices)
     code = f"lambda path, _: path in {{{listed}}}"
-    return Scope(indices, lambda path, _: path in chosen, code, words)
+    return ChosenLeaves(indices, lambda path, _: path in chosen, code, words)
