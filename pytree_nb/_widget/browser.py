@@ -21,14 +21,17 @@ from ..core._state.selector import suggest
 
 # One module is made of these, so each sees the names of the others and there is nothing to build.
 _SCRIPTS = (
-    "dom format transport scroller charts columns table paint heatmap pane timeline actions app"
+    "dom format kernel scroller charts columns table paint heatmap pane timeline actions app"
 )
 _STYLES = "base table pane timeline actions"
 
 
 def _joined(names: str, suffix: str) -> str:
-    folder = resources.files("pytree_nb._explorer") / "static"
-    return "\n".join((folder / f"{name}.{suffix}").read_text("utf-8") for name in names.split())
+    def read(name: str) -> str:
+        package = "_widget" if name in ("kernel", "actions") else "_explorer"
+        return (resources.files("pytree_nb") / package / "static" / f"{name}.{suffix}").read_text()
+
+    return "\n".join(map(read, names.split()))
 
 
 class Browser(anywidget.AnyWidget):  # type: ignore[misc]
