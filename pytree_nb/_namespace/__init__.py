@@ -1,1 +1,4 @@
-"""Code that touches the variables of a notebook: undo, and functions made from cells."""
+"""Code that touches the variables of a notebook. The magics and the widget share it.
+
+They may use `undo`, `cell_function`, `fingerprint` and `mistake`.
+"""

@@ -18,8 +18,8 @@ _NAMES = ("x", "y", "z")
 
 
 def compile_body(
-    body: str, trees: int, namespace: dict[str, Any]
-) -> tuple[Callable[..., Any], bool]:
+    body: str, trees: int, namespace: dict[str, object]
+) -> tuple[Callable[..., object], bool]:
     """The function for `pt.map`, and whether it takes a path.
 
     A body that never names `path` gets none, so that tied leaves stay tied.
@@ -37,15 +37,16 @@ def compile_body(
         nodes = [node for statement in statements for node in ast.walk(statement)]
         with_path = any(isinstance(node, ast.Name) and node.id == "path" for node in nodes)
         names = ["path"] * with_path + list(_NAMES[:trees])
-        module: Any = ast.parse(f"def cell({', '.join(names)}): return x")
-        module.body[0].body[:0] = statements
-        made: dict[str, Any] = {}
+        module = ast.parse(f"def cell({', '.join(names)}): return x")
+        definition = next(node for node in module.body if isinstance(node, ast.FunctionDef))
+        definition.body[:0] = statements
+        made: dict[str, Callable[..., object]] = {}
         exec(compile(ast.fix_missing_locations(module), FILENAME, "exec"), namespace, made)
     except SyntaxError as error:
         raise Mistake(f"SyntaxError on line {error.lineno} of the cell: {error.msg}") from None
     cell = made["cell"]
 
-    def function(*values: Any) -> Any:
+    def function(*values: object) -> object:
         copies = list(map(_copy, values))
         result, x, original = cell(*copies), copies[-trees], values[-trees]
         if result is None:
@@ -74,14 +75,14 @@ def _return_last(statements: list[ast.stmt]) -> None:
         statements[-1] = ast.copy_location(ast.Return(last.value), last)
 
 
-def _copy(leaf: Any) -> Any:
-    """The body gets copies, so that `x *= 2` or `x[0] = 0` leaves the source as it was."""
+def _copy(leaf: Any) -> object:
+    """A copy of a mutable array, so that `x *= 2` or `x[0] = 0` leaves the source as it was."""
     if isinstance(leaf, np.ndarray):
         return leaf.copy(order="K")
     return leaf.clone() if library_of(leaf) == "torch" else leaf
 
 
-def _unchanged(copy: Any, original: Any) -> bool:
+def _unchanged(copy: object, original: object) -> bool:
     if is_abstract(original) or spec_of(copy)[:2] != spec_of(original)[:2]:
         return False
     after, before = (as_bytes(contiguous(to_numpy(x))) for x in (copy, original))

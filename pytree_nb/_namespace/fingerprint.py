@@ -1,10 +1,9 @@
-"""Telling whether a tree has changed, without keeping it."""
+"""Hashes of trees, which tell whether one has changed without keeping it alive."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
 
 import xxhash
 
@@ -16,14 +15,16 @@ from ..core._json.encode import Encoder
 from ..core._runtime.threads import run_all
 from ..core._tree.branch import expand
 
-Known = dict[int, tuple[weakref.ref[Any], Any]]
+_Digest = tuple[str, list[int]]
+Known = dict[int, tuple[weakref.ref[object], _Digest]]
+"""The hashes of immutable arrays, by their ids."""
 
 
 def _hash_block(read: Reader, box: Box) -> int:
     return xxhash.xxh3_128_intdigest(as_bytes(contiguous(read(box))).data)
 
 
-def fingerprint(tree: Any, known: Known) -> int:
+def fingerprint(tree: object, known: Known) -> int:
     """A hash of all that a save would store. Arrays change in place, so their bytes are hashed.
 
     JAX's cannot, and would have to leave their device: `known` remembers their hashes.
@@ -31,15 +32,16 @@ def fingerprint(tree: Any, known: Known) -> int:
     earlier = dict(known)
     known.clear()
 
-    def of_array(leaf: Any) -> Any:
+    def of_array(leaf: object) -> _Digest | str | None:
         library = library_of(leaf)
         if library is None:
             return None
         spec = spec_of(leaf)
         if is_abstract(leaf):
             return repr(spec)
-        ref, digest = earlier.get(id(leaf), (lambda: None, None))
-        if ref() is not leaf:
+        if (seen := earlier.get(id(leaf))) and seen[0]() is leaf:
+            digest = seen[1]
+        else:
             read, boxes = reader(leaf), cells(spec.shape, cell_of(leaf))
             tasks = [functools.partial(_hash_block, read, box) for _, box in boxes]
             digest = repr(spec), run_all(tasks, 1 if len(tasks) < 2 else None)

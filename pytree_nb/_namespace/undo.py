@@ -10,6 +10,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._api.checkpoints import restore
 from ..core._arrays.dispatch import library_of
 from ..core._runtime.text import listing
 from ..core._tree.branch import Branch, NestingError, expand
@@ -18,8 +19,8 @@ from ..storage._restore.in_place import put_back
 from ..storage._restore.snapshots import copy_of_state
 from .fingerprint import fingerprint
 
-Namespace = MutableMapping[str, Any]
-_UNSET: Any = object()
+Namespace = MutableMapping[str, object]
+_UNSET = object()
 
 
 class UndoError(RuntimeError):
@@ -28,29 +29,29 @@ class UndoError(RuntimeError):
 
 @dataclass(slots=True)
 class _Change:
-    """What a variable was, and what the objects loaded in place held."""
+    """One step that can be undone: what a variable was, and what objects loaded in place held."""
 
     namespace: Namespace
     name: str | None = None
-    before: Any = _UNSET
+    before: object = _UNSET
     after: int = 0  # an id, since a reference would keep the new tree alive after `del`
-    arrays: list[weakref.ref[Any]] = field(default_factory=list)  # since ids are used again
-    states: dict[int, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    arrays: list[weakref.ref[object]] = field(default_factory=list)  # since ids are used again
+    states: dict[int, tuple[Callable[[], object], object]] = field(default_factory=dict)
     loaded: dict[int, int] = field(default_factory=dict)  # the states' fingerprints afterwards
     other: tuple[str, Callable[[], object]] | None = None
     token: object = field(default_factory=object)
 
-    def rebind(self, name: str, value: Any) -> None:
+    def rebind(self, name: str, value: object) -> None:
         self.name, self.before, self.after = name, self.namespace.get(name, _UNSET), id(value)
         self.arrays = list(map(weakref.ref, _arrays(value)))
         self.arrays = [ref for ref in self.arrays if ref() is not None]  # some nodes make them anew
         self.namespace[name] = value
 
-    def remember(self, holder: Any) -> None:
+    def remember(self, holder: object) -> None:
         """Copy `holder`'s state, for as long as `holder` itself lives."""
         key = id(holder)
         try:
-            ref: Callable[[], Any] = weakref.ref(holder, _drop_state(key))
+            ref: Callable[[], object] = weakref.ref(holder, _drop_state(key))
         except TypeError:
             ref = lambda: holder  # noqa: E731 - a class with slots has no weak references
         self.states[key] = ref, copy_of_state(holder)
@@ -71,11 +72,11 @@ class _Change:
 _last: list[_Change] = []
 
 
-def _drop_state(key: int) -> Callable[[Any], object]:
+def _drop_state(key: int) -> Callable[[object], object]:
     return lambda _: [change.states.pop(key, None) for change in _last]
 
 
-def _arrays(value: Any) -> list[Any]:
+def _arrays(value: object) -> list[object]:
     try:
         found = ends(expand(value))
     except NestingError:
@@ -83,7 +84,7 @@ def _arrays(value: Any) -> list[Any]:
     return [end for end in found if library_of(end) and end.__class__.__weakrefoffset__]
 
 
-def loaded_in_place(like: Any) -> list[Any]:
+def loaded_in_place(like: object) -> list[object]:
     """The objects in a template that a restore loads through `load_state_dict`."""
     root = expand(like)
     holders = (end.origin for end in ends(root) if type(end) is Branch)
@@ -91,18 +92,18 @@ def loaded_in_place(like: Any) -> list[Any]:
     return [*distinct.values(), *trained_tensors(root).values()]
 
 
-def kind_of(holder: Any) -> str:
+def kind_of(holder: object) -> str:
     return type(holder.tensor if type(holder) is TrainedTensor else holder).__name__
 
 
-def has_plain_leaves(like: Any) -> bool:
+def has_plain_leaves(like: object) -> bool:
     """Whether a template has leaves that only a restore's result carries."""
     root = expand(like)
     trained = trained_tensors(root)
     return any(type(end) is not Branch and id(end) not in trained for end in ends(root))
 
 
-def bind(namespace: Namespace, name: str, value: Any) -> None:
+def bind(namespace: Namespace, name: str, value: object) -> None:
     """Set a variable, in a way that `undo` takes back."""
     change = _Change(namespace)
     change.rebind(name, value)
@@ -110,14 +111,12 @@ def bind(namespace: Namespace, name: str, value: Any) -> None:
 
 
 def restore_into(
-    namespace: Namespace, name: str | None, source: Any, like: Any, **options: Any
-) -> Any:
+    namespace: Namespace, name: str | None, source: object, like: object, **options: Any
+) -> object:
     """Restore `source` and bind the result to `name`, if given, as one step for `undo`.
 
     A restore that fails, or that changes nothing in the namespace, leaves the last step in place.
     """
-    from .. import restore
-
     change = _Change(namespace)
     holders = loaded_in_place(like)
     for holder in holders:
