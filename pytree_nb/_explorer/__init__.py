@@ -1,1 +1,6 @@
-"""The read-only browser: its model, its messages and its page. It runs no code of the user's."""
+"""The read-only browser: its model, its messages and its page. It needs no notebook.
+
+A front end opens subjects (`subjects`), gives them to an `Explorer` (`explorer`), and passes each
+request of the page (`static/`) to `Explorer.answer`. `messages` declares what they exchange.
+No operation here runs code, writes, or opens anything but the subjects and their stores' steps.
+"""

@@ -14,15 +14,17 @@ from ..core._tree.branch import Branch, Opened
 from ..core._tree.keys import DictKey
 from ..core._tree.path_text import unquoted
 from .leaf_table import LeafTable
+from .messages import Side
 from .weak_leaves import WeakLeaves
 
 _STATUSES = ("changed", "reshaped", "recast", "renamed", "added", "removed", "same")
+_SIDES: tuple[Side, Side] = ("before", "after")
 
 
 class _Union(Opened):
     """The nodes of both trees. Each leaf is a pair of indices, None where a tree lacks it."""
 
-    def __init__(self, before: Any, after: Any) -> None:
+    def __init__(self, before: Branch | int, after: Branch | int) -> None:
         roots = _merged(before, after)
         if len(roots) == 1:
             self._top = roots[0]
@@ -31,11 +33,11 @@ class _Union(Opened):
             keys = [*branch.keys, DictKey("(root)")]
             self._top = Branch(branch.kind, branch.aux, keys, [*branch.children, leaf])
 
-    def _root(self) -> Any:
+    def _root(self) -> object:
         return self._top
 
 
-def _merged(a: Any, b: Any) -> list[Any]:
+def _merged(a: Branch | int | None, b: Branch | int | None) -> list[Any]:
     """One node for both, or two where a leaf has become a branch."""
     if a is not None and b is not None and (type(a) is Branch) != (type(b) is Branch):
         return [*_merged(a, None), *_merged(None, b)]
@@ -44,7 +46,7 @@ def _merged(a: Any, b: Any) -> list[Any]:
         return [(a, b)]
     slots: dict[str, list[Any]] = {}
     for side, branch in ((2, b), (1, a)):
-        if branch is not None:
+        if type(branch) is Branch:
             for key, (text, child) in zip(branch.keys, branch.named(), strict=True):
                 slots.setdefault(text, [key, None, None])[side] = child
     pairs = [(key, child) for key, x, y in slots.values() for child in _merged(x, y)]
@@ -88,8 +90,8 @@ class DiffTable(LeafTable):
         for n in self._lone:
             self._mark(n, "added" if self._pairs[n][0] is None else "removed")
 
-    def sides(self, entry: int) -> list[tuple[str, WeakLeaves, int]]:
-        both = zip(("before", "after"), (self.before, self.leaves), self._pairs[entry], strict=True)
+    def sides(self, entry: int) -> list[tuple[Side, WeakLeaves, int]]:
+        both = zip(_SIDES, (self.before, self.leaves), self._pairs[entry], strict=True)
         return [(label, leaves, i) for label, leaves, i in both if i is not None]
 
     def tally(self) -> list[tuple[str, int]]:
@@ -101,7 +103,7 @@ class DiffTable(LeafTable):
         self.statuses[entry] = status
         self.columns["differing"][entry] = status != "same"
 
-    def _values(self, entries: list[int], side: int) -> dict[int, Any]:
+    def _values(self, entries: list[int], side: int) -> dict[int, object]:
         present = {n: i for n in entries if (i := self._pairs[n][side]) is not None}
         leaves = self.leaves if side else self.before
         return dict(zip(present, leaves.get(present.values()), strict=True))

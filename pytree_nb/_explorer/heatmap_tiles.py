@@ -6,7 +6,6 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from ..core._arrays.grid import Box, cells, overlap, whole
 from ..core._arrays.memory import native
 from ..core._arrays.spec import Array
 from ..core._runtime.threads import run_all
-from .wire import Json, RefusalError
+from .messages import Tile, TileRequest
+from .wire import RefusalError
 
 MOST_BYTES = 900_000
 _MOST_TEXTS = 2500
@@ -27,7 +27,7 @@ _BULK = 0.998
 class Drawable:
     """The real numbers to draw: an array's values or magnitudes, or the difference of two."""
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
+    def __init__(self, leaves: Sequence[object]) -> None:
         self._readers = [reader(leaf) for leaf in leaves]
         dtypes = [spec_of(leaf).dtype for leaf in leaves]
         self.shape, self._cell = spec_of(leaves[0]).shape, cell_of(leaves[-1])
@@ -46,11 +46,11 @@ class Drawable:
         blocks = [native(read(box)) for read in self._readers]
         if not self.is_difference:
             return blocks[0]
-        wide: Any = np.complex128 if self.is_complex else np.float64
+        wide: type[np.generic] = np.complex128 if self.is_complex else np.float64
         if self._is_whole and any(
             x.itemsize == 8 and np.abs(x, dtype=wide).max() > 2**52 for x in blocks
         ):
-            wide = object
+            wide = np.object_
         before, after = (block.astype(wide) for block in blocks)
         with np.errstate(all="ignore"):
             change: Array = after - before
@@ -73,7 +73,7 @@ class Drawable:
         return [str(x).replace("nan", "NaN").replace("inf", "Inf") for x in exact.flat]
 
 
-def _reduced(pool: Any, block: Array, starts: list[Array], dtype: Any) -> Array:
+def _reduced(pool: np.ufunc, block: Array, starts: list[Array], dtype: type | None) -> Array:
     """`block` reduced over the bins that begin at `starts` along each axis."""
     if len(starts[0]) < len(block):  # reduceat is slow across rows
         block = np.stack([pool.reduce(x, 0, dtype) for x in np.split(block, starts[0][1:])])
@@ -81,34 +81,45 @@ def _reduced(pool: Any, block: Array, starts: list[Array], dtype: Any) -> Array:
     return pooled
 
 
-def tile(field: Drawable, view: Json) -> tuple[Json, Array]:
-    """A description and the cells of a view: `size` values from `start` along two `axes`."""
-    axes, start, size = view["axes"], view["start"], view["size"]
-    box = [slice(i, i + 1) for i in view["index"]]
-    for axis, first, length in zip(axes, start, size, strict=True):
-        if axis is not None and axis < len(box):
+def _box_of(request: TileRequest, shape: tuple[int, ...]) -> Box:
+    """The values that a request covers, in an array of `shape`."""
+    if request["axes"][0] == request["axes"][1] or min(request["size"]) < 1:
+        raise RefusalError("A heatmap needs two different axes, and a value along each.")
+    box = [slice(i, i + 1) for i in request["index"]]
+    fits = len(box) == len(shape)
+    for axis, first, length in zip(request["axes"], request["start"], request["size"], strict=True):
+        if axis is not None and 0 <= axis < len(box):
             box[axis] = slice(first, first + length)
-    if len(box) != len(field.shape) or overlap(tuple(box), whole(field.shape)) != tuple(box):
+        elif (axis, first, length) != (None, 0, 1):
+            fits = False
+    if not fits or overlap(tuple(box), whole(shape)) != tuple(box):
         raise RefusalError("This leaf has another shape now.")
-    bins = [min(n, max(1, most)) for n, most in zip(size, view["bins"], strict=True)]
-    while math.prod(bins) * field.dtype.itemsize > MOST_BYTES:
+    return tuple(box)
+
+
+def tile(drawable: Drawable, request: TileRequest) -> Tile:
+    """The cells of a heatmap: `size` values from `start` along two `axes`."""
+    axes, start, size = request["axes"], request["start"], request["size"]
+    box = _box_of(request, drawable.shape)
+    bins = [min(n, max(1, most)) for n, most in zip(size, request["bins"], strict=True)]
+    while math.prod(bins) * drawable.dtype.itemsize > MOST_BYTES:
         bins = [max(1, n * 9 // 10) for n in bins]
     step = [-(-n // most) for n, most in zip(size, bins, strict=True)]
     shape = [-(-n // by) for n, by in zip(size, step, strict=True)]
-    turned = None not in axes and axes[0] > axes[1]
+    turned = axes[0] is not None and axes[1] is not None and axes[0] > axes[1]
 
     def flat(block: Array, piece: Box) -> Array:
         lengths = [1 if axis is None else piece[axis].stop - piece[axis].start for axis in axes]
         return block.reshape(lengths[::-1]).T if turned else block.reshape(lengths)
 
-    if view["pooling"] == "mean":
-        pools: dict[Any, Array] = {np.add: np.zeros(shape)}
+    if request["pooling"] == "mean":
+        pools: dict[np.ufunc, Array] = {np.add: np.zeros(shape)}
     else:
         pools = {np.maximum: np.full(shape, -np.inf), np.minimum: np.full(shape, np.inf)}
     lock = threading.Lock()
 
     def pour(piece: Box) -> None:
-        block = flat(field.values(piece), piece)
+        block = flat(drawable.values(piece), piece)
         starts, target = [], []
         for axis, first, by, length in zip(axes, start, step, block.shape, strict=True):
             offset = 0 if axis is None else piece[axis].start - first
@@ -120,20 +131,29 @@ def tile(field: Drawable, view: Json) -> tuple[Json, Array]:
                 with lock:
                     pool(found[tuple(target)], part, out=found[tuple(target)])
 
-    run_all(functools.partial(pour, piece) for piece in field.pieces(tuple(box)))
+    run_all(functools.partial(pour, piece) for piece in drawable.pieces(box))
     if np.add in pools:
         counts = [np.minimum(by, n - np.arange(0, n, by)) for n, by in zip(size, step, strict=True)]
         values = pools[np.add] / np.outer(*counts)
     else:
         values = _extremes(pools[np.maximum], pools[np.minimum])
-    values = values.astype(field.dtype.newbyteorder("<"))
+    values = values.astype(drawable.dtype.newbyteorder("<"))
     texts = None
     if step == [1, 1] and values.size <= _MOST_TEXTS:
-        texts = flat(np.array(field.texts(tuple(box))), tuple(box)).ravel().tolist()
-    low, high = _scale(values, field.is_difference and not field.is_complex)
-    about = {"start": start, "size": size, "step": step, "shape": shape, "texts": texts}
-    about |= {"low": low, "high": high, "itemsize": values.itemsize, "magnitudes": field.is_complex}
-    return about, values
+        texts = flat(np.array(drawable.texts(box)), box).ravel().tolist()
+    low, high = _scale(values, drawable.is_difference and not drawable.is_complex)
+    return {
+        "start": start,
+        "size": size,
+        "step": step,
+        "shape": shape,
+        "texts": texts,
+        "low": low,
+        "high": high,
+        "magnitudes": drawable.is_complex,
+        "itemsize": values.itemsize,
+        "buffer": values.tobytes(),
+    }
 
 
 def _extremes(highest: Array, lowest: Array) -> Array:
@@ -160,15 +180,15 @@ def _scale(values: Array, signed: bool) -> tuple[float, float]:
     return low, high
 
 
-def locate(field: Drawable) -> list[int]:
+def locate(drawable: Drawable) -> list[int]:
     """The index of the first NaN, else of the first infinity, else of the largest magnitude."""
 
     def worst(piece: Box) -> tuple[bool, float, list[int]]:
-        sizes = np.abs(field.values(piece))
+        sizes = np.abs(drawable.values(piece))
         at = np.unravel_index(np.argmax(sizes), sizes.shape)  # argmax stops at a NaN
         index = [int(i) + part.start for i, part in zip(at, piece, strict=True)]
         is_number = not math.isnan(sizes[at])
         return is_number, -float(sizes[at]) if is_number else 0, index
 
-    pieces = field.pieces(whole(field.shape))
+    pieces = drawable.pieces(whole(drawable.shape))
     return min(run_all(functools.partial(worst, piece) for piece in pieces))[2]

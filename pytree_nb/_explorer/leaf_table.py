@@ -6,14 +6,14 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
-from .weak_leaves import WeakLeaves, describe
+from .messages import Side
+from .weak_leaves import NonArray, WeakLeaves, describe
 from .wire import explain
 
 _BATCH_BYTES = 32 << 20
@@ -28,7 +28,7 @@ Groups = Sequence[Sequence[int] | Array] | Array
 
 
 class LeafTable:
-    """The entries of one tree.
+    """The figures of one tree's leaves. An entry is the index of a path in `paths`.
 
     Attributes:
         version: Grows whenever more was measured.
@@ -39,7 +39,7 @@ class LeafTable:
         self.outline = leaves.outline
         self._begin(leaves.paths, leaves.specs, leaves.ties)
 
-    def _begin(self, paths: list[str], specs: list[Any], ties: Sequence[int]) -> None:
+    def _begin(self, paths: list[str], specs: list[Spec | NonArray], ties: Sequence[int]) -> None:
         self.paths, self.specs, self.ties = paths, specs, np.array(ties, np.intp)
         n = len(paths)
         self.stats: list[LeafStats | None] = [None] * n
@@ -78,12 +78,12 @@ class LeafTable:
         self._index = self._index or {path: i for i, path in enumerate(self.paths)}
         return self._index.get(path)
 
-    def sides(self, entry: int) -> list[tuple[str, WeakLeaves, int]]:
+    def sides(self, entry: int) -> list[tuple[Side, WeakLeaves, int]]:
         """The label, tree and index of each leaf at an entry."""
         return [("values", self.leaves, entry)]
 
     def work(self, first: Sequence[int], seconds: float, *, quick: bool = False) -> None:
-        """Measure for about `seconds`, `first` first. `quick` does only the cheap of those."""
+        """Measure for about `seconds`, starting with `first`. If `quick`, only their cheap ones."""
         deadline = time.perf_counter() + seconds
         pending, nbytes = self.columns["pending"], self.columns["bytes"]
         wanted = sorted((i for i in first if pending[i]), key=lambda i: nbytes[i])
@@ -123,7 +123,7 @@ class LeafTable:
         self.version += bool(entries)
 
     def _guarded(self, measure: Callable[[list[int]], None], entries: list[int]) -> None:
-        """A leaf that cannot be read is marked, and costs the others nothing."""
+        """Call `measure`. A leaf that cannot be read is marked, and the others still count."""
         try:
             measure(entries)
             return
@@ -138,7 +138,7 @@ class LeafTable:
     def _measure(self, entries: list[int]) -> None:
         self._take_stats(entries, self.leaves.get(entries))
 
-    def _take_stats(self, entries: list[int], values: list[Any]) -> None:
+    def _take_stats(self, entries: list[int], values: Sequence[object]) -> None:
         known = [self.stats[self.ties[i]] for i in entries]
         found = stats(
             [None if tied else as_array(x) for tied, x in zip(known, values, strict=True)]
@@ -187,7 +187,7 @@ class LeafTable:
         def total(values: Array) -> Array:
             return end(np.add, values, 0)
 
-        def end(pick: Any, values: Array, empty: float = np.nan) -> Array:
+        def end(pick: np.ufunc, values: Array, empty: float = np.nan) -> Array:
             found = np.full(len(groups), empty, float)
             if len(values):
                 found[counts > 0] = pick.reduceat(values, (np.cumsum(counts) - counts)[counts > 0])
@@ -236,12 +236,12 @@ def members(groups: Groups) -> Array:
     return np.concatenate([np.empty(0, np.intp), *(np.asarray(part, np.intp) for part in parts)])
 
 
-def as_array(leaf: Any) -> Any:
-    """A Python number has statistics too, so that a loss of NaN is marked and can be plotted."""
+def as_array(leaf: object) -> object:
+    """A Python number as an array, so that a loss of NaN is marked and plotted. Else `leaf`."""
     return np.asarray(leaf) if type(leaf) in (int, float) else leaf
 
 
-def _extent(spec: Any) -> tuple[int, int]:
+def _extent(spec: Spec | NonArray) -> tuple[int, int]:
     if not isinstance(spec, Spec):
         return 0, 0
     size = math.prod(spec.shape)

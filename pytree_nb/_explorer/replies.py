@@ -2,58 +2,79 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..core._analysis.nonfinite import troubling_in
-from ..core._analysis.stats import FIGURES, LeafStats, leaf_stats
+from ..core._analysis.stats import LeafStats, leaf_stats
 from ..core._arrays.dispatch import is_abstract
 from ..core._arrays.dtypes import is_numeric
 from ..core._arrays.spec import Array, Spec
 from ..core._runtime.text import listing, shorten
 from ..storage._errors import CheckpointError
 from ..storage._store import Store
+from . import messages as m
 from .diff_table import DiffTable
 from .leaf_table import Columns, LeafTable, as_array, members
 from .visible_rows import VisibleRow
 from .weak_leaves import NonArray, describe
-from .wire import Json, explain, figure, number, text
+from .wire import explain, figure, number, text
 
-_COUNTS = ("count", "size", "bytes", "nan", "inf", "tied", "pending", "failed", "differing")
-_FIGURES = ("mean", "std", "min", "max", "change", "delta", "cosine")
 _PLAIN_KINDS = ("dict", "OrderedDict", "list", "tuple")
 _SERIES_SECONDS = 0.15
 _MOST_BLENDED = 1000
 """A group of more leaves shows no dtype or histogram, which take a pass over them all."""
 
 
-def sums_at(sums: Columns, i: int) -> Json:
-    counts: Json = {name: int(sums[name][i]) for name in _COUNTS}
-    return counts | {name: figure(float(sums[name][i])) for name in _FIGURES}
+def sums_at(sums: Columns, i: int) -> m.Sums:
+    """The figures of the group `i` of a rollup."""
+    return {
+        "count": int(sums["count"][i]),
+        "size": int(sums["size"][i]),
+        "bytes": int(sums["bytes"][i]),
+        "nan": int(sums["nan"][i]),
+        "inf": int(sums["inf"][i]),
+        "tied": int(sums["tied"][i]),
+        "pending": int(sums["pending"][i]),
+        "failed": int(sums["failed"][i]),
+        "differing": int(sums["differing"][i]),
+        "mean": figure(float(sums["mean"][i])),
+        "std": figure(float(sums["std"][i])),
+        "min": figure(float(sums["min"][i])),
+        "max": figure(float(sums["max"][i])),
+        "change": figure(float(sums["change"][i])),
+        "delta": figure(float(sums["delta"][i])),
+        "cosine": figure(float(sums["cosine"][i])),
+    }
 
 
-def tick_state(ticked: Array, entries: Sequence[int] | Array) -> str:
-    """In the words of `aria-checked`."""
+def tick_state(ticked: Array, entries: Sequence[int] | Array) -> m.Ticked:
     found = ticked[members([entries])]
     return "false" if not found.any() else "true" if found.all() else "mixed"
 
 
-def rows(table: LeafTable, shown: list[VisibleRow], ticked: Array, whole_bytes: int) -> list[Json]:
+def rows(
+    table: LeafTable, shown: list[VisibleRow], ticked: Array, whole_bytes: int
+) -> list[m.PageRow]:
     sums = table.rollup([row.entries for row in shown])
     found = []
     for i, row in enumerate(shown):
-        one: Json = sums_at(sums, i) | {
+        own = sums_at(sums, i)
+        one: m.PageRow = {
+            **m.RowFacts(),
+            **own,
             "id": row.id,
             "name": shorten(row.name, 300),
             "depth": row.depth,
+            "parent": row.parent,
+            "tick": tick_state(ticked, row.entries),
+            "share": own["bytes"] / max(whole_bytes, 1),
         }
-        one |= {"parent": row.parent, "tick": tick_state(ticked, row.entries)}
-        one["share"] = one["bytes"] / max(whole_bytes, 1)
         if row.leaf is not None:
-            one |= _leaf_row(table, row.leaf)
+            _add_leaf(one, table, row.leaf)
         elif row.open is None:
             one["value"] = "None" if row.kind == "NoneType" else f"empty {row.kind}"
         else:
@@ -61,7 +82,7 @@ def rows(table: LeafTable, shown: list[VisibleRow], ticked: Array, whole_bytes: 
                 dtypes = {_dtype(table.specs[j]) for j in row.entries} - {None}
                 one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
                 one["histogram"] = None if one["pending"] else table.histogram_of(row.entries)
-            one |= {"open": row.open, "kind": "" if row.kind in _PLAIN_KINDS else row.kind}
+            one["open"], one["kind"] = row.open, "" if row.kind in _PLAIN_KINDS else row.kind
         if row.about:
             one["about"] = shorten(row.about, 300)
         if isinstance(table, DiffTable):
@@ -74,11 +95,11 @@ def _dtype(spec: Spec | NonArray) -> str | None:
     return spec.shown_dtype if isinstance(spec, Spec) else None
 
 
-def _leaf_row(table: LeafTable, i: int) -> Json:
+def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
     spec, found = table.specs[i], table.stats[i]
-    row: Json = {"path": table.paths[i], "error": table.errors.get(i)}
+    row["path"], row["error"] = table.paths[i], table.errors.get(i)
     if isinstance(spec, Spec):
-        row |= {"shape": list(spec.shown_shape), "dtype": spec.shown_dtype}
+        row["shape"], row["dtype"] = list(spec.shown_shape), spec.shown_dtype
         if found and found.histogram and found.size > 1:
             row["histogram"] = list(found.histogram.counts)
     else:
@@ -90,62 +111,83 @@ def _leaf_row(table: LeafTable, i: int) -> Json:
         # A figure in the row says "changed" better than a badge on every row would.
         plain = status == "changed" and not np.isnan(table.columns["change"][i])
         if not plain or "value" in row:
-            row |= {"status": status, "detail": table.details.get(i)}
-    return row
+            row["status"], row["detail"] = status, table.details.get(i)
 
 
-def side(spec: Spec | NonArray, found: LeafStats | None) -> Json:
-    """One leaf in full."""
+def _figures(found: LeafStats) -> m.Figures:
+    low, high, mean, std = (
+        None if x is None else number(x) for x in (found.min, found.max, found.mean, found.std)
+    )
+    return {
+        "nan": found.nan,
+        "inf": found.inf,
+        "zeros": found.zeros,
+        "min": low,
+        "max": high,
+        "mean": mean,
+        "std": std,
+        "l2": number(found.l2),
+    }
+
+
+def _side(spec: Spec | NonArray, found: LeafStats | None) -> m.LeafSide:
     if not isinstance(spec, Spec):
         return {"dtype": spec.kind, "value": spec.text}
-    about: Json = {"dtype": spec.shown_dtype, "shape": list(spec.shown_shape), "bytes": spec.nbytes}
+    side = m.LeafSide(dtype=spec.shown_dtype, shape=list(spec.shown_shape), bytes=spec.nbytes)
     if found:
-        about["stats"] = {name: number(getattr(found, name)) for name in FIGURES}
+        side["stats"] = _figures(found)
     if found and (bins := found.histogram) and found.size > 1:
-        about["histogram"] = {"edges": list(map(number, bins.edges)), "counts": list(bins.counts)}
-        about["histogram"] |= {"below": bins.below, "above": bins.above}
-    return about
+        side["histogram"] = {
+            "edges": list(map(number, bins.edges)),
+            "counts": list(bins.counts),
+            "below": bins.below,
+            "above": bins.above,
+        }
+    return side
 
 
-def side_of(leaf: Any) -> Json:
+def side_of(leaf: object) -> m.LeafSide:
+    """One leaf in full."""
     found = leaf_stats(leaf)
-    return side(describe(leaf), found)
+    return _side(describe(leaf), found)
 
 
-def leaf(table: LeafTable, entry: int) -> Json:
+def leaf(table: LeafTable, entry: int) -> m.LeafReply:
     """The pane for an entry: each tree's leaf there, and the heatmaps to choose from."""
     table.measure([entry])
     present = table.sides(entry)
-    sides, drawn = [], {}
+    sides = []
+    drawn: dict[m.Side, list[int]] = {}
     for label, leaves, i in present:
         try:
             (value,) = leaves.get([i])
             known = table.stats[entry] if label == present[-1][0] else None
             found = known or leaf_stats(value)
             spec = describe(value)
-            about = side(spec, found)
+            side = _side(spec, found)
             if isinstance(spec, Spec) and is_abstract(value):
-                about["value"] = "A shape and a dtype, with no values."
+                side["value"] = "A shape and a dtype, with no values."
             elif isinstance(spec, Spec) and is_numeric(spec) and spec.size and spec.shape:
                 drawn[label] = list(spec.shape)
             elif isinstance(spec, Spec) and (spec.size <= 1000 or not spec.shape):
-                about["value"] = text(np.asarray(value) if not spec.traits else value[...])
+                side["value"] = text(np.asarray(value) if not spec.traits else value[...])
         except Exception as error:
-            about = side(leaves.specs[i], None) | {"error": explain(error)}
-        sides.append(about | {"label": label})
-    views = [[label, label.capitalize(), shape] for label, shape in drawn.items()]
+            side = {**_side(leaves.specs[i], None), "error": explain(error)}
+        side["label"] = label
+        sides.append(side)
+    views = [(label, label.capitalize(), shape) for label, shape in drawn.items()]
     if len(drawn) == 2 and drawn["before"] == drawn["after"]:
-        views.insert(0, ["difference", "Difference", drawn["after"]])
+        views.insert(0, ("difference", "Difference", drawn["after"]))
     detail = table.details.get(entry) if isinstance(table, DiffTable) else None
     return {"sides": sides, "views": views, "detail": detail}
 
 
-def steps(store: Store) -> list[Json]:
+def steps(store: Store) -> list[m.StepRow]:
     return [
         {
             "step": step.step,
-            "time": figure(float(step.time)) if step.time else None,
-            "metrics": [[text(name), _metric(value)] for name, value in step.metrics.items()],
+            "time": step.time if step.time and math.isfinite(step.time) else None,
+            "metrics": [(text(name), _metric(value)) for name, value in step.metrics.items()],
             "tags": list(map(text, step.tags)),
             "best": step.best,
             "bytes": step.nbytes,
@@ -156,14 +198,14 @@ def steps(store: Store) -> list[Json]:
     ]
 
 
-def _metric(value: Any) -> Any:
+def _metric(value: object) -> float | str:
     return number(value) if isinstance(value, int | float) else text(value, 200)
 
 
-def series(store: Store, path: str, after: int | None) -> Json:
+def series(store: Store, path: str, after: int | None) -> m.SeriesReply:
     """A leaf's statistics at the steps beyond `after`, for as many as a moment allows."""
     deadline = time.perf_counter() + _SERIES_SECONDS
-    points: list[Json] = []
+    points: list[m.Point] = []
     for step in store.steps():
         if after is not None and step <= after:
             continue
@@ -175,6 +217,6 @@ def series(store: Store, path: str, after: int | None) -> Json:
         except (KeyError, CheckpointError, OSError):
             continue  # a gap in the plot; the list of steps says which cannot be read
         if found:
-            points[-1] |= {name: number(getattr(found, name)) for name in FIGURES}
-            points[-1]["nonfinite"] = sum(troubling_in(path, found))
+            nonfinite = sum(troubling_in(path, found))
+            points[-1] = {"step": step, "nonfinite": nonfinite, **_figures(found)}
     return {"points": points, "more": False}

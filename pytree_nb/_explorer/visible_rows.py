@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._display.outline import DIGITS, Node
 from ..core._arrays.spec import Array, Spec
 from ..core._state.selector import Selector, SelectorError
-from .leaf_table import LeafTable, members
-from .wire import Json
+from .leaf_table import Groups, LeafTable, members
+from .messages import Listing
 
 _WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
 _FIRST_ROWS = 22
@@ -24,7 +24,7 @@ _FIXED_SORTS = (None, "name", "shape", "dtype")
 
 
 class Search(NamedTuple):
-    """What the search box takes.
+    """The leaves that the text in the search box takes.
 
     Attributes:
         where: The selectors that take the same.
@@ -39,7 +39,7 @@ class Search(NamedTuple):
 
 
 def search(paths: list[str], query: str) -> Search:
-    """A word that matches no path from its start is looked for anywhere, as people expect."""
+    """What `query` takes. A word that matches no path from its start is looked for anywhere."""
 
     def taken(word: str) -> Array:
         takes = Selector(word).takes_empty
@@ -67,7 +67,7 @@ def search(paths: list[str], query: str) -> Search:
 
 
 class VisibleRow(NamedTuple):
-    """A run of nodes that each have a single child makes one row, named after them all."""
+    """One row of the table. A run of nodes that each have a single child makes one row."""
 
     id: str
     name: str
@@ -88,35 +88,35 @@ def _natural_key(name: str) -> tuple[str, str]:
     return DIGITS.sub(lambda found: found[0].zfill(18), name.casefold()), name
 
 
-def _ranks(keys: list[Any]) -> Array:
-    order = {key: rank for rank, key in enumerate(sorted(set(keys) - {None}))}
-    return np.array([order.get(key, np.nan) for key in keys], float)
+def _ranks(keys: Sequence[tuple[object, ...] | None]) -> Array:
+    order = {key: rank for rank, key in enumerate(sorted({x for x in keys if x is not None}))}
+    return np.array([np.nan if key is None else order[key] for key in keys], float)
 
 
 class VisibleRows:
     """The rows for one state of the table's controls."""
 
-    def __init__(self, table: LeafTable, options: Json, found: Search) -> None:
-        self.table, self.options, self.found = table, options, found
+    def __init__(self, table: LeafTable, listing: Listing, found: Search) -> None:
+        self.table, self.listing, self.found = table, listing, found
         self._version = table.version
         self.mask = found.mask
-        if options["broken"]:
+        if listing["broken"]:
             broken = table.columns["nan"] + table.columns["inf"] > 0
             self.mask = broken if self.mask is None else self.mask & broken
         self.matched = self.entries(table.outline)
         self._lines: list[tuple[Node, int, int, bool]] = []
         self._order: Array | None = None
-        if options["flat"]:
+        if listing["flat"]:
             self._order = self._list_order()
         elif table.outline.leaf is None:
-            self._unfolded = self._first_unfolded() if options["base"] == "auto" else None
+            self._unfolded = self._first_unfolded() if listing["base"] == "auto" else None
             self._add(table.outline, 0, -1)
         elif len(self.matched):
             self._lines = [(table.outline, 0, -1, False)]
 
     @property
     def outdated(self) -> bool:
-        moves = self.options["broken"] or self.options["sort"] not in _FIXED_SORTS
+        moves = self.listing["broken"] or self.listing["sort"] not in _FIXED_SORTS
         return bool(moves) and self._version != self.table.version
 
     def __len__(self) -> int:
@@ -164,7 +164,7 @@ class VisibleRows:
         return unfolded
 
     def _add(self, top: Node, depth: int, parent: int) -> None:
-        folds, base, unfolded = self.options["folds"], self.options["base"], self._unfolded
+        folds, base, unfolded = self.listing["folds"], self.listing["base"], self._unfolded
         for node in self._sorted(self._children(top)):
             shown = False
             if node.leaf is None:
@@ -177,23 +177,23 @@ class VisibleRows:
                 self._add(self._run(node)[1], depth + 1, len(self._lines) - 1)
 
     def _sorted(self, nodes: Sequence[Node]) -> Sequence[Node]:
-        if self.options["sort"] is None or len(nodes) < 2:
+        if (sort := self.listing["sort"]) is None or len(nodes) < 2:
             return nodes
         groups = [self.entries(node) for node in nodes]
-        return [nodes[i] for i in self._argsort([node.name for node in nodes], groups)]
+        return [nodes[i] for i in self._argsort(sort, [node.name for node in nodes], groups)]
 
     def _list_order(self) -> Array:
         order = self.table.natural_order()
         order = order if self.mask is None else order[self.mask[order]]
-        if self.options["sort"] is None:
+        if (sort := self.listing["sort"]) is None:
             return order
-        names = [self.table.paths[i] for i in order] if self.options["sort"] == "name" else []
-        chosen: Array = order[self._argsort(names, order[:, None])]
+        names = [self.table.paths[i] for i in order] if sort == "name" else []
+        chosen: Array = order[self._argsort(sort, names, order[:, None])]
         return chosen
 
-    def _argsort(self, names: list[str], groups: Any) -> Array:
-        """Rows without a figure come last, whichever way the column runs."""
-        sort, specs = self.options["sort"], self.table.specs
+    def _argsort(self, sort: str, names: list[str], groups: Groups) -> Array:
+        """The order of `groups` by a column. Those without a figure come last either way."""
+        specs = self.table.specs
         if sort == "name":
             keys = _ranks([_natural_key(name) for name in names])
         elif sort in ("shape", "dtype"):
@@ -206,7 +206,7 @@ class VisibleRows:
             keys = sums[sort]
             if sort == "change":  # what has no figure, such as an added leaf, still differs
                 keys = np.where(np.isnan(keys) & (sums["differing"] > 0), 0, keys)
-        return np.argsort(-keys if self.options["descending"] else keys, kind="stable")
+        return np.argsort(-keys if self.listing["descending"] else keys, kind="stable")
 
     def rows(self, start: int, stop: int) -> Iterator[VisibleRow]:
         if self._order is not None:
@@ -231,5 +231,5 @@ class VisibleRows:
         return int(places[0]) if len(places) else None
 
 
-def _spec_key(spec: Spec, sort: str) -> Any:
-    return (len(spec.shown_shape), spec.shown_shape) if sort == "shape" else spec.shown_dtype
+def _spec_key(spec: Spec, sort: str) -> tuple[object, ...]:
+    return (len(spec.shown_shape), spec.shown_shape) if sort == "shape" else (spec.shown_dtype,)

@@ -1,10 +1,8 @@
-"""A tree's leaves as they were when it was read, held so that none is kept alive for us."""
+"""A tree's paths, shapes and structure, with weak references to its leaves."""
 
 from __future__ import annotations
 
-import ast
 import itertools
-import keyword
 import reprlib
 import sys
 import weakref
@@ -16,12 +14,11 @@ import numpy as np
 
 from .._display.outline import outline
 from ..core._arrays.dispatch import library_of, spec_of
+from ..core._arrays.lazy import is_deferred
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable, shorten
 from ..core._state.flat import Flat
 from ..core._tree.branch import Branch, Opened, assemble
-from ..core._tree.keys import DictKey, GetAttrKey, SequenceKey, bare_key
-from ..core._tree.path_text import child_path
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -35,9 +32,9 @@ class GoneError(LookupError):
 
 
 class _Inside(NamedTuple):
-    """A leaf of an object's state dict. Those are made anew by each call, so we hold the object."""
+    """A leaf's place in an object's state dict, whose leaves are made anew by each call."""
 
-    holder: Callable[[], Any]
+    holder: Callable[[], object]
     position: int
     among: int
 
@@ -49,9 +46,9 @@ class NonArray(NamedTuple):
     text: str
 
 
-def describe(leaf: Any) -> Spec | NonArray:
+def describe(leaf: object) -> Spec | NonArray:
     library = library_of(leaf)
-    if library is not None and not (library == "lazy" and leaf._deferred):
+    if library is not None and not (library == "lazy" and is_deferred(leaf)):
         return spec_of(leaf)
     try:
         text = repr(leaf) if type(leaf) is float else _BRIEF.repr(leaf)
@@ -61,7 +58,7 @@ def describe(leaf: Any) -> Spec | NonArray:
     return NonArray(printable(type(leaf).__name__), shorten(lines, 2000))
 
 
-def _describe_all(leaves: list[Any]) -> list[Spec | NonArray]:
+def _describe_all(leaves: Iterable[object]) -> list[Spec | NonArray]:
     """NumPy arrays of one shape and dtype share a spec, as most of a very large tree's do."""
     shared = lru_cache(maxsize=None)(Spec)
     return [
@@ -79,27 +76,27 @@ class WeakLeaves:
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
         self.paths = flat.paths
         self.approximate = isinstance(tree, Opened) and tree._approximate
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)
-        self._held: dict[int, Any] = {}
+        self._held: dict[int, object] = {}
         self._count = 0
-        objects: list[tuple[Any, int, int]] = []
+        objects: list[tuple[object, int, int]] = []
         self.skeleton = self._strip(flat.root, objects) if type(flat.root) is Branch else 0
         leaves = list(flat.leaves)
         for _, start, stop in objects:
             leaves[start:stop] = [0] * (stop - start)
-        self._refs: list[Callable[[], Any] | _Inside] = list(map(self._refer, leaves))
+        self._refs: list[Callable[[], object] | _Inside] = list(map(self._refer, leaves))
         for holder, start, stop in objects:
             ref = self._refer(holder)
             self._refs[start:stop] = [_Inside(ref, i, stop - start) for i in range(stop - start)]
         self.has_objects = bool(objects)
 
-    def _refer(self, value: Any) -> Callable[[], Any]:
+    def _refer(self, value: object) -> Callable[[], object]:
         if type(value) is np.ndarray or (
             type(value).__weakrefoffset__ and library_of(value) != "lazy"
         ):
@@ -107,10 +104,10 @@ class WeakLeaves:
             return weakref.ref(value)
         return itertools.repeat(value).__next__
 
-    def _strip(self, node: Branch, objects: list[tuple[Any, int, int]] | None) -> Branch:
+    def _strip(self, node: Branch, objects: list[tuple[object, int, int]] | None) -> Branch:
         """`node` with each leaf's index in its place. `objects` gets the outermost objects."""
         start, is_object = self._count, node.stateful and node.origin is not None
-        children: list[Any] = []
+        children: list[Branch | int] = []
         for child in node.children:
             if type(child) is Branch:
                 children.append(self._strip(child, None if is_object else objects))
@@ -122,7 +119,7 @@ class WeakLeaves:
         return Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
 
     def settle(self) -> None:
-        """Let go of all that has another owner. The rest was made for us, and would vanish."""
+        """Stop holding firmly the leaves that have another owner. The rest would be freed."""
         held = self._held
         held[0] = object()  # it has no other owner, whatever count this Python gives for that
         counts = list(map(sys.getrefcount, held.values()))
@@ -139,14 +136,15 @@ class WeakLeaves:
             (ref.holder if isinstance(ref, _Inside) else ref)() is None for ref in self._refs
         )
 
-    def lazy(self, index: int) -> Any:
+    def lazy(self, index: int) -> object:
         """The leaf if it is a lazy array, else None."""
         ref = self._refs[index]
         return None if isinstance(ref, _Inside) or library_of(leaf := ref()) != "lazy" else leaf
 
     def get(self, indices: Iterable[int]) -> list[Any]:
+        """The leaves at `indices`. Raises `GoneError` if one was freed."""
         found = []
-        opened: dict[int, list[Any]] = {}
+        opened: dict[int, list[object]] = {}
         for i in indices:
             ref = self._refs[i]
             value = (ref.holder if isinstance(ref, _Inside) else ref)()
@@ -161,39 +159,5 @@ class WeakLeaves:
             found.append(value)
         return found
 
-    def rebuild(self) -> Any:
+    def rebuild(self) -> object:
         return assemble(self.skeleton, self.get(range(len(self.paths))).__getitem__)
-
-    def access(self, path: str) -> str | None:
-        """What follows the tree's name to reach a leaf, or None if Python cannot spell it."""
-        node, at, steps = self.skeleton, "", ""
-        while type(node) is Branch:
-            steps += ".state_dict()" * node.stateful
-            for key, (text, child) in zip(node.keys, node.named(), strict=True):
-                if f"{path}/".startswith(f"{child_path(at, text)}/") and (step := _step(key)):
-                    node, at, steps = child, child_path(at, text), steps + step
-                    break
-            else:
-                return None
-        return steps
-
-
-def is_name(text: Any) -> bool:
-    return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
-
-
-def literal(value: Any) -> str:
-    """`repr`, with the double quotes that formatters prefer."""
-    text = repr(value)
-    return f'"{text[1:-1]}"' if type(value) is str and '"' not in value else text
-
-
-def _step(entry: Any) -> str | None:
-    key = bare_key(entry)
-    if type(entry) is GetAttrKey:
-        return f".{key}" if is_name(key) else None
-    try:
-        spelled = type(entry) in (DictKey, SequenceKey) and ast.literal_eval(repr(key)) == key
-    except (ValueError, SyntaxError):
-        return None
-    return f"[{literal(key)}]" if spelled else None

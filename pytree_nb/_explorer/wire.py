@@ -1,24 +1,23 @@
-"""Values as the page gets them."""
+"""Numbers, text and errors as the page gets them."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
+from ..core._remedies import Mention, message_of
 from ..core._runtime.text import printable, shorten
+from .messages import Real
 
-Json = dict[str, Any]
 
-
-def number(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they go as the text that JavaScript reads as such."""
+def number(value: float) -> Real:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value
 
 
-def figure(value: float) -> Any:
-    """From a column, where NaN stands for no figure."""
+def figure(value: float) -> Real | None:
+    """A number from a column, where NaN stands for no figure."""
     return None if math.isnan(value) else number(value)
 
 
@@ -30,8 +29,15 @@ class RefusalError(Exception):
     """A request that cannot be met, with a message for the person who made it."""
 
 
-def explain(error: BaseException) -> str:
-    """Our own errors are whole sentences. Python's need their class to make sense."""
+def in_python(mention: Mention) -> str:
+    """The words for an option that the page has no control for."""
+    return f"{mention} (in a line of Python)"
+
+
+def explain(error: BaseException, spell: Callable[[Mention], str] = in_python) -> str:
+    """The text for an error, in which `spell` writes the options that it names."""
+    said = message_of(error).spelled(spell)
+    # Our own errors are whole sentences. Python's need their class to make sense.
     ours = type(error).__module__.startswith(("pytree_nb", "IPython"))
-    parts = [str(error)] if ours else [type(error).__name__, str(error)]
+    parts = [said] if ours else [type(error).__name__, said]
     return text("\n".join([": ".join(filter(None, parts)), *getattr(error, "__notes__", ())]))

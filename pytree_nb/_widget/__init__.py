@@ -1,5 +1,8 @@
-"""The interactive browser of trees, checkpoints and stores."""
+"""The browser in a notebook: the explorer, with live variables, actions and undo on top.
 
-from .browser import Browser, browse
+Others may use `browse` and `browser.Browser`. Only the latter imports the notebook's libraries.
+"""
 
-__all__ = ["Browser", "browse"]
+from .entry import browse
+
+__all__ = ["browse"]

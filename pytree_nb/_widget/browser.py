@@ -1,37 +1,25 @@
-"""The widget: it carries requests between the page and a `Explorer`."""
+"""The widget, which carries requests and replies between the page and a `NotebookExplorer`."""
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
-from importlib import resources
-from typing import Any
+from collections.abc import Mapping
 
 import anywidget
 import traitlets
 from IPython import get_ipython
 
 from .._explorer.explorer import Explorer
-from .._explorer.subjects import open_source
-from .._explorer.wire import Json, explain
-from .._namespace.undo import Namespace
+from .._explorer.operations import Reply
+from .._explorer.validation import conforms, faults
+from .._explorer.wire import explain, text
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
-
-# One module is made of these, so each sees the names of the others and there is nothing to build.
-_SCRIPTS = (
-    "dom format kernel scroller charts columns table paint heatmap pane timeline actions app"
-)
-_STYLES = "base table pane timeline actions"
-
-
-def _joined(names: str, suffix: str) -> str:
-    def read(name: str) -> str:
-        package = "_widget" if name in ("kernel", "actions") else "_explorer"
-        return (resources.files("pytree_nb") / package / "static" / f"{name}.{suffix}").read_text()
-
-    return "\n".join(map(read, names.split()))
+from . import assets
+from .live_subject import open_subject
+from .messages import Envelope
+from .notebook_explorer import NotebookExplorer
 
 
 class Browser(anywidget.AnyWidget):  # type: ignore[misc]
@@ -41,107 +29,108 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         selection: The paths of the selected leaves. It can be assigned to, and observed.
     """
 
-    _esm = _joined(_SCRIPTS, "js")
-    _css = _joined(_STYLES, "css")
+    _esm = assets.script()
+    _css = assets.styles()
     _first = traitlets.Dict().tag(sync=True)
     selection = traitlets.List(traitlets.Unicode())
 
-    def __init__(self, session: Explorer, shell: Any) -> None:
-        self._session: Explorer | None = session
-        self._shell = shell
+    def __init__(self, notebook: NotebookExplorer) -> None:
+        self._notebook: NotebookExplorer | None = notebook
+        self._shell = get_ipython()
         # ipykernel 7 may run our handler on another thread, beside a cell.
         self._turn = threading.RLock()
-        self._published = session.selection_version
+        self._published = notebook.explorer.selection_version
         self._settled = self._publishing = False
-        super().__init__(_first=session.first_page())
+        super().__init__(_first=notebook.rows(notebook.explorer.first_request()))
         self.on_msg(self._on_request)
-        if shell is not None:
-            shell.events.register("post_run_cell", self._after_cell)
+        if self._shell is not None:
+            self._shell.events.register("post_run_cell", self._after_cell)
 
     def __repr__(self) -> str:
-        title = self._session.main.title if self._session else "nothing: it is closed"
+        title = self._notebook.explorer.main.title if self._notebook else "nothing: it is closed"
         return f"<browser of {title}; run this cell in a notebook to see it>"
 
     @traitlets.validate("selection")  # type: ignore[untyped-decorator]
-    def _select(self, proposal: Any) -> Any:
+    def _select(self, proposal: Mapping[str, list[str]]) -> list[str]:
         paths = proposal["value"]
         with self._turn:
-            if self._publishing or (session := self._session) is None:
+            if self._publishing or self._notebook is None:
                 return paths
+            explorer = self._notebook.explorer
             for path in paths:
-                if session.table.find(path) is None:
-                    hint = suggest(path, session.table.paths, patterns=False)
-                    raise ValueError(f"{session.main.title} has no leaf at {path!r}.{hint}")
-            session.selection = paths
-            self._published = session.selection_version
+                if explorer.table.find(path) is None:
+                    hint = suggest(path, explorer.table.paths, patterns=False)
+                    raise ValueError(f"{explorer.main.title} has no leaf at {path!r}.{hint}")
+            explorer.selection = paths
+            self._published = explorer.selection_version
             self.send({"event": "changed"})
-            return session.selection
+            return explorer.selection
 
-    def _after_cell(self, result: Any = None) -> None:
-        if (session := self._session) is None:
+    def _after_cell(self, result: object = None) -> None:
+        if (notebook := self._notebook) is None:
             return
         if self._settled:
-            session.cell_ended()
+            notebook.cell_ended()
             self.send({"event": "stale"})
         else:  # by now it shows which arrays have another owner
-            session.settle()
+            notebook.settle()
             self._settled = True
 
-    def _on_request(self, _: Any, message: Json, buffers: Any) -> None:
-        reply = {"view": message["view"], "id": message["id"]}
-        self.send(reply | {"begun": True})
+    def _on_request(self, _: object, message: object, buffers: object) -> None:
+        if not conforms(message, Envelope):
+            fault = next(faults(message, Envelope, "request"))
+            self.send({"error": text(f"The request is malformed: {fault}.")})
+            return
+        address = {"view": message["view"], "id": message["id"]}
+        self.send(address | {"begun": True})
         try:
             with self._turn:
-                result = self._answer(message["op"], message["args"])
+                result = dict(self._answer(message["op"], message["args"]))
         except (Exception, KeyboardInterrupt) as error:
-            self.send(reply | {"error": explain(error)})
+            self.send(address | {"error": explain(error)})
         else:
             buffer = result.pop("buffer", None)
-            self.send(reply | {"result": result}, None if buffer is None else [buffer])
+            self.send(address | {"result": result}, None if buffer is None else [buffer])
 
-    def _answer(self, op: str, args: Json) -> Json:
-        if (session := self._session) is None:
+    def _answer(self, op: str, args: object) -> Reply:
+        if (notebook := self._notebook) is None:
             raise RuntimeError("This browser is closed.")
         if self._shell is None and not self._settled:
-            session.settle()
+            notebook.settle()
             self._settled = True
-        result = session.answer(op, args)
-        if self._published != session.selection_version:
-            self._published, self._publishing = session.selection_version, True
+        reply, explorer = notebook.answer(op, args), notebook.explorer
+        if self._published != explorer.selection_version:
+            self._published, self._publishing = explorer.selection_version, True
             try:
-                self.selection = session.selection
+                self.selection = explorer.selection
             finally:
                 self._publishing = False
-        return result
+        return reply
 
     def close(self) -> None:
         """Take the browser off the page, and free all that it holds."""
-        if getattr(self, "_session", None) is not None:
-            self._session = None
+        if getattr(self, "_notebook", None) is not None:
+            self._notebook = None
             if self._shell is not None:
                 self._shell.events.unregister("post_run_cell", self._after_cell)
             self.layout.close()
         super().close()
 
 
-def _callers_globals() -> Namespace:
+def _callers_globals() -> dict[str, object]:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "pytree_nb":
         frame = frame.f_back
     return frame.f_globals
 
 
-def browse(
-    source: Any, other: Any = None, *, name: str | None = None, other_name: str | None = None
+def open_browser(
+    source: object, other: object, name: str | None, other_name: str | None
 ) -> Browser:
-    """An interactive browser of a source or a whole store, or of what changed from it to `other`.
-
-    `name` and `other_name` are the Python expressions for live trees. A variable's name is found
-    without them.
-    """
+    """A browser whose variables are the notebook's or, outside IPython, the caller's globals."""
     shell = get_ipython()
     namespace = _callers_globals() if shell is None else shell.user_ns
-    opened = functools.partial(open_source, namespace=namespace)
     with collector_paused():
-        second = None if other is None else opened(other, other_name)
-        return Browser(Explorer(opened(source, name), second, namespace), shell)
+        second = None if other is None else open_subject(other, other_name, namespace)
+        explorer = Explorer(open_subject(source, name, namespace), second)
+        return Browser(NotebookExplorer(explorer, namespace))

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._display.outline import Node
 from .._explorer.leaf_table import members
-from .._explorer.weak_leaves import WeakLeaves, literal
+from .._explorer.python_text import literal
+from .._explorer.weak_leaves import WeakLeaves
 from ..core._arrays.spec import Array
 from ..core._state.exact_selectors import takes_exactly
 from ..core._state.selector import Where
@@ -18,7 +19,13 @@ _MOST_SELECTORS = 24
 
 
 class ChosenLeaves(NamedTuple):
-    """`indices` of leaves, their selector, its Python (None for everything), and a few words."""
+    """The leaves that an action is for.
+
+    Attributes:
+        where: A selector that takes exactly these.
+        code: The Python for `where`. None if it takes everything.
+        words: A few words for them, such as "3 selected leaves".
+    """
 
     indices: list[int]
     where: Where
@@ -41,7 +48,7 @@ def _cover(node: Node, mask: Array) -> Iterator[str]:
 def choose(
     leaves: WeakLeaves, paths: list[str] | None, searched: list[str], words: str
 ) -> ChosenLeaves:
-    """The scope of `paths`, or of everything. `searched` are selectors that may well take them."""
+    """The leaves at `paths`, or all. The selectors `searched` are tried first for them."""
     everything = list(range(len(leaves.paths)))
     index = leaves.index
     indices = everything if paths is None else sorted({index[p] for p in paths if p in index})

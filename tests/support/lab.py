@@ -152,11 +152,11 @@ def _server(folder):
 
 
 @contextmanager
-def open_lab(folder, *, width=1200, height=1200, scale=1):
-    """`folder` is the kernel's working directory, and takes Jupyter's own files."""
+def open_page(*, width=1200, height=1200, scale=1):
+    """An empty page of a Chromium that can reach only 127.0.0.1."""
     chromium = program("chromium")
     expect.set_options(timeout=PATIENCE_MS / 2)
-    with _server(Path(folder)) as (url, token), sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(
             executable_path=chromium, args=[offline, "--no-proxy-server", "--disable-gpu"]
@@ -167,9 +167,17 @@ def open_lab(folder, *, width=1200, height=1200, scale=1):
             permissions=["clipboard-read", "clipboard-write"],
         )
         context.set_default_timeout(PATIENCE_MS)
-        lab = Lab(context.new_page(), url, Path(folder))
+        yield context.new_page()
+        browser.close()
+
+
+@contextmanager
+def open_lab(folder, **window):
+    """`folder` is the kernel's working directory, and takes Jupyter's own files."""
+    program("chromium")  # without it, no server need start
+    with _server(Path(folder)) as (url, token), open_page(**window) as page:
+        lab = Lab(page, url, Path(folder))
         lab.page.goto(f"{url}/doc/tree/lab.ipynb?token={token}")
         lab.wait_for_kernel()
         expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
         yield lab
-        browser.close()

@@ -4,12 +4,22 @@ import json
 
 import numpy as np
 
+from pytree_nb._explorer import explorer
+from pytree_nb._explorer.validation import faults
+from pytree_nb._widget import notebook_explorer
+
 LISTING = {"query": "", "sort": None, "descending": False, "flat": False, "broken": False}
 LISTING |= {"base": "open", "folds": {}}
+OPERATIONS = {**explorer.OPERATIONS, **notebook_explorer.OPERATIONS}
+UNTOUCHED_FIELDS = {"save": {"step": ""}, "restore": {"like": True}}
 
 
 class RefusedError(Exception):
-    """The kernel answered with an error."""
+    """The kernel answered with an error. `retries` has the options of each button, by label."""
+
+    def __init__(self, text, retries=()):
+        super().__init__(text)
+        self.retries = {retry["label"]: retry["options"] for retry in retries}
 
 
 class Page:
@@ -24,11 +34,15 @@ class Page:
         self.messages.append(json.loads(wire) | {"buffers": buffers})
 
     def ask(self, op, **args):
-        self.widget._handle_custom_msg({"view": "v", "id": 1, "op": op, "args": args}, [])
+        """The reply to a request, which must be of the type that the page's scripts expect."""
+        request = json.loads(json.dumps({"view": "v", "id": 1, "op": op, "args": args}))
+        self.widget._handle_custom_msg(request, [])
         reply = self.messages[-1]
         if "error" in reply:
             raise RefusedError(reply["error"])
-        return reply["result"] | {"buffers": reply["buffers"]}
+        result = reply["result"] | ({"buffer": reply["buffers"][0]} if reply["buffers"] else {})
+        assert list(faults(result, OPERATIONS[op].reply, op)) == []
+        return result
 
     def page(self, start=0, count=300, work=False, **listing):
         self.listing = self.listing | listing
@@ -51,14 +65,18 @@ class Page:
     def tick(self, *ids, on=True):
         self.ask("tick", listing=self.listing, ids=list(ids) or None, on=on)
 
-    def act(self, kind, stage="apply", **fields):
-        fields = {"step": "", "like": True} | fields
-        return self.ask("act", kind=kind, fields=fields, listing=self.listing, stage=stage)
+    def act(self, kind, stage="apply", options=None, **fields):
+        """Send a form. `stage` is "line", "preview" or "apply"."""
+        form = {"kind": kind} | UNTOUCHED_FIELDS.get(kind, {}) | fields
+        reply = self.ask(stage, form=form, listing=self.listing, options=options or {})
+        if "failure" in reply:
+            raise RefusedError(**reply["failure"])
+        return reply if stage == "line" else next(iter(reply.values()))
 
     def tile(self, path, size, bins=(500, 500), **view):
         """A tile's description, with its cells as `values`."""
         usual = {"side": "values", "axes": [0, 1], "index": [0, 0], "start": [0, 0]}
         view = usual | {"pooling": "extreme", "size": list(size), "bins": list(bins)} | view
         tile = self.ask("tile", path=path, **view)
-        values = np.frombuffer(tile["buffers"][0], f"<f{tile['itemsize']}")
+        values = np.frombuffer(tile["buffer"], f"<f{tile['itemsize']}")
         return tile | {"values": values.reshape(tile["shape"])}

@@ -1,18 +1,41 @@
+// @ts-check
 // What each column of the table shows for a row.
 
+/** @import { Child } from "./dom.js" */
+/** @import { PageRow, SortKey } from "./messages.js" */
+
+import { sparkline } from "./charts.js";
+import { badge } from "./controls.js";
+import { h, icon } from "./dom.js";
+import { bytes, count, leaves, number, percent, plural, shapeText, whole } from "./format.js";
+
+/** @typedef {{ key: SortKey, title: string, hint?: string, cell: (row: PageRow) => Child }} Column */
+
+/**
+ * @param {number} share
+ * @param {string} text
+ */
 function meter(share, text) {
   const width = `${share > 0 ? Math.max(2, Math.min(1, share) * 100) : 0}%`;
   return [h("span.meter", {}, h("span", { style: { width } })), h("span.amount", {}, text)];
 }
 
+/**
+ * @param {PageRow} row
+ * @param {Child} content
+ */
 function statistic(row, content) {
   return row.pending && row.path !== undefined ? h("span.wait") : content;
 }
 
+/** @param {PageRow} row */
 function rangeText(row) {
-  return row.min === null || row.size === 1 ? "" : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
+  return row.min === null || row.size === 1
+    ? ""
+    : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
 }
 
+/** @param {PageRow} row */
 function changeMeter(row) {
   if (row.change === null) return "";
   // Changes span many orders of magnitude: the bar runs from a millionth to the leaf's own norm.
@@ -20,12 +43,18 @@ function changeMeter(row) {
   return meter(Number.isFinite(change) ? change && Math.max(0.02, 1 + Math.log10(change) / 6) : 1, number(change));
 }
 
+/** @type {Column} */
 const SHAPE = {
   key: "shape",
   title: "Shape",
-  cell: (row) => (row.shape ? h("span", { title: shapeText(row.shape) }, shapeText(row.shape)) : row.path === undefined && row.count > 0 && h("span.faint", {}, leaves(row.count))),
+  cell: (row) =>
+    row.shape
+      ? h("span", { title: shapeText(row.shape) }, shapeText(row.shape))
+      : row.path === undefined && row.count > 0 && h("span.faint", {}, leaves(row.count)),
 };
+/** @type {Column} */
 const DTYPE = { key: "dtype", title: "Dtype", cell: (row) => row.dtype };
+/** @type {Column} */
 const SIZE = {
   key: "size",
   title: "Params",
@@ -33,7 +62,8 @@ const SIZE = {
   cell: (row) => (row.size || row.shape ? h("span", { title: whole(row.size) }, count(row.size)) : ""),
 };
 
-const TREE_COLUMNS = [
+/** @type {Column[]} */
+export const TREE_COLUMNS = [
   SHAPE,
   DTYPE,
   SIZE,
@@ -41,34 +71,63 @@ const TREE_COLUMNS = [
     key: "bytes",
     title: "Bytes",
     hint: "Share of the whole tree's bytes",
-    cell: (row) => (row.bytes ? h("span.share", { title: bytes(row.bytes) }, meter(row.share, percent(row.share))) : ""),
+    cell: (row) =>
+      row.bytes ? h("span.share", { title: bytes(row.bytes) }, meter(row.share, percent(row.share))) : "",
   },
   { key: "mean", title: "Mean", cell: (row) => statistic(row, number(row.mean)) },
-  { key: "std", title: "Std", hint: "Standard deviation", cell: (row) => statistic(row, row.size > 1 && number(row.std)) },
-  { key: "range", title: "Range", hint: "Finite values; sorts by the largest magnitude", cell: (row) => statistic(row, rangeText(row)) },
-  { key: "nonfinite", title: "Values", hint: "Histogram; sorts by the count of NaN and Inf", cell: (row) => statistic(row, row.histogram && sparkline(row.histogram)) },
+  {
+    key: "std",
+    title: "Std",
+    hint: "Standard deviation",
+    cell: (row) => statistic(row, row.size > 1 && number(row.std)),
+  },
+  {
+    key: "range",
+    title: "Range",
+    hint: "Finite values; sorts by the largest magnitude",
+    cell: (row) => statistic(row, rangeText(row)),
+  },
+  {
+    key: "nonfinite",
+    title: "Values",
+    hint: "Histogram; sorts by the count of NaN and Inf",
+    cell: (row) => statistic(row, row.histogram && sparkline(row.histogram)),
+  },
 ];
 
-const COMPARE_COLUMNS = [
+/** @type {Column[]} */
+export const COMPARE_COLUMNS = [
   SHAPE,
   DTYPE,
   SIZE,
-  { key: "change", title: "Relative change", hint: "‖after − before‖ ÷ ‖before‖; for a group, its largest", cell: (row) => statistic(row, h("span.share", {}, changeMeter(row))) },
+  {
+    key: "change",
+    title: "Relative change",
+    hint: "‖after − before‖ ÷ ‖before‖; for a group, its largest",
+    cell: (row) => statistic(row, h("span.share", {}, changeMeter(row))),
+  },
   { key: "delta", title: "Max |Δ|", cell: (row) => statistic(row, number(row.delta)) },
-  { key: "cosine", title: "Cosine", hint: "For a group, its smallest", cell: (row) => statistic(row, row.cosine?.toFixed(6).replace("-", "−")) },
+  {
+    key: "cosine",
+    title: "Cosine",
+    hint: "For a group, its smallest",
+    cell: (row) => statistic(row, row.cosine !== null && Number(row.cosine).toFixed(6).replace("-", "−")),
+  },
 ];
 
-function healthBadges(row) {
-  const ties = row.twins ? `The same array as ${row.twins}` : "Leaves that are the same array as another";
+/** @param {Partial<PageRow>} row */
+export function healthBadges({ nan = 0, inf = 0, tied = 0, failed = 0, twins, error }) {
+  const ties = twins ? `The same array as ${twins}` : "Leaves that are the same array as another";
   return [
-    row.nan > 0 && badge("nan", `${count(row.nan)} NaN`, plural(row.nan, "NaN value")),
-    row.inf > 0 && badge("inf", `${count(row.inf)} Inf`, plural(row.inf, "infinite value")),
-    row.tied > 0 && badge("tied", row.tied > 1 ? `${count(row.tied)} tied` : "tied", ties),
-    row.failed > 0 && badge("failed", row.failed > 1 ? `${count(row.failed)} unreadable` : "unreadable", row.error),
+    nan > 0 && badge("nan", `${count(nan)} NaN`, plural(nan, "NaN value")),
+    inf > 0 && badge("inf", `${count(inf)} Inf`, plural(inf, "infinite value")),
+    tied > 0 && badge("tied", tied > 1 ? `${count(tied)} tied` : "tied", ties),
+    failed > 0 && badge("failed", failed > 1 ? `${count(failed)} unreadable` : "unreadable", error),
   ];
 }
 
-function nameCell(row) {
+/** @param {PageRow} row */
+export function nameCell(row) {
   const group = row.path === undefined;
   return h(
     "div.cell.col-name",

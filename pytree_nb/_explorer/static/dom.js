@@ -1,30 +1,69 @@
+// @ts-check
 // Building elements. Strings only ever become text nodes, so nothing from a tree is read as markup.
+
+/** @typedef {Node | string | number | boolean | null | undefined | Child[]} Child */
+/** @typedef {{ [Type in keyof HTMLElementEventMap as `on${Type}`]?: (event: HTMLElementEventMap[Type]) => unknown }} Handlers */
+/** @typedef {Handlers & { style?: Record<string, string>, [name: string]: unknown }} Attributes */
+/** @typedef {keyof typeof ICONS} IconName */
 
 const SVG = "http://www.w3.org/2000/svg";
 
-/** `h("div.row.open", attributes, ...children)`. Classes get the prefix that scopes our CSS. */
-function h(spec, attributes = {}, ...children) {
-  return fill(document.createElement(spec.split(".")[0]), spec, attributes, children);
+/**
+ * `h("div.row.open", attributes, ...children)`. Classes get the prefix that scopes our CSS.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag | `${Tag}.${string}`} spec
+ * @param {Attributes} attributes
+ * @param {...Child} children
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
+export function h(spec, attributes = {}, ...children) {
+  return fill(document.createElement(/** @type {Tag} */ (spec.split(".")[0])), spec, attributes, children);
 }
 
-function svg(spec, attributes = {}, ...children) {
+/**
+ * @param {string} spec
+ * @param {Attributes} attributes
+ * @param {...Child} children
+ */
+export function svg(spec, attributes = {}, ...children) {
   return fill(document.createElementNS(SVG, spec.split(".")[0]), spec, attributes, children);
 }
 
+/**
+ * @template {HTMLElement | SVGElement} E
+ * @param {E} element
+ * @param {string} spec
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ */
 function fill(element, spec, attributes, children) {
   for (const name of spec.split(".").slice(1)) element.classList.add(`pt-${name}`);
   for (const [name, value] of Object.entries(attributes)) {
     if (value === null || value === undefined || value === false) continue;
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), /** @type {EventListener} */ (value));
     else if (name === "style") Object.assign(element.style, value);
-    else element.setAttribute(name, value === true ? "" : value);
+    else element.setAttribute(name, value === true ? "" : String(value));
   }
   return put(element, ...children);
 }
 
-/** Replace the children, leaving out those that a condition turned to false or null. */
-function put(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+/**
+ * @param {Child} child
+ * @returns {(Node | string)[]}
+ */
+function nodesOf(child) {
+  if (Array.isArray(child)) return child.flatMap(nodesOf);
+  return child ? [child instanceof Node ? child : String(child)] : [];
+}
+
+/**
+ * Replace the children, leaving out those that a condition turned to false or null.
+ * @template {Element} E
+ * @param {E} element
+ * @param {...Child} children
+ */
+export function put(element, ...children) {
+  element.replaceChildren(...nodesOf(children));
   return element;
 }
 
@@ -42,91 +81,26 @@ const ICONS = {
   keys: "M1.5 4.5h13v7h-13zM4 7h.1M6.7 7h.1M9.3 7h.1M12 7h.1M5.5 9.3h5",
 };
 
-function icon(name) {
+/** @param {IconName} name */
+export function icon(name) {
   return svg("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
 }
 
-function button(label, onclick, attributes = {}) {
-  return h("button.button", { type: "button", onclick, ...attributes }, label);
+/**
+ * The nearest element that matches `selector`, at or above the target of an event.
+ * @param {Event} event
+ * @param {string} selector
+ */
+export function startsIn(event, selector) {
+  return event.target instanceof Element ? event.target.closest(selector) : null;
 }
 
-function iconButton(name, title, onclick) {
-  return h("button.button.bare", { type: "button", title, "aria-label": title, onclick }, icon(name));
-}
-
-function textInput(label, attributes = {}) {
-  return h("input.input", {
-    type: "text",
-    "aria-label": label,
-    spellcheck: "false",
-    autocomplete: "off",
-    "data-lm-suppress-shortcuts": "true",
-    ...attributes,
-  });
-}
-
-/** A row of buttons of which one is pressed. `options` are pairs of value and label. */
-function choice(label, options, chosen, choose) {
-  const group = h("span.choice", { role: "group", "aria-label": label });
-  const press = (value) =>
-    options.forEach(([v], i) => group.children[i].setAttribute("aria-pressed", v === value));
-  put(group, options.map(([v, text]) => button(text, () => (press(v), choose(v)))));
-  press(chosen);
-  return group;
-}
-
-function menu(label, options, chosen, choose) {
-  const select = h(
-    "select.input",
-    { "aria-label": label, title: label, onchange: () => choose(options[select.selectedIndex][0]) },
-    options.map(([value, text]) => h("option", { selected: value === chosen }, text)),
-  );
-  return select;
-}
-
-function badge(kind, text, title) {
-  return h(`span.badge.${kind}`, { title }, text);
-}
-
-function clamp(value, low, high) {
-  return Math.max(low, Math.min(high, value));
-}
-
-async function copyText(text) {
-  try {
-    await navigator.clipboard.writeText(text);
-  } catch {
-    // A notebook served over plain HTTP, or in a frame, has no clipboard API.
-    const focused = document.activeElement;
-    const area = h("textarea", { style: { position: "fixed", opacity: 0 } }, text);
-    document.body.append(area);
-    area.select();
-    const copied = document.execCommand("copy");
-    area.remove();
-    focused?.focus();
-    if (!copied) throw new Error(`The browser refused to copy: ${text}`);
-  }
-}
-
-/** Calls `changed(dark)` now and whenever the page switches theme. Gives a function that stops. */
-function watchTheme(element, changed) {
-  const probe = h("canvas", { width: 1, height: 1 }).getContext("2d", { willReadFrequently: true });
-  const look = () => {
-    if (!element.isConnected) return;
-    probe.fillStyle = getComputedStyle(element).backgroundColor;
-    probe.fillRect(0, 0, 1, 1);
-    const [r, g, b] = probe.getImageData(0, 0, 1, 1).data;
-    changed(0.3 * r + 0.59 * g + 0.11 * b < 128);
-  };
-  const mutations = new MutationObserver(look);
-  for (const host of [document.body, document.documentElement]) mutations.observe(host, { attributes: true });
-  const attached = new ResizeObserver(look);
-  attached.observe(element);
-  // JupyterLab may mark the body before the theme's style sheet has loaded.
-  document.addEventListener("load", look, true);
-  return () => {
-    mutations.disconnect();
-    attached.disconnect();
-    document.removeEventListener("load", look, true);
-  };
+/**
+ * @param {HTMLCanvasElement} canvas
+ * @param {CanvasRenderingContext2DSettings} settings
+ */
+export function penOf(canvas, settings = {}) {
+  const pen = canvas.getContext("2d", settings);
+  if (!pen) throw new Error("The browser gives no canvas to draw on.");
+  return pen;
 }

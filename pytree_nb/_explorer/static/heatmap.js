@@ -1,248 +1,296 @@
-// A leaf's heatmap: two of its axes, zoomed and panned, at one place along each of the others.
+// @ts-check
+// A leaf's heatmap: its tools, its mouse and keys, and the requests for its cells.
 
-const CELL_ASPECT = 2.6; // Zoomed in, cells are wider than tall, to hold their numbers.
-const WIDEST_CELL = 130;
+/** @import { App } from "./app.js" */
+/** @import { LeafReply, Side, TileRequest } from "./messages.js" */
+/** @import { Cells, Drawing } from "./paint.js" */
+/** @import { Pair } from "./viewport.js" */
+
+import { coalesced } from "./coalesced.js";
+import { button, choice, iconButton, menu } from "./controls.js";
+import { h, put } from "./dom.js";
+import { clamp, number } from "./format.js";
+import { cellsOf, colouring, paintTile, rgb, tileImage, tileMarks } from "./paint.js";
+import { readout } from "./readout.js";
+import { pair, Viewport } from "./viewport.js";
+
 const PIXELS_PER_BIN = 2;
+/** @type {[TileRequest["pooling"], string][]} */
+const POOLINGS = [
+  ["extreme", "Extremes"],
+  ["mean", "Means"],
+];
 
-class Heatmap {
+export class Heatmap {
+  path = "";
+  /** @type {LeafReply["views"]} */
+  sides = [];
+  /** @type {Side} */
+  side = "values";
+  /** @type {TileRequest["pooling"]} */
+  pooling = "extreme";
+  /** @type {Drawing | null} */
+  drawing = null;
+  /** @type {Pair | null} */
+  pointer = null;
+  /** @type {Pair | null} */
+  drag = null;
+  tools = h("div.tools");
+  sliders = h("div.sliders");
+  rows = h("div.rows");
+  columns = h("div.columns");
+  colourbar = h("div.colourbar");
+  readout = h("div.readout");
+  legend = h("div.legend");
+
+  /** @param {App} app */
   constructor(app) {
     this.app = app;
-    this.pooling = "extreme";
-    this.load = coalesced(() => this.fetch(), (error) => this.showProblem(error.message));
+    this.load = coalesced(
+      () => this.fetch(),
+      (error) => this.showProblem(error.message),
+    );
+    const release = () => {
+      this.drag = null;
+    };
     this.canvas = h("canvas.canvas", {
       tabindex: 0,
       role: "img",
       "aria-label": "Heatmap. Plus and minus zoom, the arrows pan, 0 shows all.",
       onkeydown: (event) => this.key(event),
       onpointerdown: (event) => this.grab(event),
-      onpointermove: (event) => this.point(event),
-      onpointerup: () => (this.drag = null),
-      onpointercancel: () => (this.drag = null),
-      onpointerleave: () => ((this.pointer = null), this.describe()),
-      ondblclick: (event) => this.zoom(event.shiftKey ? 4 : 1 / 4, this.fraction(event)),
+      onpointermove: (event) => this.point(this.viewport.fraction(event)),
+      onpointerup: release,
+      onpointercancel: release,
+      onpointerleave: () => this.point(null),
+      ondblclick: (event) => this.zoom(event.shiftKey ? 4 : 1 / 4, this.viewport.fraction(event)),
     });
     this.canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    this.parts = Object.fromEntries(["tools", "sliders", "rows", "columns", "colourbar", "readout", "legend"].map((name) => [name, h(`div.${name}`)]));
-    const { tools, sliders, rows, columns, colourbar, readout, legend } = this.parts;
-    this.element = h("div.heatmap", {}, tools, sliders, h("div.frame", {}, columns, rows, this.canvas, colourbar), h("div.caption", {}, readout, legend));
-    this.resizes = new ResizeObserver(() => this.shape && this.canvas.clientWidth && this.place());
+    this.viewport = new Viewport(this.canvas, []);
+    const frame = h("div.frame", {}, this.columns, this.rows, this.canvas, this.colourbar);
+    this.element = h(
+      "div.heatmap",
+      {},
+      this.tools,
+      this.sliders,
+      frame,
+      h("div.caption", {}, this.readout, this.legend),
+    );
+    this.resizes = new ResizeObserver(() => this.sides.length && this.canvas.clientWidth && this.place());
     this.resizes.observe(this.canvas);
   }
 
-  /** `sides` each have a value, a label and a shape. The view stays if only the values are new. */
+  /**
+   * Show a leaf. The viewport stays if only the values are new.
+   * @param {string} path
+   * @param {LeafReply["views"]} sides
+   */
   show(path, sides) {
-    const names = (of) => String(of?.map(([name]) => name));
-    if (names(sides) !== names(this.sides)) this.side = sides[0][0];
-    const [, , shape] = sides.find(([name]) => name === this.side);
-    const same = path === this.path && String(shape) === String(this.shape);
-    Object.assign(this, { path, shape, sides });
-    if (!same) {
-      // The two longest axes, the later ones among equals, say the most about a convolution kernel.
-      const longest = shape.map((_, axis) => axis).sort((a, b) => shape[b] - shape[a] || b - a);
-      this.axes = shape.length === 1 ? [null, 0] : longest.slice(0, 2).sort((a, b) => a - b);
-      this.index = shape.map(() => 0);
-      this.reset();
+    if (String(sides.map(([name]) => name)) !== String(this.sides.map(([name]) => name))) this.side = sides[0][0];
+    const [, , shape] = sides.find(([name]) => name === this.side) ?? sides[0];
+    if (path !== this.path || String(shape) !== String(this.viewport.shape)) {
+      this.viewport = new Viewport(this.canvas, shape);
+      this.drawing = null;
     }
+    [this.path, this.sides] = [path, sides];
     this.paintTools();
     this.place();
   }
 
-  reset() {
-    [this.tile, this.density, this.centre] = [null, Infinity, this.extent.map((n) => n / 2)];
-  }
-
-  get extent() {
-    return this.axes.map((axis) => (axis === null ? 1 : this.shape[axis]));
-  }
-
-  /** The canvas in cell heights. Times `density`, it is the number of rows and columns in view. */
-  get room() {
-    return [this.canvas.clientHeight || 200, (this.canvas.clientWidth || 400) / CELL_ASPECT];
-  }
-
-  get fitting() {
-    return Math.max(...this.extent.map((n, i) => n / this.room[i]));
-  }
-
-  sizes() {
-    return this.extent.map((n, i) => clamp(Math.round(this.density * this.room[i]), 1, n));
-  }
-
   place() {
-    const size = this.sizes();
-    this.centre = this.centre.map((at, i) => clamp(at, size[i] / 2, this.extent[i] - size[i] / 2));
-    this.view = { size, start: this.centre.map((at, i) => Math.round(at - size[i] / 2)) };
+    this.viewport.place();
     this.element.setAttribute("aria-busy", "true");
     this.paint();
     this.load();
   }
 
-  /** Zoom so that the point at `anchor`, a fraction of the canvas, stays where it is. */
+  /**
+   * @param {number} factor
+   * @param {Pair} anchor
+   */
   zoom(factor, anchor = [0.5, 0.5]) {
-    const before = this.sizes();
-    const density = Math.max(Math.min(this.density, this.fitting) * factor, CELL_ASPECT / WIDEST_CELL);
-    this.density = density >= this.fitting ? Infinity : density;
-    this.centre = this.sizes().map((size, i) => this.centre[i] + (anchor[i] - 0.5) * (before[i] - size));
+    this.viewport.zoom(factor, anchor);
     this.place();
   }
 
+  /** @param {Pair} by */
   pan(by) {
-    this.centre = this.centre.map((at, i) => at + by[i]);
+    this.viewport.pan(by);
     this.place();
   }
 
   async fetch() {
-    const { path, side, view, shape, axes } = this;
-    const request = { path, side, axes, index: this.index, ...view, pooling: this.pooling };
-    request.bins = [this.canvas.clientHeight, this.canvas.clientWidth].map((px) => Math.max(1, Math.floor(px / PIXELS_PER_BIN)));
-    if (!this.canvas.clientWidth) return;
-    const tile = await this.app.kernel.ask("tile", request);
-    if (path !== this.path || String([shape, axes]) !== String([this.shape, this.axes])) return;
-    const [data] = tile.buffers;
-    const aligned = data.buffer.slice(data.byteOffset, data.byteOffset + data.byteLength);
-    this.tile = { ...tile, values: new (tile.itemsize === 4 ? Float32Array : Float64Array)(aligned) };
-    this.element.setAttribute("aria-busy", view !== this.view);
-    this.recolour();
+    const { path, side, pooling, viewport, canvas } = this;
+    const { region, axes, index } = viewport;
+    if (!canvas.clientWidth) return;
+    const bins = pair((i) => Math.max(1, Math.floor((i ? canvas.clientWidth : canvas.clientHeight) / PIXELS_PER_BIN)));
+    const tile = await this.app.transport.ask("tile", { path, side, axes, index, ...region, pooling, bins });
+    if (viewport !== this.viewport || String(axes) !== String(viewport.axes)) return;
+    this.element.setAttribute("aria-busy", String(region !== viewport.region));
+    this.recolour(cellsOf(tile));
   }
 
   async locate() {
     const { path, side } = this;
-    const { index } = await this.app.kernel.ask("locate", { path, side });
+    const { index } = await this.app.transport.ask("locate", { path, side });
     if (path !== this.path) return;
-    this.index = index;
-    this.centre = this.axes.map((axis) => (axis === null ? 0 : index[axis]) + 0.5);
-    this.density = Math.min(this.fitting, CELL_ASPECT / 72);
+    this.viewport.goTo(index);
     this.app.say(`Found at [${index.join(", ")}].`);
     this.paintTools();
     this.place();
   }
 
-  recolour() {
-    if (!this.tile) return;
-    const colours = colouring(this.tile, this.app.dark);
-    const { found, rings } = tileMarks(this.tile, colours);
-    this.drawing = { colours, rings, image: tileImage(this.tile, colours) };
-    const { low, high } = this.tile;
-    put(this.parts.colourbar, h("span.ramp", { style: { background: colours.gradient } }), h("span.ends", {}, [high, low / 2 + high / 2, low].map((v) => h("span", {}, number(v)))));
-    const key = (kind, text, style) => found[kind].length > 0 && h("span", {}, h(`i.swatch.${kind}-key`, { style }), text);
-    put(this.parts.legend, key("nan", "NaN", { background: rgb(colours.palette.nan) }), key("inf", "Inf", { background: rgb(colours.palette.inf) }), key("far", "off the scale"));
+  /** @param {Cells | undefined} tile */
+  recolour(tile = this.drawing?.tile) {
+    if (!tile) return;
+    const colours = colouring(tile, this.app.dark === true);
+    const { found, rings } = tileMarks(tile, colours);
+    this.drawing = { tile, colours, rings, image: tileImage(tile, colours) };
+    const { low, high } = tile;
+    put(
+      this.colourbar,
+      h("span.ramp", { style: { background: colours.gradient } }),
+      h(
+        "span.ends",
+        {},
+        [high, low / 2 + high / 2, low].map((v) => h("span", {}, number(v))),
+      ),
+    );
+    /** @type {(kind: keyof typeof found, text: string, background?: string) => HTMLElement | false} */
+    const key = (kind, text, background = "") =>
+      found[kind].length > 0 && h("span", {}, h(`i.swatch.${kind}-key`, { style: { background } }), text);
+    put(
+      this.legend,
+      key("nan", "NaN", rgb(colours.palette.nan)),
+      key("inf", "Inf", rgb(colours.palette.inf)),
+      key("far", "off the scale"),
+    );
     this.paint();
   }
 
   paint() {
-    const { start, size } = this.view;
-    const ends = (i) => this.axes[i] !== null && [start[i], start[i] + size[i] - 1].map((n) => h("span", {}, String(n)));
-    put(this.parts.rows, ends(0));
-    put(this.parts.columns, ends(1));
-    this.element.classList.toggle("pt-strip", this.extent[0] === 1);
-    if (this.tile) paintTile(this.canvas, this.tile, this.view, this.drawing);
+    const { region, axes, extent } = this.viewport;
+    [this.rows, this.columns].forEach((labels, i) => {
+      const ends = [region.start[i], region.start[i] + region.size[i] - 1];
+      put(labels, axes[i] !== null && ends.map((n) => h("span", {}, String(n))));
+    });
+    this.element.classList.toggle("pt-strip", extent[0] === 1);
+    if (this.drawing) paintTile(this.canvas, region, this.drawing);
     else this.canvas.width = 0;
     this.describe();
   }
 
+  describe() {
+    put(this.readout, this.drawing && readout(this.drawing.tile, this.viewport, this.pointer, this.pooling));
+  }
+
+  /** @param {string} message */
   showProblem(message) {
-    this.tile = null;
+    this.drawing = null;
     this.paint();
     this.element.setAttribute("aria-busy", "false");
-    put(this.parts.readout, h("span.problem", { title: message }, message));
+    put(this.readout, h("span.problem", { title: message }, message));
   }
 
   paintTools() {
+    const { shape, axes } = this.viewport;
     put(
-      this.parts.tools,
-      this.sides.length > 1 && choice("Values shown", this.sides, this.side, (side) => ((this.side = side), this.show(this.path, this.sides))),
-      menu("What a cell shows of the values it covers", [["extreme", "Extremes"], ["mean", "Means"]], this.pooling, (pooling) => ((this.pooling = pooling), this.place())),
-      this.shape.length > 2 && ["Rows", "Columns"].map((name, i) =>
-        menu(name, this.shape.map((_, axis) => [axis, `${name}: axis ${axis}`]), this.axes[i], (axis) => this.turn(i, axis))),
+      this.tools,
+      this.sides.length > 1 &&
+        choice("Values shown", this.sides, this.side, (side) => {
+          this.side = side;
+          this.show(this.path, this.sides);
+        }),
+      menu("What a cell shows of the values it covers", POOLINGS, this.pooling, (pooling) => {
+        this.pooling = pooling;
+        this.place();
+      }),
+      shape.length > 2 &&
+        ["Rows", "Columns"].map((name, i) =>
+          menu(
+            name,
+            shape.map((_, axis) => [axis, `${name}: axis ${axis}`]),
+            axes[i],
+            (axis) => this.turn(i, axis),
+          ),
+        ),
       h("span.spring"),
-      button("Find worst", () => this.locate().catch(this.app.fail), { title: "Go to the first NaN, else the first Inf, else the largest magnitude" }),
+      button("Find worst", () => this.locate().catch(this.app.fail), {
+        title: "Go to the first NaN, else the first Inf, else the largest magnitude",
+      }),
       iconButton("minus", "Zoom out", () => this.zoom(2)),
       iconButton("plus", "Zoom in", () => this.zoom(1 / 2)),
       iconButton("fit", "Show all", () => this.zoom(Infinity)),
     );
-    put(this.parts.sliders, this.shape.map((length, axis) => !this.axes.includes(axis) && length > 1 && this.slider(axis, length)));
+    put(
+      this.sliders,
+      shape.map((length, axis) => !axes.includes(axis) && length > 1 && this.slider(axis)),
+    );
   }
 
-  slider(axis, length) {
-    const shown = h("output", {}, String(this.index[axis]));
-    const oninput = ({ target }) => {
-      this.index = this.index.with(axis, Number(target.value));
-      put(shown, target.value);
+  /** @param {number} axis */
+  slider(axis) {
+    const { viewport } = this;
+    const shown = h("output", {}, String(viewport.index[axis]));
+    const input = h("input", {
+      type: "range",
+      "aria-label": `Axis ${axis}`,
+      min: 0,
+      max: viewport.shape[axis] - 1,
+      value: viewport.index[axis],
+    });
+    input.addEventListener("input", () => {
+      viewport.index = viewport.index.with(axis, Number(input.value));
+      put(shown, input.value);
       this.place();
-    };
-    return h("label", {}, `axis ${axis}`, h("input", { type: "range", "aria-label": `Axis ${axis}`, min: 0, max: length - 1, value: this.index[axis], oninput }), shown);
+    });
+    return h("label", {}, `axis ${axis}`, input, shown);
   }
 
+  /**
+   * @param {number} which
+   * @param {number | null} axis
+   */
   turn(which, axis) {
-    this.axes = this.axes[1 - which] === axis ? this.axes.toReversed() : this.axes.with(which, axis);
-    this.reset();
+    this.viewport.turn(which, axis);
+    this.drawing = null;
     this.paintTools();
     this.place();
   }
 
-  /** Say what lies under the pointer or, with none, what a cell stands for. */
-  describe() {
-    const { tile, view, pointer: at } = this;
-    if (!tile) return put(this.parts.readout);
-    const exact = tile.step.every((n) => n === 1);
-    const cell = at?.map((f, i) => Math.floor((view.start[i] + f * view.size[i] - tile.start[i]) / tile.step[i]));
-    if (!cell || cell.some((n, i) => n < 0 || n >= tile.shape[i])) {
-      const block = this.axes[0] === null ? `${whole(tile.step[1])} values` : `${tile.step.join(" × ")} block`;
-      const pooled = `${this.pooling === "mean" ? "Mean" : "Most extreme"} of each ${block}`;
-      return put(this.parts.readout, h("span.faint", {}, (exact ? "One cell per value" : pooled) + (tile.magnitudes ? ", as magnitudes" : "")));
-    }
-    const place = this.index.map((fixed, axis) => {
-      const i = this.axes.indexOf(axis);
-      if (i < 0) return fixed;
-      const from = tile.start[i] + cell[i] * tile.step[i];
-      return tile.step[i] === 1 ? from : `${from}:${Math.min(from + tile.step[i], tile.start[i] + tile.size[i])}`;
-    });
-    const i = cell[0] * tile.shape[1] + cell[1];
-    put(this.parts.readout, `[${place.join(", ")}] ${tile.texts ? "=" : "≈"} `, h("b", {}, tile.texts?.[i] ?? number(tile.values[i], 5)));
-  }
-
-  fraction(event) {
-    const box = this.canvas.getBoundingClientRect();
-    return [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
-  }
-
+  /** @param {PointerEvent} event */
   grab(event) {
     if (event.button !== 0) return;
-    this.drag = this.fraction(event);
+    this.drag = this.viewport.fraction(event);
     this.canvas.setPointerCapture(event.pointerId);
   }
 
-  point(event) {
-    const at = (this.pointer = this.fraction(event));
-    if (!this.drag) return this.describe();
-    const by = at.map((f, i) => (this.drag[i] - f) * this.view.size[i]);
+  /** @param {Pair | null} at */
+  point(at) {
+    const { drag } = this;
+    this.pointer = at;
+    if (!drag || !at) return this.describe();
     this.drag = at;
-    this.pan(by);
+    this.pan(pair((i) => (drag[i] - at[i]) * this.viewport.region.size[i]));
   }
 
+  /** @param {WheelEvent} event */
   wheel(event) {
     // Someone scrolling through the notebook must not get caught here.
     if (!event.ctrlKey && !this.canvas.matches(":focus")) return;
     event.preventDefault();
-    this.zoom(2 ** clamp(event.deltaY / (event.deltaMode ? 5 : 150), -1, 1), this.fraction(event));
+    this.zoom(2 ** clamp(event.deltaY / (event.deltaMode ? 5 : 150), -1, 1), this.viewport.fraction(event));
   }
 
+  /** @param {KeyboardEvent} event */
   key(event) {
-    const step = (rows, columns) => () => this.pan([rows, columns].map((sign, i) => sign * Math.ceil(this.view.size[i] / 5)));
-    const command = {
-      "+": () => this.zoom(1 / 2),
-      "=": () => this.zoom(1 / 2),
-      "-": () => this.zoom(2),
-      0: () => this.zoom(Infinity),
-      ArrowUp: step(-1, 0),
-      ArrowDown: step(1, 0),
-      ArrowLeft: step(0, -1),
-      ArrowRight: step(0, 1),
-    }[event.key];
-    if (!command || event.ctrlKey || event.metaKey) return;
+    const factor = { "+": 1 / 2, "=": 1 / 2, "-": 2, 0: Infinity }[event.key];
+    const signs = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
+    if (!(factor || signs) || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     event.stopPropagation();
-    command();
+    if (factor) this.zoom(factor);
+    if (signs) this.pan(pair((i) => signs[i] * Math.ceil(this.viewport.region.size[i] / 5)));
   }
 
   close() {

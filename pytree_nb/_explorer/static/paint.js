@@ -1,5 +1,17 @@
+// @ts-check
 // Colours for values, and drawing a tile of them on a canvas.
 
+/** @import { Tile } from "./messages.js" */
+/** @import { Region } from "./viewport.js" */
+
+import { h, penOf } from "./dom.js";
+import { clamp, number } from "./format.js";
+
+/** @typedef {Tile & { values: Float32Array | Float64Array }} Cells */
+/** @typedef {ReturnType<typeof colouring>} Colours */
+/** @typedef {{ tile: Cells, colours: Colours, image: HTMLCanvasElement, rings: { cell: number, colour: string }[] }} Drawing */
+
+// biome-ignore format: a row for each scale of colours
 const PALETTES = {
   light: {
     signed: [[24, 68, 148], [98, 156, 214], [246, 246, 244], [238, 150, 92], [168, 44, 24]],
@@ -15,20 +27,38 @@ const PALETTES = {
 const MOST_RINGS = 60; // More NaNs or infinities than this show by their colour alone.
 const FARTHEST = 8; // Of the values off the scale, this many are circled.
 
-function rgb(colour) {
+/**
+ * A tile with its buffer read as numbers.
+ * @param {Tile} tile
+ * @returns {Cells}
+ */
+export function cellsOf(tile) {
+  const { buffer, byteOffset, byteLength } = tile.buffer;
+  const aligned = new Uint8Array(buffer, byteOffset, byteLength).slice().buffer;
+  return { ...tile, values: tile.itemsize === 4 ? new Float32Array(aligned) : new Float64Array(aligned) };
+}
+
+/** @param {number[]} colour */
+export function rgb(colour) {
   return `rgb(${colour.join(" ")})`;
 }
 
-/** The colours of a tile. A range on both sides of zero is symmetric, with zero neutral. */
-function colouring({ low, high }, dark) {
+/**
+ * The colours of a tile. A range on both sides of zero is symmetric, with zero neutral.
+ * @param {Tile} tile
+ * @param {boolean} dark
+ */
+export function colouring({ low, high }, dark) {
   const palette = PALETTES[dark ? "dark" : "light"];
-  const stops = low < 0 && high > 0 ? palette.signed : high <= 0 && low < 0 ? palette.plain.toReversed() : palette.plain;
+  const stops =
+    low < 0 && high > 0 ? palette.signed : high <= 0 && low < 0 ? palette.plain.toReversed() : palette.plain;
   const table = Array.from({ length: 257 }, (_, i) => {
     const at = (i / 256) * (stops.length - 1);
     const stop = Math.min(Math.floor(at), stops.length - 2);
     return stops[stop].map((from, c) => Math.round(from + (stops[stop + 1][c] - from) * (at - stop)));
   });
   const span = high / 2 - low / 2; // halved, so that the largest floats do not overflow
+  /** @param {number} v */
   const of = (v) => {
     if (Number.isNaN(v)) return palette.nan;
     if (!Number.isFinite(v)) return palette.inf;
@@ -37,7 +67,11 @@ function colouring({ low, high }, dark) {
   return { of, palette, gradient: `linear-gradient(to top, ${stops.map(rgb).join(", ")})` };
 }
 
-function tileImage(tile, colours) {
+/**
+ * @param {Cells} tile
+ * @param {Colours} colours
+ */
+export function tileImage(tile, colours) {
   const [rows, columns] = tile.shape;
   const image = new ImageData(columns, rows);
   tile.values.forEach((value, i) => {
@@ -45,58 +79,81 @@ function tileImage(tile, colours) {
     image.data[4 * i + 3] = 255;
   });
   const canvas = h("canvas", { width: columns, height: rows });
-  canvas.getContext("2d").putImageData(image, 0, 0);
+  penOf(canvas).putImageData(image, 0, 0);
   return canvas;
 }
 
-/** The cells to circle, lest one pixel among thousands go unseen: NaN, Inf, and values off the scale. */
-function tileMarks(tile, { palette }) {
+/**
+ * The cells to circle, lest one pixel among thousands go unseen: NaN, Inf, and values off the scale.
+ * @param {Cells} tile
+ * @param {Colours} colours
+ */
+export function tileMarks(tile, { palette }) {
+  /** @type {Record<"nan" | "inf" | "far", number[]>} */
   const found = { nan: [], inf: [], far: [] };
   tile.values.forEach((v, i) => {
     if (Number.isNaN(v)) found.nan.push(i);
     else if (!Number.isFinite(v)) found.inf.push(i);
     else if (v < tile.low || v > tile.high) found.far.push(i);
   });
+  /** @param {number} i */
   const beyond = (i) => Math.max(tile.values[i] - tile.high, tile.low - tile.values[i]);
   found.far = found.far.sort((a, b) => beyond(b) - beyond(a)).slice(0, FARTHEST);
-  const colours = { far: palette.ring, inf: rgb(palette.inf), nan: rgb(palette.nan) };
-  const rings = Object.entries(colours).flatMap(([kind, colour]) => (found[kind].length <= MOST_RINGS ? found[kind].map((i) => [i, colour]) : []));
-  return { found, rings };
+  /** @type {(cells: number[], colour: string) => Drawing["rings"]} */
+  const circled = (cells, colour) => (cells.length <= MOST_RINGS ? cells.map((cell) => ({ cell, colour })) : []);
+  const rings = [
+    circled(found.far, palette.ring),
+    circled(found.inf, rgb(palette.inf)),
+    circled(found.nan, rgb(palette.nan)),
+  ];
+  return { found, rings: rings.flat() };
 }
 
-/** Draw `tile` as it lies in `view`, which it may not match yet while the next one is on its way. */
-function paintTile(canvas, tile, view, { colours, image, rings }) {
+/**
+ * Draw a tile as it lies in `region`, which it may not match yet while the next one is on its way.
+ * @param {HTMLCanvasElement} canvas
+ * @param {Region} region
+ * @param {Drawing} drawing
+ */
+export function paintTile(canvas, region, { tile, colours, image, rings }) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
   const ratio = window.devicePixelRatio || 1;
   [canvas.width, canvas.height] = [Math.round(width * ratio), Math.round(height * ratio)];
-  const pen = canvas.getContext("2d");
+  const pen = penOf(canvas);
   pen.scale(ratio, ratio);
   pen.imageSmoothingEnabled = false;
-  const [perRow, perColumn] = [height / view.size[0], width / view.size[1]];
-  const [top, left] = [(tile.start[0] - view.start[0]) * perRow, (tile.start[1] - view.start[1]) * perColumn];
+  const [perRow, perColumn] = [height / region.size[0], width / region.size[1]];
+  const [top, left] = [(tile.start[0] - region.start[0]) * perRow, (tile.start[1] - region.start[1]) * perColumn];
   const [tall, wide] = [tile.step[0] * perRow, tile.step[1] * perColumn];
   const columns = tile.shape[1];
   pen.drawImage(image, left, top, wide * columns, tall * tile.shape[0]);
+  /** @type {(i: number) => [number, number]} */
   const centre = (i) => [left + ((i % columns) + 0.5) * wide, top + (Math.floor(i / columns) + 0.5) * tall];
-  if (tile.texts && wide >= 40 && tall >= 12) {
+  const { texts } = tile;
+  if (texts && wide >= 40 && tall >= 12) {
     pen.font = `11px ${getComputedStyle(canvas).fontFamily}`;
     [pen.textAlign, pen.textBaseline] = ["center", "middle"];
     // All cells get the same precision: the most that fits in each of them.
-    const forms = [(i) => tile.texts[i], ...[5, 4, 3, 2].map((digits) => (i) => number(tile.values[i], digits))];
-    const form = forms.find((text) => tile.texts.every((_, i) => pen.measureText(text(i)).width <= wide - 6));
-    if (form) tile.texts.forEach((_, i) => {
-      const [r, g, b] = colours.of(tile.values[i]);
-      pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b < 140 ? "#fff" : "#111";
-      pen.fillText(form(i), ...centre(i));
-    });
+    /** @type {((i: number) => string)[]} */
+    const forms = [
+      (i) => texts[i],
+      ...[5, 4, 3, 2].map((digits) => (/** @type {number} */ i) => number(tile.values[i], digits)),
+    ];
+    const form = forms.find((text) => texts.every((_, i) => pen.measureText(text(i)).width <= wide - 6));
+    if (form)
+      texts.forEach((_, i) => {
+        const [r, g, b] = colours.of(tile.values[i]);
+        pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b < 140 ? "#fff" : "#111";
+        pen.fillText(form(i), ...centre(i));
+      });
   } else if (Math.min(wide, tall) < 10) {
-    for (const [i, colour] of rings) {
+    for (const { cell, colour } of rings) {
       pen.beginPath();
-      pen.arc(...centre(i), 7, 0, 2 * Math.PI);
-      for (const stroke of [[5, colours.palette.halo], [2, colour]]) {
-        [pen.lineWidth, pen.strokeStyle] = stroke;
-        pen.stroke();
-      }
+      pen.arc(...centre(cell), 7, 0, 2 * Math.PI);
+      [pen.lineWidth, pen.strokeStyle] = [5, colours.palette.halo];
+      pen.stroke();
+      [pen.lineWidth, pen.strokeStyle] = [2, colour];
+      pen.stroke();
     }
   }
 }

@@ -1,36 +1,81 @@
+// @ts-check
 // The pane for one leaf: its Python expression, its figures, its histogram and its heatmap.
 
+/** @import { App } from "./app.js" */
+/** @import { Child } from "./dom.js" */
+/** @import { Figures, LeafSide } from "./messages.js" */
+
+import { histogram } from "./charts.js";
+import { coalesced } from "./coalesced.js";
+import { iconButton } from "./controls.js";
+import { h, put } from "./dom.js";
+import { bytes, number, shapeText, whole } from "./format.js";
+import { Heatmap } from "./heatmap.js";
+
+/** @param {LeafSide[]} sides */
 function factsTable(sides) {
+  /** @type {(name: keyof Figures) => (side: LeafSide) => Child} */
   const figure = (name) => (side) => side.stats && number(side.stats[name], 5);
-  const tally = (name) => (side) => side.stats && (side.stats[name] ? h(`span.${name}-count`, {}, whole(side.stats[name])) : "0");
+  /** @type {(name: "zeros" | "nan" | "inf") => (side: LeafSide) => Child} */
+  const tally = (name) => (side) =>
+    side.stats && (side.stats[name] ? h(`span.${name}-count`, {}, whole(side.stats[name])) : "0");
+  /** @type {[string, (side: LeafSide) => Child][]} */
   const lines = [
-    ["mean", figure("mean")], ["std", figure("std")], ["min", figure("min")], ["max", figure("max")],
-    ["L2", figure("l2")], ["zeros", tally("zeros")], ["NaN", tally("nan")], ["Inf", tally("inf")],
+    ["mean", figure("mean")],
+    ["std", figure("std")],
+    ["min", figure("min")],
+    ["max", figure("max")],
+    ["L2", figure("l2")],
+    ["zeros", tally("zeros")],
+    ["NaN", tally("nan")],
+    ["Inf", tally("inf")],
   ];
   const paired = sides.length > 1;
   return h(
     paired ? "dl.facts.paired" : "dl.facts",
     {},
-    paired && h("div", {}, h("dt"), sides.map((side) => h("dd.faint", {}, side.label))),
-    lines.map(([name, show]) => h("div", {}, h("dt", {}, name), sides.map((side) => h("dd", {}, show(side) || "–")))),
+    paired &&
+      h(
+        "div",
+        {},
+        h("dt"),
+        sides.map((side) => h("dd.faint", {}, side.label)),
+      ),
+    lines.map(([name, show]) =>
+      h(
+        "div",
+        {},
+        h("dt", {}, name),
+        sides.map((side) => h("dd", {}, show(side) || "–")),
+      ),
+    ),
   );
 }
 
-function specText(side) {
-  return side.shape ? `${side.dtype} · ${shapeText(side.shape)} · ${bytes(side.bytes)}` : side.dtype;
+/** @param {LeafSide} side */
+export function specText(side) {
+  return side.shape ? `${side.dtype} · ${shapeText(side.shape)} · ${bytes(side.bytes ?? 0)}` : side.dtype;
 }
 
-class Pane {
+export class Pane {
+  /** @param {App} app */
   constructor(app) {
     this.app = app;
+    /** @type {string | null} */
     this.path = null;
     this.heatmap = new Heatmap(app);
     this.load = coalesced(() => this.fetch(), app.fail);
     this.top = h("div.pane-top");
     this.figures = h("div.figures");
-    this.element = h("section.pane", { hidden: true, "aria-label": "Leaf" }, this.top, h("div.pane-body", {}, this.figures, this.heatmap.element));
+    this.element = h(
+      "section.pane",
+      { hidden: true, "aria-label": "Leaf" },
+      this.top,
+      h("div.pane-body", {}, this.figures, this.heatmap.element),
+    );
   }
 
+  /** @param {string | null} path */
   open(path) {
     this.path = path;
     this.element.hidden = path === null;
@@ -41,16 +86,19 @@ class Pane {
     const { path } = this;
     if (path === null) return;
     this.element.setAttribute("aria-busy", "true");
-    const leaf = await this.app.kernel.ask("leaf", { path });
+    const leaf = await this.app.transport.ask("leaf", { path });
     if (path !== this.path) return;
     this.element.setAttribute("aria-busy", "false");
-    const { sides, views } = leaf;
+    const { sides, views, expression } = leaf;
     put(
       this.top,
       h("span.pane-name", { title: path }, path || "(root)"),
       h("span.spec", {}, [...new Set(sides.map(specText))].join("  →  ")),
       h("span.spring"),
-      leaf.expression && [h("code.expression", { title: leaf.expression }, leaf.expression), iconButton("copy", "Copy the Python expression", () => this.app.copy(leaf.expression))],
+      expression && [
+        h("code.expression", { title: expression }, expression),
+        iconButton("copy", "Copy the Python expression", () => this.app.copy(expression)),
+      ],
       iconButton("close", "Close the leaf", () => this.app.openLeaf(null)),
     );
     const last = sides.at(-1);
@@ -58,10 +106,18 @@ class Pane {
       this.figures,
       !last && h("p.faint", {}, "There is no leaf at this path now."),
       leaf.detail && h("p.faint", {}, leaf.detail),
-      sides.length === 1 && last.histogram && histogram(last.histogram),
-      sides.length > 1 && h("div.pair", {}, sides.map((side) => side.histogram && histogram(side.histogram))),
+      sides.length === 1 && last?.histogram && histogram(last.histogram),
+      sides.length > 1 &&
+        h(
+          "div.pair",
+          {},
+          sides.map((side) => side.histogram && histogram(side.histogram)),
+        ),
       sides.some((side) => side.stats) && factsTable(sides),
-      sides.map((side) => [side.value !== undefined && h("pre.text", {}, side.value), side.error && h("p.problem", {}, side.error)]),
+      sides.map((side) => [
+        side.value !== undefined && h("pre.text", {}, side.value),
+        side.error && h("p.problem", {}, side.error),
+      ]),
     );
     this.heatmap.element.hidden = !views.length;
     if (views.length) this.heatmap.show(path, views);

@@ -1,24 +1,37 @@
+// @ts-check
 // A list of any length that keeps only its visible rows in the page.
+
+import { h, startsIn } from "./dom.js";
+import { clamp } from "./format.js";
+
+/** @typedef {[signature: string, make: () => HTMLElement]} Drawn A row is made anew when its signature changes. */
 
 const ROW = 22;
 const TALLEST = 8e6; // Browsers cap an element's height; past this, scrolling is scaled.
 
-class Scroller {
-  /** `draw(index)` gives a signature and a function that makes the row, or null if not yet known. */
+export class Scroller {
+  /**
+   * `draw` gives null for a row that is not known yet.
+   * @param {{ draw: (index: number) => Drawn | null, onScroll?: () => unknown, onPress: (index: number, event: MouseEvent) => void }} handlers
+   */
   constructor({ draw, onScroll, onPress }) {
     this.draw = draw;
     this.total = 0;
+    /** @type {Map<number, { signature: string, element: HTMLElement }>} */
     this.shown = new Map();
     this.body = h("div.lines");
     this.element = h("div.scroller", { tabindex: -1 }, this.body);
-    const moved = () => (this.paint(), onScroll?.());
+    const moved = () => {
+      this.paint();
+      onScroll?.();
+    };
     this.element.addEventListener("scroll", moved);
     // A row may be redrawn between press and release, which would swallow a click.
     this.element.addEventListener("mousedown", (event) => {
-      const row = event.target.closest("[data-index]");
+      const row = startsIn(event, "[data-index]");
       if (!row || event.button !== 0) return;
       event.preventDefault();
-      onPress(Number(row.dataset.index), event);
+      onPress(Number(row.getAttribute("data-index")), event);
     });
     this.resizes = new ResizeObserver(moved);
     this.resizes.observe(this.element);
@@ -43,11 +56,13 @@ class Scroller {
     return [Math.floor(top / ROW), Math.min(this.total, Math.ceil((top + this.height) / ROW))];
   }
 
+  /** @param {number} total */
   resize(total) {
     this.total = total;
     this.body.style.height = `${Math.min(total * ROW, TALLEST)}px`;
   }
 
+  /** @param {number} index */
   reveal(index) {
     const top = this.element.scrollTop * this.scale;
     this.element.scrollTop = clamp(top, (index + 1) * ROW - this.height, index * ROW) / this.scale;
@@ -57,12 +72,13 @@ class Scroller {
   paint() {
     const [first, last] = this.range;
     const shift = this.element.scrollTop * (this.scale - 1);
+    /** @type {typeof this.shown} */
     const kept = new Map();
     for (let index = Math.max(0, first - 2); index < Math.min(this.total, last + 2); index++) {
       const [signature, make] = this.draw(index) ?? ["", () => h("div.row.ghost")];
       const old = this.shown.get(index);
       const row = old?.signature === signature ? old : { signature, element: make() };
-      row.element.dataset.index = index;
+      row.element.dataset.index = String(index);
       row.element.style.top = `${index * ROW - shift}px`;
       kept.set(index, row);
     }

@@ -1,15 +1,37 @@
-// The tree table. The kernel owns the rows; this asks for those in view and sends what was folded.
+// @ts-check
+// The tree table. The explorer owns the rows; this asks for those in view and sends what was folded.
+
+/** @import { App } from "./app.js" */
+/** @import { Column } from "./columns.js" */
+/** @import { Listing, Page, PageRow, SortKey, Ticked } from "./messages.js" */
+/** @import { Drawn } from "./scroller.js" */
+
+import { coalesced } from "./coalesced.js";
+import { COMPARE_COLUMNS, nameCell, TREE_COLUMNS } from "./columns.js";
+import { h, put, startsIn } from "./dom.js";
+import { clamp } from "./format.js";
+import { Scroller } from "./scroller.js";
+import { command } from "./table_keys.js";
 
 const MARGIN = 24; // rows fetched beyond each edge of the view
 
-class Table {
+export class Table {
+  /** @param {App} app */
   constructor(app) {
     this.app = app;
+    /** @type {Listing} */
     this.listing = { query: "", sort: null, descending: false, flat: false, broken: false, base: "auto", folds: {} };
+    /** @type {Map<number, PageRow>} */
     this.rows = new Map();
+    this.matched = app.first.matched;
+    this.note = app.first.note;
+    this.columns = TREE_COLUMNS;
+    this.headSignature = "";
     this.version = 0; // of the listing; a reply to an older one is dropped
     this.answered = 0;
     this.cursor = 0;
+    /** @type {string | null} The id of the row that the cursor stays on when rows move. */
+    this.follow = null;
     this.turn = Promise.resolve();
     this.load = coalesced(() => this.fetch(), app.fail);
     this.scroller = new Scroller({
@@ -21,7 +43,13 @@ class Table {
     this.empty = h("div.empty", { hidden: true });
     this.element = h(
       "div.table",
-      { role: "treegrid", "aria-label": "Leaves", "aria-multiselectable": "true", tabindex: 0, onkeydown: (event) => this.key(event) },
+      {
+        role: "treegrid",
+        "aria-label": "Leaves",
+        "aria-multiselectable": "true",
+        tabindex: 0,
+        onkeydown: (event) => this.key(event),
+      },
       this.head,
       this.scroller.element,
       this.empty,
@@ -37,8 +65,8 @@ class Table {
     const { version, cursor } = this;
     const [first] = this.scroller.range;
     const start = Math.max(0, first - MARGIN);
-    const find = this.follow ?? null;
-    const page = await this.app.kernel.ask("rows", {
+    const find = this.follow;
+    const page = await this.app.transport.ask("rows", {
       listing: this.listing,
       start,
       count: this.scroller.page + 2 * MARGIN + 1,
@@ -52,21 +80,26 @@ class Table {
     this.accept(page);
   }
 
+  /** @param {Page} page */
   accept(page) {
     this.rows = new Map(page.rows.map((row, i) => [page.start + i, row]));
     this.cursor = clamp(this.cursor, 0, Math.max(0, page.total - 1));
     this.matched = page.matched;
     this.note = page.note;
     this.scroller.resize(page.total);
-    this.element.setAttribute("aria-rowcount", page.total);
+    this.element.setAttribute("aria-rowcount", String(page.total));
     this.empty.hidden = page.total > 0;
     put(this.empty, page.problem ?? "No leaves.");
-    this.app.update(page.overview);
+    this.app.update(page);
     this.paint();
     if (!this.covered) this.load();
   }
 
-  /** Change what is listed. Unless `stay`, go back to the top. */
+  /**
+   * Change what is listed. Unless `stay`, go back to the top.
+   * @param {Partial<Listing>} changes
+   * @param {boolean} stay
+   */
   relist(changes, stay = false) {
     this.listing = { ...this.listing, ...changes };
     this.version++;
@@ -79,8 +112,8 @@ class Table {
     this.columns = this.app.overview.other ? COMPARE_COLUMNS : TREE_COLUMNS;
     this.paintHead();
     this.scroller.paint();
-    this.element.setAttribute("aria-busy", this.answered !== this.version);
-    this.element.setAttribute("aria-activedescendant", `pt-${this.app.kernel.view}-${this.cursor}`);
+    this.element.setAttribute("aria-busy", String(this.answered !== this.version));
+    this.element.setAttribute("aria-activedescendant", `pt-${this.app.id}-${this.cursor}`);
   }
 
   paintHead() {
@@ -88,7 +121,8 @@ class Table {
     const signature = JSON.stringify([sort, descending, this.columns.length, this.matched.tick]);
     if (signature === this.headSignature) return;
     this.headSignature = signature;
-    const focused = this.head.contains(document.activeElement) && document.activeElement.textContent;
+    const focused = this.head.contains(document.activeElement) && document.activeElement?.textContent;
+    /** @param {Omit<Column, "cell">} column */
     const heading = ({ key, title, hint }) =>
       h(
         `div.cell.col-${key}`,
@@ -97,11 +131,14 @@ class Table {
       );
     const all = this.tickBox(this.matched.tick);
     all.addEventListener("click", () => this.tickAll());
-    put(this.head, all, [{ key: "name", title: "Name" }, ...this.columns].map(heading));
+    put(this.head, all, heading({ key: "name", title: "Name" }), this.columns.map(heading));
     [...this.head.querySelectorAll("button")].find((sorter) => sorter.textContent === focused)?.focus();
   }
 
-  /** A column's first click puts the notable end on top, the second the other, the third undoes. */
+  /**
+   * A column's first click puts the notable end on top, the second the other, the third undoes.
+   * @param {SortKey} key
+   */
   sortBy(key) {
     const first = !["name", "dtype", "cosine"].includes(key);
     const { sort, descending } = this.listing;
@@ -109,20 +146,29 @@ class Table {
     return this.relist(descending === first ? { descending: !first } : { sort: null });
   }
 
+  /** @param {Ticked} state */
   tickBox(state) {
     return h("div.tick-cell", { role: "checkbox", "aria-label": "Select", "aria-checked": state }, h("span.box"));
   }
 
+  /**
+   * @param {number} index
+   * @returns {Drawn | null}
+   */
   draw(index) {
     const row = this.rows.get(index);
     if (!row) return null;
-    const marks = [index === this.cursor && ".cursor", row.open !== undefined ? ".group" : row.path === this.app.pane.path && ".opened", row.same && ".same"];
+    const marks = [
+      index === this.cursor && "cursor",
+      row.open !== undefined ? "group" : row.path === this.app.pane.path && "opened",
+      row.same && "same",
+    ];
     const columns = row.value === undefined ? this.columns : [];
     const make = () =>
       h(
-        `div.row${marks.filter(Boolean).join("")}`,
+        `div.${["row", ...marks.filter(Boolean)].join(".")}`,
         {
-          id: `pt-${this.app.kernel.view}-${index}`,
+          id: `pt-${this.app.id}-${index}`,
           role: "row",
           "data-id": row.id,
           "aria-level": row.depth + 1,
@@ -137,33 +183,47 @@ class Table {
     return [JSON.stringify([row, marks, columns.length]), make];
   }
 
+  /**
+   * @param {number} index
+   * @param {MouseEvent} event
+   */
   press(index, event) {
     const row = this.rows.get(index);
     if (!row) return;
     this.element.focus({ preventScroll: true });
     const from = this.follow ?? this.rows.get(this.cursor)?.id ?? row.id;
     [this.cursor, this.follow] = [index, row.id];
-    if (event.target.closest(".pt-copy")) this.app.copyLeaf(row.path);
+    if (row.path !== undefined && startsIn(event, ".pt-copy")) this.app.copyLeaf(row.path);
     else if (event.shiftKey) this.tick([from, row.id], true);
-    else if (event.target.closest(".pt-tick-cell") || event.ctrlKey || event.metaKey) this.tick([row.id], row.tick !== "true");
+    else if (startsIn(event, ".pt-tick-cell") || event.ctrlKey || event.metaKey)
+      this.tick([row.id], row.tick !== "true");
     else if (row.path === undefined) this.fold(row, !row.open);
     else this.app.openLeaf(row.path);
     this.paint();
   }
 
+  /**
+   * @param {PageRow} row
+   * @param {boolean} open
+   */
   fold(row, open) {
     if (row.open === undefined) return;
     this.follow = row.id;
     return this.relist({ folds: { ...this.listing.folds, [row.id]: open } }, true);
   }
 
+  /** @param {boolean} open */
   foldAll(open) {
     return this.relist({ base: open ? "open" : "closed", folds: {} });
   }
 
-  /** `ids` are the ends of a run of rows, or null for all that are listed. */
+  /**
+   * `ids` are the ends of a run of rows, or null for all that are listed.
+   * @param {string[] | null} ids
+   * @param {boolean} on
+   */
   async tick(ids, on) {
-    await this.app.kernel.ask("tick", { listing: this.listing, ids, on }).catch(this.app.fail);
+    await this.app.transport.ask("tick", { listing: this.listing, ids, on }).catch(this.app.fail);
     await this.load();
   }
 
@@ -171,55 +231,39 @@ class Table {
     return this.tick(null, this.matched.tick !== "true");
   }
 
+  /** @param {number} index */
   async moveTo(index) {
     this.cursor = clamp(index, 0, this.scroller.total - 1);
     this.follow = null;
     this.scroller.reveal(this.cursor);
     if (!this.rows.has(this.cursor)) await this.load();
     const row = this.rows.get(this.cursor);
-    this.follow = row?.id;
+    this.follow = row?.id ?? null;
     if (row?.path !== undefined && this.app.pane.path !== null) this.app.openLeaf(row.path);
     this.paint();
   }
 
+  /**
+   * @param {PageRow} row
+   * @param {number} step
+   */
   async extend(row, step) {
     await this.moveTo(this.cursor + step);
     await this.tick([row.id, this.follow ?? row.id], true);
   }
 
-  /** What a key does to the row under the cursor, if anything. */
-  command({ key, shiftKey, ctrlKey, metaKey, altKey }) {
-    const copy = (row) => row.path !== undefined && this.app.copyLeaf(row.path);
-    if (altKey) return null;
-    if (ctrlKey || metaKey) return { a: () => this.tickAll(), c: copy }[key];
-    const step = (by) => (row) => (shiftKey ? this.extend(row, by) : this.moveTo(this.cursor + by));
-    return {
-      ArrowDown: step(1),
-      ArrowUp: step(-1),
-      PageDown: step(this.scroller.page),
-      PageUp: step(-this.scroller.page),
-      Home: step(-Infinity),
-      End: step(Infinity),
-      ArrowRight: (row) => (row.open === false ? this.fold(row, true) : row.open && this.moveTo(this.cursor + 1)),
-      ArrowLeft: (row) => (row.open ? this.fold(row, false) : row.parent >= 0 && this.moveTo(row.parent)),
-      Enter: shiftKey ? null : (row) => (row.path === undefined ? this.fold(row, !row.open) : this.app.openLeaf(row.path)),
-      " ": (row) => this.tick([row.id], row.tick !== "true"),
-      "*": () => this.foldAll(true),
-      "-": () => this.foldAll(false),
-      c: copy,
-    }[key];
-  }
-
+  /** @param {KeyboardEvent} event */
   key(event) {
-    const command = event.target === this.element && this.command(event);
-    if (!command) return;
+    const act = event.target === this.element && command(this, event);
+    if (!act) return;
     event.preventDefault();
     event.stopPropagation();
     // Keys take turns, each acting on the rows that the one before it brought about.
     this.turn = this.turn.then(async () => {
       if (this.answered !== this.version) await this.load();
       if (!this.rows.has(this.cursor)) await this.moveTo(this.cursor);
-      if (this.rows.has(this.cursor)) await command(this.rows.get(this.cursor));
+      const row = this.rows.get(this.cursor);
+      if (row) await act(row);
     });
   }
 }

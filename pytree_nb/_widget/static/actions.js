@@ -1,135 +1,226 @@
+// @ts-check
 // The drawer for compare, map, save and restore. The kernel writes each one's line of Python.
 
-const FORMS = {
-  compare: {
-    title: "Compare",
-    fields: (overview) => [{ name: "other", label: "with", hint: `a variable, a checkpoint's path${overview.step === null ? " or store@step" : ", a step or a tag"}`, wide: true }],
-  },
-  map: {
-    title: "Map",
-    preview: "required",
-    fields: (overview) => [
-      { name: "expression", label: "x →", hint: "an expression of x and path, such as x * 0.5", wide: true },
-      { name: "into", label: "into", value: overview.mapsInPlace ? overview.variable : "mapped" },
-    ],
-  },
-  save: {
-    title: "Save",
-    fields: () => [
-      { name: "path", label: "to", hint: "model.h5, model.zarr, or a store's folder", wide: true },
-      { name: "step", label: "step", hint: "next, in a store" },
-    ],
-  },
-  restore: {
-    title: "Restore",
-    preview: "optional",
-    fields: (overview) => [
-      { name: "source", label: "from", hint: "a checkpoint's path, or store@step", value: overview.location, wide: true },
-      { name: "into", label: "into", value: overview.variable ?? "restored" },
-      { name: "like", label: "keep its structure", hint: "If the variable exists, pass it as like=, so that other leaves keep their values", checked: true },
-    ],
-  },
-};
+/** @import { LeafSide } from "../../_explorer/static/messages.js" */
+/** @import { Field, FormSpec } from "./forms.js" */
+/** @import { Notebook } from "./index.js" */
+/** @import { MappedLeaf, MapPreview, Notice, RetryOptions } from "./messages.js" */
 
-function previewTable({ leaves: shown, more }) {
-  const cells = (side) => [specText(side), side.stats ? `${number(side.stats.mean)} ± ${number(side.stats.std)}` : ""];
-  const row = ({ path, before, after }) => {
-    const [was, now] = [cells(before), cells(after)];
-    const change = (i) => (was[i] === now[i] ? h("td.faint", {}, now[i]) : h("td", {}, h("span.faint", {}, `${was[i]} → `), now[i]));
-    const { nan = 0, inf = 0 } = after.stats ?? {};
-    return h("tr", {}, h("td", {}, path, healthBadges({ nan, inf })), change(0), change(1));
-  };
-  return h("table.preview", {}, shown.map(row), more > 0 && h("tr", {}, h("td.faint", {}, `and ${whole(more)} more`)));
+import { coalesced } from "../../_explorer/static/coalesced.js";
+import { healthBadges } from "../../_explorer/static/columns.js";
+import { button, iconButton, textInput } from "../../_explorer/static/controls.js";
+import { h, put } from "../../_explorer/static/dom.js";
+import { number, whole } from "../../_explorer/static/format.js";
+import { specText } from "../../_explorer/static/pane.js";
+
+/** @typedef {"preview" | "apply"} Stage */
+
+/** @param {LeafSide} side */
+function previewCells(side) {
+  return [specText(side), side.stats ? `${number(side.stats.mean)} ± ${number(side.stats.std)}` : ""];
 }
 
-class Actions {
-  constructor(app) {
-    this.app = app;
-    this.kind = null;
-    this.edits = 0;
-    this.describe = coalesced(() => this.fetchLine(), app.fail);
-    this.element = h("form.drawer", { hidden: true, onsubmit: (event) => (event.preventDefault(), this.submit()), oninput: () => this.edited() });
+/** @param {MappedLeaf} leaf */
+function previewRow({ path, before, after }) {
+  const was = previewCells(before);
+  const cells = previewCells(after).map((now, i) =>
+    was[i] === now ? h("td.faint", {}, now) : h("td", {}, h("span.faint", {}, `${was[i]} → `), now),
+  );
+  return h("tr", {}, h("td", {}, path, healthBadges({ nan: after.stats?.nan, inf: after.stats?.inf })), cells);
+}
+
+/** @param {MapPreview} preview */
+function previewTable({ leaves, more }) {
+  return h(
+    "table.preview",
+    {},
+    leaves.map(previewRow),
+    more > 0 && h("tr", {}, h("td.faint", {}, `and ${whole(more)} more`)),
+  );
+}
+
+export class Drawer {
+  /** @type {FormSpec | null} */
+  form = null;
+  /** @type {Record<string, HTMLInputElement>} */
+  inputs = {};
+  /**
+   * What retries have added. It was offered for these fields and leaves, and goes when they change.
+   * @type {RetryOptions}
+   */
+  options = {};
+  edits = 0;
+  running = false;
+  line = h("code.python");
+  scope = h("span.faint");
+  outcome = h("div.outcome");
+  retries = h("div.retries");
+  apply = h("button.button.primary");
+  reset = iconButton("close", "Drop the options of the retry", () => this.setOptions({}));
+
+  /** @param {Notebook} notebook */
+  constructor(notebook) {
+    this.notebook = notebook;
+    this.app = notebook.app;
+    this.describe = coalesced(() => this.fetchLine(), this.app.fail);
+    this.element = h("form.drawer", {
+      hidden: true,
+      onsubmit: (event) => this.submit(event),
+      oninput: () => this.edited(),
+    });
   }
 
-  open(kind) {
-    this.kind = kind;
-    this.element.hidden = kind === null;
-    if (kind === null) return put(this.element);
-    const form = FORMS[kind];
+  /** @param {FormSpec | null} form */
+  open(form) {
+    this.form = form;
     this.inputs = {};
-    const field = ({ name, label, hint, value, wide, checked }) => {
-      const input = (this.inputs[name] = checked ? h("input", { type: "checkbox", name, checked }) : textInput(name, { name, placeholder: hint, value }));
-      return h(wide ? "label.field.wide" : "label.field", { title: checked && hint }, checked ? [input, label] : [label, input]);
-    };
-    this.line = h("code.python");
-    this.scope = h("span.faint");
-    this.outcome = h("div.outcome");
-    this.apply = h("button.button.primary", { type: form.preview === "required" ? "button" : "submit" }, kind === "map" ? "Apply" : form.title);
-    if (form.preview === "required") this.apply.addEventListener("click", () => this.run("apply"));
+    this.element.hidden = form === null;
+    for (const part of [this.element, this.line, this.scope]) put(part);
+    if (form === null) return;
+    const previewed = form.preview === "required";
+    this.apply = h(
+      "button.button.primary",
+      { type: previewed ? "button" : "submit" },
+      previewed ? "Apply" : form.title,
+    );
+    if (previewed) this.apply.addEventListener("click", () => this.run("apply"));
     put(
       this.element,
       h(
         "div.fields",
         {},
-        form.fields(this.app.overview).map(field),
-        form.preview === "required" && h("button.button", { type: "submit" }, "Preview"),
+        form.fields(this.app.overview, this.notebook.state).map((field) => this.field(field)),
+        previewed && h("button.button", { type: "submit" }, "Preview"),
         form.preview === "optional" && button("Preview", () => this.run("preview")),
         this.apply,
       ),
-      h("div.code", {}, this.line, this.scope, iconButton("copy", "Copy this line", () => this.app.copy(this.line.textContent))),
+      h(
+        "div.code",
+        {},
+        this.line,
+        this.scope,
+        this.reset,
+        iconButton("copy", "Copy this line", () => this.app.copy(this.line.textContent)),
+      ),
       this.outcome,
+      this.retries,
     );
     Object.values(this.inputs)[0].focus();
     this.edited();
   }
 
-  /** The fields or the chosen leaves changed, so any preview is out of date. */
-  edited() {
-    if (this.kind === null) return;
+  /** @param {Field} field */
+  field({ name, label, hint, value, wide, checked }) {
+    const input = checked
+      ? h("input", { type: "checkbox", name, checked })
+      : textInput(name, { name, placeholder: hint, value });
+    this.inputs[name] = input;
+    return h(
+      wide ? "label.field.wide" : "label.field",
+      { title: checked && hint },
+      checked ? [input, label] : [label, input],
+    );
+  }
+
+  /**
+   * The fields, the chosen leaves or the options changed, so any preview or offer is out of date.
+   * @param {RetryOptions} options
+   */
+  edited(options = {}) {
+    if (this.form === null) return;
     this.edits++;
-    this.apply.disabled = FORMS[this.kind].preview === "required";
+    this.options = options;
+    this.reset.hidden = Object.keys(options).length === 0;
+    this.apply.disabled = this.form.preview === "required";
     put(this.outcome);
+    put(this.retries);
     this.describe();
   }
 
-  /** While the drawer names the step on screen, it follows to another. */
-  moved(from, to) {
-    if (this.kind === "restore" && this.inputs.source.value === from) this.inputs.source.value = to;
+  /** @param {RetryOptions} options */
+  setOptions(options) {
+    Object.values(this.inputs)[0].focus(); // the pressed button goes, and keys must not reach the notebook
+    this.edited(options);
   }
 
-  request(stage) {
-    const fields = Object.fromEntries(Object.entries(this.inputs).map(([name, input]) => [name, input.type === "checkbox" ? input.checked : input.value]));
-    return this.app.kernel.ask("act", { kind: this.kind, fields, listing: this.app.table.listing, stage });
+  withdrawRetries() {
+    if (this.retries.firstChild || Object.keys(this.options).length) this.edited();
+  }
+
+  /**
+   * While the drawer names the step on screen, it follows to another.
+   * @param {string | null} from
+   * @param {string | null} to
+   */
+  moved(from, to) {
+    const { source } = this.inputs;
+    if (source && source.value === from) source.value = to ?? "";
+  }
+
+  /** @param {FormSpec} form */
+  request(form) {
+    return { form: form.read(this.inputs), listing: this.app.table.listing, options: this.options };
   }
 
   async fetchLine() {
-    const { edits } = this;
-    if (this.kind === null) return;
-    const { line, scope, lacking } = await this.request("line");
+    const { edits, form } = this;
+    if (form === null) return;
+    const { line, scope, lacking } = await this.notebook.kernel.ask("line", this.request(form));
     if (edits !== this.edits) return;
     put(this.line, line ?? h("span.faint", {}, `# ${lacking}`));
     put(this.scope, scope);
   }
 
-  submit() {
-    this.run(FORMS[this.kind].preview === "required" ? "preview" : "apply");
+  /** @param {SubmitEvent} event */
+  submit(event) {
+    event.preventDefault();
+    this.run(this.form?.preview === "required" ? "preview" : "apply");
   }
 
+  /** @param {Stage} stage */
   async run(stage) {
-    if (this.running) return;
-    const { edits, outcome } = this;
+    const { edits, form } = this;
+    if (this.running || form === null) return;
     this.running = true;
-    put(outcome, h("span.faint", {}, "Working…"));
+    put(this.outcome, h("span.faint", {}, "Working…"));
+    put(this.retries);
     try {
-      const result = await this.request(stage);
-      if (stage === "apply") return await this.app.acted(result);
-      if (edits !== this.edits) return;
-      this.apply.disabled = false;
-      put(outcome, result.leaves ? previewTable(result) : h("pre.text", {}, result.text));
+      const { done, failure, mapped, plan } = await this.notebook.kernel.ask(stage, this.request(form));
+      if (done) {
+        this.notebook.openForm(null);
+        await this.notebook.report(done);
+      }
+      if (failure && form === this.form) this.showProblem(failure.text);
+      if (done || edits !== this.edits) return;
+      if (mapped || plan) {
+        this.apply.disabled = false;
+        put(this.outcome, mapped ? previewTable(mapped) : h("pre.text", {}, plan?.text));
+      }
+      this.offer(failure ?? plan, stage);
     } catch (error) {
-      put(outcome, h("pre.text.problem", { role: "alert" }, error.message));
+      if (form === this.form) this.showProblem(error instanceof Error ? error.message : String(error));
     } finally {
       this.running = false;
     }
+  }
+
+  /** @param {string} text */
+  showProblem(text) {
+    put(this.outcome, h("pre.text.problem", { role: "alert" }, text));
+  }
+
+  /**
+   * Show a button for each remedy of a notice, which does `stage` again with it.
+   * @param {Notice | undefined} notice
+   * @param {Stage} stage
+   */
+  offer(notice, stage) {
+    const buttons = notice?.retries.map(({ label, options }) =>
+      button(label, () => {
+        this.setOptions(options);
+        this.run(stage);
+      }),
+    );
+    put(this.retries, buttons);
   }
 }

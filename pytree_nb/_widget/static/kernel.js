@@ -1,23 +1,54 @@
-// Requests to the kernel. Every view of a widget hears every reply, so each tags its own.
+// @ts-check
+// The transport in a notebook. Every view of a widget hears every reply, so each tags its requests.
+
+/** @import { Transport } from "../../_explorer/static/transport.js" */
+/** @import { Envelope, NotebookPage, Operations } from "./messages.js" */
+
+/** @typedef {"silent" | "slow" | null} Wait No sign of life, a request that takes long, or neither. */
+/** @typedef {{ event: string } | { view: string, id: number, begun?: true, error?: string, result?: object }} Incoming */
+/** @typedef {(message: Incoming, buffers?: DataView[]) => void} Listener */
+/**
+ * What we use of anywidget's model.
+ * @typedef {object} Model
+ * @property {(name: "_first") => NotebookPage} get
+ * @property {(message: Envelope) => void} send
+ * @property {(event: "msg:custom", listener: Listener) => void} on
+ * @property {(event: "msg:custom", listener: Listener) => void} off
+ */
 
 const SILENCE_MS = 3000;
 const LONG_WORK_MS = 15000;
 
-class Kernel {
-  /** `onWait` gets "silent" (no sign of life), "slow" (a request is taking long) or null. */
+/** @implements {Transport} */
+export class Kernel {
+  view = Math.random().toString(36).slice(2);
+  sent = 0;
+  timer = 0;
+  /** @type {Map<number, { resolve: (reply: object) => void, reject: (error: Error) => void, begun: boolean }>} */
+  waiting = new Map();
+
+  /**
+   * @param {Model} model
+   * @param {{ onEvent: (event: string) => void, onWait: (state: Wait) => void }} handlers
+   */
   constructor(model, { onEvent, onWait }) {
-    Object.assign(this, { model, onEvent, onWait });
-    this.view = Math.random().toString(36).slice(2);
-    this.sent = 0;
-    this.waiting = new Map();
-    this.listener = (message, buffers) => this.receive(message, buffers);
-    model.on("msg:custom", this.listener);
+    this.model = model;
+    this.onEvent = onEvent;
+    this.onWait = onWait;
+    model.on("msg:custom", this.receive);
   }
 
-  ask(op, args = {}) {
+  /**
+   * @template {keyof Operations} Op
+   * @param {Op} op
+   * @param {Operations[Op]["request"]} args
+   * @returns {Promise<Operations[Op]["reply"]>}
+   */
+  ask(op, args) {
     return new Promise((resolve, reject) => {
       const id = ++this.sent;
-      this.waiting.set(id, { resolve, reject, begun: false });
+      // That a reply is of its declared type is for mypy to check, at the other end.
+      this.waiting.set(id, { resolve: /** @type {(reply: object) => void} */ (resolve), reject, begun: false });
       if (this.waiting.size === 1) this.watch();
       try {
         this.model.send({ view: this.view, id, op, args });
@@ -27,19 +58,20 @@ class Kernel {
     });
   }
 
-  receive(message, buffers) {
-    if (message.event) return this.onEvent(message.event);
+  /** @type {Listener} */
+  receive = (message, buffers) => {
+    if ("event" in message) return this.onEvent(message.event);
     const request = message.view === this.view && this.waiting.get(message.id);
     if (!request) return;
     if (message.begun) request.begun = true;
     else {
       this.waiting.delete(message.id);
-      if ("error" in message) request.reject(new Error(message.error));
-      else request.resolve({ ...message.result, buffers });
+      if (message.error !== undefined) request.reject(new Error(message.error));
+      else request.resolve({ ...message.result, buffer: buffers?.[0] });
     }
     this.onWait(null);
     this.watch();
-  }
+  };
 
   watch() {
     clearTimeout(this.timer);
@@ -50,22 +82,6 @@ class Kernel {
 
   close() {
     clearTimeout(this.timer);
-    this.model.off("msg:custom", this.listener);
+    this.model.off("msg:custom", this.receive);
   }
-}
-
-/**
- * Runs `task` one at a time: calls made during a run share the next one. So scrolling or typing
- * never queues up requests behind a busy kernel.
- */
-function coalesced(task, onError) {
-  let running = null;
-  let next = null;
-  const run = () => {
-    if (running) return (next ??= running.then(() => ((next = null), run())));
-    return (running = task()
-      .catch(onError)
-      .finally(() => (running = null)));
-  };
-  return run;
 }

@@ -49,7 +49,7 @@ def test_map_previews_without_a_change_then_applies_and_is_undone(nb):
     page.act("map", **form)
     assert nb["params"]["dense"]["kernel"].tolist() == [[0, 2, 4], [6, 8, 10]]
     assert nb["params"]["dense"]["bias"] is before["dense"]["bias"]
-    assert page.rows()["dense/kernel"]["dtype"] == "float16" and page.page()["overview"]["undo"]
+    assert page.rows()["dense/kernel"]["dtype"] == "float16" and page.page()["notebook"]["undo"]
     page.ask("undo")
     assert nb["params"] is before
     assert page.rows()["dense/kernel"]["dtype"] == "float32"
@@ -81,10 +81,9 @@ def test_the_line_shown_maps_exactly_the_selected_leaves(nb, chosen):
 def test_with_nothing_selected_an_action_takes_what_the_search_lists(nb):
     page = browse(nb, "params")
     page.page(query="kernel")
-    assert page.act("map", "line", expression="-x", into="out") | {"buffers": 0} == {
+    assert page.act("map", "line", expression="-x", into="out") == {
         "line": 'out = pt.map(lambda x: -x, params, where="*kernel*")',
         "scope": "2 listed leaves",
-        "buffers": 0,
     }
 
 
@@ -108,7 +107,7 @@ def test_a_failed_action_says_why_and_changes_nothing(nb, tmp_path, kind, fields
     with pytest.raises(RefusedError, match=said):
         page.act(kind, **fields)
     assert nb["params"] is before and not list(tmp_path.iterdir())
-    assert not page.page()["overview"]["undo"]
+    assert not page.page()["notebook"]["undo"]
 
 
 def test_untying_is_reported(nb):
@@ -209,10 +208,10 @@ def test_refresh_finds_the_newest_step(nb):
     nb.run(RUN)
     page = browse(nb, "store")
     nb.run("store.save(params, 40)")
-    assert page.page()["overview"]["stale"]
+    assert page.page()["notebook"]["stale"]
     page.ask("refresh")
-    overview = page.page()["overview"]
-    assert (overview["step"], overview["stale"]) == (40, False)
+    fresh = page.page()
+    assert (fresh["overview"]["step"], fresh["notebook"]["stale"]) == (40, False)
 
 
 def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(nb):
@@ -233,7 +232,7 @@ def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(nb):
 def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(nb):
     nb.run(MODEL + "pt.save({'w': np.full(3, 4.0)}, 'a.h5')")
     model, page = nb["model"], browse(nb, "model")
-    assert not page.page()["overview"]["mapsInPlace"]
+    assert not page.page()["notebook"]["mapsInPlace"]
     assert page.ask("expression", path="w")["expression"] == 'model.state_dict()["w"]'
     page.act("restore", source="a.h5", into="model")
     assert nb["model"] is model and page.rows()["w"]["mean"] == 4
@@ -298,6 +297,6 @@ def test_the_widget_follows_a_variable_that_is_assigned_again(nb):
 def test_a_change_in_place_shows_after_a_refresh(nb):
     page = browse(nb, "params")
     nb.run("params['dense']['bias'][0] = np.nan")
-    assert page.page()["overview"]["stale"]
+    assert page.page()["notebook"]["stale"]
     page.ask("refresh")
     assert page.rows()["dense"]["nan"] == 1

@@ -209,6 +209,71 @@ def test_part_of_a_step_is_restored_into_a_variable_and_undone(lab):
     assert lab.value(sums) == [0, 0]
 
 
+def test_a_save_over_a_file_is_offered_for_that_path_only_and_has_no_undo(lab):
+    lab.run(
+        "small = {'w': np.ones(2)}; pt.save({'old': 1}, 'one.h5'); pt.save({'old': 2}, 'two.h5')"
+    )
+    browser = lab.show("%pytree browse small")
+    press(browser, "Save")
+    path, retries = browser.get_by_label("path", exact=True), browser.locator(".pt-retries button")
+    path.fill("first.h5")
+    path.press("Enter")
+    expect(browser.get_by_role("button", name="Undo")).to_be_visible()
+    press(browser, "Save")
+    path.fill("one.h5")
+    path.press("Enter")
+    expect(browser.get_by_role("alert")).to_contain_text("one.h5 exists. Pass “overwrite” to")
+    expect(retries).to_have_text(["Retry with overwrite (cannot be undone)"])
+    path.fill("two.h5")
+    expect(retries).to_have_count(0)
+    path.press("Enter")
+    expect(retries).to_have_count(1)
+    lab.run("pass")  # it could have changed the working directory
+    expect(retries).to_have_count(0)
+    path.press("Enter")
+    retries.click()
+    expect(browser.get_by_role("status")).to_contain_text("This cannot be undone.")
+    expect(browser.locator(".pt-message code")).to_have_text(
+        'pt.save(small, "two.h5", overwrite=True)'
+    )
+    expect(browser.get_by_role("button", name="Undo")).to_be_hidden()
+    assert lab.value("[list(pt.open(x)) for x in ('one.h5', 'two.h5')]") == [["old"], ["w"]]
+    press(browser, "Save")
+    path.fill("one.h5")
+    expect(browser.locator(".pt-python")).to_have_text('pt.save(small, "one.h5")')
+
+
+def test_a_restore_is_retried_with_its_remedies_and_the_line_follows(lab):
+    lab.run(
+        """
+        pt.save({"old": {"w": np.full(2, 7.0), "b": np.ones(3)}}, "renamed.h5")
+        state = {"new": {"w": np.zeros(2, "float32"), "b": np.zeros(3)}}
+        """
+    )
+    browser = lab.show("%pytree browse state")
+    press(browser, "Restore")
+    browser.get_by_label("source", exact=True).fill("renamed.h5")
+    plain = 'state = pt.restore("renamed.h5", like=state)'
+    remedied = plain[:-1] + ', rename={"old/": "new/"}, cast=True)'
+    retry = "Retry with rename old/ → new/ and cast"
+    press(browser, "Preview")
+    expect(browser.locator(".pt-outcome")).to_contain_text("The restore would fail")
+    press(browser, retry)
+    expect(browser.locator(".pt-outcome")).to_contain_text("2 leaves would be loaded")
+    expect(browser.locator(".pt-python")).to_have_text(remedied)
+    assert lab.value("state['new']['w'].tolist()") == [0, 0]
+    press(browser, "Drop the options of the retry")
+    expect(browser.locator(".pt-python")).to_have_text(plain)
+    press(browser, "Restore")
+    expect(browser.get_by_role("alert")).to_contain_text("with “rename old/ → new/” and “cast”")
+    press(browser, retry)
+    expect(browser.locator(".pt-message code")).to_have_text(remedied)
+    assert lab.value("state['new']['w'].tolist()") == [7, 7]
+    press(browser, "Undo")
+    expect(browser.get_by_role("status")).to_contain_text("Undone")
+    assert lab.value("state['new']['w'].tolist()") == [0, 0]
+
+
 def test_the_keyboard_does_it_all_and_leaves_the_notebook_alone(lab):
     browser = lab.show("widget = pt.browse(params)\nwidget")
     keys = lab.page.keyboard

@@ -1,0 +1,306 @@
+"""The requests of the page and the explorer's replies, as they travel in JSON.
+
+`static/messages.d.ts` is written from these by `tests/support/declarations.py`.
+"""
+
+# Annotations are not postponed here, since `NotRequired` has to be seen at run time.
+from typing import Literal, NotRequired, TypedDict
+
+Real = float | Literal["NaN", "Infinity", "-Infinity"]
+"""JSON has no NaN or infinity, so they go as the text that JavaScript reads as such."""
+SortKey = Literal[
+    "name",
+    "shape",
+    "dtype",
+    "size",
+    "bytes",
+    "mean",
+    "std",
+    "range",
+    "nonfinite",
+    "change",
+    "delta",
+    "cosine",
+]
+Ticked = Literal["true", "false", "mixed"]
+"""In the words of `aria-checked`."""
+Side = Literal["values", "before", "after", "difference"]
+
+
+class Nothing(TypedDict):
+    """A request without arguments, or a reply that only confirms."""
+
+
+class Listing(TypedDict):
+    """The state of the table's controls. `folds` has the groups, by id, that differ from `base`."""
+
+    query: str
+    sort: SortKey | None
+    descending: bool
+    flat: bool
+    broken: bool
+    base: Literal["auto", "open", "closed"]
+    folds: dict[str, bool]
+
+
+class RowsRequest(TypedDict):
+    """Asks for a page, and for the place of the row `find`. `work` measures more leaves first."""
+
+    listing: Listing
+    start: int
+    count: int
+    visible: tuple[int, int]
+    find: NotRequired[str | None]
+    work: NotRequired[bool]
+
+
+class TickRequest(TypedDict):
+    """Selects or unselects the run of rows between `ids`, or with none all that are listed."""
+
+    listing: Listing
+    ids: list[str] | None
+    on: bool
+
+
+class LeafRequest(TypedDict):
+    """Names a leaf."""
+
+    path: str
+
+
+class LocateRequest(LeafRequest):
+    """Names a leaf, and which of its sides is drawn."""
+
+    side: Side
+
+
+class TileRequest(LocateRequest):
+    """Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells."""
+
+    axes: tuple[int | None, int | None]
+    index: list[int]
+    start: tuple[int, int]
+    size: tuple[int, int]
+    bins: tuple[int, int]
+    pooling: Literal["extreme", "mean"]
+
+
+class SeriesRequest(LeafRequest):
+    """Asks for a leaf's statistics at the steps beyond `after`."""
+
+    after: int | None
+
+
+class GoRequest(TypedDict):
+    """Moves to another step of the store."""
+
+    step: int
+
+
+class CompareRequest(TypedDict):
+    """Compares with a step of the store or, with none, stops comparing."""
+
+    step: NotRequired[int]
+
+
+class Sums(TypedDict):
+    """The figures of a group of leaves, or of one."""
+
+    count: int
+    size: int
+    bytes: int
+    nan: int
+    inf: int
+    tied: int
+    pending: int
+    failed: int
+    differing: int
+    mean: Real | None
+    std: Real | None
+    min: Real | None
+    max: Real | None
+    change: Real | None
+    delta: Real | None
+    cosine: Real | None
+
+
+class TickedSums(Sums):
+    """The same, and whether those leaves are selected."""
+
+    tick: Ticked
+
+
+class RowFacts(TypedDict, total=False):
+    """What only some rows have. A leaf has a `path`, and a group that unfolds has `open`."""
+
+    path: str
+    open: bool
+    kind: str
+    about: str
+    value: str
+    shape: list[int]
+    dtype: str | None
+    histogram: list[int] | None
+    twins: str
+    error: str | None
+    same: bool
+    status: str
+    detail: str | None
+
+
+class PageRow(TickedSums, RowFacts):
+    """One row of the table. `parent` is the place of the row that it lies in, or -1."""
+
+    id: str
+    name: str
+    depth: int
+    parent: int
+    share: float
+
+
+class PageOverview(TypedDict):
+    """What holds for the whole table. `other` has both titles of a comparison, the earlier first.
+
+    `epoch` grows when other leaves are shown, `edition` when the steps may have changed, and
+    `ticks` when the selection does.
+    """
+
+    title: str
+    kind: str
+    other: list[str] | None
+    statuses: list[tuple[str, int]]
+    total: Sums
+    pending: int
+    selected: int
+    step: int | None
+    baseStep: int | None
+    location: str | None
+    remote: bool
+    epoch: int
+    edition: int
+    ticks: int
+
+
+class Page(TypedDict):
+    """The rows from `start`, of `total` that are listed."""
+
+    rows: list[PageRow]
+    start: int
+    total: int
+    found: int | None
+    matched: TickedSums
+    note: str | None
+    problem: str | None
+    overview: PageOverview
+
+
+class Figures(TypedDict):
+    """The statistics of one leaf."""
+
+    nan: int
+    inf: int
+    zeros: int
+    min: Real | None
+    max: Real | None
+    mean: Real | None
+    std: Real | None
+    l2: Real
+
+
+class Bins(TypedDict):
+    """The histogram of one leaf."""
+
+    edges: list[Real]
+    counts: list[int]
+    below: int
+    above: int
+
+
+class LeafSide(TypedDict):
+    """One tree's leaf in full. `value` is the text of what has no heatmap."""
+
+    dtype: str
+    label: NotRequired[Side]
+    shape: NotRequired[list[int]]
+    bytes: NotRequired[int]
+    stats: NotRequired[Figures]
+    histogram: NotRequired[Bins]
+    value: NotRequired[str]
+    error: NotRequired[str]
+
+
+class LeafReply(TypedDict):
+    """Each tree's leaf at a path, and the side, label and shape of each heatmap to choose from."""
+
+    sides: list[LeafSide]
+    views: list[tuple[Side, str, list[int]]]
+    detail: NotRequired[str | None]
+    expression: NotRequired[str]
+
+
+class ExpressionReply(TypedDict):
+    """The Python that gives a leaf."""
+
+    expression: str
+
+
+class Tile(TypedDict):
+    """The cells of a heatmap, each of `step` values. `buffer` has them as little-endian floats."""
+
+    start: tuple[int, int]
+    size: tuple[int, int]
+    step: list[int]
+    shape: list[int]
+    texts: list[str] | None
+    low: float
+    high: float
+    magnitudes: bool
+    itemsize: int
+    buffer: bytes
+
+
+class LocateReply(TypedDict):
+    """The index of a leaf's worst value."""
+
+    index: list[int]
+
+
+class StepRow(TypedDict):
+    """One step of a store."""
+
+    step: int
+    time: float | None
+    metrics: list[tuple[str, float | str]]
+    tags: list[str]
+    best: bool
+    bytes: int | None
+    nonfinite: int | None
+    error: str | None
+
+
+class StepsReply(TypedDict):
+    """All steps of a store, in rising order."""
+
+    steps: list[StepRow]
+
+
+class Point(TypedDict):
+    """A leaf at one step. Where it cannot be read there is only the `step`."""
+
+    step: int
+    nonfinite: NotRequired[int]
+    nan: NotRequired[int]
+    inf: NotRequired[int]
+    zeros: NotRequired[int]
+    min: NotRequired[Real | None]
+    max: NotRequired[Real | None]
+    mean: NotRequired[Real | None]
+    std: NotRequired[Real | None]
+    l2: NotRequired[Real]
+
+
+class SeriesReply(TypedDict):
+    """A stretch of a leaf's history, and whether `more` follows."""
+
+    points: list[Point]
+    more: bool

@@ -1,0 +1,78 @@
+// @ts-check
+// The top line: what is being browsed, and its totals or the counts of a comparison.
+
+/** @import { App } from "./app.js" */
+
+import { healthBadges } from "./columns.js";
+import { badge, iconButton } from "./controls.js";
+import { h, put } from "./dom.js";
+import { bytes, count, plural, whole } from "./format.js";
+
+/** @param {string} text */
+function sourceName(text) {
+  return h("span.source", { title: text }, text.length > 48 ? `…${text.slice(-46)}` : text);
+}
+
+/**
+ * @param {string} value
+ * @param {string} unit
+ * @param {string} [exact]
+ */
+function figure(value, unit, exact) {
+  return h("span", { title: exact }, h("b", {}, value), unit);
+}
+
+export class Header {
+  signature = "";
+  title = h("div.title");
+  totals = h("div.totals");
+  element = h("div.top", {}, this.title, this.totals);
+
+  /** @param {App} app */
+  constructor(app) {
+    this.app = app;
+  }
+
+  paint() {
+    const { app } = this;
+    const { title, kind, other, total, statuses, pending } = app.overview;
+    const { broken } = app.table.listing;
+    const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken]);
+    if (signature === this.signature) return;
+    this.signature = signature;
+    const stop = iconButton("close", "Stop comparing", () => app.compare({}));
+    put(
+      this.title,
+      other
+        ? [sourceName(other[0]), h("span.faint", {}, "→"), sourceName(other[1]), stop]
+        : [sourceName(title), h("span.kind", {}, kind)],
+    );
+    const filter = h(
+      "button.filter",
+      {
+        type: "button",
+        "aria-pressed": String(broken),
+        "aria-label": "Only leaves with NaN or Inf",
+        onclick: () => app.table.relist({ broken: !broken, base: "auto", folds: {} }),
+      },
+      healthBadges({ nan: total.nan, inf: total.inf }),
+      broken && "only these",
+    );
+    put(
+      this.totals,
+      other
+        ? statuses.map(([status, n]) =>
+            status === "same" ? figure(whole(n), " same") : badge(status, `${whole(n)} ${status}`),
+          )
+        : [
+            figure(count(total.size), " params", whole(total.size)),
+            figure(bytes(total.bytes), "", plural(total.bytes, "byte")),
+            figure(whole(total.count), total.count === 1 ? " leaf" : " leaves"),
+          ],
+      total.nan + total.inf > 0 || broken
+        ? filter
+        : total.min !== null && !pending && !total.failed && badge("added", "all finite", "No NaN and no Inf"),
+      healthBadges({ tied: total.tied, failed: total.failed }),
+    );
+  }
+}

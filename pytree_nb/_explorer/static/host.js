@@ -1,0 +1,48 @@
+// @ts-check
+// The page that the browser sits in: its clipboard and its theme.
+
+import { h, penOf } from "./dom.js";
+
+/** @param {string} text */
+export async function copyText(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // A notebook served over plain HTTP, or in a frame, has no clipboard API.
+    const focused = document.activeElement;
+    const area = h("textarea", { style: { position: "fixed", opacity: "0" } }, text);
+    document.body.append(area);
+    area.select();
+    const copied = document.execCommand("copy");
+    area.remove();
+    if (focused instanceof HTMLElement) focused.focus();
+    if (!copied) throw new Error(`The browser refused to copy: ${text}`);
+  }
+}
+
+/**
+ * Calls `changed(dark)` now and whenever the page switches theme. Gives a function that stops.
+ * @param {Element} element
+ * @param {(dark: boolean) => void} changed
+ */
+export function watchTheme(element, changed) {
+  const probe = penOf(h("canvas", { width: 1, height: 1 }), { willReadFrequently: true });
+  const look = () => {
+    if (!element.isConnected) return;
+    probe.fillStyle = getComputedStyle(element).backgroundColor;
+    probe.fillRect(0, 0, 1, 1);
+    const [r, g, b] = probe.getImageData(0, 0, 1, 1).data;
+    changed(0.3 * r + 0.59 * g + 0.11 * b < 128);
+  };
+  const mutations = new MutationObserver(look);
+  for (const host of [document.body, document.documentElement]) mutations.observe(host, { attributes: true });
+  const attached = new ResizeObserver(look);
+  attached.observe(element);
+  // JupyterLab may mark the body before the theme's style sheet has loaded.
+  document.addEventListener("load", look, true);
+  return () => {
+    mutations.disconnect();
+    attached.disconnect();
+    document.removeEventListener("load", look, true);
+  };
+}

@@ -1,0 +1,322 @@
+// Written from ../messages.py by tests/support/declarations.py. Do not edit.
+
+export type Real = number | "NaN" | "Infinity" | "-Infinity";
+
+export type SortKey = "name" | "shape" | "dtype" | "size" | "bytes" | "mean" | "std" | "range" | "nonfinite" | "change" | "delta" | "cosine";
+
+export type Ticked = "true" | "false" | "mixed";
+
+export type Side = "values" | "before" | "after" | "difference";
+
+/** A request without arguments, or a reply that only confirms. */
+export type Nothing = Record<string, never>;
+
+/** The state of the table's controls. `folds` has the groups, by id, that differ from `base`. */
+export type Listing = {
+  query: string;
+  sort: SortKey | null;
+  descending: boolean;
+  flat: boolean;
+  broken: boolean;
+  base: "auto" | "open" | "closed";
+  folds: Record<string, boolean>;
+};
+
+/** Asks for a page, and for the place of the row `find`. `work` measures more leaves first. */
+export type RowsRequest = {
+  listing: Listing;
+  start: number;
+  count: number;
+  visible: [number, number];
+  find?: string | null;
+  work?: boolean;
+};
+
+/** Selects or unselects the run of rows between `ids`, or with none all that are listed. */
+export type TickRequest = {
+  listing: Listing;
+  ids: Array<string> | null;
+  on: boolean;
+};
+
+/** Names a leaf. */
+export type LeafRequest = {
+  path: string;
+};
+
+/** Names a leaf, and which of its sides is drawn. */
+export type LocateRequest = {
+  path: string;
+  side: Side;
+};
+
+/** Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells. */
+export type TileRequest = {
+  path: string;
+  side: Side;
+  axes: [number | null, number | null];
+  index: Array<number>;
+  start: [number, number];
+  size: [number, number];
+  bins: [number, number];
+  pooling: "extreme" | "mean";
+};
+
+/** Asks for a leaf's statistics at the steps beyond `after`. */
+export type SeriesRequest = {
+  path: string;
+  after: number | null;
+};
+
+/** Moves to another step of the store. */
+export type GoRequest = {
+  step: number;
+};
+
+/** Compares with a step of the store or, with none, stops comparing. */
+export type CompareRequest = {
+  step?: number;
+};
+
+/** The figures of a group of leaves, or of one. */
+export type Sums = {
+  count: number;
+  size: number;
+  bytes: number;
+  nan: number;
+  inf: number;
+  tied: number;
+  pending: number;
+  failed: number;
+  differing: number;
+  mean: Real | null;
+  std: Real | null;
+  min: Real | null;
+  max: Real | null;
+  change: Real | null;
+  delta: Real | null;
+  cosine: Real | null;
+};
+
+/** The same, and whether those leaves are selected. */
+export type TickedSums = {
+  count: number;
+  size: number;
+  bytes: number;
+  nan: number;
+  inf: number;
+  tied: number;
+  pending: number;
+  failed: number;
+  differing: number;
+  mean: Real | null;
+  std: Real | null;
+  min: Real | null;
+  max: Real | null;
+  change: Real | null;
+  delta: Real | null;
+  cosine: Real | null;
+  tick: Ticked;
+};
+
+/** What only some rows have. A leaf has a `path`, and a group that unfolds has `open`. */
+export type RowFacts = {
+  path?: string;
+  open?: boolean;
+  kind?: string;
+  about?: string;
+  value?: string;
+  shape?: Array<number>;
+  dtype?: string | null;
+  histogram?: Array<number> | null;
+  twins?: string;
+  error?: string | null;
+  same?: boolean;
+  status?: string;
+  detail?: string | null;
+};
+
+/** One row of the table. `parent` is the place of the row that it lies in, or -1. */
+export type PageRow = {
+  count: number;
+  size: number;
+  bytes: number;
+  nan: number;
+  inf: number;
+  tied: number;
+  pending: number;
+  failed: number;
+  differing: number;
+  mean: Real | null;
+  std: Real | null;
+  min: Real | null;
+  max: Real | null;
+  change: Real | null;
+  delta: Real | null;
+  cosine: Real | null;
+  tick: Ticked;
+  path?: string;
+  open?: boolean;
+  kind?: string;
+  about?: string;
+  value?: string;
+  shape?: Array<number>;
+  dtype?: string | null;
+  histogram?: Array<number> | null;
+  twins?: string;
+  error?: string | null;
+  same?: boolean;
+  status?: string;
+  detail?: string | null;
+  id: string;
+  name: string;
+  depth: number;
+  parent: number;
+  share: number;
+};
+
+/** What holds for the whole table. `other` has both titles of a comparison, the earlier first. */
+export type PageOverview = {
+  title: string;
+  kind: string;
+  other: Array<string> | null;
+  statuses: Array<[string, number]>;
+  total: Sums;
+  pending: number;
+  selected: number;
+  step: number | null;
+  baseStep: number | null;
+  location: string | null;
+  remote: boolean;
+  epoch: number;
+  edition: number;
+  ticks: number;
+};
+
+/** The rows from `start`, of `total` that are listed. */
+export type Page = {
+  rows: Array<PageRow>;
+  start: number;
+  total: number;
+  found: number | null;
+  matched: TickedSums;
+  note: string | null;
+  problem: string | null;
+  overview: PageOverview;
+};
+
+/** The statistics of one leaf. */
+export type Figures = {
+  nan: number;
+  inf: number;
+  zeros: number;
+  min: Real | null;
+  max: Real | null;
+  mean: Real | null;
+  std: Real | null;
+  l2: Real;
+};
+
+/** The histogram of one leaf. */
+export type Bins = {
+  edges: Array<Real>;
+  counts: Array<number>;
+  below: number;
+  above: number;
+};
+
+/** One tree's leaf in full. `value` is the text of what has no heatmap. */
+export type LeafSide = {
+  dtype: string;
+  label?: Side;
+  shape?: Array<number>;
+  bytes?: number;
+  stats?: Figures;
+  histogram?: Bins;
+  value?: string;
+  error?: string;
+};
+
+/** Each tree's leaf at a path, and the side, label and shape of each heatmap to choose from. */
+export type LeafReply = {
+  sides: Array<LeafSide>;
+  views: Array<[Side, string, Array<number>]>;
+  detail?: string | null;
+  expression?: string;
+};
+
+/** The Python that gives a leaf. */
+export type ExpressionReply = {
+  expression: string;
+};
+
+/** The cells of a heatmap, each of `step` values. `buffer` has them as little-endian floats. */
+export type Tile = {
+  start: [number, number];
+  size: [number, number];
+  step: Array<number>;
+  shape: Array<number>;
+  texts: Array<string> | null;
+  low: number;
+  high: number;
+  magnitudes: boolean;
+  itemsize: number;
+  buffer: DataView;
+};
+
+/** The index of a leaf's worst value. */
+export type LocateReply = {
+  index: Array<number>;
+};
+
+/** One step of a store. */
+export type StepRow = {
+  step: number;
+  time: number | null;
+  metrics: Array<[string, number | string]>;
+  tags: Array<string>;
+  best: boolean;
+  bytes: number | null;
+  nonfinite: number | null;
+  error: string | null;
+};
+
+/** All steps of a store, in rising order. */
+export type StepsReply = {
+  steps: Array<StepRow>;
+};
+
+/** A leaf at one step. Where it cannot be read there is only the `step`. */
+export type Point = {
+  step: number;
+  nonfinite?: number;
+  nan?: number;
+  inf?: number;
+  zeros?: number;
+  min?: Real | null;
+  max?: Real | null;
+  mean?: Real | null;
+  std?: Real | null;
+  l2?: Real;
+};
+
+/** A stretch of a leaf's history, and whether `more` follows. */
+export type SeriesReply = {
+  points: Array<Point>;
+  more: boolean;
+};
+
+export type Operations = {
+  rows: { request: RowsRequest; reply: Page };
+  tick: { request: TickRequest; reply: Nothing };
+  untick: { request: Nothing; reply: Nothing };
+  leaf: { request: LeafRequest; reply: LeafReply };
+  expression: { request: LeafRequest; reply: ExpressionReply };
+  tile: { request: TileRequest; reply: Tile };
+  locate: { request: LocateRequest; reply: LocateReply };
+  steps: { request: Nothing; reply: StepsReply };
+  series: { request: SeriesRequest; reply: SeriesReply };
+  go: { request: GoRequest; reply: Nothing };
+  compare: { request: CompareRequest; reply: Nothing };
+  refresh: { request: Nothing; reply: Nothing };
+};

@@ -1,0 +1,6 @@
+import type { Operations } from "./messages.js";
+
+/** How the page reaches its explorer. A request that is refused rejects with an `Error` for the user to read. */
+export interface Transport {
+  ask<Op extends keyof Operations>(op: Op, args: Operations[Op]["request"]): Promise<Operations[Op]["reply"]>;
+}

@@ -1,0 +1,115 @@
+// @ts-check
+// The part of an array that a heatmap shows: two of its axes, zoomed and panned, at one place along the others.
+
+import { clamp } from "./format.js";
+
+/** @typedef {[number, number]} Pair One number for the rows, and one for the columns. */
+/** @typedef {{ start: Pair, size: Pair }} Region */
+
+const CELL_ASPECT = 2.6; // Zoomed in, cells are wider than tall, to hold their numbers.
+const WIDEST_CELL = 130;
+
+/**
+ * @param {(i: number) => number} of
+ * @returns {Pair}
+ */
+export function pair(of) {
+  return [of(0), of(1)];
+}
+
+export class Viewport {
+  density = Infinity;
+  /** @type {Region} */
+  region = { start: [0, 0], size: [1, 1] };
+
+  /**
+   * @param {HTMLCanvasElement} canvas
+   * @param {number[]} shape
+   */
+  constructor(canvas, shape) {
+    this.canvas = canvas;
+    this.shape = shape;
+    // The two longest axes, the later ones among equals, say the most about a convolution kernel.
+    const longest = shape.map((_, axis) => axis).sort((a, b) => shape[b] - shape[a] || b - a);
+    const [first, second] = longest.slice(0, 2).sort((a, b) => a - b);
+    /** @type {[number | null, number | null]} */
+    this.axes = shape.length < 2 ? [null, 0] : [first, second];
+    this.index = shape.map(() => 0);
+    this.centre = pair((i) => this.extent[i] / 2);
+  }
+
+  get extent() {
+    return this.axes.map((axis) => (axis === null ? 1 : this.shape[axis]));
+  }
+
+  /** The canvas in cell heights. Times `density`, it is the number of rows and columns in view. */
+  get room() {
+    return [this.canvas.clientHeight || 200, (this.canvas.clientWidth || 400) / CELL_ASPECT];
+  }
+
+  get fitting() {
+    return Math.max(...this.extent.map((n, i) => n / this.room[i]));
+  }
+
+  sizes() {
+    return pair((i) => clamp(Math.round(this.density * this.room[i]), 1, this.extent[i]));
+  }
+
+  /** Work out `region`, which stays within the array. */
+  place() {
+    const size = this.sizes();
+    this.centre = pair((i) => clamp(this.centre[i], size[i] / 2, this.extent[i] - size[i] / 2));
+    this.region = { size, start: pair((i) => Math.round(this.centre[i] - size[i] / 2)) };
+  }
+
+  /**
+   * Zoom so that the point at `anchor`, a fraction of the canvas, stays where it is.
+   * @param {number} factor
+   * @param {Pair} anchor
+   */
+  zoom(factor, anchor) {
+    const before = this.sizes();
+    const density = Math.max(Math.min(this.density, this.fitting) * factor, CELL_ASPECT / WIDEST_CELL);
+    this.density = density >= this.fitting ? Infinity : density;
+    const after = this.sizes();
+    this.centre = pair((i) => this.centre[i] + (anchor[i] - 0.5) * (before[i] - after[i]));
+  }
+
+  /** @param {Pair} by */
+  pan(by) {
+    this.centre = pair((i) => this.centre[i] + by[i]);
+  }
+
+  /**
+   * Zoom in on one value.
+   * @param {number[]} index
+   */
+  goTo(index) {
+    const at = this.axes.map((axis) => (axis === null ? 0 : index[axis]));
+    this.index = index;
+    this.centre = pair((i) => at[i] + 0.5);
+    this.density = Math.min(this.fitting, CELL_ASPECT / 72);
+  }
+
+  /**
+   * Show all of `axis` as the rows (0) or the columns (1).
+   * @param {number} which
+   * @param {number | null} axis
+   */
+  turn(which, axis) {
+    const other = this.axes[1 - which] === axis ? this.axes[which] : this.axes[1 - which];
+    this.axes = which ? [other, axis] : [axis, other];
+    this.density = Infinity;
+    this.centre = pair((i) => this.extent[i] / 2);
+  }
+
+  /**
+   * Where on the canvas an event happened.
+   * @param {MouseEvent} event
+   * @returns {Pair}
+   */
+  fraction(event) {
+    const box = this.canvas.getBoundingClientRect();
+    return [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
+  }
+}

@@ -1,0 +1,34 @@
+"""The public function that opens a browser."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ..storage._resolve import as_tree, store_of
+
+if TYPE_CHECKING:
+    from .browser import Browser
+
+
+def browse(
+    source: object,
+    other: object = None,
+    *,
+    name: str | None = None,
+    other_name: str | None = None,
+    storage_options: Mapping[str, object] | None = None,
+) -> Browser:
+    """A widget to explore a source or a whole store, or to compare two sources.
+
+    `name` and `other_name` are the sources' names in the Python that the widget shows.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.browse({"w": np.ones(2)}).selection
+    []
+    """
+    from .browser import open_browser  # `from pytree_nb import *` must not import IPython
+
+    if (options := storage_options) is not None:
+        source, other = (store_of(x, options) or as_tree(x, options) for x in (source, other))
+    return open_browser(source, other, name, other_name)

@@ -1,0 +1,80 @@
+"""The options that the library's messages name, as a form's words and buttons."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from .._explorer.validation import conforms
+from .._explorer.wire import RefusalError, explain, in_python, text
+from ..core._remedies import Mention, Message, Remedy, message_of
+from ..core._runtime.text import listing
+from .messages import Notice, Retry, RetryOptions
+
+_TAKEN = {"save": ("overwrite",), "restore": ("where", "rename", "cast", "strict")}
+"""For each form, the options that a retry can add."""
+_FIELDS = {("save", "step"): "the step field"}
+_LONGEST_PLAN = 100_000
+
+
+class Wording:
+    """How one form, sent with `options`, shows the library's messages."""
+
+    def __init__(self, kind: str, options: RetryOptions) -> None:
+        self._kind, self._options = kind, options
+        if others := options.keys() - _TAKEN.get(kind, ()):
+            raise RefusalError(f"The form {kind!r} takes no option {min(others)!r}.")
+
+    def failure(self, error: BaseException) -> Notice:
+        retries, offered = self._retries(message_of(error))
+        return {"text": explain(error, lambda x: self._spell(x, offered)), "retries": retries}
+
+    def notice(self, message: Message) -> Notice:
+        retries, offered = self._retries(message)
+        said = message.spelled(lambda x: self._spell(x, offered))
+        return {"text": text(said, _LONGEST_PLAN), "retries": retries}
+
+    def remark(self, warning: Warning) -> str:
+        """A warning of an action that is done, so that there is nothing to retry."""
+        return message_of(warning).spelled(lambda x: self._spell(x, []))
+
+    def _retries(self, message: Message) -> tuple[list[Retry], list[Remedy]]:
+        """The buttons for a message, and the remedies that they cover."""
+        retries: list[Retry] = []
+        offered: list[Remedy] = []
+        for together in _by_line(message):
+            options = {**self._options, **{x.option: x.value for x in together}}
+            taken = all(x.option in _TAKEN.get(self._kind, ()) for x in together)
+            # A value that the user has to choose is `...`, which does not conform.
+            if taken and options != self._options and conforms(options, RetryOptions):
+                label = f"Retry with {' and '.join(map(_words, together))}"
+                label += " (cannot be undone)" * options.get("overwrite", False)
+                if (retry := Retry(label=text(label, 200), options=options)) not in retries:
+                    retries.append(retry)
+                    offered += together
+        return retries, offered
+
+    def _spell(self, mention: Mention, offered: list[Remedy]) -> str:
+        if mention in offered or (mention.option, mention.value) in self._options.items():
+            return f"“{_words(mention)}”"
+        return _FIELDS.get((self._kind, mention.option)) or in_python(mention)
+
+
+def _by_line(message: Message) -> Iterator[list[Remedy]]:
+    """The remedies on each line. They go together, and one alone could do what nobody meant."""
+    together: list[Remedy] = []
+    for part in (*message.parts, "\n"):
+        if isinstance(part, Remedy):
+            together.append(part)
+        elif isinstance(part, str) and "\n" in part and together:
+            yield together
+            together = []
+
+
+def _words(mention: Mention) -> str:
+    value = mention.value
+    if isinstance(value, Mapping):
+        rules = [f"{old or '(root)'} → {new or '(root)'}" for old, new in value.items()]
+        return f"rename {listing(rules)}"
+    if mention.option == "where":
+        return f"leaves {listing(value)}" if isinstance(value, list) else "all leaves"
+    return "partial restore" if mention.option == "strict" else mention.option

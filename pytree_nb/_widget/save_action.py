@@ -1,0 +1,92 @@
+"""The Save form's action, and how undo takes a saved file or step back."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from .._api import checkpoints
+from .._explorer.python_text import literal
+from .._explorer.subjects import Subject, absolute
+from .._explorer.wire import RefusalError
+from .._namespace import undo
+from ..storage._destination import saves_to_store
+from ..storage._resolve import is_url
+from ..storage._store import Store
+from .actions import Action, keywords, typed_path
+from .chosen_leaves import ChosenLeaves
+from .messages import RetryOptions, SaveForm
+
+
+def save_action(
+    subject: Subject, chosen: ChosenLeaves, form: SaveForm, options: RetryOptions
+) -> Action:
+    """A save to a file or a store.
+
+    With `overwrite` it records nothing to undo: what it replaced is gone, and to delete what it
+    wrote would leave neither.
+    """
+    path, step_text = typed_path(form["path"]), form["step"].strip()
+    if not path:
+        raise RefusalError("Name a file or a store.")
+    place, to_store = absolute(path), saves_to_store(path)
+    if step_text and not to_store:
+        raise RefusalError(f"{path} is one checkpoint, and only a store has steps.")
+    if step_text and not step_text.isdecimal():
+        raise RefusalError(f"A step is a whole number, not {step_text!r}.")
+    wanted, overwrite = int(step_text) if step_text else None, options.get("overwrite", False)
+    ending = ", overwriting. This cannot be undone." if overwrite else "."
+
+    def save_file() -> str:
+        checkpoints.save(subject.tree(), place, where=chosen.where, overwrite=overwrite)
+        if not overwrite and not is_url(place):
+            _record_file(path, place)
+        return f"Saved {chosen.words} to {path}{ending}"
+
+    def save_step() -> str:
+        store = Store(place)
+        step = store.save(subject.tree(), wanted, where=chosen.where, overwrite=overwrite)
+        if not overwrite:
+            _record_step(path, store, step)
+        return f"Saved {chosen.words} as step {step} of {path}{ending}"
+
+    rest = chosen.option + keywords(options)
+    if to_store:
+        number = "" if wanted is None else f", {wanted}"
+        line = f"pt.Store({literal(path)}).save({subject.tree_code}{number}{rest})"
+    else:
+        line = f"pt.save({subject.tree_code}, {literal(path)}{rest})"
+    return Action(line, chosen.words, save_step if to_store else save_file, place=place)
+
+
+def _record_file(path: str, place: str) -> None:
+    written = _stamp(place)
+
+    def remove() -> None:
+        if not os.path.lexists(place):
+            return
+        if _stamp(place) != written:
+            raise undo.UndoError(f"{path} has changed since it was saved, so it stays.")
+        (shutil.rmtree if os.path.isdir(place) else os.remove)(place)
+
+    undo.record(f"{path} is deleted", remove)
+
+
+def _stamp(place: str) -> list[tuple[str, int, int]]:
+    """A value that changes once anything is written at or below `place`."""
+    below = (os.path.join(top, name) for top, _, names in os.walk(place) for name in names)
+    files = sorted(below) if os.path.isdir(place) else [place]
+    return [(file, (found := os.lstat(file)).st_ino, found.st_mtime_ns) for file in files]
+
+
+def _record_step(path: str, store: Store, step: int) -> None:
+    written = store.open(step).time
+
+    def remove() -> None:
+        if step not in store.steps():
+            return
+        if store.open(step).time != written or step in store.tags().values():
+            raise undo.UndoError(f"Step {step} was saved again or tagged since, so it stays.")
+        store.delete(step)
+
+    undo.record(f"step {step} of {path} is deleted", remove)
