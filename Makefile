@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV = UV_NATIVE_TLS=1 .venv/uv/bin/uv --quiet
 COLAB = ipython==7.34.0 ipywidgets==7.7.1 anywidget==0.9.21
+JS_TOOLS = @biomejs/biome@2.6.11 typescript@7.1.2
 # PyTorch's builds for CPUs come from conda-forge. Those of pip bring 5 GB of CUDA with them.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
 # The newest Python for which conda-forge has its newest PyTorch.
@@ -20,6 +21,7 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
 .PHONY: demo docs lab test test-colab test-lowest test-newest test-gpu lint bench programs
+.PHONY: lint-js format-js
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python notebooks/run.py notebooks/tour.ipynb
@@ -49,12 +51,30 @@ test-lowest test-newest: test-%: .venv/%/ready programs
 test-gpu: .venv/gpu/ready
 	.venv/gpu/bin/python -m pytest -m gpu tests/storage/frameworks/test_*_devices.py
 
-lint: .venv/test/ready
+lint: .venv/test/ready lint-js
 	.venv/test/bin/ruff check .
 	.venv/test/bin/ruff format --check .
 	.venv/test/bin/mypy
 	.venv/test/bin/lint-imports --no-logo
 	.venv/test/bin/python .ci/check_imports.py
+
+# Only these checks need Node. Without it they are left out, except in CI.
+lint-js:
+ifneq ($(CI)$(shell command -v npm),)
+	$(MAKE) --no-print-directory .venv/node/ready
+	.venv/node/node_modules/.bin/biome ci --error-on-warnings --colors=off
+	.venv/node/node_modules/.bin/tsc
+else
+	@echo "The JavaScript was not checked: that needs Node 20 or later, with npm." >&2
+endif
+
+format-js: .venv/node/ready
+	.venv/node/node_modules/.bin/biome check --write
+
+.venv/node/ready: Makefile
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts $(JS_TOOLS)
+	touch $@
 
 bench: .venv/test/ready
 	for name in checkpoints store analysis scale hosts trees widget; do \
