@@ -12,6 +12,7 @@ from typing import Any
 
 from .._api.checkpoints import restore
 from ..core._arrays.dispatch import library_of
+from ..core._libraries.torch_types import Stateful
 from ..core._runtime.text import listing
 from ..core._tree.branch import Branch, NestingError, expand
 from ..storage._restore.holders import TrainedTensor, ends, trained_tensors
@@ -20,6 +21,7 @@ from ..storage._restore.snapshots import copy_of_state
 from .fingerprint import fingerprint
 
 Namespace = MutableMapping[str, object]
+_EarlierState = tuple[Callable[[], Stateful | None], dict[str, object]]
 _UNSET = object()
 
 
@@ -36,7 +38,7 @@ class _Change:
     before: object = _UNSET
     after: int = 0  # an id, since a reference would keep the new tree alive after `del`
     arrays: list[weakref.ref[object]] = field(default_factory=list)  # since ids are used again
-    states: dict[int, tuple[Callable[[], object], object]] = field(default_factory=dict)
+    states: dict[int, _EarlierState] = field(default_factory=dict)
     loaded: dict[int, int] = field(default_factory=dict)  # the states' fingerprints afterwards
     other: tuple[str, Callable[[], object]] | None = None
     token: object = field(default_factory=object)
@@ -47,11 +49,11 @@ class _Change:
         self.arrays = [ref for ref in self.arrays if ref() is not None]  # some nodes make them anew
         self.namespace[name] = value
 
-    def remember(self, holder: object) -> None:
+    def remember(self, holder: Stateful) -> None:
         """Copy `holder`'s state, for as long as `holder` itself lives."""
         key = id(holder)
         try:
-            ref: Callable[[], object] = weakref.ref(holder, _drop_state(key))
+            ref: Callable[[], Stateful | None] = weakref.ref(holder, _drop_state(key))
         except TypeError:
             ref = lambda: holder  # noqa: E731 - a class with slots has no weak references
         self.states[key] = ref, copy_of_state(holder)
@@ -84,7 +86,7 @@ def _arrays(value: object) -> list[object]:
     return [end for end in found if library_of(end) and end.__class__.__weakrefoffset__]
 
 
-def loaded_in_place(like: object) -> list[object]:
+def loaded_in_place(like: object) -> list[Stateful]:
     """The objects in a template that a restore loads through `load_state_dict`."""
     root = expand(like)
     holders = (end.origin for end in ends(root) if type(end) is Branch)
@@ -161,8 +163,8 @@ def undo(*, force: bool = False) -> str:
     if change.other is not None:
         change.other[1]()
         done.append(change.other[0])
-    held = [(ref(), state) for ref, state in list(change.states.values())]
-    held = [(holder, state) for holder, state in held if holder is not None]
+    refs = [(ref(), state) for ref, state in list(change.states.values())]
+    held = [(holder, state) for holder, state in refs if holder is not None]
     for (holder, _), kept in zip(held, put_back(held), strict=True):
         but = f", except for {listing(kept, 3)}, which had no values" if kept else ""
         done.append(f"the {kind_of(holder)} has its earlier state again{but}")
