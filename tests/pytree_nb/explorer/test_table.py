@@ -198,8 +198,13 @@ def test_a_comparison_ranks_leaves_by_change_and_names_the_other_differences():
         "broken": one * np.nan,
         "n": "b",
     }
-    before |= {"cast": one * 1, "grown": one * 1, "old": one * 7, "gone": one * 8}
-    after |= {"cast": one.astype("f2"), "grown": np.ones(5), "new": one * 7, "extra": one * 9}
+    before |= {"cast": one * 1, "grown": one * 1, "old": np.arange(4.0), "gone": one * 8}
+    after |= {
+        "cast": one.astype("f2"),
+        "grown": np.ones(5),
+        "new": np.arange(4.0),
+        "extra": one * 9,
+    }
     page = browse(before, after)
     rows = page.rows(flat=True, sort="change", descending=True)
     assert [(path, row["change"]) for path, row in rows.items()][:3] == [
