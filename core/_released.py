@@ -13,7 +13,7 @@ import sys
 from types import ModuleType
 
 _HOMES = {
-    "_analysis": ["_api.analysis"],
+    "_analysis": ["_api.analysis", "_widget.entry"],
     "_checkpoints": ["_api.checkpoints"],
     "_magics._extension": ["_magics.extension"],
     "_trees": ["_api.trees"],

@@ -1,5 +1,4 @@
 from . import core as core
-from ._api.analysis import browse as browse
 from ._api.analysis import check as check
 from ._api.analysis import diff as diff
 from ._api.analysis import stats as stats
@@ -17,6 +16,7 @@ from ._display.show import show as show
 from ._magics.extension import load_ipython_extension as load_ipython_extension
 from ._magics.extension import unload_ipython_extension as unload_ipython_extension
 from ._widget.browser import Browser as Browser
+from ._widget.entry import browse as browse
 from .core._analysis.array_distance import Change as Change
 from .core._analysis.check import Finding as Finding
 from .core._analysis.check import Findings as Findings

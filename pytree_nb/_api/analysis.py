@@ -10,7 +10,7 @@ from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
 from ..core._state.selector import Where
-from ..storage._resolve import as_tree, reading, store_of
+from ..storage._resolve import reading, store_of
 from ..storage._runs.history import check_store
 
 
@@ -72,26 +72,3 @@ def check(
     if (store := store_of(source, storage_options)) is not None:
         return check_store(store, where)
     return reading(source, lambda tree: _check.check(tree, where), storage_options, where)
-
-
-def browse(
-    source: Any,
-    other: Any = None,
-    *,
-    name: str | None = None,
-    other_name: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Any:
-    """A widget to explore a source or a whole store, or to compare two sources.
-
-    `name` and `other_name` are the sources' names in the Python that the widget shows.
-
-    >>> import numpy as np, pytree_nb as pt
-    >>> pt.browse({"w": np.ones(2)}).selection
-    []
-    """
-    from .._widget import browse
-
-    if (options := storage_options) is not None:
-        source, other = (store_of(x, options) or as_tree(x, options) for x in (source, other))
-    return browse(source, other, name=name, other_name=other_name)
