@@ -7,7 +7,7 @@ import os
 
 from ..core._remedies import Message, Remedy
 from ._errors import UsageError
-from ._native.layout import EXPORT_SUFFIXES, OWN_SUFFIXES
+from ._native.layouts import EXPORT_SUFFIXES, OWN_SUFFIXES
 from ._resolve import has_checkpoint_suffix, is_store, split_ref
 
 _WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)

@@ -13,7 +13,7 @@ from ..core._state.leaving_out import within
 from ..core._state.selector import Where
 from ..core._tree.class_names import is_uncalled
 from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
-from ._native.layout import READ_SUFFIXES
+from ._native.layouts import READ_SUFFIXES
 from ._native.store_files import holds_store, other_steps
 from ._open.checkpoint import Checkpoint, read_contents
 from ._places.protocol import Options, is_url, place_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
-from ..storage._native.layout import READ_SUFFIXES
+from ..storage._native.layouts import READ_SUFFIXES
 from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
 from .grammar import VERBS, nearest
 from .words import is_parenthesized, is_quoted, unquote, unquote_selector

@@ -8,9 +8,9 @@ from ...core._state.flat import Flat
 from .._places.local import LocalPlace
 from .._save.export import export
 from .base import Foreign, ForeignArray, Source, Unreadable, blaming
+from .detect import open_file
 from .formats.model_folder import index_in, open_folder, open_index
 from .local_folder import Folder
-from .registry import open_file
 
 __all__ = ["Foreign", "export", "open_foreign"]
 

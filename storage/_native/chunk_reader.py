@@ -12,7 +12,7 @@ from ...core._arrays.grid import Box
 from ...core._arrays.spec import Array
 from .._errors import CorruptCheckpointError, Damage, ReplacedError
 from .._places.protocol import Place
-from .layout import LAYOUTS, manifest_at
+from .layouts import LAYOUTS, manifest_at
 from .manifest import Entry, checksum, parse_about, parse_base, parsing
 
 _SIGNS_OF_DAMAGE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ENAMETOOLONG)

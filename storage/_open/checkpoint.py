@@ -15,7 +15,7 @@ from ...core._tree.branch import Branch, Opened, expand
 from ...core._tree.path_text import key_text, unquoted
 from .._errors import CheckpointError, CorruptCheckpointError, MissingError, explained
 from .._native.chunk_reader import Origin
-from .._native.layout import LAYOUTS, manifest_at
+from .._native.layouts import LAYOUTS, manifest_at
 from .._native.manifest import Manifest, parse, parsing
 from .._native.stored_array import StoredArray
 from .._places.local import LocalPlace

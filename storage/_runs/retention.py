@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import CheckpointError, UsageError
-from .._native.layout import manifest_at
+from .._native.layouts import manifest_at
 from .._native.manifest import About, parse_about, parsing
 from .._native.store_files import MAX_STEP
 from .._places.protocol import Place

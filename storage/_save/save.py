@@ -20,7 +20,7 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from .._errors import CheckpointError, CorruptCheckpointError, ExistsError, UsageError, explained
 from .._native import zarr_layout
-from .._native.layout import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
+from .._native.layouts import EXPORT_SUFFIXES, LAYOUTS, OWN_SUFFIXES, manifest_at, suffix_of
 from .._native.manifest import NONFINITE_RULE, Entry, parse, parsing, render
 from .._native.store_files import holds_store
 from .._open.checkpoint import Contents

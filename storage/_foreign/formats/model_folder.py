@@ -9,8 +9,8 @@ from typing import Any
 from ....core._runtime.text import listing
 from ..._errors import Damage
 from ..base import Foreign, Refusal, Source, naturally
+from ..detect import HEAD, WE_READ, open_file
 from ..local_folder import Folder
-from ..registry import HEAD, WE_READ, open_file
 from . import orbax
 
 _INDEX = ".index.json"
@@ -29,7 +29,7 @@ def open_folder(folder: Folder) -> Foreign:
     if folder.has(orbax.TREE) or folder.has(orbax.STEP):
         return orbax.open_orbax(folder)
     if any(map(folder.has, ("zarr.json", ".zgroup", ".zarray"))):
-        from .plain_zarr import open_zarr
+        from .plain_zarr_walk import open_zarr
 
         return open_zarr(folder)
     names = folder.names()

@@ -68,7 +68,7 @@ def _other(head: bytes) -> str:
 
 
 def _open_hdf5(source: Source) -> Foreign:
-    from .formats.plain_hdf5 import open_hdf5
+    from .formats.plain_hdf5_walk import open_hdf5
 
     return open_hdf5(source)
 
