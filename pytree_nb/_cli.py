@@ -22,7 +22,8 @@ from .core._analysis.table import Tabular
 from .core._remedies import message_of
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
-from .storage._resolve import is_store, split_ref
+from .storage._resolve import run_of, split_ref
+from .storage._runs.history import log
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -68,9 +69,9 @@ def _diff(args: argparse.Namespace) -> _Outcome:
 def _log(args: argparse.Namespace) -> _Outcome:
     if (ref := split_ref(args.store)[1]) is not None:
         raise pt.CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
-    if not is_store(args.store):
+    if (run := run_of(args.store)) is None:
         raise pt.CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
-    return _tabular(pt.Store(args.store).log())
+    return _tabular(log(run))
 
 
 def _check(args: argparse.Namespace) -> _Outcome:
@@ -85,7 +86,7 @@ def _verify(args: argparse.Namespace) -> _Outcome:
         if (step := source.step) is not None:  # a bare store means one step, and not all
             name = f"Step {step} of {name}"
         pt.verify(source)
-        message, checksums = verified(source, name), source.time is not None
+        message, checksums = verified(source, name), source._checksummed
     except pt.CorruptCheckpointError as error:
         paths, sound = error.paths, False
         damaged = plural(len(paths), "damaged leaf", "damaged leaves")

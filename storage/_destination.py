@@ -7,17 +7,16 @@ import os
 
 from ..core._remedies import Message, Remedy
 from ._errors import UsageError
-from ._native.layouts import EXPORT_SUFFIXES, OWN_SUFFIXES
+from ._formats import written_suffixes, written_suffixes_text
 from ._resolve import has_checkpoint_suffix, is_store, split_ref
 
-_WRITTEN = (*OWN_SUFFIXES, *EXPORT_SUFFIXES)
 _OTHER_FILES = {
-    *(".ckpt", ".dill", ".distcp", ".eqx", ".ggml", ".gguf", ".joblib", ".keras", ".mlmodel"),
+    *(".ckpt", ".dill", ".distcp", ".eqx", ".ggml", ".gguf", ".joblib", ".mlmodel"),
     *(".nemo", ".npy", ".onnx", ".pb", ".pdparams", ".pickle", ".pkl", ".pt2", ".pte", ".tflite"),
     *(".hd5", ".hdf", ".he5", ".mat", ".nc", ".parquet", ".csv", ".json", ".txt", ".yaml", ".yml"),
     *(".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst"),
 }
-"""Whoever types one of these expects a file, and would be surprised by a store of that name."""
+"""Suffixes that belong to no format of ours. Whoever types one expects a file, not a store."""
 
 
 def saves_to_store(path: str) -> bool:
@@ -32,18 +31,19 @@ def saves_to_store(path: str) -> bool:
         raise UsageError(Message(text, Remedy("step"), "."))
     if is_store(path):
         return True
-    if path.rstrip("/" + os.sep).lower().endswith(_WRITTEN):
+    if path.rstrip("/" + os.sep).lower().endswith(written_suffixes()):
         return False
     if has_checkpoint_suffix(path) or _suggests_a_file(path):
         as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
         raise UsageError(
-            f"Cannot write {path}: a file's name ends in .h5, .hdf5 or .zarr, "
-            f"or in .safetensors or .npz to export.{as_store}"
+            f"Cannot write {path}: a file's name ends in {written_suffixes_text()}.{as_store}"
         )
     return True
 
 
 def _suggests_a_file(path: str) -> bool:
     suffix = os.path.splitext(path)[1].lower()
-    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(suffix, _WRITTEN, cutoff=0.75)
+    misspelt = not suffix[1:].isdigit() and difflib.get_close_matches(
+        suffix, written_suffixes(), cutoff=0.75
+    )
     return bool(misspelt) or suffix in _OTHER_FILES

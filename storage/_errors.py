@@ -26,7 +26,11 @@ class CheckpointError(Exception):
 
 
 class CorruptCheckpointError(CheckpointError):
-    """Stored bytes are damaged. `paths` names every damaged leaf; it is empty for the manifest."""
+    """A checkpoint's stored bytes are damaged.
+
+    Attributes:
+        paths: The path of every damaged leaf. It is empty if the manifest itself is damaged.
+    """
 
     __module__ = "pytree_nb"
 
@@ -36,7 +40,11 @@ class CorruptCheckpointError(CheckpointError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint does not fit its template. `plan` lists every problem."""
+    """A checkpoint does not fit its template, or the steps of an average do not fit each other.
+
+    Attributes:
+        plan: For a restore, the `Plan` that lists every problem; else None.
+    """
 
     __module__ = "pytree_nb"
 
@@ -73,7 +81,16 @@ class StorageError(CheckpointError, OSError):
 
 
 class Damage(Exception):
-    """One chunk is not as the manifest says. Whoever knows its leaf turns this into an error."""
+    """Stored bytes are not as they should be. A caller that knows their leaf or file reports it."""
+
+
+class Refusal(Exception):
+    """A file may be sound, but we do not read it. The text goes on from the file's name."""
+
+
+def replaced(where: object) -> ReplacedError:
+    """The error for a file or a folder that is no longer the one that was opened."""
+    return ReplacedError(f"{where} was replaced or deleted after it was opened. Open it again.")
 
 
 def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError:

@@ -1,40 +1,38 @@
-"""A folder with one complete checkpoint for each step."""
+"""The public `Store`. The work is done in `_runs`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from ..core._state.flat import Flat
-from ..core._state.leaving_out import within
 from ..core._state.selector import Where
-from ._errors import UsageError
+from ._native.layouts import checkpoint_place
 from ._native.store_files import require_tag_name
 from ._open.checkpoint import Checkpoint
-from ._places.protocol import place_of
+from ._places.protocol import Options
 from ._process.signals import signals_deferred
-from ._resolve import as_tree, retrying
+from ._resolve import as_tree, is_path, is_store, retrying
 from ._restore.match import Request
 from ._restore.restore import restore
-from ._runs import background as _background
 from ._runs import history as _history
+from ._runs.arguments import checked_best
 from ._runs.average import average
-from ._runs.native import Catalog, Ref
-from ._runs.retention import Retention, StepSummary, checked_best, checked_metrics, whole_number
-from ._save import shard_assignment
-from ._save.begin import Opening
-from ._save.prepare import prepare, snapshot
-from ._save.save import SaveJob, write
+from ._runs.native import NativeRun
+from ._runs.protocol import HasRun, StepSummary
+from ._runs.refs import Ref, open_step, resolve
+from ._runs.retention import Retention
+from ._runs.save_step import StepOptions, save_step
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
 
 
-class Store:
-    """The checkpoints of one run. A `ref` is a step, "latest", "best" or a tag.
+class Store(HasRun):
+    """A folder that holds the checkpoints of one training run, one for each step.
+
+    Methods that take a `ref` accept a step's number, "latest", "best" or a tag.
 
     Args:
         directory: A path or a bucket's URL. It is made when it is first needed.
@@ -58,6 +56,7 @@ class Store:
     """
 
     __module__ = "pytree_nb"
+    _run: NativeRun
 
     def __init__(
         self,
@@ -69,24 +68,25 @@ class Store:
         keep_every: int | None = None,
         best: tuple[str, str] | None = None,
         keep_best: int | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
         self._dedupe, self._options = dedupe, storage_options
         self._retention = Retention(keep_last, keep_every, keep_best)
-        place = place_of(directory, storage_options)
-        self._catalog = Catalog(place, format, checked_best(best), needs_best=keep_best is not None)
+        place = checkpoint_place(directory, storage_options)
+        self._run = NativeRun(place, format, checked_best(best), needs_best=keep_best is not None)
 
     @property
     def directory(self) -> str:
-        """Its absolute path or URL."""
-        return self._catalog.place.path
+        """The store's absolute path or URL."""
+        return self._run.path
 
     @property
     def format(self) -> str:
-        return self._catalog.format
+        """The format of its steps: "zarr" or "hdf5"."""
+        return self._run.layout.name
 
     def __repr__(self) -> str:
-        return f"<Store {self._catalog.place}: {self.format}>"
+        return f"<Store {self._run}: {self.format}>"
 
     def __enter__(self) -> Store:
         return self
@@ -96,92 +96,78 @@ class Store:
 
     def wait(self) -> None:
         """Wait for the background save, if there is one, and raise its failure."""
-        _background.wait(self.directory)
+        self._run.wait()
 
     @property
-    def _settled(self) -> Catalog:
+    def _settled(self) -> NativeRun:
         self.wait()
-        return self._catalog
+        return self._run
 
     @signals_deferred()
     def save(
         self,
-        tree: Any,
+        tree: object,
         step: int | None = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, object] | None = None,
         tags: str | Iterable[str] = (),
-        metadata: Any = None,
+        metadata: object = None,
         overwrite: bool = False,
         background: bool = False,
         where: Where = None,
         compress: bool = False,
         timeout: float = 300,
     ) -> int:
-        """Add a step, by default the highest plus one, and give its number.
+        """Save a tree as a new step, all or nothing, and give the step's number.
 
-        With `background=True` the arrays are copied, and written after the call returns. The
-        other options are those of `pt.save`.
+        Args:
+            tree: object source. Lazy arrays are streamed.
+            step: Its number; by default the highest plus one. It may not be below the highest.
+            metrics: Numbers by name, such as the loss. The log shows them, and "best" goes by one.
+            tags: One or more names for the step, to use as refs.
+            metadata: Small values that `open(ref).metadata` gives back.
+            overwrite: Replace the step if it exists.
+            background: Copy the arrays, and write them after the call returns. See `wait`.
+            where: Save only these leaves.
+            compress: Use a codec that plain h5py and zarr-python read.
+            timeout: On several hosts: the seconds after which a silent process counts as dead.
         """
-        catalog = self._catalog
-        opening = Opening(as_tree(tree, self._options), catalog.place, timeout)
-        with within(where), _background.turn(self.directory), ExitStack() as stack:
-            with opening.checking():
-                opening.step = None if step is None else whole_number(step, "step")
-                flat = opening.select(where, is_step=True)
-                names = [require_tag_name(x) for x in ([tags] if isinstance(tags, str) else tags)]
-                numbers = checked_metrics(metrics)
-                self.wait()
-                draft = prepare(flat, metadata)
-            team = stack.enter_context(opening.team(draft))
-            leading = team is None or team.rank == 0
-            if team is not None and not leading:
-                claim, format = team.hear("step")
-            else:
-                stack.enter_context(catalog.changing(creating=True))
-                claim, format = catalog.claim(opening.step, overwrite), catalog.format
-            if team is not None and leading:
-                team.announce("step", [claim, format])
-            number, *others = claim
-            shard_assignment.assign(team, draft, format)
-            job = SaveJob(draft, format, overwrite, compress, number, numbers, team=team)
-            job.dedupe = self._dedupe
-
-            def finish(held: ExitStack) -> None:
-                with held:
-                    job.previous, job.replaced = (catalog.earlier(x, format) for x in others)
-                    write(job, catalog.step_place(number, format))
-                    if leading:
-                        catalog.conclude(number, names, self._retention)
-
-            if background:
-                snapshot(draft)
-                held, what = stack.pop_all(), f"{catalog.place}@{number}"
-                _background.start(self.directory, what, lambda: finish(held))
-            else:
-                finish(stack.pop_all())
-        return int(number)
+        options = StepOptions(
+            step=step,
+            metrics=metrics,
+            tags=tags,
+            metadata=metadata,
+            overwrite=overwrite,
+            background=background,
+            where=where,
+            compress=compress,
+            timeout=timeout,
+            dedupe=self._dedupe,
+            retention=self._retention,
+        )
+        return save_step(self._run, as_tree(tree, self._options), options)
 
     def steps(self) -> list[int]:
         """The saved steps, in rising order."""
         return self._settled.steps()
 
     def latest_step(self) -> int | None:
+        """The highest step, or None if the store is empty."""
         return max(self.steps(), default=None)
 
     def resolve(self, ref: Ref) -> int:
         """The number of the step that `ref` means."""
-        return self._settled.resolve(ref)
+        return resolve(self._settled, ref)
 
     def _checkpoint(self, ref: Ref) -> Checkpoint:
-        return Checkpoint(self._settled.contents(ref))
+        return open_step(self._settled, ref)
 
     def open(self, ref: Ref = "latest") -> Checkpoint:
-        """One step, with lazy arrays. See `pt.open`."""
+        """Open one step, with lazy arrays. See `pt.open`."""
         return self._checkpoint(ref)._validated()
 
-    def restore(self, ref: Ref = "latest", like: Any = None, **restore_options: Any) -> Any:
-        """One step's tree. The options are those of `pt.restore`."""
+    def restore(self, ref: Ref = "latest", like: object = None, **restore_options: Any) -> Any:
+        """Read one step's tree. The options are those of `pt.restore`."""
         if unknown := restore_options.keys() - {field.name for field in fields(Request)}:
             hint = " The step is its first argument: restore(1200)." * ("step" in unknown)
             raise TypeError(f"Store.restore() has no option {min(unknown)}=.{hint}")
@@ -193,45 +179,45 @@ class Store:
         """Name a step, which retention then keeps. A name that is in use moves to this step."""
         require_tag_name(name)
         with self._settled.changing():
-            self._catalog.folder.tag(name, self._catalog.resolve(ref))
+            self._run.files.tag(name, resolve(self._run, ref))
 
     @signals_deferred()
     def untag(self, name: str) -> None:
         """Remove a tag. Its step stays."""
         with self._settled.changing():
-            self._catalog.resolve(require_tag_name(name))
-            self._catalog.folder.remove_tag(name)
+            resolve(self._run, require_tag_name(name))
+            self._run.files.remove_tag(name)
 
     def tags(self) -> dict[str, int]:
-        """Each tag's step."""
+        """A dict from each tag to its step."""
         return self._settled.tags()
 
     @signals_deferred()
     def delete(self, ref: Ref) -> None:
         """Delete one step and its tags."""
         with self._settled.changing():
-            self._catalog.folder.delete([self._catalog.resolve(ref)], self.format)
+            self._run.files.delete([resolve(self._run, ref)], self._run.layout)
 
     @signals_deferred()
     def rewind(self, ref: Ref) -> None:
         """Delete every step after `ref`, and their tags, so that training can go on from there."""
         with self._settled.changing():
-            self._catalog.folder.rewind(self._catalog.resolve(ref), self.format)
+            self._run.files.rewind(resolve(self._run, ref), self._run.layout)
 
     def _summaries(self) -> list[StepSummary]:
-        return _history.recounted(self, self._settled.summaries())
+        return _history.summaries(self._settled)
 
     def log(self) -> Table:
-        """One record for each step: its time, metrics, size, new bytes and tags."""
-        return _history.log(self)
+        """A table with one record for each step: its time, metrics, size, new bytes and tags."""
+        return _history.log(self._settled)
 
     def history(self, where: Where = None) -> Table:
-        """The statistics of each array at each step. No weights are read."""
-        return _history.history(self, where)
+        """A table of each array's statistics at each step. No weights are read."""
+        return _history.history(self._settled, where)
 
     def first_nonfinite(self, where: Where = None) -> tuple[int, list[str]] | None:
         """The first step that holds NaN or Inf, and the paths that do. No weights are read."""
-        return _history.first_nonfinite(self, where)
+        return _history.first_nonfinite(self._settled, where)
 
     def average(self, refs: Iterable[Ref]) -> Any:
         """A tree of lazy arrays with the mean of some steps, to pass to `save` or `restore`.
@@ -239,9 +225,11 @@ class Store:
         Floats are summed in higher precision. Integers, random keys, step counters and all that
         is no array come from the highest of the steps.
         """
-        if isinstance(refs, str) or not isinstance(refs, Iterable):
-            raise UsageError(f"average() takes a list of steps; got {refs!r}.")
-        steps = sorted(self.resolve(ref) for ref in refs)
-        if not steps or len(set(steps)) < len(steps):
-            raise UsageError(f"average() needs one or more steps, each once; got {steps}.")
-        return average({step: Flat.of(self._checkpoint(step)) for step in steps})
+        return average(self._settled, refs)
+
+
+def store_of(source: object, options: Options = None) -> Store | None:
+    """The store that `source` is or names as a whole; else None."""
+    if is_path(source) and is_store(source, options):
+        return Store(source, storage_options=options)
+    return source if isinstance(source, Store) else None

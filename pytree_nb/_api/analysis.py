@@ -10,8 +10,8 @@ from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
 from ..core._state.selector import Where
-from ..storage._resolve import reading, store_of
-from ..storage._runs.history import check_store
+from ..storage._resolve import reading, run_of
+from ..storage._runs.history import check_run
 
 
 def stats(
@@ -69,6 +69,6 @@ def check(
     >>> [(x.path, x.kind) for x in pt.check({"w": np.array([1.0, np.nan])})]
     [('w', 'nan')]
     """
-    if (store := store_of(source, storage_options)) is not None:
-        return check_store(store, where)
+    if (run := run_of(source, storage_options)) is not None:
+        return check_run(run, where)
     return reading(source, lambda tree: _check.check(tree, where), storage_options, where)

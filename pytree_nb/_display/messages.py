@@ -7,7 +7,7 @@ from ..storage._open.checkpoint import Checkpoint
 
 def verified(checkpoint: Checkpoint, name: str) -> str:
     """What a `verify` that raised nothing has shown."""
-    if checkpoint.time is not None:
+    if checkpoint._checksummed:
         return f"{name} is sound."
     return (
         f"{name} can be read. Only that was checked: it is another tool's file, "

@@ -16,7 +16,16 @@ from ..core._state.flat import Flat
 from ..core._tree.branch import Opened
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
-from ..storage._resolve import as_tree, has_checkpoint_suffix, is_path, is_store, is_url, split_ref
+from ..storage._resolve import (
+    as_tree,
+    has_checkpoint_suffix,
+    is_path,
+    is_store,
+    is_url,
+    open_source,
+    run_of,
+)
+from ..storage._runs.protocol import Run
 from .evaluate import names_path
 from .grammar import OPTIONS, VERBS, is_option
 from .verbs_ls_help import variables
@@ -88,8 +97,9 @@ def _sources(shell: Any, word: str) -> list[str]:
     if is_url(typed):
         return names
     store, at, _ = typed.rpartition("@")
-    if at and is_store(store):
-        return [f"{quote}{store}@{ref}" for ref in _refs(pt.Store(store))]
+    # Waiting for a background save would raise its failure here, where nobody sees it.
+    if at and (run := run_of(store, wait=False)):
+        return [f"{quote}{store}@{ref}" for ref in _refs(run)]
     folder = typed[: len(typed) - len(os.path.basename(typed))]
     place = os.path.expanduser(folder or ".")
     for name in sorted(os.listdir(place)) if os.path.isdir(place) else ():
@@ -105,10 +115,8 @@ def _sources(shell: Any, word: str) -> list[str]:
     return names
 
 
-def _refs(store: pt.Store) -> list[str]:
-    # A store's own methods wait for its background save, and would raise its failure unseen here.
-    catalog = store._catalog
-    return ["latest", "best", *catalog.tags(), *map(str, reversed(catalog.steps()))]
+def _refs(run: Run) -> list[str]:
+    return ["latest", "best", *run.tags(), *map(str, reversed(run.steps()))]
 
 
 def _leaf_paths(shell: Any, given: list[str], word: str) -> list[str]:
@@ -120,9 +128,7 @@ def _leaf_paths(shell: Any, given: list[str], word: str) -> list[str]:
     if is_path(source):
         if is_url(text := os.fspath(source)) or not names_path(text):
             return []
-        path, ref = split_ref(text)
-        if is_store(path):
-            source = pt.Checkpoint(pt.Store(path)._catalog.contents(ref or "latest"))
+        source = open_source(text, wait=False)
     return _next_parts(Flat.of(as_tree(source)).paths, word)
 
 

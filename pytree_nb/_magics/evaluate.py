@@ -9,7 +9,7 @@ from typing import Any
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
-from ..storage._native.layouts import READ_SUFFIXES
+from ..storage._formats import read_suffixes
 from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
 from .grammar import VERBS, nearest
 from .words import is_parenthesized, is_quoted, unquote, unquote_selector
@@ -88,7 +88,7 @@ class Scope:
         if names_path(text):
             return text
         if not self._is_python(word):
-            for end in READ_SUFFIXES:
+            for end in read_suffixes():
                 if os.path.exists(os.path.expanduser(text + end)):
                     raise Mistake(f"There is no file or store {text}. Did you mean {text}{end}?")
         if word.isidentifier():

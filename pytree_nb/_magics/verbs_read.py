@@ -16,7 +16,8 @@ from .._namespace import undo as _undo
 from .._namespace.cell_function import compile_body
 from .._namespace.mistake import Mistake
 from ..core._tree.branch import Opened
-from ..storage._resolve import as_tree, is_path, is_saved, split_ref, store_of
+from ..storage._resolve import as_tree, is_path, is_saved, run_of, split_ref
+from ..storage._runs import history
 from .call import Call, brief, say
 from .short_errors import in_magic_words
 from .words import is_quoted
@@ -52,12 +53,12 @@ def log(call: Call) -> Any:
     (source,) = call.sources()
     if is_path(source) and (found := split_ref(os.fspath(source)))[1] is not None:
         raise Mistake(f"log lists all the steps of a store. Leave out @{found[1]}")
-    if (store := store_of(source)) is None:
+    if (run := run_of(source)) is None:
         raise Mistake(
             f"{call.command.words[0]} is not a store: a folder of steps, "
             "as made by %pytree save state runs/exp"
         )
-    return call.report(store.log())
+    return call.report(history.log(run))
 
 
 def verify(call: Call) -> None:

@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ...core._arrays.grid import BLOCK_BYTES
 from ...core._arrays.spec import Array
 from ...core._runtime.threads import core_count
 from .._errors import Damage
-from .base import Source
+from .._places.file_range import FileRange
 
 Fetch = Callable[[int, int], Array]
 """Gives, from any thread, a new array of the bytes at an offset and of a length."""
@@ -26,6 +26,8 @@ _INPUT_BYTES = 256 << 10
 
 
 class Bytes(Protocol):
+    """A run of bytes, however it is stored."""
+
     @property
     def size(self) -> int: ...
     def fetcher(self) -> Fetch: ...
@@ -35,7 +37,7 @@ class Bytes(Protocol):
 class Plain:
     """Bytes as they are. `crc` is checked once one fetcher has given all but the first `skip`."""
 
-    source: Source
+    source: FileRange
     crc: int | None = None
     skip: int = 0
 
@@ -90,7 +92,7 @@ def _shift(length: int) -> int:
 class Joined:
     """Several runs, one after another."""
 
-    parts: tuple[Source, ...]
+    parts: tuple[FileRange, ...]
 
     @property
     def size(self) -> int:
@@ -112,7 +114,7 @@ class Joined:
 class Deflated:
     """A deflate stream that unpacks to `size` bytes, of which the first `skip` are not wanted."""
 
-    source: Source
+    source: FileRange
     size: int
     crc: int | None
     skip: int = 0
@@ -131,7 +133,7 @@ class _Inflater:
     def __init__(self, packed: Deflated) -> None:
         self._packed = packed
         self._lock = threading.Lock()
-        self._states: list[tuple[Any, int, int]] = []
+        self._states: list[tuple[zlib._Decompress, int, int]] = []
         self._blocks: dict[int, Array] = {}
         self._untaken: dict[int, int] = {}
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import struct
 import zipfile
 
-from .._errors import Damage
-from .._limits import MAX_RATIO
-from .base import Refusal, Source, require_count
+from .._errors import Damage, Refusal
+from .._limits import MAX_RATIO, require_count
+from .._places.file_range import FileRange
 from .byte_runs import Deflated, Plain
 
 Members = dict[str, Plain | Deflated]
 
 
-def members_of(source: Source) -> Members:
+def members_of(source: FileRange) -> Members:
     with source.stream() as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
@@ -38,7 +38,7 @@ def members_of(source: Source) -> Members:
         return members
 
 
-def _member(info: zipfile.ZipInfo, stored: Source) -> Plain | Deflated:
+def _member(info: zipfile.ZipInfo, stored: FileRange) -> Plain | Deflated:
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise Refusal(
             "is a zip archive that is encrypted, or compressed otherwise than by deflate."

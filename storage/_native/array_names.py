@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
-from typing import Any
 
 import xxhash
 
@@ -47,7 +46,7 @@ def _folded(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFKD", name).casefold()
 
 
-def stored_names(root: Any) -> list[str]:
+def stored_names(root: object) -> list[str]:
     """A name for each leaf, in order. They stay distinct where case or accents are folded."""
     names: list[str] = []
 

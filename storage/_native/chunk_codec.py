@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ...core._arrays.grid import Shape, whole
 from ...core._arrays.spec import Array
 from .._errors import Damage
 from .._limits import MAX_RATIO
+from .._places.protocol import Buffer
 from .manifest import Entry
 
 BLOSC_BLOCK = 1 << 20
@@ -31,7 +31,7 @@ def is_prefix(shape: Shape, cell: Shape) -> bool:
     return shape[first + 1 :] == cell[first + 1 :]
 
 
-def _elements(data: Any, shape: Shape, itemsize: int) -> Array:
+def _elements(data: Array | Buffer, shape: Shape, itemsize: int) -> Array:
     return np.frombuffer(data, f"V{itemsize}", math.prod(shape)).reshape(shape)
 
 
@@ -44,7 +44,7 @@ def padded(data: Array, shape: Shape, entry: Entry) -> Array:
     return full
 
 
-def unpad(full: Any, shape: Shape, entry: Entry, out: Array) -> None:
+def unpad(full: Array | Buffer, shape: Shape, entry: Entry, out: Array) -> None:
     width = entry.spec.dtype.itemsize
     _elements(out, shape, width)[...] = _elements(full, entry.cell, width)[whole(shape)]
 
@@ -73,7 +73,7 @@ def most_stored(entry: Entry) -> int:
     return entry.cell_bytes + entry.cell_bytes // 8 + 1024
 
 
-def decompress(data: Any, entry: Entry) -> Any:
+def decompress(data: Buffer, entry: Entry) -> Array | bytes:
     size = entry.cell_bytes
     if len(data) * MAX_RATIO < size:
         raise Damage("a compressed chunk is too small for its shape")
@@ -89,6 +89,7 @@ def decompress(data: Any, entry: Entry) -> Any:
         nbytes, block, stored = struct.unpack_from("<III", data, 4)
         if (nbytes, stored) != (size, len(data)) or not 0 < block <= size:
             raise ValueError
-        return blosc.decompress(data)
+        full: bytes = blosc.decompress(data)
+        return full
     except (ValueError, RuntimeError, struct.error, zlib.error):
         raise Damage("a compressed chunk cannot be unpacked") from None

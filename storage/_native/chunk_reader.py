@@ -6,26 +6,16 @@ import errno
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
 
 from ...core._arrays.grid import Box
 from ...core._arrays.spec import Array
-from .._errors import CorruptCheckpointError, Damage, ReplacedError
-from .._places.protocol import Place
-from .layouts import LAYOUTS, manifest_at
+from .._errors import CorruptCheckpointError, Damage, replaced
+from .._places.protocol import Readable
+from .layouts import manifest_at
 from .manifest import Entry, checksum, parse_about, parse_base, parsing
+from .protocol import ChunkFinder, ChunkSource, Layout
 
 _SIGNS_OF_DAMAGE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ENAMETOOLONG)
-
-
-class Way(Protocol):
-    """One way to find a layout's chunks."""
-
-    def require(self, entry: Entry, box: Box) -> None:
-        """Raise unless enough is stored to be worth allocating this part of the array."""
-
-    def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
-        """Fill `out` with the bytes of one chunk."""
 
 
 def reason_of(error: Damage | OSError) -> str:
@@ -42,20 +32,20 @@ def reason_of(error: Damage | OSError) -> str:
 class Origin:
     """The checkpoint that a manifest came from. It holds no file open, and can be pickled."""
 
-    def __init__(self, place: Place, format: str, identity: str, base: str) -> None:
-        self.place, self.format, self._identity, self.base = place, format, identity, base
+    def __init__(self, place: Readable, layout: Layout, identity: str, base: str) -> None:
+        self.place, self.layout, self._identity, self.base = place, layout, identity, base
         self.stamp: Hashable = None
-        self.first_way = 0
+        self.first_finder = 0
 
-    def confirm(self) -> Place:
+    def confirm(self) -> Readable:
         """Where it is now. Raises if it has been replaced or deleted."""
         for _ in range(3):  # a swap by two renames may pass between any two calls
             place = self.place.readable()
             try:
                 if (kind := place.kind()) is None:
                     continue
-                stamp = place.stamp(LAYOUTS[self.format].ROOT)
-                text = manifest_at(place, kind)[1]
+                stamp = place.stamp(self.layout.manifest_key)
+                text = manifest_at(place, kind)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except CorruptCheckpointError:  # the chunks' checksums still decide
@@ -65,14 +55,12 @@ class Origin:
                     break
                 self.stamp, self.base = stamp, parse_base(text)
             return place
-        raise ReplacedError(
-            f"{self.place} was replaced or deleted after it was opened. Open it again."
-        )
+        raise replaced(self.place)
 
-    def current(self) -> Place:
+    def current(self) -> Readable:
         """As `confirm`, but the manifest is read only if its file looks different."""
         try:
-            if self.place.stamp(LAYOUTS[self.format].ROOT) == self.stamp:
+            if self.place.stamp(self.layout.manifest_key) == self.stamp:
                 return self.place
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -92,11 +80,11 @@ class ChunkReader:
         except FileNotFoundError:
             self._connect(origin.confirm())
 
-    def _connect(self, place: Place) -> None:
+    def _connect(self, place: Readable) -> None:
         self._at = place.path, self._origin.base
-        self.reader = LAYOUTS[self._origin.format].Reader(place, self._origin.base)
+        self.reader = self._origin.layout.reader(place, self._origin.base)
         self._readers.callback(self.reader.close)
-        self._ways: tuple[Way, ...] = self.reader.ways()
+        self._finders: tuple[ChunkFinder, ...] = self.reader.finders()
 
     def __enter__(self) -> ChunkReader:
         return self
@@ -104,7 +92,7 @@ class ChunkReader:
     def __exit__(self, *_: object) -> None:
         self._readers.close()
 
-    def _moved(self, since: Any) -> bool:
+    def _moved(self, since: ChunkSource) -> bool:
         """After a failure: whether the checkpoint has moved, so that another try is worthwhile."""
         with self._asking:
             if self.reader is since:
@@ -116,14 +104,14 @@ class ChunkReader:
                     self._connect(place)
             return self.reader is not since
 
-    def _in_order(self) -> tuple[Way, ...]:
-        return self._ways[::-1] if self._origin.first_way else self._ways
+    def _in_order(self) -> tuple[ChunkFinder, ...]:
+        return self._finders[::-1] if self._origin.first_finder else self._finders
 
     def require(self, entry: Entry, box: Box) -> None:
         reader, reasons = self.reader, []
-        for way in self._in_order():
+        for finder in self._in_order():
             try:
-                return way.require(entry, box)
+                return finder.require(entry, box)
             except (Damage, OSError) as error:
                 reasons.append(reason_of(error))
         if not self._moved(reader):
@@ -133,30 +121,30 @@ class ChunkReader:
     def fetch(self, entry: Entry, number: int, box: Box, out: Array) -> None:
         """Fill `out` with one chunk's bytes, or raise `Damage`."""
         reader, reasons, complete = self.reader, [], []
-        for way in self._in_order():
+        for finder in self._in_order():
             try:
-                way.read(entry, number, box, out)
+                finder.read(entry, number, box, out)
             except (Damage, OSError) as error:
                 reasons.append(reason_of(error))
                 continue
             if checksum(out.data) == entry.checksums[number]:
                 if reasons:
-                    self._origin.first_way = self._ways.index(way)
+                    self._origin.first_finder = self._finders.index(finder)
                 return
             reasons.append("its checksum does not match")
-            complete.append(way)
+            complete.append(finder)
         if self._moved(reader):
             return self.fetch(entry, number, box, out)
         if self._verify or not complete:
             raise Damage(reasons[0])
-        # The last way is the one that follows a repacked file.
-        max(complete, key=self._ways.index).read(entry, number, box, out)
+        # The last finder is the one that follows a repacked file.
+        max(complete, key=self._finders.index).read(entry, number, box, out)
 
     def fetch_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
         """The checked bytes of arrays of one chunk; or None for one that is left to `fetch`."""
         done = 0
         with suppress(OSError):
-            for data in () if self._origin.first_way else self.reader.read_small(entries):
+            for data in () if self._origin.first_finder else self.reader.read_small(entries):
                 sound = data is not None and checksum(data) == entries[done].checksums[0]
                 done += 1
                 yield data if sound else None

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import io
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,9 +16,10 @@ from ...core._arrays.grid import Box, box_shape, cells
 from ...core._arrays.spec import Array
 from .._errors import CheckpointError, Damage
 from .._limits import MAX_BYTES, MAX_RATIO
+from .._places.file_range import BlobStream
 from .._places.protocol import Blob
 from .array_names import MANIFEST
-from .hdf5_read import LOCATOR_ATTRIBUTE, slab_offset
+from .hdf5_offsets import LOCATOR_ATTRIBUTE, slab_offset
 from .manifest import Entry, Manifest, checksum
 
 # Any other filter would have the library search its plugin folders for code.
@@ -28,29 +27,6 @@ _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER
 _SLACK = 1 << 20
 _MOST_OPEN = 32  # datasets; each takes 10 KB
 _MANIFEST_RATIO = 50  # lower than for arrays, since parsing multiplies it again
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._at = blob, 0
-        self.failure: OSError | None = None
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._blob.size)[whence]
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            inside = 0 <= self._at < self._blob.size
-            count = self._blob.read_into(memoryview(buffer).cast("B"), self._at) if inside else 0
-        except OSError as error:
-            self.failure = error
-            raise
-        self._at += count
-        return count
 
 
 def bound_cache(file: Any) -> None:
@@ -95,10 +71,10 @@ def require_contained(dataset: Any) -> int:
 
 
 class Library:
-    """One open file. Whatever the library objects to is raised as `Damage`."""
+    """One file, open in h5py. Whatever the library objects to is raised as `Damage`."""
 
     def __init__(self, blob: Blob) -> None:
-        self._stream = _Stream(blob)
+        self._stream = BlobStream(blob, 0, blob.size)
         self._size = blob.size
         self._budget = blob.size * MAX_RATIO  # for all datasets, since links can repeat one
         self._counted: set[str] = set()

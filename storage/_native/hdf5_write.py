@@ -7,7 +7,7 @@ import io
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -21,8 +21,12 @@ from .._places import local_files
 from . import chunk_codec
 from .array_names import MANIFEST
 from .hdf5_fallback import bound_cache
-from .hdf5_read import LOCATOR_ATTRIBUTE, locator, slab_offset
+from .hdf5_offsets import LOCATOR_ATTRIBUTE, locator, slab_offset
 from .manifest import Entry, checksum, dumps
+from .protocol import Render
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
 
 _MAX_RANK = 32
 _GATHERED_BYTES = 1 << 20
@@ -53,7 +57,8 @@ class _Shield(io.RawIOBase):
     def tell(self) -> int:
         return self._at
 
-    def write(self, data: Any) -> int:
+    def write(self, buffer: ReadableBuffer) -> int:
+        data = memoryview(buffer)
         if self.failure is None:
             self._attempt(lambda: self._file.write(data, self._at))
         if self.failure is not None:
@@ -62,8 +67,8 @@ class _Shield(io.RawIOBase):
         self._end = max(self._end, self._at)
         return len(data)
 
-    def readinto(self, buffer: Any) -> int:
-        data = bytearray(len(buffer))
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        data = bytearray(len(memoryview(buffer)))
         self._attempt(lambda: self._file.read_into(data, self._at))
         for start, kept in self._unwritten:
             low, high = max(start, self._at), min(start + len(kept), self._at + len(data))
@@ -86,12 +91,12 @@ class _Gathering:
         self._file, self._lock = file, threading.Lock()
         self._start, self._held = 0, bytearray()
 
-    def write(self, data: Array, offset: int) -> None:
+    def write(self, data: memoryview, offset: int) -> None:
         with self._lock:
             if offset != self._start + len(self._held) or len(self._held) > _GATHERED_BYTES:
                 self.flush()
                 self._start = offset
-            self._held += data.data
+            self._held += data
 
     def flush(self) -> None:
         held, self._held = self._held, bytearray()
@@ -99,7 +104,7 @@ class _Gathering:
 
 
 @functools.lru_cache(maxsize=256)
-def _file_type(dtype: DType) -> tuple[Any, bool]:
+def _file_type(dtype: DType) -> tuple[object, bool]:
     """HDF5's type, or None for raw bytes, and whether h5py reads it back as `dtype`."""
     if dtype.name == "bfloat16" and dtype.isnative:
         half = h5t.IEEE_F32LE.copy()
@@ -118,15 +123,14 @@ def _file_type(dtype: DType) -> tuple[Any, bool]:
     return (found, True) if fits else (None, False)
 
 
-def _text_attribute(owner: Any, name: str, text: str) -> Any:
-    """Of fixed length: text of variable length lies in a heap that has no checksum."""
+def _text_attribute(owner: object, name: str, text: str) -> None:
+    """Add text of fixed length. That of variable length lies in a heap with no checksum."""
     value = np.array(text.encode("ascii"))
     attribute = h5a.create(owner, name.encode(), h5t.py_create(value.dtype), h5s.create(h5s.SCALAR))
     attribute.write(value)
-    return attribute
 
 
-def _creation(cell: Shape | None = None) -> Any:
+def _creation(cell: Shape | None = None) -> object:
     settings = h5p.create(h5p.DATASET_CREATE)
     settings.set_obj_track_times(False)
     settings.set_fill_time(h5d.FILL_TIME_NEVER)
@@ -140,7 +144,10 @@ def _creation(cell: Shape | None = None) -> Any:
 
 
 class Writer:
-    """Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted."""
+    """Writes one new file.
+
+    Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted.
+    """
 
     codec, gathers = "deflate", SMALL_BYTES
 
@@ -149,7 +156,7 @@ class Writer:
         self._shield, self._small = _Shield(file), _Gathering(file)
         self._h5: Any = None
         self._chunked: dict[Entry, Any] = {}
-        self._spaces: dict[Shape, Any] = {}
+        self._spaces: dict[Shape, object] = {}
         self._room = self._manifest_at = 0
         self._contiguous = _creation()
         self._links = h5p.create(h5p.LINK_CREATE)
@@ -182,7 +189,7 @@ class Writer:
         dataset = self._create(MANIFEST, h5t.STD_U8LE, (room,), self._contiguous)
         self._room, self._manifest_at = room, dataset.get_offset()
 
-    def _create(self, name: str, file_type: Any, shape: Shape, settings: Any) -> Any:
+    def _create(self, name: str, file_type: object, shape: Shape, settings: object) -> Any:
         if shape not in self._spaces:
             self._spaces[shape] = h5s.create_simple(shape)
         space = self._spaces[shape]
@@ -221,7 +228,7 @@ class Writer:
     def write(self, entry: Entry, number: int, box: Box, data: Array) -> int:
         if entry.extents is None:
             offset = slab_offset(entry, box) if number else entry.offset or 0
-            (self._file if len(data) > self.gathers else self._small).write(data, offset)
+            (self._file if len(data) > self.gathers else self._small).write(data.data, offset)
             return len(data)
         packed = chunk_codec.compress(chunk_codec.padded(data, box_shape(box), entry), entry)
         dataset, corner, extents = self._chunked[entry], tuple(s.start for s in box), entry.extents
@@ -233,7 +240,9 @@ class Writer:
         self._guarded(store)
         return len(packed)
 
-    def finish(self, manifest: bytes) -> None:
+    def finish(self, entries: list[Entry], render: Render, /) -> None:
+        manifest = render("")
+
         def end() -> None:
             if len(manifest) > self._room:
                 del self._h5[MANIFEST]

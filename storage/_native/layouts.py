@@ -1,26 +1,32 @@
-"""Telling the two layouts apart: by suffix for writing, and by content for reading."""
+"""Our two layouts, and which of them a file or a folder would have."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
 
-from .._places.protocol import Place
-from . import hdf5_read, zarr_layout
+from .._places.protocol import Options, PlaceKind, Readable, Writable
+from .._places.schemes import place_of
+from .hdf5_layout import Hdf5Layout
 from .manifest import parsing
+from .protocol import Layout
+from .zarr_documents import COMMIT_MARKER
+from .zarr_layout import ZarrLayout
 
-LAYOUTS: dict[str, Any] = {"hdf5": hdf5_read, "zarr": zarr_layout}
-OWN_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".zarr": "zarr"}
-EXPORT_SUFFIXES = {".safetensors": "safetensors", ".npz": "npz"}
-READ_SUFFIXES = (*OWN_SUFFIXES, *EXPORT_SUFFIXES, ".pt", ".pth", ".bin", ".msgpack", ".index.json")
-
-
-def suffix_of(text: str) -> str:
-    return os.path.splitext(text.rstrip("/" + os.sep))[1].lower()
+LAYOUTS: dict[str, Layout] = {ZarrLayout.name: ZarrLayout(), Hdf5Layout.name: Hdf5Layout()}
+STORE_DEFAULT = LAYOUTS[ZarrLayout.name]
 
 
-def manifest_at(place: Place, kind: str) -> tuple[str, str | None]:
-    """The format that a "file" or "folder" of ours would have, and its manifest if it is one."""
-    name = "zarr" if kind == "folder" else "hdf5"
+def checkpoint_place(path: str | os.PathLike[str], options: Options = None) -> Writable:
+    """The place that a user's path or URL names."""
+    return place_of(path, COMMIT_MARKER, options)
+
+
+def layout_of(kind: PlaceKind) -> Layout:
+    """The layout that a file or a folder has if it is a checkpoint of ours."""
+    return next(x for x in LAYOUTS.values() if x.is_folder == (kind == "folder"))
+
+
+def manifest_at(place: Readable, kind: PlaceKind) -> str | None:
+    """The checked text of the manifest, or None if `place` is not a checkpoint of ours."""
     with parsing(place):
-        return name, LAYOUTS[name].read_manifest(place)
+        return layout_of(kind).read_manifest(place)

@@ -6,10 +6,10 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import xxhash
 
@@ -55,7 +55,7 @@ class Entry:
     codec: str | None = None
     offset: int | None = None
     extents: list[list[int]] | None = None
-    stats: Any = None
+    stats: object = None
 
     @property
     def chunk_count(self) -> int:
@@ -68,9 +68,9 @@ class Entry:
     def cell_bytes(self) -> int:
         return math.prod(self.cell) * self.spec.dtype.itemsize
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         spec = self.spec
-        record = {
+        record: dict[str, object] = {
             "path": self.path,
             "name": self.name,
             "dtype": dtype_to_json(spec.dtype),
@@ -87,7 +87,25 @@ class Entry:
         return record
 
 
-def _lengths(values: Any, least: int) -> Shape:
+class _ArrayRecord(TypedDict):
+    """An entry as a manifest should hold it. `_entry` checks that it does."""
+
+    path: str
+    name: str
+    dtype: object
+    shape: list[int]
+    library: str
+    chunks: list[int]
+    checksums: list[str]
+    traits: NotRequired[object]
+    aliases: NotRequired[list[str]]
+    codec: NotRequired[str]
+    offset: NotRequired[int]
+    extents: NotRequired[list[list[int]]]
+    stats: NotRequired[object]
+
+
+def _lengths(values: Sequence[int], least: int) -> Shape:
     for n in values:
         if type(n) is not int or not least <= n < 1 << 62:
             raise ValueError("a length or an offset is out of range")
@@ -96,10 +114,10 @@ def _lengths(values: Any, least: int) -> Shape:
     return tuple(values)
 
 
-_Forms = deque[tuple[Any, tuple[Spec, Shape, int]]]
+_Forms = deque[tuple[object, tuple[Spec, Shape, int]]]
 
 
-def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
+def _form(record: _ArrayRecord) -> tuple[Spec, Shape, int]:
     """An array's spec, the shape of its chunks, and their number."""
     shape, dtype = _lengths(record["shape"], 0), dtype_from_json(record["dtype"])
     cell = _lengths(record["chunks"], 1)
@@ -113,10 +131,10 @@ def _form(record: dict[str, Any]) -> tuple[Spec, Shape, int]:
     return spec, cell, Entry("", "", spec, cell).chunk_count
 
 
-def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
-    """Most arrays of a model are like an earlier one, so `forms` keeps the last few kinds."""
-    name, sums, get = record["name"], record["checksums"], record.get
-    described = record["shape"], record["chunks"], record["dtype"], record["library"], get("traits")
+def _entry(record: _ArrayRecord, forms: _Forms) -> Entry:
+    """A checked entry. Most are like an earlier one, so `forms` keeps the last few kinds."""
+    name, sums, traits = record["name"], record["checksums"], record.get("traits")
+    described = record["shape"], record["chunks"], record["dtype"], record["library"], traits
     for known, form in forms:  # noqa: B007 - the one that matches is used below
         if known == described:
             break
@@ -129,11 +147,11 @@ def _entry(record: dict[str, Any], forms: _Forms) -> Entry:
         spec,
         cell,
         sums,
-        get("aliases") or [],
-        get("codec"),
-        get("offset"),
-        get("extents"),
-        get("stats"),
+        record.get("aliases") or [],
+        record.get("codec"),
+        record.get("offset"),
+        record.get("extents"),
+        record.get("stats"),
     )
     if type(entry.path) is not str or not VALID.fullmatch(name):
         raise ValueError(f"the name {name!r} is not allowed")
@@ -162,11 +180,14 @@ class About:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`tree` and `metadata` are still JSON. `base` is a folder that holds the arrays, if any."""
+    """A parsed manifest.
+
+    `tree` and `metadata` are still JSON. `base` is a folder that holds the arrays, if any.
+    """
 
     about: About
-    tree: Any
-    metadata: Any
+    tree: object
+    metadata: object
     entries: list[Entry]
     base: str = ""
 
@@ -179,7 +200,7 @@ def _too_large(text: bytes | bytearray) -> str | None:
     return None
 
 
-def dumps(value: Any) -> str:
+def dumps(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
@@ -194,7 +215,7 @@ def require_room(text: bytes) -> bytes:
 
 @collector_paused()
 def render(
-    about: dict[str, Any], tree: str, metadata: str, entries: list[Entry], base: str = ""
+    about: dict[str, object], tree: str, metadata: str, entries: list[Entry], base: str = ""
 ) -> bytes:
     """The manifest's bytes, given the tree and the metadata as JSON text."""
     needs = sorted({entry.codec for entry in entries if entry.codec})

@@ -5,28 +5,27 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
 
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
-from .._places.protocol import Place
+from .._places.protocol import Readable, Writable
 from .array_names import escaped
+from .layouts import LAYOUTS
 from .manifest import checksum, dumps
+from .protocol import Layout
 
 SETTINGS = "store.json"
-SUFFIXES = {"zarr": ".zarr", "hdf5": ".h5"}
 MAX_STEP = 10**18 - 1
 _VERSION = 1
 _REWIND = ".pytree-rewind.json"
 _TAGS = "tags"
 _MOST_BYTES = 1 << 16
-_STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,17})(\.zarr|\.h5)")
-_NUMBERED = re.compile(r"[^0-9]*([0-9]{1,30})")
-_OTHERS = {"_CHECKPOINT_METADATA": "Orbax", "trainer_state.json": "Hugging Face's Trainer"}
+_PREFIX = "step-"
+_STEP = re.compile(_PREFIX + r"([0-9]{8}|[1-9][0-9]{8,17})(\.\w+)")
 
 
-def holds_store(place: Place) -> bool:
+def holds_store(place: Readable) -> bool:
     try:
         return b"pytree_nb_" in place.read(SETTINGS, _MOST_BYTES)
     except (FileNotFoundError, NotADirectoryError, Damage):
@@ -37,28 +36,12 @@ def holds_store(place: Place) -> bool:
         raise
 
 
-def other_steps(place: Place) -> str:
-    """If a local folder that is no store holds another tool's steps, sentences that say so."""
-    with suppress(OSError):
-        if place.threads is None and place.kind() == "folder" and not holds_store(place):
-            numbered = [(int(x[1]), x[0]) for x in map(_NUMBERED.fullmatch, place.names()) if x]
-            for _, name in sorted(numbered, reverse=True):
-                step = place.child(name)
-                for mark, tool in _OTHERS.items():
-                    if step.child(mark).kind() == "file":
-                        return (
-                            f"{place} holds checkpoints of {tool}, which are not a store's steps. "
-                            f"Open one by its path, such as {str(step)!r}."
-                        )
-    return ""
-
-
-def _seal(values: dict[str, Any]) -> bytes:
+def _seal(values: dict[str, object]) -> bytes:
     sealed = {"pytree_nb_store": _VERSION, **values}
     return json.dumps({**sealed, "pytree_nb_checksum": checksum(dumps(sealed).encode())}).encode()
 
 
-def _unseal(place: Place, key: str, remedy: str) -> dict[str, Any] | None:
+def _unseal(place: Readable, key: str, remedy: str) -> dict[str, object] | None:
     """A small file's values, or None if there is no such file or it is not ours."""
     try:
         data = place.read(key, _MOST_BYTES)
@@ -69,15 +52,15 @@ def _unseal(place: Place, key: str, remedy: str) -> dict[str, Any] | None:
     if key == SETTINGS and b"pytree_nb_" not in data:
         raise CheckpointError(f"{place} has a {SETTINGS} that is not a store's. {remedy}")
     with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        values: dict[str, Any] = json.loads(data)
+        values = json.loads(data)
         if values.pop("pytree_nb_checksum") == checksum(dumps(values).encode()):
             if values["pytree_nb_store"] > _VERSION:
                 raise CheckpointError(f"{place} is a newer store. Upgrade pytree-nb to read it.")
-            return values
+            return dict(values)
     raise CorruptCheckpointError(f"{place.child(key)} is damaged. {remedy}")
 
 
-def require_tag_name(name: Any) -> str:
+def require_tag_name(name: object) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
         raise UsageError(f"A tag's name is text of 1 to 200 printable characters; got {name!r}.")
     reserved = name in ("latest", "best") or re.fullmatch(r"[-+]?\d+", name)
@@ -90,64 +73,69 @@ def require_tag_name(name: Any) -> str:
 
 
 class StoreFiles:
-    """Whoever changes anything through it holds the store's lock."""
+    """A store's settings, steps and tags on disk. Hold `lock` to change them."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Writable) -> None:
         self.place = place
 
-    def settings(self) -> tuple[str, tuple[str, str] | None] | None:
+    def lock(self) -> AbstractContextManager[object]:
+        return self.place.lock(_PREFIX)
+
+    def settings(self) -> tuple[Layout, tuple[str, str] | None] | None:
         remedy = "If this is a store, delete that file: pt.Store writes it again."
         values = _unseal(self.place, SETTINGS, remedy)
         if values is None:
             return None
         match values:
-            case {"format": "zarr" | "hdf5" as format, "best": None}:
-                return format, None
-            case {"format": "zarr" | "hdf5" as format, "best": [str(name), "min" | "max" as mode]}:
-                return format, (name, mode)
+            case {"format": str(format), "best": None} if format in LAYOUTS:
+                return LAYOUTS[format], None
+            case {"format": str(format), "best": [str(name), "min" | "max" as mode]} if (
+                format in LAYOUTS
+            ):
+                return LAYOUTS[format], (name, mode)
         raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {remedy}")
 
-    def write_settings(self, format: str, best: tuple[str, str] | None) -> None:
-        self.place.publish(SETTINGS, _seal({"format": format, "best": best}))
+    def write_settings(self, layout: Layout, best: tuple[str, str] | None) -> None:
+        self.place.publish(SETTINGS, _seal({"format": layout.name, "best": best}))
 
-    def format_of_steps(self) -> str | None:
+    def layout_of_steps(self) -> Layout | None:
         suffixes = {found[2] for found in map(_STEP.fullmatch, self.place.names()) if found}
-        return next((name for name, suffix in SUFFIXES.items() if suffix in suffixes), None)
+        return next((x for x in LAYOUTS.values() if x.step_suffix in suffixes), None)
 
-    def step_key(self, step: int, format: str) -> str:
-        return f"step-{step:08d}{SUFFIXES[format]}"
+    def step_key(self, step: int, layout: Layout) -> str:
+        return f"{_PREFIX}{step:08d}{layout.step_suffix}"
 
-    def _numbers(self, names: list[str], format: str) -> list[int]:
-        own = [name for name in names if _STEP.fullmatch(name) and name.endswith(SUFFIXES[format])]
+    def _numbers(self, names: list[str], layout: Layout) -> list[int]:
+        own = [x[0] for x in map(_STEP.fullmatch, names) if x and x[2] == layout.step_suffix]
         whole = self.place.holding_checkpoints(own)
-        return sorted(int(name[len("step-") : -len(SUFFIXES[format])]) for name in whole)
+        return sorted(int(name[len(_PREFIX) : -len(layout.step_suffix)]) for name in whole)
 
-    def steps(self, format: str) -> list[int]:
+    def steps(self, layout: Layout) -> list[int]:
         names = self.place.names()
         last = self._rewinding_to() if _REWIND in names else None
         if _REWIND in names and last is None:  # it has just ended
-            return self.steps(format)
-        return [step for step in self._numbers(names, format) if last is None or step <= last]
+            return self.steps(layout)
+        return [step for step in self._numbers(names, layout) if last is None or step <= last]
 
     def _rewinding_to(self) -> int | None:
         values = _unseal(self.place, _REWIND, "Delete it, and rewind again.")
         return None if values is None else _step_in(values, self.place.child(_REWIND))
 
-    def rewind(self, step: int, format: str) -> None:
-        """The later steps vanish together, when the marker appears."""
+    def rewind(self, step: int, layout: Layout) -> None:
+        """Delete the later steps. They vanish together, when the file `_REWIND` appears."""
         self.place.publish(_REWIND, _seal({"step": step}))
-        self.finish_rewind(format)
+        self.finish_rewind(layout)
 
-    def finish_rewind(self, format: str) -> None:
+    def finish_rewind(self, layout: Layout) -> None:
         if (last := self._rewinding_to()) is not None:
-            later = [step for step in self._numbers(self.place.names(), format) if step > last]
-            self.delete(reversed(later), format)
+            later = [step for step in self._numbers(self.place.names(), layout) if step > last]
+            self.delete(reversed(later), layout)
             self.place.remove(_REWIND)
 
-    def delete(self, steps: Iterable[int], format: str) -> None:
+    def delete(self, steps: Iterable[int], layout: Layout) -> None:
         gone = set()
         for step in steps:
-            self.place.remove(self.step_key(step, format))
+            self.place.remove(self.step_key(step, layout))
             gone.add(step)
         self.untag(gone)
 
@@ -168,7 +156,7 @@ class StoreFiles:
         return name, _step_in(values, self.place.child(key))
 
     def tags(self, damage: list[CheckpointError] | None = None) -> dict[str, int]:
-        """Also those whose step is gone. Damaged ones raise, unless there is a list for them."""
+        """Each tag's step, be it gone. Damaged tags raise, unless there is a list for them."""
         found = {}
         for file in sorted(self.place.child(_TAGS).names()):
             try:
@@ -194,7 +182,7 @@ class StoreFiles:
                 self.remove_tag(name)
 
 
-def _step_in(values: dict[str, Any], file: Place) -> int:
+def _step_in(values: dict[str, object], file: Readable) -> int:
     step = values.get("step")
     if type(step) is not int or not 0 <= step <= MAX_STEP:
         raise CorruptCheckpointError(f"{file} names no step: {printable(repr(step)[:50])}.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
 from ...core._arrays.lazy import LazyArray, Reader
@@ -46,7 +45,7 @@ class StoredArray(LazyArray):
         return entry.spec.dtype, entry.spec.shape, entry.cell, tuple(entry.checksums)
 
     @property
-    def _recorded_stats(self) -> Any:
+    def _recorded_stats(self) -> object:
         return self._entry.stats
 
     def _reader(self) -> Reader:

@@ -1,1 +1,1 @@
-"""An open checkpoint, in any format, and the check of its bytes."""
+"""An open checkpoint, in any format: `contents` reads it, and `verify` checks its bytes."""

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from typing import Any
 
 import numpy as np
 
@@ -72,7 +71,7 @@ def _damage(
     """What is wrong, by stored name."""
     reasons: dict[str, str] = {}
 
-    def noting(entry: Entry, check: Callable[..., None], *arguments: Any) -> None:
+    def noting(entry: Entry, check: Callable[..., None], *arguments: object) -> None:
         try:
             if entry.name not in reasons:
                 check(entry, *arguments)

@@ -8,13 +8,14 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 from .._errors import CheckpointError, UsageError
+from .protocol import Options
 
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-_STORES: dict[Any, Any] = {}
+_STORES: dict[tuple[int, str, str, str], object] = {}
 _MOST_STORES = 16
 _PAUSES = (0.01, 0.05, 0.25, 1.0)
 _UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some proxies no underscore
@@ -22,17 +23,37 @@ _UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some p
 T = TypeVar("T")
 
 
+class PutResult(TypedDict):
+    """What obstore tells of an object that was written."""
+
+    e_tag: str | None
+    version: str | None
+
+
+class ObjectMeta(PutResult):
+    """What obstore tells of an object that is there."""
+
+    path: str
+    size: int
+
+
+ObjectVersion = dict[str, str]
+Condition = Literal["create", "overwrite"] | ObjectVersion
+"""What a put must find: no object, anything, or one version."""
+
+
 class Conflict(FileExistsError):
     """The condition of a put did not hold."""
 
 
 class Client:
-    """`root` is like "s3://bucket". It can be pickled, for the workers of an executor."""
+    """The requests to one bucket, such as "s3://bucket". It can be pickled, for an executor."""
 
-    def __init__(self, root: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, root: str, options: Options) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
-        self.root, self._options = root, dict(options or {})
+        self.root = root
+        self._options: dict[str, Any] = dict(options or {})
         self._settings = {k: v for k, v in os.environ.items() if k.startswith(_CLOUD_VARIABLES)}
         # Connections and fetched credentials are worth keeping from one call to the next.
         key = os.getpid(), root, repr(self._options), repr(self._settings)
@@ -42,10 +63,10 @@ class Client:
             store = _STORES[key] = self._connect()
         self._store = store
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Client, (self.root, self._options)
 
-    def _connect(self) -> Any:
+    def _connect(self) -> object:
         try:
             from obstore.store import from_url
         except ImportError:
@@ -115,24 +136,25 @@ class Client:
             time.sleep(pause)
         return self._once(request)
 
-    def head(self, key: str) -> dict[str, Any] | None:
+    def head(self, key: str) -> ObjectMeta | None:
         try:
-            return dict(self._ask(lambda store: store.head(key)))
+            meta: ObjectMeta = self._ask(lambda store: store.head(key))
         except FileNotFoundError:
             return None
+        return meta
 
-    def get(self, key: str, limit: int, **options: Any) -> tuple[dict[str, Any], memoryview | None]:
+    def get(self, key: str, limit: int, **options: object) -> tuple[ObjectMeta, memoryview | None]:
         """What is known of an object, and its bytes unless they are more than `limit`."""
 
-        def request(store: Any) -> tuple[dict[str, Any], memoryview | None]:
+        def request(store: Any) -> tuple[ObjectMeta, memoryview | None]:
             result = store.get(key, options=options)
-            meta, (start, end) = dict(result.meta), result.range
+            meta, (start, end) = result.meta, result.range
             return meta, memoryview(result.bytes()) if end - start <= limit else None
 
         return self._ask(request)
 
-    def put(self, key: str, data: Any, mode: Any = "overwrite") -> dict[str, Any]:
-        """Gives the new version. `mode` is "create", or the version that must still be there."""
+    def put(self, key: str, data: bytes, mode: Condition = "overwrite") -> ObjectVersion:
+        """Write an object if `mode` holds, and give its new version."""
         try:
             return version_of(self._ask(lambda s: s.put(key, data, mode=mode, use_multipart=False)))
         except Conflict:
@@ -145,7 +167,7 @@ class Client:
                 raise
             return version_of(meta)
 
-    def upload(self, key: str, parts: Callable[[], Iterator[Any]], part_size: int) -> None:
+    def upload(self, key: str, parts: Callable[[], Iterator[bytes]], part_size: int) -> None:
         mark = {_UPLOAD_MARK: os.urandom(16).hex()}
 
         def request(store: Any) -> None:
@@ -174,7 +196,7 @@ class Client:
             for key in keys if len(keys) > 1 else ():
                 self.delete([key])
 
-    def delete_version(self, key: str, version: Mapping[str, Any]) -> None:
+    def delete_version(self, key: str, version: ObjectVersion) -> None:
         """Delete a key that is at `version`, and that another writer may make anew at once.
 
         A delete takes no condition, so it is sent again only if that version is still there.
@@ -193,9 +215,12 @@ class Client:
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         return list({path.rpartition("/")[2] for path in paths if path != prefix})
 
-    def keys(self, prefix: str) -> list[str]:
+    def objects(self, prefix: str) -> list[ObjectMeta]:
         found = self._ask(lambda store: store.list(prefix or None, chunk_size=1000).collect())
-        return [meta["path"] for meta in found if meta["path"] != prefix]
+        return [meta for meta in found if meta["path"] != prefix]
+
+    def keys(self, prefix: str) -> list[str]:
+        return [meta["path"] for meta in self.objects(prefix)]
 
 
 def _broke_off(error: Exception) -> bool:
@@ -209,18 +234,19 @@ def _broke_off(error: Exception) -> bool:
     return not given_up and ("kind: Interrupted" in text or "response body error" in text)
 
 
-def version_of(meta: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: meta[name] for name in ("e_tag", "version") if meta[name] is not None}
+def version_of(meta: PutResult) -> ObjectVersion:
+    parts = {"e_tag": meta["e_tag"], "version": meta["version"]}
+    return {name: value for name, value in parts.items() if value is not None}
 
 
 def _denied(reason: str) -> str:
     return f"Access was denied, so check the credentials and their permissions ({reason})"
 
 
-def _uses_profile(given: Mapping[str, Any]) -> bool:
+def _uses_profile(given: Mapping[str, object]) -> bool:
     """obstore reads AWS's variables, but not its files of profiles. boto3 does."""
     own = r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
     if any(re.search(own, name.lower()) for name in given):
         return False
     file = given.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    return "AWS_PROFILE" in given or os.path.exists(os.path.expanduser(file))
+    return "AWS_PROFILE" in given or os.path.exists(os.path.expanduser(str(file)))

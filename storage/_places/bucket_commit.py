@@ -1,64 +1,60 @@
 """All-or-nothing writes to a bucket, which has no rename. The caller holds the target's lease.
 
-A folder is committed by a conditional put of its root document, last. While it holds objects that
-the root does not describe, a mark beside it says that they are the remains of a write of ours.
+A folder is committed by a conditional put of its commit marker, last. While it holds objects that
+this does not describe, a mark beside it says that they are the remains of a write of ours.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Generic, TypeVar
 
 from ...core._runtime.threads import run_all
 from .._errors import ExistsError
-from .._native.zarr_layout import ROOT
-from .bucket_client import Conflict, version_of
+from .bucket_client import Condition, Conflict, ObjectVersion, version_of
+from .bucket_read import UNFINISHED, ReadableBucket
 from .local import LocalPlace
 
-if TYPE_CHECKING:
-    from .bucket import BucketPlace
-
-UNFINISHED = ".pytree-unfinished-"
+B = TypeVar("B", bound=ReadableBucket)
 _ONE_PUT_BYTES = 64 << 20
 _LEAST_PART, _MOST_PARTS = 8 << 20, 9_000  # S3 takes 10,000
 
 
-def is_own(key: str) -> bool:
-    return re.fullmatch(r"zarr\.json|c(\.\d+)*", key.rpartition("/")[2]) is not None
+def _marker_key(target: ReadableBucket) -> str:
+    return target.at(target.marker.key)
 
 
-def _own_keys(target: BucketPlace) -> list[str]:
+def _own_keys(target: ReadableBucket) -> list[str]:
     keys = target.client.keys(target.key)
-    return [key for key in keys if is_own(key) and key != target.at(ROOT)]
+    return [key for key in keys if target.is_own(key) and key != _marker_key(target)]
 
 
-def _delete(target: BucketPlace, keys: list[str]) -> None:
+def _delete(target: ReadableBucket, keys: list[str]) -> None:
     for start in range(0, len(keys), 1000):
         target.require_lease()
         target.client.delete(keys[start : start + 1000])
 
 
-def tidy(target: BucketPlace) -> None:
+def tidy(target: ReadableBucket) -> None:
     """Clear away a marked folder that was never committed, or is half deleted."""
-    if target.client.head(target.at(ROOT)) is None:
+    if target.client.head(_marker_key(target)) is None:
         _delete(target, _own_keys(target))
         _delete(target, [target.beside(UNFINISHED)])
 
 
-def remove_folder(target: BucketPlace) -> None:
+def remove_folder(target: ReadableBucket) -> None:
     target.client.put(target.beside(UNFINISHED), b"")
-    _delete(target, [target.at(ROOT)])
+    _delete(target, [_marker_key(target)])
     tidy(target)
 
 
-def _condition(target: BucketPlace, key: str, check: Callable[[], bool], kind: str) -> Any:
+def _condition(target: ReadableBucket, key: str, check: Callable[[], bool], kind: str) -> Condition:
     """What the commit must find: nothing, or the version that `check` allowed it to replace."""
     meta = target.client.head(key)
     if not check():
@@ -68,7 +64,7 @@ def _condition(target: BucketPlace, key: str, check: Callable[[], bool], kind: s
     return version_of(meta)
 
 
-def _commit(target: BucketPlace, key: str, data: bytes, condition: Any) -> Any:
+def _commit(target: ReadableBucket, key: str, data: bytes, condition: Condition) -> ObjectVersion:
     for _ in range(5):
         target.require_lease()
         with suppress(Conflict):
@@ -80,28 +76,28 @@ def _commit(target: BucketPlace, key: str, data: bytes, condition: Any) -> Any:
 
 
 @dataclass
-class _Folder:
+class _Folder(Generic[B]):
     """A new folder is written in place. A replacement is written below `key`, and then moved."""
 
-    target: BucketPlace
+    target: B
     key: str
-    condition: Any
+    condition: Condition
 
     @property
-    def place(self) -> BucketPlace:
+    def place(self) -> B:
         return self.target.child(self.key)
 
-    def commit(self, root: Callable[[str], bytes] | None = None) -> None:
-        assert root is not None
+    def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
+        assert marker is not None
         target = self.target
-        version = _commit(target, target.at(ROOT), root(self.key), self.condition)
+        version = _commit(target, _marker_key(target), marker(self.key), self.condition)
         if self.key:
             keys, under = _own_keys(target), f"{self.place.key}/"
             moves = {key: target.at(key[len(under) :]) for key in keys if key.startswith(under)}
             run_all(
                 (functools.partial(self._copy, *move) for move in moves.items()), target.threads
             )
-            _commit(target, target.at(ROOT), root(""), version)
+            _commit(target, _marker_key(target), marker(""), version)
             _delete(target, sorted(set(keys) - set(moves.values())))
         with suppress(OSError):
             _delete(target, [target.beside(UNFINISHED)])
@@ -112,12 +108,10 @@ class _Folder:
 
 
 @contextmanager
-def stage_folder(
-    target: BucketPlace, check: Callable[[], bool], *, shared: bool
-) -> Iterator[_Folder]:
+def stage_folder(target: B, check: Callable[[], bool], *, shared: bool) -> Iterator[_Folder[B]]:
     if target.is_unfinished():
         tidy(target)
-    condition = _condition(target, target.at(ROOT), check, "Zarr group")
+    condition = _condition(target, _marker_key(target), check, target.marker.noun)
     target.client.put(target.beside(UNFINISHED), b"")
     key = "" if condition == "create" else f"_pytree_{os.urandom(8).hex()}"
     try:
@@ -132,14 +126,14 @@ def stage_folder(
 
 @dataclass
 class _File:
-    """It is written on the local disk, and goes up as one object."""
+    """A single file, which is written on the local disk and goes up as one object."""
 
-    target: BucketPlace
+    target: ReadableBucket
     place: LocalPlace
-    condition: Any
+    condition: Condition
     key = ""
 
-    def commit(self, root: Callable[[str], bytes] | None = None) -> None:
+    def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
         target, size = self.target, os.path.getsize(self.place.path)
         if size <= _ONE_PUT_BYTES:
             _commit(target, target.key, Path(self.place.path).read_bytes(), self.condition)
@@ -155,7 +149,9 @@ class _File:
 
 
 @contextmanager
-def stage_file(target: BucketPlace, check: Callable[[], bool]) -> Iterator[_File]:
+def stage_file(target: ReadableBucket, check: Callable[[], bool]) -> Iterator[_File]:
     condition = _condition(target, target.key, check, "single object")
     with tempfile.TemporaryDirectory(prefix="pytree-nb-") as folder:
-        yield _File(target, LocalPlace(os.path.join(folder, "new"), str(target)), condition)
+        yield _File(
+            target, LocalPlace(os.path.join(folder, "new"), str(target), target.marker), condition
+        )

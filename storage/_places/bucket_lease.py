@@ -8,10 +8,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from ...core._runtime.threads import repeating
-from .bucket_client import Client, Conflict, version_of
+from .bucket_client import Client, Condition, Conflict, ObjectVersion, version_of
 from .local_lock import held_by_this_thread
 
 TERM = 30.0
@@ -21,30 +20,32 @@ _TAKERS: set[tuple[int, int, str, str]] = set()
 
 
 class Lease:
-    """Each side counts on its own clock, so the clocks of the hosts need not agree."""
+    """One writer's hold on a key. Each side counts on its own clock, so clocks need not agree."""
 
     def __init__(self, client: Client, key: str) -> None:
         self._client, self._key = client, key
-        self._version: Any = "create"
+        self._version: ObjectVersion | None = None
         self._renewed = 0.0
         self._renewing = threading.Lock()
 
     def _put(self) -> None:
         started = time.monotonic()
-        self._version = self._client.put(self._key, os.urandom(16).hex().encode(), self._version)
+        found: Condition = "create" if self._version is None else self._version
+        self._version = self._client.put(self._key, os.urandom(16).hex().encode(), found)
         self._renewed = started
 
     def _acquire(self) -> None:
-        seen, since, pause = None, 0.0, 0.02
+        seen: ObjectVersion | None = None
+        since, pause = 0.0, 0.02
         while True:
             with suppress(Conflict):
                 if seen is None or time.monotonic() - since > TERM:
-                    self._version = seen or "create"
+                    self._version = seen or None
                     return self._put()
             time.sleep(pause)
             pause = min(2 * pause, 1.0)
             meta = self._client.head(self._key)
-            if (now := meta and version_of(meta)) != seen:
+            if (now := version_of(meta) if meta else None) != seen:
                 seen, since = now, time.monotonic()
 
     def _renew(self, older_than: float) -> None:
@@ -80,6 +81,6 @@ def lease(client: Client, key: str) -> Iterator[Lease]:
         finally:
             with suppress(OSError):  # if it stays, it runs out
                 held.require()
-                client.delete_version(key, held._version)
+                client.delete_version(key, held._version or {})
     finally:
         _TAKERS.discard(taker)

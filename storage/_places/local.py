@@ -1,80 +1,43 @@
-"""A place on a local or mounted file system."""
+"""Writing to a local or mounted file system."""
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
-import stat
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Self
 
 import numpy as np
 
 from ...core._arrays.memory import same_bytes
-from ...core._runtime.text import printable
 from ...core._runtime.threads import run_all
 from .._errors import Damage
 from . import local_commit, local_files
 from .local_lock import Lock
-
-if TYPE_CHECKING:
-    from .protocol import Place
+from .local_read import ReadableLocal
+from .protocol import Buffer, CommitMarker, Readable, Writable
 
 # Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
 _MANY_FILES = 64
 _SYNC_THREADS = 8
 
 
-class LocalPlace:
-    """`path` is absolute, so that a change of directory cannot move it. `typed` is for messages."""
+class LocalPlace(ReadableLocal, Writable):
+    """A local path that can be written. A change is made beside its target, and then renamed."""
 
-    threads = None
-
-    def __init__(self, path: str, typed: str) -> None:
-        self.path, self._typed = path, typed
-        self._folders = {""}  # made by us, or seen to be real folders and not links
+    def __init__(self, path: str, typed: str, marker: CommitMarker) -> None:
+        super().__init__(path, typed)
+        self._marker = marker
         self._written: list[str] = []
         self._witness: local_files.File | None = None
 
-    def __str__(self) -> str:
-        return printable(self._typed)
+    def __reduce__(self) -> tuple[object, ...]:
+        return LocalPlace, (self.path, self._typed, self._marker)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LocalPlace, (self.path, self._typed)
-
-    def _at(self, key: str) -> str:
-        return f"{self.path}{os.sep}{key}" if key else self.path
-
-    def child(self, key: str) -> LocalPlace:
-        typed = os.path.join(self._typed, key) if key else self._typed
-        return LocalPlace(os.path.normpath(self._at(key)), typed)
-
-    def readable(self) -> LocalPlace:
-        aside = local_commit.aside_of(self.path)
-        waiting = not os.path.lexists(self.path) and os.path.lexists(aside)
-        return LocalPlace(aside if waiting else self.path, self._typed)
-
-    def kind(self) -> str | None:
-        try:
-            mode = os.lstat(self.path).st_mode
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        if stat.S_ISLNK(mode):  # those in a user's own path were resolved, so a store holds this
-            raise local_files.link_error(self.path)
-        return "folder" if stat.S_ISDIR(mode) else "file"
-
-    def stamp(self, key: str) -> Hashable:
-        info = os.stat(self._at(key))
-        return info.st_ino, info.st_size, info.st_mtime_ns
-
-    def names(self) -> list[str]:
-        try:
-            return list({name.removeprefix(local_commit.ASIDE) for name in os.listdir(self.path)})
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def _other(self, path: str, typed: str) -> Self:
+        return type(self)(path, typed, self._marker)
 
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         return names
@@ -90,39 +53,6 @@ class LocalPlace:
     def staged_keys(self) -> list[str]:
         return self.keys()
 
-    def open(self) -> local_files.File:
-        return local_files.File(self.path)
-
-    def _inside(self, folder: str) -> None:
-        """Refuse a link on the way to a file: it could lead out of the checkpoint."""
-        if folder not in self._folders:
-            self._inside(folder.rpartition("/")[0])
-            info = os.lstat(self._at(folder))
-            if not stat.S_ISDIR(info.st_mode) or getattr(info, "st_reparse_tag", 0) & 1 << 29:
-                raise OSError(errno.ELOOP, "it is a link or a file, not a folder", folder)
-            self._folders.add(folder)
-
-    def _open(self, key: str) -> local_files.File:
-        self._inside(key.rpartition("/")[0])
-        return local_files.File(self._at(key), follow=False)
-
-    def read(self, key: str, limit: int) -> bytearray:
-        with self._open(key) as file:
-            if file.size > limit:
-                raise Damage(f"{key} has {file.size:,} bytes, past the limit of {limit:,}")
-            data = bytearray(file.size)
-            del data[file.read_into(data, 0) :]
-            return data
-
-    def read_into(self, key: str, buffer: Any, size: int) -> None:
-        with self._open(key) as file:
-            if file.size != size or file.read_into(buffer, 0) < len(buffer):
-                raise Damage(f"a chunk has {file.size:,} bytes instead of {size:,}")
-
-    def total_size(self, folder: str, keys: list[str]) -> int:
-        self._inside(folder)
-        return sum(local_files.regular_size(os.lstat(self._at(key)), key) for key in keys)
-
     def _make(self, folder: str) -> None:
         # Never the staging folder itself: if that was cleared away, the write must fail.
         if folder not in self._folders:
@@ -133,7 +63,7 @@ class LocalPlace:
                 pass
             self._folders.add(folder)
 
-    def write(self, key: str, data: Any, size: int | None = None) -> None:
+    def write(self, key: str, data: Buffer, size: int | None = None) -> None:
         self._make(key.rpartition("/")[0])
         with local_files.File.create(self._at(key)) as file:
             file.write(data, 0)
@@ -141,11 +71,11 @@ class LocalPlace:
                 os.ftruncate(file.fd, size)
         self._written.append(key)
 
-    def share(self, key: str, data: Any, size: int, other: Place, other_key: str) -> bool:
-        assert isinstance(other, LocalPlace)
+    def share(self, key: str, data: Buffer, size: int, other: Readable, other_key: str) -> bool:
+        assert isinstance(other, ReadableLocal)
         stored = np.empty(size, np.uint8)
         try:
-            other.read_into(other_key, stored, size)
+            other.read_into(other_key, stored.data, size)
             if not same_bytes(stored[: len(data)], np.frombuffer(data, np.uint8)):
                 return False
             self._make(key.rpartition("/")[0])
@@ -174,13 +104,12 @@ class LocalPlace:
         local_commit.finish_swap(self.path)
         seen, replace = _look(self.path), check()
         with local_commit.scratch(os.path.dirname(self.path)) as scratch:
-            place = LocalPlace(os.path.join(scratch.path, "new"), self._typed)
+            place = self._other(os.path.join(scratch.path, "new"), self._typed)
             try:
                 if folder:
                     os.mkdir(place.path)
-                if (
-                    folder and local_files.posix is not None
-                ):  # opened first, to hear of every write error
+                # Opened first, to hear of every write error.
+                if folder and local_files.posix is not None:
                     place._witness = local_files.File.create(os.path.join(scratch.path, "witness"))
                 yield _Staging(place, scratch, self.path, replace, check, seen)
             finally:
@@ -191,9 +120,8 @@ class LocalPlace:
         target = self.child(key).path
         local_files.make_folders(os.path.dirname(target))
         self._inside(key.rpartition("/")[0])
-        with local_commit.scratch(
-            self.path
-        ) as scratch:  # at the top, where every write clears debris
+        # At the top, where every write clears debris.
+        with local_commit.scratch(self.path) as scratch:
             staged = os.path.join(scratch.path, "new")
             with local_files.File.create(staged) as file:
                 file.write(data, 0)
@@ -210,7 +138,7 @@ class LocalPlace:
                 scratch.take(target)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, prefix: str) -> Iterator[None]:
         """Without locks, writers still cannot replace each other's steps: the loser fails."""
         local_files.make_folders(self.path)
         lock = Lock(self._at(".pytree-lock"))
@@ -224,10 +152,9 @@ class LocalPlace:
 def _look(path: str) -> Hashable:
     """Changes when a file is written to, or when a folder gains or loses a name."""
     try:
-        info = os.stat(path)
+        return local_files.version_from(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return info.st_ino, info.st_size, info.st_mtime_ns
 
 
 @dataclass
@@ -243,9 +170,9 @@ class _Staging:
     def key(self) -> str:
         return os.path.relpath(self.place.path, self.target)
 
-    def commit(self, root: Callable[[str], bytes] | None = None) -> None:
-        if root is not None:
-            self.place.write("zarr.json", root(""))
+    def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
+        if marker is not None:
+            self.place.write(self.place._marker.key, marker(""))
             self.place.flush()
         if self.replace and _look(self.target) != self.seen:  # it may now hold someone's files
             self.replace = self.check()

@@ -8,6 +8,8 @@ import stat
 import threading
 from typing import Any
 
+from .protocol import Buffer, OutBuffer, Version
+
 if os.name == "posix":
     from . import posix_calls
 
@@ -25,6 +27,7 @@ class File:
 
     fd = -1
     size = 0
+    _first_seen: os.stat_result
 
     def __init__(self, path: str, flags: int = os.O_RDONLY, *, follow: bool = True) -> None:
         if posix is not None:  # opening a named pipe would otherwise wait for ever
@@ -36,7 +39,8 @@ class File:
             # After a plain call, Ctrl-C would be raised before the descriptor is stored.
             (self.fd,) = map(os.open, [path], [flags | _BINARY], [0o666])
             if not flags & os.O_EXCL:
-                self.size = regular_size(os.fstat(self.fd), path)
+                self._first_seen = os.fstat(self.fd)
+                self.size = regular_size(self._first_seen, path)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and not follow and os.path.islink(path):
@@ -60,7 +64,15 @@ class File:
 
     __del__ = close  # Ctrl-C can come just before a `with` takes effect
 
-    def read_into(self, buffer: Any, offset: int) -> int:
+    @property
+    def version(self) -> Version:
+        """That of a file that existed, when it was opened."""
+        return version_from(self._first_seen)
+
+    def has_changed(self) -> bool:
+        return version_from(os.fstat(self.fd)) != self.version
+
+    def read_into(self, buffer: OutBuffer, offset: int) -> int:
         """Fill a buffer of bytes. Gives the count, which is short only at the end of the file."""
         view, done = memoryview(buffer), 0
         while done < len(view):
@@ -78,7 +90,7 @@ class File:
             done += count
         return done
 
-    def write(self, data: Any, offset: int) -> None:
+    def write(self, data: Buffer, offset: int) -> None:
         view, done = memoryview(data), 0
         while done < len(view):
             part = view[done : done + _MOST_PER_CALL]
@@ -101,6 +113,10 @@ class File:
     def sync(self) -> None:
         """Never try this twice: after a failure the system may call the lost pages clean."""
         (os.fsync if posix is None else posix.sync)(self.fd)
+
+
+def version_from(info: os.stat_result) -> Version:
+    return Version(info.st_size, info.st_mtime_ns, info.st_ino)
 
 
 def link_error(path: str) -> OSError:

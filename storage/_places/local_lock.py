@@ -7,10 +7,13 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from . import local_files
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _OPEN: WeakSet[Lock] = WeakSet()
 _opening = threading.RLock()
@@ -27,7 +30,7 @@ class Lock:
     def __init__(self, path: str, *, transient: bool = False) -> None:
         self._path, self._transient = path, transient
         self._file: local_files.File | None = None
-        self._portable: Any = None
+        self._portable: BaseFileLock | None = None
         self._taker: int | None = None
 
     def acquire(self) -> bool:

@@ -1,4 +1,4 @@
-"""Every call that only POSIX systems, or only some of them, have. `_fs` works without them."""
+"""Every call that only POSIX systems, or only some of them, have. `local_files` needs none."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import fcntl
 import os
 import re
 import sys
-from typing import Any
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
@@ -22,11 +21,11 @@ NO_FOLLOW = os.O_NOFOLLOW
 NO_BLOCK = os.O_NONBLOCK
 
 
-def read_at(fd: int, buffer: Any, offset: int) -> int:
+def read_at(fd: int, buffer: memoryview, offset: int) -> int:
     return os.preadv(fd, [buffer], offset)
 
 
-def write_at(fd: int, data: Any, offset: int) -> int:
+def write_at(fd: int, data: memoryview, offset: int) -> int:
     return os.pwrite(fd, data, offset)
 
 
@@ -58,7 +57,7 @@ def sync(fd: int) -> None:
 def sync_folder(path: str) -> None:
     fd = -1
     try:
-        (fd,) = map(os.open, [path], [os.O_RDONLY | os.O_DIRECTORY])  # as in `_fs.File`
+        (fd,) = map(os.open, [path], [os.O_RDONLY | os.O_DIRECTORY])  # as in `local_files.File`
         sync(fd)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:  # some network file systems cannot sync a folder

@@ -1,85 +1,204 @@
-"""Where checkpoints live: the operations that a local path and a bucket both offer."""
+"""What a place offers: `Readable` to open checkpoints, and `Writable` to save them as well."""
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
+from typing import Literal, NamedTuple, Protocol, Self
 
-from .._errors import UsageError
-from .local import LocalPlace
+from ...core._runtime.text import printable
+from .._errors import Damage
+from .._limits import require_depth
 
-Options = Mapping[str, Any] | None
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+Options = Mapping[str, object] | None
+"""The user's `storage_options`."""
+
+PlaceKind = Literal["file", "folder"]
+Buffer = bytes | bytearray | memoryview
+OutBuffer = bytearray | memoryview
+
+
+class Version(NamedTuple):
+    """One state of a file. It differs once the file is written to or replaced.
+
+    Attributes:
+        tag: The time of the last change, or the server's tag.
+        inode: The number that links to one file have in common; 0 where there is none.
+    """
+
+    size: int
+    tag: int | str | None
+    inode: int = 0
+
+
+class CommitMarker(NamedTuple):
+    """The file that is written last in a folder, and so shows that the folder is whole.
+
+    Attributes:
+        own_names: Matches the name of each file that such a folder's writer makes.
+        noun: What messages call such a folder.
+    """
+
+    key: str
+    own_names: re.Pattern[str]
+    noun: str
 
 
 class Blob(Protocol):
-    """One open file or object."""
+    """One open file or object, which several threads may read."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
-    def read_into(self, buffer: Any, offset: int) -> int: ...
+    def read_into(self, buffer: OutBuffer, offset: int) -> int:
+        """Fill a buffer of bytes. Gives the count, which is short only at the end of the file."""
+
+    def has_changed(self) -> bool:
+        """Whether what was read so far may be of another version than the one that was opened."""
+
     def close(self) -> None: ...
+
+
+class Readable(Protocol):
+    """A file, or a folder of files named by keys with `/`. The key "" is the place itself.
+
+    Failures are OSErrors. A place holds nothing open, and can be pickled. A subclass needs only
+    the abstract members: the others suit a server, which has no links and is slow to answer.
+
+    Attributes:
+        is_local: Whether `path` is on a file system, where other libraries can open it.
+        threads: How many transfers to run at once; None for the number of cores.
+    """
+
+    is_local: bool = False
+    threads: int | None = 16
+
+    @property
+    @abstractmethod
+    def path(self) -> str:
+        """Its absolute path or URL."""
+
+    @abstractmethod
+    def child(self, key: str) -> Self: ...
+
+    @abstractmethod
+    def parent(self) -> Self:
+        """The folder in which it was named."""
+
+    @abstractmethod
+    def kind(self) -> PlaceKind | None:
+        """None if there is nothing."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files and folders directly in it, in any order."""
+
+    @abstractmethod
+    def version(self, key: str = "") -> Version | None:
+        """None if there is no regular file at `key`."""
+
+    @abstractmethod
+    def open(self, key: str = "", version: Version | None = None) -> Blob:
+        """Open a file. If it is not at `version`, this or a read raises FileNotFoundError."""
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+    def has(self, key: str) -> bool:
+        """Whether the name of a file is taken, be it by a link to nothing."""
+        return self.version(key) is not None
+
+    def follow(self, key: str) -> Self:
+        """As `child`, through any links. Raises `Refusal` if they lead out of this folder."""
+        return self.child(key)
+
+    def walk(self) -> Iterator[tuple[str, Version | None]]:
+        """The key and version of every file below. A link has no version, and is not followed."""
+        left = [""]
+        while left:
+            start = left.pop()
+            require_depth(start.count("/"))
+            for name in self.child(start.rstrip("/")).names():
+                if version := self.version(start + name):
+                    yield start + name, version
+                else:
+                    left.append(f"{start}{name}/")
+
+    def readable(self) -> Self:
+        """Itself, or where its contents wait during a replacement."""
+        return self
+
+    def stamp(self, key: str) -> Hashable:
+        """A value that changes with a file or folder. None where asking would cost a request."""
+        return None
+
+    def total_size(self, folder: str, keys: list[str]) -> int | None:
+        """The bytes in those files of a folder. None if a lookup would cost more than a read."""
+        return None
+
+    def read(self, key: str, limit: int) -> bytes | bytearray:
+        """All of a file that may have at most `limit` bytes. No link is followed."""
+        with closing(self._open_inside(key)) as blob:
+            if blob.size > limit:
+                raise past_limit(key, blob.size, limit)
+            data = bytearray(blob.size)
+            del data[blob.read_into(data, 0) :]
+            return data
+
+    def read_into(self, key: str, buffer: OutBuffer, size: int) -> None:
+        """Fill `buffer` from the start of a file that must have `size` bytes, as `read` would."""
+        blob = self._open_inside(key)
+        try:
+            if blob.size != size or blob.read_into(buffer, 0) < len(buffer):
+                raise wrong_size(blob.size, size)
+        finally:
+            blob.close()
+
+    def _open_inside(self, key: str) -> Blob:
+        return self.open(key)
+
+
+def past_limit(key: str, size: int, limit: int) -> Damage:
+    return Damage(f"{key} has {size:,} bytes, past the limit of {limit:,}")
+
+
+def wrong_size(found: int, expected: int) -> Damage:
+    return Damage(f"a chunk has {found:,} bytes instead of {expected:,}")
 
 
 class Staging(Protocol):
     """A checkpoint being written, which no reader sees until `commit`."""
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Writable:
         """Where to write its files; for a single file, that file's local path."""
 
     @property
     def key(self) -> str:
         """The child of the target that is `place`, for other processes to find it by."""
 
-    def commit(self, root: Callable[[str], bytes] | None = None) -> None:
-        """Show it. For a folder, `root` gives its zarr.json from the prefix that the keys have."""
+    def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
+        """Show it. For a folder, `marker` gives its last file's bytes from the keys' prefix."""
 
 
-class Place(Protocol):
-    """A file, or a folder of files named by keys with `/`. Failures are OSErrors."""
+class Writable(Readable, Protocol):
+    """A place in which checkpoints can be saved and deleted, each all or nothing."""
 
-    @property
-    def threads(self) -> int | None:
-        """How many transfers to run at once, if that is not the number of cores."""
-
-    @property
-    def path(self) -> str:
-        """Its absolute path or URL."""
-
-    def child(self, key: str) -> Place: ...
-    def readable(self) -> Place:
-        """Itself, or where its contents wait during a replacement."""
-
-    def kind(self) -> str | None:
-        """ "file", "folder", or None if there is nothing."""
-
-    def stamp(self, key: str) -> Hashable:
-        """Changes when the file is replaced. None where asking would cost a request."""
-
-    def names(self) -> list[str]: ...
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         """Those of `names` that are more than the beginnings of a write."""
 
-    def keys(self) -> list[str]: ...
+    def keys(self) -> list[str]:
+        """Every file below, without those that an unfinished write of ours has left."""
+
     def staged_keys(self) -> list[str]:
         """As `keys`, with those of a write that is not committed."""
 
-    def open(self) -> Blob: ...
-    def read(self, key: str, limit: int) -> bytes | bytearray: ...
-    def read_into(self, key: str, buffer: Any, size: int) -> None:
-        """Fill `buffer` from the start of a file that must have `size` bytes."""
-
-    def total_size(self, folder: str, keys: list[str]) -> int | None:
-        """The bytes in those files of a folder. None if a lookup would cost more than a read."""
-
-    def write(self, key: str, data: Any, size: int | None = None) -> None:
+    def write(self, key: str, data: Buffer, size: int | None = None) -> None:
         """Write a new file while staging, padded with zeros up to `size`."""
 
-    def share(self, key: str, data: Any, size: int, other: Place, other_key: str) -> bool:
+    def share(self, key: str, data: Buffer, size: int, other: Readable, other_key: str) -> bool:
         """As `write`, by reusing another file once that is seen to hold the same. Else False."""
 
     def flush(self) -> None:
@@ -99,27 +218,5 @@ class Place(Protocol):
     def remove(self, key: str) -> None:
         """Delete a file or a checkpoint, atomically and durably."""
 
-    def lock(self) -> AbstractContextManager[object]: ...
-
-
-def is_url(text: str) -> bool:
-    return _URL.match(text) is not None
-
-
-def place_of(path: str | os.PathLike[str], options: Options = None) -> Place:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise UsageError(f"Expected a path, got {type(path).__name__}.")
-    text = os.fsdecode(path)
-    if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path.")
-    if text.startswith("file://"):
-        from urllib.request import url2pathname
-
-        text = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
-    if is_url(text):
-        from .bucket import bucket_place
-
-        return bucket_place(text, options)
-    if re.match(r"(s3|gs|az):/", text):
-        raise UsageError(f"{text!r} is a URL that lost a slash, as in pathlib. Pass it as a str.")
-    return LocalPlace(os.path.realpath(os.path.expanduser(text)), text)
+    def lock(self, prefix: str) -> AbstractContextManager[object]:
+        """Keep other writers out. Its holder alone writes the children named `prefix` and more."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,12 +14,16 @@ from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
-from .._errors import MismatchError
+from .._errors import MismatchError, UsageError
 from .._restore.target_spec import described
+from .protocol import Run
+from .refs import Ref, open_step, resolve
 
 
 class Mean(LazyArray):
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    """The mean of arrays of one shape, in the dtype of the last."""
+
+    def __init__(self, inputs: Sequence[object]) -> None:
         self._inputs = inputs
 
     @property
@@ -50,19 +53,32 @@ class Mean(LazyArray):
         return out
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     if not arrays.is_array(leaf):
         return False
     spec = arrays.spec_of(leaf)
     return is_numeric(spec) and number_kind(spec.dtype) != "i"
 
 
-def _is_counter(path: str, leaf: Any) -> bool:
+def _is_counter(path: str, leaf: object) -> bool:
     """PyTorch's optimizers count their steps in a float."""
-    return not leaf.shape and path.replace(".", "/").split("/")[-1] in ("step", "count")
+    return not arrays.spec_of(leaf).shape and path.replace(".", "/").split("/")[-1] in (
+        "step",
+        "count",
+    )
 
 
-def average(steps: Mapping[int, Flat]) -> Any:
+def average(run: Run, refs: Iterable[Ref]) -> object:
+    """A lazy tree with the mean of some steps of a run."""
+    if isinstance(refs, str) or not isinstance(refs, Iterable):
+        raise UsageError(f"average() takes a list of steps; got {refs!r}.")
+    steps = sorted(resolve(run, ref) for ref in refs)
+    if not steps or len(set(steps)) < len(steps):
+        raise UsageError(f"average() needs one or more steps, each once; got {steps}.")
+    return _mean_tree({step: Flat.of(open_step(run, step)) for step in steps})
+
+
+def _mean_tree(steps: Mapping[int, Flat]) -> object:
     """The last step's tree, with the mean of all steps in the place of each float array."""
     *_, last = steps.values()
     floats = {p: x for p, x in last.by_path.items() if _is_float(x) and not _is_counter(p, x)}
@@ -82,9 +98,9 @@ def average(steps: Mapping[int, Flat]) -> Any:
                 f"Steps {step} and {[*steps][-1]} cannot be averaged: they differ at "
                 f"{listing(odd)}. At the first of these they have {first[0]} and {first[1]}."
             )
-    means: dict[tuple[int, ...], Any] = {}
+    means: dict[tuple[int, ...], Mean] = {}
 
-    def mean(path: str) -> Any:
+    def mean(path: str) -> object:
         inputs = [flat.by_path[path] for flat in steps.values()]
         if isinstance(inputs[-1], np.generic):
             return np.asarray(Mean(inputs))[()]

@@ -1,13 +1,12 @@
-"""Questions about a store's steps, answered from their manifests."""
+"""Questions about a run's steps. Where statistics were recorded, no weights are read."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
 
 from ...core._analysis import name_heuristics as roles
 from ...core._analysis.check import Finding, Findings, check, is_vector, is_weight
@@ -20,10 +19,8 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
-from .retention import StepSummary
-
-if TYPE_CHECKING:
-    from .._store import Store
+from .protocol import Run, StepSummary
+from .refs import open_step
 
 _JUMP = 5
 """The factor by which a norm must grow or shrink from one saved step to the next."""
@@ -36,7 +33,7 @@ def _local_time(moment: datetime) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.timestamp()))
 
 
-def _metric_text(value: Any) -> str:
+def _metric_text(value: object) -> str:
     return format_number(value) if isinstance(value, int | float) else str(value)
 
 
@@ -58,11 +55,11 @@ def _moment(seconds: float | None) -> datetime | None:
         return None
 
 
-def log(store: Store) -> Table:
+def log(run: Run) -> Table:
     """One record per step, oldest first, with a key for each metric."""
-    summaries = store._summaries()
+    steps = summaries(run)
     fixed = {column.key for column in (*_LOG_START, *_LOG_END)}
-    keys = {name: name for summary in summaries for name in summary.metrics}
+    keys = {name: name for summary in steps for name in summary.metrics}
     for name in sorted(fixed & keys.keys()):
         while keys[name] in fixed or (keys[name] != name and keys[name] in keys):
             keys[name] = f"metrics/{keys[name]}"
@@ -78,38 +75,39 @@ def log(store: Store) -> Table:
             "nonfinite": summary.nonfinite,
             "error": summary.error,
         }
-        for summary in summaries
+        for summary in steps
     ]
     metrics = [Column(key, _metric_text) for key in keys.values()]
-    title = f"{plural(len(rows), 'step')} in {store.directory}"
+    title = f"{plural(len(rows), 'step')} in {run.path}"
     return Table([*_LOG_START, *metrics, *_LOG_END], rows, title)
 
 
-def _opened(store: Store, steps: list[int], unread: dict[int, str]) -> Iterator[tuple[int, Flat]]:
+def _opened(run: Run, steps: list[int], unread: dict[int, str]) -> Iterator[tuple[int, Flat]]:
     """Each step that can be read. One that retention deletes meanwhile is passed over."""
     for step in steps:
         try:
-            flat = Flat.of(store.open(step))
+            flat = Flat.of(open_step(run, step))
         except (CheckpointError, OSError) as error:
-            if step in store.steps():
+            if step in run.steps():
                 unread[step] = str(error)
         else:
             yield step, flat
 
 
-def recounted(store: Store, summaries: list[StepSummary]) -> list[StepSummary]:
-    """With the counts of NaN and Inf that a step of an earlier release does not record."""
-    steps = [x.step for x in summaries if x.nonfinite is None and not x.error]
-    opened = _opened(store, steps, {})
+def summaries(run: Run) -> list[StepSummary]:
+    """The run's summaries, with the leaves that hold NaN or Inf counted where it has no count."""
+    found = run.summaries()
+    steps = [x.step for x in found if x.nonfinite is None and not x.error]
+    opened = _opened(run, steps, {})
     counts = {step: len(troubling_paths(flat, Selector(None))) for step, flat in opened}
-    return [replace(x, nonfinite=counts[x.step]) if x.step in counts else x for x in summaries]
+    return [replace(x, nonfinite=counts[x.step]) if x.step in counts else x for x in found]
 
 
-def _selected(store: Store, steps: list[int], selector: Selector) -> Iterator[tuple[int, Flat]]:
+def _selected(run: Run, steps: list[int], selector: Selector) -> Iterator[tuple[int, Flat]]:
     """Each step's tree. A selector need match in only one step, as trees can grow."""
     seen: dict[str, None] = {}
     unread: dict[int, str] = {}
-    for step, flat in _opened(store, steps, unread):
+    for step, flat in _opened(run, steps, unread):
         seen |= dict.fromkeys([*flat.paths, *flat.empty])
         _warn_of(unread)
         yield step, flat
@@ -124,27 +122,27 @@ def _warn_of(unread: dict[int, str]) -> None:
         warn(f"Step {step} cannot be read, and is left out: {reason}")
 
 
-def history(store: Store, where: Where = None) -> Table:
+def history(run: Run, where: Where = None) -> Table:
     """One record per leaf and step: each leaf's steps together, oldest first."""
     by_path: dict[str, list[Record]] = {}
     steps, selector = 0, Selector(where)
-    for step, flat in _selected(store, store.steps(), selector):
+    for step, flat in _selected(run, run.steps(), selector):
         steps += 1
         for path, leaf in stats(flat, selector.takes).items():
             by_path.setdefault(path, []).append({"path": path, "step": step, **figures(leaf)})
     columns = [Column("path", format_path, left=True), Column("step"), *FIGURE_COLUMNS]
-    title = f"{plural(len(by_path), 'array')} over {plural(steps, 'step')} of {store.directory}"
+    title = f"{plural(len(by_path), 'array')} over {plural(steps, 'step')} of {run.path}"
     return Table(columns, (row for rows in by_path.values() for row in rows), title)
 
 
-def first_nonfinite(store: Store, where: Where = None) -> tuple[int, list[str]] | None:
+def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | None:
     """The first step in which `check` would find NaN or Inf, and the paths at which it would."""
     if where is None:
-        steps = [found.step for found in store._summaries() if found.nonfinite or found.error]
+        steps = [found.step for found in summaries(run) if found.nonfinite or found.error]
     else:  # any step may be the one in which the selector matches
-        steps = store.steps()
+        steps = run.steps()
     selector = Selector(where)
-    for step, flat in _selected(store, steps, selector):
+    for step, flat in _selected(run, steps, selector):
         if paths := troubling_paths(flat, selector):
             return step, paths
     return None
@@ -156,14 +154,14 @@ class _Course:
 
     step: int
     stats: LeafStats
-    digest: Any
+    digest: Hashable
     since: int
     started_at_zero: bool
     repeats: int = 1
     has_changed: bool = False
     jump: Finding | None = None
 
-    def advance(self, step: int, now: LeafStats, digest: Any) -> None:
+    def advance(self, step: int, now: LeafStats, digest: Hashable) -> None:
         if digest is not None and digest == self.digest:
             self.repeats += 1
         else:
@@ -186,14 +184,14 @@ def _jump(path: str, course: _Course, step: int, now: LeafStats) -> Finding | No
     return Finding(path, "norm_jump", f"its norm went from {ends} at step {step}", step)
 
 
-def check_store(store: Store, where: Where = None) -> Findings:
+def check_run(run: Run, where: Where = None) -> Findings:
     """The findings of the last step that can be read, and those that take several steps to see."""
     selector = Selector(where)
     courses: dict[str, _Course] = {}
     unread: dict[int, str] = {}
     bad: dict[str, int] = {}  # the step since which a leaf has held NaN or Inf
-    steps, last = store.steps(), None
-    for step, last in _opened(store, steps, unread):
+    steps, last = run.steps(), None
+    for step, last in _opened(run, steps, unread):
         found = stats(last, selector.takes)
         earlier, courses = courses, {}
         for path, now in found.items():

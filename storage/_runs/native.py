@@ -1,50 +1,61 @@
-"""What a store holds now: finding steps by ref, claiming a new one, and pruning."""
+"""A store of ours as a run: its settings, steps and tags as they are now, and its lock."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
 
 from ...core._remedies import InPython, Mention, Message, Remedy
-from ...core._runtime.text import listing
 from ...core._runtime.threads import run_all
 from ...core._warnings import warn
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
-    ExistsError,
     MissingError,
     StorageError,
     UsageError,
     explained,
 )
-from .._native.manifest import About
-from .._native.store_files import SUFFIXES, StoreFiles, holds_store, other_steps
-from .._open.checkpoint import Contents, read_contents
-from .._places.protocol import Place
+from .._native.layouts import LAYOUTS, STORE_DEFAULT, layout_of, manifest_at
+from .._native.manifest import About, parse_about, parsing
+from .._native.protocol import Layout
+from .._native.store_files import StoreFiles, holds_store
+from .._open.contents import Contents, read_contents
+from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
-from .retention import Best, Retention, StepSummary, ranked, read_about, whole_number
+from .arguments import Best
+from .other_tools import other_steps
+from .protocol import Run, StepSummary
+from .retention import ranked
 
-Ref: TypeAlias = "int | str"
-Settings: TypeAlias = "tuple[str, Best | None]"
+Settings = tuple[Layout, Best | None]
 _BEST = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
 
 
-class Catalog:
-    """It remembers nothing of the steps, since other processes may change them at any time."""
+class NativeRun(Run):
+    """A store's folder. It remembers no step, since other processes may change them at any time.
+
+    Args:
+        format: The layout that the user asks for. An existing store must have it.
+        best: The rule that the user gives, which comes before the one that the store remembers.
+    """
 
     def __init__(
-        self, place: Place, format: str | None, best: Best | None, *, needs_best: bool
+        self,
+        place: Writable,
+        format: str | None = None,
+        best: Best | None = None,
+        *,
+        needs_best: bool = False,
     ) -> None:
-        if format is not None and format not in SUFFIXES:
-            raise UsageError(f"A store's format is 'zarr' or 'hdf5'; got {format!r}.")
-        self.place, self.folder = place, StoreFiles(place)
-        self._format_asked, self._best_asked = format, best
+        if format is not None and format not in LAYOUTS:
+            raise UsageError(
+                f"A store's format is {' or '.join(map(repr, LAYOUTS))}; got {format!r}."
+            )
+        self.place, self.files = place, StoreFiles(place)
+        self._format_asked, self.best_asked = format, best
         with explained("open", place):
             self._require_room()
             settings = self._refresh()
@@ -52,38 +63,45 @@ class Catalog:
             warn(others)
         if needs_best and self.best is None:
             raise UsageError(Message(Mention("keep_best"), " needs ", _BEST, "."))
-        if self._adds_to(settings) and (format or best) and place.threads is None:
+        if self._adds_to(settings) and (format or best) and place.is_local:
             # If it cannot be written, it can still be read; a save will say why not.
             with signals_deferred(), suppress(StorageError), self.changing(creating=True):
                 pass
 
+    @property
+    def path(self) -> str:
+        return self.place.path
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def wait(self) -> None:
+        background.wait(self.path)
+
     def _require_room(self) -> None:
         kind = self.place.kind()
-        if kind == "file" or (kind and self.place.child("zarr.json").kind() == "file"):
+        if kind == "file" or (
+            kind and self.place.child(layout_of("folder").manifest_key).kind() == "file"
+        ):
             what = "a file" if kind == "file" else "a Zarr checkpoint"
             raise UsageError(f"{self.place} is {what}, not a store. Read it with pt.open.")
         head, at, _ = self.place.path.rpartition("@")
-        if (
-            not kind
-            and at
-            and self.place.threads is None
-            and "/" not in self.place.path[len(head) :]
-        ):
+        if not kind and at and self.place.is_local and "/" not in self.place.path[len(head) :]:
             store = self.place.child("..").child(head.rpartition("/")[2])
             if holds_store(store):
                 raise UsageError(f"{self.place} names a step. Pass the store's path alone.")
 
     def _refresh(self) -> Settings | None:
         """Read the settings, and give them as they are on disk."""
-        settings = self.folder.settings()
-        format, best = settings or (self.folder.format_of_steps(), None)
-        if format and self._format_asked not in (None, format):
+        settings = self.files.settings()
+        layout, best = settings or (self.files.layout_of_steps(), None)
+        if layout and self._format_asked not in (None, layout.name):
             raise UsageError(
-                f"{self.place} is a store of {format}, not {self._format_asked}. "
+                f"{self.place} is a store of {layout.name}, not {self._format_asked}. "
                 "Leave format= out, or choose another folder."
             )
-        self.format: str = format or self._format_asked or "zarr"
-        self.best = self._best_asked or best
+        self.layout: Layout = layout or LAYOUTS[self._format_asked or STORE_DEFAULT.name]
+        self.best = self.best_asked or best
         return settings
 
     def _adds_to(self, settings: Settings | None) -> bool:
@@ -91,67 +109,52 @@ class Catalog:
 
     @contextmanager
     def changing(self, *, creating: bool = False) -> Iterator[None]:
+        """Hold the store's lock, with its settings written and any rewind finished."""
         with explained("write to", self.place):
             if not creating and self.place.kind() is None:
                 raise MissingError(f"There is no store at {self.place}.")
             background.join(self.place.path)  # it may have the lock, taken on this thread
-            with self.place.lock():
+            with self.files.lock():
                 if self._adds_to(self._refresh()):
-                    self.folder.write_settings(self.format, self.best)
-                self.folder.finish_rewind(self.format)
+                    self.files.write_settings(self.layout, self.best)
+                self.files.finish_rewind(self.layout)
                 yield
 
     def steps(self) -> list[int]:
         with explained("read", self.place):
             self._refresh()
-            return self.folder.steps(self.format)
+            return self.files.steps(self.layout)
 
-    def step_place(self, step: int, format: str | None = None) -> Place:
-        return self.place.child(self.folder.step_key(step, format or self.format))
+    def step_place(self, step: int, layout: Layout | None = None) -> Writable:
+        return self.place.child(self.files.step_key(step, layout or self.layout))
 
-    def tags(self, damage: list[CheckpointError] | None = None) -> dict[str, int]:
+    def tags(self) -> dict[str, int]:
+        return self._tags(None)
+
+    def _tags(self, damage: list[CheckpointError] | None) -> dict[str, int]:
         with explained("read", self.place):
-            tags, steps = self.folder.tags(damage), set(self.steps())
+            tags, steps = self.files.tags(damage), set(self.steps())
         return {name: step for name, step in tags.items() if step in steps}
 
-    def _abouts(self, steps: list[int]) -> dict[int, About | str]:
-        tasks = (functools.partial(read_about, self.step_place(step)) for step in steps)
+    def abouts(self, steps: list[int]) -> dict[int, About | str]:
+        """The start of each step's manifest, or why it cannot be read. Gone steps are left out."""
+        tasks = (functools.partial(_read_about, self.step_place(step)) for step in steps)
         found = zip(steps, run_all(tasks, self.place.threads or 1), strict=True)
         return {step: about for step, about in found if about is not None}
 
-    def resolve(self, ref: Any) -> int:
-        steps = self.steps()
-        if isinstance(ref, str) and re.fullmatch(r"-?[0-9]{1,30}", ref):
-            ref = int(ref)
-        if not isinstance(ref, str | float) and not hasattr(ref, "__index__"):
-            raise UsageError(
-                Message(
-                    f"Expected a step, 'latest', 'best' or a tag; got a {type(ref).__name__}. "
-                    "To restore into a template, pass it as ",
-                    Remedy("like"),
-                    ".",
-                )
-            )
-        step = self._named(ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
-        if step is not None and (step in steps or step in self.steps()):
-            return step
-        if not steps:
-            where = "has no steps" if self.place.kind() else "does not exist"
-            raise MissingError(f"The store {self.place} {where}.")
-        if isinstance(ref, str):
-            known = listing(["latest", *["best"] * bool(self.best), *self.tags([])])
-            raise MissingError(f"{self.place} has no tag {ref!r}. It has {known}.")
-        near = sorted(sorted(steps, key=lambda other: abs(other - (step or 0)))[:5])
-        raise MissingError(
-            f"{self.place} has no step {step}. The nearest are {listing([*map(str, near)])}."
-        )
+    def tagged(self, name: str) -> int | None:
+        with explained("read", self.place):
+            return self.files.tagged(name) if name.isprintable() else None
 
-    def _named(self, ref: str, steps: list[int]) -> int | None:
-        if ref == "latest" or not steps:
-            return max(steps, default=None)
-        if ref != "best":
-            with explained("read", self.place):
-                return self.folder.tagged(ref) if ref.isprintable() else None
+    def named_refs(self) -> list[str]:
+        return [*["best"] * bool(self.best), *self._tags([])]
+
+    def why_empty(self) -> str:
+        return f"The store {self} {'has no steps' if self.place.kind() else 'does not exist'}."
+
+    def best_step(self) -> int | None:
+        if not (steps := self.steps()):
+            return None
         if self.best is None:
             raise MissingError(
                 Message(
@@ -162,13 +165,13 @@ class Catalog:
                     ".",
                 )
             )
-        abouts = self._abouts(steps)
-        if len(abouts) < len(steps) and (now := self.steps()) != steps:
-            return self._named(ref, now)
+        abouts = self.abouts(steps)
+        if len(abouts) < len(steps) and self.steps() != steps:
+            return self.best_step()
         for step, reason in abouts.items():
             if isinstance(reason, str):
                 with suppress(CorruptCheckpointError, MissingError):
-                    read_contents(self.step_place(step), foreign=False)  # it may be no damage
+                    self.contents(step)  # it may be no damage
                 raise CorruptCheckpointError(
                     f"The best step cannot be told, since step {step} cannot be read. {reason} "
                     "Delete that step, or ask for one by its number."
@@ -177,18 +180,13 @@ class Catalog:
             return order[0]
         raise MissingError(f"No step of {self.place} has a number for {self.best[0]!r}.")
 
-    def contents(self, ref: Ref) -> Contents:
-        for _ in range(20):  # retention may take the step between finding and opening it
-            step = self.resolve(ref)
-            with suppress(MissingError):
-                found = read_contents(self.step_place(step), foreign=False)
-                return dataclasses.replace(found, step=step)
-        raise MissingError(f"There is no checkpoint at {self.step_place(step)}.")
+    def contents(self, step: int) -> Contents:
+        return read_contents(self.step_place(step), foreign=False)
 
     def summaries(self) -> list[StepSummary]:
         damage: list[CheckpointError] = []
-        abouts, names = self._abouts(self.steps()), dict[int, list[str]]()
-        for name, step in self.tags(damage).items():
+        abouts, names = self.abouts(self.steps()), dict[int, list[str]]()
+        for name, step in self._tags(damage).items():
             names.setdefault(step, []).append(name)
         for error in damage:
             warn(str(error))
@@ -196,82 +194,25 @@ class Catalog:
         for step, x in abouts.items():
             tags = names.get(step, [])
             if isinstance(x, str):
-                found.append(StepSummary(step, None, {}, tags, False, None, None, None, x))
+                found.append(StepSummary(step, tags=tags, error=x))
             else:
                 counts = x.nbytes, x.new_bytes, x.nonfinite
-                found.append(
-                    StepSummary(step, x.time, x.metrics, tags, step in best, *counts, None)
-                )
+                found.append(StepSummary(step, x.time, x.metrics, tags, step in best, *counts))
         return found
 
-    def claim(self, step: int | None, overwrite: bool) -> tuple[int, int | None, int | None]:
-        """Under the lock: the number to save as, the step before it, and the step it replaces."""
-        steps = self.folder.steps(self.format)
-        highest = max(steps, default=-1)
-        step = whole_number(highest + 1, "step") if step is None else step
-        if step in steps and not overwrite:
-            raise ExistsError(
-                Message(
-                    f"{self.place} has a step {step}. Pass ",
-                    Remedy("overwrite", True),
-                    " to replace it, or rewind the store to an earlier step.",
-                )
-            )
-        if step not in steps:
-            if step < highest:
-                raise UsageError(
-                    f"Step {step} is below {highest}, the highest in {self.place}. To go on from "
-                    "an earlier step, call pt.Store(...).rewind(step) first, which deletes the "
-                    "steps after it."
-                )
-            self.folder.untag({step})  # left from a step of this number that is gone
-        before = max((other for other in steps if other < step), default=None)
-        return step, before, step if step in steps else None
 
-    def earlier(self, step: int | None, format: str) -> Contents | None:
-        with suppress(CheckpointError):  # a damaged step is no reason not to save the next
-            if step is not None:
-                return read_contents(self.step_place(step, format), foreign=False)
-        return None
-
-    def conclude(self, step: int, tags: list[str], retention: Retention) -> None:
-        """Under the lock, once `step` is committed: tag it, and delete what is not kept."""
-        with explained(f"tag step {step}, which is saved, in", self.place):
-            for name in tags:
-                self.folder.tag(name, step)
+def _read_about(target: Readable) -> About | str | None:
+    """The start of a step's manifest, or why it cannot be read, or None if it is gone."""
+    for _ in range(3):  # a swap by two renames may pass between any two calls
+        place = target.readable()
         try:
-            self._remember_best()
-            if retention:
-                self._prune(step, retention)
+            kind = place.kind()
+            text = manifest_at(place, kind) if kind else None
+            if text is not None:
+                with parsing(place):
+                    return parse_about(text, place)
+        except FileNotFoundError:
+            continue
         except (CheckpointError, OSError) as error:
-            warn(f"Step {step} is saved, but older steps were not all deleted: {error}")
-
-    def _remember_best(self) -> None:
-        """Only a committed step replaces the store's `best`, by which other writers prune."""
-        settings = self._best_asked and self.folder.settings()
-        if settings and (old := settings[1]) != self.best:
-            self.folder.write_settings(self.format, self.best)
-            warn(f"The best step of {self.place} now goes by {self.best}, not by {old}.")
-
-    def _prune(self, new: int, retention: Retention) -> None:
-        steps = self.folder.steps(self.format)
-        abouts = self._abouts(steps) if self.best else {}
-        kept = retention.kept(steps, ranked(abouts, self.best))
-        kept |= {new, *self.folder.tags().values()}
-        spare = [step for step in steps if step not in kept]
-        abouts = abouts or self._abouts(spare)
-        # One that cannot be read may be the best, or someone else's.
-        metrics = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
-        names = sorted({name for own in metrics.values() for name in own})
-        unranked = self.best is not None and self.best[0] not in names
-        held = {step for step in spare if unranked and metrics.get(step)}
-        self.folder.delete([x for x in spare if x in metrics and x not in held], self.format)
-        if held and self.best:
-            warn(
-                Message(
-                    f"No step of {self.place} has the metric {self.best[0]!r} that ",
-                    Mention("best"),
-                    f" names, only {listing([*map(repr, names)])}. "
-                    "Until one has it, steps with metrics are kept.",
-                )
-            )
+            return str(error)
+    return f"{target} is not a checkpoint of pytree-nb." if target.kind() else None

@@ -19,15 +19,15 @@ from ...core._tree.branch import Branch
 from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
-from .._places.protocol import Place
+from .._places.protocol import Writable
 from .agree_on_call import SaveCall, together
 from .prepare import Draft
 from .process_group import Team, board_of, failure_of
 from .shard_assignment import name_of
 
 
-def selected(flat: Flat, where: Where, target: Place, *, needed: bool = False) -> Flat:
-    """An empty checkpoint must not replace a good one. If leaves are `needed`, none is written."""
+def selected(flat: Flat, where: Where, target: Writable, *, needed: bool = False) -> Flat:
+    """The leaves to save. If there are none, raises where they are `needed` or `target` exists."""
     taken = prune(flat, where)
     if flat.leaves and not taken.leaves:
         paths = listing([path or "(root)" for path in flat.paths], 5)
@@ -41,9 +41,9 @@ def selected(flat: Flat, where: Where, target: Place, *, needed: bool = False) -
 
 
 class Opening:
-    """A save is collective if any of its arrays spans several processes."""
+    """A save that has not yet begun to write. It is collective if an array spans processes."""
 
-    def __init__(self, tree: object, target: Place, timeout: float) -> None:
+    def __init__(self, tree: object, target: Writable, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
         self._flat, self._target, self._timeout = Flat.of(tree), target, timeout

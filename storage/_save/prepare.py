@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Item:
         glimpse: A checksum by which processes compare an array that each has for itself.
     """
 
-    leaf: Any
+    leaf: object
     path: str
     name: str
     aliases: list[str] = field(default_factory=list)
@@ -99,14 +98,14 @@ class Draft:
 
 
 @collector_paused()
-def prepare(flat: Flat, metadata: Any) -> Draft:
+def prepare(flat: Flat, metadata: object) -> Draft:
     flat = flat.as_stored()
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[Item] = []
-    tied: dict[Any, int] = {}
+    tied: dict[Hashable, int] = {}
     bad_values: list[bool] = []
 
-    def store(leaf: Any) -> Any:
+    def store(leaf: object) -> dict[str, object] | None:
         path, name = next(places)
         if isinstance(leaf, np.generic) or not arrays.is_array(leaf):
             bad_values.append(is_troubling_value(path, leaf))
@@ -143,7 +142,7 @@ def prepare(flat: Flat, metadata: Any) -> Draft:
     return draft
 
 
-def _metadata_text(metadata: Any) -> str:
+def _metadata_text(metadata: object) -> str:
     encoder = Encoder()
     record = encoder.tree(Flat({} if metadata is None else metadata).root)
     if encoder.problems:

@@ -25,6 +25,8 @@ PARTING = 5.0  # seconds for which the first process, which may host the store, 
 
 
 class Board(Protocol):
+    """The store of keys and values that a distributed runtime shares among its processes."""
+
     rank: int
     size: int
 
@@ -114,7 +116,7 @@ class Team:
         self._used: set[str] = set()
         self._beats = itertools.count()
 
-    def announce(self, name: str, value: Any) -> None:
+    def announce(self, name: str, value: object) -> None:
         """A long value goes in pieces. The first goes last, and says how many follow."""
         text = json.dumps(value)
         first, *more = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
@@ -134,7 +136,8 @@ class Team:
             self._used.add(name)
         return text
 
-    def _peek(self, name: str) -> Any:
+    def _peek(self, name: str) -> list[Any] | None:
+        """What was announced, in a list of one; None if nothing was."""
         if (text := self._get(name)) is None:
             return None
         count, _, first = text.partition(" ")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from ...core._runtime.text import listing
 from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
-from .._places.protocol import Place, is_url
+from .._native.protocol import Layout
+from .._places.protocol import Writable
 from .prepare import Draft, Item
 from .process_group import Team
 from .write_chunks import Engine
@@ -27,7 +27,7 @@ _LARGEST_CHUNK = 64 << 20
 _COMPARED_BYTES = 1 << 20
 
 
-def _owners(leaf: Any) -> list[tuple[Box, int]] | None:
+def _owners(leaf: object) -> list[tuple[Box, int]] | None:
     adapter = arrays.ADAPTERS.get(arrays.library_of(leaf) or "")
     found: list[tuple[Box, int]] | None = adapter.owners(leaf) if adapter else None
     return found
@@ -58,11 +58,11 @@ def _divisor(length: int, most: int, row: int) -> int:
     return above if below * 8 < most and above * row <= _LARGEST_CHUNK else below
 
 
-def assign(team: Team | None, draft: Draft, format: str) -> None:
+def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
     """Give each chunk to one process that holds it. Every process comes to the same result."""
     if team is None:
         return
-    if format != "zarr":
+    if not layout.many_writers:
         raise UsageError(
             Message(
                 "Arrays that span several processes need Zarr: "
@@ -103,20 +103,21 @@ def _glimpse(item: Item) -> str:
     return checksum(as_bytes(contiguous(np.asarray(arrays.to_numpy(item.leaf)))).data)
 
 
-def _layout(draft: Draft) -> str:
+def _grids(draft: Draft) -> str:
+    """A checksum of how each array is cut into chunks."""
     entries = filter(None, (item.entry for item in draft.items))
     return checksum(ascii([(e.name, e.spec[:2], e.cell, e.codec) for e in entries]).encode())
 
 
-def name_of(target: Place) -> str:
+def name_of(target: Writable) -> str:
     """What all processes must agree on. Each may have the same folder mounted elsewhere."""
-    return target.path if is_url(target.path) else os.path.basename(target.path)
+    return os.path.basename(target.path) if target.is_local else target.path
 
 
-def shared_staging(target: Place, key: str) -> Place:
+def shared_staging(target: Writable, key: str) -> Writable:
     """Where the first process is writing, as this one sees it."""
     place = target.child(key)
-    if not is_url(target.path) and place.kind() != "folder":
+    if target.is_local and place.kind() != "folder":
         raise CheckpointError(
             f"This process does not see the folder that the first one made for {target}. "
             "All must save to the same path, on a file system that they share or in a bucket."
@@ -132,7 +133,7 @@ def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:
         if item.mine and item.entry
     }
     told = {
-        "layout": _layout(draft),
+        "layout": _grids(draft),
         "values": checksum(draft.tree.encode()),
         "glimpses": [item.glimpse for item in draft.items],
         "checksums": written,
@@ -146,10 +147,10 @@ def collect(team: Team, draft: Draft, engine: Engine) -> int:
     """Complete the entries from the others' reports. Gives the bytes that they added."""
     entries = {item.name: item.entry for item in draft.items if item.entry}
     totals, new_bytes, differing = engine.summaries, 0, dict[str, None]()
-    layout = _layout(draft)
+    grids = _grids(draft)
     for rank in range(1, team.size):
         told = team.hear(f"report-{rank}", rank)
-        if told["layout"] != layout:
+        if told["layout"] != grids:
             raise CheckpointError(
                 f"Nothing was saved: processes 0 and {rank} differ in their arrays' paths, "
                 "shapes, dtypes or shards, or in compress=."

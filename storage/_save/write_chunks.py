@@ -6,7 +6,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from ...core._analysis.block_summary import Summary, merge, record, summarize
 from ...core._arrays.dtypes import is_numeric
@@ -18,20 +17,11 @@ from ...core._runtime.threads import run_all
 from .._errors import CheckpointError
 from .._native.chunk_codec import WORTH_COMPRESSING
 from .._native.manifest import Entry, checksum
+from .._native.protocol import ChunkSink
 from .prepare import Item, compute
 
 _BATCH_ITEMS = 256
 _MOST_PARTS = 32
-
-
-class Writer(Protocol):
-    codec: str
-    gathers: int
-    """The size up to which it joins writes in memory."""
-
-    def declare(self, entries: list[Entry]) -> None: ...
-    def write(self, entry: Entry, number: int, box: Box, data: Array) -> int:
-        """Store one chunk, whose checksum is in `entry`. Gives the bytes that it adds."""
 
 
 @dataclass(slots=True)
@@ -54,7 +44,7 @@ class Engine:
         summaries: For arrays that are only partly written here, what was seen, by name.
     """
 
-    writer: Writer
+    writer: ChunkSink
     compress: bool = False
     earlier: Mapping[str, Entry] | None = None
     threads: int | None = None
@@ -63,7 +53,7 @@ class Engine:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, items: list[Item]) -> int:
-        """Gives the number of new bytes."""
+        """Write every chunk of these items, and give the number of new bytes."""
         new_bytes = self._write([item for item in items if item.entry is not None])
         for item in items:
             if item.entry is None:  # one at a time, since each is whole in memory

@@ -1,1 +1,1 @@
-"""One file for each format of another tool, with the guards that it needs."""
+"""One module for each row of the table of formats, and the guards that some of them need."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ import numpy as np
 from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.spec import Spec
 from ....core._tree.branch import MAX_DEPTH
-from ..._errors import Damage
+from ..._errors import Damage, Refusal
 from ..._limits import MAX_BYTES, MAX_ITEMS
-from ..base import Foreign, Refusal, Source, Unreadable, need
+from ..._places.file_range import BlobStream, FileRange
+from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Joined, Plain
+from ..protocol import Candidate
+from ..refusals import look_of, need
 from ..strided_array import Strided
 
 _MAPS = {*range(0x81, 0x90), 0xDE, 0xDF}
@@ -27,15 +31,19 @@ _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"  # marks an array of over 1 GiB, stored in flat pieces
 
 
-def fits(head: bytes, name: str) -> bool:
+def fits(candidate: Candidate) -> bool:
     """The format has no signature. Nearly always a dict comes first, with text as its key."""
+    head, name = candidate.head, candidate.name
+    if look_of(head):
+        return False
     key = head[{0xDE: 3, 0xDF: 5}.get(head[0], 1) :][:1]
     if head == b"\x80" or (head[0] in _MAPS and key and key[0] in _TEXTS):
         return True
     return name.lower().endswith(".msgpack") and head[0] in _MAPS | _LISTS | _EXTENSIONS
 
 
-def open_msgpack(source: Source) -> Foreign:
+def read(candidate: Candidate) -> Foreign:
+    source = candidate.file
     msgpack = need("msgpack", "flax", "a Flax msgpack file")
     with source.stream() as stream:
         try:
@@ -50,7 +58,9 @@ def open_msgpack(source: Source) -> Foreign:
 class _Parser:
     """The library decodes each value; we step over the bytes of arrays, which it would read."""
 
-    def __init__(self, msgpack: Any, source: Source, stream: io.BufferedReader[Any]) -> None:
+    def __init__(
+        self, msgpack: ModuleType, source: FileRange, stream: io.BufferedReader[BlobStream]
+    ) -> None:
         self._msgpack, self._source, self._stream, self._count = msgpack, source, stream, 0
 
     def _ask(self, method: str) -> Any:
@@ -82,11 +92,11 @@ class _Parser:
             return [self.value(depth + 1) for _ in range(self._ask("read_array_header"))]
         return self._extension(depth) if mark in _EXTENSIONS else self._ask("unpack")
 
-    def _extension(self, depth: int) -> Any:
+    def _extension(self, depth: int) -> object:
         length = self._length()
         body = self._source.part(self._stream.tell() + 1, length)
         end, code = self._stream.tell() + 1 + length, self._stream.read(1)[0]
-        leaf: Any = Unreadable(body.shown, f"Flax has no msgpack extension {code}")
+        leaf: object = Unreadable(body.shown, f"Flax has no msgpack extension {code}")
         if code == _COMPLEX:
             leaf = complex(*self.value(depth + 1))
         elif code in (_ARRAY, _SCALAR):
@@ -100,7 +110,7 @@ class _Parser:
         self._stream.seek(end)
         return leaf
 
-    def _array(self, shape: tuple[int, ...], name: str, data: Source) -> Any:
+    def _array(self, shape: tuple[int, ...], name: str, data: FileRange) -> ForeignArray:
         try:
             timed = name.startswith(("datetime64", "timedelta64"))
             spec = Spec(shape, np.dtype(name) if timed else dtype_from_json(name))

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import io
+import warnings
+import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from numpy.lib import format as npy
 
+from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
 from ..._errors import Damage
-from ..base import Foreign, ForeignArray, Source, Unreadable
+from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Deflated, Plain
+from ..protocol import Blocks, Candidate
 from ..strided_array import Strided, c_strides
-from ..zip_members import Members
 
 _HEAD = 10_240  # NumPy refuses longer headers
 
 
-def open_npz(source: Source, members: Members) -> Foreign:
+def fits(candidate: Candidate) -> bool:
+    members = candidate.members
+    return candidate.is_zip and (not members or any(name.endswith(".npy") for name in members))
+
+
+def read(candidate: Candidate) -> Foreign:
+    source, members = candidate.file, candidate.members
     tree = {name.removesuffix(".npy"): _array(source.shown, x) for name, x in members.items()}
     if len(tree) < len(members):
         raise Damage("two of its members have the same name")
@@ -52,3 +62,37 @@ def _described(shown: str, member: Plain | Deflated, head: bytes) -> ForeignArra
         raise Damage("its shape does not fit its size")
     strides = c_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
     return Strided(shown, spec, replace(member, skip=start), start, strides)
+
+
+def holds(spec: Spec) -> bool:
+    """NumPy writes the types of ml_dtypes as plain bytes, and reads them back as that."""
+    if "torch_dtype" in spec.traits or spec.dtype.metadata:
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            descr = npy.dtype_to_descr(spec.dtype)
+        return bool(npy.descr_to_dtype(descr) == spec.dtype) and ascii(descr) == repr(descr)
+    except (TypeError, ValueError):
+        return False
+
+
+def allows_key(name: str) -> bool:
+    """zipfile cuts a name at a NUL, and on Windows rewrites backslashes."""
+    return zipfile.ZipInfo(name).filename == name and len(name) < 16_000
+
+
+def losses(specs: Mapping[str, Spec], metadata: Mapping[str, object]) -> list[str]:
+    return ["the metadata is left out"] if metadata else []
+
+
+def write(
+    path: str, specs: Mapping[str, Spec], metadata: Mapping[str, object], blocks: Blocks
+) -> None:
+    """Write as `numpy.savez` does, which itself takes no key "file" and no array in parts."""
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, spec in specs.items():
+            header = {"descr": npy.dtype_to_descr(spec.dtype), "fortran_order": False}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header | {"shape": spec.shape})
+                for block in blocks(name):
+                    member.write(as_bytes(block).data)

@@ -10,7 +10,8 @@ import functools
 import math
 import os
 from contextlib import suppress
-from typing import Any
+from types import ModuleType
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,34 +20,35 @@ from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, Spec
 from ....core._arrays.traits import checked_traits
-from ....core._tree.branch import MAX_DEPTH
-from ..._errors import CorruptCheckpointError, Damage
-from ..base import (
-    Foreign,
-    ForeignArray,
-    Refusal,
-    Source,
-    Unreadable,
-    grouped,
-    need,
-    require_count,
-    require_proportion,
-)
-from ..local_folder import Folder, stored_bytes
+from ..._errors import CorruptCheckpointError, Damage, Refusal
+from ..._limits import require_count, require_depth, require_proportion
+from ..._places.file_range import FileRange
+from ..._places.protocol import Readable, Version
+from ..base import Foreign, ForeignArray, Unreadable, grouped
+from ..files import file_in, files_below, read_json, stored_bytes, visible_names
+from ..refusals import need
 
 TREE, STEP = "_METADATA", "_CHECKPOINT_METADATA"
-_EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
+_EMPTY: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _SEQUENCE = 1  # the key_type of a position in a list or tuple
 _LIBRARIES = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "numpy"}
 
 
-def _tensorstore() -> Any:
+_Nodes = dict[int | str | None, Any]
+
+
+class _Key(TypedDict):
+    key: str
+    key_type: int
+
+
+def _tensorstore() -> ModuleType:
     return need("tensorstore", "orbax", "an Orbax checkpoint")
 
 
 @functools.lru_cache(maxsize=4)
-def _keys(path: str, database: bool, home: Source) -> Any:
-    """Kept, or every array would read the database's whole index again. It holds no file open."""
+def _keys(path: str, database: bool, version: Version) -> Any:
+    """The folder's store of keys. It is cached, or every array would read the whole index again."""
     ts, base = _tensorstore(), {"driver": "file", "path": path + "/"}
     context = ts.Context({"cache_pool": {"total_bytes_limit": 64 << 20}})
     spec = {"driver": "ocdbt", "base": base} if database else base
@@ -56,7 +58,7 @@ def _keys(path: str, database: bool, home: Source) -> Any:
 class _Item:
     """One saved tree. `home` is its list of leaves, which every save writes anew."""
 
-    def __init__(self, path: str, home: Source, record: dict[str, Any]) -> None:
+    def __init__(self, path: str, home: FileRange, record: dict[str, object]) -> None:
         self.path, self.home = path, home
         self._database = os.path.exists(os.path.join(path, "manifest.ocdbt"))
         self._spec = {
@@ -69,7 +71,7 @@ class _Item:
         """A future of the array."""
         if {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
             raise Refusal(f"points outside its folder at {name!r}.")
-        keys = _keys(self.path, self._database, self.home) / f"{name}/"
+        keys = _keys(self.path, self._database, self.home.version) / f"{name}/"
         return _tensorstore().open(self._spec, kvstore=keys, open=True, read=True)
 
 
@@ -91,19 +93,23 @@ class _Array(ForeignArray):
         return read
 
 
-def open_orbax(folder: Folder) -> Foreign:
+def fits(folder: Readable) -> bool:
+    return folder.has(TREE) or folder.has(STEP)
+
+
+def read(folder: Readable) -> Foreign:
     _tensorstore()
     if ".orbax-checkpoint-tmp" in os.path.basename(folder.path):
         raise Refusal("is an Orbax checkpoint that is still being written, or was never finished.")
-    about = folder.file(STEP).json() if folder.has(STEP) else {}
+    about = read_json(file_in(folder, STEP)) if folder.has(STEP) else {}
     metadata = about.get("custom_metadata") or about.get("custom")  # its name in older releases
     if folder.has(TREE):
         tree, own = _tree(folder)
         return Foreign(tree, "orbax", dict(own or metadata or {}))
-    items = {}
-    for name in folder.names():
+    items: dict[str, object] = {}
+    for name in visible_names(folder):
         if folder.has(f"{name}/{TREE}"):
-            items[name], _ = _tree(folder.child(name))
+            items[name], _ = _tree(folder.follow(name))
         elif os.path.isdir(os.path.join(folder.path, name)):
             items[name] = _other_item(folder, name)
     if not items:
@@ -117,24 +123,25 @@ def open_orbax(folder: Folder) -> Foreign:
     return Foreign(items, "orbax", dict(metadata or {}))
 
 
-def _other_item(folder: Folder, name: str) -> Any:
+def _other_item(folder: Readable, name: str) -> object:
     for file in ("metadata", "metrics", "data.json"):  # where its JSON handlers write
         if folder.has(f"{name}/{file}"):
-            return folder.file(f"{name}/{file}").json()
-    return Unreadable(folder.shown, "it is neither a tree nor JSON, and needs its own handler")
+            return read_json(file_in(folder, f"{name}/{file}"))
+    return Unreadable(str(folder), "it is neither a tree nor JSON, and needs its own handler")
 
 
-def _tree(folder: Folder) -> tuple[Any, Any]:
-    files = folder.files()  # also refuses links that TensorStore would follow out
-    record = files[TREE].json()
+def _tree(folder: Readable) -> tuple[object, dict[str, object] | None]:
+    """One item's tree, and its custom metadata."""
+    files = files_below(folder)  # also refuses links that TensorStore would follow out
+    record = read_json(files[TREE])
     require_count(len(record["tree_metadata"]))
     item = _Item(folder.path, files[TREE], record)
-    strings = files["_strings.json"].json() if "_strings.json" in files else {}
+    strings = read_json(files["_strings.json"]) if "_strings.json" in files else {}
     extras = {
         entry["array_metadata"]["param_name"]: entry["array_metadata"].get("ext_metadata") or {}
         for key, source in files.items()
         if key.startswith("array_metadatas/process_")
-        for entry in source.json()["array_metadatas"]
+        for entry in read_json(source)["array_metadatas"]
     }
     entries = [
         (x["key_metadata"], ".".join(str(k["key"]) for k in x["key_metadata"]), x["value_metadata"])
@@ -145,13 +152,13 @@ def _tree(folder: Folder) -> tuple[Any, Any]:
         for _, name, about in entries
         if about["value_type"] in _LIBRARIES and not about.get("skip_deserialize")
     }
-    top: dict[Any, Any] = {}
+    top: _Nodes = {}
     declared, size = 0, stored_bytes(files)
     for keys, name, about in entries:
         kind = about["value_type"]
-        leaf: Any = Unreadable(folder.shown, f"Orbax saved it as {kind!r}, which is not read")
+        leaf: object = Unreadable(str(folder), f"Orbax saved it as {kind!r}, which is not read")
         if name in opening and (error := opening[name].exception()):
-            leaf = Unreadable(folder.shown, str(error).partition(" [")[0], damage=True)
+            leaf = Unreadable(str(folder), str(error).partition(" [")[0], damage=True)
         elif name in opening:
             array = opening[name].result()
             chunk = tuple(array.chunk_layout.read_chunk.shape or ())
@@ -159,10 +166,10 @@ def _tree(folder: Folder) -> tuple[Any, Any]:
             whole = math.prod(array.chunk_layout.write_chunk.shape or ()) * spec.dtype.itemsize
             declared += max(spec.nbytes, whole, spec.size // math.prod(chunk) << 12)
             require_proportion(declared, size)
-            leaf = _Array(item, name, spec, chunk)
+            leaf = lazy = _Array(item, name, spec, chunk)
             if kind == "scalar" and not spec.shape:
                 with suppress(CorruptCheckpointError):  # it stays lazy, and raises when it is read
-                    leaf = leaf.item()
+                    leaf = lazy.item()
         elif kind in _EMPTY:
             leaf = copy.copy(_EMPTY[kind])
         elif kind == "string":
@@ -171,18 +178,17 @@ def _tree(folder: Folder) -> tuple[Any, Any]:
     return _with_lists(top.get(None, {})), record.get("custom_metadata")
 
 
-def _spec(array: Any, library: str, extras: dict[str, Any]) -> Spec:
+def _spec(array: Any, library: str, extras: dict[str, object]) -> Spec:
     shape, traits = tuple(array.shape), {}
     if "random_key_impl" in extras:
         traits = {"key_impl": extras["random_key_impl"], "key_rank": len(shape) - 1}
     return Spec(shape, dtype_from_json(array.dtype.name), library, checked_traits(traits, shape))
 
 
-def _place(top: dict[Any, Any], keys: list[Any], leaf: Any) -> None:
-    """Positions become int keys; all other keys are strings."""
-    if len(keys) >= MAX_DEPTH:
-        raise Refusal(f"is nested deeper than the limit of {MAX_DEPTH} levels.")
-    last: Any = None
+def _place(top: _Nodes, keys: list[_Key], leaf: object) -> None:
+    """Put a leaf in the tree. Positions become int keys; all other keys are strings."""
+    require_depth(len(keys))
+    last: int | str | None = None
     for key in keys:
         top = top.setdefault(last, {})
         last = int(key["key"]) if key["key_type"] == _SEQUENCE else str(key["key"])
@@ -191,7 +197,7 @@ def _place(top: dict[Any, Any], keys: list[Any], leaf: Any) -> None:
     top[last] = leaf
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: object) -> object:
     if type(node) is not dict:
         return node
     built = {key: _with_lists(child) for key, child in node.items()}

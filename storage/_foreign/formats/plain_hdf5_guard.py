@@ -9,10 +9,10 @@ from __future__ import annotations
 import io
 import re
 import struct
-from typing import Any
 
 from ..._errors import Damage
-from ..base import Source
+from ..._places.file_range import BlobStream, FileRange
+from ..._places.protocol import OutBuffer
 
 _HEAP_HEADER = 16  # bytes, of a heap and of each entry in it
 _REFERENCE = 16  # bytes: a string's length, its heap's address, and its number there
@@ -22,13 +22,13 @@ _VARIABLE = 9  # the class of a type, in the low bits of its first byte
 class Guard:
     """The file object to give to h5py. It sees whatever the library reads."""
 
-    def __init__(self, stream: io.BufferedReader[Any], source: Source) -> None:
+    def __init__(self, stream: io.BufferedReader[BlobStream], source: FileRange) -> None:
         self._stream, self._source = stream, source
         self.seek, self.tell, self.read = stream.seek, stream.tell, stream.read
         self._reads: list[tuple[int, int]] = []
         self._searched: dict[str, int] = {}
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: OutBuffer) -> int:
         start, count = self.tell(), self._stream.readinto(buffer)
         self._reads.append((start, count))
         if bytes(memoryview(buffer).cast("B")[:4]) == b"GCOL":

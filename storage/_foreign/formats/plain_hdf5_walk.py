@@ -1,4 +1,4 @@
-"""Plain HDF5 files, such as Keras weights."""
+"""The groups and datasets of a plain HDF5 file, as a tree of lazy arrays."""
 
 from __future__ import annotations
 
@@ -9,23 +9,14 @@ import numpy as np
 from h5py import h5d, h5l, h5o, h5t
 
 from ....core._arrays.dtypes import ml_dtype
-from ....core._arrays.grid import BLOCK_BYTES, Box
+from ....core._arrays.grid import BLOCK_BYTES, Box, Shape
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
-from ....core._tree.branch import MAX_DEPTH
-from ..._errors import Damage
+from ..._errors import Damage, Refusal
+from ..._limits import require_count, require_depth, require_proportion
 from ..._native.hdf5_fallback import require_contained
-from ..base import (
-    Foreign,
-    ForeignArray,
-    Refusal,
-    Source,
-    Unreadable,
-    grouped,
-    naturally,
-    require_count,
-    require_proportion,
-)
+from ..._places.file_range import FileRange
+from ..base import Foreign, ForeignArray, Unreadable, grouped, naturally
 from ..byte_runs import Plain
 from ..strided_array import Strided
 from .plain_hdf5_guard import Guard
@@ -38,7 +29,7 @@ _MOST_STRINGS = 10_000  # in one dataset; they are read when the file is opened
 class _Dataset(ForeignArray):
     """A dataset whose bytes only the library can find or convert."""
 
-    def __init__(self, source: Source, name: bytes, spec: Spec, chunk: Any) -> None:
+    def __init__(self, source: FileRange, name: bytes, spec: Spec, chunk: Shape | None) -> None:
         cell = chunk and grouped(spec.shape, chunk, spec.dtype.itemsize, BLOCK_BYTES)
         super().__init__(source.shown, spec, cell)
         self._source, self._name = source, name
@@ -52,7 +43,7 @@ class _Dataset(ForeignArray):
         return read
 
 
-def open_hdf5(source: Source) -> Foreign:
+def open_hdf5(source: FileRange) -> Foreign:
     with source.stream() as stream, h5py.File(guard := Guard(stream, source), "r") as file:
         walk = _Walk(source, guard, keras="keras_version" in file.attrs)
         metadata = {name: walk.attribute(file, name) for name in [*file.attrs][:_MOST_ATTRIBUTES]}
@@ -88,13 +79,13 @@ def _bare(dtype: DType) -> DType:
 
 
 class _Walk:
-    def __init__(self, source: Source, guard: Guard, *, keras: bool) -> None:
+    def __init__(self, source: FileRange, guard: Guard, *, keras: bool) -> None:
         self._source, self._guard, self._keras = source, guard, keras
         # By address, so that links to one dataset are tied; each with the entries below it.
-        self._seen: dict[int, tuple[Any, int]] = {}
+        self._seen: dict[int, tuple[object, int]] = {}
         self._count = self._characters = self.declared = 0
 
-    def node(self, node: Any, path: bytes) -> Any:
+    def node(self, node: Any, path: bytes) -> object:
         address = h5o.get_info(node.id).addr
         if address in self._seen:
             self._add(self._seen[address][1])
@@ -113,10 +104,9 @@ class _Walk:
         if self._count * _LEAST_ENTRY > self._source.size:
             raise Refusal("repeats its groups through links, far beyond its size.")
 
-    def _group(self, group: Any, path: bytes) -> dict[str, Any]:
-        if path.count(b"/") >= MAX_DEPTH:
-            raise Refusal(f"is nested deeper than the limit of {MAX_DEPTH} levels.")
-        names, tree = list(group.id), {}
+    def _group(self, group: Any, path: bytes) -> dict[str, object]:
+        require_depth(path.count(b"/"))
+        names, tree = list(group.id), dict[str, object]()
         self._add(len(names))
         if not group.id.get_create_plist().get_link_creation_order():
             names.sort(key=lambda name: naturally(_text(name)))
@@ -132,13 +122,13 @@ class _Walk:
                 tree[_text(name)] = self.node(node, path + b"/" + name)
         return tree
 
-    def _string(self, value: Any) -> str:
+    def _string(self, value: str | bytes) -> str:
         """Any number of strings can point to the same long text."""
         self._characters += len(value)
         require_proportion(self._characters, 0)
         return value if isinstance(value, str) else _text(value)
 
-    def attribute(self, node: Any, name: str) -> Any:
+    def attribute(self, node: Any, name: str) -> object:
         """Its value if it is one string or has a fixed size; else None."""
         if name not in node.attrs:
             return None
@@ -151,7 +141,7 @@ class _Walk:
             return None
         return np.asarray(node.attrs[name]).tolist()
 
-    def _leaf(self, node: Any, path: bytes) -> Any:
+    def _leaf(self, node: Any, path: bytes) -> object:
         shown, settings = self._source.shown, node.id.get_create_plist()
         if settings.get_layout() == h5d.VIRTUAL or settings.get_external_count():
             raise _outside(path)
@@ -176,7 +166,7 @@ class _Walk:
             return Unreadable(shown, "its elements are arrays, stored in chunks")
         return _Dataset(self._source, path, spec, node.chunks)
 
-    def _strings(self, node: Any) -> Any:
+    def _strings(self, node: Any) -> object:
         if node.size > _MOST_STRINGS or 0 in node.shape[1:]:
             raise Damage(f"it has more than the limit of {_MOST_STRINGS:,} strings")
         if node.size and node.id.get_offset() is None:

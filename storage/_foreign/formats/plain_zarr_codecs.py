@@ -22,8 +22,11 @@ from numcodecs.abc import Codec
 from zarr.abc.codec import BytesBytesCodec
 
 from ..._errors import Damage
+from ..._places.protocol import Buffer
 
-_STREAMS: dict[str, Callable[[], Any]] = {
+_STREAMS: dict[
+    str, Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor | zlib._Decompress]
+] = {
     "bz2": bz2.BZ2Decompressor,
     "gzip": lambda: zlib.decompressobj(31),
     "lzma": lambda: lzma.LZMADecompressor(memlimit=256 << 20),
@@ -42,7 +45,7 @@ def _unsupported(name: object) -> Unsupported:
     return Unsupported(f"it needs the codec {name!r}, which is not among those known to be safe")
 
 
-def _claimed(name: str, data: Any) -> int | None:
+def _claimed(name: str, data: memoryview) -> int | None:
     """The size that a chunk's header gives, if it gives one."""
     if name == "lz4":
         return int.from_bytes(data[:4], "little")
@@ -56,7 +59,7 @@ def _claimed(name: str, data: Any) -> int | None:
     return size if width else None
 
 
-def _unpack(name: str, packed: Any, size: int) -> Any:
+def _unpack(name: str, packed: Buffer, size: int) -> object:
     data = memoryview(packed).cast("B")
     if name in _STREAMS:
         unpacker = _STREAMS[name]()
@@ -74,10 +77,10 @@ class _Bounded2(Codec):  # type: ignore[misc]
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
 
-    def encode(self, buf: Any) -> Any:
+    def encode(self, buf: Buffer) -> object:
         raise NotImplementedError
 
-    def decode(self, buf: Any, out: Any = None) -> Any:
+    def decode(self, buf: Buffer, out: object = None) -> object:
         return _unpack(self.name, buf, self.size)
 
 
@@ -87,15 +90,15 @@ class _Bounded3(BytesBytesCodec):  # type: ignore[misc]
     size: int
     is_fixed_size = False
 
-    async def _decode_single(self, chunk_bytes: Any, chunk_spec: Any) -> Any:
+    async def _decode_single(self, chunk_bytes: Any, chunk_spec: Any) -> object:
         data = await asyncio.to_thread(_unpack, self.name, chunk_bytes.as_numpy_array(), self.size)
         return chunk_spec.prototype.buffer.from_bytes(data)
 
-    def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: object) -> int:
         raise NotImplementedError
 
 
-def safe_v2(metadata: dict[str, Any], itemsize: int) -> dict[str, Any]:
+def safe_v2(metadata: dict[str, Any], itemsize: int) -> dict[str, object]:
     filters = list(metadata.get("filters") or ())
     last = metadata.get("compressor")
     if last is None and filters and filters[-1]["id"] in _COMPRESSORS:
@@ -111,9 +114,9 @@ def safe_v2(metadata: dict[str, Any], itemsize: int) -> dict[str, Any]:
     return metadata | {"filters": filters or None, "compressor": compressor}
 
 
-def safe_v3(codecs: list[Any], chunk: list[int], itemsize: int) -> tuple[list[Any], list[int]]:
+def safe_v3(codecs: list[Any], chunk: list[int], itemsize: int) -> tuple[list[object], list[int]]:
     """The codecs to use, and the shape of the smallest piece that can be read alone."""
-    safe: list[Any] = []
+    safe: list[object] = []
     size: int | None = math.prod(chunk) * itemsize
     for codec in codecs:
         name, options = codec["name"], codec.get("configuration", {})

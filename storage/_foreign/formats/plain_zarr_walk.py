@@ -1,10 +1,9 @@
-"""Plain Zarr folders, of version 2 or 3."""
+"""The groups and arrays of a plain Zarr folder, as a tree of lazy arrays."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -16,26 +15,27 @@ from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
 from ..._errors import ReplacedError
-from ..base import Foreign, ForeignArray, Source, Unreadable, grouped, naturally, require_proportion
-from ..local_folder import Folder, stored_bytes
+from ..._limits import require_proportion
+from ..._places.file_range import FileRange
+from ..._places.protocol import Readable
+from ..base import Foreign, ForeignArray, Unreadable, grouped, naturally
+from ..files import files_below, read_json, stored_bytes
 from .plain_zarr_codecs import Unsupported, safe_v2, safe_v3
-
-_NODES = ("zarr.json", ".zarray", ".zgroup")
 
 
 class _Files(MemoryStore):  # type: ignore[misc]
     """Serves only the files that were there, and inside, when the folder was opened."""
 
-    def __init__(self, files: dict[str, Source], home: Source) -> None:
+    def __init__(self, files: dict[str, FileRange], folder: Readable, shown: str) -> None:
         super().__init__(read_only=True)
-        self._files, self._home = files, home
+        self._files, self._folder, self._shown = files, folder, shown
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+    async def get(self, key: str, prototype: Any, byte_range: object = None) -> object:
         source = self._files.get(key)
         if source is None:
-            if os.path.lexists(os.path.join(os.path.dirname(self._home.path), key)):
+            if self._folder.has(key):
                 raise ReplacedError(
-                    f"{self._home.shown} was changed after it was opened. Open it again."
+                    f"{self._shown} was changed after it was opened. Open it again."
                 )
             return None
         start = getattr(byte_range, "start", getattr(byte_range, "offset", 0))
@@ -45,15 +45,23 @@ class _Files(MemoryStore):  # type: ignore[misc]
         return prototype.buffer.from_bytes(await asyncio.to_thread(source.read, start, size))
 
 
-def _bits(dtype: DType, fill: Any) -> int:
+def _bits(dtype: DType, fill: str | float | None) -> int:
     if isinstance(fill, str) and fill.startswith("0x"):
         return int(fill, 16)
     return int(np.array(float(fill or 0)).astype(dtype).view(f"u{dtype.itemsize}"))
 
 
 class _Array(ForeignArray):
-    def __init__(self, home: Source, metadata: dict[str, Any], files: dict[str, Source]) -> None:
-        self._home, self._files = home, files
+    """An array in `folder`, whose document is the file `home`."""
+
+    def __init__(
+        self,
+        folder: Readable,
+        home: FileRange,
+        metadata: dict[str, Any],
+        files: dict[str, FileRange],
+    ) -> None:
+        self._folder, self._home, self._files = folder, home, files
         field = "dtype" if metadata["zarr_format"] == 2 else "data_type"
         named = ml_dtype(str(metadata[field]))
         if named is not None:  # TensorStore writes these types, and zarr-python has none of them
@@ -80,7 +88,8 @@ class _Array(ForeignArray):
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
     def _open(self) -> Reader:
-        array = zarr.Array.from_dict(StorePath(_Files(self._files, self._home)), {**self._metadata})
+        store = _Files(self._files, self._folder, self._shown)
+        array = zarr.Array.from_dict(StorePath(store), {**self._metadata})
 
         def read(box: Box) -> Array:
             with self._home.opened():
@@ -94,7 +103,7 @@ class _Array(ForeignArray):
         return read
 
 
-def _dtype(record: Any, metadata: dict[str, Any]) -> DType:
+def _dtype(record: object, metadata: dict[str, object]) -> DType:
     from zarr.dtype import parse_dtype
 
     if metadata["zarr_format"] == 2:
@@ -105,12 +114,15 @@ def _dtype(record: Any, metadata: dict[str, Any]) -> DType:
     return dtype
 
 
-def open_zarr(folder: Folder) -> Foreign:
-    files = folder.files()
-    marks = [key for key in files if key.rpartition("/")[2] in _NODES]
+def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
+    """Open a folder in which files with these names describe the nodes."""
+    files = files_below(folder)
+    marks = [key for key in files if key.rpartition("/")[2] in documents]
     homes = {key.rpartition("/")[0]: key for key in sorted(marks)}  # version 3 comes last, and wins
-    records = {name: files[key].json() for name, key in homes.items()}
-    owned: dict[str, dict[str, Source]] = {name: {} for name, x in records.items() if "shape" in x}
+    records = {name: read_json(files[key]) for name, key in homes.items()}
+    owned: dict[str, dict[str, FileRange]] = {
+        name: {} for name, x in records.items() if "shape" in x
+    }
     for key, source in files.items():
         name = key
         while name and name not in owned:
@@ -126,13 +138,15 @@ def open_zarr(folder: Folder) -> Foreign:
             parent = parent.setdefault(part, {})
         try:
             if name in owned:
-                arrays.append(_Array(files[homes[name]], records[name], owned[name]))
+                arrays.append(
+                    _Array(folder.child(name), files[homes[name]], records[name], owned[name])
+                )
             parent[last] = arrays[-1] if name in owned else {}
         except Unsupported as reason:
-            parent[last] = Unreadable(folder.shown, str(reason))
+            parent[last] = Unreadable(str(folder), str(reason))
     size = stored_bytes(files)
     require_proportion(sum(array._cost for array in arrays), size)
     # A chunk that is not stored takes as long to fill as 4 KiB take to read.
     require_proportion(sum(array._chunks for array in arrays) << 12, size)
-    metadata = files[".zattrs"].json() if ".zattrs" in files else records[""].get("attributes")
+    metadata = read_json(files[".zattrs"]) if ".zattrs" in files else records[""].get("attributes")
     return Foreign(top[""], "zarr", dict(metadata or {}))

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ....core._tree.branch import MAX_DEPTH
-from ..._errors import Damage
-from ..base import Refusal
+from ..._errors import Damage, Refusal
 from .torch_safe_globals import BUILDERS
 
 _FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
@@ -133,7 +132,7 @@ def _step(found: Survey, op: str, parts: list[_Item]) -> _Item:
     return _Item(tuple(parts) if op.startswith("TUPLE") else None).take(parts)
 
 
-def _check_call(found: Survey, name: str, arguments: Any) -> None:
+def _check_call(found: Survey, name: str, arguments: object) -> None:
     if type(arguments) is not tuple:
         raise Damage("a call's arguments are no tuple")
     found.plain &= name in _PLAIN

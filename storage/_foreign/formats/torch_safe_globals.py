@@ -13,12 +13,13 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ..._errors import Damage
-from ..base import Refusal
+from ....core._arrays.spec import Array, DType
+from ..._errors import Damage, Refusal
 
 _ODD = "a NumPy value is not as NumPy writes it"
 _changing = threading.Lock()
@@ -27,28 +28,29 @@ _changing = threading.Lock()
 class _Dtype:
     __slots__ = ("dtype",)
 
-    def __init__(self, code: Any, *flags: Any) -> None:
+    def __init__(self, code: object, *flags: object) -> None:
         if type(code) is not str or not re.fullmatch(r"[biufcUS]\d{1,6}", code):
             raise Refusal(
                 "holds NumPy data other than numbers or text. If you trust the file, "
                 "pass torch.load(path, weights_only=False) instead of the path."
             )
-        self.dtype = np.dtype(code)
+        self.dtype: DType = np.dtype(code)
 
     def __setstate__(self, state: Any) -> None:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-def _checked(dtype: Any, shape: Any, data: Any) -> Any:
-    sound = type(dtype) is _Dtype and type(data) is bytes and type(shape) is tuple
-    if not sound or not all(type(n) is int for n in shape):
+def _checked(dtype: object, shape: object, data: object) -> DType:
+    if type(dtype) is not _Dtype or type(data) is not bytes or type(shape) is not tuple:
+        raise Damage(_ODD)
+    if not all(type(n) is int for n in shape):
         raise Damage(_ODD)
     if math.prod(shape) * dtype.dtype.itemsize != len(data):
         raise Damage("a NumPy value has another size than it declares")
     return dtype.dtype
 
 
-def _scalar(dtype: Any, data: Any) -> Any:
+def _scalar(dtype: object, data: bytes) -> object:
     return np.ndarray((), _checked(dtype, (), data), data)[()]
 
 
@@ -57,8 +59,8 @@ class _Array:
 
     __slots__ = ("values",)
 
-    def __init__(self, *empty: Any) -> None:
-        self.values: Any = None
+    def __init__(self, *empty: object) -> None:
+        self.values: Array | None = None
 
     def __setstate__(self, state: Any) -> None:
         _, shape, dtype, fortran, data = state
@@ -70,7 +72,7 @@ def _path(*parts: str) -> Path:
     return Path(*parts)
 
 
-BUILDERS: dict[str, Any] = {
+BUILDERS: dict[str, object] = {
     "argparse.Namespace": argparse.Namespace,
     "builtins.bytes": lambda: b"",  # other bytes are written as text to encode
     **{f"pathlib{module}.PosixPath": _path for module in ("", "._local")},
@@ -81,7 +83,7 @@ BUILDERS: dict[str, Any] = {
 }
 
 
-def finished(leaf: Any) -> Any:
+def finished(leaf: object) -> object:
     """The NumPy value for which `leaf` stands, or else `leaf`."""
     if type(leaf) is _Array:
         if leaf.values is None:
@@ -91,7 +93,7 @@ def finished(leaf: Any) -> Any:
 
 
 @contextmanager
-def allowing(torch: Any, names: Collection[str]) -> Iterator[None]:
+def allowing(torch: ModuleType, names: Collection[str]) -> Iterator[None]:
     """Let PyTorch use our builders for those of a pickle's `names` that have one."""
     with _changing:  # its list is global, and must end as the user left it
         theirs = {

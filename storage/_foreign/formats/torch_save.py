@@ -9,19 +9,25 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ....core._arrays import torch_adapter as adapter
+from ....core._arrays.grid import Box
 from ....core._arrays.lazy import Reader
+from ....core._arrays.spec import Array
 from ....core._arrays.traits import checked_traits
 from ....core._libraries.torch_private import storage_id
 from ....core._state.flat import Flat
-from ..._errors import Damage
-from ..._limits import MAX_BYTES
-from ..base import Foreign, Refusal, Source, need, require_proportion
+from ..._errors import Damage, Refusal
+from ..._limits import MAX_BYTES, require_proportion
+from ..._places.file_range import FileRange
+from ..base import Foreign
 from ..byte_runs import Bytes, Plain
+from ..protocol import Candidate
+from ..refusals import need
 from ..strided_array import Strided
 from ..zip_members import Members, contents
 from .torch_pickle_scan import Survey, survey
@@ -36,7 +42,7 @@ _SELF_PLACING = {
 }
 
 
-def _pytorch() -> Any:
+def _pytorch() -> ModuleType:
     torch = need("torch", "torch", "a PyTorch file")
     if torch.__version__ < _OLDEST:  # it compares as a version, not as text
         raise Refusal(
@@ -46,8 +52,20 @@ def _pytorch() -> Any:
     return torch
 
 
-def fits_legacy(head: bytes) -> bool:
-    return head[:1] == b"\x80" and _MAGIC in head[:24]
+def _top_folder(members: Members) -> str:
+    return next(iter(members), "").partition("/")[0]
+
+
+def fits(candidate: Candidate) -> bool:
+    if candidate.is_zip:
+        return f"{_top_folder(candidate.members)}/data.pkl" in candidate.members
+    return candidate.head[:1] == b"\x80" and _MAGIC in candidate.head[:24]
+
+
+def read(candidate: Candidate) -> Foreign:
+    if candidate.is_zip:
+        return _open_zip(candidate.file, candidate.members, _top_folder(candidate.members))
+    return _open_legacy(candidate.file)
 
 
 class _Flagged(Strided):
@@ -58,14 +76,14 @@ class _Flagged(Strided):
     def _open(self) -> Reader:
         plain = super()._open()
 
-        def read(box: Any) -> Any:
+        def read(box: Box) -> Array:
             values = np.conj(plain(box)) if self._conjugated else plain(box)
             return np.asarray(-values if self._negated else values)
 
         return read
 
 
-def open_zip(source: Source, members: Members, folder: str) -> Foreign:
+def _open_zip(source: FileRange, members: Members, folder: str) -> Foreign:
     if f"{folder}/constants.pkl" in members:
         raise Refusal(
             "is a TorchScript archive, which holds code. If you trust it, "
@@ -100,7 +118,7 @@ def open_zip(source: Source, members: Members, folder: str) -> Foreign:
         ) from error
 
 
-def open_legacy(source: Source) -> Foreign:
+def _open_legacy(source: FileRange) -> Foreign:
     """Five pickles, the last a list of keys; then each key's count of elements, and its bytes."""
     torch = _pytorch()
     with source.stream() as stream:
@@ -121,8 +139,8 @@ def open_legacy(source: Source) -> Foreign:
 
 
 def _load(
-    torch: Any,
-    source: Source,
+    torch: ModuleType,
+    source: FileRange,
     found: Survey,
     locate: Callable[[Mapping[str, int]], Mapping[str, Bytes]],
 ) -> Foreign:
@@ -131,10 +149,12 @@ def _load(
     if found.names & _SELF_PLACING:
         with allowing(torch, found.names):
             flat = Flat(_unpickle(torch, source, "cpu", skip_data=False))
-        return Foreign(flat.rebuild([finished(leaf) for leaf in flat.leaves]), "torch")
-    met: list[tuple[Any, int, str]] = []
+        return Foreign(
+            flat.rebuild([finished(leaf) for leaf in flat.leaves]), "torch", loose_keys=False
+        )
+    met: list[tuple[object, int, str]] = []
 
-    def note(storage: Any, device: str) -> Any:
+    def note(storage: Any, device: str) -> object:
         if storage.nbytes():
             met.append((storage, storage.nbytes(), device))
         return storage
@@ -145,7 +165,7 @@ def _load(
     runs = locate({key: size for key, (_, size, _) in by_key.items()})
     homes = {storage_id(held): (runs[key], device) for key, (held, _, device) in by_key.items()}
     flat = Flat(tree)
-    leaves: list[Any] = []
+    leaves: list[object] = []
     for i, leaf in enumerate(flat.leaves):
         if flat.ties[i] != i:
             leaves.append(leaves[flat.ties[i]])
@@ -159,10 +179,10 @@ def _load(
             leaves.append(finished(leaf))
     views = {id(leaf): leaf.nbytes for leaf in leaves if isinstance(leaf, Strided)}
     require_proportion(sum(views.values()), source.size)
-    return Foreign(flat.rebuild(leaves), "torch")
+    return Foreign(flat.rebuild(leaves), "torch", loose_keys=False)
 
 
-def _lazy(source: Source, tensor: Any, run: Bytes, device: str) -> Strided:
+def _lazy(source: FileRange, tensor: Any, run: Bytes, device: str) -> Strided:
     spec, width = adapter.spec(tensor), tensor.element_size()
     if device != "cpu":
         spec = spec._replace(traits=checked_traits({**spec.traits, "device": device}, spec.shape))
@@ -174,7 +194,7 @@ def _lazy(source: Source, tensor: Any, run: Bytes, device: str) -> Strided:
     return flagged
 
 
-def _unpickle(torch: Any, source: Source, place: Any, *, skip_data: bool) -> Any:
+def _unpickle(torch: ModuleType, source: FileRange, place: object, *, skip_data: bool) -> object:
     skipping = torch.serialization.skip_data() if skip_data else contextlib.nullcontext()
     with source.stream() as stream, skipping, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about calls of torch.load, and ours is right

@@ -6,7 +6,7 @@ import pytest
 
 import pytree_nb as pt
 from pytree_nb._explorer import replies
-from pytree_nb.storage._save import prepare, save
+from pytree_nb.storage._save import prepare, write_checkpoint
 
 MASK = np.triu(np.full((3, 3), -np.inf), 1)
 HARMLESS = {"mask": MASK, "kth_value": np.array(np.inf), "best": np.float32("inf"), "low": np.inf}
@@ -46,7 +46,7 @@ def test_the_plot_of_a_mask_marks_only_its_nan(tmp_path):
 
 
 def test_a_count_made_by_an_earlier_rule_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(save, "NONFINITE_RULE", None)
+    monkeypatch.setattr(write_checkpoint, "NONFINITE_RULE", None)
     monkeypatch.setattr(prepare.Draft, "count_nonfinite", lambda draft: 2 * (not draft.bad_values))
     store = run(tmp_path, "loss")
     assert [row["nonfinite"] for row in store.log()] == [0, 0, 1]

@@ -1,0 +1,80 @@
+"""Opening another tool's file or folder, or saying what an unknown folder holds."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from ...core._runtime.text import listing
+from ...core._state.flat import Flat
+from .._errors import Refusal
+from .._formats import we_read
+from .._places.file_range import FileRange
+from .._places.protocol import Readable
+from .base import Foreign, ForeignArray, Unreadable, naturally
+from .detect import open_file, open_folder
+from .files import visible_names
+from .formats import orbax
+from .formats.model_folder import USUAL_NAMES, models_in
+from .formats.shard_index import INDEX
+from .refusals import blaming
+
+
+def open_foreign(place: Readable) -> Foreign:
+    """Open an existing file or folder by its content. Where the format allows, no array is read."""
+    with blaming(str(place)):
+        opened = _open(place)
+        flat = Flat(opened.tree)
+        unreadable = [path for path, leaf in flat.by_path.items() if type(leaf) is Unreadable]
+        for path, leaf in reversed(flat.by_path.items()):  # so that a tie keeps its first path
+            if isinstance(leaf, ForeignArray):
+                leaf._path = path
+            if type(leaf) is Unreadable:
+                leaf._others, leaf._all = unreadable, flat.paths
+    return opened
+
+
+def _open(place: Readable) -> Foreign:
+    if file := FileRange.whole(place):
+        return open_file(file, file.shown, in_folder=False)
+    if place.kind() != "folder":
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    if (opened := open_folder(place)) is None:
+        raise Refusal(_what_it_holds(place))
+    return opened
+
+
+def _what_it_holds(folder: Readable) -> str:
+    def example(name: str) -> str:
+        return f"Open one of them, such as {os.path.join(str(folder), name)!r}."
+
+    names = visible_names(folder)
+    searched = names if folder.is_local else []  # elsewhere each look would be a request
+    marks = (orbax.STEP, orbax.TREE, f"default/{orbax.TREE}")
+    saved = [name for name in searched if any(folder.has(f"{name}/{mark}") for mark in marks)]
+    if steps := sorted((x for x in saved if "-tmp" not in x), key=naturally):
+        return f"is a folder of Orbax checkpoints: {listing(steps[::-1])}. {example(steps[-1])}"
+    if folder.has(".metadata") and any(x.endswith(".distcp") for x in names):
+        return (
+            "is a PyTorch distributed checkpoint, whose index is a pickle. If you trust it, "
+            "convert it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save."
+        )
+    if "saved_model.pb" in names or any(".data-00000-of-" in name for name in names):
+        return f"seems to be a TensorFlow checkpoint. {we_read()}"
+    if "checkpoint" in names and any(folder.has(f"{name}/.zarray") for name in searched):
+        return (
+            "is an Orbax checkpoint with no _METADATA. Restore it with Orbax and pass the result."
+        )
+    choices = [
+        next((x for x in xs if x.endswith(INDEX)), xs[0]) for xs in models_in(names).values()
+    ]
+    inner = [x + suffix for x in USUAL_NAMES for suffix in ("", INDEX)]
+    choices += [name for name in searched if any(folder.has(f"{name}/{x}") for x in inner)]
+    if choices:
+        return f"is a folder that holds {listing(choices)}. {example(choices[0])}"
+    held = (
+        f"a folder of {listing(names, 5)}, with no model under a usual name"
+        if names
+        else "an empty folder"
+    )
+    return f"is {held}. {we_read()}"

@@ -1,0 +1,127 @@
+"""Reading the manifest of a checkpoint of ours, or the index of another tool's file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from ...core._json.decode import Decoder
+from ...core._runtime.gc_pause import collector_paused
+from ...core._tree.branch import expand
+from .._errors import CorruptCheckpointError, MissingError, explained
+from .._native.chunk_reader import Origin
+from .._native.layouts import layout_of, manifest_at
+from .._native.manifest import Manifest, parse, parsing
+from .._native.protocol import Layout
+from .._native.stored_array import StoredArray
+from .._places.protocol import PlaceKind, Readable
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What was read on opening a checkpoint of any format.
+
+    Attributes:
+        decode: Builds the tree. It is told whether it may import JAX or PyTorch.
+        checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
+        loose_keys: Whether the format has lost the types of keys, and empty nodes.
+        manifest: Only a checkpoint of ours has one. A later step reuses its entries.
+    """
+
+    place: Readable
+    format: str
+    decode: Callable[[bool], object]
+    metadata: Callable[[], object]
+    checksummed: bool = False
+    loose_keys: bool = False
+    manifest: Manifest | None = None
+    time: float | None = None
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def read_contents(target: Readable, *, foreign: bool = True) -> Contents:
+    """Open what is at `target`. Without `foreign`, anything but a checkpoint of ours is damage."""
+    with explained("open", target):
+        for _ in range(3):  # a swap by two renames may pass between any two calls
+            place = target.readable()
+            try:
+                if (kind := place.kind()) is None:
+                    continue
+                stamp = _stamp(place, kind)
+                text = manifest_at(place, kind)
+            except FileNotFoundError:
+                continue
+            if text is not None:
+                return _own(target, layout_of(kind), text, stamp)
+            if place.path == target.path and _is_steady(place, kind, stamp):
+                if not foreign:
+                    raise CorruptCheckpointError(
+                        f"{target} has lost its manifest, or never had one."
+                    )
+                return _foreign(target)
+    raise MissingError(f"There is no checkpoint at {target}.")
+
+
+def _is_steady(place: Readable, kind: PlaceKind, stamp: Hashable) -> bool:
+    """Whether no save of ours came through while we found no manifest.
+
+    If one did, its checkpoint would pass for plain HDF5 or Zarr, and lose its structure.
+    """
+    if _stamp(place, kind) != stamp or not place.kind():
+        return False
+    try:  # where there are no stamps, only a second look can tell
+        return place.is_local or manifest_at(place, kind) is None
+    except FileNotFoundError:
+        return False
+
+
+def _stamp(place: Readable, kind: PlaceKind) -> Hashable:
+    try:
+        return place.stamp(layout_of(kind).manifest_key)
+    except FileNotFoundError:
+        return None
+
+
+@collector_paused()
+def _own(place: Readable, layout: Layout, text: str, stamp: Hashable) -> Contents:
+    with parsing(place):
+        manifest = parse(text, place)
+        layout.validate(manifest)
+    origin = Origin(place, layout, manifest.about.id, manifest.base)
+    origin.stamp = stamp
+    arrays = {i: StoredArray(origin, entry) for i, entry in enumerate(manifest.entries)}
+
+    def decode(importing: bool) -> object:
+        with parsing(place):
+            return Decoder(arrays.__getitem__, importing).tree(manifest.tree)
+
+    def metadata() -> object:
+        with parsing(place):
+            return Decoder().value(manifest.metadata)
+
+    about = manifest.about
+    return Contents(
+        place,
+        layout.name,
+        decode,
+        metadata,
+        checksummed=True,
+        manifest=manifest,
+        time=about.time,
+        step=about.step,
+        metrics=about.metrics,
+    )
+
+
+def _foreign(place: Readable) -> Contents:
+    from .._foreign.opening import open_foreign
+
+    found = open_foreign(place)
+    return Contents(
+        place,
+        found.format,
+        lambda _: expand(found.tree),
+        lambda: found.metadata,
+        loose_keys=found.loose_keys,
+    )

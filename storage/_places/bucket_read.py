@@ -1,0 +1,165 @@
+"""Reading from a bucket."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Iterator
+from typing import Self
+
+from .._limits import require_depth
+from .bucket_client import Client, Conflict, ObjectMeta
+from .bucket_lease import Lease
+from .protocol import (
+    CommitMarker,
+    OutBuffer,
+    PlaceKind,
+    Readable,
+    Version,
+    past_limit,
+    wrong_size,
+)
+
+UNFINISHED = ".pytree-unfinished-"
+"""Starts the name of an empty object beside a folder that is being written or deleted."""
+
+_PAGE = 64 << 10
+
+
+class ReadableBucket(Readable):
+    """An object in a bucket, or the objects under a prefix.
+
+    Args:
+        marker: It tells a whole folder from the remains of a write.
+        held: The lease under which it may be written, in the process that took that.
+    """
+
+    def __init__(
+        self, client: Client, key: str, marker: CommitMarker, held: Lease | None = None
+    ) -> None:
+        self.client, self.key, self.marker, self.held = client, key, marker, held
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.client, self.key, self.marker)
+
+    @property
+    def path(self) -> str:
+        return f"{self.client.root}/{self.key}".rstrip("/")
+
+    def at(self, key: str) -> str:
+        """The key in the bucket of a key in this place."""
+        return f"{self.key}/{key}".strip("/")
+
+    def _relative(self, key: str) -> str:
+        return key[len(self.key) :].lstrip("/")
+
+    def beside(self, prefix: str) -> str:
+        """The key of a sibling whose name is `prefix` and this one's name."""
+        parent, slash, name = self.key.rpartition("/")
+        return f"{parent}{slash}{prefix}{name}"
+
+    def child(self, key: str) -> Self:
+        return type(self)(self.client, self.at(key), self.marker, self.held)
+
+    def parent(self) -> Self:
+        return type(self)(self.client, self.key.rpartition("/")[0], self.marker)
+
+    def is_unfinished(self) -> bool:
+        return self.client.head(self.beside(UNFINISHED)) is not None
+
+    def is_own(self, key: str) -> bool:
+        """Whether a write of ours could have made the object at `key`."""
+        return self.marker.own_names.fullmatch(key.rpartition("/")[2]) is not None
+
+    def require_lease(self) -> None:
+        if self.held is not None:
+            self.held.require()
+
+    def kind(self) -> PlaceKind | None:
+        if self.key and self.client.head(self.key):
+            return "file"
+        if self.has(self.marker.key):
+            return "folder"
+        if not self.client.names(self.key) or self.is_unfinished():
+            # The write may have ended since its marker was looked for.
+            return "folder" if self.has(self.marker.key) else None
+        return "folder"
+
+    def names(self) -> list[str]:
+        return self.client.names(self.key)
+
+    def version(self, key: str = "") -> Version | None:
+        meta = self.client.head(self.at(key))
+        return None if meta is None else _version(meta)
+
+    def walk(self) -> Iterator[tuple[str, Version | None]]:
+        for meta in self.client.objects(self.key):
+            key = self._relative(meta["path"])
+            require_depth(key.count("/"))
+            yield key, _version(meta)
+
+    def open(self, key: str = "", version: Version | None = None) -> _Object:
+        if (version := version or self.version(key)) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such object")
+        return _Object(self.client, self.at(key), version)
+
+    def read(self, key: str, limit: int) -> bytes:
+        meta, data = self.client.get(self.at(key), limit)
+        if data is None:
+            raise past_limit(key, meta["size"], limit)
+        return bytes(data)
+
+    def read_into(self, key: str, buffer: OutBuffer, size: int) -> None:
+        meta, data = self.client.get(self.at(key), size)
+        if data is None or len(data) != size:
+            raise wrong_size(meta["size"], size)
+        memoryview(buffer)[:] = data[: len(buffer)]
+
+
+def _version(meta: ObjectMeta) -> Version:
+    return Version(meta["size"], meta["e_tag"])
+
+
+class _Object:
+    """One version of an object, read in ranges. Each request is on the condition of its tag."""
+
+    def __init__(self, client: Client, key: str, version: Version) -> None:
+        self._client, self._key, self._version, self.size = client, key, version, version.size
+        self._asked = self._gone = False
+        # HDF5's own structures, and small arrays, lie close together.
+        self._page = functools.lru_cache(maxsize=64)(lambda n: self._range(n * _PAGE, _PAGE))
+
+    def _range(self, start: int, length: int) -> memoryview:
+        span, self._asked = (start, min(start + length, self.size)), True
+        try:
+            data = self._client.get(self._key, length, range=span, if_match=self._version.tag)[1]
+        except (Conflict, FileNotFoundError):
+            self._gone = True
+            raise FileNotFoundError(errno.ENOENT, "The object was replaced") from None
+        return data or memoryview(b"")
+
+    def read_into(self, buffer: OutBuffer, offset: int) -> int:
+        out = memoryview(buffer)
+        if offset >= self.size or not len(out):
+            return 0
+        page, start = divmod(offset, _PAGE)
+        if start + len(out) <= _PAGE:
+            data = self._page(page)[start : start + len(out)]
+        else:
+            data = self._range(offset, len(out))
+        out[: len(data)] = data
+        return len(data)
+
+    def has_changed(self) -> bool:
+        if self._asked:
+            return self._gone
+        meta = self._client.head(self._key)
+        return meta is None or _unquoted(_version(meta)) != _unquoted(self._version)
+
+    def close(self) -> None:
+        self._page.cache_clear()
+
+
+def _unquoted(version: Version) -> Version:
+    """A service may put a tag in quotes in a header, and not in a listing."""
+    return version._replace(tag=str(version.tag).strip('"'))

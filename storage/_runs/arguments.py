@@ -1,0 +1,58 @@
+"""Checks of what users pass to a store: step numbers, metrics and the rule for "best"."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import SupportsIndex
+
+from .._errors import UsageError
+from .._native.store_files import MAX_STEP
+
+Best = tuple[str, str]
+"""A metric's name, and "min" or "max"."""
+
+
+def whole_number(value: object, name: str) -> int:
+    try:
+        if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        plain = isinstance(value, int | float | str | None)  # the rest may be a whole model
+        got = repr(value) if plain else f"a {type(value).__name__}"
+        raise UsageError(f"{name} must be a whole number; got {got}.") from None
+    if not 0 <= number <= MAX_STEP:
+        raise UsageError(f"{name} must be from 0 to {MAX_STEP:,}.")
+    return number
+
+
+def checked_best(best: object) -> Best | None:
+    match best:
+        case None:
+            return None
+        case [str(name), "min" | "max" as mode] if len(name) <= 1000:
+            return name, mode
+    raise UsageError(
+        f"best= is a metric's name and 'min' or 'max', as ('loss', 'min'); got {best!r}."
+    )
+
+
+def checked_metrics(metrics: object) -> dict[str, float]:
+    """Plain numbers, from the scalars of any library."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise UsageError(f"metrics= is a dict from names to numbers; got {type(metrics).__name__}.")
+    found = {}
+    for name, value in (metrics or {}).items():
+        number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+        if (
+            not isinstance(name, str)
+            or not isinstance(number, int | float)
+            or (2**1023 < abs(number) < float("inf") and isinstance(number, int))
+        ):
+            raise UsageError(
+                f"A metric is a name and one real number; got {name!r}: {type(value).__name__}. "
+                "Put anything else in metadata=."
+            )
+        found[str(name)] = int(number) if isinstance(number, int) else float(number)
+    return found

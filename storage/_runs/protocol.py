@@ -1,0 +1,93 @@
+"""What a run offers to those who read it, whichever tool wrote it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ...core._runtime.text import printable
+from .._errors import MissingError
+from .._open.contents import Contents
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """One line of a run's log. What the run does not record is None.
+
+    Attributes:
+        new_bytes: The bytes that it does not share with the step before.
+        nonfinite: The number of leaves with NaN or Inf. If it is None, they are counted.
+        error: Why the step cannot be read.
+    """
+
+    step: int
+    time: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: list[str] = field(default_factory=list)
+    best: bool = False
+    nbytes: int | None = None
+    new_bytes: int | None = None
+    nonfinite: int | None = None
+    error: str | None = None
+
+
+class Run(Protocol):
+    """Checkpoints by step. Other processes may add or delete steps between any two calls.
+
+    A subclass needs only the abstract members. The others go by its summaries, and a run
+    overrides them where it knows a quicker way or a better message.
+    """
+
+    @property
+    @abstractmethod
+    def path(self) -> str:
+        """Its absolute path or URL."""
+
+    @abstractmethod
+    def steps(self) -> list[int]:
+        """The steps that it has now, in rising order."""
+
+    @abstractmethod
+    def summaries(self) -> list[StepSummary]:
+        """One for each step, in rising order. No weights are read."""
+
+    @abstractmethod
+    def contents(self, step: int) -> Contents:
+        """Open a step. Raises `MissingError` if it is gone."""
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+    def wait(self) -> None:
+        """Wait for what this process is writing to it, and raise the failure of that."""
+        return None
+
+    def tags(self) -> dict[str, int]:
+        """Each tag's step."""
+        return {name: summary.step for summary in self.summaries() for name in summary.tags}
+
+    def tagged(self, name: str) -> int | None:
+        """The step that has this tag. It may be gone."""
+        return self.tags().get(name)
+
+    def best_step(self) -> int | None:
+        """The best step, or None if no step is left. Raises if it cannot be told."""
+        for summary in self.summaries():
+            if summary.best:
+                return summary.step
+        raise MissingError(f"{self} does not record which step is the best.")
+
+    def named_refs(self) -> list[str]:
+        """The words besides "latest" that name a step, for a message."""
+        return [*["best"] * any(summary.best for summary in self.summaries()), *self.tags()]
+
+    def why_empty(self) -> str:
+        """The sentence for someone who asks for a step when there is none."""
+        return f"{self} has no steps."
+
+
+class HasRun:
+    """A public object, such as a store, that stands for its run wherever a source is taken."""
+
+    _run: Run

@@ -1,0 +1,62 @@
+"""Finding and opening the step that a ref means: a number, "latest", "best" or a tag."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from contextlib import suppress
+
+from ...core._remedies import Message, Remedy
+from ...core._runtime.text import listing
+from .._errors import MissingError, UsageError
+from .._open.checkpoint import Checkpoint
+from .arguments import whole_number
+from .protocol import Run
+
+Ref = int | str
+_TRIES = 20
+
+
+def resolve(run: Run, ref: object) -> int:
+    """The number of the step that `ref` means."""
+    steps = run.steps()
+    if isinstance(ref, str) and re.fullmatch(r"-?[0-9]{1,30}", ref):
+        ref = int(ref)
+    if not isinstance(ref, str | float) and not hasattr(ref, "__index__"):
+        raise UsageError(
+            Message(
+                f"Expected a step, 'latest', 'best' or a tag; got a {type(ref).__name__}. "
+                "To restore into a template, pass it as ",
+                Remedy("like"),
+                ".",
+            )
+        )
+    step = _named(run, ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
+    if step is not None and (step in steps or step in run.steps()):
+        return step
+    if not steps:
+        raise MissingError(run.why_empty())
+    if isinstance(ref, str):
+        known = listing(["latest", *run.named_refs()])
+        raise MissingError(f"{run} has no tag {ref!r}. It has {known}.")
+    near = sorted(sorted(steps, key=lambda other: abs(other - (step or 0)))[:5])
+    raise MissingError(f"{run} has no step {step}. The nearest are {listing([*map(str, near)])}.")
+
+
+def _named(run: Run, ref: str, steps: list[int]) -> int | None:
+    if ref == "latest" or not steps:
+        return max(steps, default=None)
+    return run.best_step() if ref == "best" else run.tagged(ref)
+
+
+def open_step(run: Run, ref: Ref) -> Checkpoint:
+    """The step that `ref` means. Retention may take it once it is found, and then we look again."""
+
+    def opened(step: int) -> Checkpoint:
+        return Checkpoint(dataclasses.replace(run.contents(step), step=step))
+
+    for _ in range(_TRIES - 1):
+        step = resolve(run, ref)
+        with suppress(MissingError):
+            return opened(step)
+    return opened(resolve(run, ref))

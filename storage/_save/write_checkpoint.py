@@ -1,0 +1,166 @@
+"""Writing one checkpoint of ours, alone or with other processes: stage, fill and commit."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ...core._json.encode import Encoder
+from ...core._runtime.progress import progress
+from ...core._runtime.text import listing, printable
+from .._errors import CheckpointError, explained
+from .._native.manifest import NONFINITE_RULE, Entry, render
+from .._native.protocol import ChunkSink, Layout, Render, Reusable, WriteHints
+from .._open.contents import Contents
+from .._places.protocol import Staging, Writable
+from . import shard_assignment
+from .on_executor import write_remotely
+from .overwrite import checkpoint_replaces
+from .prepare import Draft
+from .process_group import Team
+from .write_chunks import Engine
+
+
+@dataclass
+class SaveJob:
+    """One checkpoint to write.
+
+    Attributes:
+        step: Its number in a store. Only steps record statistics.
+        previous: The step before it, whose statistics and, if `dedupe`, chunks it may reuse.
+        replaced: The step that it overwrites, which it may reuse in the same way.
+        team: The processes that write it together, if its arrays span several.
+    """
+
+    draft: Draft
+    layout: Layout
+    overwrite: bool = False
+    compress: bool = False
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    previous: Contents | None = None
+    replaced: Contents | None = None
+    dedupe: bool = False
+    executor: Executor | None = None
+    team: Team | None = None
+
+
+@contextmanager
+def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[Engine]:
+    entries = [item.entry for item in job.draft.items]
+    known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
+    nearest = job.replaced or job.previous
+    manifest = nearest.manifest if nearest else None
+    earlier = {entry.path: entry for entry in manifest.entries} if manifest else {}
+    with progress("save", known) as advance:
+        yield Engine(writer, job.compress, None if job.step is None else earlier, threads, advance)
+
+
+def write(job: SaveJob, place: Writable) -> None:
+    with explained("save", place):
+        if job.team is not None and job.team.rank != 0:
+            return _assist(job, job.team, place)
+        check = functools.partial(checkpoint_replaces, place, job.layout, job.overwrite)
+        with place.stage(
+            folder=job.layout.is_folder, check=check, shared=bool(job.team)
+        ) as staging:
+            if job.team is not None:
+                _lead(job, job.team, staging)
+            else:
+                _fill_and_commit(job, staging)
+
+
+def _renderer(job: SaveJob, new_bytes: int) -> Render:
+    entries = _entries(job)
+    about: dict[str, object] = {
+        "id": os.urandom(16).hex(),
+        "time": time.time(),
+        "step": job.step,
+        "metrics": {name: Encoder().value(value) for name, value in job.metrics.items()},
+        "nbytes": sum(entry.spec.nbytes for entry in entries),
+        "new_bytes": new_bytes,
+        "nonfinite": job.draft.count_nonfinite(),
+        "nonfinite_rule": NONFINITE_RULE,
+    }
+    return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
+
+
+def _entries(job: SaveJob) -> list[Entry]:
+    return [item.entry for item in job.draft.items if item.entry is not None]
+
+
+def _manifest_size(job: SaveJob) -> int:
+    """A little more than the manifest's likely size. One that outgrows it goes last."""
+    room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
+    per_array, per_chunk = 170 if job.step is None else 900, 45 if job.compress else 19
+    for item in job.draft.items:
+        room += per_array + len(item.path) + len(item.name) + sum(map(len, item.aliases))
+        if item.entry is not None:
+            traits = item.entry.spec.traits
+            room += per_chunk * len(item.entry.checksums) + (len(str(traits)) if traits else 0)
+    return room
+
+
+def _hints(job: SaveJob) -> WriteHints:
+    def reusable(step: Contents | None) -> Reusable | None:
+        if job.dedupe and step and step.manifest and step.format == job.layout.name:
+            return Reusable(step.place, step.manifest)
+        return None
+
+    size = functools.partial(_manifest_size, job)
+    return WriteHints(len(job.draft.items), size, reusable(job.previous), reusable(job.replaced))
+
+
+def _fill_and_commit(job: SaveJob, staging: Staging) -> None:
+    place, items, team = staging.place, job.draft.items, job.team
+    with job.layout.writer(place, _hints(job)) as writer:
+        with _engine(job, writer, place.threads) as engine:
+            new_bytes = 0
+            if job.executor is not None:
+                items, new_bytes = write_remotely(job.executor, engine, job.layout, place, items)
+            new_bytes += engine.write(items)
+        if team is not None:
+            new_bytes += shard_assignment.collect(team, job.draft, engine)
+        if team is not None or job.executor is not None:
+            _require_chunks(job, place)
+        marker = writer.finish(_entries(job), _renderer(job, new_bytes))
+    staging.commit(marker)
+
+
+def _require_chunks(job: SaveJob, place: Writable) -> None:
+    """Look for the chunks of other processes, since their path or URL may lead somewhere else."""
+    if lacking := [x.path for x in job.layout.missing_chunks(place, _entries(job))]:
+        raise CheckpointError(
+            f"Nothing was saved to {place}: chunks of {printable(listing(lacking))} that another "
+            "process wrote are not there. All must reach the same file system or bucket."
+        )
+
+
+def _lead(job: SaveJob, team: Team, staging: Staging) -> None:
+    try:
+        team.announce("staging", staging.key)
+        _fill_and_commit(job, staging)
+    except BaseException as error:
+        team.give_up(error)  # before the folder goes, so that the others can name the true cause
+        raise
+
+
+def _assist(job: SaveJob, team: Team, target: Writable) -> None:
+    """The part of every process but the first: write its own chunks, and report them."""
+    try:
+        place = shard_assignment.shared_staging(target, team.hear("staging"))
+        with (
+            job.layout.writer(place, _hints(job)) as writer,
+            _engine(job, writer, place.threads) as engine,
+        ):
+            new_bytes = engine.write(job.draft.items)
+        place.flush()
+    except (CheckpointError, OSError):
+        team.require_no_failure()
+        raise
+    shard_assignment.report(team, job.draft, engine, new_bytes)
