@@ -12,16 +12,18 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import pytree_nb as pt
-
+from . import __version__
+from ._api import analysis, checkpoints
 from ._display.flags import with_flags
 from ._display.messages import left_behind, verified
+from ._display.show import show
 from .core._analysis.table import Tabular
 from .core._remedies import message_of
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
+from .storage._errors import CheckpointError, CorruptCheckpointError
 from .storage._resolve import run_of, split_ref
 from .storage._runs.history import log
 
@@ -48,8 +50,11 @@ class _Outcome(NamedTuple):
     """A verb's result for people and for programs, and whether it found something."""
 
     text: Callable[[], str]
-    records: Callable[[], Any]
+    records: Callable[[], object]
     found: bool = False
+
+
+_Verb = Callable[[argparse.Namespace], _Outcome]
 
 
 def _tabular(result: Tabular, *, found: bool = False) -> _Outcome:
@@ -57,37 +62,37 @@ def _tabular(result: Tabular, *, found: bool = False) -> _Outcome:
 
 
 def _show(args: argparse.Namespace) -> _Outcome:
-    overview = pt.show(args.source, args.where, args.depth)
+    overview = show(args.source, args.where, args.depth)
     return _Outcome(lambda: repr(overview), overview.records)
 
 
 def _diff(args: argparse.Namespace) -> _Outcome:
-    found = pt.diff(args.a, args.b, args.where, atol=args.atol, rtol=args.rtol)
+    found = analysis.diff(args.a, args.b, args.where, atol=args.atol, rtol=args.rtol)
     return _tabular(found, found=bool(found))
 
 
 def _log(args: argparse.Namespace) -> _Outcome:
     if (ref := split_ref(args.store)[1]) is not None:
-        raise pt.CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
+        raise CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
     if (run := run_of(args.store)) is None:
-        raise pt.CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
+        raise CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
     return _tabular(log(run))
 
 
 def _check(args: argparse.Namespace) -> _Outcome:
-    findings = pt.check(args.source, args.where)
+    findings = analysis.check(args.source, args.where)
     return _tabular(findings, found=bool(findings))
 
 
 def _verify(args: argparse.Namespace) -> _Outcome:
     name, step, paths, sound, checksums = args.source, None, [], True, None
     try:
-        source = pt.open(args.source)
+        source = checkpoints.open(args.source)
         if (step := source.step) is not None:  # a bare store means one step, and not all
             name = f"Step {step} of {name}"
-        pt.verify(source)
+        checkpoints.verify(source)
         message, checksums = verified(source, name), source._checksummed
-    except pt.CorruptCheckpointError as error:
+    except CorruptCheckpointError as error:
         paths, sound = error.paths, False
         damaged = plural(len(paths), "damaged leaf", "damaged leaves")
         message = f"{name} has {damaged}." if paths else str(error)
@@ -99,8 +104,8 @@ def _verify(args: argparse.Namespace) -> _Outcome:
 
 
 def _convert(args: argparse.Namespace) -> _Outcome:
-    source = pt.open(args.source)
-    pt.save(
+    source = checkpoints.open(args.source)
+    checkpoints.save(
         source,
         args.destination,
         where=args.where,
@@ -122,10 +127,10 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=pt.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
 
-    def verb(run: Any, summary: str, *operands: str, where: bool = True) -> Callable[..., Any]:
+    def verb(run: _Verb, summary: str, *operands: str, where: bool = True) -> Callable[..., object]:
         sub = verbs.add_parser(
             run.__name__.removeprefix("_"),
             help=summary,
@@ -156,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """`value` as strict JSON, which has no NaN, infinity or time."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -201,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As after `| head`. Python would otherwise fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (pt.CheckpointError, OSError, ValueError, ImportError) as error:
+    except (CheckpointError, OSError, ValueError, ImportError) as error:
         _complain("error", error)
     except Exception:  # left to Python it would exit with 1, which says that trees differ
         traceback.print_exc()

@@ -15,11 +15,11 @@ from ..storage._runs.history import check_run
 
 
 def stats(
-    source: Any,
+    source: object,
     where: Where = None,
     *,
     executor: Executor | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> _stats.Stats:
     """Exact statistics of each array, by path. Those that a store recorded cost no reading.
 
@@ -34,14 +34,14 @@ def stats(
 
 
 def diff(
-    a: Any,
-    b: Any,
+    a: object,
+    b: object,
     where: Where = None,
     *,
     atol: float = 0,
     rtol: float = 0,
     executor: Executor | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> _diff.Diff:
     """What differs from source `a` to source `b`. The result is falsy if nothing does.
 
@@ -51,7 +51,7 @@ def diff(
     (['b'], 0.5)
     """
 
-    def compare(first: Any, second: Any) -> _diff.Diff:
+    def compare(first: object, second: object) -> _diff.Diff:
         return _diff.diff(first, second, where, atol=atol, rtol=rtol, executor=executor)
 
     options = storage_options
@@ -59,7 +59,7 @@ def diff(
 
 
 def check(
-    source: Any, where: Where = None, *, storage_options: Mapping[str, Any] | None = None
+    source: object, where: Where = None, *, storage_options: Mapping[str, object] | None = None
 ) -> _check.Findings:
     """A list of signs of trouble: NaN, Inf, dead weights, and values too large for float16.
 

@@ -20,22 +20,23 @@ from ..storage._save import save as _save
 
 
 def save(
-    tree: Any,
+    tree: object,
     path: str | os.PathLike[str],
     *,
     where: Where = None,
     overwrite: bool = False,
-    metadata: Any = None,
+    metadata: object = None,
     compress: bool = False,
     executor: Executor | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     timeout: float = 300,
 ) -> None:
     """Save a tree, all or nothing. When this returns, the checkpoint survives a power cut.
 
     Args:
-        tree: Any source. Lazy arrays are streamed.
-        path: It ends in .h5, .hdf5 or .zarr; or in .safetensors or .npz, to export.
+        tree: object source. Lazy arrays are streamed.
+        path: Its suffix gives the format: .h5, .hdf5 or .zarr, or one to export to, such as
+            .safetensors.
         where: Save only these leaves.
         overwrite: Replace a checkpoint of ours that is there.
         metadata: Small values that `open(path).metadata` gives back.
@@ -68,14 +69,14 @@ def save(
         )
 
 
-def _check_order(source: Any, like: Any) -> None:
+def _check_order(source: object, like: object) -> None:
     if is_path(like) and not is_saved(source):
         raise UsageError("The checkpoint comes first, and then the template: (path, like=tree).")
 
 
 def restore(
-    source: Any,
-    like: Any = None,
+    source: object,
+    like: object = None,
     *,
     where: Where = None,
     rename: Mapping[str, str] | None = None,
@@ -83,7 +84,7 @@ def restore(
     cast: bool = False,
     to: str | None = None,
     verify: bool = True,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Any:
     """The tree that was saved: the same containers, keys, dtypes, ties and libraries.
 
@@ -111,8 +112,8 @@ def restore(
 
 
 def plan(
-    source: Any,
-    like: Any = None,
+    source: object,
+    like: object = None,
     *,
     where: Where = None,
     rename: Mapping[str, str] | None = None,
@@ -120,7 +121,7 @@ def plan(
     cast: bool = False,
     to: str | None = None,
     verify: bool = True,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Plan:
     """What `restore` would do with the same arguments. No weights are read.
 
@@ -135,7 +136,7 @@ def plan(
     return _restore.plan(as_tree(source, storage_options), request)
 
 
-def open(source: Any, *, storage_options: Mapping[str, Any] | None = None) -> Checkpoint:
+def open(source: object, *, storage_options: Mapping[str, object] | None = None) -> Checkpoint:
     """A checkpoint as a mapping from paths to lazy arrays. Nothing is read until one is indexed.
 
     >>> import numpy as np, pytree_nb as pt
@@ -148,10 +149,10 @@ def open(source: Any, *, storage_options: Mapping[str, Any] | None = None) -> Ch
 
 
 def verify(
-    source: Any,
+    source: object,
     *,
     executor: Executor | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> None:
     """Read every byte. Raises `CorruptCheckpointError`, whose `paths` are the damaged leaves.
 

@@ -12,7 +12,7 @@ from ..storage._resolve import as_tree, is_saved, reading
 from ..storage._restore.restore import loaded
 
 
-def select(source: Any, where: Where) -> dict[str, Any]:
+def select(source: object, where: Where) -> dict[str, Any]:
     """The selected leaves, by path. From an open checkpoint they are lazy; from a path, read.
 
     A selector is text that matches a path from its start up to a `/`, a `.` or its end, with `*`
@@ -32,7 +32,11 @@ def select(source: Any, where: Where) -> dict[str, Any]:
 
 
 def map(
-    fn: Callable[..., Any], source: Any, *rest: Any, where: Where = None, with_path: bool = False
+    fn: Callable[..., object],
+    source: object,
+    *rest: object,
+    where: Where = None,
+    with_path: bool = False,
 ) -> Any:
     """A new tree with `fn(leaf, *others)` in the place of each selected array.
 
@@ -50,7 +54,7 @@ def map(
     return operations.map_leaves(fn, tree, [as_tree(other) for other in rest], where, with_path)
 
 
-def partition(tree: Any, where: Where) -> tuple[Any, Any]:
+def partition(tree: object, where: Where) -> tuple[Any, Any]:
     """The selected leaves and the others, as two trees of this structure with None in the holes.
 
     >>> import pytree_nb as pt
@@ -60,7 +64,7 @@ def partition(tree: Any, where: Where) -> tuple[Any, Any]:
     return operations.partition(Flat.of(reading(tree, loaded) if is_saved(tree) else tree), where)
 
 
-def combine(*parts: Any) -> Any:
+def combine(*parts: object) -> Any:
     """One tree from parts that have None wherever another has a value. It undoes `partition`.
 
     >>> import pytree_nb as pt

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from IPython.display import display
 
@@ -16,6 +15,7 @@ from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from .evaluate import Scope, pair, variable_name
 from .grammar import OPTIONS, Command
+from .shell import Shell
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Call:
 
     command: Command
     scope: Scope
-    shell: Any
+    shell: Shell
     wanted: bool = False
 
     @property
@@ -37,7 +37,7 @@ class Call:
         word = self.command.one("-o")
         return None if word is None else variable_name(self.scope.text(word))
 
-    def sources(self) -> list[Any]:
+    def sources(self) -> list[object]:
         return [self.scope.source(x, maybe_verb=self.command.implied) for x in self.command.words]
 
     def where(self, *more: str) -> Where:
@@ -54,9 +54,13 @@ class Call:
             raise Mistake(f"{option} takes one of {', '.join(choices)}; got {text}.")
         return text
 
-    def number(self, option: str, kind: type[int] | type[float] = int) -> Any:
+    def whole_number(self, option: str) -> int | None:
         word = self.command.one(option)
-        return None if word is None else self.scope.number(word, option, kind)
+        return None if word is None else self.scope.number(word, option, int)
+
+    def real_number(self, option: str) -> float | None:
+        word = self.command.one(option)
+        return None if word is None else self.scope.number(word, option, float)
 
     def pairs(self, option: str) -> dict[str, str]:
         """The keys of a repeated KEY=VALUE option, each with its value as typed."""
@@ -68,7 +72,7 @@ class Call:
             found[key] = value
         return found
 
-    def report(self, result: Any) -> Any:
+    def report(self, result: object) -> object:
         """Hand over a result that shows itself. Displayed, not returned, it shows mid-cell too."""
         if self.target is not None:
             undo.bind(self.shell.user_ns, self.target, result)
@@ -81,7 +85,7 @@ def say(text: str) -> None:
     print("\n".join(map(printable, text.split("\n"))))
 
 
-def brief(tree: Any, where: Where = None) -> str:
+def brief(tree: object, where: Where = None) -> str:
     """Such as `160 leaves, 522.7 MiB`. No values are read or computed."""
     flat = Flat.of(tree)
     chosen = flat.select(where)

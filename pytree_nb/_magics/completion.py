@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from IPython.core.error import TryNext
-
-import pytree_nb as pt
 
 from ..core._arrays.dispatch import is_array
 from ..core._state.flat import Flat
@@ -26,8 +23,10 @@ from ..storage._resolve import (
     run_of,
 )
 from ..storage._runs.protocol import Run
+from ..storage._store import Store
 from .evaluate import names_path
 from .grammar import OPTIONS, VERBS, is_option
+from .shell import CompletionEvent, Shell
 from .verbs_ls_help import variables
 from .words import is_quoted, scan, unquote
 
@@ -35,7 +34,7 @@ MAGIC_LINE = r"\s*(?:[\w.,\s]+=\s*)?%{1,2}pytree\s"
 _MOST = 500
 
 
-def complete(shell: Any, event: Any) -> list[str]:
+def complete(shell: Shell, event: CompletionEvent) -> list[str]:
     """The hook for IPython's `complete_command`, which every version since 7 has."""
     line = re.sub(MAGIC_LINE, "", event.text_until_cursor, count=1)
     words, left_open = scan(line)
@@ -51,7 +50,7 @@ def complete(shell: Any, event: Any) -> list[str]:
     return [x[kept:] for x in dict.fromkeys(found) if x.startswith(word) and kept >= 0][:_MOST]
 
 
-def _candidates(shell: Any, words: list[str], word: str, cell: bool) -> list[str]:
+def _candidates(shell: Shell, words: list[str], word: str, cell: bool) -> list[str]:
     if not words:
         return ["map"] if cell else [*VERBS, *_sources(shell, word)]
     verb, words = (words[0], words[1:]) if words[0] in VERBS else ("show", words)
@@ -78,7 +77,7 @@ def _candidates(shell: Any, words: list[str], word: str, cell: bool) -> list[str
     )
 
 
-def _values(shell: Any, verb: str, flag: str, word: str, given: list[str]) -> list[str]:
+def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> list[str]:
     if flag in ("--where", "--rename"):
         if verb == "save" and len(given) > 2:  # the paths start with the variables' names
             return _next_parts(Flat({x: shell.user_ns.get(x) for x in given[:-1]}).paths, word)
@@ -86,11 +85,11 @@ def _values(shell: Any, verb: str, flag: str, word: str, given: list[str]) -> li
     return _sources(shell, word) if flag in ("--like", "-o") else list(OPTIONS[flag].choices)
 
 
-def _is_tree(value: Any) -> bool:
-    return bool(state_view(type(value))) or is_array(value) or isinstance(value, Opened | pt.Store)
+def _is_tree(value: object) -> bool:
+    return bool(state_view(type(value))) or is_array(value) or isinstance(value, Opened | Store)
 
 
-def _sources(shell: Any, word: str) -> list[str]:
+def _sources(shell: Shell, word: str) -> list[str]:
     names = [name for name, value in variables(shell).items() if _is_tree(value)]
     quote = word[:1] if is_quoted(word) else ""
     typed = word[len(quote) :]
@@ -119,12 +118,12 @@ def _refs(run: Run) -> list[str]:
     return ["latest", "best", *run.tags(), *map(str, reversed(run.steps()))]
 
 
-def _leaf_paths(shell: Any, given: list[str], word: str) -> list[str]:
+def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
     if not given:
         return []
     name = given[0]
     source = shell.user_ns[name] if name in shell.user_ns else unquote(name)
-    source = source.directory if isinstance(source, pt.Store) else source
+    source = source.directory if isinstance(source, Store) else source
     if is_path(source):
         if is_url(text := os.fspath(source)) or not names_path(text):
             return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import os
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
@@ -14,16 +14,17 @@ from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
 from .grammar import VERBS, nearest
 from .words import is_parenthesized, is_quoted, unquote, unquote_selector
 
+N = TypeVar("N", int, float)
 _FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
 
 
 class Scope:
     """The variables that a magic's line can see."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, names: dict[str, object]) -> None:
         self.names = names
 
-    def _eval(self, code: str) -> Any:
+    def _eval(self, code: str) -> object:
         return eval(compile(code, "<%pytree>", "eval"), self.names)
 
     def evaluate(self, word: str) -> Any:
@@ -69,11 +70,11 @@ class Scope:
         except Exception as error:
             raise Mistake(f"Cannot fill in {found[0]} in {word}: {self._reason(error)}") from None
 
-    def value(self, word: str) -> Any:
+    def value(self, word: str) -> object:
         """An expression if in parentheses, else text."""
         return self.evaluate(word) if is_parenthesized(word) else self.text(word)
 
-    def source(self, word: str, *, maybe_verb: bool = False) -> Any:
+    def source(self, word: str, *, maybe_verb: bool = False) -> object:
         """A live tree, or the text of a path for the library to open."""
         if is_quoted(word):
             return self.text(word)
@@ -107,15 +108,15 @@ class Scope:
     def selector(self, word: str) -> Any:
         return self.evaluate(word) if is_parenthesized(word) else unquote_selector(word)
 
-    def number(self, word: str, what: str, kind: type[int] | type[float]) -> Any:
+    def number(self, word: str, what: str, kind: type[N]) -> N:
         """A number that is typed, filled in, or the value of an expression."""
-        found = self.evaluate(word) if self._is_python(word) else self.value(word)
+        found: Any = self.evaluate(word) if self._is_python(word) else self.value(word)
         if library_of(found) == "torch":
             found = found.detach()  # a loss needs a gradient, and float() would warn of that
         try:
             if isinstance(found, str) or kind is float:
                 return kind(found)
-            return found.__index__()
+            return kind(found.__index__())
         except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
             expected = "a whole number" if kind is int else "a number"
             raise Mistake(

@@ -22,6 +22,7 @@ from .calling_frame import calling_frame, uses_result
 from .completion import MAGIC_LINE, complete
 from .evaluate import Scope
 from .grammar import parse
+from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
 from .verb_watch import Watcher
 
@@ -31,9 +32,9 @@ _ATTRIBUTE = "_pytree_nb_extension"
 class _Extension:
     """What the extension keeps for one shell."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
-        self.verbs: dict[str, Callable[[Call], Any]] = {
+        self.verbs: dict[str, Callable[[Call], object]] = {
             "show": verbs_read.show,
             "browse": verbs_read.browse,
             "map": verbs_read.map_,
@@ -51,7 +52,7 @@ class _Extension:
             "help": verbs_ls_help.help_,
         }
 
-    def run(self, line: str, body: str | None) -> Any:
+    def run(self, line: str, body: str | None) -> object:
         # IPython keeps the last error's frames. This one holds no values, and the error is
         # raised outside the handler so that it does not refer to the first.
         failure: BaseException
@@ -68,7 +69,7 @@ class _Extension:
             failure = UsageError(message)
         raise failure
 
-    def _run(self, line: str, body: str | None) -> Any:
+    def _run(self, line: str, body: str | None) -> object:
         frame, names = calling_frame(), self.shell.user_ns
         if frame is not None and frame.f_globals is self.shell.user_global_ns:
             # One dict, since a lambda sees globals only. At the top level it is the live one.
@@ -80,7 +81,7 @@ class _Extension:
             result = self.verbs[call.command.verb](call)
         return result if call.wanted else None
 
-    def after_cell(self, result: Any = None) -> None:
+    def after_cell(self, result: object = None) -> None:
         if self.watcher:
             with _short_warnings(), progress_bars(sys.stdout):
                 self.watcher.save_changes()
@@ -108,7 +109,7 @@ def load_ipython_extension(shell: Any) -> None:
     extension = _Extension(shell)
 
     @no_var_expand  # type: ignore[untyped-decorator]
-    def pytree(line: str, cell: str | None = None) -> Any:
+    def pytree(line: str, cell: str | None = None) -> object:
         """See, change, compare, save and restore model state. `%pytree help` lists the verbs."""
         return extension.run(line, cell)
 

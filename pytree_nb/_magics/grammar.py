@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from .._namespace.mistake import Mistake
+from ..storage._native.layouts import LAYOUTS
 from .typo_hints import OPTION_SYNONYMS, VERB_SYNONYMS, slip, spilled, surplus
 from .words import split
 
@@ -33,7 +34,7 @@ OPTIONS = {
     "--metric": Option("NAME=NUMBER", "a metric to keep with the step", True),
     "--tag": Option("NAME", "a name for the step, to use as STORE@NAME", True),
     "--background": Option("", "take a snapshot and write it while you work"),
-    "--format": Option("zarr|hdf5", "the format of a new store", choices=("zarr", "hdf5")),
+    "--format": Option("|".join(LAYOUTS), "the format of a new store", choices=tuple(LAYOUTS)),
     "--best": Option("METRIC=min|max", "what STORE@best means"),
     "--keep-last": Option("N", "delete all steps but the last N, the tagged and the best"),
     "--keep-every": Option("N", "also keep the steps that are multiples of N"),

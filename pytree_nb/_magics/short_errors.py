@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import traceback
 
-import pytree_nb as pt
-
 from .._display.flags import with_flags
 from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
 from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
+from ..storage._errors import CheckpointError
 from .grammar import OPTIONS
 from .words import as_word
 
@@ -44,7 +43,7 @@ def short_message(error: BaseException) -> str | None:
         text = str(error)
     elif mapping or line is not None:
         text = f"{type(error).__name__}{f' on line {line} of the cell' if line else ''}: {error}"
-    elif isinstance(error, (pt.CheckpointError, *_EXPECTED)):
+    elif isinstance(error, (CheckpointError, *_EXPECTED)):
         text = in_magic_words(message_of(error)) or type(error).__name__
     else:
         return None

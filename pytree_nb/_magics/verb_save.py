@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
-import pytree_nb as pt
-
+from .._api import checkpoints
 from .._display.messages import left_behind
 from .._namespace import undo
 from .._namespace.mistake import Mistake
 from ..core._runtime.text import shorten
+from ..core._state.selector import Where
 from ..core._warnings import warn
 from ..storage._destination import saves_to_store
+from ..storage._open.checkpoint import Checkpoint
 from ..storage._resolve import (
     as_tree,
     is_path,
     is_saved,
     is_store,
 )
+from ..storage._store import Store
 from .call import Call, brief, say
 from .evaluate import pair
-from .grammar import STORE_ONLY
+from .grammar import RETENTION, STORE_ONLY
 from .typo_hints import BACKSLASH
 from .words import is_parenthesized
 
@@ -30,14 +32,14 @@ from .words import is_parenthesized
 def destination(call: Call, word: str) -> tuple[str, bool]:
     """The path that the last word names, and whether it is a store's."""
     found = call.scope.value(word)
-    found = found.directory if isinstance(found, pt.Store) else found
+    found = found.directory if isinstance(found, Store) else found
     if not is_path(found) or not os.fspath(found):
         raise Mistake(f"The last word must be a path to save to; got {word}.")
     path = str(os.fspath(found))
     to_store = saves_to_store(path)
     if word in call.scope.names:
         held = call.scope.names[word]
-        place = held.directory if isinstance(held, pt.Store) else held
+        place = held.directory if isinstance(held, Store) else held
         if is_path(place) and os.path.abspath(place) != os.path.abspath(path):
             say(f"Note: {word} is taken as a path. For the variable's value, write ({word}).")
         elif not is_path(place) and not is_store(path):
@@ -45,7 +47,7 @@ def destination(call: Call, word: str) -> tuple[str, bool]:
     return path, to_store
 
 
-def bundle(words: Sequence[str], sources: Sequence[Any]) -> Any:
+def bundle(words: Sequence[str], sources: Sequence[object]) -> object:
     """One source as it is; several as a dict keyed by their names."""
     if len(words) == 1:
         return as_tree(sources[0])
@@ -60,25 +62,27 @@ def bundle(words: Sequence[str], sources: Sequence[Any]) -> Any:
     return dict(zip(words, sources, strict=True))
 
 
-def open_store(call: Call, word: str, path: str) -> Any:
+def open_store(call: Call, word: str, path: str) -> Store:
     """The store with the line's options. A `(store)` given without any keeps its own."""
-    options: dict[str, Any] = {
-        "format": call.text("--format"),
-        "keep_last": call.number("--keep-last"),
-        "keep_every": call.number("--keep-every"),
-        "keep_best": call.number("--keep-best"),
-        "dedupe": False if "--no-dedupe" in call.command else None,
-    }
-    if (best := call.command.one("--best")) is not None:
-        options["best"] = tuple(map(call.scope.text, pair(best, "--best", "METRIC=min|max")))
-    given = {name: value for name, value in options.items() if value is not None}
-    if (
-        not given
-        and is_parenthesized(word)
-        and isinstance(store := call.scope.value(word), pt.Store)
-    ):
+    format = call.text("--format")
+    last, every, top = map(call.whole_number, ("--keep-last", "--keep-every", "--keep-best"))
+    best = None
+    if (typed := call.command.one("--best")) is not None:
+        metric, mode = map(call.scope.text, pair(typed, "--best", "METRIC=min|max"))
+        best = metric, mode
+    plain = is_parenthesized(word) and not any(option in call.command for option in RETENTION)
+    if plain and isinstance(store := call.scope.value(word), Store):
         return store
-    return pt.Store(path, **given)
+    dedupe = "--no-dedupe" not in call.command
+    return Store(
+        path,
+        format=format,
+        dedupe=dedupe,
+        keep_last=last,
+        keep_every=every,
+        best=best,
+        keep_best=top,
+    )
 
 
 def metrics(call: Call) -> dict[str, float] | None:
@@ -86,7 +90,7 @@ def metrics(call: Call) -> dict[str, float] | None:
     return {k: call.scope.number(v, f"--metric {k}", float) for k, v in typed.items()} or None
 
 
-def _sources(call: Call, words: Sequence[str], last: str) -> list[Any]:
+def _sources(call: Call, words: Sequence[str], last: str) -> list[object]:
     scope = call.scope
     if any(word.endswith("\\") for word in words):
         raise Mistake(BACKSLASH)
@@ -101,9 +105,18 @@ def _sources(call: Call, words: Sequence[str], last: str) -> list[Any]:
     return [scope.source(word) for word in words]
 
 
-def _warn_of_losses(tree: Any, **lacking: bool) -> None:
-    if isinstance(tree, pt.Checkpoint) and (lost := left_behind(tree, **lacking)):
+def _warn_of_losses(tree: object, **lacking: bool) -> None:
+    if isinstance(tree, Checkpoint) and (lost := left_behind(tree, **lacking)):
         warn(lost)
+
+
+class _SaveOptions(TypedDict):
+    """The options that a file and a store both take."""
+
+    metadata: dict[str, object] | None
+    overwrite: bool
+    compress: bool
+    where: Where
 
 
 def save(call: Call) -> int | None:
@@ -111,7 +124,7 @@ def save(call: Call) -> int | None:
     *words, last = command.words
     tree = bundle(words, _sources(call, words, last))
     (path, to_store), where = destination(call, last), call.where()
-    options: dict[str, Any] = {
+    options: _SaveOptions = {
         "metadata": {k: scope.value(v) for k, v in call.pairs("--metadata").items()} or None,
         "overwrite": "--overwrite" in command,
         "compress": "--compress" in command,
@@ -124,15 +137,16 @@ def save(call: Call) -> int | None:
                 f"{stray[0]} is for a store, and {path} is a single checkpoint. "
                 "A store's name has no suffix, as in runs/exp"
             )
-        pt.save(tree, path, **options)
+        checkpoints.save(tree, path, **options)
         _warn_of_losses(tree)
         say(f"Saved {what} to {path}: {brief(tree, where)}.")
         return None
-    options["metrics"] = metrics(call)
-    options["tags"] = [str(scope.value(word)) for word in command.all("--tag")]
-    background, number = "--background" in command, call.number("--step")
-    step: int = open_store(call, last, path).save(tree, number, background=background, **options)
-    _warn_of_losses(tree, step=False, metrics=not options["metrics"])
+    numbers = metrics(call)
+    tags = [str(scope.value(word)) for word in command.all("--tag")]
+    background, number = "--background" in command, call.whole_number("--step")
+    store = open_store(call, last, path)
+    step = store.save(tree, number, metrics=numbers, tags=tags, background=background, **options)
+    _warn_of_losses(tree, step=False, metrics=not numbers)
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
     if call.target is not None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._namespace.fingerprint import Known, fingerprint
 from .._namespace.mistake import Mistake
 from ..storage._resolve import is_path
+from ..storage._store import Store
 from . import verb_save
 from .call import Call, say
 from .evaluate import Scope, variable_name
@@ -24,7 +24,7 @@ class _Watch:
     call: Call
     names: list[str]
     path: str
-    store: Any
+    store: Store
     saved: int | None = None
     trouble: str | None = None
     known: Known = field(default_factory=dict)
@@ -51,9 +51,7 @@ class _Watch:
         if now == self.saved:
             return None
         background = "--background" in self.call.command
-        step: int = self.store.save(
-            tree, metrics=verb_save.metrics(self.call), background=background
-        )
+        step = self.store.save(tree, metrics=verb_save.metrics(self.call), background=background)
         self.saved = now
         return step
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sized
-from typing import Any
-
-import pytree_nb as pt
 
 from .._namespace.mistake import Mistake
 from ..core._analysis.table import Column, Record, Table
@@ -15,8 +12,11 @@ from ..core._arrays.lazy import is_deferred
 from ..core._runtime.text import format_bytes, format_count
 from ..core._state.flat import Flat
 from ..core._tree.registry import state_view
+from ..storage._open.checkpoint import Checkpoint
+from ..storage._store import Store
 from .call import Call, say
 from .grammar import OPTIONS, VERBS, nearest
+from .shell import Shell
 
 _MOST_ITEMS = 1_000_000
 """A longer list or dict is data, and opening it would hold up the listing."""
@@ -34,7 +34,7 @@ its path as path, and ends with the new value:
   x / 2 if "head" in path else x"""
 
 
-def variables(shell: Any) -> dict[str, Any]:
+def variables(shell: Shell) -> dict[str, object]:
     """The user's own variables, without IPython's history."""
     hidden = shell.user_ns_hidden
     return {
@@ -44,8 +44,8 @@ def variables(shell: Any) -> dict[str, Any]:
     }
 
 
-def _entry(value: Any) -> Record | None:
-    if isinstance(value, pt.Store):
+def _entry(value: object) -> Record | None:
+    if isinstance(value, Store):
         return {"about": value.directory}
     if state_view(type(value)) and isinstance(value, Sized) and len(value) > _MOST_ITEMS:
         return None
@@ -61,11 +61,11 @@ def _entry(value: Any) -> Record | None:
         "leaves": len(flat.leaves),
         "size": sum(spec.size for spec in specs),
         "nbytes": sum(spec.nbytes for spec in specs),
-        "about": f"{value.path}: {dtypes}" if isinstance(value, pt.Checkpoint) else dtypes,
+        "about": f"{value.path}: {dtypes}" if isinstance(value, Checkpoint) else dtypes,
     }
 
 
-def ls(call: Call) -> Any:
+def ls(call: Call) -> object:
     rows = []
     for name, value in variables(call.shell).items():
         # A cyclic list, or an object whose state_dict() fails, is just no tree.

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import inspect
 import os
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from IPython.display import display
 
-import pytree_nb as pt
-
+from .._api import analysis, checkpoints, trees
+from .._api.analysis import browse as browse_sources
+from .._display import show as views
 from .._display.messages import verified
 from .._namespace import undo as _undo
 from .._namespace.cell_function import compile_body
 from .._namespace.mistake import Mistake
+from ..core._state.selector import Where
 from ..core._tree.branch import Opened
 from ..storage._resolve import as_tree, is_path, is_saved, run_of, split_ref
 from ..storage._runs import history
@@ -23,33 +25,33 @@ from .short_errors import in_magic_words
 from .words import is_quoted
 
 
-def show(call: Call) -> Any:
+def show(call: Call) -> object:
     (source,) = call.sources()
-    return call.report(pt.show(source, where=call.where(), depth=call.number("--depth")))
+    return call.report(views.show(source, where=call.where(), depth=call.whole_number("--depth")))
 
 
-def browse(call: Call) -> Any:
+def browse(call: Call) -> object:
     sources = call.sources()
     names = [
         repr(os.fspath(source)) if is_path(source) else word
         for source, word in zip(sources, call.command.words, strict=True)
     ]
     other_name = names[1] if len(names) > 1 else None
-    return call.report(pt.browse(*sources, name=names[0], other_name=other_name))
+    return call.report(browse_sources(*sources, name=names[0], other_name=other_name))
 
 
-def diff(call: Call) -> Any:
-    atol, rtol = (call.number(option, float) or 0 for option in ("--atol", "--rtol"))
+def diff(call: Call) -> object:
+    atol, rtol = (call.real_number(option) or 0 for option in ("--atol", "--rtol"))
     a, b = call.sources()
-    return call.report(pt.diff(a, b, where=call.where(), atol=atol, rtol=rtol))
+    return call.report(analysis.diff(a, b, where=call.where(), atol=atol, rtol=rtol))
 
 
-def check(call: Call) -> Any:
+def check(call: Call) -> object:
     (source,) = call.sources()
-    return call.report(pt.check(source, where=call.where()))
+    return call.report(analysis.check(source, where=call.where()))
 
 
-def log(call: Call) -> Any:
+def log(call: Call) -> object:
     (source,) = call.sources()
     if is_path(source) and (found := split_ref(os.fspath(source)))[1] is not None:
         raise Mistake(f"log lists all the steps of a store. Leave out @{found[1]}")
@@ -69,8 +71,8 @@ def verify(call: Call) -> None:
             f"{name} is in memory, and verify tests a saved checkpoint. "
             f"To look for NaN and other trouble: %pytree check {name}"
         )
-    checkpoint = pt.open(source)
-    pt.verify(checkpoint)
+    checkpoint = checkpoints.open(source)
+    checkpoints.verify(checkpoint)
     if checkpoint.step is not None:  # a bare store means one step, and not all
         name = f"Step {checkpoint.step} of {name}"
     say(verified(checkpoint, name))
@@ -80,7 +82,7 @@ def undo(call: Call) -> None:
     say(_undo.undo(force="--force" in call.command))
 
 
-def _hand_over(call: Call, tree: Any) -> Any:
+def _hand_over(call: Call, tree: object) -> object:
     """A new tree is bound or returned. With neither it is only described, to stay out of Out[]."""
     if call.target is not None:
         earlier = _holder_class(call)
@@ -93,11 +95,11 @@ def _hand_over(call: Call, tree: Any) -> Any:
 
 def _holder_class(call: Call) -> type | None:
     """The class of what `-o` is about to replace, if that is a model, an optimizer or the like."""
-    cls = type(call.shell.user_ns.get(call.target))
+    cls = type(call.shell.user_ns.get(call.target or ""))
     return cls if hasattr(cls, "load_state_dict") else None
 
 
-def _say_bound(call: Call, tree: Any, earlier: type | None) -> None:
+def _say_bound(call: Call, tree: object, earlier: type | None) -> None:
     say(f"{call.target}: {brief(tree)}. %pytree undo takes this back.")
     if earlier is not None and not isinstance(tree, earlier):
         name = call.target
@@ -110,22 +112,22 @@ def _say_bound(call: Call, tree: Any, earlier: type | None) -> None:
         )
 
 
-def _preview(call: Call, tree: Any) -> None:
+def _preview(call: Call, tree: object) -> None:
     # A lone string is a value here, and must not be opened as a path.
-    display(pt.show([tree] if is_path(tree) else tree))
+    display(views.show([tree] if is_path(tree) else tree))
     verb = call.command.verb
     assign = f", or write NAME = %pytree {verb} ..." if call.command.body is None else ""
     say(f"The result was not kept. To keep it, add -o NAME{assign}")
 
 
-def _needs(function: Any) -> int | None:
+def _needs(function: object) -> int | None:
     """How many arguments a plain Python function requires."""
     if not inspect.isfunction(function):
         return None
     return int(function.__code__.co_argcount) - len(function.__defaults__ or ())
 
 
-def map_(call: Call) -> Any:
+def map_(call: Call) -> object:
     command, scope = call.command, call.scope
     if command.body is not None:
         sources = call.sources()
@@ -150,27 +152,36 @@ def map_(call: Call) -> Any:
                 f"The function takes {len(sources) + 1} arguments, and gets one for each tree. "
                 "Name another tree, or add --with-path to call it as fn(path, x)."
             )
-    return _hand_over(call, pt.map(function, *sources, where=call.where(), with_path=with_path))
+    return _hand_over(call, trees.map(function, *sources, where=call.where(), with_path=with_path))
 
 
-def select(call: Call) -> Any:
+def select(call: Call) -> object:
     word, *selectors = call.command.words
     source, where = call.scope.source(word), call.where(*selectors)
     if where is None:
         raise Mistake(f"select needs a selector, as in %pytree select {word} *bias")
     if call.target is None and not call.wanted:
-        display(pt.show(source, where))
+        display(views.show(source, where))
         say("To keep these leaves as a dict by path, add -o NAME")
         return None
-    return _hand_over(call, pt.select(source, where))
+    return _hand_over(call, trees.select(source, where))
 
 
-def restore(call: Call) -> Any:
+class _RestoreOptions(TypedDict):
+    where: Where
+    rename: dict[str, str] | None
+    strict: bool
+    cast: bool
+    to: str | None
+    verify: bool
+
+
+def restore(call: Call) -> object:
     command, scope = call.command, call.scope
     (source,) = call.sources()
     template = command.one("--like")
     like = None if template is None else as_tree(scope.source(template))
-    options: dict[str, Any] = {
+    options: _RestoreOptions = {
         "where": call.where(),
         "rename": {old: scope.text(new) for old, new in call.pairs("--rename").items()} or None,
         "strict": "--no-strict" not in command,
@@ -179,7 +190,9 @@ def restore(call: Call) -> Any:
         "verify": "--no-verify" not in command,
     }
     if "--dry-run" in command:
-        plan = pt.plan(source, like, **options)  # -o is left alone: a dry run changes nothing
+        plan = checkpoints.plan(
+            source, like, **options
+        )  # -o is left alone: a dry run changes nothing
         if not call.wanted:
             say(in_magic_words(plan._message()))
         return plan
