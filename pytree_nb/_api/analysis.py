@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Any
 
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff

@@ -10,12 +10,12 @@ import numpy as np
 from IPython.display import display
 
 from .._api import analysis, checkpoints, trees
-from .._api.analysis import browse as browse_sources
 from .._display import show as views
 from .._display.messages import verified
 from .._namespace import undo as _undo
 from .._namespace.cell_function import compile_body
 from .._namespace.mistake import Mistake
+from .._widget import browse as browse_sources
 from ..core._state.selector import Where
 from ..core._tree.branch import Opened
 from ..storage._resolve import as_tree, is_path, is_saved, run_of, split_ref
