@@ -61,6 +61,10 @@ def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
     return path, ref
 
 
+def _run_at(path: str | os.PathLike[str], options: Options) -> Run:
+    return NativeRun(checkpoint_place(path, options))
+
+
 def run_of(source: object, options: Options = None, *, wait: bool = True) -> Run | None:
     """The run that `source` is or names as a whole; else None.
 
@@ -69,7 +73,7 @@ def run_of(source: object, options: Options = None, *, wait: bool = True) -> Run
     if isinstance(source, HasRun):
         run = source._run
     elif is_path(source) and is_store(source, options):
-        run = NativeRun(checkpoint_place(source, options))
+        run = _run_at(source, options)
     else:
         return None
     if wait:
@@ -81,22 +85,26 @@ def open_source(source: object, options: Options = None, *, wait: bool = True) -
     """The checkpoint that `source` is or names. A whole run means its latest step."""
     if isinstance(source, Checkpoint):
         return source
-    ref = None
-    if is_path(source):
-        source, ref = split_ref(os.fsdecode(source), options)
-    if (run := run_of(source, options, wait=wait)) is not None:
-        return open_step(run, "latest" if ref is None else ref)
-    if not isinstance(source, str):
+    if isinstance(source, HasRun):
+        return _step_of(source._run, None, wait)
+    if not is_path(source):
         raise UsageError(
             f"Expected a checkpoint's path, a store or an open checkpoint; "
             f"got {type(source).__name__}."
         )
-    if ref is not None:
-        raise MissingError(f"The store {source} does not exist.")
+    path, ref = split_ref(os.fsdecode(source), options)
+    if ref is not None or is_store(path, options):
+        return _step_of(_run_at(path, options), ref, wait)
     try:
-        return Checkpoint(read_contents(checkpoint_place(source, options)))
+        return Checkpoint(read_contents(checkpoint_place(path, options)))
     except MissingError as error:
-        raise MissingError(Message(message_of(error), _hint(source))) from None
+        raise MissingError(Message(message_of(error), _hint(path))) from None
+
+
+def _step_of(run: Run, ref: str | None, wait: bool) -> Checkpoint:
+    if wait:
+        run.wait()
+    return open_step(run, "latest" if ref is None else ref)
 
 
 def _hint(path: str) -> str:

@@ -79,10 +79,8 @@ class NativeRun(Run):
         background.wait(self.path)
 
     def _require_room(self) -> None:
-        kind = self.place.kind()
-        if kind == "file" or (
-            kind and self.place.child(layout_of("folder").manifest_key).kind() == "file"
-        ):
+        kind, manifest = self.place.kind(), self.place.child(layout_of("folder").manifest_key)
+        if kind == "file" or (kind and manifest.kind() == "file"):
             what = "a file" if kind == "file" else "a Zarr checkpoint"
             raise UsageError(f"{self.place} is {what}, not a store. Read it with pt.open.")
         head, at, _ = self.place.path.rpartition("@")
@@ -152,8 +150,8 @@ class NativeRun(Run):
     def why_empty(self) -> str:
         return f"The store {self} {'has no steps' if self.place.kind() else 'does not exist'}."
 
-    def best_step(self) -> int | None:
-        if not (steps := self.steps()):
+    def best_step(self, steps: list[int]) -> int | None:
+        if not steps:
             return None
         if self.best is None:
             raise MissingError(
@@ -166,8 +164,8 @@ class NativeRun(Run):
                 )
             )
         abouts = self.abouts(steps)
-        if len(abouts) < len(steps) and self.steps() != steps:
-            return self.best_step()
+        if len(abouts) < len(steps) and (now := self.steps()) != steps:
+            return self.best_step(now)
         for step, reason in abouts.items():
             if isinstance(reason, str):
                 with suppress(CorruptCheckpointError, MissingError):

@@ -71,8 +71,8 @@ class Run(Protocol):
         """The step that has this tag. It may be gone."""
         return self.tags().get(name)
 
-    def best_step(self) -> int | None:
-        """The best step, or None if no step is left. Raises if it cannot be told."""
+    def best_step(self, steps: list[int]) -> int | None:
+        """The best step, given those just listed. None if all are gone; raises if unknown."""
         for summary in self.summaries():
             if summary.best:
                 return summary.step

@@ -46,7 +46,7 @@ def resolve(run: Run, ref: object) -> int:
 def _named(run: Run, ref: str, steps: list[int]) -> int | None:
     if ref == "latest" or not steps:
         return max(steps, default=None)
-    return run.best_step() if ref == "best" else run.tagged(ref)
+    return run.best_step(steps) if ref == "best" else run.tagged(ref)
 
 
 def open_step(run: Run, ref: Ref) -> Checkpoint:

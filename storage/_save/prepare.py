@@ -17,6 +17,7 @@ from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, Spec
 from ...core._json.encode import Encoder
 from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.json_type import Json
 from ...core._runtime.text import describe, printable
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
@@ -105,7 +106,7 @@ def prepare(flat: Flat, metadata: object) -> Draft:
     tied: dict[Hashable, int] = {}
     bad_values: list[bool] = []
 
-    def store(leaf: object) -> dict[str, object] | None:
+    def store(leaf: object) -> Json:
         path, name = next(places)
         if isinstance(leaf, np.generic) or not arrays.is_array(leaf):
             bad_values.append(is_troubling_value(path, leaf))
