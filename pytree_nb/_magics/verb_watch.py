@@ -19,7 +19,7 @@ from .short_errors import release, short_message
 
 @dataclass(slots=True)
 class _Watch:
-    """It holds names, not values, so it keeps no array alive."""
+    """Variables that are saved to one store. It holds their names, so it keeps no array alive."""
 
     call: Call
     names: list[str]

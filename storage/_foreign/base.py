@@ -74,7 +74,7 @@ class ForeignArray(LazyArray):
 
 
 class Unreadable(ForeignArray):
-    """Holds the place of an entry that we do not read, so that the others stay within reach."""
+    """A placeholder for an entry that we do not read, so that the others can still be read."""
 
     def __init__(self, shown: str, reason: str, *, damage: bool = False) -> None:
         super().__init__(shown, Spec((), np.dtype("V1")))

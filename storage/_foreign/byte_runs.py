@@ -124,10 +124,10 @@ class Deflated:
 
 
 class _Inflater:
-    """A stream unpacks only in order, while threads ask for its parts roughly in order.
+    """Gives any part of a deflate stream, which itself unpacks only in order.
 
-    So the last few blocks are kept until all their bytes were taken, and the unpacker's state is
-    kept at each block, from where a step back costs one block and not the whole stream.
+    Threads ask roughly in order, so the last few blocks are kept until all their bytes were taken.
+    The unpacker's state is kept at each block, so a step back costs one block and not the stream.
     """
 
     def __init__(self, packed: Deflated) -> None:

@@ -22,7 +22,7 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 class Strided(ForeignArray):
-    """`offset` and `strides` count bytes; without strides, the array is in C order."""
+    """A lazy array over a run of bytes. `offset` and `strides` count bytes; C order by default."""
 
     def __init__(
         self, shown: str, spec: Spec, data: Bytes, offset: int = 0, strides: Shape | None = None

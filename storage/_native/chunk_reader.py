@@ -68,7 +68,7 @@ class Origin:
 
 
 class ChunkReader:
-    """The reads of one call, from any number of threads."""
+    """Reads and checks chunks during one call, from any number of threads."""
 
     def __init__(self, origin: Origin, verify: bool = True) -> None:
         self._origin, self._verify = origin, verify

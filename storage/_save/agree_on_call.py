@@ -104,7 +104,10 @@ def _warn_if_in_doubt(calls: Mapping[int, SaveCall]) -> None:
 
 
 class _Meeting:
-    """Its keys are overwritten and never deleted: PyTorch waits for a key that has just gone."""
+    """One process's part in agreeing on a call.
+
+    Its keys are overwritten and never deleted: PyTorch waits for a key that has just gone.
+    """
 
     def __init__(self, board: Board, call: SaveCall, timeout: float) -> None:
         self._board, self._call, self._timeout = board, call, timeout

@@ -76,7 +76,10 @@ class Item:
 
 @dataclass
 class Draft:
-    """`tree` and `metadata` are JSON text. `bad_values` counts the NaN and Inf in `tree`."""
+    """All that a save will write.
+
+    `tree` and `metadata` are JSON text. `bad_values` counts the NaN and Inf in `tree`.
+    """
 
     items: list[Item]
     tree: str

@@ -98,7 +98,7 @@ def error_of(failure: Failure) -> CheckpointError:
 
 
 def polls() -> Iterator[None]:
-    """Never ends, and pauses longer and longer."""
+    """An endless iterator that pauses longer and longer between its items."""
     pause = 0.002
     while True:
         yield

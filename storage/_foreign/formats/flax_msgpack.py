@@ -56,7 +56,7 @@ def read(candidate: Candidate) -> Foreign:
 
 
 class _Parser:
-    """The library decodes each value; we step over the bytes of arrays, which it would read."""
+    """Parses a file value by value, and steps over the arrays, which the library would read."""
 
     def __init__(
         self, msgpack: ModuleType, source: FileRange, stream: io.BufferedReader[BlobStream]

@@ -65,7 +65,7 @@ def _described(shown: str, member: Plain | Deflated, head: bytes) -> ForeignArra
 
 
 def holds(spec: Spec) -> bool:
-    """NumPy writes the types of ml_dtypes as plain bytes, and reads them back as that."""
+    """Whether NumPy reads the dtype back. It turns those of ml_dtypes into plain bytes."""
     if "torch_dtype" in spec.traits or spec.dtype.metadata:
         return False
     try:

@@ -46,13 +46,13 @@ class Guard:
                 raise Damage("a heap of strings is malformed")
 
     def check_strings(self, start: int, count: int) -> None:
-        """Before reading the strings whose references lie at `start`."""
+        """Check the lengths of the strings whose references lie at `start`."""
         lengths = self._source.part(start, count * _REFERENCE).read(0, count * _REFERENCE)
         if lengths.view("<u4")[:: _REFERENCE // 4].max(initial=0) > self._source.size:
             raise Damage("a string declares more bytes than the file has")
 
     def check_attribute(self, name: str) -> None:
-        """Before reading an open attribute that is one string.
+        """Check the length of an open attribute that is one string.
 
         The library does not tell where an attribute lies, so we look for its name in what was read.
         """

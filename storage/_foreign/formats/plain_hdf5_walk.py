@@ -79,6 +79,8 @@ def _bare(dtype: DType) -> DType:
 
 
 class _Walk:
+    """One pass over a file's groups, which counts what they declare."""
+
     def __init__(self, source: FileRange, guard: Guard, *, keras: bool) -> None:
         self._source, self._guard, self._keras = source, guard, keras
         # By address, so that links to one dataset are tied; each with the entries below it.
@@ -123,7 +125,7 @@ class _Walk:
         return tree
 
     def _string(self, value: str | bytes) -> str:
-        """Any number of strings can point to the same long text."""
+        """Decode a string and count its length, since many can point to the same long text."""
         self._characters += len(value)
         require_proportion(self._characters, 0)
         return value if isinstance(value, str) else _text(value)
@@ -177,7 +179,7 @@ class _Walk:
         return np.array(texts, object).reshape(node.shape).tolist()
 
     def _true_dtype(self, node: Any, dtype: DType) -> DType:
-        """HDF5 lacks bfloat16 and its kin, so Keras stores their bits and names them beside."""
+        """The dtype that is meant. Keras stores bfloat16 and its kin as bits, with their name."""
         if dtype.kind not in "Vu" or dtype.names:
             return dtype
         name = self.attribute(node, "dtype")

@@ -27,7 +27,10 @@ _TEXT_PER_ITEM = 16  # so that text and items can share one limit
 
 @dataclass(slots=True)
 class _Item:
-    """`weight` counts what it holds, with repeats; `tensors` says whether any of it is stored."""
+    """A value on the pickle's stack, known by its size.
+
+    `weight` counts what it holds, with repeats. `tensors` says whether any of that is a tensor.
+    """
 
     value: Any = None
     name: str = ""

@@ -55,7 +55,7 @@ def _scalar(dtype: object, data: bytes) -> object:
 
 
 class _Array:
-    """A pickle makes an array first and fills it later, so this holds its place."""
+    """A placeholder for a NumPy array, which a pickle makes first and fills later."""
 
     __slots__ = ("values",)
 

@@ -69,7 +69,7 @@ def read(candidate: Candidate) -> Foreign:
 
 
 class _Flagged(Strided):
-    """PyTorch saves a conjugated or negated view as the original's bytes and a flag."""
+    """A conjugated or negated view, which PyTorch saves as the original's bytes and a flag."""
 
     _conjugated = _negated = False
 
@@ -119,7 +119,7 @@ def _open_zip(source: FileRange, members: Members, folder: str) -> Foreign:
 
 
 def _open_legacy(source: FileRange) -> Foreign:
-    """Five pickles, the last a list of keys; then each key's count of elements, and its bytes."""
+    """Open the older format: five pickles, then each storage's count of elements and its bytes."""
     torch = _pytorch()
     with source.stream() as stream:
         *_, found, keys = [survey(stream, source.size) for _ in range(5)]
