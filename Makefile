@@ -39,7 +39,8 @@ test: .venv/test/ready programs
 # Colab's Python, IPython and widgets, with the newest zarr and with no JAX or PyTorch.
 test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
-		tests/pytree_nb/magics tests/pytree_nb/explorer tests/pytree_nb/widget/test_actions.py \
+		tests/pytree_nb/magics tests/pytree_nb/explorer \
+		tests/pytree_nb/widget/test_actions.py tests/pytree_nb/widget/test_retries.py \
 		tests/storage/native/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.

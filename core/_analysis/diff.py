@@ -132,7 +132,8 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
 
 
-def _value_key(leaf: object) -> Hashable | None:
+def value_key(leaf: object) -> Hashable | None:
+    """A key that is equal for equal leaves that are no arrays. None if there is no such key."""
     if type(leaf) is Branch:
         return (_described(leaf),)
     try:
@@ -296,7 +297,7 @@ def diff(
 
     removed = {path: leaf for path, leaf in olds.items() if path not in news}
     added = {path: leaf for path, leaf in news.items() if path not in olds}
-    result.renamed = find_renames(removed, added, _value_key, executor)
+    result.renamed = find_renames(removed, added, value_key, executor)
     arrived = set(result.renamed.values())
     result.removed = [path for path in removed if path not in result.renamed]
     result.added = [path for path in added if path not in arrived]

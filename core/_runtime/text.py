@@ -86,8 +86,8 @@ def shorten(text: str, most: int = MOST_CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
-def natural_key(name: str) -> tuple[list[str], str]:
+def natural_key(name: str) -> tuple[tuple[str, ...], str]:
     """A key that sorts `h.2` before `h.10`."""
     parts = _NUMBERS.split(name)
     parts[1::2] = [number.zfill(20) for number in parts[1::2]]
-    return parts, name
+    return tuple(parts), name

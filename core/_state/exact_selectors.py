@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Sequence
 
+from .._tree.path_text import unquoted
 from .selector import Selector, SelectorError
 
 MOST_PARTS = 20
@@ -48,8 +49,12 @@ def takes_exactly(where: Sequence[str], paths: Sequence[str], wanted: Container[
 
 def including(paths: Sequence[str], wanted: Container[str]) -> list[str]:
     """Includes that take the `wanted` ones of `paths`. Empty if there is no short list of them."""
-    where = _cover(paths, wanted)
-    return where if len(where) <= MOST_PARTS and takes_exactly(where, paths, wanted) else []
+    covers = [_cover(paths, wanted)]
+    if any('"' in path for path in paths):  # a selector can name the start of a key like "a/b"
+        plain = {unquoted(path) for path in paths if path in wanted}
+        covers.append(_cover([*map(unquoted, paths)], plain))
+    short = (where for where in sorted(covers, key=len) if len(where) <= MOST_PARTS)
+    return next((where for where in short if takes_exactly(where, paths, wanted)), [])
 
 
 def excluding(paths: Sequence[str], unwanted: Container[str]) -> list[str]:

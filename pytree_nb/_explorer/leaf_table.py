@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..core._analysis.stats import Histogram, LeafStats, recorded_stats, stats
+from ..core._analysis.pooling import pooled_counts, pooled_moments
+from ..core._analysis.stats import LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
 from .messages import Side
@@ -19,6 +20,8 @@ from .wire import explain
 _BATCH_BYTES = 32 << 20
 _BATCH_LEAVES = 128
 _QUICK_BYTES = 1 << 20
+_BINS = 32
+_TAIL = 0.002
 _SUMS = ("nan", "inf", "pending", "failed", "differing")
 _LARGEST = ("max", "change", "delta")
 _SMALLEST = ("min", "cosine")
@@ -166,7 +169,8 @@ class LeafTable:
         if key not in self._shapes:
             distinct = {self.ties[i]: self.stats[i] for i in entries if self.columns["floating"][i]}
             found = [x.histogram for x in distinct.values() if x and x.histogram]
-            self._shapes[key] = _blended(found) if found else None
+            counts = pooled_counts(found, _BINS, _TAIL) if found else None
+            self._shapes[key] = None if counts is None else [round(n) for n in counts.tolist()]
         return self._shapes[key]
 
     def rollup(self, groups: Groups) -> Columns:
@@ -200,30 +204,9 @@ class LeafTable:
         at |= {name: np.where(pooled, at[name], np.nan) for name in ("min", "max")}
         sums |= {name: end(np.fmax, at[name]) for name in _LARGEST}
         sums |= {name: end(np.fmin, at[name]) for name in _SMALLEST}
-        with np.errstate(all="ignore"):
-            weights = at["finite"] * once * pooled
-            finite = total(weights)
-            share = np.nan_to_num(weights / finite[owner])
-            mean = total(share * at["mean"])
-            reach = np.fmax(np.fmax(sums["max"], -sums["min"]), 1e-300)  # lest squares overflow
-            spread = np.hypot(at["std"], at["mean"] - mean[owner]) / reach[owner]
-            std = np.sqrt(total(np.where(share > 0, share * spread**2, 0))) * reach
-        unknown = np.where(finite > 0, 0, np.nan)
-        return sums | {"count": counts, "mean": mean + unknown, "std": std + unknown}
-
-
-def _blended(histograms: list[Histogram], bins: int = 32) -> list[int] | None:
-    """Counts over the bulk of them all, taking values to lie evenly within each bin."""
-    lows = np.concatenate([x.edges[:-1] for x in histograms])
-    highs = np.concatenate([x.edges[1:] for x in histograms])
-    counts = np.concatenate([x.counts for x in histograms]).astype(float)
-    order = np.argsort(lows)
-    ranks = np.cumsum(counts[order])
-    first, last = order[np.searchsorted(ranks, ranks[-1] * np.array([0.002, 0.998]))]
-    with np.errstate(all="ignore"):
-        edges = np.linspace(lows[first], highs[last], bins + 1)[:, None]
-        found = np.diff((np.clip((edges - lows) / (highs - lows), 0, 1) * counts).sum(1))
-    return [round(n) for n in found.tolist()] if np.isfinite(found).all() else None
+        finite = at["finite"] * once * pooled
+        mean, std = pooled_moments(finite, at["mean"], at["std"], owner, len(groups))
+        return sums | {"count": counts, "mean": mean, "std": std}
 
 
 def members(groups: Groups) -> Array:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._display.outline import DIGITS, Node
+from .._display.outline import Node
 from ..core._arrays.spec import Array, Spec
+from ..core._runtime.text import natural_key
 from ..core._state.selector import Selector, SelectorError
 from .leaf_table import Groups, LeafTable, members
 from .messages import Listing
@@ -82,10 +83,6 @@ class VisibleRow(NamedTuple):
 
 def _id(node: Node) -> str:
     return ("=" if node.leaf is not None else "/" if node.kind else ".") + node.path
-
-
-def _natural_key(name: str) -> tuple[str, str]:
-    return DIGITS.sub(lambda found: found[0].zfill(18), name.casefold()), name
 
 
 def _ranks(keys: Sequence[tuple[object, ...] | None]) -> Array:
@@ -195,7 +192,7 @@ class VisibleRows:
         """The order of `groups` by a column. Those without a figure come last either way."""
         specs = self.table.specs
         if sort == "name":
-            keys = _ranks([_natural_key(name) for name in names])
+            keys = _ranks([(natural_key(name.casefold()), name) for name in names])
         elif sort in ("shape", "dtype"):
             alone = [specs[group[0]] if len(group) == 1 else None for group in groups]
             keys = _ranks([_spec_key(x, sort) if isinstance(x, Spec) else None for x in alone])

@@ -17,8 +17,10 @@ from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import is_deferred
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable, shorten
+from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
-from ..core._tree.branch import Branch, Opened, assemble
+from ..core._state.model_ties import model_ties
+from ..core._tree.branch import Branch, assemble
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -79,7 +81,7 @@ class WeakLeaves:
     def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
         self.paths = flat.paths
-        self.approximate = isinstance(tree, Opened) and tree._approximate
+        self._origin, self._model_ties = origin_of(tree, flat), model_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)
@@ -130,6 +132,11 @@ class WeakLeaves:
     @cached_property
     def index(self) -> dict[str, int]:
         return {path: i for i, path in enumerate(self.paths)}
+
+    @property
+    def side(self) -> Side:
+        """What pairing it with another tree needs."""
+        return Side(self.skeleton, self.index, self._model_ties, self._origin)
 
     def any_gone(self) -> bool:
         return any(

@@ -96,7 +96,9 @@ class Adviser:
         if not (found := list(dict.fromkeys(above.values()))):
             return ""
         where = Remedy("where", including(moved.paths, above) or ...)
-        remedy: str = Message("Restore that part by itself, with ", where, " and no template")
+        remedy: str = Message(
+            "Restore that part by itself, with ", where, " and ", Remedy("like", None)
+        )
         if any(path.rpartition("/")[2] == "state" for path in found):
             remedy = "In the template, put the optimizer itself in place of its state_dict()"
         cause = f"The template is empty at {listing(found)}, where the checkpoint is not. "
