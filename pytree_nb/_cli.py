@@ -24,8 +24,8 @@ from .core._remedies import message_of
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .storage._errors import CheckpointError, CorruptCheckpointError
-from .storage._resolve import run_of, split_ref
 from .storage._runs.history import log
+from .storage._sources import run_of, split_ref
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

@@ -11,6 +11,7 @@ from ..core._state.selector import Where
 from ._native.layouts import checkpoint_place
 from ._native.store_files import require_tag_name
 from ._open.checkpoint import Checkpoint
+from ._places.protocol import Options
 from ._process.signals import signals_deferred
 from ._restore.match import Request
 from ._restore.restore import restore
@@ -22,7 +23,7 @@ from ._runs.protocol import HasRun, StepSummary
 from ._runs.refs import Ref, open_step, resolve
 from ._runs.retention import Retention
 from ._runs.save_step import StepOptions, save_step
-from ._sources import as_tree, retrying
+from ._sources import as_tree, is_path, is_store, retrying
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
@@ -225,3 +226,10 @@ class Store(HasRun):
         is no array come from the highest of the steps.
         """
         return average(self._settled, refs)
+
+
+def store_of(source: object, options: Options = None) -> Store | None:
+    """The store that `source` is or names as a whole; else None."""
+    if is_path(source) and is_store(source, options):
+        return Store(source, storage_options=options)
+    return source if isinstance(source, Store) else None

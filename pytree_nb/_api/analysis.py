@@ -9,8 +9,8 @@ from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
 from ..core._state.selector import Where
-from ..storage._resolve import reading, run_of
 from ..storage._runs.history import check_run
+from ..storage._sources import reading, run_of
 
 
 def stats(

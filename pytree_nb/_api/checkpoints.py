@@ -12,11 +12,11 @@ from ..core._state.selector import Where
 from ..storage._errors import UsageError
 from ..storage._open import verify as _verify
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._resolve import as_tree, is_path, is_saved, open_source, reading
 from ..storage._restore import restore as _restore
 from ..storage._restore.match import Request
 from ..storage._restore.plan import Plan
 from ..storage._save import save as _save
+from ..storage._sources import as_tree, is_path, is_saved, open_source, reading
 
 
 def save(

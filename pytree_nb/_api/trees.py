@@ -8,8 +8,8 @@ from typing import Any
 from ..core._state import operations
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
-from ..storage._resolve import as_tree, is_saved, reading
 from ..storage._restore.restore import loaded
+from ..storage._sources import as_tree, is_saved, reading
 
 
 def select(source: object, where: Where) -> dict[str, Any]:

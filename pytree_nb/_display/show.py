@@ -21,7 +21,7 @@ from ..core._runtime.text import (
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._resolve import reading
+from ..storage._sources import reading
 from .cells import alarm, make_row, rows_below
 from .columns import page_of
 from .fold_layers import Folding, Group

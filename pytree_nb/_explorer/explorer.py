@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..core._arrays.spec import Array
-from ..storage._resolve import is_url
+from ..storage._places.schemes import is_url
 from . import heatmap_tiles, replies
 from . import messages as m
 from .diff_table import DiffTable

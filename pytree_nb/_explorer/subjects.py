@@ -7,7 +7,8 @@ from typing import Protocol
 
 from ..core._runtime.text import printable
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._resolve import is_store, is_url, open_source, split_ref
+from ..storage._places.schemes import is_url
+from ..storage._sources import is_store, open_source, split_ref
 from ..storage._store import Store
 from .python_text import literal
 from .weak_leaves import WeakLeaves

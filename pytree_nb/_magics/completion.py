@@ -13,16 +13,16 @@ from ..core._state.flat import Flat
 from ..core._tree.branch import Opened
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
-from ..storage._resolve import (
+from ..storage._places.schemes import is_url
+from ..storage._runs.protocol import Run
+from ..storage._sources import (
     as_tree,
     has_checkpoint_suffix,
     is_path,
     is_store,
-    is_url,
     open_source,
     run_of,
 )
-from ..storage._runs.protocol import Run
 from ..storage._store import Store
 from .evaluate import names_path
 from .grammar import OPTIONS, VERBS, is_option

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
 from ..storage._formats import read_suffixes
-from ..storage._resolve import has_checkpoint_suffix, is_url, split_ref
+from ..storage._places.schemes import is_url
+from ..storage._sources import has_checkpoint_suffix, split_ref
 from .grammar import VERBS, nearest
 from .words import is_parenthesized, is_quoted, unquote, unquote_selector
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from ..storage._resolve import has_checkpoint_suffix
+from ..storage._sources import has_checkpoint_suffix
 from .words import is_quoted
 
 BACKSLASH = 'A backslash does not shield a space. Put the path in quotes: "my runs/a.h5"'

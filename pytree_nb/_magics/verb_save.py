@@ -15,12 +15,7 @@ from ..core._state.selector import Where
 from ..core._warnings import warn
 from ..storage._destination import saves_to_store
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._resolve import (
-    as_tree,
-    is_path,
-    is_saved,
-    is_store,
-)
+from ..storage._sources import as_tree, is_path, is_saved, is_store
 from ..storage._store import Store
 from .call import Call, brief, say
 from .evaluate import pair

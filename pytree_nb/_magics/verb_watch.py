@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from .._namespace.fingerprint import Known, fingerprint
 from .._namespace.mistake import Mistake
-from ..storage._resolve import is_path
+from ..storage._sources import is_path
 from ..storage._store import Store
 from . import verb_save
 from .call import Call, say

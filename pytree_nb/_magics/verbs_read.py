@@ -18,8 +18,8 @@ from .._namespace.mistake import Mistake
 from .._widget import browse as browse_sources
 from ..core._state.selector import Where
 from ..core._tree.branch import Opened
-from ..storage._resolve import as_tree, is_path, is_saved, run_of, split_ref
 from ..storage._runs import history
+from ..storage._sources import as_tree, is_path, is_saved, run_of, split_ref
 from .call import Call, brief, say
 from .short_errors import in_magic_words
 from .words import is_quoted

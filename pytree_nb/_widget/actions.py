@@ -20,8 +20,8 @@ from ..core._arrays.spec import Spec
 from ..core._remedies import Message
 from ..core._state.computed_array import call_on
 from ..core._state.selector import Where
-from ..storage._resolve import has_checkpoint_suffix
 from ..storage._restore.restore import loaded
+from ..storage._sources import has_checkpoint_suffix
 from .chosen_leaves import ChosenLeaves
 from .live_subject import evaluate, open_subject, root_variable
 from .messages import CompareForm, MapForm, MappedLeaf, MapPreview, RestoreForm, RetryOptions

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..storage._resolve import as_tree, store_of
+from ..storage._sources import as_tree
+from ..storage._store import store_of
 
 if TYPE_CHECKING:
     from .browser import Browser

@@ -11,7 +11,7 @@ from .._explorer.subjects import Subject, absolute
 from .._explorer.wire import RefusalError
 from .._namespace import undo
 from ..storage._destination import saves_to_store
-from ..storage._resolve import is_url
+from ..storage._places.schemes import is_url
 from ..storage._store import Store
 from .actions import Action, keywords, typed_path
 from .chosen_leaves import ChosenLeaves
