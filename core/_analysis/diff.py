@@ -30,7 +30,7 @@ from .._state.align import Side, align, origin_of
 from .._state.flat import Flat
 from .._state.model_ties import model_ties
 from .._state.selector import Selector, Where
-from .._tree.branch import Branch, Opened
+from .._tree.branch import Branch, BranchSource
 from .._tree.node_types import NONE
 from .._tree.path_text import child_path
 from .._tree.stand_ins import class_name
@@ -209,7 +209,7 @@ def _side(tree: object, flat: Flat, entries: Entries) -> Side:
 def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries, list[str]]:
     """The entries of both trees at the paths that are selected in either, and the borrowed ones."""
     first, second = Flat.of(old), Flat.of(new)
-    if isinstance(old, Opened) or isinstance(new, Opened):
+    if isinstance(old, BranchSource) or isinstance(new, BranchSource):
         first, second = first.as_stored(), second.as_stored()
     a, b = _entries(first, second), _entries(second, first)
     sides = _side(old, first, a), _side(new, second, b)

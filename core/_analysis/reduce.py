@@ -17,7 +17,7 @@ from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape
 from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy
 from .._arrays.spec import Array, Spec
 from .._runtime.progress import progress
-from .._runtime.text import describe
+from .._runtime.text import quoted_path
 from .._runtime.threads import core_count, run_all
 
 Part = TypeVar("Part")
@@ -77,7 +77,7 @@ def _reader(path: str, leaf: object) -> Reader:
         try:
             return action(argument)
         except ValueError as error:
-            raise ValueError(f"Cannot read {describe(path)}: {error}.") from None
+            raise ValueError(f"Cannot read {quoted_path(path)}: {error}.") from None
 
     return functools.partial(named, named(reader, leaf))
 

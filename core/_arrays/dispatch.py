@@ -11,7 +11,7 @@ import numpy as np
 
 from . import jax_adapter, torch_adapter
 from .adapter import ArrayAdapter
-from .grid import Shape, slab_shape, view, whole
+from .grid import Shape, part_in, slab_shape, whole
 from .lazy import LazyArray, Reader
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
@@ -70,7 +70,7 @@ def reader(leaf: Any) -> Reader:
     library = library_of(leaf)
     if library == "numpy":
         array = np.asarray(leaf)
-        return lambda box: view(array, box)
+        return lambda box: part_in(array, box)
     if is_abstract(leaf):
         raise ValueError("it is abstract: a shape and a dtype with no values")
     read: Reader = leaf._reader() if library == "lazy" else ADAPTERS[str(library)].reader(leaf)

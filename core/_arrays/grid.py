@@ -84,6 +84,6 @@ class _Indexable(Protocol[_Part]):
     def __getitem__(self, index: tuple[slice | EllipsisType, ...], /) -> _Part: ...
 
 
-def view(array: _Indexable[_Part], box: Box) -> _Part:
+def part_in(array: _Indexable[_Part], box: Box) -> _Part:
     """The part of an array in `box`. It is an array even where there are no axes."""
     return array[(*box, ...)]

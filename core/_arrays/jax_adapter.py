@@ -10,7 +10,7 @@ import numpy as np
 
 from .._libraries import jax_private as private
 from .._libraries.jax_types import JaxArray, Sharding
-from .grid import Box, Shape, box_shape, overlap, view, within
+from .grid import Box, Shape, box_shape, overlap, part_in, within
 from .jax_devices import as_keys, as_weak, asked_sharding, placement, saved_sharding, shard_reader
 from .lazy import Reader
 from .spec import Array, DType, Spec, Traits
@@ -130,7 +130,7 @@ def from_numpy(array: Array, traits: Traits, like: object) -> JaxArray:
     sharding = _target_sharding(traits, like)
     if sharding is None or len(sharding.device_set) == 1:
         return _finish(jax.device_put(array, sharding), traits)
-    return from_reader(lambda box: view(array, box), array.shape, traits, like)
+    return from_reader(lambda box: part_in(array, box), array.shape, traits, like)
 
 
 def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[JaxArray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._libraries import jax_private as private
 from .._libraries.jax_types import Device, JaxArray, NamedSharding, Shard, Sharding
-from .grid import Box, Shape, box_shape, view, whole
+from .grid import Box, Shape, box_shape, part_in, whole
 from .lazy import Reader
 from .spec import Array, Traits
 
@@ -114,9 +114,9 @@ def shard_reader(shard: Shard) -> Reader:
     """A reader of one addressable shard. Only the box asked for leaves an accelerator."""
     data = shard.data
     if _is_cpu(shard.device):
-        return functools.partial(view, np.asarray(data))  # NumPy sees it in place
+        return functools.partial(part_in, np.asarray(data))  # NumPy sees it in place
     if data.sharding.memory_kind != _usual_memory(data.sharding):  # XLA cannot cut it there
-        return functools.partial(view, _to_host(data))
+        return functools.partial(part_in, _to_host(data))
 
     def read(box: Box) -> Array:
         if box == whole(data.shape):

@@ -18,7 +18,7 @@ from .._libraries import torch_private as private
 from .._libraries.torch_types import DTensor, Tensor, TorchDType
 from .._runtime.threads import uninterrupted
 from .dtypes import dtype_from_json, is_ml
-from .grid import Box, Shape, box_shape, overlap, view, whole, within
+from .grid import Box, Shape, box_shape, overlap, part_in, whole, within
 from .lazy import Reader
 from .spec import Array, DType, Spec, Traits
 
@@ -155,8 +155,8 @@ def reader(leaf: Tensor) -> Reader:
         if overlap(box, held) != box:
             raise ValueError("part of it is on other hosts")
         if isinstance(values, np.ndarray):
-            return view(values, within(box, held))
-        return _to_numpy(view(values, within(box, held)))
+            return part_in(values, within(box, held))
+        return _to_numpy(part_in(values, within(box, held)))
 
     return read
 
@@ -212,7 +212,7 @@ def _finish(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
 
 def from_numpy(array: Array, traits: Traits, like: object) -> Tensor:
     if _is_dtensor(like):
-        return from_reader(lambda box: view(array, box).copy(), array.shape, traits, like)
+        return from_reader(lambda box: part_in(array, box).copy(), array.shape, traits, like)
     return _finish(_tensor(array, traits, like), traits, like)
 
 

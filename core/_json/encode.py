@@ -15,7 +15,7 @@ from .._arrays import dispatch as arrays
 from .._arrays.dtypes import dtype_to_json
 from .._arrays.memory import as_bytes, contiguous
 from .._runtime.json_type import Json
-from .._runtime.text import describe
+from .._runtime.text import quoted_path
 from .._tree import node_types
 from .._tree import state_node_types as state
 from .._tree.branch import LEAF, MAX_DEPTH, Branch, expand
@@ -67,7 +67,7 @@ class Encoder:
             return self._node(node, children)
         except (TypeError, ValueError) as error:
             self.refused.append(join(self._above))
-            self.problems.append(f"{describe(self.refused[-1])}: {error}")
+            self.problems.append(f"{quoted_path(self.refused[-1])}: {error}")
             return None
 
     def value(self, value: object, *, static: bool = False) -> Json:

@@ -18,7 +18,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def describe(path: str) -> str:
+def quoted_path(path: str) -> str:
     """A path as it stands in a sentence: in quotes, or "the root"."""
     return f"'{path}'" if path else "the root"
 

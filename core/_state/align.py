@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from .._tree.branch import Branch, Opened
+from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
 from .._tree.path_text import child_path, parse_path, unquoted
 from .exact_selectors import heads
@@ -80,8 +80,8 @@ Origin = Literal["loose file", "exact file", "model", "plain tree"]
 
 def origin_of(tree: object, flat: Flat) -> Origin:
     """A loose file's format has lost the types of keys, empty nodes and perhaps tied names."""
-    if isinstance(tree, Opened) and not isinstance(tree, Flat):
-        return "loose file" if tree._approximate else "exact file"
+    if isinstance(tree, BranchSource) and not isinstance(tree, Flat):
+        return "loose file" if tree._loose_keys else "exact file"
     return "model" if flat.holders else "plain tree"
 
 

@@ -12,7 +12,7 @@ from .._arrays import dispatch as arrays
 from .._arrays.lazy import LazyArray, Reader
 from .._arrays.narrow_sums import call_summing_widely
 from .._arrays.spec import Spec
-from .._runtime.text import describe
+from .._runtime.text import quoted_path
 
 _LASTING_TRAITS = ("device", "parameter", "requires_grad")
 
@@ -22,7 +22,7 @@ def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> o
     try:
         return call_summing_widely(fn, *values)
     except Exception as error:
-        error.add_note(f"while mapping the leaf at {describe(path)}")
+        error.add_note(f"while mapping the leaf at {quoted_path(path)}")
         raise
 
 
@@ -76,7 +76,7 @@ class Computed(LazyArray):
         if not arrays.is_array(result):
             raise TypeError(
                 f"A function mapped over a checkpoint must return an array; "
-                f"at {describe(self._path)} it returned {type(result).__name__}."
+                f"at {quoted_path(self._path)} it returned {type(result).__name__}."
             )
         spec, first = arrays.spec_of(result), arrays.spec_of(self._inputs[0])
         if spec.library == "numpy":  # the function saw NumPy only because the input was on disk

@@ -11,13 +11,13 @@ import numpy as np
 
 from .._arrays.dispatch import tie_key
 from .._json.quantized_tensors import is_quantized, opened
-from .._tree.branch import Branch, Opened, assemble, expand
+from .._tree.branch import Branch, BranchSource, assemble, expand
 from .._tree.path_text import child_path, key_texts
 from .selector import Selector, Where
 from .torch_parameters import is_optimizer, name_parameters, seeing_parameters
 
 
-class Flat(Opened):
+class Flat(BranchSource):
     """The leaves of a live tree or an open checkpoint, in order.
 
     Attributes:

@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import LazyArray
 from .._runtime.progress import progress
-from .._runtime.text import describe, listing
+from .._runtime.text import listing, quoted_path
 from .._tree.branch import Branch, assemble, expand
 from .._tree.node_types import NONE
 from .._tree.path_text import child_path
@@ -114,13 +114,13 @@ def _merge(nodes: list[object], path: str) -> object:
         return present[0]
     if len(branches) < len(present):
         raise ValueError(
-            f"More than one part has a value at {describe(path)}; all but one must be None there."
+            f"More than one part has a value at {quoted_path(path)}; all but one must be None there."
         )
     tables = [dict(branch.named()) for branch in branches]
     for table in tables[1:]:
         if table.keys() != tables[0].keys():
             raise ValueError(
-                f"The parts differ at {describe(path)}: one has the keys "
+                f"The parts differ at {quoted_path(path)}: one has the keys "
                 f"[{listing(list(tables[0]))}], another [{listing(list(table))}]."
             )
     merged = [_merge([t[text] for t in tables], child_path(path, text)) for text in tables[0]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._runtime.text import describe
+from .._runtime.text import quoted_path
 from .._tree import state_node_types as state
 from .._tree.branch import Branch
 from .._tree.keys import bare_key
@@ -165,9 +165,9 @@ def _settle(spot: _Spot, path: str) -> object:
     ends = _ends(spot)
     leaves = [(old, node) for old, node in ends if type(node) is not Branch]
     if len(leaves) > 1 or (leaves and below):
-        others = describe(leaves[1][0]) if len(leaves) > 1 else "other leaves"
+        others = quoted_path(leaves[1][0]) if len(leaves) > 1 else "other leaves"
         raise RenameError(
-            f"The rename puts both {describe(leaves[0][0])} and {others} at {describe(path)}."
+            f"The rename puts both {quoted_path(leaves[0][0])} and {others} at {quoted_path(path)}."
         )
     if not below:
         return (leaves or ends)[0][1]

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 
 from .._arrays import torch_adapter
 from .._libraries.torch_types import Module, Optimizer, Tensor
-from .._tree.branch import Branch, items
+from .._tree.branch import Branch, children_by_key
 from .selector import Where, parts_of
 
 
@@ -43,7 +43,7 @@ def real_parameters(holders: Iterable[Branch]) -> dict[int, Tensor]:
             named = dict(branch.origin.named_parameters(remove_duplicate=False))
             # A wrapper may give a parameter another key in the state dict.
             stored = {identity(x): x for x in named.values()}
-            for key, leaf in items(branch).items():
+            for key, leaf in children_by_key(branch).items():
                 if (real := stored.get(identity(leaf), named.get(key))) is not None:
                     found[id(leaf)] = real
     return found
@@ -61,8 +61,8 @@ def seeing_parameters(where: Where, holders: Iterable[Branch]) -> Where:
 
 def numbers_of(optimizer: Branch) -> list[list[Any]]:
     """The numbers of the parameters in each group of an optimizer's state dict."""
-    groups = items(items(optimizer).get("param_groups")).values()
-    return [[*items(items(group).get("params")).values()] for group in groups]
+    groups = children_by_key(children_by_key(optimizer).get("param_groups")).values()
+    return [[*children_by_key(children_by_key(group).get("params")).values()] for group in groups]
 
 
 def paths_of_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> dict[str, int]:
@@ -98,5 +98,5 @@ def name_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> 
 def named_states(optimizer: Branch) -> list[tuple[Branch, str]]:
     """Each parameter's part of an optimizer's state, with that parameter's path if it is known."""
     names = dict(enumerate(optimizer.parameters or ()))
-    states = items(items(optimizer).get("state")).items()
+    states = children_by_key(children_by_key(optimizer).get("state")).items()
     return [(x, name) for n, x in states if type(x) is Branch and (name := names.get(n))]

@@ -53,18 +53,18 @@ class Branch:
         return Branch(self.kind, self.aux, self.keys, children, *kept)
 
 
-def items(node: object) -> dict[Any, Any]:
+def children_by_key(node: object) -> dict[Any, Any]:
     """A Branch's children by their bare keys. A leaf has none."""
     if type(node) is not Branch:
         return {}
     return dict(zip(map(bare_key, node.keys), node.children, strict=True))
 
 
-class Opened(ABC):
+class BranchSource(ABC):
     """A source, such as a checkpoint, that knows its own branches. It may sit in any tree."""
 
     @property
-    def _approximate(self) -> bool:
+    def _loose_keys(self) -> bool:
         """Whether its format has lost the types of keys and empty nodes, as most tools' do."""
         return False
 
@@ -102,7 +102,7 @@ def expand(
             return node
         cls = type(node)
         if cls not in known:
-            if view is state_view and Opened in cls.__mro__:
+            if view is state_view and BranchSource in cls.__mro__:
                 return node._root()
             known[cls] = view(cls)
         kind = known[cls]

@@ -6,7 +6,7 @@ from collections import Counter
 
 from ..core._analysis.diff import diff, value_key
 from ..core._analysis.find_renames import find_renames
-from ..core._runtime.text import describe
+from ..core._runtime.text import quoted_path
 from .joint_outline import joint_outline
 from .leaf_table import LeafTable
 from .messages import Side
@@ -89,6 +89,9 @@ class DiffTable(LeafTable):
         )
         at = {self.paths[n]: n for n in entries}
         for old, new in find_renames(removed, added, value_key, None).items():
-            for path, detail in ((old, f"now {describe(new)}"), (new, f"was {describe(old)}")):
+            for path, detail in (
+                (old, f"now {quoted_path(new)}"),
+                (new, f"was {quoted_path(old)}"),
+            ):
                 self._mark(at[path], "renamed")
                 self.details[at[path]] = detail

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._display.outline import Node, outline
 from ..core._state.align import align
 from ..core._state.flat import Flat
-from ..core._tree.branch import Branch, Opened
+from ..core._tree.branch import Branch, BranchSource
 from ..core._tree.keys import DictKey
 from .weak_leaves import WeakLeaves
 
@@ -79,7 +79,7 @@ def _without(node: Branch | int, dropped: Container[int]) -> Branch | int | None
     return Branch(node.kind, node.aux, [node.keys[n] for n in kept], [children[n] for n in kept])
 
 
-class _Union(Opened):
+class _Union(BranchSource):
     """The nodes of both trees. Each leaf is a pair of indices, None where a tree lacks it."""
 
     def __init__(self, before: Branch | int, after: Branch | int) -> None:

@@ -10,7 +10,7 @@ from IPython.core.error import TryNext
 
 from ..core._arrays.dispatch import is_array
 from ..core._state.flat import Flat
-from ..core._tree.branch import Opened
+from ..core._tree.branch import BranchSource
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
 from ..storage._places.schemes import is_url
@@ -86,7 +86,9 @@ def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> 
 
 
 def _is_tree(value: object) -> bool:
-    return bool(state_view(type(value))) or is_array(value) or isinstance(value, Opened | Store)
+    return (
+        bool(state_view(type(value))) or is_array(value) or isinstance(value, BranchSource | Store)
+    )
 
 
 def _sources(shell: Shell, word: str) -> list[str]:

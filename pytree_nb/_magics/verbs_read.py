@@ -17,7 +17,7 @@ from .._namespace.cell_function import compile_body
 from .._namespace.mistake import Mistake
 from .._widget import browse as browse_sources
 from ..core._state.selector import Where
-from ..core._tree.branch import Opened
+from ..core._tree.branch import BranchSource
 from ..storage._runs import history
 from ..storage._sources import as_tree, is_path, is_saved, run_of, split_ref
 from .call import Call, brief, say
@@ -66,7 +66,7 @@ def log(call: Call) -> object:
 def verify(call: Call) -> None:
     (source,) = call.sources()
     name = os.fspath(source) if is_path(source) else call.command.words[0]
-    if not is_saved(source) and not isinstance(source, Opened):
+    if not is_saved(source) and not isinstance(source, BranchSource):
         raise Mistake(
             f"{name} is in memory, and verify tests a saved checkpoint. "
             f"To look for NaN and other trouble: %pytree check {name}"

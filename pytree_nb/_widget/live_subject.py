@@ -12,7 +12,7 @@ from .._explorer.wire import RefusalError, explain
 from .._namespace.undo import Namespace
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
-from ..core._tree.branch import Opened
+from ..core._tree.branch import BranchSource
 from ..storage._store import Store
 
 
@@ -100,6 +100,6 @@ def open_subject(source: object, name: str | None, namespace: Namespace) -> Subj
         names = (key for key, value in list(namespace.items()) if value is source and is_name(key))
         name = next((key for key in names if not key.startswith("_")), None)
     root = root_variable(name) if name else None
-    code = name or ("checkpoint" if isinstance(source, Opened) else "tree")
+    code = name or ("checkpoint" if isinstance(source, BranchSource) else "tree")
     known = root in namespace and (root != code or namespace[code] is source)
     return LiveSubject(source, code, root if known else None, namespace)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
@@ -12,12 +11,10 @@ import numpy as np
 from ...core._arrays.grid import Box, Shape, box_shape
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.spec import Array, Spec
-from ...core._runtime.text import describe, printable
+from ...core._runtime.text import printable, quoted_path
 from ...core._state.leaving_out import advised
 from .._errors import CheckpointError, Damage
 from .refusals import blaming
-
-_DIGITS = re.compile(r"([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -88,16 +85,11 @@ class Unreadable(ForeignArray):
     def _refuse(self, box: Box) -> Array:
         if self._damage:
             raise Damage(self._reason)
-        what = f"Cannot read {describe(self._path)} of {self._shown}: {self._reason}."
+        what = f"Cannot read {quoted_path(self._path)} of {self._shown}: {self._reason}."
         raise advised(CheckpointError(what), self._others, self._all, verb="read the rest")
 
     def __repr__(self) -> str:
         return f"<unreadable: {self._reason}>"
-
-
-def naturally(name: str) -> tuple[list[str], str]:
-    """Sorts `h.2` before `h.10`, for formats that keep no order of their own."""
-    return [part.zfill(20) if part.isdigit() else part for part in _DIGITS.split(name)], name
 
 
 def grouped(shape: Shape, chunk: Shape, itemsize: int, target: int) -> Shape:

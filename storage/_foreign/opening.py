@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import os
 
-from ...core._runtime.text import listing
+from ...core._runtime.text import listing, natural_key
 from ...core._state.flat import Flat
 from .._errors import Refusal
 from .._formats import we_read
 from .._places.file_range import FileRange
 from .._places.protocol import Readable
-from .base import Foreign, ForeignArray, Unreadable, naturally
+from .base import Foreign, ForeignArray, Unreadable
 from .detect import open_file, open_folder
 from .files import visible_names
 from .formats import orbax
@@ -52,7 +52,7 @@ def _what_it_holds(folder: Readable) -> str:
     searched = names if folder.is_local else []  # elsewhere each look would be a request
     marks = (orbax.STEP, orbax.TREE, f"default/{orbax.TREE}")
     saved = [name for name in searched if any(folder.has(f"{name}/{mark}") for mark in marks)]
-    if steps := sorted((x for x in saved if "-tmp" not in x), key=naturally):
+    if steps := sorted((x for x in saved if "-tmp" not in x), key=natural_key):
         return f"is a folder of Orbax checkpoints: {listing(steps[::-1])}. {example(steps[-1])}"
     if folder.has(".metadata") and any(x.endswith(".distcp") for x in names):
         return (

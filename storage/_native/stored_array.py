@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator
 
-from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
+from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.memory import allocate, as_bytes, as_opaque
 from ...core._arrays.spec import Array, Spec
@@ -78,13 +78,13 @@ def chunk_tasks(
     def read(number: int, cell: Box) -> int:
         part = overlap(cell, box)
         assert part is not None
-        target: Array = view(out, within(part, box))
+        target: Array = part_in(out, within(part, box))
         if part == cell and target.flags.c_contiguous and convert is copy_values:
             session.fetch(entry, number, cell, as_bytes(target))
             return target.nbytes
         block = allocate(box_shape(cell), entry.spec.dtype)
         session.fetch(entry, number, cell, as_bytes(block))
-        convert(target, view(block, within(part, cell)))
+        convert(target, part_in(block, within(part, cell)))
         return block.nbytes
 
     if entry.checksums:

@@ -9,12 +9,12 @@ from typing import Any
 
 from ...core._state.flat import Flat
 from ...core._state.selector import suggest
-from ...core._tree.branch import Branch, Opened
+from ...core._tree.branch import Branch, BranchSource
 from ...core._tree.path_text import key_text, unquoted
 from .contents import Contents
 
 
-class Checkpoint(Opened, Mapping[str, Any]):
+class Checkpoint(BranchSource, Mapping[str, Any]):
     """An open checkpoint: a mapping from each leaf's path to a lazy array, or to its value.
 
     `pt.open` and `Store.open` give one. Indexing it with the path of a node gives the part of the
@@ -69,7 +69,7 @@ class Checkpoint(Opened, Mapping[str, Any]):
         return Flat(self._tree)
 
     @property
-    def _approximate(self) -> bool:
+    def _loose_keys(self) -> bool:
         return self._contents.loose_keys
 
     def _root(self) -> object:

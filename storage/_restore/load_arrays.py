@@ -13,11 +13,11 @@ import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import number_kind
-from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, view, whole, within
+from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, part_in, whole, within
 from ...core._arrays.memory import allocate, as_bytes
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.progress import progress
-from ...core._runtime.text import describe, listing
+from ...core._runtime.text import listing, quoted_path
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
 from ...core._warnings import warn
@@ -192,7 +192,7 @@ class _Loader:
 
         def copy(part: Box) -> int:
             values = read(part)
-            convert(view(out, within(part, box)), values)
+            convert(part_in(out, within(part, box)), values)
             return values.nbytes
 
         for _, cell in cells(spec.shape, arrays.cell_of(leaf), box):
@@ -221,7 +221,7 @@ class _Loader:
             if kind == "i" and target.dtype != bool and not _fits(values, target):
                 raise MismatchError(
                     f"Nothing was restored: the {values.dtype} values at "
-                    f"{describe(pending.paths[0])} do not all fit in {target.dtype}."
+                    f"{quoted_path(pending.paths[0])} do not all fit in {target.dtype}."
                 )
             if kind in ("f", "c") and (np.isfinite(values) & ~np.isfinite(target)).any():
                 self.overflowed.add(pending)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core._libraries.torch_types import Optimizer
-from ...core._runtime.text import describe, listing
+from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import renamed_path, with_items
 from ...core._state.torch_parameters import (
@@ -19,7 +19,7 @@ from ...core._state.torch_parameters import (
     paths_of_parameters,
     trained_by,
 )
-from ...core._tree.branch import Branch, items
+from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
 from .load_arrays import PendingArray
 
@@ -134,20 +134,22 @@ def _moved(old: Branch, places: list[int], live: Branch) -> Branch:
     group_of = [g for g, numbers in enumerate(numbers_of(old)) for _ in numbers]
     for number, place in enumerate(places):
         if group_of[number] != group_of[place]:
-            name = describe((live.parameters or [])[place] or f"parameter {place}")
+            name = quoted_path((live.parameters or [])[place] or f"parameter {place}")
             raise _Refusal(
                 f"{name} was saved in group {group_of[number]}, "
                 f"and the template has it in group {group_of[place]}"
             )
     if type(live.origin).__name__ == "LBFGS":
         raise _Refusal("its parameters are in another order, and LBFGS keeps them in one vector")
-    parts, changed = items(old), dict[Branch, Branch]()
+    parts, changed = children_by_key(old), dict[Branch, Branch]()
     if type(state := parts.get("state")) is Branch:
         new_number = dict(enumerate(places))
-        keys = [new_number.get(key, key) for key in items(state)]
+        keys = [new_number.get(key, key) for key in children_by_key(state)]
         changed[state] = with_items(state, keys, state.children) or state
-    for group, numbers in zip(items(parts["param_groups"]).values(), numbers_of(old), strict=True):
-        labels = items(group).get("param_names")
+    for group, numbers in zip(
+        children_by_key(parts["param_groups"]).values(), numbers_of(old), strict=True
+    ):
+        labels = children_by_key(group).get("param_names")
         if type(labels) is Branch and len(labels.children) == len(numbers):
             order = sorted(range(len(numbers)), key=[places[n] for n in numbers].__getitem__)
             changed[labels] = labels.holding([labels.children[i] for i in order])
@@ -165,7 +167,7 @@ def _lacking_options(optimizer: Optimizer, groups: object) -> list[str]:
     """The numbers that a saved group lacks. Flags are filled in for the files of older releases."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return []
-    saved = [items(group) for group in items(groups).values()]
+    saved = [children_by_key(group) for group in children_by_key(groups).values()]
     needed = [k for k, x in optimizer.defaults.items() if not isinstance(x, bool | None)]
     return [name for name in needed if any(name not in group for group in saved)]
 
@@ -174,8 +176,8 @@ def _reordered(optimizer: Optimizer, groups: object) -> str | None:
     """How the parameters have changed places, if the optimizer was given their names."""
     saved = [
         name
-        for group in items(groups).values()
-        for name in items(items(group).get("param_names")).values()
+        for group in children_by_key(groups).values()
+        for name in children_by_key(children_by_key(group).get("param_names")).values()
     ]
     live = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
     if saved == live or len(saved) != len(live) or set(saved) != set(live):
@@ -191,7 +193,7 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
     """
     if not is_optimizer(state.origin):
         return
-    parts, live = items(state), state.origin.param_groups
+    parts, live = children_by_key(state), state.origin.param_groups
     groups = numbers_of(state)
     sizes, expected = [len(x) for x in groups], [len(group["params"]) for group in live]
     if "param_groups" in parts and sizes != expected:
@@ -208,9 +210,9 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
         return
     numbers = (n for group in groups for n in group)
     parameters = dict(zip(numbers, trained_by(state.origin), strict=False))
-    for number, entries in items(parts.get("state")).items():
+    for number, entries in children_by_key(parts.get("state")).items():
         parameter = parameters.get(number)
-        for name, pending in items(entries).items():
+        for name, pending in children_by_key(entries).items():
             if type(pending) is not PendingArray or parameter is None or name == "step":
                 continue
             if is_uninitialized(parameter):  # it learns its shape when its module is loaded

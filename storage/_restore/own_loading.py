@@ -19,7 +19,7 @@ from ...core._libraries.torch_types import Module
 from ...core._state.flat import Flat
 from ...core._state.prune_rename import renamed_path
 from ...core._state.torch_parameters import is_module
-from ...core._tree.branch import Branch, items
+from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
 from ...core._tree.state_node_types import MappingShape
 from .holders import Holding, Offer, on_meta
@@ -117,7 +117,7 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
         scope += tuple(at for at, x in submodules(holding.holder) if has_hooks_after_loading(x))
     if not scope and not match.plan.missing:
         return
-    named = zip(items(state), state.named(), strict=True)
+    named = zip(children_by_key(state), state.named(), strict=True)
     paths = {key: child_path(holding.path, text) for key, (text, _) in named if type(key) is str}
     above = child_path(holding.path, "")
     inside = (path.removeprefix(above) for path in match.plan.loaded if path.startswith(above))
@@ -125,7 +125,9 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
     kept = {key for key, path in paths.items() if path not in taken}
     if _metadata(state):
         _set_metadata(state, _versions(holding, saved(), kept, ()))
-    if match.fatal or any(map(on_meta, items(match._like.holders[holding.path]).values())):
+    if match.fatal or any(
+        map(on_meta, children_by_key(match._like.holders[holding.path]).values())
+    ):
         return
     offer = _offer(match, holding, paths, scope)
     if offer.paths:
@@ -156,7 +158,7 @@ def _owners(keys: Iterable[str]) -> set[str]:
 def _offer(
     match: TemplateMatch, holding: Holding, paths: Mapping[str, str], scope: tuple[str, ...]
 ) -> Offer:
-    plan, offer, own = match.plan, Offer(), items(holding.state)
+    plan, offer, own = match.plan, Offer(), children_by_key(holding.state)
     missing, mismatched = set(plan.missing), set(plan.mismatched)
     for key, path in paths.items():
         if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == COUNTER):

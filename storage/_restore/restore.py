@@ -13,7 +13,7 @@ from ...core._arrays.grid import cells
 from ...core._arrays.memory import as_bytes, contiguous, same_bytes
 from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._runtime.gc_pause import collector_paused
-from ...core._runtime.text import describe, listing
+from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.prune_rename import prune, rename, renamed_path
@@ -82,7 +82,7 @@ def _heed(match: Match, numbered: Renumbered) -> None:
             match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
         elif reason := numbered.doubts.get(path):
             match.plan._doubts.append(
-                f"The optimizer at {describe(path)} may get the state of other parameters: "
+                f"The optimizer at {quoted_path(path)} may get the state of other parameters: "
                 f"{reason}, so they are paired by position."
             )
 
@@ -205,7 +205,9 @@ def _compare_twins(match: Match, *, reading: bool) -> None:
     for first_path, first, path, other in match.twins:
         if _differ(first, other, reading):
             match.plan.loaded.remove(path)
-            reason = f"the template ties it to {describe(first_path)}, but the saved values differ"
+            reason = (
+                f"the template ties it to {quoted_path(first_path)}, but the saved values differ"
+            )
             match._unfit(path, Unfit(reason, True))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric, number_kind
-from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, view, within
+from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, DType, Spec
@@ -49,7 +49,7 @@ class Mean(LazyArray):
                 total = readers[0](part).astype(wide)
                 for read in readers[1:]:
                     total += read(part).astype(wide)
-                view(out, within(part, box))[...] = total / len(readers)
+                part_in(out, within(part, box))[...] = total / len(readers)
         return out
 
 

@@ -18,7 +18,7 @@ from ...core._arrays.spec import Array, Spec
 from ...core._json.encode import Encoder
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.json_type import Json
-from ...core._runtime.text import describe, printable
+from ...core._runtime.text import printable, quoted_path
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
 from ...core._state.exact_selectors import heads
@@ -169,7 +169,7 @@ def compute(item: Item) -> None:
     try:
         dtype_to_json(spec.dtype)
     except TypeError as error:
-        raise _refusal([f"{describe(item.path)}: {error}"]) from None
+        raise _refusal([f"{quoted_path(item.path)}: {error}"]) from None
     item.set_grid(spec, slab_shape(spec.shape, spec.dtype.itemsize))
 
 

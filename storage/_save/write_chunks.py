@@ -12,7 +12,7 @@ from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._arrays.spec import Array
-from ...core._runtime.text import describe
+from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import run_all
 from .._errors import CheckpointError
 from .._native.chunk_codec import WORTH_COMPRESSING
@@ -107,7 +107,7 @@ class Engine:
             # Otherwise a checkpoint that can never be read would replace one that can.
             if checksum(data.data) != digest:
                 raise CheckpointError(
-                    f"Nothing was saved: the array at {describe(item.path)} changed while it was "
+                    f"Nothing was saved: the array at {quoted_path(item.path)} changed while it was "
                     "being written. Pause whatever changes it, or save a copy."
                 )
             if tally is not None:

@@ -12,11 +12,12 @@ from ....core._arrays.dtypes import ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box, Shape
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
+from ....core._runtime.text import natural_key
 from ..._errors import Damage, Refusal
 from ..._limits import require_count, require_depth, require_proportion
 from ..._native.hdf5_fallback import require_contained
 from ..._places.file_range import FileRange
-from ..base import Foreign, ForeignArray, Unreadable, grouped, naturally
+from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..byte_runs import Plain
 from ..strided_array import Strided
 from .plain_hdf5_guard import Guard
@@ -111,7 +112,7 @@ class _Walk:
         names, tree = list(group.id), dict[str, object]()
         self._add(len(names))
         if not group.id.get_create_plist().get_link_creation_order():
-            names.sort(key=lambda name: naturally(_text(name)))
+            names.sort(key=lambda name: natural_key(_text(name)))
         for name in names:
             try:
                 node = group[name]

@@ -14,11 +14,12 @@ from ....core._arrays.dtypes import is_ml, ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
+from ....core._runtime.text import natural_key
 from ..._errors import ReplacedError
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
-from ..base import Foreign, ForeignArray, Unreadable, grouped, naturally
+from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..files import files_below, read_json, stored_bytes
 from .plain_zarr_codecs import Unsupported, safe_v2, safe_v3
 
@@ -131,7 +132,7 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
             owned[name][key.removeprefix(name).removeprefix("/")] = source
     top: dict[str, Any] = {}
     arrays: list[_Array] = []
-    for name in sorted(records, key=lambda name: [naturally(x) for x in name.split("/")]):
+    for name in sorted(records, key=lambda name: [natural_key(x) for x in name.split("/")]):
         *above, last = f"/{name}".split("/") if name else [""]
         parent = top
         for part in above:

@@ -15,12 +15,12 @@ import numpy as np
 from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
-from ....core._runtime.text import listing
+from ....core._runtime.text import listing, natural_key
 from ..._errors import Refusal, UnstorableError
 from ..._limits import require_count
 from ..._places.file_range import FileRange
 from ..._places.local_files import File
-from ..base import Foreign, ForeignArray, Unreadable, naturally
+from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Plain
 from ..files import read_json
 from ..protocol import Blocks, Candidate
@@ -79,7 +79,7 @@ def read(candidate: Candidate) -> Foreign:
             ) from None
         raise
     tree = {
-        name: _array(source, 8 + length, header[name]) for name in sorted(header, key=naturally)
+        name: _array(source, 8 + length, header[name]) for name in sorted(header, key=natural_key)
     }
     return Foreign(tree, "safetensors", metadata)
 

@@ -6,11 +6,11 @@ import os
 import re
 from dataclasses import replace
 
-from ....core._runtime.text import listing
+from ....core._runtime.text import listing, natural_key
 from ..._errors import Damage, Refusal
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
-from ..base import Foreign, naturally
+from ..base import Foreign
 from ..detect import open_file
 from ..files import file_in, read_json
 from ..protocol import Candidate
@@ -65,7 +65,7 @@ def join_shards(folder: Readable, shards: list[str], homes: dict[str, object]) -
     if flat and (absent := [key for key in homes if key not in tree]):
         raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
     if shard.format == "safetensors":
-        tree = {key: tree[key] for key in sorted(tree, key=naturally)}
+        tree = {key: tree[key] for key in sorted(tree, key=natural_key)}
     return replace(shard, tree=tree, metadata=metadata)
 
 
