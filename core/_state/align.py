@@ -55,8 +55,7 @@ def named_by(text: str, paths: Collection[str]) -> list[str]:
     """The paths that a typed one may stand for. With more than one, it is ambiguous."""
     if text in paths:
         return [text]
-    plain = unquoted(text)
-    return [path for path in paths if unquoted(path) == plain]
+    return [path for path in paths if unquoted(path) == text]
 
 
 def through_ties(

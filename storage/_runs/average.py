@@ -9,48 +9,48 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
-from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.lazy import Reader
 from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
+from ...core._state.transform import Transformed
 from .._errors import MismatchError, UsageError
 from .._restore.target_spec import described
 from .protocol import Run
 from .refs import Ref, open_step, resolve
 
 
-class Mean(LazyArray):
-    """The mean of arrays of one shape, in the dtype of the last."""
+class Mean:
+    """The transform that gives the mean of arrays of one shape, in the dtype of the last."""
 
-    def __init__(self, inputs: Sequence[object]) -> None:
-        self._inputs = inputs
+    def __init__(self, cell: Shape) -> None:
+        self._cell = cell
 
-    @property
-    def _spec(self) -> Spec:
-        return arrays.spec_of(self._inputs[-1])
+    def spec(self, inputs: Sequence[Spec]) -> Spec:
+        return inputs[-1]
 
-    @property
-    def _cell(self) -> Shape:
-        return arrays.cell_of(self._inputs[-1])
+    def cell(self, inputs: Sequence[Shape]) -> Shape:
+        return self._cell
 
-    def _reader(self) -> Reader:
-        return self._read
-
-    def _read(self, box: Box) -> Array:
-        out = allocate(box_shape(box), self.dtype)
-        readers = [arrays.reader(leaf) for leaf in self._inputs]
-        wide: DType = np.dtype(complex if number_kind(self.dtype) == "c" else float)
-        if self.dtype.itemsize >= wide.itemsize:
+    def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
+        shape, dtype = inputs[-1].shape, inputs[-1].dtype
+        wide: DType = np.dtype(complex if number_kind(dtype) == "c" else float)
+        if dtype.itemsize >= wide.itemsize:
             wide = np.result_type(wide, np.longdouble)
-        for _, cell in cells(self.shape, self._cell, box):
-            part = overlap(cell, box) or ()
-            with np.errstate(all="ignore"):
-                total = readers[0](part).astype(wide)
-                for read in readers[1:]:
-                    total += read(part).astype(wide)
-                part_in(out, within(part, box))[...] = total / len(readers)
-        return out
+
+        def read(box: Box) -> Array:
+            out = allocate(box_shape(box), dtype)
+            for _, cell in cells(shape, self._cell, box):
+                part = overlap(cell, box) or ()
+                with np.errstate(all="ignore"):
+                    total = readers[0](part).astype(wide)
+                    for other in readers[1:]:
+                        total += other(part).astype(wide)
+                    part_in(out, within(part, box))[...] = total / len(readers)
+            return out
+
+        return read
 
 
 def _is_float(leaf: object) -> bool:
@@ -62,10 +62,8 @@ def _is_float(leaf: object) -> bool:
 
 def _is_counter(path: str, leaf: object) -> bool:
     """PyTorch's optimizers count their steps in a float."""
-    return not arrays.spec_of(leaf).shape and path.replace(".", "/").split("/")[-1] in (
-        "step",
-        "count",
-    )
+    name = path.replace(".", "/").split("/")[-1]
+    return not arrays.spec_of(leaf).shape and name in ("step", "count")
 
 
 def average(run: Run, refs: Iterable[Ref]) -> object:
@@ -98,12 +96,13 @@ def _mean_tree(steps: Mapping[int, Flat]) -> object:
                 f"Steps {step} and {[*steps][-1]} cannot be averaged: they differ at "
                 f"{listing(odd)}. At the first of these they have {first[0]} and {first[1]}."
             )
-    means: dict[tuple[int, ...], Mean] = {}
+    means: dict[tuple[int, ...], Transformed] = {}
 
     def mean(path: str) -> object:
         inputs = [flat.by_path[path] for flat in steps.values()]
+        found = Transformed(Mean(arrays.cell_of(inputs[-1])), inputs)
         if isinstance(inputs[-1], np.generic):
-            return np.asarray(Mean(inputs))[()]
-        return means.setdefault(tuple(map(id, inputs)), Mean(inputs))
+            return np.asarray(found)[()]
+        return means.setdefault(tuple(map(id, inputs)), found)
 
     return last.rebuild(mean(p) if p in floats else x for p, x in last.by_path.items())

@@ -28,7 +28,7 @@ _COMPARED_BYTES = 1 << 20
 
 
 def _owners(leaf: object) -> list[tuple[Box, int]] | None:
-    adapter = arrays.ADAPTERS.get(arrays.library_of(leaf) or "")
+    adapter = arrays.adapter_of(leaf)
     found: list[tuple[Box, int]] | None = adapter.owners(leaf) if adapter else None
     return found
 
