@@ -21,7 +21,7 @@ class CheckpointError(Exception):
 
     @property
     def remedies(self) -> list[Remedy]:
-        """The options that the message offers, in its order. It says which go together."""
+        """The options that the message offers. Read it to learn which of them to use together."""
         return message_of(self).remedies
 
 

@@ -1,4 +1,4 @@
 """Trees as JSON records, as checkpoints store them.
 
-Other packages may use `encode`, `decode`, `leaf_types` and `quantized_tensors`.
+Other packages may use `encode`, `decode`, `leaf_types`, `quantized_tensors` and `treedef_json`.
 """

@@ -1,6 +1,6 @@
 """What we rely on in other libraries, and how to tell their faults from those of the data.
 
-Each `*_private` module holds all our calls of one library that are private or differ among its
-releases. Each `*_types` module describes a library's objects to the type checker. Other packages
-may use every module but `lookup`.
+`jax_private`, `torch_private`, `optree_private` and `h5py_private` hold all our calls of a library
+that are private or differ among its releases. `jax_types` and `torch_types` describe a library's
+objects to the type checker. Other packages may use these, and `blame`.
 """

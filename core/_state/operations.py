@@ -114,7 +114,8 @@ def _merge(nodes: list[object], path: str) -> object:
         return present[0]
     if len(branches) < len(present):
         raise ValueError(
-            f"More than one part has a value at {quoted_path(path)}; all but one must be None there."
+            f"More than one part has a value at {quoted_path(path)}; "
+            "all but one must be None there."
         )
     tables = [dict(branch.named()) for branch in branches]
     for table in tables[1:]:

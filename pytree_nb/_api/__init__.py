@@ -1,1 +1,4 @@
-"""The public functions. `pytree_nb` exports them."""
+"""The public functions. `pytree_nb` exports them.
+
+The magics, the widget and the command call them through `trees`, `checkpoints` and `analysis`.
+"""

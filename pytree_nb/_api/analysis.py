@@ -22,6 +22,11 @@ def stats(
 ) -> _stats.Stats:
     """Exact statistics of each array, by path. Those that a store recorded cost no reading.
 
+    Args:
+        where: A selector for the leaves to measure.
+        executor: Its workers read the arrays and do the work.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
     >>> import numpy as np, pytree_nb as pt
     >>> w = pt.stats({"w": np.array([1.0, 3.0, np.nan])})["w"]
     >>> w.nan, w.mean, w.std
@@ -44,6 +49,13 @@ def diff(
 ) -> _diff.Diff:
     """What differs from source `a` to source `b`. The result is falsy if nothing does.
 
+    Args:
+        where: A selector for the leaves to compare.
+        atol: Differences up to this size do not count.
+        rtol: As `atol`, as a share of the value in `b`. The two are added.
+        executor: Its workers read the arrays and do the work.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
     >>> import numpy as np, pytree_nb as pt
     >>> found = pt.diff({"w": np.ones(2)}, {"w": np.array([1.0, 1.5]), "b": 0})
     >>> found.added, found.changed["w"].max_abs
@@ -63,6 +75,10 @@ def check(
     """A list of signs of trouble: NaN, Inf, dead weights, and values too large for float16.
 
     For a whole store, also leaves that stopped changing or whose norm jumped.
+
+    Args:
+        where: A selector for the leaves to check.
+        storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
     >>> [(x.path, x.kind) for x in pt.check({"w": np.array([1.0, np.nan])})]

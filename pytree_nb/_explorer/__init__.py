@@ -3,4 +3,7 @@
 A front end opens subjects (`subjects`), gives them to an `Explorer` (`explorer`), and passes each
 request of the page (`static/`) to `Explorer.answer`. `messages` declares what they exchange.
 No operation here runs code, writes, or opens anything but the subjects and their stores' steps.
+
+A front end that adds operations also uses `operations`, `validation`, `replies`, `wire`,
+`python_text` and `weak_leaves`.
 """

@@ -1,1 +1,5 @@
-"""An open checkpoint, in any format: `contents` reads it, and `verify` checks its bytes."""
+"""An open checkpoint, in any format.
+
+Other packages use the public class in `checkpoint`, read what it holds with `contents`, and check
+its bytes with `verify`.
+"""

@@ -1,5 +1,5 @@
 """Restoring: match paths, read and check the arrays, and only then load live objects.
 
-Other packages call `restore` with a `match.Request`, and get a `plan.Plan`. Undo copies and puts
-back live objects with `holders`, `snapshots` and `in_place`.
+Other packages call `restore` with a `match.Request`, get a `plan.Plan`, and describe a leaf with
+`target_spec`. Undo copies and puts back live objects with `holders`, `snapshots` and `in_place`.
 """

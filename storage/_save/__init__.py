@@ -1,4 +1,5 @@
 """Saving: prepare a tree, write its chunks from one process or several, and commit.
 
-`save` is for a path. A store's save puts `begin`, `prepare` and `write_checkpoint` together itself.
+`save` writes a checkpoint to a location. A store's save puts `begin`, `prepare`, `shard_assignment`
+and `write_checkpoint` together itself.
 """

@@ -107,8 +107,8 @@ class Engine:
             # Otherwise a checkpoint that can never be read would replace one that can.
             if checksum(data.data) != digest:
                 raise CheckpointError(
-                    f"Nothing was saved: the array at {quoted_path(item.path)} changed while it was "
-                    "being written. Pause whatever changes it, or save a copy."
+                    f"Nothing was saved: the array at {quoted_path(item.path)} changed while it "
+                    "was being written. Pause whatever changes it, or save a copy."
                 )
             if tally is not None:
                 self._count(item, tally, number, box, block)

@@ -61,3 +61,10 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles}
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "developing.md"])
+def test_the_source_files_that_a_page_names_exist(name):
+    text = (REPOSITORY / "docs" / name).read_text("utf-8")
+    named = re.findall(r"`((?:core|storage|pytree_nb|tests|\.ci)/[\w./]*)`", text)
+    assert named and [path for path in named if not (REPOSITORY / path).exists()] == []

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from environments import REPOSITORY, copy_of_source, python_with, run, uv
@@ -95,17 +96,25 @@ def test_slow_libraries_are_imported_only_when_needed(code, needed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "line"),
+    ("file", "line", "complaint"),
     [
-        ("core/_bad.py", "from ..storage import _save"),
-        ("core/_bad.py", "import h5py"),
-        ("storage/_bad.py", "def f():\n    import pytree_nb"),
-        ("storage/_bad.py", "from .. import _views"),
+        ("core/_state/bad.py", "from ...storage import _errors", "downward BROKEN"),
+        ("core/_tree/bad.py", "from .._state import flat", "Core imports downward BROKEN"),
+        ("storage/_places/local_files.py", "def f():\n    from . import local", "cycle BROKEN"),
+        ("pytree_nb/_explorer/bad.py", "import IPython", "no notebook BROKEN"),
+        ("core/_tree/bad.py", "import h5py", "which core must not need"),
+        ("storage/_save/bad.py", "from .._places import bucket", "does not offer `bucket`"),
     ],
 )
-def test_the_check_of_imports_fails_for_one_that_runs_upward(file, line, tmp_path):
-    (tmp_path / file).parent.mkdir()
-    (tmp_path / file).write_text(line)
-    command = [sys.executable, REPOSITORY / ".ci" / "check_imports.py", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 1 and done.stderr.startswith(file)
+def test_the_checks_of_imports_fail_for_one_that_breaks_the_order(file, line, complaint, tmp_path):
+    folder = copy_of_source(tmp_path)
+    with open(folder / file, "a") as module:
+        module.write(f"\n{line}\n")
+    for name in ("core", "storage"):
+        (folder / "pytree_nb" / name).symlink_to(f"../{name}")
+    commands = [
+        [Path(sys.executable).with_name("lint-imports"), "--no-cache"],
+        [sys.executable, REPOSITORY / ".ci" / "check_imports.py"],
+    ]
+    done = [subprocess.run(x, cwd=folder, capture_output=True, text=True) for x in commands]
+    assert any(x.returncode == 1 and complaint in x.stdout + x.stderr for x in done)
