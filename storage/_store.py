@@ -222,8 +222,8 @@ class Store(HasRun):
     def average(self, refs: Iterable[Ref]) -> Any:
         """A tree of lazy arrays with the mean of some steps, to pass to `save` or `restore`.
 
-        Floats are summed in higher precision. Integers, random keys, step counters and all that
-        is no array come from the highest of the steps.
+        Floats are summed in higher precision. Integers, random keys, step counters and leaves that
+        are not arrays come from the highest of the steps.
         """
         return average(self._settled, refs)
 

@@ -27,6 +27,9 @@ _LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel
 class LazyArray(NDArrayOperatorsMixin, ABC):
     """An array that is not in memory. Index it, or pass it to NumPy, to get its values."""
 
+    _loose_keys = False
+    """Whether it stems from a file whose format has lost the types of keys, and empty nodes."""
+
     @property
     @abstractmethod
     def _spec(self) -> Spec: ...

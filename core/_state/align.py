@@ -14,6 +14,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from .._arrays.dispatch import is_array
+from .._arrays.lazy import is_lazy
 from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
 from .._tree.path_text import child_path, parse_path, unquoted
@@ -78,9 +82,16 @@ Origin = Literal["loose file", "exact file", "model", "plain tree"]
 
 
 def origin_of(tree: object, flat: Flat) -> Origin:
-    """A loose file's format has lost the types of keys, empty nodes and perhaps tied names."""
+    """A loose file's format has lost the types of keys, empty nodes and perhaps tied names.
+
+    A tree whose arrays all stem from such files, as after a lazy map, counts as one too.
+    """
     if isinstance(tree, BranchSource) and not isinstance(tree, Flat):
         return "loose file" if tree._loose_keys else "exact file"
+    arrays = (leaf for leaf in flat.leaves if is_array(leaf) and not isinstance(leaf, np.generic))
+    loose = (is_lazy(leaf) and leaf._loose_keys for leaf in arrays)
+    if next(loose, False) and all(loose):
+        return "loose file"
     return "model" if flat.holders else "plain tree"
 
 

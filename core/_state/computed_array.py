@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import dispatch as arrays
-from .._arrays.lazy import LazyArray, Reader
+from .._arrays.lazy import LazyArray, Reader, is_lazy
 from .._arrays.narrow_sums import call_summing_widely
 from .._arrays.spec import Spec
 from .._runtime.text import quoted_path
@@ -36,6 +36,7 @@ class Computed(LazyArray):
         self._fn, self._inputs, self._path = fn, inputs, path
         self._depth: int = 1 + max((x._depth for x in self._computed_inputs()), default=0)
         self._known: Spec | None = None
+        self._loose_keys = is_lazy(inputs[0]) and inputs[0]._loose_keys
 
     def _computed_inputs(self) -> list[Computed]:
         return [x for x in self._inputs if type(x) is Computed]

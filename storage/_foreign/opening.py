@@ -28,7 +28,7 @@ def open_foreign(place: Readable) -> Foreign:
         unreadable = [path for path, leaf in flat.by_path.items() if type(leaf) is Unreadable]
         for path, leaf in reversed(flat.by_path.items()):  # so that a tie keeps its first path
             if isinstance(leaf, ForeignArray):
-                leaf._path = path
+                leaf._path, leaf._loose_keys = path, opened.loose_keys
             if type(leaf) is Unreadable:
                 leaf._others, leaf._all = unreadable, flat.paths
     return opened

@@ -45,6 +45,16 @@ def test_another_spelling_pairs_in_every_verb_whatever_it_went_through(make, the
         assert not found.added and not found.removed and not found.renamed
 
 
+@pytest.mark.parametrize("name", ["m.msgpack", "m.safetensors"])
+@pytest.mark.filterwarnings("ignore:In a .safetensors file")
+def test_a_lazy_map_of_a_file_is_compared_as_the_file_is(name, tmp_path):
+    tree = {"state": {0: np.arange(2.0)}, "empty": ()}
+    (tmp_path / "m.msgpack").write_bytes(flax.serialization.to_bytes(tree))
+    pt.save(tree, tmp_path / "m.safetensors")
+    same = pt.map(lambda x: x, pt.open(tmp_path / name))
+    assert not pt.diff(same, tree) and not pt.diff([tree], [pt.open(tmp_path / name)])
+
+
 def test_what_select_gives_restores_into_its_tree_with_keys_that_need_quotes():
     def tree(*values):
         a, b, c = map(np.array, values)
