@@ -7,13 +7,9 @@ __version__ = "0.1.0"
 # __init__.pyi lists the public names. Each is imported on first use, which keeps this import quick.
 __getattr__, __dir__, _names = _lazy_loader.attach_stub(__name__, __file__)
 
-# `import *` must not hide Python's own `map` and `open`, nor import the notebook's libraries.
+# `import *` must hide neither Python's own names nor other libraries' common ones.
 _UNSTARRED = {
-    "map",
-    "open",
-    "core",
-    "Browser",
-    "load_ipython_extension",
-    "unload_ipython_extension",
+    *("map", "open", "core", "load_ipython_extension", "unload_ipython_extension"),
+    *("Browser", "Findings", "LazyArray", "Overview", "StandIn", "Stats", "Table", "Unresolved"),
 }
 __all__ = [name for name in _names if name not in _UNSTARRED]

@@ -121,7 +121,7 @@ class Store(HasRun):
         """Save a tree as a new step, all or nothing, and give the step's number.
 
         Args:
-            tree: object source. Lazy arrays are streamed.
+            tree: Any source. Lazy arrays are streamed.
             step: Its number; by default the highest plus one. It may not be below the highest.
             metrics: Numbers by name, such as the loss. The log shows them, and "best" goes by one.
             tags: One or more names for the step, to use as refs.

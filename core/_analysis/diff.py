@@ -28,7 +28,7 @@ from .._runtime.text import (
 )
 from .._state.align import Side, align, origin_of
 from .._state.flat import Flat
-from .._state.model_ties import model_ties
+from .._state.model_ties import state_dict_ties
 from .._state.selector import Selector, Where
 from .._tree.branch import Branch, BranchSource
 from .._tree.node_types import NONE
@@ -203,7 +203,7 @@ def _without_empty(own: Entries, other: Entries) -> Entries:
 
 
 def _side(tree: object, flat: Flat, entries: Entries) -> Side:
-    return Side(flat.root, entries, model_ties(flat), origin_of(tree, flat))
+    return Side(flat.root, entries, state_dict_ties(flat), origin_of(tree, flat))
 
 
 def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries, list[str]]:
@@ -216,6 +216,9 @@ def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries,
     in_a, in_b, borrowed = align(*sides)
     a, b = {shown: a[p] for shown, p in in_a.items()}, {shown: b[p] for shown, p in in_b.items()}
     selector = Selector(first.selecting(second.selecting(where)))
+    tied = set(borrowed)
+    hidden = ((shown, p) for side in (in_a, in_b) for shown, p in side.items() if p != shown)
+    selector.pair({shown: p for shown, p in hidden if shown not in tied})
     selector.require_matches(list(a | b))
     if any(side.origin == "loose file" for side in sides):
         a, b = _without_empty(a, b), _without_empty(b, a)

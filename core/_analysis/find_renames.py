@@ -179,7 +179,7 @@ class _Search:
         """Pair constants whose last word changed, if each is the only one of its value there."""
         olds, news = self._by_parent(old), self._by_parent(new)
         for parent, paths in olds.items():
-            goals = [path for x in self._destinations(parent) for path in news.get(x, ())]
+            goals = [path for x in self._destinations(parent) for path in news.get(x, [])[:2]]
             if len(paths) == len(goals) == 1 and goals[0] not in self.arrived:
                 self._note({paths[0]: goals[0]})
 

@@ -23,7 +23,7 @@ from .._tree.keys import DictKey
 from .._tree.path_text import child_path, parse_path, unquoted
 from .exact_selectors import heads
 from .flat import Flat
-from .model_ties import model_ties
+from .model_ties import state_dict_ties
 
 _Spelling = Callable[[str], str]
 # A key may be a whole path with quotes of its own, as `select` makes them.
@@ -55,17 +55,18 @@ def respelled(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     return pairs
 
 
-def named_by(text: str, paths: Collection[str]) -> list[str]:
-    """The paths that a typed one may stand for. With more than one, it is ambiguous."""
-    if text in paths:
-        return [text]
-    return [path for path in paths if unquoted(path) == text]
+def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:
+    """The paths that each typed one may stand for. With more than one, it is ambiguous."""
+    found: dict[str, list[str]] = {}
+    for path in paths:
+        found.setdefault(unquoted(path), []).append(path)
+    return found | {path: [path] for path in paths}
 
 
 def through_ties(
     ties: Mapping[str, Hashable], theirs: Collection[str], spelled: Mapping[str, str]
 ) -> dict[str, str]:
-    """The pairs of the third rule. `ties` are our `model_ties`, and `spelled` the second rule's."""
+    """The pairs of the third rule, given our `state_dict_ties` and the pairs of the second."""
     partners = {path: spelled.get(path, path) for path in ties}
     present = {ties[path]: found for path, found in reversed(partners.items()) if found in theirs}
     lacking = (path for path, found in partners.items() if found not in theirs)
@@ -75,7 +76,7 @@ def through_ties(
 def partners(ours: Flat, theirs: Flat) -> dict[str, str]:
     """For each of our leaves that has a partner under another path, that path."""
     spelled = respelled(ours.by_path, theirs.by_path)
-    return spelled | through_ties(model_ties(ours), theirs.by_path, spelled)
+    return spelled | through_ties(state_dict_ties(ours), theirs.by_path, spelled)
 
 
 Origin = Literal["loose file", "exact file", "model", "plain tree"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._runtime.text import listing
@@ -63,6 +63,15 @@ class Selector:
                     f"got {type(part).__name__}."
                 )
         self.everything, self.has_functions = not parts, bool(self._functions)
+        self._spellings: Mapping[str, str] = {}
+
+    def pair(self, spellings: Mapping[str, str]) -> None:
+        """From now on, text matches a path if it matches the path's partner in another tree."""
+        self._spellings = spellings
+
+    def _names(self, test: Callable[[str], object], path: str) -> bool:
+        other = self._spellings.get(path)
+        return _matches(test, path) or (other is not None and _matches(test, other))
 
     def takes(self, path: str, leaf: object) -> bool:
         if self._excluded(path):
@@ -74,19 +83,19 @@ class Selector:
         return not self._excluded(path) and self._included(path)
 
     def _excluded(self, path: str) -> bool:
-        return any(_matches(test, path) for _, test in self._excludes)
+        return any(self._names(test, path) for _, test in self._excludes)
 
     def _included(self, path: str) -> bool:
         if not self._includes:
             return not self._functions
-        return any(_matches(test, path) for _, test in self._includes)
+        return any(self._names(test, path) for _, test in self._includes)
 
     def require_matches(self, paths: Sequence[str]) -> None:
         for text, test in self._includes:
-            if text and not any(_matches(test, path) for path in paths):
+            if text and not any(self._names(test, path) for path in paths):
                 raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
         for text, test in () if self._trial else self._excludes:
-            if not text.startswith("re:") and not any(_matches(test, path) for path in paths):
+            if not text.startswith("re:") and not any(self._names(test, path) for path in paths):
                 _warn_if_inside(text, paths)
 
 

@@ -34,7 +34,7 @@ def save(
     """Save a tree, all or nothing. When this returns, the checkpoint survives a power cut.
 
     Args:
-        tree: object source. Lazy arrays are streamed.
+        tree: Any source. Lazy arrays are streamed.
         path: Its suffix gives the format: .h5, .hdf5 or .zarr, or one to export to, such as
             .safetensors.
         where: Save only these leaves.

@@ -19,7 +19,7 @@ from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable, shorten
 from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
-from ..core._state.model_ties import model_ties
+from ..core._state.model_ties import state_dict_ties
 from ..core._tree.branch import Branch, assemble
 
 _BRIEF = reprlib.Repr()
@@ -81,7 +81,7 @@ class WeakLeaves:
     def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
         self.paths = flat.paths
-        self._origin, self._model_ties = origin_of(tree, flat), model_ties(flat)
+        self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)
@@ -136,7 +136,7 @@ class WeakLeaves:
     @property
     def side(self) -> Side:
         """What pairing it with another tree needs."""
-        return Side(self.skeleton, self.index, self._model_ties, self._origin)
+        return Side(self.skeleton, self.index, self._named_twice, self._origin)
 
     def any_gone(self) -> bool:
         return any(

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ...core._state.align import named_by
+from ...core._state.align import by_spelling
 from ...core._state.flat import Flat
 from ...core._state.selector import suggest
 from ...core._tree.branch import Branch, BranchSource
-from ...core._tree.path_text import key_text, unquoted
+from ...core._tree.path_text import key_text
 from .contents import Contents
 
 
@@ -85,7 +85,7 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
         if text in self._flat.by_path:
             return self._flat.by_path[text]
         nodes = self._flat.nodes
-        found = named_by(text, nodes)
+        found = self._spelled.get(text, [])
         if not found:
             hint = suggest(text, self._flat.paths, patterns=False)
             raise _NoPathError(f"{self._contents.place} has no path {text!r}.{hint}")
@@ -101,13 +101,11 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
 
     def __contains__(self, path: object) -> bool:
         text = path if isinstance(path, str) else key_text(path)
-        return (
-            text in self._flat.by_path or text in self._flat.nodes or text in self._unquoted_paths
-        )
+        return text in self._flat.by_path or text in self._spelled
 
     @cached_property
-    def _unquoted_paths(self) -> set[str]:
-        return set(map(unquoted, self._flat.nodes))
+    def _spelled(self) -> dict[str, list[str]]:
+        return by_spelling(self._flat.nodes)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._flat.paths)

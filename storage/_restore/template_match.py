@@ -56,6 +56,7 @@ class TemplateMatch(Match):
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
         self._respelled = respelled(like.by_path, saved.by_path)
+        self._selector.pair(self._respelled)
         self._trained = holders.trained_tensors(like.root)
         self._model_ties = holders.template_ties(like, self._trained)
         self._tied: dict[object, tuple[str, object, PendingArray]] = {}

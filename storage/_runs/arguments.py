@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping
 from typing import SupportsIndex
 
+from ...core._remedies import Mention, Message
 from .._errors import UsageError
 from .._native.store_files import MAX_STEP
 
@@ -34,7 +35,12 @@ def checked_best(best: object) -> Best | None:
         case [str(name), "min" | "max" as mode] if len(name) <= 1000:
             return name, mode
     raise UsageError(
-        f"best= is a metric's name and 'min' or 'max', as ('loss', 'min'); got {best!r}."
+        Message(
+            Mention("best"),
+            " is a metric's name and 'min' or 'max', as in ",
+            Mention("best", ("loss", "min")),
+            f"; got {best!r}.",
+        )
     )
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ...core._remedies import InPython, Mention, Message, Remedy
+from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.threads import run_all
 from ...core._warnings import warn
 from .._errors import (
@@ -95,8 +95,11 @@ class NativeRun(Run):
         layout, best = settings or (self.files.layout_of_steps(), None)
         if layout and self._format_asked not in (None, layout.name):
             raise UsageError(
-                f"{self.place} is a store of {layout.name}, not {self._format_asked}. "
-                "Leave format= out, or choose another folder."
+                Message(
+                    f"{self.place} is a store of {layout.name}, not {self._format_asked}. Go on ",
+                    Remedy("format", None),
+                    ", or choose another folder.",
+                )
             )
         self.layout: Layout = layout or LAYOUTS[self._format_asked or STORE_DEFAULT.name]
         self.best = self.best_asked or best
@@ -156,11 +159,9 @@ class NativeRun(Run):
         if self.best is None:
             raise MissingError(
                 Message(
-                    f"{self.place} has no best step: it was never told what is best. ",
-                    InPython("Open the store", "Save"),
-                    " once with ",
+                    f"{self.place} has no best step: it was never told what is best. Give ",
                     _BEST,
-                    ".",
+                    ", once to pt.Store or to %pytree save.",
                 )
             )
         abouts = self.abouts(steps)

@@ -79,6 +79,8 @@ def test_the_command_s_advice_runs_when_pasted(nb, capsys):
 
 def test_a_store_s_options_are_spelled_as_flags(nb):
     nb.run("%pytree save params run")
-    assert "Save once with --best, as in --best loss=min." in nb.mistake("%pytree run@best")
+    assert "Give --best, as in --best loss=min, once" in nb.mistake("%pytree run@best")
     with pytest.raises(pt.CheckpointError, match=r"as in best=\('loss', 'min'\)"):
         pt.open("run@best")
+    assert "without --format" in nb.mistake("%pytree save params run --format hdf5")
+    assert "--best is a metric's name" in nb.mistake("%pytree save params other --best loss=low")

@@ -128,3 +128,23 @@ def test_an_array_that_a_tree_merely_repeats_is_no_tie(tmp_path):
     assert pt.diff(tmp_path / "m.safetensors", {"params": w, "ema": w}).added == ["ema"]
     with pytest.raises(ValueError, match="tree 2 lacks ema"):
         pt.map(np.add, {"params": w, "ema": w}, tmp_path / "m.safetensors")
+
+
+def test_a_second_copy_of_a_model_is_no_tie_that_a_file_may_drop(tmp_path):
+    model, x = torch.nn.Linear(2, 2), torch.arange(2.0)
+    both = {"model": model, "ema": model.state_dict(), "x": x, "y": x}
+    one = {"model": model.state_dict(), "x": x}
+    safetensors.torch.save_file(pt.select(one, "*"), file := tmp_path / "m.safetensors")
+    for full, part in [(both, one), (both, file), (as_our_own(both, tmp_path), file)]:
+        assert pt.diff(full, part).removed == ["ema/weight", "ema/bias", "y"]
+        with pytest.raises(ValueError, match="tree 2 lacks ema/weight"):
+            pt.map(np.add, full, part)
+
+
+@pytest.mark.parametrize("name", ["layers/0/w", '"layers/0/w"'])
+def test_a_selector_names_a_pair_by_either_of_its_paths(name):
+    flat = pt.select(nested(), "*")
+    for where, taken in [(name, "layers/0/w"), (f"!{name}", "layers/1/w")]:
+        plan = pt.plan(flat, nested(0), where=where)
+        assert (plan.loaded, plan.missing, plan.unexpected) == ([taken], [], [])
+        assert list(pt.diff(flat, nested(0), where).changed) == [taken]
