@@ -115,7 +115,8 @@ def test_arrays_are_made_from_numpy_alone_and_together(adapter, library, dtype):
     traits = adapter.spec(like).traits
     assert adapter.cannot_hold(np.dtype(DTYPES[dtype]), traits) is None
     templates = [None, like, library.abstract((2, 3))]
-    parts = [(np.array(VALUES, DTYPES[dtype]) + i, traits, x) for i, x in enumerate(templates)]
+    arrays = [np.add(VALUES, i).astype(DTYPES[dtype]) for i in range(3)]
+    parts = [(array, traits, like) for array, like in zip(arrays, templates, strict=True)]
     expected = [((np.array(VALUES) + i).tolist(), dtype) for i in range(3)]
     for made in ([adapter.from_numpy(*part) for part in parts], adapter.from_numpy_together(parts)):
         assert all(map(adapter.owns, made))
