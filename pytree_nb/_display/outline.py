@@ -149,9 +149,13 @@ def _natural(nodes: list[Node]) -> list[Node]:
     for place, family in enumerate(DIGITS.sub("0", "\n".join(names)).split("\n")):
         families.setdefault(family, []).append(place)
     ordered = list(nodes)
-    for places in families.values():
+    for family, places in families.items():
         if len(places) > 1:
-            by_number = sorted(places, key=lambda i: natural_key(names[i]))
+            if family.count("0") == 1:  # the same order, much sooner for a model's many layers
+                start, stop = family.index("0"), family.index("0") + 1 - len(family) or None
+                by_number = sorted(places, key=lambda i: int(names[i][start:stop]))
+            else:
+                by_number = sorted(places, key=lambda i: natural_key(names[i]))
             for place, source in zip(places, by_number, strict=True):
                 ordered[place] = nodes[source]
     return ordered
