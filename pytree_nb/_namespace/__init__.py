@@ -1,4 +1,4 @@
 """Code that touches the variables of a notebook. The magics and the widget share it.
 
-They may use `undo`, `cell_function`, `fingerprint` and `mistake`.
+They may use `undo`, `changes`, `cell_function`, `fingerprint` and `mistake`.
 """
