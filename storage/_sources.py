@@ -16,6 +16,7 @@ from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, e
 from ._formats import read_suffixes
 from ._native.layouts import checkpoint_place
 from ._native.store_files import holds_store
+from ._near_paths import near_path
 from ._open.checkpoint import Checkpoint
 from ._open.contents import read_contents
 from ._places.protocol import Options
@@ -107,14 +108,25 @@ def _step_of(run: Run, ref: str | None, wait: bool) -> Checkpoint:
     return open_step(run, "latest" if ref is None else ref)
 
 
+def near_source(text: str) -> str | None:
+    """The local checkpoint, store or step that a path to nothing may have meant."""
+    before, at, ref = text.rpartition("@")
+    if at and "/" not in ref and (store := near_path(before)) and is_store(store):
+        return f"{store}@{ref}"
+    return near_path(text)
+
+
+def near_hint(text: str) -> str:
+    """A question, after a space, that offers `near_source`."""
+    return f" Did you mean {near!r}?" if (near := near_source(text)) else ""
+
+
 def _hint(path: str) -> str:
     before, at, _ = path.rpartition("@")
     if at and "/" not in path[len(before) :]:
         others = other_steps(checkpoint_place(before)) if before and not is_url(before) else ""
-        return f" {others}" if others else f" Nor is {before!r} a store."
-    near = [path.strip(), path.strip().strip("'\""), *(path + end for end in read_suffixes())]
-    found = [x for x in near if x != path and os.path.exists(os.path.expanduser(x))]
-    return f" Did you mean {found[0]!r}?" if found else ""
+        return f" {others}" if others else f" Nor is {before!r} a store.{near_hint(path)}"
+    return near_hint(path)
 
 
 def is_saved(source: object) -> bool:

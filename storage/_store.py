@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -21,7 +22,7 @@ from ._runs.average import average
 from ._runs.native import NativeRun
 from ._runs.protocol import HasRun, StepSummary
 from ._runs.refs import Ref, open_step, resolve
-from ._runs.retention import Retention
+from ._runs.retention import OwnSteps, Retention
 from ._runs.save_step import StepOptions, save_step
 from ._sources import as_tree, is_path, is_store, retrying
 
@@ -57,6 +58,7 @@ class Store(HasRun):
 
     __module__ = "pytree_nb"
     _run: NativeRun
+    _own: OwnSteps | None = None
 
     def __init__(
         self,
@@ -103,6 +105,15 @@ class Store(HasRun):
         self.wait()
         return self._run
 
+    def _sparing_others(self) -> Store:
+        """The same store, for a writer whose retention deletes only the steps that it saves."""
+        writer = copy.copy(self)
+        writer._own = OwnSteps()
+        return writer
+
+    def _prunes_as(self, other: Store) -> bool:
+        return (self._retention, self._run.best) == (other._retention, other._run.best)
+
     @signals_deferred()
     def save(
         self,
@@ -144,6 +155,7 @@ class Store(HasRun):
             timeout=timeout,
             dedupe=self._dedupe,
             retention=self._retention,
+            own=self._own,
         )
         return save_step(self._run, as_tree(tree, self._options), options)
 

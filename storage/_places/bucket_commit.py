@@ -82,6 +82,7 @@ class _Folder(Generic[B]):
     target: B
     key: str
     condition: Condition
+    committed: bool | None = False
 
     @property
     def place(self) -> B:
@@ -89,8 +90,9 @@ class _Folder(Generic[B]):
 
     def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
         assert marker is not None
-        target = self.target
+        target, self.committed = self.target, None
         version = _commit(target, _marker_key(target), marker(self.key), self.condition)
+        self.committed = True
         if self.key:
             keys, under = _own_keys(target), f"{self.place.key}/"
             moves = {key: target.at(key[len(under) :]) for key in keys if key.startswith(under)}
@@ -131,16 +133,19 @@ class _File:
     target: ReadableBucket
     place: LocalPlace
     condition: Condition
+    committed: bool | None = False
     key = ""
 
     def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
         target, size = self.target, os.path.getsize(self.place.path)
+        self.committed = None
         if size <= _ONE_PUT_BYTES:
             _commit(target, target.key, Path(self.place.path).read_bytes(), self.condition)
-            return
-        # An upload in parts takes no condition, so here the lease alone keeps other writers out.
-        part_size = max(_LEAST_PART, size // _MOST_PARTS)
-        target.client.upload(target.key, lambda: self._parts(part_size), part_size)
+        else:
+            # An upload in parts takes no condition, so the lease alone keeps other writers out.
+            part_size = max(_LEAST_PART, size // _MOST_PARTS)
+            target.client.upload(target.key, lambda: self._parts(part_size), part_size)
+        self.committed = True
 
     def _parts(self, size: int) -> Iterator[bytes]:
         with open(self.place.path, "rb") as file:

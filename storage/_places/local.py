@@ -170,6 +170,10 @@ class _Staging:
     def key(self) -> str:
         return os.path.relpath(self.place.path, self.target)
 
+    @property
+    def committed(self) -> bool:
+        return self.scratch.renamed
+
     def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
         if marker is not None:
             self.place.write(self.place._marker.key, marker(""))

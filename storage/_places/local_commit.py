@@ -32,6 +32,7 @@ class Scratch:
     def __init__(self, parent: str) -> None:
         self._parent = parent
         self._keep = False
+        self.renamed = False  # whether `install` or `take` has had its effect
         self._choose_name()
 
     def _choose_name(self) -> None:
@@ -56,7 +57,7 @@ class Scratch:
 
     def _settle(self, target: str) -> None:
         """Make a rename durable. Until it is, whatever was moved in here must stay."""
-        self._keep = True
+        self._keep = self.renamed = True
         local_files.sync_folder(os.path.dirname(target))
         self._keep = False
 

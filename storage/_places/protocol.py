@@ -179,6 +179,10 @@ class Staging(Protocol):
     def key(self) -> str:
         """The child of the target that is `place`, for other processes to find it by."""
 
+    @property
+    def committed(self) -> bool | None:
+        """Whether readers see it, even if `commit` was cut short. None if only a server knows."""
+
     def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
         """Show it. For a folder, `marker` gives its last file's bytes from the keys' prefix."""
 

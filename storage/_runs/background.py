@@ -14,11 +14,14 @@ from ...core._runtime.threads import Worker, uninterrupted
 from .._errors import CheckpointError
 from .._process import exit_status
 from .._process.signals import signals_deferred
+from .._save.receipt import Receipt
 
 
 @dataclass(eq=False)
 class _Flight:
     worker: Worker
+    what: str
+    ended: bool = False
     failure: CheckpointError | None = None
     reported: bool = False
 
@@ -32,7 +35,7 @@ def turn(directory: str) -> threading.RLock:
     return _TURNS.setdefault(directory, threading.RLock())
 
 
-def start(directory: str, what: str, work: Callable[[], object]) -> None:
+def start(directory: str, what: str, work: Callable[[], object], receipt: Receipt) -> None:
     waiting = [work]
 
     def run() -> None:
@@ -48,12 +51,13 @@ def start(directory: str, what: str, work: Callable[[], object]) -> None:
                 failure.errno = error.errno
             flight.failure = failure
             exit_status.at_worker_exit(_report_at_exit, lambda: _FLIGHTS.get(directory) is flight)
+        flight.ended = True
 
     def launch() -> None:
-        _FLIGHTS[directory] = flight
+        _FLIGHTS[directory], receipt.in_background = flight, True
         flight.worker.start()
 
-    flight = _Flight(Worker(run, "pytree-nb save"))
+    flight = _Flight(Worker(run, "pytree-nb save"), what)
     uninterrupted(launch)
     if not exit_status.waits_for_threads():
         wait(directory)
@@ -81,6 +85,11 @@ def wait(directory: str) -> None:
         if exit_status.is_ending():  # there an exception leaves the exit status at 0
             exit_status.fail([str(flight.failure)])
         raise flight.failure
+
+
+def under_way() -> list[str]:
+    """The steps that are being written now, such as `runs/exp@5`."""
+    return [flight.what for flight in list(_FLIGHTS.values()) if not flight.ended]
 
 
 def take_failures() -> list[BaseException]:

@@ -17,15 +17,17 @@ from .._errors import (
     UsageError,
     explained,
 )
-from .._native.layouts import LAYOUTS, STORE_DEFAULT, layout_of, manifest_at
+from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
 from .._native.manifest import About, parse_about, parsing
 from .._native.protocol import Layout
 from .._native.store_files import StoreFiles, holds_store
+from .._near_paths import near_path
 from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
 from .arguments import Best
+from .nested_stores import nested_stores
 from .other_tools import other_steps
 from .protocol import Run, StepSummary
 from .retention import ranked
@@ -116,7 +118,10 @@ class NativeRun(Run):
                 raise MissingError(f"There is no store at {self.place}.")
             background.join(self.place.path)  # it may have the lock, taken on this thread
             with self.files.lock():
-                if self._adds_to(self._refresh()):
+                settings = self._refresh()
+                if settings is None and (remark := nested_stores(self.place)):
+                    warn(remark)
+                if self._adds_to(settings):
                     self.files.write_settings(self.layout, self.best)
                 self.files.finish_rewind(self.layout)
                 yield
@@ -151,7 +156,11 @@ class NativeRun(Run):
         return [*["best"] * bool(self.best), *self._tags([])]
 
     def why_empty(self) -> str:
-        return f"The store {self} {'has no steps' if self.place.kind() else 'does not exist'}."
+        if self.place.kind():
+            return f"The store {self} has no steps."
+        near = near_path(str(self))
+        meant = near and holds_store(checkpoint_place(near))
+        return f"The store {self} does not exist.{f' Did you mean {near!r}?' if meant else ''}"
 
     def best_step(self, steps: list[int]) -> int | None:
         if not steps:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import re
 from contextlib import suppress
 
@@ -37,8 +38,9 @@ def resolve(run: Run, ref: object) -> int:
     if not steps:
         raise MissingError(run.why_empty())
     if isinstance(ref, str):
-        known = listing(["latest", *run.named_refs()])
-        raise MissingError(f"{run} has no tag {ref!r}. It has {known}.")
+        known = ["latest", *run.named_refs()]
+        meant = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(ref, known, 1))
+        raise MissingError(f"{run} has no tag {ref!r}. It has {listing(known)}.{meant}")
     near = sorted(sorted(steps, key=lambda other: abs(other - (step or 0)))[:5])
     raise MissingError(f"{run} has no step {step}. The nearest are {listing([*map(str, near)])}.")
 

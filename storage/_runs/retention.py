@@ -39,3 +39,27 @@ class Retention:
     def kept(self, steps: list[int], ranking: list[int]) -> set[int]:
         every = [step for step in steps if self.keep_every and step % self.keep_every == 0]
         return {*steps[-(self.keep_last or 1) :], *every, *ranking[: self.keep_best or 1]}
+
+
+class OwnSteps:
+    """The steps that one writer has saved, for a writer that must prune no others.
+
+    They are known by their ids, since an overwrite or a rewind gives a number to another step.
+    """
+
+    def __init__(self) -> None:
+        self._ids: dict[int, str] = {}
+
+    def add(self, abouts: Mapping[int, About | str]) -> None:
+        self._ids |= {step: x.id for step, x in abouts.items() if isinstance(x, About)}
+
+    def among(self, steps: list[int]) -> list[int]:
+        """The `steps` that may still be its own. Only their ids can tell."""
+        return [step for step in steps if step in self._ids]
+
+    def confirmed(self, abouts: Mapping[int, About | str]) -> dict[int, About | str]:
+        return {
+            step: x
+            for step, x in abouts.items()
+            if isinstance(x, About) and x.id == self._ids.get(step)
+        }

@@ -20,11 +20,12 @@ from .._open.contents import Contents, read_contents
 from .._save import shard_assignment
 from .._save.begin import Opening
 from .._save.prepare import prepare, snapshot
+from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
 from .arguments import checked_metrics, whole_number
 from .native import NativeRun
-from .retention import Retention, ranked
+from .retention import OwnSteps, Retention, ranked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +43,12 @@ class StepOptions:
     timeout: float
     dedupe: bool
     retention: Retention
+    own: OwnSteps | None
 
 
 def save_step(run: NativeRun, tree: object, asked: StepOptions) -> int:
     """Save `tree` as a step, and give its number."""
+    receipt = take_receipt()
     opening = Opening(tree, run.place, asked.timeout)
     with within(asked.where), background.turn(run.path), ExitStack() as stack:
         with opening.checking():
@@ -67,19 +70,21 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> int:
         (number, *others), layout = claim, LAYOUTS[format]
         shard_assignment.assign(team, draft, layout)
         job = SaveJob(draft, layout, asked.overwrite, asked.compress, number, metrics, team=team)
-        job.dedupe, retention = asked.dedupe, asked.retention
+        job.dedupe, job.receipt = asked.dedupe, receipt
+        receipt.step, receipt.untagged, receipt.unpruned = number, tags, bool(asked.retention)
+        retention, own = asked.retention, asked.own
 
         def finish(held: ExitStack) -> None:
             with held:
                 job.previous, job.replaced = (_earlier(run, x, layout) for x in others)
                 write(job, run.step_place(number, layout))
                 if leading:
-                    _conclude(run, number, tags, retention)
+                    _conclude(run, number, retention, own, receipt)
 
         if asked.background:
             snapshot(draft)
             held = stack.pop_all()
-            background.start(run.path, f"{run}@{number}", lambda: finish(held))
+            background.start(run.path, f"{run}@{number}", lambda: finish(held), receipt)
         else:
             finish(stack.pop_all())
     return int(number)
@@ -117,15 +122,18 @@ def _earlier(run: NativeRun, step: int | None, layout: Layout) -> Contents | Non
     return None
 
 
-def _conclude(run: NativeRun, step: int, tags: list[str], retention: Retention) -> None:
+def _conclude(
+    run: NativeRun, step: int, retention: Retention, own: OwnSteps | None, receipt: Receipt
+) -> None:
     """Under the lock, once `step` is committed: tag it, and delete what is not kept."""
     with explained(f"tag step {step}, which is saved, in", run.place):
-        for name in tags:
-            run.files.tag(name, step)
+        while receipt.untagged:
+            run.files.tag(receipt.untagged[0], step)
+            del receipt.untagged[0]
     try:
         _remember_best(run)
         if retention:
-            _prune(run, step, retention)
+            receipt.deleted, receipt.unpruned = _prune(run, step, retention, own), False
     except (CheckpointError, OSError) as error:
         warn(f"Step {step} is saved, but older steps were not all deleted: {error}")
 
@@ -138,25 +146,34 @@ def _remember_best(run: NativeRun) -> None:
         warn(f"The best step of {run.place} now goes by {run.best}, not by {old}.")
 
 
-def _prune(run: NativeRun, new: int, retention: Retention) -> None:
+def _prune(run: NativeRun, new: int, retention: Retention, own: OwnSteps | None) -> list[int]:
+    """Delete the steps that are not kept, and give them. With `own`, only those count."""
     steps = run.files.steps(run.layout)
-    abouts = run.abouts(steps) if run.best else {}
+    if own is None:
+        abouts = run.abouts(steps) if run.best else {}
+    else:
+        own.add(run.abouts([new]))
+        abouts = own.confirmed(run.abouts(own.among(steps)))
+        steps = list(abouts)
     kept = retention.kept(steps, ranked(abouts, run.best))
     kept |= {new, *run.files.tags().values()}
     spare = [step for step in steps if step not in kept]
     abouts = abouts or run.abouts(spare)
     # One that cannot be read may be the best, or someone else's.
     metrics = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
-    names = sorted({name for own in metrics.values() for name in own})
+    names = sorted({name for each in metrics.values() for name in each})
     unranked = run.best is not None and run.best[0] not in names
     held = {step for step in spare if unranked and metrics.get(step)}
-    run.files.delete([x for x in spare if x in metrics and x not in held], run.layout)
+    gone = [x for x in spare if x in metrics and x not in held]
+    run.files.delete(gone, run.layout)
     if held and run.best:
         warn(
             Message(
-                f"No step of {run.place} has the metric {run.best[0]!r} that ",
+                f"No {'new ' * (own is not None)}step of {run.place} "
+                f"has the metric {run.best[0]!r} that ",
                 Mention("best"),
                 f" names, only {listing([*map(repr, names)])}. "
                 "Until one has it, steps with metrics are kept.",
             )
         )
+    return gone

@@ -1,5 +1,5 @@
 """Saving: prepare a tree, write its chunks from one process or several, and commit.
 
 `save` writes a checkpoint to a location. A store's save puts `begin`, `prepare`, `shard_assignment`
-and `write_checkpoint` together itself.
+and `write_checkpoint` together itself. A `receipt` tells a front end how far either has come.
 """

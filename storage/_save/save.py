@@ -20,6 +20,7 @@ from . import shard_assignment
 from .begin import Opening, selected
 from .overwrite import export_replaces
 from .prepare import prepare
+from .receipt import Receipt, take_receipt
 from .write_checkpoint import SaveJob, write
 
 
@@ -37,6 +38,7 @@ def save(
     timeout: float,
 ) -> None:
     """Save one checkpoint, or export. `pt.save` describes the options."""
+    receipt = take_receipt()
     place, format = checkpoint_place(path, options), written_format(suffix_of(os.fsdecode(path)))
     layout = LAYOUTS[format.layout] if format and format.layout else None
     if executor is not None and not (layout and layout.many_writers):
@@ -50,20 +52,26 @@ def save(
         if compress:
             needs = f" needs a path that ends in {own_suffixes_text()}."
             raise UsageError(Message(Mention("compress", True), needs))
-        return _export(selected(Flat.of(tree), where, place), place, format, overwrite, metadata)
+        flat = selected(Flat.of(tree), where, place)
+        return _export(flat, place, format, overwrite, metadata, receipt)
     opening = Opening(tree, place, timeout)
     with opening.checking():
         draft = prepare(opening.select(where), metadata)
     with opening.team(draft) as team:
         shard_assignment.assign(team, draft, layout)
-        write(SaveJob(draft, layout, overwrite, compress, executor=executor, team=team), place)
+        job = SaveJob(draft, layout, overwrite, compress, executor=executor, team=team)
+        job.receipt = receipt
+        write(job, place)
 
 
-def _export(flat: Flat, place: Writable, format: Format, overwrite: bool, metadata: Any) -> None:
+def _export(
+    flat: Flat, place: Writable, format: Format, overwrite: bool, metadata: Any, receipt: Receipt
+) -> None:
     from .export import export
 
     check = functools.partial(export_replaces, place, overwrite)
     with explained("save", place), place.stage(folder=False, check=check) as staging:
+        receipt.staging = staging
         export(flat, staging.place.path, format, metadata or {})
         local_files.sync_file(staging.place.path)
         staging.commit()

@@ -23,6 +23,7 @@ from .on_executor import write_remotely
 from .overwrite import checkpoint_replaces
 from .prepare import Draft
 from .process_group import Team
+from .receipt import Receipt
 from .write_chunks import Engine
 
 
@@ -48,6 +49,7 @@ class SaveJob:
     dedupe: bool = False
     executor: Executor | None = None
     team: Team | None = None
+    receipt: Receipt = field(default_factory=Receipt)
 
 
 @contextmanager
@@ -69,6 +71,7 @@ def write(job: SaveJob, place: Writable) -> None:
         with place.stage(
             folder=job.layout.is_folder, check=check, shared=bool(job.team)
         ) as staging:
+            job.receipt.staging = staging
             if job.team is not None:
                 _lead(job, job.team, staging)
             else:

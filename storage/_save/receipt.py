@@ -1,0 +1,55 @@
+"""How far a save has come, for a front end to tell once it has ended or was interrupted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from .._places.protocol import Staging
+
+_WAITING: ContextVar[list[Receipt] | None] = ContextVar("receipt", default=None)
+
+
+@dataclass
+class Receipt:
+    """What one save has done so far. It holds no arrays.
+
+    Attributes:
+        destination: The file or the store, as the user named it.
+        step: In a store, the number that the save has claimed.
+        in_background: Whether a thread of its own has taken over.
+        untagged: The tags that the step may still lack.
+        unpruned: Whether steps that retention does not keep may still be there.
+        deleted: The steps that retention has deleted.
+    """
+
+    destination: str = ""
+    staging: Staging | None = None
+    step: int | None = None
+    in_background: bool = False
+    untagged: list[str] = field(default_factory=list)
+    unpruned: bool = False
+    deleted: list[int] = field(default_factory=list)
+
+    @property
+    def committed(self) -> bool | None:
+        """Whether readers see the new checkpoint. None if a server has yet to say."""
+        return self.staging is not None and self.staging.committed
+
+    @contextmanager
+    def of_save_to(self, destination: str) -> Iterator[None]:
+        """The first save that starts in this block fills in this receipt."""
+        self.destination = destination
+        token = _WAITING.set([self])
+        try:
+            yield
+        finally:
+            _WAITING.reset(token)
+
+
+def take_receipt() -> Receipt:
+    """The receipt for a save that starts. One that user code starts within it gets another."""
+    waiting = _WAITING.get()
+    return waiting.pop() if waiting else Receipt()
