@@ -17,7 +17,7 @@ from typing import NamedTuple
 from . import __version__
 from ._api import analysis, checkpoints
 from ._display.flags import with_flags
-from ._display.messages import left_behind, verified
+from ._display.messages import left_behind, left_on_disk, verified
 from ._display.show import show
 from .core._analysis.table import Tabular
 from .core._remedies import message_of
@@ -25,7 +25,8 @@ from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .storage._errors import CheckpointError, CorruptCheckpointError
 from .storage._runs.history import log
-from .storage._sources import run_of, split_ref
+from .storage._save.receipt import Receipt
+from .storage._sources import near_hint, run_of, split_ref
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -75,7 +76,10 @@ def _log(args: argparse.Namespace) -> _Outcome:
     if (ref := split_ref(args.store)[1]) is not None:
         raise CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
     if (run := run_of(args.store)) is None:
-        raise CheckpointError(f"{args.store} is not a store: a folder of steps with store.json.")
+        raise CheckpointError(
+            f"{args.store} is not a store: a folder of steps with store.json."
+            f"{near_hint(args.store)}"
+        )
     return _tabular(log(run))
 
 
@@ -105,14 +109,15 @@ def _verify(args: argparse.Namespace) -> _Outcome:
 
 def _convert(args: argparse.Namespace) -> _Outcome:
     source = checkpoints.open(args.source)
-    checkpoints.save(
-        source,
-        args.destination,
-        where=args.where,
-        metadata=source.metadata,
-        overwrite=args.overwrite,
-        compress=args.compress,
-    )
+    with args.receipt.of_save_to(args.destination):
+        checkpoints.save(
+            source,
+            args.destination,
+            where=args.where,
+            metadata=source.metadata,
+            overwrite=args.overwrite,
+            compress=args.compress,
+        )
     if lost := left_behind(source):
         _complain("warning", lost)
     record = {"source": args.source, "destination": args.destination}
@@ -194,13 +199,15 @@ def _run(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit code."""
-    args = _parser().parse_args(argv)
+    args = _parser().parse_args(argv, argparse.Namespace(receipt=Receipt()))
     token = BAR_MAKER.set(_bar if sys.stderr.isatty() else None)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             return _run(args)
     except KeyboardInterrupt:
+        if args.run is _convert:
+            _complain("interrupted", left_on_disk(args.receipt))
         return _INTERRUPTED
     except BrokenPipeError:
         # As after `| head`. Python would otherwise fail again when it flushes at exit.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TextIO
 
 from IPython.display import display
 
@@ -13,6 +14,7 @@ from ..core._arrays.lazy import is_deferred
 from ..core._runtime.text import format_bytes, plural, printable
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
+from ..storage._save.receipt import Receipt
 from .evaluate import Scope, pair, variable_name
 from .grammar import OPTIONS, Command
 from .shell import Shell
@@ -24,12 +26,14 @@ class Call:
 
     Attributes:
         wanted: Whether the line uses the result, as `x = %pytree ...` does.
+        receipt: How far the verb's save has come, if it saves.
     """
 
     command: Command
     scope: Scope
     shell: Shell
     wanted: bool = False
+    receipt: Receipt = field(default_factory=Receipt)
 
     @property
     def target(self) -> str | None:
@@ -81,8 +85,8 @@ class Call:
         return result
 
 
-def say(text: str) -> None:
-    print("\n".join(map(printable, text.split("\n"))))
+def say(text: str, stream: TextIO | None = None) -> None:
+    print("\n".join(map(printable, text.split("\n"))), file=stream)
 
 
 def brief(tree: object, where: Where = None) -> str:

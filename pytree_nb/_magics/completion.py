@@ -1,20 +1,20 @@
-"""Tab completion. It evaluates no expression and opens no URL: a key press must do no work."""
+"""What Tab offers. It evaluates no expression and opens no URL: a key press must do no work."""
 
 from __future__ import annotations
 
+import inspect
+import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from IPython.core.error import TryNext
-
-from ..core._arrays.dispatch import is_array
+from ..core._arrays.dispatch import is_array, spec_of
 from ..core._state.flat import Flat
 from ..core._tree.branch import BranchSource
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
 from ..storage._places.schemes import is_url
-from ..storage._runs.protocol import Run
 from ..storage._sources import (
     as_tree,
     has_checkpoint_suffix,
@@ -25,56 +25,88 @@ from ..storage._sources import (
 )
 from ..storage._store import Store
 from .evaluate import names_path
-from .grammar import OPTIONS, VERBS, is_option
-from .shell import CompletionEvent, Shell
+from .grammar import CELL_MAP, OPTIONS, VERBS, is_option
+from .shell import Shell
 from .verbs_ls_help import variables
-from .words import is_quoted, scan, unquote
+from .words import as_path, is_quoted, scan, unfilled, unquote
 
-MAGIC_LINE = r"\s*(?:[\w.,\s]+=\s*)?%{1,2}pytree\s"
+_MAGIC_LINE = re.compile(r"\s*(?:[\w.,\s]+=\s*)?(%{1,2})pytree\s")
 _MOST = 500
 
 
-def complete(shell: Shell, event: CompletionEvent) -> list[str]:
-    """The hook for IPython's `complete_command`, which every version since 7 has."""
-    line = re.sub(MAGIC_LINE, "", event.text_until_cursor, count=1)
-    words, left_open = scan(line)
-    if left_open in tuple("([{"):
-        raise TryNext  # within brackets it is Python, which IPython completes
-    word = words.pop() if words and line.endswith(words[-1]) else ""
+class Choices(NamedTuple):
+    """The last word of a line, and the words that may replace it."""
+
+    typed: str
+    words: list[str]
+
+
+def complete(shell: Shell, line: str) -> Choices | None:
+    """What Tab offers at the end of `line`. None where that is Python, which IPython completes."""
+    if not (magic := _MAGIC_LINE.match(line)):
+        return None
+    rest = line[magic.end() :]
+    # With a letter added, the last word is the one at the cursor, even if that is empty.
+    words, left_open = scan(rest + "x")
+    if words == scan(rest)[0]:
+        return Choices("", [])  # within a comment
+    word = words.pop()[:-1]
+    if left_open and scan(_closed(word))[1]:
+        return None  # within brackets
     try:
-        found = _candidates(shell, words, word, event.text_until_cursor.lstrip().startswith("%%"))
+        found = _candidates(shell, words, word, magic[1] == "%%")
     except Exception:  # a damaged file, say: running the line will tell what is wrong
         found = []
-    # IPython replaces only what follows the last of its own delimiters, such as @, * or =.
-    kept = len(word) - len(event.symbol)
-    return [x[kept:] for x in dict.fromkeys(found) if x.startswith(word) and kept >= 0][:_MOST]
+    start = _bare(word)
+    found = [x for x in dict.fromkeys(found) if x.startswith(word) or _bare(x).startswith(start)]
+    dotted = re.fullmatch(r"(?:.*=)?(\w+)\.[\w.]*", word)
+    if not found and dotted and dotted[1] in shell.user_ns and "--where" not in words[-1:]:
+        return None  # as in model.enc
+    return Choices(word, found[:_MOST])
+
+
+def _closed(word: str) -> str:
+    """`word` with the quote that it leaves open, if any, closed."""
+    left_open = scan(word)[1]
+    return word + left_open if is_quoted(left_open) else word
+
+
+def _bare(word: str) -> str:
+    return unquote(_closed(word))
 
 
 def _candidates(shell: Shell, words: list[str], word: str, cell: bool) -> list[str]:
     if not words:
         return ["map"] if cell else [*VERBS, *_sources(shell, word)]
-    verb, words = (words[0], words[1:]) if words[0] in VERBS else ("show", words)
+    name, words = (words[0], words[1:]) if words[0] in VERBS else ("show", words)
+    verb = CELL_MAP if cell else VERBS[name]
     given, flag = [], None
     for earlier in words:
         if flag is None and not is_option(earlier):
             given.append(earlier)
         flag = earlier if earlier in OPTIONS and OPTIONS[earlier].value else None
-    if verb == "map" and not cell:
-        if not given and flag is None and not word.startswith("-"):
-            return [name for name, value in variables(shell).items() if callable(value)]
-        given = given[1:]
-    if flag is None and word.startswith("-"):
-        flag, equals, value = word.partition("=")
-        if not equals:
-            return list(VERBS[verb].options)
-        return [f"{flag}={x}" for x in _values(shell, verb, flag, value, given)]
+    trees = given[1:] if name == "map" and not cell else given
     if flag is not None:
-        return _values(shell, verb, flag, word, given)
-    if verb == "help":
+        return _values(shell, name, flag, word, trees)
+    used = {earlier.partition("=")[0] for earlier in words}
+    options = [x for x in verb.options if x not in used or OPTIONS[x].repeats]
+    if word.startswith("-"):
+        flag, equals, value = word.partition("=")
+        return (
+            [f"{flag}={x}" for x in _values(shell, name, flag, value, trees)] if equals else options
+        )
+    if len(given) >= len(verb.words.split()) and "..." not in verb.words:
+        return options
+    if name == "help":
         return list(VERBS)
-    return (
-        _leaf_paths(shell, given[:1], word) if verb == "select" and given else _sources(shell, word)
-    )
+    if name == "map" and not cell and not given:
+        return _names(shell, lambda value: callable(value) or inspect.ismodule(value))
+    if name == "select" and given:
+        return _leaf_paths(shell, given[:1], word)
+    if name == "unwatch":
+        return _names(shell, _is_tree)
+    bundled = name in ("save", "watch")  # a step counter is saved beside a model
+    return [*_sources(shell, word), *(_names(shell, _is_number) if bundled else ())]
 
 
 def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> list[str]:
@@ -82,7 +114,25 @@ def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> 
         if verb == "save" and len(given) > 2:  # the paths start with the variables' names
             return _next_parts(Flat({x: shell.user_ns.get(x) for x in given[:-1]}).paths, word)
         return _leaf_paths(shell, given[:1], word)
-    return _sources(shell, word) if flag in ("--like", "-o") else list(OPTIONS[flag].choices)
+    if flag == "--like":
+        return _sources(shell, word)
+    if flag == "-o":
+        return _names(shell, _is_tree)
+    key, equals, _ = word.partition("=")
+    if equals and flag in ("--metric", "--best"):
+        values = ["min", "max"] if flag == "--best" else _names(shell, _is_number)
+        return [f"{key}={value}" for value in values]
+    if OPTIONS[flag].value in ("N", "X"):
+        return _names(shell, _is_number)
+    return list(OPTIONS[flag].choices)
+
+
+def _names(shell: Shell, fits: Callable[[object], bool]) -> list[str]:
+    return [name for name, value in variables(shell).items() if fits(value)]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or (is_array(value) and not spec_of(value).shape)
 
 
 def _is_tree(value: object) -> bool:
@@ -92,32 +142,38 @@ def _is_tree(value: object) -> bool:
 
 
 def _sources(shell: Shell, word: str) -> list[str]:
-    names = [name for name, value in variables(shell).items() if _is_tree(value)]
-    quote = word[:1] if is_quoted(word) else ""
-    typed = word[len(quote) :]
+    paths = [_spelt(path, word) for path in _paths(_bare(word))]
+    return paths if is_quoted(word) else [*_names(shell, _is_tree), *paths]
+
+
+def _spelt(path: str, word: str) -> str:
+    """`path` as a word. A quote that the user has opened is left for the user to close."""
+    if is_quoted(word) and scan(word)[1] and word[0] not in path:
+        return word[0] + unfilled(path)
+    return as_path(path)
+
+
+def _paths(typed: str) -> Iterator[str]:
     if is_url(typed):
-        return names
+        return
     store, at, _ = typed.rpartition("@")
     # Waiting for a background save would raise its failure here, where nobody sees it.
     if at and (run := run_of(store, wait=False)):
-        return [f"{quote}{store}@{ref}" for ref in _refs(run)]
+        refs = ["latest", *run.named_refs(), *map(str, reversed(run.steps()))]
+        yield from (path for ref in refs if (path := f"{store}@{ref}").startswith(typed))
+        return
     folder = typed[: len(typed) - len(os.path.basename(typed))]
     place = os.path.expanduser(folder or ".")
     for name in sorted(os.listdir(place)) if os.path.isdir(place) else ():
         path = folder + name
-        if not path.startswith(typed) or (name.startswith(".") and typed == folder):
+        hidden = name.startswith(".pytree-") or (name.startswith(".") and typed == folder)
+        if hidden or not path.startswith(typed) or not name.isprintable():
             continue
-        if not quote and re.search(r"""[\s"'()\[\]{}]""", name):
-            continue  # it would not read back as one word
-        if has_checkpoint_suffix(name) or is_store(path):
-            names.append(quote + path)
-        elif os.path.isdir(os.path.join(place, name)):
-            names.append(f"{quote}{path}/")
-    return names
-
-
-def _refs(run: Run) -> list[str]:
-    return ["latest", "best", *run.tags(), *map(str, reversed(run.steps()))]
+        is_folder = os.path.isdir(os.path.join(place, name))
+        if has_checkpoint_suffix(name) or (is_folder and is_store(path)):
+            yield path
+        elif is_folder:
+            yield f"{path}/"
 
 
 def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
-from ..storage._formats import read_suffixes
 from ..storage._places.schemes import is_url
-from ..storage._sources import has_checkpoint_suffix, split_ref
+from ..storage._sources import has_checkpoint_suffix, near_source, split_ref
 from .grammar import VERBS, nearest
-from .words import is_parenthesized, is_quoted, unquote, unquote_selector
+from .near_names import near_name, public
+from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
 
 N = TypeVar("N", int, float)
 _FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
@@ -32,19 +32,21 @@ class Scope:
         try:
             return self._eval(word)
         except Exception as error:
-            raise Mistake(f"{word} failed: {self._reason(error)}") from None
+            raise Mistake(f"{word} failed: {self._reason(error, word)}") from None
 
-    def _reason(self, error: Exception) -> str:
+    def _reason(self, error: Exception, code: str) -> str:
+        hint = near_name(error, code, self.names)
+        if isinstance(error, NameError) and error.name:
+            return f"there is no variable {error.name}.{hint}"
         text = error.msg if isinstance(error, SyntaxError) else str(error)
-        hint = nearest(error.name or "", self.public()) if isinstance(error, NameError) else ""
         return f"{type(error).__name__}: {text.rstrip('.')}.{hint}"
 
     def _is_python(self, word: str) -> bool:
         """Whether `word` is an expression that starts at a variable, as `state.step` does."""
-        return re.split(r"\W", word, maxsplit=1)[0] in self.names and _compiles(word)
+        return _first_name(word) in self.names and _compiles(word)
 
     def public(self) -> list[str]:
-        return [name for name in self.names if isinstance(name, str) and not name.startswith("_")]
+        return public(self.names)
 
     def text(self, word: str) -> str:
         """A path or an option's value: quotes dropped, `{name}` and `$name` filled in."""
@@ -66,10 +68,12 @@ class Scope:
             return found[0][0]
         if found[0][0] == "$" and field not in self.names and field in os.environ:
             return os.environ[field]
+        code = f'f"""{{{field}}}"""'
         try:
-            return str(self._eval(f'f"""{{{field}}}"""'))
+            return str(self._eval(code))
         except Exception as error:
-            raise Mistake(f"Cannot fill in {found[0]} in {word}: {self._reason(error)}") from None
+            reason = self._reason(error, code)
+            raise Mistake(f"Cannot fill in {found[0]} in {word}: {reason}") from None
 
     def value(self, word: str) -> object:
         """An expression if in parentheses, else text."""
@@ -89,22 +93,28 @@ class Scope:
             return self.evaluate(word)  # braces of Python's own, as in {k: v}
         if names_path(text):
             return text
-        if not self._is_python(word):
-            for end in read_suffixes():
-                if os.path.exists(os.path.expanduser(text + end)):
-                    raise Mistake(f"There is no file or store {text}. Did you mean {text}{end}?")
         if word.isidentifier():
             near = nearest(word, [*self.public(), *(VERBS if maybe_verb else ())])
+            if path := _near_path(text):
+                near = f"{near[:-1]} or {path}?" if near else f" Did you mean {path}?"
             raise Mistake(f"There is no variable, file or store named {word}.{near}")
         if not _compiles(word):
-            raise Mistake(f"There is no file or store {text}, and it is not a Python expression.")
+            raise self._neither(word, text, "")
         try:
             return self._eval(word)
         except Exception as error:
-            start = f"There is no file or store {text}. As Python, it"
-            looks_like_path = re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word)
-            subject = start if looks_like_path else word
-            raise Mistake(f"{subject} failed: {self._reason(error)}") from None
+            raise self._neither(word, text, self._reason(error, word)) from None
+
+    def _neither(self, word: str, text: str, reason: str) -> Mistake:
+        """The error for a word that is no path, and that as Python fails for `reason`."""
+        missing, near = f"There is no file or store {text}", _near_path(text)
+        if near or re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word):
+            hint = f" Did you mean {near}?" * bool(near)
+            as_python = f" As Python, it failed: {reason}" * self._is_python(word)
+            return Mistake(f"{missing}.{hint}{as_python}")
+        if reason:
+            return Mistake(f"{word} failed: {reason}")
+        return Mistake(f"{missing}, and it is not a Python expression.")
 
     def selector(self, word: str) -> Any:
         return self.evaluate(word) if is_parenthesized(word) else unquote_selector(word)
@@ -120,9 +130,21 @@ class Scope:
             return kind(found.__index__())
         except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
             expected = "a whole number" if kind is int else "a number"
+            if self._is_python(word) or is_parenthesized(word):
+                got = f"{word} is {'None' if found is None else f'a {type(found).__name__}'}."
+                raise Mistake(f"{what} takes {expected}, but {got}") from None
+            near = nearest(_first_name(word), self.public())
             raise Mistake(
-                f"{what} takes {expected}, a variable or an (expression); got {word}."
+                f"{what} takes {expected}, a variable or an (expression); got {word}.{near}"
             ) from None
+
+
+def _first_name(word: str) -> str:
+    return re.split(r"\W", word, maxsplit=1)[0]
+
+
+def _near_path(text: str) -> str:
+    return as_path(near) if (near := near_source(text)) else ""
 
 
 def _compiles(word: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,11 +19,13 @@ from ..storage._runs.background import take_failures
 from . import verb_save, verbs_ls_help, verbs_read
 from .call import Call
 from .calling_frame import calling_frame, uses_result
-from .completion import MAGIC_LINE, complete
+from .earlier_work import Restart
 from .evaluate import Scope
 from .grammar import parse
+from .interrupts import noting_what_is_left, without_traceback
 from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
+from .tab_key import TabKey
 from .verb_watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
@@ -34,12 +36,13 @@ class _Extension:
 
     def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
+        self.tab_key = TabKey(shell)
         self.verbs: dict[str, Callable[[Call], object]] = {
             "show": verbs_read.show,
             "browse": verbs_read.browse,
             "map": verbs_read.map_,
             "select": verbs_read.select,
-            "save": verb_save.save,
+            "save": functools.partial(verb_save.save, restart=Restart()),
             "restore": verbs_read.restore,
             "diff": verbs_read.diff,
             "log": verbs_read.log,
@@ -60,7 +63,7 @@ class _Extension:
             return self._run(line, body)
         except KeyboardInterrupt as error:
             release(error)
-            failure = KeyboardInterrupt()
+            failure = without_traceback(error)
         except Exception as error:
             message = short_message(error)
             release(error)
@@ -77,11 +80,15 @@ class _Extension:
             names = names if local is frame.f_globals else {**frame.f_globals, **local}
         call = Call(parse(line, body, names), Scope(names), self.shell, uses_result(frame))
         call.target  # noqa: B018 - a bad name must fail before the work, not after it
-        with _short_warnings(), progress_bars(sys.stdout):
+        with noting_what_is_left(call), _short_warnings(), progress_bars(sys.stdout):
             result = self.verbs[call.command.verb](call)
         return result if call.wanted else None
 
+    def before_cell(self, info: object = None) -> None:
+        self.watcher.in_cell = True
+
     def after_cell(self, result: object = None) -> None:
+        self.watcher.in_cell = False
         if self.watcher:
             with _short_warnings(), progress_bars(sys.stdout):
                 self.watcher.save_changes()
@@ -114,7 +121,8 @@ def load_ipython_extension(shell: Any) -> None:
         return extension.run(line, cell)
 
     shell.register_magic_function(pytree, "line_cell", "pytree")
-    shell.set_hook("complete_command", complete, re_key=MAGIC_LINE)
+    extension.tab_key.install()
+    shell.events.register("pre_run_cell", extension.before_cell)
     shell.events.register("post_run_cell", extension.after_cell)
     setattr(shell, _ATTRIBUTE, extension)
 
@@ -125,9 +133,10 @@ def unload_ipython_extension(shell: Any) -> None:
     if extension is None:
         return
     shell.events.unregister("post_run_cell", extension.after_cell)
-    shell.strdispatchers["complete_command"].regexs.pop(re.compile(MAGIC_LINE), None)
+    shell.events.unregister("pre_run_cell", extension.before_cell)
+    extension.tab_key.remove()
     for table in shell.magics_manager.magics.values():
         table.pop("pytree", None)
     vars(shell.magics_manager.user_magics).pop("pytree", None)
-    extension.watcher.stop_all()
+    extension.watcher.stop([])
     undo.forget()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .._namespace.mistake import Mistake
 from ..storage._native.layouts import LAYOUTS
+from .lambda_hint import missing_lambda
 from .typo_hints import OPTION_SYNONYMS, VERB_SYNONYMS, slip, spilled, surplus
 from .words import split
 
@@ -116,7 +117,7 @@ VERBS = {
     "undo": Verb("", "take back the last -o or load in place", "", ("--force",)),
     "watch": Verb(
         "[NAME...] [STORE]",
-        "save variables after each cell that changes them",
+        "save variables after each cell that changes them; earlier steps stay",
         "state runs/auto --keep-last 20",
         ("--metric", "--background", *RETENTION),
     ),
@@ -161,8 +162,8 @@ def is_option(word: str) -> bool:
     return word.startswith("--") or (len(word) > 1 and word[0] == "-" and word[1].isalpha())
 
 
-def parse(line: str, body: str | None = None, variables: Container[str] = ()) -> Command:
-    """`variables` only words the messages: a name among them is no misspelt verb."""
+def parse(line: str, body: str | None = None, variables: Mapping[str, object] = {}) -> Command:
+    """`variables` only serves to explain a line that cannot work."""
     words = split(line)
     if body is not None and words[:1] != ["map"]:
         raise Mistake("Only map has a cell form: %%pytree map SOURCE. Use one % for other verbs.")
@@ -197,6 +198,10 @@ def parse(line: str, body: str | None = None, variables: Container[str] = ()) ->
         command.options.setdefault(flag, []).append(value)
     if name == "map" and any(word.rstrip(":") == "lambda" for word in command.words):
         raise Mistake("Put the function in parentheses: %pytree map (lambda x: x * 2) params")
+    if name == "map" and body is None:
+        typed = [f"{k} {x}".rstrip() for k, values in command.options.items() for x in values]
+        if problem := missing_lambda(command.words, typed, variables):
+            raise Mistake(problem)
     for word in command.words[: 1 if name == "select" else None]:
         if problem := slip(word, verb.options):
             raise Mistake(_misspelt_verb(command, variables) or problem)

@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
+
+from IPython.core.completer import Completion
+
+
+class Completer(Protocol):
+    """What a front end asks when Tab is pressed."""
+
+    def completions(self, text: str, offset: int) -> Iterable[Completion]: ...
+
+    def complete(
+        self, text: str | None, line_buffer: str | None, cursor_pos: int | None
+    ) -> tuple[str, Sequence[str]]: ...
 
 
 class Shell(Protocol):
@@ -11,10 +24,4 @@ class Shell(Protocol):
     user_ns: dict[str, object]
     user_global_ns: dict[str, object]
     user_ns_hidden: dict[str, object]
-
-
-class CompletionEvent(Protocol):
-    """A press of Tab. `symbol` is the end of the line that IPython will replace."""
-
-    text_until_cursor: str
-    symbol: str
+    Completer: Completer

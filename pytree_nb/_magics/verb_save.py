@@ -10,7 +10,7 @@ from .._api import checkpoints
 from .._display.messages import left_behind
 from .._namespace import undo
 from .._namespace.mistake import Mistake
-from ..core._runtime.text import shorten
+from ..core._runtime.text import listing, shorten
 from ..core._state.selector import Where
 from ..core._warnings import warn
 from ..storage._destination import saves_to_store
@@ -18,6 +18,7 @@ from ..storage._open.checkpoint import Checkpoint
 from ..storage._sources import as_tree, is_path, is_saved, is_store
 from ..storage._store import Store
 from .call import Call, brief, say
+from .earlier_work import Offer, Restart
 from .evaluate import pair
 from .grammar import RETENTION, STORE_ONLY
 from .typo_hints import BACKSLASH
@@ -114,7 +115,7 @@ class _SaveOptions(TypedDict):
     where: Where
 
 
-def save(call: Call) -> int | None:
+def save(call: Call, restart: Restart) -> int | None:
     command, scope = call.command, call.scope
     *words, last = command.words
     tree = bundle(words, _sources(call, words, last))
@@ -132,7 +133,8 @@ def save(call: Call) -> int | None:
                 f"{stray[0]} is for a store, and {path} is a single checkpoint. "
                 "A store's name has no suffix, as in runs/exp"
             )
-        checkpoints.save(tree, path, **options)
+        with call.receipt.of_save_to(path):
+            checkpoints.save(tree, path, **options)
         _warn_of_losses(tree)
         say(f"Saved {what} to {path}: {brief(tree, where)}.")
         return None
@@ -140,10 +142,18 @@ def save(call: Call) -> int | None:
     tags = [str(scope.value(word)) for word in command.all("--tag")]
     background, number = "--background" in command, call.whole_number("--step")
     store = open_store(call, last, path)
-    step = store.save(tree, number, metrics=numbers, tags=tags, background=background, **options)
+    if store._retention and number is None:  # a number from a fresh state would be refused
+        for line in restart.keep_from_save(store, path, Offer(words, tree, scope.names)):
+            say(line)
+    with call.receipt.of_save_to(path):
+        step = store.save(
+            tree, number, metrics=numbers, tags=tags, background=background, **options
+        )
     _warn_of_losses(tree, step=False, metrics=not numbers)
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
+    if not background and (deleted := [*map(str, call.receipt.deleted)]):
+        say(f"Deleted step{'s' * (len(deleted) > 1)} {listing(deleted)}.")
     if call.target is not None:
         undo.bind(call.shell.user_ns, call.target, step)
     return step

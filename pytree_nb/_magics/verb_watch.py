@@ -1,66 +1,34 @@
-"""`watch` and `unwatch`: saving variables after each cell that changed them."""
+"""The verbs `watch` and `unwatch`, and the moments at which watches look for changes."""
 
 from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass, field
+import threading
+import warnings
 
-from .._namespace.fingerprint import Known, fingerprint
+from .._namespace import changes
+from .._namespace.fingerprint import fingerprint
 from .._namespace.mistake import Mistake
-from ..storage._sources import is_path
-from ..storage._store import Store
+from ..core._remedies import message_of
+from ..core._runtime.text import printable
+from ..core._warnings import PytreeWarning
 from . import verb_save
 from .call import Call, say
+from .earlier_work import Offer, keep_from_watch
 from .evaluate import Scope, variable_name
 from .grammar import nearest
-from .short_errors import release, short_message
-
-
-@dataclass(slots=True)
-class _Watch:
-    """Variables that are saved to one store. It holds their names, so it keeps no array alive."""
-
-    call: Call
-    names: list[str]
-    path: str
-    store: Store
-    saved: int | None = None
-    trouble: str | None = None
-    known: Known = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return ", ".join(self.names)
-
-    def said(self, step: int) -> str:
-        verb = "saving" if "--background" in self.call.command else "saved"
-        return f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}."
-
-    def save_if_changed(self) -> int | None:
-        variables = self.call.scope.names
-        for name in self.names:
-            if name not in variables:
-                raise Mistake(
-                    f"There is no variable {name}.{nearest(name, self.call.scope.public())}"
-                )
-        values = [variables[name] for name in self.names]
-        if len(values) == 1 and is_path(values[0]):
-            raise Mistake(f"{self} is a {type(values[0]).__name__}, not a tree.")
-        tree = verb_save.bundle(self.names, values)
-        now = fingerprint(tree, self.known)
-        if now == self.saved:
-            return None
-        background = "--background" in self.call.command
-        step = self.store.save(tree, metrics=verb_save.metrics(self.call), background=background)
-        self.saved = now
-        return step
+from .short_errors import in_magic_words
+from .watch import Line, Watch
 
 
 class Watcher:
     """One shell's watches, by the folder of their store."""
 
     def __init__(self) -> None:
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, Watch] = {}
+        self._turn = threading.RLock()  # a kernel may answer a widget on another thread
+        self.in_cell = False
 
     def __bool__(self) -> bool:
         return bool(self._watches)
@@ -70,26 +38,48 @@ class Watcher:
             lines = [f"Watching {watch} into {watch.path}." for watch in self._watches.values()]
             say("\n".join(lines) or "Nothing is watched. To start: %pytree watch state runs/auto")
             return
-        if len(call.command.words) < 2:
-            raise Mistake("watch takes variables and a store: %pytree watch state runs/auto")
-        *names, last = call.command.words
-        names = list(map(variable_name, names))
-        path, to_store = verb_save.destination(call, last)
-        if not to_store:
-            raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
-        store = verb_save.open_store(call, last, path)
-        folder = os.path.realpath(store.directory)
-        watch = _Watch(
-            Call(call.command, Scope(call.shell.user_ns), call.shell), names, path, store
-        )
-        if (earlier := self._watches.get(folder)) and earlier.names != names:
-            raise Mistake(f"{path} already takes {earlier}. Unwatch that, or use another store.")
-        watch.saved = earlier.saved if earlier else None  # running the cell again adds no step
-        step = watch.save_if_changed()
+        names = call.command.words[:-1]
+        was_on = self._is_on(names)
+        try:
+            with self._turn:
+                self._start(call, _asked_for(call))
+        except BaseException as error:
+            if was_on or isinstance(error, KeyboardInterrupt):
+                state = "is still" if self._is_on(names) else "is not being"
+                error.add_note(f"{', '.join(names)} {state} watched.")
+            raise
+
+    def _is_on(self, names: list[str]) -> bool:
+        return any(watch.names == names for watch in self._watches.values())
+
+    def _start(self, call: Call, watch: Watch) -> None:
+        folder = os.path.realpath(watch.store.directory)
+        if (earlier := self._watches.get(folder)) and earlier.names != watch.names:
+            raise Mistake(
+                f"{watch.path} already takes {earlier}. Unwatch that, or use another store."
+            )
+        now = fingerprint(tree := watch.tree(), watch.known)
+        unchanged = earlier is not None and earlier.saved == now
+        if earlier and unchanged:  # running the cell again adds no step
+            watch.saved, watch.had_arrays = now, earlier.had_arrays
+        if earlier and unchanged and earlier.store._prunes_as(watch.store):
+            watch.store._own, kept = earlier.store._own, []  # it is the same watch, going on
+        else:
+            offer = Offer(watch.names, tree, call.shell.user_ns)
+            kept = keep_from_watch(watch.store, watch.path, offer)
+        # If the save fails, the earlier watch must not go on to save and prune in its place.
+        self._stop(folder)
+        lines = [] if unchanged else watch.save(tree, now, call.receipt)
         self._watches[folder] = watch
-        say(f"Watching {watch}: each cell that changes it adds a step to {path}.")
-        if step is not None:
-            say(watch.said(step))
+        if self._after_action not in changes.listeners:
+            changes.listeners.append(self._after_action)
+        say(f"Watching {watch}: each cell that changes it adds a step to {watch.path}.")
+        _tell([*lines, *map(Line, kept)])
+
+    def _stop(self, folder: str) -> None:
+        self._watches.pop(folder, None)
+        if not self._watches and self._after_action in changes.listeners:
+            changes.listeners.remove(self._after_action)
 
     def unwatch(self, call: Call) -> None:
         names = call.command.words
@@ -99,33 +89,54 @@ class Watcher:
                 raise Mistake(f"{name} is not watched.{nearest(name, watched)}")
         if not self._watches:
             say("Nothing is watched.")
+        self.stop(names)
+
+    def stop(self, names: list[str]) -> None:
+        """End the watches of these variables, or all if there are none."""
         for folder, watch in list(self._watches.items()):
             if not names or not set(names).isdisjoint(watch.names):
-                say(f"No longer watching {self._watches.pop(folder)}.")
-
-    def stop_all(self) -> None:
-        for watch in self._watches.values():
-            say(f"No longer watching {watch}.")
-        self._watches.clear()
+                self._stop(folder)
+                say(f"No longer watching {watch}.")
 
     def doubt_background_saves(self) -> None:
         """One of them failed, so the next cell saves again even if it changes nothing."""
         for watch in self._watches.values():
-            if "--background" in watch.call.command:
+            if watch.in_background:
                 watch.saved = None
 
     def save_changes(self) -> None:
-        """A watch that fails stays on and tries again. It gives each reason once."""
-        for watch in self._watches.values():
-            try:
-                step = watch.save_if_changed()
-            except (Exception, KeyboardInterrupt) as error:
-                trouble = short_message(error) or f"{type(error).__name__}: {error}"
-                release(error)
-                if trouble != watch.trouble:
-                    print(f"pytree watch: {watch} was not saved. {trouble}", file=sys.stderr)
-                watch.trouble = trouble
-                continue
-            watch.trouble = None
-            if step is not None:
-                say(watch.said(step))
+        with self._turn:
+            for watch in list(self._watches.values()):
+                _tell(watch.save_if_changed())
+
+    def _after_action(self) -> list[str]:
+        """Save what a widget has changed. Nothing is printed, since no cell would show it."""
+        if self.in_cell:  # it may be in the middle of an update, and its end saves anyway
+            return []
+        with self._turn, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", PytreeWarning)
+            lines = [x.text for each in [*self._watches.values()] for x in each.save_if_changed()]
+        lines += [
+            f"pytree watch: {in_magic_words(message_of(x.message))}"
+            for x in caught
+            if isinstance(x.message, PytreeWarning)
+        ]
+        return [printable(part) for line in lines for part in line.split("\n")]
+
+
+def _asked_for(call: Call) -> Watch:
+    if len(call.command.words) < 2:
+        raise Mistake("watch takes variables and a store: %pytree watch state runs/auto")
+    *words, last = call.command.words
+    names = list(map(variable_name, words))
+    path, to_store = verb_save.destination(call, last)
+    if not to_store:
+        raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
+    call.pairs("--metric")  # a pair that is malformed never becomes a number
+    store = verb_save.open_store(call, last, path)._sparing_others()
+    return Watch(Call(call.command, Scope(call.shell.user_ns), call.shell), names, path, store)
+
+
+def _tell(lines: list[Line]) -> None:
+    for line in lines:
+        say(line.text, sys.stderr if line.is_trouble else None)

@@ -19,7 +19,7 @@ from .._widget import browse as browse_sources
 from ..core._state.selector import Where
 from ..core._tree.branch import BranchSource
 from ..storage._runs import history
-from ..storage._sources import as_tree, is_path, is_saved, run_of, split_ref
+from ..storage._sources import as_tree, is_path, is_saved, near_hint, run_of, split_ref
 from .call import Call, brief, say
 from .short_errors import in_magic_words
 from .words import is_quoted
@@ -56,9 +56,10 @@ def log(call: Call) -> object:
     if is_path(source) and (found := split_ref(os.fspath(source)))[1] is not None:
         raise Mistake(f"log lists all the steps of a store. Leave out @{found[1]}")
     if (run := run_of(source)) is None:
+        hint = near_hint(os.fspath(source)) if is_path(source) else ""
         raise Mistake(
             f"{call.command.words[0]} is not a store: a folder of steps, "
-            "as made by %pytree save state runs/exp"
+            f"as made by %pytree save state runs/exp.{hint}"
         )
     return call.report(history.log(run))
 

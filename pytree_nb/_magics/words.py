@@ -98,5 +98,15 @@ def as_word(text: str, flag: str) -> str:
         return text
     if flag == "--where":
         return f"({text!r})" if "'" in text else f"'{text}'"
-    doubled = re.sub(r"[${}]", r"\g<0>\g<0>", text)  # so that nothing is filled in
-    return "'" + doubled.replace("'", "'\"'\"'") + "'"
+    return "'" + unfilled(text).replace("'", "'\"'\"'") + "'"
+
+
+def unfilled(text: str) -> str:
+    """`text`, written so that nothing in it is filled in."""
+    return re.sub(r"[${}]", r"\g<0>\g<0>", text)
+
+
+def as_path(text: str) -> str:
+    """The word that a magic reads as this path or step."""
+    plain = re.fullmatch(r"[\w.~/][\w.~/@:+=-]*", text) and not re.match(r"[\w-]*=", text)
+    return text if plain else as_word(text, "")

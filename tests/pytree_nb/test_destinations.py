@@ -46,3 +46,9 @@ def test_a_store_that_has_a_file_s_name_takes_more_steps(save, name):
     pt.Store(name).save({"w": 1})
     save(name)
     assert pt.Store(name).steps() == [0, 1]
+
+
+def test_the_parent_of_a_store_becomes_a_store_with_a_remark(nb):
+    nb.run("%pytree save params runs/exp")
+    with pytest.warns(pt.PytreeWarning, match="runs holds other stores, such as runs/exp"):
+        nb.run("%pytree save params runs")

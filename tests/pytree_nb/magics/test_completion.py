@@ -1,9 +1,10 @@
-"""Tab, through IPython's own completer."""
+"""Tab, through IPython's own completer and through a real kernel."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
+from kernels import open_kernel
 
 import pytree_nb as pt
 
@@ -69,3 +70,75 @@ def test_tab_is_quiet_on_a_damaged_file(tab, capsys):
     Path("broken.h5").write_bytes(b"no checkpoint")
     assert tab("%pytree broken.h5 --where zz") == set()
     assert capsys.readouterr() == ("", "")
+
+
+def test_every_path_that_tab_offers_reads_back(nb):
+    names = ["a b.h5", "a$b.h5", "a{b}.h5", "a'b.h5", "a(b.h5", "a=1.h5", "a,b.h5", "aé.h5"]
+    for name in names:
+        pt.save({"name": name}, name)
+    pt.Store("a run").save({"name": "step"}, tags="my tag")
+    lines = nb.complete("x = %pytree restore a") | nb.complete("x = %pytree restore 'a run'@m")
+    found = [nb.run(f"{line}\nx['name']").value for line in lines]
+    assert sorted(found) == sorted([*names, "step", "step"])
+
+
+SET_UP = """
+%load_ext pytree_nb
+import types, numpy as np
+state = {"params": {"dense": {"w": np.ones(2)}, "head": np.ones(2)}, "step": 3}
+box, loss = types.SimpleNamespace(weights=state), 0.5
+assert get_ipython().Completer.use_jedi
+%pytree save state runs/exp --step 100 --metric loss=loss --best loss=min --tag warm
+%pytree save state runs/exp --step 120
+%pytree save state runs/plain
+%pytree save state runs/deep/m.h5
+"""
+WHOLE_LISTS = {
+    "%pytree runs/exp@": "runs/exp@latest runs/exp@best runs/exp@warm runs/exp@120 runs/exp@100",
+    "%pytree runs/plain@": "runs/plain@latest runs/plain@0",
+    "%pytree diff state runs/exp@1": "runs/exp@120 runs/exp@100",
+    "%pytree runs/": "runs/deep/ runs/exp runs/plain",
+    "%pytree runs/e": "runs/exp",
+    "%pytree runs/deep/m.": "runs/deep/m.h5",
+    "%pytree check ": "state box runs/",
+    "%pytree state --where params/": "params/dense/ params/head",
+    "%pytree state --where=!params/": "--where=!params/dense/ --where=!params/head",
+    "%pytree state --": "--where --depth",
+    "%pytree state --depth 1 ": "--where -o",
+    "%pytree save state run --keep": "--keep-last --keep-every --keep-best",
+    "%pytree watch state run --metric loss=": "loss=loss",
+    "%pytree watch state run --best loss=m": "loss=min loss=max",
+    "%%pytree map state -": "--where -o",
+    "if True:\n    x = %pytree restore runs/exp@w": "runs/exp@warm",
+    "%pytree runs/el": "",
+    "%pytree nowhere/": "",
+    "%pytree state --where step/": "",
+    "%pytree state  # sta": "",
+}
+PYTHON = {
+    "%pytree box.wei": "%pytree box.weights",
+    "%pytree map np.negat": "%pytree map np.negative",
+    "%pytree map (lambda x: np.negat": "%pytree map (lambda x: np.negative",
+    "%%pytree map state\nnp.negat": "%%pytree map state\nnp.negative",
+    "box.wei": "box.weights",
+}
+
+
+def test_a_real_kernel_with_jedi_offers_our_words_alone_and_python_elsewhere(tmp_path):
+    (folder := tmp_path / "notebook").mkdir()
+    with open_kernel(folder) as kernel:
+        kernel.run(SET_UP)
+        for code, words in WHOLE_LISTS.items():
+            reply = kernel.complete(f"{code} -o x", len(code))
+            assert reply["matches"] == words.split(), code
+            if words:
+                assert (reply["cursor_start"], reply["cursor_end"]) == (
+                    code.rindex(" ") + 1,
+                    len(code),
+                )
+        for code, completed in PYTHON.items():
+            reply = kernel.complete(code, len(code))
+            assert completed in [code[: reply["cursor_start"]] + x for x in reply["matches"]]
+        kernel.run("get_ipython().kernel.use_experimental_completions = False")
+        for code, words in WHOLE_LISTS.items():
+            assert kernel.complete(code, len(code))["matches"] == words.split(), code

@@ -49,7 +49,7 @@ def test_a_function_on_the_line_of_a_cell_map_is_refused(nb):
 
 
 def test_names_that_only_resemble_a_slip_are_paths(nb):
-    for word in ("lr0.001", "v1.5", "step=3/run", "step=3.zarr", '"step=3"', "m.zar/"):
+    for word in ("lr0.001", "v1.5", "step=4/run", "step=3.zarr", '"step=3"', "m.zar/"):
         nb.run(f"%pytree save state {word}")
         assert pt.restore(word.strip('"'))["step"] == 7
 
@@ -100,3 +100,66 @@ def test_a_long_mismatch_names_no_attribute_of_an_error(nb):
     nb.run("%pytree save (list(range(60))) m.h5")
     message = nb.mistake("%pytree restore m.h5 --like ([0])")
     assert "and 9 more\n" in message
+
+
+def test_a_misspelt_path_or_name_is_answered_with_the_near_one(nb):
+    pt.Store("runs/exp").save(nb["state"], 5, tags="warm")
+    pt.Store("my runs/first").save(nb["state"])
+    pt.Store("trial").save(nb["state"])
+    pt.save(nb["state"], "model.h5")
+    open("modle.py", "w").close()
+    nb.run("import types; box, loss = types.SimpleNamespace(weights=params), 0.5")
+    meant = {
+        "runs/exq": "runs/exp",
+        "run/exp": "runs/exp",
+        "Runs/Exp": "runs/exp",
+        "rnus/epx@5": "runs/exp@5",
+        "runs/exp@wram": "warm",
+        "tiral": "trial",
+        "modle.h5": "'model.h5'",
+        "model.h": "model.h5",
+        '"my runs/frist"': "'my runs/first'",
+        "log runs/exq": "runs/exp",
+        'log "runs/exq"': "'runs/exp'",
+        "diff state runs/exq@5": "runs/exp@5",
+        "restore model.h5 --like stat": "state",
+        'stat["params"]': "state",
+        'state["params"]["haed"]': "head",
+        "box.wieghts": "weights",
+        "map np.negativ params": "negative",
+        "save state run --metric loss=los": "loss",
+        "save state m-{los}.h5": "loss",
+    }
+    for line, near in meant.items():
+        message = nb.mistake(f"%pytree {line}")
+        assert f"Did you mean {near}?" in message and "NameError" not in message, line
+        if "/" in near or near.endswith(".h5'"):
+            nb.run(f"%pytree show {near}")
+    assert nb.mistake("%pytree other/place") == "There is no file or store other/place."
+
+
+@pytest.mark.parametrize("earlier", ["pass", "x = y = np.ones(3)"])
+def test_a_body_in_place_of_a_function_is_answered_with_a_line_that_runs(nb, earlier):
+    nb.run(f"scale = 5; {earlier}")
+    biases = {
+        "x*2 params": 2,
+        "x * 2 params": 2,
+        "(x + 2) params --where *bias": 3,
+        "x*scale params": 5,
+        "x-y params params": 0,
+        "w.clip(4) params": 4,
+        "leaf/2 params": 0.5,
+    }
+    for words, bias in biases.items():
+        message = nb.mistake(f"%pytree map {words} -o out")
+        nb.run(message[message.index("%pytree map (lambda") :])
+        assert nb["out"]["dense"]["bias"].tolist() == [bias] * 3, words
+    assert "(lambda x, y: x - y)" in nb.mistake("%pytree map x*2 params params")
+    assert "lambda" in nb.mistake("%pytree map np.abs(x) params")
+
+
+def test_an_expression_that_gives_a_function_is_no_body(nb):
+    nb.run("x = 3\ndef times(n): return lambda a: a * n")
+    for function in ("times(x)", "[times(k) for k in (3,)][0]", "(None or (lambda a: a * x))"):
+        nb.run(f"%pytree map {function} params -o out")
+        assert nb["out"]["dense"]["bias"].tolist() == [3, 3, 3]

@@ -276,8 +276,7 @@ def test_an_interrupt_stays_an_interrupt_and_binds_nothing(nb):
 
 def test_reloading_leaves_one_of_each_hook_and_unloading_none(nb):
     def hooks():
-        completers = nb.shell.strdispatchers["complete_command"].regexs
-        return len(nb.shell.events.callbacks["post_run_cell"]), len(completers)
+        return tuple(len(nb.shell.events.callbacks[x]) for x in ("pre_run_cell", "post_run_cell"))
 
     loaded = hooks()
     cell = nb.run("%reload_ext pytree_nb\n%reload_ext pytree_nb")
@@ -286,4 +285,6 @@ def test_reloading_leaves_one_of_each_hook_and_unloading_none(nb):
     assert "3 leaves" in nb.run("%pytree params").text
     nb.run("%unload_ext pytree_nb")
     assert hooks() == (loaded[0] - 1, loaded[1] - 1)
+    assert nb.shell.Completer.completions.__self__ is nb.shell.Completer
+    assert "%pytree restore" not in nb.complete("%pytree res")
     assert "not found" in nb.mistake("%pytree params")

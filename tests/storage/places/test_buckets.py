@@ -15,7 +15,10 @@ from s3 import KEY, SECRET
 from widget_page import Page
 
 import pytree_nb as pt
+from pytree_nb._display.messages import left_on_disk
 from pytree_nb.storage._places import bucket_commit, bucket_lease
+from pytree_nb.storage._save import write_checkpoint
+from pytree_nb.storage._save.receipt import Receipt
 
 MIB = 1 << 20
 both = pytest.mark.parametrize("suffix", [".h5", ".zarr"])
@@ -295,3 +298,34 @@ def test_a_checkpoint_and_a_store_are_browsed_with_storage_options(s3):
         assert Page(widget).tile("w", (2, 2))["values"].tolist() == [[1, 0], [0, 1]]
         assert SECRET not in str(widget._first)
         widget.close()
+
+
+def test_the_parent_of_a_store_in_a_bucket_becomes_one_with_a_warning(s3):
+    pt.Store(f"{s3.url}/exp", **s3.direct).save({"w": 1})
+    with pytest.warns(pt.PytreeWarning, match=f"such as {s3.url}/exp"):
+        pt.Store(s3.url, **s3.direct).save({"w": 2})
+
+
+@both
+def test_an_interrupt_claims_of_a_bucket_only_what_is_certain(s3, suffix, monkeypatch):
+    def told(module, name):
+        def interrupted(*args):
+            real(*args)
+            raise KeyboardInterrupt
+
+        real, receipt = getattr(module, name), Receipt()
+        with monkeypatch.context() as patch, receipt.of_save_to(url):
+            patch.setattr(module, name, interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                pt.save({"w": name}, url, overwrite=True, **s3.direct)
+        return left_on_disk(receipt), pt.restore(url, **s3.direct)["w"]
+
+    pt.save({"w": "old"}, url := f"{s3.url}/m{suffix}", **s3.direct)
+    text, value = told(write_checkpoint, "_hints")
+    assert text.startswith("Nothing was saved") and value == "old"
+    text, value = told(bucket_commit, "_commit")
+    assert "may or may not" in text and value == "_commit"
+    assert told(write_checkpoint, "_fill_and_commit") == (
+        f"{url} is saved, whole.",
+        "_fill_and_commit",
+    )

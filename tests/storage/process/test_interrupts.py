@@ -8,7 +8,7 @@ from changes import FORMATS, debris, model_in, model_state, store_in, store_stat
 from disk_calls import before_call, intercept
 from faults import ctrl_c, fault_at_each_call, leaking_nothing
 from forks import isolated
-from jupyter_client.manager import KernelManager
+from kernels import open_kernel
 
 import pytree_nb as pt
 from pytree_nb.core._runtime.threads import run_all, uninterrupted
@@ -114,34 +114,26 @@ fast_write = os.pwrite
 """
 
 
-def test_the_stop_button_of_a_real_kernel_keeps_the_old_checkpoint(tmp_path):
-    def run(code):
-        reply = client.execute(code, reply=True, timeout=120)["content"]
-        assert reply["status"] == "ok", reply
-
+def test_the_stop_button_of_a_real_kernel_keeps_the_old_checkpoint_and_says_so(tmp_path):
     folder = tmp_path / "notebook"
     pt.save(weights(1), model_in(folder, "hdf5"))
     store_in(folder).save(weights(1), 1)
-    kernel = KernelManager(ip="127.0.0.1", connection_file=str(tmp_path / "kernel.json"))
-    kernel.start_kernel(cwd=folder, extra_arguments=["--HistoryManager.enabled=False"])
-    client = kernel.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(120)
-        run(SET_UP)
-        for line in ("runs/model.h5 --overwrite", "runs/store --step 2"):
-            run("os.pwrite = slow_write")
-            client.execute(f"%pytree save state {line}", stop_on_error=False)
+    with open_kernel(folder) as kernel:
+        kernel.run(SET_UP)
+        for path, option in (("runs/model.h5", "--overwrite"), ("runs/store", "--step 2")):
+            kernel.run("os.pwrite = slow_write")
+            kernel.client.execute(f"%pytree save state {path} {option}", stop_on_error=False)
             deadline = time.monotonic() + 60
             while not (folder / "writing").exists() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            kernel.interrupt_kernel()
-            assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
-            run("os.pwrite = fast_write; os.remove('writing'); assert leftovers() == []")
+            kernel.manager.interrupt_kernel()
+            reply = kernel.client.get_shell_msg(timeout=60)["content"]
+            assert reply["ename"] == "KeyboardInterrupt"
+            assert reply["traceback"] == [
+                f"Interrupted. Nothing was saved, and nothing in {path} was replaced or deleted."
+            ]
+            kernel.run("os.pwrite = fast_write; os.remove('writing'); assert leftovers() == []")
         assert (model_state(folder, "hdf5"), store_state(folder, "zarr")) == (1, {1: 1})
         assert debris(folder) == []
-        run("%pytree save state runs/store --step 2")
+        kernel.run("%pytree save state runs/store --step 2")
         assert store_in(folder).steps() == [1, 2]
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)

@@ -1,0 +1,44 @@
+"""What a misspelt variable, attribute or key in an expression may have meant."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+
+from .grammar import nearest
+
+_MOST_KEYS = 5_000
+
+
+def public(names: Iterable[object]) -> list[str]:
+    return [name for name in names if isinstance(name, str) and not name.startswith("_")]
+
+
+def near_name(error: Exception, code: str, variables: Mapping[str, object]) -> str:
+    """A question, after a space, about the name at which `code` failed with `error`."""
+    if isinstance(error, NameError):
+        return nearest(error.name or "", public(variables))
+    if isinstance(error, AttributeError) and error.name:
+        return nearest(error.name, public(dir(error.obj)))
+    if isinstance(error, KeyError) and error.args and isinstance(key := error.args[0], str):
+        return nearest(key, list(_keys_beside(key, code, variables))[:_MOST_KEYS])
+    return ""
+
+
+def _keys_beside(key: str, code: str, variables: Mapping[str, object]) -> Iterable[str]:
+    for node in ast.walk(ast.parse(code, mode="eval")):
+        match node:
+            case ast.Subscript(value, ast.Constant(asked)) if asked == key:
+                if isinstance(found := _looked_up(value, variables), dict):
+                    yield from (other for other in found if isinstance(other, str))
+
+
+def _looked_up(node: ast.expr, variables: Mapping[str, object]) -> object:
+    """The value of a variable, or of an item in it. Anything else might run the user's code."""
+    match node:
+        case ast.Name(name):
+            return variables.get(name)
+        case ast.Subscript(value, ast.Constant(key)):
+            holder = _looked_up(value, variables)
+            return holder.get(key) if isinstance(holder, dict) else None
+    return None
