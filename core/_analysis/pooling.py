@@ -37,11 +37,18 @@ def pooled_moments(
     return 2 * mean, 2 * (widest * np.sqrt(total(shares * scaled**2)))
 
 
+def tightened(histogram: Histogram, low: float | None, high: float | None) -> Histogram:
+    """The histogram of values from `low` to `high`. If all are one value, its bin has no width."""
+    if low is None or low != high:
+        return histogram
+    return Histogram((float(low), float(low)), (sum(histogram.counts),), 0, 0)
+
+
 def pooled_counts(histograms: Sequence[Histogram], bins: int, tail: float = 0) -> Array | None:
     """Counts in equal bins over several histograms, taking values to lie evenly within each bin.
 
-    `tail` is the share of the values that may be left out at either end. None if the range is
-    too wide or too narrow to be cut.
+    `tail` is the share of the values that may be left out at either end. A single value gives a
+    spike in the middle. None if the range is too wide or too narrow to be cut.
     """
     lows = np.concatenate([x.edges[:-1] for x in histograms]) / 2
     highs = np.concatenate([x.edges[1:] for x in histograms]) / 2
@@ -52,7 +59,16 @@ def pooled_counts(histograms: Sequence[Histogram], bins: int, tail: float = 0) -
         ranks = np.cumsum(counts[order])
         first, last = order[np.searchsorted(ranks, ranks[-1] * np.array([tail, 1 - tail]))]
         low, high = lows[first], highs[last]
+    if low == high:
+        return np.where(
+            np.arange(bins) == bins // 2, counts[(lows == low) & (highs == low)].sum(), 0
+        )
+
+    def count_below(edge: float) -> float:
+        points = lows <= edge if edge == high else lows < edge
+        shares = np.where(highs > lows, np.clip((edge - lows) / (highs - lows), 0, 1), points)
+        return float(shares @ counts)
+
     with np.errstate(all="ignore"):
-        edges = np.linspace(low, high, bins + 1)
-        found = np.diff([np.clip((x - lows) / (highs - lows), 0, 1) @ counts for x in edges])
+        found = np.diff([count_below(edge) for edge in np.linspace(low, high, bins + 1)])
     return found if np.isfinite(found).all() and found.any() else None

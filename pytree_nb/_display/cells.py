@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core._analysis.pooling import pooled_counts, pooled_moments
+from ..core._analysis.pooling import pooled_counts, pooled_moments, tightened
 from ..core._analysis.stats import Histogram
 from ..core._runtime.text import format_bytes, format_path, format_shape, plural, shorten
 from .fold_layers import Group
@@ -103,7 +103,8 @@ def _describe_leaves(row: Row, held: list[Fact]) -> None:
         row.remark = shorten("= " + ", ".join(shown), 64)
     elif pooled := _pooled(held):
         row.figures = tuple(map(_figure, pooled))
-        histograms = [x.figures.histogram for x in held if x.figures and x.figures.min is not None]
+        finite = [x.figures for x in held if x.figures and x.figures.min is not None]
+        histograms = [x.histogram and tightened(x.histogram, x.min, x.max) for x in finite]
         if all(histograms) and pooled[2] != pooled[3] and sum(x.size for x in held) >= _BINS:
             row.bars = _bars([histogram for histogram in histograms if histogram])
 
