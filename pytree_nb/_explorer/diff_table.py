@@ -6,18 +6,25 @@ from collections import Counter
 
 from ..core._analysis.diff import diff, value_key
 from ..core._analysis.find_renames import find_renames
-from ..core._runtime.text import quoted_path
+from ..core._arrays.dispatch import is_abstract
+from ..core._arrays.dtypes import is_numeric
+from ..core._runtime.text import quoted_path, shorten
+from .heatmap_tiles import values_text
 from .joint_outline import joint_outline
 from .leaf_table import LeafTable
 from .messages import Side
-from .weak_leaves import WeakLeaves
+from .weak_leaves import NonArray, WeakLeaves, describe
 
 _STATUSES = ("changed", "reshaped", "recast", "renamed", "added", "removed", "same")
 _SIDES: tuple[Side, Side] = ("before", "after")
 
 
 class DiffTable(LeafTable):
-    """An entry for each path of either tree. Shapes and statistics are the later tree's."""
+    """An entry for each path of either tree. Shapes and statistics are the later tree's.
+
+    Attributes:
+        shifts: For each single value that has changed, what it was and what it is.
+    """
 
     def __init__(self, before: WeakLeaves, after: WeakLeaves) -> None:
         self.before, self.leaves = before, after
@@ -31,6 +38,7 @@ class DiffTable(LeafTable):
         )
         self.statuses: dict[int, str] = {}
         self.details: dict[int, str] = {}
+        self.shifts: dict[int, str] = {}
         self._lone = [n for n, pair in enumerate(self._pairs) if None in pair]
         for n in self._lone:
             self._mark(n, "added" if self._pairs[n][0] is None else "removed")
@@ -70,11 +78,14 @@ class DiffTable(LeafTable):
             if self.statuses[n] != "same":
                 was, now = found._before[str(place)], found._after[str(place)]
                 self.details[n] = f"{was} → {now}" if was != now else ""
+                if None not in (values := (_single(olds[n]), _single(news[n]))):
+                    self.shifts[n] = "{} → {}".format(*values)
             if change := found.changed.get(str(place)):
                 figures = {
                     "change": change.rel_l2,
                     "delta": change.max_abs,
                     "cosine": change.cosine,
+                    "broke": change.nonfinite,
                 }
                 for name, value in figures.items():
                     self.columns[name][n] = value
@@ -95,3 +106,10 @@ class DiffTable(LeafTable):
             ):
                 self._mark(at[path], "renamed")
                 self.details[at[path]] = detail
+
+
+def _single(leaf: object) -> str | None:
+    """The text of a number or other plain value. None for an array of several."""
+    if isinstance(spec := describe(leaf), NonArray):
+        return shorten(" ".join(spec.text.split("\n")), 60)
+    return None if spec.shape or is_abstract(leaf) or not is_numeric(spec) else values_text(leaf)

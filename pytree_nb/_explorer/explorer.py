@@ -8,13 +8,15 @@ import numpy as np
 
 from ..core._arrays.spec import Array
 from ..storage._places.schemes import is_url
-from . import heatmap_tiles, replies
+from . import heatmap_tiles, replies, worst_values
 from . import messages as m
 from .diff_table import DiffTable
 from .leaf_table import LeafTable, members
 from .operations import Operation, Reply, dispatch
+from .path_search import Search, search
 from .subjects import SavedSubject, Subject, saved_place, store_behind
-from .visible_rows import Search, VisibleRows, search
+from .timeline import Timeline
+from .visible_rows import VisibleRows
 from .wire import RefusalError, text
 
 _WORK_SECONDS = 0.15
@@ -38,6 +40,8 @@ class Explorer:
     def __init__(self, main: Subject, other: Subject | None = None) -> None:
         self.ticked: set[str] = set()
         self.edition = self._epoch = self._ticks = 0
+        store = store_behind(main)
+        self._timeline = None if store is None else Timeline(store._run)
         swapped = _share_a_place(main, other)  # of two steps, the timeline moves the later
         self._main_first = other is not None and not swapped
         self.show(*((other, main) if other and swapped else (main, other)))
@@ -62,6 +66,12 @@ class Explorer:
         self._mask = np.zeros(len(self.table.paths), bool)
         if self.ticked:
             self._mask[:] = [path in self.ticked for path in self.table.paths]
+        for subject in self._saved():
+            if self._timeline and _share_a_place(main, subject):
+                self.edition += self._timeline.contradicts(subject.tree())
+
+    def _saved(self) -> list[SavedSubject]:
+        return [subject for subject in self.subjects if isinstance(subject, SavedSubject)]
 
     def compare_with(self, before: Subject | None) -> None:
         self._main_first = False
@@ -138,7 +148,7 @@ class Explorer:
             "found": listed.place_of(request.get("find")),
             "matched": {**matched, "tick": replies.tick_state(self._mask, listed.matched)},
             "note": listed.found.note and text(listed.found.note),
-            "problem": listed.found.problem and text(listed.found.problem),
+            "problem": None if len(listed) else text(listed.why_empty()),
             "overview": self._overview(total),
         }
 
@@ -168,6 +178,7 @@ class Explorer:
             "baseStep": base.step if base else None,
             "location": text(saved.location) if saved else None,
             "remote": any(is_url(saved_place(subject) or "") for subject in self.subjects),
+            "notices": list(dict.fromkeys(text(x.notice) for x in self._saved() if x.notice)),
             "epoch": self._epoch,
             "edition": self.edition,
             "ticks": self._ticks,
@@ -204,7 +215,7 @@ class Explorer:
         subject = next(subject for subject in self.subjects if subject.leaves is leaves)
         return {"expression": subject.expression(index)}
 
-    def _drawable(self, request: m.LocateRequest) -> heatmap_tiles.Drawable:
+    def _drawable(self, request: m.SideRequest) -> heatmap_tiles.Drawable:
         present = self.table.sides(self._entry(request["path"]))
         sides = [x for x in present if request["side"] in (x[0], "difference")]
         if not sides:
@@ -215,7 +226,7 @@ class Explorer:
         return heatmap_tiles.tile(self._drawable(request), request)
 
     def locate(self, request: m.LocateRequest) -> m.LocateReply:
-        return {"index": heatmap_tiles.locate(self._drawable(request))}
+        return worst_values.locate(self._drawable(request), request.get("after"))
 
     def main_at(self, ref: int | str) -> SavedSubject:
         """Another step of the main subject's store."""
@@ -224,12 +235,12 @@ class Explorer:
         return self.main.at(ref)
 
     def steps(self, _: m.Nothing) -> m.StepsReply:
-        return {"steps": replies.steps(store) if (store := store_behind(self.main)) else []}
+        return self._timeline.steps(self.edition) if self._timeline else {"steps": [], "best": None}
 
     def series(self, request: m.SeriesRequest) -> m.SeriesReply:
-        if (store := store_behind(self.main)) is None:
-            return {"points": [], "more": False}
-        return replies.series(store, request["path"], request["after"])
+        if self._timeline is None:
+            return {"points": [], "more": False, "outdated": False}
+        return self._timeline.series(request["path"], request["after"])
 
     def go(self, request: m.GoRequest) -> m.Nothing:
         self.show(self.main_at(request["step"]), self.other)
@@ -238,6 +249,14 @@ class Explorer:
     def compare(self, request: m.CompareRequest) -> m.Nothing:
         self.compare_with(self.main_at(request["step"]) if "step" in request else None)
         return {}
+
+    def check(self, _: m.Nothing) -> m.CheckReply:
+        """Show anew the saved subjects that were written again, and notice those that are gone."""
+        notices = [subject.notice for subject in self._saved()]
+        fresh = [x.checked() if isinstance(x, SavedSubject) else x for x in self.subjects]
+        if replaced := fresh != self.subjects:
+            self.show(fresh[0], fresh[1] if self.other else None)
+        return {"changed": replaced or notices != [subject.notice for subject in self._saved()]}
 
     def refresh(self, _: m.Nothing) -> m.Nothing:
         self.show(self.main.reload(), self.other and self.other.reload())
@@ -261,6 +280,7 @@ OPERATIONS: Mapping[str, Operation[Explorer]] = {
     "series": Operation(m.SeriesRequest, m.SeriesReply, Explorer.series),
     "go": Operation(m.GoRequest, m.Nothing, Explorer.go),
     "compare": Operation(m.CompareRequest, m.Nothing, Explorer.compare),
+    "check": Operation(m.Nothing, m.CheckReply, Explorer.check),
     "refresh": Operation(m.Nothing, m.Nothing, Explorer.refresh),
 }
 """All that a page can ask. Whatever runs code, writes or opens a path belongs in `_widget`."""

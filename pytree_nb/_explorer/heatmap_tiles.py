@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core._arrays.dispatch import cell_of, reader, spec_of
-from ..core._arrays.dtypes import number_kind
+from ..core._arrays.dispatch import cell_of, reader, spec_of, to_numpy
+from ..core._arrays.dtypes import is_numeric, number_kind
 from ..core._arrays.grid import Box, cells, overlap, whole
+from ..core._arrays.lazy import is_lazy
 from ..core._arrays.memory import native
 from ..core._arrays.spec import Array
 from ..core._runtime.threads import run_all
@@ -71,6 +72,17 @@ class Drawable:
         if exact.itemsize < 4 and exact.dtype.kind not in "biuf" and not self._is_whole:
             exact = exact.astype(np.float32)  # ml_dtypes prints six digits, which is not exact
         return [str(x).replace("nan", "NaN").replace("inf", "Inf") for x in exact.flat]
+
+
+def values_text(leaf: object) -> str:
+    """All values of a small array. A single number is written exactly."""
+    spec = spec_of(leaf)
+    if is_numeric(spec) and not spec.shape:
+        return Drawable([leaf]).texts(())[0]
+    # A random key says what it is only in its own library's words.
+    if spec.traits and not is_numeric(spec):
+        return str(leaf[...] if is_lazy(leaf) else leaf)
+    return str(to_numpy(leaf))
 
 
 def _reduced(pool: np.ufunc, block: Array, starts: list[Array], dtype: type | None) -> Array:
@@ -178,17 +190,3 @@ def _scale(values: Array, signed: bool) -> tuple[float, float]:
     if signed or low < 0 < high:
         return -max(high, -low), max(high, -low)
     return low, high
-
-
-def locate(drawable: Drawable) -> list[int]:
-    """The index of the first NaN, else of the first infinity, else of the largest magnitude."""
-
-    def worst(piece: Box) -> tuple[bool, float, list[int]]:
-        sizes = np.abs(drawable.values(piece))
-        at = np.unravel_index(np.argmax(sizes), sizes.shape)  # argmax stops at a NaN
-        index = [int(i) + part.start for i, part in zip(at, piece, strict=True)]
-        is_number = not math.isnan(sizes[at])
-        return is_number, -float(sizes[at]) if is_number else 0, index
-
-    pieces = drawable.pieces(whole(drawable.shape))
-    return min(run_all(functools.partial(worst, piece) for piece in pieces))[2]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..core._analysis.pooling import pooled_counts, pooled_moments
+from ..core._analysis.pooling import pooled_counts, pooled_moments, tightened
 from ..core._analysis.stats import LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
@@ -22,7 +22,7 @@ _BATCH_LEAVES = 128
 _QUICK_BYTES = 1 << 20
 _BINS = 32
 _TAIL = 0.002
-_SUMS = ("nan", "inf", "pending", "failed", "differing")
+_SUMS = ("nan", "inf", "pending", "failed", "differing", "broke")
 _LARGEST = ("max", "change", "delta")
 _SMALLEST = ("min", "cosine")
 
@@ -168,7 +168,8 @@ class LeafTable:
         key = members([entries]).tobytes()
         if key not in self._shapes:
             distinct = {self.ties[i]: self.stats[i] for i in entries if self.columns["floating"][i]}
-            found = [x.histogram for x in distinct.values() if x and x.histogram]
+            known = filter(None, distinct.values())
+            found = [tightened(x.histogram, x.min, x.max) for x in known if x.histogram]
             counts = pooled_counts(found, _BINS, _TAIL) if found else None
             self._shapes[key] = None if counts is None else [round(n) for n in counts.tolist()]
         return self._shapes[key]
@@ -197,7 +198,8 @@ class LeafTable:
                 found[counts > 0] = pick.reduceat(values, (np.cumsum(counts) - counts)[counts > 0])
             return found
 
-        sums = {name: total(at[name]) for name in ("pending", "failed", "differing", "tied")}
+        counted = ("pending", "failed", "differing", "broke", "tied")
+        sums = {name: total(at[name]) for name in counted}
         sums |= {name: total(at[name] * once) for name in ("size", "bytes", "nan", "inf")}
         # A step counter or a mask of indices would swamp the weights beside it.
         pooled = (at["floating"] > 0) | (total(at["floating"]) == 0)[owner]

@@ -68,13 +68,19 @@ class LeafRequest(TypedDict):
     path: str
 
 
-class LocateRequest(LeafRequest):
+class SideRequest(LeafRequest):
     """Names a leaf, and which of its sides is drawn."""
 
     side: Side
 
 
-class TileRequest(LocateRequest):
+class LocateRequest(SideRequest):
+    """Asks for the worst value, or for the one `after` the turn of another."""
+
+    after: NotRequired[int | None]
+
+
+class TileRequest(SideRequest):
     """Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells."""
 
     axes: tuple[int | None, int | None]
@@ -104,7 +110,7 @@ class CompareRequest(TypedDict):
 
 
 class Sums(TypedDict):
-    """The figures of a group of leaves, or of one."""
+    """The figures of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf."""
 
     count: int
     size: int
@@ -115,6 +121,7 @@ class Sums(TypedDict):
     pending: int
     failed: int
     differing: int
+    broke: int
     mean: Real | None
     std: Real | None
     min: Real | None
@@ -131,7 +138,10 @@ class TickedSums(Sums):
 
 
 class RowFacts(TypedDict, total=False):
-    """What only some rows have. A leaf has a `path`, and a group that unfolds has `open`."""
+    """What only some rows have. A leaf has a `path`, and a group that unfolds has `open`.
+
+    `ends` are the least and greatest of integers, as text, since JavaScript would round them.
+    """
 
     path: str
     open: bool
@@ -141,6 +151,7 @@ class RowFacts(TypedDict, total=False):
     shape: list[int]
     dtype: str | None
     histogram: list[int] | None
+    ends: tuple[str, str]
     twins: str
     error: str | None
     same: bool
@@ -162,7 +173,7 @@ class PageOverview(TypedDict):
     """What holds for the whole table. `other` has both titles of a comparison, the earlier first.
 
     `epoch` grows when other leaves are shown, `edition` when the steps may have changed, and
-    `ticks` when the selection does.
+    `ticks` when the selection does. `notices` say how a saved source has changed.
     """
 
     title: str
@@ -176,13 +187,14 @@ class PageOverview(TypedDict):
     baseStep: int | None
     location: str | None
     remote: bool
+    notices: list[str]
     epoch: int
     edition: int
     ticks: int
 
 
 class Page(TypedDict):
-    """The rows from `start`, of `total` that are listed."""
+    """The rows from `start`, of `total` that are listed. `problem` says why there are none."""
 
     rows: list[PageRow]
     start: int
@@ -225,6 +237,7 @@ class LeafSide(TypedDict):
     bytes: NotRequired[int]
     stats: NotRequired[Figures]
     histogram: NotRequired[Bins]
+    ends: NotRequired[tuple[str, str]]
     value: NotRequired[str]
     error: NotRequired[str]
 
@@ -259,10 +272,26 @@ class Tile(TypedDict):
     buffer: bytes
 
 
+class Nonfinite(TypedDict):
+    """A NaN or infinity, and its `place` `among` those of its leaf."""
+
+    kind: Literal["NaN", "Inf"]
+    turn: int
+    place: int
+    among: int
+
+
 class LocateReply(TypedDict):
-    """The index of a leaf's worst value."""
+    """The index of a NaN or infinity or, if the leaf has none, of its largest magnitude."""
 
     index: list[int]
+    nonfinite: Nonfinite | None
+
+
+class CheckReply(TypedDict):
+    """Whether a saved source has changed, so that the rows must be fetched again."""
+
+    changed: bool
 
 
 class StepRow(TypedDict):
@@ -279,9 +308,10 @@ class StepRow(TypedDict):
 
 
 class StepsReply(TypedDict):
-    """All steps of a store, in rising order."""
+    """All steps of a store, in rising order, the metric for "best", and whether less is better."""
 
     steps: list[StepRow]
+    best: tuple[str, bool] | None
 
 
 class Point(TypedDict):
@@ -300,7 +330,8 @@ class Point(TypedDict):
 
 
 class SeriesReply(TypedDict):
-    """A stretch of a leaf's history, and whether `more` follows."""
+    """A stretch of a leaf's history, and whether `more` follows or the list is `outdated`."""
 
     points: list[Point]
     more: bool
+    outdated: bool

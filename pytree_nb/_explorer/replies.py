@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..core._analysis.nonfinite import troubling_in
+from ..core._analysis.pooling import pooled_counts, tightened
 from ..core._analysis.stats import LeafStats, leaf_stats
 from ..core._arrays.dispatch import is_abstract
 from ..core._arrays.dtypes import is_numeric
 from ..core._arrays.spec import Array, Spec
 from ..core._runtime.text import listing, shorten
-from ..storage._errors import CheckpointError
-from ..storage._store import Store
 from . import messages as m
 from .diff_table import DiffTable
-from .leaf_table import Columns, LeafTable, as_array, members
+from .heatmap_tiles import values_text
+from .leaf_table import Columns, LeafTable, members
 from .visible_rows import VisibleRow
 from .weak_leaves import NonArray, describe
 from .wire import explain, figure, number, text
 
 _PLAIN_KINDS = ("dict", "OrderedDict", "list", "tuple")
-_SERIES_SECONDS = 0.15
+_SPIKE_BINS = 31
 _MOST_BLENDED = 1000
 """A group of more leaves shows no dtype or histogram, which take a pass over them all."""
 
@@ -41,6 +38,7 @@ def sums_at(sums: Columns, i: int) -> m.Sums:
         "pending": int(sums["pending"][i]),
         "failed": int(sums["failed"][i]),
         "differing": int(sums["differing"][i]),
+        "broke": int(sums["broke"][i]),
         "mean": figure(float(sums["mean"][i])),
         "std": figure(float(sums["std"][i])),
         "min": figure(float(sums["min"][i])),
@@ -100,8 +98,10 @@ def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
     row["path"], row["error"] = table.paths[i], table.errors.get(i)
     if isinstance(spec, Spec):
         row["shape"], row["dtype"] = list(spec.shown_shape), spec.shown_dtype
-        if found and found.histogram and found.size > 1:
-            row["histogram"] = list(found.histogram.counts)
+        if found and (bins := _bins(found)):
+            row["histogram"] = bins["counts"]
+        if found and (ends := _whole_ends(found)):
+            row["ends"] = ends
     else:
         row["value"] = shorten(" ".join(spec.text.split("\n")), 120)
     if table.columns["tied"][i]:
@@ -110,11 +110,32 @@ def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
     if isinstance(table, DiffTable) and (status := table.statuses.get(i, "same")) != "same":
         # A figure in the row says "changed" better than a badge on every row would.
         plain = status == "changed" and not np.isnan(table.columns["change"][i])
-        if not plain or "value" in row:
+        if not plain:
             row["status"], row["detail"] = status, table.details.get(i)
+        if i in table.shifts:
+            row["value"] = table.shifts[i]
 
 
-def _figures(found: LeafStats) -> m.Figures:
+def _whole_ends(found: LeafStats) -> tuple[str, str] | None:
+    return (str(found.min), str(found.max)) if type(found.min) is int else None
+
+
+def _bins(found: LeafStats) -> m.Bins | None:
+    if found.histogram is None or found.size < 2:
+        return None
+    bins = tightened(found.histogram, found.min, found.max)
+    edges, counts = list(bins.edges), list(bins.counts)
+    if edges[0] == edges[-1] and (spike := pooled_counts([bins], _SPIKE_BINS)) is not None:
+        edges, counts = edges[:1] * (_SPIKE_BINS + 1), list(map(int, spike))
+    return {
+        "edges": list(map(number, edges)),
+        "counts": counts,
+        "below": bins.below,
+        "above": bins.above,
+    }
+
+
+def figures(found: LeafStats) -> m.Figures:
     low, high, mean, std = (
         None if x is None else number(x) for x in (found.min, found.max, found.mean, found.std)
     )
@@ -135,14 +156,11 @@ def _side(spec: Spec | NonArray, found: LeafStats | None) -> m.LeafSide:
         return {"dtype": spec.kind, "value": spec.text}
     side = m.LeafSide(dtype=spec.shown_dtype, shape=list(spec.shown_shape), bytes=spec.nbytes)
     if found:
-        side["stats"] = _figures(found)
-    if found and (bins := found.histogram) and found.size > 1:
-        side["histogram"] = {
-            "edges": list(map(number, bins.edges)),
-            "counts": list(bins.counts),
-            "below": bins.below,
-            "above": bins.above,
-        }
+        side["stats"] = figures(found)
+    if found and (bins := _bins(found)):
+        side["histogram"] = bins
+    if found and (ends := _whole_ends(found)):
+        side["ends"] = ends
     return side
 
 
@@ -170,7 +188,7 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
             elif isinstance(spec, Spec) and is_numeric(spec) and spec.size and spec.shape:
                 drawn[label] = list(spec.shape)
             elif isinstance(spec, Spec) and (spec.size <= 1000 or not spec.shape):
-                side["value"] = text(np.asarray(value) if not spec.traits else value[...])
+                side["value"] = text(values_text(value))
         except Exception as error:
             side = {**_side(leaves.specs[i], None), "error": explain(error)}
         side["label"] = label
@@ -180,43 +198,3 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
         views.insert(0, ("difference", "Difference", drawn["after"]))
     detail = table.details.get(entry) if isinstance(table, DiffTable) else None
     return {"sides": sides, "views": views, "detail": detail}
-
-
-def steps(store: Store) -> list[m.StepRow]:
-    return [
-        {
-            "step": step.step,
-            "time": step.time if step.time and math.isfinite(step.time) else None,
-            "metrics": [(text(name), _metric(value)) for name, value in step.metrics.items()],
-            "tags": list(map(text, step.tags)),
-            "best": step.best,
-            "bytes": step.nbytes,
-            "nonfinite": step.nonfinite,
-            "error": step.error and text(step.error),
-        }
-        for step in store._summaries()
-    ]
-
-
-def _metric(value: object) -> float | str:
-    return number(value) if isinstance(value, int | float) else text(value, 200)
-
-
-def series(store: Store, path: str, after: int | None) -> m.SeriesReply:
-    """A leaf's statistics at the steps beyond `after`, for as many as a moment allows."""
-    deadline = time.perf_counter() + _SERIES_SECONDS
-    points: list[m.Point] = []
-    for step in store.steps():
-        if after is not None and step <= after:
-            continue
-        if points and time.perf_counter() > deadline:
-            return {"points": points, "more": True}
-        points.append({"step": step})
-        try:
-            found = leaf_stats(as_array(store._checkpoint(step)._flat.by_path[path]))
-        except (KeyError, CheckpointError, OSError):
-            continue  # a gap in the plot; the list of steps says which cannot be read
-        if found:
-            nonfinite = sum(troubling_in(path, found))
-            points[-1] = {"step": step, "nonfinite": nonfinite, **_figures(found)}
-    return {"points": points, "more": False}

@@ -6,12 +6,19 @@ import os
 from typing import Protocol
 
 from ..core._runtime.text import printable
+from ..storage._errors import CheckpointError, MissingError
+from ..storage._native.layouts import checkpoint_place, layout_of
 from ..storage._open.checkpoint import Checkpoint
+from ..storage._places.protocol import Readable
 from ..storage._places.schemes import is_url
+from ..storage._runs.refs import open_step, resolve
 from ..storage._sources import is_store, open_source, split_ref
 from ..storage._store import Store
 from .python_text import literal
 from .weak_leaves import WeakLeaves
+from .wire import explain
+
+_UNREADABLE = (CheckpointError, OSError)
 
 
 class Subject(Protocol):
@@ -44,16 +51,25 @@ class Subject(Protocol):
 
 
 class SavedSubject:
-    """A checkpoint, or a step of a store. Its `place` is absolute, so `%cd` does it no harm."""
+    """A checkpoint, or a step of a store. Its `place` is absolute, so `%cd` does it no harm.
+
+    Attributes:
+        notice: What the user must know of how its source has changed, such as that it is gone.
+    """
 
     def __init__(
         self, typed: str, place: str, store: Store | None, ref: int | str | None = None
     ) -> None:
         self._typed, self.place, self.store, self._ref = typed, place, store, ref
         self.step: int | None = None
+        self.notice: str | None = None
+        # The store's own methods would wait for a background save, and take its failure from the
+        # code that started it.
         if store is not None:
-            self.step = store.resolve("latest" if ref is None else ref)
-            self._opened = store._checkpoint(self.step)
+            self.step = resolve(store._run, "latest" if ref is None else ref)
+        self._version, self._lost = self._version_now(), False
+        if store is not None and self.step is not None:
+            self._opened = open_step(store._run, self.step)
         else:
             self._opened = open_source(place)
         self.leaves = WeakLeaves(self._opened)
@@ -82,11 +98,65 @@ class SavedSubject:
         return SavedSubject(self._typed, self.place, self.store, ref)
 
     def reload(self) -> SavedSubject:
-        kept = self.store is None or self._ref is None or self.step in self.store.steps()
-        return self.at(self._ref if kept else None)
+        """Its source as it is now. Only a name, such as "best", can lead to another step."""
+        try:
+            fresh = self.at(self._ref)
+        except _UNREADABLE:  # a tag may be gone while its step is there
+            return self._reopened()
+        if fresh.step != self.step:
+            name = printable(str(self._ref or "latest"))
+            moved = f"“{name}” is now step {fresh.step:,}"
+            if not self._version_now():
+                fresh.notice = f"{self.title} was deleted, and {moved}."
+            elif name != "latest":  # a new latest step is what one reads a run again for
+                fresh.notice = f"{moved}. It was step {self.step:,}."
+        return fresh
+
+    def checked(self) -> SavedSubject:
+        """Itself or, if it has been saved again, the new checkpoint. The step stays the same."""
+        if not self._lost and self._version_now() == self._version:
+            return self
+        if (fresh := self._reopened())._version != self._version:
+            fresh.notice = f"{self.title} was written again. This is what it holds now."
+        return fresh
+
+    def _reopened(self) -> SavedSubject:
+        """The same file or step, opened again. If that fails, itself with a notice."""
+        try:
+            fresh = self.at(self.step)
+        except MissingError:
+            self.notice = f"{self.title} was deleted. Its figures are from before that."
+        except _UNREADABLE as error:
+            self.notice = (
+                f"{self.title} cannot be read now, so its figures are old. {explain(error)}"
+            )
+        else:
+            fresh._ref = self._ref
+            return fresh
+        self._lost = True
+        return self
+
+    def _version_now(self) -> object:
+        """A value that changes when it is written again, or None. No manifest is read."""
+        try:
+            if self.store is not None and self.step is not None:
+                return _version_of(self.store._run.step_place(self.step))
+            return _version_of(checkpoint_place(self.place))
+        except _UNREADABLE:
+            return None
 
     def expression(self, index: int) -> str:
         return f"{self.tree_code}[{literal(self.leaves.paths[index])}]"
+
+
+def _version_of(target: Readable) -> object:
+    place = target.readable()
+    if (kind := place.kind()) != "folder":
+        return kind and place.version()
+    manifest = place.version(layout_of(kind).manifest_key)
+    if manifest or not place.is_local:
+        return [manifest]
+    return {name: place.version(name) for name in place.names() if not name.startswith(".")}
 
 
 def absolute(path: str) -> str:
@@ -96,11 +166,14 @@ def absolute(path: str) -> str:
 def open_saved(source: Store | str | os.PathLike[str]) -> SavedSubject:
     """The subject for a store, or for a path or URL, which may end in `@ref`."""
     if isinstance(source, Store):
+        source.wait()
         place = source.directory
         return SavedSubject(place.removeprefix(os.path.join(os.getcwd(), "")), place, source)
     typed, ref = split_ref(os.fspath(source))
     place = absolute(typed)
-    return SavedSubject(typed, place, Store(place) if is_store(place) else None, ref)
+    if store := Store(place) if is_store(place) else None:
+        store.wait()
+    return SavedSubject(typed, place, store, ref)
 
 
 def store_behind(subject: Subject) -> Store | None:

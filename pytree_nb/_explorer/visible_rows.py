@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -11,60 +10,16 @@ import numpy as np
 
 from .._display.outline import Node
 from ..core._arrays.spec import Array, Spec
-from ..core._runtime.text import natural_key
-from ..core._state.selector import Selector, SelectorError
-from .leaf_table import Groups, LeafTable, members
+from ..core._runtime.text import natural_key, plural
+from .leaf_table import Columns, Groups, LeafTable, members
 from .messages import Listing
+from .path_search import Search
 
-_WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
 _FIRST_ROWS = 22
 """A tree starts unfolded as far as this many rows allow."""
 _MOST_FOUND = 5000
 """Up to this many leaves, what a search finds is unfolded in full."""
 _FIXED_SORTS = (None, "name", "shape", "dtype")
-
-
-class Search(NamedTuple):
-    """The leaves that the text in the search box takes.
-
-    Attributes:
-        where: The selectors that take the same.
-        mask: For each entry, whether it is taken. None with nothing to search for.
-    """
-
-    query: str
-    where: list[str]
-    mask: Array | None = None
-    note: str | None = None
-    problem: str | None = None
-
-
-def search(paths: list[str], query: str) -> Search:
-    """What `query` takes. A word that matches no path from its start is looked for anywhere."""
-
-    def taken(word: str) -> Array:
-        takes = Selector(word).takes_empty
-        return np.fromiter(map(takes, paths), bool, len(paths))
-
-    words = [word for word in _WORD.findall(query) if word != "!"]
-    if not words:
-        return Search(query, [])
-    where: list[str] = []
-    masks: dict[str, list[Array]] = {"": [], "!": []}
-    try:
-        for word in words:
-            sign, body = ("!", word[1:]) if word.startswith("!") else ("", word)
-            mask = ~taken(word) if sign else taken(word)
-            if not mask.any() and not body.startswith("re:"):
-                mask = taken(body := f"*{body.strip('*')}*")
-            if not mask.any() and not sign:
-                Selector(word).require_matches(paths)
-            where.append(sign + body)
-            masks[sign].append(mask)
-    except SelectorError as error:
-        return Search(query, words, np.zeros(len(paths), bool), None, str(error))
-    mask = np.any(masks[""] or [np.ones(len(paths), bool)], 0) & ~np.any(masks["!"], 0)
-    return Search(query, where, mask, None if where == words else f"As {' '.join(where)}")
 
 
 class VisibleRow(NamedTuple):
@@ -118,6 +73,18 @@ class VisibleRows:
 
     def __len__(self) -> int:
         return len(self._lines if self._order is None else self._order)
+
+    def why_empty(self) -> str:
+        if self.found.problem or not self.listing["broken"] or not self.table.paths:
+            return self.found.problem or "This tree has no leaves."
+        among = slice(None) if self.found.mask is None else self.found.mask
+        said = "No leaf" if self.found.mask is None else "No leaf that the search finds"
+        unknown = [
+            f" {plural(n, 'leaf', 'leaves')} {words}."
+            for name, words in (("pending", "still to be read"), ("failed", "could not be read"))
+            if (n := int(self.table.columns[name][among].sum()))
+        ]
+        return f"{said} {'is known to have' if unknown else 'has'} NaN or Inf.{''.join(unknown)}"
 
     def entries(self, node: Node) -> Sequence[int] | Array:
         if self.mask is None:
@@ -201,8 +168,8 @@ class VisibleRows:
             sums["range"] = np.fmax(sums["max"], -sums["min"])
             sums["nonfinite"] = sums["nan"] + sums["inf"]
             keys = sums[sort]
-            if sort == "change":  # what has no figure, such as an added leaf, still differs
-                keys = np.where(np.isnan(keys) & (sums["differing"] > 0), 0, keys)
+            if sort == "change":
+                keys = _change_ranks(sums)
         return np.argsort(-keys if self.listing["descending"] else keys, kind="stable")
 
     def rows(self, start: int, stop: int) -> Iterator[VisibleRow]:
@@ -226,6 +193,20 @@ class VisibleRows:
             return None if row_id is None else self._places.get(row_id)
         places = np.flatnonzero(self._order == self.table.find(row_id[1:]))
         return int(places[0]) if len(places) else None
+
+
+def _change_ranks(sums: Columns) -> Array:
+    """Numbers in the order of the relative change.
+
+    That is infinite both where a value became NaN and where a leaf left zero. As in `diff`, the
+    NaN ranks higher. What has no figure, such as an added leaf, still differs.
+    """
+    change = np.where(np.isnan(sums["change"]) & (sums["differing"] > 0), 0, sums["change"])
+    broke = sums["broke"] > 0
+    among_infinite = np.where(np.isinf(change), sums["delta"], 0)
+    keys = np.stack([broke, broke & (sums["nonfinite"] > 0), change, among_infinite], 1)
+    ranks = np.unique(np.nan_to_num(keys), axis=0, return_inverse=True)[1].reshape(-1)
+    return np.where(np.isnan(change), np.nan, ranks)
 
 
 def _spec_key(spec: Spec, sort: str) -> tuple[object, ...]:

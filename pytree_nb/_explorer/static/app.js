@@ -2,11 +2,15 @@
 // The read-only browser: its toolbar, and what passes between its parts.
 
 /** @import { CompareRequest, Listing, Page, PageOverview } from "./messages.js" */
+/** @import { MessageKind } from "./status.js" */
 /** @import { Transport } from "./transport.js" */
 
-import { choice, iconButton, textInput } from "./controls.js";
+import { coalesced } from "./coalesced.js";
+import { choice, iconButton, searchBox } from "./controls.js";
 import { h, icon, put, startsIn } from "./dom.js";
+import { guardKeys, keepFocus } from "./focus.js";
 import { Header } from "./header.js";
+import { keyList } from "./help.js";
 import { copyText, watchTheme } from "./host.js";
 import { Pane } from "./pane.js";
 import { Status } from "./status.js";
@@ -24,17 +28,15 @@ import { Timeline } from "./timeline.js";
  * @property {(key: string, typing: boolean) => boolean} key Sees a key first, and says whether it took it.
  */
 
-const KEYS = [
-  ["↑ ↓", "move"],
-  ["← →", "fold"],
-  ["* -", "unfold or fold all"],
-  ["Enter", "open a leaf"],
-  ["Space", "select"],
-  ["Shift ↑ ↓", "select a run"],
-  ["Ctrl A", "select all"],
-  ["C", "copy as Python"],
-  ["/", "search"],
+/** @type {[boolean, string][]} */
+const LAYOUTS = [
+  [false, "Tree"],
+  [true, "List"],
 ];
+const SEARCH = {
+  placeholder: "Search: h.1  attn bias  re:…  !…",
+  title: "Each word narrows the search. * matches anything, re: starts a regular expression, ! excludes.",
+};
 
 export class App {
   /** Sets the ids of this view's elements apart from those of other views. */
@@ -51,6 +53,12 @@ export class App {
   /** @param {unknown} error */
   fail = (error) => this.say(error instanceof Error ? error.message : String(error), "problem");
 
+  /** @param {unknown} error It may mean that a step is gone. */
+  failAndCheck = (error) => {
+    this.fail(error);
+    this.check();
+  };
+
   /**
    * @param {Transport} transport
    * @param {Page} first The first screen, which so shows even while the explorer is busy.
@@ -65,12 +73,23 @@ export class App {
     this.table = new Table(this);
     this.pane = new Pane(this);
     this.timeline = new Timeline(this);
-    this.search = this.searchBox();
+    this.check = coalesced(() => this.checkSources(), this.fail);
+    this.search = searchBox(
+      "Search",
+      SEARCH,
+      (query) => this.table.filter({ query }),
+      () => this.table.element.focus(),
+    );
     this.layout = h("div.layout");
     this.help = h("div.help", { hidden: true });
     this.refresh = iconButton("refresh", "Read the source again", () => this.reload());
-    this.element = h("div.browser", { "data-lm-suppress-shortcuts": "true", onkeydown: (event) => this.key(event) });
-    this.stopTheme = watchTheme(this.element, (dark) => this.theme(dark));
+    this.element = h("div.browser", { onkeydown: (event) => this.key(event) });
+    this.status.watch(this.element);
+    this.stops = [
+      watchTheme(this.element, (dark) => this.theme(dark)),
+      guardKeys(this.element),
+      keepFocus(this.element, this.table.element),
+    ];
     // Statistics are worked out only for a browser that is on screen.
     this.sightings = new IntersectionObserver((entries) => {
       this.seen = entries[entries.length - 1].isIntersecting;
@@ -85,11 +104,7 @@ export class App {
    */
   start(extension = null) {
     this.extension = extension;
-    const keys = [...KEYS, ...(extension?.keys ?? []), ["Esc", "close"]];
-    put(
-      this.help,
-      keys.map(([key, what]) => h("span", {}, h("kbd", {}, key), what)),
-    );
+    put(this.help, keyList(extension?.keys ?? []));
     this.status.progress.before(...(extension?.buttons ?? []));
     put(
       this.element,
@@ -106,6 +121,7 @@ export class App {
         extension?.tools,
       ),
       extension?.panels,
+      this.header.notices,
       this.timeline.element,
       h("div.main", {}, this.table.element, this.pane.element),
       this.help,
@@ -115,27 +131,6 @@ export class App {
     this.table.accept(this.first);
     this.table.load();
     this.say("Click a leaf to look inside it. Press ? for the keys.", "faint");
-  }
-
-  /** @returns {HTMLInputElement} */
-  searchBox() {
-    const search = () => this.table.relist({ query: box.value, base: "auto", folds: {} });
-    const box = textInput("Search", {
-      placeholder: "Search: h.1  *bias  re:…  !…",
-      title: "Selectors, separated by spaces. * matches anything, re: starts a regular expression, ! excludes.",
-      oninput: search,
-      onkeydown: (event) => {
-        if (!["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
-        event.preventDefault();
-        event.stopPropagation();
-        if (event.key === "Escape") {
-          box.value = "";
-          search();
-        }
-        this.table.element.focus();
-      },
-    });
-    return box;
   }
 
   /**
@@ -148,10 +143,12 @@ export class App {
     if (!old || !old.other !== !overview.other) this.switchMode(old);
     if (old?.epoch !== overview.epoch) {
       this.timeline.element.hidden = overview.step === null;
+      this.status.expire();
       if (old) this.pane.load();
-      if (overview.step !== null && old?.edition !== overview.edition) this.timeline.load();
-      else this.timeline.scroller.paint();
+      this.timeline.paint();
     }
+    // A leaf that cannot be read may be the first sign that its checkpoint is gone.
+    if (old?.edition !== overview.edition || overview.total.failed > old.total.failed) this.check();
     this.extension?.update(page, old);
     this.header.paint();
     this.status.paint();
@@ -168,15 +165,7 @@ export class App {
     else Object.assign(this.table.listing, listing);
     put(
       this.layout,
-      choice(
-        "Layout",
-        [
-          [false, "Tree"],
-          [true, "List"],
-        ],
-        comparing,
-        (flat) => this.table.relist({ flat }),
-      ),
+      choice("Layout", LAYOUTS, comparing, (flat) => this.table.relist({ flat })),
     );
   }
 
@@ -203,10 +192,17 @@ export class App {
     this.help.hidden = !this.help.hidden;
   }
 
-  /** Fetch the rows again, now or else when the browser comes into sight. */
+  /** The sources may have changed. Look now, or else when the browser comes into sight. */
   loadWhenSeen() {
     this.missed = !this.seen;
-    if (this.seen) this.table.load();
+    this.status.expire();
+    if (this.seen) this.table.load().then(this.check);
+  }
+
+  /** The steps come first, so that the weights on screen are never older than their metrics. */
+  async checkSources() {
+    if (this.overview.step !== null) await this.timeline.fetchSteps().catch(this.fail);
+    if ((await this.transport.ask("check", {})).changed) await this.table.load();
   }
 
   /** @param {boolean} dark */
@@ -220,15 +216,11 @@ export class App {
   /**
    * Put a message in the status line, with any `line` of Python that ran.
    * @param {string} text
-   * @param {"plain" | "faint" | "problem"} kind
+   * @param {MessageKind} kind
    * @param {string} [line]
    */
   say(text, kind = "plain", line = undefined) {
-    put(
-      this.status.message,
-      h(`span.${kind}`, { title: text }, text),
-      line && [h("code", { title: line }, line), iconButton("copy", "Copy the line that ran", () => this.copy(line))],
-    );
+    this.status.say(text, kind, line);
   }
 
   /** @param {string} text */
@@ -248,13 +240,13 @@ export class App {
     this.pane.open(path);
     this.table.scroller.reveal(this.table.cursor); // the pane takes some of the table's height
     this.table.paint();
-    if (this.overview.step !== null) this.timeline.loadSeries();
+    if (this.overview.step !== null) this.timeline.history.load();
     if (path === null) this.table.element.focus({ preventScroll: true });
   }
 
   /** @param {CompareRequest} request */
   compare(request) {
-    return this.transport.ask("compare", request).then(this.table.load, this.fail);
+    return this.transport.ask("compare", request).then(this.table.load, this.failAndCheck);
   }
 
   reload() {
@@ -265,9 +257,7 @@ export class App {
   key(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     const typing = startsIn(event, "input[type=text], select") !== null;
-    const taken = this.extension?.key(event.key, typing) || this.ownKey(event.key, typing);
-    if (taken) event.preventDefault();
-    if (taken || typing) event.stopPropagation();
+    if (this.extension?.key(event.key, typing) || this.ownKey(event.key, typing)) event.preventDefault();
   }
 
   /**
@@ -286,7 +276,7 @@ export class App {
 
   close() {
     this.seen = false;
-    this.stopTheme();
+    for (const stop of this.stops) stop();
     this.sightings.disconnect();
     for (const part of [this.table.scroller, this.pane.heatmap, this.timeline]) part.close();
   }

@@ -3,11 +3,13 @@
 
 /** @import { Child } from "./dom.js" */
 /** @import { PageRow, SortKey } from "./messages.js" */
+/** @import { Pieces } from "./path_name.js" */
 
 import { sparkline } from "./charts.js";
 import { badge } from "./controls.js";
 import { h, icon } from "./dom.js";
-import { bytes, count, leaves, number, percent, plural, shapeText, whole } from "./format.js";
+import { apart, bytes, count, leaves, number, percent, plural, shapeText, whole } from "./format.js";
+import { pathName } from "./path_name.js";
 
 /** @typedef {{ key: SortKey, title: string, hint?: string, cell: (row: PageRow) => Child }} Column */
 
@@ -30,14 +32,19 @@ function statistic(row, content) {
 
 /** @param {PageRow} row */
 function rangeText(row) {
-  return row.min === null || row.size === 1
-    ? ""
-    : [h("span.low", {}, number(row.min)), h("span.to", {}, "…"), h("span.high", {}, number(row.max))];
+  if (row.min === null || row.size === 1) return "";
+  const [low, high] = apart([row.min, row.max], 6);
+  const title = (row.ends ?? [row.min, row.max]).join(" to ");
+  return [h("span.low", { title }, low), h("span.to", {}, "…"), h("span.high", { title }, high)];
 }
 
 /** @param {PageRow} row */
 function changeMeter(row) {
   if (row.change === null) return "";
+  if (row.broke)
+    return h("span.broke", { title: `${plural(row.broke, "value")} changed to or from NaN or Inf` }, "NaN or Inf");
+  if (row.change === "Infinity" && row.cosine === null)
+    return h("span.from-zero", { title: "It was all zeros, so its change is relative to nothing" }, "from zero");
   // Changes span many orders of magnitude: the bar runs from a millionth to the leaf's own norm.
   const change = Number(row.change);
   return meter(Number.isFinite(change) ? change && Math.max(0.02, 1 + Math.log10(change) / 6) : 1, number(change));
@@ -74,7 +81,11 @@ export const TREE_COLUMNS = [
     cell: (row) =>
       row.bytes ? h("span.share", { title: bytes(row.bytes) }, meter(row.share, percent(row.share))) : "",
   },
-  { key: "mean", title: "Mean", cell: (row) => statistic(row, number(row.mean)) },
+  {
+    key: "mean",
+    title: "Mean",
+    cell: (row) => statistic(row, h("span", { title: row.size === 1 && row.ends?.[0] }, number(row.mean))),
+  },
   {
     key: "std",
     title: "Std",
@@ -96,10 +107,7 @@ export const TREE_COLUMNS = [
 ];
 
 /** @type {Column[]} */
-export const COMPARE_COLUMNS = [
-  SHAPE,
-  DTYPE,
-  SIZE,
+export const CHANGE_COLUMNS = [
   {
     key: "change",
     title: "Relative change",
@@ -115,6 +123,8 @@ export const COMPARE_COLUMNS = [
   },
 ];
 
+export const COMPARE_COLUMNS = [SHAPE, DTYPE, SIZE, ...CHANGE_COLUMNS];
+
 /** @param {Partial<PageRow>} row */
 export function healthBadges({ nan = 0, inf = 0, tied = 0, failed = 0, twins, error }) {
   const ties = twins ? `The same array as ${twins}` : "Leaves that are the same array as another";
@@ -126,14 +136,17 @@ export function healthBadges({ nan = 0, inf = 0, tied = 0, failed = 0, twins, er
   ];
 }
 
-/** @param {PageRow} row */
-export function nameCell(row) {
+/**
+ * @param {PageRow} row
+ * @param {Pieces} pieces
+ */
+export function nameCell(row, pieces) {
   const group = row.path === undefined;
   return h(
     "div.cell.col-name",
     { role: "gridcell", style: { paddingLeft: `${Math.min(row.depth, 16) * 14}px` } },
     h("span.twist", {}, row.open !== undefined && icon("fold")),
-    h("span.name", { title: row.path || row.name }, row.name),
+    pathName(pieces, row.path || row.name),
     row.kind && h("span.kind", {}, row.kind),
     row.about && h("span.kind.about", { title: row.about }, h("bdi", {}, row.about)),
     row.value !== undefined && h("span.value", { title: row.value }, row.value),

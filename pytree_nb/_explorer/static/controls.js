@@ -33,9 +33,50 @@ export function textInput(label, attributes = {}) {
     "aria-label": label,
     spellcheck: "false",
     autocomplete: "off",
-    "data-lm-suppress-shortcuts": "true",
     ...attributes,
   });
+}
+
+/**
+ * A box that narrows a list as one types. Enter and ↓ move on to the list, and Esc clears it too.
+ * @param {string} label
+ * @param {Attributes} attributes
+ * @param {(query: string) => unknown} search
+ * @param {(key: string) => unknown} leave
+ */
+export function searchBox(label, attributes, search, leave) {
+  /** @type {HTMLInputElement} */
+  const box = textInput(label, {
+    ...attributes,
+    oninput: () => search(box.value),
+    onkeydown: (event) => {
+      if (!["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
+      event.preventDefault();
+      event.stopPropagation();
+      if (event.key === "Escape") {
+        box.value = "";
+        search("");
+      }
+      leave(event.key);
+    },
+  });
+  return box;
+}
+
+/**
+ * The heading of a column that sorts by it.
+ * @param {string} key
+ * @param {string} title
+ * @param {string | undefined} hint
+ * @param {boolean | null} descending Null unless the list is sorted by this column.
+ * @param {() => unknown} onclick
+ */
+export function heading(key, title, hint, descending, onclick) {
+  return h(
+    `div.cell.col-${key}`,
+    { role: "columnheader", "aria-sort": descending !== null && (descending ? "descending" : "ascending") },
+    h("button.sorter", { type: "button", title: hint, onclick }, title),
+  );
 }
 
 /**

@@ -12,10 +12,25 @@ export function number(value, digits = 3) {
   if (!Number.isFinite(x)) return x > 0 ? "Inf" : "−Inf";
   const size = Math.abs(x);
   let text = "";
-  if (Number.isInteger(x) && size < 1e5) text = String(x);
-  else if (size >= 1e5 || size < 1e-3) text = x.toExponential(Math.max(1, digits - 2)).replace("e+", "e");
+  if (Number.isInteger(x) && size < 1e9) text = String(x);
+  else if (size >= 10 ** Math.max(7, digits) || size < 1e-3)
+    text = x.toExponential(Math.max(1, digits - 2)).replace("e+", "e");
   else text = size >= 10 ** (digits - 1) ? x.toFixed(0) : x.toPrecision(digits);
   return text.replaceAll("-", "−");
+}
+
+/**
+ * The texts of some numbers, with as many digits as it takes to tell them apart, up to `most`.
+ * @param {(number | string | null | undefined)[]} values
+ * @param {number} most
+ */
+export function apart(values, most = 7) {
+  const distinct = new Set(values.map(Number)).size;
+  for (let digits = 3; ; digits++) {
+    const texts = values.map((value) => number(value, digits));
+    if (digits >= most || new Set(texts.map((text) => Number(text.replaceAll("−", "-")))).size >= distinct)
+      return texts;
+  }
 }
 
 /** @param {number} n */

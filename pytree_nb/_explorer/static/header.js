@@ -1,5 +1,6 @@
 // @ts-check
 // The top line: what is being browsed, and its totals or the counts of a comparison.
+// Also the notices of how its source has changed.
 
 /** @import { App } from "./app.js" */
 
@@ -27,6 +28,7 @@ export class Header {
   title = h("div.title");
   totals = h("div.totals");
   element = h("div.top", {}, this.title, this.totals);
+  notices = h("div.notices", { role: "note" });
 
   /** @param {App} app */
   constructor(app) {
@@ -35,11 +37,16 @@ export class Header {
 
   paint() {
     const { app } = this;
-    const { title, kind, other, total, statuses, pending } = app.overview;
+    const { title, kind, other, total, statuses, pending, notices } = app.overview;
     const { broken } = app.table.listing;
-    const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken]);
+    const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken, notices]);
     if (signature === this.signature) return;
     this.signature = signature;
+    put(
+      this.notices,
+      notices.map((notice) => h("div.banner", {}, notice)),
+    );
+    const finite = other ? "after: all finite" : "all finite";
     const stop = iconButton("close", "Stop comparing", () => app.compare({}));
     put(
       this.title,
@@ -53,7 +60,7 @@ export class Header {
         type: "button",
         "aria-pressed": String(broken),
         "aria-label": "Only leaves with NaN or Inf",
-        onclick: () => app.table.relist({ broken: !broken, base: "auto", folds: {} }),
+        onclick: () => app.table.filter({ broken: !broken }),
       },
       healthBadges({ nan: total.nan, inf: total.inf }),
       broken && "only these",
@@ -71,7 +78,7 @@ export class Header {
           ],
       total.nan + total.inf > 0 || broken
         ? filter
-        : total.min !== null && !pending && !total.failed && badge("added", "all finite", "No NaN and no Inf"),
+        : total.min !== null && !pending && !total.failed && badge("added", finite, "No NaN and no Inf"),
       healthBadges({ tied: total.tied, failed: total.failed }),
     );
   }

@@ -7,24 +7,24 @@
 /** @import { Pair } from "./viewport.js" */
 
 import { coalesced } from "./coalesced.js";
-import { button, choice, iconButton, menu } from "./controls.js";
 import { h, put } from "./dom.js";
-import { clamp, number } from "./format.js";
+import { apart, clamp, whole } from "./format.js";
+import { sliders, tools } from "./heatmap_tools.js";
 import { cellsOf, colouring, paintTile, rgb, tileImage, tileMarks } from "./paint.js";
 import { readout } from "./readout.js";
 import { pair, Viewport } from "./viewport.js";
 
 const PIXELS_PER_BIN = 2;
-/** @type {[TileRequest["pooling"], string][]} */
-const POOLINGS = [
-  ["extreme", "Extremes"],
-  ["mean", "Means"],
-];
 
 export class Heatmap {
   path = "";
   /** @type {LeafReply["views"]} */
   sides = [];
+  /** @type {(Side | undefined)[]} The sides that hold NaN or Inf. */
+  broken = [];
+  seeking = false;
+  /** @type {number | null} The turn of the value that Find worst went to last. */
+  found = null;
   /** @type {Side} */
   side = "values";
   /** @type {TileRequest["pooling"]} */
@@ -50,6 +50,7 @@ export class Heatmap {
       () => this.fetch(),
       (error) => this.showProblem(error.message),
     );
+    this.findWorst = coalesced(() => this.locate(), app.failAndCheck);
     const release = () => {
       this.drag = null;
     };
@@ -84,17 +85,23 @@ export class Heatmap {
    * Show a leaf. The viewport stays if only the values are new.
    * @param {string} path
    * @param {LeafReply["views"]} sides
+   * @param {Heatmap["broken"]} broken
    */
-  show(path, sides) {
+  show(path, sides, broken) {
     if (String(sides.map(([name]) => name)) !== String(this.sides.map(([name]) => name))) this.side = sides[0][0];
     const [, , shape] = sides.find(([name]) => name === this.side) ?? sides[0];
     if (path !== this.path || String(shape) !== String(this.viewport.shape)) {
       this.viewport = new Viewport(this.canvas, shape);
       this.drawing = null;
     }
-    [this.path, this.sides] = [path, sides];
+    [this.path, this.sides, this.broken, this.found] = [path, sides, broken, null];
+    this.seeking = shape.length > 2 && this.isBroken && !this.viewport.picked;
     this.paintTools();
     this.place();
+  }
+
+  get isBroken() {
+    return this.side === "difference" ? this.broken.length > 0 : this.broken.includes(this.side);
   }
 
   place() {
@@ -120,6 +127,7 @@ export class Heatmap {
   }
 
   async fetch() {
+    if (this.seeking) await this.seek();
     const { path, side, pooling, viewport, canvas } = this;
     const { region, axes, index } = viewport;
     if (!canvas.clientWidth) return;
@@ -131,13 +139,25 @@ export class Heatmap {
   }
 
   async locate() {
-    const { path, side } = this;
-    const { index } = await this.app.transport.ask("locate", { path, side });
-    if (path !== this.path) return;
-    this.viewport.goTo(index);
-    this.app.say(`Found at [${index.join(", ")}].`);
+    const { path, side, viewport, found } = this;
+    const { index, nonfinite } = await this.app.transport.ask("locate", { path, side, after: found });
+    if (viewport !== this.viewport || side !== this.side) return;
+    this.found = nonfinite?.turn ?? null;
+    viewport.goTo(index);
+    const count = nonfinite && nonfinite.among > 1 ? `, ${whole(nonfinite.place)} of ${whole(nonfinite.among)}` : "";
+    this.app.say(`${nonfinite?.kind ?? "Largest magnitude"} at [${index.join(", ")}]${count}.`, "found");
     this.paintTools();
     this.place();
+  }
+
+  /** Go to a slice that has a NaN or Inf, unless the user has picked one. */
+  async seek() {
+    const { path, side, viewport } = this;
+    this.seeking = false;
+    const { index, nonfinite } = await this.app.transport.ask("locate", { path, side });
+    if (!nonfinite || viewport.picked || viewport !== this.viewport) return;
+    viewport.index = index;
+    this.paintTools();
   }
 
   /** @param {Cells | undefined} tile */
@@ -153,7 +173,7 @@ export class Heatmap {
       h(
         "span.ends",
         {},
-        [high, low / 2 + high / 2, low].map((v) => h("span", {}, number(v))),
+        apart([high, low / 2 + high / 2, low], 6).map((text) => h("span", {}, text)),
       ),
     );
     /** @type {(kind: keyof typeof found, text: string, background?: string) => HTMLElement | false} */
@@ -164,6 +184,7 @@ export class Heatmap {
       key("nan", "NaN", rgb(colours.palette.nan)),
       key("inf", "Inf", rgb(colours.palette.inf)),
       key("far", "off the scale"),
+      this.broken.includes(this.side) && !found.nan.length && !found.inf.length && "NaN or Inf out of view",
     );
     this.paint();
   }
@@ -176,7 +197,10 @@ export class Heatmap {
     });
     this.element.classList.toggle("pt-strip", extent[0] === 1);
     if (this.drawing) paintTile(this.canvas, region, this.drawing);
-    else this.canvas.width = 0;
+    else {
+      this.canvas.width = 0;
+      for (const key of [this.colourbar, this.legend]) put(key);
+    }
     this.describe();
   }
 
@@ -190,61 +214,12 @@ export class Heatmap {
     this.paint();
     this.element.setAttribute("aria-busy", "false");
     put(this.readout, h("span.problem", { title: message }, message));
+    this.app.check();
   }
 
   paintTools() {
-    const { shape, axes } = this.viewport;
-    put(
-      this.tools,
-      this.sides.length > 1 &&
-        choice("Values shown", this.sides, this.side, (side) => {
-          this.side = side;
-          this.show(this.path, this.sides);
-        }),
-      menu("What a cell shows of the values it covers", POOLINGS, this.pooling, (pooling) => {
-        this.pooling = pooling;
-        this.place();
-      }),
-      shape.length > 2 &&
-        ["Rows", "Columns"].map((name, i) =>
-          menu(
-            name,
-            shape.map((_, axis) => [axis, `${name}: axis ${axis}`]),
-            axes[i],
-            (axis) => this.turn(i, axis),
-          ),
-        ),
-      h("span.spring"),
-      button("Find worst", () => this.locate().catch(this.app.fail), {
-        title: "Go to the first NaN, else the first Inf, else the largest magnitude",
-      }),
-      iconButton("minus", "Zoom out", () => this.zoom(2)),
-      iconButton("plus", "Zoom in", () => this.zoom(1 / 2)),
-      iconButton("fit", "Show all", () => this.zoom(Infinity)),
-    );
-    put(
-      this.sliders,
-      shape.map((length, axis) => !axes.includes(axis) && length > 1 && this.slider(axis)),
-    );
-  }
-
-  /** @param {number} axis */
-  slider(axis) {
-    const { viewport } = this;
-    const shown = h("output", {}, String(viewport.index[axis]));
-    const input = h("input", {
-      type: "range",
-      "aria-label": `Axis ${axis}`,
-      min: 0,
-      max: viewport.shape[axis] - 1,
-      value: viewport.index[axis],
-    });
-    input.addEventListener("input", () => {
-      viewport.index = viewport.index.with(axis, Number(input.value));
-      put(shown, input.value);
-      this.place();
-    });
-    return h("label", {}, `axis ${axis}`, input, shown);
+    put(this.tools, tools(this));
+    put(this.sliders, sliders(this));
   }
 
   /**

@@ -45,9 +45,16 @@ export type LeafRequest = {
 };
 
 /** Names a leaf, and which of its sides is drawn. */
+export type SideRequest = {
+  path: string;
+  side: Side;
+};
+
+/** Asks for the worst value, or for the one `after` the turn of another. */
 export type LocateRequest = {
   path: string;
   side: Side;
+  after?: number | null;
 };
 
 /** Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells. */
@@ -78,7 +85,7 @@ export type CompareRequest = {
   step?: number;
 };
 
-/** The figures of a group of leaves, or of one. */
+/** The figures of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf. */
 export type Sums = {
   count: number;
   size: number;
@@ -89,6 +96,7 @@ export type Sums = {
   pending: number;
   failed: number;
   differing: number;
+  broke: number;
   mean: Real | null;
   std: Real | null;
   min: Real | null;
@@ -109,6 +117,7 @@ export type TickedSums = {
   pending: number;
   failed: number;
   differing: number;
+  broke: number;
   mean: Real | null;
   std: Real | null;
   min: Real | null;
@@ -129,6 +138,7 @@ export type RowFacts = {
   shape?: Array<number>;
   dtype?: string | null;
   histogram?: Array<number> | null;
+  ends?: [string, string];
   twins?: string;
   error?: string | null;
   same?: boolean;
@@ -147,6 +157,7 @@ export type PageRow = {
   pending: number;
   failed: number;
   differing: number;
+  broke: number;
   mean: Real | null;
   std: Real | null;
   min: Real | null;
@@ -163,6 +174,7 @@ export type PageRow = {
   shape?: Array<number>;
   dtype?: string | null;
   histogram?: Array<number> | null;
+  ends?: [string, string];
   twins?: string;
   error?: string | null;
   same?: boolean;
@@ -188,12 +200,13 @@ export type PageOverview = {
   baseStep: number | null;
   location: string | null;
   remote: boolean;
+  notices: Array<string>;
   epoch: number;
   edition: number;
   ticks: number;
 };
 
-/** The rows from `start`, of `total` that are listed. */
+/** The rows from `start`, of `total` that are listed. `problem` says why there are none. */
 export type Page = {
   rows: Array<PageRow>;
   start: number;
@@ -233,6 +246,7 @@ export type LeafSide = {
   bytes?: number;
   stats?: Figures;
   histogram?: Bins;
+  ends?: [string, string];
   value?: string;
   error?: string;
 };
@@ -264,9 +278,23 @@ export type Tile = {
   buffer: DataView;
 };
 
-/** The index of a leaf's worst value. */
+/** A NaN or infinity, and its `place` `among` those of its leaf. */
+export type Nonfinite = {
+  kind: "NaN" | "Inf";
+  turn: number;
+  place: number;
+  among: number;
+};
+
+/** The index of a NaN or infinity or, if the leaf has none, of its largest magnitude. */
 export type LocateReply = {
   index: Array<number>;
+  nonfinite: Nonfinite | null;
+};
+
+/** Whether a saved source has changed, so that the rows must be fetched again. */
+export type CheckReply = {
+  changed: boolean;
 };
 
 /** One step of a store. */
@@ -281,9 +309,10 @@ export type StepRow = {
   error: string | null;
 };
 
-/** All steps of a store, in rising order. */
+/** All steps of a store, in rising order, the metric for "best", and whether less is better. */
 export type StepsReply = {
   steps: Array<StepRow>;
+  best: [string, boolean] | null;
 };
 
 /** A leaf at one step. Where it cannot be read there is only the `step`. */
@@ -300,10 +329,11 @@ export type Point = {
   l2?: Real;
 };
 
-/** A stretch of a leaf's history, and whether `more` follows. */
+/** A stretch of a leaf's history, and whether `more` follows or the list is `outdated`. */
 export type SeriesReply = {
   points: Array<Point>;
   more: boolean;
+  outdated: boolean;
 };
 
 export type Operations = {
@@ -318,5 +348,6 @@ export type Operations = {
   series: { request: SeriesRequest; reply: SeriesReply };
   go: { request: GoRequest; reply: Nothing };
   compare: { request: CompareRequest; reply: Nothing };
+  check: { request: Nothing; reply: CheckReply };
   refresh: { request: Nothing; reply: Nothing };
 };

@@ -3,7 +3,7 @@
 
 /** @import { App } from "./app.js" */
 /** @import { Child } from "./dom.js" */
-/** @import { Figures, LeafSide } from "./messages.js" */
+/** @import { Figures, LeafReply, LeafSide } from "./messages.js" */
 
 import { histogram } from "./charts.js";
 import { coalesced } from "./coalesced.js";
@@ -23,16 +23,17 @@ function factsTable(sides) {
   const lines = [
     ["mean", figure("mean")],
     ["std", figure("std")],
-    ["min", figure("min")],
-    ["max", figure("max")],
+    ["min", (side) => side.ends?.[0].replace("-", "−") ?? figure("min")(side)],
+    ["max", (side) => side.ends?.[1].replace("-", "−") ?? figure("max")(side)],
     ["L2", figure("l2")],
     ["zeros", tally("zeros")],
     ["NaN", tally("nan")],
     ["Inf", tally("inf")],
   ];
   const paired = sides.length > 1;
+  const long = sides.some((side) => side.ends?.some((end) => end.length > 12));
   return h(
-    paired ? "dl.facts.paired" : "dl.facts",
+    paired || long ? "dl.facts.paired" : "dl.facts",
     {},
     paired &&
       h(
@@ -86,13 +87,17 @@ export class Pane {
     const { path } = this;
     if (path === null) return;
     this.element.setAttribute("aria-busy", "true");
-    const leaf = await this.app.transport.ask("leaf", { path });
+    // Whatever happens, the leaf before must not stay on screen under this one's name.
+    /** @type {LeafReply} */
+    const leaf = await this.app.transport
+      .ask("leaf", { path })
+      .catch((error) => ({ sides: [{ dtype: "", error: error.message }], views: [] }));
     if (path !== this.path) return;
     this.element.setAttribute("aria-busy", "false");
     const { sides, views, expression } = leaf;
     put(
       this.top,
-      h("span.pane-name", { title: path }, path || "(root)"),
+      h("span.pane-name", { title: path }, h("bdi", {}, path || "(root)")),
       h("span.spec", {}, [...new Set(sides.map(specText))].join("  →  ")),
       h("span.spring"),
       expression && [
@@ -115,11 +120,13 @@ export class Pane {
         ),
       sides.some((side) => side.stats) && factsTable(sides),
       sides.map((side) => [
+        sides.length > 1 && (side.value !== undefined || side.error) && h("p.faint", {}, side.label),
         side.value !== undefined && h("pre.text", {}, side.value),
         side.error && h("p.problem", {}, side.error),
       ]),
     );
     this.heatmap.element.hidden = !views.length;
-    if (views.length) this.heatmap.show(path, views);
+    const broken = sides.filter(({ stats }) => stats && stats.nan + stats.inf > 0).map(({ label }) => label);
+    if (views.length) this.heatmap.show(path, views, broken);
   }
 }

@@ -12,9 +12,9 @@ const TALLEST = 8e6; // Browsers cap an element's height; past this, scrolling i
 export class Scroller {
   /**
    * `draw` gives null for a row that is not known yet.
-   * @param {{ draw: (index: number) => Drawn | null, onScroll?: () => unknown, onPress: (index: number, event: MouseEvent) => void }} handlers
+   * @param {{ draw: (index: number) => Drawn | null, onScroll?: () => unknown, onResize?: () => void, onPress: (index: number, event: MouseEvent) => void }} handlers
    */
-  constructor({ draw, onScroll, onPress }) {
+  constructor({ draw, onScroll, onResize, onPress }) {
     this.draw = draw;
     this.total = 0;
     /** @type {Map<number, { signature: string, element: HTMLElement }>} */
@@ -33,7 +33,10 @@ export class Scroller {
       event.preventDefault();
       onPress(Number(row.getAttribute("data-index")), event);
     });
-    this.resizes = new ResizeObserver(moved);
+    this.resizes = new ResizeObserver(() => {
+      onResize?.();
+      moved();
+    });
     this.resizes.observe(this.element);
   }
 

@@ -4,8 +4,10 @@
 /** @import { App } from "./app.js" */
 
 import { button, iconButton } from "./controls.js";
-import { h, put } from "./dom.js";
+import { h, put, startsIn } from "./dom.js";
 import { count, leaves, whole } from "./format.js";
+
+/** @typedef {"plain" | "faint" | "problem" | "found"} MessageKind The last two hold only for the moment. */
 
 export class Status {
   signature = "";
@@ -24,6 +26,31 @@ export class Status {
       this.progress,
       iconButton("keys", "Keys", () => app.toggleHelp()),
     );
+  }
+
+  /**
+   * @param {string} text
+   * @param {MessageKind} kind
+   * @param {string} [line]
+   */
+  say(text, kind, line) {
+    const copy = line && iconButton("copy", "Copy the line that ran", () => this.app.copy(line));
+    put(this.message, h(`span.${kind}`, { title: text }, text), line && h("code", { title: line }, line), copy);
+  }
+
+  /** Take away an error or a finding, since what it was about has passed. */
+  expire() {
+    if (this.message.querySelector(".pt-problem, .pt-found")) put(this.message);
+  }
+
+  /**
+   * Let an error expire at the user's next act, unless that is to copy its text.
+   * @param {HTMLElement} root
+   */
+  watch(root) {
+    root.addEventListener("mousedown", (event) => startsIn(event, ".pt-message") || this.expire(), true);
+    root.addEventListener("input", () => this.expire(), true);
+    root.addEventListener("keydown", (event) => event.ctrlKey || event.metaKey || this.expire(), true);
   }
 
   paint() {

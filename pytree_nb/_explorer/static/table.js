@@ -7,13 +7,17 @@
 /** @import { Drawn } from "./scroller.js" */
 
 import { coalesced } from "./coalesced.js";
-import { COMPARE_COLUMNS, nameCell, TREE_COLUMNS } from "./columns.js";
+import { CHANGE_COLUMNS, COMPARE_COLUMNS, nameCell, TREE_COLUMNS } from "./columns.js";
+import { button, heading } from "./controls.js";
 import { h, put, startsIn } from "./dom.js";
 import { clamp } from "./format.js";
+import { cutter } from "./path_name.js";
 import { Scroller } from "./scroller.js";
 import { command } from "./table_keys.js";
 
 const MARGIN = 24; // rows fetched beyond each edge of the view
+// In pixels: a character, the name that always fits, and a table that keeps shapes and histograms.
+const [CHARACTER, USUAL_NAME, FEWEST_COLUMNS] = [7.3, 170, 570];
 
 export class Table {
   /** @param {App} app */
@@ -37,9 +41,16 @@ export class Table {
     this.scroller = new Scroller({
       draw: (index) => this.draw(index),
       onScroll: () => this.covered || this.load(),
+      onResize: () => this.fitNames([...this.rows.values()]),
       onPress: (index, event) => this.press(index, event),
     });
     this.head = h("div.head", { role: "row" });
+    this.cut = cutter([]);
+    this.longest = 0;
+    this.showAll = button("Show all leaves", () => {
+      app.search.value = "";
+      this.filter({ query: "", broken: false });
+    });
     this.empty = h("div.empty", { hidden: true });
     this.element = h(
       "div.table",
@@ -89,10 +100,27 @@ export class Table {
     this.scroller.resize(page.total);
     this.element.setAttribute("aria-rowcount", String(page.total));
     this.empty.hidden = page.total > 0;
-    put(this.empty, page.problem ?? "No leaves.");
+    put(this.empty, h("p", {}, page.problem), page.overview.total.count > 0 && this.showAll);
+    this.fitNames(page.rows);
     this.app.update(page);
     this.paint();
     if (!this.covered) this.load();
+  }
+
+  /**
+   * Make room for the longest name so far, so that columns do not come and go as one scrolls.
+   * @param {PageRow[]} rows
+   */
+  fitNames(rows) {
+    this.cut = cutter(rows.map(({ name }) => name));
+    this.longest = Math.max(this.longest, ...rows.map(({ name, depth }) => name.length + 2 * depth));
+    const spare = Math.min(this.longest * CHARACTER - USUAL_NAME, this.element.offsetWidth - FEWEST_COLUMNS);
+    this.element.style.setProperty("--pt-spare", `${Math.max(0, Math.round(spare))}px`);
+  }
+
+  /** @param {Partial<Pick<Listing, "query" | "broken">>} changes */
+  filter(changes) {
+    return this.relist({ ...changes, base: "auto", folds: {} });
   }
 
   /**
@@ -103,6 +131,7 @@ export class Table {
   relist(changes, stay = false) {
     this.listing = { ...this.listing, ...changes };
     this.version++;
+    if (!stay) this.longest = 0;
     this.element.setAttribute("aria-busy", "true");
     if (!stay) [this.cursor, this.follow, this.scroller.element.scrollTop] = [0, null, 0];
     return this.load();
@@ -121,18 +150,12 @@ export class Table {
     const signature = JSON.stringify([sort, descending, this.columns.length, this.matched.tick]);
     if (signature === this.headSignature) return;
     this.headSignature = signature;
-    const focused = this.head.contains(document.activeElement) && document.activeElement?.textContent;
     /** @param {Omit<Column, "cell">} column */
-    const heading = ({ key, title, hint }) =>
-      h(
-        `div.cell.col-${key}`,
-        { role: "columnheader", "aria-sort": key === sort && (descending ? "descending" : "ascending") },
-        h("button.sorter", { type: "button", title: hint, onclick: () => this.sortBy(key) }, title),
-      );
+    const sorter = ({ key, title, hint }) =>
+      heading(key, title, hint, key === sort ? descending : null, () => this.sortBy(key));
     const all = this.tickBox(this.matched.tick);
     all.addEventListener("click", () => this.tickAll());
-    put(this.head, all, heading({ key: "name", title: "Name" }), this.columns.map(heading));
-    [...this.head.querySelectorAll("button")].find((sorter) => sorter.textContent === focused)?.focus();
+    put(this.head, all, sorter({ key: "name", title: "Name" }), this.columns.map(sorter));
   }
 
   /**
@@ -163,7 +186,9 @@ export class Table {
       row.open !== undefined ? "group" : row.path === this.app.pane.path && "opened",
       row.same && "same",
     ];
-    const columns = row.value === undefined ? this.columns : [];
+    // A value takes the room of the columns that would say nothing about it.
+    const columns = row.value === undefined ? this.columns : row.change === null ? [] : CHANGE_COLUMNS;
+    const pieces = this.cut(row.name);
     const make = () =>
       h(
         `div.${["row", ...marks.filter(Boolean)].join(".")}`,
@@ -177,10 +202,10 @@ export class Table {
           "aria-selected": String(row.tick === "true"),
         },
         this.tickBox(row.tick),
-        nameCell(row),
+        nameCell(row, pieces),
         columns.map(({ key, cell }) => h(`div.cell.col-${key}`, { role: "gridcell" }, cell(row))),
       );
-    return [JSON.stringify([row, marks, columns.length]), make];
+    return [JSON.stringify([row, marks, pieces, columns.length]), make];
   }
 
   /**
@@ -254,8 +279,10 @@ export class Table {
 
   /** @param {KeyboardEvent} event */
   key(event) {
-    const act = event.target === this.element && command(this, event);
+    const pressesButton = event.target !== this.element && ["Enter", " "].includes(event.key);
+    const act = !pressesButton && command(this, event);
     if (!act) return;
+    this.element.focus({ preventScroll: true });
     event.preventDefault();
     event.stopPropagation();
     // Keys take turns, each acting on the rows that the one before it brought about.

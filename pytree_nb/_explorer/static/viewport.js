@@ -19,6 +19,8 @@ export function pair(of) {
 
 export class Viewport {
   density = Infinity;
+  /** Whether the user has picked the place along the other axes. */
+  picked = false;
   /** @type {Region} */
   region = { start: [0, 0], size: [1, 1] };
 
@@ -81,12 +83,20 @@ export class Viewport {
   }
 
   /**
+   * @param {number} axis
+   * @param {number} to
+   */
+  slide(axis, to) {
+    [this.index, this.picked] = [this.index.with(axis, to), true];
+  }
+
+  /**
    * Zoom in on one value.
    * @param {number[]} index
    */
   goTo(index) {
     const at = this.axes.map((axis) => (axis === null ? 0 : index[axis]));
-    this.index = index;
+    [this.index, this.picked] = [index, true];
     this.centre = pair((i) => at[i] + 0.5);
     this.density = Math.min(this.fitting, CELL_ASPECT / 72);
   }

@@ -1,10 +1,10 @@
 // Written from ../messages.py by tests/support/declarations.py. Do not edit.
 
 import type {
-  Bins, CompareRequest, ExpressionReply, Figures, GoRequest, LeafReply, LeafRequest, LeafSide, Listing,
-  LocateReply, LocateRequest, Nothing, Page, PageOverview, PageRow, Point, Real, RowFacts, RowsRequest,
-  SeriesReply, SeriesRequest, Side, SortKey, StepRow, StepsReply, Sums, TickRequest, Ticked, TickedSums, Tile,
-  TileRequest
+  Bins, CheckReply, CompareRequest, ExpressionReply, Figures, GoRequest, LeafReply, LeafRequest, LeafSide,
+  Listing, LocateReply, LocateRequest, Nonfinite, Nothing, Page, PageOverview, PageRow, Point, Real, RowFacts,
+  RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SortKey, StepRow, StepsReply, Sums, TickRequest,
+  Ticked, TickedSums, Tile, TileRequest
 } from "../../_explorer/static/messages.js";
 
 export type Form = CompareForm | MapForm | SaveForm | RestoreForm;
@@ -140,6 +140,7 @@ export type Operations = {
   series: { request: SeriesRequest; reply: SeriesReply };
   go: { request: GoRequest; reply: Nothing };
   compare: { request: CompareRequest; reply: Nothing };
+  check: { request: Nothing; reply: CheckReply };
   refresh: { request: Nothing; reply: Nothing };
   line: { request: ActionRequest; reply: LineReply };
   preview: { request: ActionRequest; reply: Outcome };

@@ -68,7 +68,7 @@ def test_a_checkpoint_is_explored(folder):
     assert [(row["path"], row["mean"]) for row in page["rows"]] == [("w", 2)]
     assert leaf["expression"] == 'pt.open("a.h5")["w"]'
     assert np.frombuffer(bytes(cells["buffer"]), "<f8").tolist() == [1, 3]
-    assert worst == {"index": [1]}
+    assert worst == {"index": [1], "nonfinite": None}
 
 
 def test_every_operation_answers_for_a_store(folder):
@@ -78,6 +78,7 @@ def test_every_operation_answers_for_a_store(folder):
         ("go", {"step": 10}),
         ("compare", {"step": 20}),
         ("refresh", {}),
+        ("check", {}),
         ("untick", {}),
         ("tick", {"listing": LISTING, "ids": None, "on": True}),
         ("leaf", {"path": "w"}),

@@ -97,7 +97,7 @@ def test_search_narrows_the_rows_and_a_column_sorts_them(lab):
     press(browser, "Mean")
     expect(names(browser)).to_have_text(["h.0.mlp.weight", "h.0.attn.bias", "h.0.attn.weight"])
     browser.get_by_label("Search").fill("re:(")
-    expect(browser.locator(".pt-empty")).to_contain_text("not a valid regular expression")
+    expect(browser.locator(".pt-table .pt-empty")).to_contain_text("not a valid regular expression")
 
 
 def test_the_heatmap_shows_one_nan_and_zooms_to_exact_values(lab):
@@ -112,7 +112,7 @@ def test_the_heatmap_shows_one_nan_and_zooms_to_exact_values(lab):
         [123 / 300, 45 / 200], abs=0.05
     )
     press(browser, "Find worst")
-    expect(browser.get_by_role("status")).to_have_text("Found at [123, 45].")
+    expect(browser.get_by_role("status")).to_have_text("NaN at [123, 45].")
     corner = read_cell(browser, 0.01, 0.01)
     expect(corner).to_contain_text(" = ")
     place, value = corner.inner_text().split(" = ")

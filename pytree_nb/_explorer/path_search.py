@@ -1,0 +1,99 @@
+"""Which leaves the words in the search box take."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core._arrays.spec import Array
+from ..core._state.exact_selectors import takes_exactly
+from ..core._state.selector import Selector, SelectorError
+
+_WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
+
+
+class Search(NamedTuple):
+    """The leaves that the text in the search box takes.
+
+    Attributes:
+        where: Selectors that take the same. Empty if the words make none that do.
+        mask: For each entry, whether it is taken. None with nothing to search for.
+        note: How the words were read, unless that is plain.
+        problem: Why nothing is taken.
+    """
+
+    query: str
+    where: list[str]
+    mask: Array | None = None
+    note: str | None = None
+    problem: str | None = None
+
+
+class _Term(NamedTuple):
+    """A word as a selector, without any `!`, and the entries that it matches."""
+
+    text: str
+    mask: Array
+
+
+def _term(paths: list[str], word: str) -> _Term:
+    """A word that matches no path from its start is looked for anywhere."""
+
+    def matching(text: str) -> _Term:
+        leaves_out = Selector(f"!{text}").takes_empty  # so that a second `!` is only a character
+        return _Term(text, ~np.fromiter(map(leaves_out, paths), bool, len(paths)))
+
+    found = matching(word)
+    return found if found.mask.any() or word.startswith("re:") else matching(f"*{word.strip('*')}*")
+
+
+def search(paths: list[str], query: str) -> Search:
+    """What `query` takes.
+
+    A path has only one start, so the words that name a start are alternatives. Every other word
+    narrows the search.
+    """
+    words = [word for word in _WORD.findall(query) if word != "!"]
+    if not words:
+        return Search(query, [])
+    starts: list[_Term] = []
+    parts: list[_Term] = []
+    without: list[_Term] = []
+    try:
+        for word in words:
+            term = _term(paths, word.removeprefix("!"))
+            if word.startswith("!"):
+                without.append(term._replace(text=f"!{term.text}"))
+            elif not term.mask.any():
+                Selector(word).require_matches(paths)
+            else:
+                (parts if term.text.startswith(("*", "re:")) else starts).append(term)
+    except SelectorError as error:
+        return Search(query, [], np.zeros(len(paths), bool), None, str(error))
+    wanted = np.any([x.mask for x in starts] or [np.ones(len(paths), bool)], 0)
+    for part in parts:
+        wanted &= part.mask
+    mask = wanted & ~np.any([x.mask for x in without], 0)
+    either = " or ".join(x.text for x in starts)
+    either = f"({either})" if len(starts) > 1 and parts else either
+    reading = " and ".join(filter(None, [either, *(x.text for x in parts)]))
+    problem = None
+    if not wanted.any():
+        problem = f"No path matches {reading}. To list either of two words, write re:one|other."
+    elif not mask.any():
+        problem = f"Every match is left out by {' '.join(x.text for x in without)}."
+    reading = " ".join(filter(None, [reading, *(x.text for x in without)]))
+    where = _selectors(starts, parts) + [x.text for x in without]
+    if len(parts) + bool(starts) > 1:
+        where *= takes_exactly(where, paths, {paths[i] for i in np.flatnonzero(mask)})
+    return Search(
+        query, where, mask, None if reading.split() == words else f"As {reading}", problem
+    )
+
+
+def _selectors(starts: list[_Term], parts: list[_Term]) -> list[str]:
+    """Selectors for the paths that have the parts in the order in which they were typed."""
+    tail = "".join(x.text for x in parts).replace("**", "*")
+    return [x.text + tail for x in starts] or [tail] * bool(tail)

@@ -1,0 +1,227 @@
+// @ts-check
+// A plot over a store's steps, as SVG that takes its colours from the style sheet.
+
+/** @import { StepRow } from "./messages.js" */
+/** @import { Series } from "./value_scale.js" */
+
+import { put, svg } from "./dom.js";
+import { apart, clamp, number, whole } from "./format.js";
+import { valueScale } from "./value_scale.js";
+
+/**
+ * @typedef {object} Plot
+ * @property {StepRow[]} steps
+ * @property {Series} line It ends early while the rest is being read.
+ * @property {Series[][]} bands Pairs of series, shaded behind the line.
+ * @property {boolean[]} broken For each step, whether its weights have NaN or Inf.
+ * @property {string} breakLabel What to call the first such step.
+ */
+/** @typedef {{ width: number, height: number, log: boolean, current: number | null, onPick: (step: number) => void }} View */
+
+/**
+ * The stretches of consecutive places below `length` that pass a test.
+ * @param {number} length
+ * @param {(i: number) => boolean} test
+ */
+function runsOf(length, test) {
+  /** @type {number[][]} */
+  const runs = [[]];
+  for (let i = 0; i < length; i++) {
+    if (test(i)) runs[runs.length - 1].push(i);
+    else runs.push([]);
+  }
+  return runs.filter((run) => run.length);
+}
+
+/**
+ * @param {string} kind
+ * @param {number} x
+ * @param {number} y
+ * @param {string} anchor
+ * @param {string} content
+ */
+function text(kind, x, y, anchor, content) {
+  return svg(`text.${kind}`, { x, y, "text-anchor": anchor }, content);
+}
+
+/** @param {StepRow} step */
+function namesOf({ best, tags }) {
+  return best ? ["best", ...tags] : tags;
+}
+
+class Drawing {
+  /**
+   * @param {Plot} plot
+   * @param {View} view
+   */
+  constructor(plot, { width, height, log }) {
+    this.plot = plot;
+    this.scale = valueScale([plot.line, ...plot.bands.flat()], log);
+    this.labels = apart(this.scale?.ticks ?? []);
+    this.left = 12 + 6.2 * Math.max(7, ...this.labels.map((label) => label.length));
+    this.right = width - 12;
+    this.top = 26;
+    this.bottom = height - 26;
+    this.middle = (this.left + this.right) / 2;
+  }
+
+  /** @param {number} i */
+  x(i) {
+    const { steps } = this.plot;
+    const span = steps[steps.length - 1].step - steps[0].step;
+    return span ? this.left + ((steps[i].step - steps[0].step) / span) * (this.right - this.left) : this.middle;
+  }
+
+  /** @param {number | undefined} value */
+  y(value) {
+    return this.bottom - (this.scale?.share(Number(value)) ?? 0) * (this.bottom - this.top);
+  }
+
+  /**
+   * @param {string} kind
+   * @param {number} i
+   */
+  rule(kind, i) {
+    return svg(`path.${kind}`, { d: `M${this.x(i)} ${this.top}V${this.bottom}` });
+  }
+
+  /**
+   * @param {string} kind
+   * @param {number} from
+   * @param {number} to
+   */
+  shade(kind, from, to) {
+    const width = Math.max(2, this.x(to) - this.x(from));
+    return svg(`rect.${kind}`, { x: this.x(from), y: this.top, width, height: this.bottom - this.top });
+  }
+
+  axes() {
+    const { scale, left, right, bottom, plot } = this;
+    const last = plot.steps.length - 1;
+    return [
+      scale?.ticks.map((value, i) => [
+        svg("path.grid", { d: `M${left} ${this.y(value)}H${right}` }),
+        text("tick", left - 6, this.y(value) + 3.5, "end", this.labels[i]),
+      ]),
+      text("tick.step-tick", left, bottom + 21, "start", whole(plot.steps[0].step)),
+      last > 0 && text("tick.step-tick", right, bottom + 21, "end", whole(plot.steps[last].step)),
+    ];
+  }
+
+  curves() {
+    const { line, bands, steps } = this.plot;
+    /** @type {(...series: Series[]) => number[][]} */
+    const finiteRuns = (...series) => runsOf(line.length, (i) => series.every((s) => Number.isFinite(s[i])));
+    /** @type {(series: Series, run: number[]) => string} */
+    const trace = (series, run) => run.map((i) => `${this.x(i).toFixed(1)} ${this.y(series[i]).toFixed(1)}`).join("L");
+    /** @param {Series[]} pair */
+    const band = ([low, high]) =>
+      finiteRuns(low, high).map((run) => `M${trace(low, run)}L${trace(high, run.toReversed())}z`);
+    const runs = finiteRuns(line);
+    const dotted = runs.flatMap((run) => (steps.length <= 60 || run.length === 1 ? run : []));
+    return [
+      bands.map((pair) => svg("path.band", { d: band(pair).join("") })),
+      svg("path.line", { d: runs.map((run) => `M${trace(line, run)}`).join("") }),
+      svg("path.dots", { d: dotted.map((i) => `M${trace(line, [i])}h0`).join("") }),
+    ];
+  }
+
+  /** The steps with broken weights, and a cross above each value that is itself NaN or infinite. */
+  trouble() {
+    const { line, broken, steps, breakLabel } = this.plot;
+    const odd = [...line.keys()].filter((i) => line[i] !== undefined && !Number.isFinite(line[i]));
+    const first = broken.indexOf(true);
+    const crossed = odd.length > 0 && (first < 0 || odd[0] < first);
+    const at = crossed ? odd[0] : first;
+    if (at < 0) return null;
+    const label = `${crossed ? `first ${number(line[at])}` : breakLabel}: step ${whole(steps[at].step)}`;
+    const half = label.length * 3;
+    return [
+      runsOf(broken.length, (i) => broken[i]).map((run) => this.shade("wreck", run[0], run[run.length - 1])),
+      this.rule("break", at),
+      odd.length > 0 && svg("path.crosses", { d: odd.map((i) => `M${this.x(i) - 3} 15l6 6m0 -6l-6 6`).join("") }),
+      text("break-label", clamp(this.x(at), half, this.right - half), 10, "middle", label),
+    ];
+  }
+
+  /** A flag below each tagged step, and a ring around the best. */
+  marks() {
+    const { steps, line } = this.plot;
+    return steps.map((step, i) => {
+      if (!namesOf(step).length) return null;
+      const [x, y] = [this.x(i), Number.isFinite(line[i]) ? this.y(line[i]) : this.bottom];
+      const title = () => svg("title", {}, `${namesOf(step).join(", ")}: step ${whole(step.step)}`);
+      const [early, low] = [x < this.middle, y > this.top + 20];
+      return [
+        step.tags.length > 0 && svg("path.tag-mark", { d: `M${x} ${this.bottom + 3}l4 7h-8z` }, title()),
+        step.best && [
+          svg("circle.best-mark", { cx: x, cy: y, r: 5 }, title()),
+          text("best-label", x + (early ? 6 : -6), y + (low ? -8 : 15), early ? "start" : "end", "best"),
+        ],
+      ];
+    });
+  }
+
+  /** What stands for the values that are still to be read, or that there are none. */
+  absence() {
+    const { steps, line } = this.plot;
+    if (line.length < steps.length) return this.shade("unread", Math.max(0, line.length - 1), steps.length - 1);
+    const said = line.some((value) => value !== undefined) ? "No finite values" : "No step has a figure for this";
+    return !this.scale && text("tick", this.middle, (this.top + this.bottom) / 2, "middle", said);
+  }
+
+  /** @param {number} i */
+  pointedAt(i) {
+    const { steps, line } = this.plot;
+    const value = i < line.length ? number(line[i], 5) || "none" : "not read yet";
+    const label = [`step ${whole(steps[i].step)}: ${value}`, ...namesOf(steps[i])].join(" · ");
+    return [this.rule("rule", i), text("tip", this.middle, this.bottom + 21, "middle", label)];
+  }
+
+  /**
+   * The step nearest to `x`. One with a mark draws the pointer from a few pixels away.
+   * @param {number} x
+   */
+  nearest(x) {
+    const { steps } = this.plot;
+    /** @param {number} i */
+    const distance = (i) => Math.abs(this.x(i) - x) - (namesOf(steps[i]).length ? 4 : 0);
+    return steps.reduce((best, _, i) => (distance(i) < distance(best) ? i : best), 0);
+  }
+}
+
+/**
+ * The plot's element, and the name of its scale.
+ * @param {Plot} plot
+ * @param {View} view
+ */
+export function stepPlot(plot, view) {
+  const drawing = new Drawing(plot, view);
+  const hover = svg("g.hover");
+  const now = plot.steps.findIndex(({ step }) => step === view.current);
+  /** @type {(event: MouseEvent) => number} */
+  const nearest = (event) => drawing.nearest(event.clientX - element.getBoundingClientRect().left);
+  const element = svg(
+    "svg.plot",
+    {
+      width: view.width,
+      height: view.height,
+      role: "img",
+      "aria-label": "Plot over steps",
+      onmousemove: (event) => put(hover, drawing.pointedAt(nearest(event))),
+      onmouseleave: () => put(hover),
+      onmousedown: (event) => {
+        event.preventDefault(); // the plot is drawn anew, and would take the focus away with it
+        view.onPick(plot.steps[nearest(event)].step);
+      },
+    },
+    drawing.axes(),
+    drawing.absence(),
+    drawing.trouble(),
+    now >= 0 && drawing.rule("now", now),
+    drawing.curves(),
+    drawing.marks(),
+    hover,
+  );
+  return { element, scale: drawing.scale?.kind };
+}
