@@ -2,6 +2,6 @@
 
 Other packages flatten a tree with `flat`, select with `selector` and `exact_selectors`, pair two
 trees with `align` and `model_ties`, and make new trees with `operations`, `prune_rename`,
-`computed_array` and `transform`. `leaving_out` words advice, and `torch_parameters` knows PyTorch's
-modules and optimizers.
+`computed_array`, `copies` and `transform`. `leaving_out` words advice, and `torch_parameters` knows
+PyTorch's modules and optimizers.
 """

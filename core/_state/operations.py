@@ -18,6 +18,7 @@ from .._warnings import warn
 from .align import partners
 from .bound_function import BoundFunction
 from .computed_array import Computed, call_on
+from .copies import call_on_copies
 from .flat import Flat
 from .selector import Where
 
@@ -35,12 +36,38 @@ def _beside(first: object, other: object) -> object:
     return arrays.from_numpy(np.array(other), spec, first)
 
 
+def chosen_arrays(flat: Flat, where: Where) -> list[int]:
+    return [i for i in flat.select(where) if arrays.is_array(flat.leaves[i])]
+
+
 def map_leaves(
-    fn: Callable[..., object], tree: object, rest: Sequence[object], where: Where, with_path: bool
+    fn: Callable[..., object],
+    tree: object,
+    rest: Sequence[object],
+    where: Where,
+    with_path: bool,
+    *,
+    copy: bool = False,
 ) -> object:
-    """Call `fn` on the selected arrays. Where the first tree's array is lazy, so is the result."""
+    """A new tree, with the results of `fn` in the place of the selected arrays."""
     flat = Flat.of(tree)
-    chosen = [i for i in flat.select(where) if arrays.is_array(flat.leaves[i])]
+    chosen = chosen_arrays(flat, where)
+    leaves = map_chosen(fn, flat, chosen, rest, where, with_path, copy=copy)
+    _warn_of_untying(flat, chosen)
+    return flat.rebuild(leaves)
+
+
+def map_chosen(
+    fn: Callable[..., object],
+    flat: Flat,
+    chosen: list[int],
+    rest: Sequence[object],
+    where: Where,
+    with_path: bool,
+    *,
+    copy: bool,
+) -> list[object]:
+    """All the leaves, the `chosen` ones mapped. Where an array is lazy, so is its result."""
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
     done: dict[object, object] = {}
@@ -52,6 +79,7 @@ def map_leaves(
             more = [other[path] for other in others]
             call = later if isinstance(first, LazyArray) else fn
             call = functools.partial(call, path) if with_path else call
+            call = functools.partial(call_on_copies, call) if copy else call
             # A tied leaf is one call, unless its partners in the other trees differ.
             key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
             if key not in done and isinstance(first, LazyArray):
@@ -60,8 +88,7 @@ def map_leaves(
                 done[key] = call_on(path, call, [first, *(_beside(first, x) for x in more)])
                 advance(arrays.spec_of(first).nbytes)
             leaves[i] = done[key]
-    _warn_of_untying(flat, chosen)
-    return flat.rebuild(leaves)
+    return leaves
 
 
 def _aligned(flat: Flat, other: Flat, chosen: list[int], where: Where, n: int) -> dict[str, object]:

@@ -8,6 +8,7 @@ from typing import Any
 from ..core._state import operations
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
+from ..storage._restore.map_in_place import InPlaceMap
 from ..storage._restore.restore import loaded
 from ..storage._sources import as_tree, is_saved, reading
 
@@ -37,21 +38,35 @@ def map(
     *rest: object,
     where: Where = None,
     with_path: bool = False,
+    in_place: bool = False,
+    copy: bool = False,
 ) -> Any:
     """A new tree with `fn(leaf, *others)` in the place of each selected array.
 
     Other leaves stay as they are, and ties stay tied. With `with_path`, `fn` gets the path first.
     Over an open checkpoint the result is lazy, and `save` streams it a leaf at a time; a path is
-    restored first.
+    restored first. A PyTorch module gives a state dict, and itself stays as it was.
+
+    Args:
+        in_place: Load the results into the source's own modules and arrays, all or nothing, and
+            give the source. Each result must have its array's shape and dtype.
+        copy: Call `fn` on copies, so that it may write to them. `in_place` does so too.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.map(lambda x: 2 * x, {"w": np.ones(2), "b": np.ones(2), "lr": 0.1}, where="w")
     {'w': array([2., 2.]), 'b': array([1., 1.]), 'lr': 0.1}
+    >>> params = {"w": np.ones(2)}
+    >>> pt.map(np.negative, params, in_place=True) is params, params
+    (True, {'w': array([-1., -1.])})
     """
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
+    others = [as_tree(other) for other in rest]
+    if in_place:
+        InPlaceMap(as_tree(source), where).apply(fn, others, with_path)
+        return source
     tree = reading(source, loaded) if is_saved(source) else as_tree(source)
-    return operations.map_leaves(fn, tree, [as_tree(other) for other in rest], where, with_path)
+    return operations.map_leaves(fn, tree, others, where, with_path, copy=copy)
 
 
 def partition(tree: object, where: Where) -> tuple[Any, Any]:

@@ -102,7 +102,7 @@ def _describe_leaves(row: Row, held: list[Fact]) -> None:
             shown[-1] = f"…, {held[-1].value_text}"
         row.remark = shorten("= " + ", ".join(shown), 64)
     elif pooled := _pooled(held):
-        row.figures = tuple(map(_figure, pooled))
+        row.figures = tuple(map(figure, pooled))
         finite = [x.figures for x in held if x.figures and x.figures.min is not None]
         histograms = [x.histogram and tightened(x.histogram, x.min, x.max) for x in finite]
         if all(histograms) and pooled[2] != pooled[3] and sum(x.size for x in held) >= _BINS:
@@ -131,7 +131,7 @@ def _bars(histograms: Sequence[Histogram]) -> str:
     return "".join(_BARS[int(height)] for height in np.ceil(counts / counts.max() * 8).clip(0, 8))
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     if isinstance(value, int) and abs(value) < 10**9:
         return str(value)
     return f"{value:.0f}" if 999.5 <= abs(value) < 10**6 else f"{value:.3g}"

@@ -35,7 +35,10 @@ class Explorer:
         other: The subject that it is compared with.
         ticked: The paths of the selected leaves. They stay selected from one step to another.
         edition: Grows when the steps of the store may have changed.
+        library: The name of this package in the Python that the page shows.
     """
+
+    library = "pt"
 
     def __init__(self, main: Subject, other: Subject | None = None) -> None:
         self.ticked: set[str] = set()
@@ -213,7 +216,7 @@ class Explorer:
     def expression(self, request: m.LeafRequest) -> m.ExpressionReply:
         _, leaves, index = self.table.sides(self._entry(request["path"]))[-1]
         subject = next(subject for subject in self.subjects if subject.leaves is leaves)
-        return {"expression": subject.expression(index)}
+        return {"expression": subject.expression(index, self.library)}
 
     def _drawable(self, request: m.SideRequest) -> heatmap_tiles.Drawable:
         present = self.table.sides(self._entry(request["path"]))

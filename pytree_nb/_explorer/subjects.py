@@ -36,14 +36,13 @@ class Subject(Protocol):
     def code(self) -> str:
         """The Python that names it where a source is expected."""
 
-    @property
-    def tree_code(self) -> str:
-        """The Python that gives its tree."""
+    def tree_code(self, library: str) -> str:
+        """The Python that gives its tree, where this package is called `library`."""
 
     def tree(self) -> object:
         """What `tree_code` gives."""
 
-    def expression(self, index: int) -> str:
+    def expression(self, index: int, library: str) -> str:
         """The Python that gives one leaf."""
 
     def reload(self) -> Subject:
@@ -86,9 +85,8 @@ class SavedSubject:
     def code(self) -> str:
         return literal(self.location)
 
-    @property
-    def tree_code(self) -> str:
-        return f"pt.open({self.code})"
+    def tree_code(self, library: str) -> str:
+        return f"{library}.open({self.code})"
 
     def tree(self) -> Checkpoint:
         return self._opened
@@ -145,8 +143,8 @@ class SavedSubject:
         except _UNREADABLE:
             return None
 
-    def expression(self, index: int) -> str:
-        return f"{self.tree_code}[{literal(self.leaves.paths[index])}]"
+    def expression(self, index: int, library: str) -> str:
+        return f"{self.tree_code(library)}[{literal(self.leaves.paths[index])}]"
 
 
 def _version_of(target: Readable) -> object:

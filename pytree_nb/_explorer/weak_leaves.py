@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import reprlib
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -20,25 +21,33 @@ from ..core._runtime.text import printable, shorten
 from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
 from ..core._state.model_ties import state_dict_ties
-from ..core._tree.branch import Branch, assemble
+from ..core._tree.branch import Branch
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
 
 
 class GoneError(LookupError):
-    """A leaf was freed after its tree was read."""
+    """A leaf was freed, or left its object, after its tree was read."""
 
-    def __init__(self) -> None:
-        super().__init__("This is no longer in memory: the browser keeps no array alive.")
+
+_FREED = "This is no longer in memory: the browser keeps no array alive."
 
 
 class _Inside(NamedTuple):
-    """A leaf's place in an object's state dict, whose leaves are made anew by each call."""
+    """A leaf's path in an object's state dict, whose leaves are made anew by each call."""
 
     holder: Callable[[], object]
-    position: int
-    among: int
+    path: str
+
+
+class _Object(NamedTuple):
+    """An outermost object: its node, that node in the skeleton, and the range of its leaves."""
+
+    node: Branch
+    stripped: Branch
+    start: int
+    stop: int
 
 
 class NonArray(NamedTuple):
@@ -75,27 +84,29 @@ class WeakLeaves:
     Until `settle`, the leaves are held firmly as well.
 
     Attributes:
+        kind: The name of the tree's class.
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
 
     def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
-        self.paths = flat.paths
+        self.paths, self.kind = flat.paths, printable(type(tree).__name__)
         self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.outline = outline(flat)
         self._held: dict[int, object] = {}
         self._count = 0
-        objects: list[tuple[object, int, int]] = []
+        objects: list[_Object] = []
         self.skeleton = self._strip(flat.root, objects) if type(flat.root) is Branch else 0
         leaves = list(flat.leaves)
-        for _, start, stop in objects:
+        for _, _, start, stop in objects:
             leaves[start:stop] = [0] * (stop - start)
         self._refs: list[Callable[[], object] | _Inside] = list(map(self._refer, leaves))
-        for holder, start, stop in objects:
-            ref = self._refer(holder)
-            self._refs[start:stop] = [_Inside(ref, i, stop - start) for i in range(stop - start)]
+        self._objects: dict[int, Callable[[], object]] = {}
+        for node, stripped, start, stop in objects:
+            ref = self._objects[id(stripped)] = self._refer(node.origin)
+            self._refs[start:stop] = [_Inside(ref, path) for path in Flat(node).paths]
         self.has_objects = bool(objects)
 
     def _refer(self, value: object) -> Callable[[], object]:
@@ -106,7 +117,7 @@ class WeakLeaves:
             return weakref.ref(value)
         return itertools.repeat(value).__next__
 
-    def _strip(self, node: Branch, objects: list[tuple[object, int, int]] | None) -> Branch:
+    def _strip(self, node: Branch, objects: list[_Object] | None) -> Branch:
         """`node` with each leaf's index in its place. `objects` gets the outermost objects."""
         start, is_object = self._count, node.stateful and node.origin is not None
         children: list[Branch | int] = []
@@ -116,9 +127,10 @@ class WeakLeaves:
             else:
                 children.append(self._count)
                 self._count += 1
+        stripped = Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
         if is_object and objects is not None:
-            objects.append((node.origin, start, self._count))
-        return Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
+            objects.append(_Object(node, stripped, start, self._count))
+        return stripped
 
     def settle(self) -> None:
         """Stop holding firmly the leaves that have another owner. The rest would be freed."""
@@ -129,6 +141,9 @@ class WeakLeaves:
             key: held[key] for key, n in zip(held, counts, strict=True) if key and n <= counts[-1]
         }
 
+    def let_go(self) -> None:
+        self._held = {}
+
     @cached_property
     def index(self) -> dict[str, int]:
         return {path: i for i, path in enumerate(self.paths)}
@@ -138,10 +153,20 @@ class WeakLeaves:
         """What pairing it with another tree needs."""
         return Side(self.skeleton, self.index, self._named_twice, self._origin)
 
-    def any_gone(self) -> bool:
-        return any(
-            (ref.holder if isinstance(ref, _Inside) else ref)() is None for ref in self._refs
-        )
+    @cached_property
+    def can_change(self) -> bool:
+        """Whether its values can change while it keeps the same leaves."""
+        outside = (ref() for ref in self._refs if not isinstance(ref, _Inside))
+        return self.has_objects or any(library_of(x) in ("numpy", "torch") for x in outside)
+
+    def same_as(self, other: WeakLeaves) -> bool:
+        """Whether both have the very same objects and arrays, with the same paths and specs."""
+        if (self.kind, self.paths, self.ties) != (other.kind, other.paths, other.ties):
+            return False
+        return self.specs == other.specs and all(map(operator.is_, self._all(), other._all()))
+
+    def _all(self) -> Iterator[object]:
+        return ((ref.holder if isinstance(ref, _Inside) else ref)() for ref in self._refs)
 
     def lazy(self, index: int) -> object:
         """The leaf if it is a lazy array, else None."""
@@ -149,22 +174,34 @@ class WeakLeaves:
         return None if isinstance(ref, _Inside) or library_of(leaf := ref()) != "lazy" else leaf
 
     def get(self, indices: Iterable[int]) -> list[Any]:
-        """The leaves at `indices`. Raises `GoneError` if one was freed."""
+        """The leaves at `indices`. Raises `GoneError` if one is not there any more."""
         found = []
-        opened: dict[int, list[object]] = {}
+        opened: dict[int, dict[str, object]] = {}
         for i in indices:
             ref = self._refs[i]
-            value = (ref.holder if isinstance(ref, _Inside) else ref)()
-            if value is None:
-                raise GoneError
+            value = _alive(ref.holder if isinstance(ref, _Inside) else ref)
             if isinstance(ref, _Inside):
                 if id(value) not in opened:
-                    opened[id(value)] = Flat(value).leaves
-                if len(opened[id(value)]) != ref.among:
-                    raise GoneError
-                value = opened[id(value)][ref.position]
+                    opened[id(value)] = Flat(value).by_path
+                if ref.path not in opened[id(value)]:
+                    raise GoneError(f"The {type(value).__name__} no longer has this leaf.")
+                value = opened[id(value)][ref.path]
             found.append(value)
         return found
 
     def rebuild(self) -> object:
-        return assemble(self.skeleton, self.get(range(len(self.paths))).__getitem__)
+        """The tree, in new containers around its own objects and leaves."""
+        return self._build(self.skeleton)
+
+    def _build(self, node: Branch | int) -> object:
+        if not isinstance(node, Branch):
+            return self.get([node])[0]
+        if id(node) in self._objects:
+            return _alive(self._objects[id(node)])
+        return node.kind.build(node.aux, list(map(self._build, node.children)))
+
+
+def _alive(ref: Callable[[], object]) -> object:
+    if (value := ref()) is None:
+        raise GoneError(_FREED)
+    return value

@@ -76,10 +76,20 @@ class Call:
             found[key] = value
         return found
 
+    @property
+    def label(self) -> str:
+        """A few words for this as a step of undo."""
+        verb = self.command.verb
+        return f"{verb} in place" if self.target is None else f"{verb} into {self.target}"
+
+    def bind(self, result: object) -> None:
+        """Set the variable that `-o` names, if any."""
+        if self.target is not None:
+            undo.bind(self.shell.user_ns, self.target, result, self.label)
+
     def report(self, result: object) -> object:
         """Hand over a result that shows itself. Displayed, not returned, it shows mid-cell too."""
-        if self.target is not None:
-            undo.bind(self.shell.user_ns, self.target, result)
+        self.bind(result)
         if not self.wanted:
             display(result)
         return result

@@ -14,9 +14,10 @@ from IPython.core.magic import no_var_expand
 
 from .._display.progress_bars import progress_bars
 from .._namespace import undo
+from .._namespace.names import provide_library
 from ..core._remedies import message_of
 from ..storage._runs.background import take_failures
-from . import verb_save, verbs_ls_help, verbs_read
+from . import verb_save, verbs_change, verbs_ls_help, verbs_read
 from .call import Call
 from .calling_frame import calling_frame, uses_result
 from .earlier_work import Restart
@@ -40,16 +41,16 @@ class _Extension:
         self.verbs: dict[str, Callable[[Call], object]] = {
             "show": verbs_read.show,
             "browse": verbs_read.browse,
-            "map": verbs_read.map_,
-            "select": verbs_read.select,
+            "map": verbs_change.map_,
+            "select": verbs_change.select,
             "save": functools.partial(verb_save.save, restart=Restart()),
-            "restore": verbs_read.restore,
+            "restore": verbs_change.restore,
             "diff": verbs_read.diff,
             "log": verbs_read.log,
             "check": verbs_read.check,
             "verify": verbs_read.verify,
             "ls": verbs_ls_help.ls,
-            "undo": verbs_read.undo,
+            "undo": verbs_change.undo,
             "watch": self.watcher.watch,
             "unwatch": self.watcher.unwatch,
             "help": verbs_ls_help.help_,
@@ -114,6 +115,7 @@ def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext pytree_nb`."""
     unload_ipython_extension(shell)
     extension = _Extension(shell)
+    provide_library(shell.user_ns)  # messages show lines of Python that start with it
 
     @no_var_expand  # type: ignore[untyped-decorator]
     def pytree(line: str, cell: str | None = None) -> object:
@@ -128,7 +130,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """Called by `%unload_ext` and `%reload_ext`. Watches end, and the step for undo is dropped."""
+    """Called by `%unload_ext` and `%reload_ext`. Watches end, and undo forgets its steps."""
     extension = vars(shell).pop(_ATTRIBUTE, None)
     if extension is None:
         return

@@ -28,6 +28,7 @@ OPTIONS = {
     "--where": Option("SELECTOR", "only these leaves: h.0, *bias, re:REGEX, !excluded", True),
     "--depth": Option("N", "open only this many levels"),
     "--with-path": Option("", "call the function as fn(path, x)"),
+    "--in-place": Option("", "load the results into the source's own modules and arrays"),
     "--overwrite": Option("", "replace the checkpoint or step if it exists"),
     "--compress": Option("", "compress the arrays"),
     "--metadata": Option("KEY=VALUE", "a note to keep with the checkpoint", True),
@@ -51,6 +52,7 @@ OPTIONS = {
     "--atol": Option("X", "ignore differences up to X"),
     "--rtol": Option("X", "ignore differences up to X times the value"),
     "--force": Option("", "undo even if that loses later changes"),
+    "--forget": Option("", "undo nothing, and free the memory that the steps of undo hold"),
 }
 RETENTION = ("--format", "--best", "--keep-last", "--keep-every", "--keep-best", "--no-dedupe")
 STORE_ONLY = ("--step", "--metric", "--tag", "--background", *RETENTION)
@@ -84,7 +86,7 @@ VERBS = {
         "FUNCTION SOURCE...",
         "apply a function to each array",
         '(lambda x: x.astype("float16")) params --where *kernel -o half',
-        ("--where", "--with-path", "-o"),
+        ("--where", "--with-path", "--in-place", "-o"),
     ),
     "select": Verb(
         "SOURCE [SELECTOR...]",
@@ -114,7 +116,7 @@ VERBS = {
     "check": Verb("SOURCE", "NaN, Inf, dead weights and other trouble", "state", ("--where", "-o")),
     "verify": Verb("SOURCE", "test every checksum of a checkpoint", "model.h5"),
     "ls": Verb("", "the trees in the namespace", "", ("-o",)),
-    "undo": Verb("", "take back the last -o or load in place", "", ("--force",)),
+    "undo": Verb("", "take back the last -o or load in place", "", ("--force", "--forget")),
     "watch": Verb(
         "[NAME...] [STORE]",
         "save variables after each cell that changes them; earlier steps stay",
@@ -124,7 +126,7 @@ VERBS = {
     "unwatch": Verb("[NAME...]", "stop watching these, or all", "state"),
     "help": Verb("[VERB]", "this list, or one verb's options", "restore"),
 }
-CELL_MAP = Verb("SOURCE...", "", "params -o scaled", ("--where", "-o"))
+CELL_MAP = Verb("SOURCE...", "", "params -o scaled", ("--where", "--in-place", "-o"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from typing import TypedDict
 
 from .._api import checkpoints
 from .._display.messages import left_behind
-from .._namespace import undo
 from .._namespace.mistake import Mistake
 from ..core._runtime.text import listing, shorten
 from ..core._state.selector import Where
@@ -154,6 +153,5 @@ def save(call: Call, restart: Restart) -> int | None:
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
     if not background and (deleted := [*map(str, call.receipt.deleted)]):
         say(f"Deleted step{'s' * (len(deleted) > 1)} {listing(deleted)}.")
-    if call.target is not None:
-        undo.bind(call.shell.user_ns, call.target, step)
+    call.bind(step)
     return step

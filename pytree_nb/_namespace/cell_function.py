@@ -5,12 +5,7 @@ from __future__ import annotations
 import ast
 import textwrap
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
-from ..core._arrays.memory import as_bytes, contiguous
 from .mistake import Mistake
 
 FILENAME = "<%%pytree map>"
@@ -22,7 +17,8 @@ def compile_body(
 ) -> tuple[Callable[..., object], bool]:
     """The function for `pt.map`, and whether it takes a path.
 
-    A body that never names `path` gets none, so that tied leaves stay tied.
+    It may write to its arrays, so map it with `copy`. A body that never names `path` gets none,
+    so that tied leaves stay tied.
     """
     if trees > len(_NAMES):
         raise Mistake("A cell maps over at most three trees, as x, y and z.")
@@ -47,12 +43,9 @@ def compile_body(
     cell = made["cell"]
 
     def function(*values: object) -> object:
-        copies = list(map(_copy, values))
-        result, x, original = cell(*copies), copies[-trees], values[-trees]
-        if result is None:
+        if (result := cell(*values)) is None:
             raise Mistake("The cell gave None. End it with the new value, or assign that to x.")
-        # An array that the body passes over takes no more memory, and stays tied.
-        return original if result is x is not original and _unchanged(x, original) else result
+        return result
 
     return function, with_path
 
@@ -73,17 +66,3 @@ def _return_last(statements: list[ast.stmt]) -> None:
         _return_last(last.orelse)
     elif isinstance(last, ast.Expr):
         statements[-1] = ast.copy_location(ast.Return(last.value), last)
-
-
-def _copy(leaf: Any) -> object:
-    """A copy of a mutable array, so that `x *= 2` or `x[0] = 0` leaves the source as it was."""
-    if isinstance(leaf, np.ndarray):
-        return leaf.copy(order="K")
-    return leaf.clone() if library_of(leaf) == "torch" else leaf
-
-
-def _unchanged(copy: object, original: object) -> bool:
-    if is_abstract(original) or spec_of(copy)[:2] != spec_of(original)[:2]:
-        return False
-    after, before = (as_bytes(contiguous(to_numpy(x))) for x in (copy, original))
-    return np.array_equal(after, before)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable, Container
 
 import xxhash
 
@@ -12,8 +13,11 @@ from ..core._arrays.grid import Box, cells
 from ..core._arrays.lazy import Reader
 from ..core._arrays.memory import as_bytes, contiguous
 from ..core._json.encode import Encoder
+from ..core._json.leaf_types import form_of
+from ..core._runtime.json_type import Json
 from ..core._runtime.threads import run_all
 from ..core._tree.branch import expand
+from .objects import outside_objects
 
 _Digest = tuple[str, list[int]]
 Known = dict[int, tuple[weakref.ref[object], _Digest]]
@@ -24,6 +28,20 @@ def _hash_block(read: Reader, box: Box) -> int:
     return xxhash.xxh3_128_intdigest(as_bytes(contiguous(read(box))).data)
 
 
+def _digest(array: object) -> _Digest:
+    spec = spec_of(array)
+    if is_abstract(array):
+        return repr(spec), []
+    read, boxes = reader(array), cells(spec.shape, cell_of(array))
+    tasks = [functools.partial(_hash_block, read, box) for _, box in boxes]
+    return repr(spec), run_all(tasks, 1 if len(tasks) < 2 else None)
+
+
+def _hash_tree(root: object, of_leaf: Callable[[object], Json]) -> int:
+    encoder = Encoder(of_leaf)
+    return xxhash.xxh3_128_intdigest(ascii((encoder.tree(root), encoder.problems)).encode())
+
+
 def fingerprint(tree: object, known: Known) -> int:
     """A hash of all that a save would store. Arrays change in place, so their bytes are hashed.
 
@@ -32,22 +50,48 @@ def fingerprint(tree: object, known: Known) -> int:
     earlier = dict(known)
     known.clear()
 
-    def of_array(leaf: object) -> _Digest | str | None:
+    def of_array(leaf: object) -> _Digest | None:
         library = library_of(leaf)
         if library is None:
             return None
-        spec = spec_of(leaf)
-        if is_abstract(leaf):
-            return repr(spec)
-        if (seen := earlier.get(id(leaf))) and seen[0]() is leaf:
-            digest = seen[1]
-        else:
-            read, boxes = reader(leaf), cells(spec.shape, cell_of(leaf))
-            tasks = [functools.partial(_hash_block, read, box) for _, box in boxes]
-            digest = repr(spec), run_all(tasks, 1 if len(tasks) < 2 else None)
-        if library == "jax":
+        seen = earlier.get(id(leaf))
+        digest = seen[1] if seen and seen[0]() is leaf else _digest(leaf)
+        if library == "jax" and not is_abstract(leaf):
             known[id(leaf)] = weakref.ref(leaf), digest
         return digest
 
-    encoder = Encoder(of_array)
-    return xxhash.xxh3_128_intdigest(ascii((encoder.tree(expand(tree)), encoder.problems)).encode())
+    return _hash_tree(expand(tree), of_array)
+
+
+class Mark:
+    """What a variable holds: its containers, plain values and arrays, and which objects.
+
+    It does not look into objects with `load_state_dict`, nor into the arrays whose ids are in
+    `shared`. Those and JAX's arrays only have to stay the same objects.
+    """
+
+    def __init__(self, tree: object, shared: Container[int] = ()) -> None:
+        self._shared = shared
+        self._hash, held = self._read(tree)
+        refs = [weakref.ref(x) if type(x).__weakrefoffset__ else None for x in held]
+        del held  # some nodes make their children anew whenever they are opened
+        self._refs = [ref if ref is not None and ref() is not None else None for ref in refs]
+
+    def _read(self, tree: object) -> tuple[int, list[object]]:
+        held: list[object] = []
+
+        def of_leaf(leaf: object) -> _Digest | str | None:
+            library = library_of(leaf)
+            if library in ("numpy", "torch") and id(leaf) not in self._shared:
+                return _digest(leaf)
+            if library is None and form_of(leaf) is not None:
+                return None
+            held.append(leaf)
+            return type(leaf).__name__
+
+        return _hash_tree(outside_objects(tree), of_leaf), held
+
+    def fits(self, tree: object) -> bool:
+        now, held = self._read(tree)
+        pairs = zip(self._refs, held, strict=False)
+        return now == self._hash and all(ref is None or ref() is x for ref, x in pairs)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import sys
 import threading
+import uuid
 from collections.abc import Mapping
 
 import anywidget
 import traitlets
 from IPython import get_ipython
+from IPython.display import display
 
 from .._explorer.explorer import Explorer
 from .._explorer.operations import Reply
 from .._explorer.validation import conforms, faults
 from .._explorer.wire import explain, text
+from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
 from . import assets
 from .live_subject import open_subject
-from .messages import Envelope
+from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
+from .still import still_of
 
 
 class Browser(anywidget.AnyWidget):  # type: ignore[misc]
@@ -32,6 +36,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     _esm = assets.script()
     _css = assets.styles()
     _first = traitlets.Dict().tag(sync=True)
+    _still = traitlets.Unicode().tag(sync=True)
     selection = traitlets.List(traitlets.Unicode())
 
     def __init__(self, notebook: NotebookExplorer) -> None:
@@ -40,15 +45,30 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         # ipykernel 7 may run our handler on another thread, beside a cell.
         self._turn = threading.RLock()
         self._published = notebook.explorer.selection_version
-        self._settled = self._publishing = False
-        super().__init__(_first=notebook.rows(notebook.explorer.first_request()))
+        self._settled = self._publishing = self._still_lacks_figures = False
+        super().__init__(_first=notebook.first_page(), _still=f"pt-still-{uuid.uuid4().hex}")
         self.on_msg(self._on_request)
+        changes.listeners.append(self._after_change)
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
 
     def __repr__(self) -> str:
         title = self._notebook.explorer.main.title if self._notebook else "nothing: it is closed"
         return f"<browser of {title}; run this cell in a notebook to see it>"
+
+    def _ipython_display_(self) -> None:
+        if self._notebook is not None:
+            with self._turn:
+                if self._settled:
+                    self._first = self._notebook.first_page()
+                self._show_still(self._first, update=False)
+        data, metadata = self._repr_mimebundle_()
+        display(data, metadata=metadata, raw=True)
+
+    def _show_still(self, page: NotebookPage, *, update: bool) -> None:
+        self._still_lacks_figures = page["overview"]["pending"] > 0
+        still = still_of(page, self._still)
+        display(still, raw=True, display_id=self._still, update=update)
 
     @traitlets.validate("selection")  # type: ignore[untyped-decorator]
     def _select(self, proposal: Mapping[str, list[str]]) -> list[str]:
@@ -69,12 +89,15 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     def _after_cell(self, result: object = None) -> None:
         if (notebook := self._notebook) is None:
             return
-        if self._settled:
-            notebook.cell_ended()
-            self.send({"event": "stale"})
-        else:  # by now it shows which arrays have another owner
+        if not self._settled:  # by now it shows which arrays have another owner
             notebook.settle()
             self._settled = True
+        self._after_change()
+
+    def _after_change(self) -> list[str]:
+        if self._notebook is not None and self._notebook.code_ran():
+            self.send({"event": "stale"})
+        return []
 
     def _on_request(self, _: object, message: object, buffers: object) -> None:
         if not conforms(message, Envelope):
@@ -98,7 +121,12 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         if self._shell is None and not self._settled:
             notebook.settle()
             self._settled = True
+        notices = notebook.follower.notices
         reply, explorer = notebook.answer(op, args), notebook.explorer
+        if op != "rows" and notices != notebook.follower.notices:
+            self.send({"event": "changed"})
+        if self._still_lacks_figures and op == "rows" and notebook.is_measured:
+            self._show_still(notebook.first_page(), update=True)
         if self._published != explorer.selection_version:
             self._published, self._publishing = explorer.selection_version, True
             try:
@@ -111,6 +139,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         """Take the browser off the page, and free all that it holds."""
         if getattr(self, "_notebook", None) is not None:
             self._notebook = None
+            changes.listeners.remove(self._after_change)
             if self._shell is not None:
                 self._shell.events.unregister("post_run_cell", self._after_cell)
             self.layout.close()

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from .._explorer.python_text import literal
 from .._explorer.weak_leaves import WeakLeaves
+from ..core._runtime.text import listing
 from ..core._state.exact_selectors import MOST_PARTS, including, takes_exactly
 from ..core._state.selector import Where
+from .messages import RetryOptions
 
 
 class ChosenLeaves(NamedTuple):
@@ -27,6 +29,14 @@ class ChosenLeaves(NamedTuple):
     @property
     def option(self) -> str:
         return "" if self.code is None else f", where={self.code}"
+
+    def unless_retried(self, options: RetryOptions) -> ChosenLeaves:
+        """These leaves, or those of a retry's `where`. `indices` stay the same."""
+        if "where" not in options:
+            return self
+        if (where := options["where"]) is None:
+            return ChosenLeaves(self.indices, None, None, "all leaves")
+        return ChosenLeaves(self.indices, where, literal(where), f"the leaves {listing(where)}")
 
 
 def choose(

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ast
+import copy
+import functools
+import itertools
 import os
+import weakref
+from contextlib import suppress
 
 from .._explorer.python_text import access, is_name, literal
 from .._explorer.subjects import Subject, open_saved
 from .._explorer.weak_leaves import WeakLeaves
 from .._explorer.wire import RefusalError, explain
-from .._namespace.undo import Namespace
+from .._namespace.change import Namespace
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
 from ..core._tree.branch import BranchSource
@@ -37,58 +42,108 @@ def evaluate(code: str, namespace: Namespace) -> object:
 
 
 class LiveSubject:
-    """A tree in memory.
+    """A tree in memory, which an expression looks up.
 
     Attributes:
-        code: The expression for it.
-        root: The variable from which `code` looks it up. None if it cannot be looked up again.
+        code: The expression.
+        root: The variable from which it starts.
+        notice: Why it cannot be read now, if so.
     """
 
-    def __init__(self, tree: object, code: str, root: str | None, namespace: Namespace) -> None:
-        self.code, self.root, self._namespace = code, root, namespace
-        self.title, self.kind = printable(code), printable(type(tree).__name__)
-        self.leaves = WeakLeaves(tree)
-        self._identity = id(tree)
-        if root is not None:
-            self.leaves.settle()
+    def __init__(self, leaves: WeakLeaves, code: str, namespace: Namespace) -> None:
+        self.leaves, self.code, self._namespace = leaves, code, namespace
+        self.root = root_variable(code)
+        self.title, self.kind = printable(code), leaves.kind
+        self.notice: str | None = None
 
     @property
     def variable(self) -> str | None:
         """Its name, if it is a plain variable."""
         return self.root if self.root == self.code else None
 
-    @property
-    def tree_code(self) -> str:
+    def tree_code(self, library: str) -> str:
         return self.code
 
     def tree(self) -> object:
-        return self.leaves.rebuild() if self.root is None else evaluate(self.code, self._namespace)
+        return evaluate(self.code, self._namespace)
+
+    def _read(self) -> WeakLeaves:
+        leaves = WeakLeaves(self.tree())
+        leaves.settle()
+        return leaves
 
     def reload(self) -> LiveSubject:
-        if self.root is None:
-            return self  # the same arrays, which are measured again
-        return LiveSubject(self.tree(), self.code, self.root, self._namespace)
+        """Itself, if it has the same leaves or cannot be read. Their values may have changed."""
+        try:
+            leaves = self._read()
+        except Exception as error:
+            why = explain(error)
+            if self.root is not None and self.root not in self._namespace:
+                why = f"{self.root} is no longer defined."
+            self.notice = f"{why} The figures of {self.title} are from before that."
+            return self
+        self.notice = None
+        if leaves.same_as(self.leaves):
+            return self
+        fresh = copy.copy(self)
+        fresh.leaves = leaves
+        fresh.kind = self.kind if self.root is None else leaves.kind
+        return fresh
 
-    def was_replaced(self) -> bool:
-        """Whether its expression now gives another tree, or one with other leaves."""
-        if self.root not in self._namespace:
-            return False
-        rebound = self.variable is not None and id(self._namespace[self.code]) != self._identity
-        return rebound or self.leaves.any_gone()
-
-    def expression(self, index: int) -> str:
+    def expression(self, index: int, library: str) -> str:
         path = self.leaves.paths[index]
-        general = f'pt.select({self.code}, "*")[{literal(path)}]'
+        general = f'{library}.select({self.code}, "*")[{literal(path)}]'
         if (steps := access(self.leaves.skeleton, path)) is None:
             return general
-        if self.root is None:
-            return self.code + steps
         try:  # a registered class may give its children keys that Python does not know
             found, (leaf,) = evaluate(self.code + steps, self._namespace), self.leaves.get([index])
         except (RefusalError, LookupError):
             return general
         same = type(found) is type(leaf) or tie_key(found) == tie_key(leaf) is not None
         return self.code + steps if same else general
+
+
+class PassedSubject(LiveSubject):
+    """A tree that no expression looks up: the arrays and objects that it had when it was passed.
+
+    For the Python that the page shows, a function that gives it is put among the variables.
+    """
+
+    def __init__(self, tree: object, name: str | None, namespace: Namespace) -> None:
+        leaves = WeakLeaves(tree)
+        names = (f"_browsed_{n}" for n in itertools.count(1))
+        handle = next(x for x in names if x not in namespace)
+        super().__init__(leaves, f"{handle}()", namespace)
+        self._give = give = _Handle(leaves, tree if isinstance(tree, BranchSource) else None)
+        self.title = printable(name or ("tree" if give.opened is None else "checkpoint"))
+        self.kind += ", as it was passed" * (give.opened is None)
+        namespace[handle] = functools.partial(_while_open, weakref.ref(give))
+
+    def tree(self) -> object:
+        return self._give()
+
+    def _read(self) -> WeakLeaves:
+        tree = self.tree()  # this fails if a leaf is gone
+        if not self.leaves.has_objects:
+            return self.leaves
+        leaves = WeakLeaves(tree)
+        leaves.let_go()  # the first reading still holds whatever has no other owner
+        return leaves
+
+
+class _Handle:
+    def __init__(self, leaves: WeakLeaves, opened: BranchSource | None) -> None:
+        self._leaves, self.opened = leaves, opened
+
+    def __call__(self) -> object:
+        return self._leaves.rebuild() if self.opened is None else self.opened
+
+
+def _while_open(handle: weakref.ref[_Handle]) -> object:
+    """The reference is weak, so that the variable keeps nothing alive after the browser."""
+    if (give := handle()) is None:
+        raise LookupError("The browser that held this tree has been closed, or shows another.")
+    return give()
 
 
 def open_subject(source: object, name: str | None, namespace: Namespace) -> Subject:
@@ -99,7 +154,10 @@ def open_subject(source: object, name: str | None, namespace: Namespace) -> Subj
         # IPython's `_` and `_3` would name it only until they move on.
         names = (key for key, value in list(namespace.items()) if value is source and is_name(key))
         name = next((key for key in names if not key.startswith("_")), None)
-    root = root_variable(name) if name else None
-    code = name or ("checkpoint" if isinstance(source, BranchSource) else "tree")
-    known = root in namespace and (root != code or namespace[code] is source)
-    return LiveSubject(source, code, root if known else None, namespace)
+    if name is not None and root_variable(name) in namespace:
+        with suppress(RefusalError):  # the name may be that of a function's own variable
+            leaves = WeakLeaves(found := evaluate(name, namespace))
+            if found is source or leaves.same_as(WeakLeaves(source)):
+                leaves.settle()
+                return LiveSubject(leaves, name, namespace)
+    return PassedSubject(source, name, namespace)

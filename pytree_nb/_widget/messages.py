@@ -19,11 +19,16 @@ class Envelope(TypedDict):
 
 
 class NotebookState(TypedDict):
-    """What the notebook's controls show. `stale` says that a cell has run since the last read."""
+    """What the notebook's controls show.
 
-    variable: str | None
-    mapsInPlace: bool
-    undo: bool
+    Attributes:
+        into: What the forms start with after "into", if the subject itself can be changed.
+        undo: A few words for the step that Undo would take back.
+        stale: Whether a cell has run since the last read.
+    """
+
+    into: str | None
+    undo: str | None
     stale: bool
 
 

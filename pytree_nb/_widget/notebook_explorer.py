@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from .._explorer.explorer import Explorer
-from .._explorer.messages import Listing, Nothing, RowsRequest
+from .._explorer.messages import LeafReply, LeafRequest, Listing, Nothing, RowsRequest
 from .._explorer.operations import Operation, Reply, dispatch
 from .._explorer.subjects import Subject, saved_place, store_behind
 from .._explorer.wire import RefusalError, text
-from .._namespace import undo
+from .._namespace import changes, undo
+from .._namespace.names import provide_library
 from ..core._remedies import Message
 from ..core._warnings import PytreeWarning
 from ..storage._errors import CheckpointError
-from .actions import Action, compare_action, map_action, restore_action
+from .actions import Action, Setting, own_name
 from .chosen_leaves import ChosenLeaves, choose
+from .compare_action import compare_action
+from .follower import Follower
 from .live_subject import LiveSubject
+from .map_action import map_action
 from .messages import ActionRequest, Done, LineReply, NotebookPage, Outcome
 from .remedies import Wording
+from .restore_action import restore_action
 from .save_action import save_action
 
 _FROM_A_FORM = ("line", "preview", "apply")
@@ -32,64 +36,78 @@ class NotebookExplorer:
 
     def __init__(self, explorer: Explorer, namespace: dict[str, object]) -> None:
         self.explorer, self._namespace = explorer, namespace
-        self._undo_token: object = object()
-        self._stale = self._unchecked = False
+        self.follower = Follower(explorer)
+        self._own_steps: list[object] = []
+        self._announcing = False
         self._chosen: tuple[object, ChosenLeaves] | None = None
 
     def answer(self, op: str, args: object) -> Reply:
         """The reply to a request for one of `OPERATIONS`, or else one of the explorer's."""
-        if self._unchecked and op not in _FROM_A_FORM:
-            self._unchecked = False
-            if any(_is_replaced(subject) for subject in self.explorer.subjects):
-                self._reload(_is_live)
+        self.explorer.library = provide_library(self._namespace)
+        if op not in _FROM_A_FORM:
+            self.follower.catch_up()
         if op in OPERATIONS:
             return dispatch(OPERATIONS, self, op, args)
         return self.explorer.answer(op, args)
+
+    def first_page(self) -> NotebookPage:
+        self.follower.catch_up()
+        return self.rows(self.explorer.first_request())
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.explorer.table.columns["pending"].any()
 
     def settle(self) -> None:
         """Stop keeping alive the arrays that have another owner."""
         for subject in self.explorer.subjects:
             subject.leaves.settle()
 
-    def cell_ended(self) -> None:
-        self._stale = self._unchecked = True
+    def code_ran(self) -> bool:
+        """Take note of a cell, or of another browser's action. False for an action of its own."""
+        if not self._announcing:
+            self.follower.code_ran()
+        return not self._announcing
 
-    def _reload(self, changed: Callable[[Subject], bool]) -> None:
-        """Read those subjects again. One that cannot be read stays as it was last seen."""
-        fresh = []
-        for subject in self.explorer.subjects:
-            with contextlib.suppress(Exception):
-                subject = subject.reload() if changed(subject) else subject
-            fresh.append(subject)
-        if fresh != self.explorer.subjects:
-            self._stale = False
-            self.explorer.show(fresh[0], fresh[1] if self.explorer.other else None)
+    def _announce(self) -> list[str]:
+        self._announcing = True
+        try:
+            return changes.announce()
+        finally:
+            self._announcing = False
 
     def rows(self, request: RowsRequest) -> NotebookPage:
-        main = self.explorer.main
-        variable = main.variable if isinstance(main, LiveSubject) else None
+        page, step = self.explorer.rows(request), self._step_to_undo()
+        page["overview"]["notices"] += map(text, self.follower.notices)
         return {
-            **self.explorer.rows(request),
+            **page,
             "notebook": {
-                "variable": variable,
-                "mapsInPlace": variable is not None and not main.leaves.has_objects,
-                "undo": undo.latest() is self._undo_token,
-                "stale": self._stale,
+                "into": own_name(self.explorer.main),
+                "undo": text(step.label, 200) if step else None,
+                "stale": self.follower.stale,
             },
         }
 
+    def leaf(self, request: LeafRequest) -> LeafReply:
+        return self.follower.leaf(request)
+
     def refresh(self, request: Nothing) -> Nothing:
         self.explorer.refresh(request)
-        self._stale = False
+        self.follower.settled()
         return {}
 
+    def _step_to_undo(self) -> undo.Latest | None:
+        step = undo.latest()
+        return step if step and step.token in self._own_steps else None
+
     def undo(self, _: Nothing) -> Done:
-        if undo.latest() is not self._undo_token:
+        if self._step_to_undo() is None:
             raise RefusalError("Something else was changed since. %pytree undo takes that back.")
         message = undo.undo()
-        self._reload(lambda subject: _is_live(subject) or store_behind(subject) is not None)
+        told = self._announce()
+        self.follower.reload(lambda subject: _is_live(subject) or store_behind(subject) is not None)
         self.explorer.edition += 1
-        return {"message": text(message)}
+        return {"message": text(" ".join([message, *told]))}
 
     def _choose(self, listing: Listing) -> ChosenLeaves:
         """The selected leaves, or with none selected those that are listed."""
@@ -108,15 +126,16 @@ class NotebookExplorer:
         return self._chosen[1]
 
     def _action(self, request: ActionRequest) -> Action:
-        form, main, namespace = request["form"], self.explorer.main, self._namespace
+        form, explorer, namespace = request["form"], self.explorer, self._namespace
         if form["kind"] == "compare":
-            return compare_action(self.explorer, form, namespace)
+            return compare_action(form, explorer, namespace, explorer.library)
         chosen = self._choose(request["listing"])
+        setting = Setting(explorer.main, chosen, request["options"], namespace, explorer.library)
         if form["kind"] == "map":
-            return map_action(main, chosen, form, namespace)
+            return map_action(form, setting)
         if form["kind"] == "save":
-            return save_action(main, chosen, form, request["options"])
-        return restore_action(main, chosen, form, request["options"], namespace)
+            return save_action(form, setting)
+        return restore_action(form, setting)
 
     def line(self, request: ActionRequest) -> LineReply:
         wording = Wording(request["form"]["kind"], request["options"])
@@ -147,12 +166,14 @@ class NotebookExplorer:
                 message = action.apply()
         except Exception as error:
             return {"failure": wording.failure(error)}
-        if undo.latest() is not earlier:
-            self._undo_token = undo.latest()
-        elif action.place is not None:  # Undo would seem to be for this save, and be for another
-            self._undo_token = object()
-        self._follow(action, request["options"].get("overwrite", False))
+        if (step := undo.latest()) and step != earlier:
+            self._own_steps = [*self._own_steps, step.token][-undo.MOST_STEPS :]
         notes = [wording.remark(x.message) for x in caught if isinstance(x.message, PytreeWarning)]
+        if request["form"]["kind"] == "compare":
+            self.follower.settled()
+        else:
+            notes += self._announce()
+            self._follow(action, request["options"].get("overwrite", False))
         return {"done": {"message": text(" ".join([message, *notes])), "line": action.line}}
 
     def _follow(self, action: Action, overwrote: bool) -> None:
@@ -161,25 +182,22 @@ class NotebookExplorer:
         if action.place is not None:
             self.explorer.edition += 1
             if overwrote:
-                self._reload(lambda subject: saved_place(subject) == action.place)
-        elif action.variable is not None and action.variable in roots:
-            self._reload(_is_live)
+                self.follower.reload(lambda subject: saved_place(subject) == action.place)
+        elif action.in_place or action.variable in roots:
+            self.follower.reload(_is_live)
 
 
 def _is_live(subject: Subject) -> bool:
     return isinstance(subject, LiveSubject)
 
 
-def _is_replaced(subject: Subject) -> bool:
-    return isinstance(subject, LiveSubject) and subject.was_replaced()
-
-
 OPERATIONS: Mapping[str, Operation[NotebookExplorer]] = {
     "rows": Operation(RowsRequest, NotebookPage, NotebookExplorer.rows),
+    "leaf": Operation(LeafRequest, LeafReply, NotebookExplorer.leaf),
     "refresh": Operation(Nothing, Nothing, NotebookExplorer.refresh),
     "line": Operation(ActionRequest, LineReply, NotebookExplorer.line),
     "preview": Operation(ActionRequest, Outcome, NotebookExplorer.preview),
     "apply": Operation(ActionRequest, Outcome, NotebookExplorer.apply),
     "undo": Operation(Nothing, Done, NotebookExplorer.undo),
 }
-"""What a notebook adds to the explorer's table. The first two extend operations of that."""
+"""What a notebook adds to the explorer's table. The first three extend operations of that."""

@@ -10,7 +10,11 @@ from ..core._remedies import Mention, Message, Remedy, message_of
 from ..core._runtime.text import listing
 from .messages import Notice, Retry, RetryOptions
 
-_TAKEN = {"save": ("overwrite",), "restore": ("where", "rename", "cast", "strict")}
+_TAKEN = {
+    "map": ("where",),
+    "save": ("overwrite",),
+    "restore": ("where", "rename", "cast", "strict"),
+}
 """For each form, the options that a retry can add."""
 _FIELDS = {("save", "step"): "the step field"}
 _LONGEST_PLAN = 100_000

@@ -7,34 +7,33 @@ import shutil
 
 from .._api import checkpoints
 from .._explorer.python_text import literal
-from .._explorer.subjects import Subject, absolute
+from .._explorer.subjects import absolute
 from .._explorer.wire import RefusalError
 from .._namespace import undo
 from ..storage._destination import saves_to_store
 from ..storage._places.schemes import is_url
+from ..storage._runs.refs import step_number
 from ..storage._store import Store
-from .actions import Action, keywords, typed_path
-from .chosen_leaves import ChosenLeaves
-from .messages import RetryOptions, SaveForm
+from .actions import Action, Setting, keywords, typed_path
+from .messages import SaveForm
 
 
-def save_action(
-    subject: Subject, chosen: ChosenLeaves, form: SaveForm, options: RetryOptions
-) -> Action:
+def save_action(form: SaveForm, setting: Setting) -> Action:
     """A save to a file or a store.
 
     With `overwrite` it records nothing to undo: what it replaced is gone, and to delete what it
     wrote would leave neither.
     """
+    subject, chosen, options, _, library = setting
     path, step_text = typed_path(form["path"]), form["step"].strip()
     if not path:
         raise RefusalError("Name a file or a store.")
     place, to_store = absolute(path), saves_to_store(path)
     if step_text and not to_store:
         raise RefusalError(f"{path} is one checkpoint, and only a store has steps.")
-    if step_text and not step_text.isdecimal():
+    wanted, overwrite = step_number(step_text), options.get("overwrite", False)
+    if step_text and wanted is None:
         raise RefusalError(f"A step is a whole number, not {step_text!r}.")
-    wanted, overwrite = int(step_text) if step_text else None, options.get("overwrite", False)
     ending = ", overwriting. This cannot be undone." if overwrite else "."
 
     def save_file() -> str:
@@ -50,12 +49,12 @@ def save_action(
             _record_step(path, store, step)
         return f"Saved {chosen.words} as step {step} of {path}{ending}"
 
-    rest = chosen.option + keywords(options)
+    tree, rest = subject.tree_code(library), chosen.option + keywords(options)
     if to_store:
         number = "" if wanted is None else f", {wanted}"
-        line = f"pt.Store({literal(path)}).save({subject.tree_code}{number}{rest})"
+        line = f"{library}.Store({literal(path)}).save({tree}{number}{rest})"
     else:
-        line = f"pt.save({subject.tree_code}, {literal(path)}{rest})"
+        line = f"{library}.save({tree}, {literal(path)}{rest})"
     return Action(line, chosen.words, save_step if to_store else save_file, place=place)
 
 
@@ -69,7 +68,7 @@ def _record_file(path: str, place: str) -> None:
             raise undo.UndoError(f"{path} has changed since it was saved, so it stays.")
         (shutil.rmtree if os.path.isdir(place) else os.remove)(place)
 
-    undo.record(f"{path} is deleted", remove)
+    undo.record(f"save to {path}", f"{path} is deleted", remove)
 
 
 def _stamp(place: str) -> list[tuple[str, int, int]]:
@@ -89,4 +88,4 @@ def _record_step(path: str, store: Store, step: int) -> None:
             raise undo.UndoError(f"Step {step} was saved again or tagged since, so it stays.")
         store.delete(step)
 
-    undo.record(f"step {step} of {path} is deleted", remove)
+    undo.record(f"save to {path}@{step}", f"step {step} of {path} is deleted", remove)

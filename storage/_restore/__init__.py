@@ -2,4 +2,5 @@
 
 Other packages call `restore` with a `match.Request`, get a `plan.Plan`, and describe a leaf with
 `target_spec`. Undo copies and puts back live objects with `holders`, `snapshots` and `in_place`.
+`map_in_place` loads the results of a map in the same way.
 """

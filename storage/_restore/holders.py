@@ -7,8 +7,10 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ...core._arrays import torch_adapter
-from ...core._libraries.torch_types import Module, Tensor
+from ...core._libraries.torch_types import Module
 from ...core._state.flat import Flat
 from ...core._state.model_ties import model_ties
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
@@ -51,21 +53,30 @@ class Offer:
 
 
 @dataclass(slots=True, eq=False)
-class TrainedTensor:
+class HeldArray:
+    """A tensor or a NumPy array outside any object, as a holder that writes into it."""
+
+    array: Any
+
+    def state_dict(self) -> dict[str, object]:
+        return {"value": self.array if isinstance(self.array, np.ndarray) else self.array.detach()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(self.array, np.ndarray):
+            self.array[...] = state["value"]
+        else:
+            self.array.detach().copy_(state["value"].detach())
+
+
+@dataclass(slots=True, eq=False)
+class TrainedTensor(HeldArray):
     """A tensor outside any module that an optimizer of the template holds, and must go on holding.
 
     Attributes:
         pending: Its new values, once it is matched.
     """
 
-    tensor: Tensor
     pending: Any = None
-
-    def state_dict(self) -> dict[str, object]:
-        return {"value": self.tensor.detach()}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.tensor.detach().copy_(state["value"])
 
 
 def ends(node: object) -> Iterator[object]:

@@ -239,7 +239,7 @@ class _Builder:
             return node.value
         if type(node) is holders.TrainedTensor:
             self.loads.append(Load(node, {"value": node.pending.value}))
-            return node.tensor
+            return node.array
         if type(node) is Unresolved:
             self.stand_ins[repr(node)] = None
         if type(node) is not Branch:

@@ -15,7 +15,7 @@ from ...core._json.leaf_types import form_of
 from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
-from .holders import TrainedTensor
+from .holders import HeldArray
 
 Step = Callable[[], object]
 
@@ -77,7 +77,7 @@ def of_holder(holder: Stateful) -> Step:
 
 def copy_of_state(holder: Stateful) -> Any:
     """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
-    to_host = is_module(holder) or is_optimizer(holder) or type(holder) is TrainedTensor
+    to_host = is_module(holder) or is_optimizer(holder) or isinstance(holder, HeldArray)
     return _copied(holder.state_dict(), to_host=to_host)
 
 

@@ -18,11 +18,19 @@ Ref = int | str
 _TRIES = 20
 
 
+def step_number(text: str) -> int | None:
+    """The step that `text` spells, also as `2,600` or `2_600`."""
+    spelt = re.fullmatch(r"[0-9]{1,30}|[0-9]{1,3}([,_][0-9]{3}){1,9}", text)
+    return int(text.replace(",", "")) if spelt else None
+
+
 def resolve(run: Run, ref: object) -> int:
     """The number of the step that `ref` means."""
     steps = run.steps()
     if isinstance(ref, str) and re.fullmatch(r"-?[0-9]{1,30}", ref):
         ref = int(ref)
+    elif isinstance(ref, str) and (number := step_number(ref)) is not None:
+        ref = ref if ref in run.named_refs() else number  # a tag may be called "2,600"
     if not isinstance(ref, str | float) and not hasattr(ref, "__index__"):
         raise UsageError(
             Message(

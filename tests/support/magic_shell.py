@@ -48,9 +48,9 @@ class Notebook:
     def __contains__(self, name):
         return name in self.shell.user_ns
 
-    def attempt(self, code):
+    def attempt(self, code, *, silent=False):
         with capture_output(display=False) as streams, self._displays() as shown:
-            result = self.shell.run_cell(textwrap.dedent(code).strip("\n"), store_history=True)
+            result = self.shell.run_cell(textwrap.dedent(code).strip("\n"), not silent, silent)
         text = streams.stdout + "".join(data["text/plain"] + "\n" for data in shown)
         error = result.error_before_exec or result.error_in_exec
         return Cell(text, streams.stderr, shown, error, result.result)
@@ -62,8 +62,9 @@ class Notebook:
         yield shown
         del self.shell.display_pub.publish
 
-    def run(self, code):
-        cell = self.attempt(code)
+    def run(self, code, *, silent=False):
+        """If `silent`, nothing hears of the cell's end, as when a thread makes a change."""
+        cell = self.attempt(code, silent=silent)
         assert cell.error is None, cell.text + cell.stderr
         return cell
 

@@ -80,3 +80,9 @@ class Page:
         tile = self.ask("tile", path=path, **view)
         values = np.frombuffer(tile["buffer"], f"<f{tile['itemsize']}")
         return tile | {"values": values.reshape(tile["shape"])}
+
+
+def browse(nb, arguments):
+    """The page of `%pytree browse`, run in the shell `nb`."""
+    nb.run(f"widget = %pytree browse {arguments}")
+    return Page(nb["widget"])

@@ -35,7 +35,7 @@ export const FORMS = [
     preview: "required",
     fields: (_, state) => [
       { name: "expression", label: "x →", hint: "an expression of x and path, such as x * 0.5", wide: true },
-      { name: "into", label: "into", value: state.mapsInPlace ? state.variable : "mapped" },
+      { name: "into", label: "into", value: state.into ?? "mapped" },
     ],
     read: ({ expression, into }) => ({ kind: "map", expression: expression.value, into: into.value }),
   },
@@ -60,7 +60,7 @@ export const FORMS = [
         value: overview.location,
         wide: true,
       },
-      { name: "into", label: "into", value: state.variable ?? "restored" },
+      { name: "into", label: "into", value: state.into ?? "restored" },
       {
         name: "like",
         label: "keep its structure",

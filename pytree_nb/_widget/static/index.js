@@ -16,7 +16,7 @@ import { Kernel } from "./kernel.js";
 
 const WAITS = {
   silent:
-    "No answer from the kernel. If a cell is running, this will go on when it ends. If the kernel was stopped or restarted, run this cell again.",
+    "No answer from the kernel, so these figures may be old. If a cell is running, this will go on when it ends. If the kernel was stopped or restarted, run this cell again.",
   slow: "The kernel is still working on this. If it was stopped or restarted, run this cell again.",
 };
 
@@ -39,6 +39,8 @@ export class Notebook {
   waiting = null;
   /** Whether the page has asked on its own since the user last touched it. */
   unattended = false;
+  /** Whether code has run since the open leaf was read. It is read again even if the table is not. */
+  paneIsOld = false;
   scope = "";
   banner = h("div.banner", { role: "alert", hidden: true });
 
@@ -68,20 +70,24 @@ export class Notebook {
     const { refresh, table } = this.app;
     if (isFromNotebook(page)) this.state = page.notebook;
     if (old && old.epoch !== overview.epoch) this.drawer.moved(old.location, overview.location);
+    else if (this.paneIsOld) this.app.pane.load();
+    this.paneIsOld = false;
     const scope = JSON.stringify([overview.epoch, overview.ticks, table.listing.query, table.listing.broken]);
     if (scope !== this.scope) this.drawer.edited();
     this.scope = scope;
     this.undoButton.hidden = !this.state.undo;
+    this.undoButton.title = `Undo the ${this.state.undo}`;
     refresh.classList.toggle("pt-stale", this.state.stale);
     refresh.title = this.state.stale ? "A cell has run since this was read. Read it again" : "Read the source again";
   }
 
   /** @param {string} event */
   heard(event) {
-    this.unattended = true;
-    if (event === "changed") this.app.table.load();
+    this.unattended = event !== "connection";
+    if (event !== "stale") this.app.table.load();
     else {
       // After a cell, a variable may hold another tree, and a path may lead to another file.
+      this.paneIsOld = true;
       this.app.loadWhenSeen();
       this.drawer.withdrawRetries();
     }
@@ -140,7 +146,8 @@ export class Notebook {
  */
 export function render({ model, el }) {
   const { app, kernel } = new Notebook(model);
-  el.append(app.element);
+  const still = `.${model.get("_still")}`;
+  el.append(app.element, h("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none }`));
   return () => {
     app.close();
     kernel.close();

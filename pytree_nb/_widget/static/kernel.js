@@ -10,10 +10,10 @@
 /**
  * What we use of anywidget's model.
  * @typedef {object} Model
- * @property {(name: "_first") => NotebookPage} get
+ * @property {((name: "_first") => NotebookPage) & ((name: "_still") => string)} get
  * @property {(message: Envelope) => void} send
- * @property {(event: "msg:custom", listener: Listener) => void} on
- * @property {(event: "msg:custom", listener: Listener) => void} off
+ * @property {(event: "msg:custom" | "comm_live_update", listener: Listener) => void} on
+ * @property {(event: "msg:custom" | "comm_live_update", listener: Listener) => void} off
  */
 
 const SILENCE_MS = 3000;
@@ -36,7 +36,11 @@ export class Kernel {
     this.onEvent = onEvent;
     this.onWait = onWait;
     model.on("msg:custom", this.receive);
+    model.on("comm_live_update", this.doubt);
   }
+
+  /** The kernel has gone or come back. anywidget does not pass on which. */
+  doubt = () => this.onEvent("connection");
 
   /**
    * @template {keyof Operations} Op
@@ -83,5 +87,6 @@ export class Kernel {
   close() {
     clearTimeout(this.timer);
     this.model.off("msg:custom", this.receive);
+    this.model.off("comm_live_update", this.doubt);
   }
 }

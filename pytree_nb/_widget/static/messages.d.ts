@@ -17,11 +17,10 @@ export type Envelope = {
   args: unknown;
 };
 
-/** What the notebook's controls show. `stale` says that a cell has run since the last read. */
+/** What the notebook's controls show. */
 export type NotebookState = {
-  variable: string | null;
-  mapsInPlace: boolean;
-  undo: boolean;
+  into: string | null;
+  undo: string | null;
   stale: boolean;
 };
 

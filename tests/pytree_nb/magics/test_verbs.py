@@ -198,7 +198,7 @@ def test_ls_lists_what_holds_arrays_largest_first(nb):
 @pytest.mark.parametrize("words", ["state", "run", "run@0 state"])
 def test_browse_displays_one_widget(nb, words):
     pt.Store("run").save(nb["state"])
-    (data,) = nb.run(f"%pytree browse {words} -o widget").displayed
+    _, data = nb.run(f"%pytree browse {words} -o widget").displayed
     assert isinstance(nb["widget"], ipywidgets.DOMWidget)
     assert data["application/vnd.jupyter.widget-view+json"]["model_id"] == nb["widget"].model_id
     nb["widget"].close()

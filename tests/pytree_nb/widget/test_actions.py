@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from widget_page import Page, RefusedError
+from widget_page import Page, RefusedError, browse
 
 import pytree_nb as pt
 
@@ -25,17 +25,6 @@ class Model:
         self.w[:] = state["w"]
 model = Model()
 """
-
-
-def browse(nb, arguments):
-    nb.run(f"widget = %pytree browse {arguments}")
-    return Page(nb["widget"])
-
-
-def test_the_widget_displays_as_a_widget_with_a_line_of_text(nb):
-    (shown,) = nb.run("display(pt.browse(params))").displayed
-    assert "application/vnd.jupyter.widget-view+json" in shown
-    assert "browser of params" in shown["text/plain"]
 
 
 def test_map_previews_without_a_change_then_applies_and_is_undone(nb):
@@ -151,6 +140,17 @@ def test_a_saved_step_is_undone_alone(nb):
     assert pt.Store("run").steps() == [10, 20, 30]
 
 
+def test_a_save_does_not_push_out_the_undo_of_a_map(nb, tmp_path):
+    before = nb["params"]
+    page = browse(nb, "params")
+    page.act("map", expression="-x", into="params")
+    page.act("save", path="a.h5")
+    for label in ("save to a.h5", "map into params"):
+        assert page.page()["notebook"]["undo"] == label
+        page.ask("undo")
+    assert nb["params"] is before and not list(tmp_path.iterdir())
+
+
 def test_undo_leaves_a_later_change_by_a_magic_alone(nb):
     page = browse(nb, "params")
     page.act("map", expression="-x", into="first")
@@ -197,6 +197,18 @@ def test_a_step_is_compared_with_another(nb, other):
     assert page.page()["overview"]["other"] is None
 
 
+def test_a_step_as_the_list_prints_it_comes_before_a_variable(nb):
+    nb.run(RUN + "store.save(params, 2600, metrics={'loss': 2}); best = params")
+    page = browse(nb, "run@10")
+    for typed, title in [("2,600", "run@2600"), ("best", "run@20"), ("(best)", "best")]:
+        said = page.act("compare", other=typed)["message"]
+        assert page.page()["overview"]["other"][0] == title
+        assert ("write (best)" in said) == (typed == "best")
+    assert pt.open("run@2,600").step == 2600
+    nb["store"].tag(10, "2,600")
+    assert pt.open("run@2,600").step == 10
+
+
 def test_a_file_named_like_a_variable_is_compared_as_a_file(nb):
     nb.run("pt.save(pt.map(lambda x: x * 4, params), 'params.h5')")
     page = browse(nb, "params")
@@ -229,10 +241,9 @@ def test_a_subset_of_a_step_is_restored_into_a_variable_and_undone(nb):
     assert nb["params"] is before
 
 
-def test_a_model_is_restored_in_place_and_never_replaced_by_a_map(nb):
+def test_a_model_is_restored_in_place_and_undone(nb):
     nb.run(MODEL + "pt.save({'w': np.full(3, 4.0)}, 'a.h5')")
     model, page = nb["model"], browse(nb, "model")
-    assert not page.page()["notebook"]["mapsInPlace"]
     assert page.ask("expression", path="w")["expression"] == 'model.state_dict()["w"]'
     page.act("restore", source="a.h5", into="model")
     assert nb["model"] is model and page.rows()["w"]["mean"] == 4
@@ -283,20 +294,3 @@ def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(nb):
     nb.run("widget.close()")
     assert nb["refs"][0]() is None
     assert len(nb.shell.events.callbacks["post_run_cell"]) == nb["hooks"]
-
-
-def test_the_widget_follows_a_variable_that_is_assigned_again(nb):
-    page = browse(nb, "params")
-    page.tick("=dense/bias")
-    nb.run("params = pt.map(lambda x: x + 1, params)")
-    assert page.messages[-1]["event"] == "stale"
-    assert page.rows()["dense/bias"]["mean"] == 2
-    assert page.widget.selection == ["dense/bias"]
-
-
-def test_a_change_in_place_shows_after_a_refresh(nb):
-    page = browse(nb, "params")
-    nb.run("params['dense']['bias'][0] = np.nan")
-    assert page.page()["notebook"]["stale"]
-    page.ask("refresh")
-    assert page.rows()["dense"]["nan"] == 1

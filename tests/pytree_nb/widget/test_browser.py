@@ -209,7 +209,7 @@ def test_part_of_a_step_is_restored_into_a_variable_and_undone(lab):
     assert lab.value(sums) == [0, 0]
 
 
-def test_a_save_over_a_file_is_offered_for_that_path_only_and_has_no_undo(lab):
+def test_a_save_over_a_file_is_offered_for_that_path_only(lab):
     lab.run(
         "small = {'w': np.ones(2)}; pt.save({'old': 1}, 'one.h5'); pt.save({'old': 2}, 'two.h5')"
     )
@@ -236,7 +236,6 @@ def test_a_save_over_a_file_is_offered_for_that_path_only_and_has_no_undo(lab):
     expect(browser.locator(".pt-message code")).to_have_text(
         'pt.save(small, "two.h5", overwrite=True)'
     )
-    expect(browser.get_by_role("button", name="Undo")).to_be_hidden()
     assert lab.value("[list(pt.open(x)) for x in ('one.h5', 'two.h5')]") == [["old"], ["w"]]
     press(browser, "Save")
     path.fill("one.h5")
@@ -358,12 +357,29 @@ def test_it_fits_a_narrow_window_and_follows_the_theme(lab):
         lab.theme("Light")
 
 
-def test_without_its_kernel_it_says_so(lab):
+def test_the_open_leaf_and_the_table_follow_a_write_into_an_array(lab):
+    browser = lab.show("%pytree browse params")
+    open_leaf(browser, "h.0.attn.bias")
+    lab.run("params['h.0.attn.bias'][1] = np.nan")
+    expect(row(browser, "=h.0.attn.bias")).to_contain_text("1 NaN")
+    expect(browser.locator(".pt-nan-count")).to_have_text("1")
+    lab.run("del params")
+    expect(browser).to_contain_text("params is no longer defined")
+
+
+def test_without_its_kernel_it_says_so_and_a_reopened_notebook_shows_a_table(lab):
     browser = lab.show("%pytree browse params")
     expect(browser).to_have_attribute("data-pending", "0")
+    still = lab.page.locator(".pt-still")
+    expect(still).to_be_hidden()
     lab.restart_kernel()
     try:
-        row(browser, ".h").click()
-        expect(browser.get_by_role("alert")).to_contain_text("No answer from the kernel")
+        expect(browser.get_by_role("alert")).to_contain_text("these figures may be old")
+        lab.page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
+        lab.page.reload()
+        lab.wait_for_kernel()
+        expect(still).to_contain_text(re.compile("params · 36 leaves.*1 NaN", re.DOTALL))
+        expect(still).to_be_visible()
+        expect(lab.page.locator(".jp-OutputArea-child:visible")).to_have_count(1)
     finally:
         lab.run("import shutil; shutil.rmtree('run')" + SETUP)

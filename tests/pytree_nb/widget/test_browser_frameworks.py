@@ -3,8 +3,9 @@
 import weakref
 
 import numpy as np
+import pytest
 import torch
-from widget_page import Page
+from widget_page import Page, RefusedError, browse
 
 import pytree_nb as pt
 
@@ -69,3 +70,49 @@ def test_an_optimizers_state_is_labelled_with_its_parameters():
     rows = pt.browse({"net": net, "opt": optimizer})._first["rows"]
     labels = {row["name"]: row.get("about") for row in rows if row["depth"] == 2}
     assert (labels["0"], labels["1"]) == ("net/weight", "net/bias")
+
+
+def test_a_replaced_or_pruned_layer_shows_its_own_figures(nb):
+    nb.run(
+        """
+        import torch
+        from torch.nn.utils import prune
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        def fill(layer, value):
+            torch.nn.init.constant_(layer.weight, value), torch.nn.init.constant_(layer.bias, -1)
+        fill(model[0], 2)
+        """
+    )
+    page = browse(nb, "model")
+    page.measured()
+    nb.run("model[0] = torch.nn.Linear(2, 2); fill(model[0], 5)")
+    assert page.ask("leaf", path="0.weight")["sides"][0]["stats"]["mean"] == 5
+    # This puts the bias first. No cell's end tells the browser of it.
+    nb.run("prune.remove(prune.identity(model[0], 'weight'), 'weight')", silent=True)
+    assert page.tile("0.weight", (2, 2))["values"].tolist() == [[5, 5], [5, 5]]
+
+
+def test_one_layer_is_restored_from_a_store_of_a_model_and_its_optimizer(nb):
+    nb.run(
+        """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        opt = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).sum().backward(), opt.step()
+        pt.map(torch.ones_like, model, in_place=True)
+        %pytree save model opt run
+        pt.map(torch.zeros_like, model, in_place=True)
+        """
+    )
+    for source, layer in (("run", "model/1"), ("model", "1")):
+        page, options = browse(nb, source), {}
+        page.widget.selection = [f"{layer}.weight", f"{layer}.bias"]
+        form = {"source": "run@0", "into": "model"}
+        with pytest.raises(RefusedError) as caught:
+            page.act("restore", **form)
+        options = next(iter(caught.value.retries.values()))
+        line = page.act("restore", options=options, **form)["line"]
+        for undo in (lambda: (page.ask("undo"), nb.run(line)), lambda: None):  # noqa: B023
+            assert [x.sum().item() for x in nb["model"].parameters()] == [0, 0, 4, 2]
+            undo()
+        pt.map(torch.zeros_like, nb["model"], in_place=True)

@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
-from widget_page import Page, RefusedError
+from widget_page import RefusedError, browse
 
 import pytree_nb as pt
 
 OVERWRITE = {"overwrite": True}
-
-
-def browse(nb, arguments):
-    nb.run(f"widget = %pytree browse {arguments}")
-    return Page(nb["widget"])
 
 
 def refusal(page, kind, **fields):
@@ -40,10 +35,9 @@ def test_no_undo_deletes_what_an_overwrite_wrote(nb, form, saved):
     assert error.retries == {"Retry with overwrite (cannot be undone)": OVERWRITE}
     done = page.act("save", options=OVERWRITE, **form)
     assert done["line"].endswith(", overwrite=True)") and "cannot be undone" in done["message"]
-    assert not page.page()["notebook"]["undo"]
-    with pytest.raises(RefusedError):
+    with pytest.raises(RefusedError, match="so it stays"):
         page.ask("undo")
-    assert "so it stays" in str(nb.attempt("%pytree undo").error)
+    assert not page.page()["notebook"]["undo"]
     assert pt.restore(saved)["w"].tolist() == [1, 1]
 
 
@@ -127,3 +121,16 @@ def test_a_remedy_that_is_a_field_of_the_form_is_named_so(nb):
 def test_a_form_takes_no_option_of_another(nb, tmp_path):
     error = refusal(browse(nb, "params"), "save", options={"cast": True}, path="a.h5")
     assert "takes no option 'cast'" in str(error) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("into", ["params", "restored"])
+def test_a_saved_selection_is_restored_from_its_own_browser(nb, into):
+    page = browse(nb, "params")
+    page.tick("/dense")
+    page.act("save", path="dense.h5")
+    nb.run("params = pt.map(np.zeros_like, params)")
+    saved, form, options = browse(nb, "dense.h5"), {"source": "dense.h5", "into": into}, {}
+    if into == "params":
+        options = refusal(saved, "restore", **form).retries["Retry with partial restore"]
+    saved.act("restore", options=options, **form)
+    assert nb[into]["dense"]["bias"].tolist() == [1, 1, 1]

@@ -1,0 +1,25 @@
+"""The names that lines for pasting rely on, and names that may have been misspelt."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from collections.abc import Mapping, MutableMapping
+
+from .objects import holds_state
+
+
+def provide_library(namespace: MutableMapping[str, object]) -> str:
+    """Make sure that this package has a name there, and give it. No variable is replaced."""
+    package = sys.modules["pytree_nb"]
+    for name in ("pt", "pytree_nb"):
+        if namespace.setdefault(name, package) is package:
+            return name
+    return '__import__("pytree_nb")'
+
+
+def near_variable(name: str, namespace: Mapping[str, object]) -> str | None:
+    """A variable with arrays or a model in it, of which `name` could be a misspelling."""
+    known = [key for key in list(namespace) if type(key) is str and not key.startswith("_")]
+    near = difflib.get_close_matches(name[:100], known, cutoff=0.75)
+    return next((key for key in near if holds_state(namespace[key])), None)

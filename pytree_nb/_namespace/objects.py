@@ -1,0 +1,63 @@
+"""The models, optimizers and other objects in a variable, which are changed by loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..core._arrays.dispatch import is_array
+from ..core._libraries.torch_types import Stateful
+from ..core._tree.branch import Branch, expand
+from ..core._tree.registry import STATEFUL, state_view
+from ..storage._restore.holders import HeldArray, ends, trained_tensors
+
+
+def is_object(node: object) -> bool:
+    return state_view(type(node)) is STATEFUL
+
+
+def outside_objects(tree: object) -> object:
+    """`tree` opened down to its objects, which stay closed."""
+    return expand(tree, is_leaf=lambda _, node: is_object(node))
+
+
+def parts_of(value: object) -> list[object]:
+    """The objects in a variable, and the leaves outside them. What is no tree has none."""
+    try:
+        return list(ends(outside_objects(value)))
+    except Exception:  # a cycle, or a class of the user's that fails to open
+        return []
+
+
+def objects_in(value: object) -> list[object]:
+    return list(filter(is_object, parts_of(value)))
+
+
+def holds_state(value: object) -> bool:
+    return any(is_object(part) or is_array(part) for part in parts_of(value))
+
+
+def objects_lost(before: object, after: object) -> list[object]:
+    """The objects of `before` that `after` lacks, unless it has another of their class."""
+    kept = set(map(type, objects_in(after)))
+    return [x for x in objects_in(before) if type(x) not in kept]
+
+
+def loaded_in_place(like: object) -> list[Stateful]:
+    """What a restore loads through `load_state_dict` when `like` is its template."""
+    root = expand(like)
+    holders = (end.origin for end in ends(root) if type(end) is Branch)
+    distinct = {id(holder): holder for holder in holders if holder is not None}
+    return [*distinct.values(), *trained_tensors(root).values()]
+
+
+def has_plain_leaves(like: object) -> bool:
+    """Whether a template has leaves that only a restore's result carries."""
+    root = expand(like)
+    trained = trained_tensors(root)
+    return any(type(end) is not Branch and id(end) not in trained for end in ends(root))
+
+
+def kinds_of(holders: Iterable[object]) -> str:
+    """Their classes, each once, such as `Linear, Adam`."""
+    own = (x.array if isinstance(x, HeldArray) else x for x in holders)
+    return ", ".join(dict.fromkeys(type(x).__name__ for x in own))

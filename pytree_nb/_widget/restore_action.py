@@ -1,0 +1,79 @@
+"""The Restore form's action."""
+
+from __future__ import annotations
+
+from .._api import checkpoints
+from .._explorer.python_text import is_name, literal
+from .._explorer.subjects import SavedSubject, Subject, absolute
+from .._explorer.wire import RefusalError
+from .._namespace import undo
+from .._namespace.names import near_variable
+from .._namespace.objects import has_plain_leaves, loaded_in_place
+from ..core._remedies import Message
+from .actions import Action, Setting, keywords, own_name, spare_objects, typed_path, variable
+from .messages import RestoreForm
+
+_KEEP = "“keep its structure”"
+
+
+def restore_action(form: RestoreForm, setting: Setting) -> Action:
+    subject, _, options, namespace, library = setting
+    chosen, saved = setting.chosen.unless_retried(options), typed_path(form["source"])
+    if not saved:
+        raise RefusalError("Name a checkpoint, or a step as store@step.")
+    into = form["into"].strip()
+    name = _name(into, form["like"], setting)
+    exists = name is None or name in namespace
+    keeps, rename = form["like"] and exists, options.get("rename")
+    strict, cast, where = options.get("strict", True), options.get("cast", False), chosen.where
+
+    def template() -> object:
+        return None if not keeps else subject.tree() if name is None else namespace[name]
+
+    def apply() -> str:
+        source, like = _source(saved, subject), template()
+
+        def restore() -> object:
+            return checkpoints.restore(
+                source, like, where=where, rename=rename, strict=strict, cast=cast
+            )
+
+        undo.load(namespace, name, loaded_in_place(like), restore, f"restore into {into}")
+        what = saved if chosen.code is None else f"{chosen.words} of {saved}"
+        if not exists:
+            return f"Read {what} into a new variable, {into}. No other has changed."
+        lost = name is None and has_plain_leaves(like)
+        left = " Only its objects were loaded: other leaves need a variable's name."
+        return f"Restored {what} into {into}.{left * lost}"
+
+    def preview() -> Message:
+        source, like = _source(saved, subject), template()
+        found = checkpoints.plan(source, like, where=where, rename=rename, strict=strict, cast=cast)
+        return found._message()
+
+    rest = chosen.option + keywords({k: x for k, x in options.items() if k != "where"})
+    line = f"{library}.restore({literal(saved)}{f', like={into}' * keeps}{rest})"
+    line = line if name is None else f"{name} = {line}"
+    return Action(line, chosen.words, apply, preview, variable=name, in_place=keeps)
+
+
+def _name(into: str, keeps: bool, setting: Setting) -> str | None:
+    """The variable to set. None to load a model that is browsed under an expression."""
+    if keeps and not is_name(into) and into == own_name(setting.subject):
+        return None
+    name, namespace = variable(into), setting.namespace
+    if not keeps:
+        spare_objects(name, namespace, f"To load into it, tick {_KEEP}.")
+    elif name not in namespace and (near := near_variable(name, namespace)):
+        raise RefusalError(
+            f"There is no variable {name}. Did you mean {near}? To make a new one, untick {_KEEP}."
+        )
+    return name
+
+
+def _source(text: str, subject: Subject) -> object:
+    """What `text` names. The browsed store opens its own steps, since it may hold credentials."""
+    path, _, ref = text.rpartition("@")
+    if isinstance(subject, SavedSubject) and subject.store and path:
+        return subject.store.open(ref) if absolute(path) == subject.place else text
+    return text
