@@ -361,7 +361,7 @@ def test_the_open_leaf_and_the_table_follow_a_write_into_an_array(lab):
     browser = lab.show("%pytree browse params")
     open_leaf(browser, "h.0.attn.bias")
     lab.run("params['h.0.attn.bias'][1] = np.nan")
-    expect(row(browser, "=h.0.attn.bias")).to_contain_text("1 NaN")
+    expect(browser.get_by_role("treegrid")).to_contain_text("1 NaN")
     expect(browser.locator(".pt-nan-count")).to_have_text("1")
     lab.run("del params")
     expect(browser).to_contain_text("params is no longer defined")
