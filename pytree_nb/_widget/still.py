@@ -38,7 +38,7 @@ def _table(page: m.Page) -> Page:
         notes.append(f"There are {plural(more, 'more row')}.")
     if unknown := total["pending"] + total["failed"]:
         notes.append(f"Not measured, and so not checked for NaN: {unknown:,} of the leaves.")
-    notes.append("This is how the browser began. Run its cell for the live one.")
+    notes.append("This is a still picture of the browser. Run its cell for the live one.")
     table = page_of(title, [_row(row, pair is not None) for row in rows])
     return table._replace(alarm=_alarm(total), notes=notes)
 
@@ -46,6 +46,7 @@ def _table(page: m.Page) -> Page:
 def _row(row: m.PageRow, compared: bool) -> Row:
     found = Row("  " * row["depth"], shorten(row["name"], _NAME_WIDTH), alarm=_alarm(row))
     found.is_parent, found.dtype = row.get("open", False), row.get("dtype") or ""
+    found.tag = "tied" * ("twins" in row)
     if row["size"]:
         found.size, found.nbytes = compact(row["size"]), format_bytes(row["bytes"])
     if "shape" in row:
