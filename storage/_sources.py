@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from types import GeneratorType
@@ -113,6 +114,9 @@ def near_source(text: str) -> str | None:
     before, at, ref = text.rpartition("@")
     if at and "/" not in ref and (store := near_path(before)) and is_store(store):
         return f"{store}@{ref}"
+    step = re.fullmatch(r"(.+)[/:]([0-9]+|latest|best)", text)
+    if step and os.path.isdir(os.path.expanduser(step[1])) and is_store(step[1]):
+        return f"{step[1]}@{step[2]}"
     return near_path(text)
 
 

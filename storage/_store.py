@@ -105,10 +105,13 @@ class Store(HasRun):
         self.wait()
         return self._run
 
-    def _sparing_others(self) -> Store:
-        """The same store, for a writer whose retention deletes only the steps that it saves."""
+    def _sparing_others(self, follows: Store | None = None) -> Store:
+        """The same store, for a writer whose retention deletes only the steps that it saves.
+
+        Those of an earlier such writer, which it `follows`, count as its own.
+        """
         writer = copy.copy(self)
-        writer._own = OwnSteps()
+        writer._own = OwnSteps() if follows is None else follows._own
         return writer
 
     def _prunes_as(self, other: Store) -> bool:

@@ -26,11 +26,12 @@ from ..storage._sources import (
 from ..storage._store import Store
 from .evaluate import names_path
 from .grammar import CELL_MAP, OPTIONS, VERBS, is_option
+from .near_names import value_of
 from .shell import Shell
 from .verbs_ls_help import variables
 from .words import as_path, is_quoted, scan, unfilled, unquote
 
-_MAGIC_LINE = re.compile(r"\s*(?:[\w.,\s]+=\s*)?(%{1,2})pytree\s")
+_MAGIC_LINE = re.compile(r"\s*(?:%time\s+)?(?:[^#%=]+=\s*)?(%{1,2})pytree\s")
 _MOST = 500
 
 
@@ -180,7 +181,7 @@ def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
     if not given:
         return []
     name = given[0]
-    source = shell.user_ns[name] if name in shell.user_ns else unquote(name)
+    source = found if (found := value_of(name, shell.user_ns)) is not None else unquote(name)
     source = source.directory if isinstance(source, Store) else source
     if is_path(source):
         if is_url(text := os.fspath(source)) or not names_path(text):

@@ -71,12 +71,13 @@ class Restart:
             return []
         lines = []
         if older := [x for x in _summaries(store) if x.time and x.time < self._time]:
-            if not (last := older[-1]).tags:
+            # A tag of the user's is not enough, since this very save may move it.
+            if _RESTART_TAG not in (last := older[-1]).tags:
                 store.tag(last.step, _RESTART_TAG)
                 last.tags.append(_RESTART_TAG)
             lines = [
-                f"Step {last.step} is the last from before the extension was loaded, "
-                "and its tag keeps it. To get it back:",
+                f"Step {last.step} is the last from before the extension was loaded. "
+                f"The tag {_RESTART_TAG} keeps it until the next restart. To get it back:",
                 *offer.lines(store, path, last),
             ]
         self._told.add(store.directory)

@@ -12,7 +12,7 @@ from ..core._arrays.dispatch import library_of
 from ..storage._places.schemes import is_url
 from ..storage._sources import has_checkpoint_suffix, near_source, split_ref
 from .grammar import VERBS, nearest
-from .near_names import near_name, public
+from .near_names import inner_path, near_name, public
 from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
 
 N = TypeVar("N", int, float)
@@ -108,6 +108,8 @@ class Scope:
     def _neither(self, word: str, text: str, reason: str) -> Mistake:
         """The error for a word that is no path, and that as Python fails for `reason`."""
         missing, near = f"There is no file or store {text}", _near_path(text)
+        if inner := inner_path(word, self.names):
+            return Mistake(f"{word} is no file, store or value.{inner}")
         if near or re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word):
             hint = f" Did you mean {near}?" * bool(near)
             as_python = f" As Python, it failed: {reason}" * self._is_python(word)

@@ -23,7 +23,7 @@ def noting_what_is_left(call: Call) -> Iterator[None]:
             notes.append(left_on_disk(call.receipt))
         if call.command.verb == "undo":
             notes.append("The undo may have taken effect, in part or whole.")
-        elif undo.latest() is not last_change:
+        elif undo.latest() != last_change:
             notes.append("The variables have already changed. %pytree undo takes that back.")
         elif call.command.verb in ("map", "restore"):
             notes.append("No variable was assigned.")

@@ -6,6 +6,8 @@ import ast
 import builtins
 from collections.abc import Mapping, Sequence
 
+from ..core._runtime.text import shorten
+
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare)
 _OPERATORS = frozenset(("+", "-", "*", "/", "//", "**", "%", "@", "<", ">", "<=", ">=", "==", "!="))
 
@@ -21,7 +23,9 @@ def missing_lambda(
     try:
         expression = ast.parse(body, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ""
+        if not sources or "lambda" in body:
+            return ""
+        return f"{shorten(body, 80)} is not Python. Write the function as in (lambda x: x * 2)."
     if not sources or not (parameters := _parameters(expression, variables)):
         return ""
     start = f"map takes a function, and {body} is only its body. Put lambda before it"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Mapping
 
+from ..core._state.flat import Flat
 from .grammar import nearest
 
 _MOST_KEYS = 5_000
@@ -23,6 +25,28 @@ def near_name(error: Exception, code: str, variables: Mapping[str, object]) -> s
     if isinstance(error, KeyError) and error.args and isinstance(key := error.args[0], str):
         return nearest(key, list(_keys_beside(key, code, variables))[:_MOST_KEYS])
     return ""
+
+
+def inner_path(word: str, variables: Mapping[str, object]) -> str:
+    """A sentence, after a space, if `word` is a variable and then a path in it, as `state/opt`."""
+    found = re.fullmatch(r"(\w+)[/.]([\w./]+)", word)
+    if not found or found[1] not in variables:
+        return ""
+    try:
+        paths = Flat.of(variables[found[1]]).paths
+    except Exception:  # it is no tree, and the first error says enough
+        return ""
+    if not any(f"{path}/".startswith((f"{found[2]}/", f"{found[2]}.")) for path in paths):
+        return ""
+    return f" {found[2]} is a path in {found[1]}. To select it, write {found[1]} --where {found[2]}"
+
+
+def value_of(word: str, variables: Mapping[str, object]) -> object:
+    """What a word such as `state["params"]` stands for, or None. No code is run."""
+    try:
+        return _looked_up(ast.parse(word, mode="eval").body, variables)
+    except (SyntaxError, ValueError):
+        return None
 
 
 def _keys_beside(key: str, code: str, variables: Mapping[str, object]) -> Iterable[str]:

@@ -15,7 +15,6 @@ from ..core._runtime.text import printable
 from ..core._warnings import PytreeWarning
 from . import verb_save
 from .call import Call, say
-from .earlier_work import Offer, keep_from_watch
 from .evaluate import Scope, variable_name
 from .grammar import nearest
 from .short_errors import in_magic_words
@@ -60,13 +59,13 @@ class Watcher:
             )
         now = fingerprint(tree := watch.tree(), watch.known)
         unchanged = earlier is not None and earlier.saved == now
+        kept: list[Line] = []
         if earlier and unchanged:  # running the cell again adds no step
             watch.saved, watch.had_arrays = now, earlier.had_arrays
         if earlier and unchanged and earlier.store._prunes_as(watch.store):
-            watch.store._own, kept = earlier.store._own, []  # it is the same watch, going on
+            watch.go_on_from(earlier)
         else:
-            offer = Offer(watch.names, tree, call.shell.user_ns)
-            kept = keep_from_watch(watch.store, watch.path, offer)
+            kept = watch.begin(tree, now)
         # If the save fails, the earlier watch must not go on to save and prune in its place.
         self._stop(folder)
         lines = [] if unchanged else watch.save(tree, now, call.receipt)
@@ -74,7 +73,7 @@ class Watcher:
         if self._after_action not in changes.listeners:
             changes.listeners.append(self._after_action)
         say(f"Watching {watch}: each cell that changes it adds a step to {watch.path}.")
-        _tell([*lines, *map(Line, kept)])
+        _tell([*lines, *kept])
 
     def _stop(self, folder: str) -> None:
         self._watches.pop(folder, None)
@@ -107,7 +106,7 @@ class Watcher:
     def save_changes(self) -> None:
         with self._turn:
             for watch in list(self._watches.values()):
-                _tell(watch.save_if_changed())
+                _tell(watch.save_if_changed(by_cell=True))
 
     def _after_action(self) -> list[str]:
         """Save what a widget has changed. Nothing is printed, since no cell would show it."""
@@ -115,7 +114,8 @@ class Watcher:
             return []
         with self._turn, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PytreeWarning)
-            lines = [x.text for each in [*self._watches.values()] for x in each.save_if_changed()]
+            watches = list(self._watches.values())
+            lines = [x.text for each in watches for x in each.save_if_changed(by_cell=False)]
         lines += [
             f"pytree watch: {in_magic_words(message_of(x.message))}"
             for x in caught
@@ -133,7 +133,7 @@ def _asked_for(call: Call) -> Watch:
     if not to_store:
         raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
     call.pairs("--metric")  # a pair that is malformed never becomes a number
-    store = verb_save.open_store(call, last, path)._sparing_others()
+    store = verb_save.open_store(call, last, path)
     return Watch(Call(call.command, Scope(call.shell.user_ns), call.shell), names, path, store)
 
 

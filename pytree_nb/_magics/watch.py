@@ -15,6 +15,7 @@ from ..storage._sources import is_path
 from ..storage._store import Store
 from . import verb_save
 from .call import Call
+from .earlier_work import Offer, keep_from_watch
 from .grammar import nearest
 from .short_errors import release, short_message
 
@@ -38,6 +39,7 @@ class Watch:
 
     Attributes:
         store: One whose retention deletes only the steps that this watch has saved.
+        first: The fingerprint of the variables when the watch began.
         saved: The fingerprint of what was saved last.
         trouble: Why the last try failed.
         lacking: The metrics that the last step had no number for.
@@ -47,6 +49,7 @@ class Watch:
     names: list[str]
     path: str
     store: Store
+    first: int | None = None
     saved: int | None = None
     had_arrays: bool = False
     trouble: str | None = None
@@ -71,6 +74,15 @@ class Watch:
         if len(values) == 1 and is_path(values[0]):
             raise Mistake(f"{self} is a {type(values[0]).__name__}, not a tree.")
         return verb_save.bundle(self.names, values)
+
+    def begin(self, tree: object, now: int) -> list[Line]:
+        """From here on, prune only new steps. The lines say how to get back the earlier ones."""
+        self.store, self.first = self.store._sparing_others(), now
+        offer = Offer(self.names, tree, self.call.scope.names)
+        return list(map(Line, keep_from_watch(self.store, self.path, offer)))
+
+    def go_on_from(self, earlier: Watch) -> None:
+        self.store, self.first = self.store._sparing_others(earlier.store), earlier.first
 
     def save(self, tree: object, now: int, receipt: Receipt) -> list[Line]:
         """Add `tree`, whose fingerprint is `now`, as a step."""
@@ -103,12 +115,20 @@ class Watch:
                 lacking[name] = reason(error)
         return numbers, lacking
 
-    def save_if_changed(self) -> list[Line]:
+    def _save_change(self, tree: object, now: int, receipt: Receipt, by_cell: bool) -> list[Line]:
+        # Run All with no restart initializes the variables while the watch is on.
+        if by_cell and now == self.first and self.saved is not None and self.store._retention:
+            text = f"pytree watch: {self} is again as when the watch began, so it begins anew."
+            kept = [Line(text), *self.begin(tree, now)]
+            return [*self.save(tree, now, receipt), *kept]
+        return self.save(tree, now, receipt)
+
+    def save_if_changed(self, *, by_cell: bool) -> list[Line]:
         """A watch that fails stays on and tries again. It gives each reason once."""
         receipt = Receipt()
         try:
             now = fingerprint(tree := self.tree(), self.known)
-            lines = [] if now == self.saved else self.save(tree, now, receipt)
+            lines = [] if now == self.saved else self._save_change(tree, now, receipt, by_cell)
             self.trouble = None
         except KeyboardInterrupt as error:
             release(error)

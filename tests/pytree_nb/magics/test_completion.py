@@ -110,6 +110,8 @@ WHOLE_LISTS = {
     "%pytree watch state run --best loss=m": "loss=min loss=max",
     "%%pytree map state -": "--where -o",
     "if True:\n    x = %pytree restore runs/exp@w": "runs/exp@warm",
+    "%time d['k'] = %pytree restore runs/exp@w": "runs/exp@warm",
+    "%pytree state['params'] --where ": "dense/ head",
     "%pytree runs/el": "",
     "%pytree nowhere/": "",
     "%pytree state --where step/": "",

@@ -115,6 +115,8 @@ def test_a_misspelt_path_or_name_is_answered_with_the_near_one(nb):
         "Runs/Exp": "runs/exp",
         "rnus/epx@5": "runs/exp@5",
         "runs/exp@wram": "warm",
+        "runs/exp/5": "runs/exp@5",
+        "runs/exp:latest": "runs/exp@latest",
         "tiral": "trial",
         "modle.h5": "'model.h5'",
         "model.h": "model.h5",
@@ -138,6 +140,13 @@ def test_a_misspelt_path_or_name_is_answered_with_the_near_one(nb):
     assert nb.mistake("%pytree other/place") == "There is no file or store other/place."
 
 
+def test_a_path_after_a_variable_is_answered_with_a_selector_that_runs(nb):
+    for word in ("state/params/dense", "params.dense"):
+        words = nb.mistake(f"%pytree {word}").partition("write ")[2]
+        assert len(nb.run(f"x = %pytree select {words}\nx").value) == 2
+    assert "--where" not in nb.mistake("%pytree params/den")
+
+
 @pytest.mark.parametrize("earlier", ["pass", "x = y = np.ones(3)"])
 def test_a_body_in_place_of_a_function_is_answered_with_a_line_that_runs(nb, earlier):
     nb.run(f"scale = 5; {earlier}")
@@ -155,7 +164,8 @@ def test_a_body_in_place_of_a_function_is_answered_with_a_line_that_runs(nb, ear
         nb.run(message[message.index("%pytree map (lambda") :])
         assert nb["out"]["dense"]["bias"].tolist() == [bias] * 3, words
     assert "(lambda x, y: x - y)" in nb.mistake("%pytree map x*2 params params")
-    assert "lambda" in nb.mistake("%pytree map np.abs(x) params")
+    for body in ("np.abs(x)", "*2", "x:x*2", "x=>x*2"):
+        assert "lambda" in nb.mistake(f"%pytree map {body} params")
 
 
 def test_an_expression_that_gives_a_function_is_no_body(nb):

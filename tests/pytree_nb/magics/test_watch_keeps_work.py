@@ -50,6 +50,17 @@ def test_a_second_restart_still_offers_the_trained_state(nb):
     assert found == [0, 1]
 
 
+def test_running_all_cells_again_with_no_restart_keeps_the_trained_state(nb):
+    line = "%pytree watch state run --keep-last 1"
+    for code in (FRESH, line, TRAIN, line, TRAIN):
+        nb.run(code)
+    (back,) = offered(nb.run(FRESH))
+    for code in (line, TRAIN):
+        assert not offered(nb.run(code))
+    assert trained_for() == [2, 1]
+    assert nb.run(f"{back}\nstate['step']").value == 2
+
+
 def test_what_a_watch_found_outlasts_the_retention_of_other_writers(nb):
     for code in (FRESH, TRAIN, "%pytree save state run"):
         nb.run(code)
@@ -140,6 +151,14 @@ def test_a_save_that_prunes_keeps_the_last_step_of_the_kernel_before(nb):
     assert trained_for() == [2, 0]  # one step more than asked for, however many restarts
     restart(nb)
     assert not offered(nb.run(f"{line} --step 100"))
+
+
+def test_a_save_that_moves_the_only_tag_of_the_trained_step_still_keeps_it(nb):
+    line = "%pytree save state run --keep-last 1 --tag final"
+    nb.run(f"{FRESH}\n{TRAIN}\n{line}")
+    restart(nb)
+    nb.run(line)
+    assert trained_for() == [1, 0]
 
 
 @pytest.mark.parametrize("word", ["loss", "$loss", "loss.real", "(loss + 0)"])
