@@ -46,7 +46,7 @@ class TabKey:
         if (choices := self._choices(text[:offset])) is None:
             return self._their_completions(text, offset)
         start = offset - len(choices.typed)
-        return iter([Completion(start, offset, word, type="<unknown>") for word in choices.words])
+        return iter([Completion(start, offset, word, type="pytree") for word in choices.words])
 
     def _complete(
         self, text: str | None = None, line_buffer: str | None = None, cursor_pos: int | None = None

@@ -134,6 +134,8 @@ def test_a_real_kernel_with_jedi_offers_our_words_alone_and_python_elsewhere(tmp
             reply = kernel.complete(f"{code} -o x", len(code))
             assert reply["matches"] == words.split(), code
             if words:
+                labels = {x["type"] for x in reply["metadata"]["_jupyter_types_experimental"]}
+                assert labels == {"pytree"}
                 assert (reply["cursor_start"], reply["cursor_end"]) == (
                     code.rindex(" ") + 1,
                     len(code),
