@@ -40,7 +40,7 @@ test: .venv/test/ready programs
 test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
 		tests/pytree_nb/magics tests/pytree_nb/explorer \
-		tests/pytree_nb/widget/test_actions.py tests/pytree_nb/widget/test_retries.py \
+		$(patsubst %,tests/pytree_nb/widget/test_%.py,actions following pasted_lines retries still) \
 		tests/storage/native/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core._arrays.spec import Array
-from ..core._state.exact_selectors import takes_exactly
 from ..core._state.selector import Selector, SelectorError
 
 _WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
@@ -18,7 +17,7 @@ class Search(NamedTuple):
     """The leaves that the text in the search box takes.
 
     Attributes:
-        where: Selectors that take the same. Empty if the words make none that do.
+        where: Selectors that usually take the same. Whoever uses them has to check that.
         mask: For each entry, whether it is taken. None with nothing to search for.
         note: How the words were read, unless that is plain.
         problem: Why nothing is taken.
@@ -85,15 +84,14 @@ def search(paths: list[str], query: str) -> Search:
     elif not mask.any():
         problem = f"Every match is left out by {' '.join(x.text for x in without)}."
     reading = " ".join(filter(None, [reading, *(x.text for x in without)]))
-    where = _selectors(starts, parts) + [x.text for x in without]
-    if len(parts) + bool(starts) > 1:
-        where *= takes_exactly(where, paths, {paths[i] for i in np.flatnonzero(mask)})
-    return Search(
-        query, where, mask, None if reading.split() == words else f"As {reading}", problem
-    )
+    note = None if reading.split() == words else f"As {reading}"
+    return Search(query, _selectors(starts, parts, without), mask, note, problem)
 
 
-def _selectors(starts: list[_Term], parts: list[_Term]) -> list[str]:
+def _selectors(starts: list[_Term], parts: list[_Term], without: list[_Term]) -> list[str]:
     """Selectors for the paths that have the parts in the order in which they were typed."""
+    if len(starts + parts) > 1 and any(x.text.startswith("re:") for x in parts):
+        return []
     tail = "".join(x.text for x in parts).replace("**", "*")
-    return [x.text + tail for x in starts] or [tail] * bool(tail)
+    taking = [x.text + tail for x in starts] or [tail] * bool(tail)
+    return taking + [x.text for x in without]

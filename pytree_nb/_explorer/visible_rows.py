@@ -203,9 +203,11 @@ def _change_ranks(sums: Columns) -> Array:
     """
     change = np.where(np.isnan(sums["change"]) & (sums["differing"] > 0), 0, sums["change"])
     broke = sums["broke"] > 0
-    among_infinite = np.where(np.isinf(change), sums["delta"], 0)
-    keys = np.stack([broke, broke & (sums["nonfinite"] > 0), change, among_infinite], 1)
-    ranks = np.unique(np.nan_to_num(keys), axis=0, return_inverse=True)[1].reshape(-1)
+    among_infinite = np.where(np.isinf(change), np.nan_to_num(sums["delta"]), 0)
+    keys = np.stack([among_infinite, change, broke & (sums["nonfinite"] > 0), broke])
+    order = np.lexsort(keys)  # the last key counts most
+    ranks = np.zeros(len(order))
+    ranks[order[1:]] = (keys[:, order[1:]] != keys[:, order[:-1]]).any(0).cumsum()
     return np.where(np.isnan(change), np.nan, ranks)
 
 

@@ -47,6 +47,7 @@ export class Header {
       notices.map((notice) => h("div.banner", {}, notice)),
     );
     const finite = other ? "after: all finite" : "all finite";
+    const known = total.min !== null && !pending && !total.failed && !notices.length;
     const stop = iconButton("close", "Stop comparing", () => app.compare({}));
     put(
       this.title,
@@ -78,7 +79,7 @@ export class Header {
           ],
       total.nan + total.inf > 0 || broken
         ? filter
-        : total.min !== null && !pending && !total.failed && badge("added", finite, "No NaN and no Inf"),
+        : known && badge("added", finite, "No NaN and no Inf"),
       healthBadges({ tied: total.tied, failed: total.failed }),
     );
   }

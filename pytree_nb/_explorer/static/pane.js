@@ -128,5 +128,6 @@ export class Pane {
     this.heatmap.element.hidden = !views.length;
     const broken = sides.filter(({ stats }) => stats && stats.nan + stats.inf > 0).map(({ label }) => label);
     if (views.length) this.heatmap.show(path, views, broken);
+    if (sides.some((side) => side.error)) this.app.check();
   }
 }

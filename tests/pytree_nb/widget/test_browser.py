@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from browser_parts import names, open_leaf, press, read_cell, row
 from lab import open_lab
 from playwright.sync_api import expect
 
@@ -41,36 +42,6 @@ def lab(running):
     yield running
     assert [error for error in running.errors if "blob:" in error] == []
     assert [url for url in running.requests if running.url not in url and url[:5] != "data:"] == []
-
-
-def row(browser, row_id):
-    return browser.locator(f'.pt-row[data-id="{row_id}"]')
-
-
-def names(browser):
-    return browser.locator(".pt-table .pt-name")
-
-
-def press(browser, label):
-    browser.get_by_role("button", name=label, exact=True).last.click()
-
-
-def open_leaf(browser, path):
-    browser.get_by_label("Search").fill(path)
-    expect(names(browser)).to_have_text([path])
-    names(browser).click()
-    expect(browser.locator(".pt-pane-name")).to_have_text(path)
-    expect(browser.locator(".pt-heatmap")).to_have_attribute("aria-busy", "false")
-
-
-def read_cell(browser, across, down):
-    """Point at a fraction of the heatmap, and give the readout."""
-    expect(browser.locator(".pt-heatmap")).to_have_attribute("aria-busy", "false")
-    box = browser.locator("canvas").bounding_box()
-    browser.locator("canvas").hover(
-        position={"x": box["width"] * across, "y": box["height"] * down}
-    )
-    return browser.locator(".pt-readout")
 
 
 def test_groups_fold_and_a_nan_shows_on_each_parent(lab):
@@ -365,6 +336,15 @@ def test_the_open_leaf_and_the_table_follow_a_write_into_an_array(lab):
     expect(browser.locator(".pt-nan-count")).to_have_text("1")
     lab.run("del params")
     expect(browser).to_contain_text("params is no longer defined")
+
+
+def test_the_steps_follow_a_store_that_is_compared_with_a_variable(lab):
+    lab.run("growing = pt.Store('growing'); growing.save(params, 1)")
+    browser = lab.show("%pytree browse growing params")
+    steps = browser.locator(".pt-row .pt-col-step")
+    expect(steps).to_have_text(["1"])
+    lab.run("growing.save(params, 2)")
+    expect(steps).to_have_text(["1", "2"])
 
 
 def test_without_its_kernel_it_says_so_and_a_reopened_notebook_shows_a_table(lab):

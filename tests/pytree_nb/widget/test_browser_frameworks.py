@@ -116,3 +116,10 @@ def test_one_layer_is_restored_from_a_store_of_a_model_and_its_optimizer(nb):
             assert [x.sum().item() for x in nb["model"].parameters()] == [0, 0, 4, 2]
             undo()
         pt.map(torch.zeros_like, nb["model"], in_place=True)
+
+
+def test_a_bfloat16_scalar_shows_its_value():
+    page = Page(pt.browse({"scale": torch.tensor(1.5, dtype=torch.bfloat16)}))
+    [side] = page.ask("leaf", path="scale")["sides"]
+    assert page.rows()["scale"]["mean"] == 1.5
+    assert "1.5" in side["value"] and "error" not in side

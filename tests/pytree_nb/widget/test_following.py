@@ -116,3 +116,30 @@ def test_a_tree_without_a_name_says_so_and_still_sees_writes(nb):
     assert page.measured()["overview"]["kind"] == "dict, as it was passed"
     nb.run(POISON)
     assert page.rows()["bias"]["nan"] == 1
+
+
+@pytest.mark.parametrize("how", ["refresh", "check"])
+def test_a_deleted_step_of_a_comparison_is_not_swapped_for_another(nb, how):
+    nb.run("run = pt.Store('run'); [run.save({'w': np.full(2, x)}, x) for x in (1, 2)]")
+    page = browse(nb, "run@1 run@2")
+    assert page.measured()["overview"]["total"]["differing"] == 1
+    nb["run"].delete(1)
+    page.ask(how)
+    assert page.measured()["overview"]["other"] == ["run@1", "run@2"]
+    assert "run@1 was deleted" in notices(page)
+
+
+def test_a_tag_that_has_moved_is_followed_with_a_word(nb):
+    nb.run("pt.Store('run').save(params, 1, tags=['good'])")
+    page = browse(nb, "run@good")
+    nb.run("pt.Store('run').save(params, 2); pt.Store('run').tag(2, 'good')")
+    page.ask("refresh")
+    assert notices(page) == "“good” is now step 2. It was step 1."
+
+
+def test_a_file_that_is_written_again_is_shown_anew(nb):
+    nb.run("pt.save({'w': np.ones(2)}, 'a.h5')")
+    page = browse(nb, "'a.h5'")
+    nb.run("pt.save({'v': np.ones(3)}, 'a.h5', overwrite=True)")
+    page.ask("check")
+    assert page.names() == ["v"] and "a.h5 was written again" in notices(page)
