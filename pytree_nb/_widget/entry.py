@@ -22,7 +22,8 @@ def browse(
 ) -> Browser:
     """A widget to explore a source or a whole store, or to compare two sources.
 
-    `name` and `other_name` are the sources' names in the Python that the widget shows.
+    `name` and `other_name` are the sources' expressions, such as "state.params". The widget follows
+    them and shows them in its Python. One that a cell could not evaluate is only a title.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.browse({"w": np.ones(2)}).selection

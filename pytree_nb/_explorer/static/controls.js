@@ -72,10 +72,11 @@ export function searchBox(label, attributes, search, leave) {
  * @param {() => unknown} onclick
  */
 export function heading(key, title, hint, descending, onclick) {
+  const breakable = title.split(/(?<=[_/])/).map((word, i) => [i > 0 && h("wbr"), word]);
   return h(
     `div.cell.col-${key}`,
     { role: "columnheader", "aria-sort": descending !== null && (descending ? "descending" : "ascending") },
-    h("button.sorter", { type: "button", title: hint, onclick }, title),
+    h("button.sorter", { type: "button", title: hint, onclick }, breakable),
   );
 }
 

@@ -77,9 +77,7 @@ export class Header {
             figure(bytes(total.bytes), "", plural(total.bytes, "byte")),
             figure(whole(total.count), total.count === 1 ? " leaf" : " leaves"),
           ],
-      total.nan + total.inf > 0 || broken
-        ? filter
-        : known && badge("added", finite, "No NaN and no Inf"),
+      total.nan + total.inf > 0 || broken ? filter : known && badge("added", finite, "No NaN and no Inf"),
       healthBadges({ tied: total.tied, failed: total.failed }),
     );
   }

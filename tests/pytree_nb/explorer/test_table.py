@@ -157,9 +157,10 @@ def test_sorting_orders_siblings_and_puts_rows_without_a_figure_last():
     assert page.names(flat=True, sort="mean") == ["g/a", "g/b", "top", "text"]
 
 
-def test_the_expression_for_a_leaf_evaluates_to_it():
+def test_the_expression_for_a_leaf_evaluates_to_it(monkeypatch):
     table = {"a/b": np.ones(1), 'q"': [np.ones(1)], (1, "x"): np.ones(1), object: np.ones(1)}
     state = State(Moments(np.ones(1), {0: np.ones(1)}), table)
+    monkeypatch.setitem(globals(), "state", state)
     page = browse(state, name="state")
     assert page.ask("expression", path="moments/nu/0")["expression"] == "state.moments.nu[0]"
     for path, leaf in pt.select(state, None).items():
