@@ -143,3 +143,12 @@ def test_a_file_that_is_written_again_is_shown_anew(nb):
     nb.run("pt.save({'v': np.ones(3)}, 'a.h5', overwrite=True)")
     page.ask("check")
     assert page.names() == ["v"] and "a.h5 was written again" in notices(page)
+
+
+def test_a_watch_saves_what_the_browser_maps_and_undoes(nb):
+    nb.run("%pytree watch params auto")
+    page = browse(nb, "params")
+    page.act("map", expression="x + 1", into="params")
+    page.ask("undo")
+    store = nb["pt"].Store("auto")
+    assert [store.restore(step)["dense"]["bias"][0] for step in store.steps()] == [1, 2, 1]
