@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import open_kernel
+from real_kernel import open_kernel
 
 import pytree_nb as pt
 
@@ -108,7 +108,7 @@ WHOLE_LISTS = {
     "%pytree save state run --keep": "--keep-last --keep-every --keep-best",
     "%pytree watch state run --metric loss=": "loss=loss",
     "%pytree watch state run --best loss=m": "loss=min loss=max",
-    "%%pytree map state -": "--where -o",
+    "%%pytree map state -": "--where --in-place -o",
     "if True:\n    x = %pytree restore runs/exp@w": "runs/exp@warm",
     "%time d['k'] = %pytree restore runs/exp@w": "runs/exp@warm",
     "%pytree state['params'] --where ": "dense/ head",

@@ -173,6 +173,7 @@ def test_a_metric_that_is_no_number_is_left_out_and_stops_no_save(nb, word):
 
 
 def test_a_change_outside_any_cell_is_saved_and_told_in_lines(nb, capsys):
+    listeners = list(changes.listeners)
     nb.run(f"{FRESH}\n%pytree watch state run\n%pytree watch state run")
     assert changes.announce() == []
     nb["state"]["step"] = 1
@@ -183,7 +184,7 @@ def test_a_change_outside_any_cell_is_saved_and_told_in_lines(nb, capsys):
     assert capsys.readouterr() == ("", "")
     assert trained_for() == [0, 1]
     nb.run("%pytree unwatch")
-    assert changes.listeners == []
+    assert changes.listeners == listeners
 
 
 def test_a_change_that_is_announced_while_a_cell_runs_waits_for_its_end(nb):

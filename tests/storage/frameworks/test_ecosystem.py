@@ -67,7 +67,7 @@ def weights(model):
 def test_an_adapter_loads_into_a_4_bit_model_and_is_undone(saved, four_bit, where):
     old, new = four_bit(), four_bit()
     before, path = weights(new), saved(old, where=where)
-    undo.restore_into({}, None, path, new, where=where)
+    undo.load({}, None, [new], lambda: pt.restore(path, new, where=where), "restore")
     assert weights(new) == weights(old)
     undo.undo()
     assert weights(new) == before

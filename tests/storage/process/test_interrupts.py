@@ -8,7 +8,7 @@ from changes import FORMATS, debris, model_in, model_state, store_in, store_stat
 from disk_calls import before_call, intercept
 from faults import ctrl_c, fault_at_each_call, leaking_nothing
 from forks import isolated
-from kernels import open_kernel
+from real_kernel import open_kernel
 
 import pytree_nb as pt
 from pytree_nb.core._runtime.threads import run_all, uninterrupted

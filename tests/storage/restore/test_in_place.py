@@ -1,7 +1,6 @@
 """Restoring into modules that load in their own way, and taking back a load that fails."""
 
 import copy
-import os
 import signal
 import warnings
 
@@ -246,9 +245,9 @@ def test_a_quantized_tensor_is_its_parts_in_another_library(saved):
 def failing_at(module, error):
     def hook(*_):
         if error is signal.SIGINT:
-            os.kill(os.getpid(), error)
-            signal.pause()
-        raise error
+            signal.raise_signal(error)
+        else:
+            raise error
 
     module.register_load_state_dict_pre_hook(hook)
 
@@ -349,6 +348,6 @@ def test_an_object_that_cannot_be_put_back_is_named_in_the_error(saved):
 def test_undo_says_what_had_no_values_to_go_back_to(saved):
     old, new = (nn.Sequential(x, nn.Linear(2, 2)) for x in (nn.Linear(5, 2), nn.LazyLinear(2)))
     before = state_of(new[1])
-    undo.restore_into({}, None, saved(old), new)
+    undo.load({}, None, [new], lambda: pt.restore(saved(old), new), "restore")
     assert "except for 0.weight, 0.bias, which had no values" in undo.undo()
     assert_holds(new[1], before)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pytree_nb as pt
-from pytree_nb._explorer import replies
+from pytree_nb._explorer.timeline import Timeline
 from pytree_nb.storage._save import prepare, write_checkpoint
 
 MASK = np.triu(np.full((3, 3), -np.inf), 1)
@@ -33,15 +33,15 @@ def test_all_blame_the_step_at_which_a_leaf_breaks(tmp_path, name):
     assert store.first_nonfinite() == store.first_nonfinite("*") == (2, [name])
     assert store.first_nonfinite(f"!{name}") is None
     assert [row["nonfinite"] for row in store.log()] == [0, 0, 1]
-    assert [step["nonfinite"] for step in replies.steps(store)] == [0, 0, 1]
+    assert [step["nonfinite"] for step in Timeline(store._run).steps(0)["steps"]] == [0, 0, 1]
     found = [(x.path, x.step) for x in pt.check(store) if x.kind in ("nan", "inf")]
     assert found == [(name, 2)]
 
 
 def test_the_plot_of_a_mask_marks_only_its_nan(tmp_path):
-    store, points = run(tmp_path, "attn_mask"), []
+    timeline, points = Timeline(run(tmp_path, "attn_mask")._run), []
     while len(points) < 3:
-        points += replies.series(store, "attn_mask", len(points) - 1)["points"]
+        points += timeline.series("attn_mask", len(points) - 1)["points"]
     assert [point["nonfinite"] for point in points] == [0, 0, 9]
 
 
