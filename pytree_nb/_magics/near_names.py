@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..core._state.flat import Flat
+from ..core._state.selector import Selector
 from .grammar import nearest
 
 _MOST_KEYS = 5_000
@@ -33,10 +34,10 @@ def inner_path(word: str, variables: Mapping[str, object]) -> str:
     if not found or found[1] not in variables:
         return ""
     try:
-        paths = Flat.of(variables[found[1]]).paths
+        flat = Flat.of(variables[found[1]])
     except Exception:  # it is no tree, and the first error says enough
         return ""
-    if not any(f"{path}/".startswith((f"{found[2]}/", f"{found[2]}.")) for path in paths):
+    if not any(map(Selector(found[2]).takes, flat.paths, flat.leaves)):
         return ""
     return f" {found[2]} is a path in {found[1]}. To select it, write {found[1]} --where {found[2]}"
 
