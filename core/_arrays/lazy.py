@@ -6,7 +6,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +22,18 @@ Reader = Callable[[Box], Array]
 _LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
     *("reshape", "T", "tobytes", "tolist", "view")
 }
+
+
+class Packing(NamedTuple):
+    """How a file stores an array that is decoded when it is read.
+
+    Attributes:
+        name: The stored type, such as "Q4_K".
+        nbytes: The bytes that it takes there.
+    """
+
+    name: str
+    nbytes: int
 
 
 class LazyArray(NDArrayOperatorsMixin, ABC):
@@ -50,6 +62,11 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
     @property
     def _recorded_stats(self) -> Any:
         """The JSON statistics that were saved with it, or None. They are untrusted."""
+        return None
+
+    @property
+    def _packing(self) -> Packing | None:
+        """How it is stored, if that is not as its dtype says."""
         return None
 
     @property
