@@ -7,6 +7,7 @@ from ._api.checkpoints import plan as plan
 from ._api.checkpoints import restore as restore
 from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
+from ._api.quantized import dequantize as dequantize
 from ._api.trees import combine as combine
 from ._api.trees import map as map
 from ._api.trees import partition as partition

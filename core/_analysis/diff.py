@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ from .._tree.stand_ins import class_name
 from .array_distance import Change, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
+from .quantized_codes import (
+    Codes,
+    compare_codes,
+    doubt_about,
+    may_be_codes,
+    stored_type,
+    why_unpaired,
+    words_for,
+)
 from .reduce import Operands, reduce_all
 from .table import Column, Record, Table, Tabular
 
@@ -74,6 +83,8 @@ class Diff(Tabular):
     """
 
     _borrowed: Sequence[str] = ()
+    _remark = ""
+    _notes: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.added: list[str] = []
@@ -97,8 +108,13 @@ class Diff(Tabular):
             row["new_path"] = self.renamed[path]
         return row | asdict(self.changed[path]) if kind == "changed" else row
 
+    def records(self) -> list[Record]:
+        """Every row as a plain dict, ready for `pandas.DataFrame`."""
+        return [self._row(kind, path) for kind in _KINDS for path in getattr(self, kind)]
+
     def _table(self) -> Table:
-        rows = [self._row(kind, path) for kind in _KINDS for path in getattr(self, kind)]
+        # A changed leaf's row has both dtypes, and a second would crowd out others' figures.
+        rows = [x for x in self.records() if x["kind"] != "recast" or x["path"] not in self.changed]
         counts = [f"{len(paths):,} {kind}" for kind in _KINDS if (paths := getattr(self, kind))]
         same = "within tolerance" if self._tolerant else "the same"
         title = ", ".join([*counts, f"{self._same:,} {same}"])
@@ -111,7 +127,7 @@ class Diff(Tabular):
         if self._borrowed:
             names = listing(self._borrowed, 3)
             notes.append(f"One tree lacks {names}, so the weight that it is tied to was compared.")
-        return Table(_COLUMNS, rows, title, notes)
+        return Table(_COLUMNS, rows, title + self._remark, [*notes, *self._notes])
 
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
@@ -119,13 +135,23 @@ def _described(leaf: object, spec: Spec | None = None) -> str:
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
     if not is_array(leaf):
+        if _inner_tensors(leaf):  # its repr would print them all
+            return type(leaf).__name__ + format_shape(getattr(leaf, "shape", None))
         if type(leaf) is int and leaf.bit_length() > 128:
             return format_number(leaf)
         return shorten(_BRIEF.repr(leaf), 60)
     if spec is None and is_deferred(leaf):
         return "lazy array"
     spec = spec or spec_of(leaf)
-    return spec.shown_dtype + format_shape(spec.shown_shape)
+    return (stored_type(leaf) or spec.shown_dtype) + format_shape(spec.shown_shape)
+
+
+def _inner_tensors(leaf: Any) -> tuple[dict[str, object], object] | None:
+    """The tensors and the settings of a tensor that wraps others, as torchao's do."""
+    if not torch_adapter.is_tensor(leaf) or not hasattr(leaf, "__tensor_flatten__"):
+        return None
+    names, settings = leaf.__tensor_flatten__()
+    return {name: getattr(leaf, name) for name in names}, settings
 
 
 _BRIEF = reprlib.Repr()
@@ -153,6 +179,8 @@ def _are_same(a: object, b: Any) -> bool:
     if (same := same_value(a, b)) is not None:
         return same
     try:
+        if (x := _inner_tensors(a)) and (y := _inner_tensors(b)):
+            return type(a) is type(b) and x[1] == y[1] and not diff(x[0], y[0])
         if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
             return torch_adapter.are_equal(a, b)
         if isinstance(a, np.ma.MaskedArray):
@@ -206,7 +234,14 @@ def _side(tree: object, flat: Flat, entries: Entries) -> Side:
     return Side(flat.root, entries, state_dict_ties(flat), origin_of(tree, flat))
 
 
-def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries, list[str]]:
+class _Selection(NamedTuple):
+    olds: Entries
+    news: Entries
+    borrowed: list[str]
+    quantized: tuple[Codes, Codes]
+
+
+def _selected(old: object, new: object, where: Where) -> _Selection:
     """The entries of both trees at the paths that are selected in either, and the borrowed ones."""
     first, second = Flat.of(old), Flat.of(new)
     if isinstance(old, BranchSource) or isinstance(new, BranchSource):
@@ -215,6 +250,7 @@ def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries,
     sides = _side(old, first, a), _side(new, second, b)
     in_a, in_b, borrowed = align(*sides)
     a, b = {shown: a[p] for shown, p in in_a.items()}, {shown: b[p] for shown, p in in_b.items()}
+    quantized = Codes.of(first, in_a), Codes.of(second, in_b)  # `where` may leave the scales out
     selector = Selector(first.selecting(second.selecting(where)))
     tied = set(borrowed)
     hidden = ((shown, p) for side in (in_a, in_b) for shown, p in side.items() if p != shown)
@@ -223,14 +259,14 @@ def _selected(old: object, new: object, where: Where) -> tuple[Entries, Entries,
     if any(side.origin == "loose file" for side in sides):
         a, b = _without_empty(a, b), _without_empty(b, a)
     if selector.everything:
-        return a, b, borrowed
+        return _Selection(a, b, borrowed, quantized)
     taken = {
         path
         for path, leaf in (*a.items(), *b.items())
         if (selector.takes_empty(path) if type(leaf) is Branch else selector.takes(path, leaf))
     }
     a, b = ({p: x for p, x in side.items() if p in taken} for side in (a, b))
-    return a, b, [path for path in borrowed if path in taken]
+    return _Selection(a, b, [path for path in borrowed if path in taken], quantized)
 
 
 def _tolerance(name: str, value: object) -> float:
@@ -257,7 +293,8 @@ def diff(
 ) -> Diff:
     """Compare two live trees or open checkpoints, path by path."""
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    olds, news, borrowed = _selected(a, b, where)
+    olds, news, borrowed, quantized = _selected(a, b, where)
+    codes = {*quantized[0].codes, *quantized[1].codes}
     result = Diff()
     result._borrowed = borrowed
     result._tolerant = bool(atol or rtol)
@@ -269,9 +306,11 @@ def diff(
         x, y = _as_array(olds[path]), _as_array(news[path])
         if x is not None and y is not None:
             ties = tie_key(x), tie_key(y)
-            owners[path] = firsts.setdefault(path if None in ties else ties, path)
+            owners[path] = firsts.setdefault(path if None in ties or path in codes else ties, path)
             jobs.setdefault(owners[path], (x, y))
-    compared = reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
+    compared = compare_codes({path: jobs.pop(path) for path in [*jobs] if path in codes}, executor)
+    compared |= reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
+    doubtful = []
 
     for path in (path for path in olds if path in news):
         x, y = olds[path], news[path]
@@ -281,6 +320,8 @@ def diff(
             before, after, change = compared[owners[path]]
             reshaped = before.shown_shape != after.shown_shape
             recast = _type_name(x, before) != _type_name(y, after)
+            if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
+                doubtful.append(path)
         elif type(x) is type(y) is int:
             change = _integer_change(x, y, atol, rtol)
         else:
@@ -306,6 +347,8 @@ def diff(
     result.added = [path for path in added if path not in arrived]
     result._before |= {path: _described(leaf) for path, leaf in removed.items()}
     result._after |= {path: _described(leaf) for path, leaf in added.items()}
+    result._remark, notes = words_for(quantized, {*result._before, *result._after})
+    result._notes = [*notes, *doubt_about(doubtful), *([] if owners else why_unpaired(a, b))]
     return result
 
 

@@ -1,0 +1,121 @@
+"""What a comparison must say where leaves are the codes of quantized weights, and not weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+from .._arrays.dispatch import is_abstract
+from .._arrays.dtypes import number_kind
+from .._arrays.lazy import is_lazy
+from .._arrays.spec import Spec
+from .._quantized.search import Found, quantized_weights
+from .._quantized.weights import known_spec
+from .._runtime.text import listing, plural
+from .._state.flat import Flat
+from .._tree.branch import Branch, BranchSource
+from .._tree.path_text import child_path
+from .array_distance import Change, Compared, comparison
+from .reduce import Operands, reduce_all
+
+_SIDES = ("first", "second")
+_NAMES = ("a", "b")
+
+
+class Codes(NamedTuple):
+    """The leaves of one tree that are parts of quantized weights, by path.
+
+    Attributes:
+        parts: The weight of each such leaf.
+        codes: Those of them that hold codes, as opposed to scales and settings.
+    """
+
+    parts: Mapping[str, Found]
+    codes: Collection[str]
+
+    @staticmethod
+    def of(flat: Flat, shown: Mapping[str, str]) -> Codes:
+        """`shown` has the path in `flat` for each path that is reported."""
+        parts: dict[str, Found] = {}
+        codes = set()
+        for found in quantized_weights(flat.root):
+            parts |= dict.fromkeys([found.path, *found.others], found)
+            codes.add(found.path)
+            if type(node := flat.nodes.get(found.path)) is Branch:
+                inner = Flat(node).by_path
+                parts |= {child_path(found.path, path): found for path in inner}
+                codes |= {child_path(found.path, p) for p, x in inner.items() if _is_no_scale(x)}
+        own = [(path, stored) for path, stored in shown.items() if stored in parts] if parts else []
+        return Codes({p: parts[q] for p, q in own}, {p for p, q in own if q in codes})
+
+
+def _is_no_scale(leaf: object) -> bool:
+    spec = known_spec(leaf)
+    return spec is not None and (spec.dtype.itemsize == 1 or number_kind(spec.dtype) == "i")
+
+
+def compare_codes(jobs: dict[str, Operands], executor: Executor | None) -> dict[str, Compared]:
+    """Codes are equal or they are not. Distances and tolerances mean nothing for them."""
+    compared, alike = {}, {}
+    for path, job in jobs.items():
+        x, y = map(known_spec, job)
+        if x and y and x.dtype != y.dtype and x.shape == y.shape and not any(map(is_abstract, job)):
+            compared[path] = Compared(x, y, Change())
+        else:
+            alike[path] = job
+    for path, found in reduce_all(comparison(0, 0), alike, "comparing", executor).items():
+        change = found.change and Change(differing=found.change.differing)
+        compared[path] = found._replace(change=change)
+    return compared
+
+
+def words_for(sides: tuple[Codes, Codes], differing: Collection[str]) -> tuple[str, list[str]]:
+    """The end of a title and the notes, if a path that differs is part of such a weight."""
+    met = [[x for path, x in side.parts.items() if path in differing] for side in sides]
+    if not any(met):
+        return "", []
+    schemes = listing(list(dict.fromkeys(x.weight.scheme for side in met for x in side)), 3)
+    who = "Both hold" if all(met) else f"The {_SIDES[bool(met[1])]} holds"
+    notes = ["Codes and scales are not weights, so no row of theirs gives a weight's error."]
+    if all(x.weight.decode for side in met for x in side):
+        calls = [f"pt.dequantize({x})" if side else x for x, side in zip(_NAMES, met, strict=True)]
+        words = [x if x in _NAMES else f"({x})" for x in calls]
+        notes.append(
+            f"To compare the weights: pt.diff({', '.join(calls)}) or %pytree diff {' '.join(words)}"
+        )
+    else:
+        notes.append(
+            "pt.dequantize does not decode this scheme. Decode it with the library that made it."
+        )
+    return f". {who} quantized codes: {schemes}", notes
+
+
+def may_be_codes(a: Spec, b: Spec) -> bool:
+    """Whether one is a matrix of bytes and the other of floats, as after quantizing."""
+    kinds = {(number_kind(x.dtype), x.dtype.itemsize == 1 and x.dtype != bool) for x in (a, b)}
+    return len(a.shape) > 1 and kinds == {("i", True), ("f", False)}
+
+
+def doubt_about(paths: list[str]) -> list[str]:
+    """The note for leaves that `may_be_codes`, and have no scales that we know."""
+    leaves = plural(len(paths), "leaf has", "leaves have")
+    return [
+        f"{leaves} 8-bit integers on one side and floats on the other: {listing(paths, 2)}. If "
+        "those are quantized codes, the figures are not errors of the weights. pt.dequantize "
+        "decodes codes that have their scales beside them."
+    ] * bool(paths)
+
+
+def why_unpaired(a: object, b: object) -> list[str]:
+    """The note for two trees that have no array in common, if one alone is a GGUF file."""
+    formats = [getattr(x, "format", None) for x in (a, b) if isinstance(x, BranchSource)]
+    return [
+        "GGUF has names and layouts of its own, so no path pairs. Compare it with the F16, BF16 "
+        "or F32 GGUF file that it was made from."
+    ] * (formats.count("gguf") == 1)
+
+
+def stored_type(leaf: object) -> str | None:
+    """The name of the type from which a lazy array is decoded, such as "Q4_K"."""
+    return packing.name if is_lazy(leaf) and (packing := leaf._packing) else None

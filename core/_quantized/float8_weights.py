@@ -1,0 +1,77 @@
+"""float8 weights with a scale for the tensor, for each row or for each block.
+
+Both `weight_scale_inv`, which DeepSeek and transformers write, and `weight_scale` are multipliers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._arrays.dispatch import spec_of
+from .._arrays.grid import Shape, grid_shape
+from .block_scales import BlockScaled
+from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, array_in, dtype_name
+
+_SUFFIXES = ("_scale_inv", "_scale")
+_FURTHER = ("_zero_point", "_scale_2", "_global_scale", "_g_idx")
+
+
+def find(siblings: Siblings) -> Iterator[Quantized]:
+    for key in siblings:
+        if key.endswith(_SUFFIXES):
+            name = key.removesuffix("_inv").removesuffix("_scale")
+            if dtype_name(siblings.get(name)).startswith("float8"):
+                decode = functools.partial(_decoded, siblings, name, key)
+                yield Quantized("scaled float8", name, [key], decode)
+
+
+def _decoded(siblings: Siblings, name: str, key: str, records: Records) -> Decoded:
+    for suffix in (*_SUFFIXES, *_FURTHER):
+        if name + suffix in siblings and name + suffix != key:
+            raise UndecodableError(f"it has both {key!r} and {name + suffix!r}")
+    codes, scales = siblings[name], array_in(siblings, key)
+    if dtype_name(scales) == "uint8":
+        raise UndecodableError("its scales are bytes, as those of MXFP8 are, which is not decoded")
+    block = _block(spec_of(codes).shape, spec_of(scales).shape, records)
+    return Decoded(f"scaled {dtype_name(codes)}", BlockScaled(block), [codes, scales])
+
+
+def _block(shape: Shape, grid: Shape, records: Records) -> Shape:
+    """The shape of the blocks of which `shape` has `grid`."""
+    if all(count == 1 for count in grid):
+        return tuple(max(n, 1) for n in shape)
+    shapes = f"it has scales of shape {list(grid)} for codes of shape {list(shape)}"
+    if len(grid) < len(shape):
+        # A vector beside a square matrix could be for its rows or for its columns.
+        if grid != shape[: len(grid)] or grid == shape[-len(grid) :]:
+            raise UndecodableError(f"{shapes}, which does not tell the axes that they are for")
+        grid += (1,) * (len(shape) - len(grid))
+    if len(grid) > len(shape) or 0 in (*shape, *grid):
+        raise UndecodableError(shapes)
+    stated = ((1,) * (len(shape) - len(x)) + x for x in _stated_blocks(records.settings()))
+    fitting = {x for x in stated if len(x) == len(shape) and grid_shape(shape, x) == grid}
+    if len(fitting) == 1:
+        return fitting.pop()
+    # Blocks of 128 cut 192 rows in two, and so do blocks of 96. So an even cut proves little
+    # unless it gives a power of two, and then no other power of two gives this count.
+    block = tuple(n // count for n, count in zip(shape, grid, strict=True))
+    for n, count, size in zip(shape, grid, block, strict=True):
+        if fitting or (count > 1 and (size * count != n or size.bit_count() != 1)):
+            raise UndecodableError(
+                f"{shapes}, which does not tell the size of the blocks. Pass the model's folder, "
+                "with a config.json whose quantization_config has the weight_block_size"
+            )
+    return block
+
+
+def _stated_blocks(settings: Mapping[str, Any]) -> Iterator[Shape]:
+    """The blocks in the configuration of transformers or of compressed-tensors."""
+    found = [settings.get("weight_block_size")]
+    if isinstance(groups := settings.get("config_groups"), dict):
+        weights = (x.get("weights") for x in groups.values() if isinstance(x, dict))
+        found += [x.get("block_structure") for x in weights if isinstance(x, dict)]
+    for block in found:
+        if isinstance(block, list | tuple) and all(type(n) is int and n > 0 for n in block):
+            yield tuple(block)

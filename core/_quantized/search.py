@@ -1,0 +1,142 @@
+"""Finding the quantized weights of a tree, and putting their values in their place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._arrays.dispatch import is_array
+from .._arrays.lazy import is_lazy
+from .._runtime.text import listing, printable, quoted_path
+from .._runtime.threads import run_all
+from .._state.flat import Flat
+from .._state.prune_rename import with_items
+from .._tree.branch import Branch, assemble
+from .._tree.keys import bare_key
+from .._tree.node_types import dict_keys
+from .._tree.path_text import child_path
+from .._tree.state_node_types import DICT
+from .._warnings import warn
+from . import bitsandbytes_weights, float8_weights, other_schemes, tensor_objects
+from .weights import Decoded, Quantized, Records, UndecodableError
+
+_FINDERS = (
+    *(bitsandbytes_weights.find, tensor_objects.find, float8_weights.find),
+    other_schemes.find,
+)
+"""Codes belong to the first of these that claims them."""
+_READS_AT_ONCE = 16  # a weight's settings may be a tiny array, and each read of one a request
+
+
+class Found(NamedTuple):
+    """A quantized weight, with the paths of its codes and of its other parts.
+
+    `path` is that of a node, if the weight is one. The tree may lack it, and have only scales.
+    """
+
+    weight: Quantized
+    path: str
+    others: list[str]
+
+
+def quantized_weights(root: object) -> list[Found]:
+    """The quantized weights at or below a Branch or a leaf. No array is read."""
+    return list(_search(root, ""))
+
+
+def _search(node: object, path: str) -> Iterator[Found]:
+    if weight := tensor_objects.whole("", node):
+        yield Found(weight, path, [])
+    elif type(node) is Branch:
+        paths = [child_path(path, text) for text, _ in node.named()]
+        yield from _among(node, path, paths)
+        for child, below in zip(node.children, paths, strict=True):
+            if not is_array(child):
+                yield from _search(child, below)
+
+
+def _among(node: Branch, path: str, paths: list[str]) -> Iterator[Found]:
+    places = {k: i for i, key in enumerate(node.keys) if type(k := bare_key(key)) is str}
+    siblings = {key: node.children[i] for key, i in places.items()}
+    claimed: set[str] = set()
+    for find in _FINDERS:
+        for weight in find(siblings):
+            if weight.codes not in claimed:
+                claimed.add(weight.codes)
+                others = [paths[places[key]] for key in weight.others if key in places]
+                at = places.get(weight.codes)
+                yield Found(
+                    weight, child_path(path, weight.codes) if at is None else paths[at], others
+                )
+
+
+def dequantize(flat: Flat, records: Records, shown: str) -> object:
+    """A tree like `flat`'s, with lazy values for codes and without their scales."""
+    found = quantized_weights(flat.root)
+    _refuse_other_schemes(found, records, shown)
+    if not found:
+        if not any(is_lazy(leaf) and leaf._packing for leaf in flat.leaves):
+            _say_nothing_is_quantized(records, shown)
+        return assemble(flat.root)
+    tasks = (functools.partial(_decoded, x, records, shown) for x in found)
+    tied: dict[object, Decoded] = {}
+    new = {
+        x.path: (x.weight.name, tied.setdefault(values._origin or x.path, values))
+        for x, values in zip(found, run_all(tasks, _READS_AT_ONCE), strict=True)
+    }
+    gone = {path for x in found for path in x.others}
+
+    def rebuilt(node: object, path: str) -> object:
+        if path in new:
+            return new[path][1]
+        if type(node) is not Branch:
+            return node
+        old = [bare_key(key) for key in node.keys]
+        keys, children = [], []
+        for key, (text, child) in zip(old, node.named(), strict=True):
+            if (below := child_path(path, text)) not in gone:
+                keys.append((below in new and new[below][0]) or key)
+                children.append(rebuilt(child, below))
+        if keys == old:
+            return node.holding(children)
+        if len(set(keys)) < len(keys):
+            raise UndecodableError(f"{shown} holds a weight both quantized and as it is.")
+        return with_items(node, keys, children) or Branch(DICT, keys, dict_keys(keys), children)
+
+    return assemble(rebuilt(flat.root, ""))
+
+
+def _decoded(found: Found, records: Records, shown: str) -> Decoded:
+    assert found.weight.decode is not None
+    try:
+        return found.weight.decode(records)
+    except UndecodableError as error:
+        what = f"{quoted_path(found.path)} of {shown} ({found.weight.scheme})"
+        raise UndecodableError(printable(f"Cannot dequantize {what}: {error}.")) from None
+
+
+def _refusal(shown: str, reason: str) -> UndecodableError:
+    return UndecodableError(
+        printable(
+            f"Cannot dequantize {shown}: {reason}. pytree-nb decodes bitsandbytes, scaled float8, "
+            "torchao's int8 and float8, and GGUF. Decode this with the library that made it."
+        )
+    )
+
+
+def _method(records: Records) -> str:
+    return str(records.settings().get("quant_method") or "")[:60]
+
+
+def _refuse_other_schemes(found: list[Found], records: Records, shown: str) -> None:
+    if refused := [x for x in found if x.weight.decode is None]:
+        schemes = "; ".join(dict.fromkeys(x.weight.scheme for x in refused))
+        stated = f", and its configuration says {method!r}" if (method := _method(records)) else ""
+        paths = listing([x.path for x in refused], 2)
+        raise _refusal(shown, f"it holds codes of {schemes} ({paths}){stated}")
+
+
+def _say_nothing_is_quantized(records: Records, shown: str) -> None:
+    stated = f", though its configuration says {method!r}" if (method := _method(records)) else ""
+    warn(f"No quantized weights were found in {shown}{stated}. Its leaves are given as they are.")

@@ -1,0 +1,120 @@
+"""Quantized weights that are one object: torchao's tensors and PyTorch's own.
+
+Such a tensor is a leaf while it is live, a node in a .pt file or one of ours, and a few siblings
+with a record in the metadata once torchao has flattened it for safetensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._arrays import torch_adapter
+from .._arrays.dispatch import is_array, spec_of
+from .._json.quantized_tensors import QUANTIZED, is_quantized, opened
+from .._tree.branch import Branch, assemble, children_by_key
+from .._tree.stand_ins import STAND_IN
+from .block_scales import BlockScaled
+from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, array_in, dtype_name
+
+_TORCHAO_CODES = {
+    "Int8Tensor": "int8",
+    "IntxUnpackedToInt8Tensor": "int8",
+    "Float8Tensor": "float8",
+}
+"""The classes that we decode, with how the dtype of their codes starts."""
+_TORCHAO_PARTS = ("qdata", "scale", "zero_point", "act_pre_scale")
+_FLATTENED = re.compile(r"(.*\.)_([^.]+)_qdata")
+_LIBRARIES = ("torchao", "bitsandbytes", "optimum", "quanto", "hqq")
+
+
+def whole(key: str, node: Any) -> Quantized | None:
+    """The weight that a leaf or a node is by itself, if it is one."""
+    if type(node) is Branch:
+        if node.kind is QUANTIZED:
+            return Quantized("PyTorch quantized", key, (), functools.partial(_pytorchs, node))
+        if node.kind is not STAND_IN:
+            return None
+        qualified = str(node.aux.record.get("class"))
+    elif not torch_adapter.is_tensor(node) or torch_adapter.owns(node):
+        return None
+    elif is_quantized(node):
+        return whole(key, opened(node))
+    elif node.is_quantized:
+        return Quantized(f"PyTorch {str(node.dtype).removeprefix('torch.')}", key)
+    else:
+        qualified = f"{type(node).__module__}.{type(node).__name__}"
+    library, *_, name = re.split("[.:]", qualified + "." * ("." not in qualified))
+    if library == "torchao" and name in _TORCHAO_CODES:
+        return Quantized(f"torchao {name}", key, (), functools.partial(_object, name, node))
+    if library == "bitsandbytes" and name in ("Params4bit", "Int8Params"):
+        return Quantized(f"bitsandbytes {name}", key, (), _parameter)
+    is_tensor = type(node) is not Branch or "Tensor" in name  # and not a class of settings
+    return Quantized(f"{library} {name}", key) if library in _LIBRARIES and is_tensor else None
+
+
+def _parameter(records: Records) -> Decoded:
+    raise UndecodableError("it is a bare parameter. Pass the model, or its state_dict()")
+
+
+def _pytorchs(node: Branch, records: Records) -> Decoded:
+    parts = {k: x if is_array(x) else np.asarray(x) for k, x in children_by_key(node).items()}
+    inputs = [array_in(parts, key) for key in ("codes", "scale", "zero_point")]
+    block = [max(n, 1) for n in spec_of(inputs[0]).shape]
+    if (axis := children_by_key(node).get("axis")) is not None:
+        if type(axis) is not int or not 0 <= axis < len(block):
+            raise UndecodableError("its axis is malformed")
+        block[axis] = 1
+    return Decoded(f"scaled {dtype_name(inputs[0])}", BlockScaled(tuple(block)), inputs)
+
+
+def _object(name: str, node: object, records: Records) -> Decoded:
+    if type(node) is Branch:
+        return _torchaos(name, {k: assemble(x) for k, x in children_by_key(node).items()})
+    return _torchaos(name, vars(node))
+
+
+def _torchaos(name: str, attributes: Siblings) -> Decoded:
+    if attributes.get("act_pre_scale") is not None:
+        raise UndecodableError(
+            "it was rescaled before it was quantized, as by SmoothQuant or AWQ, which is not undone"
+        )
+    keys = _TORCHAO_PARTS[: 2 if attributes.get("zero_point") is None else 3]
+    inputs = [array_in(attributes, key) for key in keys]
+    if not (dtype := dtype_name(inputs[0])).startswith(_TORCHAO_CODES[name]):
+        raise UndecodableError(f"its codes are of {dtype}")
+    block = attributes.get("block_size")
+    if not isinstance(block, list | tuple) or any(type(n) is not int for n in block):
+        raise UndecodableError("its block_size is missing")
+    return Decoded(f"scaled {dtype}", BlockScaled(tuple(block)), inputs)
+
+
+def find(siblings: Siblings) -> Iterator[Quantized]:
+    """The tensors that torchao has flattened: `fc.weight` is `fc._weight_qdata` and others."""
+    for key in siblings:
+        if key.endswith("_qdata") and (found := _FLATTENED.fullmatch(key)):
+            name, start = found[1] + found[2], key.removesuffix("qdata")
+            parts = {part: siblings.get(start + part) for part in _TORCHAO_PARTS}
+            others = [start + part for part in _TORCHAO_PARTS[1:]]
+            yield Quantized("torchao", key, others, functools.partial(_flat, name, parts), name)
+
+
+def _flat(name: str, parts: Siblings, records: Records) -> Decoded:
+    try:
+        record = json.loads(records.metadata[name])
+        kind, attributes = str(record["_type"]), {**record["_data"], **parts}
+        lacking = [x for x in record.get("_tensor_data_names", ()) if parts.get(x, x) is None]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise UndecodableError(
+            "the metadata that torchao wrote for it is missing. Pass the safetensors file itself"
+        ) from None
+    if kind not in _TORCHAO_CODES:
+        raise UndecodableError(f"it is a torchao {kind[:60]}, which is not decoded")
+    if lacking:
+        raise UndecodableError(f"its array {lacking[0]!r} is missing")
+    return _torchaos(kind, attributes)
