@@ -91,9 +91,14 @@ def spec(leaf: Tensor) -> Spec:
         traits["parameter"] = True
     if not leaf.is_cpu and not leaf.is_meta:
         traits["device"] = str(leaf.device)
-    if _numpy_dtype(leaf.dtype) is None:
-        traits["torch_dtype"] = _name(leaf.dtype)
-    return Spec(tuple(leaf.shape), _host_dtype(leaf.dtype), "torch", traits)
+    return described(leaf.dtype, tuple(leaf.shape), traits)
+
+
+def described(dtype: TorchDType, shape: Shape, traits: Traits) -> Spec:
+    """The spec of a tensor that need not exist."""
+    if _numpy_dtype(dtype) is None:
+        traits = {**traits, "torch_dtype": _name(dtype)}
+    return Spec(shape, _host_dtype(dtype), "torch", traits)
 
 
 def tie_key(leaf: Tensor) -> Hashable:

@@ -49,6 +49,18 @@ def quantized_tensor(codes: object, scale: object, zero_point: object, *axis: ob
     return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
 
 
+def rebuilder(kind: str) -> Callable[..., object]:
+    """The function that a pickle names to make a tensor of this kind, such as "qtensor"."""
+    home = sys.modules["torch._tensor" if kind.startswith("from_type") else "torch._utils"]
+    function: Callable[..., object] = getattr(home, f"_rebuild_{kind}")
+    return function
+
+
+def typed_storage(untyped: object, dtype: object) -> object:
+    """A storage as `torch.load` gives it."""
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
 def loading_method(cls: Any) -> Callable[..., object]:
     """The method with which a class of modules loads its own entries of a state dict."""
     method: Callable[..., object] = cls._load_from_state_dict

@@ -47,12 +47,20 @@ class Unresolved:
         return self._record["type"] == "function" and function_id(other) == self._name
 
     def __hash__(self) -> int:
-        return hash((self._name, self.name))
+        position = self._record.get("position")
+        return hash((self._name, self.name, position if type(position) is int else None))
 
     def __repr__(self) -> str:
         if "member" in self._record:  # the same as the real member's text in a path
             return f"<{_short(self._name)}.{printable(self.name)}>"
+        if type(text := self._record.get("text")) is str:
+            return f"<{printable(text)}>"
         return f"<{printable(self._record['type'])} {printable(self._name)}>"
+
+
+def left_out(name: str, why: str) -> Unresolved:
+    """A stand-in for an object of the class `name`, whose contents a tree cannot hold."""
+    return Unresolved({"type": "opaque", "class": name, "text": f"{_short(name)} {why}".strip()})
 
 
 class Unknown(NamedTuple):
@@ -125,6 +133,23 @@ class MappingStandIn(StandIn, Mapping[Any, Any]):
 
 def _label(unknown: Unknown) -> str:
     return _short(unknown.record["class"])
+
+
+def as_key(value: StandIn | Unresolved, position: int) -> Unresolved:
+    """A stand-in that can be the key at a position of a dict, and equals no key at another."""
+    if isinstance(value, Unresolved):
+        opaque = value._record["type"] == "opaque"
+        return Unresolved({**value._record, "position": position}) if opaque else value
+    plain = (type(None), bool, float, str)
+    shown = [
+        repr(x[:40] if type(x) is str else x)
+        if type(x) in plain or (type(x) is int and x.bit_length() < 128)
+        else "..."
+        for x in value._children[:4]
+    ]
+    text = f"{_label(value._unknown)}({', '.join(shown)})"
+    name = value._unknown.record["class"]
+    return Unresolved({"type": "opaque", "class": name, "text": text, "position": position})
 
 
 def unknown_keys(unknown: Unknown, count: int = 0) -> Sequence[object]:

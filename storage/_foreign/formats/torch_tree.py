@@ -1,0 +1,210 @@
+"""What each record of a PyTorch pickle becomes in the tree."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import re
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from ....core._json.limits import require_short_paths
+from ....core._state.flat import Flat
+from ....core._tree.branch import Branch, NestingError, expand
+from ....core._tree.class_names import find_class
+from ....core._tree.stand_ins import Unresolved, left_out
+from ..._errors import Refusal
+from .torch_pickle import DICT, Budget, Made, Name, Persistent, fields_of, pairs_of
+from .torch_special import allowed_globals, allowed_object, special_tensor, tensor_subclass
+from .torch_stand_ins import any_object, hashable, omegaconf, whole_module
+from .torch_tensors import Tensors, View, storage_of, view_of
+from .torch_values import CALLS, CONSTANTS, plain_value
+from .torch_walk import Mode, Odd, Recipe, Walk, ready, too_deep
+
+_MAPPINGS: dict[str, Callable[..., Any]] = {
+    "builtins.dict": dict,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": defaultdict,
+}
+_SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
+_NAMESPACES = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": SimpleNamespace}
+_RESERVED = frozenset(dir(OrderedDict))
+_CLASS_AS_TEXT = re.compile(r"\('module', <class '([\w.]+)\.(\w+)'>")
+
+
+def tree_of(graph: object, tensors: Tensors, budget: Budget) -> object:
+    rules = _Rules(tensors, budget)
+    tree = Walk(rules.recipes, budget).tree(graph)
+    try:
+        root = expand(tree)
+    except NestingError:
+        raise too_deep() from None
+    require_modest_paths(root)
+    if not rules.called:
+        return tree
+    flat = Flat(root)  # the tensors in sight within the user's classes need not stay in memory
+    return flat.rebuild(map(tensors.lazy_again, flat.leaves))
+
+
+def require_modest_paths(root: object) -> None:
+    try:
+        if type(root) is Branch:
+            require_short_paths(root)
+    except ValueError as error:
+        raise Refusal(f"is not read, since {error}.") from None
+
+
+class _Rules:
+    """Attributes:
+    called: Whether anything that the user allowed was called.
+    """
+
+    def __init__(self, tensors: Tensors, budget: Budget) -> None:
+        self._tensors, self._budget = tensors, budget
+        self._allowed = allowed_globals()
+        self._enums: dict[str, Any] = {}
+        self.called = False
+
+    def recipes(self, node: Any, mode: Mode) -> Iterator[Recipe]:
+        if type(node) in (list, tuple):
+            yield Recipe(node, type(node), mode)
+        elif view := node if type(node) is View else view_of(node, self._budget):
+            yield ready(self._tensors.real(view) if mode is Mode.REAL else self._tensors.lazy(view))
+        elif type(node) is Name:
+            yield ready(self._named(node, mode))
+        elif type(node) is Persistent:
+            yield ready(self._outside(node, mode))
+        else:
+            yield from self._made(_with_plain_callee(node), mode)
+
+    def _made(self, node: Made, mode: Mode) -> Iterator[Recipe]:
+        name, budget = node.name, self._budget
+        budget.spend(len(node.args) // 8)
+        if recipe := self._container(node, mode) or omegaconf(node, mode, budget):
+            yield recipe
+        if name in CALLS and not (node.items or node.pairs or node.keywords):
+            parts = [*node.args, node.state]
+            yield Recipe(
+                parts, lambda xs: plain_value(name, xs[:-1], xs[-1]), Mode.LAZY, picky=True
+            )
+        yield from special_tensor(node, self._tensors)
+        yield from tensor_subclass(node, self._allowed, budget)
+        if name in self._allowed:
+            self.called = True
+            yield allowed_object(node, self._allowed[name])
+        if len(node.args) == 1 and not node.new and (cls := self._enum(node.callee)):
+            yield Recipe(node.args, lambda xs: _member(cls, xs[0]), Mode.INSIDE, picky=True)
+        yield whole_module(node, budget) or any_object(node, budget)
+
+    def _container(self, node: Made, mode: Mode) -> Recipe | None:
+        name, args = node.name, node.args
+        if name in _MAPPINGS and not node.items:
+            return self._mapping(node, mode)
+        if node.pairs:
+            return None
+        if name in _NAMESPACES and not args and not node.items:
+            if (fields := fields_of(node.state, self._budget)) is None:
+                return None
+            empty = _NAMESPACES[name]()
+            return Recipe([*fields.values()], lambda xs: _filled(empty, fields, xs), mode)
+        if node.state is not None or (args and type(args[0]) not in (list, tuple)):
+            return None
+        if name in _SETS and len(args) <= 1:
+            members = [*(args[0] if args else ()), *(node.items or ())]
+            return Recipe(members, lambda xs: _SETS[name](hashable(xs)), mode, len(members))
+        if name == "collections.deque" and len(args) <= 2:
+            limit = args[1] if len(args) == 2 else None
+            members = [*(args[0] if args else ()), *(node.items or ())]
+            if limit is None or (type(limit) is int and len(members) <= limit <= sys.maxsize):
+                return Recipe(members, lambda xs: deque(xs, limit), mode)
+        return None
+
+    def _mapping(self, node: Made, mode: Mode) -> Recipe | None:
+        cls, factory = _MAPPINGS[node.name], list[object]()
+        held: object = node
+        if cls is defaultdict and len(node.args) <= 1:
+            held, factory = Made(DICT, pairs=node.pairs), list(node.args)
+        elif cls is Counter and not node.pairs:
+            held = node.args[0] if len(node.args) == 1 else None if node.args else Made(DICT)
+        pairs, own = pairs_of(held, self._budget), fields_of(node.state, self._budget)
+        if pairs is None or own is None or (own and (cls is not OrderedDict or _RESERVED & {*own})):
+            return None
+        count = len(pairs) // 2
+
+        def finish(parts: list[Any]) -> object:
+            if factory and parts[0] is not None and not callable(parts[0]):
+                raise Odd
+            made = cls(*parts[: len(factory)])
+            keys = hashable(parts[len(parts) - 2 * count : len(parts) - count])
+            for key, value in zip(keys, parts[len(parts) - count :], strict=True):
+                made[key] = value
+            return _filled(made, own, parts[: len(own)]) if own else made
+
+        parts = [*factory, *own.values(), *pairs[::2], *pairs[1::2]]
+        return Recipe(parts, finish, mode, len(parts) - count)
+
+    def _enum(self, name: object) -> Any:
+        """The enum of that name, if it is loaded. Its members exist, so none is made."""
+        if type(name) is not Name:
+            return None
+        if name.id not in self._enums:
+            cls = find_class(name.id)
+            self._enums[name.id] = cls if cls is not None and issubclass(cls, enum.Enum) else None
+        return self._enums[name.id]
+
+    def _named(self, name: Name, mode: Mode) -> object:
+        torch = sys.modules["torch"]
+        own = vars(torch).get(name.name) if name.module == "torch" else None
+        if name.dotted in CONSTANTS:
+            return CONSTANTS[name.dotted]
+        if type(own) is torch.dtype or own is torch.Tensor or own is torch.Size:
+            return own
+        if type(own) is torch.qscheme and mode is not Mode.INSIDE:
+            return own
+        if name.dotted in self._allowed:
+            return self._allowed[name.dotted]
+        owner, _, member = name.name.rpartition(".")
+        cls = self._enum(Name(name.module, owner)) if owner else None
+        if cls is not None and member in vars(cls)["_member_map_"]:
+            return vars(cls)["_member_map_"][member]
+        return Unresolved({"type": "function", "name": name.id})
+
+    def _outside(self, node: Persistent, mode: Mode) -> object:
+        if (name := _module_class(node)) is not None:
+            return self._named(name, mode)
+        if (storage := storage_of(node)) is None:
+            return left_out("builtins:object", "outside the pickle")
+        if mode is not Mode.INSIDE:
+            return self._tensors.real_storage(storage)
+        return self._tensors.lazy(View(storage, storage.dtype, 0, (storage.count,), (1,)))
+
+
+def _module_class(node: object) -> Name | None:
+    """The older format writes the first mention of a module's class with that class's source."""
+    found = node.id if type(node) is Persistent else None
+    if type(found) is str and (parts := _CLASS_AS_TEXT.match(found[:1000])):
+        return Name(parts[1], parts[2])
+    if type(found) is tuple and len(found) > 1 and found[0] == "module" and type(found[1]) is Name:
+        return found[1]
+    return None
+
+
+def _with_plain_callee(node: Made) -> Made:
+    node.callee = _module_class(node.callee) or node.callee
+    return node
+
+
+def _filled(made: object, names: dict[str, object], values: list[object]) -> object:
+    vars(made).update(zip(names, values, strict=True))
+    return made
+
+
+def _member(cls: type, value: object) -> object:
+    try:
+        return vars(cls)["_value2member_map_"][value]
+    except (KeyError, TypeError):
+        raise Odd from None
