@@ -39,28 +39,30 @@ _CLASS_AS_TEXT = re.compile(r"\('module', <class '([\w.]+)\.(\w+)'>")
 def tree_of(graph: object, tensors: Tensors, budget: Budget) -> object:
     rules = _Rules(tensors, budget)
     tree = Walk(rules.recipes, budget).tree(graph)
-    try:
-        root = expand(tree)
-    except NestingError:
-        raise too_deep() from None
-    require_modest_paths(root)
+    root = checked_root(tree)
     if not rules.called:
         return tree
     flat = Flat(root)  # the tensors in sight within the user's classes need not stay in memory
     return flat.rebuild(map(tensors.lazy_again, flat.leaves))
 
 
-def require_modest_paths(root: object) -> None:
+def checked_root(tree: object) -> object:
+    """The tree opened into Branches, once its depth and its paths are within the limits."""
     try:
-        if type(root) is Branch:
+        if type(root := expand(tree)) is Branch:
             require_short_paths(root)
+    except NestingError:
+        raise too_deep() from None
     except ValueError as error:
         raise Refusal(f"is not read, since {error}.") from None
+    return root
 
 
 class _Rules:
-    """Attributes:
-    called: Whether anything that the user allowed was called.
+    """The recipes for one file.
+
+    Attributes:
+        called: Whether anything that the user allowed was called.
     """
 
     def __init__(self, tensors: Tensors, budget: Budget) -> None:

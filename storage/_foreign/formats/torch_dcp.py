@@ -1,0 +1,152 @@
+"""Folders of `torch.distributed.checkpoint`: a `.metadata`, and the files that each rank wrote."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from ....core._runtime.text import listing
+from ....core._runtime.threads import run_all
+from ..._errors import Damage, Refusal
+from ..._limits import MAX_ITEMS, require_proportion
+from ..._places.file_range import FileRange
+from ..._places.protocol import Readable, require_inside
+from ..base import Foreign, Unreadable
+from ..files import file_in, stored_bytes
+from . import model_folder
+from .torch_dcp_chunks import WHAT, Chunked, require_tiling, saved_in
+from .torch_dcp_metadata import Chunk, Entry, Keys, entries_in
+from .torch_pickle import Budget
+from .torch_save import pytorch
+from .torch_tensors import is_count, view_of
+from .torch_tree import checked_root, tree_of
+
+METADATA = ".metadata"
+_OF_RANK_0 = "__0.metadata"
+_PLAIN_OVERHEAD = range(512, 2048)
+"""The bytes that `torch.save` adds to those of one dense tensor."""
+
+
+def fits(folder: Readable) -> bool:
+    if folder.has(METADATA):
+        is_pickle = file_in(folder, METADATA).read(0, 1).tobytes() in (b"\x80", b"")
+    elif not (is_pickle := folder.is_local and folder.has(_OF_RANK_0)):
+        return False
+    # A model that was consolidated into the same folder is what people open that folder for.
+    return is_pickle and not (folder.is_local and model_folder.fits(folder))
+
+
+def read(folder: Readable) -> Foreign:
+    if not folder.has(METADATA):
+        raise Refusal(
+            f"is {WHAT} that was saved with use_collectives=False, so each rank has its own "
+            "metadata. Load it with torch.distributed.checkpoint.load and pass the result."
+        )
+    pytorch(WHAT)
+    metadata = file_in(folder, METADATA)
+    budget = Budget(metadata.size, MAX_ITEMS)  # it grows with the number of ranks
+    entries = entries_in(metadata, budget)
+    files = _files(folder, entries)
+    stored = stored_bytes(files)
+    if sum(chunk.piece.size for entry in entries for chunk in entry.chunks) > stored:
+        raise Damage(
+            "its files have fewer bytes than its .metadata says; the copy may have been cut short"
+        )
+    require_proportion(sum(entry.spec.nbytes for entry in entries if entry.spec), stored)
+    values = Budget(stored)  # one for all its pickles
+    tree = _Nest(budget)
+    for entry in entries:
+        if entry.spec is not None:
+            require_tiling(entry.name, entry.spec.shape, entry.chunks, budget)
+        chunks = [(chunk, _range(files, chunk)) for chunk in entry.chunks]
+        tree.put(entry.keys, _value(str(folder), entry, chunks, values))
+    checked_root(tree.root)
+    for made in tree.dicts:
+        _renumber(made)
+    return Foreign(tree.root, "torch_dcp", several_files=True)
+
+
+def _files(folder: Readable, entries: list[Entry]) -> dict[str, FileRange]:
+    names = sorted({chunk.piece.file for entry in entries for chunk in entry.chunks})
+    for name in names:
+        require_inside(name)
+        if not name or re.search("[\0\ud800-\udfff]", name):
+            raise Damage("in its .metadata, a file's name is malformed")
+
+    def find(name: str) -> FileRange | None:
+        return FileRange.whole(folder.follow(name))
+
+    found = run_all((functools.partial(find, name) for name in names), folder.threads or 1)
+    if missing := [name for name, file in zip(names, found, strict=True) if file is None]:
+        raise Refusal(
+            f"lacks {len(missing)} of its {len(names)} files: {listing(missing)}. "
+            "The copy may be incomplete, or each host may have written to a disk of its own."
+        )
+    return {name: file for name, file in zip(names, found, strict=True) if file}
+
+
+def _range(files: dict[str, FileRange], chunk: Chunk) -> FileRange:
+    try:
+        return files[chunk.piece.file].part(chunk.piece.start, chunk.piece.size)
+    except Damage as damage:
+        raise Damage(f"as for {chunk.piece.file!r}, {damage}") from None
+
+
+def _value(shown: str, entry: Entry, chunks: list[tuple[Chunk, FileRange]], left: Budget) -> object:
+    if entry.unread:
+        return Unreadable(shown, entry.unread)
+    if transform := next(filter(None, (chunk.piece.transform for chunk, _ in chunks)), None):
+        return Unreadable(shown, f"it was written through the extension {transform}")
+    if entry.spec is not None and not _may_be_special(entry):
+        return Chunked(shown, entry.spec, chunks)
+    saved = saved_in(chunks[0][1], left)
+    if entry.spec is not None and view_of(saved.graph, left):
+        return Chunked(shown, entry.spec, chunks)
+    return tree_of(saved.graph, saved.tensors, left)
+
+
+def _may_be_special(entry: Entry) -> bool:
+    """The metadata describes a tensor subclass as a dense tensor. Only its size gives it away."""
+    if entry.spec is None or len(entry.chunks) != 1:
+        return False
+    return entry.chunks[0].piece.size - entry.spec.nbytes not in _PLAIN_OVERHEAD
+
+
+def _renumber(node: dict[Any, Any]) -> None:
+    """Give an optimizer's state its numbers back. It would load text as the state of nothing."""
+    state, groups = node.get("state"), node.get("param_groups")
+    if type(state) is dict and type(groups) is list and all(type(x) is dict for x in groups):
+        listed = (x["params"] for x in groups if type(x.get("params")) is list)
+        numbers = {str(n): n for params in listed for n in params if is_count(n)}
+        if numbers.keys() >= state.keys():
+            node["state"] = {numbers[key]: value for key, value in state.items()}
+
+
+class _Nest:
+    """The state dict that was saved: dicts, and lists with None where nothing was saved."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.root: dict[str, object] = {}
+        self.dicts = [self.root]
+        self._budget = budget
+        self._ours = {id(self.root)}  # the containers made here, unlike those that are values
+        self._filled: set[tuple[int, str | int]] = set()
+
+    def put(self, keys: Keys, value: object) -> None:
+        node: Any = self.root
+        for key, below in zip(keys, [*keys[1:], None], strict=True):
+            is_taken = (id(node), key) in self._filled
+            fits = id(node) in self._ours and (type(key) is int) == (type(node) is list)
+            if not fits or (is_taken and below is None):
+                raise Damage(f"its .metadata puts two things at {'.'.join(map(str, keys))!r}")
+            if type(key) is int and key >= len(node):
+                self._budget.spend(key + 1 - len(node))
+                node += [None] * (key + 1 - len(node))
+            if not is_taken:
+                self._filled.add((id(node), key))
+                node[key] = value if below is None else [] if type(below) is int else {}
+                if below is not None:
+                    self._ours.add(id(node[key]))
+                    self.dicts += [node[key]] if type(below) is str else []
+            node = node[key]
