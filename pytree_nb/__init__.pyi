@@ -8,6 +8,8 @@ from ._api.checkpoints import restore as restore
 from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
 from ._api.quantized import dequantize as dequantize
+from ._api.runs import history as history
+from ._api.runs import open_run as open_run
 from ._api.trees import combine as combine
 from ._api.trees import map as map
 from ._api.trees import partition as partition
@@ -37,6 +39,7 @@ from .storage._errors import CorruptCheckpointError as CorruptCheckpointError
 from .storage._errors import MismatchError as MismatchError
 from .storage._open.checkpoint import Checkpoint as Checkpoint
 from .storage._restore.plan import Plan as Plan
+from .storage._run import Run as Run
 from .storage._store import Store as Store
 
 __version__: str

@@ -24,15 +24,17 @@ from .core._remedies import message_of
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .storage._errors import CheckpointError, CorruptCheckpointError
-from .storage._runs.history import log
+from .storage._places.protocol import without_secrets
+from .storage._runs.log import log
 from .storage._save.receipt import Receipt
-from .storage._sources import near_hint, run_of, split_ref
+from .storage._sources import require_run
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 _EPILOG = """\
-A SOURCE is a checkpoint's path or URL, or a step of a store: runs/exp@1200,
-runs/exp@best, runs/exp@some-tag. A bare store means its latest step.
+A SOURCE is a checkpoint's path or URL, a model on the Hub as hf://org/model, or
+a step of a run: runs/exp@1200, runs/exp@best, runs/exp@some-tag. A run is a store,
+a trainer's output folder or a quoted pattern. A bare run means its latest step.
 
 exit codes:
   0  done, and nothing found
@@ -44,7 +46,7 @@ _SELECTOR = (
     "re:REGEX searches and !SELECTOR excludes; may be repeated"
 )
 
-_FLAGS = ("--where", "--overwrite", "--compress")
+_FLAGS = ("--where", "--overwrite", "--compress", "--stats")
 
 
 class _Outcome(NamedTuple):
@@ -63,7 +65,7 @@ def _tabular(result: Tabular, *, found: bool = False) -> _Outcome:
 
 
 def _show(args: argparse.Namespace) -> _Outcome:
-    overview = show(args.source, args.where, args.depth)
+    overview = show(args.source, args.where, args.depth, stats=args.stats or None)
     return _Outcome(lambda: repr(overview), overview.records)
 
 
@@ -73,14 +75,7 @@ def _diff(args: argparse.Namespace) -> _Outcome:
 
 
 def _log(args: argparse.Namespace) -> _Outcome:
-    if (ref := split_ref(args.store)[1]) is not None:
-        raise CheckpointError(f"log lists all the steps of a store. Leave out @{ref}.")
-    if (run := run_of(args.store)) is None:
-        raise CheckpointError(
-            f"{args.store} is not a store: a folder of steps with store.json."
-            f"{near_hint(args.store)}"
-        )
-    return _tabular(log(run))
+    return _tabular(log(require_run(args.source)))
 
 
 def _check(args: argparse.Namespace) -> _Outcome:
@@ -89,7 +84,8 @@ def _check(args: argparse.Namespace) -> _Outcome:
 
 
 def _verify(args: argparse.Namespace) -> _Outcome:
-    name, step, paths, sound, checksums = args.source, None, [], True, None
+    shown = without_secrets(args.source)
+    name, step, paths, sound, checksums = shown, None, [], True, None
     try:
         source = checkpoints.open(args.source)
         if (step := source.step) is not None:  # a bare store means one step, and not all
@@ -101,7 +97,7 @@ def _verify(args: argparse.Namespace) -> _Outcome:
         damaged = plural(len(paths), "damaged leaf", "damaged leaves")
         message = f"{name} has {damaged}." if paths else str(error)
     lines = [message, *(f"  {format_path(path)}" for path in paths)]
-    record = {"source": args.source, "step": step, "sound": sound, "paths": paths}
+    record = {"source": shown, "step": step, "sound": sound, "paths": paths}
     text = "\n".join(map(printable, lines))
     record |= {"checksums": checksums, "message": message}
     return _Outcome(lambda: text, lambda: record, not sound)
@@ -120,7 +116,7 @@ def _convert(args: argparse.Namespace) -> _Outcome:
         )
     if lost := left_behind(source):
         _complain("warning", lost)
-    record = {"source": args.source, "destination": args.destination}
+    record = {"source": without_secrets(args.source), "destination": args.destination}
     return _Outcome(lambda: printable(f"Wrote {args.destination}."), lambda: record)
 
 
@@ -154,11 +150,12 @@ def _parser() -> argparse.ArgumentParser:
 
     option = verb(_show, "show shapes, dtypes, sizes and statistics", "source")
     option("--depth", type=int, metavar="N", help="how many levels to open")
+    option("--stats", action="store_true", help="work out statistics whatever they download")
     option = verb(_diff, "list what differs from source A to source B", "a", "b")
     option("--atol", type=float, default=0, metavar="X", help="absolute tolerance")
     option("--rtol", type=float, default=0, metavar="X", help="tolerance relative to B")
-    verb(_log, "list a store's steps", "store", where=False)
-    verb(_check, "look for NaN, Inf and dead weights; in a bare store, across its steps", "source")
+    verb(_log, "list the steps of a store or of another tool's run", "source", where=False)
+    verb(_check, "look for NaN, Inf and dead weights; in a bare run, across its steps", "source")
     verb(_verify, "read every byte and compare it with its checksum", "source", where=False)
     option = verb(_convert, "copy to the format that a suffix names", "source", "destination")
     option("--overwrite", action="store_true", help="replace a checkpoint at DESTINATION")

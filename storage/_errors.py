@@ -57,6 +57,10 @@ class MissingError(CheckpointError, FileNotFoundError):
     """There is no such checkpoint, step or tag."""
 
 
+class UnknownFolderError(CheckpointError):
+    """A folder is no checkpoint of any format. It may be a run."""
+
+
 class ExistsError(CheckpointError, FileExistsError):
     """Saving would replace something."""
 

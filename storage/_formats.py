@@ -24,6 +24,7 @@ class Format:
         layout: The layout of ours in which a save to one of `suffixes` writes a checkpoint.
         exports: Whether a save to one of `suffixes` exports through `module`.
         local_only: Whether its library needs a path on a file system.
+        may_hold_steps: Whether such a folder may also be a trainer's, with the steps of a run.
     """
 
     title: str
@@ -34,19 +35,24 @@ class Format:
     layout: str | None = None
     exports: bool = False
     local_only: bool = False
+    may_hold_steps: bool = False
 
 
 FORMATS = (
     Format("safetensors", "safetensors_file", (".safetensors",), exports=True),
     Format("PyTorch", "torch_save", (".pt", ".pth", ".bin")),
+    Format("GGUF", "gguf_file", (".gguf",)),
     Format("Keras", "keras_archive", (".keras",)),
     Format(".npz", "npz", (".npz",), exports=True),
+    Format(".npy", "npy", (".npy", ".eqx")),
     Format("HDF5", "plain_hdf5", (".h5", ".hdf5"), layout="hdf5"),
     Format("Flax msgpack", "flax_msgpack", (".msgpack",)),
+    Format("ONNX", "onnx_model", (".onnx",)),
     Format("shard index", "shard_index", (".index.json",)),
     Format("Orbax", "orbax", is_folder=True, local_only=True),
+    Format("PyTorch distributed", "torch_dcp", is_folder=True),
     Format("Zarr", "plain_zarr", (".zarr",), is_folder=True, layout="zarr"),
-    Format("downloaded models'", "model_folder", is_folder=True),
+    Format("downloaded models'", "model_folder", is_folder=True, may_hold_steps=True),
 )
 """Something that is opened has the first of these formats that it fits."""
 

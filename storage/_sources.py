@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import GeneratorType
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from ..core._remedies import Message, message_of
 from ..core._state.leaving_out import within
 from ..core._state.selector import Where
 from ..core._tree.class_names import is_uncalled
-from ._errors import CheckpointError, MissingError, ReplacedError, UsageError, explained
+from ._errors import (
+    CheckpointError,
+    MissingError,
+    ReplacedError,
+    UnknownFolderError,
+    UsageError,
+    explained,
+)
 from ._formats import read_suffixes
-from ._native.layouts import checkpoint_place
+from ._native.layouts import checkpoint_place, source_place
 from ._native.store_files import holds_store
 from ._near_paths import near_path
 from ._open.checkpoint import Checkpoint
 from ._open.contents import read_contents
-from ._places.protocol import Options
-from ._places.schemes import is_url
+from ._other_runs.finding import run_in, run_matching, run_of_paths, run_of_revisions
+from ._places.hub import could_be_repository
+from ._places.hub_repository import NoRevisionError
+from ._places.protocol import Options, Readable
+from ._places.schemes import is_on_web, is_url
 from ._runs.native import NativeRun
-from ._runs.other_tools import other_steps
 from ._runs.protocol import HasRun, Run
-from ._runs.refs import open_step
+from ._runs.refs import open_step, step_number
 
 T = TypeVar("T")
 _TRIES = 20
+_RUNS = (
+    "A run is a store, the output folder of a Trainer, of Lightning, of an Orbax manager or of "
+    "distributed checkpoints, a pattern such as ckpt-*.pt, or a repository with steps as revisions."
+)
 
 
 def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
@@ -40,6 +53,8 @@ def has_checkpoint_suffix(text: str) -> bool:
 
 
 def is_store(path: str | os.PathLike[str], options: Options = None) -> bool:
+    if is_on_web(path):
+        return False
     try:
         place = checkpoint_place(path, options)
         with explained("open", place):
@@ -63,8 +78,59 @@ def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
     return path, ref
 
 
-def _run_at(path: str | os.PathLike[str], options: Options) -> Run:
-    return NativeRun(checkpoint_place(path, options))
+class InRun(NamedTuple):
+    """A run, its path as it was typed, and the ref that came after that."""
+
+    run: Run
+    path: str
+    ref: str | None = None
+
+
+def _named(run: Run | None, path: str, ref: str | None = None) -> InRun | None:
+    return None if run is None else InRun(run, path, ref)
+
+
+def _in_store(text: str, options: Options) -> InRun | None:
+    path, ref = split_ref(text, options)
+    if ref is None and not is_store(path, options):
+        return None
+    return InRun(NativeRun(checkpoint_place(path, options)), path, ref)
+
+
+def _exists(place: Readable) -> bool:
+    try:
+        with explained("open", place):
+            return place.readable().kind() is not None
+    except NoRevisionError:
+        return False
+
+
+def _other_run(text: str, options: Options, *, asked: bool) -> Run | None:
+    if not _exists(place := source_place(text, options)):
+        return run_matching(text, options)
+    return run_in(place, asked=asked) or (run_of_revisions(place) if asked else None)
+
+
+def _step_of_other_run(text: str, options: Options) -> InRun | None:
+    """For a path to nothing. On the Hub, a revision of that name comes before a step."""
+    path, at, ref = text.rpartition("@")
+    if not at or not path or "/" in ref or re.match("(?i)https?://", text):
+        return None
+    if is_on_web(text) and step_number(ref) is None and ref not in ("latest", "best"):
+        return None
+    return _named(_other_run(path, options, asked=True), path, ref)
+
+
+def in_run(text: str, options: Options = None, *, asked: bool = False) -> InRun | None:
+    """The run that a path names, as a whole or by one of its steps; else None.
+
+    Unless a run is `asked` for, what is a model as well counts as a model: see `run_in`.
+    """
+    if found := _in_store(text, options):
+        return found
+    if "@" in text and not _exists(source_place(text, options)):
+        found = _step_of_other_run(text, options)
+    return found or _named(_other_run(text, options, asked=asked), text)
 
 
 def run_of(source: object, options: Options = None, *, wait: bool = True) -> Run | None:
@@ -74,12 +140,32 @@ def run_of(source: object, options: Options = None, *, wait: bool = True) -> Run
     """
     if isinstance(source, HasRun):
         run = source._run
-    elif is_path(source) and is_store(source, options):
-        run = _run_at(source, options)
+    elif is_path(source) and (found := in_run(os.fsdecode(source), options)) and found.ref is None:
+        run = found.run
     else:
         return None
     if wait:
         run.wait()
+    return run
+
+
+def require_run(source: object, options: Options = None) -> Run:
+    """The run that `source` is, names or lists."""
+    if isinstance(source, HasRun):
+        run = source._run
+    elif isinstance(source, list | tuple | Mapping) and not isinstance(source, Checkpoint):
+        run = run_of_paths(source, options)
+    elif not is_path(source):
+        raise UsageError(f"Expected a run's path; got {type(source).__name__}.")
+    elif found := in_run(text := os.fsdecode(source), options, asked=True):
+        if found.ref is not None:
+            raise UsageError(f"A run has all the steps of {found.run}. Leave out @{found.ref}")
+        run = found.run
+    elif _exists(place := source_place(text, options)):
+        raise UsageError(f"{place} is not a run. {_RUNS}")
+    else:
+        raise MissingError(f"There is no store or other run at {place}.{_hint(text)}")
+    run.wait()
     return run
 
 
@@ -94,13 +180,20 @@ def open_source(source: object, options: Options = None, *, wait: bool = True) -
             f"Expected a checkpoint's path, a store or an open checkpoint; "
             f"got {type(source).__name__}."
         )
-    path, ref = split_ref(os.fsdecode(source), options)
-    if ref is not None or is_store(path, options):
-        return _step_of(_run_at(path, options), ref, wait)
+    if found := _in_store(text := os.fsdecode(source), options):
+        return _step_of(found.run, found.ref, wait)
+    place = source_place(text, options)
     try:
-        return Checkpoint(read_contents(checkpoint_place(path, options)))
+        return Checkpoint(read_contents(place))
+    except UnknownFolderError:
+        if (run := run_in(place, asked=True)) is None:
+            raise
+        found = InRun(run, text)
     except MissingError as error:
-        raise MissingError(Message(message_of(error), _hint(path))) from None
+        found = _step_of_other_run(text, options) or _named(run_matching(text, options), text)
+        if found is None:
+            raise MissingError(Message(message_of(error), _hint(text))) from None
+    return _step_of(found.run, found.ref, wait)
 
 
 def _step_of(run: Run, ref: str | None, wait: bool) -> Checkpoint:
@@ -127,10 +220,17 @@ def near_hint(text: str) -> str:
 
 def _hint(path: str) -> str:
     before, at, _ = path.rpartition("@")
-    if at and "/" not in path[len(before) :]:
-        others = other_steps(checkpoint_place(before)) if before and not is_url(before) else ""
-        return f" {others}" if others else f" Nor is {before!r} a store.{near_hint(path)}"
-    return near_hint(path)
+    if is_on_web(path):
+        return ""
+    nor = f" Nor is {before!r} a store." if at and "/" not in path[len(before) :] else ""
+    return nor + (near_hint(path) or hub_hint(path))
+
+
+def hub_hint(text: str) -> str:
+    """A sentence, after a space, for a path to nothing that could be a model's name on the Hub."""
+    if could_be_repository(text) and not has_checkpoint_suffix(text):
+        return f" For a model on the Hub, write hf://{text}"
+    return ""
 
 
 def is_saved(source: object) -> bool:

@@ -5,32 +5,23 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
 
 from ..core._state.selector import Where
 from ._native.layouts import checkpoint_place
 from ._native.store_files import require_tag_name
-from ._open.checkpoint import Checkpoint
-from ._places.protocol import Options
 from ._process.signals import signals_deferred
-from ._restore.match import Request
-from ._restore.restore import restore
-from ._runs import history as _history
+from ._run import Run
 from ._runs.arguments import checked_best
-from ._runs.average import average
+from ._runs.log import summaries
 from ._runs.native import NativeRun
-from ._runs.protocol import HasRun, StepSummary
-from ._runs.refs import Ref, open_step, resolve
+from ._runs.protocol import StepSummary
+from ._runs.refs import Ref, resolve
 from ._runs.retention import OwnSteps, Retention
 from ._runs.save_step import StepOptions, save_step
-from ._sources import as_tree, is_path, is_store, retrying
-
-if TYPE_CHECKING:
-    from ..core._analysis.table import Table
+from ._sources import as_tree
 
 
-class Store(HasRun):
+class Store(Run):
     """A folder that holds the checkpoints of one training run, one for each step.
 
     Methods that take a `ref` accept a step's number, "latest", "best" or a tag.
@@ -162,33 +153,6 @@ class Store(HasRun):
         )
         return save_step(self._run, as_tree(tree, self._options), options)
 
-    def steps(self) -> list[int]:
-        """The saved steps, in rising order."""
-        return self._settled.steps()
-
-    def latest_step(self) -> int | None:
-        """The highest step, or None if the store is empty."""
-        return max(self.steps(), default=None)
-
-    def resolve(self, ref: Ref) -> int:
-        """The number of the step that `ref` means."""
-        return resolve(self._settled, ref)
-
-    def _checkpoint(self, ref: Ref) -> Checkpoint:
-        return open_step(self._settled, ref)
-
-    def open(self, ref: Ref = "latest") -> Checkpoint:
-        """Open one step, with lazy arrays. See `pt.open`."""
-        return self._checkpoint(ref)._validated()
-
-    def restore(self, ref: Ref = "latest", like: object = None, **restore_options: Any) -> Any:
-        """Read one step's tree. The options are those of `pt.restore`."""
-        if unknown := restore_options.keys() - {field.name for field in fields(Request)}:
-            hint = " The step is its first argument: restore(1200)." * ("step" in unknown)
-            raise TypeError(f"Store.restore() has no option {min(unknown)}=.{hint}")
-        request = Request(like, **restore_options)
-        return retrying(lambda: restore(self._checkpoint(ref), request))
-
     @signals_deferred()
     def tag(self, ref: Ref, name: str) -> None:
         """Name a step, which retention then keeps. A name that is in use moves to this step."""
@@ -203,10 +167,6 @@ class Store(HasRun):
             resolve(self._run, require_tag_name(name))
             self._run.files.remove_tag(name)
 
-    def tags(self) -> dict[str, int]:
-        """A dict from each tag to its step."""
-        return self._settled.tags()
-
     @signals_deferred()
     def delete(self, ref: Ref) -> None:
         """Delete one step and its tags."""
@@ -220,31 +180,4 @@ class Store(HasRun):
             self._run.files.rewind(resolve(self._run, ref), self._run.layout)
 
     def _summaries(self) -> list[StepSummary]:
-        return _history.summaries(self._settled)
-
-    def log(self) -> Table:
-        """A table with one record for each step: its time, metrics, size, new bytes and tags."""
-        return _history.log(self._settled)
-
-    def history(self, where: Where = None) -> Table:
-        """A table of each array's statistics at each step. No weights are read."""
-        return _history.history(self._settled, where)
-
-    def first_nonfinite(self, where: Where = None) -> tuple[int, list[str]] | None:
-        """The first step that holds NaN or Inf, and the paths that do. No weights are read."""
-        return _history.first_nonfinite(self._settled, where)
-
-    def average(self, refs: Iterable[Ref]) -> Any:
-        """A tree of lazy arrays with the mean of some steps, to pass to `save` or `restore`.
-
-        Floats are summed in higher precision. Integers, random keys, step counters and leaves that
-        are not arrays come from the highest of the steps.
-        """
-        return average(self._settled, refs)
-
-
-def store_of(source: object, options: Options = None) -> Store | None:
-    """The store that `source` is or names as a whole; else None."""
-    if is_path(source) and is_store(source, options):
-        return Store(source, storage_options=options)
-    return source if isinstance(source, Store) else None
+        return summaries(self._settled)

@@ -1,9 +1,13 @@
 import os
 import signal
+from contextlib import closing
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,3 +21,43 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["PYTREE_NB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between tries of a request, which are noted and not made."""
+    from pytree_nb.storage._places import http_client
+
+    monkeypatch.setattr(http_client, "time", SimpleNamespace(sleep=(pauses := []).append))
+    return pauses
+
+
+@pytest.fixture
+def site(waits):
+    from web import Site
+
+    with closing(Site()) as server:
+        yield server
+
+
+@pytest.fixture
+def hub(waits, monkeypatch, tmp_path):
+    """A mock of the Hub, at which huggingface_hub is pointed, with an empty cache and no token."""
+    from huggingface_hub import constants
+    from web import Hub
+
+    with closing(Hub()) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("PYTREE_NB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield server

@@ -7,18 +7,18 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._arrays.dispatch import reader, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
-from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy
+from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
 from .._runtime.progress import progress
 from .._runtime.text import quoted_path
-from .._runtime.threads import core_count, run_all
+from .._runtime.threads import TRANSFERS, core_count, run_all
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -94,7 +94,7 @@ def _cell(how: Reduction[Part, Result], job: Operands) -> Shape:
     return slab_shape(spec_of(job[0]).shape, itemsize)
 
 
-def _thread_count(how: Reduction[Part, Result], jobs: Iterable[Operands]) -> int:
+def _thread_count(how: Reduction[Part, Result], jobs: Collection[Operands]) -> int:
     """As many as there are cores, unless the blocks that they read would take too much memory."""
     blocks = (
         math.prod(_cell(how, job)) * sum(spec_of(leaf).dtype.itemsize for leaf in job)
@@ -102,7 +102,8 @@ def _thread_count(how: Reduction[Part, Result], jobs: Iterable[Operands]) -> int
         if any(map(is_lazy, job)) and not any(map(is_deferred, job))
     )
     each = max(blocks, default=0) + _SCRATCH_BYTES
-    return min(core_count(), max(_WORKING_BYTES // each, 1))
+    remote = any(is_remote(leaf) for job in jobs for leaf in job)
+    return min(TRANSFERS if remote else core_count(), max(_WORKING_BYTES // each, 1))
 
 
 class _Tally(Generic[Part, Result]):

@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays.dispatch import spec_of, to_numpy
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Shape
-from .._arrays.lazy import is_deferred
+from .._arrays.lazy import is_deferred, is_lazy
 from .._arrays.spec import Array, DType, Spec
 from .stats import Histogram, LeafStats, recorded_stats, stats
 
@@ -63,6 +63,8 @@ def _in_stacks(arrays: Mapping[int, object]) -> dict[int, Figures]:
             continue
         elif recorded := recorded_stats(leaf):
             found[i] = _of_stats(recorded)
+        elif is_lazy(leaf) and (leaf._stats_slot or leaf._remote):
+            continue  # `stats` caches them, and fetches them side by side
         elif is_numeric(spec := spec_of(leaf)):
             groups.setdefault((spec.shape, spec.dtype), []).append(i)
     for (shape, dtype), members in groups.items():

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._arrays.dispatch import is_abstract, is_array, spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Box, Shape
-from .._arrays.lazy import is_lazy
+from .._arrays.lazy import LazyArray, StatsCache, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
@@ -23,6 +23,9 @@ from .reduce import Operands, Reduction, reduce_all
 from .table import Column, Record, Table, Tabular
 
 _MOST_RECORDED_BINS = 1024
+
+MOST_DOWNLOAD = 256 << 20
+"""The bytes that a view may download for statistics that nobody asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,12 +168,47 @@ def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
     return _from_record(specs[0], record(summary))
 
 
+def _as_record(specs: Sequence[Spec], summary: Summary) -> Any:
+    return record(summary)
+
+
 _STATISTICS = Reduction(_known, _block, merge, _finish)
+_RECORDS = replace(_STATISTICS, finish=_as_record)
+
+
+def unmeasured(leaves: Iterable[object]) -> list[LazyArray]:
+    """The lazy arrays that `stats` would have to read, each once."""
+    lazy = {id(leaf): leaf for leaf in leaves if is_lazy(leaf) and not is_deferred(leaf)}
+    return [leaf for leaf in lazy.values() if _known((leaf,)) is None]
+
+
+def download_for_stats(leaves: Iterable[object]) -> int:
+    """The bytes that `stats` would download."""
+    remote = unmeasured(filter(is_remote, leaves))
+    return sum((leaf._packing or leaf).nbytes for leaf in remote)
+
+
+def _measured(
+    jobs: Mapping[str, Operands], executor: Executor | None
+) -> dict[str, LeafStats | None]:
+    """The statistics of each job's array. Those that have a cache go through it."""
+    slots = {
+        path: leaf._stats_slot
+        for path, (leaf,) in jobs.items()
+        if is_lazy(leaf) and leaf._stats_slot and _known((leaf,)) is None
+    }
+    fresh: dict[StatsCache, dict[str, object]] = {}
+    records = reduce_all(_RECORDS, {path: jobs[path] for path in slots}, "statistics", executor)
+    for path, (cache, key) in slots.items():
+        fresh.setdefault(cache, {})[key] = records[path]
+    for cache, found in fresh.items():
+        cache.keep(found)
+    return reduce_all(_STATISTICS, jobs, "statistics", executor)
 
 
 def leaf_stats(leaf: object) -> LeafStats | None:
     """A leaf's statistics, as recorded or else streamed. None unless it is an array of numbers."""
-    return reduce_all(_STATISTICS, {"": (leaf,)}, "statistics")[""]
+    return _measured({"": (leaf,)}, None)[""]
 
 
 class Stats(Tabular, Mapping[str, LeafStats]):
@@ -225,7 +263,7 @@ def stats(tree: object, where: Where = None, *, executor: Executor | None = None
     firsts: dict[int, str] = {}
     owners = {flat.paths[i]: firsts.setdefault(flat.ties[i], flat.paths[i]) for i in chosen}
     jobs = {path: (flat.leaves[i],) for i, path in firsts.items()}
-    results = reduce_all(_STATISTICS, jobs, "statistics", executor)
+    results = _measured(jobs, executor)
     found = {path: leaf for path, owner in owners.items() if (leaf := results[owner])}
     tied = {path: owners[path] for path in found if owners[path] != path}
     return Stats(found, tied, len(chosen) - len(found))

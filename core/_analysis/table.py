@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.text import format_number, plural, printable, shorten
+from .plot import plot
 from .render import Cell, Page, alarming, as_html, as_text
 
 MOST_ROWS = 200
@@ -60,6 +61,19 @@ class Table(Tabular, list[Record]):
 
     def _table(self) -> Table:
         return self
+
+    def plot(self, column: str, *, ax: Any = None, log: bool = False, **style: Any) -> Any:
+        """Draw one column of a log or a history over the steps, and give the Matplotlib axes.
+
+        Each array and each run gets a line. A cross at the top marks a step with NaN or Inf.
+
+        Args:
+            column: A metric, or a statistic such as "l2" or "std".
+            ax: The axes to draw on; by default new ones.
+            log: Give the values a logarithmic scale.
+            style: Passed on to Matplotlib's `plot`, such as `label` or `linewidth`.
+        """
+        return plot(self, column, ax, log, style)
 
     def _cells(self, whole: bool) -> tuple[list[Column], list[list[str]], list[str]]:
         """The columns in use, the header and rows as safe text, and the lines to put below."""

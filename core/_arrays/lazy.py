@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -36,11 +36,24 @@ class Packing(NamedTuple):
     nbytes: int
 
 
+class StatsCache(Protocol):
+    """Where the statistics of a checkpoint's arrays are kept, if its format records none."""
+
+    def get(self, key: str, /) -> object: ...
+    def keep(self, records: Mapping[str, object], /) -> None: ...
+
+
 class LazyArray(NDArrayOperatorsMixin, ABC):
     """An array that is not in memory. Index it, or pass it to NumPy, to get its values."""
 
     _loose_keys = False
     """Whether it stems from a file whose format has lost the types of keys, and empty nodes."""
+
+    _remote = False
+    """Whether reading it downloads it, from the web, the Hub or another tool's bucket."""
+
+    _stats_slot: tuple[StatsCache, str] | None = None
+    """A cache for its statistics, and its key there."""
 
     @property
     @abstractmethod
@@ -61,8 +74,8 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _recorded_stats(self) -> Any:
-        """The JSON statistics that were saved with it, or None. They are untrusted."""
-        return None
+        """The JSON statistics that were saved or cached for it, or None. They are untrusted."""
+        return self._stats_slot and self._stats_slot[0].get(self._stats_slot[1])
 
     @property
     def _packing(self) -> Packing | None:
@@ -150,6 +163,14 @@ def is_lazy(leaf: object) -> TypeGuard[LazyArray]:
 
 def is_deferred(leaf: object) -> TypeGuard[LazyArray]:
     return is_lazy(leaf) and bool(leaf._deferred)
+
+
+def is_remote(leaf: object) -> bool:
+    return is_lazy(leaf) and leaf._remote
+
+
+def packing_of(leaf: object) -> Packing | None:
+    return leaf._packing if is_lazy(leaf) else None
 
 
 def digest_of(leaf: Any) -> Hashable | None:

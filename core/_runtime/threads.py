@@ -15,6 +15,9 @@ T = TypeVar("T")
 _MOST_THREADS = 16
 _MOST_INTERRUPTS = 100
 
+TRANSFERS = 16
+"""How many requests to have under way at once. Most of their time is spent waiting."""
+
 
 def core_count() -> int:
     """The cores that this process may use, up to the number that a disk can keep busy."""

@@ -8,8 +8,11 @@ from concurrent.futures import Executor
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
+from ..core._state.nameless import comparable
 from ..core._state.selector import Where
-from ..storage._runs.history import check_run
+from ..storage._errors import MismatchError
+from ..storage._open.checkpoint import Checkpoint
+from ..storage._runs.trouble import check_run
 from ..storage._sources import reading, run_of
 
 
@@ -63,10 +66,21 @@ def diff(
     """
 
     def compare(first: object, second: object) -> _diff.Diff:
+        first, second = _informed(first, second), _informed(second, first)
         return _diff.diff(first, second, where, atol=atol, rtol=rtol, executor=executor)
 
     options = storage_options
     return reading(a, lambda x: reading(b, lambda y: compare(x, y), options, where), options)
+
+
+def _informed(source: object, other: object) -> object:
+    """`source`, with any names and dtypes that its file lacks and `other` has."""
+    if not isinstance(source, Checkpoint):
+        return source
+    tree, miscount = comparable(source._flat, other)
+    if miscount:
+        raise MismatchError(f"{source._contents.place} cannot be compared. {miscount}")
+    return source if tree is source._flat else tree
 
 
 def check(
@@ -74,7 +88,7 @@ def check(
 ) -> _check.Findings:
     """A list of signs of trouble: NaN, Inf, dead weights, and values too large for float16.
 
-    For a whole store, also leaves that stopped changing or whose norm jumped.
+    For a whole run, also leaves that stopped changing or whose norm jumped.
 
     Args:
         where: A selector for the leaves to check.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..core._analysis.stacked_stats import Figures, figures_of
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
 from ..core._arrays.grid import Shape
+from ..core._arrays.lazy import packing_of
 from ..core._runtime.text import format_number, printable, shorten
 from ..core._state.flat import Flat
 
@@ -20,7 +21,7 @@ class Fact(NamedTuple):
     """One leaf.
 
     Attributes:
-        dtype: An array's dtype, or another leaf's class name.
+        dtype: An array's dtype or stored type, or another leaf's class name.
         shape: None for a leaf that is no array.
         value: A plain scalar or string itself; a text for any other leaf that is no array.
         absent: Why an array has no values: "abstract" or "deleted".
@@ -75,8 +76,13 @@ def _absence(leaf: Any, library: str) -> str | None:
     return "deleted" if library == "jax" and leaf.is_deleted() else None  # as after donation
 
 
-def gather(flat: Flat, chosen: Sequence[int]) -> dict[int, Fact]:
-    """The facts of the chosen leaves, by index. Each array is read once at most, in blocks."""
+def gather(
+    flat: Flat, chosen: Sequence[int], skips: Callable[[object], bool] = lambda leaf: False
+) -> dict[int, Fact]:
+    """The facts of the chosen leaves, by index. Each array is read once at most, in blocks.
+
+    One that `skips` takes is not read, and has no figures.
+    """
     leaves, paths, ties = flat.leaves, flat.paths, flat.ties
     firsts: dict[int, int] = {}
     arrays: dict[int, str | None] = {}
@@ -84,7 +90,9 @@ def gather(flat: Flat, chosen: Sequence[int]) -> dict[int, Fact]:
         if library := library_of(leaves[i]):
             arrays[i] = _absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
-    found = figures_of({i: leaves[i] for i in firsts.values() if not arrays[i]})
+    found = figures_of(
+        {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}
+    )
     facts = {}
     for i in chosen:
         leaf = leaves[i]
@@ -93,11 +101,11 @@ def gather(flat: Flat, chosen: Sequence[int]) -> dict[int, Fact]:
             continue
         spec, first = spec_of(leaf), firsts[ties[i]]
         shape, tied_to = spec.shown_shape, None if first == i else paths[first]
-        sizes = math.prod(shape), spec.nbytes
+        dtype, nbytes = packing_of(leaf) or (spec.shown_dtype, spec.nbytes)
         figures, value = found.get(first), None
         if not shape and figures and figures.inf and library_of(leaf) != "lazy":
             value = float(to_numpy(leaf).real)
         facts[i] = Fact(
-            paths[i], spec.shown_dtype, shape, *sizes, figures, value, tied_to, arrays[i]
+            paths[i], dtype, shape, math.prod(shape), nbytes, figures, value, tied_to, arrays[i]
         )
     return facts

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core._analysis.render import Page, as_html, as_text
-from ..core._analysis.stats import FIGURES
+from ..core._analysis.stats import FIGURES, MOST_DOWNLOAD, download_for_stats
 from ..core._analysis.table import Record
 from ..core._runtime.text import (
     format_bytes,
@@ -21,6 +21,7 @@ from ..core._runtime.text import (
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._open.checkpoint import Checkpoint
+from ..storage._places.protocol import without_secrets
 from ..storage._sources import reading
 from .cells import alarm, make_row, rows_below
 from .columns import page_of
@@ -63,6 +64,7 @@ def show(
     where: Where = None,
     depth: int | None = None,
     *,
+    stats: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Overview:
     """The shapes, dtypes, sizes and exact statistics of a tree or a checkpoint, on one page.
@@ -73,6 +75,8 @@ def show(
     Args:
         where: A selector for the leaves to show.
         depth: How many levels to open. Each part of a dotted key is a level.
+        stats: Whether to work out statistics. By default they are left out where they would
+            download more than 256 MiB.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
@@ -84,16 +88,20 @@ def show(
     """
     if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
         raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
-    typed = os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+    typed = without_secrets(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
     return reading(
-        source, lambda tree: _overview(tree, typed, where, depth), storage_options, where
+        source, lambda tree: _overview(tree, typed, where, depth, stats), storage_options, where
     )
 
 
-def _overview(tree: object, typed: str | None, where: Where, depth: int | None) -> Overview:
+def _overview(
+    tree: object, typed: str | None, where: Where, depth: int | None, stats: bool | None
+) -> Overview:
     flat = Flat.of(tree)
     chosen = flat.select(where)
-    facts = gather(flat, chosen)
+    download = download_for_stats(flat.leaves[i] for i in chosen) if stats is None else 0
+    spared = download > MOST_DOWNLOAD
+    facts = gather(flat, chosen, _needs_download if spared else lambda _: stats is False)
     root = outline(flat, None if where is None else chosen)
     folding = Folding(root, facts, depth)
     rows = list(rows_below(folding.top, facts))
@@ -105,9 +113,22 @@ def _overview(tree: object, typed: str | None, where: Where, depth: int | None) 
         name, subtitles = typed or str(tree.path), _provenance(tree)
     title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
     page = page_of(title, rows)._replace(
-        subtitles=subtitles, alarm=_alarm(held), notes=_notes(folding)
+        subtitles=subtitles,
+        alarm=_alarm(held),
+        notes=[_spared(download)] * spared + _notes(folding),
     )
     return Overview(page, held)
+
+
+def _needs_download(leaf: object) -> bool:
+    return download_for_stats([leaf]) > 0
+
+
+def _spared(download: int) -> str:
+    return (
+        "Statistics and the search for NaN are left out: they would download "
+        f"{format_bytes(download)}. Select a part, or add --stats (in Python, stats=True)."
+    )
 
 
 def _totals(held: Sequence[Fact], everything: int) -> list[str]:
@@ -131,6 +152,7 @@ def _totals(held: Sequence[Fact], everything: int) -> list[str]:
 
 def _provenance(checkpoint: Checkpoint) -> list[str]:
     parts = [] if checkpoint.step is None else [f"step {checkpoint.step}"]
+    parts += checkpoint._whence
     parts += [f"{name} {format_number(x)}" for name, x in (checkpoint.metrics or {}).items()]
     metadata = checkpoint.metadata
     try:

@@ -14,7 +14,7 @@ from .diff_table import DiffTable
 from .leaf_table import LeafTable, members
 from .operations import Operation, Reply, dispatch
 from .path_search import Search, search
-from .subjects import SavedSubject, Subject, saved_place, store_behind
+from .subjects import SavedSubject, Subject, run_behind, saved_place
 from .timeline import Timeline
 from .visible_rows import VisibleRows
 from .wire import RefusalError, text
@@ -43,8 +43,8 @@ class Explorer:
     def __init__(self, main: Subject, other: Subject | None = None) -> None:
         self.ticked: set[str] = set()
         self.edition = self._epoch = self._ticks = 0
-        store = store_behind(main)
-        self._timeline = None if store is None else Timeline(store._run)
+        run = run_behind(main)
+        self._timeline = None if run is None else Timeline(run)
         swapped = _share_a_place(main, other)  # of two steps, the timeline moves the later
         self._main_first = other is not None and not swapped
         self.show(*((other, main) if other and swapped else (main, other)))
@@ -180,7 +180,7 @@ class Explorer:
             "step": saved.step if saved else None,
             "baseStep": base.step if base else None,
             "location": text(saved.location) if saved else None,
-            "remote": any(is_url(saved_place(subject) or "") for subject in self.subjects),
+            "remote": any(x.leaves.remote or is_url(saved_place(x) or "") for x in self.subjects),
             "notices": list(dict.fromkeys(text(x.notice) for x in self._saved() if x.notice)),
             "epoch": self._epoch,
             "edition": self.edition,
@@ -233,12 +233,18 @@ class Explorer:
 
     def main_at(self, ref: int | str) -> SavedSubject:
         """Another step of the main subject's store."""
-        if not isinstance(self.main, SavedSubject) or self.main.store is None:
+        if not isinstance(self.main, SavedSubject) or self.main.run is None:
             raise RefusalError("This is not a store.")
         return self.main.at(ref)
 
     def steps(self, _: m.Nothing) -> m.StepsReply:
         return self._timeline.steps(self.edition) if self._timeline else {"steps": [], "best": None}
+
+    def count(self, request: m.Nothing) -> m.StepsReply:
+        """The steps, after a moment's search for NaN in those whose run does not record it."""
+        if self._timeline:
+            self._timeline.count_some()
+        return self._timeline.rows() if self._timeline else self.steps(request)
 
     def series(self, request: m.SeriesRequest) -> m.SeriesReply:
         if self._timeline is None:
@@ -280,6 +286,7 @@ OPERATIONS: Mapping[str, Operation[Explorer]] = {
     "tile": Operation(m.TileRequest, m.Tile, Explorer.tile),
     "locate": Operation(m.LocateRequest, m.LocateReply, Explorer.locate),
     "steps": Operation(m.Nothing, m.StepsReply, Explorer.steps),
+    "count": Operation(m.Nothing, m.StepsReply, Explorer.count),
     "series": Operation(m.SeriesRequest, m.SeriesReply, Explorer.series),
     "go": Operation(m.GoRequest, m.Nothing, Explorer.go),
     "compare": Operation(m.CompareRequest, m.Nothing, Explorer.compare),

@@ -14,7 +14,7 @@ from ..core._analysis.stats import LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
 from .messages import Side
-from .weak_leaves import NonArray, WeakLeaves, describe
+from .weak_leaves import NonArray, WeakLeaves, as_stored, describe
 from .wire import explain
 
 _BATCH_BYTES = 32 << 20
@@ -229,5 +229,4 @@ def as_array(leaf: object) -> object:
 def _extent(spec: Spec | NonArray) -> tuple[int, int]:
     if not isinstance(spec, Spec):
         return 0, 0
-    size = math.prod(spec.shape)
-    return math.prod(spec.shown_shape) if spec.traits else size, size * spec.dtype.itemsize
+    return math.prod(spec.shown_shape), as_stored(spec).nbytes

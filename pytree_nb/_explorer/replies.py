@@ -17,7 +17,7 @@ from .diff_table import DiffTable
 from .heatmap_tiles import values_text
 from .leaf_table import Columns, LeafTable, members
 from .visible_rows import VisibleRow
-from .weak_leaves import NonArray, describe
+from .weak_leaves import NonArray, as_stored, describe
 from .wire import explain, figure, number, text
 
 _PLAIN_KINDS = ("dict", "OrderedDict", "list", "tuple")
@@ -90,14 +90,14 @@ def rows(
 
 
 def _dtype(spec: Spec | NonArray) -> str | None:
-    return spec.shown_dtype if isinstance(spec, Spec) else None
+    return as_stored(spec).name if isinstance(spec, Spec) else None
 
 
 def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
     spec, found = table.specs[i], table.stats[i]
     row["path"], row["error"] = table.paths[i], table.errors.get(i)
     if isinstance(spec, Spec):
-        row["shape"], row["dtype"] = list(spec.shown_shape), spec.shown_dtype
+        row["shape"], row["dtype"] = list(spec.shown_shape), _dtype(spec)
         if found and (bins := _bins(found)):
             row["histogram"] = bins["counts"]
         if found and (ends := _whole_ends(found)):
@@ -154,7 +154,8 @@ def figures(found: LeafStats) -> m.Figures:
 def _side(spec: Spec | NonArray, found: LeafStats | None) -> m.LeafSide:
     if not isinstance(spec, Spec):
         return {"dtype": spec.kind, "value": spec.text}
-    side = m.LeafSide(dtype=spec.shown_dtype, shape=list(spec.shown_shape), bytes=spec.nbytes)
+    dtype, nbytes = as_stored(spec)
+    side = m.LeafSide(dtype=dtype, shape=list(spec.shown_shape), bytes=nbytes)
     if found:
         side["stats"] = figures(found)
     if found and (bins := _bins(found)):

@@ -1,4 +1,4 @@
-"""What is being browsed, and the Python that names it. Here: checkpoints and steps of stores."""
+"""What is being browsed, and the Python that names it. Here: checkpoints and steps of runs."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import Protocol
 
 from ..core._runtime.text import printable
 from ..storage._errors import CheckpointError, MissingError
-from ..storage._native.layouts import checkpoint_place, layout_of
+from ..storage._native.layouts import layout_of, source_place
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._places.protocol import Readable
+from ..storage._places.protocol import Readable, without_secrets
 from ..storage._places.schemes import is_url
+from ..storage._runs.native import NativeRun
+from ..storage._runs.protocol import HasRun, Run
 from ..storage._runs.refs import open_step, resolve
-from ..storage._sources import is_store, open_source, split_ref
-from ..storage._store import Store
+from ..storage._sources import in_run, open_source
 from .python_text import literal
 from .weak_leaves import WeakLeaves
 from .wire import explain
@@ -50,34 +51,37 @@ class Subject(Protocol):
 
 
 class SavedSubject:
-    """A checkpoint, or a step of a store. Its `place` is absolute, so `%cd` does it no harm.
+    """A checkpoint, or a step of a run. Its `place` is absolute, so `%cd` does it no harm.
 
     Attributes:
         notice: What the user must know of how its source has changed, such as that it is gone.
     """
 
     def __init__(
-        self, typed: str, place: str, store: Store | None, ref: int | str | None = None
+        self, typed: str, place: str, run: Run | None, ref: int | str | None = None
     ) -> None:
-        self._typed, self.place, self.store, self._ref = typed, place, store, ref
+        self._typed, self.place, self.run, self._ref = typed, place, run, ref
         self.step: int | None = None
         self.notice: str | None = None
-        # The store's own methods would wait for a background save, and take its failure from the
+        # A store's own methods would wait for a background save, and take its failure from the
         # code that started it.
-        if store is not None:
-            self.step = resolve(store._run, "latest" if ref is None else ref)
+        if run is not None:
+            self.step = resolve(run, "latest" if ref is None else ref)
         self._version, self._lost = self._version_now(), False
-        if store is not None and self.step is not None:
-            self._opened = open_step(store._run, self.step)
+        if run is not None and self.step is not None:
+            self._opened = open_step(run, self.step)
         else:
             self._opened = open_source(place)
         self.leaves = WeakLeaves(self._opened)
-        self.title = printable(self.location)
-        self.kind = str(self._opened.format) + " store" * (store is not None)
+        self.title = printable(without_secrets(self.location))
+        kinds = self._opened._whence or [self._opened.format]
+        self.kind = printable(" · ".join(kinds) if run is None else _kind_of(run, kinds))
 
     @property
     def location(self) -> str:
         """Its path and step as one would type them in the working directory."""
+        if self.run is not None and not self.run.has_path:
+            return str(self._opened._contents.place)
         path = self._typed if absolute(self._typed) == self.place else self.place
         return path if self.step is None else f"{path}@{self.step}"
 
@@ -92,8 +96,8 @@ class SavedSubject:
         return self._opened
 
     def at(self, ref: int | str | None) -> SavedSubject:
-        """Another step of the same store."""
-        return SavedSubject(self._typed, self.place, self.store, ref)
+        """Another step of the same run."""
+        return SavedSubject(self._typed, self.place, self.run, ref)
 
     def reload(self) -> SavedSubject:
         """Its source as it is now. Only a name, such as "best", can lead to another step."""
@@ -137,14 +141,20 @@ class SavedSubject:
     def _version_now(self) -> object:
         """A value that changes when it is written again, or None. No manifest is read."""
         try:
-            if self.store is not None and self.step is not None:
-                return _version_of(self.store._run.step_place(self.step))
-            return _version_of(checkpoint_place(self.place))
+            if self.run is not None and self.step is not None:
+                return _version_of(self.run.step_place(self.step))
+            if self.place.startswith("hf://"):  # its commit is pinned
+                return True
+            return _version_of(source_place(self.place))
         except _UNREADABLE:
             return None
 
     def expression(self, index: int, library: str) -> str:
         return f"{self.tree_code(library)}[{literal(self.leaves.paths[index])}]"
+
+
+def _kind_of(run: Run, kinds: list[str]) -> str:
+    return f"{kinds[0]} store" if isinstance(run, NativeRun) else " · ".join([run.title, *kinds])
 
 
 def _version_of(target: Readable) -> object:
@@ -161,21 +171,20 @@ def absolute(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def open_saved(source: Store | str | os.PathLike[str]) -> SavedSubject:
-    """The subject for a store, or for a path or URL, which may end in `@ref`."""
-    if isinstance(source, Store):
-        source.wait()
-        place = source.directory
-        return SavedSubject(place.removeprefix(os.path.join(os.getcwd(), "")), place, source)
-    typed, ref = split_ref(os.fspath(source))
-    place = absolute(typed)
-    if store := Store(place) if is_store(place) else None:
-        store.wait()
-    return SavedSubject(typed, place, store, ref)
+def open_saved(source: HasRun | str | os.PathLike[str]) -> SavedSubject:
+    """The subject for a run, or for a path or URL, which may end in `@ref`."""
+    if isinstance(source, HasRun):
+        source._run.wait()
+        place = source._run.path
+        return SavedSubject(place.removeprefix(os.path.join(os.getcwd(), "")), place, source._run)
+    run, typed, ref = in_run(os.fspath(source)) or (None, os.fspath(source), None)
+    if run is not None:
+        run.wait()
+    return SavedSubject(typed, absolute(typed), run, ref)
 
 
-def store_behind(subject: Subject) -> Store | None:
-    return subject.store if isinstance(subject, SavedSubject) else None
+def run_behind(subject: Subject) -> Run | None:
+    return subject.run if isinstance(subject, SavedSubject) else None
 
 
 def saved_place(subject: Subject | None) -> str | None:

@@ -1,43 +1,95 @@
-"""A store's steps as the page lists them, and a leaf's statistics over those same steps."""
+"""A run's steps as the page lists them, and a leaf's statistics over those same steps."""
 
 from __future__ import annotations
 
 import math
 import time
+from dataclasses import replace
+from typing import Any
 
 from ..core._analysis.nonfinite import troubling_in
-from ..core._analysis.stats import leaf_stats
+from ..core._analysis.stats import leaf_stats, stats, unmeasured
+from ..core._arrays.lazy import LazyArray
+from ..core._state.flat import Flat
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._runs.history import summaries
-from ..storage._runs.native import NativeRun
-from ..storage._runs.protocol import StepSummary
+from ..storage._places.schemes import is_url
+from ..storage._runs.log import counted
+from ..storage._runs.protocol import Run, StepSummary
+from ..storage._runs.refs import open_listed
 from . import messages as m
 from .leaf_table import as_array
 from .replies import figures
 from .wire import number, text
 
 _SERIES_SECONDS = 0.15
+_BATCH_BYTES = 32 << 20
+
+_Save = tuple[int, float | None]
 
 
 class Timeline:
     """The steps of a run as they were last listed. A step is known by the time of its save."""
 
-    def __init__(self, run: NativeRun) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._listed: dict[int, StepSummary] | None = None
         self._signs: object = None
         self._path: str | None = None
-        self._points: dict[tuple[int, float | None], m.Point] = {}
+        self._points: dict[_Save, m.Point] = {}
+        self._counts: dict[_Save, dict[str, Any]] = {}
+        self._counting: tuple[_Save, Flat, list[LazyArray]] | None = None
 
     def steps(self, edition: int) -> m.StepsReply:
         """List the steps again. In a bucket, that is spared while they seem the same."""
         run = self._run
-        signs = None if run.place.is_local else (edition, run.steps(), run.tags(), run.best)
+        signs = (edition, run.steps(), run.tags(), run.best) if is_url(run.path) else None
         if self._listed is None or signs is None or signs != self._signs:
-            self._listed, self._signs = {x.step: x for x in summaries(run)}, signs
-        best = run.best and (text(run.best[0]), run.best[1] == "min")
-        return {"steps": list(map(_row, self._listed.values())), "best": best}
+            self._listed, self._signs = {x.step: x for x in run.summaries()}, signs
+        return self.rows()
+
+    def _known(self) -> list[StepSummary]:
+        """The listed steps, with what `count_some` has found."""
+        listed = (self._listed or {}).values()
+        return [replace(x, **self._counts.get((x.step, x.time), {})) for x in listed]
+
+    def rows(self) -> m.StepsReply:
+        rule = self._run.best
+        best = rule and (text(rule[0]), rule[1] == "min")
+        return {"steps": list(map(_row, self._known())), "best": best}
+
+    def count_some(self) -> None:
+        """Search for a moment for NaN and Inf in the steps that have no count of them yet."""
+        deadline = time.perf_counter() + _SERIES_SECONDS
+        for step in self._known():
+            if step.nonfinite is None and not step.error:
+                try:
+                    if not self._count(step, deadline):
+                        return
+                except (CheckpointError, OSError) as error:
+                    self._counts[step.step, step.time] = {"error": str(error)}
+
+    def _count(self, step: StepSummary, deadline: float) -> bool:
+        """Whether it was done in time. If not, the next call goes on with it."""
+        key = step.step, step.time
+        if self._counting is None or self._counting[0] != key:
+            flat = Flat.of(open_listed(self._run, step.step))
+            self._counting = key, flat, unmeasured(flat.leaves)
+        _, flat, left = self._counting
+        while left:
+            batch = [left.pop()]
+            while (
+                left
+                and sum(x.nbytes for x in (*batch, left[-1])) <= _BATCH_BYTES
+                and len(batch) < 128
+            ):
+                batch.append(left.pop())
+            stats(batch)  # the step's cache keeps them
+            if time.perf_counter() > deadline:
+                return False
+        found, self._counting = counted(step, flat), None
+        self._counts[key] = {"nonfinite": found.nonfinite, "nbytes": found.nbytes}
+        return time.perf_counter() < deadline
 
     def contradicts(self, opened: Checkpoint) -> bool:
         """Whether the list lacks this step, or has another save of it."""

@@ -15,13 +15,13 @@ import numpy as np
 
 from .._display.outline import outline
 from ..core._arrays.dispatch import library_of, spec_of
-from ..core._arrays.lazy import is_deferred
+from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable, shorten
 from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
 from ..core._state.model_ties import state_dict_ties
-from ..core._tree.branch import Branch
+from ..core._tree.branch import Branch, BranchSource
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -60,13 +60,20 @@ class NonArray(NamedTuple):
 def describe(leaf: object) -> Spec | NonArray:
     library = library_of(leaf)
     if library is not None and not (library == "lazy" and is_deferred(leaf)):
-        return spec_of(leaf)
+        spec, packing = spec_of(leaf), packing_of(leaf)
+        return spec._replace(traits={**spec.traits, "packing": packing}) if packing else spec
     try:
         text = repr(leaf) if type(leaf) is float else _BRIEF.repr(leaf)
     except ValueError:  # an integer of too many digits
         text = "…"
     lines = "\n".join(map(printable, text.split("\n")))
     return NonArray(printable(type(leaf).__name__), shorten(lines, 2000))
+
+
+def as_stored(spec: Spec) -> Packing:
+    """The type and the bytes to show for an array that `describe` has described."""
+    packing: Packing | None = spec.traits.get("packing")
+    return packing or Packing(spec.shown_dtype, spec.nbytes)
 
 
 def _describe_all(leaves: Iterable[object]) -> list[Spec | NonArray]:
@@ -85,6 +92,7 @@ class WeakLeaves:
 
     Attributes:
         kind: The name of the tree's class.
+        remote: Whether it is a checkpoint whose arrays must be downloaded.
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
 
@@ -94,6 +102,7 @@ class WeakLeaves:
         self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
+        self.remote = isinstance(tree, BranchSource) and any(map(is_remote, flat.leaves))
         self.outline = outline(flat)
         self._held: dict[int, object] = {}
         self._count = 0

@@ -15,6 +15,7 @@ from ..core._tree.branch import BranchSource
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
 from ..storage._places.schemes import is_url
+from ..storage._run import Run
 from ..storage._sources import (
     as_tree,
     has_checkpoint_suffix,
@@ -23,7 +24,6 @@ from ..storage._sources import (
     open_source,
     run_of,
 )
-from ..storage._store import Store
 from .evaluate import names_path
 from .grammar import CELL_MAP, OPTIONS, VERBS, is_option
 from .near_names import value_of
@@ -137,9 +137,7 @@ def _is_number(value: object) -> bool:
 
 
 def _is_tree(value: object) -> bool:
-    return (
-        bool(state_view(type(value))) or is_array(value) or isinstance(value, BranchSource | Store)
-    )
+    return bool(state_view(type(value))) or is_array(value) or isinstance(value, BranchSource | Run)
 
 
 def _sources(shell: Shell, word: str) -> list[str]:
@@ -182,7 +180,7 @@ def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
         return []
     name = given[0]
     source = found if (found := value_of(name, shell.user_ns)) is not None else unquote(name)
-    source = source.directory if isinstance(source, Store) else source
+    source = source._run.path if isinstance(source, Run) else source
     if is_path(source):
         if is_url(text := os.fspath(source)) or not names_path(text):
             return []

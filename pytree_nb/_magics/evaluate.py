@@ -5,12 +5,13 @@ from __future__ import annotations
 import keyword
 import os
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
 from ..storage._places.schemes import is_url
-from ..storage._sources import has_checkpoint_suffix, near_source, split_ref
+from ..storage._sources import has_checkpoint_suffix, hub_hint, in_run, near_source
 from .grammar import VERBS, nearest
 from .near_names import inner_path, near_name, public
 from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
@@ -92,6 +93,9 @@ class Scope:
                 raise
             return self.evaluate(word)  # braces of Python's own, as in {k: v}
         if names_path(text):
+            if self._is_python(word) and not _exists(text) and "@" not in text:
+                with suppress(Exception):  # such as models.gguf, or w*2 beside a file weights2
+                    return self._eval(word)
             return text
         if word.isidentifier():
             near = nearest(word, [*self.public(), *(VERBS if maybe_verb else ())])
@@ -111,7 +115,9 @@ class Scope:
         if inner := inner_path(word, self.names):
             return Mistake(f"{word} is no file, store or value.{inner}")
         if near or re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word):
-            hint = f" Did you mean {near}?" * bool(near)
+            hint = (
+                f" Did you mean {near}?" if near else hub_hint(text) * (not self._is_python(word))
+            )
             as_python = f" As Python, it failed: {reason}" * self._is_python(word)
             return Mistake(f"{missing}.{hint}{as_python}")
         if reason:
@@ -157,10 +163,14 @@ def _compiles(word: str) -> bool:
     return True
 
 
+def _exists(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text))
+
+
 def names_path(text: str) -> bool:
-    if is_url(text) or has_checkpoint_suffix(text):
+    if is_url(text) or has_checkpoint_suffix(text) or _exists(text):
         return True
-    return os.path.exists(os.path.expanduser(text)) or split_ref(text)[1] is not None
+    return bool(re.search(r"[@*?]", text)) and in_run(text) is not None
 
 
 def pair(word: str, option: str, form: str) -> tuple[str, str]:

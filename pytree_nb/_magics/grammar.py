@@ -27,6 +27,7 @@ OPTIONS = {
     "-o": Option("NAME", "bind the result to a variable"),
     "--where": Option("SELECTOR", "only these leaves: h.0, *bias, re:REGEX, !excluded", True),
     "--depth": Option("N", "open only this many levels"),
+    "--stats": Option("", "work out statistics even if that needs a large download"),
     "--with-path": Option("", "call the function as fn(path, x)"),
     "--in-place": Option("", "load the results into the source's own modules and arrays"),
     "--overwrite": Option("", "replace the checkpoint or step if it exists"),
@@ -79,7 +80,7 @@ VERBS = {
         "SOURCE",
         "shapes, dtypes, sizes and exact statistics",
         "state --where *kernel",
-        ("--where", "--depth", "-o"),
+        ("--where", "--depth", "--stats", "-o"),
     ),
     "browse": Verb("SOURCE [OTHER]", "the interactive browser", "runs/exp", ("-o",)),
     "map": Verb(
@@ -112,7 +113,9 @@ VERBS = {
         "runs/exp@1100 state",
         ("--where", "--atol", "--rtol", "-o"),
     ),
-    "log": Verb("STORE", "a store's steps, metrics and tags", "runs/exp", ("-o",)),
+    "log": Verb(
+        "RUN", "the steps, metrics and tags of a store or a trainer's folder", "runs/exp", ("-o",)
+    ),
     "check": Verb("SOURCE", "NaN, Inf, dead weights and other trouble", "state", ("--where", "-o")),
     "verify": Verb("SOURCE", "test every checksum of a checkpoint", "model.h5"),
     "ls": Verb("", "the trees in the namespace", "", ("-o",)),

@@ -13,7 +13,7 @@ from ..core._runtime.text import format_bytes, format_count
 from ..core._state.flat import Flat
 from ..core._tree.registry import state_view
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._store import Store
+from ..storage._run import Run
 from .call import Call, say
 from .grammar import OPTIONS, VERBS, nearest
 from .shell import Shell
@@ -45,8 +45,8 @@ def variables(shell: Shell) -> dict[str, object]:
 
 
 def _entry(value: object) -> Record | None:
-    if isinstance(value, Store):
-        return {"about": value.directory}
+    if isinstance(value, Run):
+        return {"about": value._run.path}
     if state_view(type(value)) and isinstance(value, Sized) and len(value) > _MOST_ITEMS:
         return None
     flat = Flat.of(value)

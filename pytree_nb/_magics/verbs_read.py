@@ -10,14 +10,16 @@ from .._display.messages import verified
 from .._namespace.mistake import Mistake
 from .._widget import browse as browse_sources
 from ..core._tree.branch import BranchSource
-from ..storage._runs import history
-from ..storage._sources import is_path, is_saved, near_hint, run_of, split_ref
+from ..storage._places.protocol import without_secrets
+from ..storage._runs.log import log as log_of
+from ..storage._sources import is_path, is_saved, require_run
 from .call import Call, say
 
 
 def show(call: Call) -> object:
     (source,) = call.sources()
-    return call.report(views.show(source, where=call.where(), depth=call.whole_number("--depth")))
+    depth, forced = call.whole_number("--depth"), "--stats" in call.command
+    return call.report(views.show(source, call.where(), depth, stats=forced or None))
 
 
 def browse(call: Call) -> object:
@@ -43,20 +45,12 @@ def check(call: Call) -> object:
 
 def log(call: Call) -> object:
     (source,) = call.sources()
-    if is_path(source) and (found := split_ref(os.fspath(source)))[1] is not None:
-        raise Mistake(f"log lists all the steps of a store. Leave out @{found[1]}")
-    if (run := run_of(source)) is None:
-        hint = near_hint(os.fspath(source)) if is_path(source) else ""
-        raise Mistake(
-            f"{call.command.words[0]} is not a store: a folder of steps, "
-            f"as made by %pytree save state runs/exp.{hint}"
-        )
-    return call.report(history.log(run))
+    return call.report(log_of(require_run(source)))
 
 
 def verify(call: Call) -> None:
     (source,) = call.sources()
-    name = os.fspath(source) if is_path(source) else call.command.words[0]
+    name = without_secrets(os.fspath(source)) if is_path(source) else call.command.words[0]
     if not is_saved(source) and not isinstance(source, BranchSource):
         raise Mistake(
             f"{name} is in memory, and verify tests a saved checkpoint. "

@@ -42,10 +42,10 @@ def compare_action(
 
 def _ref(word: str, main: Subject) -> int | str | None:
     """The step of the browsed store that `word` names."""
-    if not isinstance(main, SavedSubject) or main.store is None:
+    if not isinstance(main, SavedSubject) or main.run is None:
         return None
     ref = word.removeprefix("@")
-    if ref in ("latest", "best", *main.store.tags()):
+    if ref in ("latest", "best", *main.run.tags()):
         return ref
     if (number := step_number(ref)) is not None:
         return number

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..storage._sources import as_tree
-from ..storage._store import store_of
+from ..storage._run import Run
+from ..storage._sources import as_tree, run_of
 
 if TYPE_CHECKING:
     from .browser import Browser
@@ -20,7 +20,7 @@ def browse(
     other_name: str | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Browser:
-    """A widget to explore a source or a whole store, or to compare two sources.
+    """A widget to explore a source or a whole run, or to compare two sources.
 
     `name` and `other_name` are the sources' expressions, such as "state.params". The widget follows
     them and shows them in its Python. One that a cell could not evaluate is only a title.
@@ -31,6 +31,11 @@ def browse(
     """
     from .browser import open_browser  # `from pytree_nb import *` must not import IPython
 
-    if (options := storage_options) is not None:
-        source, other = (store_of(x, options) or as_tree(x, options) for x in (source, other))
+    if storage_options is not None:
+        source, other = (_opened(x, storage_options) for x in (source, other))
     return open_browser(source, other, name, other_name)
+
+
+def _opened(source: object, options: Mapping[str, object]) -> object:
+    """The source in a form that carries its options."""
+    return Run(run) if (run := run_of(source, options)) else as_tree(source, options)

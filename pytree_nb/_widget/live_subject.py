@@ -18,7 +18,7 @@ from .._namespace.change import Namespace
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
 from ..core._tree.branch import BranchSource
-from ..storage._store import Store
+from ..storage._run import Run
 
 
 def root_variable(code: str) -> str | None:
@@ -148,7 +148,7 @@ def _while_open(handle: weakref.ref[_Handle]) -> object:
 
 def open_subject(source: object, name: str | None, namespace: Namespace) -> Subject:
     """The subject for any source. Without a `name`, a live tree's is looked for in `namespace`."""
-    if isinstance(source, Store | str | os.PathLike):
+    if isinstance(source, Run | str | os.PathLike):
         return open_saved(source)
     if name is None:
         # IPython's `_` and `_3` would name it only until they move on.

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from .._explorer.explorer import Explorer
 from .._explorer.messages import LeafReply, LeafRequest, Listing, Nothing, RowsRequest
 from .._explorer.operations import Operation, Reply, dispatch
-from .._explorer.subjects import Subject, saved_place, store_behind
+from .._explorer.subjects import Subject, run_behind, saved_place
 from .._explorer.wire import RefusalError, text
 from .._namespace import changes, undo
 from .._namespace.names import provide_library
@@ -105,7 +105,7 @@ class NotebookExplorer:
             raise RefusalError("Something else was changed since. %pytree undo takes that back.")
         message = undo.undo()
         told = self._announce()
-        self.follower.reload(lambda subject: _is_live(subject) or store_behind(subject) is not None)
+        self.follower.reload(lambda subject: _is_live(subject) or run_behind(subject) is not None)
         self.explorer.edition += 1
         return {"message": text(" ".join([message, *told]))}
 

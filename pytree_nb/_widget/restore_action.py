@@ -10,6 +10,7 @@ from .._namespace import undo
 from .._namespace.names import near_variable
 from .._namespace.objects import has_plain_leaves, loaded_in_place
 from ..core._remedies import Message
+from ..storage._run import Run
 from .actions import Action, Setting, keywords, own_name, spare_objects, typed_path, variable
 from .messages import RestoreForm
 
@@ -74,6 +75,6 @@ def _name(into: str, keeps: bool, setting: Setting) -> str | None:
 def _source(text: str, subject: Subject) -> object:
     """What `text` names. The browsed store opens its own steps, since it may hold credentials."""
     path, _, ref = text.rpartition("@")
-    if isinstance(subject, SavedSubject) and subject.store and path:
-        return subject.store.open(ref) if absolute(path) == subject.place else text
+    if isinstance(subject, SavedSubject) and subject.run and path:
+        return Run(subject.run).open(ref) if absolute(path) == subject.place else text
     return text

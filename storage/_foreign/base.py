@@ -25,12 +25,16 @@ class Foreign:
         tree: Its arrays are lazy.
         format: What `Checkpoint.format` gives.
         loose_keys: Whether the format loses the types of keys, and empty nodes.
+        file: The file that a folder stood for.
+        several_files: Whether its arrays may lie in files beside the one that was opened.
     """
 
     tree: object
     format: str
     metadata: dict[str, object] = field(default_factory=dict)
     loose_keys: bool = True
+    file: str | None = None
+    several_files: bool = False
 
 
 class ForeignArray(LazyArray):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 
-from ...core._runtime.text import listing, natural_key
+from ...core._runtime.text import listing, natural_key, printable
 from ...core._state.flat import Flat
-from .._errors import Refusal
+from .._errors import UnknownFolderError
 from .._formats import we_read
 from .._places.file_range import FileRange
 from .._places.protocol import Readable
@@ -40,7 +41,7 @@ def _open(place: Readable) -> Foreign:
     if place.kind() != "folder":
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     if (opened := open_folder(place)) is None:
-        raise Refusal(_what_it_holds(place))
+        raise UnknownFolderError(f"{place} {printable(_what_it_holds(place))}")
     return opened
 
 
@@ -54,10 +55,9 @@ def _what_it_holds(folder: Readable) -> str:
     saved = [name for name in searched if any(folder.has(f"{name}/{mark}") for mark in marks)]
     if steps := sorted((x for x in saved if "-tmp" not in x), key=natural_key):
         return f"is a folder of Orbax checkpoints: {listing(steps[::-1])}. {example(steps[-1])}"
-    if folder.has(".metadata") and any(x.endswith(".distcp") for x in names):
+    if any(name.endswith(".distcp") for name in names):
         return (
-            "is a PyTorch distributed checkpoint, whose index is a pickle. If you trust it, "
-            "convert it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save."
+            "is a PyTorch distributed checkpoint without its .metadata, so it was never finished."
         )
     if "saved_model.pb" in names or any(".data-00000-of-" in name for name in names):
         return f"seems to be a TensorFlow checkpoint. {we_read()}"
@@ -71,10 +71,19 @@ def _what_it_holds(folder: Readable) -> str:
     inner = [x + suffix for x in USUAL_NAMES for suffix in ("", INDEX)]
     choices += [name for name in searched if any(folder.has(f"{name}/{x}") for x in inner)]
     if choices:
-        return f"is a folder that holds {listing(choices)}. {example(choices[0])}"
+        advice = example(choices[0]) + _as_run(folder, choices)
+        return f"is a folder that holds {listing(choices)}. {advice}"
     held = (
         f"a folder of {listing(names, 5)}, with no model under a usual name"
         if names
         else "an empty folder"
     )
     return f"is {held}. {we_read()}"
+
+
+def _as_run(folder: Readable, names: list[str]) -> str:
+    """Advice, if the names differ only in a number. That may as well count shards or seeds."""
+    patterns = {re.sub(r"[0-9]+", "*", name) for name in names}
+    if len(names) < 2 or len(patterns) > 1 or (pattern := patterns.pop()).count("*") != 1:
+        return ""
+    return f" If they are the steps of a run, open {os.path.join(str(folder), pattern)!r}."

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import zipfile
 
+from ...core._runtime.threads import run_all
 from .._errors import Damage, Refusal
 from .._limits import MAX_RATIO, require_count
 from .._places.file_range import FileRange
+from .._places.protocol import Blob
 from .byte_runs import Deflated, Plain
 
 Members = dict[str, Plain | Deflated]
+_HEADER = struct.Struct("<4s22xHH")
 
 
 def members_of(source: FileRange) -> Members:
@@ -26,16 +30,24 @@ def members_of(source: FileRange) -> Members:
         require_count(len(infos))
         if sum(info.compress_size for info in infos) > source.size:
             raise Damage("its members declare more bytes than the archive has")
-        members: Members = {}
-        for info in infos:
-            stream.seek(info.header_offset)
-            mark, *lengths = struct.unpack("<4s22xHH", stream.read(30))
-            name = stream.read(lengths[0]).decode("utf-8" if info.flag_bits & 0x800 else "cp437")
-            if mark != b"PK\3\4" or name != info.orig_filename or info.filename in members:
-                raise Damage(f"the header of its member {info.filename!r} is malformed")
-            stored = source.part(info.header_offset + 30 + sum(lengths), info.compress_size)
-            members[info.filename] = _member(info, stored)
-        return members
+    with source.opened() as blob:  # each header lies before its member, a request apart
+        tasks = (functools.partial(_stored, source, blob, info) for info in infos)
+        runs = run_all(tasks, source.place.threads or 1)
+    members = {x.filename: _member(x, run) for x, run in zip(infos, runs, strict=True)}
+    if len(members) < len(infos):
+        raise Damage("two of its members have the same name")
+    return members
+
+
+def _stored(source: FileRange, blob: Blob, info: zipfile.ZipInfo) -> FileRange:
+    """A member's bytes, which start after its own header."""
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
+    header = bytearray(_HEADER.size + len(name))
+    blob.read_into(header, source.part(info.header_offset, len(header)).start)
+    mark, *lengths = _HEADER.unpack_from(header)
+    if mark != b"PK\3\4" or lengths[0] != len(name) or header[_HEADER.size :] != name:
+        raise Damage(f"the header of its member {info.filename!r} is malformed")
+    return source.part(info.header_offset + _HEADER.size + sum(lengths), info.compress_size)
 
 
 def _member(info: zipfile.ZipInfo, stored: FileRange) -> Plain | Deflated:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .._places.protocol import Options, PlaceKind, Readable, Writable
-from .._places.schemes import place_of
+from .._places.schemes import place_of, readable_place
 from .hdf5_layout import Hdf5Layout
 from .manifest import parsing
 from .protocol import Layout
@@ -19,6 +19,11 @@ STORE_DEFAULT = LAYOUTS[ZarrLayout.name]
 def checkpoint_place(path: str | os.PathLike[str], options: Options = None) -> Writable:
     """The place that a user's path or URL names."""
     return place_of(path, COMMIT_MARKER, options)
+
+
+def source_place(path: str | os.PathLike[str], options: Options = None) -> Readable:
+    """As `checkpoint_place`, for a path or URL that is only read."""
+    return readable_place(path, COMMIT_MARKER, options)
 
 
 def layout_of(kind: PlaceKind) -> Layout:

@@ -46,7 +46,7 @@ class StoredArray(LazyArray):
 
     @property
     def _recorded_stats(self) -> object:
-        return self._entry.stats
+        return self._entry.stats or super()._recorded_stats
 
     def _reader(self) -> Reader:
         return self._read

@@ -58,6 +58,12 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
         return self._contents.time
 
     @property
+    def _whence(self) -> list[str]:
+        """What its path leaves open: the file that a folder stood for, and the commit."""
+        file, commit = self._contents.file, self._contents.place.commit()
+        return [*filter(None, [file, commit and f"commit {commit[:7]}"])]
+
+    @property
     def _checksummed(self) -> bool:
         return self._contents.checksummed
 

@@ -15,6 +15,7 @@ from .._native.manifest import Manifest, parse, parsing
 from .._native.protocol import Layout
 from .._native.stored_array import StoredArray
 from .._places.protocol import PlaceKind, Readable
+from .._places.schemes import is_on_web
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Contents:
         checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
+        file: The file that a folder stood for.
+        several_files: Whether its arrays may lie in files beside the one that was opened.
     """
 
     place: Readable
@@ -35,6 +38,8 @@ class Contents:
     checksummed: bool = False
     loose_keys: bool = False
     manifest: Manifest | None = None
+    file: str | None = None
+    several_files: bool = False
     time: float | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -50,6 +55,8 @@ def read_contents(target: Readable, *, foreign: bool = True) -> Contents:
                     continue
                 stamp = _stamp(place, kind)
                 text = manifest_at(place, kind)
+            except MissingError:  # the place has said why
+                raise
             except FileNotFoundError:
                 continue
             if text is not None:
@@ -91,6 +98,9 @@ def _own(place: Readable, layout: Layout, text: str, stamp: Hashable) -> Content
     origin = Origin(place, layout, manifest.about.id, manifest.base)
     origin.stamp = stamp
     arrays = {i: StoredArray(origin, entry) for i, entry in enumerate(manifest.entries)}
+    if is_on_web(place.path) and place.needs_download():
+        for array in arrays.values():
+            array._remote = True
 
     def decode(importing: bool) -> object:
         with parsing(place):
@@ -124,4 +134,6 @@ def _foreign(place: Readable) -> Contents:
         lambda _: expand(found.tree),
         lambda: found.metadata,
         loose_keys=found.loose_keys,
+        file=found.file,
+        several_files=found.several_files,
     )

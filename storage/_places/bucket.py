@@ -26,7 +26,8 @@ def bucket_place(url: str, marker: CommitMarker, options: Options) -> BucketPlac
     bucket, _, key = rest.partition("/")
     if scheme.lower() not in _SCHEMES:
         raise UsageError(
-            f"{printable(scheme)}:// is not one of s3://, gs:// and az://. Download the file first."
+            f"{printable(scheme)}:// is not one of s3://, gs://, az://, hf:// and https://. "
+            "Download the file first."
         )
     if not re.fullmatch(r"[\w.$-]+", bucket) or re.search(r"\?.*=", key):
         # The URL is not repeated, since what is wrong with it may be a secret.

@@ -67,6 +67,10 @@ class ReadableLocal(Readable):
             )
         return self._other(target, os.path.join(self._typed, key))
 
+    def named(self, key: str) -> Self:
+        typed = key if self._typed == "." else os.path.join(self._typed, key)
+        return self._other(os.path.realpath(self._at(key)), typed)
+
     def _allowed_folders(self) -> Iterator[Path]:
         yield Path(self._path)
         # In Hugging Face's cache, <repository>/snapshots/<revision> holds links to shared blobs.
@@ -97,6 +101,12 @@ class ReadableLocal(Readable):
         except (OSError, ValueError):
             return None
         return version_from(info) if stat.S_ISREG(info.st_mode) else None
+
+    def written_at(self, key: str = "") -> float | None:
+        path = Path(os.path.realpath(self._at(key)))
+        if path.parent.name == "blobs":  # in Hugging Face's cache it is the time of a download
+            return None
+        return None if (version := self.version(key)) is None else int(version.tag or 0) / 1e9
 
     def stamp(self, key: str) -> Hashable:
         return version_from(os.stat(self._at(key)))

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, closing
 from typing import Literal, NamedTuple, Protocol, Self
 
 from ...core._runtime.text import printable
-from .._errors import Damage
+from ...core._runtime.threads import TRANSFERS
+from .._errors import Damage, Refusal
 from .._limits import require_depth
 
 Options = Mapping[str, object] | None
@@ -73,7 +74,7 @@ class Readable(Protocol):
     """
 
     is_local: bool = False
-    threads: int | None = 16
+    threads: int | None = TRANSFERS
 
     @property
     @abstractmethod
@@ -112,7 +113,28 @@ class Readable(Protocol):
 
     def follow(self, key: str) -> Self:
         """As `child`, through any links. Raises `Refusal` if they lead out of this folder."""
+        require_inside(key)
         return self.child(key)
+
+    def named(self, key: str) -> Self:
+        """As `child`, for a name that the user chose. Its links may lead anywhere."""
+        return self.child(key)
+
+    def identity(self) -> str:
+        """Its path with all that tells it from others, which may be secret."""
+        return self.path
+
+    def written_at(self, key: str = "") -> float | None:
+        """When a file was last written, in seconds since the epoch. None if that is not known."""
+        return None
+
+    def commit(self) -> str | None:
+        """The commit of a repository to which it is pinned."""
+        return None
+
+    def needs_download(self) -> bool:
+        """Whether reading it moves its bytes over a network."""
+        return not self.is_local
 
     def walk(self) -> Iterator[tuple[str, Version | None]]:
         """The key and version of every file below. A link has no version, and is not followed."""
@@ -158,6 +180,18 @@ class Readable(Protocol):
 
     def _open_inside(self, key: str) -> Blob:
         return self.open(key)
+
+
+def require_inside(key: str) -> None:
+    """Refuse a name, taken from a file, that leads out of that file's folder."""
+    if re.match(r"[\\/]|[A-Za-z][\w+.-]*:[\\/]", key) or ".." in re.split(r"[\\/]", key):
+        raise Refusal(f"points outside its folder at {key!r}, which is not read.")
+
+
+def without_secrets(text: str) -> str:
+    """A web URL without its password and its query, either of which may be a token."""
+    found = re.fullmatch(r"(?is)\s*(https?://)(?:[^/?#]*@)?([^?#]*).*", text)
+    return found[1] + found[2] if found else text
 
 
 def past_limit(key: str, size: int, limit: int) -> Damage:

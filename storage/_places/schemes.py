@@ -7,13 +7,30 @@ import re
 
 from .._errors import UsageError
 from .local import LocalPlace
-from .protocol import CommitMarker, Options, Writable
+from .protocol import CommitMarker, Options, Readable, Writable, without_secrets
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
+
+
+def is_on_web(path: object) -> bool:
+    """Whether it names something on a web server or on the Hub, where we only read."""
+    return isinstance(path, str) and re.match(r"(?i)(https?|hf)://", path) is not None
+
+
+def readable_place(
+    path: str | os.PathLike[str], marker: CommitMarker, options: Options
+) -> Readable:
+    """As `place_of`, and also on a web server or on the Hub. Nothing is asked of them yet."""
+    if not is_on_web(path):
+        return place_of(path, marker, options)
+    from .hub import hub_place, is_on_hub
+    from .web import web_place
+
+    return hub_place(url) if is_on_hub(url := os.fspath(path)) else web_place(url, options)
 
 
 def place_of(path: str | os.PathLike[str], marker: CommitMarker, options: Options) -> Writable:
@@ -27,10 +44,16 @@ def place_of(path: str | os.PathLike[str], marker: CommitMarker, options: Option
         from urllib.request import url2pathname
 
         text = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
+    if is_on_web(text):
+        raise UsageError(
+            f"{without_secrets(text)!r} can only be read, with pt.open or pt.open_run. "
+            "Save to a disk or a bucket."
+        )
     if is_url(text):
         from .bucket import bucket_place
 
         return bucket_place(text, marker, options)
-    if re.match(r"(s3|gs|az):/", text):
-        raise UsageError(f"{text!r} is a URL that lost a slash, as in pathlib. Pass it as a str.")
+    if re.match(r"(s3|gs|az|hf|https?):/", text):
+        shown = text.partition("?")[0]
+        raise UsageError(f"{shown!r} is a URL that lost a slash, as in pathlib. Pass it as a str.")
     return LocalPlace(os.path.realpath(os.path.expanduser(text)), text, marker)

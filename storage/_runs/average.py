@@ -73,20 +73,22 @@ def average(run: Run, refs: Iterable[Ref]) -> object:
     steps = sorted(resolve(run, ref) for ref in refs)
     if not steps or len(set(steps)) < len(steps):
         raise UsageError(f"average() needs one or more steps, each once; got {steps}.")
-    return _mean_tree({step: Flat.of(open_step(run, step)) for step in steps})
+    return _mean_tree({step: Flat.of(open_step(run, step)) for step in steps}, run.bookkeeping)
 
 
-def _mean_tree(steps: Mapping[int, Flat]) -> object:
+def _mean_tree(steps: Mapping[int, Flat], notes: tuple[str, ...]) -> object:
     """The last step's tree, with the mean of all steps in the place of each float array."""
     *_, last = steps.values()
     floats = {p: x for p, x in last.by_path.items() if _is_float(x) and not _is_counter(p, x)}
+    floats = {p: x for p, x in floats.items() if not p.startswith(notes)}
     for step, flat in steps.items():
         odd = [
             path
             for path, leaf in floats.items()
             if not _is_float(flat.by_path.get(path)) or flat.by_path[path].shape != leaf.shape
         ]
-        odd += [p for p, x in flat.by_path.items() if p not in last.by_path and _is_float(x)]
+        lone = [p for p, x in flat.by_path.items() if p not in last.by_path and _is_float(x)]
+        odd += [path for path in lone if not path.startswith(notes)]
         if odd:
             first = [
                 described(x.by_path[odd[0]]) if odd[0] in x.by_path else "nothing"

@@ -44,6 +44,8 @@ class NativeRun(Run):
         best: The rule that the user gives, which comes before the one that the store remembers.
     """
 
+    title = "store"
+
     def __init__(
         self,
         place: Writable,
@@ -73,6 +75,10 @@ class NativeRun(Run):
     @property
     def path(self) -> str:
         return self.place.path
+
+    @property
+    def best(self) -> Best | None:
+        return self.best_asked or self._best_stored
 
     def __str__(self) -> str:
         return str(self.place)
@@ -104,7 +110,7 @@ class NativeRun(Run):
                 )
             )
         self.layout: Layout = layout or LAYOUTS[self._format_asked or STORE_DEFAULT.name]
-        self.best = self.best_asked or best
+        self._best_stored = best
         return settings
 
     def _adds_to(self, settings: Settings | None) -> bool:

@@ -18,11 +18,10 @@ def other_steps(place: Readable) -> str:
         if place.is_local and place.kind() == "folder" and not holds_store(place):
             numbered = [(int(x[1]), x[0]) for x in map(_NUMBERED.fullmatch, place.names()) if x]
             for _, name in sorted(numbered, reverse=True):
-                step = place.child(name)
                 for mark, tool in _OTHERS.items():
-                    if step.child(mark).kind() == "file":
+                    if place.version(f"{name}/{mark}"):
                         return (
                             f"{place} holds checkpoints of {tool}, which are not a store's steps. "
-                            f"Open one by its path, such as {str(step)!r}."
+                            f"Read them with pt.open_run({str(place)!r})."
                         )
     return ""

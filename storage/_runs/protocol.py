@@ -9,6 +9,8 @@ from typing import Protocol
 from ...core._runtime.text import printable
 from .._errors import MissingError
 from .._open.contents import Contents
+from .._places.protocol import Readable
+from .arguments import Best
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class StepSummary:
         new_bytes: The bytes that it does not share with the step before.
         nonfinite: The number of leaves with NaN or Inf. If it is None, they are counted.
         error: Why the step cannot be read.
+        name: What another tool calls it: its file, folder or revision.
     """
 
     step: int
@@ -30,6 +33,7 @@ class StepSummary:
     new_bytes: int | None = None
     nonfinite: int | None = None
     error: str | None = None
+    name: str | None = None
 
 
 class Run(Protocol):
@@ -37,7 +41,18 @@ class Run(Protocol):
 
     A subclass needs only the abstract members. The others go by its summaries, and a run
     overrides them where it knows a quicker way or a better message.
+
+    Attributes:
+        title: What views call its kind.
+        has_path: Whether `path` opens it again. A list of files has no path.
+        bookkeeping: The starts of the paths at which a step holds its trainer's own notes.
+        best_asked: The user's rule for the best step, which comes before the run's own.
     """
+
+    title: str = "run"
+    has_path: bool = True
+    bookkeeping: tuple[str, ...] = ()
+    best_asked: Best | None = None
 
     @property
     @abstractmethod
@@ -55,6 +70,19 @@ class Run(Protocol):
     @abstractmethod
     def contents(self, step: int) -> Contents:
         """Open a step. Raises `MissingError` if it is gone."""
+
+    @property
+    def best(self) -> Best | None:
+        """The metric by which its best step is chosen, if that is known."""
+        return None
+
+    def step_place(self, step: int) -> Readable:
+        """Where a step lies."""
+        return self.contents(step).place
+
+    def final_model(self) -> Contents | None:
+        """A model that lies beside the steps, and is none of them."""
+        return None
 
     def __str__(self) -> str:
         return printable(self.path)

@@ -61,12 +61,13 @@ def _named(run: Run, ref: str, steps: list[int]) -> int | None:
 
 def open_step(run: Run, ref: Ref) -> Checkpoint:
     """The step that `ref` means. Retention may take it once it is found, and then we look again."""
-
-    def opened(step: int) -> Checkpoint:
-        return Checkpoint(dataclasses.replace(run.contents(step), step=step))
-
     for _ in range(_TRIES - 1):
         step = resolve(run, ref)
         with suppress(MissingError):
-            return opened(step)
-    return opened(resolve(run, ref))
+            return open_listed(run, step)
+    return open_listed(run, resolve(run, ref))
+
+
+def open_listed(run: Run, step: int) -> Checkpoint:
+    """A step that was just listed. Raises `MissingError` if it is gone."""
+    return Checkpoint(dataclasses.replace(run.contents(step), step=step))

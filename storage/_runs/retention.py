@@ -12,10 +12,13 @@ from .arguments import Best, whole_number
 
 def ranked(abouts: Mapping[int, About | str], best: Best | None) -> list[int]:
     """The steps that have the metric, best first. Of equal ones, the earlier wins."""
-    if best is None:
-        return []
+    metrics = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
+    return ranked_by(metrics, best) if best else []
+
+
+def ranked_by(metrics: Mapping[int, Mapping[str, float]], best: Best) -> list[int]:
     name, sign = best[0], 1 if best[1] == "min" else -1
-    scores = {step: x.metrics.get(name) for step, x in abouts.items() if isinstance(x, About)}
+    scores = {step: x.get(name) for step, x in metrics.items()}
     order = sorted((sign * x, step) for step, x in scores.items() if x is not None and x == x)
     return [step for _, step in order]
 

@@ -171,6 +171,7 @@ export class App {
 
   /** Have the explorer work out statistics a slice at a time, the visible rows first. */
   async pump() {
+    this.timeline.count();
     if (this.pumping) return;
     this.pumping = true;
     try {

@@ -10,7 +10,7 @@ import { badge, button, heading, searchBox } from "./controls.js";
 import { h, icon, put, startsIn } from "./dom.js";
 import { bytes, clamp, leaves, number, whole } from "./format.js";
 import { Scroller } from "./scroller.js";
-import { digitsOf, metricOf, searched, sorted } from "./step_order.js";
+import { digitsOf, isUnchecked, metricOf, searched, sorted } from "./step_order.js";
 
 const SEARCH = {
   placeholder: "Step or tag",
@@ -71,7 +71,7 @@ export class StepList {
       this.sort = { column: "step", descending: false };
     this.rows = sorted(searched(steps, this.search.value), this.sort);
     this.empty.hidden = this.rows.length > 0;
-    const none = steps.length ? `None of the ${whole(steps.length)} steps matches.` : "The store has no steps now.";
+    const none = steps.length ? `None of the ${whole(steps.length)} steps matches.` : "The run has no steps now.";
     put(this.empty, this.timeline.listed ? none : "Reading the steps…");
     this.element.style.setProperty("--pt-digits", String(whole(steps.at(-1)?.step ?? 0).length));
     this.paintHead(columns);
@@ -166,6 +166,7 @@ export class StepList {
           base && badge("changed", "before"),
           entry.error && badge("failed", "unreadable"),
           entry.nonfinite && badge("nan", "non-finite", `${leaves(entry.nonfinite)} with NaN or Inf`),
+          isUnchecked(entry) && h("span.faint", { title: "It has not been searched for NaN and Inf" }, "unchecked"),
           entry.best && badge("added", "best"),
           entry.tags.map((tag) => badge("tied", tag, entry.tags.join(", "))),
           !chosen && !base && h("span.versus", { title: "Compare with this step (Shift-click)" }, "compare"),

@@ -69,3 +69,8 @@ export function sorted(steps, { column, descending }) {
   keyed.sort((a, b) => Number(Number.isNaN(a.key)) - Number(Number.isNaN(b.key)) || a.key - b.key || 0);
   return keyed.map(({ step }) => step);
 }
+
+/** @param {StepRow} step Whether it is still to be searched for NaN and Inf. */
+export function isUnchecked(step) {
+  return step.nonfinite === null && !step.error;
+}

@@ -1,5 +1,5 @@
 // @ts-check
-// A store's steps, which its list and its plot share, and moving from one to another.
+// A run's steps, which its list and its plot share, and moving from one to another.
 
 /** @import { App } from "./app.js" */
 /** @import { StepRow, StepsReply } from "./messages.js" */
@@ -8,6 +8,7 @@ import { coalesced } from "./coalesced.js";
 import { h } from "./dom.js";
 import { History } from "./history.js";
 import { StepList } from "./step_list.js";
+import { isUnchecked } from "./step_order.js";
 
 export class Timeline {
   /** @type {StepRow[]} */
@@ -28,6 +29,7 @@ export class Timeline {
   constructor(app) {
     this.app = app;
     this.travel = coalesced(() => this.go(), app.failAndCheck);
+    this.count = coalesced(() => this.countAll(), app.fail);
     this.list = new StepList(this);
     this.history = new History(this);
     this.element = h(
@@ -43,14 +45,29 @@ export class Timeline {
   }
 
   async fetchSteps() {
-    const { steps, best } = await this.app.transport.ask("steps", {});
+    this.accept(await this.app.transport.ask("steps", {}), true);
+    this.count();
+  }
+
+  /** Another tool's run does not record its NaN, so the explorer looks, a slice at a time. */
+  async countAll() {
+    const { app } = this;
+    while (app.seen && !app.paused && this.steps.some(isUnchecked))
+      this.accept(await app.transport.ask("count", {}), false);
+  }
+
+  /**
+   * @param {StepsReply} reply
+   * @param {boolean} anew Whether these may be other steps than before.
+   */
+  accept({ steps, best }, anew) {
     const listed = JSON.stringify([steps, best]);
     if (listed === this.listed) return;
     [this.steps, this.best, this.listed] = [steps, best, listed];
     const names = steps.flatMap((step) => step.metrics.map(([name]) => name));
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
     if (!this.metrics.includes(this.metric)) this.metric = this.metrics[0];
-    this.history.load();
+    if (anew) this.history.load();
     this.paint();
   }
 

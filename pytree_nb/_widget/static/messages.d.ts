@@ -136,6 +136,7 @@ export type Operations = {
   tile: { request: TileRequest; reply: Tile };
   locate: { request: LocateRequest; reply: LocateReply };
   steps: { request: Nothing; reply: StepsReply };
+  count: { request: Nothing; reply: StepsReply };
   series: { request: SeriesRequest; reply: SeriesReply };
   go: { request: GoRequest; reply: Nothing };
   compare: { request: CompareRequest; reply: Nothing };

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from dataclasses import replace
 
-from ....core._runtime.text import listing
+from ....core._runtime.text import listing, printable
+from ....core._warnings import warn
 from ..._errors import Refusal
 from ..._formats import read_suffixes
 from ..._places.protocol import Readable
@@ -21,6 +24,9 @@ USUAL_NAMES = (
     *("flax_model.msgpack", "tf_model.h5"),
 )
 _SHARED_SUFFIX = ".ckpt"  # several tools use it, for files and for folders
+_COMPANIONS = (".gguf", ".onnx", ".npy", ".eqx")  # they often lie beside a model, and are no rivals
+_ALONE = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any such name
+_TOGETHER = 2  # seconds within which files count as written or copied at once
 _TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
@@ -36,15 +42,15 @@ def models_in(names: list[str]) -> dict[str, list[str]]:
     return models
 
 
-def _chosen(folder: Readable) -> tuple[str, list[str]] | None:
-    """The name and the files of the one model that the folder stands for."""
-    models = models_in(names := visible_names(folder))
+def _chosen(folder: Readable) -> str | None:
+    """The name of the one model that the folder stands for."""
+    everything = models_in(names := visible_names(folder))
+    models = [name for name in everything if not name.lower().endswith(_COMPANIONS)]
     usual = [name for name in USUAL_NAMES if name in models]
     if usual and (len(usual) == len(models) or "config.json" in names):
-        return usual[0], models[usual[0]]
-    if len(models) == 1 and (name := next(iter(models))).lower().endswith(".safetensors"):
-        return name, models[name]
-    return None
+        return usual[0]
+    lone = models or [name for name in everything if name.lower().endswith(_ALONE)]
+    return lone[0] if len(lone) == 1 and lone[0].lower().endswith(_ALONE) else None
 
 
 def fits(folder: Readable) -> bool:
@@ -52,16 +58,38 @@ def fits(folder: Readable) -> bool:
 
 
 def read(folder: Readable) -> Foreign:
-    if (chosen := _chosen(folder)) is None:
+    models = models_in(visible_names(folder))
+    if (name := _chosen(folder)) not in models:
         raise Refusal("changed while it was being opened. Open it again.")
-    name, files = chosen
-    if name in files:
-        return open_file(file_in(folder, name), name, in_folder=True)
+    file, opened = _open(folder, name, models[name])
+    used = [file] if file == name else models[name]
+    others = [x for whole, xs in models.items() for x in xs if not whole.endswith(_COMPANIONS)]
+    _warn_of_newer(folder, file, used, [x for x in others if x not in used])
+    return replace(opened, file=file)
+
+
+def _open(folder: Readable, name: str, files: list[str]) -> tuple[str, Foreign]:
+    """The file that leads to all of a model, and that model."""
+    if name in files or name.lower().endswith(".gguf"):  # any part of a GGUF finds the others
+        file = name if name in files else files[0]
+        return file, open_file(file_in(folder, file), file, in_folder=True)
     if name + INDEX in files:
-        return open_index(folder, file_in(folder, name + INDEX))
+        return name + INDEX, open_index(folder, file_in(folder, name + INDEX))
     stem, suffix = os.path.splitext(name)
     count = max(int(found[3]) for file in files if (found := _SHARD.fullmatch(file)))
     shards = [f"{stem}-{i:05}-of-{count:05}{suffix}" for i in range(1, count + 1)]
     if set(files) - set(shards):
         raise Refusal(f"holds shards of several saves and no index: {listing(files)}.")
-    return join_shards(folder, shards, {})
+    return f"{stem}-*-of-{count:05}{suffix}", join_shards(folder, shards, {})
+
+
+def _warn_of_newer(folder: Readable, file: str, used: list[str], others: list[str]) -> None:
+    """A save in another format leaves the earlier file where it is, and loaders prefer that."""
+    times = {name: time for name in (*used, *others) if (time := folder.written_at(name))}
+    own = max((times[name] for name in used if name in times), default=math.inf)
+    if newer := [name for name in others if times.get(name, 0) > own + _TOGETHER]:
+        first = next((name for name in newer if name.endswith(INDEX)), newer[0])
+        warn(
+            f"{folder} is read from {printable(file)}, though {printable(first)} was written "
+            f"later. If you mean that one, open {str(folder.child(first))!r}."
+        )

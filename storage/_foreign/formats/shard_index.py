@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from ....core._runtime.text import listing, natural_key
+from ....core._runtime.threads import run_all
 from ..._errors import Damage, Refusal
 from ..._places.file_range import FileRange
-from ..._places.protocol import Readable
+from ..._places.protocol import Readable, require_inside
 from ..base import Foreign
 from ..detect import open_file
-from ..files import file_in, read_json
+from ..files import read_json
 from ..protocol import Candidate
 
+T = TypeVar("T")
 INDEX = ".index.json"
 
 
@@ -42,20 +46,20 @@ def join_shards(folder: Readable, shards: list[str], homes: dict[str, object]) -
     if not shards:
         raise Damage("its index lists no shard")
     for name in shards:
-        if os.path.isabs(name) or ".." in re.split(r"[\\/]", name):
-            raise Refusal(f"points outside its folder at {name!r}, which is not read.")
-    if missing := [x for x in shards if folder.version(x) is None]:
+        require_inside(name)
+    files = _side_by_side(folder, shards, lambda name: FileRange.whole(folder.follow(name)))
+    if missing := [name for name in shards if files[name] is None]:
         raise Refusal(
             f"lacks {len(missing)} of its {len(shards)} shards: {listing(missing)}. "
             "The download or copy may be incomplete."
         )
-    files = {name: file_in(folder, name) for name in shards}
-    if len({file.place.path for file in files.values()}) < len(files):
+    present = {name: file for name, file in files.items() if file}
+    if len({file.place.path for file in present.values()}) < len(files):
         raise Damage("its index lists one shard under several names")
+    opened = _side_by_side(folder, shards, lambda x: open_file(present[x], x, in_folder=True))
     tree: dict[str, object] = {}
     metadata: dict[str, object] = {}
-    for name, file in files.items():
-        shard = open_file(file, name, in_folder=True)
+    for name, shard in opened.items():
         if not isinstance(shard.tree, dict):
             raise Damage(f"its shard {name!r} holds no dict")
         # A key that is in two shards is taken from the one that the index names.
@@ -66,7 +70,12 @@ def join_shards(folder: Readable, shards: list[str], homes: dict[str, object]) -
         raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
     if shard.format == "safetensors":
         tree = {key: tree[key] for key in sorted(tree, key=natural_key)}
-    return replace(shard, tree=tree, metadata=metadata)
+    return replace(shard, tree=tree, metadata=metadata, several_files=True)
+
+
+def _side_by_side(folder: Readable, names: list[str], task: Callable[[str], T]) -> dict[str, T]:
+    found = run_all((functools.partial(task, name) for name in names), folder.threads or 1)
+    return dict(zip(names, found, strict=True))
 
 
 def _merge(tree: dict[str, object], more: dict[str, object]) -> None:

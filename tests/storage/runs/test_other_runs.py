@@ -9,6 +9,7 @@ from pytree_nb.storage._native.layouts import checkpoint_place
 from pytree_nb.storage._open.contents import read_contents
 from pytree_nb.storage._runs import history
 from pytree_nb.storage._runs.average import average
+from pytree_nb.storage._runs.log import log
 from pytree_nb.storage._runs.protocol import HasRun, Run, StepSummary
 from pytree_nb.storage._runs.refs import open_step, resolve
 
@@ -64,9 +65,7 @@ def test_a_wrong_ref_is_told_what_there_is(run, tmp_path):
 
 
 def test_the_log_has_the_runs_own_records_and_counts_nan_itself(run):
-    rows = [
-        [x[key] for key in ("step", "loss", "best", "tags", "nonfinite")] for x in history.log(run)
-    ]
+    rows = [[x[key] for key in ("step", "loss", "best", "tags", "nonfinite")] for x in log(run)]
     assert rows == [
         [10, 0.9, False, ["first"], 0],
         [20, 0.2, True, [], 0],

@@ -1,0 +1,96 @@
+"""Runs that the user puts together: a pattern with wildcards, a list, or a dict by step."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import re
+from collections.abc import Mapping
+
+from ...core._runtime.text import listing, natural_key
+from .._errors import UsageError
+from .._places.protocol import Readable
+from .steps import Kind, Listing, Step, add_step, labelled_step
+
+WILDCARD = re.compile(r"[*?]|\[.+\]")
+_ANY_NUMBER = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+[kKM]?(?<![0-9]{19})")
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
+
+
+def _step(place: Readable, name: str) -> Step:
+    is_current = functools.partial(lambda version: place.version() == version, place.version())
+    return Step(place, name, place.written_at(), is_current=is_current)
+
+
+def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
+    """Each name's step: the number that it calls so, or else the only one in which they differ.
+
+    Args:
+        fixed: The pattern that they match. For a lone name, a number in it is no step.
+    """
+    if any(map(_SHARD.search, names)):
+        return None
+    labelled = [n for n in map(labelled_step, names) if n is not None]
+    if len(labelled) == len(names):
+        return labelled
+    if len({_ANY_NUMBER.sub("0", name) for name in names}) > 1:
+        return None
+    columns = list(zip(*map(_ANY_NUMBER.findall, names), strict=True))
+    # A metric in the name, as in `12-0.31.pt`, varies too, but is no whole number.
+    whole = [column for column in columns if all(map(str.isdigit, column))]
+    typed = _ANY_NUMBER.findall(fixed)
+    varying = [x for x in whole if len(set(x)) > 1 or (len(x) == 1 and x[0] not in typed)]
+    return list(map(int, varying[0])) if len(varying) == 1 else None
+
+
+class Pattern(Kind):
+    """The files or folders below `folder` that match `parts`, as they are at each look."""
+
+    title = "files"
+
+    def __init__(self, folder: Readable, parts: list[str]) -> None:
+        self._folder, self._parts = folder, parts
+
+    def matches(self) -> dict[str, Readable]:
+        found = {"": self._folder}
+        for part in self._parts:
+            found = {
+                f"{above}/{name}".lstrip("/"): place.named(name)
+                for above, place in found.items()
+                for name in sorted(place.names(), key=natural_key)
+                if fnmatch.fnmatchcase(name, part) and (part[0] == "." or name[0] != ".")
+            }
+        return found
+
+    def listing(self) -> Listing:
+        found = self.matches()
+        if (numbers := _numbers(list(found), "/".join(self._parts))) is None:
+            raise UsageError(
+                f"The names {listing(list(found), 4)} do not tell which step each is. Pass "
+                "pt.open_run a narrower pattern, a list in order, or a dict from steps to paths."
+            )
+        steps: dict[int, Step] = {}
+        for number, (name, place) in zip(numbers, found.items(), strict=True):
+            add_step(steps, number, _step(place, name))
+        return Listing(steps)
+
+
+class Listed(Kind):
+    """Files or folders that were named one by one."""
+
+    title = "files"
+
+    def __init__(self, places: Mapping[int, Readable]) -> None:
+        self._places = places
+
+    @staticmethod
+    def in_order(places: list[Readable]) -> Listed:
+        """Numbered by their names if those tell each its own step, and else from 0."""
+        numbers = _numbers([place.path for place in places]) or []
+        distinct = len(set(numbers)) == len(places)
+        return Listed(dict(zip(numbers, places, strict=True) if distinct else enumerate(places)))
+
+    def listing(self) -> Listing:
+        return Listing(
+            {n: _step(x, str(x)) for n, x in self._places.items() if x.readable().kind()}
+        )

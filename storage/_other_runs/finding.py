@@ -1,0 +1,94 @@
+"""Which other tool's run a folder, a pattern or a list is."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from ...core._runtime.text import plural
+from .._errors import MissingError, UsageError, explained
+from .._foreign.detect import folder_format
+from .._native.layouts import source_place
+from .._places.protocol import Options, Readable
+from .._places.schemes import is_on_web
+from .._runs.arguments import whole_number
+from .files import WILDCARD, Listed, Pattern
+from .lightning import LightningFolder
+from .run import OtherRun
+from .step_folders import StepFolders
+from .trainer import TrainerFolder
+
+Path = str | os.PathLike[str]
+_KINDS = (TrainerFolder, StepFolders, LightningFolder)
+
+
+def run_in(folder: Readable, *, asked: bool) -> OtherRun | None:
+    """The run that a folder holds.
+
+    A folder that is a model stays one, unless a run is `asked` for. The exception is the Trainer's,
+    where the final model usually lies beside the steps. On the Hub even that is a model's page.
+    """
+    with explained("open", folder):
+        if folder.kind() != "folder":
+            return None
+        model = folder_format(folder)
+        if model and (not model.may_hold_steps or (is_on_web(folder.path) and not asked)):
+            return None
+        names = folder.names()
+        for kind in _KINDS if asked or not model else (TrainerFolder,):
+            if found := kind.within(folder, names):
+                return OtherRun(found, str(folder), folder.path, folder)
+    return None
+
+
+def run_of_revisions(place: Readable) -> OtherRun | None:
+    """The run that the revisions of a repository are, unless `place` is of just one."""
+    if not place.path.startswith("hf://"):
+        return None
+    from .._places.hub import HubPlace
+    from .hub_revisions import Revisions
+
+    assert isinstance(place, HubPlace)
+    with explained("open", place):
+        found = None if place.repository.revision else Revisions.of(place)
+    return OtherRun(found, str(place), place.path) if found else None
+
+
+def is_pattern(text: str) -> bool:
+    """In a web URL, `?` starts the query, and nothing can be listed."""
+    return WILDCARD.search(text) is not None and not re.match("(?i)https?://", text)
+
+
+def run_matching(pattern: str, options: Options) -> OtherRun | None:
+    """None if it is no pattern, or nothing matches."""
+    if not is_pattern(pattern):
+        return None
+    parts = pattern.replace(os.sep, "/").rstrip("/").split("/")
+    fixed = next((i for i, part in enumerate(parts) if WILDCARD.search(part)), None)
+    if fixed is None or (is_on_web(pattern) and fixed < 4):
+        return None
+    top = "/".join(parts[:fixed]) or ("/" if fixed else ".")
+    folder = source_place(top, options)
+    kind = Pattern(folder, [part for part in parts[fixed:] if part])
+    with explained("open", folder):
+        if not kind.matches():
+            return None
+    return OtherRun(kind, pattern, "/".join([folder.path.rstrip("/"), *parts[fixed:]]))
+
+
+def run_of_paths(paths: Iterable[Path] | Mapping[int, Path], options: Options) -> OtherRun:
+    given = list(paths.values() if isinstance(paths, Mapping) else paths)
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
+        raise UsageError("A run is made of one or more paths, in a list or in a dict by step.")
+    places = [source_place(path, options) for path in given]
+    for place in places:
+        with explained("open", place):
+            if place.readable().kind() is None:
+                raise MissingError(f"There is no checkpoint at {place}.")
+    if isinstance(paths, Mapping):
+        numbers = [whole_number(step, "A step") for step in paths]
+        kind = Listed(dict(zip(numbers, places, strict=True)))
+    else:
+        kind = Listed.in_order(places)
+    return OtherRun(kind, f"a list of {plural(len(places), 'checkpoint')}")

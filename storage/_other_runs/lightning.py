@@ -1,0 +1,190 @@
+"""Lightning's checkpoints: `.ckpt` files, each of which records its own step."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...core._arrays.lazy import is_lazy
+from ...core._runtime.text import listing, natural_key
+from ...core._runtime.threads import run_all
+from ...core._tree.branch import Branch
+from ...core._warnings import warn
+from .._errors import CheckpointError, UsageError
+from .._limits import MAX_BYTES
+from .._open.contents import read_contents
+from .._places.protocol import Readable, Version
+from .cache import Cache
+from .steps import Kind, Listing, Step, inside, labelled_step, last_name
+
+_SUFFIX, _FOLDER, _LOGS = ".ckpt", "checkpoints", "lightning_logs"
+_VERSION = re.compile(r"version_[0-9]+")
+_USUAL = re.compile(r"epoch=[0-9]+-step=[0-9]+\.ckpt")
+_LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
+_AGAIN = re.compile(r".*-v[0-9]+\.ckpt")  # its name for a file whose name was taken
+
+
+class _Record(NamedTuple):
+    """What one file says of itself. It is cached as JSON.
+
+    Attributes:
+        logged: Whether its loggers count steps as it does. With several optimizers they do not.
+        watchers: For each ModelCheckpoint that has a metric: that, its mode, and its best file.
+    """
+
+    step: int
+    metrics: dict[str, float]
+    logged: bool
+    watchers: list[list[str]]
+
+
+class _File(NamedTuple):
+    name: str
+    place: Readable
+    version: Version
+    time: float | None
+    record: _Record | None
+    error: str | None = None
+
+    def is_current(self) -> bool:
+        return self.place.version() == self.version
+
+
+class LightningFolder(Kind):
+    title, bookkeeping = "Lightning", ("callbacks/", "loops/")
+
+    def __init__(self, folder: Readable, logs: Readable | None) -> None:
+        self._folder, self._logs = folder, logs
+
+    @staticmethod
+    def within(folder: Readable, names: list[str]) -> LightningFolder | None:
+        """The run in a folder of checkpoints, or in one of those that Lightning makes above it."""
+        if files := _checkpoints(names):
+            logs = folder.parent() if last_name(folder.path) == _FOLDER else None
+            found = LightningFolder(folder, logs)
+            # Other tools use the suffix too. Its usual names tell even if no file can be read.
+            usual = any(map(_USUAL.fullmatch, files))
+            return found if usual or any(x and x.record for x in map(found._file, files)) else None
+        below = [x for x in names if x in (_FOLDER, _LOGS) or _VERSION.fullmatch(x)]
+        inner = (folder.child(name) for name in sorted(below, key=natural_key))
+        runs = [run for x in inner if (run := LightningFolder.within(x, x.names()))]
+        if len(runs) > 1:
+            choices = [str(run._logs or run._folder) for run in runs]
+            raise UsageError(
+                f"{folder} holds several runs of Lightning: {listing(choices[::-1])}. "
+                f"Open one of them, such as {choices[-1]!r}."
+            )
+        return runs[0] if runs else None
+
+    def listing(self) -> Listing:
+        tasks = (functools.partial(self._file, name) for name in _checkpoints(self._folder.names()))
+        files = [file for file in run_all(tasks, self._folder.threads or 1) if file]
+        by_step: dict[int, list[_File]] = {}
+        for file in sorted(files, key=lambda file: file.time or 0):
+            number = file.record.step if file.record else labelled_step(file.name)
+            if number is not None:
+                by_step.setdefault(number, []).append(file)
+            else:
+                warn(f"{file.place} is left out of the run: {file.error}")
+        logged = _logged(self._logs)
+        steps = {number: _step(number, held, logged) for number, held in by_step.items()}
+        sound = [x.record for n in sorted(by_step) for x in by_step[n] if x.record]
+        watchers = sound[-1].watchers if sound else []
+        if len(watchers) != 1:
+            several = f"keeps a best step for each of {listing([x[0] for x in watchers])}"
+            none = "names no best step, since no ModelCheckpoint had a monitor"
+            return Listing(steps, None, several if watchers else none)
+        metric, mode, best = watchers[0]
+        twins = (steps[n].name for n, held in by_step.items() if best in [x.name for x in held])
+        return Listing(steps, next(twins, best), rule=(metric, mode) if mode else None)
+
+    def _file(self, name: str) -> _File | None:
+        place = inside(self._folder, name)
+        if place is None or (version := place.version()) is None:
+            return None
+        time, cache = place.written_at(), Cache((place, f"lightning {name}"), place, [""])
+        try:
+            if not isinstance(fields := cache.get(""), list):
+                fields = list(_record_in(read_contents(place).decode(False), name))
+                if place.version() == version:
+                    cache.keep({"": fields})
+        except CheckpointError as error:
+            return _File(name, place, version, time, None, str(error)) if place.version() else None
+        return _File(name, place, version, time, _Record(*fields))
+
+
+def _checkpoints(names: list[str]) -> list[str]:
+    return sorted(x for x in names if x.endswith(_SUFFIX) and not x.startswith("."))
+
+
+def _step(number: int, files: list[_File], logged: Mapping[int, dict[str, float]]) -> Step:
+    """Several callbacks may each save the same step. `files` come oldest first."""
+    named = [x for x in files if not _LAST.fullmatch(x.name)]
+    sound = [x for x in files if x.record]
+    chosen = ([x for x in named if x.record] or sound or files)[-1]
+    if len(files) > 1 and any(_AGAIN.fullmatch(x.name) for x in files):
+        warn(
+            f"Step {number} is in {listing([x.name for x in files])}, which may be of different "
+            f"runs. It is read from {chosen.place}."
+        )
+        sound = [chosen] * bool(chosen.record)
+    metrics = {key: x for file in sound if file.record for key, x in file.record.metrics.items()}
+    if chosen.record and chosen.record.logged:
+        metrics = logged.get(number - 1, {}) | metrics  # loggers count from 0
+    order = sorted(metrics, key=lambda name: name == "epoch")
+    tags = tuple(x.name.removesuffix(_SUFFIX) for x in files if x not in named)
+    metrics = {name: metrics[name] for name in order}
+    return Step(
+        chosen.place, chosen.name, chosen.time, metrics, tags, chosen.is_current, chosen.error
+    )
+
+
+def _parts(node: object) -> dict[str, object]:
+    """The entries of a dict in an opened tree, by the text of their keys."""
+    if type(node) is not Branch:
+        return {}
+    return {
+        str(getattr(key, "key", key)): x for key, x in zip(node.keys, node.children, strict=True)
+    }
+
+
+def _record_in(tree: object, name: str) -> _Record:
+    top = _parts(tree)
+    step, epoch = top.get("global_step"), top.get("epoch")
+    if type(step) is not int or step < 0 or "state_dict" not in top:
+        raise CheckpointError("it lacks the global_step and state_dict that Lightning writes.")
+    metrics: dict[str, float] = {"epoch": epoch} if type(epoch) is int else {}
+    watchers = []
+    for key, node in _parts(top.get("callbacks")).items():
+        state = _parts(node)
+        metric, best = state.get("monitor"), state.get("best_model_path")
+        if isinstance(metric, str) and isinstance(best, str) and best:
+            mode = re.search(r"'mode': '(min|max)'", key)
+            watchers.append([metric, mode[1] if mode else "", last_name(best)])
+            # Its `current_score` is that of the last file that it kept, which may be an older one.
+            for path, score in _parts(state.get("best_k_models")).items():
+                if last_name(path) == name and is_lazy(score) and score.shape == ():
+                    metrics[metric] = float(score)
+    loop = _parts(_parts(top.get("loops")).get("fit_loop"))
+    batches = _parts(loop.get("epoch_loop.state_dict")).get("_batches_that_stepped")
+    return _Record(step, metrics, type(batches) is int and 0 <= step - batches <= 1, watchers)
+
+
+def _logged(logs: Readable | None) -> dict[int, dict[str, float]]:
+    """What its CSVLogger wrote, by the logger's step."""
+    found: dict[int, dict[str, float]] = {}
+    file = logs and inside(logs, "metrics.csv")
+    if file and (version := file.version()) and version.size <= MAX_BYTES:
+        # Training may add to it at any time, so the last line may be half there.
+        text = file.read("", MAX_BYTES).decode(errors="replace").rpartition("\n")[0]
+        with suppress(csv.Error):
+            for row in csv.DictReader(io.StringIO(text)):
+                with suppress(KeyError, TypeError, ValueError):
+                    numbers = {name: float(x) for name, x in row.items() if x and name != "step"}
+                    found.setdefault(int(row["step"]), {}).update(numbers)
+    return found

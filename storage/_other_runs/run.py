@@ -1,0 +1,140 @@
+"""Another tool's run as a `Run`, with each step's statistics cached on first use."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...core._arrays.lazy import is_lazy
+from ...core._remedies import Mention, Message
+from ...core._runtime.text import printable
+from ...core._state.flat import Flat
+from .._errors import MissingError, Refusal, explained
+from .._foreign.detect import folder_format
+from .._open.contents import Contents, read_contents
+from .._places.protocol import Readable
+from .._runs.arguments import Best
+from .._runs.protocol import Run, StepSummary
+from .._runs.retention import ranked_by
+from .cache import Cache
+from .steps import Kind, Listing, Step
+
+
+class OtherRun(Run):
+    """A run that we never write to.
+
+    Args:
+        path: The text that opens it again. A list of files has none.
+        folder: The folder that holds it, if it is one.
+    """
+
+    def __init__(
+        self, kind: Kind, shown: str, path: str | None = None, folder: Readable | None = None
+    ) -> None:
+        self._kind, self._shown, self._path, self._folder = kind, shown, path, folder
+        self._last, self.bookkeeping = Listing({}), kind.bookkeeping
+        self.title, self.has_path = f"{kind.title} run", path is not None
+
+    @property
+    def path(self) -> str:
+        return self._path or self._shown
+
+    def __str__(self) -> str:
+        return printable(self._shown)
+
+    @property
+    def best(self) -> Best | None:
+        return self.best_asked or self._last.rule
+
+    def _listed(self) -> Listing:
+        with explained("read", self):
+            self._last = self._kind.listing()
+        return self._last
+
+    def steps(self) -> list[int]:
+        return sorted(self._listed().steps)
+
+    def _best_of(self, listing: Listing) -> int | None:
+        if self.best_asked:
+            metrics = {number: step.metrics for number, step in listing.steps.items()}
+            return next(iter(ranked_by(metrics, self.best_asked)), None)
+        return next((n for n, step in listing.steps.items() if step.name == listing.best), None)
+
+    def best_step(self, steps: list[int]) -> int:
+        listing = self._listed()
+        if (best := self._best_of(listing)) is not None:
+            return best
+        if self.best_asked:
+            raise MissingError(f"No step of {self} has a number for {self.best_asked[0]!r}.")
+        gone = listing.best and f"calls {listing.best!r} its best step, and that is gone"
+        advice = Message(
+            " To go by a metric, pass pt.open_run ", Mention("best", ("loss", "min")), "."
+        )
+        has_metrics = any(step.metrics for step in listing.steps.values())
+        raise MissingError(
+            Message(f"{self} {gone or listing.no_best}.", advice if has_metrics else "")
+        )
+
+    def summaries(self) -> list[StepSummary]:
+        listing = self._listed()
+        best = self._best_of(listing)
+        return [
+            StepSummary(n, x.time, x.metrics, list(x.tags), n == best, error=x.error, name=x.name)
+            for n, x in sorted(listing.steps.items())
+        ]
+
+    def _step(self, number: int) -> Step:
+        """As last listed if that still holds: to list anew for each step would be quadratic."""
+        step = self._last.steps.get(number)
+        with explained("read", self):
+            if step is None or not step.is_current():
+                step = self._listed().steps.get(number)
+        if step is None:
+            raise MissingError(f"{self} has no step {number}.")
+        return step
+
+    def step_place(self, step: int) -> Readable:
+        return self._step(step).place
+
+    def contents(self, step: int) -> Contents:
+        found = self._step(step)
+        contents = _with_cache(read_contents(found.place))
+        with explained("read", self):
+            if not found.is_current():  # such as last.ckpt, which may now be a later step
+                raise MissingError(f"Step {step} of {self} was replaced while it was opened.")
+        return replace(contents, time=found.time, metrics=found.metrics or contents.metrics)
+
+    def final_model(self) -> Contents | None:
+        if self._folder is None or folder_format(self._folder) is None:
+            return None
+        return _with_cache(read_contents(self._folder))
+
+
+def _with_cache(contents: Contents) -> Contents:
+    """The same, with a cache for the statistics of its arrays.
+
+    Its files are looked at after they were opened. If one changes in between, reading it fails, so
+    no figure of the older state is kept under the newer.
+    """
+    place = contents.place
+    with explained("read", place):
+        if place.version() and not contents.several_files:
+            folder, keys = place, [""]
+        elif contents.file:  # the model is directly in the folder, and the rest may be large
+            folder, keys = place, [name for name in place.names() if place.version(name)]
+        elif place.version():
+            folder = place.parent()
+            keys = _files_beside(folder)
+        else:
+            folder, keys = place, [key for key, _ in place.walk()]
+        cache = Cache((place, "statistics"), folder, keys)
+    for path, leaf in Flat(contents.decode(False)).by_path.items():
+        if is_lazy(leaf) and leaf._stats_slot is None:
+            leaf._stats_slot = cache, path
+    return contents
+
+
+def _files_beside(folder: Readable) -> list[str]:
+    try:
+        return [name for name in folder.names() if folder.version(name)]
+    except Refusal:  # a web server lists nothing, so nothing is cached
+        return []

@@ -1,0 +1,79 @@
+"""Runs with a numbered folder for each step: Orbax's, and PyTorch's distributed checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import re
+from contextlib import suppress
+
+from ...core._runtime.threads import run_all
+from .._errors import CheckpointError, Damage, Refusal
+from .._foreign.files import read_json
+from .._places.file_range import FileRange
+from .._places.protocol import Readable
+from .steps import NUMBER, Kind, Listing, Step, add_step, inside, labelled_step, numbers_in
+
+_NUMBERED = re.compile(
+    rf"(?i)(?:[a-z_-]*?(?:step|iter|iteration|checkpoint|ckpt|epoch)[-_=]?)?{NUMBER}"
+)
+_PREFIXED = re.compile(rf"(?:[^0-9]*_)?{NUMBER}")  # Orbax takes any `step_prefix`
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_ORBAX_STEP = "_CHECKPOINT_METADATA"
+
+_TOOLS = {
+    # A manager renames a step's folder once it is whole.
+    "Orbax": (_ORBAX_STEP, "_METADATA", "default/_METADATA", "default/checkpoint", "checkpoint"),
+    # The index is written last, by a rename.
+    "distributed checkpoint": (".metadata",),
+}
+
+
+def _number(name: str) -> int | None:
+    if _UNFINISHED in name or name.startswith("."):
+        return None
+    found = _NUMBERED.fullmatch(name) or _PREFIXED.fullmatch(name)
+    return int(found[1]) if found else labelled_step(name)
+
+
+class StepFolders(Kind):
+    def __init__(self, folder: Readable, title: str) -> None:
+        self._folder, self.title = folder, title
+
+    @staticmethod
+    def within(folder: Readable, names: list[str]) -> StepFolders | None:
+        numbered = sorted((n, name) for name in names if (n := _number(name)) is not None)
+        for _, name in numbered[::-1][: None if folder.is_local else 3]:
+            for title, marks in _TOOLS.items():
+                if any(folder.version(f"{name}/{mark}") for mark in marks):
+                    return StepFolders(folder, title)
+        return None
+
+    def listing(self) -> Listing:
+        numbers = {x: n for x in self._folder.names() if (n := _number(x)) is not None}
+        tasks = (functools.partial(self._step, name) for name in numbers)
+        steps: dict[int, Step] = {}
+        for step in filter(None, run_all(tasks, self._folder.threads or 1)):
+            add_step(steps, numbers[step.name], step)
+        return Listing(steps)
+
+    def _step(self, name: str) -> Step | None:
+        if (place := inside(self._folder, name)) is None:
+            return None
+        for mark in _TOOLS[self.title]:
+            if version := place.version(mark):
+                about = _json(place, _ORBAX_STEP) if mark == _ORBAX_STEP else {}
+                metrics = numbers_in(about.get("metrics") or _json(place, "metrics/metrics"))
+                nanoseconds = numbers_in(about).get("commit_timestamp_nsecs")
+                time = nanoseconds / 1e9 if nanoseconds else place.written_at(mark)
+                is_current = functools.partial(lambda x, v: place.version(x) == v, mark, version)
+                return Step(place, name, time, metrics, is_current=is_current)
+        return None
+
+
+def _json(folder: Readable, key: str) -> dict[str, object]:
+    """A record that only adds to the log, so that a step opens without it."""
+    with suppress(CheckpointError, Damage, Refusal, ValueError, RecursionError):
+        file = FileRange.whole(folder.follow(key))
+        if file and isinstance(found := read_json(file), dict):
+            return found
+    return {}

@@ -1,0 +1,101 @@
+"""What each kind of run tells of its steps."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ...core._warnings import warn
+from .._errors import Refusal, UsageError
+from .._places.protocol import Readable
+
+NUMBER = r"([0-9]{1,18})"
+_LABELLED = re.compile(
+    rf"(?i)(?:steps?|iter(?:ation)?s?)[-_=]?{NUMBER}(?![0-9]|\.[0-9]|[kmb](?![a-z]))"
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of another tool's run.
+
+    Attributes:
+        name: Its file, folder or revision, as the log shows it.
+        is_current: Whether `place` still holds this step, and these are still its records.
+        error: Why it cannot be read, where listing it has shown that.
+    """
+
+    place: Readable
+    name: str
+    time: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
+    is_current: Callable[[], bool] = lambda: True
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run as it is now.
+
+    Attributes:
+        best: The name of the step that the tool calls its best, which may be gone.
+        no_best: Why there is none, to follow the run's path.
+        rule: The metric by which the tool chose it, and "min" or "max".
+    """
+
+    steps: dict[int, Step]
+    best: str | None = None
+    no_best: str = "does not record which step is the best"
+    rule: tuple[str, str] | None = None
+
+
+class Kind(Protocol):
+    """One tool's way to lay out a run. Its attributes are as those of a `Run`."""
+
+    title: str
+    bookkeeping: tuple[str, ...] = ()
+
+    @abstractmethod
+    def listing(self) -> Listing:
+        """Leaves out the steps that are still being written, or are being deleted."""
+
+
+def numbers_in(record: object) -> dict[str, float]:
+    """The entries of a JSON object that can be metrics."""
+    entries = record.items() if isinstance(record, Mapping) else ()
+    return {
+        name: x for name, x in entries if type(x) is float or (type(x) is int and abs(x) < 2**63)
+    }
+
+
+def labelled_step(name: str) -> int | None:
+    """The number that a name calls its step, as in `epoch=3-step=400.ckpt`."""
+    found = set(map(int, _LABELLED.findall(name)))
+    return found.pop() if len(found) == 1 else None
+
+
+def add_step(steps: dict[int, Step], number: int, step: Step) -> None:
+    if number in steps:
+        raise UsageError(
+            f"{steps[number].name!r} and {step.name!r} are both step {number}, so they are not "
+            "of one run. Pass pt.open_run a narrower pattern, or a dict from steps to paths."
+        )
+    steps[number] = step
+
+
+def inside(folder: Readable, name: str) -> Readable | None:
+    """A part of a run, through any links. One that lies outside the run's folder is left out."""
+    try:
+        return folder.follow(name)
+    except Refusal as refusal:
+        warn(f"{folder} {refusal}")
+        return None
+
+
+def last_name(path: str) -> str:
+    """The end of a path that a tool recorded, on whichever system it ran."""
+    return re.split(r"[\\/]", path.rstrip("\\/"))[-1]

@@ -1,0 +1,173 @@
+"""GET requests, with redirects and retries. No credential leaves its host or enters an error."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urljoin, urlsplit
+
+from ...core._runtime.text import printable
+
+T = TypeVar("T")
+
+_TIMEOUT = 60
+_TRIES = 5
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 300
+_MOST_REDIRECTS = 10
+_CHUNK = 1 << 20
+_CONNECTIONS = 32
+
+
+class Answer(NamedTuple):
+    """A server's answer, and the URL that gave it. `headers` takes names in any letter case."""
+
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    chunks: Iterator[bytes]
+
+
+class Passing(Exception):
+    """A failure that another try may not meet, after at least `wait` seconds."""
+
+    def __init__(self, reason: str, wait: float = 0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+@functools.cache
+def _session_of(process: int) -> object:
+    import requests
+
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+    return session
+
+
+def own_session() -> object:
+    """One for each process, since a forked child must not speak on its parent's connections."""
+    return _session_of(os.getpid())
+
+
+@dataclass(frozen=True)
+class Server:
+    """How to ask one host. It pickles if its functions do.
+
+    Attributes:
+        session: Gives a session of requests, or a client of httpx.
+        credentials: Gives the headers that only this host may see.
+        advice: What to tell a user whom the host refuses.
+    """
+
+    session: Callable[[], object]
+    credentials: Callable[[], Mapping[str, str]]
+    advice: str
+
+    @contextmanager
+    def get(self, home: str, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
+        """The last answer for `url`. Credentials go only to the scheme, host and port of `home`."""
+        for _ in range(_MOST_REDIRECTS):
+            secret = self.credentials() if _origin(url) == _origin(home) else {}
+            with _send(self.session(), url, {**secret, **headers}) as answer:
+                if not 300 <= answer.status < 400 or "location" not in answer.headers:
+                    self._require_success(answer)
+                    yield answer
+                    return
+                url = urljoin(url, answer.headers["location"])
+            if _origin(url)[0] not in ("https", _origin(home)[0]):
+                raise OSError(errno.EPROTO, "it redirects to an address that is not HTTPS")
+        raise OSError(errno.EPROTO, f"it redirects more than {_MOST_REDIRECTS} times")
+
+    def _require_success(self, answer: Answer) -> None:
+        status = answer.status
+        if status in (200, 206, 416):
+            return
+        name = {x.value: x.phrase for x in HTTPStatus}.get(status, "")
+        reason = (
+            f"{printable(urlsplit(answer.url).hostname or '')} answered {status} {name}".strip()
+        )
+        if status in (408, 429, 500, 502, 503, 504):
+            raise Passing(reason, wait_asked(answer.headers))
+        if status in (401, 403):
+            raise PermissionError(errno.EACCES, f"{reason}. {self.advice}")
+        raise OSError(errno.ENOENT if status in (404, 410) else errno.EPROTO, reason)
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
+
+
+def wait_asked(headers: Mapping[str, str]) -> int:
+    """The seconds that a busy server asks for. The Hub gives them in the header RateLimit."""
+    found = re.fullmatch(r"\s*(\d{1,9})\s*", headers.get("retry-after", ""))
+    found = found or re.search(r"\br=0; *t=(\d{1,9})", headers.get("ratelimit", ""))
+    return int(found[1]) if found else 0
+
+
+@contextmanager
+def _send(session: Any, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
+    """One request. huggingface_hub brings a session of requests before 1.0, and of httpx after."""
+    options = {"headers": {**headers, "Accept-Encoding": "identity"}, "timeout": _TIMEOUT}
+    with ExitStack() as stack:
+        with _failures():
+            if callable(session.stream):
+                sent = session.stream("GET", url, follow_redirects=False, **options)
+                response = stack.enter_context(sent)
+                chunks = response.iter_bytes()
+            else:
+                sent = session.get(url, stream=True, allow_redirects=False, **options)
+                response = stack.enter_context(sent)
+                chunks = response.iter_content(_CHUNK)
+        yield Answer(url, response.status_code, response.headers, _guarded(chunks))
+
+
+def _guarded(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    with _failures():
+        yield from chunks
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = f"the connection failed ({cause_of(error)})"
+    else:
+        return
+    raise Passing(reason)  # not within the handler, or the traceback would show the first error
+
+
+def cause_of(error: BaseException) -> str:
+    """The system's words for a failed connection. A library's own would quote URLs and headers."""
+    cause: BaseException | None = error
+    for _ in range(20):
+        if isinstance(cause, OSError) and cause.errno and isinstance(cause.strerror, str):
+            return printable(cause.strerror)
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return type(error).__name__
+
+
+def persisting(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
+    """Call `attempt` until it raises no `Passing`. A try that changes `progress` is not counted."""
+    failures, done = 0, progress()
+    while True:
+        try:
+            return attempt()
+        except Passing as failure:
+            failures, done = failures + 1 if progress() == done else 1, progress()
+            if failure.wait > _LONGEST_WAIT:
+                reason = f"{failure}, and asks for a pause of {failure.wait:,} s"
+                raise ConnectionError(errno.ECONNABORTED, reason) from None
+            if failures == _TRIES:
+                raise ConnectionError(errno.ECONNABORTED, f"{failure}, {_TRIES} times") from None
+            time.sleep(max(failure.wait, _FIRST_WAIT * 2 ** (failures - 1)))

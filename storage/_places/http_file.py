@@ -1,0 +1,207 @@
+"""One version of a file on a web server, read in ranges."""
+
+from __future__ import annotations
+
+import errno
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+from ...core._runtime.text import format_bytes
+from ...core._warnings import warn
+from .http_client import Answer, Passing, Server, persisting
+from .protocol import OutBuffer, Version
+from .read_ahead import SMALL_READ, ReadAhead
+
+_START = 1 << 20
+"""What is taken at first from a server that sends no ranges. Most headers fit in it."""
+
+
+class WebFile:
+    """A `Blob` that holds no connection, so that every reader of the file can share it.
+
+    Args:
+        pinned: The version of a file that cannot change. Any other is asked for its version now,
+            and each later answer must be of that version.
+    """
+
+    def __init__(self, server: Server, url: str, shown: str, pinned: Version | None = None) -> None:
+        self._server, self._url, self._shown, self._pinned = server, url, shown, pinned
+        self._moved_to = url
+        self._changed = self._ignores_ranges = False
+        self._ahead, self._copying = ReadAhead(), threading.Lock()
+        self._copy: IO[bytes] | None = None
+        self._copied = 0
+        self.version = pinned or persisting(self._probe)
+
+    @property
+    def size(self) -> int:
+        return self.version.size
+
+    def has_changed(self) -> bool:
+        return self._changed
+
+    def close(self) -> None:
+        """There is nothing to close."""
+
+    @contextmanager
+    def _get(self, start: int, stop: int) -> Iterator[Answer]:
+        headers = {} if self._ignores_ranges else {"Range": f"bytes={start}-{stop - 1}"}
+        with ExitStack() as stack:
+            target = self._moved_to
+            try:
+                answer = stack.enter_context(self._server.get(self._url, target, headers))
+            except OSError:
+                if target == self._url:
+                    raise
+                # A redirect often leads to a signed URL, which expires.
+                answer = stack.enter_context(self._server.get(self._url, self._url, headers))
+            self._moved_to = answer.url
+            yield answer
+
+    def _probe(self) -> Version:
+        with self._get(0, SMALL_READ) as answer:
+            size, tag = _size_in(answer), _tag_in(answer)
+            self._ignores_ranges = answer.status == 200
+            if answer.status == 416:
+                return Version(0, tag)
+            if size is None and self._ignores_ranges:
+                return Version(self._take_copy(answer, None), tag)
+            if size is None:
+                raise OSError(errno.EPROTO, "the server does not tell the file's size")
+            if self._ignores_ranges:
+                self._take_copy(answer, min(size, _START))
+            else:
+                head = memoryview(bytearray(min(size, SMALL_READ)))
+                self._ahead.keep(0, head[: sum(_pour(answer, head, 0))])
+        if tag is None and size > max(self._copied, SMALL_READ):
+            warn(f"{self._shown} comes with no ETag or date, so a change of it may go unnoticed.")
+        return Version(size, tag)
+
+    @contextmanager
+    def _get_same(self, start: int, stop: int) -> Iterator[Answer]:
+        try:
+            with self._get(start, stop) as answer:
+                same_tag = self._pinned or _tag_in(answer) == self.version.tag
+                if (
+                    not same_tag
+                    or _size_in(answer) not in (self.size, None)
+                    or answer.status == 416
+                ):
+                    raise FileNotFoundError(errno.ENOENT, "The file was replaced")
+                yield answer
+        except FileNotFoundError:
+            self._changed = True
+            raise
+
+    def read_into(self, buffer: OutBuffer, offset: int) -> int:
+        out = memoryview(buffer)[: max(self.size - offset, 0)]
+        self._ahead.read(out, offset, self.size, self._fill)
+        return len(out)
+
+    def _fill(self, out: memoryview, start: int) -> None:
+        done = 0
+
+        def attempt() -> None:
+            nonlocal done
+            while done < len(out) and not self._ignores_ranges:
+                with self._get_same(start + done, start + len(out)) as answer:
+                    if answer.status == 200:
+                        self._ignores_ranges = True
+                        break
+                    for count in _pour(answer, out[done:], start + done):
+                        done += count
+            if done < len(out):
+                self._fill_from_copy(out, start)
+
+        persisting(attempt, lambda: done)
+
+    def _fill_from_copy(self, out: memoryview, start: int) -> None:
+        with self._copying:
+            if self._copied < start + len(out):
+                wanted = min(self.size, _START) if start + len(out) <= _START else self.size
+                if wanted > _START:
+                    warn(
+                        f"The server of {self._shown} sends no ranges, so all "
+                        f"{format_bytes(self.size)} of it are downloaded to a temporary file."
+                    )
+                with self._get_same(0, self.size) as answer:
+                    self._take_copy(answer, wanted)
+            assert self._copy is not None
+            self._copy.seek(start)
+            out[:] = self._copy.read(len(out))
+
+    def _take_copy(self, answer: Answer, wanted: int | None) -> int:
+        """Keep at least the `wanted` first bytes of a whole file, or all. Gives their count."""
+        if self._copy is None:
+            self._copy = tempfile.TemporaryFile(prefix="pytree-nb-")  # noqa: SIM115
+            weakref.finalize(self, self._copy.close)
+        self._copied = self._copy.seek(0)
+        for chunk in answer.chunks:
+            self._copied += self._copy.write(chunk)
+            if wanted is not None and self._copied >= wanted:
+                break
+        if self._copied < (wanted or 0):
+            raise Passing("the connection ended early")
+        return self._copied
+
+
+def _pour(answer: Answer, out: memoryview, start: int) -> Iterator[int]:
+    """Put a ranged answer into `out`, and give the count of each piece. It may not fill `out`."""
+    found = re.match(r"bytes (\d+)-(\d+)/", answer.headers.get("content-range", ""))
+    if not found or int(found[1]) != start or _is_encoded(answer):
+        raise OSError(errno.EPROTO, "the server sends other bytes than those that were asked for")
+    length, done = int(found[2]) - start + 1, 0
+    for chunk in answer.chunks:
+        piece = memoryview(chunk)[: max(min(length, len(out)) - done, 0)]
+        out[done : done + len(piece)] = piece
+        done += len(piece)
+        yield len(piece)
+        if len(piece) < len(chunk):
+            return
+    if done < max(min(length, len(out)), 1):
+        raise Passing("the connection ended early")
+
+
+def _is_encoded(answer: Answer) -> bool:
+    return answer.headers.get("content-encoding", "identity").lower() != "identity"
+
+
+def _size_in(answer: Answer) -> int | None:
+    if answer.status == 200:
+        text = "" if _is_encoded(answer) else answer.headers.get("content-length", "")
+    else:
+        text = answer.headers.get("content-range", "").rpartition("/")[2]
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
+
+
+def _tag_in(answer: Answer) -> str | None:
+    return answer.headers.get("etag") or answer.headers.get("last-modified")
+
+
+class WebFiles:
+    """The files that a place and its relatives used last, by URL. It pickles as an empty one."""
+
+    _MOST = 64
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._lock = server, threading.Lock()
+        self._files: dict[str, WebFile] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WebFiles, (self._server,)
+
+    def get(self, url: str, shown: str, pinned: Version | None = None) -> WebFile:
+        file = self._files.get(url)
+        if file is None or file.has_changed():
+            file = WebFile(self._server, url, shown, pinned)
+        with self._lock:
+            self._files.pop(url, None)
+            self._files[url] = file
+            if len(self._files) > self._MOST:
+                del self._files[next(iter(self._files))]
+        return file

@@ -1,0 +1,110 @@
+"""A run's log: one line for each step."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from ...core._analysis.nonfinite import troubling_paths
+from ...core._analysis.stats import (
+    MOST_DOWNLOAD,
+    download_for_stats,
+    stats,
+)
+from ...core._analysis.table import Column, Table
+from ...core._runtime.text import format_bytes, format_count, format_number, plural
+from ...core._state.flat import Flat
+from ...core._state.selector import Selector
+from .._errors import CheckpointError
+from .protocol import Run, StepSummary
+from .refs import open_listed
+
+
+def _local_time(moment: datetime) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.timestamp()))
+
+
+def _metric_text(value: object) -> str:
+    return format_number(value) if isinstance(value, int | float) else str(value)
+
+
+_LOG_START = (Column("step"), Column("time", _local_time, left=True))
+_LOG_END = (
+    Column("nbytes", format_bytes, header="size"),
+    Column("new_bytes", format_bytes, header="new"),
+    Column("best", lambda best: "best" if best else "", left=True),
+    Column("tags", ", ".join, left=True),
+    Column("nonfinite", lambda count: format_count(count or None), header="leaves with NaN/Inf"),
+    Column("error", str, left=True),
+)
+_NAME = Column("checkpoint", str, left=True)
+
+
+def _moment(seconds: float | None) -> datetime | None:
+    try:
+        return datetime.fromtimestamp(seconds, UTC) if seconds else None
+    except (OverflowError, OSError, ValueError):  # a manifest may hold any number
+        return None
+
+
+def log(run: Run) -> Table:
+    """One record per step, oldest first, with a key for each metric."""
+    steps = summaries(run)
+    named = any(summary.name for summary in steps)
+    start = (*_LOG_START, _NAME) if named else _LOG_START
+    fixed = {column.key for column in (*start, *_LOG_END)}
+    keys = {name: name for summary in steps for name in summary.metrics}
+    for name in sorted(fixed & keys.keys()):
+        while keys[name] in fixed or (keys[name] != name and keys[name] in keys):
+            keys[name] = f"metrics/{keys[name]}"
+    rows = [
+        {
+            "step": summary.step,
+            "time": _moment(summary.time),
+            **({_NAME.key: summary.name} if named else {}),
+            **{key: summary.metrics.get(name) for name, key in keys.items()},
+            "nbytes": summary.nbytes,
+            "new_bytes": summary.new_bytes,
+            "best": summary.best,
+            "tags": list(summary.tags),
+            "nonfinite": summary.nonfinite,
+            "error": summary.error,
+        }
+        for summary in steps
+    ]
+    metrics = [Column(key, _metric_text) for key in keys.values()]
+    title = f"{plural(len(rows), 'step')} in {run.path}"
+    left = sum(summary.nonfinite is None and not summary.error for summary in steps)
+    note = (
+        f"NaN and Inf are not counted in {plural(left, 'step')}, to spare a large download. "
+        "check, history and first_nonfinite fetch what they need."
+    )
+    return Table([*start, *metrics, *_LOG_END], rows, title, [note] * bool(left))
+
+
+def counted(summary: StepSummary, flat: Flat) -> StepSummary:
+    """A step's summary with the figures that come from its arrays."""
+    found = stats(flat)
+    nonfinite = len(troubling_paths(flat, Selector(None), found))
+    return replace(summary, nonfinite=nonfinite, nbytes=summary.nbytes or found.nbytes)
+
+
+def summaries(run: Run) -> list[StepSummary]:
+    """The run's summaries, with the leaves that hold NaN or Inf counted where it has no count.
+
+    The counting stops where the steps that are left seem to need a large download.
+    """
+    found = {x.step: x for x in run.summaries()}
+    steps = [x.step for x in found.values() if x.nonfinite is None and not x.error]
+    for done, step in enumerate(steps):
+        try:
+            flat = Flat.of(open_listed(run, step))
+            if download_for_stats(flat.leaves) * (len(steps) - done) > MOST_DOWNLOAD:
+                break
+            found[step] = counted(found[step], flat)
+        except (CheckpointError, OSError) as error:
+            found[step] = replace(found[step], error=str(error))
+            if step not in run.steps():
+                del found[step]
+    return list(found.values())
