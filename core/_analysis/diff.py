@@ -41,6 +41,7 @@ from .quantized_codes import (
     Codes,
     compare_codes,
     doubt_about,
+    inner_tensors,
     may_be_codes,
     stored_type,
     why_unpaired,
@@ -135,7 +136,7 @@ def _described(leaf: object, spec: Spec | None = None) -> str:
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
     if not is_array(leaf):
-        if _inner_tensors(leaf):  # its repr would print them all
+        if inner_tensors(leaf):  # its repr would print them all
             return type(leaf).__name__ + format_shape(getattr(leaf, "shape", None))
         if type(leaf) is int and leaf.bit_length() > 128:
             return format_number(leaf)
@@ -144,14 +145,6 @@ def _described(leaf: object, spec: Spec | None = None) -> str:
         return "lazy array"
     spec = spec or spec_of(leaf)
     return (stored_type(leaf) or spec.shown_dtype) + format_shape(spec.shown_shape)
-
-
-def _inner_tensors(leaf: Any) -> tuple[dict[str, object], object] | None:
-    """The tensors and the settings of a tensor that wraps others, as torchao's do."""
-    if not torch_adapter.is_tensor(leaf) or not hasattr(leaf, "__tensor_flatten__"):
-        return None
-    names, settings = leaf.__tensor_flatten__()
-    return {name: getattr(leaf, name) for name in names}, settings
 
 
 _BRIEF = reprlib.Repr()
@@ -179,7 +172,7 @@ def _are_same(a: object, b: Any) -> bool:
     if (same := same_value(a, b)) is not None:
         return same
     try:
-        if (x := _inner_tensors(a)) and (y := _inner_tensors(b)):
+        if (x := inner_tensors(a)) and (y := inner_tensors(b)):
             return type(a) is type(b) and x[1] == y[1] and not diff(x[0], y[0])
         if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
             return torch_adapter.are_equal(a, b)
@@ -310,7 +303,7 @@ def diff(
             jobs.setdefault(owners[path], (x, y))
     compared = compare_codes({path: jobs.pop(path) for path in [*jobs] if path in codes}, executor)
     compared |= reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
-    doubtful = []
+    doubtful, turned = [], []
 
     for path in (path for path in olds if path in news):
         x, y = olds[path], news[path]
@@ -322,6 +315,8 @@ def diff(
             recast = _type_name(x, before) != _type_name(y, after)
             if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
                 doubtful.append(path)
+            if reshaped and before.shape == after.shape[::-1] and any(map(stored_type, (x, y))):
+                turned.append(path)
         elif type(x) is type(y) is int:
             change = _integer_change(x, y, atol, rtol)
         else:
@@ -348,7 +343,11 @@ def diff(
     result._before |= {path: _described(leaf) for path, leaf in removed.items()}
     result._after |= {path: _described(leaf) for path, leaf in added.items()}
     result._remark, notes = words_for(quantized, {*result._before, *result._after})
-    result._notes = [*notes, *doubt_about(doubtful), *([] if owners else why_unpaired(a, b))]
+    result._notes = [
+        *notes,
+        *doubt_about(doubtful, turned),
+        *([] if owners else why_unpaired(a, b)),
+    ]
     return result
 
 

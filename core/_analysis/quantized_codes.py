@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._arrays.dispatch import is_abstract
 from .._arrays.dtypes import number_kind
-from .._arrays.lazy import is_lazy
+from .._arrays.lazy import packing_of
 from .._arrays.spec import Spec
 from .._quantized.search import Found, quantized_weights
 from .._quantized.weights import known_spec
@@ -39,7 +41,7 @@ class Codes(NamedTuple):
         """`shown` has the path in `flat` for each path that is reported."""
         parts: dict[str, Found] = {}
         codes = set()
-        for found in quantized_weights(flat.root):
+        for found in () if all(map(_is_ordinary, flat.leaves)) else quantized_weights(flat.root):
             parts |= dict.fromkeys([found.path, *found.others], found)
             codes.add(found.path)
             if type(node := flat.nodes.get(found.path)) is Branch:
@@ -48,6 +50,14 @@ class Codes(NamedTuple):
                 codes |= {child_path(found.path, p) for p, x in inner.items() if _is_no_scale(x)}
         own = [(path, stored) for path, stored in shown.items() if stored in parts] if parts else []
         return Codes({p: parts[q] for p, q in own}, {p for p, q in own if q in codes})
+
+
+def _is_ordinary(leaf: object) -> bool:
+    """Whether it surely holds no codes. Most trees have only such leaves, and need no search."""
+    spec = leaf if type(leaf) is np.ndarray else known_spec(leaf)
+    if spec is None:
+        return type(leaf) in (bool, int, float, str)
+    return spec.dtype.itemsize > 1 and (len(spec.shape) < 2 or number_kind(spec.dtype) == "f")
 
 
 def _is_no_scale(leaf: object) -> bool:
@@ -82,7 +92,8 @@ def words_for(sides: tuple[Codes, Codes], differing: Collection[str]) -> tuple[s
         calls = [f"pt.dequantize({x})" if side else x for x, side in zip(_NAMES, met, strict=True)]
         words = [x if x in _NAMES else f"({x})" for x in calls]
         notes.append(
-            f"To compare the weights: pt.diff({', '.join(calls)}) or %pytree diff {' '.join(words)}"
+            f"To compare the weights (put a path in quotes): pt.diff({', '.join(calls)}) "
+            f"or %pytree diff {' '.join(words)}"
         )
     else:
         notes.append(
@@ -97,14 +108,21 @@ def may_be_codes(a: Spec, b: Spec) -> bool:
     return len(a.shape) > 1 and kinds == {("i", True), ("f", False)}
 
 
-def doubt_about(paths: list[str]) -> list[str]:
-    """The note for leaves that `may_be_codes`, and have no scales that we know."""
-    leaves = plural(len(paths), "leaf has", "leaves have")
-    return [
-        f"{leaves} 8-bit integers on one side and floats on the other: {listing(paths, 2)}. If "
-        "those are quantized codes, the figures are not errors of the weights. pt.dequantize "
-        "decodes codes that have their scales beside them."
-    ] * bool(paths)
+def doubt_about(unscaled: list[str], turned: list[str]) -> list[str]:
+    """The notes for leaves that `may_be_codes`, and for decoded ones whose axes are swapped."""
+    notes = []
+    if unscaled:
+        notes.append(
+            f"{plural(len(unscaled), 'leaf has', 'leaves have')} 8-bit integers on one side and "
+            f"floats on the other: {listing(unscaled, 2)}. If those are quantized codes, the "
+            "figures are not errors of the weights. pt.dequantize needs their scales too."
+        )
+    if turned:
+        notes.append(
+            f"{plural(len(turned), 'quantized leaf is', 'quantized leaves are')} transposed: "
+            f"{listing(turned, 2)}. Square ones may be too, and their figures then mean nothing."
+        )
+    return notes
 
 
 def why_unpaired(a: object, b: object) -> list[str]:
@@ -118,4 +136,12 @@ def why_unpaired(a: object, b: object) -> list[str]:
 
 def stored_type(leaf: object) -> str | None:
     """The name of the type from which a lazy array is decoded, such as "Q4_K"."""
-    return packing.name if is_lazy(leaf) and (packing := leaf._packing) else None
+    return packing.name if (packing := packing_of(leaf)) else None
+
+
+def inner_tensors(leaf: Any) -> tuple[dict[str, object], object] | None:
+    """The tensors and the settings in a tensor of torchao, which cannot compare itself."""
+    if not type(leaf).__module__.startswith("torchao.") or not hasattr(leaf, "__tensor_flatten__"):
+        return None
+    names, settings = leaf.__tensor_flatten__()
+    return {name: getattr(leaf, name) for name in names}, settings

@@ -23,6 +23,8 @@ from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, ar
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(\w+)")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _MOST_STATE_BYTES = 1 << 16
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_WEIGHT = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)(\.base_layer)?\.weight")
 
 
 def find(siblings: Siblings) -> Iterator[Quantized]:
@@ -53,7 +55,8 @@ def _eight_bits(siblings: Siblings, layer: str, records: Records) -> Decoded:
         layout = to_numpy(layout).item()
     if type(layout) not in (int, str) or layout not in (0, "row"):
         raise UndecodableError("its weight_format says that the codes lie in tiles for a GPU")
-    return Decoded("scaled int8", BlockScaled((1, max(shape[1], 1)), 1 / 127), [codes, largest])
+    values = Decoded("scaled int8", BlockScaled((1, max(shape[1], 1)), 1 / 127), [codes, largest])
+    return _as_before(values, f"{layer}weight", records)
 
 
 def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Records) -> Decoded:
@@ -73,7 +76,27 @@ def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Reco
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise UndecodableError("its quant_state is malformed") from None
     keys = [name, *(f"{name}.{part}" for part in _PARTS[: 4 if nested else 2])]
-    return Decoded(kind, transform, [array_in(siblings, x) for x in keys])
+    return _as_before(
+        Decoded(kind, transform, [array_in(siblings, x) for x in keys]), name, records
+    )
+
+
+def _as_before(values: Decoded, name: str, records: Records) -> Decoded:
+    """transformers transposes the weight of a Conv1D, as GPT-2 has, before it quantizes it."""
+    if _CONV1D_WEIGHT.fullmatch(name) and records.config().get("model_type") in _CONV1D_MODELS:
+        return Decoded(values._packing.name, _Transposed(), [values])
+    return values
+
+
+class _Transposed:
+    def spec(self, inputs: Sequence[Spec]) -> Spec:
+        return inputs[0]._replace(shape=inputs[0].shape[::-1])
+
+    def cell(self, inputs: Sequence[Shape]) -> Shape:
+        return inputs[0][::-1]
+
+    def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
+        return lambda box: contiguous(readers[0](box[::-1]).T)
 
 
 @dataclass(frozen=True)

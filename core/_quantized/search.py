@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._arrays.dispatch import is_array
-from .._arrays.lazy import is_lazy
+from .._arrays.lazy import packing_of
 from .._runtime.text import listing, printable, quoted_path
-from .._runtime.threads import run_all
+from .._runtime.threads import TRANSFERS, run_all
 from .._state.flat import Flat
 from .._state.prune_rename import with_items
 from .._tree.branch import Branch, assemble
@@ -26,13 +26,12 @@ _FINDERS = (
     other_schemes.find,
 )
 """Codes belong to the first of these that claims them."""
-_READS_AT_ONCE = 16  # a weight's settings may be a tiny array, and each read of one a request
 
 
 class Found(NamedTuple):
     """A quantized weight, with the paths of its codes and of its other parts.
 
-    `path` is that of a node, if the weight is one. The tree may lack it, and have only scales.
+    `path` is that of a node, if the weight is one. A tree that has only the scales lacks it.
     """
 
     weight: Quantized
@@ -46,7 +45,7 @@ def quantized_weights(root: object) -> list[Found]:
 
 
 def _search(node: object, path: str) -> Iterator[Found]:
-    if weight := tensor_objects.whole("", node):
+    if weight := tensor_objects.whole(node):
         yield Found(weight, path, [])
     elif type(node) is Branch:
         paths = [child_path(path, text) for text, _ in node.named()]
@@ -76,14 +75,15 @@ def dequantize(flat: Flat, records: Records, shown: str) -> object:
     found = quantized_weights(flat.root)
     _refuse_other_schemes(found, records, shown)
     if not found:
-        if not any(is_lazy(leaf) and leaf._packing for leaf in flat.leaves):
+        if not any(map(packing_of, flat.leaves)):
             _say_nothing_is_quantized(records, shown)
         return assemble(flat.root)
+    # A weight's settings may be a tiny array, and each read of one a request.
     tasks = (functools.partial(_decoded, x, records, shown) for x in found)
     tied: dict[object, Decoded] = {}
     new = {
         x.path: (x.weight.name, tied.setdefault(values._origin or x.path, values))
-        for x, values in zip(found, run_all(tasks, _READS_AT_ONCE), strict=True)
+        for x, values in zip(found, run_all(tasks, TRANSFERS), strict=True)
     }
     gone = {path for x in found for path in x.others}
 

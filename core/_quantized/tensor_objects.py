@@ -33,29 +33,37 @@ _FLATTENED = re.compile(r"(.*\.)_([^.]+)_qdata")
 _LIBRARIES = ("torchao", "bitsandbytes", "optimum", "quanto", "hqq")
 
 
-def whole(key: str, node: Any) -> Quantized | None:
+def _class_of(node: Any) -> str:
+    """The qualified name of a leaf's class, or of the one that a node stands in for."""
+    if type(node) is not Branch:
+        return f"{type(node).__module__}.{type(node).__name__}"
+    return str(node.aux.record.get("class")) if node.kind is STAND_IN else ""
+
+
+def whole(node: Any) -> Quantized | None:
     """The weight that a leaf or a node is by itself, if it is one."""
     if type(node) is Branch:
-        if node.kind is QUANTIZED:
-            return Quantized("PyTorch quantized", key, (), functools.partial(_pytorchs, node))
+        if node.kind.name == QUANTIZED.name:
+            return Quantized("PyTorch quantized", "", (), functools.partial(_pytorchs, node))
         if node.kind is not STAND_IN:
             return None
-        qualified = str(node.aux.record.get("class"))
     elif not torch_adapter.is_tensor(node) or torch_adapter.owns(node):
         return None
     elif is_quantized(node):
-        return whole(key, opened(node))
+        return whole(opened(node))
     elif node.is_quantized:
-        return Quantized(f"PyTorch {str(node.dtype).removeprefix('torch.')}", key)
-    else:
-        qualified = f"{type(node).__module__}.{type(node).__name__}"
-    library, *_, name = re.split("[.:]", qualified + "." * ("." not in qualified))
+        return Quantized(f"PyTorch {str(node.dtype).removeprefix('torch.')}", "")
+    words = re.split("[.:]", _class_of(node))
+    library, name = words[0], words[-1]
     if library == "torchao" and name in _TORCHAO_CODES:
-        return Quantized(f"torchao {name}", key, (), functools.partial(_object, name, node))
+        return Quantized(f"torchao {name}", "", (), functools.partial(_object, name, node))
+    if library == "torchao" and (parts := _older_int8(name, node)):
+        decode = functools.partial(_older_object, parts)
+        return Quantized(f"torchao {name}", "", (), decode)
     if library == "bitsandbytes" and name in ("Params4bit", "Int8Params"):
-        return Quantized(f"bitsandbytes {name}", key, (), _parameter)
+        return Quantized(f"bitsandbytes {name}", "", (), _parameter)
     is_tensor = type(node) is not Branch or "Tensor" in name  # and not a class of settings
-    return Quantized(f"{library} {name}", key) if library in _LIBRARIES and is_tensor else None
+    return Quantized(f"{library} {name}", "") if library in _LIBRARIES and is_tensor else None
 
 
 def _parameter(records: Records) -> Decoded:
@@ -73,13 +81,37 @@ def _pytorchs(node: Branch, records: Records) -> Decoded:
     return Decoded(f"scaled {dtype_name(inputs[0])}", BlockScaled(tuple(block)), inputs)
 
 
+def _attributes(node: object) -> Siblings:
+    return children_by_key(node) if type(node) is Branch else getattr(node, "__dict__", {})
+
+
 def _object(name: str, node: object, records: Records) -> Decoded:
-    if type(node) is Branch:
-        return _torchaos(name, {k: assemble(x) for k, x in children_by_key(node).items()})
-    return _torchaos(name, vars(node))
+    return _torchaos(name, _attributes(node))
 
 
-def _torchaos(name: str, attributes: Siblings) -> Decoded:
+def _older_int8(name: str, node: object) -> Siblings | None:
+    """The attributes that an Int8Tensor would have, for the classes that came before it."""
+    if name == "LinearActivationQuantizedTensor":
+        node = _attributes(node).get("original_weight_tensor")
+    elif name != "AffineQuantizedTensor":
+        return None
+    inner = _attributes(_attributes(node).get("tensor_impl"))
+    codes, zero_point = inner.get("int_data"), assemble(inner.get("zero_point"))
+    # Other layouts pack their codes, and a zero point that is a float is applied in another way.
+    is_plain = _class_of(_attributes(node).get("tensor_impl")).endswith("PlainAQTTensorImpl")
+    if not is_plain or dtype_name(codes) != "int8":
+        return None
+    if zero_point is not None and not dtype_name(zero_point).startswith("int"):
+        return None
+    return {**inner, "qdata": codes, "block_size": _attributes(node).get("block_size")}
+
+
+def _older_object(parts: Siblings, records: Records) -> Decoded:
+    return _torchaos("Int8Tensor", parts)
+
+
+def _torchaos(name: str, parts: Siblings) -> Decoded:
+    attributes = {key: assemble(parts.get(key)) for key in (*_TORCHAO_PARTS, "block_size")}
     if attributes.get("act_pre_scale") is not None:
         raise UndecodableError(
             "it was rescaled before it was quantized, as by SmoothQuant or AWQ, which is not undone"

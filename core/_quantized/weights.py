@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._arrays.dispatch import is_array, spec_of, tie_key
-from .._arrays.lazy import Packing, is_deferred, is_lazy
+from .._arrays.lazy import Packing, is_deferred, is_lazy, packing_of
 from .._arrays.spec import Spec
 from .._state.transform import Transform, Transformed
 
@@ -25,12 +25,16 @@ class Records:
 
     Attributes:
         metadata: A checkpoint's.
-        settings: Gives the `quantization_config` of the model's configuration, or an empty dict.
-            It may cost a request.
+        config: Gives the model's configuration, as in a config.json. It may cost a request.
     """
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    settings: Callable[[], Mapping[str, Any]] = dict
+    config: Callable[[], Mapping[str, Any]] = dict
+
+    def settings(self) -> Mapping[str, Any]:
+        """The `quantization_config`, which a live model has as an object."""
+        found = self.config().get("quantization_config")
+        return found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
 
 
 class Decoded(Transformed):
@@ -43,7 +47,8 @@ class Decoded(Transformed):
 
     @property
     def _packing(self) -> Packing:
-        return Packing(self._stored_type, sum(spec.nbytes for spec in self._specs))
+        stored = (packing_of(x) or spec for x, spec in zip(self._inputs, self._specs, strict=True))
+        return Packing(self._stored_type, sum(x.nbytes for x in stored))
 
     @property
     def _origin(self) -> object:
@@ -57,7 +62,7 @@ class Quantized(NamedTuple):
 
     Attributes:
         scheme: What messages call it, such as "bitsandbytes NF4".
-        codes: The key of the sibling that holds the codes.
+        codes: The key of the sibling that holds the codes. Empty for a weight that is one object.
         others: The keys of the other siblings that are part of it.
         decode: None if we do not decode the scheme. It may raise `UndecodableError`.
         name: The weight's own key, if that is not `codes`.

@@ -39,14 +39,13 @@ def dequantize(source: object, *, storage_options: Mapping[str, object] | None =
 
 def _dequantized(tree: object) -> object:
     @functools.cache
-    def settings() -> Mapping[str, Any]:
+    def config() -> Mapping[str, Any]:
         if isinstance(tree, Checkpoint):
-            found = config_beside(tree._contents.place).get("quantization_config")
-        else:  # a model of transformers
-            found = getattr(getattr(tree, "config", None), "quantization_config", None)
-        return found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
+            return config_beside(tree._contents.place)
+        own = getattr(tree, "config", None)  # as a model of transformers has
+        return {key: getattr(own, key, None) for key in ("model_type", "quantization_config")}
 
     if not isinstance(tree, Checkpoint):
-        return search.dequantize(Flat.of(tree), Records({}, settings), "the tree")
+        return search.dequantize(Flat.of(tree), Records({}, config), "the tree")
     metadata = tree.metadata if isinstance(tree.metadata, Mapping) else {}
-    return search.dequantize(Flat(tree), Records(metadata, settings), str(tree._contents.place))
+    return search.dequantize(Flat(tree), Records(metadata, config), str(tree._contents.place))

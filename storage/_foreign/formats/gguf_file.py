@@ -6,7 +6,7 @@ import functools
 import re
 
 from ....core._runtime.text import listing
-from ....core._runtime.threads import run_all
+from ....core._runtime.threads import TRANSFERS, run_all
 from ..._errors import Damage, Refusal
 from ..._limits import require_count, require_proportion
 from ..._places.file_range import FileRange
@@ -19,7 +19,6 @@ from .gguf_header import MAGIC, Header, read_header
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
-_PARTS_AT_ONCE = 16
 
 
 def fits(candidate: Candidate) -> bool:
@@ -66,9 +65,9 @@ def _all_parts(candidate: Candidate, own: Header) -> list[Header]:
             headers[i] = _part(file_in(folder, names[i]), i, own)
 
     # In rounds, so that a count of thousands does not cost a request for each missing part.
-    for start in range(0, count, _PARTS_AT_ONCE):
-        wanted = [i for i in range(start, min(start + _PARTS_AT_ONCE, count)) if i != number]
-        run_all((functools.partial(fetch, i) for i in wanted), _PARTS_AT_ONCE)
+    for start in range(0, count, TRANSFERS):
+        wanted = [i for i in range(start, min(start + TRANSFERS, count)) if i != number]
+        run_all((functools.partial(fetch, i) for i in wanted), TRANSFERS)
         if missing := [names[i] for i in wanted if i not in headers]:
             raise Refusal(
                 f"is one of {count} parts, and its folder lacks {listing(missing)}. "
