@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zipfile
 from pathlib import Path
 
 import h5py
@@ -50,6 +51,15 @@ def crafted(folder, format="zarr", *, array=None, **parts):
     document = manifest_of(path)
     document["arrays"][0].update(array or {})
     put_manifest(path, {"about": document["about"]} | dict.fromkeys(parts) | document | parts)
+    return path
+
+
+def torch_zip(path, pickled, storages=()):
+    """A file in the zip format of `torch.save`, with any bytes at all as its pickle."""
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("m/data.pkl", pickled)
+        for key, data in dict(storages).items():
+            archive.writestr(f"m/data/{key}", data)
     return path
 
 

@@ -49,18 +49,14 @@ def read(folder: Readable) -> Foreign:
     entries = entries_in(metadata, budget)
     files = _files(folder, entries)
     stored = stored_bytes(files)
-    if sum(chunk.piece.size for entry in entries for chunk in entry.chunks) > stored:
-        raise Damage(
-            "its files have fewer bytes than its .metadata says; the copy may have been cut short"
-        )
-    require_proportion(sum(entry.spec.nbytes for entry in entries if entry.spec), stored)
-    values = Budget(stored)  # one for all its pickles
-    tree = _Nest(budget)
-    for entry in entries:
+    pieces = [[(chunk, _range(files, chunk)) for chunk in entry.chunks] for entry in entries]
+    if sum(piece.size for chunks in pieces for _, piece in chunks) > stored:
+        raise Damage("its .metadata gives the same bytes to several entries")
+    values, tree = _Values(str(folder), stored), _Nest(budget)
+    for entry, chunks in zip(entries, pieces, strict=True):
         if entry.spec is not None:
             require_tiling(entry.name, entry.spec.shape, entry.chunks, budget)
-        chunks = [(chunk, _range(files, chunk)) for chunk in entry.chunks]
-        tree.put(entry.keys, _value(str(folder), entry, chunks, values))
+        tree.put(entry.keys, values.of(entry, chunks))
     checked_root(tree.root)
     for made in tree.dicts:
         _renumber(made)
@@ -93,17 +89,31 @@ def _range(files: dict[str, FileRange], chunk: Chunk) -> FileRange:
         raise Damage(f"as for {chunk.piece.file!r}, {damage}") from None
 
 
-def _value(shown: str, entry: Entry, chunks: list[tuple[Chunk, FileRange]], left: Budget) -> object:
-    if entry.unread:
-        return Unreadable(shown, entry.unread)
-    if transform := next(filter(None, (chunk.piece.transform for chunk, _ in chunks)), None):
-        return Unreadable(shown, f"it was written through the extension {transform}")
-    if entry.spec is not None and not _may_be_special(entry):
-        return Chunked(shown, entry.spec, chunks)
-    saved = saved_in(chunks[0][1], left)
-    if entry.spec is not None and view_of(saved.graph, left):
-        return Chunked(shown, entry.spec, chunks)
-    return tree_of(saved.graph, saved.tensors, left)
+class _Values:
+    """Makes the value of each entry. All their pickles share one set of limits."""
+
+    def __init__(self, shown: str, stored: int) -> None:
+        self._shown, self._stored = shown, stored
+        self._budget, self._declared = Budget(stored), 0
+
+    def _declare(self, nbytes: int) -> None:
+        self._declared += nbytes
+        require_proportion(self._declared, self._stored)
+
+    def of(self, entry: Entry, chunks: list[tuple[Chunk, FileRange]]) -> object:
+        if entry.unread:
+            return Unreadable(self._shown, entry.unread)
+        if transform := next(filter(None, (chunk.piece.transform for chunk, _ in chunks)), None):
+            return Unreadable(self._shown, f"it was written through the extension {transform}")
+        looked_at = entry.spec is None or _may_be_special(entry)
+        saved = saved_in(chunks[0][1], self._budget) if looked_at else None
+        if entry.spec is not None and (saved is None or view_of(saved.graph, self._budget)):
+            self._declare(entry.spec.nbytes)
+            return Chunked(self._shown, entry.spec, chunks)
+        assert saved is not None
+        value = tree_of(saved.graph, saved.tensors, self._budget)
+        self._declare(saved.tensors.declared)
+        return value
 
 
 def _may_be_special(entry: Entry) -> bool:

@@ -297,11 +297,11 @@ def pairs_of(node: object, budget: Budget) -> list[Any] | None:
 
 
 def fields_of(node: object, budget: Budget) -> dict[str, Any] | None:
-    """A dict whose keys are all text, or the state of an object with slots. Else None."""
+    """A dict whose keys are all names, or the state of an object with slots. Else None."""
     found: dict[str, Any] = {}
     for table in node if type(node) is tuple and len(node) == 2 else [node]:
         pairs = [] if table is None else pairs_of(table, budget)
-        if pairs is None or not all(type(key) is str for key in pairs[::2]):
+        if pairs is None or not all(type(k) is str and len(k) <= _LONGEST_NAME for k in pairs[::2]):
             return None
         found.update(zip(pairs[::2], pairs[1::2], strict=True))
     return found

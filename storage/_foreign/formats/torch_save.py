@@ -17,13 +17,12 @@ from ..byte_runs import Bytes, Deflated, Plain
 from ..protocol import Candidate
 from ..refusals import need
 from ..zip_members import Members, contents
-from .torch_pickle import Budget, Machine, fields_of
+from .torch_pickle import Budget, Machine
 from .torch_tensors import Storage, Tensors, storage_of
 from .torch_tree import tree_of
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _OLDEST = "2.7"
-_BIG_ENDIAN = "was written on a big-endian machine. Pass torch.load(path) instead."
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def from_zip(source: FileRange, members: Members, budget: Budget) -> Saved:
 
     order = member("byteorder") if f"{folder}/byteorder" in members else None
     if order is not None and order.size == len(b"big") and contents(order) == b"big":
-        raise Refusal(_BIG_ENDIAN)
+        raise Refusal("was written on a big-endian machine. Pass torch.load(path) instead.")
     if (pickled := member("data.pkl")).size > MAX_BYTES:
         raise Refusal(f"has more than the limit of {MAX_BYTES:,} bytes besides its tensors.")
     machine = Machine(io.BytesIO(contents(pickled)), pickled.size, budget)
@@ -109,16 +108,13 @@ def from_zip(source: FileRange, members: Members, budget: Budget) -> Saved:
 
 def _from_older_format(source: FileRange) -> Saved:
     """Five pickles, then each storage's count of elements and its bytes."""
-    budget = Budget(source.size)
     with source.stream() as stream:
-        machine = Machine(stream, source.size, budget)
-        _, _, system, graph, keys = (machine.load() for _ in range(5))
+        machine = Machine(stream, source.size, Budget(source.size))
+        *_, graph, keys = (machine.load() for _ in range(5))
         at = stream.tell()
-    if (fields_of(system, budget) or {}).get("little_endian") is False:
-        raise Refusal(_BIG_ENDIAN)
     storages = _storages(machine)
-    listed = type(keys) is list and all(type(key) is str for key in keys)
-    if not isinstance(keys, list) or not listed or sorted(keys) != sorted(storages):
+    keys = keys if type(keys) is list and len(keys) == len(storages) else []
+    if {key for key in keys if type(key) is str} != storages.keys():
         raise Damage("its list of storages is not of those that its tensors use")
     runs: dict[str, Bytes] = {}
     last = None

@@ -7,7 +7,6 @@ They are sparse, quantized, nested and meta tensors, and what the user has allow
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from ....core._runtime.text import printable
 from ....core._warnings import warn
 from .torch_pickle import Budget, Made, Name
 from .torch_stand_ins import attributes, instance, stand_in, with_names
-from .torch_tensors import FROM_TYPE, PARAMETER, REBUILD, Tensors, counts_of, strided_view
+from .torch_tensors import FROM_TYPE, PARAMETER, REBUILD, Tensors, counts_of, quietly, strided_view
 from .torch_walk import Mode, Odd, Recipe
 
 _WRAPPER = f"{REBUILD}wrapper_subclass"
@@ -32,7 +31,7 @@ def allowed_globals() -> dict[str, Any]:
 def _trying(name: str, make: Callable[..., object], *parts: object) -> Recipe:
     def finish(values: list[Any]) -> object:
         try:
-            with warnings.catch_warnings(action="ignore"):  # they are about calls that we make
+            with quietly():
                 return make(*values)
         except MemoryError:
             raise
@@ -79,9 +78,12 @@ _MAKERS: dict[str, Callable[..., object]] = {
 }
 
 
-def special_tensor(node: Made, tensors: Tensors) -> Iterator[Recipe]:
+def special_tensor(node: Made, mode: Mode, tensors: Tensors) -> Iterator[Recipe]:
     kind = node.name.removeprefix(REBUILD) if node.name.startswith(REBUILD) else ""
-    if kind in _MAKERS:
+    if kind == "meta_tensor_no_storage" and mode is Mode.INSIDE:  # it could not be saved
+        described = zip(("dtype", "shape"), node.args, strict=False)
+        yield stand_in(instance("torch:Tensor"), [("device", "meta"), *described])
+    elif kind in _MAKERS:
         yield _trying("a tensor", _MAKERS[kind], *node.args)
     elif kind == "qtensor" and len(node.args) > 4 and (view := strided_view(*node.args[:4])):
         tensors.declare(view, reach=True)
@@ -95,7 +97,8 @@ def special_tensor(node: Made, tensors: Tensors) -> Iterator[Recipe]:
             except (AttributeError, RuntimeError, TypeError):
                 raise Odd from None
 
-        yield Recipe(node.args[:1], parameter, Mode.REAL, picky=True)
+        if mode is not Mode.INSIDE:
+            yield Recipe(node.args[:1], parameter, Mode.REAL, picky=True)
         yield Recipe(node.args[:1], lambda parts: parts[0], Mode.INSIDE)
 
 

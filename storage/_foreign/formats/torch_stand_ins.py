@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from ....core._json.encode import Encoder
 from ....core._json.leaf_types import require_spread
 from ....core._state.flat import Flat
 from ....core._tree.branch import MAX_DEPTH
-from ....core._tree.class_names import find_class
 from ....core._tree.node_types import is_namedtuple
 from ....core._tree.stand_ins import STAND_IN, StandIn, Unknown, Unresolved, as_key, left_out
 from ..._errors import Refusal
@@ -23,6 +22,12 @@ from .torch_tensors import view_of
 from .torch_walk import Mode, Recipe, too_deep
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+_ARRAY = "numpy:ndarray", ("", "shape", "dtype", "fortran_order", "values")
+_STATES = {
+    "functools.partial": ("functools:partial", ("func", "args", "keywords", "attributes")),
+    **{f"numpy.{core}.multiarray._reconstruct": _ARRAY for core in ("core", "_core")},
+}
+"""Common objects whose state is a tuple: by what makes them, their class and that tuple's names."""
 
 
 def hashable(keys: Sequence[object]) -> Sequence[object]:
@@ -86,8 +91,13 @@ def with_names(
     return entries
 
 
-def any_object(node: Made, budget: Budget) -> Recipe:
+def any_object(node: Made, budget: Budget, loaded: Callable[[Name], type | None]) -> Recipe:
     """Its children are its items, or else its call's arguments, and then its attributes."""
+    if (known := _STATES.get(node.name)) and type(node.state) is tuple:
+        name, names = known
+        if len(names) == len(node.state) and not (node.items or node.pairs):
+            described = zip(names, node.state, strict=True)
+            return stand_in(instance(name), [(key, x) for key, x in described if key])
     pairs = node.pairs or []
     entries = list(zip(pairs[::2], pairs[1::2], strict=True))
     named = {} if node.state is node else attributes(node.state, budget)
@@ -107,7 +117,7 @@ def any_object(node: Made, budget: Budget) -> Recipe:
         entries = list(enumerate(node.items))
         others += [("args", node.args)] if node.args else []
     else:
-        entries = list(zip(_argument_names(node), node.args, strict=True))
+        entries = list(zip(_argument_names(node, loaded), node.args, strict=True))
     return stand_in(record, with_names(entries, [*named.items(), *others]))
 
 
@@ -115,9 +125,9 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in (int, float) and a == b)
 
 
-def _argument_names(node: Made) -> Sequence[object]:
+def _argument_names(node: Made, loaded: Callable[[Name], type | None]) -> Sequence[object]:
     """A pickle has no names for the fields of a namedtuple, but its class may be loaded."""
-    cls: Any = find_class(class_of(node)) if node.new and node.args else None
+    cls: Any = loaded(node.callee) if type(node.callee) is Name and node.new and node.args else None
     if cls is not None and is_namedtuple(cls) and len(cls._fields) == len(node.args):
         return list(cls._fields)
     return range(len(node.args))
@@ -191,13 +201,14 @@ def whole_module(node: Made, budget: Budget) -> Recipe | None:
     public = {name: x for name, x in fields.items() if not name.startswith("_")}
 
     def finish(parts: list[Any]) -> object:
-        static = dict(zip(public, map(_without_arrays, parts[len(state) :]), strict=True))
+        static = dict(zip(public, map(_without_arrays, parts[len(state) :]), strict=False))
         record: dict[str, Any] = {"type": "mapping", "class": class_of(node)}
         if static:
             record["static"] = {k: Encoder().value(x, static=True) for k, x in static.items()}
         return STAND_IN.build(Unknown(record, tuple(state), static), parts[: len(state)])
 
-    return Recipe([*state.values(), *public.values()], finish, Mode.INSIDE, inert=True)
+    # The names are parts only so that their length counts against the limits.
+    return Recipe([*state.values(), *public.values(), *state], finish, Mode.INSIDE, inert=True)
 
 
 def _without_arrays(value: object) -> object:

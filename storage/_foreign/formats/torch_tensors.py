@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import re
 import sys
+import threading
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
@@ -38,6 +40,7 @@ _STORAGE_DTYPES = {
     **{"QInt8": "qint8", "QInt32": "qint32", "QUInt8": "quint8", "QUInt4x2": "quint4x2"},
     **{"QUInt2x4": "quint2x4", "Untyped": "uint8", "_Untyped": "uint8"},
 }
+_filtering = threading.RLock()
 # Protocol 0 writes a reference as its repr.
 _AS_TEXT = re.compile(
     r"\('storage', <class '([\w.]+)\.(\w+)'>, '(\w+)', '([\w:]+)', (\d{1,19})(?:, None)?\)"
@@ -75,6 +78,13 @@ class View:
 
     def detached(self) -> View:
         return replace(self, requires_grad=False, parameter=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide PyTorch's warnings about calls that we make. Shards are opened on several threads."""
+    with _filtering, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -221,7 +231,7 @@ class Tensors:
         return self._read[storage.key]
 
     def real_storage(self, storage: Storage) -> object:
-        with warnings.catch_warnings(action="ignore"):  # that its own type is deprecated
+        with quietly():
             return typed_storage(self._untyped(storage), storage.dtype)
 
     def real(self, view: View) -> Any:

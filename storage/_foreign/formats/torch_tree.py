@@ -20,8 +20,8 @@ from ..._errors import Refusal
 from .torch_pickle import DICT, Budget, Made, Name, Persistent, fields_of, pairs_of
 from .torch_special import allowed_globals, allowed_object, special_tensor, tensor_subclass
 from .torch_stand_ins import any_object, hashable, omegaconf, whole_module
-from .torch_tensors import Tensors, View, storage_of, view_of
-from .torch_values import CALLS, CONSTANTS, plain_value
+from .torch_tensors import Tensors, View, is_count, storage_of, view_of
+from .torch_values import CALLS, CONSTANTS, LAYOUT, plain_value
 from .torch_walk import Mode, Odd, Recipe, Walk, ready, too_deep
 
 _MAPPINGS: dict[str, Callable[..., Any]] = {
@@ -32,6 +32,7 @@ _MAPPINGS: dict[str, Callable[..., Any]] = {
 }
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _NAMESPACES = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": SimpleNamespace}
+_SEARCH = 50  # values that could be built in the time of one search for a class
 _RESERVED = frozenset(dir(OrderedDict))
 _CLASS_AS_TEXT = re.compile(r"\('module', <class '([\w.]+)\.(\w+)'>")
 
@@ -68,7 +69,7 @@ class _Rules:
     def __init__(self, tensors: Tensors, budget: Budget) -> None:
         self._tensors, self._budget = tensors, budget
         self._allowed = allowed_globals()
-        self._enums: dict[str, Any] = {}
+        self._classes: dict[Name, type | None] = {}
         self.called = False
 
     def recipes(self, node: Any, mode: Mode) -> Iterator[Recipe]:
@@ -81,26 +82,26 @@ class _Rules:
         elif type(node) is Persistent:
             yield ready(self._outside(node, mode))
         else:
-            yield from self._made(_with_plain_callee(node), mode)
+            node.callee = _module_class(node.callee) or node.callee
+            yield from self._made(node, mode)
 
     def _made(self, node: Made, mode: Mode) -> Iterator[Recipe]:
         name, budget = node.name, self._budget
         budget.spend(len(node.args) // 8)
         if recipe := self._container(node, mode) or omegaconf(node, mode, budget):
             yield recipe
-        if name in CALLS and not (node.items or node.pairs or node.keywords):
-            parts = [*node.args, node.state]
-            yield Recipe(
-                parts, lambda xs: plain_value(name, xs[:-1], xs[-1]), Mode.LAZY, picky=True
-            )
-        yield from special_tensor(node, self._tensors)
+        unsaveable = name == LAYOUT and mode is Mode.INSIDE
+        if name in CALLS and not (node.items or node.pairs or node.keywords or unsaveable):
+            parts, unread = [*node.args, node.state], Mode.LAZY if mode is Mode.REAL else mode
+            yield Recipe(parts, lambda xs: plain_value(name, xs[:-1], xs[-1]), unread, picky=True)
+        yield from special_tensor(node, mode, self._tensors)
         yield from tensor_subclass(node, self._allowed, budget)
         if name in self._allowed:
             self.called = True
             yield allowed_object(node, self._allowed[name])
         if len(node.args) == 1 and not node.new and (cls := self._enum(node.callee)):
             yield Recipe(node.args, lambda xs: _member(cls, xs[0]), Mode.INSIDE, picky=True)
-        yield whole_module(node, budget) or any_object(node, budget)
+        yield whole_module(node, budget) or any_object(node, budget, self._loaded)
 
     def _container(self, node: Made, mode: Mode) -> Recipe | None:
         name, args = node.name, node.args
@@ -111,18 +112,19 @@ class _Rules:
         if name in _NAMESPACES and not args and not node.items:
             if (fields := fields_of(node.state, self._budget)) is None:
                 return None
-            empty = _NAMESPACES[name]()
-            return Recipe([*fields.values()], lambda xs: _filled(empty, fields, xs), mode)
+            empty, count = _NAMESPACES[name](), len(fields)
+            parts = [*fields.values(), *fields]  # so that long names count against the limits
+            return Recipe(parts, lambda xs: _filled(empty, fields, xs[:count]), mode)
         if node.state is not None or (args and type(args[0]) not in (list, tuple)):
             return None
+        given, added = args[0] if args else (), node.items or ()
         if name in _SETS and len(args) <= 1:
-            members = [*(args[0] if args else ()), *(node.items or ())]
+            members = [*given, *added]
             return Recipe(members, lambda xs: _SETS[name](hashable(xs)), mode, len(members))
         if name == "collections.deque" and len(args) <= 2:
             limit = args[1] if len(args) == 2 else None
-            members = [*(args[0] if args else ()), *(node.items or ())]
-            if limit is None or (type(limit) is int and len(members) <= limit <= sys.maxsize):
-                return Recipe(members, lambda xs: deque(xs, limit), mode)
+            if limit is None or (is_count(limit) and len(given) + len(added) <= limit):
+                return Recipe([*given, *added], lambda xs: deque(xs, limit), mode)
         return None
 
     def _mapping(self, node: Made, mode: Mode) -> Recipe | None:
@@ -149,14 +151,16 @@ class _Rules:
         parts = [*factory, *own.values(), *pairs[::2], *pairs[1::2]]
         return Recipe(parts, finish, mode, len(parts) - count)
 
-    def _enum(self, name: object) -> Any:
-        """The enum of that name, if it is loaded. Its members exist, so none is made."""
-        if type(name) is not Name:
-            return None
-        if name.id not in self._enums:
-            cls = find_class(name.id)
-            self._enums[name.id] = cls if cls is not None and issubclass(cls, enum.Enum) else None
-        return self._enums[name.id]
+    def _loaded(self, name: Name) -> type | None:
+        """The class of that name, if it is loaded. Only its tables are ever looked at."""
+        if name not in self._classes:
+            self._budget.spend(_SEARCH)
+            self._classes[name] = find_class(name.id)
+        return self._classes[name]
+
+    def _enum(self, name: object) -> type | None:
+        cls = self._loaded(name) if type(name) is Name else None
+        return cls if cls is not None and issubclass(cls, enum.Enum) else None
 
     def _named(self, name: Name, mode: Mode) -> object:
         torch = sys.modules["torch"]
@@ -193,11 +197,6 @@ def _module_class(node: object) -> Name | None:
     if type(found) is tuple and len(found) > 1 and found[0] == "module" and type(found[1]) is Name:
         return found[1]
     return None
-
-
-def _with_plain_callee(node: Made) -> Made:
-    node.callee = _module_class(node.callee) or node.callee
-    return node
 
 
 def _filled(made: object, names: dict[str, object], values: list[object]) -> object:

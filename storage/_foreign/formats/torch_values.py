@@ -99,6 +99,7 @@ _PATHS = {
     "WindowsPath": pathlib.PureWindowsPath,
     "PureWindowsPath": pathlib.PureWindowsPath,
 }
+LAYOUT = "torch.serialization._get_layout"
 _CORES = ("numpy.core", "numpy._core")
 
 CALLS: dict[str, Callable[..., object]] = {
@@ -125,7 +126,7 @@ CALLS: dict[str, Callable[..., object]] = {
     },
     "torch.Size": _size,
     "torch.device": _taking(lambda *args: sys.modules["torch"].device(*args), str, int),
-    "torch.serialization._get_layout": _layout,
+    LAYOUT: _layout,
 }
 """By the name that a pickle calls. Those of objects that have a state take it as a keyword."""
 

@@ -18,7 +18,7 @@ from ..._errors import Refusal
 from .torch_pickle import Budget, Made, Name
 
 _DEEPEST_INSIDE = 100
-_REPEATS_INSIDE = 200_000
+_REPEATS_INSIDE = 50_000
 _LIGHT = 4  # a reference takes 2 bytes, which pay for this many values
 _TEXT_PER_VALUE = 16  # so that text and values can share one limit
 _NUMBERS = frozenset([type(None), bool, float])
@@ -135,6 +135,7 @@ class Walk:
         recipes = self._rules(node, mode)
         recipe = next(recipes)
         if recipe.parts and self._is_too_deep(1, mode):
+            self._budget.spend(len(recipe.parts))
             return _cut(node, "nested too deeply")
         self._frames.append(_Frame(node, mode, recipes, recipe))
         self._open.add(id(node))

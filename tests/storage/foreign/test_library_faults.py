@@ -83,9 +83,9 @@ def test_a_call_that_a_framework_has_lost_costs_only_that_value(monkeypatch, tmp
 def test_a_missing_attribute_is_no_fault_of_a_manifest_or_a_file(monkeypatch, tmp_path):
     pt.save({"w": W, "z": 1j}, tmp_path / "a.h5")
     torch.save({"w": torch.ones(2)}, tmp_path / "a.pt")
-    monkeypatch.delattr(torch.serialization, "skip_data")
+    monkeypatch.delattr(torch.serialization, "get_safe_globals")
     monkeypatch.setattr(decode, "FORMS_BY_NAME", None)
-    assert_blames_no_file(lambda: pt.restore(tmp_path / "a.pt"), "AttributeError.*skip_data")
+    assert_blames_no_file(lambda: pt.restore(tmp_path / "a.pt"), "AttributeError.*safe_globals")
     assert_blames_no_file(lambda: pt.restore(tmp_path / "a.h5"), "AttributeError")
 
 
@@ -118,7 +118,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError(func)
 
 
-@pytest.mark.parametrize("zipped", [True, pytest.param(False, marks=pytest.mark.dropped)])
+@pytest.mark.parametrize("zipped", [True, False])
 def test_a_file_with_a_wrapper_subclass_is_read(zipped, tmp_path):
     codes, bias = torch.arange(6, dtype=torch.int8), torch.tensor([1.5, 2.5])
     tree = {"weight": Wrapper(codes), "bias": bias, "best": 2.0}
@@ -145,7 +145,10 @@ class Fussy:
         raise RuntimeError("this version is no longer read")
 
 
-def test_a_sound_pickle_that_pytorch_rejects_is_not_damaged(tmp_path):
-    torch.save(Fussy(), tmp_path / "a.pt")
-    with torch.serialization.safe_globals([Fussy]):
-        assert_blames_no_file(lambda: pt.open(tmp_path / "a.pt"), "no longer read")
+def test_an_allowed_class_that_rejects_its_state_costs_no_other_leaf(tmp_path):
+    torch.save({"odd": Fussy(), "w": torch.ones(2)}, tmp_path / "a.pt")
+    warned = pytest.warns(UserWarning, match="Fussy failed.*no longer read; it is a stand-in")
+    with torch.serialization.safe_globals([Fussy]), warned:
+        found = pt.restore(tmp_path / "a.pt")
+    assert (type(found["odd"]), found["odd"].version) == (pt.StandIn, 1)
+    assert_same(found["w"], torch.ones(2))
