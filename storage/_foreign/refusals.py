@@ -28,16 +28,13 @@ _LOOKS = {
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)": (
         f"an HTML or XML page, such as a failed download leaves. {_AGAIN}"
     ),
-    rb"\x93NUMPY": "a .npy file, which holds one array. Pass numpy.load(path, mmap_mode='r').",
     rb"\x80[\x02-\x05]": (
         "a pickle, which could run code. If you trust it, load it yourself and pass the result."
     ),
-    rb"GGUF": "a GGUF file. Use the safetensors of the model that it was made from.",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": f"a compressed file. {UNPACK}",
     rb"(?s).{257}ustar": f"a tar archive. {UNPACK}",
     rb"\x89PNG|\xff\xd8\xff": "an image.",
     rb"(?s)....TFL3": "a TensorFlow Lite model.",
-    rb"\x08[\x01-\x10][\x12\x28\x3a]": "an ONNX model.",
     rb"\x00+\Z": f"a file that starts with zeros, as an unfinished download does. {_AGAIN}",
 }
 

@@ -16,6 +16,7 @@ from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
+from ...core._state.nameless import Named, has_lost_type, named_like
 from ...core._state.prune_rename import prune, rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.branch import Branch
@@ -46,6 +47,11 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
     saved = origin if contents else Flat(_detached(origin.root))
     like = None if request.like is None else Flat.of(request.like).as_stored()
+    named = None if like is None or request.rename else named_like(saved, like)
+    if named and named.miscount:
+        return _miscounted(saved, targets, named)
+    if named:
+        saved = Flat(_detached(named.flat.root))
 
     def attempt(asked: Request) -> Match:
         using = targets if asked is request else Targets(asked.to, asked.cast)
@@ -66,13 +72,43 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
             raise SelectorError(f"{error} Selectors see the paths after renaming.") from None
         raise
     found = match.plan
+    if named:
+        _heed_positions(match, named)
+    if untyped := [x.paths[0] for x in match.pending_arrays.values() if has_lost_type(x.leaf)]:
+        found._doubts.append(
+            Message(
+                f"Restored as plain bytes: {listing(untyped)}. NumPy does not save the names of "
+                "bfloat16, float8 and their kin. Give the dtype through ",
+                Remedy("like"),
+                ", or call .view(dtype) on the result.",
+            )
+        )
     if saved.leaves and request.where and not (found.loaded or found._troubled):
         found._doubts.append(
             Message("Nothing is restored, since ", Mention("where"), " takes no leaf.")
         )
-    if like is not None and (found.unexpected or found.missing):
+    if like is not None and not named and (found.unexpected or found.missing):
         found._hint, found._solved = Adviser(saved, like, request, found, attempt).hint()
     return match
+
+
+def _miscounted(saved: Flat, targets: Targets, named: Named) -> Match:
+    """After one leaf too many or too few, every later position would be a guess."""
+    match = Match(saved, targets)
+    match.fatal, match.plan._hint = True, named.miscount
+    match._unfit("", Unfit("the numbers of leaves differ", True))
+    return match
+
+
+def _heed_positions(match: Match, named: Named) -> None:
+    found = match.plan
+    for path in (path for path in found.loaded if path in named.misfits):
+        match._unfit(path, Unfit(named.misfits[path], True))
+    found.loaded[:] = [x for x in found.loaded if x not in named.kept and x not in named.misfits]
+    if found.mismatched:
+        found._hint = "The file has no names, so its leaves were paired by position."
+    elif found.missing:
+        found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
 def _heed(match: Match, numbered: Renumbered) -> None:

@@ -8,9 +8,10 @@ import importlib
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.dtypes import is_numeric, number_kind
+from ...core._arrays.dtypes import is_ml, is_numeric, number_kind
 from ...core._arrays.spec import NO_TRAITS, Spec
 from ...core._remedies import Mention, Message, Remedy
+from ...core._state.nameless import described as described
 from .._errors import UsageError
 
 _OF_VALUES = ("key_impl", "key_rank", "torch_dtype")
@@ -22,13 +23,6 @@ class Unfit(Exception):
     def __init__(self, reason: str, fatal: bool) -> None:
         super().__init__(reason)
         self.fatal = fatal
-
-
-def described(leaf: object) -> str:
-    if not arrays.is_array(leaf):
-        return f"a {type(leaf).__name__}"
-    spec = arrays.spec_of(leaf)
-    return f"{spec.shown_dtype}{list(spec.shown_shape)}"
 
 
 class Targets:
@@ -84,6 +78,12 @@ class Targets:
         if saved.shape != wanted.shape:
             raise Unfit(both, False)
         if saved.dtype != wanted.dtype and not _can_cast(saved, wanted):
+            if saved.dtype.kind == "V" and not saved.dtype.names and not is_ml(saved.dtype):
+                raise Unfit(
+                    f"{both}; these are plain bytes, which is how NumPy writes bfloat16 and "
+                    "float8. Give the template the dtype that was saved, and cast afterwards",
+                    True,
+                )
             raise Unfit(f"{both}, and no cast leads from one to the other", True)
         if not self._cast:
             raise Unfit(Message(f"{both}; pass ", Remedy("cast", True), " to convert it"), True)

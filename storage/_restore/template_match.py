@@ -13,6 +13,7 @@ from ...core._arrays import torch_adapter
 from ...core._arrays.lazy import LazyArray
 from ...core._state.align import respelled
 from ...core._state.flat import Flat
+from ...core._state.nameless import typed_like
 from ...core._state.prune_rename import hole, with_items
 from ...core._state.selector import Selector
 from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
@@ -187,6 +188,7 @@ class TemplateMatch(Match):
     def _filled(self, path: str, saved: Any, like: Any, holder: object) -> object:
         if is_uninitialized(like) and is_module(holder) and arrays.is_array(saved):
             return self._pending_of_any_shape(path, saved, like)
+        saved = typed_like(saved, like)
         if not arrays.is_array(like):
             if arrays.is_array(saved) and type(like) in _NUMBERS and not saved.shape:
                 return saved if isinstance(saved, np.generic) else self._pending(path, saved)

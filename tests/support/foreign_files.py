@@ -93,13 +93,52 @@ def orbax(path, tree, chunk_bytes=1 << 18, **options):
         checkpointer.save(path, args=ocp.args.PyTreeSave(tree, save_args=cut))
 
 
+def orbax_older(path, arrays):
+    """As releases before 0.4 wrote it. The last leaf is in the msgpack file, the rest beside it."""
+    from flax import serialization
+
+    *beside, last = arrays
+    orbax(path, {key: arrays[key] for key in beside or [last]}, use_ocdbt=False)
+    for name in ("_METADATA", "_CHECKPOINT_METADATA"):
+        (path / name).unlink(missing_ok=True)
+    tree = {key: f"PLACEHOLDER://{key}" for key in beside} | {last: arrays[last]}
+    (path / "checkpoint").write_bytes(serialization.msgpack_serialize(tree))
+
+
+def onnx_model(tensors, nodes=(), **graph):
+    from onnx import helper
+
+    return helper.make_model(helper.make_graph(nodes, "net", [], [], tensors, **graph))
+
+
+def onnx_file(path, arrays):
+    from onnx import numpy_helper
+
+    tensors = [numpy_helper.from_array(x, key) for key, x in arrays.items()]
+    path.write_bytes(onnx_model(tensors).SerializeToString())
+
+
+def equinox(path, arrays):
+    import equinox as eqx
+
+    with open(path, "wb") as file:
+        eqx.tree_serialise_leaves(file, arrays)
+
+
 WRITERS = {
     writer.__name__: writer
     for writer in (
         *(safetensors_file, safetensors_shards, npz, npz_compressed, torch_zip, torch_legacy),
-        *(hdf5, hdf5_chunked, zarr2, zarr3, flax_msgpack, orbax),
+        *(hdf5, hdf5_chunked, zarr2, zarr3, flax_msgpack, orbax, onnx_file),
     )
 }
+ALL_WRITERS = WRITERS | {"equinox": equinox, "orbax_older": orbax_older}
+"""With those that suit only some tests. Equinox's files have no names, so see `key_in`."""
+
+
+def key_in(writer, key, arrays):
+    """The path at which a writer's file has this key of `arrays`."""
+    return str(sorted(arrays).index(key)) if writer == "equinox" else key
 
 
 def bytes_read():

@@ -27,7 +27,7 @@ _TEXTS = {*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB}
 _LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4, 0xC4: 1, 0xC5: 2, 0xC6: 4}
 _FIXED = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 _EXTENSIONS = {0xC7, 0xC8, 0xC9, *_FIXED}
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 _CHUNKED = "__msgpack_chunked_array__"  # marks an array of over 1 GiB, stored in flat pieces
 
 
@@ -43,24 +43,37 @@ def fits(candidate: Candidate) -> bool:
 
 
 def read(candidate: Candidate) -> Foreign:
-    source = candidate.file
-    msgpack = need("msgpack", "flax", "a Flax msgpack file")
+    return Foreign(parsed(candidate.file, need("msgpack", "flax", "a Flax msgpack file")), "flax")
+
+
+def starts_a_tree(head: bytes) -> bool:
+    """Whether these bytes can start a dict, a list or a value that msgpack lacks."""
+    return bool(head) and not look_of(head) and head[0] in {0x80, *_MAPS, *_LISTS, *_EXTENSIONS}
+
+
+def parsed(source: FileRange, msgpack: ModuleType, *, tuples: bool = False) -> object:
+    """The tree in a file. With `tuples`, it may use the extension that Orbax added for them."""
     with source.stream() as stream:
         try:
-            tree = _Parser(msgpack, source, stream).value(0)
+            tree = _Parser(msgpack, source, stream, tuples).value(0)
         except msgpack.OutOfData:
             raise Damage("it ends early; the download or copy may have been cut short") from None
         if stream.tell() != source.size:
             raise Damage("other bytes follow its msgpack data")
-    return Foreign(tree, "flax")
+    return tree
 
 
 class _Parser:
     """Parses a file value by value, and steps over the arrays, which the library would read."""
 
     def __init__(
-        self, msgpack: ModuleType, source: FileRange, stream: io.BufferedReader[BlobStream]
+        self,
+        msgpack: ModuleType,
+        source: FileRange,
+        stream: io.BufferedReader[BlobStream],
+        tuples: bool,
     ) -> None:
+        self._tuples = tuples
         self._msgpack, self._source, self._stream, self._count = msgpack, source, stream, 0
 
     def _ask(self, method: str) -> Any:
@@ -99,6 +112,8 @@ class _Parser:
         leaf: object = Unreadable(body.shown, f"Flax has no msgpack extension {code}")
         if code == _COMPLEX:
             leaf = complex(*self.value(depth + 1))
+        elif code == _TUPLE and self._tuples:
+            leaf = tuple(self.value(depth + 1))
         elif code in (_ARRAY, _SCALAR):
             self._ask("read_array_header")
             shape, name, size = tuple(self.value(depth + 1)), self.value(depth + 1), self._length()

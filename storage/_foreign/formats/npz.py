@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import warnings
 import zipfile
 import zlib
@@ -17,9 +16,7 @@ from ..._errors import Damage
 from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Deflated, Plain
 from ..protocol import Blocks, Candidate
-from ..strided_array import Strided, c_strides
-
-_HEAD = 10_240  # NumPy refuses longer headers
+from .npy import HEAD, PICKLED, NpyArray, header_of
 
 
 def fits(candidate: Candidate) -> bool:
@@ -37,31 +34,17 @@ def read(candidate: Candidate) -> Foreign:
 
 def _array(shown: str, member: Plain | Deflated) -> ForeignArray:
     try:
-        head = member.source.read(0, _HEAD).tobytes()
+        head = member.source.read(0, HEAD).tobytes()
         if isinstance(member, Deflated):
-            head = zlib.decompressobj(-15).decompress(head, _HEAD)
-        return _described(shown, member, head)
+            head = zlib.decompressobj(-15).decompress(head, HEAD)
+        header = header_of(head)
+        if header.spec.dtype.hasobject:
+            return Unreadable(shown, f"it {PICKLED}")
+        if header.size != member.size:
+            raise Damage("its shape does not fit its size")
+        return NpyArray(shown, header, replace(member, skip=header.start))
     except (Damage, ValueError, SyntaxError, zlib.error) as error:
         return Unreadable(shown, f"it is no sound .npy file ({error})", damage=True)
-
-
-def _described(shown: str, member: Plain | Deflated, head: bytes) -> ForeignArray:
-    stream = io.BytesIO(head)
-    major, _ = npy.read_magic(stream)
-    if major == 1:
-        shape, fortran, dtype = npy.read_array_header_1_0(stream)
-    else:  # version 3 is version 2 in UTF-8, which only the names of fields need
-        text = stream.read(int.from_bytes(stream.read(4), "little"))
-        text = text.decode("utf-8" if major == 3 else "latin-1").encode("ascii", "backslashreplace")
-        escaped = io.BytesIO(len(text).to_bytes(4, "little") + text)
-        shape, fortran, dtype = npy.read_array_header_2_0(escaped)
-    if dtype.hasobject:
-        return Unreadable(shown, "it holds pickled Python objects, which could run code")
-    spec, start = Spec(shape, dtype), stream.tell()
-    if start + spec.nbytes != member.size:
-        raise Damage("its shape does not fit its size")
-    strides = c_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
-    return Strided(shown, spec, replace(member, skip=start), start, strides)
 
 
 def holds(spec: Spec) -> bool:

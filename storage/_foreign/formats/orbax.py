@@ -1,38 +1,32 @@
-"""Orbax folders: a JSON list of leaves, and their arrays as Zarr, mostly within one database.
+"""Orbax folders: a step of several items, or one tree with a JSON list of its leaves.
 
-Orbax restores only whole arrays. TensorStore, through which it reads and writes, also slices.
+Older releases keep the tree, and any leaves that were "aggregated", in a msgpack file.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
-import math
 import os
+import re
 from contextlib import suppress
-from types import ModuleType
 from typing import Any, TypedDict
 
-import numpy as np
-
-from ....core._arrays.dtypes import dtype_from_json
-from ....core._arrays.grid import BLOCK_BYTES, Box
-from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array, Spec
-from ....core._arrays.traits import checked_traits
 from ..._errors import CorruptCheckpointError, Damage, Refusal
-from ..._limits import require_count, require_depth, require_proportion
+from ..._limits import require_count, require_depth
 from ..._places.file_range import FileRange
-from ..._places.protocol import Readable, Version
-from ..base import Foreign, ForeignArray, Unreadable, grouped
-from ..files import file_in, files_below, read_json, stored_bytes, visible_names
-from ..refusals import need
+from ..._places.protocol import Readable
+from ..base import Foreign, Unreadable
+from ..files import file_in, files_below, read_json, visible_names
+from . import model_folder, plain_zarr
+from .orbax_arrays import Item, open_arrays, tensorstore
+from .orbax_msgpack import ABSENT, AGGREGATE, has_aggregate, read_aggregate, value_at, with_stored
 
 TREE, STEP = "_METADATA", "_CHECKPOINT_METADATA"
 _EMPTY: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 _SEQUENCE = 1  # the key_type of a position in a list or tuple
 _LIBRARIES = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "numpy"}
-
+_STEP_NAME = re.compile(r"(.*_)?[0-9]+")
+_UNFINISHED = ".orbax-checkpoint-tmp"
 
 _Nodes = dict[int | str | None, Any]
 
@@ -42,76 +36,45 @@ class _Key(TypedDict):
     key_type: int
 
 
-def _tensorstore() -> ModuleType:
-    return need("tensorstore", "orbax", "an Orbax checkpoint")
+def _is_tree(folder: Readable) -> bool:
+    return folder.has(TREE) or has_aggregate(folder)
 
 
-@functools.lru_cache(maxsize=4)
-def _keys(path: str, database: bool, version: Version) -> Any:
-    """The folder's store of keys. It is cached, or every array would read the whole index again."""
-    ts, base = _tensorstore(), {"driver": "file", "path": path + "/"}
-    context = ts.Context({"cache_pool": {"total_bytes_limit": 64 << 20}})
-    spec = {"driver": "ocdbt", "base": base} if database else base
-    return ts.KvStore.open(spec, context=context).result()
+def _items(folder: Readable) -> list[str]:
+    return [x for x in visible_names(folder) if os.path.isdir(os.path.join(folder.path, x))]
 
 
-class _Item:
-    """One saved tree. `home` is its list of leaves, which every save writes anew."""
-
-    def __init__(self, path: str, home: FileRange, record: dict[str, object]) -> None:
-        self.path, self.home = path, home
-        self._database = os.path.exists(os.path.join(path, "manifest.ocdbt"))
-        self._spec = {
-            "driver": "zarr3" if record.get("use_zarr3") else "zarr",
-            # Newer versions write every chunk, so that a missing one is damage and not zeros.
-            "fill_missing_data_reads": not record.get("store_array_data_equal_to_fill_value"),
-        }
-
-    def start(self, name: str) -> Any:
-        """A future of the array."""
-        if {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
-            raise Refusal(f"points outside its folder at {name!r}.")
-        keys = _keys(self.path, self._database, self.home.version) / f"{name}/"
-        return _tensorstore().open(self._spec, kvstore=keys, open=True, read=True)
-
-
-class _Array(ForeignArray):
-    def __init__(self, item: _Item, name: str, spec: Spec, chunk: tuple[int, ...]) -> None:
-        cell = grouped(spec.shape, chunk, spec.dtype.itemsize, BLOCK_BYTES)
-        super().__init__(item.home.shown, spec, cell)
-        self._item, self._name = item, name
-
-    def _open(self) -> Reader:
-        with self._item.home.opened():
-            array = self._item.start(self._name).result()
-
-        def read(box: Box) -> Array:
-            with self._item.home.opened():
-                values: Array = np.asarray(array[box].read().result())
-            return values.view(self.dtype)
-
-        return read
+def _is_old_step(folder: Readable) -> bool:
+    """An old manager marks no step. Only names tell one from a folder of several checkpoints."""
+    names = _items(folder)
+    if any(_STEP_NAME.fullmatch(name) for name in names):
+        return False
+    if not _STEP_NAME.fullmatch(os.path.basename(folder.path).partition(_UNFINISHED)[0]):
+        names = ["default"] if set(names) - {"metrics"} == {"default"} else []
+    own = (x for x in names if not os.path.islink(os.path.join(folder.path, x)))
+    return any(_is_tree(folder.child(x)) and not folder.has(f"{x}/{STEP}") for x in own)
 
 
 def fits(folder: Readable) -> bool:
-    return folder.has(TREE) or folder.has(STEP)
+    if folder.has(TREE) or folder.has(STEP):
+        return True
+    is_old = folder.is_local and (has_aggregate(folder) or _is_old_step(folder))
+    return is_old and not plain_zarr.fits(folder) and not model_folder.fits(folder)
 
 
 def read(folder: Readable) -> Foreign:
-    _tensorstore()
-    if ".orbax-checkpoint-tmp" in os.path.basename(folder.path):
+    tensorstore()
+    if _UNFINISHED in os.path.basename(folder.path):
         raise Refusal("is an Orbax checkpoint that is still being written, or was never finished.")
     about = read_json(file_in(folder, STEP)) if folder.has(STEP) else {}
     metadata = about.get("custom_metadata") or about.get("custom")  # its name in older releases
-    if folder.has(TREE):
+    if _is_tree(folder):
         tree, own = _tree(folder)
         return Foreign(tree, "orbax", dict(own or metadata or {}))
-    items: dict[str, object] = {}
-    for name in visible_names(folder):
-        if folder.has(f"{name}/{TREE}"):
-            items[name], _ = _tree(folder.follow(name))
-        elif os.path.isdir(os.path.join(folder.path, name)):
-            items[name] = _other_item(folder, name)
+    items = {
+        name: _tree(item)[0] if _is_tree(item := folder.follow(name)) else _other_item(folder, name)
+        for name in _items(folder)
+    }
     if not items:
         raise Damage("it is an Orbax step that holds no item")
     trees = [name for name in items if name != "metrics"]
@@ -133,56 +96,56 @@ def _other_item(folder: Readable, name: str) -> object:
 def _tree(folder: Readable) -> tuple[object, dict[str, object] | None]:
     """One item's tree, and its custom metadata."""
     files = files_below(folder)  # also refuses links that TensorStore would follow out
+    strings = read_json(files["_strings.json"]) if "_strings.json" in files else {}
+    if TREE not in files:
+        return _unlisted(folder, files, strings), None
     record = read_json(files[TREE])
     require_count(len(record["tree_metadata"]))
-    item = _Item(folder.path, files[TREE], record)
-    strings = read_json(files["_strings.json"]) if "_strings.json" in files else {}
-    extras = {
-        entry["array_metadata"]["param_name"]: entry["array_metadata"].get("ext_metadata") or {}
-        for key, source in files.items()
-        if key.startswith("array_metadatas/process_")
-        for entry in read_json(source)["array_metadatas"]
-    }
     entries = [
         (x["key_metadata"], ".".join(str(k["key"]) for k in x["key_metadata"]), x["value_metadata"])
         for x in record["tree_metadata"].values()
     ]
-    opening = {
-        name: item.start(name)
+    skipped = any(about.get("skip_deserialize") for _, _, about in entries)
+    libraries = {
+        name: _LIBRARIES[about["value_type"]]
         for _, name, about in entries
         if about["value_type"] in _LIBRARIES and not about.get("skip_deserialize")
     }
+    arrays = open_arrays(Item(folder.path, files[TREE], record), files, libraries)
+    aggregate = read_aggregate(files[AGGREGATE]) if skipped and AGGREGATE in files else ABSENT
     top: _Nodes = {}
-    declared, size = 0, stored_bytes(files)
     for keys, name, about in entries:
-        kind = about["value_type"]
-        leaf: object = Unreadable(str(folder), f"Orbax saved it as {kind!r}, which is not read")
-        if name in opening and (error := opening[name].exception()):
-            leaf = Unreadable(str(folder), str(error).partition(" [")[0], damage=True)
-        elif name in opening:
-            array = opening[name].result()
-            chunk = tuple(array.chunk_layout.read_chunk.shape or ())
-            spec = _spec(array, _LIBRARIES[kind], extras.get(name, {}))
-            whole = math.prod(array.chunk_layout.write_chunk.shape or ()) * spec.dtype.itemsize
-            declared += max(spec.nbytes, whole, spec.size // math.prod(chunk) << 12)
-            require_proportion(declared, size)
-            leaf = lazy = _Array(item, name, spec, chunk)
-            if kind == "scalar" and not spec.shape:
+        kind, is_skipped = about["value_type"], about.get("skip_deserialize")
+        leaf = value_at(aggregate, (str(key["key"]) for key in keys)) if is_skipped else ABSENT
+        if kind in _EMPTY and (leaf is ABSENT or kind != "None"):  # "None" is also an unknown type
+            leaf = copy.copy(_EMPTY[kind])
+        elif is_skipped and leaf is ABSENT and kind in (*_LIBRARIES, "string"):
+            leaf = Unreadable(
+                str(folder), f"its value belongs in a file {AGGREGATE!r}, and is missing"
+            )
+        elif kind in _LIBRARIES and not is_skipped:
+            leaf = lazy = arrays[name]
+            if kind == "scalar" and not lazy.shape:
                 with suppress(CorruptCheckpointError):  # it stays lazy, and raises when it is read
                     leaf = lazy.item()
-        elif kind in _EMPTY:
-            leaf = copy.copy(_EMPTY[kind])
-        elif kind == "string":
+        elif kind == "string" and not is_skipped:
             leaf = strings[name]
+        elif leaf is ABSENT:
+            leaf = Unreadable(str(folder), f"Orbax saved it as {kind!r}, which is not read")
         _place(top, keys, leaf)
     return _with_lists(top.get(None, {})), record.get("custom_metadata")
 
 
-def _spec(array: Any, library: str, extras: dict[str, object]) -> Spec:
-    shape, traits = tuple(array.shape), {}
-    if "random_key_impl" in extras:
-        traits = {"key_impl": extras["random_key_impl"], "key_rank": len(shape) - 1}
-    return Spec(shape, dtype_from_json(array.dtype.name), library, checked_traits(traits, shape))
+def _unlisted(folder: Readable, files: dict[str, FileRange], strings: dict[str, str]) -> object:
+    """A tree with no list of leaves. Nothing says which were JAX's arrays, or Python's numbers."""
+    tree, names = read_aggregate(files[AGGREGATE]), list[str]()
+    with_stored(tree, names.append)
+    require_count(len(names))
+    libraries = {name: "numpy" for name in names if name not in strings}
+    item = Item(folder.path, files[AGGREGATE], {})
+    if libraries:
+        item.find_version(next(iter(libraries)))
+    return with_stored(tree, (strings | open_arrays(item, files, libraries)).__getitem__)
 
 
 def _place(top: _Nodes, keys: list[_Key], leaf: object) -> None:

@@ -10,6 +10,7 @@ import io
 import re
 import struct
 
+from ....core._arrays.spec import Array
 from ..._errors import Damage
 from ..._places.file_range import BlobStream, FileRange
 from ..._places.protocol import OutBuffer
@@ -17,6 +18,14 @@ from ..._places.protocol import OutBuffer
 _HEAP_HEADER = 16  # bytes, of a heap and of each entry in it
 _REFERENCE = 16  # bytes: a string's length, its heap's address, and its number there
 _VARIABLE = 9  # the class of a type, in the low bits of its first byte
+
+
+def claimed_lengths(references: Array, source: FileRange, width: int = _REFERENCE) -> int:
+    """The bytes that the strings with these references claim together."""
+    lengths = references.reshape(-1, width)[:, :4].copy().view("<u4")
+    if lengths.max(initial=0) > source.size:
+        raise Damage("a string declares more bytes than the file has")
+    return int(lengths.sum(dtype="u8"))
 
 
 class Guard:
@@ -45,12 +54,6 @@ class Guard:
             if at > size or (length < _HEAP_HEADER and not number):
                 raise Damage("a heap of strings is malformed")
 
-    def check_strings(self, start: int, count: int) -> None:
-        """Check the lengths of the strings whose references lie at `start`."""
-        lengths = self._source.part(start, count * _REFERENCE).read(0, count * _REFERENCE)
-        if lengths.view("<u4")[:: _REFERENCE // 4].max(initial=0) > self._source.size:
-            raise Damage("a string declares more bytes than the file has")
-
     def check_attribute(self, name: str) -> None:
         """Check the length of an open attribute that is one string.
 
@@ -67,4 +70,5 @@ class Guard:
                 padded = [n + -n % 8 if found[1] == b"\1" else n for n in parts]
                 at = start + found.end() - len(text)
                 if (self._source.read(at + padded[0], 1) & 15 == _VARIABLE).any():
-                    self.check_strings(at + sum(padded), 1)
+                    run = self._source.part(at + sum(padded), _REFERENCE)
+                    claimed_lengths(run.read(0, _REFERENCE), self._source)

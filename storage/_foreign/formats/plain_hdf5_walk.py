@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import h5py
@@ -21,10 +22,14 @@ from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..byte_runs import Plain
 from ..strided_array import Strided
 from .plain_hdf5_guard import Guard
+from .plain_hdf5_strings import read_strings
+from .plain_strings import Allowance, Unsupported
 
 _MOST_ATTRIBUTES = 200  # of the root, which become the metadata
 _LEAST_ENTRY = 8  # bytes that an entry takes in a file
-_MOST_STRINGS = 10_000  # in one dataset; they are read when the file is opened
+_MOST_LINKS = 16  # soft ones on the way to a node, as in the library
+_OUTSIDE = "it points to another file, and nothing outside a checkpoint is read"
+_NOWHERE = "it is a link to nothing"
 
 
 class _Dataset(ForeignArray):
@@ -48,30 +53,34 @@ def open_hdf5(source: FileRange) -> Foreign:
     with source.stream() as stream, h5py.File(guard := Guard(stream, source), "r") as file:
         walk = _Walk(source, guard, keras="keras_version" in file.attrs)
         metadata = {name: walk.attribute(file, name) for name in [*file.attrs][:_MOST_ATTRIBUTES]}
-        # Before any link is followed, since a soft link may lead through one of these.
-        for name, kind in _links(file):
-            if kind not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
-                raise _outside(name)
         tree = walk.node(file["/"], b"")
     require_proportion(walk.declared, source.size)
     return Foreign(tree, "hdf5", {k: v for k, v in metadata.items() if v is not None})
 
 
-def _links(file: Any) -> list[tuple[bytes, int]]:
-    found: list[tuple[bytes, int]] = []
-    file.id.links.visit(lambda name, info: found.append((name, info.type)), info=True)
-    return found
+def _child(group: Any, name: bytes) -> Any:
+    """`group[name]`, one link at a time, since a soft link may lead through an external one."""
+    node, left, followed = group, [name], 0
+    while left:
+        part = left.pop()
+        if not isinstance(node, h5py.Group) or (followed and not node.id.links.exists(part)):
+            raise Unsupported(_NOWHERE)
+        kind = node.id.links.get_info(part).type
+        if kind == h5l.TYPE_HARD:
+            node = node[part]
+        elif kind != h5l.TYPE_SOFT:
+            raise Unsupported(_OUTSIDE)
+        elif (followed := followed + 1) > _MOST_LINKS:
+            raise Unsupported(_NOWHERE)
+        else:
+            target = node.id.links.get_val(part)
+            left += [x for x in reversed(target.split(b"/")) if x not in (b"", b".")]
+            node = node["/"] if target.startswith(b"/") else node
+    return node
 
 
 def _text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
-
-
-def _outside(name: bytes) -> Refusal:
-    return Refusal(
-        f"points to another file at {_text(name).lstrip('/')!r}, "
-        "and nothing outside a checkpoint is read."
-    )
 
 
 def _bare(dtype: DType) -> DType:
@@ -87,6 +96,7 @@ class _Walk:
         # By address, so that links to one dataset are tied; each with the entries below it.
         self._seen: dict[int, tuple[object, int]] = {}
         self._count = self._characters = self.declared = 0
+        self._allowance = Allowance()
 
     def node(self, node: Any, path: bytes) -> object:
         address = h5o.get_info(node.id).addr
@@ -115,11 +125,13 @@ class _Walk:
             names.sort(key=lambda name: natural_key(_text(name)))
         for name in names:
             try:
-                node = group[name]
+                node = _child(group, name)
+            except Unsupported as error:
+                tree[_text(name)] = Unreadable(self._source.shown, str(error))
+                continue
             except (KeyError, RuntimeError) as error:
-                soft = group.id.links.get_info(name).type == h5l.TYPE_SOFT
-                reason = "it is a link to nothing" if soft else f"HDF5 says: {error}"
-                tree[_text(name)] = Unreadable(self._source.shown, reason, damage=not soft)
+                reason = f"HDF5 says: {error}"
+                tree[_text(name)] = Unreadable(self._source.shown, reason, damage=True)
                 continue
             if not isinstance(node, h5py.Datatype):
                 tree[_text(name)] = self.node(node, path + b"/" + name)
@@ -147,7 +159,7 @@ class _Walk:
     def _leaf(self, node: Any, path: bytes) -> object:
         shown, settings = self._source.shown, node.id.get_create_plist()
         if settings.get_layout() == h5d.VIRTUAL or settings.get_external_count():
-            raise _outside(path)
+            return Unreadable(shown, _OUTSIDE)
         if node.shape is None:
             return None
         try:
@@ -170,14 +182,15 @@ class _Walk:
         return _Dataset(self._source, path, spec, node.chunks)
 
     def _strings(self, node: Any) -> object:
-        if node.size > _MOST_STRINGS or 0 in node.shape[1:]:
-            raise Damage(f"it has more than the limit of {_MOST_STRINGS:,} strings")
-        if node.size and node.id.get_offset() is None:
-            raise Damage("its strings are stored in chunks, or were never written")
-        self._guard.check_strings(node.id.get_offset() or 0, node.size)
-        self._add(node.size)
-        texts = [self._string(node[index]) for index in np.ndindex(node.shape)]
-        return np.array(texts, object).reshape(node.shape).tolist()
+        shown = self._source.shown
+        try:
+            return read_strings(node, self._source, self._allowance)
+        except Unsupported as reason:
+            return Unreadable(shown, str(reason))
+        except (Damage, OSError, RuntimeError, LookupError, zlib.error) as error:
+            if getattr(error, "errno", None):  # of the disk or the network
+                raise
+            return Unreadable(shown, str(error), damage=True)
 
     def _true_dtype(self, node: Any, dtype: DType) -> DType:
         """The dtype that is meant. Keras stores bfloat16 and its kin as bits, with their name."""

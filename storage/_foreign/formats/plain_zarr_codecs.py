@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import bz2
+import functools
 import lzma
 import math
 import struct
@@ -21,8 +22,10 @@ import numpy as np
 from numcodecs.abc import Codec
 from zarr.abc.codec import BytesBytesCodec
 
+from ....core._arrays.grid import BLOCK_BYTES
 from ..._errors import Damage
 from ..._places.protocol import Buffer
+from .plain_strings import Allowance, Unsupported
 
 _STREAMS: dict[
     str, Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor | zlib._Decompress]
@@ -34,11 +37,13 @@ _STREAMS: dict[
 }
 _COMPRESSORS = {*_STREAMS, "blosc", "lz4", "zstd"}
 _FILTERS = {"bitround", "delta", "fixedscaleoffset", "quantize", "shuffle"}
+_CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
+_CHECKSUM_OPTIONS = ("location", "initval")
 _CHECKSUM_BYTES = 4
+STRINGS = ("vlen-utf8", "vlen-bytes")
 
-
-class Unsupported(Exception):
-    """One array needs something that we do not run."""
+_Step = Callable[[Buffer], object]
+"""Undoes one codec. It must pickle."""
 
 
 def _unsupported(name: object) -> Unsupported:
@@ -71,65 +76,140 @@ def _unpack(name: str, packed: Buffer, size: int) -> object:
     raise Damage("a chunk does not unpack to the size of its shape")
 
 
-class _Bounded2(Codec):  # type: ignore[misc]
+def _unpack_strings(name: str, packed: Buffer, allowance: Allowance) -> object:
+    """The size of a chunk of strings is not known beforehand, so only their limit bounds it."""
+    data = memoryview(packed).cast("B")
+    if name not in _STREAMS:
+        if (size := _claimed(name, data)) is None:
+            raise Unsupported("a chunk of its strings does not declare its size")
+        allowance.require_bytes(size)
+        return _unpack(name, data, max(size, 0))
+    unpacker, pieces, size = _STREAMS[name](), [], 0
+    while not unpacker.eof:
+        pieces.append(unpacker.decompress(data, BLOCK_BYTES))
+        data = memoryview(getattr(unpacker, "unconsumed_tail", b""))  # the others keep theirs
+        allowance.require_bytes(size := size + len(pieces[-1]))
+        if not pieces[-1] and not unpacker.eof:
+            raise Damage("a chunk ends early")
+    return b"".join(pieces)
+
+
+def _counted(data: Buffer, count: int, allowance: Allowance) -> object:
+    """numcodecs makes room for as many strings as a chunk claims."""
+    view = memoryview(data).cast("B")
+    if int.from_bytes(view[:4], "little") != count or len(view) < 4 + 4 * count:
+        raise Damage("a chunk does not unpack to the size of its shape")
+    allowance.take_bytes(len(view))
+    return view
+
+
+def _verified(data: Buffer, name: str, options: dict[str, object]) -> object:
+    view = np.frombuffer(data, np.uint8)
+    if len(view) <= _CHECKSUM_BYTES:
+        raise Damage("a chunk ends early")
+    try:
+        return bytes(numcodecs.get_codec(options | {"id": name}).decode(view))
+    except RuntimeError:
+        raise Damage(f"the {name} checksum of a chunk does not match") from None
+
+
+class _Codec2(Codec):  # type: ignore[misc]
     codec_id = "bounded"
 
-    def __init__(self, name: str, size: int) -> None:
-        self.name, self.size = name, size
+    def __init__(self, step: _Step) -> None:
+        self.step = step
 
     def encode(self, buf: Buffer) -> object:
         raise NotImplementedError
 
     def decode(self, buf: Buffer, out: object = None) -> object:
-        return _unpack(self.name, buf, self.size)
+        return self.step(buf)
 
 
 @dataclass(frozen=True)
-class _Bounded3(BytesBytesCodec):  # type: ignore[misc]
-    name: str
-    size: int
+class _Codec3(BytesBytesCodec):  # type: ignore[misc]
+    step: _Step
     is_fixed_size = False
 
     async def _decode_single(self, chunk_bytes: Any, chunk_spec: Any) -> object:
-        data = await asyncio.to_thread(_unpack, self.name, chunk_bytes.as_numpy_array(), self.size)
+        data = await asyncio.to_thread(self.step, chunk_bytes.as_numpy_array())
         return chunk_spec.prototype.buffer.from_bytes(data)
 
     def compute_encoded_size(self, input_byte_length: int, chunk_spec: object) -> int:
         raise NotImplementedError
 
 
-def safe_v2(metadata: dict[str, Any], itemsize: int) -> dict[str, object]:
-    filters = list(metadata.get("filters") or ())
+class _Pipeline:
+    """Follows a chunk through its codecs in the order of writing, to bound each way back.
+
+    Attributes:
+        size: The chunk's bytes so far, or what is left for strings. None once it is compressed.
+    """
+
+    def __init__(self, chunk: list[int], itemsize: int, strings: Allowance | None) -> None:
+        self._count, self._strings = math.prod(chunk), strings
+        self.size: int | Allowance | None = None if strings else self._count * itemsize
+
+    def counting(self, name: str) -> _Step:
+        """The step that comes after a codec of strings."""
+        if self._strings is None:
+            raise _unsupported(name)
+        self.size, self._strings = self._strings, None
+        return functools.partial(_counted, count=self._count, allowance=self.size)
+
+    def step(self, name: str, options: dict[str, object]) -> _Step:
+        """The step for a checksum or a compressor."""
+        size = self.size
+        if name in _CHECKSUMS and options.get("prefix") is None:
+            self.size = size + _CHECKSUM_BYTES if isinstance(size, int) else size
+            known = {key: x for key, x in options.items() if key in _CHECKSUM_OPTIONS}
+            return functools.partial(_verified, name=name, options=known)
+        if name not in _COMPRESSORS or size is None:
+            raise _unsupported(name)
+        self.size = None
+        if isinstance(size, int):
+            return functools.partial(_unpack, name, size=size)
+        return functools.partial(_unpack_strings, name, allowance=size)
+
+
+def safe_v2(
+    metadata: dict[str, Any], itemsize: int, strings: Allowance | None = None
+) -> dict[str, object]:
+    pipeline, safe = _Pipeline(metadata["chunks"], itemsize, strings), list[object]()
     last = metadata.get("compressor")
-    if last is None and filters and filters[-1]["id"] in _COMPRESSORS:
-        last = filters.pop()
-    for step in filters:
-        kinds = [np.dtype(step[key]) for key in ("dtype", "astype") if step.get(key)]
-        if step["id"] not in _FILTERS or any(kind.kind not in "iuf" for kind in kinds):
-            raise _unsupported(step["id"])
-        itemsize = kinds[-1].itemsize if kinds else itemsize
-    if last is not None and last["id"] not in _COMPRESSORS:
-        raise _unsupported(last["id"])
-    compressor = last and _Bounded2(last["id"], math.prod(metadata["chunks"]) * itemsize)
-    return metadata | {"filters": filters or None, "compressor": compressor}
+    for codec in [*(metadata.get("filters") or ()), *([] if last is None else [last])]:
+        name = codec["id"]
+        if name in STRINGS:
+            safe += [{"id": name}, _Codec2(pipeline.counting(name))]
+        elif name in _FILTERS:
+            kinds = [np.dtype(codec[key]) for key in ("dtype", "astype") if codec.get(key)]
+            if not isinstance(pipeline.size, int) or any(x.kind not in "iuf" for x in kinds):
+                raise _unsupported(name)
+            if kinds:
+                pipeline.size = pipeline.size // kinds[0].itemsize * kinds[-1].itemsize
+            safe.append(codec)
+        else:
+            safe.append(_Codec2(pipeline.step(name, codec)))
+    return metadata | {"filters": safe or None, "compressor": None}
 
 
-def safe_v3(codecs: list[Any], chunk: list[int], itemsize: int) -> tuple[list[object], list[int]]:
+def safe_v3(
+    codecs: list[Any], chunk: list[int], itemsize: int, strings: Allowance | None = None
+) -> tuple[list[object], list[int]]:
     """The codecs to use, and the shape of the smallest piece that can be read alone."""
-    safe: list[object] = []
-    size: int | None = math.prod(chunk) * itemsize
+    pipeline, safe = _Pipeline(chunk, itemsize, strings), list[object]()
     for codec in codecs:
         name, options = codec["name"], codec.get("configuration", {})
         if name == "sharding_indexed":
             if any(step["name"] not in ("bytes", "crc32c") for step in options["index_codecs"]):
                 raise _unsupported(name)
-            inner, chunk = safe_v3(options["codecs"], options["chunk_shape"], itemsize)
-            codec, size = codec | {"configuration": options | {"codecs": inner}}, None
-        elif name.removeprefix("numcodecs.") in _COMPRESSORS and size is not None:
-            codec, size = _Bounded3(name.removeprefix("numcodecs."), size), None
-        elif name == "crc32c":
-            size = size and size + _CHECKSUM_BYTES
-        elif name not in ("bytes", "transpose"):
-            raise _unsupported(name)
-        safe.append(codec)
+            inner, chunk = safe_v3(options["codecs"], options["chunk_shape"], itemsize, strings)
+            safe.append(codec | {"configuration": options | {"codecs": inner}})
+            pipeline.size = None
+        elif name in STRINGS:
+            safe += [codec, _Codec3(pipeline.counting(name))]
+        elif name == "transpose" or (name == "bytes" and not strings):
+            safe.append(codec)
+        else:
+            safe.append(_Codec3(pipeline.step(name.removeprefix("numcodecs."), options)))
     return safe, chunk

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,20 @@ from ....core._arrays.dtypes import is_ml, ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
+from ....core._libraries.blame import library_fault
 from ....core._runtime.text import natural_key
-from ..._errors import ReplacedError
+from ..._errors import CheckpointError, Refusal, ReplacedError
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
 from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..files import files_below, read_json, stored_bytes
-from .plain_zarr_codecs import Unsupported, safe_v2, safe_v3
+from .plain_strings import Allowance, Unsupported, nested
+from .plain_zarr_codecs import STRINGS, safe_v2, safe_v3
+from .plain_zarr_documents import is_array, understood
+
+_STRING_TYPES = ("string", "bytes", "variable_length_bytes")
+_CHUNK_COST = 4096  # a chunk that is not stored takes as long to fill as these bytes take to read
 
 
 class _Files(MemoryStore):  # type: ignore[misc]
@@ -52,6 +59,37 @@ def _bits(dtype: DType, fill: str | float | None) -> int:
     return int(np.array(float(fill or 0)).astype(dtype).view(f"u{dtype.itemsize}"))
 
 
+def _safe(
+    metadata: dict[str, Any], itemsize: int, strings: Allowance | None = None
+) -> tuple[dict[str, Any], list[int], list[int]]:
+    """The metadata to use, the shape of a stored chunk, and that of the least that is read."""
+    if metadata["zarr_format"] == 2:
+        return safe_v2(metadata, itemsize, strings), metadata["chunks"], metadata["chunks"]
+    outer = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    codecs, chunk = safe_v3(metadata["codecs"], outer, itemsize, strings)
+    return metadata | {"codecs": codecs}, outer, chunk
+
+
+def _has_strings(metadata: dict[str, Any]) -> bool:
+    if metadata["zarr_format"] == 3:
+        return metadata["data_type"] in _STRING_TYPES
+    first = (metadata.get("filters") or [{}])[0]
+    return metadata["dtype"] == "|O" and first.get("id") in STRINGS
+
+
+def _strings(store: _Files, metadata: dict[str, Any], allowance: Allowance) -> object:
+    shape = tuple(metadata["shape"])
+    allowance.take_strings(shape)
+    if not isinstance(metadata["fill_value"], str):  # Zarr 2 writes 0 or null for none
+        metadata = metadata | {"fill_value": ""}
+    safe, outer, chunk = _safe(metadata, 0, allowance)
+    padded = math.prod(-(-n // step) * step for n, step in zip(shape, outer, strict=True))
+    allowance.take_bytes(padded // math.prod(chunk) * _CHUNK_COST + 8 * padded)
+    allowance.take_bytes(len(metadata["fill_value"]) * math.prod(shape))
+    values = np.asarray(zarr.Array.from_dict(StorePath(store), safe)[...], object)
+    return nested(values.ravel().tolist(), shape)
+
+
 class _Array(ForeignArray):
     """An array in `folder`, whose document is the file `home`."""
 
@@ -72,19 +110,15 @@ class _Array(ForeignArray):
         try:
             dtype = _dtype(metadata[field], metadata)
         except (TypeError, ValueError):
-            raise Unsupported(f"its dtype {metadata[field]!r} has no fixed size") from None
-        if field == "dtype":
-            self._metadata = safe_v2(metadata, dtype.itemsize)
-            outer = chunk = metadata["chunks"]
-        else:
-            outer = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-            codecs, chunk = safe_v3(metadata["codecs"], outer, dtype.itemsize)
-            self._metadata = metadata | {"codecs": codecs}
+            raise Unsupported(
+                f"its dtype {metadata[field]!r} is unknown, or has no fixed size"
+            ) from None
+        self._metadata, outer, chunk = _safe(metadata, dtype.itemsize)
         shape = tuple(metadata["shape"])
         if named is None and dtype.kind == "u":  # a group within one of our own checkpoints
             named = ml_dtype(str(metadata.get("attributes", {}).get("dtype")))
         spec = Spec(shape, named if named and named.itemsize == dtype.itemsize else dtype)
-        super().__init__(home.shown, spec, grouped(shape, chunk, dtype.itemsize, BLOCK_BYTES))
+        super().__init__(home.shown, spec, grouped(shape, (*chunk,), dtype.itemsize, BLOCK_BYTES))
         self._cost = max(spec.nbytes, math.prod(outer) * dtype.itemsize)
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
@@ -115,39 +149,78 @@ def _dtype(record: object, metadata: dict[str, object]) -> DType:
     return dtype
 
 
+def _records(files: dict[str, FileRange], homes: dict[str, str]) -> dict[str, Any]:
+    """The document of each node, or why it is not read. Only a group has nodes below it."""
+    records: dict[str, Any] = {}
+    closed: set[str] = set()
+    for name in sorted(homes, key=lambda name: [natural_key(x) for x in name.split("/")]):
+        if name and _owner(name.rpartition("/")[0], closed) is not None:
+            continue
+        file = homes[name].rpartition("/")[2]
+        try:
+            records[name] = understood(file, read_json(files[homes[name]]))
+        except Unsupported as reason:
+            if not name:
+                raise Refusal(f"is a Zarr folder that is not read: {reason}.") from None
+            records[name] = reason
+        if type(records[name]) is Unsupported or is_array(file, records[name]):
+            closed.add(name)
+    return records
+
+
+def _owner(key: str, nodes: Collection[str]) -> str | None:
+    """The nearest of `nodes` at or above `key`."""
+    while key and key not in nodes:
+        key = key.rpartition("/")[0]
+    return key if key in nodes else None
+
+
 def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
     """Open a folder in which files with these names describe the nodes."""
-    files = files_below(folder)
+    files, shown = files_below(folder), str(folder)
     marks = [key for key in files if key.rpartition("/")[2] in documents]
     homes = {key.rpartition("/")[0]: key for key in sorted(marks)}  # version 3 comes last, and wins
-    records = {name: read_json(files[key]) for name, key in homes.items()}
+    records = _records(files, homes)
     owned: dict[str, dict[str, FileRange]] = {
-        name: {} for name, x in records.items() if "shape" in x
+        name: {}
+        for name, record in records.items()
+        if type(record) is dict and is_array(homes[name].rpartition("/")[2], record)
     }
     for key, source in files.items():
-        name = key
-        while name and name not in owned:
-            name = name.rpartition("/")[0]
-        if name in owned:
+        if (name := _owner(key, owned)) is not None:
             owned[name][key.removeprefix(name).removeprefix("/")] = source
+    arrays, allowance = list[_Array](), Allowance()
+
+    def node(name: str) -> object:
+        record, place = records[name], folder.child(name)
+        if type(record) is Unsupported:
+            raise record
+        if name not in owned:
+            return {}
+        if not _has_strings(record):
+            arrays.append(_Array(place, files[homes[name]], record, owned[name]))
+            return arrays[-1]
+        try:
+            return _strings(_Files(owned[name], place, shown), record, allowance)
+        except (CheckpointError, MemoryError, Unsupported):
+            raise
+        except Exception as error:  # each compressor has its own, and only this entry is lost
+            if getattr(error, "errno", None) or library_fault(error):
+                raise
+            return Unreadable(shown, str(error), damage=True)
+
     top: dict[str, Any] = {}
-    arrays: list[_Array] = []
-    for name in sorted(records, key=lambda name: [natural_key(x) for x in name.split("/")]):
+    for name in records:
         *above, last = f"/{name}".split("/") if name else [""]
         parent = top
         for part in above:
             parent = parent.setdefault(part, {})
         try:
-            if name in owned:
-                arrays.append(
-                    _Array(folder.child(name), files[homes[name]], records[name], owned[name])
-                )
-            parent[last] = arrays[-1] if name in owned else {}
+            parent[last] = node(name)
         except Unsupported as reason:
-            parent[last] = Unreadable(str(folder), str(reason))
+            parent[last] = Unreadable(shown, str(reason))
     size = stored_bytes(files)
     require_proportion(sum(array._cost for array in arrays), size)
-    # A chunk that is not stored takes as long to fill as 4 KiB take to read.
-    require_proportion(sum(array._chunks for array in arrays) << 12, size)
+    require_proportion(sum(array._chunks for array in arrays) * _CHUNK_COST, size)
     metadata = read_json(files[".zattrs"]) if ".zattrs" in files else records[""].get("attributes")
     return Foreign(top[""], "zarr", dict(metadata or {}))

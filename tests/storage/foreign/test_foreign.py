@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-from foreign_files import WRITERS, assert_same, bytes_read, orbax
+from foreign_files import ALL_WRITERS, WRITERS, assert_same, bytes_read, key_in, orbax
 from hypothesis import given, settings
 from hypothesis.extra.numpy import basic_indices
 
@@ -32,15 +32,24 @@ FORMATS = {"flax": "flax", "hdf5": "hdf5", "zarr2": "zarr", "zarr3": "zarr"}
 def files(tmp_path_factory):
     """With no suffix, since reading goes by content."""
     folder = tmp_path_factory.mktemp("foreign")
-    for name, write in WRITERS.items():
+    for name, write in ALL_WRITERS.items():
         write(folder / name, ARRAYS)
-    yield {name: folder / name for name in WRITERS}
+    yield {name: folder / name for name in ALL_WRITERS}
     shutil.rmtree(folder)
 
 
 @pytest.fixture(params=WRITERS)
 def path(request, files):
     return files[request.param]
+
+
+@pytest.fixture(params=ALL_WRITERS)
+def any_path(request, files):
+    return files[request.param]
+
+
+def lazy(path, key):
+    return pt.open(path)[key_in(path.name, key, ARRAYS)]
 
 
 def test_restore_gives_every_array_in_the_library_that_saved_it(path):
@@ -78,12 +87,12 @@ def test_diff_show_and_save_take_it_as_a_source(path, tmp_path):
     assert not pt.diff(tmp_path / "ours.h5", ARRAYS)
 
 
-def test_opening_reads_no_weights_and_a_slice_reads_about_the_slice(path):
-    pt.open(path)["big"][0]  # imports read files too
+def test_opening_reads_no_weights_and_a_slice_reads_about_the_slice(any_path):
+    lazy(any_path, "big")[0]  # imports read files too
     start = bytes_read()
-    big = pt.open(path)["big"]
+    big = lazy(any_path, "big")
     assert bytes_read() - start < 200_000
-    if path.name != "npz_compressed":  # which unpacks only from its start
+    if any_path.name != "npz_compressed":  # which unpacks only from its start
         assert_same(big[2000:2003, :50], ARRAYS["big"][2000:2003, :50])
         assert bytes_read() - start < 1_500_000
 
@@ -97,12 +106,12 @@ def test_restore_reads_the_file_about_once(path):
 
 @settings(max_examples=15)
 @given(index=basic_indices((5, 6, 7), allow_newaxis=True))
-def test_any_index_picks_what_numpy_picks(path, index):
-    assert_same(pt.open(path)["cube"][index], SMALL["cube"][index])
+def test_any_index_picks_what_numpy_picks(any_path, index):
+    assert_same(lazy(any_path, "cube")[index], SMALL["cube"][index])
 
 
-def test_columns_and_backward_steps_cross_blocks(path):
-    big = pt.open(path)["big"]
+def test_columns_and_backward_steps_cross_blocks(any_path):
+    big = lazy(any_path, "big")
     assert_same(big[::-7, 3990:], ARRAYS["big"][::-7, 3990:])
 
 
@@ -119,7 +128,7 @@ def test_no_file_stays_open_or_mapped(path):
 
 
 def test_lazy_arrays_read_in_another_process_that_imports_no_framework(files):
-    leaves = {name: pt.open(path)["cube"] for name, path in files.items()}
+    leaves = {name: lazy(path, "cube") for name, path in files.items()}
     code = (
         "import pickle, sys; leaves = pickle.load(sys.stdin.buffer)\n"
         "print([int(x[4].sum()) for x in leaves.values()], {'jax', 'torch'} & set(sys.modules))"
@@ -128,17 +137,17 @@ def test_lazy_arrays_read_in_another_process_that_imports_no_framework(files):
     assert out.decode().strip() == f"{[int(SMALL['cube'][4].sum())] * len(files)} set()"
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", ALL_WRITERS)
 def test_a_replaced_or_deleted_file_says_so(name, tmp_path):
     path = tmp_path / "model"
-    WRITERS[name](path, SMALL)
+    ALL_WRITERS[name](path, SMALL)
     for file in (path, *path.rglob("*")):  # file times are too coarse for two writes in a row
         os.utime(file, (1e9, 1e9))
-    cube = pt.open(path)["cube"]
-    WRITERS[name](path, SMALL | {"cube": -SMALL["cube"]})
+    cube = pt.open(path)[key_in(name, "cube", SMALL)]
+    ALL_WRITERS[name](path, SMALL | {"cube": -SMALL["cube"]})
     with pytest.raises(pt.CheckpointError, match=r"model.* was replaced"):
         cube[0]
-    cube = pt.open(path)["cube"]
+    cube = pt.open(path)[key_in(name, "cube", SMALL)]
     assert_same(cube, -SMALL["cube"])
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     with pytest.raises(pt.CheckpointError, match="replaced or deleted"):
@@ -165,7 +174,9 @@ def test_parts_read_in_any_order_are_right(name, rows, files):
         assert_same(read(box), ARRAYS["big"][box])
 
 
-@pytest.mark.parametrize("name", [x for x in WRITERS if x.startswith(("npz", "t", "h", "f"))])
+@pytest.mark.parametrize(
+    "name", [x for x in ALL_WRITERS if x.startswith(("npz", "t", "h", "f", "on", "e"))]
+)
 @pytest.mark.parametrize("lost", [1, 4_000_000])
 def test_a_truncated_download_is_refused_on_opening(name, lost, files, tmp_path):
     (tmp_path / "cut").write_bytes(files[name].read_bytes()[:-lost])

@@ -373,10 +373,11 @@ def test_an_orbax_step_of_several_items_is_a_dict_of_them(tmp_path):
         ("torch_legacy", "torch", "torch"),
         ("flax_msgpack", "msgpack", "flax"),
         ("orbax", "tensorstore", "orbax"),
+        ("orbax_older", "msgpack", "orbax"),
     ],
 )
 def test_a_missing_library_names_its_extra(writer, module, extra, tmp_path, monkeypatch):
-    foreign_files.WRITERS[writer](tmp_path / "m", {"w": GRID})
+    foreign_files.ALL_WRITERS[writer](tmp_path / "m", {"w": GRID})
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(pt.CheckpointError, match=rf"pip install 'pytree-nb\[{extra}\]'"):
         pt.open(tmp_path / "m")

@@ -81,7 +81,6 @@ def edit_json(path, **changes):
         (b"\x1b[2J\x1b[31mhello", "unknown format.*1b 5b"),
         (pickle.dumps({"w": W}), "a pickle"),
         (gzip.compress(b"x"), "compressed.*Unpack"),
-        (b"GGUF\3\0\0\0", "GGUF"),
         (bytes(9000), "zeros"),
     ],
     ids=lambda x: x[:12] if isinstance(x, str) else "",
@@ -93,8 +92,6 @@ def test_a_wrong_file_is_named_for_what_it_is(content, match, tmp_path):
 
 
 def test_other_things_that_users_bring_are_named(tmp_path):
-    np.save(tmp_path / "w.npy", W)
-    refused(tmp_path / "w.npy", r"\.npy file.*numpy\.load")
     with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
         archive.writestr("model/config.json", "{}")
     refused(tmp_path / "model.zip", "zip archive of model/config.json. Unpack")
@@ -191,12 +188,18 @@ def test_msgpack_is_held_to_its_size_and_to_a_depth(tmp_path):
     refused(tmp_path / "deep", "limit of 200 levels")
 
 
-@pytest.mark.parametrize("way", ["link", "soft link", "storage", "virtual"])
+@pytest.mark.parametrize("way", ["link", "soft link", "storage", "virtual", "growing virtual"])
 def test_hdf5_reads_no_other_file(way, tmp_path):
     secret = str(tmp_path / "secret.h5")
     foreign_files.hdf5(secret, {"w": W})
     with h5py.File(tmp_path / "m.h5", "w") as file:
-        if way == "storage":
+        file["own"] = W
+        if way == "growing virtual":  # whose very shape the library would fetch from its source
+            layout = h5py.VirtualLayout(W.shape, W.dtype, maxshape=(None,))
+            source = h5py.VirtualSource(secret, "w", W.shape, maxshape=(None,))
+            layout[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
+            file.create_virtual_dataset("g/w", layout)
+        elif way == "storage":
             file.create_dataset("g/w", (8,), "u1", external=[(secret, 0, 8)])
         elif way == "virtual":
             layout = h5py.VirtualLayout(W.shape, W.dtype)
@@ -205,8 +208,14 @@ def test_hdf5_reads_no_other_file(way, tmp_path):
         else:
             file["g/w"] = h5py.ExternalLink(secret, "/")
         if way == "soft link":
-            file["a"] = h5py.SoftLink("/g/w/w")
-    refused(tmp_path / "m.h5", "points to another file at 'g/w'")
+            file.update({"a": h5py.SoftLink("/g/w/w"), "b": h5py.SoftLink("g/./c/w")})
+            file["g/c"] = h5py.SoftLink("w")
+    opened = pt.open(tmp_path / "m.h5")
+    for name in {"g/w", *opened} - {"own"}:
+        with pytest.raises(pt.CheckpointError, match=f"'{name}'.*points to another file"):
+            opened[name][...]
+    refused(tmp_path / "m.h5", "points to another file.*where=")
+    assert_same(pt.restore(tmp_path / "m.h5", where="own")["own"], W)
 
 
 def test_a_small_hdf5_file_cannot_build_something_huge(tmp_path):
@@ -318,10 +327,10 @@ def test_a_name_that_leaves_a_folder_is_not_followed(relative, tmp_path):
     refused(tmp_path / "o", "points outside its folder")
 
 
-@pytest.mark.parametrize("writer", foreign_files.WRITERS)
+@pytest.mark.parametrize("writer", foreign_files.ALL_WRITERS)
 def test_a_changed_byte_gives_a_tree_or_one_of_our_errors(writer, tmp_path):
     path, rng, errors = tmp_path / "model", random.Random(writer), 0
-    foreign_files.WRITERS[writer](path, {"a": W, "b": W.reshape(2, 3).astype(np.int8)})
+    foreign_files.ALL_WRITERS[writer](path, {"a": W, "b": W.reshape(2, 3).astype(np.int8)})
     files = [path] if path.is_file() else sorted(x for x in path.rglob("*") if x.is_file())
     for _ in range(40):
         file = rng.choice(files)
