@@ -7,20 +7,21 @@ JS_TOOLS = @biomejs/biome@2.6.11 typescript@7.1.2
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
 # The newest Python for which conda-forge has its newest PyTorch.
 NEWEST_PYTHON = 3.13
-BESIDE_TORCH = --editable ".[cloud,demo,flax,jax,orbax]" \
+BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,onnx,orbax,plot]" \
 	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
-	tests/core/arrays tests/core/libraries tests/core/axes/test_ravel.py \
+	tests/core/arrays tests/core/libraries tests/core/analysis/test_plot.py \
+	tests/core/axes/test_ravel.py \
 	tests/core/tree/test_equal_to_jax.py tests/core/tree/test_register.py \
 	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
-	$(patsubst %,tests/storage/%.py,places/test_bucket_connections \
+	$(patsubst %,tests/storage/%.py,places/test_bucket_connections places/test_hub places/test_web \
 		native/test_conformance_calls native/test_frozen \
 		foreign/test_export foreign/test_formats foreign/test_pickles \
 		restore/test_in_place restore/test_optimizer_names) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
-.PHONY: demo docs lab test test-colab test-lowest test-newest test-gpu lint bench programs
+.PHONY: demo docs lab test test-trials test-colab test-lowest test-newest test-gpu lint bench programs
 .PHONY: lint-js format-js
 
 demo: .venv/demo/ready
@@ -36,6 +37,10 @@ lab: .venv/lab/ready
 test: .venv/test/ready programs
 	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile
 
+# Real jobs with published models and trainers.
+test-trials: .venv/test/ready programs
+	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile -m trial
+
 # Colab's Python, IPython and widgets, with the newest zarr and with no JAX or PyTorch.
 test-colab: .venv/colab/ready
 	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
@@ -44,8 +49,8 @@ test-colab: .venv/colab/ready
 		tests/storage/native/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
-test-lowest: VERSION_TESTS += -m "not gpu and not recent"
-test-newest: VERSION_TESTS += -m "not gpu and not dropped"
+test-lowest: VERSION_TESTS += -m "not gpu and not trial and not recent"
+test-newest: VERSION_TESTS += -m "not gpu and not trial and not dropped"
 test-lowest test-newest: test-%: .venv/%/ready programs
 	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
 
@@ -78,7 +83,7 @@ format-js: .venv/node/ready
 	touch $@
 
 bench: .venv/test/ready
-	for name in checkpoints store analysis scale hosts trees widget; do \
+	for name in checkpoints store hub analysis scale hosts trees widget; do \
 		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 
@@ -105,7 +110,7 @@ programs:
 .venv/colab/ready: pyproject.toml .venv/uv/ready
 	$(UV) venv --clear --python ">=3.12" .venv/colab
 	$(UV) pip install --python .venv/colab --editable ".[demo]" $(COLAB) \
-		huggingface_hub hypothesis pytest pytest-timeout pytest-xdist setuptools
+		gguf huggingface_hub hypothesis pytest pytest-timeout pytest-xdist setuptools
 	touch $@
 
 .venv/lowest/ready: pyproject.toml .ci/lowest.py .venv/uv/ready

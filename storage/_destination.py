@@ -7,7 +7,7 @@ import os
 
 from ..core._remedies import Message, Remedy
 from ._errors import UsageError
-from ._formats import written_suffixes, written_suffixes_text
+from ._formats import has_weak_suffix, written_suffixes, written_suffixes_text
 from ._sources import has_checkpoint_suffix, is_store, split_ref
 
 _OTHER_FILES = {
@@ -33,8 +33,9 @@ def saves_to_store(path: str) -> bool:
         return True
     if path.rstrip("/" + os.sep).lower().endswith(written_suffixes()):
         return False
-    if has_checkpoint_suffix(path) or _suggests_a_file(path):
-        as_store = "" if has_checkpoint_suffix(path) else f" For a store, write {path}/"
+    is_file = has_checkpoint_suffix(path) and not has_weak_suffix(path)
+    if is_file or _suggests_a_file(path):
+        as_store = "" if is_file else f" For a store, write {path}/"
         raise UsageError(
             f"Cannot write {path}: a file's name ends in {written_suffixes_text()}.{as_store}"
         )

@@ -39,8 +39,8 @@ from ._runs.refs import open_step, step_number
 T = TypeVar("T")
 _TRIES = 20
 _RUNS = (
-    "A run is a store, the output folder of a Trainer, of Lightning, of an Orbax manager or of "
-    "distributed checkpoints, a pattern such as ckpt-*.pt, or a repository with steps as revisions."
+    "Other runs are the output folder of a Trainer, of Lightning, of an Orbax manager or of "
+    "distributed checkpoints, a pattern such as ckpt-*.pt, and a repository of revisions by step."
 )
 
 
@@ -149,20 +149,25 @@ def run_of(source: object, options: Options = None, *, wait: bool = True) -> Run
     return run
 
 
+def _lists_paths(source: object) -> TypeGuard[list[str] | Mapping[int, str]]:
+    items = [*source.values()] if isinstance(source, dict) else source
+    return isinstance(items, list | tuple) and bool(items) and all(map(is_path, items))
+
+
 def require_run(source: object, options: Options = None) -> Run:
     """The run that `source` is, names or lists."""
     if isinstance(source, HasRun):
         run = source._run
-    elif isinstance(source, list | tuple | Mapping) and not isinstance(source, Checkpoint):
+    elif _lists_paths(source):
         run = run_of_paths(source, options)
     elif not is_path(source):
-        raise UsageError(f"Expected a run's path; got {type(source).__name__}.")
+        raise UsageError(f"A {type(source).__name__} is not a store or another run. {_RUNS}")
     elif found := in_run(text := os.fsdecode(source), options, asked=True):
         if found.ref is not None:
             raise UsageError(f"A run has all the steps of {found.run}. Leave out @{found.ref}")
         run = found.run
     elif _exists(place := source_place(text, options)):
-        raise UsageError(f"{place} is not a run. {_RUNS}")
+        raise UsageError(f"{place} is not a store or another run. {_RUNS}")
     else:
         raise MissingError(f"There is no store or other run at {place}.{_hint(text)}")
     run.wait()

@@ -1,6 +1,6 @@
 """Statistics, differences and checks of trees, computed block by block.
 
-Other packages call `stats`, `stacked_stats`, `pooling`, `diff`, `find_renames` and `check`, and
-show results with `table` and `render`. A store records and judges statistics with `block_summary`,
-`nonfinite` and `name_heuristics`.
+Other packages call `stats`, `stacked_stats`, `pooling`, `diff`, `find_renames`,
+`quantized_codes` and `check`, and show results with `table` and `render`. A store records and
+judges statistics with `block_summary`, `nonfinite` and `name_heuristics`.
 """

@@ -80,7 +80,11 @@ class DiffTable(LeafTable):
                 self.details[n] = f"{was} → {now}" if was != now else ""
                 if None not in (values := (_single(olds[n]), _single(news[n]))):
                     self.shifts[n] = "{} → {}".format(*values)
-            if change := found.changed.get(str(place)):
+            schemes = [x.schemes.get(x.paths[i]) for _, x, i in self.sides(n)]
+            if self.statuses[n] != "same" and (scheme := schemes[1] or schemes[0]):
+                codes = f"codes of {scheme}, and no weights: compare with pt.dequantize of it"
+                self.details[n] = "; ".join(filter(None, [self.details[n], codes]))
+            elif change := found.changed.get(str(place)):
                 figures = {
                     "change": change.rel_l2,
                     "delta": change.max_abs,

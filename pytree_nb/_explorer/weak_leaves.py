@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._display.outline import outline
+from ..core._analysis.quantized_codes import Codes
 from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
@@ -92,6 +93,7 @@ class WeakLeaves:
 
     Attributes:
         kind: The name of the tree's class.
+        schemes: For each path that holds quantized codes, the name of their scheme.
         remote: Whether it is a checkpoint whose arrays must be downloaded.
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
@@ -102,6 +104,8 @@ class WeakLeaves:
         self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
+        found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True)))
+        self.schemes = {path: found.parts[path].weight.scheme for path in found.codes}
         self.remote = isinstance(tree, BranchSource) and any(map(is_remote, flat.leaves))
         self.outline = outline(flat)
         self._held: dict[int, object] = {}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
+from ..storage._formats import has_weak_suffix
 from ..storage._places.schemes import is_url
 from ..storage._sources import has_checkpoint_suffix, hub_hint, in_run, near_source
 from .grammar import VERBS, nearest
@@ -93,7 +94,8 @@ class Scope:
                 raise
             return self.evaluate(word)  # braces of Python's own, as in {k: v}
         if names_path(text):
-            if self._is_python(word) and not _exists(text) and "@" not in text:
+            doubtful = has_weak_suffix(text) or ("*" in text and "@" not in text)
+            if doubtful and self._is_python(word) and not _exists(text):
                 with suppress(Exception):  # such as models.gguf, or w*2 beside a file weights2
                     return self._eval(word)
             return text

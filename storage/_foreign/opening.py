@@ -50,7 +50,8 @@ def _what_it_holds(folder: Readable) -> str:
         return f"Open one of them, such as {os.path.join(str(folder), name)!r}."
 
     names = visible_names(folder)
-    searched = names if folder.is_local else []  # elsewhere each look would be a request
+    # In a bucket each look would be a request. The Hub lists a whole folder in one.
+    searched = names if folder.is_local else names[:40] if folder.commit() else []
     marks = (orbax.STEP, orbax.TREE, f"default/{orbax.TREE}")
     saved = [name for name in searched if any(folder.has(f"{name}/{mark}") for mark in marks)]
     if steps := sorted((x for x in saved if "-tmp" not in x), key=natural_key):
@@ -68,7 +69,7 @@ def _what_it_holds(folder: Readable) -> str:
     choices = [
         next((x for x in xs if x.endswith(INDEX)), xs[0]) for xs in models_in(names).values()
     ]
-    inner = [x + suffix for x in USUAL_NAMES for suffix in ("", INDEX)]
+    inner = [x + suffix for x in (*USUAL_NAMES, "model.onnx") for suffix in ("", INDEX)]
     choices += [name for name in searched if any(folder.has(f"{name}/{x}") for x in inner)]
     if choices:
         advice = example(choices[0]) + _as_run(folder, choices)

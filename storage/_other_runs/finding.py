@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...core._runtime.text import plural
-from .._errors import MissingError, UsageError, explained
+from .._errors import MissingError, explained
 from .._foreign.detect import folder_format
 from .._native.layouts import source_place
 from .._places.protocol import Options, Readable
@@ -79,8 +79,6 @@ def run_matching(pattern: str, options: Options) -> OtherRun | None:
 
 def run_of_paths(paths: Iterable[Path] | Mapping[int, Path], options: Options) -> OtherRun:
     given = list(paths.values() if isinstance(paths, Mapping) else paths)
-    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
-        raise UsageError("A run is made of one or more paths, in a list or in a dict by step.")
     places = [source_place(path, options) for path in given]
     for place in places:
         with explained("open", place):

@@ -78,7 +78,7 @@ def _cache_of(name: Name) -> Path:
     return Path(_settings().HF_HUB_CACHE, f"{name.kind}s--{name.id.replace('/', '--')}")
 
 
-def _ask(name: Name, question: Callable[[Any], T]) -> T:
+def _ask(name: object, question: Callable[[Any], T]) -> T:
     """Call the Hub's API. Its errors become ours, without their text, which may quote a token."""
     api = library().HfApi()
 
@@ -92,7 +92,7 @@ def _ask(name: Name, question: Callable[[Any], T]) -> T:
     return persisting(attempt)
 
 
-def _failure(name: Name, error: Exception) -> Exception:
+def _failure(name: object, error: Exception) -> Exception:
     response = getattr(error, "response", None)
     if response is None:
         return Passing(f"the Hub gave no sound answer ({cause_of(error)})")
@@ -133,7 +133,8 @@ class Repository:
             return cached
         options = {"repo_type": name.kind, "revision": revision, "timeout": _TIMEOUT}
         try:
-            return str(_ask(name, lambda api: api.repo_info(name.id, **options).sha))
+            shown = f"{name}@{printable(revision)}" if self.revision else name
+            return str(_ask(shown, lambda api: api.repo_info(name.id, **options).sha))
         except NoRevisionError:
             text = f"{name} has no branch, tag or commit {revision!r}."
             raise NoRevisionError(text) from None

@@ -175,7 +175,7 @@ def test_convert_keeps_what_it_could_not_rebuild_without_importing_frameworks():
     [
         (["diff", "a.h5", "missing.h5"], "missing.h5"),
         (["verify", "missing.h5"], "missing.h5"),
-        (["log", "missing"], "not a store"),
+        (["log", "missing"], "no store or other run at missing"),
         (["show", "aa.h5"], "Did you mean 'a.h5'?"),
         (["check", "a.h5", "--where", "lyer"], "Did you mean layer"),
         (["diff", "a.h5", "a.h5", "--atol", "-1"], "atol must be zero or more"),

@@ -13,7 +13,15 @@ NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 EXPECTED = {
     "tour.ipynb": ["blocks", "Saved state to model.h5", "Saved state to model.zarr", "1 NaN"],
     "divergence.ipynb": ["first bad step", "['variance']"],
+    "anywhere.ipynb": [
+        "282 leaves · 247,577,856 values",
+        "would download 944.4 MiB",
+        "NaN from step",
+        "Norms jumped from step",
+        "% error in model.layers.",
+    ],
 }
+TRIALS = {"anywhere.ipynb"}
 
 
 def run(path):
@@ -21,7 +29,10 @@ def run(path):
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(x, marks=[pytest.mark.trial] * (x.name in TRIALS), id=x.name) for x in NOTEBOOKS],
+)
 def test_a_notebook_runs_to_its_end_and_prints_what_it_showed(path):
     done = run(path)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ....core._runtime.text import listing, printable
 from ....core._warnings import warn
 from ..._errors import Refusal
-from ..._formats import read_suffixes
+from ..._formats import has_weak_suffix, read_suffixes
 from ..._places.protocol import Readable
 from ..base import Foreign
 from ..detect import open_file
@@ -24,7 +24,6 @@ USUAL_NAMES = (
     *("flax_model.msgpack", "tf_model.h5"),
 )
 _SHARED_SUFFIX = ".ckpt"  # several tools use it, for files and for folders
-_COMPANIONS = (".gguf", ".onnx", ".npy", ".eqx")  # they often lie beside a model, and are no rivals
 _ALONE = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any such name
 _TOGETHER = 2  # seconds within which files count as written or copied at once
 _TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
@@ -45,7 +44,7 @@ def models_in(names: list[str]) -> dict[str, list[str]]:
 def _chosen(folder: Readable) -> str | None:
     """The name of the one model that the folder stands for."""
     everything = models_in(names := visible_names(folder))
-    models = [name for name in everything if not name.lower().endswith(_COMPANIONS)]
+    models = [name for name in everything if not has_weak_suffix(name)]
     usual = [name for name in USUAL_NAMES if name in models]
     if usual and (len(usual) == len(models) or "config.json" in names):
         return usual[0]
@@ -63,7 +62,7 @@ def read(folder: Readable) -> Foreign:
         raise Refusal("changed while it was being opened. Open it again.")
     file, opened = _open(folder, name, models[name])
     used = [file] if file == name else models[name]
-    others = [x for whole, xs in models.items() for x in xs if not whole.endswith(_COMPANIONS)]
+    others = [x for whole, xs in models.items() for x in xs if not has_weak_suffix(whole)]
     _warn_of_newer(folder, file, used, [x for x in others if x not in used])
     return replace(opened, file=file)
 

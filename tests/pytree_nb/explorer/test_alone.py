@@ -75,6 +75,7 @@ def test_every_operation_answers_for_a_store(folder):
     requests = [
         ("steps", {}),
         ("series", {"path": "w", "after": None}),
+        ("count", {}),
         ("go", {"step": 10}),
         ("compare", {"step": 20}),
         ("refresh", {}),

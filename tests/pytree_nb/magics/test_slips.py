@@ -137,7 +137,8 @@ def test_a_misspelt_path_or_name_is_answered_with_the_near_one(nb):
         assert f"Did you mean {near}?" in message and "NameError" not in message, line
         if "/" in near or near.endswith(".h5'"):
             nb.run(f"%pytree show {near}")
-    assert nb.mistake("%pytree other/place") == "There is no file or store other/place."
+    hub = "For a model on the Hub, write hf://other/place"
+    assert nb.mistake("%pytree other/place") == f"There is no file or store other/place. {hub}"
 
 
 def test_a_path_after_a_variable_is_answered_with_a_selector_that_runs(nb):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -227,3 +228,25 @@ def test_an_old_error_leaves_the_status_line(lone):
     expect(browser.locator(".pt-message .pt-problem")).to_contain_text("10")
     press(browser, "List")
     expect(browser.get_by_role("status")).to_be_empty()
+
+
+def test_another_tools_run_is_listed_at_once_and_searched_for_nan_afterwards(lone):
+    for step, value in {10: 1.0, 20: 2.0, 30: math.nan}.items():
+        np.savez(f"m-{step}.npz", w=np.full((2, 2), value))
+    browser = lone.show("m-*.npz@10")
+    expect(listed_steps(browser)).to_have_text(["10", "20", "30"])
+    expect(browser.locator("[data-step='30']")).to_contain_text("non-finite")
+    expect(browser.get_by_text("unchecked")).to_have_count(0)
+    browser.locator("[data-step='20'] .pt-col-step").click()
+    expect(browser.locator(".pt-source")).to_have_text("m-*.npz@20")
+
+
+def test_a_remote_run_is_not_downloaded_to_be_searched(lone, site):
+    for step in (1, 2):
+        pt.save({"w": np.ones(200_000)}, "m.safetensors", overwrite=True)
+        site.files[f"step{step}"] = Path("m.safetensors").read_bytes()
+    browser = lone.show(pt.open_run([f"{site.url}/{name}" for name in site.files]))
+    expect(browser.get_by_text("unchecked")).to_have_count(2)
+    assert site.sent < 200_000
+    browser.get_by_text("Paused").click()
+    expect(browser.get_by_text("unchecked")).to_have_count(0)

@@ -99,7 +99,7 @@ def test_a_folder_of_numbered_files_is_offered_its_pattern(pattern):
 
 
 def test_what_is_no_run_says_what_one_is(pattern):
-    with pytest.raises(ValueError, match=r"is not a run\. A run is a store"):
+    with pytest.raises(ValueError, match=r"is not a store or another run\. Other runs are"):
         pt.open_run("out/m-9.safetensors")
     with pytest.raises(FileNotFoundError, match=r"no store or other run at out/x-\*"):
         pt.open_run("out/x-*")
