@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import warnings
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -160,9 +161,9 @@ def test_another_count_of_leaves_is_refused(like, match, strict, tmp_path):
 def test_another_shape_dtype_or_kind_of_number_is_refused_by_path(tmp_path):
     eqx.tree_serialise_leaves(path := tmp_path / "m.eqx", mlp(1))
     with pytest.raises(pt.MismatchError, match=r"layers/0/bias: saved float32\[3\], .*\[5\]"):
-        pt.restore(path, mlp(0, width=5))
+        pt.restore(path, eqx.filter_eval_shape(mlp, 0, width=5))
     with pytest.raises(pt.MismatchError, match=r"layers/0/bias: .*float16.*cast=True"):
-        pt.restore(path, mlp(0, dtype=jnp.float16))
+        pt.restore(path, eqx.filter_eval_shape(mlp, 0, dtype=jnp.float16))
     eqx.tree_serialise_leaves(path, {"a": 0.5, "b": GRID, "c": 0.5})
     found = pt.plan(path, {"a": False, "b": 0, "c": 0})
     assert (sorted(found.mismatched), found.loaded) == (["a", "b"], ["c"])
@@ -220,3 +221,11 @@ def test_a_type_that_was_not_saved_is_never_guessed(tmp_path):
     for dtype in (np.float16, np.float32, ml_dtypes.float8_e4m3fn):
         with pytest.raises(pt.MismatchError, match="Give the template the dtype that was saved"):
             pt.restore(tmp_path / "m.npz", {"w": GRID.astype(dtype)}, where="w", cast=True)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "other-formats.md").read_text()
+    code = page.partition("### Equinox")[2].partition("```python")[2].partition("```")[0]
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert_same_tree(names["restored"], names["trained"])
