@@ -29,12 +29,13 @@ _PLAIN_OVERHEAD = range(512, 2048)
 
 
 def fits(folder: Readable) -> bool:
-    if folder.has(METADATA):
-        is_pickle = file_in(folder, METADATA).read(0, 1).tobytes() in (b"\x80", b"")
-    elif not (is_pickle := folder.is_local and folder.has(_OF_RANK_0)):
-        return False
+    names = (METADATA, _OF_RANK_0) if folder.is_local else (METADATA,)  # each look is a request
+    name = next(filter(folder.has, names), None)
     # A model that was consolidated into the same folder is what people open that folder for.
-    return is_pickle and not (folder.is_local and model_folder.fits(folder))
+    if name is None or model_folder.fits(folder):
+        return False
+    file = FileRange.whole(folder.follow(name))
+    return file is not None and file.read(0, 1).tobytes() in (b"\x80", b"")
 
 
 def read(folder: Readable) -> Foreign:

@@ -25,7 +25,12 @@ def allowed_globals() -> dict[str, Any]:
     """What the user, or a library that they imported, has told PyTorch that a file may call."""
     listed = sys.modules["torch"].serialization.get_safe_globals()
     pairs = (x if isinstance(x, tuple) else (x, f"{x.__module__}.{x.__qualname__}") for x in listed)
-    return {name: thing for thing, name in pairs}
+    found = {name: thing for thing, name in pairs}
+    # PyTorch allows its DTensor, but one cannot be used outside a job.
+    distributed = sys.modules["torch"].distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return found
+    return {name: x for name, x in found.items() if not name.startswith("torch.distributed.")}
 
 
 def _trying(name: str, make: Callable[..., object], *parts: object) -> Recipe:

@@ -33,6 +33,7 @@ _MAPPINGS: dict[str, Callable[..., Any]] = {
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _NAMESPACES = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": SimpleNamespace}
 _SEARCH = 50  # values that could be built in the time of one search for a class
+_TORCH_HOMES = ("torch", "torch.cuda", "torch.sparse", "torch.nn.parameter")
 _RESERVED = frozenset(dir(OrderedDict))
 _CLASS_AS_TEXT = re.compile(r"\('module', <class '([\w.]+)\.(\w+)'>")
 
@@ -164,10 +165,12 @@ class _Rules:
 
     def _named(self, name: Name, mode: Mode) -> object:
         torch = sys.modules["torch"]
-        own = vars(torch).get(name.name) if name.module == "torch" else None
+        home = sys.modules.get(name.module) if name.module in _TORCH_HOMES else None
+        own = vars(home).get(name.name) if home else None
         if name.dotted in CONSTANTS:
             return CONSTANTS[name.dotted]
-        if type(own) is torch.dtype or own is torch.Tensor or own is torch.Size:
+        classes = torch.Tensor, torch.Size, torch.device, torch.nn.Parameter
+        if type(own) in (torch.dtype, type(torch.FloatTensor)) or any(own is x for x in classes):
             return own
         if type(own) is torch.qscheme and mode is not Mode.INSIDE:
             return own

@@ -64,7 +64,7 @@ def _dtype(code: object, *flags: object, state: object) -> DType:
 
 
 def _from_buffer(data: object, dtype: object, shape: Any, order: Any) -> Array:
-    if not isinstance(dtype, np.dtype) or len(_require(shape, tuple)) > 64:
+    if not isinstance(dtype, np.dtype) or dtype.hasobject or len(_require(shape, tuple)) > 64:
         raise Odd
     if not all(0 <= _require(n, int) <= sys.maxsize for n in shape):
         raise Odd

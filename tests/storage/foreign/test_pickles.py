@@ -70,6 +70,7 @@ def test_arguments_paths_and_numpy_values_come_back_and_tensors_stay_unread(form
         "tables": [defaultdict(list, a=[1]), Counter("aab"), deque([1], 3), SimpleNamespace(a=1)],
         "sets": [{1, (2, "x")}, frozenset("a"), set()],
         "small": [1j, range(3), slice(None, 2), ..., bytearray(b"\xff"), 2**80, "\ud800\n"],
+        "classes": [torch.FloatTensor, nn.Parameter, int],
         "torch": [torch.Size([2]), torch.device("cuda", 1), torch.bfloat16, torch.sparse_coo],
     }
     allowed = set(torch.serialization.get_safe_globals())
@@ -121,6 +122,21 @@ def test_a_familiar_name_called_in_an_odd_way_builds_nothing(value, tmp_path):
     torch.save({"x": value, "w": torch.ones(2)}, tmp_path / "m.pt")
     assert type(pt.open(tmp_path / "m.pt")._tree.children[0].origin) is pt.StandIn
     assert_same(pt.restore(tmp_path / "m.pt", where="w")["w"], torch.ones(2))
+
+
+def test_allowing_numpy_s_dtypes_lets_no_file_make_pointers(tmp_path):
+    forged = Pickled(RECONSTRUCT, START, (1, (1,), np.dtype("O"), False, b"12345678"))
+    torch.save(forged, tmp_path / "m.pt")
+    with torch.serialization.safe_globals([np.dtype]):
+        assert pt.restore(tmp_path / "m.pt").values == b"12345678"
+
+
+def test_the_meta_tensors_of_a_module_cost_no_other_leaf(tmp_path):
+    net = nn.Sequential(nn.Linear(2, 3, bias=False, device="meta"), nn.Linear(1, 1))
+    torch.save(net, tmp_path / "m.pt")
+    found = pt.restore(tmp_path / "m.pt")
+    assert (found["0.weight"].device, found["0.weight"].shape) == ("meta", (3, 2))
+    assert_same(found["1.bias"], net[1].bias.detach())
 
 
 def test_allowing_a_class_that_is_allowed_anyway_changes_nothing(tmp_path):

@@ -215,19 +215,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 rank, port, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
-dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=4)
+dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 2))
-fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+fully_shard(model, mesh=(mesh := init_device_mesh("cpu", (2,))))
 optimizer = torch.optim.AdamW(model.parameters())
 model(torch.randn(3, 5)).square().sum().backward()
 optimizer.step()
-mesh, grid = init_device_mesh("cpu", (2, 2)), torch.arange(35.0).reshape(5, 7)
-cuts = {"both": [Shard(0), Shard(1)], "columns": [Replicate(), Shard(1)], "rows": [Shard(0)] * 2}
+grid = torch.arange(35.0).reshape(5, 7)
+cuts = {"copies": [Replicate()], "columns": [Shard(1)], "rows": [Shard(0)]}
 state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), step=3)
 state["grids"] = {name: distribute_tensor(grid, mesh, cut) for name, cut in cuts.items()}
 dcp.save(state, checkpoint_id=f"{folder}/sharded")
 whole = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
+torch.save(state["grids"]["rows"], f"{folder}/rank{rank}.pt")
 if rank == 0:
     torch.save(whole, f"{folder}/whole.pt")
 dcp.save({"w": grid}, checkpoint_id=f"{folder}/apart", use_collectives=False)
@@ -237,24 +238,27 @@ dist.destroy_process_group()
 
 
 @pytest.mark.trial
-def test_what_four_ranks_of_fsdp_wrote_is_read_by_one_process(tmp_path):
+def test_what_two_ranks_of_fsdp_wrote_is_read_by_one_process(tmp_path):
     from s3 import free_port
 
     port, settings = str(free_port()), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = ([sys.executable, "-c", RANK, str(rank), port, tmp_path] for rank in range(4))
+    commands = ([sys.executable, "-c", RANK, str(rank), port, tmp_path] for rank in range(2))
     ranks = [subprocess.Popen(command, env=settings) for command in commands]
     try:
-        assert [rank.wait(200) for rank in ranks] == [0] * 4
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    assert len(list((tmp_path / "sharded").glob("*.distcp"))) == 4
+    assert len(list((tmp_path / "sharded").glob("*.distcp"))) == 2
     found, (model, optimizer) = pt.restore(tmp_path / "sharded"), torch.load(tmp_path / "whole.pt")
     torch.testing.assert_close(found["model"], model, rtol=0, atol=0)
     torch.testing.assert_close(found["optimizer"]["state"], optimizer["state"], rtol=0, atol=0)
     assert (found["optimizer"]["param_groups"], found["step"]) == (optimizer["param_groups"], 3)
-    assert sorted(found["grids"]) == ["both", "columns", "rows"]
+    assert sorted(found["grids"]) == ["columns", "copies", "rows"]
     for grid in found["grids"].values():
         assert_same(grid, torch.arange(35.0).reshape(5, 7))
+    shard = pt.restore(tmp_path / "rank1.pt")
+    assert (type(shard), shard.shape) == (pt.StandIn, (5, 7))
+    assert_same(shard["_local_tensor"], torch.arange(21.0, 35.0).reshape(2, 7))
     with pytest.raises(pt.CheckpointError, match="use_collectives=False"):
         pt.open(tmp_path / "apart")

@@ -39,6 +39,20 @@ def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
     assert (names["loss"].reduction, names["rows"].shape) == ("sum", (2, 4))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_on_the_hub_opens_in_few_requests(hub, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    weights = {f"w{i}": torch.rand(100, 500) for i in range(30)}
+    dcp.save(weights | {f"n{i}": i for i in range(100)}, checkpoint_id=tmp_path / "d", no_dist=True)
+    hub.push({f"step/{file.name}": file.read_bytes() for file in (tmp_path / "d").iterdir()})
+    opened = pt.open("hf://org/model/step")
+    assert opened["n99"] == 99
+    assert_same(opened["w20"][50], weights["w20"][50].numpy())
+    assert len(hub.cdn.requests) < 15
+    assert hub.cdn.sent < 600_000
+
+
 LIGHTNING = """
 import functools, sys, lightning as L, torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
