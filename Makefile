@@ -7,8 +7,8 @@ JS_TOOLS = @biomejs/biome@2.6.11 typescript@7.1.2
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
 # The newest Python for which conda-forge has its newest PyTorch.
 NEWEST_PYTHON = 3.13
-BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,onnx,orbax,plot]" \
-	attrs equinox hypothesis optax optree pandas psutil pytest pytest-timeout pytest-xdist
+BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot]" \
+	attrs equinox hypothesis onnx optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	tests/core/arrays tests/core/libraries tests/core/analysis/test_plot.py \
@@ -18,6 +18,7 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	$(patsubst %,tests/storage/%.py,places/test_bucket_connections places/test_hub places/test_web \
 		native/test_conformance_calls native/test_frozen \
 		foreign/test_export foreign/test_formats foreign/test_pickles \
+		foreign/test_gguf foreign/test_npy foreign/test_old_orbax foreign/test_plain \
 		restore/test_in_place restore/test_optimizer_names) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 

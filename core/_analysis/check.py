@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 from .._runtime.text import format_number, format_path, plural
 from .._state.flat import Flat
+from .._state.nameless import has_lost_type
 from .._state.selector import Where
 from . import name_heuristics as roles
 from .nonfinite import is_troubling_value, troubling_in
@@ -128,4 +129,7 @@ def check(tree: object, where: Where = None) -> Findings:
         elif type(value) is float and is_troubling_value(path, value):
             findings.append(Finding(path, "nan", "it is NaN"))
     findings.sort(key=lambda finding: finding.kind not in ("nan", "inf"))
-    return Findings(findings, plural(len(arrays), "array"))
+    checked = plural(len(arrays), "array")
+    if untyped := sum(has_lost_type(flat.leaves[i]) for i in chosen):
+        checked += f". Not checked: {plural(untyped, 'array')} saved as plain bytes, with no dtype"
+    return Findings(findings, checked)

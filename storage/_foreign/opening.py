@@ -64,7 +64,8 @@ def _what_it_holds(folder: Readable) -> str:
         return f"seems to be a TensorFlow checkpoint. {we_read()}"
     if "checkpoint" in names and any(folder.has(f"{name}/.zarray") for name in searched):
         return (
-            "is an Orbax checkpoint with no _METADATA. Restore it with Orbax and pass the result."
+            "is an old Orbax checkpoint that we do not read. Restore it with Orbax, and pass the "
+            "result."
         )
     choices = [
         next((x for x in xs if x.endswith(INDEX)), xs[0]) for xs in models_in(names).values()

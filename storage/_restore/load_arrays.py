@@ -14,11 +14,12 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import number_kind
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, part_in, whole, within
+from ...core._arrays.lazy import is_remote
 from ...core._arrays.memory import allocate, as_bytes
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing, quoted_path
-from ...core._runtime.threads import run_all
+from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.computed_array import Computed
 from ...core._warnings import warn
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
@@ -106,6 +107,8 @@ class _Loader:
         for pending in wave:
             leaf, spec = pending.leaf, pending.spec
             stored = type(leaf) is StoredArray
+            if is_remote(leaf):
+                self._threads = TRANSFERS
             if stored and leaf._origin not in self._readers:
                 self._connect(leaf._origin)
             adapter = arrays.ADAPTERS.get(spec.library)

@@ -34,7 +34,10 @@ def understood(file: str, record: Any) -> dict[str, Any]:
     if (kind := record.get("node_type")) not in tuple(_FIELDS):
         raise Unsupported(f"it is a node of the unknown kind {kind!r}")
     for key, value in record.items():
-        if key not in _FIELDS[kind] and not _is_optional(value) and value != []:
+        # A group holds no values, and tools add notes of their own to it. So it must say so itself.
+        insists = isinstance(value, dict) and value.get("must_understand") is True
+        needed = insists or (kind == "array" and not _is_optional(value) and value != [])
+        if key not in _FIELDS[kind] and needed:
             raise Unsupported(f"it needs the unknown extension {key!r}")
     if kind == "array":
         unknown = [x for x in record.get("storage_transformers") or () if not _is_optional(x)]

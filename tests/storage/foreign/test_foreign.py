@@ -194,9 +194,8 @@ def test_another_tools_run_is_not_taken_for_an_empty_store(tmp_path, prefix, mar
     assert pt.Store(run).steps() == []
     for step in (2, 10):
         (run / f"{prefix}{step}" / mark).write_text("{}")
-    advice = f"not a store's steps. Open one by its path, such as '.*run/{prefix}10'"
-    with pytest.raises(pt.CheckpointError, match=advice):
-        pt.open(f"{run}@latest")
+    advice = r"not a store's steps. Read them with pt.open_run\('.*run'\)"
+    assert pt.open_run(run).steps() == [2, 10]
     with pytest.warns(UserWarning, match=advice):
         store = pt.Store(run)
     store.save({"w": np.ones(2)}, 12)

@@ -345,8 +345,7 @@ def test_an_orbax_managers_steps_open_one_at_a_time(tmp_path):
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         for step in (9, 10):
             manager.save(step, args=ocp.args.StandardSave({"w": GRID + step}))
-    with pytest.raises(pt.CheckpointError, match=r"Orbax checkpoints: 10, 9\..*run/10"):
-        pt.open(tmp_path / "run")
+    assert not pt.diff(tmp_path / "run", {"w": GRID + 10})
     assert not pt.diff(tmp_path / "run" / "9", {"w": GRID + 9})
 
 

@@ -220,9 +220,9 @@ UNKNOWN = [
     ({"zarr_format": "https://purl.org/zarr/spec/protocol/core/3.0"}, "version 'https"),
     ({"node_type": "table"}, "unknown kind 'table'"),
     ({"mask": {"name": "mask", "must_understand": True}}, "extension 'mask'"),
-    ({"mask": {"name": "mask"}}, "extension 'mask'"),
 ]
 OF_ARRAYS = [
+    ({"mask": {"name": "mask"}}, "extension 'mask'"),
     ({"storage_transformers": [{"name": "offset"}]}, "extension 'offset'"),
     ({"chunk_grid": {"name": "rectilinear", "configuration": {}}}, "extension 'rectilinear'"),
     ({"chunk_key_encoding": {"name": "fanout"}}, "extension 'fanout'"),
@@ -253,6 +253,7 @@ def test_an_extension_that_need_not_be_understood_is_passed_over(tmp_path):
     zarr.consolidate_metadata(tmp_path / "z")
     for node in ("z", "z/w"):
         edit_json(tmp_path / node / "zarr.json", note={"name": "note", "must_understand": False})
+    edit_json(tmp_path / "z/zarr.json", made_by="a tool")
     assert_same(pt.restore(tmp_path / "z")["w"], W)
 
 
