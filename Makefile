@@ -11,7 +11,7 @@ BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot]" \
 	attrs equinox hypothesis onnx optax optree pandas psutil pytest pytest-timeout pytest-xdist
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
-	tests/core/arrays tests/core/libraries tests/core/analysis/test_plot.py \
+	tests/core/arrays tests/core/libraries tests/core/rules tests/core/analysis/test_plot.py \
 	tests/core/axes/test_ravel.py \
 	tests/core/tree/test_equal_to_jax.py tests/core/tree/test_register.py \
 	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
@@ -19,6 +19,7 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 		native/test_conformance_calls native/test_frozen \
 		foreign/test_export foreign/test_formats foreign/test_pickles \
 		foreign/test_gguf foreign/test_npy foreign/test_old_orbax foreign/test_plain \
+		foreign/test_torch_dcp \
 		restore/test_in_place restore/test_optimizer_names) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
@@ -51,7 +52,6 @@ test-colab: .venv/colab/ready
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
 test-lowest: VERSION_TESTS += -m "not gpu and not trial and not recent"
-test-newest: VERSION_TESTS += -m "not gpu and not trial and not dropped"
 test-lowest test-newest: test-%: .venv/%/ready programs
 	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
 

@@ -10,6 +10,7 @@ from ._api.checkpoints import verify as verify
 from ._api.quantized import dequantize as dequantize
 from ._api.runs import history as history
 from ._api.runs import open_run as open_run
+from ._api.transforms import remap as remap
 from ._api.trees import combine as combine
 from ._api.trees import map as map
 from ._api.trees import partition as partition
@@ -31,6 +32,7 @@ from .core._analysis.table import Table as Table
 from .core._arrays.lazy import LazyArray as LazyArray
 from .core._json.leaf_types import register_leaf as register_leaf
 from .core._remedies import Remedy as Remedy
+from .core._rules.rules import Rules as Rules
 from .core._tree.stand_ins import StandIn as StandIn
 from .core._tree.stand_ins import Unresolved as Unresolved
 from .core._warnings import PytreeWarning as PytreeWarning

@@ -11,7 +11,7 @@ from .._arrays.lazy import packing_of
 from .._runtime.text import listing, printable, quoted_path
 from .._runtime.threads import TRANSFERS, run_all
 from .._state.flat import Flat
-from .._state.prune_rename import with_items
+from .._state.prune import with_items
 from .._tree.branch import Branch, assemble
 from .._tree.keys import bare_key
 from .._tree.node_types import dict_keys

@@ -10,6 +10,7 @@ Restore, map, diff, indexing and the browser all pair paths by this one rule:
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Literal, NamedTuple
@@ -53,6 +54,21 @@ def respelled(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
         second = _unambiguous((path for path in spare_theirs if path not in taken), spell_theirs)
         pairs |= {path: second[text] for text, path in first.items() if text in second}
     return pairs
+
+
+def variable_paths(root: object) -> dict[str, str]:
+    """For the array in each variable of Flax NNX, the path of that variable, without `/value`."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", None)
+    if variable is None or type(root) is not Branch:
+        return {}
+    return {
+        child_path(path, text): path
+        for path, node in Flat(root).nodes.items()
+        if type(node) is Branch and len(node.children) == 1 and path
+        if issubclass(node.kind.cls or object, variable)
+        for text, child in node.named()
+        if type(child) is not Branch
+    }
 
 
 def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:

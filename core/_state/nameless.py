@@ -25,7 +25,7 @@ from .._tree.path_text import child_path
 from .._tree.registry import jax_view
 from .align import origin_of, respelled
 from .flat import Flat
-from .prune_rename import hole, replace_leaves
+from .prune import hole, replace_leaves
 
 _NUMBERS = (bool, int, float, complex)
 _PYTHONS_OWN = ("int64", "float64", "complex128")  # what NumPy makes of Python's numbers

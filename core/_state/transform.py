@@ -7,7 +7,7 @@ from typing import Protocol
 
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Shape
-from .._arrays.lazy import LazyArray, Reader, is_remote
+from .._arrays.lazy import LazyArray, Reader, is_lazy, is_remote
 from .._arrays.spec import Spec
 
 
@@ -34,6 +34,7 @@ class Transformed(LazyArray):
         self._transform, self._inputs = transform, inputs
         self._specs = [arrays.spec_of(leaf) for leaf in inputs]
         self._result = transform.spec(self._specs)
+        self._loose_keys = all(is_lazy(leaf) and leaf._loose_keys for leaf in inputs)
         self._remote = any(map(is_remote, inputs))
 
     @property

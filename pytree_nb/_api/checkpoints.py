@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from ..core._rules.remapped import Remapped
 from ..core._state.leaving_out import within
+from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import UsageError
 from ..storage._open import verify as _verify
@@ -24,6 +26,7 @@ def save(
     path: str | os.PathLike[str],
     *,
     where: Where = None,
+    rename: Rename = None,
     overwrite: bool = False,
     metadata: object = None,
     compress: bool = False,
@@ -38,6 +41,7 @@ def save(
         path: Its suffix gives the format: .h5, .hdf5 or .zarr, or one to export to, such as
             .safetensors.
         where: Save only these leaves.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`. `where` sees the new paths.
         overwrite: Replace a checkpoint of ours that is there.
         metadata: Small values that `open(path).metadata` gives back.
         compress: Use a codec that plain h5py and zarr-python read.
@@ -55,6 +59,8 @@ def save(
     source = as_tree(tree, storage_options)
     if metadata is None and isinstance(source, Checkpoint):
         metadata = source.metadata or None
+    if rename:
+        source = Remapped.of(source, rename)
     with within(where):
         _save.save(
             source,
@@ -79,7 +85,7 @@ def restore(
     like: object = None,
     *,
     where: Where = None,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename = None,
     strict: bool = True,
     cast: bool = False,
     to: str | None = None,
@@ -93,7 +99,7 @@ def restore(
         like: A template, matched by path. It gives classes, functions, devices and shardings.
             Objects in it that have `load_state_dict` are loaded in place.
         where: Read only these leaves. The others keep the template's value, or are left out.
-        rename: `{old_prefix: new_prefix}`, applied to the saved paths first.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied to the saved paths first.
         strict: If False, missing, unexpected and reshaped leaves give a warning, not an error.
         cast: Convert arrays to the template's dtypes.
         to: "numpy", "jax" or "torch".
@@ -116,7 +122,7 @@ def plan(
     like: object = None,
     *,
     where: Where = None,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename = None,
     strict: bool = True,
     cast: bool = False,
     to: str | None = None,

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ...core._state.align import by_spelling
 from ...core._state.flat import Flat
-from ...core._state.selector import suggest
-from ...core._tree.branch import Branch, BranchSource
-from ...core._tree.path_text import key_text
+from ...core._state.path_mapping import PathMapping
 from .contents import Contents
 
 
-class Checkpoint(BranchSource, Mapping[str, Any]):
+class Checkpoint(PathMapping):
     """An open checkpoint: a mapping from each leaf's path to a lazy array, or to its value.
 
     `pt.open` and `Store.open` give one. Indexing it with the path of a node gives the part of the
@@ -71,10 +67,6 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
     def _tree(self) -> object:
         return self._contents.decode(False)
 
-    @cached_property
-    def _flat(self) -> Flat:
-        return Flat(self._tree)
-
     @property
     def _loose_keys(self) -> bool:
         return self._contents.loose_keys
@@ -86,38 +78,13 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
         self._root()
         return self
 
-    def __getitem__(self, path: str) -> Any:
-        text = path if isinstance(path, str) else key_text(path)
-        if text in self._flat.by_path:
-            return self._flat.by_path[text]
-        nodes = self._flat.nodes
-        found = self._spelled.get(text, [])
-        if not found:
-            hint = suggest(text, self._flat.paths, patterns=False)
-            raise _NoPathError(f"{self._contents.place} has no path {text!r}.{hint}")
-        if len(found) > 1:
-            raise _NoPathError(f"{text!r} could be any of {', '.join(found)}. Write one of those.")
-        node = nodes[found[0]]
-        if type(node) is not Branch:
-            return node
-        if not node.children:
-            return node.kind.build(node.aux, [])
+    def _below(self, path: str) -> Checkpoint:
         decode = self._contents.decode
-        return Checkpoint(replace(self._contents, decode=lambda x: Flat(decode(x)).nodes[found[0]]))
+        return Checkpoint(replace(self._contents, decode=lambda x: Flat(decode(x)).nodes[path]))
 
-    def __contains__(self, path: object) -> bool:
-        text = path if isinstance(path, str) else key_text(path)
-        return text in self._flat.by_path or text in self._spelled
-
-    @cached_property
-    def _spelled(self) -> dict[str, list[str]]:
-        return by_spelling(self._flat.nodes)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._flat.paths)
-
-    def __len__(self) -> int:
-        return len(self._flat.paths)
+    @property
+    def _name(self) -> str:
+        return str(self._contents.place)
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -125,14 +92,6 @@ class Checkpoint(BranchSource, Mapping[str, Any]):
     def __exit__(self, *_: object) -> None:
         """There is nothing to close."""
 
-    __eq__ = object.__eq__  # a Mapping's own would read every array
-    __hash__ = object.__hash__
-
     def __repr__(self) -> str:
         step = "" if self.step is None else f", step {self.step}"
         return f"<Checkpoint {self._contents.place}: {self.format}{step}, {len(self):,} leaves>"
-
-
-class _NoPathError(KeyError):
-    def __str__(self) -> str:
-        return str(self.args[0])

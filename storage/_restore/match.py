@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,8 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._remedies import message_of
 from ...core._state.flat import Flat
-from ...core._state.prune_rename import replace_leaves
+from ...core._state.prune import replace_leaves
+from ...core._state.rename import Rename
 from ...core._state.selector import Where
 from .._errors import UsageError
 from .._native.stored_array import StoredArray
@@ -28,7 +28,7 @@ class Request:
 
     like: object = None
     where: Where = None
-    rename: Mapping[str, str] | None = None
+    rename: Rename = None
     strict: bool = True
     cast: bool = False
     to: str | None = None

@@ -11,7 +11,8 @@ from typing import Any
 from ...core._libraries.torch_types import Optimizer
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
-from ...core._state.prune_rename import renamed_path, with_items
+from ...core._state.prune import with_items
+from ...core._state.rename import Rename, renamed_path
 from ...core._state.torch_parameters import (
     is_optimizer,
     is_uninitialized,
@@ -50,7 +51,7 @@ class _Refusal(Exception):
     pass
 
 
-def renumbered(saved: Flat, like: Flat, rules: Mapping[str, str] | None) -> Renumbered:
+def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
     """`saved` is already renamed by `rules`, but the names that its optimizers record are not."""
     found, changed = Renumbered(saved), dict[Branch, Branch]()
     index = functools.cache(lambda: _Index(saved, like))

@@ -17,7 +17,7 @@ from ...core._libraries.torch_private import (
 )
 from ...core._libraries.torch_types import Module
 from ...core._state.flat import Flat
-from ...core._state.prune_rename import renamed_path
+from ...core._state.rename import Rename, renamed_path
 from ...core._state.torch_parameters import is_module
 from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
@@ -70,7 +70,7 @@ def _metadata(node: object) -> Metadata:
     return {name: x for name, x in entries if type(name) is str and isinstance(x, dict)}
 
 
-def recorded_metadata(saved: Flat, rules: Mapping[str, str] | None) -> Metadata:
+def recorded_metadata(saved: Flat, rules: Rename) -> Metadata:
     """The entries of each saved state dict's `_metadata`, by the start of their leaves' paths."""
     return {
         renamed_path(child_path(path, _prefix(name)), rules): entry

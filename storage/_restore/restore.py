@@ -17,11 +17,12 @@ from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.nameless import Named, has_lost_type, named_like
-from ...core._state.prune_rename import prune, rename, renamed_path
+from ...core._state.prune import detached, prune
+from ...core._state.rename import rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.branch import Branch
 from ...core._tree.path_text import child_path, unquoted
-from ...core._tree.stand_ins import MissingNames, Unresolved
+from ...core._tree.stand_ins import STAND_IN, MissingNames, Unresolved, class_name
 from ...core._warnings import warn
 from .._errors import CheckpointError, MismatchError
 from .._open.checkpoint import Checkpoint
@@ -45,13 +46,13 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
-    saved = origin if contents else Flat(_detached(origin.root))
+    saved = origin if contents else Flat(detached(origin.root))
     like = None if request.like is None else Flat.of(request.like).as_stored()
     named = None if like is None or request.rename else named_like(saved, like)
     if named and named.miscount:
         return _miscounted(saved, targets, named)
     if named:
-        saved = Flat(_detached(named.flat.root))
+        saved = Flat(detached(named.flat.root))
 
     def attempt(asked: Request) -> Match:
         using = targets if asked is request else Targets(asked.to, asked.cast)
@@ -123,15 +124,6 @@ def _heed(match: Match, numbered: Renumbered) -> None:
             )
 
 
-def _detached(node: object) -> object:
-    """A live tree as a source: its objects are read from, and never loaded."""
-    if type(node) is not Branch:
-        return node
-    lacking = node.origin if type(node.origin) is MissingNames else None
-    children = [*map(_detached, node.children)]
-    return Branch(node.kind, node.aux, node.keys, children, lacking, False, node.parameters)
-
-
 def _is_refused(match: Match, request: Request) -> bool:
     return match.fatal or (request.strict and match.plan._surely_troubled)
 
@@ -165,7 +157,7 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
             load(list(match.pending_arrays.values()), request.verify)
     else:
         load(list(match.pending_arrays.values()), request.verify)
-    builder = _Builder()
+    builder = _Builder(isinstance(source, Checkpoint) and source._contents.manifest is None)
     result = builder.build(match.root)
     for pending in match.pending_arrays.values():
         pending.value = None  # so that a module's new values are freed as it takes them
@@ -228,7 +220,7 @@ def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]
             f"Restored with stand-ins for {listing(list(builder.stand_ins))}. "
             "For the real ones, pass ",
             Remedy("like"),
-            "; for a class, it is enough to import it first.",
+            "." if builder.foreign else "; for a class, it is enough to import it first.",
         )
     if empty := list(holders.left_on_meta([x.holder for x in builder.loads])):
         yield (
@@ -263,9 +255,14 @@ def _differ(a: Any, b: Any, reading: bool) -> bool:
 
 
 class _Builder:
-    """Makes the result's containers, and notes what is still to be loaded in place."""
+    """Makes the result's containers, and notes what is still to be loaded in place.
 
-    def __init__(self) -> None:
+    Attributes:
+        foreign: Whether the source is another tool's file, whose classes are never looked up.
+    """
+
+    def __init__(self, foreign: bool) -> None:
+        self.foreign = foreign
         self.loads: list[Load] = []
         self.stand_ins: dict[str, None] = {}
         self._shared: dict[tuple[int, ...], tuple[object, list[object]]] = {}
@@ -283,6 +280,8 @@ class _Builder:
         children = [self.build(child) for child in node.children]
         if type(node.origin) is MissingNames:
             self.stand_ins |= dict.fromkeys(node.origin.names)
+        elif self.foreign and node.kind is STAND_IN:
+            self.stand_ins[class_name(node)] = None
         elif node.kind.name == "custom" and node.origin is not None and children:
             # A node that the template has twice, such as a shared parameter, stays one object.
             key = id(node.origin), *map(id, children)

@@ -16,7 +16,7 @@ from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
-from ...core._state.prune_rename import RenameError, rename, renamed_path, rule_for
+from ...core._state.rename import Rename, RenameError, Renaming, rename, renamed_path, rule_for
 from ...core._state.selector import Selector, SelectorError, Where
 from ...core._tree.node_types import NONE
 from ...core._tree.path_text import unquoted
@@ -63,7 +63,7 @@ class Adviser:
         new = _some(self.like, wanted)
         old = pairing.without_moments(_some(moved, spare), new)
         rivals = pairing.rivals(old, new)
-        if not rivals[0]:
+        if not rivals[0] or isinstance(self.asked.rename, Renaming):  # we add no prefix to rules
             return self._offer(self.asked.rename, moved, {})
         pairs = pairing.certain_pairs(old, new)
         # Shapes alone are evidence only if they account for everything. An old head and a new one
@@ -125,14 +125,15 @@ class Adviser:
         more = dict(pairing.prefix_rule(*pair) for pair in goals.items())
         if len(more) > _MOST_RULES:
             return {}
-        rules = {**(self.asked.rename or {}), **more}
+        own = self.asked.rename
+        rules = {**(own if isinstance(own, Mapping) else {}), **more}
         goals |= {origins[unquoted(path)]: path for path in matched}
         if any(renamed_path(a, rules) != unquoted(b) for a, b in goals.items()):
             return {}
         used = {rule_for(path, rules) for path in self.saved.paths}
         return {start: end for start, end in rules.items() if start in used}
 
-    def _offer(self, rules: Mapping[str, str] | None, after: Flat, now: Mapping[str, str]) -> Hint:
+    def _offer(self, rules: Rename, after: Flat, now: Mapping[str, str]) -> Hint:
         """`after` is the checkpoint renamed by `rules`, and `now` has the paths that they move."""
         plan, asked = self.plan, self.asked
         selected = {*plan.loaded, *plan.missing, *plan.mismatched, *plan.unexpected}

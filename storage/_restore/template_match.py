@@ -14,7 +14,7 @@ from ...core._arrays.lazy import LazyArray
 from ...core._state.align import respelled
 from ...core._state.flat import Flat
 from ...core._state.nameless import typed_like
-from ...core._state.prune_rename import hole, with_items
+from ...core._state.prune import hole, with_items
 from ...core._state.selector import Selector
 from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
 from ...core._tree.branch import Branch

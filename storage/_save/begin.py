@@ -13,7 +13,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
-from ...core._state.prune_rename import prune
+from ...core._state.prune import prune
 from ...core._state.selector import Where
 from ...core._tree.branch import Branch
 from ...core._warnings import warn

@@ -150,7 +150,7 @@ def test_a_large_transposed_tensor_is_read_once(tmp_path):
     assert bytes_read() - start < 1.2 * wide.nbytes
 
 
-@pytest.mark.parametrize("zipped", [True, pytest.param(False, marks=pytest.mark.dropped)])
+@pytest.mark.parametrize("zipped", [True, False])
 def test_pytorch_views_ties_and_values_come_back(zipped, tmp_path):
     base, complex_ = torch.arange(24.0).reshape(4, 6), torch.tensor([1 + 2j, 3 - 4j])
     tensors = {

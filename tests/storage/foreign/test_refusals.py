@@ -1,6 +1,5 @@
 """Files that are not what they seem: mistakes, damage, and strangers' tricks."""
 
-import codecs
 import gzip
 import json
 import os
@@ -134,7 +133,9 @@ def test_no_format_runs_a_pickle(tmp_path):
     assert_same(pt.restore(tmp_path / "m.npz", where="!config")["w"], W)
     for zipped in (True, False):
         torch.save({"w": payload}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
-        refused(tmp_path / "m.pt", "mkdir.*weights_only")
+        with pytest.warns(pt.PytreeWarning, match="stand-ins for .*mkdir") as said:
+            assert type(pt.restore(tmp_path / "m.pt")["w"]) is pt.StandIn
+        assert "import it" not in str(said[0].message)
     zarr.create_array(tmp_path / "z", data=W, zarr_format=2)
     (tmp_path / "z" / "0").write_bytes(pickle.dumps(payload))
     edit_json(tmp_path / "z" / ".zarray", compressor={"id": "pickle"})
@@ -151,22 +152,11 @@ def doubled(levels):
     return value
 
 
-def cycle():
-    value = []
-    value.append([value])
-    return value
-
-
 @pytest.mark.parametrize(
     ("make", "match"),
     [
-        (lambda: Call(bytearray, 10**9), "bytearray"),
-        (lambda: Call(codecs.encode, b"ab", "hex"), "encode"),
-        (lambda: Call(torch.Tensor, 10**9), "torch.Tensor"),
-        (lambda: Call(set, torch.zeros(1).expand(10**7)), "set"),
         (lambda: torch.zeros(1).expand(10**10), "declares"),
         (lambda: doubled(40), "unpacks to more than"),
-        (cycle, "contains itself"),
     ],
 )
 def test_a_small_pytorch_file_cannot_build_something_huge(make, match, tmp_path):

@@ -1,70 +1,43 @@
-"""Dropping leaves from opened trees, and moving them to other paths."""
+"""Moving leaves to other paths: by a dict of prefixes, or by whatever else `rename=` takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from .._runtime.text import quoted_path
 from .._tree import state_node_types as state
 from .._tree.branch import Branch
 from .._tree.keys import bare_key
-from .._tree.node_types import NONE, dict_keys
+from .._tree.node_types import dict_keys
 from .._tree.path_text import child_path, key_text, parse_path, unquoted
-from .._tree.stand_ins import STAND_IN
 from .flat import Flat
-from .selector import Selector, Where, suggest
-
-
-def with_items(branch: Branch, keys: Sequence[object], children: list[object]) -> Branch | None:
-    """A mapping like `branch` that holds other items. None if it is no mapping."""
-    kind, aux, keys = branch.kind, branch.aux, tuple(keys)
-    if kind.rekey is not None:
-        aux = kind.rekey(aux, keys)
-    elif kind is STAND_IN and aux.record["type"] == "mapping":
-        aux = aux._replace(keys=keys)
-    elif not (aux.is_mapping if kind is STAND_IN else issubclass(kind.cls or object, Mapping)):
-        return None
-    elif type(aux) in (tuple, list) and list(aux) == [bare_key(key) for key in branch.keys]:
-        aux = type(aux)(keys)  # a registered mapping whose static data is its keys, as FrozenDict
-    elif kind is STAND_IN:
-        kind, aux = state.DICT, keys
-    else:
-        return None
-    return replace(branch, kind=kind, aux=aux, keys=dict_keys(keys), children=children)
-
-
-def prune(flat: Flat, where: Where, *, checked: bool = False) -> Flat:
-    """Only the selected leaves: the others are dropped from mappings, and None elsewhere."""
-    selector = Selector(flat.selecting(where))
-    if selector.everything:
-        return flat
-    if not checked:
-        selector.require_matches([*flat.paths, *flat.empty])
-
-    def visit(node: object, path: str) -> tuple[object, bool]:
-        if type(node) is not Branch:
-            return (node, True) if selector.takes(path, node) else (hole(), False)
-        if not node.children:
-            return node, selector.takes_empty(path)
-        visited = [visit(child, child_path(path, text)) for text, child in node.named()]
-        children = [child for child, _ in visited]
-        kept = [i for i, (_, wanted) in enumerate(visited) if wanted]
-        smaller = None
-        if len(kept) < len(children):
-            keys = [bare_key(node.keys[i]) for i in kept]
-            smaller = with_items(node, keys, [children[i] for i in kept])
-        return smaller or node.holding(children), bool(kept)
-
-    return Flat(visit(flat.root, "")[0])
-
-
-def hole() -> Branch:
-    return Branch(NONE, None, (), [])
+from .prune import with_items
+from .selector import suggest
 
 
 class RenameError(ValueError):
     """A rename rule is unused, or sends two leaves to one path."""
+
+
+class Renaming(ABC):
+    """What `rename=` takes besides a dict. It is false if it has no rule."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _apply(self, flat: Flat) -> Flat:
+        """The tree in its new layout. No value is read."""
+
+    @abstractmethod
+    def _new_path(self, path: str) -> str:
+        """Where the leaf at `path` goes, without quotes. One that has no single place stays."""
+
+
+Rename = Mapping[str, str] | Renaming | None
 
 
 @dataclass
@@ -91,8 +64,10 @@ def rule_for(path: str, rules: Mapping[str, str]) -> str | None:
     return found[0] if found else None
 
 
-def renamed_path(path: str, rules: Mapping[str, str] | None) -> str:
+def renamed_path(path: str, rules: Rename) -> str:
     """Where `rename` puts the leaf at `path`, without quotes."""
+    if isinstance(rules, Renaming):
+        return rules._new_path(path)
     rules = rules or {}
     if found := _rule_for(path, sorted(rules, key=len, reverse=True)):
         old, rest = found
@@ -100,12 +75,16 @@ def renamed_path(path: str, rules: Mapping[str, str] | None) -> str:
     return unquoted(path)
 
 
-def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
+def rename(flat: Flat, rules: Rename) -> Flat:
     """Move what lies under each old prefix to its new one. Moved nodes keep their types."""
     if not rules:
         return flat
+    if isinstance(rules, Renaming):
+        return rules._apply(flat)
     if not isinstance(rules, Mapping) or {*map(type, (*rules, *rules.values()))} != {str}:
-        raise RenameError("rename= is a dict from old prefixes to new ones, both text.")
+        raise RenameError(
+            "rename= is a dict from old prefixes to new ones, both text, or pt.Rules(...)."
+        )
     ordered = sorted(rules, key=len, reverse=True)
     unused = set(rules)
     top = _Spot()
@@ -138,6 +117,52 @@ def rename(flat: Flat, rules: Mapping[str, str] | None) -> Flat:
         near = suggest(old, flat.paths, patterns=False)
         raise RenameError(f"The rename rule {old!r} applies to no path.{near}")
     return Flat(_settle(top, "") if _filled(top) else flat.root)
+
+
+def with_leaves_moved(
+    flat: Flat, taken: Collection[str], new: Iterable[tuple[str, str, object]]
+) -> Flat:
+    """The tree without the `taken` leaves, and with new ones. Untouched nodes keep their types.
+
+    Args:
+        new: For each: the taken leaf whose turn it takes, its path without quotes, and itself.
+    """
+    arriving: dict[str, list[tuple[str, object]]] = {}
+    for old, path, leaf in new:
+        arriving.setdefault(old, []).append((path, leaf))
+    top = _Spot()
+
+    def put(keys: list[tuple[str, object]], old: str, node: object) -> None:
+        spot = top
+        for text, key in keys:
+            spot = spot.below.setdefault(text, _Spot(key))
+        spot.nodes.append((old, node))
+
+    def place(node: object, path: str, keys: list[tuple[str, object]]) -> None:
+        if type(node) is Branch or path not in taken:
+            put(keys, path, node)
+        if type(node) is Branch:
+            for (text, child), entry in zip(node.named(), node.keys, strict=True):
+                place(child, child_path(path, text), [*keys, (text, bare_key(entry))])
+        else:
+            for moved, leaf in arriving.get(path, ()):
+                put(_typed_keys(moved, flat), path, leaf)
+
+    place(flat.root, "", [])
+    return Flat(_settle(top, "") if _filled(top) else {})
+
+
+def _typed_keys(path: str, flat: Flat) -> list[tuple[str, object]]:
+    """A plain number is a position, unless the old tree has it as text in that very place."""
+    keys: list[tuple[str, object]] = []
+    above = ""
+    for part in path.split("/"):
+        is_position = re.fullmatch(r"0|[1-9][0-9]{0,17}", part) is not None
+        is_position = is_position and child_path(above, key_text(part)) not in flat.nodes
+        key = int(part) if is_position else part
+        keys.append((key_text(key), key))
+        above = child_path(above, keys[-1][0])
+    return keys
 
 
 def _keys_of(path: str, old: list[tuple[str, object]]) -> list[tuple[str, object]]:
@@ -180,12 +205,3 @@ def _settle(spot: _Spot, path: str) -> object:
     keys, children = tuple(child.key for child in below.values()), list(settled.values())
     mappings = (with_items(branch, keys, children) for branch in branches)
     return next(filter(None, mappings), Branch(state.DICT, keys, dict_keys(keys), children))
-
-
-def replace_leaves(node: object, replace: Callable[[object], object]) -> object:
-    """The same Branches over other leaves."""
-    if type(node) is not Branch:
-        return replace(node)
-    return node.holding(
-        [replace_leaves(x, replace) if type(x) is Branch else replace(x) for x in node.children]
-    )

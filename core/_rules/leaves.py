@@ -1,0 +1,166 @@
+"""The new leaves that a rule makes of the old ones that it matches. No value is read here."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .._arrays import dispatch as arrays
+from .._arrays.lazy import Packing, packing_of
+from .._arrays.spec import Spec
+from .._runtime.text import format_shape
+from .._state.transform import Transformed
+from .axes import Side, solve
+from .path_pattern import Field, Misfit
+from .rearrange import Ranges, Rearrange
+from .rule import Rule
+
+_MOST_LEAVES = 1_000_000
+
+
+class Old(NamedTuple):
+    """A leaf that a rule matches, and the values of the rule's names for it."""
+
+    path: str
+    leaf: object
+    values: Mapping[str, str]
+
+
+class Rearranged(Transformed):
+    """A leaf that a rule has made. It tells the stored type of its inputs, if they have one."""
+
+    @property
+    def _packing(self) -> Packing | None:
+        found = [packing for leaf in self._inputs if (packing := packing_of(leaf))]
+        if len(found) < len(self._inputs) or len({x.name for x in found}) > 1:
+            return None
+        whole = sum(spec.size for spec in self._specs)
+        return Packing(found[0].name, sum(x.nbytes for x in found) * self.size // max(whole, 1))
+
+
+class Maker:
+    """Applies rules. The same rule on the same arrays gives the same leaf, so ties stay tied."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, Rearranged] = {}
+
+    def leaves(self, rule: Rule, group: list[Old]) -> Iterator[tuple[str, object]]:
+        """Each new path and its leaf, for old leaves that differ only in the joined names."""
+        assert rule.right is not None
+        carried = rule.carried(group[0].values)
+        if rule.sides is None:
+            yield rule.right.filled(carried), group[0].leaf
+            return
+        joined = [_listed(field, group) for field in rule.joined]
+        olds = _in_order(rule, joined, group)
+        leaves = [old.leaf for old in olds]
+        known = _known_sizes(rule, [*joined, *rule.cut])
+        for old in olds:  # each is checked, and all give the same lengths
+            part = {x.name: len(_range(x, old.values[x.name])) for x in joined if x.sizes}
+            rest, sizes = _solved(rule.sides[0], old, olds[0], known | part)
+            known = sizes | {x.name: sum(x.sizes) for x in joined if x.sizes}
+        before, after = (side.expanded(rest) for side in rule.sides)
+        inputs = [_ranges(joined, old.values) for old in olds]
+        cut = [_counted(field, known) for field in rule.cut]
+        if math.prod(len(field.values) for field in cut) > _MOST_LEAVES:
+            raise Misfit(f"it would cut {olds[0].path} into more than {_MOST_LEAVES:,} leaves")
+        ties = tuple(arrays.tie_key(leaf) or id(leaf) for leaf in leaves)
+        itemsize, alike = (
+            arrays.spec_of(leaves[0]).dtype.itemsize,
+            repr((before, after, known, inputs)),
+        )
+        for chosen in itertools.product(*(range(len(field.values)) for field in cut)):
+            output = {x.name: _range_at(x, n) for x, n in zip(cut, chosen, strict=True)}
+            if (key := (alike, ties, *output.items())) not in self._made:
+                move = Rearrange(before, after, known, inputs, output, itemsize)
+                self._made[key] = Rearranged(move, leaves)
+            values = {x.name: x.values[n] for x, n in zip(cut, chosen, strict=True)}
+            yield rule.right.filled(carried | values), self._made[key]
+
+
+def _listed(field: Field, group: list[Old]) -> Field:
+    """A joined name with its values: those that the rule lists, or else the numbers from 0."""
+    if field.values:
+        return field
+    for old in group:
+        value = old.values[field.name]
+        if not (
+            value.isascii() and value.isdigit() and len(value) < 19 and str(int(value)) == value
+        ):
+            raise Misfit(
+                f"{{{field.name}}} is {value!r} in {old.path}, and no plain number. To stack by "
+                f"it, list its values in order, as in {{{field.name}:a,b}}"
+            )
+    count = max(int(old.values[field.name]) for old in group) + 1
+    # More numbers than leaves mean a gap, and the first of those lies below this count.
+    return field._replace(values=tuple(map(str, range(min(count, len(group) + 1)))))
+
+
+def _counted(field: Field, sizes: Mapping[str, int]) -> Field:
+    """A cut name with its values."""
+    count = min(sizes[field.name], _MOST_LEAVES + 1)
+    if not count:
+        raise Misfit(f"the axis {field.name} is empty, so no leaf would be left")
+    return field if field.values else field._replace(values=tuple(map(str, range(count))))
+
+
+def _in_order(rule: Rule, joined: list[Field], group: list[Old]) -> list[Old]:
+    names = [field.name for field in joined]
+    by_values = {tuple(old.values[name] for name in names): old for old in group}
+    found = []
+    for values in itertools.product(*(field.values for field in joined)):
+        if values not in by_values:
+            lacking = rule.left.filled({**group[0].values, **dict(zip(names, values, strict=True))})
+            raise Misfit(f"the stack has a gap, since there is no {lacking} for it")
+        found.append(by_values[values])
+    return found
+
+
+def _known_sizes(rule: Rule, fields: list[Field]) -> dict[str, int]:
+    known = dict(rule.sizes)
+    for field in fields:
+        size = sum(field.sizes) or len(field.values)
+        if size and known.setdefault(field.name, size) != size:
+            raise Misfit(f"it gives {field.name}={known[field.name]}, but there are {size}")
+    return known
+
+
+def _solved(
+    side: Side, old: Old, first: Old, known: dict[str, int]
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    if not arrays.is_array(old.leaf):
+        raise Misfit(f"{old.path} is no array, but of the type {type(old.leaf).__name__}")
+    spec, other = arrays.spec_of(old.leaf), arrays.spec_of(first.leaf)
+    if spec.is_key or spec.shown_dtype.endswith("_x2"):
+        raise Misfit(f"{old.path} is of {spec.shown_dtype}, whose elements cannot be moved singly")
+    unlike = f"{old.path} is {_described(spec)}, but {first.path} is {_described(other)}"
+    if spec.shown_dtype != other.shown_dtype or len(spec.shape) != len(other.shape):
+        raise Misfit(unlike)
+    try:
+        return solve(side, spec.shape, known)
+    except Misfit as problem:
+        raise Misfit(
+            f"at {old.path}, {problem}" + f"; {unlike}" * (spec.shape != other.shape)
+        ) from None
+
+
+def _described(spec: Spec) -> str:
+    return spec.shown_dtype + format_shape(spec.shape)
+
+
+def _range_at(field: Field, position: int) -> range:
+    if not field.sizes:
+        return range(position, position + 1)
+    return range(sum(field.sizes[:position]), sum(field.sizes[: position + 1]))
+
+
+def _range(field: Field, value: str) -> range:
+    """The part of a name's axis that the leaf with this value holds."""
+    is_count = value.isdigit() and field.values[int(value) : int(value) + 1] == (value,)
+    return _range_at(field, int(value) if is_count else field.values.index(value))
+
+
+def _ranges(fields: list[Field], values: Mapping[str, str]) -> Ranges:
+    return {field.name: _range(field, values[field.name]) for field in fields}

@@ -1,0 +1,103 @@
+"""One side of a rule: a path with names in braces, such as `h.{i}.attn.{p:q,k,v}.weight`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_PIECE = re.compile(r"(\{\{|\}\})|\{([^{}]*)\}|([{}])|([^{}]+)")
+_FIELD = re.compile(r"\s*([^\W\d_]\w*)\s*(?:(\*)\s*|:(.*))?", re.DOTALL)
+_MOST_FIELDS, _MOST_STARS = 12, 3
+
+
+class Misfit(Exception):
+    """What is wrong with a rule, or with a leaf under it. The caller names the rule."""
+
+
+class Field(NamedTuple):
+    """A name in braces.
+
+    Attributes:
+        values: What it may be, in order; anything if there are none.
+        sizes: For unequal parts, the length of each.
+    """
+
+    name: str
+    any_text: bool = False
+    values: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+def _field(text: str) -> Field:
+    if (found := _FIELD.fullmatch(text)) is None:
+        raise Misfit(f"{{{text}}} is none of {{name}}, {{name*}} and {{name:a,b}}")
+    if found[3] is None:
+        return Field(found[1], bool(found[2]))
+    items = [[word.strip() for word in item.split("=")] for item in found[3].split(",")]
+    values = tuple(item[0] for item in items)
+    if "" in values or len(set(values)) < len(values):
+        raise Misfit(f"the values of {{{found[1]}}} must differ, and none may be empty")
+    if all(len(item) == 1 for item in items):
+        return Field(found[1], False, values)
+    if not all(len(x) == 2 and re.fullmatch(r"[1-9][0-9]{0,17}", x[1]) for x in items):
+        raise Misfit(f"give every part of {{{found[1]}}} a length, as in {{p:q=576,k=192}}")
+    return Field(found[1], False, values, tuple(int(item[1]) for item in items))
+
+
+class PathPattern:
+    """Attributes: `fields` has each name's first `Field`, in the order in which they stand."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._pieces: list[str | Field] = []
+        self.fields: dict[str, Field] = {}
+        for doubled, inside, lone, plain in _PIECE.findall(text):
+            if lone:
+                raise Misfit(f"a {lone} has no partner. For the character itself, write {lone * 2}")
+            self._pieces.append(doubled[:1] or plain or self._declared(_field(inside)))
+        fields = [piece for piece in self._pieces if isinstance(piece, Field)]
+        if len(fields) > _MOST_FIELDS or sum(x.any_text for x in fields) > _MOST_STARS:
+            raise Misfit(f"a side may have {_MOST_FIELDS} names, of which {_MOST_STARS} with *")
+
+    def _declared(self, field: Field) -> Field:
+        first = self.fields.setdefault(field.name, field)
+        if field not in (first, Field(field.name)):
+            raise Misfit(f"{{{field.name}}} is declared in two ways")
+        return first
+
+    def matcher(self, fields: Mapping[str, Field]) -> Matcher:
+        """`fields` says what each name may be, given both sides of the rule."""
+        return Matcher(*(self._regex(fields, lazy) for lazy in ("", "?")))
+
+    def _regex(self, fields: Mapping[str, Field], lazy: str) -> re.Pattern[str]:
+        parts, seen = [], set()
+        for piece in self._pieces:
+            if isinstance(piece, str):
+                parts.append(re.escape(piece))
+            elif piece.name in seen:
+                parts.append(f"(?P={piece.name})")
+            else:
+                seen.add(piece.name)
+                field = fields[piece.name]
+                listed = sorted(field.values, key=len, reverse=not lazy)
+                free = f".*{lazy}" if field.any_text else f"[^/.]+{lazy}"
+                parts.append(f"(?P<{field.name}>{'|'.join(map(re.escape, listed)) or free})")
+        return re.compile("".join(parts), re.DOTALL)
+
+    def filled(self, values: Mapping[str, str]) -> str:
+        return "".join(x if isinstance(x, str) else values[x.name] for x in self._pieces)
+
+
+class Matcher(NamedTuple):
+    """A pattern whose names take as much as they can, and one whose names take as little."""
+
+    greedy: re.Pattern[str]
+    lazy: re.Pattern[str]
+
+    def readings(self, path: str) -> list[dict[str, str]]:
+        """The values of the names: none if it does not match, and two if it can in several ways."""
+        if (most := self.greedy.fullmatch(path)) is None:
+            return []
+        least = self.lazy.fullmatch(path) or most
+        return [most.groupdict(), least.groupdict()][: 1 + (most.groups() != least.groups())]

@@ -1,0 +1,162 @@
+"""One rule: `LEFT => RIGHT | PATTERN, LENGTHS`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .._runtime.text import listing, printable, shorten
+from .._state.rename import RenameError
+from .axes import REST, Side, parse_axes
+from .path_pattern import Field, Matcher, Misfit, PathPattern
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule that has been checked as far as that needs no leaf.
+
+    Attributes:
+        right: None for a rule that drops its leaves.
+        written: The sides of its einops pattern, if it has one.
+        backwards: Whether it is the inverse of what its line says.
+    """
+
+    line: int
+    left: PathPattern
+    right: PathPattern | None
+    written: tuple[Side, Side] | None
+    sizes: Mapping[str, int]
+    backwards: bool = False
+
+    def __str__(self) -> str:
+        axes = [" -> ".join(map(str, self.written))] if self.written else []
+        axes += [f"{name}={size}" for name, size in self.sizes.items()]
+        paths = f"{self.left.text} => {self.right.text if self.right else ''}".strip()
+        return f"{paths} | {', '.join(axes)}" if axes else paths
+
+    def error(self, problem: str) -> RenameError:
+        return line_error(self.line, str(self), problem, backwards=self.backwards)
+
+    def inverse(self) -> Rule | None:
+        if self.right is None:
+            return None
+        written = self.written and (self.written[1], self.written[0])
+        return replace(
+            self, left=self.right, right=self.left, written=written, backwards=not self.backwards
+        )
+
+    def _alone(self, own: PathPattern | None, other: PathPattern | None) -> list[Field]:
+        return (
+            [x for x in own.fields.values() if x.name not in other.fields] if own and other else []
+        )
+
+    @cached_property
+    def joined(self) -> list[Field]:
+        """The names on the left alone. Their leaves become one."""
+        return self._alone(self.left, self.right)
+
+    @cached_property
+    def cut(self) -> list[Field]:
+        """The names on the right alone. A leaf becomes one for each of their values."""
+        return self._alone(self.right, self.left)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        """A name that is carried over obeys what either side says of it."""
+        others = self.right.fields if self.right else {}
+        fields = self.left.fields.items()
+        return self.left.matcher({k: others.get(k, x) if x == Field(k) else x for k, x in fields})
+
+    def carried(self, values: Mapping[str, str]) -> dict[str, str]:
+        """The values for the right side. Where both sides list them, they pair by position."""
+        found = {}
+        for name, field in self.right.fields.items() if self.right else ():
+            if name in values:
+                listed = field.values and self.left.fields[name].values
+                found[name] = field.values[listed.index(values[name])] if listed else values[name]
+        return found
+
+    @cached_property
+    def sides(self) -> tuple[Side, Side] | None:
+        """Its pattern. Without a written one, the axes of its names come first."""
+        if self.written or not (self.joined or self.cut):
+            return self.written
+        parts = [(x.name,) for x in (*self.joined, *self.cut) if x.sizes]
+        before, after = ([(x.name,) for x in own if not x.sizes] for own in (self.cut, self.joined))
+        return Side((*before, *parts, REST)), Side((*after, *parts, REST))
+
+    def check(self) -> None:
+        if self.right is None:
+            if self.written or self.sizes:
+                raise Misfit("it drops its leaves, so it can have no pattern")
+            return
+        for name in self.left.fields.keys() & self.right.fields.keys():
+            _check_carried(self.left.fields[name], self.right.fields[name])
+        if self.written is None and self.joined and self.cut:
+            left, right = self.joined[0].name, self.cut[0].name
+            names = f"{{{left}}} is on the left alone and {{{right}}} on the right"
+            raise Misfit(
+                f"{names}. To carry a name over, spell it alike. Else add a pattern after |"
+            )
+        if unknown := self.sizes.keys() - {x for side in self.sides or () for x in side.names}:
+            raise Misfit(f"its pattern has no axis {listing(sorted(unknown))}")
+        if self.sides:
+            before, after = self.sides
+            inputs, outputs = _axes(before, self.joined, "left"), _axes(after, self.cut, "right")
+            if lone := sorted(inputs ^ outputs):
+                names = listing(lone).replace(REST, "...")
+                raise Misfit(
+                    f"{names} must stand on both sides of ->, or else on one side of it and, in "
+                    "braces, on the other side of =>"
+                )
+
+
+def _check_carried(left: Field, right: Field) -> None:
+    if left.sizes or right.sizes:
+        raise Misfit(f"{{{left.name}}} is on both sides, so its parts can have no lengths")
+    if left.values and right.values and len(left.values) != len(right.values):
+        raise Misfit(f"the two lists of {{{left.name}}} differ in length")
+
+
+def _axes(side: Side, fields: list[Field], which: str) -> set[str]:
+    """The axes of all the leaves on one side together."""
+    if sum(bool(field.sizes) for field in fields) > 1:
+        raise Misfit(f"only one name on the {which} can have parts of given lengths")
+    for field in fields:
+        if field.any_text:
+            raise Misfit(f"{{{field.name}*}} cannot become an axis, so it must be on both sides")
+        if field.sizes and (field.name,) not in side.dimensions:
+            raise Misfit(f"unequal parts need {field.name} as a whole axis on the {which} of ->")
+        if not field.sizes and field.name in side.names:
+            raise Misfit(
+                f"{{{field.name}}} counts the leaves on the {which}, so none has that axis"
+            )
+    return side.names | {field.name for field in fields}
+
+
+def line_error(line: int, text: str, problem: str, *, backwards: bool = False) -> RenameError:
+    which = "The inverse of the rule" if backwards else "The rule"
+    stop = "" if problem.endswith(("?", ".")) else "."
+    return RenameError(f"{which} on line {line}, {printable(shorten(text, 200))}: {problem}{stop}")
+
+
+def parse_rule(line: int, text: str) -> Rule:
+    """`text` has no comment, and is not blank."""
+    paths, bar, axes = text.partition("|")
+    try:
+        if paths.count("=>") != 1:
+            raise Misfit("a rule is OLD => NEW, and its pattern of axes comes after |")
+        left, right = (side.strip() for side in paths.split("=>"))
+        if not left:
+            raise Misfit("it has no path on the left")
+        if "->" in right:
+            raise Misfit("put | before the pattern of axes")
+        if right and "" in right.split("/"):
+            raise Misfit("the new path has an empty key. A rule names whole leaves, as a/{x*} does")
+        written, sizes = parse_axes(axes) if bar else (None, {})
+        rule = Rule(line, PathPattern(left), PathPattern(right) if right else None, written, sizes)
+        rule.check()
+    except Misfit as problem:
+        raise line_error(line, " ".join(text.split()), str(problem)) from None
+    return rule
