@@ -5,7 +5,8 @@ Restore, map, diff, indexing and the browser all pair paths by this one rule:
 1. Equal paths pair.
 2. Of the rest, two pair if they read the same without quotes and no third one does. So the flat
    key `"a/w"` pairs with `a/w`, and the text `"0"` with the position `0`.
-3. A weight that a model uses under two names may be in the other tree under just one of them.
+3. Of the rest, the array in a variable of Flax NNX, `w/value`, pairs as if it stood at `w`.
+4. A weight that a model uses under two names may be in the other tree under just one of them.
 """
 
 from __future__ import annotations
@@ -58,8 +59,10 @@ def respelled(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
 
 def variable_paths(root: object) -> dict[str, str]:
     """For the array in each variable of Flax NNX, the path of that variable, without `/value`."""
-    variable = getattr(sys.modules.get("flax.nnx"), "Variable", None)
-    if variable is None or type(root) is not Branch:
+    nnx = vars(sys.modules.get("flax.nnx", sys))
+    # Before Flax 0.11, a State held its arrays in a class of their own.
+    variable = tuple(nnx[name] for name in ("Variable", "VariableState") if name in nnx)
+    if not variable or type(root) is not Branch:
         return {}
     return {
         child_path(path, text): path
@@ -69,6 +72,31 @@ def variable_paths(root: object) -> dict[str, str]:
         for text, child in node.named()
         if type(child) is not Branch
     }
+
+
+def _through_variables(
+    ours: Collection[str],
+    theirs: Collection[str],
+    roots: tuple[object, object],
+    spelled: Mapping[str, str],
+) -> dict[str, str]:
+    """The pairs of the third rule, given those of the second."""
+    taken = set(spelled.values())
+    spare_ours = [path for path in ours if path not in theirs and path not in spelled]
+    spare_theirs = [x for x in theirs if x not in ours and x not in taken] if spare_ours else []
+    if not spare_theirs or not any(variables := [variable_paths(root) for root in roots]):
+        return {}
+    first = {variables[0].get(path, path): path for path in spare_ours}
+    second = {variables[1].get(path, path): path for path in spare_theirs}
+    pairs = {path: path for path in first if path in second} | respelled(first, second)
+    return {first[p]: second[q] for p, q in pairs.items()}
+
+
+def namesakes(ours: Flat, theirs: Flat) -> dict[str, str]:
+    """The pairs of the second and third rules, from our path to theirs."""
+    spelled = respelled(ours.by_path, theirs.by_path)
+    roots = ours.root, theirs.root
+    return spelled | _through_variables(ours.by_path, theirs.by_path, roots, spelled)
 
 
 def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:
@@ -82,7 +110,7 @@ def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:
 def through_ties(
     ties: Mapping[str, Hashable], theirs: Collection[str], spelled: Mapping[str, str]
 ) -> dict[str, str]:
-    """The pairs of the third rule, given our `state_dict_ties` and the pairs of the second."""
+    """The pairs of the fourth rule, given our `state_dict_ties` and the `namesakes`."""
     partners = {path: spelled.get(path, path) for path in ties}
     present = {ties[path]: found for path, found in reversed(partners.items()) if found in theirs}
     lacking = (path for path, found in partners.items() if found not in theirs)
@@ -91,7 +119,7 @@ def through_ties(
 
 def partners(ours: Flat, theirs: Flat) -> dict[str, str]:
     """For each of our leaves that has a partner under another path, that path."""
-    spelled = respelled(ours.by_path, theirs.by_path)
+    spelled = namesakes(ours, theirs)
     return spelled | through_ties(state_dict_ties(ours), theirs.by_path, spelled)
 
 
@@ -137,11 +165,14 @@ def align(a: Side, b: Side) -> Alignment:
     """Pair two trees to compare them.
 
     A comparison must not hide what a tree is known to say. So unless one is a loose file, the
-    dict keys `0` and `"0"` differ. And a missing name of a tie counts as missing, unless the tree
-    that lacks it is a loose file, or is a plain tree that is compared with a live model.
+    dict keys `0` and `"0"` differ, as do a variable and a bare array. And a missing name of a tie
+    counts as missing, unless the tree that lacks it is a loose file, or is a plain tree that is
+    compared with a live model.
     """
     spelled = respelled(a.paths, b.paths)
-    if spelled and "loose file" not in (a.origin, b.origin):
+    if "loose file" in (a.origin, b.origin):
+        spelled |= _through_variables(a.paths, b.paths, (a.root, b.root), spelled)
+    elif spelled:
         typed = _typed_keys(a), _typed_keys(b)
         spelled = {p: q for p, q in spelled.items() if not _retyped(p, q, *typed)}
     back = {q: p for p, q in spelled.items()}

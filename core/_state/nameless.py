@@ -23,7 +23,7 @@ from .._tree.branch import Branch
 from .._tree.keys import bare_key
 from .._tree.path_text import child_path
 from .._tree.registry import jax_view
-from .align import origin_of, respelled
+from .align import namesakes, origin_of
 from .flat import Flat
 from .prune import hole, replace_leaves
 
@@ -188,7 +188,7 @@ def comparable(flat: Flat, other: object) -> tuple[Flat, str]:
     like = Flat.of(other)
     if named := named_like(flat, like):
         return named.flat, named.miscount
-    spelled = respelled(flat.by_path, like.by_path)
+    spelled = namesakes(flat, like)
     typed = [typed_like(x, like.by_path.get(spelled.get(p, p))) for p, x in flat.by_path.items()]
     if all(new is old for new, old in zip(typed, flat.leaves, strict=True)):
         return flat, ""

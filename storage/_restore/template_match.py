@@ -11,7 +11,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._arrays.lazy import LazyArray
-from ...core._state.align import respelled
+from ...core._state.align import namesakes
 from ...core._state.flat import Flat
 from ...core._state.nameless import typed_like
 from ...core._state.prune import hole, with_items
@@ -56,7 +56,7 @@ class TemplateMatch(Match):
         self._like, self._selector, self._strict = like, where, strict
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
-        self._respelled = respelled(like.by_path, saved.by_path)
+        self._respelled = namesakes(like, saved)
         self._selector.pair(self._respelled)
         self._trained = holders.trained_tensors(like.root)
         self._model_ties = holders.template_ties(like, self._trained)
