@@ -7,9 +7,11 @@ from ._api.checkpoints import plan as plan
 from ._api.checkpoints import restore as restore
 from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
+from ._api.publishing import export as export
 from ._api.quantized import dequantize as dequantize
 from ._api.runs import history as history
 from ._api.runs import open_run as open_run
+from ._api.transforms import average as average
 from ._api.transforms import remap as remap
 from ._api.trees import combine as combine
 from ._api.trees import map as map

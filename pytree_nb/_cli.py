@@ -12,18 +12,21 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from . import __version__
-from ._api import analysis, checkpoints
+from ._api import analysis, checkpoints, publishing, transforms
 from ._display.flags import with_flags
 from ._display.messages import left_behind, left_on_disk, verified
 from ._display.show import show
 from .core._analysis.table import Tabular
 from .core._remedies import message_of
+from .core._rules.rules import Rules
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
-from .storage._errors import CheckpointError, CorruptCheckpointError
+from .core._state.rename import Rename
+from .storage._errors import CheckpointError, CorruptCheckpointError, UsageError
 from .storage._places.protocol import without_secrets
 from .storage._runs.log import log
 from .storage._save.receipt import Receipt
@@ -46,7 +49,7 @@ _SELECTOR = (
     "re:REGEX searches and !SELECTOR excludes; may be repeated"
 )
 
-_FLAGS = ("--where", "--overwrite", "--compress", "--stats")
+_FLAGS = ("--where", "--overwrite", "--compress", "--stats", "--rename", "--config-from", "--dtype")
 
 
 class _Outcome(NamedTuple):
@@ -64,13 +67,26 @@ def _tabular(result: Tabular, *, found: bool = False) -> _Outcome:
     return _Outcome(lambda: result._table()._text(whole=True), result.records, found)
 
 
+def _rename(args: argparse.Namespace) -> Rename:
+    if args.rules:
+        return Rules(args.rules).inverse() if args.inverse else Rules(args.rules)
+    if args.inverse:
+        raise UsageError("--inverse turns rules round, so it needs --rules.")
+    if any("=" not in pair for pair in args.rename):
+        raise UsageError("--rename takes OLD=NEW.")
+    return dict(pair.split("=", 1) for pair in args.rename)
+
+
 def _show(args: argparse.Namespace) -> _Outcome:
-    overview = show(args.source, args.where, args.depth, stats=args.stats or None)
+    source = transforms.remap(args.source, rules) if (rules := _rename(args)) else args.source
+    overview = show(source, args.where, args.depth, stats=args.stats or None)
     return _Outcome(lambda: repr(overview), overview.records)
 
 
 def _diff(args: argparse.Namespace) -> _Outcome:
-    found = analysis.diff(args.a, args.b, args.where, atol=args.atol, rtol=args.rtol)
+    found = analysis.diff(
+        args.a, args.b, args.where, rename=_rename(args), atol=args.atol, rtol=args.rtol
+    )
     return _tabular(found, found=bool(found))
 
 
@@ -110,6 +126,7 @@ def _convert(args: argparse.Namespace) -> _Outcome:
             source,
             args.destination,
             where=args.where,
+            rename=_rename(args),
             metadata=source.metadata,
             overwrite=args.overwrite,
             compress=args.compress,
@@ -118,6 +135,29 @@ def _convert(args: argparse.Namespace) -> _Outcome:
         _complain("warning", lost)
     record = {"source": without_secrets(args.source), "destination": args.destination}
     return _Outcome(lambda: printable(f"Wrote {args.destination}."), lambda: record)
+
+
+def _export(args: argparse.Namespace) -> _Outcome:
+    with args.receipt.of_save_to(args.folder):
+        publishing.export(
+            args.source,
+            args.folder,
+            where=args.where,
+            rename=_rename(args),
+            config_from=args.config_from,
+            dtype=args.dtype,
+            max_shard_size=args.max_shard_size,
+            overwrite=args.overwrite,
+        )
+    record = {"source": without_secrets(args.source), "destination": args.folder}
+    return _Outcome(lambda: printable(f"Wrote {args.folder}."), lambda: record)
+
+
+def _add_renaming(verb: argparse.ArgumentParser) -> None:
+    either = verb.add_mutually_exclusive_group().add_argument
+    either("--rules", type=Path, metavar="FILE", help="move the first source's leaves by rules")
+    either("--rename", action="append", default=[], metavar="OLD=NEW", help="rewrite a prefix")
+    verb.add_argument("--inverse", action="store_true", help="run the rules backwards")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -146,6 +186,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON instead of text")
         if where:
             sub.add_argument("--where", action="append", metavar="SELECTOR", help=_SELECTOR)
+        if run in (_show, _diff, _convert, _export):
+            _add_renaming(sub)
         return sub.add_argument
 
     option = verb(_show, "show shapes, dtypes, sizes and statistics", "source")
@@ -160,6 +202,11 @@ def _parser() -> argparse.ArgumentParser:
     option = verb(_convert, "copy to the format that a suffix names", "source", "destination")
     option("--overwrite", action="store_true", help="replace a checkpoint at DESTINATION")
     option("--compress", action="store_true", help="compress the arrays")
+    option = verb(_export, "write a folder that from_pretrained loads", "source", "folder")
+    option("--config-from", metavar="SOURCE", help="the model whose config and tokenizer to copy")
+    option("--dtype", metavar="DTYPE", help="the dtype of the floats that are written")
+    option("--max-shard-size", default="5GB", metavar="SIZE", help="the largest file (5GB)")
+    option("--overwrite", action="store_true", help="replace an exported model at FOLDER")
     return parser
 
 
@@ -203,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             return _run(args)
     except KeyboardInterrupt:
-        if args.run is _convert:
+        if args.run in (_convert, _export):
             _complain("interrupted", left_on_disk(args.receipt))
         return _INTERRUPTED
     except BrokenPipeError:

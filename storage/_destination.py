@@ -8,7 +8,7 @@ import os
 from ..core._remedies import Message, Remedy
 from ._errors import UsageError
 from ._formats import has_weak_suffix, written_suffixes, written_suffixes_text
-from ._sources import has_checkpoint_suffix, is_store, split_ref
+from ._run_names import has_checkpoint_suffix, is_store, split_ref
 
 _OTHER_FILES = {
     *(".ckpt", ".dill", ".distcp", ".eqx", ".ggml", ".gguf", ".joblib", ".mlmodel"),

@@ -49,6 +49,7 @@ from .quantized_codes import (
 )
 from .reduce import Operands, reduce_all
 from .table import Column, Record, Table, Tabular
+from .wrapper_prefix import wrapper_note
 
 __all__ = ["Change", "Diff", "diff"]
 
@@ -81,6 +82,7 @@ class Diff(Tabular):
         recast: Paths whose dtype differs. If their values do too, they are also in `changed`.
         renamed: Old path to new, for leaves that moved with their value intact.
         changed: Path to `Change`, largest `rel_l2` first.
+        first: The first path in the first tree's own order that is changed or reshaped, or None.
     """
 
     _borrowed: Sequence[str] = ()
@@ -94,6 +96,7 @@ class Diff(Tabular):
         self.recast: list[str] = []
         self.renamed: dict[str, str] = {}
         self.changed: dict[str, Change] = {}
+        self.first: str | None = None
         self._before: dict[str, str] = {}
         self._after: dict[str, str] = {}
         self._same = self._abstract = 0
@@ -283,8 +286,9 @@ def diff(
     atol: float = 0,
     rtol: float = 0,
     executor: Executor | None = None,
+    renamed: bool = False,
 ) -> Diff:
-    """Compare two live trees or open checkpoints, path by path."""
+    """Compare two live trees or open checkpoints, path by path. `a` may be `renamed` already."""
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
     olds, news, borrowed, quantized = _selected(a, b, where)
     codes = {*quantized[0].codes, *quantized[1].codes}
@@ -321,6 +325,8 @@ def diff(
             change = _integer_change(x, y, atol, rtol)
         else:
             change = None if _are_same(x, y) else Change()
+        if result.first is None and (reshaped or change):
+            result.first = path
         if reshaped:
             result.reshaped.append(path)
         if recast:
@@ -346,6 +352,7 @@ def diff(
     result._notes = [
         *notes,
         *doubt_about(doubtful, turned),
+        *(wrapper_note(olds, news, advise=not renamed) if removed and added else []),
         *([] if owners else why_unpaired(a, b)),
     ]
     return result

@@ -130,7 +130,7 @@ def why_unpaired(a: object, b: object) -> list[str]:
     formats = [getattr(x, "format", None) for x in (a, b) if isinstance(x, BranchSource)]
     return [
         "GGUF has names and layouts of its own, so no path pairs. Compare it with the F16, BF16 "
-        "or F32 GGUF file that it was made from."
+        "or F32 GGUF file that it was made from, or give rules for its names."
     ] * (formats.count("gguf") == 1)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import LazyArray
+from .._arrays.spec import DType
 from .._runtime.progress import progress
 from .._runtime.text import listing, quoted_path
 from .._tree.branch import Branch, assemble, expand
@@ -17,6 +18,7 @@ from .._tree.path_text import child_path
 from .._warnings import warn
 from .align import partners
 from .bound_function import BoundFunction
+from .compute_dtype import call_in
 from .computed_array import Computed, call_on
 from .copies import call_on_copies
 from .flat import Flat
@@ -48,11 +50,12 @@ def map_leaves(
     with_path: bool,
     *,
     copy: bool = False,
+    compute: DType | None = None,
 ) -> object:
     """A new tree, with the results of `fn` in the place of the selected arrays."""
     flat = Flat.of(tree)
     chosen = chosen_arrays(flat, where)
-    leaves = map_chosen(fn, flat, chosen, rest, where, with_path, copy=copy)
+    leaves = map_chosen(fn, flat, chosen, rest, where, with_path, copy=copy, compute=compute)
     _warn_of_untying(flat, chosen)
     return flat.rebuild(leaves)
 
@@ -66,6 +69,7 @@ def map_chosen(
     with_path: bool,
     *,
     copy: bool,
+    compute: DType | None = None,
 ) -> list[object]:
     """All the leaves, the `chosen` ones mapped. Where an array is lazy, so is its result."""
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
@@ -79,6 +83,7 @@ def map_chosen(
             more = [other[path] for other in others]
             call = later if isinstance(first, LazyArray) else fn
             call = functools.partial(call, path) if with_path else call
+            call = call if compute is None else functools.partial(call_in, compute, path, call)
             call = functools.partial(call_on_copies, call) if copy else call
             # A tied leaf is one call, unless its partners in the other trees differ.
             key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))

@@ -1,4 +1,4 @@
-"""The public functions. `pytree_nb` exports them.
+"""The public functions. Each resolves its sources and calls `core` or `storage`.
 
-The magics, the widget and the command call them through `trees`, `checkpoints` and `analysis`.
+The other front ends call `analysis`, `checkpoints`, `publishing`, `transforms` and `trees`.
 """

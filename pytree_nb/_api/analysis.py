@@ -8,7 +8,9 @@ from concurrent.futures import Executor
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
+from ..core._rules.remapped import Remapped
 from ..core._state.nameless import comparable
+from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import MismatchError
 from ..storage._open.checkpoint import Checkpoint
@@ -45,6 +47,7 @@ def diff(
     b: object,
     where: Where = None,
     *,
+    rename: Rename = None,
     atol: float = 0,
     rtol: float = 0,
     executor: Executor | None = None,
@@ -54,6 +57,7 @@ def diff(
 
     Args:
         where: A selector for the leaves to compare.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied to `a` first.
         atol: Differences up to this size do not count.
         rtol: As `atol`, as a share of the value in `b`. The two are added.
         executor: Its workers read the arrays and do the work.
@@ -67,7 +71,10 @@ def diff(
 
     def compare(first: object, second: object) -> _diff.Diff:
         first, second = _informed(first, second), _informed(second, first)
-        return _diff.diff(first, second, where, atol=atol, rtol=rtol, executor=executor)
+        first = Remapped.of(first, rename) if rename else first
+        return _diff.diff(
+            first, second, where, atol=atol, rtol=rtol, executor=executor, renamed=bool(rename)
+        )
 
     options = storage_options
     return reading(a, lambda x: reading(b, lambda y: compare(x, y), options, where), options)

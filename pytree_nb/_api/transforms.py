@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core._rules.remapped import Remapped
 from ..core._state.rename import Rename
+from ..storage._errors import UsageError
+from ..storage._runs.average import average_of
 from ..storage._sources import as_tree
 
 
@@ -31,3 +33,29 @@ def remap(
     [[0, 1], [2, 3]]
     """
     return Remapped.of(as_tree(source, storage_options), rules)
+
+
+def average(
+    sources: Iterable[object],
+    weights: Iterable[float] | None = None,
+    *,
+    storage_options: Mapping[str, object] | None = None,
+) -> Any:
+    """A tree of lazy arrays with the mean of some sources, for `restore`, `save` or `export`.
+
+    Floats are summed in higher precision. The structure, the dtypes, integers, random keys, step
+    counters and leaves that are not arrays come from the last source.
+
+    Args:
+        sources: A list of them. They are read when the result is.
+        weights: One for each source. They are divided by their sum, and may be negative.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.restore(pt.average([{"w": np.zeros(2)}, {"w": np.ones(2)}], weights=[1, 3]))
+    {'w': array([0.75, 0.75])}
+    """
+    listed = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping)
+    if not listed or not (trees := [as_tree(source, storage_options) for source in sources]):
+        raise UsageError("average() takes a list of one or more sources.")
+    return average_of(trees, weights)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core._state import operations
+from ..core._state.compute_dtype import float_dtype
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._restore.map_in_place import InPlaceMap
@@ -40,6 +41,7 @@ def map(
     with_path: bool = False,
     in_place: bool = False,
     copy: bool = False,
+    compute: object = None,
 ) -> Any:
     """A new tree with `fn(leaf, *others)` in the place of each selected array.
 
@@ -51,6 +53,8 @@ def map(
         in_place: Load the results into the source's own modules and arrays, all or nothing, and
             give the source. Each result must have its array's shape and dtype.
         copy: Call `fn` on copies, so that it may write to them. `in_place` does so too.
+        compute: A dtype such as "float32", in which `fn` gets all floats. A result of floats
+            returns to its leaf's own dtype.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.map(lambda x: 2 * x, {"w": np.ones(2), "b": np.ones(2), "lr": 0.1}, where="w")
@@ -62,11 +66,12 @@ def map(
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
     others = [as_tree(other) for other in rest]
+    dtype = None if compute is None else float_dtype(compute)
     if in_place:
-        InPlaceMap(as_tree(source), where).apply(fn, others, with_path)
+        InPlaceMap(as_tree(source), where).apply(fn, others, with_path, dtype)
         return source
     tree = reading(source, loaded) if is_saved(source) else as_tree(source)
-    return operations.map_leaves(fn, tree, others, where, with_path, copy=copy)
+    return operations.map_leaves(fn, tree, others, where, with_path, copy=copy, compute=dtype)
 
 
 def partition(tree: object, where: Where) -> tuple[Any, Any]:

@@ -11,10 +11,11 @@ from ..storage._native.layouts import layout_of, source_place
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.protocol import Readable, without_secrets
 from ..storage._places.schemes import is_url
+from ..storage._run_names import in_run
 from ..storage._runs.native import NativeRun
 from ..storage._runs.protocol import HasRun, Run
 from ..storage._runs.refs import open_step, resolve
-from ..storage._sources import in_run, open_source
+from ..storage._sources import open_source
 from .python_text import literal
 from .weak_leaves import WeakLeaves
 from .wire import explain

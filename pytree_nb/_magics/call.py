@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TextIO
 
 from IPython.display import display
@@ -11,8 +13,10 @@ from .._namespace import undo
 from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import is_array, spec_of
 from ..core._arrays.lazy import is_deferred
+from ..core._rules.rules import Rules
 from ..core._runtime.text import format_bytes, plural, printable
 from ..core._state.flat import Flat
+from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._save.receipt import Receipt
 from .evaluate import Scope, pair, variable_name
@@ -75,6 +79,25 @@ class Call:
                 raise Mistake(f"{option} gives {key} twice.")
             found[key] = value
         return found
+
+    def rename(self) -> Rename:
+        """What `--rules` and `--inverse`, or `--rename`, give as `rename=`."""
+        word, pairs = self.command.one("--rules"), self.pairs("--rename")
+        if word is None:
+            if "--inverse" in self.command:
+                raise Mistake("--inverse turns rules round, so it needs --rules.")
+            return {old: self.scope.text(new) for old, new in pairs.items()} or None
+        if pairs:
+            raise Mistake("Give --rules or --rename, and not both.")
+        found = self.scope.file_or_value(word)
+        if isinstance(found, str) and "=>" not in found:
+            found = Path(found)
+        if not isinstance(found, Rules | str | os.PathLike):
+            raise Mistake(
+                f"--rules takes a file or pt.Rules, but {word} is a {type(found).__name__}."
+            )
+        rules = found if isinstance(found, Rules) else Rules(found)
+        return rules.inverse() if "--inverse" in self.command else rules
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import inspect
 import numbers
 import os
@@ -10,25 +11,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..core._arrays.dispatch import is_array, spec_of
+from ..core._rules.rules import Rules
 from ..core._state.flat import Flat
 from ..core._tree.branch import BranchSource
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
 from ..storage._places.schemes import is_url
 from ..storage._run import Run
-from ..storage._sources import (
-    as_tree,
-    has_checkpoint_suffix,
-    is_path,
-    is_store,
-    open_source,
-    run_of,
-)
+from ..storage._run_names import has_checkpoint_suffix, is_store
+from ..storage._sources import as_tree, is_path, open_source, run_of
 from .evaluate import names_path
-from .grammar import CELL_MAP, OPTIONS, VERBS, is_option
+from .grammar import CELL_VERBS, OPTIONS, VERBS, is_option
 from .near_names import value_of
 from .shell import Shell
-from .verbs_ls_help import variables
+from .verbs.ls_help import variables
 from .words import as_path, is_quoted, scan, unfilled, unquote
 
 _MAGIC_LINE = re.compile(r"\s*(?:%time\s+)?(?:[^#%=]+=\s*)?(%{1,2})pytree\s")
@@ -78,9 +74,9 @@ def _bare(word: str) -> str:
 
 def _candidates(shell: Shell, words: list[str], word: str, cell: bool) -> list[str]:
     if not words:
-        return ["map"] if cell else [*VERBS, *_sources(shell, word)]
+        return [*CELL_VERBS] if cell else [*VERBS, *_sources(shell, word)]
     name, words = (words[0], words[1:]) if words[0] in VERBS else ("show", words)
-    verb = CELL_MAP if cell else VERBS[name]
+    verb = CELL_VERBS[name] if cell else VERBS[name]
     given, flag = [], None
     for earlier in words:
         if flag is None and not is_option(earlier):
@@ -115,8 +111,11 @@ def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> 
         if verb == "save" and len(given) > 2:  # the paths start with the variables' names
             return _next_parts(Flat({x: shell.user_ns.get(x) for x in given[:-1]}).paths, word)
         return _leaf_paths(shell, given[:1], word)
-    if flag == "--like":
+    if flag in ("--like", "--config-from"):
         return _sources(shell, word)
+    if flag == "--rules":
+        files = glob.glob(glob.escape(_bare(word)) + "*.rules")
+        return [*_names(shell, lambda x: isinstance(x, Rules)), *(_spelt(x, word) for x in files)]
     if flag == "-o":
         return _names(shell, _is_tree)
     key, equals, _ = word.partition("=")

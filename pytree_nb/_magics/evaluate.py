@@ -12,7 +12,7 @@ from .._namespace.mistake import Mistake
 from ..core._arrays.dispatch import library_of
 from ..storage._formats import has_weak_suffix
 from ..storage._places.schemes import is_url
-from ..storage._sources import has_checkpoint_suffix, hub_hint, in_run, near_source
+from ..storage._run_names import has_checkpoint_suffix, hub_hint, in_run, near_source
 from .grammar import VERBS, nearest
 from .near_names import inner_path, near_name, public
 from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
@@ -80,6 +80,13 @@ class Scope:
     def value(self, word: str) -> object:
         """An expression if in parentheses, else text."""
         return self.evaluate(word) if is_parenthesized(word) else self.text(word)
+
+    def file_or_value(self, word: str) -> object:
+        """As `value`, but an expression that starts at a variable needs no parentheses."""
+        is_code = word in self.names or (self._is_python(word) and not _exists(word))
+        if is_code and not re.fullmatch(r"\w+\.rules", word):
+            return self.evaluate(word)
+        return self.value(word)
 
     def source(self, word: str, *, maybe_verb: bool = False) -> object:
         """A live tree, or the text of a path for the library to open."""

@@ -17,17 +17,17 @@ from .._namespace import undo
 from .._namespace.names import provide_library
 from ..core._remedies import message_of
 from ..storage._runs.background import take_failures
-from . import verb_save, verbs_change, verbs_ls_help, verbs_read
 from .call import Call
 from .calling_frame import calling_frame, uses_result
-from .earlier_work import Restart
 from .evaluate import Scope
 from .grammar import parse
 from .interrupts import noting_what_is_left, without_traceback
 from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
 from .tab_key import TabKey
-from .verb_watch import Watcher
+from .verbs import change, ls_help, port, read, save
+from .verbs.earlier_work import Restart
+from .verbs.watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
 
@@ -39,21 +39,23 @@ class _Extension:
         self.shell, self.watcher = shell, Watcher()
         self.tab_key = TabKey(shell)
         self.verbs: dict[str, Callable[[Call], object]] = {
-            "show": verbs_read.show,
-            "browse": verbs_read.browse,
-            "map": verbs_change.map_,
-            "select": verbs_change.select,
-            "save": functools.partial(verb_save.save, restart=Restart()),
-            "restore": verbs_change.restore,
-            "diff": verbs_read.diff,
-            "log": verbs_read.log,
-            "check": verbs_read.check,
-            "verify": verbs_read.verify,
-            "ls": verbs_ls_help.ls,
-            "undo": verbs_change.undo,
+            "show": read.show,
+            "browse": read.browse,
+            "map": change.map_,
+            "remap": port.remap,
+            "export": port.export,
+            "select": change.select,
+            "save": functools.partial(save.save, restart=Restart()),
+            "restore": change.restore,
+            "diff": read.diff,
+            "log": read.log,
+            "check": read.check,
+            "verify": read.verify,
+            "ls": ls_help.ls,
+            "undo": change.undo,
             "watch": self.watcher.watch,
             "unwatch": self.watcher.unwatch,
-            "help": verbs_ls_help.help_,
+            "help": ls_help.help_,
         }
 
     def run(self, line: str, body: str | None) -> object:

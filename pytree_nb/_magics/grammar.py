@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -44,7 +45,14 @@ OPTIONS = {
     "--keep-best": Option("N", "also keep the best N steps"),
     "--no-dedupe": Option("", "share no chunks with the previous step"),
     "--like": Option("TEMPLATE", "restore into this structure; models are loaded in place"),
-    "--rename": Option("OLD=NEW", "rewrite a prefix of the saved paths", True),
+    "--rename": Option("OLD=NEW", "rewrite a prefix of the source's paths", True),
+    "--rules": Option("FILE|RULES", "move the source's leaves by a file of rules, or by pt.Rules"),
+    "--inverse": Option("", "run the rules backwards"),
+    "--resize": Option("", "give a leaf of another shape the block that overlaps"),
+    "--compute": Option("DTYPE", "work in this dtype, and return to each leaf's own"),
+    "--config-from": Option("SOURCE", "the model whose config and tokenizer files to carry over"),
+    "--dtype": Option("DTYPE", "the dtype of the floats that are written"),
+    "--max-shard-size": Option("SIZE", "the largest file, such as 2GB; by default 5GB"),
     "--no-strict": Option("", "keep the template's value where a leaf does not match"),
     "--cast": Option("", "convert to the template's dtypes"),
     "--to": Option("numpy|jax|torch", "the arrays' library", choices=("numpy", "jax", "torch")),
@@ -57,7 +65,8 @@ OPTIONS = {
 }
 RETENTION = ("--format", "--best", "--keep-last", "--keep-every", "--keep-best", "--no-dedupe")
 STORE_ONLY = ("--step", "--metric", "--tag", "--background", *RETENTION)
-MATCHING = ("--where", "--rename", "--no-strict", "--cast", "--to", "--no-verify")
+RENAMING = ("--rename", "--rules", "--inverse")
+MATCHING = ("--where", *RENAMING, "--no-strict", "--cast", "--resize", "--to", "--no-verify")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,14 +89,20 @@ VERBS = {
         "SOURCE",
         "shapes, dtypes, sizes and exact statistics",
         "state --where *kernel",
-        ("--where", "--depth", "--stats", "-o"),
+        ("--where", "--depth", "--stats", "--rules", "--inverse", "-o"),
     ),
     "browse": Verb("SOURCE [OTHER]", "the interactive browser", "runs/exp", ("-o",)),
     "map": Verb(
         "FUNCTION SOURCE...",
         "apply a function to each array",
         '(lambda x: x.astype("float16")) params --where *kernel -o half',
-        ("--where", "--with-path", "--in-place", "-o"),
+        ("--where", "--with-path", "--in-place", "--compute", "-o"),
+    ),
+    "remap": Verb(
+        "SOURCE",
+        "the source in another layout, lazily",
+        "model --rules port.rules -o ported",
+        (*RENAMING, "-o"),
     ),
     "select": Verb(
         "SOURCE [SELECTOR...]",
@@ -99,7 +114,13 @@ VERBS = {
         "SOURCE... DESTINATION",
         "write a file (.h5, .zarr) or a step of a store",
         "state runs/exp --step 1200 --metric loss=0.31",
-        ("--where", "--overwrite", "--compress", "--metadata", *STORE_ONLY, "-o"),
+        ("--where", *RENAMING, "--overwrite", "--compress", "--metadata", *STORE_ONLY, "-o"),
+    ),
+    "export": Verb(
+        "SOURCE FOLDER",
+        "write a folder that from_pretrained loads",
+        "model published --config-from hf://openai-community/gpt2",
+        ("--where", *RENAMING, "--config-from", "--dtype", "--max-shard-size", "--overwrite"),
     ),
     "restore": Verb(
         "SOURCE",
@@ -111,7 +132,7 @@ VERBS = {
         "SOURCE OTHER",
         "what differs, largest change first",
         "runs/exp@1100 state",
-        ("--where", "--atol", "--rtol", "-o"),
+        ("--where", *RENAMING, "--atol", "--rtol", "-o"),
     ),
     "log": Verb(
         "RUN", "the steps, metrics and tags of a store or a trainer's folder", "runs/exp", ("-o",)
@@ -129,7 +150,12 @@ VERBS = {
     "unwatch": Verb("[NAME...]", "stop watching these, or all", "state"),
     "help": Verb("[VERB]", "this list, or one verb's options", "restore"),
 }
-CELL_MAP = Verb("SOURCE...", "", "params -o scaled", ("--where", "--in-place", "-o"))
+CELL_VERBS = {
+    "map": Verb("SOURCE...", "", "params -o scaled", ("--where", "--in-place", "--compute", "-o")),
+    "remap": Verb("SOURCE", "", "model -o ported", ("--inverse", "-o")),
+}
+_LATER_VERBS = ("remap", "export")
+"""A line that shows a variable or a file of such a name is older than the verb, and still works."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,13 +196,15 @@ def is_option(word: str) -> bool:
 def parse(line: str, body: str | None = None, variables: Mapping[str, object] = {}) -> Command:
     """`variables` only serves to explain a line that cannot work."""
     words = split(line)
-    if body is not None and words[:1] != ["map"]:
-        raise Mistake("Only map has a cell form: %%pytree map SOURCE. Use one % for other verbs.")
-    implied = bool(words) and words[0] not in VERBS
+    if body is not None and not (words and words[0] in CELL_VERBS):
+        raise Mistake(
+            "Only map and remap have a cell form, as %%pytree map SOURCE. Use one % here."
+        )
+    implied = bool(words) and (words[0] not in VERBS or _is_shown(words, variables))
     name = "show" if implied else words.pop(0) if words else "help"
     if "--help" in words or "-h" in words:
         return Command("help", [] if implied else [name])
-    verb = VERBS[name] if body is None else CELL_MAP
+    verb = VERBS[name] if body is None else CELL_VERBS[name]
     command = Command(name, [], {}, implied, body)
     rest = iter(words)
     flag = value = ""
@@ -213,6 +241,13 @@ def parse(line: str, body: str | None = None, variables: Mapping[str, object] = 
     if not verb.takes(len(command.words)):
         raise Mistake(_misspelt_verb(command, variables) or _wrong_count(command, verb))
     return command
+
+
+def _is_shown(words: list[str], variables: Container[str]) -> bool:
+    alone = len(words) == 1 or (words[1].partition("=")[0] in ("--where", "--depth", "-o"))
+    return (
+        words[0] in _LATER_VERBS and alone and (words[0] in variables or os.path.exists(words[0]))
+    )
 
 
 def _misspelt_verb(command: Command, variables: Container[str]) -> str:

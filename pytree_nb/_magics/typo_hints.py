@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from ..storage._sources import has_checkpoint_suffix
+from ..storage._run_names import has_checkpoint_suffix
 from .words import is_quoted
 
 BACKSLASH = 'A backslash does not shield a space. Put the path in quotes: "my runs/a.h5"'
 VERB_SYNONYMS = {
     **dict.fromkeys(("load", "read", "open"), "restore"),
-    **dict.fromkeys(("dump", "write", "convert", "export"), "save"),
+    **dict.fromkeys(("dump", "write", "convert"), "save"),
     **dict.fromkeys(("stats", "info", "print", "view", "summary"), "show"),
     "compare": "diff",
     "history": "log",

@@ -7,8 +7,8 @@ from .._explorer.python_text import literal
 from .._explorer.subjects import SavedSubject, Subject
 from .._explorer.wire import RefusalError
 from .._namespace.change import Namespace
+from ..storage._run_names import has_checkpoint_suffix
 from ..storage._runs.refs import step_number
-from ..storage._sources import has_checkpoint_suffix
 from .actions import Action, typed_path
 from .live_subject import evaluate, open_subject, root_variable
 from .messages import CompareForm

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.spec import DType
 from ...core._libraries.torch_types import Stateful
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing, quoted_path
@@ -74,10 +75,18 @@ class InPlaceMap:
         among = [self._flat.paths[i] for i in self._chosen]
         return advised(UsageError(cause), paths, among, _ASSIGN, "map the rest", self._where)
 
-    def apply(self, fn: Callable[..., object], rest: Sequence[object], with_path: bool) -> None:
+    def apply(
+        self,
+        fn: Callable[..., object],
+        rest: Sequence[object],
+        with_path: bool,
+        compute: DType | None = None,
+    ) -> None:
         """Compute every result, and only then load any."""
         flat = self._flat
-        leaves = map_chosen(fn, flat, self._chosen, rest, self._where, with_path, copy=True)
+        leaves = map_chosen(
+            fn, flat, self._chosen, rest, self._where, with_path, copy=True, compute=compute
+        )
         changed = [i for i in self._chosen if leaves[i] is not flat.leaves[i]]
         self._require_fit(leaves, changed)
         made: dict[int, object] = {}

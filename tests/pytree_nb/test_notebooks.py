@@ -20,8 +20,15 @@ EXPECTED = {
         "Norms jumped from step",
         "% error in model.layers.",
     ],
+    "porting.ipynb": [
+        "model.layers.{i}.mlp.up_proj.weight ×30",
+        "7 rules. The logits differ",
+        "' Paris'",
+        "1 changed, 271 the same",
+        "from_pretrained gives the changed logits",
+    ],
 }
-TRIALS = {"anywhere.ipynb"}
+TRIALS = {"anywhere.ipynb", "porting.ipynb"}
 
 
 def run(path):

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 
-from .._api import analysis, checkpoints
-from .._display import show as views
-from .._display.messages import verified
-from .._namespace.mistake import Mistake
-from .._widget import browse as browse_sources
-from ..core._tree.branch import BranchSource
-from ..storage._places.protocol import without_secrets
-from ..storage._runs.log import log as log_of
-from ..storage._sources import is_path, is_saved, require_run
-from .call import Call, say
+from ..._api import analysis, checkpoints, transforms
+from ..._display import show as views
+from ..._display.messages import verified
+from ..._namespace.mistake import Mistake
+from ..._widget import browse as browse_sources
+from ...core._tree.branch import BranchSource
+from ...storage._places.protocol import without_secrets
+from ...storage._runs.log import log as log_of
+from ...storage._sources import is_path, is_saved, require_run
+from ..call import Call, say
 
 
 def show(call: Call) -> object:
     (source,) = call.sources()
+    if rules := call.rename():
+        source = transforms.remap(source, rules)
     depth, forced = call.whole_number("--depth"), "--stats" in call.command
     return call.report(views.show(source, call.where(), depth, stats=forced or None))
 
@@ -35,7 +37,9 @@ def browse(call: Call) -> object:
 def diff(call: Call) -> object:
     atol, rtol = (call.real_number(option) or 0 for option in ("--atol", "--rtol"))
     a, b = call.sources()
-    return call.report(analysis.diff(a, b, where=call.where(), atol=atol, rtol=rtol))
+    return call.report(
+        analysis.diff(a, b, where=call.where(), rename=call.rename(), atol=atol, rtol=rtol)
+    )
 
 
 def check(call: Call) -> object:

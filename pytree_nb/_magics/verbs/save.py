@@ -6,22 +6,23 @@ import os
 from collections.abc import Sequence
 from typing import TypedDict
 
-from .._api import checkpoints
-from .._display.messages import left_behind
-from .._namespace.mistake import Mistake
-from ..core._runtime.text import listing, shorten
-from ..core._state.selector import Where
-from ..core._warnings import warn
-from ..storage._destination import saves_to_store
-from ..storage._open.checkpoint import Checkpoint
-from ..storage._sources import as_tree, is_path, is_saved, is_store
-from ..storage._store import Store
-from .call import Call, brief, say
+from ..._api import checkpoints, transforms
+from ..._display.messages import left_behind
+from ..._namespace.mistake import Mistake
+from ...core._runtime.text import listing, shorten
+from ...core._state.selector import Where
+from ...core._warnings import warn
+from ...storage._destination import saves_to_store
+from ...storage._open.checkpoint import Checkpoint
+from ...storage._run_names import is_store
+from ...storage._sources import as_tree, is_path, is_saved
+from ...storage._store import Store
+from ..call import Call, brief, say
+from ..evaluate import pair
+from ..grammar import RETENTION, STORE_ONLY
+from ..typo_hints import BACKSLASH
+from ..words import is_parenthesized
 from .earlier_work import Offer, Restart
-from .evaluate import pair
-from .grammar import RETENTION, STORE_ONLY
-from .typo_hints import BACKSLASH
-from .words import is_parenthesized
 
 
 def destination(call: Call, word: str) -> tuple[str, bool]:
@@ -125,6 +126,11 @@ def save(call: Call, restart: Restart) -> int | None:
         "compress": "--compress" in command,
         "where": where,
     }
+    source = tree
+    if rules := call.rename():
+        if options["metadata"] is None and isinstance(tree, Checkpoint):
+            options["metadata"] = tree.metadata or None
+        tree = transforms.remap(tree, rules)
     what = shorten(", ".join(words), 80)
     if not to_store:
         if stray := [option for option in (*STORE_ONLY, "-o") if option in command]:
@@ -134,7 +140,7 @@ def save(call: Call, restart: Restart) -> int | None:
             )
         with call.receipt.of_save_to(path):
             checkpoints.save(tree, path, **options)
-        _warn_of_losses(tree)
+        _warn_of_losses(source)
         say(f"Saved {what} to {path}: {brief(tree, where)}.")
         return None
     numbers = metrics(call)
@@ -148,7 +154,7 @@ def save(call: Call, restart: Restart) -> int | None:
         step = store.save(
             tree, number, metrics=numbers, tags=tags, background=background, **options
         )
-    _warn_of_losses(tree, step=False, metrics=not numbers)
+    _warn_of_losses(source, step=False, metrics=not numbers)
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
     if not background and (deleted := [*map(str, call.receipt.deleted)]):

@@ -12,11 +12,11 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 
-from .._api import checkpoints
-from ..core._runtime.text import format_number, listing, plural, printable
-from ..storage._runs.protocol import StepSummary
-from ..storage._store import Store
-from .words import as_path
+from ..._api import checkpoints
+from ...core._runtime.text import format_number, listing, plural, printable
+from ...storage._runs.protocol import StepSummary
+from ...storage._store import Store
+from ..words import as_path
 
 _WATCH_TAG = re.compile(r"before-watch-([0-9]{1,9})")
 _RESTART_TAG = "before-restart"

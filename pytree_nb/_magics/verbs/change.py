@@ -9,25 +9,27 @@ from typing import TypedDict
 import numpy as np
 from IPython.display import display
 
-from .._api import checkpoints, trees
-from .._display import show as views
-from .._namespace import undo as _undo
-from .._namespace.cell_function import compile_body
-from .._namespace.mistake import Mistake
-from .._namespace.names import near_variable
-from .._namespace.objects import (
+from ..._api import checkpoints, trees
+from ..._display import show as views
+from ..._namespace import undo as _undo
+from ..._namespace.cell_function import compile_body
+from ..._namespace.mistake import Mistake
+from ..._namespace.names import near_variable
+from ..._namespace.objects import (
     has_plain_leaves,
     kinds_of,
     loaded_in_place,
     objects_in,
-    objects_lost,
 )
-from ..core._state.selector import Where
-from ..storage._restore.map_in_place import InPlaceMap
-from ..storage._sources import as_tree, is_path
-from .call import Call, brief, say
-from .short_errors import in_magic_words
-from .words import is_quoted
+from ...core._state.compute_dtype import float_dtype
+from ...core._state.rename import Rename
+from ...core._state.selector import Where
+from ...storage._restore.map_in_place import InPlaceMap
+from ...storage._sources import as_tree
+from ..call import Call, say
+from ..short_errors import in_magic_words
+from ..words import is_quoted
+from .results import hand_over, preview, say_bound
 
 
 def undo(call: Call) -> None:
@@ -36,38 +38,6 @@ def undo(call: Call) -> None:
         say("Nothing is kept for undo any more.")
     else:
         say(_undo.undo(force="--force" in call.command))
-
-
-def _hand_over(call: Call, tree: object) -> object:
-    """A new tree is bound or returned. With neither it is only described, to stay out of Out[]."""
-    if call.target is not None:
-        earlier = call.shell.user_ns.get(call.target)
-        call.bind(tree)
-        _say_bound(call, tree, earlier)
-    elif not call.wanted:
-        _preview(call, tree)
-    return tree
-
-
-def _say_bound(call: Call, tree: object, earlier: object) -> None:
-    name = call.target
-    say(f"{name}: {brief(tree)}. %pytree undo takes this back.")
-    if lost := objects_lost(earlier, tree):
-        remedy = "map with --in-place in the place of -o"
-        if call.command.verb != "map":
-            remedy = f"use restore --like {name}"
-        now = f"is now a plain {type(tree).__name__}, and no longer"
-        if lost[0] is not earlier:
-            now = "no longer holds"
-        say(f"Note: {name} {now} the {kinds_of(lost)}. To load into that, undo and {remedy}")
-
-
-def _preview(call: Call, tree: object) -> None:
-    # A lone string is a value here, and must not be opened as a path.
-    display(views.show([tree] if is_path(tree) else tree))
-    verb = call.command.verb
-    assign = f", or write NAME = %pytree {verb} ..." if call.command.body is None else ""
-    say(f"The result was not kept. To keep it, add -o NAME{assign}")
 
 
 def _needs(function: object) -> int | None:
@@ -105,10 +75,17 @@ def map_(call: Call) -> object:
     if "--in-place" in command:
         return _map_in_place(call, function, sources, with_path)
     copy = command.body is not None  # a cell may write to x
-    tree = trees.map(function, *sources, where=call.where(), with_path=with_path, copy=copy)
+    tree = trees.map(
+        function,
+        *sources,
+        where=call.where(),
+        with_path=with_path,
+        copy=copy,
+        compute=call.text("--compute"),
+    )
     if objects_in(sources[0]) and not _replaces(call, sources[0]):
         say(f"{words[0]} itself stays as it is. To change it, map with --in-place.")
-    return _hand_over(call, tree)
+    return hand_over(call, tree)
 
 
 def _replaces(call: Call, source: object) -> bool:
@@ -121,8 +98,11 @@ def _map_in_place(
     if call.target is not None:
         raise Mistake("--in-place changes the source itself, so leave out -o.")
     first, *rest = map(as_tree, sources)
-    job = InPlaceMap(first, call.where())
-    _undo.load({}, None, job.holders, lambda: job.apply(function, rest, with_path), call.label)
+    job, name = InPlaceMap(first, call.where()), call.text("--compute")
+    dtype = float_dtype(name) if name else None
+    _undo.load(
+        {}, None, job.holders, lambda: job.apply(function, rest, with_path, dtype), call.label
+    )
     if job.holders:
         say(f"Changed in place: {kinds_of(job.holders)}. %pytree undo takes this back.")
     else:
@@ -139,14 +119,15 @@ def select(call: Call) -> object:
         display(views.show(source, where))
         say("To keep these leaves as a dict by path, add -o NAME")
         return None
-    return _hand_over(call, trees.select(source, where))
+    return hand_over(call, trees.select(source, where))
 
 
 class _RestoreOptions(TypedDict):
     where: Where
-    rename: dict[str, str] | None
+    rename: Rename
     strict: bool
     cast: bool
+    resize: bool
     to: str | None
     verify: bool
 
@@ -158,9 +139,10 @@ def restore(call: Call) -> object:
     like = None if template is None else as_tree(scope.source(template))
     options: _RestoreOptions = {
         "where": call.where(),
-        "rename": {old: scope.text(new) for old, new in call.pairs("--rename").items()} or None,
+        "rename": call.rename(),
         "strict": "--no-strict" not in command,
         "cast": "--cast" in command,
+        "resize": "--resize" in command,
         "to": call.text("--to"),
         "verify": "--no-verify" not in command,
     }
@@ -178,7 +160,7 @@ def restore(call: Call) -> object:
         names, target, holders, lambda: checkpoints.restore(source, like, **options), call.label
     )
     if target is not None:
-        _say_bound(call, tree, earlier)
+        say_bound(call, tree, earlier)
         if near and not holders:
             say(f"Note: {target} is a new variable, and {near} is as it was.")
     elif holders:
@@ -186,5 +168,5 @@ def restore(call: Call) -> object:
         if not call.wanted and has_plain_leaves(like):
             say(f"The other leaves of {template} were not kept. To keep them, add -o NAME")
     elif not call.wanted:
-        _preview(call, tree)
+        preview(call, tree)
     return tree

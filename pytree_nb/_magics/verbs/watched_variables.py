@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._display.messages import left_on_disk
-from .._namespace.fingerprint import Known, fingerprint
-from .._namespace.mistake import Mistake
-from ..core._arrays.dispatch import is_array
-from ..core._state.flat import Flat
-from ..storage._save.receipt import Receipt
-from ..storage._sources import is_path
-from ..storage._store import Store
-from . import verb_save
-from .call import Call
+from ..._display.messages import left_on_disk
+from ..._namespace.fingerprint import Known, fingerprint
+from ..._namespace.mistake import Mistake
+from ...core._arrays.dispatch import is_array
+from ...core._state.flat import Flat
+from ...storage._save.receipt import Receipt
+from ...storage._sources import is_path
+from ...storage._store import Store
+from ..call import Call
+from ..grammar import nearest
+from ..short_errors import release, short_message
+from . import save
 from .earlier_work import Offer, keep_from_watch
-from .grammar import nearest
-from .short_errors import release, short_message
 
 
 class Line(NamedTuple):
@@ -73,7 +73,7 @@ class Watch:
         values = [variables[name] for name in self.names]
         if len(values) == 1 and is_path(values[0]):
             raise Mistake(f"{self} is a {type(values[0]).__name__}, not a tree.")
-        return verb_save.bundle(self.names, values)
+        return save.bundle(self.names, values)
 
     def begin(self, tree: object, now: int) -> list[Line]:
         """From here on, prune only new steps. The lines say how to get back the earlier ones."""

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sized
 
-from .._namespace.mistake import Mistake
-from ..core._analysis.table import Column, Record, Table
-from ..core._arrays.dispatch import is_array, spec_of
-from ..core._arrays.lazy import is_deferred
-from ..core._runtime.text import format_bytes, format_count
-from ..core._state.flat import Flat
-from ..core._tree.registry import state_view
-from ..storage._open.checkpoint import Checkpoint
-from ..storage._run import Run
-from .call import Call, say
-from .grammar import OPTIONS, VERBS, nearest
-from .shell import Shell
+from ..._namespace.mistake import Mistake
+from ...core._analysis.table import Column, Record, Table
+from ...core._arrays.dispatch import is_array, spec_of
+from ...core._arrays.lazy import is_deferred
+from ...core._runtime.text import format_bytes, format_count
+from ...core._state.flat import Flat
+from ...core._tree.registry import state_view
+from ...storage._open.checkpoint import Checkpoint
+from ...storage._run import Run
+from ..call import Call, say
+from ..grammar import OPTIONS, VERBS, nearest
+from ..shell import Shell
 
 _MOST_ITEMS = 1_000_000
 """A longer list or dict is data, and opening it would hold up the listing."""
@@ -26,12 +26,19 @@ A source is a variable, an (expression), a file, or a step of a store: runs/exp@
 @best or @TAG. Quotes force a path. {name} and $name are filled in, except in selectors.
 x = %pytree ... and -o x keep a result. %pytree help VERB lists a verb's options."""
 
-_CELL_FORM = """\
+_CELL_FORMS = {
+    "map": """\
 
 As a cell, the body is the function. It sees each array as x (further trees as y and z) and
 its path as path, and ends with the new value:
   %%pytree map params --where *kernel -o scaled
-  x / 2 if "head" in path else x"""
+  x / 2 if "head" in path else x""",
+    "remap": """\
+
+As a cell, the body is the rules:
+  %%pytree remap model -o ported
+  h.{i}.fc.weight => blocks/fc/kernel | out in -> i in out""",
+}
 
 
 def variables(shell: Shell) -> dict[str, object]:
@@ -104,4 +111,4 @@ def help_(call: Call) -> None:
         rows = [(f"{k} {x.value}", x.help + " (may repeat)" * x.repeats) for k, x in options]
         lines += ["", *_columns(rows)]
     lines += ["", f"For example: %pytree {name} {verb.example}".rstrip()]
-    say("\n".join(lines + [_CELL_FORM] * (name == "map")))
+    say("\n".join(lines + ([_CELL_FORMS[name]] if name in _CELL_FORMS else [])))

@@ -7,18 +7,18 @@ import sys
 import threading
 import warnings
 
-from .._namespace import changes
-from .._namespace.fingerprint import fingerprint
-from .._namespace.mistake import Mistake
-from ..core._remedies import message_of
-from ..core._runtime.text import printable
-from ..core._warnings import PytreeWarning
-from . import verb_save
-from .call import Call, say
-from .evaluate import Scope, variable_name
-from .grammar import nearest
-from .short_errors import in_magic_words
-from .watch import Line, Watch
+from ..._namespace import changes
+from ..._namespace.fingerprint import fingerprint
+from ..._namespace.mistake import Mistake
+from ...core._remedies import message_of
+from ...core._runtime.text import printable
+from ...core._warnings import PytreeWarning
+from ..call import Call, say
+from ..evaluate import Scope, variable_name
+from ..grammar import nearest
+from ..short_errors import in_magic_words
+from . import save
+from .watched_variables import Line, Watch
 
 
 class Watcher:
@@ -129,11 +129,11 @@ def _asked_for(call: Call) -> Watch:
         raise Mistake("watch takes variables and a store: %pytree watch state runs/auto")
     *words, last = call.command.words
     names = list(map(variable_name, words))
-    path, to_store = verb_save.destination(call, last)
+    path, to_store = save.destination(call, last)
     if not to_store:
         raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
     call.pairs("--metric")  # a pair that is malformed never becomes a number
-    store = verb_save.open_store(call, last, path)
+    store = save.open_store(call, last, path)
     return Watch(Call(call.command, Scope(call.shell.user_ns), call.shell), names, path, store)
 
 

@@ -1,0 +1,1 @@
+"""What each verb does, once its line has been parsed."""
