@@ -2,5 +2,5 @@
 
 Other packages use `opening` to read them, `protocol` to find a format's exporter, and `detect` and
 `files` to look into a run's folder.
-`model_config` reads the configuration beside a model.
+`model_config` reads the configuration beside a model, and `refusals` words a failure to read.
 """

@@ -29,14 +29,15 @@ def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]
     """Check that `format` can hold a tree, warn of what it loses, and write the file."""
     exporter: Exporter = module_of(format)
     suffix, names = format.suffixes[0], [unquoted(text) if text else _BARE for text in flat.paths]
-    _refuse(flat, names, exporter, suffix)
+    otherwise = "save to a .h5 file instead"
+    refuse_unfit(flat.paths, names, flat.leaves, exporter, f"A {suffix} file", otherwise)
     leaves = dict(zip(names, flat.leaves, strict=True))
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     if losses := _losses(flat) + exporter.losses(specs, metadata):
         warn(f"In a {suffix} file, {'; '.join(losses)}. A .h5 file keeps everything.")
 
     def blocks(name: str) -> Iterator[Array]:
-        for block in _blocks(leaves[name]):
+        for block in blocks_of(leaves[name]):
             yield block
             advance(block.nbytes)
 
@@ -60,10 +61,18 @@ def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
     return None if is_text and exporter.allows_key(name) else "its key is not allowed"
 
 
-def _refuse(flat: Flat, names: list[str], exporter: Exporter, suffix: str) -> None:
+def refuse_unfit(
+    paths: list[str],
+    names: list[str],
+    leaves: list[Any],
+    exporter: Exporter,
+    holder: str,
+    otherwise: str = "",
+) -> None:
+    """Raise if a format cannot hold these leaves under these names."""
     first: dict[str, str] = {}
     reasons = {}
-    for path, name, leaf in zip(flat.paths, names, flat.leaves, strict=True):
+    for path, name, leaf in zip(paths, names, leaves, strict=True):
         reason = _objection(leaf, name, exporter)
         if reason is None and first.setdefault(name, path) != path:
             reason = f"it would get the same key as {first[name]}"
@@ -71,8 +80,8 @@ def _refuse(flat: Flat, names: list[str], exporter: Exporter, suffix: str) -> No
             reasons[path] = reason
     if reasons:
         shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 8)
-        error = UnstorableError(f"A {suffix} file cannot hold {shown}.")
-        raise advised(error, reasons, flat.paths, "save to a .h5 file instead")
+        error = UnstorableError(f"{holder} cannot hold {shown}.")
+        raise advised(error, reasons, paths, otherwise)
 
 
 def _losses(flat: Flat) -> list[str]:
@@ -92,9 +101,10 @@ def _losses(flat: Flat) -> list[str]:
     return losses
 
 
-def _blocks(leaf: object) -> Iterator[Array]:
+def blocks_of(leaf: object) -> Iterator[Array]:
     """A leaf's values in C order, a few MiB at a time unless its own storage cuts across that."""
-    spec, read = arrays.spec_of(leaf), arrays.reader(leaf)
+    read = arrays.reader(leaf)  # first, or a mapped function would run once more for its shape
+    spec = arrays.spec_of(leaf)
     stored = leaf._cell if isinstance(leaf, LazyArray) else None
     cell = (stored[0], *spec.shape[1:]) if stored else slab_shape(spec.shape, spec.dtype.itemsize)
     for _, box in cells(spec.shape, cell):

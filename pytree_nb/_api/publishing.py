@@ -1,0 +1,58 @@
+"""Public functions for models as Hugging Face's libraries keep them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from ..core._state.leaving_out import within
+from ..core._state.rename import Rename
+from ..core._state.selector import Where
+from ..storage._publish.export_model import export_model
+
+
+def export(
+    source: object,
+    folder: str | os.PathLike[str],
+    *,
+    where: Where = None,
+    rename: Rename = None,
+    config_from: object = None,
+    dtype: object = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    storage_options: Mapping[str, object] | None = None,
+) -> None:
+    """Write a folder that transformers' `from_pretrained` loads, all or nothing.
+
+    Args:
+        source: Any source. Lazy arrays are streamed. Nested keys are joined by dots.
+        folder: A folder on a disk.
+        where: Export only these leaves.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`. `where` sees the new paths.
+        config_from: The model whose configuration and tokenizer files are carried over: a folder,
+            `hf://org/model`, a run's step, or a model or configuration of transformers. By
+            default it is the source, if that is such a model.
+        dtype: For the floats: "bfloat16", "float16", "float32" or "float64".
+        max_shard_size: The bytes of weights in one file, as a number or as text.
+        overwrite: Replace the model that is there. Files of your own in its folder are kept.
+        storage_options: For a source in a bucket: its endpoint, credentials and the like.
+
+    >>> import os, numpy as np, pytree_nb as pt
+    >>> state = {"net": {"fc.weight": np.ones((2, 2))}}
+    >>> pt.export(state, "model", rename={"net/": ""}, config_from={"model_type": "mine"})
+    >>> sorted(os.listdir("model")), list(pt.open("model"))
+    (['config.json', 'model.safetensors'], ['fc.weight'])
+    """
+    with within(where):
+        export_model(
+            source,
+            folder,
+            where=where,
+            rename=rename,
+            config_from=config_from,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            options=storage_options,
+        )

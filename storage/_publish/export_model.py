@@ -1,0 +1,172 @@
+"""Writing a folder that transformers' `from_pretrained` loads."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.lazy import is_deferred
+from ...core._arrays.spec import Array, DType, Spec
+from ...core._quantized.search import quantized_weights
+from ...core._remedies import Mention, Message, Remedy
+from ...core._rules.remapped import Remapped
+from ...core._runtime.progress import progress
+from ...core._state.flat import Flat
+from ...core._state.rename import Rename
+from ...core._state.selector import Where
+from ...core._warnings import warn
+from .._errors import UsageError, explained
+from .._foreign.protocol import Exporter, module_of
+from .._formats import written_format
+from .._native.layouts import checkpoint_place
+from .._places import local_files
+from .._places.protocol import Options, Writable
+from .._places.schemes import is_url
+from .._process.signals import signals_deferred
+from .._save.begin import selected
+from .._save.export import refuse_unfit
+from .._save.receipt import take_receipt
+from .._sources import as_tree, is_path
+from . import agreement, folder
+from .key_check import check_keys
+from .model_files import CONFIG, ModelFiles, json_bytes, named_files, own_files
+from .names import dotted
+from .weights import Spilled, blocks_as, float_dtype, is_float
+
+Leaves = dict[str, Any]
+
+
+@signals_deferred()
+def export_model(
+    source: object,
+    path: str | os.PathLike[str],
+    *,
+    where: Where,
+    rename: Rename,
+    config_from: object,
+    dtype: object,
+    max_shard_size: object,
+    overwrite: bool,
+    options: Options,
+) -> None:
+    """`pt.export` describes the options."""
+    receipt = take_receipt()
+    place, limit = _local(path), folder.bytes_in(max_shard_size)
+    wanted = None if dtype is None else float_dtype(dtype)
+    tree = as_tree(source, options)
+    model = own_files(tree) if config_from is None else named_files(config_from, options)
+    whole = Flat.of(Remapped.of(tree, rename) if rename else tree)
+    flat = selected(whole, where, place, needed=True)
+    if not any(flat.paths):
+        raise UsageError(f"Nothing was exported to {place}: the source has no named weights.")
+    check_keys(whole, flat, model, renamed=bool(rename))
+    _refuse_unfit(flat, flat.leaves)
+    check = functools.partial(folder.replaces, place, overwrite)
+    with explained("export to", place), place.stage(folder=True, check=check) as staging:
+        receipt.staging = staging
+        if not model.config:
+            lacks = f"{place} gets no {CONFIG}, which from_pretrained needs. Name the model with "
+            warn(Message(lacks, Remedy("config_from"), "."))
+        with tempfile.TemporaryDirectory(dir=staging.place.path) as spare:
+            leaves, specs = _settled(flat, model, wanted, spare)
+            _write(staging.place, leaves, specs, model, limit)
+        if check():
+            folder.keep_users_files(place, staging.place, model.files)
+        staging.place.flush()
+        staging.commit()
+
+
+def _local(path: str | os.PathLike[str]) -> Writable:
+    if not is_path(path):
+        raise UsageError("The source comes first, and then the folder: export(source, folder).")
+    if is_url(text := os.fsdecode(path)) and not text.startswith("file://"):
+        raise UsageError(
+            "An export is a folder on a disk, since from_pretrained reads no bucket. "
+            "Export to a disk, and upload that folder."
+        )
+    return checkpoint_place(path)
+
+
+def _safetensors() -> Exporter:
+    format = written_format(".safetensors")
+    assert format is not None
+    exporter: Exporter = module_of(format)
+    return exporter
+
+
+def _refuse_unfit(flat: Flat, leaves: list[Any]) -> None:
+    """A leaf that has yet to be computed is judged by its name alone."""
+    known = [np.empty(0) if is_deferred(leaf) else leaf for leaf in leaves]
+    names = [dotted(path) for path in flat.paths]
+    refuse_unfit(flat.paths, names, known, _safetensors(), "An exported model")
+
+
+def _settled(
+    flat: Flat, model: ModelFiles, dtype: DType | None, spare: str
+) -> tuple[Leaves, dict[str, Spec]]:
+    """The weights to write, and what each is written as. `model` is made to agree with them."""
+    spilled: dict[int, Spilled] = {}
+
+    def spill(leaf: object) -> object:
+        if not isinstance(leaf, Spilled) and id(leaf) not in spilled:
+            spilled[id(leaf)] = Spilled(leaf, spare)
+        return spilled.get(id(leaf), leaf)
+
+    waiting = [is_deferred(leaf) for leaf in flat.leaves]  # a tie is computed at its first path
+    computed = [spill(x) if waits else x for x, waits in zip(flat.leaves, waiting, strict=True)]
+    _refuse_unfit(flat, computed)
+    leaves = dict(zip(map(dotted, flat.paths), computed, strict=True))
+    config, before = model.config, copy.deepcopy(model.config)
+    agreement.settle_ties(leaves, config, spill)
+    specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
+    has_codes = bool(quantized_weights(Flat(leaves).root))
+    quantized = agreement.settle_quantization(specs, config, has_codes)
+    if dtype is not None:
+        if quantized:
+            why = " would spoil the scales of quantized weights. Export pt.dequantize(source)."
+            raise UsageError(Message(Mention("dtype"), why))
+        specs = {name: x._replace(dtype=dtype) if is_float(x) else x for name, x in specs.items()}
+    if config and not quantized:
+        agreement.settle_dtype(specs, config, chosen=dtype is not None)
+    agreement.settle_vocabulary(specs, model)
+    config.pop("transformers_weights", None)  # it names a file of the old folder
+    if config != before:
+        model.files[CONFIG] = json_bytes(config)
+    return leaves, specs
+
+
+def _write(
+    place: Writable, leaves: Leaves, specs: dict[str, Spec], model: ModelFiles, limit: int
+) -> None:
+    shards, total = folder.shards_of(specs, limit), sum(x.nbytes for x in specs.values())
+    metadata = {"format": "pt", folder.WRITTEN: json.dumps(sorted(model.files))}
+    uses = Counter(map(id, leaves.values()))
+
+    def blocks(name: str) -> Iterator[Array]:
+        for block in blocks_as(name, leaf := leaves[name], specs[name].dtype):
+            yield block
+            advance(block.nbytes)
+        uses[id(leaf)] -= 1
+        if isinstance(leaf, Spilled) and not uses[id(leaf)]:
+            leaf.discard()  # so that the disk never holds the model twice
+
+    with progress("export", total) as advance:
+        for file, names in shards.items():
+            path = place.child(file).path
+            _safetensors().write(path, {name: specs[name] for name in names}, metadata, blocks)
+            local_files.sync_file(path)
+    if len(shards) > 1:
+        homes = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        place.write(folder.INDEX, json_bytes(index))
+    for name, data in model.files.items():
+        place.write(name, data)

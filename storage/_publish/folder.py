@@ -1,0 +1,119 @@
+"""The files of an exported folder: how weights are cut into shards, and what may be replaced."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ...core._arrays.spec import Spec
+from ...core._remedies import Mention, Message, Remedy
+from ...core._runtime.text import listing, printable
+from ...core._warnings import warn
+from .._errors import CheckpointError, ExistsError, UsageError
+from .._formats import has_weak_suffix, read_suffixes
+from .._open.contents import read_contents
+from .._places.protocol import Writable
+from .model_files import TEMPLATES, is_carried
+
+INDEX = "model.safetensors.index.json"
+WRITTEN = "pytree_nb.files"
+"""The key in a shard's metadata that lists the other files of its export."""
+
+_SINGLE = "model.safetensors"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
+_SIZE = re.compile(r"(?i)\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B\s*")
+
+
+def bytes_in(size: object) -> int:
+    """A number of bytes from one, or from text such as "5GB" or "200MiB"."""
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        power = " KMGT".index((found[2] or " ").upper())
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    elif isinstance(size, str) and size.isdecimal():
+        size = int(size)
+    if type(size) is not int or size <= 0:
+        usage = f' is a number of bytes above 0, or text such as "5GB"; got {size!r}.'
+        raise UsageError(Message(Mention("max_shard_size"), usage))
+    return size
+
+
+def shards_of(specs: Mapping[str, Spec], limit: int) -> dict[str, list[str]]:
+    """The weights in each file. One that is larger than the limit has a file to itself."""
+    shards: list[list[str]] = []
+    room = -1
+    for name, spec in specs.items():
+        if spec.nbytes > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= spec.nbytes
+    if len(shards) == 1:
+        return {_SINGLE: shards[0]}
+    return {f"model-{i:05}-of-{len(shards):05}.safetensors": x for i, x in enumerate(shards, 1)}
+
+
+def replaces(place: Writable, overwrite: bool) -> bool:
+    """Whether an export would replace a model's folder. Raises if it may not."""
+    if (kind := place.kind()) == "file":
+        raise ExistsError(f"{place} exists. It is a file, and an export is a folder.")
+    with suppress(FileNotFoundError):  # the working directory may be gone
+        if Path.cwd().resolve().is_relative_to(place.path):
+            raise UsageError(
+                f"{place} holds the working directory, which an export would replace. "
+                "Export to a new folder."
+            )
+    if kind is None or not (names := sorted(place.names())):
+        return False
+    if not any(map(_WEIGHTS.fullmatch, names)):
+        raise ExistsError(
+            f"{place} exists and is not an exported model, so it is not replaced. "
+            "Choose another folder."
+        )
+    if others := [name for name in names if _is_in_the_way(place, name)]:
+        raise ExistsError(
+            f"{place} also holds {printable(listing(others, 5))}, which an export would delete or "
+            "leave stale. Move that away, or choose another folder."
+        )
+    if not overwrite:
+        remedy = Remedy("overwrite", True)
+        raise ExistsError(Message(f"{place} exists. Pass ", remedy, " to replace it."))
+    return True
+
+
+def _is_in_the_way(place: Writable, name: str) -> bool:
+    """Folders, links, and the weights or state of another save."""
+    path = Path(place.path, name)
+    if path.is_symlink() or not (path.is_file() or name == TEMPLATES):
+        return True
+    is_weights = name.lower().endswith(read_suffixes()) and not has_weak_suffix(name)
+    is_state = name.endswith((".index.json", ".bin")) or name == "adapter_config.json"
+    return (is_weights or is_state) and not _WEIGHTS.fullmatch(name)
+
+
+def keep_users_files(old: Writable, new: Writable, written: Collection[str]) -> None:
+    """Give the new folder each file of the old one that no export wrote, such as a README."""
+    kept = [key for key in old.keys() if not _WEIGHTS.fullmatch(key) and key not in written]  # noqa: SIM118
+    if kept:
+        earlier = _written_before(old)
+        kept = [key for key in sorted(kept) if key not in earlier]
+    for key in kept:
+        source, target = Path(old.path, key), Path(new.path, key)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)  # a log that is open goes on being written
+        except OSError:
+            shutil.copy2(source, target)
+    if loaded := [key for key in kept if is_carried(key)]:
+        warn(f"{old} keeps its {listing(loaded, 5)}. Delete them if they are another model's.")
+
+
+def _written_before(place: Writable) -> list[object]:
+    with suppress(CheckpointError, ValueError, TypeError):
+        if isinstance(metadata := read_contents(place).metadata(), dict):
+            return list(json.loads(metadata.get(WRITTEN, "[]")))
+    return []

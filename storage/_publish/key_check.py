@@ -1,0 +1,127 @@
+"""Noticing names that `from_pretrained` would pass over, to leave the model's weights random."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from ...core._remedies import Mention, Message, Remedy
+from ...core._runtime.text import printable
+from ...core._state.exact_selectors import excluding
+from ...core._state.flat import Flat
+from ...core._state.rename import RenameError, rename, renamed_path
+from ...core._tree.path_text import unquoted
+from ...core._warnings import warn
+from .._errors import UsageError
+from .model_files import ModelFiles
+from .names import Config, dotted, is_base_prefix, is_head, is_named_for_type, without_base_prefix
+
+_WRAPPERS = ("_orig_mod.", "module.")  # of torch.compile and of DistributedDataParallel
+_RANDOM = "from_pretrained would leave the model's weights random"
+_MOST_LEVELS = 6
+
+
+def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool) -> None:
+    """Refuse names that are surely wrong, and warn of those that seem so."""
+    names = [dotted(path) for path in taken.paths]
+    if adapted := next((x for x in names if ".lora_" in x or ".base_layer." in x), None):
+        raise UsageError(
+            f"The source holds a LoRA adapter, as at {printable(adapted)}, so {_RANDOM}. "
+            "Export pt.merge_lora(base, adapter)."
+        )
+    known = model.shapes.keys()
+    if known and all(name in known or is_head(name) for name in names):
+        return
+    prefix = _prefix_by_model(taken, model) if known else None
+    wrapper = None if _is_body_and_head(taken, names) else _wrapper(taken)
+    if wrapper and not (prefix or "").startswith(wrapper) and "/" not in (prefix or ""):
+        prefix = wrapper
+    if prefix and ("/" in prefix or prefix.startswith(_WRAPPERS)):
+        raise UsageError(_advice(whole, taken, prefix, "lie", renamed))
+    if prefix := prefix or (None if known else _likely_prefix(taken, model.config)):
+        warn(_advice(whole, taken, prefix, "seem to lie", renamed))
+    elif known and 2 * _matches(names, model) < min(len(names), len(known)):
+        ours = next(name for name in names if not _matches([name], model))
+        _warn_of_layout(f"The model's weights have names such as {next(iter(known))!r}", ours)
+    elif kernel := next((x for x in names if x.endswith((".kernel", ".kernel.value"))), None):
+        _warn_of_layout("PyTorch's layers have a weight and no kernel", kernel)
+
+
+def _warn_of_layout(theirs: str, ours: str) -> None:
+    warn(
+        Message(
+            printable(f"{theirs}, and these have {ours!r}, so perhaps {_RANDOM}. "),
+            "Give them the model's names with ",
+            Mention("rename"),
+            ".",
+        )
+    )
+
+
+def _matches(names: Collection[str], model: ModelFiles) -> int:
+    known = {without_base_prefix(name, model.config) for name in model.shapes}
+    return len(known & {without_base_prefix(name, model.config) for name in names})
+
+
+def _prefix_by_model(flat: Flat, model: ModelFiles) -> str | None:
+    """The shortest prefix without which most names are the model's, if that gains many."""
+    known = {without_base_prefix(name, model.config) for name in model.shapes}
+    counts: Counter[str] = Counter({"": 0})
+    for path in map(unquoted, flat.paths):
+        cuts = [i + 1 for i, c in enumerate(path) if c in "./"][:_MOST_LEVELS]
+        for cut in (0, *cuts):
+            rest = path[cut:].replace("/", ".")
+            counts[path[:cut]] += without_base_prefix(rest, model.config) in known
+    best = max(counts, key=counts.__getitem__)
+    return best if counts[best] > 2 * counts[""] else None
+
+
+def _is_body_and_head(flat: Flat, names: list[str]) -> bool:
+    """As in {"model": body, "lm_head": head}, whose keys are the model's own."""
+    return any(is_head(name) and "/" in path for name, path in zip(names, flat.paths, strict=True))
+
+
+def _wrapper(flat: Flat) -> str | None:
+    """The key above the largest state dict that is not at the top, or a wrapper's own prefix."""
+    counts: Counter[str] = Counter()
+    for path in flat.paths:
+        above, slash, key = unquoted(path).rpartition("/")
+        own = ""
+        while found := next((x for x in _WRAPPERS if key.startswith(x, len(own))), None):
+            own += found
+        is_layer = any(part.isdecimal() for part in above.split("/")[1:])
+        if ("." in key or path.rpartition("/")[0] in flat.holders) and not is_layer:
+            counts[above + slash + own] += 1
+    return max(counts, key=counts.__getitem__) or None if counts else None
+
+
+def _likely_prefix(flat: Flat, config: Config) -> str | None:
+    """Where there are no names to compare with: a first key that no model would have."""
+    first = unquoted(flat.paths[0])
+    word = dotted(first).partition(".")[0]
+    prefix = first[: len(word) + 1]
+    if prefix == word or not all(unquoted(path).startswith(prefix) for path in flat.paths):
+        return None
+    if is_named_for_type(word, config):
+        return None
+    nested = prefix.endswith("/") and not is_base_prefix(word, config)
+    bodies = (is_base_prefix(dotted(path).split(".")[1], config) for path in flat.paths)
+    return prefix if nested or any(bodies) else None
+
+
+def _advice(whole: Flat, taken: Flat, prefix: str, verb: str, renamed: bool) -> Message:
+    cause = printable(f"The model's weights {verb} under {prefix!r}. With those names, {_RANDOM}.")
+    if renamed:
+        return Message(cause, " Make ", Mention("rename"), " strip that as well.")
+    rules = {prefix: ""}
+    remedies = [Remedy("rename", rules)]
+    kept = {renamed_path(x, rules) for x in taken.paths if unquoted(x).startswith(prefix)}
+    try:
+        paths = rename(whole, rules).paths
+    except RenameError:  # another leaf is in the way, which the next call will say
+        paths = []
+    if unwanted := {path for path in paths if unquoted(path) not in kept}:
+        remedies.append(Remedy("where", excluding(paths, unwanted) or ...))
+    elif taken is not whole:
+        remedies.append(Remedy("where", None))
+    return Message(cause, " Export with ", Message.joined(", ", remedies), ".")

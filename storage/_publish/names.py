@@ -1,0 +1,78 @@
+"""How transformers names a model's weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...core._tree.path_text import unquoted
+
+Config = Mapping[str, Any]
+
+_EMBEDDING = re.compile(
+    r"(.+\.)?(shared|embed_tokens|wte|word_embeddings|tok_embeddings|tokens_embed|embed_in"
+    r"|embeddings)\.weight"
+)
+_HEAD = re.compile(
+    r"(language_model\.)?(lm_head(\.decoder)?|(cls\.)?predictions\.decoder|decoder|proj_out"
+    r"|embed_out|vocab_projector|generator_lm_head|output_projection)\.weight"
+)
+_SHARING = re.compile(r"((?:model\.)?)(?:en|de)coder\.embed_tokens\.weight")
+_HEAD_BIAS = re.compile(r"((?:cls\.)?predictions|lm_head)\.decoder\.bias")
+_USUAL_PREFIXES = ("model", "transformer", "backbone", "roberta", "bert", "vit", "vision_model")
+
+
+def dotted(path: str) -> str:
+    """The name that a leaf has in a state dict."""
+    return unquoted(path).replace("/", ".")
+
+
+def is_head(name: str) -> bool:
+    """Whether it is the output layer of a language model, which may be tied to the embedding."""
+    return _HEAD.fullmatch(name) is not None
+
+
+def embedding_among(names: Iterable[str]) -> str | None:
+    """The input embedding, unless several could be it."""
+    found = [name for name in names if _EMBEDDING.fullmatch(name)]
+    found = [name for name in found if is_shared(name)] or found
+    return found[0] if len(found) == 1 else None
+
+
+def is_shared(name: str) -> bool:
+    """Whether it is the embedding that an encoder and a decoder both use."""
+    return name in ("shared.weight", "model.shared.weight")
+
+
+def tied_to(name: str, embedding: str | None) -> str | None:
+    """The weight from which a model that ties its embeddings fills this one, if there is any."""
+    if found := _SHARING.fullmatch(name):
+        return embedding if embedding == f"{found[1]}shared.weight" else None
+    if found := _HEAD_BIAS.fullmatch(name):
+        return f"{found[1]}.bias"
+    return embedding if is_head(name) else None
+
+
+def ties_embeddings(config: Config) -> bool | None:
+    """None if it does not say, which mostly means that it does."""
+    for part in (config, config.get("text_config")):
+        if isinstance(part, Mapping) and "tie_word_embeddings" in part:
+            return bool(part["tie_word_embeddings"])
+    return None
+
+
+def is_named_for_type(word: str, config: Config) -> bool:
+    """Whether it is the model's type or a part of that, as "deberta" is of "deberta-v2"."""
+    kind, word = (re.sub(r"[-_]", "", str(x)) for x in (config.get("model_type") or "", word))
+    return len(word) > 2 and kind.startswith(word)
+
+
+def is_base_prefix(word: str, config: Config) -> bool:
+    """Whether a model with a head keeps its body under this name. Loading adds or drops it."""
+    return word in _USUAL_PREFIXES or is_named_for_type(word, config)
+
+
+def without_base_prefix(name: str, config: Config) -> str:
+    first, _, rest = name.partition(".")
+    return rest if is_base_prefix(first, config) else name
