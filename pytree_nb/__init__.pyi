@@ -8,6 +8,7 @@ from ._api.checkpoints import restore as restore
 from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
 from ._api.publishing import export as export
+from ._api.publishing import merge_lora as merge_lora
 from ._api.quantized import dequantize as dequantize
 from ._api.runs import history as history
 from ._api.runs import open_run as open_run

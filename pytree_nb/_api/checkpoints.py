@@ -88,6 +88,7 @@ def restore(
     rename: Rename = None,
     strict: bool = True,
     cast: bool = False,
+    resize: bool = False,
     to: str | None = None,
     verify: bool = True,
     storage_options: Mapping[str, object] | None = None,
@@ -102,6 +103,8 @@ def restore(
         rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied to the saved paths first.
         strict: If False, missing, unexpected and reshaped leaves give a warning, not an error.
         cast: Convert arrays to the template's dtypes.
+        resize: An array of another shape gets the block that overlaps, and keeps the template's
+            values in the rest. It must have the same number of axes.
         to: "numpy", "jax" or "torch".
         verify: If False, bytes whose checksum is wrong are returned as they are.
         storage_options: For a bucket: its endpoint, credentials and the like.
@@ -113,7 +116,7 @@ def restore(
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
     _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify)
+    request = Request(like, where, rename, strict, cast, to, verify, resize)
     return reading(source, lambda tree: _restore.restore(tree, request), storage_options)
 
 
@@ -125,6 +128,7 @@ def plan(
     rename: Rename = None,
     strict: bool = True,
     cast: bool = False,
+    resize: bool = False,
     to: str | None = None,
     verify: bool = True,
     storage_options: Mapping[str, object] | None = None,
@@ -138,7 +142,7 @@ def plan(
     (['a'], ['c'], ['b'])
     """
     _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify)
+    request = Request(like, where, rename, strict, cast, to, verify, resize)
     return _restore.plan(as_tree(source, storage_options), request)
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from ..core._state.leaving_out import within
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._publish.export_model import export_model
+from ..storage._publish.merge_lora import merge_lora as _merge_lora
+from ..storage._sources import as_tree
 
 
 def export(
@@ -56,3 +59,28 @@ def export(
             overwrite=overwrite,
             options=storage_options,
         )
+
+
+def merge_lora(
+    base: object, adapter: object, *, storage_options: Mapping[str, object] | None = None
+) -> Mapping[str, Any]:
+    """A model's weights with a LoRA adapter added, as peft's `merge_and_unload` gives them.
+
+    The result is a lazy source with the base's names and dtypes. A variant that is not supported,
+    such as DoRA, is an error that names it.
+
+    Args:
+        base: Any source: the model that the adapter was trained on.
+        adapter: A folder, `hf://org/model` or a run's step with an adapter_config.json, or a
+            live `PeftModel`.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import pathlib, numpy as np, pytree_nb as pt
+    >>> factors = {"fc.lora_A.weight": np.ones((1, 3)), "fc.lora_B.weight": np.ones((2, 1))}
+    >>> pt.save(factors, "lora/adapter_model.safetensors")
+    >>> settings = '{"peft_type": "LORA", "r": 1, "lora_alpha": 2}'
+    >>> _ = pathlib.Path("lora/adapter_config.json").write_text(settings)
+    >>> pt.merge_lora({"fc.weight": np.zeros((2, 3))}, "lora")["fc.weight"][0]
+    array([2., 2., 2.])
+    """
+    return _merge_lora(as_tree(base, storage_options), as_tree(adapter, storage_options))

@@ -25,7 +25,8 @@ from ...core._warnings import warn
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
 from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
-from .._native.stored_array import StoredArray, chunk_tasks, copy_values, require_room
+from .._native.stored_array import Convert, StoredArray, chunk_tasks, copy_values, require_room
+from .resizing import beyond
 
 _WAVE_BYTES = 1 << 30
 """Arrays go to their devices after about this much is read, so the host need not hold them all."""
@@ -40,6 +41,7 @@ class PendingArray:
         spec: What it is to become.
         like: The template's leaf, whose device and sharding it takes.
         finish: A last step, from the array to the result's leaf.
+        rest: If it is resized, the array that has its values beyond the saved ones.
     """
 
     leaf: Any
@@ -48,6 +50,7 @@ class PendingArray:
     like: object = None
     finish: Callable[[Array], object] | None = None
     value: Any = None
+    rest: object = None
 
 
 def load(pending_arrays: Sequence[PendingArray], verify: bool) -> None:
@@ -176,30 +179,30 @@ class _Loader:
         except Damage:
             pending.value = None
 
-    def _tasks(self, pending: PendingArray, box: Box) -> Iterator[Callable[[], None]]:
+    def _tasks(self, pending: PendingArray, box: Box) -> Iterator[Callable[[], object]]:
         """Tasks that make `pending.value` the values in `box`."""
         leaf, spec = pending.leaf, pending.spec
-        same = arrays.spec_of(leaf).dtype == spec.dtype
-        convert = copy_values if same else functools.partial(self._cast, pending)
+        saved = arrays.spec_of(leaf)
+        convert = (
+            copy_values if saved.dtype == spec.dtype else functools.partial(self._cast, pending)
+        )
         reader = self._readers[leaf._origin] if type(leaf) is StoredArray else None
-        if reader is not None:
-            self._noting(pending, functools.partial(require_room, reader, leaf._entry, box))
+        shared = box if pending.rest is None else overlap(box, whole(saved.shape))
+        if reader is not None and shared is not None:
+            self._noting(pending, functools.partial(require_room, reader, leaf._entry, shared))
             if pending in self.damage:
                 return
         out = pending.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
-        if reader is not None:
-            for task in chunk_tasks(reader, leaf._entry, box, out, convert):
-                yield functools.partial(self._noting, pending, task)
+        for part in beyond(box, saved.shape) if pending.rest is not None else ():
+            yield from _copies(pending.rest, part, part_in(out, within(part, box)), copy_values)
+        if shared is None:
             return
-        read = arrays.reader(leaf)
-
-        def copy(part: Box) -> int:
-            values = read(part)
-            convert(part_in(out, within(part, box)), values)
-            return values.nbytes
-
-        for _, cell in cells(spec.shape, arrays.cell_of(leaf), box):
-            task = functools.partial(copy, overlap(cell, box) or ())
+        target = part_in(out, within(shared, box)) if shared is not box else out
+        for task in (
+            _copies(leaf, shared, target, convert)
+            if reader is None
+            else chunk_tasks(reader, leaf._entry, shared, target, convert)
+        ):
             yield functools.partial(self._noting, pending, task)
 
     def _noting(self, pending: PendingArray, task: Callable[[], int | None]) -> None:
@@ -230,10 +233,23 @@ class _Loader:
                 self.overflowed.add(pending)
 
 
+def _copies(leaf: object, box: Box, out: Array, convert: Convert) -> Iterator[Callable[[], int]]:
+    """Tasks that together fill `out` with the values of `leaf` in `box`."""
+    read = arrays.reader(leaf)
+
+    def copy(part: Box) -> int:
+        values = read(part)
+        convert(part_in(out, within(part, box)), values)
+        return values.nbytes
+
+    for _, cell in cells(arrays.spec_of(leaf).shape, arrays.cell_of(leaf), box):
+        yield functools.partial(copy, overlap(cell, box) or ())
+
+
 def _is_small(entry: Entry, wanted: Spec) -> bool:
     saved = entry.spec
     same = saved is wanted or saved.dtype == wanted.dtype
-    return same and entry.cell == saved.shape and 0 < saved.nbytes <= SMALL_BYTES
+    return same and entry.cell == saved.shape == wanted.shape and 0 < saved.nbytes <= SMALL_BYTES
 
 
 def _fits(values: Array, target: Array) -> bool:

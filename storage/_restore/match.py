@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._remedies import message_of
+from ...core._arrays.spec import Spec
+from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._state.flat import Flat
 from ...core._state.prune import replace_leaves
 from ...core._state.rename import Rename
@@ -19,7 +20,8 @@ from .._native.stored_array import StoredArray
 from .holders import Holding
 from .load_arrays import PendingArray
 from .plan import Plan
-from .target_spec import Targets, Unfit
+from .resizing import Resize
+from .target_spec import Targets, Unfit, described
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,21 @@ class Request:
     cast: bool = False
     to: str | None = None
     verify: bool = True
+    resize: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.cast, int | np.bool_ | None):
             raise UsageError(
                 f"cast= is True or False; got {self.cast!r}. The dtypes are the template's. "
                 "To choose one without a template, use pt.map."
+            )
+        if not isinstance(self.resize, int | np.bool_ | None):
+            raise UsageError(
+                f"resize= is True or False; got {self.resize!r}. The shapes are the template's."
+            )
+        if self.resize and self.like is None:
+            raise UsageError(
+                Message(Mention("resize", True), " needs the shapes of ", Remedy("like"), ".")
             )
 
 
@@ -51,6 +62,8 @@ class Match:
         twins: Saved arrays that must be equal, since the template ties them.
         emptied: Where a saved `None` that may be a hole takes the place of a template's value.
         holdings: The objects to load in place.
+        resizes: The arrays of another shape that could give their overlap, or that do.
+        hollow: Where the saved array is abstract.
     """
 
     def __init__(self, saved: Flat, targets: Targets) -> None:
@@ -60,6 +73,8 @@ class Match:
         self.twins: list[tuple[str, object, str, object]] = []
         self.emptied: list[str] = []
         self.holdings: list[Holding] = []
+        self.resizes: dict[str, Resize] = {}
+        self.hollow: list[str] = []
         self.root: object = None
 
     def _unfit(self, path: str, problem: Unfit) -> None:
@@ -76,12 +91,30 @@ class Match:
         group: object = None,
     ) -> PendingArray:
         """Paths share one if their saved arrays are tied and their `group` is the same."""
-        spec = self._targets.spec(arrays.spec_of(leaf), like, library)
+        spec = self._spec(path, leaf, like, library)
         tie = arrays.tie_key(leaf)
-        key = path if tie is None else (tie, spec.library, spec.dtype, group)
+        key = path if tie is None else (tie, spec.library, spec.dtype, spec.shape, group)
         pending = self.pending_arrays.setdefault(key, PendingArray(leaf, spec, [], like))
         pending.paths.append(path)
+        if spec.shape != arrays.spec_of(leaf).shape:
+            pending.rest = like
         return pending
+
+    def _spec(self, path: str, leaf: object, like: object, library: str | None = None) -> Spec:
+        """What the saved array at `path` becomes. Raises `Unfit` if it cannot fill its place."""
+        if arrays.is_abstract(leaf):
+            self.hollow.append(path)
+            raise Unfit(
+                "the saved array is abstract, or on the meta device: it has no values", False
+            )
+        saved = arrays.spec_of(leaf)
+        if like is None or (resize := Resize.of(saved, like)) is None:
+            return self._targets.spec(saved, like, library)
+        self.resizes[path] = resize
+        if self._targets.resize and not resize.is_possible:
+            both = f"saved {described(leaf)}, template {described(like)}"
+            raise Unfit(f"{both}; it would grow, and the template has no values for the rest", True)
+        return self._targets.spec(saved, like, library, resize=self._targets.resize)
 
     def _pending_of_any_shape(self, path: str, leaf: object, like: Any) -> PendingArray:
         """For a module that sizes its tensor `like` itself. The dtype must fit as always."""

@@ -23,6 +23,7 @@ from ...core._state.torch_parameters import (
 from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
 from .load_arrays import PendingArray
+from .moved_moments import left_behind
 
 _LIKE_THEIR_PARAMETER = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
@@ -40,11 +41,13 @@ class Renumbered:
     Attributes:
         refusals: By an optimizer's path, why its saved state cannot be used.
         doubts: By an optimizer's path, why its saved state may go to the wrong parameters.
+        named: The paths of the optimizers that were saved with all their parameters' names.
     """
 
     saved: Flat
     refusals: dict[str, str] = field(default_factory=dict)
     doubts: dict[str, str] = field(default_factory=dict)
+    named: list[str] = field(default_factory=list)
 
 
 class _Refusal(Exception):
@@ -57,7 +60,16 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
     index = functools.cache(lambda: _Index(saved, like))
     for path, live in like.holders.items():
         old = saved.nodes.get(path) if live.parameters else None
-        if type(old) is not Branch or not live.parameters or numbers_of(old) != numbers_of(live):
+        if type(old) is not Branch or not live.parameters:
+            continue
+        names = [name and renamed_path(name, rules) for name in old.parameters or ()]
+        if behind := left_behind(old, names, saved):
+            found.refusals[path] = (
+                f"a rule rearranges {listing(behind, 3)}, but not the saved moments. "
+                "Give those rules too, or leave the optimizer out"
+            )
+            continue
+        if numbers_of(old) != numbers_of(live):
             continue  # `objections` reports groups of other sizes
         if len(old.parameters or ()) != len(live.parameters):
             if index().in_another_order(live.parameters):
@@ -66,7 +78,7 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
                     "in another order than the template"
                 )
             continue
-        names = [name and renamed_path(name, rules) for name in old.parameters or ()]
+        found.named += [path] * all(name in index().saved for name in names)
         try:
             places, unknown = _places(names, live, index())
             if places != sorted(places):

@@ -6,6 +6,7 @@ tried without changing the module, so a match only notes what to offer it.
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -17,7 +18,7 @@ from ...core._libraries.torch_private import (
 )
 from ...core._libraries.torch_types import Module
 from ...core._state.flat import Flat
-from ...core._state.rename import Rename, renamed_path
+from ...core._state.rename import Rename, Renaming, renamed_path
 from ...core._state.torch_parameters import is_module
 from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
@@ -72,11 +73,26 @@ def _metadata(node: object) -> Metadata:
 
 def recorded_metadata(saved: Flat, rules: Rename) -> Metadata:
     """The entries of each saved state dict's `_metadata`, by the start of their leaves' paths."""
-    return {
-        renamed_path(child_path(path, _prefix(name)), rules): entry
+    found = {
+        child_path(path, _prefix(name)): entry
         for path, node in saved.nodes.items()
         for name, entry in _metadata(node).items()
     }
+    if isinstance(rules, Renaming):
+        return _following_leaves({unquoted(at): x for at, x in found.items()}, saved, rules)
+    return {renamed_path(start, rules): entry for start, entry in found.items()}
+
+
+def _following_leaves(entries: Metadata, saved: Flat, rules: Renaming) -> Metadata:
+    """Rules move leaves and no modules. So a module goes where its leaves go, if they agree."""
+    goals: dict[str, set[str]] = {start: set() for start in entries}
+    for path in saved.paths if entries else ():
+        old, new = unquoted(path), renamed_path(path, rules)
+        for start in ("", *(old[: cut.end()] for cut in re.finditer(r"[/.]", old))):
+            if start in goals and new.endswith(rest := old[len(start) :]):
+                goals[start].add(new.removesuffix(rest))
+    staying = {at: entries[at] for at, found in goals.items() if not found or at in found}
+    return staying | {min(found): entries[at] for at, found in goals.items() if len(found) == 1}
 
 
 def _saved_entry(saved: Mapping[str, object], own: Mapping[str, object]) -> dict[str, object]:

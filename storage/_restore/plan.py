@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ...core._arrays.dispatch import is_array
+from ...core._arrays.lazy import is_deferred
 from ...core._remedies import InPython, Message
-from ...core._runtime.text import plural, printable
+from ...core._runtime.text import format_path, plural, printable
+from ...core._state.align import variable_paths
+from ...core._state.flat import Flat
+from ...core._state.nameless import described
+from ...core._tree.path_text import unquoted
+from .path_groups import groups
 
 _SHOWN = 50
+_WIDEST_COLUMN = 64
 
 
 @dataclass(repr=False)
 class Plan:
-    """What `restore` would do, as lists of paths.
+    """What `restore` would do, as lists of paths. Its text groups them by pattern.
 
     Attributes:
         loaded: Taken from the checkpoint.
         missing: In the template only.
         unexpected: In the checkpoint only.
         mismatched: In both, with shapes, dtypes or types that do not fit.
+        resized: Those of `loaded` that have another shape in the checkpoint, under `resize=True`.
     """
 
     __module__ = "pytree_nb"
@@ -28,12 +38,16 @@ class Plan:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
+    resized: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._reasons: dict[str, str] = {}
         self._hint, self._solved, self._refused = "", False, False
         self._doubts: list[str] = []
         self._offered: set[str] = set()  # problems that a module's own loading code may solve
+        self._forms: dict[str, str] = {}
+        self._saved_names: Mapping[str, str] = {}
+        self._own_names: Mapping[str, str] = {}
 
     @property
     def _troubled(self) -> bool:
@@ -50,23 +64,55 @@ class Plan:
         for paths in (self.missing, self.unexpected, self.mismatched):
             paths[:] = [path for path in paths if path not in solved]
 
+    def _describe(self, saved: Flat, like: Flat, untouched: Collection[str] | None) -> None:
+        """Keep what the text needs of both trees, so that a plan holds no array.
+
+        Args:
+            untouched: If rules made `saved`, the paths before that.
+        """
+        if not (self._troubled or self.resized):
+            return
+        self._saved_names, self._own_names = _rule_names(saved), _rule_names(like)
+        for flat, paths in ((like, self.missing), (saved, self.unexpected)):
+            self._forms |= {p: _form(flat.by_path[p]) for p in paths if p in flat.by_path}
+        for path in self.unexpected if untouched is not None else ():
+            if path in self._forms and path not in (untouched or ()):
+                self._reasons[path] = "a rule gave it this path"
+
+    def _listed(self, name: str, meaning: str, attribute: str) -> list[str]:
+        """One of the lists: a heading, and a line for each pattern."""
+        paths: list[str] = getattr(self, name)
+        names = self._saved_names if name == "unexpected" else self._own_names
+
+        def details(path: str) -> tuple[str, str]:
+            return self._forms.get(path, ""), self._reasons.get(path, "")
+
+        named = ((path, names.get(path, path), details(path)) for path in paths)
+        shown = list(itertools.islice(groups(named, names.values()), _SHOWN))
+        heads = [
+            printable(format_path(pattern)) + f" ×{len(members):,}" * (len(members) > 1)
+            for pattern, members in shown
+        ]
+        width = max((len(head) for head in heads if len(head) <= _WIDEST_COLUMN), default=0)
+        lines: list[str] = [f"  {len(paths):,} {meaning}:"] * bool(paths)
+        for head, group in zip(heads, shown, strict=True):
+            form, reason = details(group.paths[0])
+            start = f"    {head:{width}}  {printable(form)}" if form else f"    {head}"
+            lines.append(Message.joined(": ", [start, Message(reason).edited(printable)]))
+        if more := len(paths) - sum(len(group.paths) for group in shown):
+            lines.append(Message(f"    and {more:,} more", InPython(f", in {attribute}.{name}")))
+        return lines
+
     def _problems(self, attribute: str = "") -> Message:
         """Every problem, on lines of their own."""
-        lines: list[str] = []
-        for name, meaning in (
-            ("missing", "missing from the checkpoint"),
-            ("unexpected", "unexpected: not in the template"),
-            ("mismatched", "mismatched"),
-        ):
-            paths: list[str] = getattr(self, name)
-            lines += [f"  {len(paths):,} {meaning}:"] * bool(paths)
-            for path in paths[:_SHOWN]:
-                reason = Message(self._reasons.get(path, "")).edited(printable)
-                lines.append(Message.joined(": ", [f"    {path or '(root)'}", reason]))
-            if len(paths) > _SHOWN:
-                listed = InPython(f", in {attribute}.{name}")
-                lines.append(Message(f"    and {len(paths) - _SHOWN:,} more", listed))
-        return _below([*lines, self._hint])
+        return _below(
+            [
+                *self._listed("missing", "missing from the checkpoint", attribute),
+                *self._listed("unexpected", "unexpected: not in the template", attribute),
+                *self._listed("mismatched", "mismatched", attribute),
+                self._hint,
+            ]
+        )
 
     def _message(self) -> Message:
         count = len(self.loaded)
@@ -79,11 +125,25 @@ class Plan:
                 f"The module has loading code of its own, which may accept "
                 f"{len(self._offered):,} of these. Only a restore can tell."
             )
-        problems = self._problems() or " Nothing is missing, unexpected or mismatched."
-        return Message(head, problems, _below(remarks))
+        problems = self._problems()
+        sound = " Nothing is missing, unexpected or mismatched." * (not problems)
+        resized = _below(self._listed("resized", "resized", ""))
+        return Message(head, sound, resized, problems, _below(remarks))
 
     def __repr__(self) -> str:
         return str(self._message())
+
+
+def _rule_names(flat: Flat) -> dict[str, str]:
+    """What a rule calls each leaf."""
+    variables = variable_paths(flat.root)
+    return {path: unquoted(variables.get(path, path)) for path in flat.paths}
+
+
+def _form(leaf: object) -> str:
+    if is_deferred(leaf):
+        return "not computed yet"
+    return described(leaf) if is_array(leaf) else type(leaf).__name__
 
 
 def _below(lines: Iterable[str]) -> Message:

@@ -18,7 +18,7 @@ from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.nameless import Named, has_lost_type, named_like
 from ...core._state.prune import detached, prune
-from ...core._state.rename import rename, renamed_path
+from ...core._state.rename import Renaming, rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
 from ...core._tree.branch import Branch
 from ...core._tree.path_text import child_path, unquoted
@@ -26,7 +26,7 @@ from ...core._tree.stand_ins import STAND_IN, MissingNames, Unresolved, class_na
 from ...core._warnings import warn
 from .._errors import CheckpointError, MismatchError
 from .._open.checkpoint import Checkpoint
-from . import holders
+from . import holders, moved_moments, resizing
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from .load_arrays import PendingArray, load
 from .match import Match, Request
@@ -54,9 +54,12 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
     if named:
         saved = Flat(detached(named.flat.root))
 
+    renamed = rename(saved, request.rename)
+
     def attempt(asked: Request) -> Match:
-        using = targets if asked is request else Targets(asked.to, asked.cast)
-        moved, where = rename(saved, asked.rename), origin.selecting(asked.where)
+        using = targets if asked is request else Targets(asked.to, asked.cast, asked.resize)
+        moved = renamed if asked.rename is request.rename else rename(saved, asked.rename)
+        where = origin.selecting(asked.where)
         if like is None:
             return Match(prune(moved, where), using).without_template()
         selector = Selector(like.selecting(where), trial=asked is not request)
@@ -89,8 +92,31 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
             Message("Nothing is restored, since ", Mention("where"), " takes no leaf.")
         )
     if like is not None and not named and (found.unexpected or found.missing):
-        found._hint, found._solved = Adviser(saved, like, request, found, attempt).hint()
+        adviser = Adviser(saved, renamed, like, request, found, attempt)
+        found._hint, found._solved = adviser.hint()
+    if not named or request.resize:  # by position, another shape rather means another model
+        _heed_shapes(match, request)
+    if match.hollow:
+        paths = list(dict.fromkeys([*(like.paths if like else ()), *renamed.paths]))
+        cause = CheckpointError("There is nothing to read for an abstract array.")
+        advised(cause, match.hollow, paths, verb="restore the rest", where=request.where)
+        found._hint = Message.joined("\n", [found._hint, message_of(cause)])
+    before = saved.by_path if isinstance(request.rename, Renaming) else None
+    found._describe(renamed, like or renamed, before)
     return match
+
+
+def _heed_shapes(match: Match, request: Request) -> None:
+    """List the leaves that are resized, or offer that."""
+    found = match.plan
+    if request.resize:
+        resized = {path: match.resizes[path] for path in found.loaded if path in match.resizes}
+        found.resized += resized
+        found._reasons |= {path: str(resize) for path, resize in resized.items()}
+        found._doubts += filter(None, [resizing.doubt(resized)])
+    elif not found._solved:
+        refused = {path: match.resizes[path] for path in found.mismatched if path in match.resizes}
+        found._hint = Message.joined("\n", [found._hint, resizing.offer(refused)])
 
 
 def _miscounted(saved: Flat, targets: Targets, named: Named) -> Match:
@@ -112,7 +138,7 @@ def _heed_positions(match: Match, named: Named) -> None:
         found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
-def _heed(match: Match, numbered: Renumbered) -> None:
+def _heed(match: TemplateMatch, numbered: Renumbered) -> None:
     """Take over what is known of the optimizers that the match selects."""
     for path in (holding.path for holding in match.holdings if holding.touched):
         if reason := numbered.refusals.get(path):
@@ -122,6 +148,9 @@ def _heed(match: Match, numbered: Renumbered) -> None:
                 f"The optimizer at {quoted_path(path)} may get the state of other parameters: "
                 f"{reason}, so they are paired by position."
             )
+    named = tuple(child_path(path, "") for path in numbered.named)
+    loaded = map(match.saved_path, match.plan.loaded)
+    match.plan._doubts += filter(None, [moved_moments.doubt(numbered.saved, loaded, named)])
 
 
 def _is_refused(match: Match, request: Request) -> bool:
@@ -129,14 +158,14 @@ def _is_refused(match: Match, request: Request) -> bool:
 
 
 def plan(source: object, request: Request) -> Plan:
-    match = _match(source, request, Targets(request.to, request.cast))
+    match = _match(source, request, Targets(request.to, request.cast, request.resize))
     _compare_twins(match, reading=False)
     match.plan._refused = _is_refused(match, request)
     return match.plan
 
 
 def restore(source: object, request: Request, *, advise: bool = True) -> Any:
-    targets = Targets(request.to, request.cast)
+    targets = Targets(request.to, request.cast, request.resize)
     match = _match(source, request, targets)
     _compare_twins(match, reading=True)
     found = match.plan
@@ -181,9 +210,14 @@ def _advising(match: Match, request: Request) -> Iterator[None]:
         # Damage is reported under the template's paths, and all else under the file's.
         renamed = {renamed_path(path, request.rename) for path in unusable_in(error)}
         paths = match.plan.loaded
-        if unusable := getattr(error, "paths", [p for p in paths if unquoted(p) in renamed]):
+        if unusable := getattr(error, "paths", [p for p in paths if _bare(p) & renamed]):
             advised(error, unusable, paths, verb="restore the rest")
         raise
+
+
+def _bare(path: str) -> set[str]:
+    """How the checkpoint may spell a template's path."""
+    return {unquoted(path), unquoted(path).removesuffix("/value")}
 
 
 def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
@@ -233,6 +267,7 @@ def _compare_twins(match: Match, *, reading: bool) -> None:
     for first_path, first, path, other in match.twins:
         if _differ(first, other, reading):
             match.plan.loaded.remove(path)
+            match.plan.resized[:] = [x for x in match.plan.resized if x != path]
             reason = (
                 f"the template ties it to {quoted_path(first_path)}, but the saved values differ"
             )

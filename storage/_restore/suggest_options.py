@@ -14,12 +14,14 @@ from typing import NamedTuple
 from ...core._arrays.dispatch import is_array
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, printable
+from ...core._state.align import namesakes, variable_paths
 from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
 from ...core._state.rename import Rename, RenameError, Renaming, rename, renamed_path, rule_for
 from ...core._state.selector import Selector, SelectorError, Where
+from ...core._tree.branch import Branch
 from ...core._tree.node_types import NONE
-from ...core._tree.path_text import unquoted
+from ...core._tree.path_text import child_path, unquoted
 from . import suggest_renames as pairing
 from .match import Match, Request
 from .plan import Plan
@@ -38,17 +40,36 @@ class Hint(NamedTuple):
 class Adviser:
     """Finds the hint for one restore.
 
-    `saved` is the checkpoint before any rename, and `plan` is what came of the request `asked`.
+    `saved` is the checkpoint before any rename, and `moved` after that of the request `asked`.
+    `plan` is what came of that request.
     """
 
     saved: Flat
+    moved: Flat
     like: Flat
     asked: Request
     plan: Plan
     attempt: Callable[[Request], Match]
 
+    def __post_init__(self) -> None:
+        """Where the checkpoint has bare arrays, see the template's variables of NNX as such."""
+        boxed = any(path.endswith("/value") for path in self.moved.paths)
+        paired = namesakes(self.like, self.moved)
+        self._bare = {
+            path: short
+            for path, short in variable_paths(self.like.root).items()
+            if not boxed or unquoted(paired.get(path, path)) == unquoted(short)
+        }
+        if self._bare:
+            self.like = Flat(_unboxed(self.like.root, "", set(self._bare.values())))
+            self.plan = self._in_bare_paths(self.plan)
+
+    def _in_bare_paths(self, plan: Plan) -> Plan:
+        lists = plan.loaded, plan.missing, plan.unexpected, plan.mismatched
+        return Plan(*([self._bare.get(path, path) for path in paths] for paths in lists))
+
     def hint(self) -> Hint:
-        moved = rename(self.saved, self.asked.rename)
+        moved = self.moved
         found = self._remedy(moved)
         if not (unfillable := self._unfillable(moved)):
             return found
@@ -56,6 +77,8 @@ class Adviser:
         return Hint(Message(unfillable, "\n", found.text) if renames else unfillable)
 
     def _remedy(self, moved: Flat) -> Hint:
+        if isinstance(self.asked.rename, Renaming):  # we add no prefix to rules
+            return self._offer(self.asked.rename, moved, {})
         theirs, ours = set(map(unquoted, moved.paths)), set(map(unquoted, self.like.paths))
         # A selector may name only one side's paths. The other side is then searched whole.
         spare = self.plan.unexpected or [p for p in moved.paths if unquoted(p) not in ours]
@@ -63,7 +86,7 @@ class Adviser:
         new = _some(self.like, wanted)
         old = pairing.without_moments(_some(moved, spare), new)
         rivals = pairing.rivals(old, new)
-        if not rivals[0] or isinstance(self.asked.rename, Renaming):  # we add no prefix to rules
+        if not rivals[0]:
             return self._offer(self.asked.rename, moved, {})
         pairs = pairing.certain_pairs(old, new)
         # Shapes alone are evidence only if they account for everything. An old head and a new one
@@ -144,8 +167,8 @@ class Adviser:
                 match = self._tried(trial)
                 if match is None or match.fatal or not match.plan.loaded:
                     continue
-                if self._takes_what_was_meant(match.plan, meant):
-                    return self._worded(trial, match.plan)
+                if self._takes_what_was_meant(found := self._in_bare_paths(match.plan), meant):
+                    return self._worded(trial, found)
         return Hint()
 
     def _selectors(self, after: Flat, meant: set[str]) -> Iterable[Where]:
@@ -204,6 +227,14 @@ class Adviser:
         left = printable(listing([*found.missing, *found.mismatched, *found.unexpected], 3))
         together = Message.joined(" and ", options)
         return Hint(Message(f"All but {left} would match with ", together, "."), True)
+
+
+def _unboxed(node: object, path: str, variables: set[str]) -> object:
+    if type(node) is not Branch:
+        return node
+    if path in variables:
+        return node.children[0]
+    return node.holding([_unboxed(x, child_path(path, key), variables) for key, x in node.named()])
 
 
 def _in_doubt(saved: list[str], wanted: list[str]) -> str:

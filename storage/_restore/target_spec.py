@@ -28,7 +28,7 @@ class Unfit(Exception):
 class Targets:
     """Chooses each array's library and dtype. `lacking` has the libraries that NumPy replaced."""
 
-    def __init__(self, to: str | None, cast: bool) -> None:
+    def __init__(self, to: str | None, cast: bool, resize: bool = False) -> None:
         if to is not None and to not in arrays.LIBRARIES:
             raise UsageError(
                 Message(Mention("to"), f" is one of 'numpy', 'jax' and 'torch'; got {to!r}.")
@@ -36,28 +36,32 @@ class Targets:
         self._installed = functools.cache(arrays.is_installed)
         if to is not None and not self._installed(to):
             raise UsageError(Message(Mention("to", to), f" needs {to}, which is not installed."))
-        self.to, self._cast = to, cast
+        self.to, self._cast, self.resize = to, cast, resize
         self.lacking: set[str] = set()
         self._known: dict[object, Spec] = {}
 
-    def spec(self, saved: Spec, like: object = None, library: str | None = None) -> Spec:
+    def spec(
+        self, saved: Spec, like: object = None, library: str | None = None, *, resize: bool = False
+    ) -> Spec:
         """`like` is the template's array, if any. `library` overrules even `to=`."""
         if like is not None:
-            return self._spec(saved, arrays.spec_of(like), like, library)
+            return self._spec(saved, arrays.spec_of(like), like, library, resize)
         if (library or self.to or "numpy") == saved.library == "numpy":
             return saved
         key = saved.dtype, saved.library, library, str(saved.traits)
         if key not in self._known:  # the shape changes nothing, and the rest repeats
-            self._known[key] = self._spec(saved, saved, None, library)
+            self._known[key] = self._spec(saved, saved, None, library, False)
         return Spec(saved.shape, *self._known[key][1:])
 
-    def _spec(self, saved: Spec, wanted: Spec, like: object, library: str | None) -> Spec:
+    def _spec(
+        self, saved: Spec, wanted: Spec, like: object, library: str | None, resize: bool
+    ) -> Spec:
         library = library or self.to or wanted.library
         if not self._installed(library):
             self.lacking.add(library)
             library = "numpy"
         traits = dict(saved.traits) if library == saved.library else {}
-        if like is not None and self._needs_cast(saved, wanted, like):
+        if like is not None and self._needs_cast(saved, wanted, like, resize):
             traits = {k: v for k, v in traits.items() if k not in (*_OF_VALUES, "weak_type")}
         if library == wanted.library:
             traits |= {k: v for k, v in wanted.traits.items() if k in _OF_VALUES}
@@ -67,10 +71,13 @@ class Targets:
             dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
             if reason := arrays.ADAPTERS[library].cannot_hold(dtype, traits):
                 raise Unfit(Message(f"{reason}, or restore it with ", Remedy("to", "numpy")), True)
-        return Spec(saved.shape, dtype, library, traits or NO_TRAITS)
+        if resize:  # the saved sharding need not divide the new shape
+            traits.pop("mesh", None)
+        return Spec(wanted.shape, dtype, library, traits or NO_TRAITS)
 
-    def _needs_cast(self, saved: Spec, wanted: Spec, like: object) -> bool:
+    def _needs_cast(self, saved: Spec, wanted: Spec, like: object, resize: bool) -> bool:
         both = f"saved {saved.shown_dtype}{list(saved.shown_shape)}, template {described(like)}"
+        saved = saved._replace(shape=wanted.shape) if resize else saved
         # Random keys and PyTorch's own dtypes are plain integers in another library.
         bare = saved.library != wanted.library and not wanted.is_key and saved[:2] == wanted[:2]
         if bare or (saved.shape, saved.shown_dtype) == (wanted.shape, wanted.shown_dtype):

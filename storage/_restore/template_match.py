@@ -68,9 +68,13 @@ class TemplateMatch(Match):
         self.root = top[0]
         self.plan.unexpected += [p for p, leaf in self._unclaimed.items() if self._takes(p, leaf)]
 
+    def saved_path(self, path: str) -> str:
+        """How the checkpoint spells a path of the plan."""
+        return self._respelled.get(path, path)
+
     def saved_leaf(self, path: str) -> object:
         """The saved leaf for a path of the plan, or None."""
-        return self._saved.by_path.get(self._respelled.get(path, path))
+        return self._saved.by_path.get(self.saved_path(path))
 
     def _takes(self, path: str, leaf: object) -> bool:
         live = self._like.by_path.get(path) if self._selector.has_functions else None
@@ -149,7 +153,7 @@ class TemplateMatch(Match):
 
     def _leaf(self, siblings: list[object], i: int, path: str, holder: object) -> None:
         like = siblings[i]
-        saved = self._unclaimed.pop(self._respelled.get(path, path), _DROPPED)
+        saved = self._unclaimed.pop(self.saved_path(path), _DROPPED)
         selected = self._takes(path, like if saved is _DROPPED else saved)
         if selected and saved is _DROPPED and self._takes_none(path, like):
             siblings[i] = hole()
@@ -202,7 +206,7 @@ class TemplateMatch(Match):
         tie = self._model_ties.get(path)
         if tie in self._tied:
             first_path, first, pending = self._tied[tie]
-            self._targets.spec(arrays.spec_of(saved), like)
+            self._spec(path, saved, like)
             if (key := arrays.tie_key(first)) is None or key != arrays.tie_key(saved):
                 self.twins.append((first_path, first, path, saved))
             pending.paths.append(path)
@@ -226,6 +230,8 @@ class TemplateMatch(Match):
             if (tie := self._model_ties.get(path)) in self._tied:  # a file may hold a tie once
                 siblings[i] = self._in_place(like, self._tied[tie][2])
                 self.plan.loaded.append(path)
+                if resize := self.resizes.get(self._tied[tie][0]):
+                    self.resizes[path] = resize
             elif arrays.is_abstract(like):
                 self.plan.missing.append(path)
                 self.plan._reasons[path] = "the template has no value to keep" * (

@@ -1,0 +1,123 @@
+"""Finding an adapter's layers in a base model, whose file may name and tie them in its own way."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import Shape
+from ...core._quantized.search import quantized_weights
+from ...core._runtime.text import printable
+from ...core._state.flat import Flat
+from ...core._state.prune import detached
+from .._errors import UsageError
+from .lora_adapter import plain_name, refuse_merged
+from .model_files import own_config
+from .names import dotted, embedding_among, tied_to, ties_embeddings
+from .weights import same_values
+
+_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+class Base:
+    """A base model's leaves, by the names that the adapter's model has for them.
+
+    Attributes:
+        paths: Each one's path in the source.
+        added: What the adapter's names have in front of the source's, as "transformer." for GPT-2.
+        dropped: What the source's names have in front of the adapter's.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self.config = own_config(tree)
+        self.flat = _unwrapped(tree, Flat(detached(Flat.of(tree).root)))
+        if found := quantized_weights(self.flat.root):
+            raise UsageError(
+                printable(f"The base is quantized ({found[0].weight.scheme}, at {found[0].path}). ")
+                + "Merge into pt.dequantize(base)."
+            )
+        self.paths = {
+            dotted(path): path for path, x in self.flat.by_path.items() if arrays.is_array(x)
+        }
+        self.added = self.dropped = ""
+
+    def align(self, modules: Collection[str]) -> None:
+        """Take on the adapter's names, where one of the two has a first part that the other lacks."""
+        own = {name.rpartition(".")[0] for name in self.paths}
+        votes = Counter({("", ""): sum(module in own for module in modules)})
+        for module in modules:
+            first, _, rest = module.partition(".")
+            votes[f"{first}.", ""] += rest in own
+        for name in own:
+            first, _, rest = name.partition(".")
+            votes["", f"{first}."] += rest in modules
+        best, *others = [key for key in votes if votes[key] == max(votes.values())]
+        if others and any(best):
+            choices = " or ".join("".join(x) for x in (best, *others))
+            raise UsageError(printable(f"The adapter fits the base under {choices}. Choose one."))
+        self.added, self.dropped = best
+        self.paths = {self._aligned(name): path for name, path in self.paths.items()}
+
+    def _aligned(self, name: str) -> str:
+        if self.dropped:
+            return name.removeprefix(self.dropped)
+        return name if tied_to(name, "?") == "?" else self.added + name  # a head is outside
+
+    def leaf(self, name: str) -> Any:
+        return self.flat.by_path[self.paths[name]]
+
+    def shape(self, name: str) -> Shape:
+        return arrays.spec_of(self.leaf(name)).shape
+
+    def find(self, name: str) -> str | None:
+        """The leaf from which loading fills this weight of the model."""
+        old = re.sub(r"LayerNorm\.\w+$", lambda x: _OLD_NAMES.get(x[0], x[0]), name)
+        return next((x for x in (name, old, self.owner(name)) if x in self.paths), None)
+
+    @property
+    def embedding(self) -> str | None:
+        return embedding_among(self.paths)
+
+    def owner(self, name: str) -> str | None:
+        """The weight to which the configuration ties this one."""
+        owner = tied_to(name, self.embedding) if tied_to(name, "shared.weight") else None
+        shares = "embed_tokens" in name  # an encoder and a decoder do so in any case
+        return owner if shares or ties_embeddings(self.config) is not False else None
+
+    def ties(self, touched: Collection[str]) -> dict[str, list[str]]:
+        """For each of these leaves, all that are one array with it once the model is loaded."""
+        keys = {name: arrays.tie_key(self.leaf(name)) or name for name in self.paths}
+        for name in self.paths if self.config else ():
+            owner = self.owner(name)
+            if owner is None or owner not in keys or keys[name] == keys[owner]:
+                continue
+            # A file may hold a tie as two copies, and only their values can tell.
+            matters = name in touched or owner in touched
+            if matters and same_values(self.leaf(name), self.leaf(owner)):
+                keys[name] = keys[owner]
+        groups: dict[object, list[str]] = {}
+        for name, key in keys.items():
+            groups.setdefault(key, []).append(name)
+        return {name: groups[keys[name]] for name in touched}
+
+
+def _unwrapped(tree: Any, flat: Flat) -> Flat:
+    """peft changes the model that it is given, so a live base may hold the adapter's layers."""
+    if not any(".base_layer." in path for path in flat.paths):
+        return flat
+    if not hasattr(tree, "modules"):
+        raise UsageError(
+            "The base holds an adapter's layers, which may be merged already. "
+            "Pass the model that the adapter was trained on."
+        )
+    refuse_merged(tree)
+    return Flat(
+        {
+            plain_name(path): leaf
+            for path, leaf in flat.by_path.items()
+            if ".lora_" not in path and ".modules_to_save." not in path
+        }
+    )

@@ -1,0 +1,78 @@
+"""An optimizer's moments must have the layout of their weights, which a rule may have changed.
+
+Where a transposed weight is square, no shape gives the mistake away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ...core._analysis.name_heuristics import optimizer_slot
+from ...core._arrays import dispatch as arrays
+from ...core._arrays.grid import Shape
+from ...core._arrays.lazy import is_deferred
+from ...core._rules.leaves import Rearranged
+from ...core._runtime.text import listing
+from ...core._state.flat import Flat
+from ...core._tree.branch import Branch, children_by_key
+from ...core._tree.path_text import unquoted
+from .suggest_renames import tails
+
+
+def _is_unmoved(leaf: object) -> bool:
+    """Whether it is an array with axes, in the layout in which it was saved."""
+    if type(leaf) is Rearranged or not arrays.is_array(leaf):
+        return False
+    return is_deferred(leaf) or bool(arrays.spec_of(leaf).shape)
+
+
+def left_behind(optimizer: Branch, names: Sequence[str | None], saved: Flat) -> list[str]:
+    """The parameters of a saved PyTorch optimizer that were rearranged without their moments."""
+    moved = {unquoted(p) for p, leaf in saved.by_path.items() if type(leaf) is Rearranged}
+    state = children_by_key(children_by_key(optimizer).get("state")) if moved else {}
+    return [
+        name
+        for number, name in enumerate(names)
+        if name in moved and any(map(_is_unmoved, children_by_key(state.get(number)).values()))
+    ]
+
+
+def doubt(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str:
+    """A sentence on moments that are loaded as they were, and may belong to rearranged weights.
+
+    Args:
+        loaded: The saved paths that are restored.
+        named: The starts of the paths of optimizers that `left_behind` has judged.
+    """
+    if Rearranged not in set(map(type, saved.leaves)):
+        return ""
+    weights: dict[Shape, list[str]] = {}
+    for path, leaf in saved.by_path.items():
+        if type(leaf) is Rearranged and not optimizer_slot(path, saved.by_path):
+            for shape in {spec.shape for spec in leaf._specs}:
+                weights.setdefault(shape, []).append(path)
+    plain = {
+        tail
+        for path, leaf in saved.by_path.items()
+        if _is_unmoved(leaf) and not optimizer_slot(path, saved.by_path)
+        for tail in _own_name(path)
+    }
+    moments = [
+        path
+        for path in loaded
+        if _is_unmoved(leaf := saved.by_path.get(path)) and not path.startswith(named)
+        if optimizer_slot(path, saved.by_path) and plain.isdisjoint(tails(path))
+        if arrays.spec_of(leaf).shape in weights
+    ]
+    if not moments:
+        return ""
+    weight = weights[arrays.spec_of(saved.by_path[moments[0]]).shape][0]
+    return (
+        f"A rule rearranges weights such as {weight}, but not {listing(moments, 3)}, of the same "
+        "saved shape. If those are an optimizer's moments of such weights, give them rules too."
+    )
+
+
+def _own_name(path: str) -> list[str]:
+    """The endings of a weight's path by which Optax would name its moments."""
+    return [unquoted(path), unquoted(path).partition("/")[2]]
