@@ -90,7 +90,7 @@ def _other_run(text: str, options: Options, *, asked: bool) -> Run | None:
 
 def step_of_other_run(text: str, options: Options) -> InRun | None:
     """For a path to nothing. On the Hub, a revision of that name comes before a step."""
-    path, at, ref = text.rpartition("@")
+    path, at, ref = text.rstrip("/").rpartition("@")
     if not at or not path or "/" in ref or re.match("(?i)https?://", text):
         return None
     if is_on_web(text) and step_number(ref) is None and ref not in ("latest", "best"):

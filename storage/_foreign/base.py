@@ -14,6 +14,7 @@ from ...core._arrays.spec import Array, Spec
 from ...core._runtime.text import printable, quoted_path
 from ...core._state.leaving_out import advised
 from .._errors import CheckpointError, Damage
+from .._places.protocol import Readable
 from .refusals import blaming
 
 
@@ -26,7 +27,8 @@ class Foreign:
         format: What `Checkpoint.format` gives.
         loose_keys: Whether the format loses the types of keys, and empty nodes.
         file: The file that a folder stood for.
-        several_files: Whether its arrays may lie in files beside the one that was opened.
+        parts: The files that it was read from, where those are not the file or the whole folder
+            that was opened.
     """
 
     tree: object
@@ -34,7 +36,7 @@ class Foreign:
     metadata: dict[str, object] = field(default_factory=dict)
     loose_keys: bool = True
     file: str | None = None
-    several_files: bool = False
+    parts: tuple[Readable, ...] = ()
 
 
 class ForeignArray(LazyArray):

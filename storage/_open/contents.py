@@ -28,7 +28,8 @@ class Contents:
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
         file: The file that a folder stood for.
-        several_files: Whether its arrays may lie in files beside the one that was opened.
+        parts: The files that it was read from, where those are not the file or the whole folder
+            that was opened.
     """
 
     place: Readable
@@ -39,7 +40,7 @@ class Contents:
     loose_keys: bool = False
     manifest: Manifest | None = None
     file: str | None = None
-    several_files: bool = False
+    parts: tuple[Readable, ...] = ()
     time: float | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -135,5 +136,5 @@ def _foreign(place: Readable) -> Contents:
         lambda: found.metadata,
         loose_keys=found.loose_keys,
         file=found.file,
-        several_files=found.several_files,
+        parts=found.parts,
     )

@@ -32,12 +32,12 @@ def _hashed(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _state_of(place: Readable, key: str) -> object:
+def _state_of(place: Readable) -> object:
     """None if a change of the file would go unnoticed."""
     if place.is_local:  # the time of a change of status is one that no program can set back
-        info = os.stat(os.path.join(place.path, key) if key else place.path)
+        info = os.stat(place.path)
         return info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino
-    version = place.version(key)
+    version = place.version()
     return tuple(version) if version and version.tag is not None else None
 
 
@@ -46,17 +46,17 @@ class Cache:
 
     Args:
         about: The step's place, and a word for the kind of its records.
-        keys: The files within `folder` on which the records depend.
+        files: Those on which the records depend.
     """
 
-    def __init__(self, about: tuple[Readable, str], folder: Readable, keys: list[str]) -> None:
+    def __init__(self, about: tuple[Readable, str], files: list[Readable]) -> None:
         self._file: Path | None = None
         self._records: dict[str, object] | None = None
         with suppress(FileNotFoundError):
-            states = {key: _state_of(folder, key) for key in sorted(keys)}
+            states = {file.path: _state_of(file) for file in files}
             if states and all(states.values()):
                 step = _hashed([about[0].identity(), about[1]])
-                self._file = cache_folder() / step / _hashed([_EDITION, states])
+                self._file = cache_folder() / step / _hashed([_EDITION, sorted(states.items())])
 
     def __getstate__(self) -> dict[str, object]:
         """Only the process that opened the step uses its records."""

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
+import itertools
 import re
 from collections.abc import Mapping
 
 from ...core._runtime.text import listing, natural_key
 from .._errors import UsageError
 from .._places.protocol import Readable
-from .steps import Kind, Listing, Step, add_step, labelled_step
+from .steps import LABEL, NUMBER, Kind, Listing, Step, add_step, labelled_step
 
 WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ANY_NUMBER = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+[kKM]?(?<![0-9]{19})")
+_EPOCH = re.compile(f"(?i)epoch[-_=]?{NUMBER}")
+_GROUPED = re.compile(r"[0-9][_,][0-9]{3}(?![0-9])")
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
 
 
 def _step(place: Readable, name: str) -> Step:
-    is_current = functools.partial(lambda version: place.version() == version, place.version())
-    return Step(place, name, place.written_at(), is_current=is_current)
+    version = place.version()
+    return Step(
+        place, name, place.written_at(), is_current=lambda: place.afresh().version() == version
+    )
 
 
 def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
@@ -32,7 +36,13 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
         return None
     labelled = [n for n in map(labelled_step, names) if n is not None]
     if len(labelled) == len(names):
-        return labelled
+        pairs = sorted(
+            (int(x[1]), n) for x, n in zip(map(_EPOCH.search, names), labelled, strict=True) if x
+        )
+        restarts = any(a[1] > b[1] for a, b in itertools.pairwise(pairs))  # with each epoch
+        return None if restarts else labelled
+    if any(LABEL.search(name) and _GROUPED.search(name) for name in names):
+        return None
     if len({_ANY_NUMBER.sub("0", name) for name in names}) > 1:
         return None
     columns = list(zip(*map(_ANY_NUMBER.findall, names), strict=True))
@@ -41,6 +51,19 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
     typed = _ANY_NUMBER.findall(fixed)
     varying = [x for x in whole if len(set(x)) > 1 or (len(x) == 1 and x[0] not in typed)]
     return list(map(int, varying[0])) if len(varying) == 1 else None
+
+
+def _matching(names: list[str], part: str) -> list[str]:
+    if part in names:  # such as a folder that is called `run[1]`
+        return [part]
+    visible = (name for name in names if part[0] == "." or name[0] != ".")
+    return sorted((x for x in visible if fnmatch.fnmatchcase(x, part)), key=natural_key)
+
+
+def _stands_alone(number: int, name: str) -> bool:
+    """Whether it is no part of a word such as `fp16` or `7b`, where it is no step."""
+    words = "e|ep|epoch|it|iters?|iteration|steps?|ckpt|checkpoint"
+    return bool(re.search(f"(?i)(?<![a-z0-9])({words})?0*{number}(?![a-z0-9])", name))
 
 
 class Pattern(Kind):
@@ -57,8 +80,7 @@ class Pattern(Kind):
             found = {
                 f"{above}/{name}".lstrip("/"): place.named(name)
                 for above, place in found.items()
-                for name in sorted(place.names(), key=natural_key)
-                if fnmatch.fnmatchcase(name, part) and (part[0] == "." or name[0] != ".")
+                for name in _matching(place.names(), part)
             }
         return found
 
@@ -86,11 +108,12 @@ class Listed(Kind):
     @staticmethod
     def in_order(places: list[Readable]) -> Listed:
         """Numbered by their names if those tell each its own step, and else from 0."""
-        numbers = _numbers([place.path for place in places]) or []
-        distinct = len(set(numbers)) == len(places)
-        return Listed(dict(zip(numbers, places, strict=True) if distinct else enumerate(places)))
+        numbers = _numbers(names := [place.path for place in places]) or []
+        in_order = numbers == sorted(numbers) or all(map(_stands_alone, numbers, names))
+        if in_order and len(set(numbers)) == len(places):
+            return Listed(dict(zip(numbers, places, strict=True)))
+        return Listed(dict(enumerate(places)))
 
     def listing(self) -> Listing:
-        return Listing(
-            {n: _step(x, str(x)) for n, x in self._places.items() if x.readable().kind()}
-        )
+        places = {number: place.afresh() for number, place in self._places.items()}
+        return Listing({n: _step(x, str(x)) for n, x in places.items() if x.readable().kind()})

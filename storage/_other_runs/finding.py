@@ -17,6 +17,7 @@ from .files import WILDCARD, Listed, Pattern
 from .lightning import LightningFolder
 from .run import OtherRun
 from .step_folders import StepFolders
+from .steps import Kind
 from .trainer import TrainerFolder
 
 Path = str | os.PathLike[str]
@@ -70,10 +71,13 @@ def run_matching(pattern: str, options: Options) -> OtherRun | None:
         return None
     top = "/".join(parts[:fixed]) or ("/" if fixed else ".")
     folder = source_place(top, options)
-    kind = Pattern(folder, [part for part in parts[fixed:] if part])
+    files = Pattern(folder, [part for part in parts[fixed:] if part])
+    kind: Kind = files
     with explained("open", folder):
-        if not kind.matches():
+        if not files.matches():
             return None
+        if parts[fixed:] == ["*.ckpt"]:  # Lightning's files know their steps, `last.ckpt` too
+            kind = LightningFolder.within(folder, folder.names()) or kind
     return OtherRun(kind, pattern, "/".join([folder.path.rstrip("/"), *parts[fixed:]]))
 
 

@@ -20,7 +20,7 @@ from .._limits import MAX_BYTES
 from .._open.contents import read_contents
 from .._places.protocol import Readable, Version
 from .cache import Cache
-from .steps import Kind, Listing, Step, inside, labelled_step, last_name
+from .steps import Kind, Listing, Step, inside, labelled_step, last_name, of_several_runs
 
 _SUFFIX, _FOLDER, _LOGS = ".ckpt", "checkpoints", "lightning_logs"
 _VERSION = re.compile(r"version_[0-9]+")
@@ -29,18 +29,26 @@ _LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _AGAIN = re.compile(r".*-v[0-9]+\.ckpt")  # its name for a file whose name was taken
 
 
+class _Watcher(NamedTuple):
+    """A ModelCheckpoint that has a metric, with the best file and score that it had seen."""
+
+    metric: str
+    mode: str
+    best: str
+    score: float | None
+
+
 class _Record(NamedTuple):
     """What one file says of itself. It is cached as JSON.
 
     Attributes:
         logged: Whether its loggers count steps as it does. With several optimizers they do not.
-        watchers: For each ModelCheckpoint that has a metric: that, its mode, and its best file.
     """
 
     step: int
     metrics: dict[str, float]
     logged: bool
-    watchers: list[list[str]]
+    watchers: list[_Watcher]
 
 
 class _File(NamedTuple):
@@ -91,23 +99,24 @@ class LightningFolder(Kind):
                 by_step.setdefault(number, []).append(file)
             else:
                 warn(f"{file.place} is left out of the run: {file.error}")
-        logged = _logged(self._logs)
-        steps = {number: _step(number, held, logged) for number, held in by_step.items()}
-        sound = [x.record for n in sorted(by_step) for x in by_step[n] if x.record]
-        watchers = sound[-1].watchers if sound else []
+        sound = [x for n in sorted(by_step) for x in by_step[n] if x.record]
+        watchers = sound[-1].record.watchers if sound and sound[-1].record else []
+        logged, bests = _logged(self._logs), [x.best for x in watchers]
+        steps = {number: _step(number, held, logged, bests) for number, held in by_step.items()}
+        if pair := _contradicting(sound):
+            return of_several_runs(self._folder, steps, *pair)
         if len(watchers) != 1:
-            several = f"keeps a best step for each of {listing([x[0] for x in watchers])}"
-            none = "names no best step, since no ModelCheckpoint had a monitor"
+            several = f"keeps a best step for each of {listing([x.metric for x in watchers])}"
+            none = "names no best step: no ModelCheckpoint had a monitor, or it saved only weights"
             return Listing(steps, None, several if watchers else none)
-        metric, mode, best = watchers[0]
-        twins = (steps[n].name for n, held in by_step.items() if best in [x.name for x in held])
-        return Listing(steps, next(twins, best), rule=(metric, mode) if mode else None)
+        metric, mode, best, _ = watchers[0]
+        return Listing(steps, best, rule=(metric, mode) if mode else None)
 
     def _file(self, name: str) -> _File | None:
         place = inside(self._folder, name)
         if place is None or (version := place.version()) is None:
             return None
-        time, cache = place.written_at(), Cache((place, f"lightning {name}"), place, [""])
+        time, cache = place.written_at(), Cache((place, f"lightning {name}"), [place])
         try:
             if not isinstance(fields := cache.get(""), list):
                 fields = list(_record_in(read_contents(place).decode(False), name))
@@ -115,25 +124,52 @@ class LightningFolder(Kind):
                     cache.keep({"": fields})
         except CheckpointError as error:
             return _File(name, place, version, time, None, str(error)) if place.version() else None
-        return _File(name, place, version, time, _Record(*fields))
+        step, metrics, logged, watchers = fields
+        record = _Record(step, metrics, logged, [_Watcher(*x) for x in watchers])
+        return _File(name, place, version, time, record)
 
 
 def _checkpoints(names: list[str]) -> list[str]:
     return sorted(x for x in names if x.endswith(_SUFFIX) and not x.startswith("."))
 
 
-def _step(number: int, files: list[_File], logged: Mapping[int, dict[str, float]]) -> Step:
+def _contradicting(files: list[_File]) -> tuple[str, str] | None:
+    """Two files that cannot be of one run. `files` come in the order of their steps.
+
+    Within a run a step has one score, and the best score so far never gets worse.
+    """
+    scores: dict[tuple[int, str], tuple[float, str]] = {}
+    bests: dict[tuple[str, str], tuple[float, int, str]] = {}
+    for name, record in ((x.name, x.record) for x in files if x.record):
+        for metric, mode, _, best in record.watchers:
+            if (own := record.metrics.get(metric)) is not None:
+                score, other = scores.setdefault((record.step, metric), (own, name))
+                if abs(score - own) > 0:
+                    return other, name
+            if best is not None and mode:
+                now = (best if mode == "min" else -best), record.step, name
+                before = bests[metric, mode] = min(bests.get((metric, mode), now), now)
+                if before[0] < now[0] and before[1] < now[1]:
+                    return before[2], name
+    return None
+
+
+def _step(
+    number: int, files: list[_File], logged: Mapping[int, dict[str, float]], bests: list[str]
+) -> Step:
     """Several callbacks may each save the same step. `files` come oldest first."""
     named = [x for x in files if not _LAST.fullmatch(x.name)]
     sound = [x for x in files if x.record]
-    chosen = ([x for x in named if x.record] or sound or files)[-1]
+    best = [x for x in sound if x.name in bests]
+    chosen = (best or [x for x in named if x.record] or sound or files)[-1]
     if len(files) > 1 and any(_AGAIN.fullmatch(x.name) for x in files):
         warn(
             f"Step {number} is in {listing([x.name for x in files])}, which may be of different "
             f"runs. It is read from {chosen.place}."
         )
         sound = [chosen] * bool(chosen.record)
-    metrics = {key: x for file in sound if file.record for key, x in file.record.metrics.items()}
+    records = [x.record for x in (*sound, chosen) if x.record]
+    metrics = {key: x for record in records for key, x in record.metrics.items()}
     if chosen.record and chosen.record.logged:
         metrics = logged.get(number - 1, {}) | metrics  # loggers count from 0
     order = sorted(metrics, key=lambda name: name == "epoch")
@@ -153,6 +189,10 @@ def _parts(node: object) -> dict[str, object]:
     }
 
 
+def _score(leaf: object) -> float | None:
+    return float(leaf) if is_lazy(leaf) and leaf.shape == () else None
+
+
 def _record_in(tree: object, name: str) -> _Record:
     top = _parts(tree)
     step, epoch = top.get("global_step"), top.get("epoch")
@@ -165,11 +205,12 @@ def _record_in(tree: object, name: str) -> _Record:
         metric, best = state.get("monitor"), state.get("best_model_path")
         if isinstance(metric, str) and isinstance(best, str) and best:
             mode = re.search(r"'mode': '(min|max)'", key)
-            watchers.append([metric, mode[1] if mode else "", last_name(best)])
+            top_score = _score(state.get("best_model_score"))
+            watchers.append(_Watcher(metric, mode[1] if mode else "", last_name(best), top_score))
             # Its `current_score` is that of the last file that it kept, which may be an older one.
             for path, score in _parts(state.get("best_k_models")).items():
-                if last_name(path) == name and is_lazy(score) and score.shape == ():
-                    metrics[metric] = float(score)
+                if last_name(path) == name and (own := _score(score)) is not None:
+                    metrics[metric] = own
     loop = _parts(_parts(top.get("loops")).get("fit_loop"))
     batches = _parts(loop.get("epoch_loop.state_dict")).get("_batches_that_stepped")
     return _Record(step, metrics, type(batches) is int and 0 <= step - batches <= 1, watchers)

@@ -8,7 +8,7 @@ from ...core._arrays.lazy import is_lazy
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
-from .._errors import MissingError, Refusal, explained
+from .._errors import MissingError, explained
 from .._foreign.detect import folder_format
 from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable
@@ -117,24 +117,12 @@ def _with_cache(contents: Contents) -> Contents:
     """
     place = contents.place
     with explained("read", place):
-        if place.version() and not contents.several_files:
-            folder, keys = place, [""]
-        elif contents.file:  # the model is directly in the folder, and the rest may be large
-            folder, keys = place, [name for name in place.names() if place.version(name)]
-        elif place.version():
-            folder = place.parent()
-            keys = _files_beside(folder)
-        else:
-            folder, keys = place, [key for key, _ in place.walk()]
-        cache = Cache((place, "statistics"), folder, keys)
+        if place.version():
+            files = [place, *contents.parts]
+        else:  # a model's folder may hold much else
+            files = [*contents.parts] or [place.child(key) for key, _ in place.walk()]
+        cache = Cache((place, "statistics"), files)
     for path, leaf in Flat(contents.decode(False)).by_path.items():
         if is_lazy(leaf) and leaf._stats_slot is None:
             leaf._stats_slot = cache, path
     return contents
-
-
-def _files_beside(folder: Readable) -> list[str]:
-    try:
-        return [name for name in folder.names() if folder.version(name)]
-    except Refusal:  # a web server lists nothing, so nothing is cached
-        return []

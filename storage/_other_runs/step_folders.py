@@ -11,12 +11,12 @@ from .._errors import CheckpointError, Damage, Refusal
 from .._foreign.files import read_json
 from .._places.file_range import FileRange
 from .._places.protocol import Readable
-from .steps import NUMBER, Kind, Listing, Step, add_step, inside, labelled_step, numbers_in
+from .steps import LABEL, NUMBER, Kind, Listing, Step, add_step, inside, labelled_step, numbers_in
 
 _NUMBERED = re.compile(
     rf"(?i)(?:[a-z_-]*?(?:step|iter|iteration|checkpoint|ckpt|epoch)[-_=]?)?{NUMBER}"
 )
-_PREFIXED = re.compile(rf"(?:[^0-9]*_)?{NUMBER}")  # Orbax takes any `step_prefix`
+_PREFIXED = re.compile(rf".*_{NUMBER}")  # Orbax takes any `step_prefix`
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _ORBAX_STEP = "_CHECKPOINT_METADATA"
 
@@ -24,14 +24,14 @@ _TOOLS = {
     # A manager renames a step's folder once it is whole.
     "Orbax": (_ORBAX_STEP, "_METADATA", "default/_METADATA", "default/checkpoint", "checkpoint"),
     # The index is written last, by a rename.
-    "distributed checkpoint": (".metadata",),
+    "distributed checkpoint": (".metadata", "model/.metadata", "pytorch_model_fsdp_0/.metadata"),
 }
 
 
 def _number(name: str) -> int | None:
     if _UNFINISHED in name or name.startswith("."):
         return None
-    found = _NUMBERED.fullmatch(name) or _PREFIXED.fullmatch(name)
+    found = _NUMBERED.fullmatch(name) or (not LABEL.search(name) and _PREFIXED.fullmatch(name))
     return int(found[1]) if found else labelled_step(name)
 
 
@@ -66,7 +66,8 @@ class StepFolders(Kind):
                 nanoseconds = numbers_in(about).get("commit_timestamp_nsecs")
                 time = nanoseconds / 1e9 if nanoseconds else place.written_at(mark)
                 is_current = functools.partial(lambda x, v: place.version(x) == v, mark, version)
-                return Step(place, name, time, metrics, is_current=is_current)
+                weights = place.child(mark.removesuffix("/.metadata")) if "/." in mark else place
+                return Step(weights, name, time, metrics, is_current=is_current)
         return None
 
 

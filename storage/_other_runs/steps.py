@@ -13,8 +13,10 @@ from .._errors import Refusal, UsageError
 from .._places.protocol import Readable
 
 NUMBER = r"([0-9]{1,18})"
+LABEL = re.compile(r"(?i)(?:steps?|iter(?:ation)?s?)[-_=]?(?=[0-9])")
+# Not one that may go on, as in `step1.5`, `step2k` or `step_1_000`.
 _LABELLED = re.compile(
-    rf"(?i)(?:steps?|iter(?:ation)?s?)[-_=]?{NUMBER}(?![0-9]|\.[0-9]|[kmb](?![a-z]))"
+    rf"{LABEL.pattern}{NUMBER}(?![0-9]|\.[0-9]|[kmb](?![a-z])|[_,][0-9]{{3}}(?![0-9a-z]))"
 )
 
 
@@ -85,6 +87,15 @@ def add_step(steps: dict[int, Step], number: int, step: Step) -> None:
             "of one run. Pass pt.open_run a narrower pattern, or a dict from steps to paths."
         )
     steps[number] = step
+
+
+def of_several_runs(folder: Readable, steps: dict[int, Step], one: str, other: str) -> Listing:
+    """The listing of a folder that training used twice, as the records of two steps show."""
+    warn(
+        f"{folder} holds steps of more than one run: the records in {one!r} and {other!r} "
+        "contradict each other. To keep them apart, pass pt.open_run a list of one run's steps."
+    )
+    return Listing(steps, None, "holds more than one run, so its best step cannot be told")
 
 
 def inside(folder: Readable, name: str) -> Readable | None:

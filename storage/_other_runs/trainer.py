@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +15,17 @@ from .._foreign.detect import folder_format
 from .._foreign.files import read_json
 from .._places.file_range import FileRange
 from .._places.protocol import Readable, Version
-from .steps import NUMBER, Kind, Listing, Step, add_step, inside, last_name, numbers_in
+from .steps import (
+    NUMBER,
+    Kind,
+    Listing,
+    Step,
+    add_step,
+    inside,
+    last_name,
+    numbers_in,
+    of_several_runs,
+)
 
 _FOLDER = re.compile(f"checkpoint-{NUMBER}")
 _STATE = "trainer_state.json"  # the Trainer writes it last
@@ -21,11 +33,16 @@ _SHARDED = "pytorch_model_fsdp_0"  # where the weights are under FSDP's sharded 
 
 
 class _State(NamedTuple):
-    """What a step's own record says."""
+    """What a step's own record says.
+
+    Attributes:
+        lines: A hash of each line that was logged up to it. None if the record cannot be read.
+    """
 
     version: Version
     metrics: dict[str, float]
-    best: str | None
+    best: str | None = None
+    lines: array[int] | None = None
 
 
 class TrainerFolder(Kind):
@@ -46,7 +63,14 @@ class TrainerFolder(Kind):
         steps: dict[int, Step] = {}
         for step in filter(None, run_all(tasks, self._folder.threads or 1)):
             add_step(steps, int(step.name.rpartition("-")[2]), step)
-        best = self._states[steps[max(steps)].name].best if steps else None
+        states = ((steps[n].name, self._states[steps[n].name]) for n in sorted(steps))
+        sound = [(name, x.lines, x.best) for name, x in states if x.lines is not None]
+        for (earlier, start, _), (later, lines, _) in itertools.pairwise(sound):
+            if lines[: len(start)] != start:
+                return of_several_runs(self._folder, steps, earlier, later)
+        if not sound:
+            return Listing(steps, None, f"has no {_STATE} that can be read")
+        best = sound[-1][2]
         return Listing(steps, best, "names no best step, since metric_for_best_model was not set")
 
     def _step(self, name: str) -> Step | None:
@@ -60,7 +84,7 @@ class TrainerFolder(Kind):
                 state = _state_in(file, int(name.rpartition("-")[2]))
             except (CheckpointError, Damage, Refusal, ValueError, RecursionError):
                 # The record is half written or spoilt. The weights before it are whole.
-                state = _State(file.version, {}, None)
+                state = _State(file.version, {})
             self._states[name] = state
         sharded = place.has(f"{_SHARDED}/.metadata") and folder_format(place) is None
         is_current: Callable[[], bool] = functools.partial(_is_at, file)
@@ -85,4 +109,5 @@ def _state_in(file: FileRange, step: int) -> _State:
     order = sorted(metrics, key=lambda name: not name.endswith("loss"))
     best = state.get("best_model_checkpoint")
     name = last_name(best) if isinstance(best, str) else None
-    return _State(file.version, {key: metrics[key] for key in order}, name)
+    hashes = array("q", (hash(repr(line)) for line in lines))
+    return _State(file.version, {key: metrics[key] for key in order}, name, hashes)

@@ -45,9 +45,13 @@ class Passing(Exception):
 
 @functools.cache
 def _session_of(process: int) -> object:
+    from http.cookiejar import DefaultCookiePolicy
+
     import requests
 
     session = requests.Session()
+    # A cookie that one URL earned with its credentials must not go along with another.
+    session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
     return session
@@ -125,7 +129,9 @@ def _send(session: Any, url: str, headers: Mapping[str, str]) -> Iterator[Answer
                 response = stack.enter_context(sent)
                 chunks = response.iter_bytes()
             else:
-                sent = session.get(url, stream=True, allow_redirects=False, **options)
+                # Without an `auth`, requests would put a login from .netrc in the place of ours.
+                auth = (lambda x: x) if "authorization" in map(str.lower, headers) else None
+                sent = session.get(url, stream=True, allow_redirects=False, auth=auth, **options)
                 response = stack.enter_context(sent)
                 chunks = response.iter_content(_CHUNK)
         yield Answer(url, response.status_code, response.headers, _guarded(chunks))

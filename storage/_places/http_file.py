@@ -184,7 +184,7 @@ def _tag_in(answer: Answer) -> str | None:
 
 
 class WebFiles:
-    """The files that a place and its relatives used last, by URL. It pickles as an empty one."""
+    """The files that a place and its relatives used last, by URL. A copy of it starts empty."""
 
     _MOST = 64
 

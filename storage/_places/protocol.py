@@ -120,6 +120,10 @@ class Readable(Protocol):
         """As `child`, for a name that the user chose. Its links may lead anywhere."""
         return self.child(key)
 
+    def afresh(self) -> Self:
+        """The same place, without what it remembers of a server's answers."""
+        return self
+
     def identity(self) -> str:
         """Its path with all that tells it from others, which may be secret."""
         return self.path

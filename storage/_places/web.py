@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import functools
 import re
@@ -48,6 +49,9 @@ class WebPlace(Readable):
 
     def identity(self) -> str:
         return self._url.geturl()
+
+    def afresh(self) -> Self:
+        return type(self)(self._url, copy.copy(self._files))
 
     def _at(self, path: str) -> Self:
         return type(self)(self._url._replace(path=path), self._files)

@@ -54,8 +54,9 @@ def plain_name(name: str) -> str:
 
 
 def read_adapter(source: Any, base_shapes: set[Shape]) -> Adapter:
+    tensors: object = source
     if isinstance(source, Checkpoint):
-        adapter, tensors = Adapter(_settings_beside(source)), source
+        adapter = Adapter(_settings_beside(source))
     elif isinstance(getattr(source, "peft_config", None), dict):
         adapter, tensors = _of_live(source, base_shapes)
     else:

@@ -45,7 +45,7 @@ class Base:
         self.added = self.dropped = ""
 
     def align(self, modules: Collection[str]) -> None:
-        """Take on the adapter's names, where one of the two has a first part that the other lacks."""
+        """Take on the adapter's names, where only one of the two has a certain first part."""
         own = {name.rpartition(".")[0] for name in self.paths}
         votes = Counter({("", ""): sum(module in own for module in modules)})
         for module in modules:

@@ -66,6 +66,6 @@ class Layout:
         if len(seen) > 1:
             warn(
                 f"The base has layers both as Linear and as Conv1D. Its square layers {last!r} are "
-                f"merged as fan_in_fan_out={settings.transposed} says. A live base would be certain."
+                f"merged as fan_in_fan_out={settings.transposed} says. A live base would tell."
             )
         return settings.transposed

@@ -84,9 +84,9 @@ class _Merge:
         else:
             old = arrays.spec_of(self.base.leaf(target))
             # A vocabulary may have grown, and a classifier may have other labels.
-            resizable = name in self.adapter.copies or embedding_among([name])
+            resizable = name in self.adapter.copies or bool(embedding_among([name]))
             resizable = resizable or is_head(name.replace(".bias", ".weight"))
-            if spec.shape[bool(resizable) :] != old.shape[bool(resizable) :]:
+            if spec.shape[resizable:] != old.shape[resizable:]:
                 raise self._mismatch(f"its {name} is {[*spec.shape]}, the base's {[*old.shape]}")
             dtype = old.dtype if is_float(old) else spec.dtype
         casts = is_float(spec) and dtype is not None and spec.dtype != dtype

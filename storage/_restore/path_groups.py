@@ -58,7 +58,8 @@ def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[G
 
     def is_exact(text: str) -> bool:
         parsed = PathPattern(text)
-        return own.issuperset(filter(parsed.matcher(parsed.fields).greedy.fullmatch, others))
+        matches = parsed.matcher(parsed.fields).greedy.fullmatch
+        return all(name in own for name in others if matches(name))
 
     if len(varying) <= len(_NAMES):
         for listed in ([], *([n] for n in reversed(varying)), varying):

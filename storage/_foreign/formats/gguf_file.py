@@ -42,7 +42,7 @@ def read(candidate: Candidate) -> Foreign:
         )
     require_count(len(tree))
     require_proportion(sum(x.nbytes for x in tree.values()), sum(x.file.size for x in parts))
-    return Foreign(tree, "gguf", parts[0].metadata, several_files=len(parts) > 1)
+    return Foreign(tree, "gguf", parts[0].metadata, parts=tuple(x.file.place for x in parts))
 
 
 def _all_parts(candidate: Candidate, own: Header) -> list[Header]:

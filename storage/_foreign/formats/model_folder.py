@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import replace
 
-from ....core._runtime.text import listing, printable
+from ....core._runtime.text import listing, natural_key, printable
 from ....core._warnings import warn
 from ..._errors import Refusal
 from ..._formats import has_weak_suffix, read_suffixes
@@ -27,6 +27,7 @@ _SHARED_SUFFIX = ".ckpt"  # several tools use it, for files and for folders
 _ALONE = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any such name
 _TOGETHER = 2  # seconds within which files count as written or copied at once
 _TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+_STEP = re.compile(r"checkpoint-[0-9]+")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 
@@ -57,14 +58,15 @@ def fits(folder: Readable) -> bool:
 
 
 def read(folder: Readable) -> Foreign:
-    models = models_in(visible_names(folder))
+    models = models_in(names := visible_names(folder))
     if (name := _chosen(folder)) not in models:
         raise Refusal("changed while it was being opened. Open it again.")
     file, opened = _open(folder, name, models[name])
     used = [file] if file == name else models[name]
     others = [x for whole, xs in models.items() for x in xs if not has_weak_suffix(whole)]
-    _warn_of_newer(folder, file, used, [x for x in others if x not in used])
-    return replace(opened, file=file)
+    steps = sorted(filter(_STEP.fullmatch, names), key=natural_key)
+    _warn_of_newer(folder, file, used, [x for x in others if x not in used] + steps[-1:])
+    return replace(opened, file=file, parts=(*map(folder.follow, used), *opened.parts))
 
 
 def _open(folder: Readable, name: str, files: list[str]) -> tuple[str, Foreign]:
@@ -83,8 +85,9 @@ def _open(folder: Readable, name: str, files: list[str]) -> tuple[str, Foreign]:
 
 
 def _warn_of_newer(folder: Readable, file: str, used: list[str], others: list[str]) -> None:
-    """A save in another format leaves the earlier file where it is, and loaders prefer that."""
-    times = {name: time for name in (*used, *others) if (time := folder.written_at(name))}
+    """A save in another format leaves the earlier file where it is, and so does more training."""
+    keys = {x: f"{x}/trainer_state.json" if _STEP.fullmatch(x) else x for x in (*used, *others)}
+    times = {name: time for name, key in keys.items() if (time := folder.written_at(key))}
     own = max((times[name] for name in used if name in times), default=math.inf)
     if newer := [name for name in others if times.get(name, 0) > own + _TOGETHER]:
         first = next((name for name in newer if name.endswith(INDEX)), newer[0])

@@ -54,7 +54,7 @@ def read(candidate: Candidate) -> Foreign:
         raise Refusal("starts as an ONNX model does, but has no graph. It may be cut short.")
     if not tree:
         raise Refusal("is an ONNX model with no weights among its initializers and constants.")
-    return Foreign(tree, "onnx", metadata, several_files=True)
+    return Foreign(tree, "onnx", metadata, parts=walk.tensors.external_files())
 
 
 def _is_weight(constant: object) -> bool:

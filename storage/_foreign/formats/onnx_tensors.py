@@ -10,6 +10,7 @@ from ....core._arrays.spec import Spec
 from ..._errors import Damage
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange
+from ..._places.protocol import Readable
 from ..base import Unreadable
 from ..byte_runs import Bytes, Plain
 from ..files import file_in
@@ -64,6 +65,9 @@ class Tensors:
         self._wire, self._shown = wire, wire.source.shown
         self._files: dict[str, FileRange] = {}
         self._strings, self._declared = Allowance(), 0
+
+    def external_files(self) -> tuple[Readable, ...]:
+        return tuple(file.place for file in self._files.values())
 
     def require_proportion(self) -> None:
         """Sparse arrays, and those that share external bytes, can declare any size."""

@@ -70,7 +70,8 @@ def join_shards(folder: Readable, shards: list[str], homes: dict[str, object]) -
         raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
     if shard.format == "safetensors":
         tree = {key: tree[key] for key in sorted(tree, key=natural_key)}
-    return replace(shard, tree=tree, metadata=metadata, several_files=True)
+    parts = tuple(file.place for file in present.values())
+    return replace(shard, tree=tree, metadata=metadata, parts=parts)
 
 
 def _side_by_side(folder: Readable, names: list[str], task: Callable[[str], T]) -> dict[str, T]:

@@ -61,7 +61,7 @@ def read(folder: Readable) -> Foreign:
     checked_root(tree.root)
     for made in tree.dicts:
         _renumber(made)
-    return Foreign(tree.root, "torch_dcp", several_files=True)
+    return Foreign(tree.root, "torch_dcp")
 
 
 def _files(folder: Readable, entries: list[Entry]) -> dict[str, FileRange]:

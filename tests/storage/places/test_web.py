@@ -252,3 +252,14 @@ def test_the_web_is_not_written_to(site):
         with pytest.raises(ValueError, match="can only be read"):
             write(f"{site.url}/m.h5")
     assert not site.requests
+
+
+def test_the_given_token_is_sent_despite_a_netrc_and_earns_no_cookie(
+    site, url, tmp_path, monkeypatch
+):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    site.fault = lambda _, reply: reply.headers.update({"Set-Cookie": "session=1"})
+    assert_restores(url, **TOKEN)
+    sent = {(x.headers["authorization"], x.headers.get("cookie")) for x in site.requests}
+    assert len(site.requests) > 1 and sent == {("Bearer SECRET", None)}

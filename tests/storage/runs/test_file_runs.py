@@ -48,6 +48,7 @@ def means(source):
         ("v2/*/m.st", {7: "v2/it7/m.st", 12: "v2/it12/m.st"}),
         ("m1*", {10: "m10", 100: "m100"}),
         ("m[0-9]", {1: "m1", 2: "m2"}),
+        ("run[1]/m*", {1: "run[1]/m1", 2: "run[1]/m2"}),
     ],
 )
 def test_a_pattern_numbers_its_steps_by_their_names(pattern, names):
@@ -65,6 +66,8 @@ def test_a_pattern_numbers_its_steps_by_their_names(pattern, names):
         ["m-00001-of-00002.st", "m-00002-of-00002.st"],
         ["m-step1k", "m-step500"],
         ["m-01", "m-1", "m-2"],
+        ["m-step_1_000", "m-step_2_000"],
+        ["m-epoch1-iter500", "m-epoch2-iter100"],
     ],
 )
 def test_names_that_do_not_tell_their_steps_are_not_guessed(names):
@@ -84,8 +87,25 @@ def test_a_list_goes_by_its_names_and_a_dict_by_its_keys(pattern):
         pt.open_run([*files, "nope"])
 
 
+@pytest.mark.parametrize("names", [["m-fp32", "m-fp16"], ["m-13b", "m-7b"]])
+def test_a_number_within_a_word_does_not_reorder_a_list(names):
+    for value, name in enumerate(names):
+        write(name, value)
+    assert means(names) == [0, 1.5]
+
+
+def test_a_run_on_the_web_follows_a_file_that_is_replaced(site):
+    run = None
+    for value in (1, 2):
+        write("m", value)
+        site.files["m-1.safetensors"] = Path("m").read_bytes()
+        run = run or pt.open_run([f"{site.url}/m-1.safetensors"])
+        assert [row["mean"] for row in run.history("w")] == [1.5 * value]
+
+
 def test_a_run_works_wherever_a_stores_path_does(pattern, capsys):
     assert (pt.open(pattern).step, pt.restore(f"{pattern}@10")["w"][0]) == (100, 2)
+    assert pt.open(f"{pattern}@9/").step == 9
     assert pt.diff(f"{pattern}@9", f"{pattern}@10").changed["w"].max_abs == 2
     assert [(x.path, x.step) for x in pt.check(pattern) if x.kind == "nan"] == [("w", 100)]
     assert main(["log", pattern, "--json"]) == 0
@@ -134,12 +154,14 @@ def test_a_changed_file_is_noticed_even_with_its_old_size_and_time(pattern):
     assert len([x for x in Path(".cache").rglob("*") if x.is_file()]) == 3
 
 
-def test_a_changed_shard_is_noticed_behind_its_index():
-    write("s1/part")
-    Path("s1/m.index.json").write_text('{"weight_map": {"w": "part"}}')
-    assert means("s*/m.index.json") == [1.5]
-    write("s1/part", 2)
-    assert means("s*/m.index.json") == [3]
+@pytest.mark.parametrize("source", ["s*/model.safetensors.index.json", "s*"])
+@pytest.mark.parametrize("part", ["part", "below/part"])
+def test_a_changed_shard_is_noticed_behind_its_index(source, part):
+    write(f"s1/{part}")
+    Path("s1/model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": part}}))
+    assert means(source) == [1.5]
+    write(f"s1/{part}", 2)
+    assert means(source) == [3]
 
 
 def test_a_spoilt_cache_changes_no_result(pattern):

@@ -1,6 +1,7 @@
 """Folders that the Trainer, Lightning, Orbax and PyTorch wrote in real short runs."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -14,7 +15,7 @@ pytestmark = [pytest.mark.trial, pytest.mark.filterwarnings("error::pytree_nb.Py
 SPOILT = "transformer.h.0.mlp.c_fc.weight"
 
 
-def train(folder, wrap=lambda model: model, spoil_at=None, **options):
+def train(folder, wrap=lambda model: model, spoil_at=None, resume=None, **options):
     """Gives the trainer, and the model's weights at each step."""
     import transformers as tf
 
@@ -41,7 +42,7 @@ def train(folder, wrap=lambda model: model, spoil_at=None, **options):
     trainer = tf.Trainer(
         model, arguments, train_dataset=data, eval_dataset=data, callbacks=[Watch()]
     )
-    trainer.train()
+    trainer.train(resume)
     return trainer, weights
 
 
@@ -105,7 +106,24 @@ def test_a_step_that_is_being_written_or_rotated_away_costs_no_other(copy):
     (copy / "checkpoint-6/trainer_state.json").write_text('{"log_hist')
     shutil.rmtree(copy / "checkpoint-2")
     assert [(row["step"], row["nonfinite"]) for row in run.log()] == [(4, 0), (6, 1)]
-    assert pt.open(copy).step == 6
+    assert (pt.open(copy).step, run.resolve("best")) == (6, 4)
+
+
+def test_a_folder_that_two_runs_wrote_to_says_so_and_names_no_best(copy):
+    train(copy, max_steps=4, learning_rate=0.5)
+    with pytest.warns(pt.PytreeWarning, match="more than one run.*checkpoint-4.*checkpoint-6"):
+        assert pt.open_run(copy).steps() == [2, 4, 6, 8]
+        with pytest.raises(FileNotFoundError, match="its best step cannot be told"):
+            pt.open(f"{copy}@best")
+
+
+def test_a_resumed_run_is_one_run_and_the_model_from_before_is_called_older(tmp_path):
+    train(tmp_path, max_steps=4)[0].save_model()
+    os.utime(tmp_path / "model.safetensors", (1e9, 1e9))
+    train(tmp_path, resume=True)
+    assert pt.open_run(tmp_path).steps() == [2, 4, 6, 8]
+    with pytest.warns(pt.PytreeWarning, match="checkpoint-8 was written later"):
+        pt.open(tmp_path)
 
 
 def test_a_best_step_that_is_gone_is_not_replaced_by_another(copy):
@@ -150,7 +168,7 @@ def test_a_trainers_folder_in_a_bucket_is_a_run(s3, diverged):
     assert pt.open(f"{s3.url}/out/checkpoint-*@4", **s3.direct).step == 4
 
 
-def fit(folder, callbacks, logger=True):
+def fit(folder, callbacks, logger=True, scores=(3.0, 1.0, 2.0, 2.5)):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -167,7 +185,7 @@ def fit(folder, callbacks, logger=True):
             self.weights[self.global_step] = self.layer.weight.detach().clone()
 
         def validation_step(self, *_):
-            self.log_dict({"val": [3.0, 1.0, 2.0, 2.5][self.current_epoch], "acc": 0.5})
+            self.log_dict({"val": scores[self.current_epoch], "acc": 0.5})
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.1)
@@ -197,7 +215,7 @@ def test_lightnings_folders_have_their_steps_metrics_and_best(tmp_path, monkeypa
     best = saver(monitor="val", save_top_k=2, filename="{epoch}-{val:.2f}", save_last=True)
     weights = fit(tmp_path, [best, saver(every_n_train_steps=6, save_top_k=-1)])
     before = state_of(tmp_path)
-    for folder in ("", "lightning_logs", "lightning_logs/version_0/checkpoints"):
+    for folder in ("", "lightning_logs", "lightning_logs/version_0/checkpoints/*.ckpt"):
         run = pt.open_run(tmp_path / folder)
         rows = [(x["step"], x["count"], x["val"], x["best"]) for x in run.log()]
         assert rows[:3] == [(6, 6, None, False), (8, 8, 1, True), (12, 12, 2, False)]
@@ -232,7 +250,19 @@ def test_a_lightning_file_that_is_half_written_or_of_another_run_is_named(tmp_pa
     assert [(x["step"], bool(x["error"])) for x in rows] == [(16, False), (20, True)]
 
 
-@pytest.mark.parametrize("names", [{}, {"step_prefix": "model", "step_format_fixed_length": 4}])
+@pytest.mark.parametrize("scores", [(9.0, 8.0, 7.0, 6.0), (9.0, 4.0, 7.0, 6.0)])
+def test_two_lightning_runs_in_one_folder_name_no_best(tmp_path, scores):
+    options = {"dirpath": tmp_path, "monitor": "val", "filename": "{epoch}-{val:.2f}"}
+    fit(tmp_path, [saver(**options)], logger=False)
+    fit(tmp_path, [saver(**options)], logger=False, scores=scores)
+    with (
+        pytest.warns(pt.PytreeWarning, match="more than one run"),
+        pytest.raises(FileNotFoundError, match="its best step cannot be told"),
+    ):
+        pt.open(f"{tmp_path}@best")
+
+
+@pytest.mark.parametrize("names", [{}, {"step_prefix": "gpt2", "step_format_fixed_length": 4}])
 def test_an_orbax_managers_folder_is_a_run(tmp_path, monkeypatch, names):
     import jax.numpy as jnp
     import orbax.checkpoint as ocp
@@ -256,16 +286,17 @@ def test_an_orbax_managers_folder_is_a_run(tmp_path, monkeypatch, names):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_folder_of_distributed_checkpoints_is_a_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("within", ["", "model"])
+def test_a_folder_of_distributed_checkpoints_is_a_run(tmp_path, monkeypatch, within):
     import torch.distributed.checkpoint as dcp
 
     for step, value in {5: 1.0, 10: 3.0, 15: torch.nan, 20: 0.0}.items():
         dcp.save(
             {"model": {"w": torch.full((3,), value)}},
-            checkpoint_id=tmp_path / f"step-{step}",
+            checkpoint_id=tmp_path / f"step-{step}" / within,
             no_dist=True,
         )
-    (tmp_path / "step-20/.metadata").unlink()
+    (tmp_path / "step-20" / within / ".metadata").unlink()
     (tmp_path / "config.json").write_text(json.dumps({}))
     run = pt.open_run(tmp_path)
     assert [(x["step"], x["nonfinite"]) for x in run.log()] == [(5, 0), (10, 0), (15, 1)]
