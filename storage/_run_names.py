@@ -44,7 +44,7 @@ def is_store(path: str | os.PathLike[str], options: Options = None) -> bool:
 
 def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
     """A store's path and the ref after its `@`. Anything else is a path as it stands."""
-    path, at, ref = text.rpartition("@")
+    path, at, ref = text.rstrip("/").rpartition("@")
     if not at or not path or not is_store(path, options):
         return text, None
     if not is_url(text) and checkpoint_place(text).kind() is not None:

@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core._arrays.lazy import is_lazy
 from ...core._runtime.text import listing, natural_key
@@ -118,7 +118,8 @@ class LightningFolder(Kind):
             return None
         time, cache = place.written_at(), Cache((place, f"lightning {name}"), [place])
         try:
-            if not isinstance(fields := cache.get(""), list):
+            fields: Any = cache.get("")
+            if not isinstance(fields, list):
                 fields = list(_record_in(read_contents(place).decode(False), name))
                 if place.version() == version:
                     cache.keep({"": fields})

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...core._arrays.dispatch import is_array
 from ...core._libraries.torch_types import Optimizer
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
@@ -61,6 +62,12 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
     for path, live in like.holders.items():
         old = saved.nodes.get(path) if live.parameters else None
         if type(old) is not Branch or not live.parameters:
+            continue
+        if any(is_array(x) for numbers in numbers_of(old) for x in numbers):
+            found.refusals[path] = (
+                "it was saved as a whole object and not as its state_dict(), so its moments "
+                "have no numbers. Leave the optimizer out"
+            )
             continue
         names = [name and renamed_path(name, rules) for name in old.parameters or ()]
         if behind := left_behind(old, names, saved):

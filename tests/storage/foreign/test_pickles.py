@@ -368,3 +368,13 @@ def test_a_long_chain_of_objects_is_cut_and_says_so(tmp_path):
     assert [*map(repr, pt.open(tmp_path / "m.pt").values())] == ["<Link nested too deeply>"]
     pt.save(pt.open(tmp_path / "m.pt"), tmp_path / "m.h5")
     assert not pt.diff(tmp_path / "m.pt", tmp_path / "m.h5")
+
+
+def test_an_optimizer_pickled_whole_is_refused_and_its_model_still_restores(tmp_path):
+    model, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
+    torch.save({"model": model, "opt": torch.optim.Adam(model.parameters())}, tmp_path / "a.pt")
+    like = {"model": fresh, "opt": torch.optim.Adam(fresh.parameters())}
+    with pytest.raises(pt.MismatchError, match="not as its state_dict"):
+        pt.restore(tmp_path / "a.pt", like)
+    pt.restore(tmp_path / "a.pt", like, where="model")
+    assert torch.equal(fresh.weight, model.weight)

@@ -347,3 +347,8 @@ def test_a_step_from_a_later_release_is_not_called_damaged_in_finding_the_best(
     with pytest.raises(pt.CheckpointError, match="Upgrade pytree-nb") as raised:
         store.restore("best")
     assert not isinstance(raised.value, pt.CorruptCheckpointError)
+
+
+def test_a_slash_after_a_step_changes_nothing(tmp_path):
+    pt.Store(tmp_path / "run").save({"w": 3}, 1)
+    assert pt.restore(f"{tmp_path}/run@1/") == {"w": 3}

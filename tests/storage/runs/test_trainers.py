@@ -221,7 +221,8 @@ def test_lightnings_folders_have_their_steps_metrics_and_best(tmp_path, monkeypa
         assert rows[:3] == [(6, 6, None, False), (8, 8, 1, True), (12, 12, 2, False)]
     last = torch.load(best.last_model_path, weights_only=False)["global_step"]
     assert run.tags() == {"last": last}
-    assert torch.equal(run.restore("best")["state_dict"]["layer.weight"], weights[8])
+    restored = run.restore("best", where="state_dict")
+    assert torch.equal(restored["state_dict"]["layer.weight"], weights[8])
     assert run.first_nonfinite() is None
     mean = pt.restore(run.average([6, 12]), where="state_dict")["state_dict"]["layer.weight"]
     np.testing.assert_allclose(mean, (weights[6] + weights[12]) / 2, rtol=1e-6)
