@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import jax_adapter, torch_adapter
 from .adapter import ArrayAdapter
-from .grid import Shape, part_in, slab_shape, whole
+from .grid import Shape, cells, part_in, slab_shape, whole
 from .lazy import LazyArray, Reader
+from .memory import contiguous
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
 
@@ -88,6 +89,16 @@ def cell_of(leaf: object) -> Shape:
     spec = spec_of(leaf)
     stored = leaf._cell if isinstance(leaf, LazyArray) else None
     return stored or slab_shape(spec.shape, spec.dtype.itemsize)
+
+
+def blocks_of(leaf: object) -> Iterator[Array]:
+    """A leaf's values in C order, a few MiB at a time unless its own storage cuts across that."""
+    read = reader(leaf)  # first, or a mapped function would run once more for its shape
+    spec = spec_of(leaf)
+    stored = leaf._cell if isinstance(leaf, LazyArray) else None
+    cell = (stored[0], *spec.shape[1:]) if stored else slab_shape(spec.shape, spec.dtype.itemsize)
+    for _, box in cells(spec.shape, cell):
+        yield contiguous(read(box))
 
 
 def from_numpy(array: Array, spec: Spec, like: object = None) -> Any:

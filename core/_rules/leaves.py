@@ -11,6 +11,8 @@ from .._arrays import dispatch as arrays
 from .._arrays.lazy import Packing, packing_of
 from .._arrays.spec import Spec
 from .._runtime.text import format_shape
+from .._state.computed_array import Computed
+from .._state.spill import Spill
 from .._state.transform import Transformed
 from .axes import Side, solve
 from .path_pattern import Field, Misfit
@@ -45,6 +47,13 @@ class Maker:
 
     def __init__(self) -> None:
         self._made: dict[object, Rearranged] = {}
+        self._spill = Spill()
+
+    def _once(self, leaf: object, rule: Rule) -> object:
+        """A mapped function would run for the shape, and again for each part that is cut."""
+        if rule.cut and type(leaf) is Computed:
+            return self._spill.of(leaf)
+        return self._spill.settled(leaf)
 
     def leaves(self, rule: Rule, group: list[Old]) -> Iterator[tuple[str, object]]:
         """Each new path and its leaf, for old leaves that differ only in the joined names."""
@@ -53,6 +62,7 @@ class Maker:
         if rule.sides is None:
             yield rule.right.filled(carried), group[0].leaf
             return
+        group = [old._replace(leaf=self._once(old.leaf, rule)) for old in group]
         joined = [_listed(field, group) for field in rule.joined]
         olds = _in_order(rule, joined, group)
         leaves = [old.leaf for old in olds]

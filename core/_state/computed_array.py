@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,19 @@ from .._arrays.spec import Spec
 from .._runtime.text import quoted_path
 
 _LASTING_TRAITS = ("device", "parameter", "requires_grad")
+_holding: ContextVar[list[Computed] | None] = ContextVar("holding", default=None)
+
+
+@contextmanager
+def holding_results() -> Iterator[None]:
+    """Within it, what is computed for its shape stays in memory for its first reader."""
+    token = _holding.set(held := list[Computed]())
+    try:
+        yield
+    finally:
+        _holding.reset(token)
+        for leaf in held:
+            leaf._held = None
 
 
 def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> object:
@@ -36,6 +51,7 @@ class Computed(LazyArray):
         self._fn, self._inputs, self._path = fn, inputs, path
         self._depth: int = 1 + max((x._depth for x in self._computed_inputs()), default=0)
         self._known: Spec | None = None
+        self._held: Reader | None = None
         self._loose_keys = is_lazy(inputs[0]) and inputs[0]._loose_keys
 
     def _computed_inputs(self) -> list[Computed]:
@@ -54,6 +70,9 @@ class Computed(LazyArray):
         return list(done.values())
 
     def _reader(self) -> Reader:
+        held, self._held = self._held, None
+        if held is not None:
+            return held
         steps = self._steps()
         uses = Counter(id(x) for step in steps for x in step._computed_inputs())
         results: dict[int, object] = {}
@@ -94,7 +113,10 @@ class Computed(LazyArray):
     @property
     def _spec(self) -> Spec:
         if self._known is None:
-            self._reader()
+            read = self._reader()
+            if (held := _holding.get()) is not None:
+                held.append(self)
+                self._held = read
         assert self._known is not None
         return self._known
 

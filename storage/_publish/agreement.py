@@ -25,7 +25,7 @@ def _parts(config: dict[str, Any], key: str) -> Iterator[dict[str, Any]]:
 
 
 def settle_ties(
-    leaves: dict[str, object], config: dict[str, Any], spill: Callable[[object], object]
+    leaves: dict[str, object], config: dict[str, Any], spill: Callable[[Any], object]
 ) -> None:
     """Drop each weight that loading fills from another, or else make the configuration untie.
 

@@ -6,15 +6,10 @@ import copy
 import functools
 import json
 import os
-import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._quantized.search import quantized_weights
 from ...core._remedies import Mention, Message, Remedy
@@ -23,6 +18,7 @@ from ...core._runtime.progress import progress
 from ...core._state.flat import Flat
 from ...core._state.rename import Rename
 from ...core._state.selector import Where
+from ...core._state.spill import Spill
 from ...core._warnings import warn
 from .._errors import UsageError, explained
 from .._foreign.protocol import Exporter, module_of
@@ -33,14 +29,14 @@ from .._places.protocol import Options, Writable
 from .._places.schemes import is_url
 from .._process.signals import signals_deferred
 from .._save.begin import selected
-from .._save.export import refuse_unfit
+from .._save.export import fitting
 from .._save.receipt import take_receipt
 from .._sources import as_tree, is_path
 from . import agreement, folder
 from .key_check import check_keys
 from .model_files import CONFIG, ModelFiles, json_bytes, named_files, own_files
 from .names import dotted
-from .weights import Spilled, blocks_as, float_dtype, is_float
+from .weights import blocks_as, float_dtype, is_float
 
 Leaves = dict[str, Any]
 
@@ -69,16 +65,14 @@ def export_model(
     if not any(flat.paths):
         raise UsageError(f"Nothing was exported to {place}: the source has no named weights.")
     check_keys(whole, flat, model, renamed=bool(rename))
-    _refuse_unfit(flat, flat.leaves)
     check = functools.partial(folder.replaces, place, overwrite)
     with explained("export to", place), place.stage(folder=True, check=check) as staging:
         receipt.staging = staging
         if not model.config:
             lacks = f"{place} gets no {CONFIG}, which from_pretrained needs. Name the model with "
             warn(Message(lacks, Remedy("config_from"), "."))
-        with tempfile.TemporaryDirectory(dir=staging.place.path) as spare:
-            leaves, specs = _settled(flat, model, wanted, spare)
-            _write(staging.place, leaves, specs, model, limit)
+        leaves, specs = _settled(flat, model, wanted, Spill(staging.place.path))
+        _write(staging.place, leaves, specs, model, limit)
         if check():
             folder.keep_users_files(place, staging.place, model.files)
         staging.place.flush()
@@ -103,30 +97,14 @@ def _safetensors() -> Exporter:
     return exporter
 
 
-def _refuse_unfit(flat: Flat, leaves: list[Any]) -> None:
-    """A leaf that has yet to be computed is judged by its name alone."""
-    known = [np.empty(0) if is_deferred(leaf) else leaf for leaf in leaves]
-    names = [dotted(path) for path in flat.paths]
-    refuse_unfit(flat.paths, names, known, _safetensors(), "An exported model")
-
-
 def _settled(
-    flat: Flat, model: ModelFiles, dtype: DType | None, spare: str
+    flat: Flat, model: ModelFiles, dtype: DType | None, spill: Spill
 ) -> tuple[Leaves, dict[str, Spec]]:
     """The weights to write, and what each is written as. `model` is made to agree with them."""
-    spilled: dict[int, Spilled] = {}
-
-    def spill(leaf: object) -> object:
-        if not isinstance(leaf, Spilled) and id(leaf) not in spilled:
-            spilled[id(leaf)] = Spilled(leaf, spare)
-        return spilled.get(id(leaf), leaf)
-
-    waiting = [is_deferred(leaf) for leaf in flat.leaves]  # a tie is computed at its first path
-    computed = [spill(x) if waits else x for x, waits in zip(flat.leaves, waiting, strict=True)]
-    _refuse_unfit(flat, computed)
-    leaves = dict(zip(map(dotted, flat.paths), computed, strict=True))
+    names = [dotted(path) for path in flat.paths]
+    leaves = fitting(flat, names, spill, _safetensors(), "An exported model")
     config, before = model.config, copy.deepcopy(model.config)
-    agreement.settle_ties(leaves, config, spill)
+    agreement.settle_ties(leaves, config, spill.of)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     has_codes = bool(quantized_weights(Flat(leaves).root))
     quantized = agreement.settle_quantization(specs, config, has_codes)
@@ -149,15 +127,13 @@ def _write(
 ) -> None:
     shards, total = folder.shards_of(specs, limit), sum(x.nbytes for x in specs.values())
     metadata = {"format": "pt", folder.WRITTEN: json.dumps(sorted(model.files))}
-    uses = Counter(map(id, leaves.values()))
 
     def blocks(name: str) -> Iterator[Array]:
-        for block in blocks_as(name, leaf := leaves[name], specs[name].dtype):
+        for block in blocks_as(
+            name, leaves.pop(name), specs[name].dtype
+        ):  # which frees spilled room
             yield block
             advance(block.nbytes)
-        uses[id(leaf)] -= 1
-        if isinstance(leaf, Spilled) and not uses[id(leaf)]:
-            leaf.discard()  # so that the disk never holds the model twice
 
     with progress("export", total) as advance:
         for file, names in shards.items():

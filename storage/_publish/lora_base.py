@@ -13,6 +13,7 @@ from ...core._quantized.search import quantized_weights
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.prune import detached
+from ...core._state.spill import Spill
 from .._errors import UsageError
 from .lora_adapter import plain_name, refuse_merged
 from .model_files import own_config
@@ -33,7 +34,7 @@ class Base:
 
     def __init__(self, tree: Any) -> None:
         self.config = own_config(tree)
-        self.flat = _unwrapped(tree, Flat(detached(Flat.of(tree).root)))
+        self.flat = Spill().settled_tree(_unwrapped(tree, Flat(detached(Flat.of(tree).root))))
         if found := quantized_weights(self.flat.root):
             raise UsageError(
                 printable(f"The base is quantized ({found[0].weight.scheme}, at {found[0].path}). ")

@@ -1,23 +1,19 @@
-"""An export's weights on their way to the disk: computed once, and cast."""
+"""An export's weights on their way to the disk: compared, and cast."""
 
 from __future__ import annotations
 
-import os
-import tempfile
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import dtype_from_json, is_numeric, number_kind
-from ...core._arrays.grid import Box, cells, part_in, slab_shape
-from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.grid import cells, part_in, slab_shape
 from ...core._arrays.memory import as_bytes, contiguous, native, same_bytes
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import printable
 from .._errors import UsageError
-from .._save.export import blocks_of
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -46,40 +42,9 @@ def same_values(a: object, b: object) -> bool:
     )
 
 
-class Spilled(LazyArray):
-    """A lazy array's values in a temporary file.
-
-    A shard's header comes first, and has shapes that a mapped function gives only by running.
-    """
-
-    def __init__(self, leaf: object, folder: str) -> None:
-        handle, self._path = tempfile.mkstemp(dir=folder)
-        with os.fdopen(handle, "wb") as file:
-            for block in blocks_of(leaf):
-                file.write(as_bytes(block).data)
-        self._described = arrays.spec_of(leaf)
-
-    @property
-    def _spec(self) -> Spec:
-        return self._described
-
-    def _reader(self) -> Reader:
-        def read(box: Box) -> Array:
-            if not self.size:
-                return part_in(np.empty(self.shape, self.dtype), box)
-            # Mapped anew for each block, so that its pages do not count as our memory.
-            mapped = np.memmap(self._path, np.uint8, "r").view(self.dtype).reshape(self.shape)
-            return np.array(part_in(mapped, box))
-
-        return read
-
-    def discard(self) -> None:
-        os.unlink(self._path)
-
-
 def blocks_as(name: str, leaf: object, dtype: DType) -> Iterator[Array]:
     """A leaf's values in C order, in `dtype`."""
-    for block in blocks_of(leaf):
+    for block in arrays.blocks_of(leaf):
         if block.dtype == dtype:
             yield block
             continue

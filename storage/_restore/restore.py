@@ -14,6 +14,7 @@ from ...core._arrays.memory import as_bytes, contiguous, same_bytes
 from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import listing, quoted_path
+from ...core._state.computed_array import holding_results
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.nameless import Named, has_lost_type, named_like
@@ -164,6 +165,7 @@ def plan(source: object, request: Request) -> Plan:
     return match.plan
 
 
+@holding_results()
 def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     targets = Targets(request.to, request.cast, request.resize)
     match = _match(source, request, targets)

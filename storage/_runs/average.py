@@ -17,6 +17,7 @@ from ...core._arrays.spec import Array, DType, Spec
 from ...core._runtime.text import listing
 from ...core._state.align import partners
 from ...core._state.flat import Flat
+from ...core._state.spill import Spill
 from ...core._state.transform import Transformed
 from ...core._warnings import warn
 from .._errors import MismatchError, UsageError
@@ -99,7 +100,8 @@ def average_of(trees: Sequence[object], weights: Iterable[float] | None) -> obje
             f"average() needs one finite weight for each of its {len(trees)} sources, whose sum "
             f"is not 0; got {shares}."
         )
-    flats = {str(n): Flat.of(tree) for n, tree in enumerate(trees, 1)}
+    spill = Spill()
+    flats = {str(n): spill.settled_tree(Flat.of(tree)) for n, tree in enumerate(trees, 1)}
     last = flats[str(len(trees))]
     if codes := Codes.of(last, dict(zip(last.paths, last.paths, strict=True))).codes:
         warn(

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.grid import cells, slab_shape
-from ...core._arrays.lazy import LazyArray
-from ...core._arrays.memory import contiguous
+from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
+from ...core._state.spill import Spill
 from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
 from ...core._tree.path_text import unquoted
@@ -30,14 +32,14 @@ def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]
     exporter: Exporter = module_of(format)
     suffix, names = format.suffixes[0], [unquoted(text) if text else _BARE for text in flat.paths]
     otherwise = "save to a .h5 file instead"
-    refuse_unfit(flat.paths, names, flat.leaves, exporter, f"A {suffix} file", otherwise)
-    leaves = dict(zip(names, flat.leaves, strict=True))
+    spill, holder = Spill(os.path.dirname(path)), f"A {suffix} file"
+    leaves = fitting(flat, names, spill, exporter, holder, otherwise)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     if losses := _losses(flat) + exporter.losses(specs, metadata):
         warn(f"In a {suffix} file, {'; '.join(losses)}. A .h5 file keeps everything.")
 
     def blocks(name: str) -> Iterator[Array]:
-        for block in blocks_of(leaves[name]):
+        for block in arrays.blocks_of(leaves.pop(name)):  # which frees a spilled leaf's room
             yield block
             advance(block.nbytes)
 
@@ -61,15 +63,26 @@ def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
     return None if is_text and exporter.allows_key(name) else "its key is not allowed"
 
 
-def refuse_unfit(
+def fitting(
+    flat: Flat, names: list[str], spill: Spill, exporter: Exporter, holder: str, otherwise: str = ""
+) -> dict[str, Any]:
+    """The leaves by name, each with a known shape. Raises if the format cannot hold them."""
+    if any(map(is_deferred, flat.leaves)):  # refuse what we can before anything is computed
+        known = [np.empty(0) if is_deferred(leaf) else leaf for leaf in flat.leaves]
+        _refuse_unfit(flat.paths, names, known, exporter, holder, otherwise)
+    leaves = [spill.settled(leaf) for leaf in flat.leaves]
+    _refuse_unfit(flat.paths, names, leaves, exporter, holder, otherwise)
+    return dict(zip(names, leaves, strict=True))
+
+
+def _refuse_unfit(
     paths: list[str],
     names: list[str],
     leaves: list[Any],
     exporter: Exporter,
     holder: str,
-    otherwise: str = "",
+    otherwise: str,
 ) -> None:
-    """Raise if a format cannot hold these leaves under these names."""
     first: dict[str, str] = {}
     reasons = {}
     for path, name, leaf in zip(paths, names, leaves, strict=True):
@@ -99,13 +112,3 @@ def _losses(flat: Flat) -> list[str]:
     if empty := [path for path in flat.empty if path]:
         losses.append(f"None and empty containers are left out ({listing(empty, 3)})")
     return losses
-
-
-def blocks_of(leaf: object) -> Iterator[Array]:
-    """A leaf's values in C order, a few MiB at a time unless its own storage cuts across that."""
-    read = arrays.reader(leaf)  # first, or a mapped function would run once more for its shape
-    spec = arrays.spec_of(leaf)
-    stored = leaf._cell if isinstance(leaf, LazyArray) else None
-    cell = (stored[0], *spec.shape[1:]) if stored else slab_shape(spec.shape, spec.dtype.itemsize)
-    for _, box in cells(spec.shape, cell):
-        yield contiguous(read(box))

@@ -1,0 +1,110 @@
+"""Lazy arrays whose values wait in temporary files, so that a mapped function runs only once.
+
+Such a function gives its shape only by running, and a file's header or a rule needs all the
+shapes before any value.
+"""
+
+from __future__ import annotations
+
+import mmap
+import tempfile
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from .._arrays import dispatch as arrays
+from .._arrays.grid import Box, part_in
+from .._arrays.lazy import LazyArray, Reader, is_deferred
+from .._arrays.memory import as_bytes
+from .._arrays.spec import Array, Spec
+from .flat import Flat
+from .prune import replace_leaves
+
+_FILE_BYTES = 1 << 30
+"""Arrays share a file up to this size: few files are open, and their room is soon given back."""
+
+
+class _File:
+    """It has no name, so not even a killed process leaves it behind."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self.stream.close)
+
+
+class Spill:
+    """Makes `Spilled` arrays, in a folder or else in the system's temporary one."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder, self.lock = folder, threading.RLock()
+        self._last: weakref.ref[_File] | None = None
+        self._made = weakref.WeakValueDictionary[int, "Spilled"]()
+
+    def of(self, leaf: LazyArray) -> Spilled:
+        """The same leaf gives the same array, so ties stay tied."""
+        if isinstance(leaf, Spilled):
+            return leaf
+        if (found := self._made.get(id(leaf))) is None:
+            found = self._made[id(leaf)] = Spilled(leaf, self)
+        return found
+
+    def settled(self, leaf: object) -> Any:
+        """A leaf whose shape is known."""
+        return self.of(leaf) if is_deferred(leaf) else self._made.get(id(leaf), leaf)
+
+    def settled_tree(self, flat: Flat) -> Flat:
+        if not any(map(is_deferred, flat.leaves)):
+            return flat
+        return Flat(replace_leaves(flat.root, self.settled))
+
+    def append(self, leaf: LazyArray) -> tuple[_File, int] | None:
+        """The file and the offset at which its values now lie. None if it is empty."""
+        file = self._last() if self._last else None
+        if file is None or file.stream.tell() >= _FILE_BYTES:
+            self._last = weakref.ref(file := _File(self.folder))
+        start = file.stream.tell()
+        for block in arrays.blocks_of(leaf):
+            try:
+                file.stream.write(as_bytes(block).data)
+                file.stream.flush()
+            except OSError as error:
+                where = self.folder or f"{tempfile.gettempdir()}, or where TMPDIR says"
+                error.add_note(f"The results of a mapped function wait in {where}.")
+                raise
+        return (file, start) if leaf.nbytes else None
+
+
+class Spilled(LazyArray):
+    """A lazy array that is read or computed once: now if its shape needs that, else when used."""
+
+    def __init__(self, leaf: LazyArray, spill: Spill) -> None:
+        self._leaf, self._spill, self._loose_keys = leaf, spill, leaf._loose_keys
+        self._place = spill.append(leaf) if is_deferred(leaf) else None
+
+    @property
+    def _spec(self) -> Spec:
+        return self._leaf._spec
+
+    def _reader(self) -> Reader:
+        with self._spill.lock:
+            self._place = self._place or self._spill.append(self._leaf)
+        if self._place is None:
+            return self._leaf._reader()
+        (file, start), spec = self._place, self._spec
+
+        def read(box: Box) -> Array:
+            # Mapped anew for each block, so that its pages do not count as our memory.
+            mapped = mmap.mmap(file.stream.fileno(), 0, access=mmap.ACCESS_READ)
+            return np.array(part_in(np.ndarray(spec.shape, spec.dtype, mapped, start), box))
+
+        return read
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """An executor's workers cannot reach the file, so they compute the values again."""
+        return _same, (self._leaf,)
+
+
+def _same(leaf: LazyArray) -> LazyArray:
+    return leaf

@@ -1,0 +1,228 @@
+"""Exported folders, as plain safetensors and json read them."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lazy_arrays import Counted
+from safetensors.torch import load_file, save_file
+
+import pytree_nb as pt
+
+EMBED, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0.up.weight"
+CONFIG = {"model_type": "llama", "vocab_size": 5, "dtype": "float32", "tie_word_embeddings": True}
+
+
+def weights(rows=5):
+    embedding = torch.arange(rows * 4.0).reshape(rows, 4)
+    return {EMBED: embedding, UP: torch.full((3, 4), 0.1), "model.ids": torch.arange(3)}
+
+
+@pytest.fixture
+def base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("base")).mkdir()
+    save_file(weights(), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    for name in ("tokenizer.json", "merges.txt", "chat_template.jinja", "README.md", "train.py"):
+        (folder / name).write_text(name)
+    return folder
+
+
+def read(folder="out"):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {name: x for file in files for name, x in load_file(file).items()}
+
+
+def config(folder="out"):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def contents(folder="."):
+    return {x: x.is_file() and x.read_bytes() for x in Path(folder).rglob("*")}
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_models_config_and_tokenizer_come_along_and_nothing_else(base):
+    pt.export(base, "out")
+    carried = ["chat_template.jinja", "config.json", "merges.txt", "tokenizer.json"]
+    assert sorted(os.listdir("out")) == sorted([*carried, "model.safetensors"])
+    assert all(Path("out", x).read_bytes() == (base / x).read_bytes() for x in carried)
+    assert_equal(read(), weights())
+
+
+def test_a_model_with_code_of_its_own_keeps_it(base):
+    (base / "config.json").write_text(json.dumps(CONFIG | {"auto_map": {"AutoModel": "train.M"}}))
+    pt.export(base, "out")
+    assert Path("out/train.py").read_text() == "train.py"
+
+
+def test_weights_without_a_config_are_written_with_a_warning(base):
+    with pytest.warns(pt.PytreeWarning, match="no config.json.*config_from"):
+        pt.export(weights(), "out")
+    assert_equal(read(), weights())
+
+
+@pytest.mark.parametrize(("size", "count"), [(80, 2), ("72B", 2), ("71 b", 3), ("0.05KB", 3)])
+def test_shards_keep_to_their_size_and_the_index_finds_each_weight(base, size, count):
+    pt.export(base, "out", max_shard_size=size)
+    index = json.loads(Path("out/model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == 80 + 48 + 24
+    assert len(set(index["weight_map"].values())) == count
+    found = {name: load_file(f"out/{file}")[name] for name, file in index["weight_map"].items()}
+    assert_equal(found, weights())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        *(({"max_shard_size": x}, "max_shard_size") for x in (0, "5 apples", 1.5, True)),
+        ({"dtype": "int8"}, "dtype= is one of"),
+        ({"config_from": "nowhere"}, "config_from= is no model"),
+        ({"config_from": 3}, "got int"),
+        ({"where": "nothing"}, "nothing"),
+    ],
+)
+def test_a_wrong_option_is_named_and_nothing_is_written(base, options, words):
+    before = contents()
+    with pytest.raises((ValueError, LookupError), match=words):
+        pt.export(base, "out", **options)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", torch.float16, np.float64])
+def test_floats_take_the_dtype_as_in_pytorch_and_the_config_says_so(base, dtype):
+    pt.export(base, "out", dtype=dtype)
+    wanted = getattr(torch, config()["dtype"])
+    assert config()["dtype"] in str(dtype)
+    expected = {k: x.to(wanted) if x.is_floating_point() else x for k, x in weights().items()}
+    assert_equal(read(), expected)
+
+
+def test_a_stale_dtype_in_the_config_does_not_round_the_weights(base):
+    pt.export(weights(), "out", config_from={"model_type": "llama", "torch_dtype": "bfloat16"})
+    assert config()["torch_dtype"] == "float32"
+
+
+def test_an_overflow_stops_the_export_and_the_old_folder_stays(base):
+    pt.export(base, "out")
+    before, large = contents(), weights() | {UP: torch.full((3, 4), 1e6)}
+    options = {"config_from": base, "overwrite": True, "max_shard_size": 80}
+    with pytest.raises(ValueError, match=f"{UP} holds 1e.06") as raised:
+        pt.export(large, "out", dtype="float16", **options)
+    assert contents() == before
+    pt.export(large, "out", **{x.option: x.value for x in raised.value.remedies}, **options)
+    assert_equal(read()[UP], large[UP].bfloat16())
+
+
+@pytest.mark.parametrize("head", [lambda x: x, torch.clone])
+def test_a_tied_head_is_left_for_transformers_to_fill(base, head):
+    tied = weights()
+    pt.export(tied | {HEAD: head(tied[EMBED])}, "out", config_from=base)
+    assert_equal(read(), tied)
+
+
+def test_a_head_that_was_trained_apart_is_kept_and_untied(base):
+    apart = weights() | {HEAD: torch.ones(5, 4)}
+    with pytest.warns(pt.PytreeWarning, match="their values differ"):
+        pt.export(apart, "out", config_from=base)
+    assert_equal(read(), apart)
+    assert config()["tie_word_embeddings"] is False
+
+
+def test_a_tie_that_the_config_does_not_have_is_written_twice(base):
+    tied = weights()
+    tied[HEAD] = tied[EMBED]
+    pt.export(tied, "out", config_from=CONFIG | {"tie_word_embeddings": False})
+    assert_equal(read(), tied)
+
+
+def test_the_config_follows_a_grown_vocabulary(base):
+    with pytest.warns(pt.PytreeWarning, match="7 rows"):
+        pt.export(weights(rows=7), "out", config_from=base)
+    assert config()["vocab_size"] == 7
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: {"net": x},
+        lambda x: {"net": x, "step": 3, "opt": {"m": torch.ones(2)}},
+        lambda x: {f"_orig_mod.{key}": value for key, value in x.items()},
+        lambda x: {"state": {f"module.{key}": value for key, value in x.items()}},
+    ],
+)
+def test_a_wrappers_prefix_is_refused_with_the_options_that_strip_it(base, wrap, has_names):
+    source, model = wrap(weights()), base if has_names else CONFIG
+    with pytest.raises(ValueError, match="weights random") as raised:
+        pt.export(source, "out", config_from=model)
+    pt.export(
+        source, "out", config_from=model, **{x.option: x.value for x in raised.value.remedies}
+    )
+    assert_equal(read(), weights())
+
+
+def test_names_of_another_layout_give_a_warning(base):
+    with pytest.warns(pt.PytreeWarning, match="perhaps from_pretrained would leave"):
+        pt.export({"a": {"kernel": np.ones(2)}, "b": np.ones(2)}, "out", config_from=base)
+
+
+def test_an_overwrite_removes_the_old_shards_and_keeps_the_users_files(base):
+    pt.export(base, "out", max_shard_size=80)
+    Path("out/README.md").write_text("my card")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        pt.export(base, "out")
+    pt.export(weights(), "out", config_from=CONFIG, overwrite=True)
+    assert sorted(os.listdir("out")) == ["README.md", "config.json", "model.safetensors"]
+    assert Path("out/README.md").read_text() == "my card"
+
+
+def test_a_folder_is_exported_over_itself(base):
+    pt.export(pt.map(lambda x: x * 2, pt.open(base)), base, config_from=base, overwrite=True)
+    assert_equal(read(base), {key: x * 2 for key, x in weights().items()})
+    assert (base / "train.py").exists()
+
+
+@pytest.mark.parametrize("other", ["checkpoint-5/x", "optimizer.pt", "pytorch_model.bin"])
+def test_a_folder_that_holds_more_than_a_model_is_not_replaced(base, other):
+    pt.export(base, "out")
+    Path("out", other).parent.mkdir(exist_ok=True)
+    Path("out", other).write_text("weeks of work")
+    before = contents()
+    with pytest.raises(FileExistsError, match="also holds"):
+        pt.export(base, "out", overwrite=True)
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("folder", "words"),
+    [(".", "working directory"), ("base/merges.txt", "is a file"), ("s3://b/m", "on a disk")],
+)
+def test_other_destinations_are_refused(base, folder, words):
+    before = contents()
+    with pytest.raises(pt.CheckpointError, match=words):
+        pt.export(base, folder, overwrite=True)
+    assert contents() == before
+
+
+def test_a_model_without_values_is_refused(base):
+    with pytest.raises(pt.CheckpointError, match=UP):
+        pt.export(weights() | {UP: torch.empty(3, 4, device="meta")}, "out", config_from=base)
+    assert not os.path.exists("out")
+
+
+def test_each_leaf_is_read_and_computed_once(base):
+    leaves, calls = {name: Counted(x) for name, x in weights().items()}, []
+    mapped = pt.map(lambda x: calls.append(x.shape) or x + 1, leaves)
+    pt.export(mapped, "out", config_from=base, max_shard_size=80)
+    assert sorted(calls) == [(3,), (3, 4), (5, 4)]
+    assert [len(x.reads) for x in leaves.values()] == [1, 1, 1]
+    assert_equal(read(), {key: x + 1 for key, x in weights().items()})
+    assert all(x.is_file() for x in Path("out").iterdir())
