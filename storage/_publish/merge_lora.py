@@ -117,7 +117,11 @@ class _Merge:
             wanted = wanted if layer.is_embedding else product
             raise self._mismatch(f"it adds {[*wanted]} to {name}, which is {[*spec.shape]}")
         scale = settings.scale(module, rank[0])
-        rounds_first = layer.is_embedding or name.endswith("in_proj_weight")
+        attention = name.removesuffix("out_proj.weight").removesuffix("in_proj_weight")
+        rounds_first = layer.is_embedding or (
+            f"{attention}in_proj_weight" in self.base.paths
+            and attention[:-1] in self.adapter.layers
+        )
         inputs = [weight, layer.parts["A"], layer.parts["B"]]
         self._put(name, Transformed(AddProduct(scale, transposed, rounds_first), inputs))
         if bias is not None:

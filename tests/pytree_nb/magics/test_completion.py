@@ -24,7 +24,7 @@ def tab(nb):
 @pytest.mark.parametrize(
     ("start", "typed", "offers"),
     [
-        ("%pytree ", "re", ["restore"]),
+        ("%pytree ", "re", ["remap", "restore"]),
         ("x = %pytree ", "un", ["undo", "unwatch"]),
         ("%pytree help ", "v", ["verify"]),
         ("%pytree ", "para", ["params"]),
@@ -103,7 +103,7 @@ WHOLE_LISTS = {
     "%pytree check ": "state box runs/",
     "%pytree state --where params/": "params/dense/ params/head",
     "%pytree state --where=!params/": "--where=!params/dense/ --where=!params/head",
-    "%pytree state --": "--where --depth --stats",
+    "%pytree state --": "--where --depth --stats --rules --inverse",
     "%pytree state --depth 1 ": "--where --stats -o",
     "%pytree save state run --keep": "--keep-last --keep-every --keep-best",
     "%pytree watch state run --metric loss=": "loss=loss",

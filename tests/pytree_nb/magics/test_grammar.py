@@ -188,7 +188,8 @@ def test_a_message_holds_no_control_characters(nb):
 
 
 def test_help_lists_every_verb_and_each_verbs_options(nb):
-    verbs = "show browse map select save restore diff log check verify ls undo watch unwatch help"
+    verbs = "show browse map remap select save export restore diff log check verify ls undo"
+    verbs += " watch unwatch help"
     listed = re.findall(r"^  (\w+)", nb.run("%pytree help").text, re.MULTILINE)
     assert listed == verbs.split()
     assert nb.run("%pytree").text == nb.run("%pytree --help").text == nb.run("%pytree help").text

@@ -97,8 +97,8 @@ def test_the_log_of_one_step_is_answered_with_the_store(nb):
 
 
 def test_a_long_mismatch_names_no_attribute_of_an_error(nb):
-    nb.run("%pytree save (list(range(60))) m.h5")
-    message = nb.mistake("%pytree restore m.h5 --like ([0])")
+    nb.run("%pytree save ({'k' * n: n for n in range(1, 61)}) m.h5")
+    message = nb.mistake("%pytree restore m.h5 --like ({'k': 0})")
     assert "and 9 more\n" in message
 
 

@@ -152,7 +152,7 @@ def test_a_cell_keeps_ties(nb, body):
         ("%%pytree map params -o out\n# nothing", "The cell is empty"),
         ("%%pytree map params -o out\nx.fill(0)", "The cell gave None"),
         ("%%pytree map params -o out\nyield x", "yield"),
-        ("%%pytree save params m.h5\nx", "Only map has a cell form"),
+        ("%%pytree save params m.h5\nx", "Only map and remap have a cell form"),
     ],
 )
 def test_a_faulty_cell_says_where_and_changes_nothing(nb, code, message):

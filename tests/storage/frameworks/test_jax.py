@@ -67,7 +67,7 @@ def test_an_abstract_template_is_filled_and_keys_give_the_same_stream(saved):
     found = pt.restore(saved(tree), like)
     assert_same(found, tree)
     assert jax.random.normal(found["key"]) == jax.random.normal(tree["key"])
-    with pytest.raises(pt.MismatchError, match="w: the template has no value to keep"):
+    with pytest.raises(pt.MismatchError, match=r" w .*: the template has no value to keep"):
         pt.restore(saved(tree), like, where="key", strict=False)
     with pytest.raises(pt.CheckpointError, match="'w': it is abstract"):
         saved(like)

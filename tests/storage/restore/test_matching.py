@@ -50,7 +50,7 @@ def test_one_error_lists_every_mismatch(saved, fetched):
     with pytest.raises(pt.MismatchError) as raised:
         pt.restore(path, like)
     text = str(raised.value)
-    assert all(f"layers/{i}/w" in text for i in range(12, 16))
+    assert "layers/{i:12,13,14,15}/w ×4" in text
     assert "    bias" in text
     assert "head: saved float64[4], template float64[5]" in text
     assert "count: saved int32[1], template float32[1]; pass cast=True" in text
