@@ -31,12 +31,15 @@ def make_adapter(base: str, folder: str) -> None:
 
 
 def measured(tool: str, base: str, adapter: str, out: str) -> tuple[float, float]:
-    """Seconds and MiB. Importing peft, transformers and the model's class is not counted."""
+    """Seconds and MiB. peft's imports are not counted, and ours are."""
     if tool == "peft":
         import peft
+        import torch
         import transformers
 
         cls = getattr(transformers, transformers.AutoConfig.from_pretrained(base).architectures[0])
+        layers = torch.nn.Sequential(torch.nn.Linear(1, 1))  # peft imports more at its first use
+        peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"])).merge_and_unload()
 
     def merge() -> None:
         if tool == "peft":
@@ -54,6 +57,7 @@ def measured(tool: str, base: str, adapter: str, out: str) -> tuple[float, float
 def compare(model: str, folder: Path) -> None:
     print(f"{model}, with an adapter of rank 16 on every linear layer")
     base = snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+    os.environ["HF_HUB_OFFLINE"] = "1"  # for the new processes, where peft would ask the Hub
     in_new_process(make_adapter, base, adapter := folder / "adapter")
     found: dict[str, list[list[float]]] = {"pytree-nb": [], "peft": []}
     for _ in range(ROUNDS):

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
+# With `kernels`, importing bitsandbytes, as peft does, would ask the Hub for compiled code.
+sys.modules["kernels"] = None
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

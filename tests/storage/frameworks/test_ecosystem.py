@@ -1,8 +1,5 @@
 """Restoring into the objects of transformers, peft and tensordict."""
 
-import importlib
-import sys
-
 import pytest
 import torch
 from tensordict import TensorDict
@@ -35,10 +32,6 @@ def test_a_text_that_only_one_side_has_is_an_error(saved, texts):
 
 @pytest.fixture(scope="module")
 def four_bit(tmp_path_factory):
-    # With `kernels`, importing bitsandbytes would ask the Hub for compiled code.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "kernels", None)
-        importlib.import_module("bitsandbytes")
     import peft
     import transformers
 
