@@ -57,7 +57,8 @@ def measured(tool: str, base: str, adapter: str, out: str) -> tuple[float, float
 def compare(model: str, folder: Path) -> None:
     print(f"{model}, with an adapter of rank 16 on every linear layer")
     base = snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
-    os.environ["HF_HUB_OFFLINE"] = "1"  # for the new processes, where peft would ask the Hub
+    # For the new processes, in which peft and transformers would ask the Hub.
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
     in_new_process(make_adapter, base, adapter := folder / "adapter")
     found: dict[str, list[list[float]]] = {"pytree-nb": [], "peft": []}
     for _ in range(ROUNDS):

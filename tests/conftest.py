@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
-# With `kernels`, importing bitsandbytes, as peft does, would ask the Hub for compiled code.
+# Loading a model, or importing bitsandbytes as peft does, would ask the Hub for compiled code.
+os.environ["USE_HUB_KERNELS"] = "0"
 sys.modules["kernels"] = None
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -51,13 +52,15 @@ def site(waits):
 @pytest.fixture
 def hub(waits, monkeypatch, tmp_path):
     """A mock of the Hub, at which huggingface_hub is pointed, with an empty cache and no token."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
     from web import Hub
 
     with closing(Hub()) as server:
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Older releases keep a copy of it there.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
