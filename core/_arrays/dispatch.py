@@ -13,7 +13,7 @@ from . import jax_adapter, torch_adapter
 from .adapter import ArrayAdapter
 from .grid import Shape, cells, part_in, slab_shape, whole
 from .lazy import LazyArray, Reader
-from .memory import contiguous
+from .memory import as_bytes, contiguous, same_bytes
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
 
@@ -99,6 +99,17 @@ def blocks_of(leaf: object) -> Iterator[Array]:
     cell = (stored[0], *spec.shape[1:]) if stored else slab_shape(spec.shape, spec.dtype.itemsize)
     for _, box in cells(spec.shape, cell):
         yield contiguous(read(box))
+
+
+def same_values(a: object, b: object) -> bool:
+    """Whether two arrays have one shape and dtype, and the same bits. It stops at a difference."""
+    if (spec := spec_of(a))[:2] != spec_of(b)[:2]:
+        return False
+    readers = reader(a), reader(b)
+    return all(
+        same_bytes(*(as_bytes(contiguous(read(box))) for read in readers))
+        for _, box in cells(spec.shape, cell_of(a))
+    )
 
 
 def from_numpy(array: Array, spec: Spec, like: object = None) -> Any:

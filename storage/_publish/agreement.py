@@ -13,7 +13,7 @@ from ...core._runtime.text import printable
 from ...core._warnings import warn
 from .model_files import ModelFiles
 from .names import embedding_among, is_shared, tied_to, ties_embeddings, without_base_prefix
-from .weights import FLOATS, is_float, same_values
+from .weights import FLOATS, is_float
 
 _TIE = "tie_word_embeddings"
 
@@ -43,7 +43,7 @@ def settle_ties(
         elif config:
             for x in (name, owner):  # they are read to be compared, and again to be written
                 leaves[x] = spill(leaves[x]) if is_lazy(leaves[x]) else leaves[x]
-            if not same_values(leaves[name], leaves[owner]):
+            if not arrays.same_values(leaves[name], leaves[owner]):
                 differing.append((name, owner))
             elif stated:
                 repeated.append(name)

@@ -129,9 +129,8 @@ def _write(
     metadata = {"format": "pt", folder.WRITTEN: json.dumps(sorted(model.files))}
 
     def blocks(name: str) -> Iterator[Array]:
-        for block in blocks_as(
-            name, leaves.pop(name), specs[name].dtype
-        ):  # which frees spilled room
+        leaf = leaves.pop(name)  # so that a spilled one gives its room back
+        for block in blocks_as(name, leaf, specs[name].dtype):
             yield block
             advance(block.nbytes)
 

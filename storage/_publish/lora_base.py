@@ -18,7 +18,6 @@ from .._errors import UsageError
 from .lora_adapter import plain_name, refuse_merged
 from .model_files import own_config
 from .names import dotted, embedding_among, tied_to, ties_embeddings
-from .weights import same_values
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
@@ -97,7 +96,7 @@ class Base:
                 continue
             # A file may hold a tie as two copies, and only their values can tell.
             matters = name in touched or owner in touched
-            if matters and same_values(self.leaf(name), self.leaf(owner)):
+            if matters and arrays.same_values(self.leaf(name), self.leaf(owner)):
                 keys[name] = keys[owner]
         groups: dict[object, list[str]] = {}
         for name, key in keys.items():

@@ -1,4 +1,4 @@
-"""An export's weights on their way to the disk: compared, and cast."""
+"""An export's weights on their way to the disk, in the dtype that was chosen."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import dtype_from_json, is_numeric, number_kind
 from ...core._arrays.grid import cells, part_in, slab_shape
-from ...core._arrays.memory import as_bytes, contiguous, native, same_bytes
+from ...core._arrays.memory import native
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import printable
@@ -29,17 +29,6 @@ def float_dtype(dtype: object) -> DType:
 
 def is_float(spec: Spec) -> bool:
     return is_numeric(spec) and number_kind(spec.dtype) == "f"
-
-
-def same_values(a: object, b: object) -> bool:
-    """Whether two arrays have the same bits. Reading ends at the first difference."""
-    if (spec := arrays.spec_of(a))[:2] != arrays.spec_of(b)[:2]:
-        return False
-    readers = arrays.reader(a), arrays.reader(b)
-    return all(
-        same_bytes(*(as_bytes(contiguous(read(box))) for read in readers))
-        for _, box in cells(spec.shape, slab_shape(spec.shape, spec.dtype.itemsize))
-    )
 
 
 def blocks_as(name: str, leaf: object, dtype: DType) -> Iterator[Array]:

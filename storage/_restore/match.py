@@ -77,6 +77,10 @@ class Match:
         self.hollow: list[str] = []
         self.root: object = None
 
+    def saved_path(self, path: str) -> str:
+        """How the checkpoint spells a path of the plan."""
+        return path
+
     def _unfit(self, path: str, problem: Unfit) -> None:
         self.plan.mismatched.append(path)
         self.plan._reasons[path] = message_of(problem)

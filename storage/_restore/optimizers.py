@@ -63,7 +63,8 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
         old = saved.nodes.get(path) if live.parameters else None
         if type(old) is not Branch or not live.parameters:
             continue
-        if any(is_array(x) for numbers in numbers_of(old) for x in numbers):
+        groups = numbers_of(old)
+        if any(is_array(x) for numbers in groups for x in numbers):
             found.refusals[path] = (
                 "it was saved as a whole object and not as its state_dict(), so its moments "
                 "have no numbers. Leave the optimizer out"
@@ -76,7 +77,7 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
                 "Give those rules too, or leave the optimizer out"
             )
             continue
-        if numbers_of(old) != numbers_of(live):
+        if groups != numbers_of(live):
             continue  # `objections` reports groups of other sizes
         if len(old.parameters or ()) != len(live.parameters):
             if index().in_another_order(live.parameters):

@@ -9,8 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.grid import cells
-from ...core._arrays.memory import as_bytes, contiguous, same_bytes
 from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import listing, quoted_path
@@ -139,7 +137,7 @@ def _heed_positions(match: Match, named: Named) -> None:
         found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
-def _heed(match: TemplateMatch, numbered: Renumbered) -> None:
+def _heed(match: Match, numbered: Renumbered) -> None:
     """Take over what is known of the optimizers that the match selects."""
     for path in (holding.path for holding in match.holdings if holding.touched):
         if reason := numbered.refusals.get(path):
@@ -212,14 +210,10 @@ def _advising(match: Match, request: Request) -> Iterator[None]:
         # Damage is reported under the template's paths, and all else under the file's.
         renamed = {renamed_path(path, request.rename) for path in unusable_in(error)}
         paths = match.plan.loaded
-        if unusable := getattr(error, "paths", [p for p in paths if _bare(p) & renamed]):
+        named = [path for path in paths if unquoted(match.saved_path(path)) in renamed]
+        if unusable := getattr(error, "paths", named):
             advised(error, unusable, paths, verb="restore the rest")
         raise
-
-
-def _bare(path: str) -> set[str]:
-    """How the checkpoint may spell a template's path."""
-    return {unquoted(path), unquoted(path).removesuffix("/value")}
 
 
 def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
@@ -282,13 +276,7 @@ def _differ(a: Any, b: Any, reading: bool) -> bool:
     digests = [getattr(x, "_digest", None) for x in (a, b)]
     if None not in digests and a._cell == b._cell:
         return bool(digests[0] != digests[1])
-    if not reading:
-        return False
-    readers = arrays.reader(a), arrays.reader(b)
-    return not all(
-        same_bytes(*(as_bytes(contiguous(read(box))) for read in readers))
-        for _, box in cells(arrays.spec_of(a).shape, arrays.cell_of(a))
-    )
+    return reading and not arrays.same_values(a, b)
 
 
 class _Builder:

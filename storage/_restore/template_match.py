@@ -69,7 +69,6 @@ class TemplateMatch(Match):
         self.plan.unexpected += [p for p, leaf in self._unclaimed.items() if self._takes(p, leaf)]
 
     def saved_path(self, path: str) -> str:
-        """How the checkpoint spells a path of the plan."""
         return self._respelled.get(path, path)
 
     def saved_leaf(self, path: str) -> object:
