@@ -27,16 +27,25 @@ class WebFile:
     Args:
         pinned: The version of a file that cannot change. Any other is asked for its version now,
             and each later answer must be of that version.
+        brief: Whether to ask for the version without the file's head, which may not be wanted.
     """
 
-    def __init__(self, server: Server, url: str, shown: str, pinned: Version | None = None) -> None:
+    def __init__(
+        self,
+        server: Server,
+        url: str,
+        shown: str,
+        pinned: Version | None = None,
+        brief: bool = False,
+    ) -> None:
         self._server, self._url, self._shown, self._pinned = server, url, shown, pinned
         self._moved_to = url
         self._changed = self._ignores_ranges = False
         self._ahead, self._copying = ReadAhead(), threading.Lock()
         self._copy: IO[bytes] | None = None
         self._copied = 0
-        self.version = pinned or persisting(self._probe)
+        known = pinned or (persisting(self._glance) if brief else None)
+        self.version = known or persisting(self._probe)
 
     @property
     def size(self) -> int:
@@ -62,6 +71,15 @@ class WebFile:
                 answer = stack.enter_context(self._server.get(self._url, self._url, headers))
             self._moved_to = answer.url
             yield answer
+
+    def _glance(self) -> Version | None:
+        """None if the server sends no ranges or no tag."""
+        with self._get(0, 1) as answer:
+            size, tag = _size_in(answer), _tag_in(answer)
+            if answer.status != 206 or size is None or tag is None:
+                return None
+            sum(_pour(answer, memoryview(bytearray(1)), 0))  # so the connection can be used again
+        return Version(size, tag)
 
     def _probe(self) -> Version:
         with self._get(0, SMALL_READ) as answer:
@@ -184,21 +202,25 @@ def _tag_in(answer: Answer) -> str | None:
 
 
 class WebFiles:
-    """The files that a place and its relatives used last, by URL. A copy of it starts empty."""
+    """The files that a place and its relatives used last, by URL. It pickles as an empty one."""
 
     _MOST = 64
 
-    def __init__(self, server: Server) -> None:
-        self._server, self._lock = server, threading.Lock()
+    def __init__(self, server: Server, brief: bool = False) -> None:
+        self._server, self._brief, self._lock = server, brief, threading.Lock()
         self._files: dict[str, WebFile] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return WebFiles, (self._server,)
 
+    def afresh(self) -> WebFiles:
+        """An empty one, mostly for asking whether files have changed."""
+        return WebFiles(self._server, brief=True)
+
     def get(self, url: str, shown: str, pinned: Version | None = None) -> WebFile:
         file = self._files.get(url)
         if file is None or file.has_changed():
-            file = WebFile(self._server, url, shown, pinned)
+            file = WebFile(self._server, url, shown, pinned, self._brief)
         with self._lock:
             self._files.pop(url, None)
             self._files[url] = file

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import errno
 import functools
 import re
@@ -51,7 +50,7 @@ class WebPlace(Readable):
         return self._url.geturl()
 
     def afresh(self) -> Self:
-        return type(self)(self._url, copy.copy(self._files))
+        return type(self)(self._url, self._files.afresh())
 
     def _at(self, path: str) -> Self:
         return type(self)(self._url._replace(path=path), self._files)

@@ -243,10 +243,10 @@ def test_another_tools_run_is_listed_at_once_and_searched_for_nan_afterwards(lon
 
 def test_a_remote_run_is_not_downloaded_to_be_searched(lone, site):
     for step in (1, 2):
-        pt.save({"w": np.ones(2_000_000)}, "m.safetensors", overwrite=True)
+        pt.save({"w": np.ones(200_000)}, "m.safetensors", overwrite=True)
         site.files[f"step{step}"] = Path("m.safetensors").read_bytes()
     browser = lone.show(pt.open_run([f"{site.url}/{name}" for name in site.files]))
     expect(browser.get_by_text("unchecked")).to_have_count(2)
-    assert site.sent < 2_000_000
+    assert site.sent < 200_000
     browser.get_by_text("Paused").click()
     expect(browser.get_by_text("unchecked")).to_have_count(0)

@@ -160,7 +160,9 @@ def test_another_count_of_leaves_is_refused(like, match, strict, tmp_path):
 
 def test_another_shape_dtype_or_kind_of_number_is_refused_by_path(tmp_path):
     eqx.tree_serialise_leaves(path := tmp_path / "m.eqx", mlp(1))
-    with pytest.raises(pt.MismatchError, match=r"bias ×2: saved float32\[3\], .*\[5\]"):
+    with pytest.raises(
+        pt.MismatchError, match=r"layers/\{i:0,1\}/bias ×2: saved float32\[3\], .*\[5\]"
+    ):
         pt.restore(path, eqx.filter_eval_shape(mlp, 0, width=5))
     with pytest.raises(pt.MismatchError, match=r"layers/.*/bias.*float16.*cast=True"):
         pt.restore(path, eqx.filter_eval_shape(mlp, 0, dtype=jnp.float16))

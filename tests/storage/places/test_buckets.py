@@ -273,7 +273,7 @@ def test_credentials_come_from_the_usual_settings(s3, monkeypatch, tmp_path, sou
     [
         ("s3://user:hunter2@bucket/m.h5", "Credentials go in"),
         ("s3://bucket/m.h5?sig=hunter2", "Credentials go in"),
-        ("ftp://127.0.0.1/m.h5", "not one of s3://, gs://, az://"),
+        ("ftp://127.0.0.1/m.h5", "not one of s3://, gs://, az://, hf:// and https://"),
         ("s3://no-such-bucket/m.h5", "no such bucket"),
         ("s3:/bucket/m.h5", "lost a slash"),
     ],
