@@ -7,6 +7,7 @@ shapes before any value.
 from __future__ import annotations
 
 import mmap
+import os
 import tempfile
 import threading
 import weakref
@@ -31,6 +32,7 @@ class _File:
 
     def __init__(self, folder: str | None) -> None:
         self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.process = os.getpid()  # after a fork, both would write at one shared position
         weakref.finalize(self, self.stream.close)
 
 
@@ -62,7 +64,7 @@ class Spill:
     def append(self, leaf: LazyArray) -> tuple[_File, int] | None:
         """The file and the offset at which its values now lie. None if it is empty."""
         file = self._last() if self._last else None
-        if file is None or file.stream.tell() >= _FILE_BYTES:
+        if file is None or file.process != os.getpid() or file.stream.tell() >= _FILE_BYTES:
             self._last = weakref.ref(file := _File(self.folder))
         start = file.stream.tell()
         for block in arrays.blocks_of(leaf):

@@ -1,5 +1,6 @@
 """Restoring into another layout: the plan's patterns, other shapes, and rules with optimizers."""
 
+import os
 import pickle
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+from forks import forked
 from lazy_arrays import Counted
 from torch import nn
 
@@ -142,3 +144,12 @@ def test_a_result_that_waited_on_disk_has_its_values_also_in_another_process(val
     for leaf in (ported, pickle.loads(pickle.dumps(ported))):
         assert leaf.dtype == values.dtype
         np.testing.assert_array_equal(np.asarray(leaf).reshape(values.shape), values)
+
+
+def test_a_forked_process_writes_no_result_into_its_parents_file():
+    mapped = pt.map(np.copy, {"a": Counted(OLD), "b": Counted(-OLD)})
+    assert mapped["b"].shape == OLD.shape  # so it is spilled only when it is read
+    ported = pt.remap(mapped, pt.Rules("{n:a,b} => {n}/{i}"))
+    stream = ported["a/0"]._inputs[0]._place[0].stream
+    assert forked(lambda: ported["b/1"].tolist()) == (-OLD[1]).tolist()
+    assert os.fstat(stream.fileno()).st_size == OLD.nbytes
