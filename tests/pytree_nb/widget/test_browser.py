@@ -201,6 +201,9 @@ def test_a_save_over_a_file_is_offered_for_that_path_only(lab):
     expect(retries).to_have_count(1)
     lab.run("pass")  # it could have changed the working directory
     expect(retries).to_have_count(0)
+    # What is asked before the page has read the tree again gets no offer, so wait for that.
+    lab.run("small['w'] = np.ones(37)")
+    expect(browser).to_contain_text("37 params")
     path.press("Enter")
     retries.click()
     expect(browser.get_by_role("status")).to_contain_text("This cannot be undone.")
