@@ -30,3 +30,4 @@ html_theme = "furo"
 html_static_path = ["static"]
 html_css_files = ["manual.css"]
 html_copy_source = html_show_copyright = html_domain_indices = html_use_index = False
+html_show_search_summary = False  # a page that is opened from disk may not fetch the others

@@ -77,6 +77,7 @@ def test_the_site_can_be_read_and_searched_with_no_network(site):
         page.get_by_role("textbox", name="Search").fill("rewind")
         page.keyboard.press("Enter")
         expect(page.locator("#search-results")).to_contain_text("pt.Store.rewind", timeout=30_000)
+        expect(page.locator("#search-results")).to_contain_text("Search finished")
     assert [url for url in requests if not url.startswith(("file:", "data:"))] == []
     assert errors == []
 
