@@ -22,6 +22,10 @@ from ._display.show import Overview as Overview
 from ._display.show import show as show
 from ._magics.extension import load_ipython_extension as load_ipython_extension
 from ._magics.extension import unload_ipython_extension as unload_ipython_extension
+from ._training.capture import capture as capture
+from ._training.capture import grads as grads
+from ._training.monitor import Monitor as Monitor
+from ._training.monitor import monitor as monitor
 from ._widget.browser import Browser as Browser
 from ._widget.entry import browse as browse
 from .core._analysis.array_distance import Change as Change

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import __version__
-from ._api import analysis, checkpoints, publishing, transforms
+from ._api import analysis, checkpoints, publishing, runs, transforms
 from ._display.flags import with_flags
 from ._display.messages import left_behind, left_on_disk, verified
 from ._display.show import show
@@ -28,9 +28,7 @@ from .core._runtime.text import format_path, plural, printable
 from .core._state.rename import Rename
 from .storage._errors import CheckpointError, CorruptCheckpointError, UsageError
 from .storage._places.protocol import without_secrets
-from .storage._runs.log import log
 from .storage._save.receipt import Receipt
-from .storage._sources import require_run
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -91,7 +89,11 @@ def _diff(args: argparse.Namespace) -> _Outcome:
 
 
 def _log(args: argparse.Namespace) -> _Outcome:
-    return _tabular(log(require_run(args.source)))
+    return _tabular(runs.log_of(args.runs))
+
+
+def _history(args: argparse.Namespace) -> _Outcome:
+    return _tabular(runs.history_of(args.runs, args.where))
 
 
 def _check(args: argparse.Namespace) -> _Outcome:
@@ -196,7 +198,10 @@ def _parser() -> argparse.ArgumentParser:
     option = verb(_diff, "list what differs from source A to source B", "a", "b")
     option("--atol", type=float, default=0, metavar="X", help="absolute tolerance")
     option("--rtol", type=float, default=0, metavar="X", help="tolerance relative to B")
-    verb(_log, "list the steps of a store or of another tool's run", "source", where=False)
+    option = verb(_log, "list the steps of stores or of other tools' runs", where=False)
+    option("runs", nargs="+", metavar="RUN")
+    option = verb(_history, "list each array's statistics at each step of one or more runs")
+    option("runs", nargs="+", metavar="RUN")
     verb(_check, "look for NaN, Inf and dead weights; in a bare run, across its steps", "source")
     verb(_verify, "read every byte and compare it with its checksum", "source", where=False)
     option = verb(_convert, "copy to the format that a suffix names", "source", "destination")

@@ -13,6 +13,7 @@ from ._errors import (
 )
 from ._formats import read_suffixes
 from ._native.layouts import checkpoint_place, source_place
+from ._native.record_folder import FOLDER
 from ._native.store_files import holds_store
 from ._near_paths import near_path
 from ._other_runs.finding import run_in, run_matching, run_of_revisions
@@ -22,6 +23,7 @@ from ._places.protocol import Options, Readable
 from ._places.schemes import is_on_web, is_url
 from ._runs.native import NativeRun
 from ._runs.protocol import Run
+from ._runs.records_run import RecordsRun
 from ._runs.refs import step_number
 
 
@@ -67,10 +69,17 @@ def named(run: Run | None, path: str, ref: str | None = None) -> InRun | None:
     return None if run is None else InRun(run, path, ref)
 
 
+def _in_records(text: str, options: Options) -> InRun | None:
+    found = re.fullmatch(rf"(?s)((.+)[/\\]{FOLDER})(?:@([^/@]+))?/*", text)
+    if found is None or not is_store(found[2], options):
+        return None
+    return InRun(RecordsRun(NativeRun(checkpoint_place(found[2], options))), found[1], found[3])
+
+
 def in_store(text: str, options: Options) -> InRun | None:
     path, ref = split_ref(text, options)
     if ref is None and not is_store(path, options):
-        return None
+        return _in_records(text, options)
     return InRun(NativeRun(checkpoint_place(path, options)), path, ref)
 
 

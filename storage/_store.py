@@ -7,15 +7,17 @@ import os
 from collections.abc import Iterable, Mapping
 
 from ..core._state.selector import Where
+from ._errors import UsageError
 from ._native.layouts import checkpoint_place
 from ._native.store_files import require_tag_name
 from ._process.signals import signals_deferred
 from ._run import Run
-from ._runs.arguments import checked_best
+from ._runs.arguments import checked_best, checked_metrics, whole_number
 from ._runs.log import summaries
 from ._runs.native import NativeRun
 from ._runs.protocol import StepSummary
-from ._runs.refs import Ref, resolve
+from ._runs.record_step import add_record, measured_tree
+from ._runs.refs import Ref, resolve, resolve_with_records
 from ._runs.retention import OwnSteps, Retention
 from ._runs.save_step import StepOptions, save_step
 from ._sources import as_tree
@@ -154,6 +156,38 @@ class Store(Run):
         return save_step(self._run, as_tree(tree, self._options), options)
 
     @signals_deferred()
+    def record(
+        self,
+        tree: object,
+        step: int,
+        *,
+        metrics: Mapping[str, object] | None = None,
+        where: Where = None,
+    ) -> None:
+        """Keep a tree's exact statistics at a step, and none of its values.
+
+        A record shows in `log`, `history`, `check` and the browser, but is no checkpoint. A second
+        record of a step adds to the first, and replaces the paths and metrics that both have.
+
+        Args:
+            tree: Any source, such as gradients or activations. It may be empty.
+            step: The step of training to which it belongs.
+            metrics: Numbers by name, such as the loss.
+            where: Record only these leaves.
+
+        >>> import numpy as np, pytree_nb as pt
+        >>> store = pt.Store("runs/watched")
+        >>> store.record({"grads": {"w": np.array([3.0, 4.0])}}, 10, metrics={"loss": 0.3})
+        >>> store.history()[0]["l2"], store.steps()
+        (5.0, [])
+        """
+        step, numbers = whole_number(step, "step"), checked_metrics(metrics)
+        leaves = measured_tree(as_tree(tree, self._options), where)
+        if not leaves and not numbers:
+            raise UsageError("Nothing was recorded: there is no array of numbers, and no metric.")
+        add_record(self._run, step, leaves, {step: numbers} if numbers else {})
+
+    @signals_deferred()
     def tag(self, ref: Ref, name: str) -> None:
         """Name a step, which retention then keeps. A name that is in use moves to this step."""
         require_tag_name(name)
@@ -175,9 +209,9 @@ class Store(Run):
 
     @signals_deferred()
     def rewind(self, ref: Ref) -> None:
-        """Delete every step after `ref`, and their tags, so that training can go on from there."""
+        """Delete the steps, tags and records after `ref`, so that training can go on from there."""
         with self._settled.changing():
-            self._run.files.rewind(resolve(self._run, ref), self._run.layout)
+            self._run.files.rewind(resolve_with_records(self._run, ref), self._run.layout)
 
     def _summaries(self) -> list[StepSummary]:
         return summaries(self._settled)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from .._runtime.text import format_number, format_path, plural
 from .._state.flat import Flat
+from .._state.gradients import gradients
 from .._state.nameless import has_lost_type
 from .._state.selector import Where
 from . import name_heuristics as roles
+from . import oddities
 from .nonfinite import is_troubling_value, troubling_in
 from .stats import LeafStats, stats
 from .table import Column, Table, Tabular
@@ -38,9 +40,11 @@ class Finding:
 class Findings(Tabular, list[Finding]):
     """A list of findings that shows itself as a table."""
 
-    def __init__(self, findings: Iterable[Finding] = (), checked: str = "") -> None:
+    def __init__(
+        self, findings: Iterable[Finding] = (), checked: str = "", notes: Sequence[str] = ()
+    ) -> None:
         super().__init__(findings)
-        self._checked = checked
+        self._checked, self._notes = checked, notes
 
     def _table(self) -> Table:
         columns = [
@@ -50,7 +54,7 @@ class Findings(Tabular, list[Finding]):
             Column("message", str, left=True),
         ]
         count = plural(len(self), "finding") if self else "No findings"
-        return Table(columns, map(asdict, self), f"{count} in {self._checked}")
+        return Table(columns, map(asdict, self), f"{count} in {self._checked}", self._notes)
 
 
 def is_weight(leaf: LeafStats) -> bool:
@@ -59,7 +63,7 @@ def is_weight(leaf: LeafStats) -> bool:
 
 
 def is_vector(leaf: LeafStats) -> bool:
-    return sum(length > 1 for length in leaf.shape) <= 1
+    return not oddities.is_matrix(leaf.shape)
 
 
 def _is_constant(leaf: LeafStats) -> bool:
@@ -79,18 +83,35 @@ def _starts_constant(path: str, leaf: LeafStats) -> bool:
     )
 
 
-def _share(count: int, leaf: LeafStats, what: str) -> str:
-    if leaf.size == 1:
+def share(count: int, size: int, what: str) -> str:
+    if size == 1:
         return f"it is {what}"
-    return f"{count:,} of {leaf.size:,} values {'is' if count == 1 else 'are'} {what}"
+    return f"{count:,} of {size:,} values {'is' if count == 1 else 'are'} {what}"
+
+
+def _nonfinite(path: str, leaf: LeafStats) -> Iterator[Finding]:
+    nan, inf = troubling_in(path, leaf)
+    if nan:
+        yield Finding(path, "nan", share(nan, leaf.size, "NaN"))
+    if inf:
+        yield Finding(path, "inf", share(inf, leaf.size, "infinite"))
+
+
+def _oddities(flat: Flat, weights: Mapping[str, LeafStats]) -> Iterator[Finding]:
+    """Of the arrays that are neither masks nor an optimizer's, whose values are of any size."""
+    floats = [(path, x.shape) for path, x in weights.items() if "float" in x.dtype]
+    for path in oddities.emptied(floats):
+        yield Finding(path, "empty", "its shape is [0], as when ZeRO-3's shards are not gathered")
+    for path, shape in floats:
+        leaf = flat.by_path[path]
+        if seen := oddities.dead_units(leaf, shape, weights[path].zeros):
+            yield Finding(path, "dead_units", seen)
+    for path, seen in oddities.standing_out({k: (x.shape, x) for k, x in weights.items()}).items():
+        yield Finding(path, "outlier", seen)
 
 
 def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iterator[Finding]:
-    nan, inf = troubling_in(path, leaf)
-    if nan:
-        yield Finding(path, "nan", _share(nan, leaf, "NaN"))
-    if inf:
-        yield Finding(path, "inf", _share(inf, leaf, "infinite"))
+    yield from _nonfinite(path, leaf)
     if roles.is_buffer(path):
         return
     if type(leaf.min) is float and leaf.max is not None and leaf.shape:
@@ -128,8 +149,14 @@ def check(tree: object, where: Where = None) -> Findings:
             findings += _of_array(path, arrays[path], slots[path], fresh)
         elif type(value) is float and is_troubling_value(path, value):
             findings.append(Finding(path, "nan", "it is NaN"))
+    said = {x.path for x in findings}  # one finding is enough to send someone to a leaf
+    weights = {k: x for k, x in arrays.items() if not slots[k] and not roles.is_buffer(k)}
+    findings += (x for x in _oddities(flat, weights) if x.path not in said)
+    found = gradients(flat, chosen)
+    for name, leaf in zip(found, stats(list(found.values())).values(), strict=True):
+        findings += _nonfinite(f"grads/{name}", leaf)
     findings.sort(key=lambda finding: finding.kind not in ("nan", "inf"))
-    checked = plural(len(arrays), "array")
+    checked = plural(len(arrays), "array") + f" and {plural(len(found), 'gradient')}" * bool(found)
     if untyped := sum(has_lost_type(flat.leaves[i]) for i in chosen):
         checked += f". Not checked: {plural(untyped, 'array')} saved as plain bytes, with no dtype"
     return Findings(findings, checked)

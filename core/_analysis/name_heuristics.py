@@ -16,6 +16,7 @@ _BIAS = re.compile(r"(\w+_)?(bias(es)?|b|beta|offset|shift|mean)(\d+|_\w+)?")
 _SCALE = re.compile(r"(\w+_)?(scale|gamma|g|weight|var|variance|norm|ln)(\d+|_\w+)?")
 _BUFFER = re.compile(r"(\w+_)?(mask|masks|masked_bias|cache|cached)(\d+|_\w+)?")
 _RECORD = re.compile(r"(\w+_)?(best|kth)(_\w+)?")
+_PARAMETER = re.compile(r"(\w+_)?(weight|kernel|bias|embedding|gamma|beta)(_\w+)?")
 _WRAPPERS = ("value", "raw_value")
 
 
@@ -35,6 +36,10 @@ def is_bias(path: str) -> bool:
 
 def is_scale(path: str) -> bool:
     return bool(_SCALE.fullmatch(name(path)))
+
+
+def is_parameter(path: str) -> bool:
+    return bool(_PARAMETER.fullmatch(name(path)))
 
 
 def is_nameless(path: str) -> bool:

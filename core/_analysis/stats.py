@@ -9,16 +9,18 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._arrays.dispatch import is_abstract, is_array, spec_of
+from .._arrays.dispatch import spec_of
 from .._arrays.dtypes import is_numeric
-from .._arrays.grid import Box, Shape
+from .._arrays.grid import Shape
 from .._arrays.lazy import LazyArray, StatsCache, is_deferred, is_lazy, is_remote
-from .._arrays.spec import Array, Spec
+from .._arrays.spec import Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
 from .._state.selector import Where
-from .block_summary import Summary, merge, record, summarize
+from .block_summary import Summary, merge, record
+from .by_index import parts
 from .histogram_sketch import edges_of
+from .measures import block_summary, has_numbers
 from .reduce import Operands, Reduction, reduce_all
 from .table import Column, Record, Table, Tabular
 
@@ -154,14 +156,10 @@ def recorded_stats(leaf: object) -> LeafStats | None:
 
 def _known(job: Operands) -> tuple[LeafStats | None] | None:
     (leaf,) = job
-    if not is_array(leaf) or is_abstract(leaf) or not is_numeric(spec_of(leaf)):
+    if not has_numbers(leaf):
         return (None,)
     found = recorded_stats(leaf)
     return (found,) if found else None
-
-
-def _block(box: Box, values: Array) -> Summary:
-    return summarize(values) or Summary()
 
 
 def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
@@ -172,7 +170,7 @@ def _as_record(specs: Sequence[Spec], summary: Summary) -> Any:
     return record(summary)
 
 
-_STATISTICS = Reduction(_known, _block, merge, _finish)
+_STATISTICS = Reduction(_known, block_summary, merge, _finish)
 _RECORDS = replace(_STATISTICS, finish=_as_record)
 
 
@@ -256,14 +254,35 @@ class Stats(Tabular, Mapping[str, LeafStats]):
         )
 
 
-def stats(tree: object, where: Where = None, *, executor: Executor | None = None) -> Stats:
+def _by_index(flat: Flat, chosen: list[int], axis: int, executor: Executor | None) -> Stats:
+    firsts: dict[int, int] = {}
+    owners = {i: firsts.setdefault(flat.ties[i], i) for i in chosen}
+    cut = dict(
+        zip(firsts.values(), parts([flat.leaves[i] for i in firsts.values()], axis), strict=True)
+    )
+    jobs = {flat.paths[i] + end: (x,) for i, own in cut.items() for end, x in own.items()}
+    results = _measured(jobs, executor)
+    paths = {flat.paths[i] + end: flat.paths[x] + end for i, x in owners.items() for end in cut[x]}
+    if len(paths) < sum(len(cut[x]) for x in owners.values()):
+        raise ValueError("A leaf has a path such as w[3] already. Leave it out with where=.")
+    return _gathered(paths, results)
+
+
+def _gathered(owners: Mapping[str, str], results: Mapping[str, LeafStats | None]) -> Stats:
+    found = {path: leaf for path, owner in owners.items() if (leaf := results[owner])}
+    tied = {path: owners[path] for path in found if owners[path] != path}
+    return Stats(found, tied, len(owners) - len(found))
+
+
+def stats(
+    tree: object, where: Where = None, *, axis: int | None = None, executor: Executor | None = None
+) -> Stats:
     """The statistics of the selected leaves of a live tree or an open checkpoint."""
     flat = Flat.of(tree)
     chosen = flat.select(where)
+    if axis is not None:
+        return _by_index(flat, chosen, axis, executor)
     firsts: dict[int, str] = {}
     owners = {flat.paths[i]: firsts.setdefault(flat.ties[i], flat.paths[i]) for i in chosen}
     jobs = {path: (flat.leaves[i],) for i, path in firsts.items()}
-    results = _measured(jobs, executor)
-    found = {path: leaf for path, owner in owners.items() if (leaf := results[owner])}
-    tied = {path: owners[path] for path in found if owners[path] != path}
-    return Stats(found, tied, len(chosen) - len(found))
+    return _gathered(owners, _measured(jobs, executor))

@@ -52,6 +52,9 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
     _remote = False
     """Whether reading it downloads it, from the web, the Hub or another tool's bucket."""
 
+    _has_values = True
+    """False if only its statistics were kept."""
+
     _stats_slot: tuple[StatsCache, str] | None = None
     """A cache for its statistics, and its key there."""
 
@@ -163,6 +166,10 @@ def is_lazy(leaf: object) -> TypeGuard[LazyArray]:
 
 def is_deferred(leaf: object) -> TypeGuard[LazyArray]:
     return is_lazy(leaf) and bool(leaf._deferred)
+
+
+def has_values(leaf: object) -> bool:
+    return not is_lazy(leaf) or leaf._has_values
 
 
 def is_remote(leaf: object) -> bool:

@@ -75,6 +75,15 @@ def has_hooks_after_loading(module: Any) -> bool:
     return bool(module._load_state_dict_post_hooks)
 
 
+def is_in_backward_pass() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def is_flat_shard(parameter: object) -> bool:
+    """Whether FSDP 1 or DeepSpeed's ZeRO-3 has put a piece of a flat buffer in its place."""
+    return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "ds_tensor")
+
+
 class KeyValueStore(Protocol):
     def set(self, key: str, value: str) -> None: ...
     def get(self, key: str) -> bytes: ...

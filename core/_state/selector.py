@@ -78,6 +78,12 @@ class Selector:
             return False
         return self._included(path) or any(test(path, leaf) for test in self._functions)
 
+    def takes_either(self, path: str, name: str, leaf: object) -> bool:
+        """For a `path` that is paired with `name`. Functions are asked about the name."""
+        if self._excluded(path):
+            return False
+        return self._included(path) or any(test(name, leaf) for test in self._functions)
+
     def takes_empty(self, path: str) -> bool:
         """Whether an empty node, `None` too, is selected. Functions are asked about leaves only."""
         return not self._excluded(path) and self._included(path)

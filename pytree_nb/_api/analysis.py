@@ -22,6 +22,7 @@ def stats(
     source: object,
     where: Where = None,
     *,
+    axis: int | None = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> _stats.Stats:
@@ -29,6 +30,7 @@ def stats(
 
     Args:
         where: A selector for the leaves to measure.
+        axis: Give a row for each index of this axis, as "path[3]". Arrays without it stay whole.
         executor: Its workers read the arrays and do the work.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -38,7 +40,10 @@ def stats(
     (1, 2.0, 1.0)
     """
     return reading(
-        source, lambda x: _stats.stats(x, where, executor=executor), storage_options, where
+        source,
+        lambda x: _stats.stats(x, where, axis=axis, executor=executor),
+        storage_options,
+        where,
     )
 
 
@@ -93,9 +98,10 @@ def _informed(source: object, other: object) -> object:
 def check(
     source: object, where: Where = None, *, storage_options: Mapping[str, object] | None = None
 ) -> _check.Findings:
-    """A list of signs of trouble: NaN, Inf, dead weights, and values too large for float16.
+    """A list of signs of trouble: NaN, Inf, dead or empty weights, outliers and huge values.
 
-    For a whole run, also leaves that stopped changing or whose norm jumped.
+    A PyTorch model's gradients are checked too. For a whole run, the list starts where the trouble
+    began, and also has the leaves that stopped changing or whose norm jumped.
 
     Args:
         where: A selector for the leaves to check.

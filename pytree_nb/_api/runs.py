@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..core._analysis.table import Table
 from ..core._state.selector import Where
 from ..storage._errors import UsageError
 from ..storage._run import Run
+from ..storage._runs import history as _history
+from ..storage._runs import log as _log
+from ..storage._runs import protocol
 from ..storage._runs.arguments import checked_best
-from ..storage._runs.history import histories
 from ..storage._sources import is_path, require_run
 
 
@@ -63,6 +65,20 @@ def history(
     >>> [(row["run"], row["step"], row["mean"]) for row in pt.history(["slow", "fast"])]
     [('slow', 10, 1.0), ('fast', 10, 3.0)]
     """
+    return _history.histories(_named(runs, storage_options), where)
+
+
+def log_of(runs: Sequence[object]) -> Table:
+    """For the magic and the command. Only with several runs do the records name theirs."""
+    return _log.log(require_run(runs[0])) if len(runs) == 1 else _log.logs(_named(runs, None))
+
+
+def history_of(runs: Sequence[object], where: Where) -> Table:
+    """As `log_of`."""
+    return _history.history(require_run(runs[0]), where) if len(runs) == 1 else history(runs, where)
+
+
+def _named(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, protocol.Run]:
     if isinstance(runs, Mapping):
         named = [(str(name), require_run(x, storage_options)) for name, x in runs.items()]
     else:
@@ -74,6 +90,6 @@ def history(
         named = list(zip(names, opened, strict=True))
     if not named or len(dict(named)) < len(named):
         raise UsageError(
-            "history takes one or more runs, each with its own name. Pass a dict of them."
+            "Give one or more runs, each with its own name. In Python, pass a dict of them."
         )
-    return histories(dict(named), where)
+    return dict(named)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..core._analysis.oddities import standing_out
 from .leaf_facts import Fact
 from .outline import DIGITS, Node
 
@@ -52,6 +53,9 @@ class Folding:
     def __init__(self, root: Node, facts: Mapping[int, Fact], depth: int | None) -> None:
         self._facts, self._depth = facts, depth
         self._alarming = {i for i, fact in facts.items() if fact.nonfinite != (0, 0)}
+        measured = {x.path: (x.shape, x.figures) for x in facts.values() if x.figures and x.shape}
+        odd = standing_out(measured)
+        self._odd = {i for i, fact in facts.items() if fact.path in odd}
         self._codes: dict[object, int] = {}
         self._signatures: dict[Node, int] = {}
         # Two or three of a kind, such as ln_1 and ln_2, are folded only to make room.
@@ -83,7 +87,7 @@ class Folding:
                 level += [child for child in group.below if not child.left_out]
 
     def _alarms(self, group: Group) -> bool:
-        return bool(self._alarming) and not self._alarming.isdisjoint(group.leaves())
+        return any(x and not x.isdisjoint(group.leaves()) for x in (self._alarming, self._odd))
 
     def _some(self, children: list[Group], rows: int) -> list[Group]:
         """The first children, those with NaN or Inf before all, and one row for the others."""
@@ -133,10 +137,12 @@ class Folding:
         return children
 
     def _signature(self, node: Node) -> int:
-        """Equal for nodes that may share a row. NaN or Inf sets a layer apart from sound ones."""
+        """Equal for nodes that may share a row. A layer that stands out shares none."""
         if node.leaf is not None:
             fact = self._facts[node.leaf]
-            flags = node.leaf in self._alarming, fact.tied_to is None, fact.absent
+            is_zero = fact.size > 1 and fact.figures is not None and fact.figures.zeros == fact.size
+            odd = node.leaf if node.leaf in self._odd else is_zero and "zero"
+            flags = node.leaf in self._alarming, odd, fact.tied_to is None, fact.absent
             return self._codes.setdefault((fact.dtype, fact.shape, flags), len(self._codes))
         if node not in self._signatures:
             parts = node.kind, *[(x.name, self._signature(x)) for x in node.children]

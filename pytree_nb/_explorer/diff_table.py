@@ -6,9 +6,11 @@ from collections import Counter
 
 from ..core._analysis.diff import diff, value_key
 from ..core._analysis.find_renames import find_renames
+from ..core._analysis.stats import leaf_stats
 from ..core._arrays.dispatch import is_abstract
 from ..core._arrays.dtypes import is_numeric
-from ..core._runtime.text import quoted_path, shorten
+from ..core._arrays.lazy import has_values
+from ..core._runtime.text import format_number, quoted_path, shorten
 from .heatmap_tiles import values_text
 from .joint_outline import joint_outline
 from .leaf_table import LeafTable
@@ -71,6 +73,10 @@ class DiffTable(LeafTable):
         olds, news = self._values(entries, 0), self._values(entries, 1)
         self._take_stats(entries, [news.get(n, olds.get(n)) for n in entries])
         both = [n for n in entries if n in olds and n in news]
+        recorded = {n for n in both if not (has_values(olds[n]) and has_values(news[n]))}
+        for n in recorded:
+            self._compare_figures(n, olds[n])
+        both = [n for n in both if n not in recorded]
         found = diff([olds[n] for n in both], [news[n] for n in both])
         for place, n in enumerate(both):
             kinds = ("reshaped", "recast", "changed")
@@ -97,9 +103,19 @@ class DiffTable(LeafTable):
                     share = f"{change.differing:,} of {leaf.size:,} values differ"
                     self.details[n] = "; ".join(filter(None, [self.details[n], share]))
 
+    def _compare_figures(self, entry: int, old: object) -> None:
+        before, after = leaf_stats(old), self.stats[entry]
+        self._mark(entry, "same" if before == after else "changed")
+        norms = " → ".join(format_number(x.l2) for x in (before, after) if x)
+        self.details[entry] = f"norm {norms}; a record has no values to compare"
+
     def _find_renames(self, entries: list[int]) -> None:
         removed, added = (
-            {self.paths[n]: leaf for n, leaf in self._values(entries, side).items()}
+            {
+                self.paths[n]: leaf
+                for n, leaf in self._values(entries, side).items()
+                if has_values(leaf)
+            }
             for side in (0, 1)
         )
         at = {self.paths[n]: n for n in entries}

@@ -70,7 +70,7 @@ class Explorer:
         if self.ticked:
             self._mask[:] = [path in self.ticked for path in self.table.paths]
         for subject in self._saved():
-            if self._timeline and _share_a_place(main, subject):
+            if self._timeline and _share_a_place(main, subject) and not subject.is_record:
                 self.edition += self._timeline.contradicts(subject.tree())
 
     def _saved(self) -> list[SavedSubject]:
@@ -231,11 +231,11 @@ class Explorer:
     def locate(self, request: m.LocateRequest) -> m.LocateReply:
         return worst_values.locate(self._drawable(request), request.get("after"))
 
-    def main_at(self, ref: int | str) -> SavedSubject:
+    def main_at(self, ref: int | str, *, record: bool = False) -> SavedSubject:
         """Another step of the main subject's store."""
         if not isinstance(self.main, SavedSubject) or self.main.run is None:
             raise RefusalError("This is not a store.")
-        return self.main.at(ref)
+        return self.main.at(ref, record=record)
 
     def steps(self, _: m.Nothing) -> m.StepsReply:
         return self._timeline.steps(self.edition) if self._timeline else {"steps": [], "best": None}
@@ -252,7 +252,7 @@ class Explorer:
         return self._timeline.series(request["path"], request["after"])
 
     def go(self, request: m.GoRequest) -> m.Nothing:
-        self.show(self.main_at(request["step"]), self.other)
+        self.show(self.main_at(request["step"], record=request.get("record", False)), self.other)
         return {}
 
     def compare(self, request: m.CompareRequest) -> m.Nothing:

@@ -98,9 +98,10 @@ class SeriesRequest(LeafRequest):
 
 
 class GoRequest(TypedDict):
-    """Moves to another step of the store."""
+    """Moves to another step of the store, or to its record."""
 
     step: int
+    record: NotRequired[bool]
 
 
 class CompareRequest(TypedDict):
@@ -302,6 +303,7 @@ class StepRow(TypedDict):
     metrics: list[tuple[str, float | str]]
     tags: list[str]
     best: bool
+    record: bool
     bytes: int | None
     nonfinite: int | None
     error: str | None

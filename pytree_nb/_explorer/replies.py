@@ -10,6 +10,7 @@ from ..core._analysis.pooling import pooled_counts, tightened
 from ..core._analysis.stats import LeafStats, leaf_stats
 from ..core._arrays.dispatch import is_abstract
 from ..core._arrays.dtypes import is_numeric
+from ..core._arrays.lazy import has_values
 from ..core._arrays.spec import Array, Spec
 from ..core._runtime.text import listing, shorten
 from . import messages as m
@@ -186,6 +187,8 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
             side = _side(spec, found)
             if isinstance(spec, Spec) and is_abstract(value):
                 side["value"] = "A shape and a dtype, with no values."
+            elif not has_values(value):
+                side["value"] = "Only its statistics were recorded."
             elif isinstance(spec, Spec) and is_numeric(spec) and spec.size and spec.shape:
                 drawn[label] = list(spec.shape)
             elif isinstance(spec, Spec) and (spec.size <= 1000 or not spec.shape):

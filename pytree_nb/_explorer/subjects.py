@@ -8,13 +8,15 @@ from typing import Protocol
 from ..core._runtime.text import printable
 from ..storage._errors import CheckpointError, MissingError
 from ..storage._native.layouts import layout_of, source_place
+from ..storage._native.record_folder import FOLDER
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.protocol import Readable, without_secrets
 from ..storage._places.schemes import is_url
 from ..storage._run_names import in_run
 from ..storage._runs.native import NativeRun
 from ..storage._runs.protocol import HasRun, Run
-from ..storage._runs.refs import open_step, resolve
+from ..storage._runs.records_run import RecordsRun
+from ..storage._runs.refs import open_step, resolve_with_records
 from ..storage._sources import open_source
 from .python_text import literal
 from .weak_leaves import WeakLeaves
@@ -59,7 +61,13 @@ class SavedSubject:
     """
 
     def __init__(
-        self, typed: str, place: str, run: Run | None, ref: int | str | None = None
+        self,
+        typed: str,
+        place: str,
+        run: Run | None,
+        ref: int | str | None = None,
+        *,
+        record: bool = False,
     ) -> None:
         self._typed, self.place, self.run, self._ref = typed, place, run, ref
         self.step: int | None = None
@@ -67,16 +75,19 @@ class SavedSubject:
         # A store's own methods would wait for a background save, and take its failure from the
         # code that started it.
         if run is not None:
-            self.step = resolve(run, "latest" if ref is None else ref)
+            self.step = resolve_with_records(run, "latest" if ref is None else ref)
+        self._source = run
+        if isinstance(run, NativeRun) and (record or self.step not in run.steps()):
+            self._source = RecordsRun(run)
         self._version, self._lost = self._version_now(), False
-        if run is not None and self.step is not None:
-            self._opened = open_step(run, self.step)
+        if self._source is not None and self.step is not None:
+            self._opened = open_step(self._source, self.step)
         else:
             self._opened = open_source(place)
         self.leaves = WeakLeaves(self._opened)
         self.title = printable(without_secrets(self.location))
         kinds = self._opened._whence or [self._opened.format]
-        self.kind = printable(" · ".join(kinds) if run is None else _kind_of(run, kinds))
+        self.kind = printable(_kind_of(self._source, kinds))
 
     @property
     def location(self) -> str:
@@ -84,6 +95,7 @@ class SavedSubject:
         if self.run is not None and not self.run.has_path:
             return str(self._opened._contents.place)
         path = self._typed if absolute(self._typed) == self.place else self.place
+        path = path if self._source is self.run else f"{path.rstrip('/')}/{FOLDER}"
         return path if self.step is None else f"{path}@{self.step}"
 
     @property
@@ -96,14 +108,18 @@ class SavedSubject:
     def tree(self) -> Checkpoint:
         return self._opened
 
-    def at(self, ref: int | str | None) -> SavedSubject:
-        """Another step of the same run."""
-        return SavedSubject(self._typed, self.place, self.run, ref)
+    def at(self, ref: int | str | None, *, record: bool = False) -> SavedSubject:
+        """Another step of the same run: its checkpoint, unless that is lacking or not wanted."""
+        return SavedSubject(self._typed, self.place, self.run, ref, record=record)
+
+    @property
+    def is_record(self) -> bool:
+        return self._source is not self.run
 
     def reload(self) -> SavedSubject:
         """Its source as it is now. Only a name, such as "best", can lead to another step."""
         try:
-            fresh = self.at(self._ref)
+            fresh = self.at(self._ref, record=self.is_record and self._ref is not None)
         except _UNREADABLE:  # a tag may be gone while its step is there
             return self._reopened()
         if fresh.step != self.step:
@@ -126,7 +142,7 @@ class SavedSubject:
     def _reopened(self) -> SavedSubject:
         """The same file or step, opened again. If that fails, itself with a notice."""
         try:
-            fresh = self.at(self.step)
+            fresh = self.at(self.step, record=self.is_record)
         except MissingError:
             self.notice = f"{self.title} was deleted. Its figures are from before that."
         except _UNREADABLE as error:
@@ -142,8 +158,8 @@ class SavedSubject:
     def _version_now(self) -> object:
         """A value that changes when it is written again, or None. No manifest is read."""
         try:
-            if self.run is not None and self.step is not None:
-                return _version_of(self.run.step_place(self.step))
+            if self._source is not None and self.step is not None:
+                return _version_of(self._source.step_place(self.step))
             if self.place.startswith("hf://"):  # its commit is pinned
                 return True
             return _version_of(source_place(self.place))
@@ -154,7 +170,9 @@ class SavedSubject:
         return f"{self.tree_code(library)}[{literal(self.leaves.paths[index])}]"
 
 
-def _kind_of(run: Run, kinds: list[str]) -> str:
+def _kind_of(run: Run | None, kinds: list[str]) -> str:
+    if run is None or isinstance(run, RecordsRun):
+        return " · ".join(kinds) + ", statistics only" * (run is not None)
     return f"{kinds[0]} store" if isinstance(run, NativeRun) else " · ".join([run.title, *kinds])
 
 

@@ -14,8 +14,9 @@ from ..core._state.flat import Flat
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.schemes import is_url
-from ..storage._runs.log import counted
+from ..storage._runs.log import counted, with_records
 from ..storage._runs.protocol import Run, StepSummary
+from ..storage._runs.records import Records
 from ..storage._runs.refs import open_listed
 from . import messages as m
 from .leaf_table import as_array
@@ -34,6 +35,7 @@ class Timeline:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._listed: dict[int, StepSummary] | None = None
+        self._records: Records | None = None
         self._signs: object = None
         self._path: str | None = None
         self._points: dict[_Save, m.Point] = {}
@@ -43,9 +45,12 @@ class Timeline:
     def steps(self, edition: int) -> m.StepsReply:
         """List the steps again. In a bucket, that is spared while they seem the same."""
         run = self._run
-        signs = (edition, run.steps(), run.tags(), run.best) if is_url(run.path) else None
+        records = self._records = run.records()
+        keys = records and records.keys
+        signs = (edition, run.steps(), run.tags(), run.best, keys) if is_url(run.path) else None
         if self._listed is None or signs is None or signs != self._signs:
-            self._listed, self._signs = {x.step: x for x in run.summaries()}, signs
+            found = (x for x in with_records(run, run.summaries()) if x.kind != "metrics")
+            self._listed, self._signs = {x.step: x for x in found}, signs
         return self.rows()
 
     def _known(self) -> list[StepSummary]:
@@ -56,7 +61,8 @@ class Timeline:
     def rows(self) -> m.StepsReply:
         rule = self._run.best
         best = rule and (text(rule[0]), rule[1] == "min")
-        return {"steps": list(map(_row, self._known())), "best": best}
+        recorded = self._records.with_statistics if self._records else {}
+        return {"steps": [_row(x, x.step in recorded) for x in self._known()], "best": best}
 
     def count_some(self) -> None:
         """Search for a moment for NaN and Inf in the steps that have no count of them yet."""
@@ -124,10 +130,14 @@ class Timeline:
     def _point(self, listed: StepSummary, path: str) -> m.Point | None:
         """None if the step that was listed cannot be read any more."""
         try:
-            opened = Checkpoint(self._run.contents(listed.step))
-            if opened.time != listed.time:
-                return None
-            found = leaf_stats(as_array(opened._flat.by_path.get(path)))
+            recorded = self._records.arrays(listed.step, path) if self._records else {}
+            leaf: object = next(iter(recorded.values()), None)
+            if leaf is None and listed.kind == "checkpoint":
+                opened = Checkpoint(self._run.contents(listed.step))
+                if opened.time != listed.time:
+                    return None
+                leaf = opened._flat.by_path.get(path)
+            found = leaf_stats(as_array(leaf))
         except (CheckpointError, OSError):
             return None
         if found is None:
@@ -136,13 +146,14 @@ class Timeline:
         return {"step": listed.step, "nonfinite": nonfinite, **figures(found)}
 
 
-def _row(step: StepSummary) -> m.StepRow:
+def _row(step: StepSummary, has_record: bool) -> m.StepRow:
     return {
         "step": step.step,
         "time": step.time if step.time and math.isfinite(step.time) else None,
         "metrics": [(text(name), _metric(value)) for name, value in step.metrics.items()],
         "tags": list(map(text, step.tags)),
         "best": step.best,
+        "record": has_record,
         "bytes": step.nbytes,
         "nonfinite": step.nonfinite,
         "error": step.error and text(step.error),

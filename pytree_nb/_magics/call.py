@@ -11,6 +11,7 @@ from IPython.display import display
 
 from .._namespace import undo
 from .._namespace.mistake import Mistake
+from .._training.capture import required_grads
 from ..core._arrays.dispatch import is_array, spec_of
 from ..core._arrays.lazy import is_deferred
 from ..core._rules.rules import Rules
@@ -47,6 +48,12 @@ class Call:
 
     def sources(self) -> list[object]:
         return [self.scope.source(x, maybe_verb=self.command.implied) for x in self.command.words]
+
+    def graded(self) -> list[object]:
+        """The sources, or with `--grad` their gradients."""
+        if "--grad" not in self.command:
+            return self.sources()
+        return list(map(required_grads, self.sources(), self.command.words))
 
     def where(self, *more: str) -> Where:
         parts = [self.scope.selector(word) for word in (*more, *self.command.all("--where"))]

@@ -49,6 +49,7 @@ class _Extension:
             "restore": change.restore,
             "diff": read.diff,
             "log": read.log,
+            "history": read.history,
             "check": read.check,
             "verify": read.verify,
             "ls": ls_help.ls,

@@ -29,6 +29,7 @@ OPTIONS = {
     "--where": Option("SELECTOR", "only these leaves: h.0, *bias, re:REGEX, !excluded", True),
     "--depth": Option("N", "open only this many levels"),
     "--stats": Option("", "work out statistics even if that needs a large download"),
+    "--grad": Option("", "take a PyTorch model's gradients in place of its weights"),
     "--with-path": Option("", "call the function as fn(path, x)"),
     "--in-place": Option("", "load the results into the source's own modules and arrays"),
     "--overwrite": Option("", "replace the checkpoint or step if it exists"),
@@ -89,9 +90,9 @@ VERBS = {
         "SOURCE",
         "shapes, dtypes, sizes and exact statistics",
         "state --where *kernel",
-        ("--where", "--depth", "--stats", "--rules", "--inverse", "-o"),
+        ("--where", "--depth", "--stats", "--grad", "--rules", "--inverse", "-o"),
     ),
-    "browse": Verb("SOURCE [OTHER]", "the interactive browser", "runs/exp", ("-o",)),
+    "browse": Verb("SOURCE [OTHER]", "the interactive browser", "runs/exp", ("--grad", "-o")),
     "map": Verb(
         "FUNCTION SOURCE...",
         "apply a function to each array",
@@ -108,7 +109,7 @@ VERBS = {
         "SOURCE [SELECTOR...]",
         "the chosen leaves, as a dict by path",
         "params *bias -o biases",
-        ("--where", "-o"),
+        ("--where", "--grad", "-o"),
     ),
     "save": Verb(
         "SOURCE... DESTINATION",
@@ -132,12 +133,20 @@ VERBS = {
         "SOURCE OTHER",
         "what differs, largest change first",
         "runs/exp@1100 state",
-        ("--where", *RENAMING, "--atol", "--rtol", "-o"),
+        ("--where", "--grad", *RENAMING, "--atol", "--rtol", "-o"),
     ),
     "log": Verb(
-        "RUN", "the steps, metrics and tags of a store or a trainer's folder", "runs/exp", ("-o",)
+        "RUN...", "the steps, metrics and tags of stores or trainers' folders", "runs/exp", ("-o",)
     ),
-    "check": Verb("SOURCE", "NaN, Inf, dead weights and other trouble", "state", ("--where", "-o")),
+    "history": Verb(
+        "RUN...",
+        "each array's statistics at each step",
+        "runs/exp --where grads/*bias",
+        ("--where", "-o"),
+    ),
+    "check": Verb(
+        "SOURCE", "NaN, Inf, dead weights and other trouble", "state", ("--where", "--grad", "-o")
+    ),
     "verify": Verb("SOURCE", "test every checksum of a checkpoint", "model.h5"),
     "ls": Verb("", "the trees in the namespace", "", ("-o",)),
     "undo": Verb("", "take back the last -o or load in place", "", ("--force", "--forget")),
@@ -154,7 +163,7 @@ CELL_VERBS = {
     "map": Verb("SOURCE...", "", "params -o scaled", ("--where", "--in-place", "--compute", "-o")),
     "remap": Verb("SOURCE", "", "model -o ported", ("--inverse", "-o")),
 }
-_LATER_VERBS = ("remap", "export")
+_LATER_VERBS = ("remap", "export", "history")
 """A line that shows a variable or a file of such a name is older than the verb, and still works."""
 
 

@@ -14,7 +14,6 @@ VERB_SYNONYMS = {
     **dict.fromkeys(("dump", "write", "convert"), "save"),
     **dict.fromkeys(("stats", "info", "print", "view", "summary"), "show"),
     "compare": "diff",
-    "history": "log",
 }
 OPTION_SYNONYMS = {
     **dict.fromkeys(("-f", "--force"), "--overwrite"),

@@ -20,7 +20,7 @@ from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
 from . import assets
-from .live_subject import open_subject
+from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
 from .still import still_of
@@ -154,12 +154,13 @@ def _callers_globals() -> dict[str, object]:
 
 
 def open_browser(
-    source: object, other: object, name: str | None, other_name: str | None
+    source: object, other: object, name: str | None, other_name: str | None, grad: bool = False
 ) -> Browser:
     """A browser whose variables are the notebook's or, outside IPython, the caller's globals."""
     shell = get_ipython()
     namespace = _callers_globals() if shell is None else shell.user_ns
     with collector_paused():
-        second = None if other is None else open_subject(other, other_name, namespace)
-        explorer = Explorer(open_subject(source, name, namespace), second)
+        opened = open_gradients if grad else open_subject
+        second = None if other is None else opened(other, other_name, namespace)
+        explorer = Explorer(opened(source, name, namespace), second)
         return Browser(NotebookExplorer(explorer, namespace))

@@ -18,12 +18,14 @@ def browse(
     *,
     name: str | None = None,
     other_name: str | None = None,
+    grad: bool = False,
     storage_options: Mapping[str, object] | None = None,
 ) -> Browser:
     """A widget to explore a source or a whole run, or to compare two sources.
 
     `name` and `other_name` are the sources' expressions, such as "state.params". The widget follows
     them and shows them in its Python. One that a cell could not evaluate is only a title.
+    With `grad` it shows the gradients of a PyTorch model.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.browse({"w": np.ones(2)}).selection
@@ -33,7 +35,7 @@ def browse(
 
     if storage_options is not None:
         source, other = (_opened(x, storage_options) for x in (source, other))
-    return open_browser(source, other, name, other_name)
+    return open_browser(source, other, name, other_name, grad)
 
 
 def _opened(source: object, options: Mapping[str, object]) -> object:

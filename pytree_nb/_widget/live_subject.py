@@ -15,6 +15,8 @@ from .._explorer.subjects import Subject, open_saved
 from .._explorer.weak_leaves import WeakLeaves
 from .._explorer.wire import RefusalError, explain
 from .._namespace.change import Namespace
+from .._namespace.names import provide_library
+from .._training.capture import required_grads
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
 from ..core._tree.branch import BranchSource
@@ -161,3 +163,13 @@ def open_subject(source: object, name: str | None, namespace: Namespace) -> Subj
                 leaves.settle()
                 return LiveSubject(leaves, name, namespace)
     return PassedSubject(source, name, namespace)
+
+
+def open_gradients(model: object, name: str | None, namespace: Namespace) -> Subject:
+    """A model's gradients. If an expression looks the model up, they follow each backward pass."""
+    found = required_grads(model, name or "The model")
+    if not isinstance(own := open_subject(model, name, namespace), PassedSubject):
+        return LiveSubject(
+            WeakLeaves(found), f"{provide_library(namespace)}.grads({own.code})", namespace
+        )
+    return PassedSubject(found, f"gradients of {own.title}", namespace)

@@ -2,6 +2,6 @@
 
 Other packages reach a layout through `layouts` and `protocol`, and never by its name. They describe
 a checkpoint with `manifest` and `array_names`, move chunks with `chunk_codec`, `chunk_reader` and
-`stored_array`, and keep a store with `store_files`. Other tools' HDF5 files share the signature in
-`hdf5_offsets` and the checks in `hdf5_fallback`.
+`stored_array`, and keep a store with `store_files`, `record_folder` and `record_file`. Other tools'
+HDF5 files share the signature in `hdf5_offsets` and the checks in `hdf5_fallback`.
 """

@@ -1,4 +1,4 @@
-"""The files of a store: its settings, steps and tags. docs/format.md specifies them."""
+"""The files of a store: its settings, steps, records and tags. docs/format.md specifies them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .array_names import escaped
 from .layouts import LAYOUTS
 from .manifest import checksum, dumps
 from .protocol import Layout
+from .record_folder import RecordFolder
 
 SETTINGS = "store.json"
 MAX_STEP = 10**18 - 1
@@ -76,7 +77,7 @@ class StoreFiles:
     """A store's settings, steps and tags on disk. Hold `lock` to change them."""
 
     def __init__(self, place: Writable) -> None:
-        self.place = place
+        self.place, self.records = place, RecordFolder(place)
 
     def lock(self) -> AbstractContextManager[object]:
         return self.place.lock(_PREFIX)
@@ -117,12 +118,19 @@ class StoreFiles:
             return self.steps(layout)
         return [step for step in self._numbers(names, layout) if last is None or step <= last]
 
+    def record_keys(self) -> dict[int, list[str]]:
+        return self.records.keys(self._rewinding_to())
+
+    def is_ready(self) -> bool:
+        """Whether it has its settings, and no rewind is left to finish."""
+        return self.settings() is not None and self._rewinding_to() is None
+
     def _rewinding_to(self) -> int | None:
         values = _unseal(self.place, _REWIND, "Delete it, and rewind again.")
         return None if values is None else _step_in(values, self.place.child(_REWIND))
 
     def rewind(self, step: int, layout: Layout) -> None:
-        """Delete the later steps. They vanish together, when the file `_REWIND` appears."""
+        """Delete later steps and records. They vanish together, when the file `_REWIND` appears."""
         self.place.publish(_REWIND, _seal({"step": step}))
         self.finish_rewind(layout)
 
@@ -130,6 +138,7 @@ class StoreFiles:
         if (last := self._rewinding_to()) is not None:
             later = [step for step in self._numbers(self.place.names(), layout) if step > last]
             self.delete(reversed(later), layout)
+            self.records.delete_after(last)
             self.place.remove(_REWIND)
 
     def delete(self, steps: Iterable[int], layout: Layout) -> None:

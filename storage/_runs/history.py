@@ -17,10 +17,14 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
+from .._native.record_file import as_figures
+from .onset import first_in_records
 from .protocol import Run
+from .records import Records
 from .refs import open_listed
 
-_HISTORY = (Column("path", format_path, left=True), Column("step"), *FIGURE_COLUMNS)
+_RATIO = Column("update_ratio", header="update/weight")
+_HISTORY = (Column("path", format_path, left=True), Column("step"), *FIGURE_COLUMNS, _RATIO)
 
 
 def measured(
@@ -38,16 +42,20 @@ def measured(
             yield step, flat, found
 
 
-def _selected(run: Run, steps: list[int], selector: Selector) -> Iterator[tuple[int, Flat, Stats]]:
-    """Each step's tree. A selector need match in only one step, as trees can grow."""
-    seen: dict[str, None] = {}
+def _selected(
+    run: Run, steps: list[int], selector: Selector, records: Records | None, whole: bool = True
+) -> Iterator[tuple[int, Flat, Stats]]:
+    """Each step's tree. A selector need match in only one step or record, as trees can grow."""
+    seen = dict.fromkeys(records.paths() if records else ())
     unread: dict[int, str] = {}
+    for step, reason in records.unread.items() if records else ():
+        warn(f"A record of step {step} cannot be read, and is left out: {reason}")
     for step, flat, found in measured(run, steps, selector, unread):
         seen |= dict.fromkeys([*flat.paths, *flat.empty])
         _warn_of(unread)
         yield step, flat, found
     _warn_of(unread)
-    if seen:
+    if seen and whole:
         selector.require_matches(list(seen))
 
 
@@ -57,16 +65,42 @@ def _warn_of(unread: dict[int, str]) -> None:
         warn(f"Step {step} cannot be read, and is left out: {reason}")
 
 
+def _weight_of(path: str) -> str | None:
+    return "weights/" + path.removeprefix("updates/") if path.startswith("updates/") else None
+
+
+def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Record]]:
+    """The selected leaves' rows, by path and step."""
+    found: dict[str, dict[int, Record]] = {}
+    for step, names, rows, table in records.sheets(selector, _weight_of):
+        for row, values in zip(rows, table.tolist(), strict=True):
+            path = names.paths[row]
+            own = {"path": path, "step": step, **as_figures(values, names.dtypes[row])}
+            found.setdefault(path, {})[step] = own
+    for path, by_step in found.items():
+        weights = found.get(_weight_of(path) or "", {})
+        for step in by_step.keys() & weights.keys():
+            update, weight = by_step[step], weights[step]
+            if weight["l2"] and not any(x["nan"] or x["inf"] for x in (update, weight)):
+                update[_RATIO.key] = update["l2"] / weight["l2"]
+    return {path: rows for path, rows in found.items() if path in records.taken}
+
+
 def history(run: Run, where: Where = None) -> Table:
     """One record per leaf and step: each leaf's steps together, oldest first."""
-    by_path: dict[str, list[Record]] = {}
-    steps, selector = 0, Selector(where)
-    for step, _, found in _selected(run, run.steps(), selector):
-        steps += 1
+    selector, records = Selector(where), run.records()
+    by_path = _recorded(records, selector) if records else {}
+    steps = {step for rows in by_path.values() for step in rows}
+    for step, _, found in _selected(run, run.steps(), selector, records):
+        steps.add(step)
         for path, leaf in found.items():
-            by_path.setdefault(path, []).append({"path": path, "step": step, **figures(leaf)})
-    title = f"{plural(len(by_path), 'array')} over {plural(steps, 'step')} of {run.path}"
-    return Table(_HISTORY, (row for rows in by_path.values() for row in rows), title)
+            by_path.setdefault(path, {})[step] = {"path": path, "step": step, **figures(leaf)}
+    rows = [own[step] for own in by_path.values() for step in sorted(own)]
+    if any(_RATIO.key in row for row in rows):
+        for row in rows:
+            row.setdefault(_RATIO.key, None)
+    title = f"{plural(len(by_path), 'array')} over {plural(len(steps), 'step')} of {run.path}"
+    return Table(_HISTORY, rows, title)
 
 
 def histories(runs: Mapping[str, Run], where: Where = None) -> Table:
@@ -82,8 +116,11 @@ def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | No
         steps = [x.step for x in run.summaries() if x.nonfinite != 0 or x.error]
     else:  # any step may be the one in which the selector matches
         steps = run.steps()
-    selector = Selector(where)
-    for step, flat, found in _selected(run, steps, selector):
+    selector, records = Selector(where), run.records()
+    recorded = first_in_records(records, selector) if records else None
+    steps = [step for step in steps if recorded is None or step <= recorded[0]]
+    for step, flat, found in _selected(run, steps, selector, records, recorded is None):
         if paths := troubling_paths(flat, selector, found):
-            return step, paths
-    return None
+            earlier = recorded[1] if recorded and recorded[0] == step else []
+            return step, list(dict.fromkeys([*earlier, *paths]))
+    return recorded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -38,6 +39,7 @@ _LOG_END = (
     Column("nonfinite", lambda count: format_count(count or None), header="leaves with NaN/Inf"),
     Column("error", str, left=True),
 )
+_RUN, _KIND = Column("run", str, left=True), Column("kind", str, left=True)
 _NAME = Column("checkpoint", str, left=True)
 
 
@@ -50,9 +52,20 @@ def _moment(seconds: float | None) -> datetime | None:
 
 def log(run: Run) -> Table:
     """One record per step, oldest first, with a key for each metric."""
-    steps = summaries(run)
-    named = any(summary.name for summary in steps)
-    start = (*_LOG_START, _NAME) if named else _LOG_START
+    return _table({"": with_records(run, summaries(run))}, f"in {run.path}")
+
+
+def logs(runs: Mapping[str, Run]) -> Table:
+    """The logs of several runs, one after another. Each record names its run."""
+    found = {name: with_records(run, summaries(run)) for name, run in runs.items()}
+    return _table(found, f"of {plural(len(runs), 'run')}")
+
+
+def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
+    steps = [summary for found in by_run.values() for summary in found]
+    several, named = any(by_run), any(summary.name for summary in steps)
+    mixed = any(summary.kind != "checkpoint" for summary in steps)
+    start = (*[_RUN] * several, *_LOG_START, *[_NAME] * named, *[_KIND] * mixed)
     fixed = {column.key for column in (*start, *_LOG_END)}
     keys = {name: name for summary in steps for name in summary.metrics}
     for name in sorted(fixed & keys.keys()):
@@ -60,9 +73,11 @@ def log(run: Run) -> Table:
             keys[name] = f"metrics/{keys[name]}"
     rows = [
         {
+            **({_RUN.key: name_of_run} if several else {}),
             "step": summary.step,
             "time": _moment(summary.time),
             **({_NAME.key: summary.name} if named else {}),
+            **({_KIND.key: summary.kind} if mixed else {}),
             **{key: summary.metrics.get(name) for name, key in keys.items()},
             "nbytes": summary.nbytes,
             "new_bytes": summary.new_bytes,
@@ -71,10 +86,11 @@ def log(run: Run) -> Table:
             "nonfinite": summary.nonfinite,
             "error": summary.error,
         }
-        for summary in steps
+        for name_of_run, found in by_run.items()
+        for summary in found
     ]
     metrics = [Column(key, _metric_text) for key in keys.values()]
-    title = f"{plural(len(rows), 'step')} in {run.path}"
+    title = f"{plural(len(rows), 'step')} {whose}"
     left = sum(summary.nonfinite is None and not summary.error for summary in steps)
     note = (
         f"NaN and Inf are not counted in {plural(left, 'step')}, to spare a large download. "
@@ -108,3 +124,21 @@ def summaries(run: Run) -> list[StepSummary]:
             if step not in run.steps():
                 del found[step]
     return list(found.values())
+
+
+def with_records(run: Run, checkpoints: list[StepSummary]) -> list[StepSummary]:
+    """These steps, and those at which the run has recorded statistics or metrics."""
+    if (records := run.records()) is None:
+        return checkpoints
+    heads, metrics = records.heads()
+    found = {step: StepSummary(step, nonfinite=0, kind="metrics") for step in metrics}
+    for step, head in heads.items():
+        found[step] = StepSummary(step, head.time, nonfinite=head.nonfinite, kind="record")
+    for x in checkpoints:
+        more = heads[x.step].nonfinite if x.step in heads else 0
+        found[x.step] = replace(x, nonfinite=(x.nonfinite or 0) + more) if more else x
+    for step, values in metrics.items():
+        found[step] = replace(found[step], metrics=values | found[step].metrics)
+    for step, reason in records.unread.items():
+        found[step] = replace(found.get(step) or StepSummary(step, kind="record"), error=reason)
+    return [found[step] for step in sorted(found)]

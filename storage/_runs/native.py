@@ -20,6 +20,7 @@ from .._errors import (
 from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
 from .._native.manifest import About, parse_about, parsing
 from .._native.protocol import Layout
+from .._native.record_folder import FOLDER
 from .._native.store_files import StoreFiles, holds_store
 from .._near_paths import near_path
 from .._open.contents import Contents, read_contents
@@ -30,6 +31,7 @@ from .arguments import Best
 from .nested_stores import nested_stores
 from .other_tools import other_steps
 from .protocol import Run, StepSummary
+from .records import Records
 from .retention import ranked
 
 Settings = tuple[Layout, Best | None]
@@ -137,6 +139,10 @@ class NativeRun(Run):
             self._refresh()
             return self.files.steps(self.layout)
 
+    def records(self) -> Records | None:
+        found = Records(self.files)
+        return found if found.keys else None
+
     def step_place(self, step: int, layout: Layout | None = None) -> Writable:
         return self.place.child(self.files.step_key(step, layout or self.layout))
 
@@ -162,6 +168,8 @@ class NativeRun(Run):
         return [*["best"] * bool(self.best), *self._tags([])]
 
     def why_empty(self) -> str:
+        if self.records():
+            return f"The store {self} has records but no checkpoint. They open as {self}/{FOLDER}"
         if self.place.kind():
             return f"The store {self} has no steps."
         near = near_path(str(self))

@@ -11,6 +11,7 @@ from .._errors import MissingError
 from .._open.contents import Contents
 from .._places.protocol import Readable
 from .arguments import Best
+from .records import Records
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class StepSummary:
         nonfinite: The number of leaves with NaN or Inf. If it is None, they are counted.
         error: Why the step cannot be read.
         name: What another tool calls it: its file, folder or revision.
+        kind: "checkpoint"; "record" if the step has only statistics; "metrics" if only those.
     """
 
     step: int
@@ -34,6 +36,7 @@ class StepSummary:
     nonfinite: int | None = None
     error: str | None = None
     name: str | None = None
+    kind: str = "checkpoint"
 
 
 class Run(Protocol):
@@ -79,6 +82,10 @@ class Run(Protocol):
     def step_place(self, step: int) -> Readable:
         """Where a step lies."""
         return self.contents(step).place
+
+    def records(self) -> Records | None:
+        """The statistics that it has without weights, as they are now. None if there are none."""
+        return None
 
     def final_model(self) -> Contents | None:
         """A model that lies beside the steps, and is none of them."""

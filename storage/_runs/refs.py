@@ -53,6 +53,20 @@ def resolve(run: Run, ref: object) -> int:
     raise MissingError(f"{run} has no step {step}. The nearest are {listing([*map(str, near)])}.")
 
 
+def resolve_with_records(run: Run, ref: object) -> int:
+    """As `resolve`. Where no checkpoint answers to a number or to "latest", a record may."""
+    try:
+        return resolve(run, ref)
+    except MissingError:
+        if (records := run.records()) is None:
+            raise
+        if ref == "latest" and records.with_statistics:
+            return max(records.with_statistics)
+        if (step := step_number(str(ref))) not in records.keys or step is None:
+            raise
+        return step
+
+
 def _named(run: Run, ref: str, steps: list[int]) -> int | None:
     if ref == "latest" or not steps:
         return max(steps, default=None)

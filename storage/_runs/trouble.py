@@ -18,10 +18,14 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
 from .._open.checkpoint import Checkpoint
 from .history import measured
+from .onset import of_records
 from .protocol import Run
 
 _JUMP = 5
 """The factor by which a norm must grow or shrink from one saved step to the next."""
+
+_SPREADING = ("norm_jump", "nan", "inf")
+"""The kinds that spread from leaf to leaf, so that their order in time tells cause from effect."""
 
 _STILL_STEPS = 3
 """The number of last steps in which a leaf must be the same to have stopped changing."""
@@ -64,8 +68,9 @@ def _jump(path: str, course: _Course, step: int, now: LeafStats) -> Finding | No
 
 
 def check_run(run: Run, where: Where = None) -> Findings:
-    """The findings of the last step that can be read, and those that take several steps to see."""
-    selector = Selector(where)
+    """Those of the last step that can be read, of the records, and of the steps together."""
+    selector, records = Selector(where), run.records()
+    recorded, paths = of_records(records, selector) if records else ([], [])
     courses: dict[str, _Course] = {}
     unread: dict[int, str] = {}
     bad: dict[str, int] = {}  # the step since which a leaf has held NaN or Inf
@@ -84,13 +89,34 @@ def check_run(run: Run, where: Where = None) -> Findings:
         bad = {path: bad.get(path, step) for path in troubling_paths(last, selector, found)}
     findings = [Finding("", "unreadable", reason, step) for step, reason in unread.items()]
     if last is not None:
-        for finding in check(last, where):
+        for finding in check(last, selector.takes if records else where):
             dated = finding.kind in ("nan", "inf")
             findings.append(replace(finding, step=bad.get(finding.path)) if dated else finding)
         findings += _over_time(last, courses)
     findings += _of_final_model(run, where, findings)
-    checked = f"{plural(len(courses), 'array')} over {plural(len(steps), 'step')}"
-    return Findings(findings, checked)
+    if records:
+        selector.require_matches([*records.paths(), *(last.paths if last else ())])
+        steps = sorted({*steps, *records.with_statistics})
+    said = {(x.path, x.kind) for x in recorded if x.path}
+    findings = recorded + [x for x in findings if (x.path, x.kind) not in said]
+    onsets = sorted((x for x in findings if x.kind in _SPREADING), key=_by_step)
+    checked = f"{plural(len({*courses, *paths}), 'array')} over {plural(len(steps), 'step')}"
+    others = [x for x in findings if x.kind not in _SPREADING]
+    return Findings(onsets + others, checked, _beginning(onsets))
+
+
+def _by_step(finding: Finding) -> tuple[float, bool]:
+    return math.inf if finding.step is None else finding.step, finding.kind != "norm_jump"
+
+
+def _beginning(onsets: list[Finding]) -> list[str]:
+    if len(onsets) < 2 or (first := onsets[0]).step is None:
+        return []
+    text = f"The trouble first shows at step {first.step}, in {first.path}"
+    if alike := sum(x.step == first.step for x in onsets) - 1:
+        others = plural(alike, "other leaf", "other leaves")
+        return [f"{text} and {others}. Any of them may be its source."]
+    return [f"{text}."]
 
 
 def _of_final_model(run: Run, where: Where, known: list[Finding]) -> list[Finding]:

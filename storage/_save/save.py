@@ -29,17 +29,21 @@ def save(
     tree: object,
     path: str | os.PathLike[str],
     *,
-    where: Where,
     overwrite: bool,
-    metadata: object,
-    compress: bool,
-    executor: Executor | None,
     options: Options,
-    timeout: float,
+    where: Where = None,
+    metadata: object = None,
+    compress: bool = False,
+    executor: Executor | None = None,
+    timeout: float = 300,
+    suffix: str | None = None,
 ) -> None:
-    """Save one checkpoint, or export. `pt.save` describes the options."""
+    """Save one checkpoint, or export, as `pt.save` describes. `suffix` overrules the path's."""
     receipt = take_receipt()
-    place, format = checkpoint_place(path, options), written_format(suffix_of(os.fsdecode(path)))
+    place, format = (
+        checkpoint_place(path, options),
+        written_format(suffix or suffix_of(os.fsdecode(path))),
+    )
     layout = LAYOUTS[format.layout] if format and format.layout else None
     if executor is not None and not (layout and layout.many_writers):
         raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")

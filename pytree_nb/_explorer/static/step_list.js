@@ -167,6 +167,7 @@ export class StepList {
           entry.error && badge("failed", "unreadable"),
           entry.nonfinite && badge("nan", "non-finite", `${leaves(entry.nonfinite)} with NaN or Inf`),
           isUnchecked(entry) && h("span.faint", { title: "It has not been searched for NaN and Inf" }, "unchecked"),
+          entry.record && badge("record", "record", "Show the statistics that were recorded at this step"),
           entry.best && badge("added", "best"),
           entry.tags.map((tag) => badge("tied", tag, entry.tags.join(", "))),
           !chosen && !base && h("span.versus", { title: "Compare with this step (Shift-click)" }, "compare"),
@@ -183,7 +184,7 @@ export class StepList {
     this.box.focus({ preventScroll: true });
     const { step } = this.rows[index];
     if (event.shiftKey || startsIn(event, ".pt-versus")) this.app.compare({ step });
-    else this.timeline.pick(step);
+    else this.timeline.pick(step, startsIn(event, ".pt-record"));
   }
 
   /** @param {KeyboardEvent} event */

@@ -22,6 +22,7 @@ export class Timeline {
   listed = "";
   /** @type {number | null} The step that the explorer is on its way to. */
   wanted = null;
+  wantsRecord = false;
   /** @type {number | null} The step that the list was last scrolled to. */
   revealed = null;
 
@@ -81,9 +82,12 @@ export class Timeline {
     this.history.paint();
   }
 
-  /** @param {number} step */
-  pick(step) {
-    [this.wanted, this.revealed] = [step, null];
+  /**
+   * @param {number} step
+   * @param {boolean} record Whether to show its record, even if it has a checkpoint.
+   */
+  pick(step, record = false) {
+    [this.wanted, this.wantsRecord, this.revealed] = [step, record, null];
     this.paint();
     this.travel();
   }
@@ -102,7 +106,7 @@ export class Timeline {
     const step = this.wanted;
     if (step === null) return;
     try {
-      await this.app.transport.ask("go", { step });
+      await this.app.transport.ask("go", { step, record: this.wantsRecord });
       await this.app.table.load();
     } finally {
       if (this.wanted === step) this.wanted = null;

@@ -21,6 +21,7 @@ from ..._namespace.objects import (
     loaded_in_place,
     objects_in,
 )
+from ..._training.capture import required_grads
 from ...core._state.compute_dtype import float_dtype
 from ...core._state.rename import Rename
 from ...core._state.selector import Where
@@ -113,6 +114,7 @@ def _map_in_place(
 def select(call: Call) -> object:
     word, *selectors = call.command.words
     source, where = call.scope.source(word), call.where(*selectors)
+    source = required_grads(source, word) if "--grad" in call.command else source
     if where is None:
         raise Mistake(f"select needs a selector, as in %pytree select {word} *bias")
     if call.target is None and not call.wanted:

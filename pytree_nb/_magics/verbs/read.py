@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 
-from ..._api import analysis, checkpoints, transforms
+from ..._api import analysis, checkpoints, runs, transforms
 from ..._display import show as views
 from ..._display.messages import verified
 from ..._namespace.mistake import Mistake
 from ..._widget import browse as browse_sources
 from ...core._tree.branch import BranchSource
 from ...storage._places.protocol import without_secrets
-from ...storage._runs.log import log as log_of
-from ...storage._sources import is_path, is_saved, require_run
+from ...storage._sources import is_path, is_saved
 from ..call import Call, say
 
 
 def show(call: Call) -> object:
-    (source,) = call.sources()
+    (source,) = call.graded()
     if rules := call.rename():
         source = transforms.remap(source, rules)
     depth, forced = call.whole_number("--depth"), "--stats" in call.command
@@ -31,25 +30,29 @@ def browse(call: Call) -> object:
         for source, word in zip(sources, call.command.words, strict=True)
     ]
     other_name = names[1] if len(names) > 1 else None
-    return call.report(browse_sources(*sources, name=names[0], other_name=other_name))
+    grad = "--grad" in call.command
+    return call.report(browse_sources(*sources, name=names[0], other_name=other_name, grad=grad))
 
 
 def diff(call: Call) -> object:
     atol, rtol = (call.real_number(option) or 0 for option in ("--atol", "--rtol"))
-    a, b = call.sources()
+    a, b = call.graded()
     return call.report(
         analysis.diff(a, b, where=call.where(), rename=call.rename(), atol=atol, rtol=rtol)
     )
 
 
 def check(call: Call) -> object:
-    (source,) = call.sources()
+    (source,) = call.graded()
     return call.report(analysis.check(source, where=call.where()))
 
 
 def log(call: Call) -> object:
-    (source,) = call.sources()
-    return call.report(log_of(require_run(source)))
+    return call.report(runs.log_of(call.sources()))
+
+
+def history(call: Call) -> object:
+    return call.report(runs.history_of(call.sources(), call.where()))
 
 
 def verify(call: Call) -> None:

@@ -1,0 +1,121 @@
+"""What is measured in the course of one recorded step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core._analysis.measures import Measure, measures
+from ..core._arrays.grid import Shape
+from ..core._arrays.lazy import Reader
+from ..core._arrays.spec import Spec
+from ..core._state.flat import Flat
+from ..core._state.gradients import gradient_of
+from ..core._state.selector import Selector
+from ..core._state.transform import Transformed
+from ..core._tree.path_text import child_path, unquoted
+from .capture import map_tensors
+from .shards import is_first_process, own_measures, own_part
+
+KINDS = ("activations", "grads", "updates", "weights")
+
+
+class Choice:
+    """A selector that may name a leaf with or without its kind: `fc.bias` or `grads/fc.bias`."""
+
+    def __init__(
+        self, selector: Selector, parameters: Mapping[str, Any], layers: Mapping[str, Any]
+    ):
+        own = dict.fromkeys(KINDS, parameters) | {"activations": layers}
+        names = {f"{kind}/{name}": name for kind, found in own.items() for name in found}
+        selector.pair(names)
+        self.paths = list(names)
+        self.of = {
+            kind: {
+                name: x
+                for name, x in found.items()
+                if selector.takes_either(f"{kind}/{name}", name, x)
+            }
+            for kind, found in own.items()
+        }
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """The sum of arrays of one shape, each times its factor. Narrow floats are widened."""
+
+    factors: tuple[float, ...]
+
+    def spec(self, inputs: Sequence[Spec]) -> Spec:
+        dtype = inputs[0].dtype
+        return Spec(inputs[0].shape, dtype if dtype.itemsize >= 4 else np.dtype(np.float32))
+
+    def cell(self, inputs: Sequence[Shape]) -> Shape | None:
+        return None
+
+    def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
+        dtype = self.spec(inputs).dtype
+
+        def read(box: Any) -> Any:
+            with np.errstate(all="ignore"):
+                terms = zip(self.factors, readers, strict=True)
+                return np.asarray(sum(x * read(box).astype(dtype, copy=False) for x, read in terms))
+
+        return read
+
+
+class Observation:
+    """The statistics of one step so far, by path."""
+
+    def __init__(self) -> None:
+        self.activations: dict[str, Measure] = {}
+        self._found: dict[str, Measure] = {}
+        self._before: dict[str, Any] = {}
+
+    def see_output(self, name: str, output: object) -> None:
+        """The calls of a layer within the step, as on several small batches, count together."""
+        if not is_first_process():
+            return
+        flat = Flat.of(map_tensors(output, lambda x: x.detach()))
+        floats = {
+            unquoted(child_path(f"activations/{name}", path)) if path else f"activations/{name}": x
+            for path, x in flat.by_path.items()
+            if type(x).__name__ == "Tensor" and x.is_floating_point()
+        }
+        for path, measure in measures(floats).items():
+            earlier = self.activations.get(path)
+            self.activations[path] = earlier.joined(measure) if earlier else measure
+
+    def see_gradients(self, parameters: Mapping[str, Any], scale: float) -> None:
+        """`scale` is that of a `GradScaler`, if the optimizer has yet to undo it."""
+        found = {name: x for name, p in parameters.items() if (x := gradient_of(p)) is not None}
+        parts = _parts(found)
+        if scale != 1:
+            parts = {name: Transformed(_Linear((1 / scale,)), [x]) for name, x in parts.items()}
+        self._add("grads", parts, found)
+
+    def keep_weights(self, parameters: Mapping[str, Any]) -> None:
+        """In host memory, of which there is more to spare than on a device."""
+        self._before = {name: x.to("cpu", copy=True) for name, x in _parts(parameters).items()}
+
+    def finish(self, trained: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Measure]:
+        updates = {
+            name: Transformed(_Linear((1, -1)), [x, self._before[name]])
+            for name, x in _parts(trained).items()
+        }
+        self._add("updates", updates, trained)
+        self._before = {}
+        self._add("weights", _parts(weights), weights)
+        return self.activations | self._found
+
+    def _add(self, kind: str, parts: Mapping[str, object], wholes: Mapping[str, Any]) -> None:
+        self._found |= {f"{kind}/{name}": x for name, x in own_measures(parts, wholes).items()}
+
+
+def _parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: x for name, whole in tensors.items() if (x := own_part(whole.detach())) is not None
+    }

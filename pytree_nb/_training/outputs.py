@@ -1,0 +1,69 @@
+"""Hooks that see what a model's layers give."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..core._libraries.torch_private import is_in_backward_pass
+from ..core._state.torch_parameters import is_module
+from ..storage._errors import UsageError
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
+
+See = Callable[[str, Any, object], None]
+"""Takes a layer's name, the layer and its output."""
+
+
+def unwrapped(model: Any, caller: str) -> Any:
+    """The model within those of `torch.compile` and `DistributedDataParallel`."""
+    if not is_module(model):
+        raise UsageError(
+            f"{caller} takes a PyTorch module; got a {type(model).__name__}. "
+            "In another framework, pass gradients and activations to store.record."
+        )
+    inner: Any = model
+    while type(inner).__name__ in ("OptimizedModule", "DistributedDataParallel"):
+        inner = next(inner.children())
+    return inner
+
+
+def plain_name(name: str) -> str:
+    """Without the levels that compiling and checkpointing put around a layer."""
+    return _WRAPPERS.sub("", name).removesuffix(".")
+
+
+def layers_of(model: Any) -> dict[str, Any]:
+    """By name. A wrapper stands for the layer within it, and the model itself is none of them."""
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        found.setdefault(plain_name(name), module)
+    return {name: module for name, module in found.items() if name}
+
+
+class _Hook:
+    """A copy of the model that is made meanwhile gets a hook that does nothing."""
+
+    def __init__(self, name: str = "", see: See | None = None) -> None:
+        self._name, self._see = name, see
+
+    def __call__(self, module: object, inputs: object, output: object) -> None:
+        # To look from within a compiled graph would cut it in two, and so change its results.
+        if sys.modules["torch"].compiler.is_compiling() or self._see is None:
+            return
+        if not is_in_backward_pass():  # where a checkpointed layer runs again
+            self._see(self._name, module, output)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Hook, ()
+
+
+@contextmanager
+def hooked(layers: Mapping[str, Any], see: See) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, module in layers.items():
+            stack.callback(module.register_forward_hook(_Hook(name, see)).remove)
+        yield

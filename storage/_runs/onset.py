@@ -1,0 +1,160 @@
+"""Where trouble began, as far as a store's records tell."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ...core._analysis import name_heuristics as roles
+from ...core._analysis.check import Finding, share
+from ...core._analysis.nonfinite import troubling
+from ...core._arrays.spec import Array
+from ...core._runtime.text import format_number
+from ...core._state.selector import Selector
+from .._native.record_file import is_whole
+from .records import Records
+
+_WINDOW, _FEWEST = 10, 3
+"""A norm is compared with those of the records just before it: at most and at least so many."""
+
+_JUMP, _GRADIENT_JUMP = 10, 100
+"""How far above all of those it must rise for good. Gradients swing widely in a healthy run."""
+
+_RISE, _GRADIENT_RISE = 4, 20
+"""How far above their median it must rise, if NaN or Inf follows soon."""
+
+_STAGES = {"activations": 0, "intermediates": 0, "grads": 1, "gradients": 1, "updates": 2}
+
+
+def _stage(path: str) -> int:
+    """When a step computes it: the forward pass, the backward pass, the update, or its result."""
+    return _STAGES.get(path.partition("/")[0], 3)
+
+
+class _Courses(NamedTuple):
+    """Each array of floats over the steps.
+
+    Attributes:
+        scales: By step and path, the root mean square; NaN where there is none.
+        broken: The first NaN or Inf of each path that has one.
+    """
+
+    steps: list[int]
+    paths: list[str]
+    scales: Array
+    broken: list[Finding]
+
+
+def _courses(records: Records, selector: Selector) -> _Courses:
+    steps, columns = {step: i for i, step in enumerate(records.with_statistics)}, dict[str, int]()
+    places: dict[int, tuple[Array, Array]] = {}
+    found, broken = [], dict[int, dict[str, Finding]]()
+    for step, names, rows, table in records.sheets(selector):
+        if id(names) not in places:
+            at = [columns.setdefault(names.paths[i], len(columns)) for i in rows]
+            whole = [is_whole(names.dtypes[i]) for i in rows]
+            places[id(names)] = np.array(at, np.intp), np.array(whole, bool)
+        own, is_count = places[id(names)]
+        is_broken = (table["nan"] > 0) | (table["inf"] > 0)
+        scale = table["l2"] / np.sqrt(np.maximum(table["size"], 1))
+        scale[is_broken | is_count | (table["size"] < 2)] = np.nan
+        found.append((steps[step], own, scale.astype(np.float64), np.flatnonzero(is_broken)))
+        # A later file of the step replaces what an earlier one said of its paths.
+        now = broken.setdefault(step, {})
+        for i in rows if now else ():
+            now.pop(names.paths[i], None)
+        for i in found[-1][3].tolist():
+            path, (size, nan, inf) = names.paths[rows[i]], table[i].tolist()[:3]
+            nan, inf = troubling(path, nan, inf, scalar=size == 1)
+            if nan or inf:
+                text = share(nan or inf, size, "NaN" if nan else "infinite")
+                now[path] = Finding(path, "nan" if nan else "inf", text, step)
+    scales = np.full((len(steps), len(columns)), np.nan)
+    for row, own, scale, _ in found:
+        scales[row, own] = scale
+    firsts: dict[str, Finding] = {}
+    for now in broken.values():
+        for path in _in_order_of_computation(list(now)):
+            firsts.setdefault(path, now[path])
+    return _Courses(list(steps), list(columns), scales, list(firsts.values()))
+
+
+def _in_order_of_computation(paths: list[str]) -> list[str]:
+    """The backward pass meets the layers from the last to the first."""
+    place = {path: -i if _stage(path) == 1 else i for i, path in enumerate(paths)}
+    return sorted(paths, key=lambda path: (_stage(path), place[path]))
+
+
+def first_in_records(records: Records, selector: Selector) -> tuple[int, list[str]] | None:
+    broken = _courses(records, selector).broken
+    if not broken or (step := broken[0].step) is None:
+        return None
+    return step, [x.path for x in broken if x.step == step]
+
+
+def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
+    """Positions before and after the start of a rise from which a leaf did not come back."""
+    is_gradient = _stage(path) == 1
+    if len(scales) <= _FEWEST:
+        return None
+    windows = sliding_window_view(np.pad(scales, (_WINDOW, 0), constant_values=np.nan), _WINDOW)
+    before, lasting = windows[_FEWEST:-1], np.minimum.accumulate(scales[::-1])[::-1][_FEWEST:]
+    # What starts at zero grows by any factor while it is near there.
+    floor = 1 if _stage(path) == 3 and (roles.is_bias(path) or scales[0] < 1e-3) else 0
+    highest = np.fmax.reduce(before, 1)
+    factor = _GRADIENT_JUMP if is_gradient else _JUMP
+    starts = np.flatnonzero((lasting > factor * highest) & (highest > 0) & (lasting > floor))[:1]
+    found = starts.tolist()
+    if is_doomed:
+        skipped = max(len(before) - 3 * _WINDOW, 0)
+        usual, factor = np.nanmedian(before[skipped:], 1), _GRADIENT_RISE if is_gradient else _RISE
+        high = (lasting[skipped:] > factor * usual) & (usual > 0) & (lasting[skipped:] > floor)
+        if high[-_WINDOW:].any():
+            last = np.flatnonzero(high)[-1]
+            found.append(skipped + max(np.flatnonzero(~high[:last]), default=-1) + 1)
+    if not found:
+        return None
+    start = min(found) + _FEWEST
+    return max(start - _WINDOW, 0) + int(np.argmin(scales[max(start - _WINDOW, 0) : start])), start
+
+
+def _of_scales(found: _Courses) -> Iterator[Finding]:
+    steps = np.array(found.steps)
+    doom = found.broken[0].step if found.broken else None
+    until = len(steps) if doom is None else int(np.searchsorted(steps, doom))
+    for path, column in zip(found.paths, found.scales[:until].T, strict=True):
+        at = np.flatnonzero(np.isfinite(column))
+        own, scales = steps[at].tolist(), column[at]
+        # The learning rate sets the size of an update, and a mask is no sign of anything.
+        if _stage(path) == 2 or roles.is_buffer(path):
+            continue
+        if _stage(path) == 3 and roles.optimizer_slot(path, ()):
+            continue
+        if rise := _rise(path, scales, doom is not None):
+            low, high = (f"{format_number(scales[i])} at step {own[i]}" for i in rise)
+            text = f"its root mean square rose from {low} to {high}, and stayed up"
+            yield Finding(path, "norm_jump", text, own[rise[1]])
+        zeros = len(scales) - 1 - max(np.flatnonzero(scales), default=-1)
+        if _stage(path) < 2 and zeros >= _FEWEST:
+            text = f"it has been zero in the {zeros:,} records from step {own[-zeros]}"
+            yield Finding(path, "all_zero", text, own[-zeros])
+
+
+def of_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
+    """The findings, and the paths that were checked. Within a step, causes come first."""
+    found = _courses(records, selector)
+    slow = list(_of_scales(found))
+    order = {path: i for i, path in enumerate(_in_order_of_computation(found.paths))}
+    # A weight that has grown since the last record is the cause of what this step computed.
+    findings = sorted(slow, key=lambda x: (_stage(x.path) != 3, order[x.path])) + found.broken
+    seen: set[str] = set()
+    for step, values in sorted(records.heads()[1].items()) if selector.everything else ():
+        for name in (x for x in values if math.isnan(values[x]) and x not in seen):
+            findings.append(Finding(f"metrics/{name}", "nan", "it is NaN", step))
+            seen.add(name)
+    findings += [Finding("", "unreadable", why, step) for step, why in records.unread.items()]
+    return findings, found.paths

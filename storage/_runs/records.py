@@ -1,0 +1,181 @@
+"""Reading a store's records: statistics by step, with no weights behind them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...core._arrays.dtypes import dtype_from_json
+from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.spec import Array, Spec
+from ...core._runtime.text import quoted_path
+from ...core._runtime.threads import run_all
+from ...core._state.selector import Selector
+from ...core._tree.path_text import unquoted
+from .._errors import CheckpointError, Damage, UsageError, explained
+from .._native.record_file import Metrics, Names, RecordFile
+from .._native.store_files import StoreFiles
+
+T = TypeVar("T")
+_BATCH = 256
+
+
+class RecordedArray(LazyArray):
+    """An array of which only the statistics were kept."""
+
+    _has_values = False
+
+    def __init__(self, path: str, spec: Spec, statistics: object = None) -> None:
+        self._path, self._described, self._statistics = path, spec, statistics
+
+    @property
+    def _spec(self) -> Spec:
+        return self._described
+
+    @property
+    def _recorded_stats(self) -> Any:
+        return self._statistics
+
+    def _reader(self) -> Reader:
+        raise UsageError(f"Only the statistics of {quoted_path(self._path)} were recorded.")
+
+
+class Sheet(NamedTuple):
+    """The figures of some leaves in one file. `rows` are their positions in `names`."""
+
+    step: int
+    names: Names
+    rows: Sequence[int]
+    figures: Array
+
+
+class Head(NamedTuple):
+    """What the files of one step say of themselves."""
+
+    time: float
+    leaves: int
+    nonfinite: int
+
+
+class Records:
+    """The records that a store had when this was made.
+
+    Attributes:
+        keys: Each step's files, in rising order of steps.
+        with_statistics: The same, without the files that hold only metrics.
+        unread: By step, why a file could not be read.
+        taken: The paths that the selector of `sheets` has taken.
+    """
+
+    def __init__(self, files: StoreFiles) -> None:
+        self._place = files.place
+        with explained("read", self._place):
+            self.keys = files.record_keys()
+        self.with_statistics = {
+            step: own
+            for step, keys in self.keys.items()
+            if (own := [x for x in keys if x.endswith(".stats")])
+        }
+        self.unread: dict[int, str] = {}
+        self.taken: set[str] = set()
+        self._names: dict[tuple[str, int], Names] = {}
+
+    def _each(
+        self, read: Callable[[int, RecordFile], T], keys: Mapping[int, list[str]]
+    ) -> Iterator[T]:
+        """What `read` makes of each sound file, oldest first."""
+
+        def one(step: int, key: str) -> list[T]:
+            try:
+                with closing(self._place.open(key)) as blob:
+                    return [read(step, RecordFile(blob))]
+            except FileNotFoundError:  # a rewind has taken it
+                pass
+            except (Damage, CheckpointError, OSError) as error:
+                self.unread[step] = f"{self._place.child(key)}: {error}."
+            return []
+
+        tasks = (functools.partial(one, step, key) for step in keys for key in keys[step])
+        while batch := list(itertools.islice(tasks, _BATCH)):
+            yield from itertools.chain.from_iterable(run_all(batch, self._place.threads or 1))
+
+    def _names_in(self, file: RecordFile) -> Names:
+        if (key := (file.names_key, file.leaves)) not in self._names:
+            self._names.setdefault(key, file.names())
+        return self._names[key]
+
+    def paths(self) -> list[str]:
+        """Those of the files that have been read so far."""
+        return list(dict.fromkeys(path for x in self._names.values() for path in x.paths))
+
+    def heads(self, steps: Sequence[int] | None = None) -> tuple[dict[int, Head], Metrics]:
+        """The steps that have statistics, and the metrics of any step."""
+        heads: dict[int, Head] = {}
+        metrics: Metrics = {}
+        files = self._each(
+            lambda n, x: (n, Head(x.time, x.leaves, x.nonfinite), x.metrics, x.names_key),
+            self.keys if steps is None else {step: self.keys[step] for step in steps},
+        )
+        by_names: dict[int, dict[str, Head]] = {}
+        for step, head, logged, names in files:
+            if head.leaves:  # the same leaves again replace the earlier ones
+                by_names.setdefault(step, {})[names] = head
+            for number, values in logged.items():
+                metrics.setdefault(number, {}).update(values)
+        for step, found in by_names.items():
+            times, leaves, nonfinite = zip(*found.values(), strict=True)
+            heads[step] = Head(max(times), sum(leaves), sum(nonfinite))
+        return heads, metrics
+
+    def sheets(
+        self, selector: Selector, partner: Callable[[str], str | None] = lambda path: None
+    ) -> Iterator[Sheet]:
+        """The figures of the selected leaves, and of the `partner` of each."""
+        chosen: dict[int, list[int]] = {}
+
+        def read(step: int, file: RecordFile) -> Sheet:
+            names = self._names_in(file)
+            if id(names) not in chosen:
+                shapes = file.shapes() if selector.has_functions else [()] * file.leaves
+                taken = {
+                    path
+                    for path, dtype, shape in zip(names.paths, names.dtypes, shapes, strict=True)
+                    if selector.takes(path, RecordedArray(path, Spec(shape, _dtype(dtype))))
+                }
+                self.taken |= taken
+                taken.update(filter(None, [*map(partner, taken)]))
+                chosen[id(names)] = [i for i, path in enumerate(names.paths) if path in taken]
+            return Sheet(step, names, chosen[id(names)], file.figures(chosen[id(names)]))
+
+        return self._each(read, self.with_statistics)
+
+    def arrays(self, step: int, path: str | None = None) -> dict[str, RecordedArray]:
+        """One step's leaves by path, or just the one at `path`."""
+        spellings = (path, unquoted(path or ""))
+
+        def read(_: int, file: RecordFile) -> dict[str, RecordedArray]:
+            names = self._names_in(file)
+            rows = [i for i, own in enumerate(names.paths) if path is None or own in spellings]
+            shapes = file.shapes() if rows else []
+            return {
+                names.paths[i]: RecordedArray(
+                    names.paths[i], Spec(shapes[i], _dtype(names.dtypes[i])), statistics
+                )
+                for i, statistics in zip(rows, file.statistics(rows, names.dtypes), strict=True)
+            }
+
+        files = self._each(read, {step: self.with_statistics.get(step, [])})
+        return {key: x for found in files for key, x in found.items()}
+
+
+@functools.lru_cache(256)
+def _dtype(name: str) -> np.dtype[Any]:
+    try:
+        return dtype_from_json(name)
+    except (TypeError, ValueError):
+        raise Damage(f"it has the unknown dtype {name[:40]!r}") from None
