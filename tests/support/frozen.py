@@ -67,6 +67,10 @@ def framework_tree():
     return {"torch": [weight, torch.Size([1])], "jax": flax.core.freeze(arrays)}
 
 
+def recorded(number):
+    return {"grads": {"w": np.array([0.0, 1.0]) + number}, "count": np.int32([number, 0])}
+
+
 def step(number):
     return {"frozen": np.arange(4.0), "head": np.array([number, np.nan if number == 30 else 1])}
 

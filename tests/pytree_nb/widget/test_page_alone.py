@@ -250,3 +250,22 @@ def test_a_remote_run_is_not_downloaded_to_be_searched(lone, site):
     assert site.sent < 200_000
     browser.get_by_text("Paused").click()
     expect(browser.get_by_text("unchecked")).to_have_count(0)
+
+
+def test_records_are_steps_with_figures_and_a_plot_but_no_heatmap(lone):
+    store = pt.Store("run")
+    for step, value in {10: 1.0, 20: 2.0, 30: math.nan}.items():
+        store.record({"grads": {"w": np.full((2, 2), value)}}, step)
+    store.save({"kernel": np.ones(2)}, 20)
+    browser = lone.show("run")
+    expect(listed_steps(browser)).to_have_text(["10", "20", "30"])
+    expect(browser.locator("[data-step='30']")).to_contain_text("non-finite")
+    expect(browser.locator(".pt-source")).to_have_text("run@20")
+    browser.locator("[data-step='20'] .pt-record").click()
+    expect(browser.locator(".pt-source")).to_have_text("run/records@20")
+    browser.locator("[data-step='10'] .pt-col-step").click()
+    expect(browser.locator(".pt-source")).to_have_text("run/records@10")
+    browser.locator(".pt-table .pt-row").last.click()
+    expect(browser.get_by_text("Only its statistics were recorded.")).to_be_visible()
+    browser.locator("[data-step='20'] .pt-col-step").click()
+    expect(browser.locator(".pt-source")).to_have_text("run@20")
