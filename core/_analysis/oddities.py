@@ -18,7 +18,7 @@ from . import name_heuristics as roles
 _NUMBER = re.compile("[0-9]+")
 _FEWEST_SIBLINGS = 3
 
-# The bounds lie beyond what the published models of tests/core/analysis/test_quiet.py reach.
+# The bounds lie beyond what the published models of tests/core/analysis/test_oddities.py reach.
 _MATRIX_APART, _VECTOR_APART = 10, 50
 _SPIKE, _FEWEST_VALUES = 1000, 256
 _DEAD_SHARE = 0.25

@@ -261,8 +261,8 @@ class _Watch:
                 found = self._seen.finish(self._own("updates"), self._own("weights"))
         self._is_sound = False
         # Whatever has failed, each process must take part, or the others would wait for ever.
-        if any(map(spans_processes, monitor._model.parameters())):
-            found = shards.gathered(found)
+        if (sharded := next(filter(spans_processes, monitor._model.parameters()), None)) is not None:
+            found = shards.gathered(found, sharded)
         if found and self._is_hooked and shards.is_first_process() and not self._seen.activations:
             monitor._warn_once(
                 "No activations were recorded: the selector takes no layer that ran, or the "

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ..core._analysis.block_summary import Summary
 from ..core._analysis.measures import Measure, measures
 from ..core._arrays.torch_adapter import spans_processes
 from ..core._libraries.torch_private import local_tensor
@@ -49,14 +51,32 @@ def own_measures(parts: Mapping[str, object], wholes: Mapping[str, Any]) -> dict
     return {x: y._replace(shape=tuple(wholes[x].shape)) for x, y in measures(parts).items()}
 
 
-def gathered(own: dict[str, Measure] | None) -> dict[str, Measure] | None:
-    """All processes' measures as one. Every process calls this, with None if it has failed."""
-    every: list[dict[str, Measure] | None] = [None] * _distributed().get_world_size()
-    _distributed().all_gather_object(every, own)
+def _exchanged(text: str, device: object) -> list[str]:
+    """Each process's text. PyTorch's own call for objects would pickle them."""
+    torch, processes = sys.modules["torch"], _distributed()
+
+    def gather(own: Any) -> list[Any]:
+        every = [torch.empty_like(own) for _ in range(processes.get_world_size())]
+        processes.all_gather(every, own)
+        return every
+
+    data = text.encode()
+    longest = max(map(int, gather(torch.tensor([len(data)], device=device))))
+    own = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8).to(device)
+    return [x.cpu().numpy().tobytes().decode() for x in gather(own)]
+
+
+def gathered(own: dict[str, Measure] | None, sharded: Any) -> dict[str, Measure] | None:
+    """All processes' measures as one. Every process calls this, with None if it has failed.
+
+    They travel on the kind of device that the tensor `sharded` uses.
+    """
+    rows = own and {path: [x.dtype, x.shape, x.summary.to_json()] for path, x in own.items()}
     found: dict[str, Measure] = {}
-    for part in every:
-        if part is None:
+    for text in _exchanged(json.dumps(rows), sharded.device_mesh.device_type):
+        if (part := json.loads(text)) is None:
             return None
-        for path, x in part.items():
+        for path, (dtype, shape, summary) in part.items():
+            x = Measure(dtype, tuple(shape), Summary.from_json(summary))
             found[path] = x.joined(found[path])._replace(shape=x.shape) if path in found else x
     return found

@@ -27,8 +27,10 @@ EXPECTED = {
         "1 changed, 271 the same",
         "from_pretrained gives the changed logits",
     ],
+    "training.ipynb": ["in weights/blocks.2.", "before the loss turned NaN"],
+    "activations.ipynb": ["first disagree at layer_0/activation", "Now they agree"],
 }
-TRIALS = {"anywhere.ipynb", "porting.ipynb"}
+TRIALS = {"activations.ipynb", "anywhere.ipynb", "porting.ipynb", "training.ipynb"}
 
 
 def run(path):

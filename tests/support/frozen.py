@@ -75,11 +75,20 @@ def step(number):
     return {"frozen": np.arange(4.0), "head": np.array([number, np.nan if number == 30 else 1])}
 
 
+def write_records(folder):
+    store = pt.Store(folder / "store-records")
+    for number, loss in [(5, 0.2), (10, 0.1), (15, 0.0625)]:
+        store.record(recorded(number), number, metrics={"loss": loss})
+    store.save(step(10), 10)
+    (folder / "store-records" / ".pytree-lock").unlink()
+
+
 def write(folder):
     from damage import small_chunks
 
     folder.mkdir()
     small_chunks()
+    write_records(folder)
     for format, suffix in SUFFIXES.items():
         pt.save(tree(), folder / f"plain{suffix}", metadata=METADATA)
         pt.save(tree()["params"], folder / f"packed{suffix}", compress=True)
