@@ -261,7 +261,9 @@ class _Watch:
                 found = self._seen.finish(self._own("updates"), self._own("weights"))
         self._is_sound = False
         # Whatever has failed, each process must take part, or the others would wait for ever.
-        if (sharded := next(filter(spans_processes, monitor._model.parameters()), None)) is not None:
+        if (
+            sharded := next(filter(spans_processes, monitor._model.parameters()), None)
+        ) is not None:
             found = shards.gathered(found, sharded)
         if found and self._is_hooked and shards.is_first_process() and not self._seen.activations:
             monitor._warn_once(

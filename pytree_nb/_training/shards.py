@@ -71,9 +71,11 @@ def gathered(own: dict[str, Measure] | None, sharded: Any) -> dict[str, Measure]
 
     They travel on the kind of device that the tensor `sharded` uses.
     """
-    rows = own and {path: [x.dtype, x.shape, x.summary.to_json()] for path, x in own.items()}
+    rows = {path: [x.dtype, x.shape, x.summary.to_json()] for path, x in (own or {}).items()}
     found: dict[str, Measure] = {}
-    for text in _exchanged(json.dumps(rows), sharded.device_mesh.device_type):
+    for text in _exchanged(
+        json.dumps(None if own is None else rows), sharded.device_mesh.device_type
+    ):
         if (part := json.loads(text)) is None:
             return None
         for path, (dtype, shape, summary) in part.items():

@@ -75,9 +75,10 @@ export type SeriesRequest = {
   after: number | null;
 };
 
-/** Moves to another step of the store. */
+/** Moves to another step of the store, or to its record. */
 export type GoRequest = {
   step: number;
+  record?: boolean;
 };
 
 /** Compares with a step of the store or, with none, stops comparing. */
@@ -304,6 +305,7 @@ export type StepRow = {
   metrics: Array<[string, number | string]>;
   tags: Array<string>;
   best: boolean;
+  record: boolean;
   bytes: number | null;
   nonfinite: number | null;
   error: string | null;

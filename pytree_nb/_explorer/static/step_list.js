@@ -184,7 +184,7 @@ export class StepList {
     this.box.focus({ preventScroll: true });
     const { step } = this.rows[index];
     if (event.shiftKey || startsIn(event, ".pt-versus")) this.app.compare({ step });
-    else this.timeline.pick(step, startsIn(event, ".pt-record"));
+    else this.timeline.pick(step, Boolean(startsIn(event, ".pt-record")));
   }
 
   /** @param {KeyboardEvent} event */

@@ -56,8 +56,13 @@ def test_gradients_are_those_of_the_parameters_that_have_one():
     assert pt.grads(model) == {}
     scale = torch.ones((), requires_grad=True)
     (model.e(torch.tensor(1)).sum() * scale).backward()
-    assert {k: x.tolist() for k, x in pt.grads(model).items()} == {"e.weight": [[0, 0], [1, 1], [0, 0]]}
-    assert list(pt.grads({"net": model, "scale": scale, "x": scale * 2})) == ["net/e.weight", "scale"]
+    assert {k: x.tolist() for k, x in pt.grads(model).items()} == {
+        "e.weight": [[0, 0], [1, 1], [0, 0]]
+    }
+    assert list(pt.grads({"net": model, "scale": scale, "x": scale * 2})) == [
+        "net/e.weight",
+        "scale",
+    ]
     with pytest.raises(ValueError, match=r"jax\.grad"):
         pt.grads({"w": 1.0})
 

@@ -102,7 +102,9 @@ def test_a_compiled_graph_is_left_whole_and_the_monitor_says_so(store):
 
 @pytest.mark.parametrize("unscaled", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scalers_gradients_are_unscaled_and_its_skipped_steps_do_not_count(store, fused, unscaled):
+def test_a_scalers_gradients_are_unscaled_and_its_skipped_steps_do_not_count(
+    store, fused, unscaled
+):
     model, scaler, expected = net(), torch.amp.GradScaler("cpu"), []
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     with pt.monitor(model, optimizer, store, every=1):
@@ -205,7 +207,9 @@ def test_metrics_go_with_the_step_of_their_backward_pass(store, early):
         for step in range(1, 6):
             (loss := loss_of(model)).backward()
             losses[step] = loss.item()
-            for action in [optimizer.step, lambda x=loss: monitor.log(loss=x)][:: -1 if early else 1]:
+            for action in [optimizer.step, lambda x=loss: monitor.log(loss=x)][
+                :: -1 if early else 1
+            ]:
                 action()
     assert {row["step"]: row["loss"] for row in store.log()} == losses
 

@@ -120,7 +120,11 @@ def test_the_first_nan_is_that_of_a_record_or_a_checkpoint(store):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(({"a": "text"}, 1), "Nothing was recorded"), ((np.ones(2), -1), "step"), ((1.0, 1.5), "step")],
+    [
+        (({"a": "text"}, 1), "Nothing was recorded"),
+        ((np.ones(2), -1), "step"),
+        ((1.0, 1.5), "step"),
+    ],
 )
 def test_what_cannot_be_recorded_is_refused(store, arguments, words):
     with pytest.raises(ValueError, match=words):
