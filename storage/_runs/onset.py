@@ -116,10 +116,17 @@ def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
         if high[-_WINDOW:].any():
             last = np.flatnonzero(high)[-1]
             found.append(skipped + max(np.flatnonzero(~high[:last]), default=-1) + 1)
-    if not found:
+    rises = [(max(x + _FEWEST - _WINDOW, 0), x + _FEWEST) for x in found]
+    if _stage(path) == 3:
+        # Steady compound growth shows in no window. A healthy weight grows ever more slowly.
+        halves = np.arange(_FEWEST, len(scales)) // 2
+        earlier = np.maximum.accumulate(scales)[halves]
+        grown = np.flatnonzero((lasting > _JUMP * earlier) & (earlier > 0) & (lasting > floor))
+        rises += [(int(halves[x]), int(x) + _FEWEST) for x in grown[:1]]
+    if not rises:
         return None
-    start = min(found) + _FEWEST
-    return max(start - _WINDOW, 0) + int(np.argmin(scales[max(start - _WINDOW, 0) : start])), start
+    since, start = min(rises, key=lambda rise: rise[1])
+    return since + int(np.argmin(scales[since:start])), start
 
 
 def _of_scales(found: _Courses) -> Iterator[Finding]:

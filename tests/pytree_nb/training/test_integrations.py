@@ -51,7 +51,7 @@ def test_lightning_resumes_from_our_format_and_its_records_are_those_of_an_unbro
     assert (history, log) == records(tmp_path / "whole", "loss")
     assert log == [[step, pytest.approx(x)] for step, x in whole.losses.items()]
     assert {x["step"] for x in history if x["path"] == "activations/layer"} == {2, 4, 6, 8}
-    (last,) = folder.glob("*.ckpt")
+    (last,) = folder.glob("*step=8.ckpt")
     loaded = jobs.lightning_module().load_from_checkpoint(last)
     assert loaded.hparams.width == 5
     assert not pt.diff(loaded, whole)

@@ -221,3 +221,10 @@ def test_a_lasting_jump_and_a_dead_gradient_are_found_and_a_spike_is_not(store):
         store.record({"grads": {k: np.full(4, float(x)) for k, x in scales.items()}}, step)
     found = [(x.step, x.kind, x.path) for x in pt.check(store)]
     assert found == [(8, "norm_jump", "grads/up"), (7, "all_zero", "grads/dead")]
+
+
+def test_a_weight_that_compounds_is_found_and_one_that_grows_as_usual_is_not(store):
+    for step in range(1, 61):
+        scales = {"compound": 1.1**step, "linear": step, "root": step**0.5}
+        store.record({"weights": {k: np.full(4, float(x)) for k, x in scales.items()}}, step)
+    assert [(x.step, x.path) for x in pt.check(store)] == [(50, "weights/compound")]
