@@ -55,7 +55,7 @@ def test_lightning_resumes_from_our_format_and_its_records_are_those_of_an_unbro
     loaded = jobs.lightning_module().load_from_checkpoint(last)
     assert loaded.hparams.width == 5
     assert not pt.diff(loaded, whole)
-    assert pt.open_run(folder).steps() == [8]
+    assert pt.open_run(folder).steps() == [4, 8]
 
 
 def test_a_checkpoint_that_lightning_wrote_itself_still_loads(tmp_path):
