@@ -22,6 +22,7 @@ from ._display.show import Overview as Overview
 from ._display.show import show as show
 from ._magics.extension import load_ipython_extension as load_ipython_extension
 from ._magics.extension import unload_ipython_extension as unload_ipython_extension
+from ._report.entry import report as report
 from ._training.capture import capture as capture
 from ._training.capture import grads as grads
 from ._training.monitor import Monitor as Monitor

@@ -8,8 +8,10 @@ import math
 import os
 import shlex
 import sys
+import threading
 import traceback
 import warnings
+import webbrowser
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -155,6 +157,25 @@ def _export(args: argparse.Namespace) -> _Outcome:
     return _Outcome(lambda: printable(f"Wrote {args.folder}."), lambda: record)
 
 
+def _browse(args: argparse.Namespace) -> _Outcome:
+    from ._server.serving import serve
+
+    def ready(url: str) -> None:
+        print(json.dumps({"url": url}) if args.json else url, flush=True)
+        if not args.no_open:  # some browsers return only when they are closed
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+
+    serve([args.source, *filter(None, [args.other])], args.port, ready)
+
+
+def _report(args: argparse.Namespace) -> _Outcome:
+    from ._report.entry import report
+
+    report(args.source, args.output, args.other, overwrite=args.overwrite)
+    record = {"source": without_secrets(args.source), "destination": args.output}
+    return _Outcome(lambda: printable(f"Wrote {args.output}."), lambda: record)
+
+
 def _add_renaming(verb: argparse.ArgumentParser) -> None:
     either = verb.add_mutually_exclusive_group().add_argument
     either("--rules", type=Path, metavar="FILE", help="move the first source's leaves by rules")
@@ -212,6 +233,14 @@ def _parser() -> argparse.ArgumentParser:
     option("--dtype", metavar="DTYPE", help="the dtype of the floats that are written")
     option("--max-shard-size", default="5GB", metavar="SIZE", help="the largest file (5GB)")
     option("--overwrite", action="store_true", help="replace an exported model at FOLDER")
+    option = verb(_browse, "serve the browser to this machine alone", "source", where=False)
+    option("other", nargs="?", metavar="OTHER", help="a second source, to compare with")
+    option("--port", type=int, default=0, metavar="N", help="the port (any that is free)")
+    option("--no-open", action="store_true", help="only print the URL")
+    option = verb(_report, "write the browser as one HTML file", "source", where=False)
+    option("other", nargs="?", metavar="OTHER", help="a second source, to compare with")
+    option("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    option("--overwrite", action="store_true", help="replace a file that is no report, too")
     return parser
 
 

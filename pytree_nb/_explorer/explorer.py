@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from ..core._arrays.spec import Array
 from ..storage._places.schemes import is_url
-from . import heatmap_tiles, replies, worst_values
+from . import about, heatmap_tiles, replies, spectrum, treemap, worst_values
 from . import messages as m
 from .diff_table import DiffTable
 from .leaf_table import LeafTable, members
+from .measuring import MOMENT
 from .operations import Operation, Reply, dispatch
 from .path_search import Search, search
 from .subjects import SavedSubject, Subject, run_behind, saved_place
@@ -19,10 +21,17 @@ from .timeline import Timeline
 from .visible_rows import VisibleRows
 from .wire import RefusalError, text
 
-_WORK_SECONDS = 0.15
 _GLANCE_SECONDS = 0.04
 _MOST_ROWS = 400
 _FIRST_ROWS = 48
+
+
+class _Second(NamedTuple):
+    """The last saved source elsewhere that was compared, and whether it counted as the later."""
+
+    subject: SavedSubject
+    timeline: Timeline | None
+    is_later: bool
 
 
 class Explorer:
@@ -45,6 +54,7 @@ class Explorer:
         self.edition = self._epoch = self._ticks = 0
         run = run_behind(main)
         self._timeline = None if run is None else Timeline(run)
+        self._second: _Second | None = None
         swapped = _share_a_place(main, other)  # of two steps, the timeline moves the later
         self._main_first = other is not None and not swapped
         self.show(*((other, main) if other and swapped else (main, other)))
@@ -60,6 +70,10 @@ class Explorer:
     def show(self, main: Subject, other: Subject | None) -> None:
         """Start afresh with these subjects."""
         self.main, self.other = main, other
+        if isinstance(other, SavedSubject) and not _share_a_place(main, other):
+            same = self._second if self._second and self._second.subject.run is other.run else None
+            timeline = same.timeline if same else Timeline(other.run) if other.run else None
+            self._second = _Second(other, timeline, self._main_first)
         pair = self._pair()
         self.table = DiffTable(pair[0].leaves, pair[1].leaves) if pair else LeafTable(main.leaves)
         self._search = Search("", [])
@@ -163,12 +177,13 @@ class Explorer:
             first = [row.leaf for row in seen if row.leaf is not None]
             if glance and len(table.paths) <= 1000:
                 first += range(len(table.paths))
-            table.work(first, _GLANCE_SECONDS if glance else _WORK_SECONDS, quick=glance)
+            table.work(first, _GLANCE_SECONDS if glance else MOMENT, quick=glance)
 
     def _overview(self, total: m.Sums) -> m.PageOverview:
         main, other, pair = self.main, self.other, self._pair()
         saved = main if isinstance(main, SavedSubject) else None
         base = other if isinstance(other, SavedSubject) and _share_a_place(main, other) else None
+        second = self._second and self._second.subject
         return {
             "title": main.title,
             "kind": main.kind,
@@ -178,7 +193,11 @@ class Explorer:
             "pending": total["pending"],
             "selected": int(self._mask.sum()),
             "step": saved.step if saved else None,
+            "record": bool(saved and saved.is_record),
             "baseStep": base.step if base else None,
+            "second": second.title if second else None,
+            "secondRun": second.title.rpartition("@")[0] if second and second.run else None,
+            "saved": any(x.leaves.checkpoint is not None for x in self.subjects),
             "location": text(saved.location) if saved else None,
             "remote": any(x.leaves.remote or is_url(saved_place(x) or "") for x in self.subjects),
             "notices": list(dict.fromkeys(text(x.notice) for x in self._saved() if x.notice)),
@@ -237,26 +256,65 @@ class Explorer:
             raise RefusalError("This is not a store.")
         return self.main.at(ref, record=record)
 
-    def steps(self, _: m.Nothing) -> m.StepsReply:
-        return self._timeline.steps(self.edition) if self._timeline else {"steps": [], "best": None}
+    @property
+    def has_second_run(self) -> bool:
+        return bool(self._second and self._second.timeline)
 
-    def count(self, request: m.Nothing) -> m.StepsReply:
+    def timeline(self, second: bool = False) -> Timeline:
+        if found := self._second and self._second.timeline if second else self._timeline:
+            return found
+        raise RefusalError("This is not a run.")
+
+    def steps(self, request: m.StepsRequest) -> m.StepsReply:
+        if self._timeline is None:
+            return {"steps": [], "best": None}
+        return self.timeline(request.get("second", False)).steps(self.edition)
+
+    def count(self, _: m.Nothing) -> m.StepsReply:
         """The steps, after a moment's search for NaN in those whose run does not record it."""
-        if self._timeline:
-            self._timeline.count_some()
-        return self._timeline.rows() if self._timeline else self.steps(request)
+        self.timeline().count_some()
+        return self.timeline().rows()
+
+    def poll(self, _: m.Nothing) -> m.PollReply:
+        timelines = self._timeline, self._second and self._second.timeline
+        return {"changed": any(x.has_changed() for x in timelines if x)}
 
     def series(self, request: m.SeriesRequest) -> m.SeriesReply:
         if self._timeline is None:
             return {"points": [], "more": False, "outdated": False}
-        return self._timeline.series(request["path"], request["after"])
+        return self.timeline(request.get("second", False)).series(request)
+
+    def run_map(self, request: m.MapRequest) -> m.MapSlice:
+        return self.timeline().map_of(request["recorded"]).slice(request)
+
+    def trouble(self, request: m.TroubleRequest) -> m.TroubleReply:
+        return {"trouble": self.timeline().map_of(request["recorded"]).trouble()}
+
+    def map_search(self, request: m.MapSearchRequest) -> m.PathsReply:
+        paths = self.timeline().map_of(request["recorded"]).paths
+        mask = search(paths, request["query"]).mask
+        return {"paths": paths if mask is None else [paths[i] for i in np.flatnonzero(mask)]}
+
+    def treemap(self, request: m.TreemapRequest) -> m.TreemapReply:
+        return treemap.treemap(self.table, self.listed(request["listing"]), request["weight"])
+
+    def spectrum(self, request: m.SliceRequest) -> m.SpectrumReply:
+        return spectrum.spectrum(self._drawable(request), request)
+
+    def about(self, _: m.Nothing) -> m.AboutReply:
+        opened = [(x.title, x.leaves.checkpoint) for x in self._pair() or [self.main]]
+        return {"sources": [about.about(title, x) for title, x in opened if x is not None]}
 
     def go(self, request: m.GoRequest) -> m.Nothing:
         self.show(self.main_at(request["step"], record=request.get("record", False)), self.other)
         return {}
 
     def compare(self, request: m.CompareRequest) -> m.Nothing:
-        self.compare_with(self.main_at(request["step"]) if "step" in request else None)
+        if request.get("second") and self._second:
+            self._main_first = self._second.is_later
+            self.show(self.main, self._second.subject)
+        else:
+            self.compare_with(self.main_at(request["step"]) if "step" in request else None)
         return {}
 
     def check(self, _: m.Nothing) -> m.CheckReply:
@@ -285,7 +343,14 @@ OPERATIONS: Mapping[str, Operation[Explorer]] = {
     "expression": Operation(m.LeafRequest, m.ExpressionReply, Explorer.expression),
     "tile": Operation(m.TileRequest, m.Tile, Explorer.tile),
     "locate": Operation(m.LocateRequest, m.LocateReply, Explorer.locate),
-    "steps": Operation(m.Nothing, m.StepsReply, Explorer.steps),
+    "spectrum": Operation(m.SliceRequest, m.SpectrumReply, Explorer.spectrum),
+    "treemap": Operation(m.TreemapRequest, m.TreemapReply, Explorer.treemap),
+    "about": Operation(m.Nothing, m.AboutReply, Explorer.about),
+    "steps": Operation(m.StepsRequest, m.StepsReply, Explorer.steps),
+    "poll": Operation(m.Nothing, m.PollReply, Explorer.poll),
+    "map": Operation(m.MapRequest, m.MapSlice, Explorer.run_map),
+    "mapSearch": Operation(m.MapSearchRequest, m.PathsReply, Explorer.map_search),
+    "trouble": Operation(m.TroubleRequest, m.TroubleReply, Explorer.trouble),
     "count": Operation(m.Nothing, m.StepsReply, Explorer.count),
     "series": Operation(m.SeriesRequest, m.SeriesReply, Explorer.series),
     "go": Operation(m.GoRequest, m.Nothing, Explorer.go),

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..core._arrays.dispatch import cell_of, reader, spec_of, to_numpy
 from ..core._arrays.dtypes import is_numeric, number_kind
-from ..core._arrays.grid import Box, cells, overlap, whole
+from ..core._arrays.grid import Box, Shape, cells, overlap, whole
 from ..core._arrays.lazy import is_lazy
 from ..core._arrays.memory import native
 from ..core._arrays.spec import Array
 from ..core._runtime.threads import run_all
-from .messages import Tile, TileRequest
+from .messages import SliceRequest, Tile, TileRequest
 from .wire import RefusalError
 
 MOST_BYTES = 900_000
@@ -93,13 +93,13 @@ def _reduced(pool: np.ufunc, block: Array, starts: list[Array], dtype: type | No
     return pooled
 
 
-def _box_of(request: TileRequest, shape: tuple[int, ...]) -> Box:
-    """The values that a request covers, in an array of `shape`."""
-    if request["axes"][0] == request["axes"][1] or min(request["size"]) < 1:
+def box_of(request: SliceRequest, start: Sequence[int], size: Sequence[int], shape: Shape) -> Box:
+    """`size` values from `start` along the axes of a request, in an array of `shape`."""
+    if request["axes"][0] == request["axes"][1] or min(size) < 1:
         raise RefusalError("A heatmap needs two different axes, and a value along each.")
     box = [slice(i, i + 1) for i in request["index"]]
     fits = len(box) == len(shape)
-    for axis, first, length in zip(request["axes"], request["start"], request["size"], strict=True):
+    for axis, first, length in zip(request["axes"], start, size, strict=True):
         if axis is not None and 0 <= axis < len(box):
             box[axis] = slice(first, first + length)
         elif (axis, first, length) != (None, 0, 1):
@@ -112,7 +112,7 @@ def _box_of(request: TileRequest, shape: tuple[int, ...]) -> Box:
 def tile(drawable: Drawable, request: TileRequest) -> Tile:
     """The cells of a heatmap: `size` values from `start` along two `axes`."""
     axes, start, size = request["axes"], request["start"], request["size"]
-    box = _box_of(request, drawable.shape)
+    box = box_of(request, start, size, drawable.shape)
     bins = [min(n, max(1, most)) for n, most in zip(size, request["bins"], strict=True)]
     while math.prod(bins) * drawable.dtype.itemsize > MOST_BYTES:
         bins = [max(1, n * 9 // 10) for n in bins]

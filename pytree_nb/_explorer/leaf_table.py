@@ -13,6 +13,7 @@ from ..core._analysis.pooling import pooled_counts, pooled_moments, tightened
 from ..core._analysis.stats import LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
+from ..core._tree.path_text import unquoted
 from .messages import Side
 from .weak_leaves import NonArray, WeakLeaves, as_stored, describe
 from .wire import explain
@@ -79,7 +80,11 @@ class LeafTable:
 
     def find(self, path: str) -> int | None:
         self._index = self._index or {path: i for i, path in enumerate(self.paths)}
-        return self._index.get(path)
+        if path not in self._index:  # a record has its paths without quotes
+            return next(
+                (i for i, x in enumerate(self.paths) if '"' in x and unquoted(x) == path), None
+            )
+        return self._index[path]
 
     def sides(self, entry: int) -> list[tuple[Side, WeakLeaves, int]]:
         """The label, tree and index of each leaf at an entry."""

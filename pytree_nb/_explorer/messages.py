@@ -25,6 +25,8 @@ SortKey = Literal[
 Ticked = Literal["true", "false", "mixed"]
 """In the words of `aria-checked`."""
 Side = Literal["values", "before", "after", "difference"]
+MapFigure = Literal["growth", "change", "gradient", "ratio", "nonfinite"]
+Weight = Literal["bytes", "size"]
 
 
 class Nothing(TypedDict):
@@ -80,11 +82,16 @@ class LocateRequest(SideRequest):
     after: NotRequired[int | None]
 
 
-class TileRequest(SideRequest):
-    """Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells."""
+class SliceRequest(SideRequest):
+    """Names two `axes` of a leaf, and an `index` along the others."""
 
     axes: tuple[int | None, int | None]
     index: list[int]
+
+
+class TileRequest(SliceRequest):
+    """Asks for `size` values of a slice from `start`, in at most `bins` cells."""
+
     start: tuple[int, int]
     size: tuple[int, int]
     bins: tuple[int, int]
@@ -92,9 +99,50 @@ class TileRequest(SideRequest):
 
 
 class SeriesRequest(LeafRequest):
-    """Asks for a leaf's statistics at the steps beyond `after`."""
+    """Asks for a leaf's statistics at the steps beyond `after`, of this run or the `second`."""
 
     after: int | None
+    second: NotRequired[bool]
+    histograms: NotRequired[bool]
+
+
+class StepsRequest(TypedDict):
+    """Asks for the steps of this run, or of the `second` that is laid over its plots."""
+
+    second: NotRequired[bool]
+
+
+class MapRequest(TypedDict):
+    """Asks for the map beyond the `steps` and `rows` that the page has of a `version`.
+
+    It is of the records if `recorded` and there are any. `download` allows fetching weights.
+    """
+
+    figure: MapFigure
+    recorded: bool
+    version: int
+    steps: int
+    rows: int
+    download: bool
+
+
+class TroubleRequest(TypedDict):
+    """Asks where trouble first shows in the map of the records, or else of the checkpoints."""
+
+    recorded: bool
+
+
+class MapSearchRequest(TroubleRequest):
+    """Asks which leaves of a map the words of a search take."""
+
+    query: str
+
+
+class TreemapRequest(TypedDict):
+    """Asks for the listed leaves as blocks that are as large as their `weight`."""
+
+    listing: Listing
+    weight: Weight
 
 
 class GoRequest(TypedDict):
@@ -105,9 +153,10 @@ class GoRequest(TypedDict):
 
 
 class CompareRequest(TypedDict):
-    """Compares with a step of the store or, with none, stops comparing."""
+    """Compares with a step of the store, or the `second` source. With neither, it stops."""
 
     step: NotRequired[int]
+    second: NotRequired[bool]
 
 
 class Sums(TypedDict):
@@ -175,6 +224,7 @@ class PageOverview(TypedDict):
 
     `epoch` grows when other leaves are shown, `edition` when the steps may have changed, and
     `ticks` when the selection does. `notices` say how a saved source has changed.
+    `second` is the last saved source elsewhere that was compared, and `secondRun` its run.
     """
 
     title: str
@@ -185,7 +235,11 @@ class PageOverview(TypedDict):
     pending: int
     selected: int
     step: int | None
+    record: bool
     baseStep: int | None
+    second: str | None
+    secondRun: str | None
+    saved: bool
     location: str | None
     remote: bool
     notices: list[str]
@@ -296,13 +350,14 @@ class CheckReply(TypedDict):
 
 
 class StepRow(TypedDict):
-    """One step of a store."""
+    """One step of a store. It has a `checkpoint`, a `record`, or both."""
 
     step: int
     time: float | None
     metrics: list[tuple[str, float | str]]
     tags: list[str]
     best: bool
+    checkpoint: bool
     record: bool
     bytes: int | None
     nonfinite: int | None
@@ -314,6 +369,20 @@ class StepsReply(TypedDict):
 
     steps: list[StepRow]
     best: tuple[str, bool] | None
+
+
+class PollReply(TypedDict):
+    """Whether a run has other steps than when they were last listed."""
+
+    changed: bool
+
+
+class Bars(TypedDict):
+    """Counts in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: list[int]
 
 
 class Point(TypedDict):
@@ -329,6 +398,7 @@ class Point(TypedDict):
     mean: NotRequired[Real | None]
     std: NotRequired[Real | None]
     l2: NotRequired[Real]
+    histogram: NotRequired[Bars]
 
 
 class SeriesReply(TypedDict):
@@ -337,3 +407,104 @@ class SeriesReply(TypedDict):
     points: list[Point]
     more: bool
     outdated: bool
+
+
+class MapSlice(TypedDict):
+    """More `steps` of a run's map, of `total`, and the `paths` of any more rows.
+
+    `buffer` has, for each step, the natural logarithm of each row's figure as a little-endian
+    float16: NaN where there is none, and infinity for a leaf with NaN or Inf. Only one step in
+    `stride` is shown. If `download` is above 0, the next step needs so many bytes from afar.
+    """
+
+    version: int
+    recorded: bool
+    figures: list[MapFigure]
+    paths: list[str]
+    steps: list[int]
+    total: int
+    stride: int
+    unread: int
+    download: int
+    buffer: bytes
+
+
+class PathsReply(TypedDict):
+    """Some paths."""
+
+    paths: list[str]
+
+
+class Trouble(TypedDict):
+    """The leaf in which trouble first shows, and the number of `others` at that step."""
+
+    step: int
+    path: str
+    message: str
+    others: int
+
+
+class TroubleReply(TypedDict):
+    """The first trouble, if there is any."""
+
+    trouble: Trouble | None
+
+
+class Block(TypedDict):
+    """A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`."""
+
+    name: str
+    parent: int
+    weight: float
+    path: NotRequired[str]
+    selector: NotRequired[str]
+    sums: NotRequired[Sums]
+
+
+class TreemapReply(TypedDict):
+    """The blocks, each after its `parent`."""
+
+    blocks: list[Block]
+
+
+class AxisNorms(TypedDict):
+    """The norms of `count` rows or columns: the least and the greatest of every `by` of them."""
+
+    count: int
+    by: int
+    lows: list[Real]
+    highs: list[Real]
+    largest: int
+    zeros: int
+
+
+class SingularValues(TypedDict):
+    """Those above the `floor`, falling, and the exponential of their entropy."""
+
+    values: list[Real]
+    floor: Real
+    effectiveRank: float
+
+
+class SpectrumReply(TypedDict):
+    """A matrix's norms, and its singular values or the `problem` with them."""
+
+    rows: AxisNorms
+    columns: AxisNorms
+    singular: SingularValues | None
+    problem: str | None
+
+
+class About(TypedDict):
+    """What one saved source says of itself. `more` entries of its metadata are left out."""
+
+    title: str
+    facts: list[tuple[str, str]]
+    metadata: list[tuple[str, str]]
+    more: int
+
+
+class AboutReply(TypedDict):
+    """One entry for each saved source."""
+
+    sources: list[About]

@@ -200,5 +200,10 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
     views = [(label, label.capitalize(), shape) for label, shape in drawn.items()]
     if len(drawn) == 2 and drawn["before"] == drawn["after"]:
         views.insert(0, ("difference", "Difference", drawn["after"]))
-    detail = table.details.get(entry) if isinstance(table, DiffTable) else None
+    if isinstance(table, DiffTable):
+        detail = table.details.get(entry)
+    elif scheme := table.leaves.schemes.get(table.paths[entry]):
+        detail = f"These are codes of {scheme}. pt.dequantize gives the weights."
+    else:
+        detail = None
     return {"sides": sides, "views": views, "detail": detail}

@@ -170,6 +170,30 @@ class SavedSubject:
         return f"{self.tree_code(library)}[{literal(self.leaves.paths[index])}]"
 
 
+class HeldSubject:
+    """A tree or an open checkpoint that nothing names, and that is kept as it is."""
+
+    code = "tree"
+
+    def __init__(self, tree: object) -> None:
+        self._tree, self.leaves = tree, WeakLeaves(tree)
+        self.title, self.kind = self.leaves.kind, "in memory"
+        if isinstance(tree, Checkpoint):
+            self.title, self.kind = printable(tree._name), tree.format
+
+    def tree_code(self, library: str) -> str:
+        return self.code
+
+    def tree(self) -> object:
+        return self._tree
+
+    def expression(self, index: int, library: str) -> str:
+        return f'{library}.select({self.code}, "*")[{literal(self.leaves.paths[index])}]'
+
+    def reload(self) -> HeldSubject:
+        return self
+
+
 def _kind_of(run: Run | None, kinds: list[str]) -> str:
     if run is None or isinstance(run, RecordsRun):
         return " · ".join(kinds) + ", statistics only" * (run is not None)

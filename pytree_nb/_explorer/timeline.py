@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..core._analysis.nonfinite import troubling_in
-from ..core._analysis.stats import leaf_stats, stats, unmeasured
-from ..core._arrays.lazy import LazyArray
-from ..core._state.flat import Flat
+from ..core._analysis.pooling import tightened
+from ..core._analysis.stats import LeafStats, leaf_stats, stats
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.schemes import is_url
 from ..storage._runs.log import counted, with_records
 from ..storage._runs.protocol import Run, StepSummary
 from ..storage._runs.records import Records
-from ..storage._runs.refs import open_listed
 from . import messages as m
 from .leaf_table import as_array
+from .measuring import MOMENT, Measuring
 from .replies import figures
+from .run_map import MOST_CELLS, RunMap
 from .wire import number, text
-
-_SERIES_SECONDS = 0.15
-_BATCH_BYTES = 32 << 20
 
 _Save = tuple[int, float | None]
 
@@ -37,20 +35,30 @@ class Timeline:
         self._listed: dict[int, StepSummary] | None = None
         self._records: Records | None = None
         self._signs: object = None
+        self._listed_signs: object = None
+        self._maps: dict[bool, RunMap] = {}
+        self.most_cells = MOST_CELLS
         self._path: str | None = None
         self._points: dict[_Save, m.Point] = {}
         self._counts: dict[_Save, dict[str, Any]] = {}
-        self._counting: tuple[_Save, Flat, list[LazyArray]] | None = None
+        self._counting: Measuring | None = None
+
+    def _look(self) -> tuple[Records | None, object]:
+        """The records, and what changes when a step comes or goes."""
+        run, records = self._run, self._run.records()
+        return records, (run.steps(), records and records.keys)
+
+    def has_changed(self) -> bool:
+        return self._look()[1] != self._signs
 
     def steps(self, edition: int) -> m.StepsReply:
         """List the steps again. In a bucket, that is spared while they seem the same."""
         run = self._run
-        records = self._records = run.records()
-        keys = records and records.keys
-        signs = (edition, run.steps(), run.tags(), run.best, keys) if is_url(run.path) else None
-        if self._listed is None or signs is None or signs != self._signs:
+        self._records, self._signs = self._look()
+        signs = (edition, self._signs, run.tags(), run.best) if is_url(run.path) else None
+        if self._listed is None or signs is None or signs != self._listed_signs:
             found = (x for x in with_records(run, run.summaries()) if x.kind != "metrics")
-            self._listed, self._signs = {x.step: x for x in found}, signs
+            self._listed, self._listed_signs = {x.step: x for x in found}, signs
         return self.rows()
 
     def _known(self) -> list[StepSummary]:
@@ -66,7 +74,7 @@ class Timeline:
 
     def count_some(self) -> None:
         """Search for a moment for NaN and Inf in the steps that have no count of them yet."""
-        deadline = time.perf_counter() + _SERIES_SECONDS
+        deadline = time.perf_counter() + MOMENT
         for step in self._known():
             if step.nonfinite is None and not step.error:
                 try:
@@ -78,24 +86,26 @@ class Timeline:
     def _count(self, step: StepSummary, deadline: float) -> bool:
         """Whether it was done in time. If not, the next call goes on with it."""
         key = step.step, step.time
-        if self._counting is None or self._counting[0] != key:
-            flat = Flat.of(open_listed(self._run, step.step))
-            self._counting = key, flat, unmeasured(flat.leaves)
-        _, flat, left = self._counting
-        while left:
-            batch = [left.pop()]
-            while (
-                left
-                and sum(x.nbytes for x in (*batch, left[-1])) <= _BATCH_BYTES
-                and len(batch) < 128
-            ):
-                batch.append(left.pop())
-            stats(batch)  # the step's cache keeps them
-            if time.perf_counter() > deadline:
-                return False
-        found, self._counting = counted(step, flat), None
+        if self._counting is None or self._counting.key != key:
+            self._counting = Measuring(self._run, *key)
+        if not self._counting.advance(deadline):
+            return False
+        found, self._counting = counted(step, self._counting.flat), None
         self._counts[key] = {"nonfinite": found.nonfinite, "nbytes": found.nbytes}
         return time.perf_counter() < deadline
+
+    def map_of(self, recorded: bool) -> RunMap:
+        """The map of the records if they are wanted or there is nothing else."""
+        if self._listed is None:
+            self.steps(0)
+        saves = [(x.step, x.time) for x in (self._listed or {}).values() if x.kind == "checkpoint"]
+        files = self._records.with_statistics if self._records else {}
+        recorded = bool(files) and (recorded or not saves)
+        if recorded not in self._maps:
+            self._maps[recorded] = RunMap(self._run, recorded=recorded, most_cells=self.most_cells)
+        own = [(step, tuple(keys)) for step, keys in files.items()] if recorded else saves
+        self._maps[recorded].follow(own, self._records)
+        return self._maps[recorded]
 
     def contradicts(self, opened: Checkpoint) -> bool:
         """Whether the list lacks this step, or has another save of it."""
@@ -104,13 +114,14 @@ class Timeline:
         listed = self._listed.get(opened.step)
         return listed is None or listed.time != opened.time
 
-    def series(self, path: str, after: int | None) -> m.SeriesReply:
+    def series(self, request: m.SeriesRequest) -> m.SeriesReply:
         """A leaf's statistics at the listed steps beyond `after`, as many as a moment allows."""
+        path, after = request["path"], request["after"]
         if self._listed is None:
             self.steps(0)
         if path != self._path:
             self._path, self._points = path, {}
-        deadline = time.perf_counter() + _SERIES_SECONDS
+        deadline = time.perf_counter() + MOMENT
         points: list[m.Point] = []
         outdated = False
         for step, listed in (self._listed or {}).items():
@@ -124,14 +135,25 @@ class Timeline:
                     self._points[key] = point
                 else:
                     outdated = True
-            points.append(self._points.get(key, {"step": step}))
+            points.append(self._points.get(key, {"step": step}).copy())
+            if not request.get("histograms"):
+                points[-1].pop("histogram", None)
         return {"points": points, "more": False, "outdated": outdated}
+
+    def points_at(self, step: int) -> dict[str, m.Point]:
+        """Every leaf of a listed step that can be read."""
+        found: dict[str, LeafStats] = {}
+        with suppress(CheckpointError, OSError):
+            if self._listed and self._listed[step].kind == "checkpoint":
+                found |= stats(Checkpoint(self._run.contents(step)))
+        recorded = self._records.arrays(step) if self._records else {}
+        found |= {path: own for path, x in recorded.items() if (own := leaf_stats(x))}
+        return {path: _point_of(step, path, x) for path, x in found.items()}
 
     def _point(self, listed: StepSummary, path: str) -> m.Point | None:
         """None if the step that was listed cannot be read any more."""
         try:
-            recorded = self._records.arrays(listed.step, path) if self._records else {}
-            leaf: object = next(iter(recorded.values()), None)
+            leaf: object = self._records.leaf(listed.step, path) if self._records else None
             if leaf is None and listed.kind == "checkpoint":
                 opened = Checkpoint(self._run.contents(listed.step))
                 if opened.time != listed.time:
@@ -140,10 +162,20 @@ class Timeline:
             found = leaf_stats(as_array(leaf))
         except (CheckpointError, OSError):
             return None
-        if found is None:
-            return {"step": listed.step}
-        nonfinite = sum(troubling_in(path, found))
-        return {"step": listed.step, "nonfinite": nonfinite, **figures(found)}
+        return _point_of(listed.step, path, found) if found else {"step": listed.step}
+
+
+def _point_of(step: int, path: str, found: LeafStats) -> m.Point:
+    point: m.Point = {"step": step, "nonfinite": sum(troubling_in(path, found))}
+    point = {**point, **figures(found)}
+    if found.histogram:
+        bins = tightened(found.histogram, found.min, found.max)
+        point["histogram"] = {
+            "low": bins.edges[0],
+            "high": bins.edges[-1],
+            "counts": [*bins.counts],
+        }
+    return point
 
 
 def _row(step: StepSummary, has_record: bool) -> m.StepRow:
@@ -153,6 +185,7 @@ def _row(step: StepSummary, has_record: bool) -> m.StepRow:
         "metrics": [(text(name), _metric(value)) for name, value in step.metrics.items()],
         "tags": list(map(text, step.tags)),
         "best": step.best,
+        "checkpoint": step.kind == "checkpoint",
         "record": has_record,
         "bytes": step.nbytes,
         "nonfinite": step.nonfinite,

@@ -100,7 +100,7 @@ class VisibleRows:
             return node.children
         return [child for child in node.children if len(self.entries(child))]
 
-    def _run(self, node: Node) -> tuple[str, Node, bool]:
+    def run_from(self, node: Node) -> tuple[str, Node, bool]:
         """The name of the row that starts at `node`, its last node, and whether that opens."""
         name = node.name
         while not (self.mask is None and node.surely_forks):
@@ -118,7 +118,7 @@ class VisibleRows:
         level = self._children(self.table.outline)
         rows = len(level)
         while level and rows <= _FIRST_ROWS:
-            groups = [(x, below) for x in level if (below := self._children(self._run(x)[1]))]
+            groups = [(x, below) for x in level if (below := self._children(self.run_from(x)[1]))]
             if rows + sum(len(below) for _, below in groups) > _FIRST_ROWS:
                 # A list of layers is worth opening at the top even if it runs off the screen.
                 groups = [x for x in groups[:1] if rows + len(x[1]) <= _FIRST_ROWS or not unfolded]
@@ -138,7 +138,7 @@ class VisibleRows:
                 )
             self._lines.append((node, depth, parent, shown))
             if shown:
-                self._add(self._run(node)[1], depth + 1, len(self._lines) - 1)
+                self._add(self.run_from(node)[1], depth + 1, len(self._lines) - 1)
 
     def _sorted(self, nodes: Sequence[Node]) -> Sequence[Node]:
         if (sort := self.listing["sort"]) is None or len(nodes) < 2:
@@ -157,6 +157,10 @@ class VisibleRows:
 
     def _argsort(self, sort: str, names: list[str], groups: Groups) -> Array:
         """The order of `groups` by a column. Those without a figure come last either way."""
+        keys = self.sort_keys(sort, names, groups)
+        return np.argsort(-keys if self.listing["descending"] else keys, kind="stable")
+
+    def sort_keys(self, sort: str, names: list[str], groups: Groups) -> Array:
         specs = self.table.specs
         if sort == "name":
             keys = _ranks([(natural_key(name.casefold()), name) for name in names])
@@ -170,7 +174,7 @@ class VisibleRows:
             keys = sums[sort]
             if sort == "change":
                 keys = _change_ranks(sums)
-        return np.argsort(-keys if self.listing["descending"] else keys, kind="stable")
+        return keys
 
     def rows(self, start: int, stop: int) -> Iterator[VisibleRow]:
         if self._order is not None:
@@ -179,7 +183,7 @@ class VisibleRows:
                 yield VisibleRow(f"={path}", path or "(root)", 0, -1, [i], i)
             return
         for node, depth, parent, shown in self._lines[start:stop]:
-            name, last, opens = self._run(node)
+            name, last, opens = self.run_from(node)
             about = last.about or node.about
             below = self.entries(last), last.leaf, last.kind, shown if opens else None
             yield VisibleRow(_id(node), name or "(root)", depth, parent, *below, about)

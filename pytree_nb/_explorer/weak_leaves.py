@@ -23,6 +23,7 @@ from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
 from ..core._state.model_ties import state_dict_ties
 from ..core._tree.branch import Branch, BranchSource
+from ..storage._open.checkpoint import Checkpoint
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -95,6 +96,7 @@ class WeakLeaves:
         kind: The name of the tree's class.
         schemes: For each path that holds quantized codes, the name of their scheme.
         remote: Whether it is a checkpoint whose arrays must be downloaded.
+        checkpoint: The tree, if it is an open checkpoint, which keeps no array alive.
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
 
@@ -107,6 +109,7 @@ class WeakLeaves:
         found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True)))
         self.schemes = {path: found.parts[path].weight.scheme for path in found.codes}
         self.remote = isinstance(tree, BranchSource) and any(map(is_remote, flat.leaves))
+        self.checkpoint = tree if isinstance(tree, Checkpoint) else None
         self.outline = outline(flat)
         self._held: dict[int, object] = {}
         self._count = 0

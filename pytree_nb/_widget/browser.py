@@ -12,6 +12,7 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
+from .._explorer import assets
 from .._explorer.explorer import Explorer
 from .._explorer.operations import Reply
 from .._explorer.validation import conforms, faults
@@ -19,7 +20,6 @@ from .._explorer.wire import explain, text
 from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
-from . import assets
 from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
@@ -33,8 +33,8 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         selection: The paths of the selected leaves. It can be assigned to, and observed.
     """
 
-    _esm = assets.script()
-    _css = assets.styles()
+    _esm = assets.script("_widget/static/index.js")
+    _css = assets.styles("_widget/static/actions.css")
     _first = traitlets.Dict().tag(sync=True)
     _still = traitlets.Unicode().tag(sync=True)
     selection = traitlets.List(traitlets.Unicode())

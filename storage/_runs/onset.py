@@ -35,7 +35,7 @@ def _stage(path: str) -> int:
     return _STAGES.get(path.partition("/")[0], 3)
 
 
-class _Courses(NamedTuple):
+class Courses(NamedTuple):
     """Each array of floats over the steps.
 
     Attributes:
@@ -49,7 +49,7 @@ class _Courses(NamedTuple):
     broken: list[Finding]
 
 
-def _courses(records: Records, selector: Selector) -> _Courses:
+def _courses(records: Records, selector: Selector) -> Courses:
     steps, columns = {step: i for i, step in enumerate(records.with_statistics)}, dict[str, int]()
     places: dict[int, tuple[Array, Array]] = {}
     found, broken = [], dict[int, dict[str, Finding]]()
@@ -78,12 +78,12 @@ def _courses(records: Records, selector: Selector) -> _Courses:
         scales[row, own] = scale
     firsts: dict[str, Finding] = {}
     for now in broken.values():
-        for path in _in_order_of_computation(list(now)):
+        for path in in_order_of_computation(list(now)):
             firsts.setdefault(path, now[path])
-    return _Courses(list(steps), list(columns), scales, list(firsts.values()))
+    return Courses(list(steps), list(columns), scales, list(firsts.values()))
 
 
-def _in_order_of_computation(paths: list[str]) -> list[str]:
+def in_order_of_computation(paths: list[str]) -> list[str]:
     """The backward pass meets the layers from the last to the first."""
     place = {path: -i if _stage(path) == 1 else i for i, path in enumerate(paths)}
     return sorted(paths, key=lambda path: (_stage(path), place[path]))
@@ -129,7 +129,7 @@ def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
     return since + int(np.argmin(scales[since:start])), start
 
 
-def _of_scales(found: _Courses) -> Iterator[Finding]:
+def _of_scales(found: Courses) -> Iterator[Finding]:
     steps = np.array(found.steps)
     doom = found.broken[0].step if found.broken else None
     until = len(steps) if doom is None else int(np.searchsorted(steps, doom))
@@ -151,13 +151,17 @@ def _of_scales(found: _Courses) -> Iterator[Finding]:
             yield Finding(path, "all_zero", text, own[-zeros])
 
 
-def of_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
-    """The findings, and the paths that were checked. Within a step, causes come first."""
-    found = _courses(records, selector)
-    slow = list(_of_scales(found))
-    order = {path: i for i, path in enumerate(_in_order_of_computation(found.paths))}
+def of_courses(found: Courses) -> list[Finding]:
+    """Within a step, causes come first."""
+    order = {path: i for i, path in enumerate(in_order_of_computation(found.paths))}
     # A weight that has grown since the last record is the cause of what this step computed.
-    findings = sorted(slow, key=lambda x: (_stage(x.path) != 3, order[x.path])) + found.broken
+    slow = sorted(_of_scales(found), key=lambda x: (_stage(x.path) != 3, order[x.path]))
+    return slow + found.broken
+
+
+def of_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
+    """The findings, and the paths that were checked."""
+    findings = of_courses(found := _courses(records, selector))
     seen: set[str] = set()
     for step, values in sorted(records.heads()[1].items()) if selector.everything else ():
         for name in (x for x in values if math.isnan(values[x]) and x not in seen):

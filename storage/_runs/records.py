@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
@@ -84,6 +84,7 @@ class Records:
         self.unread: dict[int, str] = {}
         self.taken: set[str] = set()
         self._names: dict[tuple[str, int], Names] = {}
+        self._rows: dict[int, dict[str, int]] = {}
 
     def _each(
         self, read: Callable[[int, RecordFile], T], keys: Mapping[int, list[str]]
@@ -132,6 +133,14 @@ class Records:
             heads[step] = Head(max(times), sum(leaves), sum(nonfinite))
         return heads, metrics
 
+    def whole_sheets(self, steps: Iterable[int]) -> Iterator[Sheet]:
+        """The figures of all leaves at these steps."""
+
+        def read(step: int, file: RecordFile) -> Sheet:
+            return Sheet(step, self._names_in(file), rows := range(file.leaves), file.figures(rows))
+
+        return self._each(read, {step: self.with_statistics[step] for step in steps})
+
     def sheets(
         self, selector: Selector, partner: Callable[[str], str | None] = lambda path: None
     ) -> Iterator[Sheet]:
@@ -154,14 +163,28 @@ class Records:
 
         return self._each(read, self.with_statistics)
 
-    def arrays(self, step: int, path: str | None = None) -> dict[str, RecordedArray]:
-        """One step's leaves by path, or just the one at `path`."""
-        spellings = (path, unquoted(path or ""))
+    def leaf(self, step: int, path: str) -> RecordedArray | None:
+        """One leaf of a step, as a vector or a scalar: its shape would cost the others' too."""
+
+        def read(_: int, file: RecordFile) -> RecordedArray | None:
+            names = self._names_in(file)
+            if id(names) not in self._rows:
+                self._rows[id(names)] = {own: i for i, own in enumerate(names.paths)}
+            rows = self._rows[id(names)]
+            if (row := rows.get(path, rows.get(unquoted(path)))) is None:
+                return None
+            size = int(file.figures([row])["size"][0])
+            spec = Spec((size,) * (size != 1), _dtype(names.dtypes[row]))
+            return RecordedArray(path, spec, *file.statistics([row], names.dtypes))
+
+        files = self._each(read, {step: self.with_statistics.get(step, [])})
+        return [None, *(x for x in files if x is not None)][-1]
+
+    def arrays(self, step: int) -> dict[str, RecordedArray]:
+        """One step's leaves by path."""
 
         def read(_: int, file: RecordFile) -> dict[str, RecordedArray]:
-            names = self._names_in(file)
-            rows = [i for i, own in enumerate(names.paths) if path is None or own in spellings]
-            shapes = file.shapes() if rows else []
+            names, rows, shapes = self._names_in(file), range(file.leaves), file.shapes()
             return {
                 names.paths[i]: RecordedArray(
                     names.paths[i], Spec(shapes[i], _dtype(names.dtypes[i])), statistics

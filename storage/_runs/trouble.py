@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core._analysis import name_heuristics as roles
-from ...core._analysis.check import Finding, Findings, check, is_vector, is_weight
+from ...core._analysis.check import Finding, Findings, check, is_weight
 from ...core._analysis.nonfinite import troubling_paths
-from ...core._analysis.stats import (
-    LeafStats,
-)
+from ...core._analysis.oddities import is_matrix
+from ...core._analysis.stats import LeafStats
+from ...core._arrays.grid import Shape
 from ...core._arrays.lazy import digest_of, is_lazy
 from ...core._runtime.text import format_number, plural
 from ...core._state.flat import Flat
@@ -21,7 +21,7 @@ from .history import measured
 from .onset import of_records
 from .protocol import Run
 
-_JUMP = 5
+JUMP = 5
 """The factor by which a norm must grow or shrink from one saved step to the next."""
 
 _SPREADING = ("norm_jump", "nan", "inf")
@@ -54,17 +54,25 @@ class _Course:
 
 def _jump(path: str, course: _Course, step: int, now: LeafStats) -> Finding | None:
     before = course.stats
-    if now.shape != before.shape or not is_weight(now) or now.nan or now.inf or not before.l2:
+    if now.shape != before.shape or not is_weight(now) or now.nan or now.inf:
         return None
-    if max(now.l2, before.l2) < _JUMP * min(now.l2, before.l2) or now.l2 == before.l2:
+    return jump(path, now.shape, (course.step, step), (before.l2, now.l2), course.started_at_zero)
+
+
+def jump(
+    path: str, shape: Shape, steps: Sequence[int], norms: Sequence[float], started_at_zero: bool
+) -> Finding | None:
+    """The finding for a weight's norms at two saved steps, if they are too far apart."""
+    before, now = norms
+    if not before or max(norms) < JUMP * min(norms) or now == before:
         return None
     # A leaf that starts at zero grows by any factor while it is near there.
-    from_zero = course.started_at_zero or roles.is_bias(path)
-    from_zero |= roles.is_nameless(path) and is_vector(now)
-    if from_zero and max(now.l2, before.l2) < math.sqrt(now.size):
+    from_zero = started_at_zero or roles.is_bias(path)
+    from_zero |= roles.is_nameless(path) and not is_matrix(shape)
+    if from_zero and max(norms) < math.sqrt(math.prod(shape)):
         return None
-    ends = f"{format_number(before.l2)} at step {course.step} to {format_number(now.l2)}"
-    return Finding(path, "norm_jump", f"its norm went from {ends} at step {step}", step)
+    ends = f"{format_number(before)} at step {steps[0]} to {format_number(now)} at step {steps[1]}"
+    return Finding(path, "norm_jump", f"its norm went from {ends}", steps[1])
 
 
 def check_run(run: Run, where: Where = None) -> Findings:

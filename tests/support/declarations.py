@@ -12,6 +12,7 @@ from typing import Literal, get_args, get_origin, is_typeddict
 from pytree_nb._explorer import explorer
 from pytree_nb._explorer import messages as explorer_messages
 from pytree_nb._explorer.validation import choices, fields_of
+from pytree_nb._report import messages as report_messages
 from pytree_nb._widget import messages as widget_messages
 from pytree_nb._widget import notebook_explorer
 
@@ -69,15 +70,16 @@ def records(module):
 
 def text_of(module, operations, head=HEAD):
     known = aliases(explorer_messages) | aliases(module)
+    own = known if module is explorer_messages else known.keys() - aliases(explorer_messages)
     table = [
         f"  {op}: {{ request: {x.request.__name__}; reply: {x.reply.__name__} }};"
         for op, x in operations.items()
     ]
     parts = [
         head,
-        *(f"export type {name} = {spelled(x, {})};" for name, x in aliases(module).items()),
+        *(f"export type {name} = {spelled(x, {})};" for name, x in known.items() if name in own),
         *(record(x, known) for x in records(module)),
-        "\n".join(["export type Operations = {", *table, "};"]),
+        *["\n".join(["export type Operations = {", *table, "};"])] * bool(table),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -93,6 +95,7 @@ def declarations():
     texts = {
         explorer_messages: text_of(explorer_messages, explorer.OPERATIONS),
         widget_messages: text_of(widget_messages, everything, head),
+        report_messages: text_of(report_messages, {}, head),
     }
     return {Path(x.__file__).parent / "static" / "messages.d.ts": y for x, y in texts.items()}
 

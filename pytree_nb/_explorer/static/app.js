@@ -5,8 +5,9 @@
 /** @import { MessageKind } from "./status.js" */
 /** @import { Transport } from "./transport.js" */
 
+import { About } from "./about.js";
 import { coalesced } from "./coalesced.js";
-import { choice, iconButton, searchBox } from "./controls.js";
+import { iconButton, searchBox } from "./controls.js";
 import { h, icon, put, startsIn } from "./dom.js";
 import { guardKeys, keepFocus } from "./focus.js";
 import { Header } from "./header.js";
@@ -16,23 +17,21 @@ import { Pane } from "./pane.js";
 import { Status } from "./status.js";
 import { Table } from "./table.js";
 import { Timeline } from "./timeline.js";
+import { Views } from "./views.js";
 
 /**
  * What a front end adds to the browser.
  * @typedef {object} Extension
- * @property {Element[]} tools At the end of the toolbar.
- * @property {Element[]} panels Below the toolbar.
- * @property {Element[]} buttons In the status line.
- * @property {[string, string][]} keys Its keys and what they do, for the help.
- * @property {(page: Page, old: PageOverview | null) => void} update Is told of every page of rows.
- * @property {(key: string, typing: boolean) => boolean} key Sees a key first, and says whether it took it.
+ * @property {Element[]} [tools] At the end of the toolbar.
+ * @property {Element[]} [panels] Below the toolbar.
+ * @property {Element[]} [buttons] In the status line.
+ * @property {[string, string][]} [keys] Its keys and what they do, for the help.
+ * @property {(page: Page, old: PageOverview | null) => void} [update] Is told of every page of rows.
+ * @property {(key: string, typing: boolean) => boolean} [key] Sees a key first, and says whether it took it.
+ * @property {() => void} [moved] Is told when the page may show something else.
+ * @property {() => void} [unasked] Is told that the page is about to ask on its own.
  */
 
-/** @type {[boolean, string][]} */
-const LAYOUTS = [
-  [false, "Tree"],
-  [true, "List"],
-];
 const SEARCH = {
   placeholder: "Search: h.1  attn bias  re:…  !…",
   title: "Each word narrows the search. * matches anything, re: starts a regular expression, ! excludes.",
@@ -80,9 +79,15 @@ export class App {
       (query) => this.table.filter({ query }),
       () => this.table.element.focus(),
     );
-    this.layout = h("div.layout");
+    this.views = new Views(this);
+    this.about = new About(this);
     this.help = h("div.help", { hidden: true });
     this.refresh = iconButton("refresh", "Read the source again", () => this.reload());
+    this.refresh.hidden = Boolean(transport.frozen);
+    this.folds = [
+      iconButton("unfold", "Unfold all", () => this.table.foldAll(true)),
+      iconButton("refold", "Fold all", () => this.table.foldAll(false)),
+    ];
     this.element = h("div.browser", { onkeydown: (event) => this.key(event) });
     this.status.watch(this.element);
     this.stops = [
@@ -94,6 +99,7 @@ export class App {
     this.sightings = new IntersectionObserver((entries) => {
       this.seen = entries[entries.length - 1].isIntersecting;
       if (this.seen && this.missed) this.loadWhenSeen();
+      if (this.seen) this.views.picture?.load();
       this.pump();
     });
   }
@@ -113,15 +119,16 @@ export class App {
         "div.bar",
         {},
         h("label.search", {}, icon("search"), this.search),
-        this.layout,
-        iconButton("unfold", "Unfold all", () => this.table.foldAll(true)),
-        iconButton("refold", "Fold all", () => this.table.foldAll(false)),
+        this.views.element,
+        this.folds,
         this.refresh,
+        this.about.button,
         h("span.spring"),
         extension?.tools,
       ),
       extension?.panels,
       this.header.notices,
+      this.about.element,
       this.timeline.element,
       h("div.main", {}, this.table.element, this.pane.element),
       this.help,
@@ -130,6 +137,7 @@ export class App {
     this.sightings.observe(this.element);
     this.table.accept(this.first);
     this.table.load();
+    if (!this.transport.frozen) this.timeline.watch();
     this.say("Click a leaf to look inside it. Press ? for the keys.", "faint");
   }
 
@@ -146,10 +154,14 @@ export class App {
       this.status.expire();
       if (old) this.pane.load();
       this.timeline.paint();
+      this.about.load();
     }
     // A leaf that cannot be read may be the first sign that its checkpoint is gone.
     if (old?.edition !== overview.edition || overview.total.failed > old.total.failed) this.check();
-    this.extension?.update(page, old);
+    else if (old.secondRun !== overview.secondRun) this.check();
+    this.extension?.update?.(page, old);
+    this.views.update();
+    this.moved();
     this.header.paint();
     this.status.paint();
     this.element.dataset.pending = String(overview.pending);
@@ -163,10 +175,16 @@ export class App {
     const listing = { flat: comparing, sort: comparing ? "change" : null, descending: comparing };
     if (old) this.table.relist(listing);
     else Object.assign(this.table.listing, listing);
-    put(
-      this.layout,
-      choice("Layout", LAYOUTS, comparing, (flat) => this.table.relist({ flat })),
-    );
+  }
+
+  moved() {
+    this.extension?.moved?.();
+  }
+
+  /** @param {string} query */
+  find(query) {
+    this.search.value = query;
+    return this.table.filter({ query });
   }
 
   /** Have the explorer work out statistics a slice at a time, the visible rows first. */
@@ -211,7 +229,8 @@ export class App {
     if (dark === this.dark) return;
     this.dark = dark;
     this.element.dataset.theme = dark ? "dark" : "light";
-    this.pane.heatmap.recolour();
+    for (const part of [this.pane.heatmap, this.views.picture]) part?.recolour();
+    this.timeline.history.paintChart();
   }
 
   /**
@@ -242,7 +261,9 @@ export class App {
     this.table.scroller.reveal(this.table.cursor); // the pane takes some of the table's height
     this.table.paint();
     if (this.overview.step !== null) this.timeline.history.load();
-    if (path === null) this.table.element.focus({ preventScroll: true });
+    if (path === null) (this.views.picture ? this.element : this.table.element).focus({ preventScroll: true });
+    this.views.update();
+    this.moved();
   }
 
   /** @param {CompareRequest} request */
@@ -258,7 +279,7 @@ export class App {
   key(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     const typing = startsIn(event, "input[type=text], select") !== null;
-    if (this.extension?.key(event.key, typing) || this.ownKey(event.key, typing)) event.preventDefault();
+    if (this.extension?.key?.(event.key, typing) || this.ownKey(event.key, typing)) event.preventDefault();
   }
 
   /**
@@ -279,6 +300,6 @@ export class App {
     this.seen = false;
     for (const stop of this.stops) stop();
     this.sightings.disconnect();
-    for (const part of [this.table.scroller, this.pane.heatmap, this.timeline]) part.close();
+    for (const part of [this.table.scroller, this.pane.heatmap, this.timeline, this.views]) part.close();
   }
 }

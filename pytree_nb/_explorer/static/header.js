@@ -5,7 +5,7 @@
 /** @import { App } from "./app.js" */
 
 import { healthBadges } from "./columns.js";
-import { badge, iconButton } from "./controls.js";
+import { badge, button, iconButton } from "./controls.js";
 import { h, put } from "./dom.js";
 import { bytes, count, plural, whole } from "./format.js";
 
@@ -37,9 +37,9 @@ export class Header {
 
   paint() {
     const { app } = this;
-    const { title, kind, other, total, statuses, pending, notices } = app.overview;
+    const { title, kind, other, total, statuses, pending, notices, second } = app.overview;
     const { broken } = app.table.listing;
-    const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken, notices]);
+    const signature = JSON.stringify([title, kind, other, total, statuses, pending > 0, broken, notices, second]);
     if (signature === this.signature) return;
     this.signature = signature;
     put(
@@ -48,12 +48,13 @@ export class Header {
     );
     const finite = other ? "after: all finite" : "all finite";
     const known = total.min !== null && !pending && !total.failed && !notices.length;
+    const again = () => app.compare({ second: true });
     const stop = iconButton("close", "Stop comparing", () => app.compare({}));
     put(
       this.title,
       other
         ? [sourceName(other[0]), h("span.faint", {}, "→"), sourceName(other[1]), stop]
-        : [sourceName(title), h("span.kind", {}, kind)],
+        : [sourceName(title), h("span.kind", {}, kind), second && button("Compare again", again, { title: second })],
     );
     const filter = h(
       "button.filter",

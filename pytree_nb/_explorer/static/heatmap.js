@@ -8,11 +8,12 @@
 
 import { coalesced } from "./coalesced.js";
 import { h, put } from "./dom.js";
-import { apart, clamp, whole } from "./format.js";
+import { apart, whole } from "./format.js";
 import { sliders, tools } from "./heatmap_tools.js";
 import { cellsOf, colouring, paintTile, rgb, tileImage, tileMarks } from "./paint.js";
 import { readout } from "./readout.js";
-import { pair, Viewport } from "./viewport.js";
+import { Spectrum } from "./spectrum.js";
+import { fractionOf, pair, takeKey, takeWheel, Viewport } from "./viewport.js";
 
 const PIXELS_PER_BIN = 2;
 
@@ -54,20 +55,22 @@ export class Heatmap {
     const release = () => {
       this.drag = null;
     };
+    /** @type {HTMLCanvasElement} */
     this.canvas = h("canvas.canvas", {
       tabindex: 0,
       role: "img",
       "aria-label": "Heatmap. Plus and minus zoom, the arrows pan, 0 shows all.",
       onkeydown: (event) => this.key(event),
       onpointerdown: (event) => this.grab(event),
-      onpointermove: (event) => this.point(this.viewport.fraction(event)),
+      onpointermove: (event) => this.point(fractionOf(this.canvas, event)),
       onpointerup: release,
       onpointercancel: release,
       onpointerleave: () => this.point(null),
-      ondblclick: (event) => this.zoom(event.shiftKey ? 4 : 1 / 4, this.viewport.fraction(event)),
+      ondblclick: (event) => this.zoom(event.shiftKey ? 4 : 1 / 4, fractionOf(this.canvas, event)),
     });
     this.canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
     this.viewport = new Viewport(this.canvas, []);
+    this.spectrum = new Spectrum(this);
     const frame = h("div.frame", {}, this.columns, this.rows, this.canvas, this.colourbar);
     this.element = h(
       "div.heatmap",
@@ -93,9 +96,11 @@ export class Heatmap {
     if (path !== this.path || String(shape) !== String(this.viewport.shape)) {
       this.viewport = new Viewport(this.canvas, shape);
       this.drawing = null;
+      this.spectrum.toggle(false);
     }
+    this.spectrum.signature = ""; // the values may be new
     [this.path, this.sides, this.broken, this.found] = [path, sides, broken, null];
-    this.seeking = shape.length > 2 && this.isBroken && !this.viewport.picked;
+    this.seeking = shape.length > 2 && this.isBroken && !this.viewport.picked && !this.app.transport.frozen;
     this.paintTools();
     this.place();
   }
@@ -109,6 +114,7 @@ export class Heatmap {
     this.element.setAttribute("aria-busy", "true");
     this.paint();
     this.load();
+    this.spectrum.follow();
   }
 
   /**
@@ -157,6 +163,7 @@ export class Heatmap {
     const { index, nonfinite } = await this.app.transport.ask("locate", { path, side });
     if (!nonfinite || viewport.picked || viewport !== this.viewport) return;
     viewport.index = index;
+    this.spectrum.follow();
     this.paintTools();
   }
 
@@ -236,7 +243,7 @@ export class Heatmap {
   /** @param {PointerEvent} event */
   grab(event) {
     if (event.button !== 0) return;
-    this.drag = this.viewport.fraction(event);
+    this.drag = fractionOf(this.canvas, event);
     this.canvas.setPointerCapture(event.pointerId);
   }
 
@@ -251,19 +258,13 @@ export class Heatmap {
 
   /** @param {WheelEvent} event */
   wheel(event) {
-    // Someone scrolling through the notebook must not get caught here.
-    if (!event.ctrlKey && !this.canvas.matches(":focus")) return;
-    event.preventDefault();
-    this.zoom(2 ** clamp(event.deltaY / (event.deltaMode ? 5 : 150), -1, 1), this.viewport.fraction(event));
+    const factor = takeWheel(this.canvas, event);
+    if (factor) this.zoom(factor, fractionOf(this.canvas, event));
   }
 
   /** @param {KeyboardEvent} event */
   key(event) {
-    const factor = { "+": 1 / 2, "=": 1 / 2, "-": 2, 0: Infinity }[event.key];
-    const signs = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
-    if (!(factor || signs) || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    event.stopPropagation();
+    const { factor, signs } = takeKey(event) ?? {};
     if (factor) this.zoom(factor);
     if (signs) this.pan(pair((i) => signs[i] * Math.ceil(this.viewport.region.size[i] / 5)));
   }

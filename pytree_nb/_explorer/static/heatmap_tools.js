@@ -16,6 +16,10 @@ const POOLINGS = [
 /** @param {Heatmap} heatmap */
 export function tools(heatmap) {
   const { shape, axes } = heatmap.viewport;
+  const toggleSpectrum = () => {
+    heatmap.spectrum.toggle(Boolean(heatmap.spectrum.element.hidden));
+    heatmap.paintTools();
+  };
   return [
     heatmap.sides.length > 1 &&
       choice("Values shown", heatmap.sides, heatmap.side, (side) => {
@@ -36,6 +40,11 @@ export function tools(heatmap) {
         ),
       ),
     h("span.spring"),
+    shape.length > 1 &&
+      button("Rank and norms", toggleSpectrum, {
+        title: "Singular values, and the norms of rows and columns",
+        "aria-pressed": String(!heatmap.spectrum.element.hidden),
+      }),
     button("Find worst", heatmap.findWorst, {
       title: "Go to each NaN in turn and then to each Inf or, with neither, to the largest magnitude",
     }),

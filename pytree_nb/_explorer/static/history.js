@@ -1,7 +1,7 @@
 // @ts-check
 // What is plotted over a store's steps: a metric, or the statistics of the open leaf.
 
-/** @import { Point } from "./messages.js" */
+/** @import { Point, StepRow } from "./messages.js" */
 /** @import { Plot } from "./step_plot.js" */
 /** @import { Timeline } from "./timeline.js" */
 
@@ -9,15 +9,18 @@ import { coalesced } from "./coalesced.js";
 import { button, menu } from "./controls.js";
 import { h, put } from "./dom.js";
 import { whole } from "./format.js";
+import { LeafSeries } from "./leaf_series.js";
 import { metricOf } from "./step_order.js";
-import { stepPlot } from "./step_plot.js";
+import { seriesOf, stepPlot } from "./step_plot.js";
 import { needsLog } from "./value_scale.js";
 
 /** @typedef {"spread" | Exclude<keyof Point, "step">} Statistic */
+/** @typedef {Exclude<Statistic, "spread" | "histogram">} Figure */
 
 /** @type {[Statistic, string][]} */
 const LEAF_PLOTS = [
   ["spread", "mean, std and range"],
+  ["histogram", "histogram"],
   ["mean", "mean"],
   ["std", "std"],
   ["min", "min"],
@@ -32,9 +35,21 @@ function numeric(value) {
   return value === undefined || value === null ? undefined : Number(value);
 }
 
+/**
+ * Whether a norm is 0 only because no value is finite.
+ * @param {Point | undefined} point
+ * @param {Figure} name
+ */
+function noneFinite(point, name) {
+  return name === "l2" && point?.mean === null;
+}
+
 export class History {
-  /** @type {{ path: string, points: Point[], failed: boolean } | null} */
+  /** @type {LeafSeries | null} */
   series = null;
+  /** @type {LeafSeries | null} The same leaf in the run that is laid over the plot. */
+  second = null;
+  overlaid = true;
   /** @type {Statistic | null} What to plot of an open leaf. With null, the metric is plotted. */
   statistic = "spread";
   /** @type {boolean | null} The scale that the user chose for this plot. With null, its values decide. */
@@ -54,7 +69,21 @@ export class History {
       this.log = this.scale.getAttribute("aria-pressed") !== "true";
       this.paintChart();
     });
-    const tools = h("div.tools", {}, this.chooser, this.label, h("span.spring"), this.progress, this.scale);
+    const onclick = () => {
+      this.overlaid = !this.overlaid;
+      this.paintChart();
+    };
+    this.overlay = h("button.button.overlay", { type: "button", hidden: true, onclick });
+    const tools = h(
+      "div.tools",
+      {},
+      this.chooser,
+      this.label,
+      h("span.spring"),
+      this.progress,
+      this.overlay,
+      this.scale,
+    );
     this.element = h("div.history", {}, tools, this.chart);
     this.resizes = new ResizeObserver(() => this.paintChart());
     this.resizes.observe(this.chart);
@@ -63,29 +92,23 @@ export class History {
   /** Start again, since another leaf is open or the steps have changed. */
   load() {
     const { path } = this.app.pane;
-    if (path !== (this.series?.path ?? null)) this.log = null;
-    this.series = path === null ? null : { path, points: [], failed: false };
+    if (path !== (this.series?.request.path ?? null)) this.log = null;
+    this.series = path === null ? null : new LeafSeries({ path, histograms: this.statistic === "histogram" });
+    this.second = path !== null && this.timeline.secondSteps.length ? new LeafSeries({ path, second: true }) : null;
     this.paint();
     this.fetch();
   }
 
-  /** A long run arrives in slices, so that the explorer stays free for other requests. */
   async fetchSeries() {
-    const { series } = this;
-    for (let more = true; more && series && series === this.series; ) {
-      const request = { path: series.path, after: series.points.at(-1)?.step ?? null };
-      try {
-        const slice = await this.app.transport.ask("series", request);
-        series.points.push(...slice.points);
-        more = slice.more;
-        if (slice.outdated) this.app.check();
-      } catch (error) {
-        series.failed = true;
-        throw error;
-      } finally {
-        this.paintChart();
-      }
+    for (const series of [this.series, this.second]) {
+      for (let more = true; more && series && [this.series, this.second].includes(series); )
+        more = await series.extend(this.app).finally(() => this.paintChart());
     }
+  }
+
+  /** What is plotted, as `choose` takes it. */
+  get chosen() {
+    return this.series && this.statistic ? `leaf:${this.statistic}` : `metric:${this.timeline.metric}`;
   }
 
   /** @param {string} value */
@@ -94,52 +117,63 @@ export class History {
     if (plot) this.statistic = plot[0];
     else [this.timeline.metric, this.statistic] = [value.slice("metric:".length), this.series ? null : this.statistic];
     this.log = null;
+    if (this.statistic === "histogram" && !this.series?.request.histograms) this.load();
     this.timeline.paint();
+    this.app.moved();
   }
 
   paint() {
-    const { series, statistic } = this;
-    const { metrics, metric } = this.timeline;
+    const { series, statistic, chosen } = this;
+    const { metrics } = this.timeline;
     /** @type {[string, string][]} */
     const options = series ? LEAF_PLOTS.map(([key, text]) => [`leaf:${key}`, text]) : [];
     for (const name of metrics) options.push([`metric:${name}`, series ? `metric: ${name}` : name]);
-    const chosen = series && statistic ? `leaf:${statistic}` : `metric:${metric}`;
     const signature = JSON.stringify([options, chosen]);
     if (signature !== this.signature)
       put(this.chooser, options.length > 0 && menu("What to plot", options, chosen, (value) => this.choose(value)));
     this.signature = signature;
-    const label = !series ? "Open a leaf to plot its statistics" : statistic ? series.path || "(root)" : "";
+    const label = !series ? "Open a leaf to plot its statistics" : statistic ? series.request.path || "(root)" : "";
     put(this.label, h("bdi", { title: label }, label));
     this.paintChart();
   }
 
-  /** @returns {Plot} */
-  plotted() {
-    const { series, statistic } = this;
-    const { steps, metric } = this.timeline;
+  /**
+   * @param {StepRow[]} steps
+   * @param {LeafSeries | null} series
+   * @returns {Plot}
+   */
+  plotted(steps, series) {
+    const { statistic } = this;
     if (!series || !statistic) {
-      const line = steps.map((step) => numeric(metricOf(step, metric)));
+      const line = steps.map((step) => numeric(metricOf(step, this.timeline.metric)));
       const broken = steps.map((step) => Boolean(step.nonfinite));
       return { steps, line, bands: [], broken, breakLabel: "first non-finite leaf" };
     }
-    const known = new Map(series.points.map((point) => [point.step, point]));
-    const reached = series.points.at(-1)?.step ?? -Infinity;
-    const points = steps.filter(({ step }) => step <= reached).map(({ step }) => known.get(step));
+    const points = series.at(steps);
     const common = { steps, broken: points.map((point) => Boolean(point?.nonfinite)), breakLabel: "first non-finite" };
-    /** @param {keyof Point} name */
-    const of = (name) => points.map((point) => numeric(point?.[name]));
+    /** @param {Figure} name */
+    const of = (name) => points.map((point) => numeric(noneFinite(point, name) ? null : point?.[name]));
+    if (statistic === "histogram")
+      return { ...common, line: of("mean"), bands: [], bars: points.map((x) => x?.histogram) };
     if (statistic !== "spread") return { ...common, line: of(statistic), bands: [] };
     const [mean, std] = [of("mean"), of("std")];
-    const spread = [-1, 1].map((sign) => mean.map((m, i) => Number(m) + sign * Number(std[i])));
+    const spread = [-1, 1].map((sign) => mean.map((m, i) => (m === undefined ? m : m + sign * Number(std[i]))));
     return { ...common, line: mean, bands: [[of("min"), of("max")], spread] };
   }
 
   paintChart() {
     const { clientWidth: width, clientHeight: height } = this.chart;
     const { timeline } = this;
-    const data = this.plotted();
-    const log = this.log ?? needsLog([data.line, ...data.bands.flat()]);
-    const view = { width, height, log, current: timeline.current, onPick: timeline.choose };
+    const { secondRun } = this.app.overview;
+    const data = this.plotted(timeline.steps, this.series);
+    const laid = this.overlaid && timeline.secondSteps.length > 0;
+    if (laid) data.second = this.plotted(timeline.secondSteps, this.second);
+    const log = this.log ?? [data, data.second].some((plot) => plot && needsLog(seriesOf(plot)));
+    const colour = getComputedStyle(this.chart).getPropertyValue("--pt-accent");
+    const view = { width, height, log, colour, current: timeline.current, onPick: timeline.choose };
+    Object.assign(this.overlay, { hidden: secondRun === null, title: `Lay ${secondRun} over the plot` });
+    this.overlay.setAttribute("aria-pressed", String(this.overlaid));
+    if (this.overlay.textContent !== secondRun) put(this.overlay, h("span", {}, h("bdi", {}, secondRun)));
     const plot = width > 0 && data.steps.length > 0 ? stepPlot(data, view) : null;
     put(this.chart, plot?.element);
     const [read, all] = [data.line.length, data.steps.length];

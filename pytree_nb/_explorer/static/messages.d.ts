@@ -8,6 +8,10 @@ export type Ticked = "true" | "false" | "mixed";
 
 export type Side = "values" | "before" | "after" | "difference";
 
+export type MapFigure = "growth" | "change" | "gradient" | "ratio" | "nonfinite";
+
+export type Weight = "bytes" | "size";
+
 /** A request without arguments, or a reply that only confirms. */
 export type Nothing = Record<string, never>;
 
@@ -57,7 +61,15 @@ export type LocateRequest = {
   after?: number | null;
 };
 
-/** Asks for `size` values from `start` along two `axes`, at `index`, in at most `bins` cells. */
+/** Names two `axes` of a leaf, and an `index` along the others. */
+export type SliceRequest = {
+  path: string;
+  side: Side;
+  axes: [number | null, number | null];
+  index: Array<number>;
+};
+
+/** Asks for `size` values of a slice from `start`, in at most `bins` cells. */
 export type TileRequest = {
   path: string;
   side: Side;
@@ -69,10 +81,44 @@ export type TileRequest = {
   pooling: "extreme" | "mean";
 };
 
-/** Asks for a leaf's statistics at the steps beyond `after`. */
+/** Asks for a leaf's statistics at the steps beyond `after`, of this run or the `second`. */
 export type SeriesRequest = {
   path: string;
   after: number | null;
+  second?: boolean;
+  histograms?: boolean;
+};
+
+/** Asks for the steps of this run, or of the `second` that is laid over its plots. */
+export type StepsRequest = {
+  second?: boolean;
+};
+
+/** Asks for the map beyond the `steps` and `rows` that the page has of a `version`. */
+export type MapRequest = {
+  figure: MapFigure;
+  recorded: boolean;
+  version: number;
+  steps: number;
+  rows: number;
+  download: boolean;
+};
+
+/** Asks where trouble first shows in the map of the records, or else of the checkpoints. */
+export type TroubleRequest = {
+  recorded: boolean;
+};
+
+/** Asks which leaves of a map the words of a search take. */
+export type MapSearchRequest = {
+  recorded: boolean;
+  query: string;
+};
+
+/** Asks for the listed leaves as blocks that are as large as their `weight`. */
+export type TreemapRequest = {
+  listing: Listing;
+  weight: Weight;
 };
 
 /** Moves to another step of the store, or to its record. */
@@ -81,9 +127,10 @@ export type GoRequest = {
   record?: boolean;
 };
 
-/** Compares with a step of the store or, with none, stops comparing. */
+/** Compares with a step of the store, or the `second` source. With neither, it stops. */
 export type CompareRequest = {
   step?: number;
+  second?: boolean;
 };
 
 /** The figures of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf. */
@@ -198,7 +245,11 @@ export type PageOverview = {
   pending: number;
   selected: number;
   step: number | null;
+  record: boolean;
   baseStep: number | null;
+  second: string | null;
+  secondRun: string | null;
+  saved: boolean;
   location: string | null;
   remote: boolean;
   notices: Array<string>;
@@ -298,13 +349,14 @@ export type CheckReply = {
   changed: boolean;
 };
 
-/** One step of a store. */
+/** One step of a store. It has a `checkpoint`, a `record`, or both. */
 export type StepRow = {
   step: number;
   time: number | null;
   metrics: Array<[string, number | string]>;
   tags: Array<string>;
   best: boolean;
+  checkpoint: boolean;
   record: boolean;
   bytes: number | null;
   nonfinite: number | null;
@@ -315,6 +367,18 @@ export type StepRow = {
 export type StepsReply = {
   steps: Array<StepRow>;
   best: [string, boolean] | null;
+};
+
+/** Whether a run has other steps than when they were last listed. */
+export type PollReply = {
+  changed: boolean;
+};
+
+/** Counts in equal bins from `low` to `high`. */
+export type Bars = {
+  low: number;
+  high: number;
+  counts: Array<number>;
 };
 
 /** A leaf at one step. Where it cannot be read there is only the `step`. */
@@ -329,6 +393,7 @@ export type Point = {
   mean?: Real | null;
   std?: Real | null;
   l2?: Real;
+  histogram?: Bars;
 };
 
 /** A stretch of a leaf's history, and whether `more` follows or the list is `outdated`. */
@@ -336,6 +401,91 @@ export type SeriesReply = {
   points: Array<Point>;
   more: boolean;
   outdated: boolean;
+};
+
+/** More `steps` of a run's map, of `total`, and the `paths` of any more rows. */
+export type MapSlice = {
+  version: number;
+  recorded: boolean;
+  figures: Array<MapFigure>;
+  paths: Array<string>;
+  steps: Array<number>;
+  total: number;
+  stride: number;
+  unread: number;
+  download: number;
+  buffer: DataView;
+};
+
+/** Some paths. */
+export type PathsReply = {
+  paths: Array<string>;
+};
+
+/** The leaf in which trouble first shows, and the number of `others` at that step. */
+export type Trouble = {
+  step: number;
+  path: string;
+  message: string;
+  others: number;
+};
+
+/** The first trouble, if there is any. */
+export type TroubleReply = {
+  trouble: Trouble | null;
+};
+
+/** A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`. */
+export type Block = {
+  name: string;
+  parent: number;
+  weight: number;
+  path?: string;
+  selector?: string;
+  sums?: Sums;
+};
+
+/** The blocks, each after its `parent`. */
+export type TreemapReply = {
+  blocks: Array<Block>;
+};
+
+/** The norms of `count` rows or columns: the least and the greatest of every `by` of them. */
+export type AxisNorms = {
+  count: number;
+  by: number;
+  lows: Array<Real>;
+  highs: Array<Real>;
+  largest: number;
+  zeros: number;
+};
+
+/** Those above the `floor`, falling, and the exponential of their entropy. */
+export type SingularValues = {
+  values: Array<Real>;
+  floor: Real;
+  effectiveRank: number;
+};
+
+/** A matrix's norms, and its singular values or the `problem` with them. */
+export type SpectrumReply = {
+  rows: AxisNorms;
+  columns: AxisNorms;
+  singular: SingularValues | null;
+  problem: string | null;
+};
+
+/** What one saved source says of itself. `more` entries of its metadata are left out. */
+export type About = {
+  title: string;
+  facts: Array<[string, string]>;
+  metadata: Array<[string, string]>;
+  more: number;
+};
+
+/** One entry for each saved source. */
+export type AboutReply = {
+  sources: Array<About>;
 };
 
 export type Operations = {
@@ -346,7 +496,14 @@ export type Operations = {
   expression: { request: LeafRequest; reply: ExpressionReply };
   tile: { request: TileRequest; reply: Tile };
   locate: { request: LocateRequest; reply: LocateReply };
-  steps: { request: Nothing; reply: StepsReply };
+  spectrum: { request: SliceRequest; reply: SpectrumReply };
+  treemap: { request: TreemapRequest; reply: TreemapReply };
+  about: { request: Nothing; reply: AboutReply };
+  steps: { request: StepsRequest; reply: StepsReply };
+  poll: { request: Nothing; reply: PollReply };
+  map: { request: MapRequest; reply: MapSlice };
+  mapSearch: { request: MapSearchRequest; reply: PathsReply };
+  trouble: { request: TroubleRequest; reply: TroubleReply };
   count: { request: Nothing; reply: StepsReply };
   series: { request: SeriesRequest; reply: SeriesReply };
   go: { request: GoRequest; reply: Nothing };

@@ -45,7 +45,7 @@ export function rgb(colour) {
 
 /**
  * The colours of a tile. A range on both sides of zero is symmetric, with zero neutral.
- * @param {Tile} tile
+ * @param {{ low: number, high: number }} tile
  * @param {boolean} dark
  */
 export function colouring({ low, high }, dark) {

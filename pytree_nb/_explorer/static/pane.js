@@ -73,6 +73,7 @@ export class Pane {
       { hidden: true, "aria-label": "Leaf" },
       this.top,
       h("div.pane-body", {}, this.figures, this.heatmap.element),
+      this.heatmap.spectrum.element,
     );
   }
 
@@ -109,7 +110,7 @@ export class Pane {
     const last = sides.at(-1);
     put(
       this.figures,
-      !last && h("p.faint", {}, "There is no leaf at this path now."),
+      !last && !leaf.detail && h("p.faint", {}, "There is no leaf at this path now."),
       leaf.detail && h("p.faint", {}, leaf.detail),
       sides.length === 1 && last?.histogram && histogram(last.histogram),
       sides.length > 1 &&
@@ -128,6 +129,7 @@ export class Pane {
     this.heatmap.element.hidden = !views.length;
     const broken = sides.filter(({ stats }) => stats && stats.nan + stats.inf > 0).map(({ label }) => label);
     if (views.length) this.heatmap.show(path, views, broken);
+    else this.heatmap.spectrum.toggle(false);
     if (sides.some((side) => side.error)) this.app.check();
   }
 }

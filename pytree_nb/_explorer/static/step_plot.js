@@ -1,9 +1,10 @@
 // @ts-check
 // A plot over a store's steps, as SVG that takes its colours from the style sheet.
 
-/** @import { StepRow } from "./messages.js" */
+/** @import { Bars, StepRow } from "./messages.js" */
 /** @import { Series } from "./value_scale.js" */
 
+import { density } from "./density.js";
 import { put, svg } from "./dom.js";
 import { apart, clamp, number, whole } from "./format.js";
 import { valueScale } from "./value_scale.js";
@@ -15,8 +16,10 @@ import { valueScale } from "./value_scale.js";
  * @property {Series[][]} bands Pairs of series, shaded behind the line.
  * @property {boolean[]} broken For each step, whether its weights have NaN or Inf.
  * @property {string} breakLabel What to call the first such step.
+ * @property {(Bars | undefined)[]} [bars] A histogram for each step, drawn behind the line.
+ * @property {Plot} [second] Another run, whose line is laid over this one.
  */
-/** @typedef {{ width: number, height: number, log: boolean, current: number | null, onPick: (step: number) => void }} View */
+/** @typedef {{ width: number, height: number, log: boolean, colour: string, current: number | null, onPick: (step: number) => void }} View */
 
 /**
  * The stretches of consecutive places below `length` that pass a test.
@@ -31,6 +34,26 @@ function runsOf(length, test) {
     else runs.push([]);
   }
   return runs.filter((run) => run.length);
+}
+
+/**
+ * The stretches of a line. It passes over a step with no figure, unless that step is broken.
+ * @param {Plot} plot
+ * @param {Series[]} series
+ */
+function stretches({ line, broken }, ...series) {
+  const known = [...line.keys()].filter((i) => line[i] !== undefined || broken[i]);
+  const runs = runsOf(known.length, (at) => series.every((own) => Number.isFinite(own[known[at]])));
+  return runs.map((run) => run.map((at) => known[at]));
+}
+
+/**
+ * All that the scale of a plot has to hold.
+ * @param {Plot} plot
+ * @returns {Series[]}
+ */
+export function seriesOf({ line, bands, bars }) {
+  return [line, ...bands.flat(), ...(bars ? [bars.map((x) => x?.low), bars.map((x) => x?.high)] : [])];
 }
 
 /**
@@ -54,9 +77,15 @@ class Drawing {
    * @param {Plot} plot
    * @param {View} view
    */
-  constructor(plot, { width, height, log }) {
+  constructor(plot, { width, height, log, colour }) {
     this.plot = plot;
-    this.scale = valueScale([plot.line, ...plot.bands.flat()], log);
+    this.colour = colour;
+    const more = plot.second?.line ?? [];
+    const series = seriesOf(plot).map((own) => own.concat(more));
+    this.scale = valueScale(series, log);
+    const ends = [plot, plot.second ?? plot].flatMap(({ steps }) => [steps[0].step, steps[steps.length - 1].step]);
+    this.first = Math.min(...ends);
+    this.last = Math.max(...ends);
     this.labels = apart(this.scale?.ticks ?? []);
     this.left = 12 + 6.2 * Math.max(7, ...this.labels.map((label) => label.length));
     this.right = width - 12;
@@ -66,10 +95,9 @@ class Drawing {
   }
 
   /** @param {number} i */
-  x(i) {
-    const { steps } = this.plot;
-    const span = steps[steps.length - 1].step - steps[0].step;
-    return span ? this.left + ((steps[i].step - steps[0].step) / span) * (this.right - this.left) : this.middle;
+  x(i, { steps } = this.plot) {
+    const span = this.last - this.first;
+    return span ? this.left + ((steps[i].step - this.first) / span) * (this.right - this.left) : this.middle;
   }
 
   /** @param {number | undefined} value */
@@ -96,34 +124,45 @@ class Drawing {
   }
 
   axes() {
-    const { scale, left, right, bottom, plot } = this;
-    const last = plot.steps.length - 1;
+    const { scale, left, right, bottom, first, last } = this;
     return [
       scale?.ticks.map((value, i) => [
         svg("path.grid", { d: `M${left} ${this.y(value)}H${right}` }),
         text("tick", left - 6, this.y(value) + 3.5, "end", this.labels[i]),
       ]),
-      text("tick.step-tick", left, bottom + 21, "start", whole(plot.steps[0].step)),
-      last > 0 && text("tick.step-tick", right, bottom + 21, "end", whole(plot.steps[last].step)),
+      text("tick.step-tick", left, bottom + 21, "start", whole(first)),
+      last > first && text("tick.step-tick", right, bottom + 21, "end", whole(last)),
     ];
   }
 
-  curves() {
-    const { line, bands, steps } = this.plot;
-    /** @type {(...series: Series[]) => number[][]} */
-    const finiteRuns = (...series) => runsOf(line.length, (i) => series.every((s) => Number.isFinite(s[i])));
+  /**
+   * @param {Plot} plot
+   * @param {string} prefix Of its classes.
+   */
+  curves(plot, prefix = "") {
+    const { line } = plot;
     /** @type {(series: Series, run: number[]) => string} */
-    const trace = (series, run) => run.map((i) => `${this.x(i).toFixed(1)} ${this.y(series[i]).toFixed(1)}`).join("L");
+    const trace = (series, run) =>
+      run.map((i) => `${this.x(i, plot).toFixed(1)} ${this.y(series[i]).toFixed(1)}`).join("L");
     /** @param {Series[]} pair */
     const band = ([low, high]) =>
-      finiteRuns(low, high).map((run) => `M${trace(low, run)}L${trace(high, run.toReversed())}z`);
-    const runs = finiteRuns(line);
-    const dotted = runs.flatMap((run) => (steps.length <= 60 || run.length === 1 ? run : []));
+      stretches(plot, low, high).map((run) => `M${trace(low, run)}L${trace(high, run.toReversed())}z`);
+    const runs = stretches(plot, line);
+    const few = runs.flat().length <= 60;
+    const dotted = runs.flatMap((run) => (few || run.length === 1 ? run : []));
     return [
-      bands.map((pair) => svg("path.band", { d: band(pair).join("") })),
-      svg("path.line", { d: runs.map((run) => `M${trace(line, run)}`).join("") }),
-      svg("path.dots", { d: dotted.map((i) => `M${trace(line, [i])}h0`).join("") }),
+      !prefix && plot.bands.map((pair) => svg("path.band", { d: band(pair).join("") })),
+      svg(`path.${prefix}line`, { d: runs.map((run) => `M${trace(line, run)}`).join("") }),
+      svg(`path.${prefix}dots`, { d: dotted.map((i) => `M${trace(line, [i])}h0`).join("") }),
     ];
+  }
+
+  histograms() {
+    const columns = (this.plot.bars ?? []).flatMap((bars, i) => (bars ? [{ x: this.x(i), bars }] : []));
+    if (!columns.length) return null;
+    const { right, bottom, colour } = this;
+    const left = columns.length > 1 ? columns[0].x : this.left;
+    return density(columns, (value) => this.y(value), { left, right, height: bottom + 1, colour });
   }
 
   /** The steps with broken weights, and a cross above each value that is itself NaN or infinite. */
@@ -174,7 +213,10 @@ class Drawing {
   pointedAt(i) {
     const { steps, line } = this.plot;
     const value = i < line.length ? number(line[i], 5) || "none" : "not read yet";
-    const label = [`step ${whole(steps[i].step)}: ${value}`, ...namesOf(steps[i])].join(" · ");
+    const { second } = this.plot;
+    const other = number(second?.line[second.steps.findIndex(({ step }) => step === steps[i].step)], 5);
+    const said = `step ${whole(steps[i].step)}: ${value}${other && `, against ${other}`}`;
+    const label = [said, ...namesOf(steps[i])].join(" · ");
     return [this.rule("rule", i), text("tip", this.middle, this.bottom + 21, "middle", label)];
   }
 
@@ -217,9 +259,11 @@ export function stepPlot(plot, view) {
     },
     drawing.axes(),
     drawing.absence(),
+    drawing.histograms(),
     drawing.trouble(),
     now >= 0 && drawing.rule("now", now),
-    drawing.curves(),
+    plot.second && drawing.curves(plot.second, "second-"),
+    drawing.curves(plot),
     drawing.marks(),
     hover,
   );

@@ -6,13 +6,24 @@
 
 import { coalesced } from "./coalesced.js";
 import { h } from "./dom.js";
+import { clamp } from "./format.js";
 import { History } from "./history.js";
 import { StepList } from "./step_list.js";
 import { isUnchecked } from "./step_order.js";
 
+const [POLL_MS, REMOTE_POLL_MS] = [2000, 30000];
+
+/** @param {StepRow | undefined} row */
+function saveOf(row) {
+  return row && `${row.step} ${row.time} ${row.record}`;
+}
+
 export class Timeline {
   /** @type {StepRow[]} */
   steps = [];
+  /** @type {StepRow[]} Those of the run that is laid over the plots. */
+  secondSteps = [];
+  timer = 0;
   /** @type {StepsReply["best"]} */
   best = null;
   /** @type {string[]} The one that "best" goes by comes first. */
@@ -46,8 +57,28 @@ export class Timeline {
   }
 
   async fetchSteps() {
-    this.accept(await this.app.transport.ask("steps", {}), true);
+    const { transport, overview } = this.app;
+    this.accept(await transport.ask("steps", {}), true);
     this.count();
+    const second = overview.secondRun === null ? [] : (await transport.ask("steps", { second: true })).steps;
+    if (JSON.stringify(second) === JSON.stringify(this.secondSteps)) return;
+    this.secondSteps = second;
+    this.history.load();
+  }
+
+  /** Look for new steps for as long as the browser is open, and the less often the longer that takes. */
+  watch(took = 0) {
+    const { app } = this;
+    const look = async () => {
+      const start = performance.now();
+      if (app.seen && !document.hidden && app.overview.step !== null) {
+        app.extension?.unasked?.();
+        const found = await app.transport.ask("poll", {}).catch(app.fail);
+        if (found?.changed) await app.check().then(() => app.views.picture?.load());
+      }
+      if (this.timer) this.watch(performance.now() - start);
+    };
+    this.timer = setTimeout(look, clamp(4 * took, app.overview.remote ? REMOTE_POLL_MS : POLL_MS, REMOTE_POLL_MS));
   }
 
   /** Another tool's run does not record its NaN, so the explorer looks, a slice at a time. */
@@ -64,11 +95,14 @@ export class Timeline {
   accept({ steps, best }, anew) {
     const listed = JSON.stringify([steps, best]);
     if (listed === this.listed) return;
+    const goesOn = this.steps.every((old, i) => saveOf(old) === saveOf(steps[i]));
     [this.steps, this.best, this.listed] = [steps, best, listed];
     const names = steps.flatMap((step) => step.metrics.map(([name]) => name));
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
     if (!this.metrics.includes(this.metric)) this.metric = this.metrics[0];
-    if (anew) this.history.load();
+    if (anew && goesOn) this.history.fetch();
+    else if (anew) this.history.load();
+    if (anew && this.app.views.picture === this.app.views.map) this.app.views.map.load();
     this.paint();
   }
 
@@ -89,7 +123,7 @@ export class Timeline {
   pick(step, record = false) {
     [this.wanted, this.wantsRecord, this.revealed] = [step, record, null];
     this.paint();
-    this.travel();
+    return this.travel();
   }
 
   /**
@@ -115,6 +149,8 @@ export class Timeline {
   }
 
   close() {
+    clearTimeout(this.timer);
+    this.timer = 0;
     this.history.close();
     this.list.scroller.close();
   }

@@ -17,6 +17,42 @@ export function pair(of) {
   return [of(0), of(1)];
 }
 
+/**
+ * Where on an element an event happened.
+ * @param {Element} element
+ * @param {MouseEvent} event
+ * @returns {Pair}
+ */
+export function fractionOf(element, event) {
+  const box = element.getBoundingClientRect();
+  return [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
+}
+
+/**
+ * What a key does to a picture: zoom by a `factor`, or pan along the `signs`. Null for other keys.
+ * @param {KeyboardEvent} event
+ */
+export function takeKey(event) {
+  const factor = { "+": 1 / 2, "=": 1 / 2, "-": 2, 0: Infinity }[event.key];
+  const signs = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
+  if (!(factor || signs) || event.ctrlKey || event.metaKey) return null;
+  event.preventDefault();
+  event.stopPropagation();
+  return { factor, signs };
+}
+
+/**
+ * The factor by which the wheel zooms a picture, or null if it is to scroll the page.
+ * @param {Element} picture
+ * @param {WheelEvent} event
+ */
+export function takeWheel(picture, event) {
+  // Someone scrolling through the notebook must not get caught here.
+  if (!event.ctrlKey && !picture.matches(":focus")) return null;
+  event.preventDefault();
+  return 2 ** clamp((event.deltaY || event.deltaX) / (event.deltaMode ? 5 : 150), -1, 1);
+}
+
 export class Viewport {
   density = Infinity;
   /** Whether the user has picked the place along the other axes. */
@@ -111,15 +147,5 @@ export class Viewport {
     this.axes = which ? [other, axis] : [axis, other];
     this.density = Infinity;
     this.centre = pair((i) => this.extent[i] / 2);
-  }
-
-  /**
-   * Where on the canvas an event happened.
-   * @param {MouseEvent} event
-   * @returns {Pair}
-   */
-  fraction(event) {
-    const box = this.canvas.getBoundingClientRect();
-    return [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
   }
 }

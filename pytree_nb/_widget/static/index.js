@@ -93,6 +93,10 @@ export class Notebook {
     }
   }
 
+  unasked() {
+    this.unattended ||= !this.kernel.waiting.size;
+  }
+
   attend() {
     if (!this.unattended) return;
     this.unattended = false;

@@ -1,10 +1,12 @@
 // Written from ../messages.py by tests/support/declarations.py. Do not edit.
 
 import type {
-  Bins, CheckReply, CompareRequest, ExpressionReply, Figures, GoRequest, LeafReply, LeafRequest, LeafSide,
-  Listing, LocateReply, LocateRequest, Nonfinite, Nothing, Page, PageOverview, PageRow, Point, Real, RowFacts,
-  RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SortKey, StepRow, StepsReply, Sums, TickRequest,
-  Ticked, TickedSums, Tile, TileRequest
+  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, Figures,
+  GoRequest, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
+  MapSearchRequest, MapSlice, Nonfinite, Nothing, Page, PageOverview, PageRow, PathsReply, Point, PollReply,
+  Real, RowFacts, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues, SliceRequest,
+  SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked, TickedSums, Tile,
+  TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 export type Form = CompareForm | MapForm | SaveForm | RestoreForm;
@@ -135,7 +137,14 @@ export type Operations = {
   expression: { request: LeafRequest; reply: ExpressionReply };
   tile: { request: TileRequest; reply: Tile };
   locate: { request: LocateRequest; reply: LocateReply };
-  steps: { request: Nothing; reply: StepsReply };
+  spectrum: { request: SliceRequest; reply: SpectrumReply };
+  treemap: { request: TreemapRequest; reply: TreemapReply };
+  about: { request: Nothing; reply: AboutReply };
+  steps: { request: StepsRequest; reply: StepsReply };
+  poll: { request: Nothing; reply: PollReply };
+  map: { request: MapRequest; reply: MapSlice };
+  mapSearch: { request: MapSearchRequest; reply: PathsReply };
+  trouble: { request: TroubleRequest; reply: TroubleReply };
   count: { request: Nothing; reply: StepsReply };
   series: { request: SeriesRequest; reply: SeriesReply };
   go: { request: GoRequest; reply: Nothing };

@@ -2,11 +2,11 @@
 // Loads the page's modules from their texts. ../assets.py says why, and appends the call to this.
 
 /**
- * A widget that renders as the last of `modules` does.
+ * An object that renders as the last of `modules` does.
  * @param {[string, string[]][]} modules Names and texts, each after those that it imports. Every
  *   second piece of a text is the name of such a module.
  */
-export function widgetOf(modules) {
+export function pageOf(modules) {
   /** @type {Map<string, string>} */
   const urls = new Map();
   for (const [name, pieces] of modules) {

@@ -1,4 +1,4 @@
-"""The page's scripts and style sheets, as the two texts that anywidget takes.
+"""The page's scripts and style sheets, as two texts: for anywidget, a served page or a report.
 
 anywidget imports its one module from a blob URL, against which `./other.js` does not resolve, and
 no URL of a notebook's server is the same in JupyterLab, VS Code and Colab. So the modules travel
@@ -15,12 +15,8 @@ import posixpath
 import re
 from importlib import resources
 
-_ENTRY = "_widget/static/index.js"
-_LOADER = "_widget/static/loader.js"
-_STYLES = (
-    *(f"_explorer/static/{name}.css" for name in ("base", "table", "pane", "timeline")),
-    "_widget/static/actions.css",
-)
+_LOADER = "_explorer/static/loader.js"
+_STYLES = [f"_explorer/static/{x}.css" for x in ("base", "table", "pane", "timeline", "maps")]
 # The formatter starts each import on a line of its own, and uses double quotes.
 _IMPORT = re.compile(r'^import [\w\s{},*]+ from "([^"]+)(?=";$)', re.MULTILINE)
 
@@ -39,18 +35,19 @@ def _pieces(name: str) -> list[str]:
     return [*pieces, text[start:]]
 
 
-def script() -> str:
-    """One module that holds all the others, each after those that it imports."""
+def script(entry: str) -> str:
+    """One module that holds all the others. Its `page` renders as the module `entry` does."""
     modules: dict[str, list[str]] = {}
-    waiting = [_ENTRY]
+    waiting = [entry]
     while waiting:
         if (name := waiting.pop()) not in modules:
             modules[name] = _pieces(name)
             waiting += modules[name][1::2]
     order = graphlib.TopologicalSorter({name: x[1::2] for name, x in modules.items()})
     ordered = [(name, modules[name]) for name in order.static_order()]
-    return f"{_read(_LOADER)}\nexport default widgetOf({json.dumps(ordered)});\n"
+    texts = json.dumps(ordered).replace("<", "\\u003c")  # it may stand in a <script> element
+    return f"{_read(_LOADER)}\nconst page = pageOf({texts});\nexport default page;\n"
 
 
-def styles() -> str:
-    return "\n".join(map(_read, _STYLES))
+def styles(*more: str) -> str:
+    return "\n".join(map(_read, [*_STYLES, *more]))

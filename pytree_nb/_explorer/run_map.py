@@ -1,0 +1,222 @@
+"""The map of a run: one figure of every leaf at every step, sent a slice of steps at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import get_args
+
+import numpy as np
+
+from ..core._analysis.check import Finding
+from ..core._analysis.stats import download_for_stats
+from ..core._arrays.spec import Array
+from ..storage._errors import CheckpointError
+from ..storage._runs.norms import Norms, StepNorms
+from ..storage._runs.protocol import Run
+from ..storage._runs.records import Records
+from . import messages as m
+from .heatmap_tiles import MOST_BYTES
+from .measuring import MOMENT, Measuring
+from .wire import text
+
+MOST_CELLS = 20_000_000
+"""With more leaves times steps than this, only every second step is shown, or every fourth."""
+
+_VERSIONS = itertools.count(1)
+_GRADIENTS = ("grads/", "gradients/")
+_HAS_ROW: Mapping[m.MapFigure, Callable[[str], bool]] = {
+    "growth": lambda path: not path.startswith((*_GRADIENTS, "updates/")),
+    "change": lambda path: not path.startswith((*_GRADIENTS, "updates/")),
+    "gradient": lambda path: path.startswith(_GRADIENTS),
+    "ratio": lambda path: path.startswith("updates/"),
+    "nonfinite": lambda path: True,
+}
+
+Save = tuple[int, Hashable]
+"""A step, and what changes when it is written again."""
+
+
+class _TooFarError(Exception):
+    """A step's statistics would take a download of so many bytes."""
+
+
+class RunMap:
+    """The checkpoints of a run, or else its records.
+
+    Attributes:
+        version: Changes whenever steps that were sent no longer hold.
+    """
+
+    def __init__(self, run: Run, *, recorded: bool, most_cells: int = MOST_CELLS) -> None:
+        self._run, self.is_recorded, self._most_cells = run, recorded, most_cells
+        self._norms = Norms()
+        self._records: Records | None = None
+        self._saves: Sequence[Save] = ()
+        self._read: dict[Save, StepNorms] = {}
+        self._unread: set[Save] = set()
+        self._measuring: Measuring | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self.version = next(_VERSIONS)
+        self._shown: list[Save] = []
+        self._firsts: Array = np.empty(0)
+        self._trouble: tuple[int, m.Trouble | None] | None = None
+
+    def follow(self, saves: Sequence[Save], records: Records | None) -> None:
+        """Take the run's steps as they are now."""
+        self._saves, self._records = saves, records
+        self._read = {save: self._read[save] for save in saves if save in self._read}
+
+    @property
+    def paths(self) -> list[str]:
+        return self._norms.paths
+
+    @property
+    def _stride(self) -> int:
+        cells = len(self._saves) * len(self._norms.paths)
+        return 1 << math.ceil(math.log2(max(cells / self._most_cells, 1)))
+
+    def _wanted(self) -> Sequence[Save]:
+        wanted = self._saves[:: self._stride]
+        if wanted[: len(self._shown)] != self._shown:
+            self._begin()
+        return wanted
+
+    def _norms_at(self, save: Save, deadline: float, download: bool) -> StepNorms | None:
+        step = save[0]
+        if self.is_recorded and self._records:
+            found = self._norms.of_record(step, self._records.whole_sheets([step]))
+            if step in self._records.unread:
+                self._unread.add(save)
+            return found
+        try:
+            if self._measuring is None or self._measuring.key != save:
+                self._measuring = Measuring(self._run, *save)
+            if not download and (nbytes := download_for_stats(self._measuring.flat.leaves)):
+                raise _TooFarError(nbytes)
+            if not self._measuring.advance(deadline):
+                return None
+            flat, self._measuring = self._measuring.flat, None
+            return self._norms.of_checkpoint(step, flat)
+        except (CheckpointError, OSError):
+            self._unread.add(save)
+            return self._norms.of_record(step, [])
+
+    def _read_some(self, download: bool) -> None:
+        deadline, stride = time.perf_counter() + MOMENT, self._stride
+        for save in self._wanted()[len(self._shown) :]:
+            if save not in self._read:
+                if (found := self._norms_at(save, deadline, download)) is None:
+                    return
+                self._read[save] = found
+            self._shown.append(save)
+            scales = _padded(self._read[save].scales, len(self._norms.paths))
+            firsts = _padded(self._firsts, len(scales))
+            self._firsts = np.where(firsts > 0, firsts, scales)  # a bias starts at zero
+            if time.perf_counter() > deadline or stride != self._stride:
+                return
+
+    def read_all(self) -> None:
+        while len(self._wanted()) > len(self._shown):
+            self._read_some(download=True)
+
+    @property
+    def figures(self) -> list[m.MapFigure]:
+        return [x for x in get_args(m.MapFigure) if any(map(_HAS_ROW[x], self.paths))]
+
+    def slice(self, request: m.MapRequest) -> m.MapSlice:
+        """The steps and the rows beyond those that the page has."""
+        download = 0
+        try:
+            self._read_some(request["download"])
+        except _TooFarError as error:
+            (download,) = error.args
+        self._wanted()
+        known = (
+            (request["steps"], request["rows"]) if request["version"] == self.version else (0, 0)
+        )
+        most = max(MOST_BYTES // (2 * len(self.paths) or 1), 1)
+        return {**self.whole(request["figure"], *known, most), "download": download}
+
+    def whole(
+        self, figure: m.MapFigure, start: int = 0, known: int = 0, most: int = MOST_CELLS
+    ) -> m.MapSlice:
+        """What has been read: at `most` so many steps from `start`, and the rows beyond `known`."""
+        rows = np.flatnonzero(list(map(_HAS_ROW[figure], self.paths)))
+        places = range(len(self._shown))[start : start + most]
+        return {
+            "version": self.version,
+            "recorded": self.is_recorded,
+            "figures": self.figures,
+            "paths": [self.paths[i] for i in rows[known:]],
+            "steps": [self._shown[i][0] for i in places],
+            "total": len(self._saves[:: self._stride]),
+            "stride": self._stride,
+            "unread": len(self._unread.intersection(self._shown)),
+            "download": 0,
+            "buffer": self._cells(figure, rows, places).tobytes(),
+        }
+
+    def _cells(self, figure: m.MapFigure, rows: Array, places: range) -> Array:
+        """By step and row, as `MapSlice` says."""
+        paths, columns = self._norms.paths, [self._read[save] for save in self._shown]
+        bases = self._bases(figure, rows)
+        cells = np.empty((len(places), len(rows)), "<f2")
+        for cell, at in zip(cells, places, strict=True):
+            step, scales, broken, counts = columns[at]
+            scales = _padded(scales, len(paths) + 1)
+            with np.errstate(all="ignore"):
+                if figure == "nonfinite":
+                    values = np.where(np.isnan(scales), np.nan, 0)
+                    values[broken] = counts
+                elif figure == "change":
+                    before = columns[max(at - 1, 0)]
+                    earlier = _padded(before.scales, len(scales))
+                    values = np.abs(scales - earlier) / (step - before.step)
+                    values[values > 0] /= np.fmax(scales, earlier)[values > 0]
+                elif figure == "ratio":
+                    values = scales / scales[bases]
+                else:
+                    values = np.where(scales == 0, 0, scales / bases)
+                logarithms = np.minimum(np.log(values), 1000)
+            if figure != "nonfinite":
+                logarithms[broken] = np.inf
+            cell[:] = logarithms[rows]
+        return cells
+
+    def _bases(self, figure: m.MapFigure, rows: Array) -> Array:
+        """What each leaf's scale is divided by or, for a ratio, the leaf by whose scale."""
+        norms, count = self._norms, len(self._norms.paths) + 1
+        if figure == "gradient":
+            return np.array([*((math.prod(x) or 1) ** -0.5 for x in norms.shapes), 1])
+        if figure != "ratio":
+            return _padded(self._firsts, count)
+        weights = np.full(count, -1)
+        for i in rows.tolist():
+            weight = norms.number_of("weights/" + norms.paths[i].removeprefix("updates/"))
+            weights[i] = -1 if weight is None else weight
+        return weights
+
+    def trouble(self) -> m.Trouble | None:
+        """Where it first shows in the steps that have been read."""
+        if self._trouble is None or self._trouble[0] != len(self._shown):
+            steps = [self._read[save] for save in self._shown if save in self._read]
+            found = self._norms.onsets(steps, recorded=self.is_recorded)
+            self._trouble = len(self._shown), trouble_of(found)
+        return self._trouble[1]
+
+
+def trouble_of(found: Sequence[Finding]) -> m.Trouble | None:
+    """From findings of one step."""
+    if not found or (first := found[0]).step is None:
+        return None
+    message = text(first.message)
+    return {"step": first.step, "path": first.path, "message": message, "others": len(found) - 1}
+
+
+def _padded(values: Array, length: int) -> Array:
+    return np.concatenate([values, np.full(length - len(values), np.nan)])

@@ -1,0 +1,158 @@
+// @ts-check
+// Drawing a run's map, with its labels, its steps and its colour bar.
+
+/** @import { MapCells } from "./map_cells.js" */
+/** @import { Band, MapRows } from "./map_rows.js" */
+/** @import { Pair, Region } from "./viewport.js" */
+
+import { h, penOf, put } from "./dom.js";
+import { whole } from "./format.js";
+import { VALUES } from "./map_cells.js";
+import { figureText, mapColours } from "./map_figures.js";
+import { rgb } from "./paint.js";
+
+/** @typedef {{ step: number | null, path: string | null }} Mark */
+
+const TALLEST_ROW = 22;
+const TICK = 90; // pixels between the labels of steps
+
+export class MapPicture {
+  labels = h("div.map-labels");
+  ticks = h("div.map-ticks");
+  colourbar = h("div.colourbar");
+  legend = h("div.legend");
+  image = h("canvas");
+  /** @type {ReturnType<MapCells["pool"]> | null} */
+  pooled = null;
+
+  /**
+   * @param {HTMLCanvasElement} canvas
+   * @param {(band: Band) => void} onLabel
+   */
+  constructor(canvas, onLabel) {
+    this.canvas = canvas;
+    this.onLabel = onLabel;
+    this.element = h("div.map-frame", {}, this.labels, canvas, this.colourbar, this.ticks);
+  }
+
+  /**
+   * @param {MapCells} cells
+   * @param {MapRows} rows
+   * @param {boolean} dark
+   */
+  recolour(cells, rows, dark) {
+    const span = cells.span(rows.order);
+    this.colours = mapColours(cells.figure, span, dark);
+    const background = `linear-gradient(to top, ${this.colours.stops.map(rgb).join(", ")})`;
+    const ends = [span.high, span.low / 2 + span.high / 2, span.low].map((x) => figureText(cells.figure, x));
+    put(
+      this.colourbar,
+      h("span.ramp", { style: { background } }),
+      h(
+        "span.ends",
+        {},
+        [...new Set(ends)].map((text) => h("span", {}, text)),
+      ),
+    );
+    this.element.style.setProperty("--pt-tallest", `${Math.max(rows.order.length * TALLEST_ROW, 66)}px`);
+  }
+
+  /**
+   * @param {MapCells} cells
+   * @param {MapRows} rows
+   * @param {Region} region
+   * @param {{ trouble: Mark | null, open: Mark }} marks
+   */
+  paint(cells, rows, region, marks) {
+    const { canvas, colours, image } = this;
+    const [width, height, ratio] = [canvas.clientWidth, canvas.clientHeight, window.devicePixelRatio || 1];
+    if (!colours || !width || !height) return;
+    [image.height, image.width] = [Math.min(region.size[0], height), Math.min(region.size[1], width)];
+    this.pooled = cells.pool(rows.order, region, image.height, image.width);
+    const pixels = new Uint32Array(this.pooled.bits.length);
+    const { bits } = this.pooled;
+    for (let i = 0; i < bits.length; i++) pixels[i] = colours.pixel(bits[i]);
+    penOf(image).putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), image.width), 0, 0);
+    [canvas.width, canvas.height] = [Math.round(width * ratio), Math.round(height * ratio)];
+    const pen = penOf(canvas);
+    pen.scale(ratio, ratio);
+    pen.imageSmoothingEnabled = false;
+    pen.drawImage(image, 0, 0, width, height);
+    /** @type {Pair} */
+    const per = [height / region.size[0], width / region.size[1]];
+    const bands = rows.bands(region.start[0], region.size[0], per[0]);
+    pen.fillStyle = colours.palette.halo;
+    for (const { start } of bands.slice(1)) pen.fillRect(0, Math.round((start - region.start[0]) * per[0]), width, 1);
+    /** @type {(mark: Mark, colour: string, dashes: number[]) => void} */
+    const mark = ({ step, path }, colour, dashes) => {
+      const [row, column] = [rows.paths.indexOf(path ?? "\0"), cells.steps.findIndex((x) => x >= (step ?? Infinity))];
+      if (column < 0) return;
+      const [y, x] = [row, column].map((at, i) => (at + 0.5 - region.start[i]) * per[i]);
+      [pen.lineWidth, pen.strokeStyle] = [1, colour];
+      pen.setLineDash(dashes);
+      pen.stroke(new Path2D(`M${Math.floor(x) + 0.5} 0V${height}`));
+      pen.setLineDash([]);
+      for ([pen.lineWidth, pen.strokeStyle] of row < 0 ? [] : ringOf(colours.palette.halo, colour))
+        pen.stroke(new Path2D(`M${x - 7} ${y}a7 7 0 0 0 14 0a7 7 0 0 0 -14 0`));
+    };
+    mark(marks.open, colours.palette.ring, []);
+    if (marks.trouble) mark(marks.trouble, rgb(colours.palette.nan), [4, 3]);
+    this.label(bands, cells.steps, region, per);
+    /** @type {(value: number, text: string, colour: number[]) => HTMLElement | false} */
+    const key = (value, text, colour) =>
+      cells.figure !== "nonfinite" &&
+      bits.includes(VALUES.indexOf(value)) &&
+      h("span", {}, h("i.swatch", { style: { background: rgb(colour) } }), text);
+    put(this.legend, key(Infinity, "NaN or Inf", colours.broken), key(-Infinity, "zero", colours.zero));
+  }
+
+  /**
+   * @param {Band[]} bands
+   * @param {number[]} steps
+   * @param {Region} region
+   * @param {Pair} per The pixels of a row, and of a step.
+   */
+  label(bands, steps, { start: [top, left], size }, per) {
+    put(
+      this.labels,
+      bands.map((band) => {
+        const style = { top: `${(band.start - top) * per[0]}px`, height: `${(band.stop - band.start) * per[0]}px` };
+        const attributes = { style, title: band.name, onmousedown: () => this.onLabel(band) };
+        return band.name && h("div.map-label", attributes, h("span", {}, h("bdi", {}, band.name)));
+      }),
+    );
+    const fewest = TICK / per[1];
+    const by = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(fewest))).find((n) => n >= fewest) ?? 1;
+    const places = [...steps.keys()].slice(left, left + size[1]).filter((i) => by <= 1 || (i + 1) % by === 0);
+    put(
+      this.ticks,
+      places.map((i) => h("span", { style: { left: `${(i + 0.5 - left) * per[1]}px` } }, whole(steps[i]))),
+    );
+  }
+
+  /**
+   * The row and column of the cell that a point of the canvas shows, and its logarithm.
+   * @param {Pair} at As a fraction of the canvas.
+   * @param {number} rows
+   */
+  cellAt([down, across], rows) {
+    if (!this.pooled || !(Math.min(down, across) >= 0 && Math.max(down, across) < 1)) return null;
+    const { bits, places, width, height } = this.pooled;
+    const i = Math.floor(down * height) * width + Math.floor(across * width);
+    return places[i] < 0
+      ? null
+      : { row: places[i] % rows, column: Math.floor(places[i] / rows), value: VALUES[bits[i]] };
+  }
+}
+
+/**
+ * @param {string} halo
+ * @param {string} colour
+ * @returns {[number, string][]}
+ */
+function ringOf(halo, colour) {
+  return [
+    [5, halo],
+    [2, colour],
+  ];
+}

@@ -1,0 +1,200 @@
+// @ts-check
+// The treemap: each part of the tree as large as its bytes or parameters, and coloured by a figure.
+
+/** @import { App } from "./app.js" */
+/** @import { Block, Sums, Weight } from "./messages.js" */
+/** @import { Box } from "./squarify.js" */
+
+import { coalesced } from "./coalesced.js";
+import { button, choice, menu } from "./controls.js";
+import { h, put } from "./dom.js";
+import { bytes, count, number, percent } from "./format.js";
+import { colouring, rgb } from "./paint.js";
+import { squarify } from "./squarify.js";
+
+/** @typedef {"change" | "std" | "range" | "mean"} Figure */
+
+/** @type {[Weight, string][]} */
+const WEIGHTS = [
+  ["bytes", "Bytes"],
+  ["size", "Params"],
+];
+/** @type {[Figure, string, (sums: Sums) => number][]} */
+const FIGURES = [
+  ["change", "Relative change", (sums) => Number(sums.change ?? (sums.differing || sums.pending ? Number.NaN : 0))],
+  ["std", "Standard deviation", (sums) => Number(sums.std ?? Number.NaN)],
+  ["range", "Largest magnitude", (sums) => Math.max(-Number(sums.min ?? Number.NaN), Number(sums.max))],
+  ["mean", "Size of the mean", (sums) => Math.abs(Number(sums.mean ?? Number.NaN))],
+];
+const HEADING = 15; // pixels
+
+export class Treemap {
+  /** @type {Weight} */
+  weight = "bytes";
+  /** With the name of no figure, the first that applies is shown. */
+  figure = "";
+  /** @type {Block[]} */
+  blocks = [];
+  signature = "";
+  tools = h("div.tools");
+  area = h("div.blocks", { role: "img", "aria-label": "Treemap", onmouseleave: () => this.describe(null) });
+  colourbar = h("div.colourbar");
+  readout = h("div.readout");
+
+  /** @param {App} app */
+  constructor(app) {
+    this.app = app;
+    this.load = coalesced(() => this.fetch(), app.fail);
+    const frame = h("div.treemap-frame", {}, this.area, this.colourbar);
+    this.element = h("section.treemap", {}, this.tools, frame, h("div.caption", {}, this.readout));
+    this.resizes = new ResizeObserver(() => this.paint());
+    this.resizes.observe(this.area);
+  }
+
+  get figures() {
+    return FIGURES.slice(this.app.overview.other ? 0 : 1);
+  }
+
+  get shown() {
+    return this.figures.find(([figure]) => figure === this.figure) ?? this.figures[0];
+  }
+
+  /** @param {Partial<Pick<Treemap, "figure" | "weight">>} changes */
+  choose(changes) {
+    Object.assign(this, changes);
+    this.app.moved();
+    return this.load();
+  }
+
+  /** Called with each page of the table. */
+  update() {
+    const { overview, table } = this.app;
+    const signature = JSON.stringify([overview.epoch, overview.pending, table.listing.query, table.listing.broken]);
+    if (signature !== this.signature) this.load();
+    else this.markOpen();
+    this.signature = signature;
+  }
+
+  async fetch() {
+    const { app, weight } = this;
+    this.element.setAttribute("aria-busy", "true");
+    this.blocks = (await app.transport.ask("treemap", { listing: app.table.listing, weight })).blocks;
+    const signature = JSON.stringify([this.shown[0], this.figures.length, weight, Boolean(app.table.listing.query)]);
+    if (signature !== this.tools.dataset.signature)
+      put(
+        this.tools,
+        menu("What to colour by", this.figures, this.shown[0], (figure) => this.choose({ figure })),
+        choice("Area", WEIGHTS, weight, (weight) => this.choose({ weight })),
+        app.table.listing.query && button("Show all leaves", () => app.find("")),
+      );
+    this.tools.dataset.signature = signature;
+    this.paint();
+    this.element.setAttribute("aria-busy", "false");
+  }
+
+  /** Colours go by the logarithm, since the figures span many orders of magnitude. */
+  colours() {
+    const [, , figureOf] = this.shown;
+    const known = this.blocks.map(({ sums }) => (sums ? figureOf(sums) : 0)).filter((x) => x > 0 && x < Infinity);
+    const [low, high] = [Math.min(...known), Math.max(...known)];
+    const { of, palette, gradient } = colouring({ low: 0, high: 1 }, this.app.dark === true);
+    const ends = known.length ? [...new Set([high, Math.sqrt(low * high), low].map((x) => number(x, 2)))] : [];
+    const labels = ends.map((text) => h("span", {}, text));
+    put(
+      this.colourbar,
+      ends.length && [h("span.ramp", { style: { background: gradient } }), h("span.ends", {}, labels)],
+    );
+    /** @param {Sums} sums */
+    return (sums) => {
+      const value = figureOf(sums);
+      if (sums.nan + sums.inf > 0) return palette.nan;
+      if (!(value > 0)) return value === 0 ? of(0) : null;
+      return of(Math.min(1, high > low ? Math.log(value / low) / Math.log(high / low) : value / high / 2));
+    };
+  }
+
+  paint() {
+    const { blocks, area } = this;
+    const colourOf = this.colours();
+    const children = blocks.map(() => /** @type {number[]} */ ([]));
+    for (const [i, { parent }] of blocks.entries()) children[parent]?.push(i);
+    /** @type {HTMLElement[]} */
+    const drawn = [];
+    /** @type {(i: number, box: Box) => void} */
+    const draw = (i, box) => {
+      const block = blocks[i];
+      const titled = block.parent >= 0 || block.name !== "";
+      const headed = titled && !block.sums && box.height > 3 * HEADING && box.width > 44;
+      if (block.sums || headed) drawn.push(this.box(block, box, block.sums ? colourOf(block.sums) : null));
+      const inner = headed
+        ? { x: box.x + 2, y: box.y + HEADING, width: box.width - 4, height: box.height - HEADING - 2 }
+        : box;
+      const order = children[i]
+        .filter((child) => blocks[child].weight > 0)
+        .sort((a, b) => blocks[b].weight - blocks[a].weight);
+      const weights = order.map((child) => blocks[child].weight);
+      for (const [place, own] of squarify(weights, inner).entries()) draw(order[place], own);
+    };
+    if (blocks.length && area.clientWidth) draw(0, { x: 0, y: 0, width: area.clientWidth, height: area.clientHeight });
+    put(area, drawn, !blocks.length && h("div.empty", {}, "No array is listed."));
+    this.markOpen();
+    this.describe(null);
+  }
+
+  recolour() {
+    this.paint();
+  }
+
+  /**
+   * @param {Block} block
+   * @param {Box} box
+   * @param {number[] | null} colour
+   */
+  box(block, { x, y, width, height }, colour) {
+    const { app } = this;
+    const style = { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` };
+    const ink = colour && 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 140 ? "#fff" : "#111";
+    const open = () =>
+      block.path !== undefined ? app.openLeaf(block.path) : block.selector && app.find(block.selector);
+    return h(
+      block.sums ? "div.block" : "div.block.holder",
+      {
+        style: colour ? { ...style, background: rgb(colour), color: ink } : style,
+        "data-path": block.path,
+        onmouseenter: () => this.describe(block),
+        onmousedown: open,
+      },
+      width > 30 && height > 14 && h("bdi", {}, block.name),
+    );
+  }
+
+  markOpen() {
+    for (const box of this.area.children)
+      box.classList.toggle(
+        "pt-opened",
+        box.hasAttribute("data-path") && box.getAttribute("data-path") === this.app.pane.path,
+      );
+  }
+
+  /** @param {Block | null} block */
+  describe(block) {
+    if (!block)
+      return put(this.readout, h("span.faint", {}, "Click a leaf to open it, or a heading to see only its part."));
+    const [[, name, figureOf], { sums, weight }] = [this.shown, block];
+    const amount = this.weight === "bytes" ? bytes(weight) : `${count(weight)} params`;
+    const figure = sums && !Number.isNaN(figureOf(sums)) && `${name.toLowerCase()} ${number(figureOf(sums))}`;
+    const odd = sums && sums.nan + sums.inf > 0 && `${count(sums.nan + sums.inf)} NaN or Inf`;
+    const facts = [
+      `${amount} (${percent(weight / this.blocks[0].weight)})`,
+      figure,
+      odd,
+      sums?.pending && "not read yet",
+    ];
+    const title = h("b", {}, h("bdi", {}, block.path ?? block.selector ?? block.name));
+    return put(this.readout, title, ` ${facts.filter(Boolean).join(" · ")}`);
+  }
+
+  close() {
+    this.resizes.disconnect();
+  }
+}

@@ -1,0 +1,77 @@
+"""The public function that writes a report."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from .._api.analysis import check
+from .._explorer.document import MARK, document
+from .._explorer.explorer import Explorer
+from .._explorer.subjects import HeldSubject, Subject, open_saved
+from ..core._remedies import Message, Remedy
+from ..storage._errors import UsageError
+from ..storage._places.schemes import is_url
+from ..storage._run import Run
+from ..storage._sources import as_tree, is_path, run_of
+from .contents import contents
+
+
+def report(
+    source: object,
+    path: str | os.PathLike[str],
+    other: object = None,
+    *,
+    overwrite: bool = False,
+    storage_options: Mapping[str, object] | None = None,
+) -> None:
+    """Write one HTML file that shows a source or a run, and needs no server and no network.
+
+    It has the browser's table, the findings of `check`, a run's plots and map, and small heatmaps.
+
+    Args:
+        path: The file to write, on a disk. An earlier report there is replaced.
+        other: A second source, to show what changed from `source` to it.
+        overwrite: Replace a file that is no report, too.
+        storage_options: For a source in a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.report({"w": np.ones((2, 3))}, "report.html")
+    """
+    file = _destination(path, overwrite)
+    sources = [source] if other is None else [source, other]
+    subjects = [_subject(x, storage_options) for x in sources]
+    explorer = Explorer(*subjects)
+    checked = sources[0 if explorer.main is subjects[0] and run_of(source, storage_options) else -1]
+    found = contents(explorer, lambda: check(checked, storage_options=storage_options))
+    title = " → ".join(x.title for x in subjects)
+    page = document(
+        title, "_report/static/index.js", styles="_report/static/report.css", data=found
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
+        (draft := Path(folder, "report")).write_bytes(page.encode())
+        draft.replace(file)
+
+
+def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    if not is_path(path) or is_url(os.fspath(path)):
+        raise UsageError("After the source comes the path of the report, on a disk: page.html.")
+    if (file := Path(path).expanduser().resolve()).is_dir():
+        raise UsageError(f"{file} is a folder. A report is one file, such as page.html.")
+    if file.exists() and not overwrite:
+        with file.open("rb") as old:
+            if old.read(len(MARK)) != MARK.encode():
+                said = f"{file} exists, and is no report. To replace it, pass "
+                raise UsageError(Message(said, Remedy("overwrite", True), "."))
+    return file
+
+
+def _subject(source: object, options: Mapping[str, object] | None) -> Subject:
+    if is_path(source) and options is None:
+        return open_saved(source)
+    if run := run_of(source, options):
+        return open_saved(Run(run))
+    return HeldSubject(as_tree(source, options))

@@ -1,0 +1,76 @@
+"""What a report's file holds for its script.
+
+`static/messages.d.ts` is written from these by `tests/support/declarations.py`.
+"""
+
+from typing import TypedDict
+
+from .._explorer.messages import (
+    AboutReply,
+    LeafReply,
+    MapFigure,
+    MapSlice,
+    Page,
+    PageRow,
+    Point,
+    StepsReply,
+    Tile,
+    TreemapReply,
+    Trouble,
+)
+
+
+class ReportedLeaf(TypedDict):
+    """A leaf's pane, and its heatmap if there was room."""
+
+    path: str
+    pane: LeafReply
+    tile: Tile | None
+
+
+class ReportedSteps(TypedDict):
+    """A run's steps, and by path its leaves at some of them."""
+
+    steps: StepsReply
+    series: list[tuple[str, list[Point]]]
+
+
+class ReportedMap(TypedDict):
+    """A whole map."""
+
+    figure: MapFigure
+    slice: MapSlice
+
+
+class ReportedRun(TypedDict):
+    """A run, and any `second` that is laid over its plots."""
+
+    first: ReportedSteps
+    second: ReportedSteps | None
+    maps: list[ReportedMap]
+    trouble: Trouble | None
+
+
+class FindingRow(TypedDict):
+    """One finding of `check`."""
+
+    kind: str
+    step: int | None
+    path: str
+    message: str
+
+
+class Contents(TypedDict):
+    """`rows` are the unfolded tree, and `ranks` their places by each column."""
+
+    first: Page
+    rows: list[PageRow]
+    unfolded: list[str]
+    ranks: dict[str, list[int | None]]
+    treemaps: dict[str, TreemapReply]
+    about: AboutReply
+    leaves: list[ReportedLeaf]
+    run: ReportedRun | None
+    verdict: str
+    findings: list[FindingRow]
+    omitted: list[str]

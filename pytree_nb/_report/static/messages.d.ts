@@ -1,0 +1,60 @@
+// Written from ../messages.py by tests/support/declarations.py. Do not edit.
+
+import type {
+  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, Figures,
+  GoRequest, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
+  MapSearchRequest, MapSlice, Nonfinite, Nothing, Page, PageOverview, PageRow, PathsReply, Point, PollReply,
+  Real, RowFacts, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues, SliceRequest,
+  SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked, TickedSums, Tile,
+  TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+} from "../../_explorer/static/messages.js";
+
+/** A leaf's pane, and its heatmap if there was room. */
+export type ReportedLeaf = {
+  path: string;
+  pane: LeafReply;
+  tile: Tile | null;
+};
+
+/** A run's steps, and by path its leaves at some of them. */
+export type ReportedSteps = {
+  steps: StepsReply;
+  series: Array<[string, Array<Point>]>;
+};
+
+/** A whole map. */
+export type ReportedMap = {
+  figure: MapFigure;
+  slice: MapSlice;
+};
+
+/** A run, and any `second` that is laid over its plots. */
+export type ReportedRun = {
+  first: ReportedSteps;
+  second: ReportedSteps | null;
+  maps: Array<ReportedMap>;
+  trouble: Trouble | null;
+};
+
+/** One finding of `check`. */
+export type FindingRow = {
+  kind: string;
+  step: number | null;
+  path: string;
+  message: string;
+};
+
+/** `rows` are the unfolded tree, `ranks` their places by each column, and `omitted` sentences. */
+export type Contents = {
+  first: Page;
+  rows: Array<PageRow>;
+  unfolded: Array<string>;
+  ranks: Record<string, Array<number | null>>;
+  treemaps: Record<string, TreemapReply>;
+  about: AboutReply;
+  leaves: Array<ReportedLeaf>;
+  run: ReportedRun | null;
+  verdict: string;
+  findings: Array<FindingRow>;
+  omitted: Array<string>;
+};

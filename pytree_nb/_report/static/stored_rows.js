@@ -1,0 +1,107 @@
+// @ts-check
+// Folding, searching and sorting the rows that a report holds.
+
+/** @import { Listing, Page, PageRow, RowsRequest, TreemapRequest } from "../../_explorer/static/messages.js" */
+/** @import { Contents } from "./messages.js" */
+
+import { searchFor } from "./path_search.js";
+
+export class StoredRows {
+  signature = "";
+  /** @type {PageRow[]} */
+  listed = [];
+
+  /** @param {Contents} contents */
+  constructor(contents) {
+    this.contents = contents;
+    const { rows } = contents;
+    this.leaves = [...rows.keys()].filter((i) => rows[i].path !== undefined);
+    this.paths = this.leaves.map((i) => rows[i].path ?? "");
+    /** @type {Map<number, number[]>} */
+    this.children = new Map([-1, ...rows.keys()].map((i) => [i, []]));
+    for (const [i, { parent }] of rows.entries()) this.children.get(parent)?.push(i);
+  }
+
+  /**
+   * Those with no figure come last either way.
+   * @param {number[]} places
+   * @param {string | null} column
+   * @param {boolean} descending
+   */
+  sorted(places, column, descending) {
+    if (column === null) return places;
+    const ranks = this.contents.ranks[column];
+    /** @param {number} i */
+    const key = (i) => (ranks[i] === null ? ranks.length : descending ? -ranks[i] : ranks[i]);
+    return places.toSorted((a, b) => key(a) - key(b));
+  }
+
+  /** @param {Listing} listing */
+  tree({ sort, descending, base, folds }) {
+    const [{ rows }, unfolded] = [this.contents, new Set(this.contents.unfolded)];
+    /** @type {PageRow[]} */
+    const listed = [];
+    /** @type {(above: number, parent: number) => void} */
+    const add = (above, parent) => {
+      for (const i of this.sorted(this.children.get(above) ?? [], sort, descending)) {
+        const row = rows[i];
+        const open = row.open && (folds[row.id] ?? (base === "auto" ? unfolded.has(row.id) : base === "open"));
+        listed.push({ ...row, parent, open });
+        if (open) add(i, listed.length - 1);
+      }
+    };
+    add(-1, -1);
+    return listed;
+  }
+
+  /** @param {Listing} listing */
+  list({ query, broken, sort, descending }) {
+    const [{ rows }, takes] = [this.contents, searchFor(query, this.paths)];
+    const found = this.leaves.filter((i, at) => takes(this.paths[at]) && (!broken || rows[i].nan + rows[i].inf > 0));
+    return this.sorted(found, sort === "name" ? "path" : sort, descending).map((i) => {
+      const { path } = rows[i];
+      return { ...rows[i], id: `=${path}`, name: path || "(root)", depth: 0, parent: -1 };
+    });
+  }
+
+  /**
+   * What a search finds is a list, since a group's figures are those of all its leaves.
+   * @param {RowsRequest} request
+   * @returns {Page}
+   */
+  page({ listing, start, count, find }) {
+    const { first } = this.contents;
+    const narrowed = listing.broken || listing.query.trim() !== "";
+    if (JSON.stringify(listing) !== this.signature)
+      this.listed = narrowed || listing.flat ? this.list(listing) : this.tree(listing);
+    this.signature = JSON.stringify(listing);
+    const { listed } = this;
+    const [from, found] = [
+      Math.max(0, Math.min(start, listed.length - count)),
+      listed.findIndex(({ id }) => id === find),
+    ];
+    const size = listed.reduce((sum, row) => sum + row.size, 0);
+    return {
+      ...first,
+      rows: listed.slice(from, from + count),
+      start: from,
+      total: listed.length,
+      found: found < 0 ? null : found,
+      matched: narrowed ? { ...first.matched, count: listed.length, size } : first.matched,
+      problem: listed.length ? null : (first.problem ?? "No leaf matches."),
+    };
+  }
+
+  /** @param {TreemapRequest} request */
+  treemap({ listing, weight }) {
+    const takes = searchFor(listing.query, this.paths);
+    const blocks = this.contents.treemaps[weight].blocks.map((block) => ({ ...block }));
+    for (const block of blocks) {
+      const { sums, path, selector } = block;
+      const name = path ?? selector ?? blocks[block.parent]?.selector ?? "";
+      if (!sums || !takes(name) || (listing.broken && !(sums.nan + sums.inf))) block.weight = 0;
+    }
+    for (const block of blocks.toReversed()) if (block.parent >= 0) blocks[block.parent].weight += block.weight;
+    return { blocks: blocks[0]?.weight ? blocks : [] };
+  }
+}

@@ -1,0 +1,92 @@
+// @ts-check
+// The view, kept in the URL's fragment so that Back, Forward and reloading work.
+
+/** @import { App } from "../../_explorer/static/app.js" */
+
+import { coalesced } from "../../_explorer/static/coalesced.js";
+import { FIGURES } from "../../_explorer/static/map_figures.js";
+
+const SETTLE_MS = 150; // A click on the map goes to a step and then opens a leaf, which is one move.
+
+export class Address {
+  /** Whether the page is on its way to the view in the URL. */
+  reading = true;
+  timer = 0;
+
+  /** @param {App} app */
+  constructor(app) {
+    this.app = app;
+    /** @type {Record<string, string>} What the URL leaves out. */
+    this.usual = {};
+    this.read = coalesced(() => this.follow(), app.fail);
+    window.addEventListener("popstate", this.read);
+  }
+
+  /** @returns {Record<string, string>} */
+  get view() {
+    const { overview, views, table, pane, timeline } = this.app;
+    const { map, treemap } = views;
+    return {
+      view: views.name,
+      step: String(overview.step ?? ""),
+      record: String(overview.record),
+      versus: overview.other ? String(overview.baseStep ?? "second") : "",
+      search: table.listing.query,
+      leaf: pane.path === null ? "" : `=${pane.path}`,
+      plot: pane.path === null || overview.step === null ? "" : timeline.history.chosen,
+      map: map.figure,
+      records: String(map.recorded),
+      area: treemap.weight,
+      colour: treemap.figure,
+    };
+  }
+
+  write() {
+    clearTimeout(this.timer);
+    if (this.reading) return;
+    const note = () => {
+      const own = Object.entries(this.view).filter(([name, value]) => value !== this.usual[name]);
+      const [now, before] = [new URLSearchParams(own), new URLSearchParams(location.hash.slice(1))];
+      if (String(now) === String(before)) return;
+      const url = `${location.search}#${now}`;
+      // Each letter of a search is no place to go back to.
+      if (before.has("search") && now.has("search")) before.set("search", now.get("search") ?? "");
+      if (String(now) === String(before)) history.replaceState(null, "", url);
+      else history.pushState(null, "", url);
+    };
+    this.timer = setTimeout(note, SETTLE_MS);
+  }
+
+  async follow() {
+    if (!("view" in this.usual)) this.usual = this.view;
+    clearTimeout(this.timer);
+    this.reading = true;
+    try {
+      await this.show({ ...this.usual, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) });
+    } finally {
+      this.reading = false;
+    }
+  }
+
+  /** @param {Record<string, string>} wanted */
+  async show(wanted) {
+    const { app } = this;
+    const { views, timeline } = app;
+    /** @param {string} name */
+    const differs = (name) => wanted[name] !== this.view[name];
+    views.map.figure = FIGURES.find(([figure]) => figure === wanted.map)?.[0] ?? "growth";
+    views.map.recorded = wanted.records !== "false";
+    views.treemap.weight = wanted.area === "size" ? "size" : "bytes";
+    views.treemap.figure = wanted.colour;
+    if (differs("leaf")) app.openLeaf(wanted.leaf ? wanted.leaf.slice(1) : null);
+    if (differs("step") || differs("record")) await timeline.pick(Number(wanted.step), wanted.record === "true");
+    if (differs("versus"))
+      await app.compare(
+        wanted.versus === "second" ? { second: true } : wanted.versus ? { step: Number(wanted.versus) } : {},
+      );
+    if (differs("search")) await app.find(wanted.search);
+    if (wanted.plot) timeline.history.choose(wanted.plot);
+    const view = views.offered.find(([name]) => name === wanted.view)?.[0] ?? "tree";
+    if (differs("view") || views.picture) views.show(view);
+  }
+}

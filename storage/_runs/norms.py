@@ -1,0 +1,125 @@
+"""The size of every leaf at many steps of a run, gathered step by step, and where trouble began."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core._analysis import name_heuristics as roles
+from ...core._analysis.check import Finding, is_weight
+from ...core._analysis.nonfinite import troubling, troubling_in
+from ...core._analysis.stats import stats
+from ...core._arrays.grid import Shape
+from ...core._arrays.spec import Array
+from ...core._state.flat import Flat
+from .._native.record_file import Names, is_whole
+from .onset import Courses, in_order_of_computation, of_courses
+from .records import Sheet
+from .trouble import JUMP, jump
+
+
+class StepNorms(NamedTuple):
+    """One step, by the numbers of the paths. Those that later steps bring are not in it.
+
+    Attributes:
+        scales: The root mean square of the finite values; NaN for a leaf that the step lacks.
+        broken: The leaves that hold NaN or Inf and should not, and `counts` how many each.
+    """
+
+    step: int
+    scales: Array
+    broken: Array
+    counts: Array
+
+
+class Norms:
+    """Numbers the paths of a run's steps as it meets them.
+
+    Attributes:
+        shapes: Of each path, as it was last seen. A record's leaves are taken as vectors.
+    """
+
+    def __init__(self) -> None:
+        self.paths: list[str] = []
+        self.shapes: list[Shape] = []
+        self._numbers: dict[str, int] = {}
+        self._weights: set[int] = set()
+        self._last: list[tuple[Names, Array]] = []
+
+    def number_of(self, path: str) -> int | None:
+        return self._numbers.get(path)
+
+    def _note(self, path: str, shape: Shape, is_trained: bool) -> int:
+        if (number := self._numbers.setdefault(path, len(self.paths))) == len(self.paths):
+            self.paths.append(path)
+            self.shapes.append(shape)
+        self.shapes[number] = shape
+        if is_trained:
+            self._weights.add(number)
+        return number
+
+    def of_checkpoint(self, step: int, flat: Flat) -> StepNorms:
+        found = {self._note(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
+        scales, counts = np.full(len(self.paths), np.nan), np.zeros(len(self.paths))
+        for i, leaf in found.items():
+            scales[i] = leaf.l2 / math.sqrt(leaf.size or 1)
+            counts[i] = (leaf.nan or leaf.inf) and sum(troubling_in(self.paths[i], leaf))
+        return StepNorms(step, scales, np.flatnonzero(counts), counts[counts > 0])
+
+    def _numbers_in(self, sheet: Sheet) -> Array:
+        """Most records of a run have the names of the one before."""
+        for names, numbers in self._last:
+            if names is sheet.names:
+                return numbers
+        leaves = zip(*sheet.names, sheet.figures["size"].tolist(), strict=True)
+        found = [self._note(path, (n,), n > 1 and not is_whole(dtype)) for path, dtype, n in leaves]
+        self._last = [(sheet.names, numbers := np.array(found, np.intp)), *self._last[:7]]
+        return numbers
+
+    def of_record(self, step: int, sheets: Iterable[Sheet]) -> StepNorms:
+        """A later file of the step replaces what an earlier one says of its paths."""
+        numbered = [(self._numbers_in(sheet), sheet.figures) for sheet in sheets]
+        scales, counts = np.full(len(self.paths), np.nan), np.zeros(len(self.paths))
+        for at, table in numbered:
+            scales[at] = table["l2"] / np.sqrt(np.maximum(table["size"], 1))
+            counts[at] = table["nan"]
+            for i in np.flatnonzero(table["inf"]).tolist():
+                size, nan, inf = table[i].tolist()[:3]
+                counts[at[i]] = sum(troubling(self.paths[at[i]], nan, inf, scalar=size == 1))
+        return StepNorms(step, scales, np.flatnonzero(counts), counts[counts > 0])
+
+    def onsets(self, steps: Sequence[StepNorms], *, recorded: bool) -> list[Finding]:
+        """The jumps and the NaN that show first, by the rules of `check`."""
+        doomed = next((i for i, x in enumerate(steps) if len(x.broken)), len(steps))
+        broken = [self.paths[i] for x in steps[doomed : doomed + 1] for i in x.broken]
+        found = [
+            Finding(path, "nan", "it holds NaN or Inf", steps[doomed].step)
+            for path in in_order_of_computation(broken)
+        ]
+        steps, trained = steps[: doomed + 1], sorted(self._weights)
+        scales = np.full((len(steps), len(self.paths)), np.nan)
+        for row, x in zip(scales, steps, strict=True):
+            row[: len(x.scales)] = x.scales
+            row[x.broken] = np.nan
+        scales[:, np.setdiff1d(range(len(self.paths)), trained)] = np.nan
+        courses = Courses([x.step for x in steps], self.paths, scales, found)
+        found = of_courses(courses) if recorded else [*self._jumps(courses), *found]
+        found = [x for x in found if x.kind != "all_zero"]
+        first = min((x.step or 0 for x in found), default=0)
+        return [x for x in found if x.step == first]
+
+    def _jumps(self, courses: Courses) -> Iterator[Finding]:
+        scales = courses.scales
+        for at in range(len(scales) - 1):
+            pair = scales[at : at + 2]
+            for i in np.flatnonzero(pair.max(0) > (JUMP - 1) * pair.min(0)).tolist():
+                path, shape = self.paths[i], self.shapes[i]
+                if roles.is_buffer(path) or roles.optimizer_slot(path, self._numbers) is not None:
+                    continue
+                norms = (pair[:, i] * math.sqrt(math.prod(shape))).tolist()
+                at_zero = not scales[np.isnan(scales[:, i]).argmin(), i]
+                if found := jump(path, shape, courses.steps[at : at + 2], norms, at_zero):
+                    yield found

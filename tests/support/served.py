@@ -1,0 +1,24 @@
+"""`pytree-nb browse` in a process of its own."""
+
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+COMMAND = [str(Path(sys.executable).with_name("pytree-nb")), "browse"]
+
+
+@contextmanager
+def serving(*arguments, cwd=None):
+    """Gives the URL. The server must end on Ctrl-C, and must have complained of nothing."""
+    command = [*COMMAND, *map(str, arguments), "--no-open"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=cwd, text=True, **pipes) as process:
+        try:
+            assert (url := process.stdout.readline().strip()), process.stderr.read()
+            yield url
+            process.send_signal(signal.SIGINT)
+            assert (*process.communicate(timeout=60), process.returncode) == ("", "", 130)
+        finally:
+            process.kill()
