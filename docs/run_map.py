@@ -23,7 +23,8 @@ def train(run, slip_at=None):
     """On the bytes of this manual. From `slip_at`, one layer's weight decay has the wrong sign."""
     torch.manual_seed(0)
     text = torch.tensor(list((DOCS / "safety.md").read_bytes()))
-    config = transformers.GPT2Config(256, 32, 48, 8, 4, bos_token_id=0, eos_token_id=0)
+    sizes = {"vocab_size": 256, "n_positions": 32, "n_embd": 48, "n_layer": 8, "n_head": 4}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config)
     own = model.transformer.h[5].mlp.c_fc.weight
     groups = [{"params": [x for x in model.parameters() if x is not own]}, {"params": [own]}]

@@ -60,6 +60,8 @@ def plot(rows: Sequence[Row], column: str, ax: Any, log: bool, style: Mapping[st
 def _line(ax: Any, rows: list[Row], column: str, style: Mapping[str, object]) -> Any:
     """One line, and a cross at the top for each step with NaN or Inf, which a line cannot show."""
     drawn = [row for row in rows if _is_number(row.get(column))]
+    if column == "l2":  # it is 0 where no value is finite
+        drawn = [row for row in drawn if row.get("mean", 0) is not None]
     marker = "." if len(drawn) <= 100 else ""
     steps, values = [row["step"] for row in drawn], [row[column] for row in drawn]
     (line,) = ax.plot(steps, values, **{"marker": marker, **style})
@@ -72,7 +74,7 @@ def _line(ax: Any, rows: list[Row], column: str, style: Mapping[str, object]) ->
     if broken:
         ax.scatter(
             broken,
-            [0.97] * len(broken),
+            [0.97 - 0.03 * (len(ax.collections) % 6)] * len(broken),
             marker="x",
             color=line.get_color(),
             transform=ax.get_xaxis_transform(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -95,3 +96,10 @@ def default_store() -> KeyValueStore:
     """The key-value store that `torch.distributed.init_process_group` connected to."""
     store: KeyValueStore = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
     return store
+
+
+def is_inner_step(optimizer: Any) -> bool:
+    """In a step's hook: whether it is a subclass's `super().step()`, for which hooks run again."""
+    wrapper = getattr(type(optimizer).step, "__code__", None)
+    frames = (x for x, _ in traceback.walk_stack(sys._getframe()) if x.f_code is wrapper)
+    return sum(x.f_locals.get("self") is optimizer for x in frames) > 1

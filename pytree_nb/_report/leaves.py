@@ -25,7 +25,9 @@ def leaves_in_full(
     table, named = explorer.table, {x.path for x in findings}
     columns = table.columns
     is_named = np.array([path in named for path in table.paths], bool)
-    order = np.lexsort((columns["bytes"], np.nan_to_num(columns["change"]), is_named))[::-1].tolist()
+    order = np.lexsort((columns["bytes"], np.nan_to_num(columns["change"]), is_named))[
+        ::-1
+    ].tolist()
     found: list[ReportedLeaf] = []
     for path in (table.paths[i] for i in order[:_MOST_PANES]):
         pane = explorer.leaf({"path": path})

@@ -33,10 +33,10 @@ class CallbackBase:
             start=step,
         )
 
-    def follow(self, step: int, stride: int = 1) -> None:
+    def follow(self, step: int) -> None:
         """A trainer also counts the steps that a `GradScaler` skips."""
         if self._monitor:
-            self._monitor._follow(step, stride)
+            self._monitor._follow(step)
 
     def log(self, step: int, values: Mapping[str, object]) -> None:
         """Trainers also log text and arrays, which are no metrics."""
@@ -51,8 +51,8 @@ class CallbackBase:
     def flush(self, step: int) -> None:
         """With a checkpoint, so that a training that resumes there lacks no metric."""
         if self._monitor:
-            with self._monitor._guarded():
-                self._monitor._journal.flush(step)
+            with self._monitor._scene.guarded():
+                self._monitor._scene.journal.flush(step)
 
     def end(self) -> None:
         if self._monitor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..storage._runs.arguments import checked_metrics
 from ..storage._runs.native import NativeRun
 from ..storage._runs.record_step import add_record
 from .shards import is_first_process
+
+_OPEN: weakref.WeakSet[Journal] = weakref.WeakSet()
 
 
 def _steps_taken(optimizer: Any) -> int | None:
@@ -32,6 +35,8 @@ class Journal:
         self._waiting: dict[int, dict[str, object]] = {}
         self._written: int | None = None
         self._is_closed, self._doubt = False, ""
+        self._own = -1, set[str]()
+        _OPEN.add(self)
 
     def start(self, optimizer: Any) -> int:
         """The steps taken so far. It is asked late, when the optimizer's state is surely loaded."""
@@ -68,6 +73,12 @@ class Journal:
         if said:
             warn(said)
 
+    def clash(self, step: int, leaves: Mapping[str, Measure]) -> str | None:
+        """A gradient that another open journal of the store has just recorded at this step."""
+        self._own = step, {path for path in leaves if path.startswith(("grads/", "updates/"))}
+        others = (x._own for x in _OPEN if x is not self and x.run.path == self.run.path)
+        return min((y for n, x in others if n == step for y in x & self._own[1]), default=None)
+
     def flush(self, step: int) -> None:
         if any(n <= step for n in self._waiting):
             self.write(step, {})
@@ -93,3 +104,4 @@ class Journal:
         if not self._is_closed and (self._waiting or is_new):
             self.write(last, {})
         self._is_closed = True
+        _OPEN.discard(self)

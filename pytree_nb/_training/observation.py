@@ -68,9 +68,14 @@ class _Linear:
 
 
 class Observation:
-    """The statistics of one step so far, by path."""
+    """The statistics of one step so far, by path.
+
+    Attributes:
+        latest: Of the outputs since the last backward pass, and `activations` of those before.
+    """
 
     def __init__(self) -> None:
+        self.latest: dict[str, Measure] = {}
         self.activations: dict[str, Measure] = {}
         self._found: dict[str, Measure] = {}
         self._before: dict[str, Any] = {}
@@ -85,9 +90,13 @@ class Observation:
             for path, x in flat.by_path.items()
             if type(x).__name__ == "Tensor" and x.is_floating_point()
         }
-        for path, measure in measures(floats).items():
-            earlier = self.activations.get(path)
-            self.activations[path] = earlier.joined(measure) if earlier else measure
+        _join(self.latest, measures(floats))
+
+    def end_pass(self, *, adds: bool) -> None:
+        """Unless its gradients add to those of the earlier passes, they count for nothing."""
+        self.activations = self.activations if adds else {}
+        _join(self.activations, self.latest)
+        self.latest = {}
 
     def see_gradients(self, parameters: Mapping[str, Any], scale: float) -> None:
         """`scale` is that of a `GradScaler`, if the optimizer has yet to undo it."""
@@ -109,10 +118,16 @@ class Observation:
         self._add("updates", updates, trained)
         self._before = {}
         self._add("weights", _parts(weights), weights)
+        self.end_pass(adds=True)
         return self.activations | self._found
 
     def _add(self, kind: str, parts: Mapping[str, object], wholes: Mapping[str, Any]) -> None:
         self._found |= {f"{kind}/{name}": x for name, x in own_measures(parts, wholes).items()}
+
+
+def _join(known: dict[str, Measure], more: Mapping[str, Measure]) -> None:
+    for path, measure in more.items():
+        known[path] = known[path].joined(measure) if path in known else measure
 
 
 def _parts(tensors: Mapping[str, Any]) -> dict[str, Any]:

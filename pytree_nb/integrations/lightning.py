@@ -15,8 +15,10 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from .._api import checkpoints
 from .._training.callback import CallbackBase
 from ..core._arrays.torch_adapter import is_tensor
+from ..core._runtime.text import listing
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
+from ..core._warnings import warn
 from ..storage._save.save import save
 from ..storage._sources import is_path
 from ..storage._store import Store
@@ -46,7 +48,7 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         self._logged = dict(trainer.callback_metrics)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._base.follow(trainer.global_step, len(trainer.optimizers))
+        self._base.follow(trainer.global_step)
         self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -60,9 +62,9 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         self._log(trainer)
 
     def _log(self, trainer: Any) -> None:
-        """Lightning keeps each metric's last value, so only a new object is a new value."""
+        """Lightning keeps each metric's last value, so only new memory holds a new value."""
         now = dict(trainer.callback_metrics)
-        new = {name: x for name, x in now.items() if x is not self._logged.get(name)}
+        new = {name: x for name, x in now.items() if _place(x) != _place(self._logged.get(name))}
         self._logged = now
         self._base.log(trainer.global_step, new)
 
@@ -74,6 +76,20 @@ class MonitorCallback(Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._base.end()
+
+
+def _place(value: Any) -> int:
+    return int(value.data_ptr()) if isinstance(value, torch.Tensor) else id(value)
+
+
+def _warn_of_code(hyperparameters: object) -> None:
+    given = hyperparameters if isinstance(hyperparameters, Mapping) else {}
+    if names := [str(name) for name, x in given.items() if callable(x)]:
+        warn(
+            f"A checkpoint holds no code, so it cannot give back the hyperparameter "
+            f"{listing(names)}. Pass that to load_from_checkpoint, and name it in "
+            "save_hyperparameters(ignore=...)."
+        )
 
 
 def _is_ours(path: object) -> bool:
@@ -92,6 +108,7 @@ class CheckpointIO(_CheckpointIO):  # type: ignore[misc]
         path: str | os.PathLike[str],
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
+        _warn_of_code(checkpoint.get("hyper_parameters"))
         save(checkpoint, path, overwrite=True, options=storage_options, suffix=".h5")
 
     def load_checkpoint(

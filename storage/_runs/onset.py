@@ -113,9 +113,8 @@ def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
         skipped = max(len(before) - 3 * _WINDOW, 0)
         usual, factor = np.nanmedian(before[skipped:], 1), _GRADIENT_RISE if is_gradient else _RISE
         high = (lasting[skipped:] > factor * usual) & (usual > 0) & (lasting[skipped:] > floor)
-        if high[-_WINDOW:].any():
-            last = np.flatnonzero(high)[-1]
-            found.append(skipped + max(np.flatnonzero(~high[:last]), default=-1) + 1)
+        if high[-1]:  # a rise that has levelled off since is more likely to be learning
+            found.append(skipped + max(np.flatnonzero(~high), default=-1) + 1)
     rises = [(max(x + _FEWEST - _WINDOW, 0), x + _FEWEST) for x in found]
     if _stage(path) == 3:
         # Steady compound growth shows in no window. A healthy weight grows ever more slowly.

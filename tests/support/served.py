@@ -16,7 +16,8 @@ def serving(*arguments, cwd=None):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=cwd, text=True, **pipes) as process:
         try:
-            assert (url := process.stdout.readline().strip()), process.stderr.read()
+            url = process.stdout.readline().strip()
+            assert url, process.stderr.read()
             yield url
             process.send_signal(signal.SIGINT)
             assert (*process.communicate(timeout=60), process.returncode) == ("", "", 130)

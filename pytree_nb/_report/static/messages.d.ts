@@ -44,7 +44,7 @@ export type FindingRow = {
   message: string;
 };
 
-/** `rows` are the unfolded tree, `ranks` their places by each column, and `omitted` sentences. */
+/** `rows` are the unfolded tree, and `ranks` their places by each column. */
 export type Contents = {
   first: Page;
   rows: Array<PageRow>;

@@ -63,3 +63,50 @@ def test_a_checkpoint_that_lightning_wrote_itself_still_loads(tmp_path):
     (file,) = tmp_path.glob("*.ckpt")
     assert not pt.diff(jobs.lightning_module().load_from_checkpoint(file), first)
     assert jobs.lightning(tmp_path, resume=file).global_step == 8
+
+
+def test_lightnings_uneven_optimizers_and_its_metrics_are_filed_under_their_own_steps(tmp_path):
+    import lightning as pl
+
+    from pytree_nb.integrations.lightning import CheckpointIO, MonitorCallback
+
+    truth = {}
+
+    class Gan(pl.LightningModule):
+        def __init__(self, activation):
+            super().__init__()
+            self.save_hyperparameters(logger=False)
+            self.g, self.d = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, _):
+            for name in "dddg":
+                (optimizer := self.optimizers()[name == "d"]).zero_grad()
+                self.manual_backward(self.d(self.g(batch)).square().mean())
+                optimizer.step()
+                weight = getattr(self, name).weight
+                truth[self.global_step, f"weights/{name}.weight"] = weight.norm().item()
+
+        def validation_step(self, batch, _):
+            self.log("checked_at", float(self.global_step))
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(x.parameters(), 0.1) for x in (self.g, self.d)]
+
+    data = torch.utils.data.DataLoader(torch.randn(5, 2))
+    trainer = pl.Trainer(
+        callbacks=[MonitorCallback(tmp_path / "records", every=8)],
+        plugins=[CheckpointIO()],
+        default_root_dir=tmp_path,
+        max_epochs=1,
+        val_check_interval=2,
+        accelerator="cpu",
+        logger=False,
+    )
+    with pytest.warns(pt.PytreeWarning, match="cannot give back the hyperparameter activation"):
+        trainer.fit(Gan(torch.nn.ReLU), data, data)
+    store = pt.Store(tmp_path / "records")
+    found = {(x["step"], x["path"]): x["l2"] for x in store.history("weights/*.weight")}
+    assert sorted(step for step, _ in found) == [8, 9, 16, 17]
+    assert found == pytest.approx({key: truth[key] for key in found})
+    assert {x["step"]: x["checked_at"] for x in store.log() if x["checked_at"]} == {8: 8, 16: 16}

@@ -316,3 +316,60 @@ def test_two_processes_record_what_one_would(tmp_path):
         assert {k: (x.shape, x.l2) for k, x in found.items()} == {
             k: (x.shape, pytest.approx(x.l2, rel=1e-5)) for k, x in whole.items()
         }
+
+
+def test_a_subclass_that_calls_its_parents_step_counts_once(store):
+    class Own(torch.optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    torch.optim.AdamW(net().parameters())  # the first instance gives a class its hooks
+    optimizer = Own((model := net()).parameters())
+    with pt.monitor(model, optimizer, store, every=2):
+        train(model, optimizer, 4)
+    assert norms(store, "weights/0.bias").keys() == {2, 4}
+    assert norms(store, "weights/0.bias")[4] == norm(model[0].bias)
+
+
+def test_a_compiled_step_is_recorded(store):
+    optimizer = torch.optim.SGD((model := net()).parameters(), 0.1)
+    step = torch.compile(optimizer.step, backend="eager")
+    with pt.monitor(model, optimizer, store, every=1):
+        loss_of(model).backward()
+        step()
+    assert norms(store, "weights/0.bias") == {1: norm(model[0].bias)}
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_skipped_step_leaves_no_activations_and_no_loss(store, fused, to_none):
+    model, scaler, outputs = net(), torch.amp.GradScaler("cpu"), []
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    with pt.monitor(model, optimizer, store, every=1, activations=True) as monitor:
+        for number, factor in enumerate((1, torch.inf, 1)):
+            outputs.append(model(torch.randn(5, 4)))
+            optimizer.zero_grad(to_none)
+            scaler.scale(outputs[-1].sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            monitor.log(number=number)
+    assert norms(store, "activations/3") == {1: norm(outputs[0]), 2: norm(outputs[2])}
+    assert [row["number"] for row in store.log()] == [0, 2]
+
+
+def test_a_metric_after_the_second_optimizers_step_stays_with_the_last_step(store):
+    model = net()
+    optimizers = [torch.optim.SGD(model[i].parameters(), 0.1) for i in (0, 3)]
+    with pt.monitor(model, optimizers, store, every=1) as monitor:
+        for optimizer in optimizers:
+            train(model, optimizer, 1)
+        monitor.log(seen=1)
+    assert [(row["step"], row["seen"]) for row in store.log()] == [(1, 1)]
+
+
+def test_two_models_with_the_same_names_in_one_store_are_warned_of(store):
+    pairs = [(x, torch.optim.SGD(x.parameters(), 0.1)) for x in (net(), net())]
+    with pt.monitor(*pairs[0], store, every=1), pt.monitor(*pairs[1], store, every=1):
+        train(*pairs[0], 1)
+        with pytest.warns(pt.PytreeWarning, match="Another monitor records grads/0.bias"):
+            train(*pairs[1], 1)

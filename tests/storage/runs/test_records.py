@@ -228,3 +228,9 @@ def test_a_weight_that_compounds_is_found_and_one_that_grows_as_usual_is_not(sto
         scales = {"compound": 1.1**step, "linear": step, "root": step**0.5}
         store.record({"weights": {k: np.full(4, float(x)) for k, x in scales.items()}}, step)
     assert [(x.step, x.path) for x in pt.check(store)] == [(50, "weights/compound")]
+
+
+def test_a_rise_that_levelled_off_is_not_blamed_for_a_later_nan(store):
+    for step, scale in enumerate([1, 1, 1, 1, 5, 5, 5, 5, 5, 5, np.nan], 1):
+        store.record({"activations": {"out": np.full(4, float(scale))}}, step)
+    assert [(x.step, x.kind) for x in pt.check(store)] == [(11, "nan")]
