@@ -28,11 +28,11 @@ def train(run, slip_at=None):
     model = transformers.GPT2LMHeadModel(config)
     own = model.transformer.h[5].mlp.c_fc.weight
     groups = [{"params": [x for x in model.parameters() if x is not own]}, {"params": [own]}]
-    optimizer = torch.optim.AdamW(groups, lr=0.003)
+    optimizer = torch.optim.AdamW(groups, lr=0.001)
     with pt.monitor(model, optimizer, run, every=4, where="!*.bias") as monitor:
         for step in range(1, 401):
             if step == slip_at:
-                optimizer.param_groups[1]["weight_decay"] = -25
+                optimizer.param_groups[1]["weight_decay"] = -60
             tokens = text[torch.randint(len(text) - 32, (8, 1)) + torch.arange(32)]
             with torch.autocast("cpu", torch.float16):
                 loss = model(tokens, labels=tokens).loss
@@ -44,9 +44,9 @@ def train(run, slip_at=None):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        train(f"{folder}/runs/exp", slip_at=240)
+        train(f"{folder}/runs/exp", slip_at=260)
         with serving("runs/exp", cwd=folder) as url, open_page(height=720, scale=1.5) as page:
-            page.goto(f"{url}#view=map&step=300")
+            page.goto(f"{url}#view=map&step=320")
             expect(page.locator(".pt-trouble")).to_be_visible()
             expect(page.locator(".pt-browser")).to_have_attribute("data-pending", "0")
             page.screenshot(path=DOCS / "run-map.png")

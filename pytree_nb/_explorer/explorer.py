@@ -196,7 +196,7 @@ class Explorer:
             "record": bool(saved and saved.is_record),
             "baseStep": base.step if base else None,
             "second": second.title if second else None,
-            "secondRun": second.title.rpartition("@")[0] if second and second.run else None,
+            "secondRun": second.run_title if second and second.run else None,
             "saved": any(x.leaves.checkpoint is not None for x in self.subjects),
             "location": text(saved.location) if saved else None,
             "remote": any(x.leaves.remote or is_url(saved_place(x) or "") for x in self.subjects),

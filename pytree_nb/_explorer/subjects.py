@@ -113,6 +113,11 @@ class SavedSubject:
         return SavedSubject(self._typed, self.place, self.run, ref, record=record)
 
     @property
+    def run_title(self) -> str:
+        title = self.title.removesuffix(f"@{self.step}")
+        return title.removesuffix(f"/{FOLDER}") if self.is_record else title
+
+    @property
     def is_record(self) -> bool:
         return self._source is not self.run
 

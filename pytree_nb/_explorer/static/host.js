@@ -40,9 +40,12 @@ export function watchTheme(element, changed) {
   attached.observe(element);
   // JupyterLab may mark the body before the theme's style sheet has loaded.
   document.addEventListener("load", look, true);
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  system.addEventListener("change", look);
   return () => {
     mutations.disconnect();
     attached.disconnect();
+    system.removeEventListener("change", look);
     document.removeEventListener("load", look, true);
   };
 }

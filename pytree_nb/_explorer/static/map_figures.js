@@ -47,7 +47,7 @@ export function mapColours(figure, { low, high }, dark) {
   const signed = figure === "growth";
   const { of, palette } = colouring({ low: signed ? -1 : 0, high: 1 }, dark);
   const [plain, zero] = [palette.plain[0], mixed(palette.plain[0], [128, 128, 128], 0.6)];
-  const broken = mixed(plain, palette.nan, 0.55);
+  const broken = mixed(plain, palette.nan, dark ? 0.45 : 0.3);
   /** @param {number} logarithm */
   const colour = (logarithm) => {
     const share = high > low ? Math.min((logarithm - low) / (high - low), 1) : 1;

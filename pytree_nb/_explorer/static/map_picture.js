@@ -97,7 +97,7 @@ export class MapPicture {
     };
     mark(marks.open, colours.palette.ring, []);
     if (marks.trouble) mark(marks.trouble, rgb(colours.palette.nan), [4, 3]);
-    this.label(bands, cells.steps, region, per);
+    this.label(bands, rows.prefix, cells.steps, region, per);
     /** @type {(value: number, text: string, colour: number[]) => HTMLElement | false} */
     const key = (value, text, colour) =>
       cells.figure !== "nonfinite" &&
@@ -108,17 +108,21 @@ export class MapPicture {
 
   /**
    * @param {Band[]} bands
+   * @param {string} prefix
    * @param {number[]} steps
    * @param {Region} region
    * @param {Pair} per The pixels of a row, and of a step.
    */
-  label(bands, steps, { start: [top, left], size }, per) {
+  label(bands, prefix, steps, { start: [top, left], size }, per) {
     put(
       this.labels,
       bands.map((band) => {
         const style = { top: `${(band.start - top) * per[0]}px`, height: `${(band.stop - band.start) * per[0]}px` };
         const attributes = { style, title: band.name, onmousedown: () => this.onLabel(band) };
-        return band.name && h("div.map-label", attributes, h("span", {}, h("bdi", {}, band.name)));
+        return (
+          band.name &&
+          h("div.map-label", attributes, h("span", {}, h("bdi", {}, band.name.slice(prefix.length) || band.name)))
+        );
       }),
     );
     const fewest = TICK / per[1];

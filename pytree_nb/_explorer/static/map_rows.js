@@ -5,9 +5,13 @@
 
 const LABEL = 13; // pixels
 
-/** @param {string} path */
-function numbersIn(path) {
-  return (path.match(/(?<=^|[./_"])\d+(?=$|[./_"])/g) ?? []).map(Number);
+/**
+ * A path cut so that every second piece numbers a layer: `h.3.ln_1` at the 3, and `layers_3/Dense_1` too.
+ * @param {string} path
+ */
+function piecesOf(path) {
+  const pieces = path.split(/(?<=^|[./"])(\d+)(?=$|[./"])/);
+  return pieces.length > 1 ? pieces : (/^(.*?_)(\d+)($|[./].*)/s.exec(path)?.slice(1) ?? pieces);
 }
 
 /** @param {string[]} names */
@@ -15,6 +19,11 @@ function commonStart(names) {
   const parts = names.map((name) => name.split(/(?<=[./])/));
   const differs = parts[0].findIndex((part, i) => parts.some((own) => own[i] !== part));
   return parts[0].slice(0, differs < 0 ? undefined : differs).join("");
+}
+
+/** @param {string} name */
+function topKey(name) {
+  return name.slice(0, name.indexOf("/") + 1);
 }
 
 export class MapRows {
@@ -30,9 +39,10 @@ export class MapRows {
     const families = new Map();
     for (const [row, path] of paths.entries()) {
       if (chosen && !chosen.has(path)) continue;
-      const name = path.replace(/(?<=^|[./_"])\d+(?=$|[./_"])/g, "*");
+      const pieces = piecesOf(path);
+      const name = pieces.map((piece, i) => (i % 2 ? "*" : piece)).join("");
       if (!families.has(name)) families.set(name, []);
-      families.get(name)?.push({ row, numbers: numbersIn(path) });
+      families.get(name)?.push({ row, numbers: pieces.filter((_, i) => i % 2).map(Number) });
     }
     /** @type {number[]} */
     const order = [];
@@ -44,6 +54,8 @@ export class MapRows {
     }
     this.order = Int32Array.from(order);
     this.paths = order.map((row) => paths[row]);
+    /** What all labels start with, and so leave out. */
+    this.prefix = this.families.length > 1 ? commonStart(this.families.map(({ name }) => name)).split("*")[0] : "";
   }
 
   /**
@@ -65,14 +77,17 @@ export class MapRows {
       const last = found.at(-1);
       if (band.start >= band.stop) continue;
       // Thin families share a label, as far as they lie below the same top-level key.
-      if (!last || fits(last) || fits(band) || last.name.split("/")[0] !== name.split("/")[0]) {
-        if (last && !fits(last) && !fits(band) && !name.includes("/")) last.names.push(name);
-        else found.push(band);
-      } else last.names.push(name);
+      if (last && !fits(last) && !fits(band) && topKey(last.name) === topKey(name)) last.names.push(name);
+      else found.push(band);
       found[found.length - 1].stop = band.stop;
     }
     return found.map(({ names, name, start, stop }) => {
-      const text = names.length > 1 ? `${commonStart(names)}…` : name;
+      const shared = commonStart(names);
+      const own = names.map((x) => x.slice(shared.length).split(/[./]/)[0]);
+      const text =
+        names.length > 1
+          ? `${shared}{${[...new Set(own)].slice(0, 3).join(",")}${new Set(own).size > 3 ? ",…" : ""}}`
+          : name;
       return { name: fits({ name, start, stop }) ? text : "", start, stop };
     });
   }

@@ -139,8 +139,7 @@ export class RunMap {
   paintTools() {
     if (!this.cells) return;
     const { figures, recorded, download, stride } = this.cells.last;
-    const { steps } = this.app.timeline;
-    const both = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
+    const both = this.app.timeline.isMixed;
     const signature = JSON.stringify([figures, this.figure, recorded, both, download, this.trouble]);
     if (signature === this.signature) return;
     this.signature = signature;
@@ -186,7 +185,7 @@ export class RunMap {
     const { total, stride, unread } = cells.last;
     const read = cells.steps.length < total ? `${whole(cells.steps.length)} of ` : "";
     const notes = [
-      `${leaves(rows.order.length)} over ${read}${plural(total, "step")}`,
+      `${leaves(rows.order.length)}${rows.prefix && ` in ${rows.prefix}*`} over ${read}${plural(total, "step")}`,
       stride > 1 && `only one step in ${whole(stride)} is shown`,
       unread > 0 && `${plural(unread, "step")} cannot be read`,
     ];

@@ -167,13 +167,15 @@ export class StepList {
           entry.error && badge("failed", "unreadable"),
           entry.nonfinite && badge("nan", "non-finite", `${leaves(entry.nonfinite)} with NaN or Inf`),
           isUnchecked(entry) && h("span.faint", { title: "It has not been searched for NaN and Inf" }, "unchecked"),
-          entry.record && badge("record", "record", "Show the statistics that were recorded at this step"),
+          entry.record &&
+            this.timeline.isMixed &&
+            badge("record", "record", "Show the statistics that were recorded at this step"),
           entry.best && badge("added", "best"),
           entry.tags.map((tag) => badge("tied", tag, entry.tags.join(", "))),
           !chosen && !base && h("span.versus", { title: "Compare with this step (Shift-click)" }, "compare"),
         ),
       );
-    return [JSON.stringify([entry, chosen, base, columns]), make];
+    return [JSON.stringify([entry, chosen, base, columns, this.timeline.isMixed]), make];
   }
 
   /**

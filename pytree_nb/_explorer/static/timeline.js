@@ -23,6 +23,8 @@ export class Timeline {
   steps = [];
   /** @type {StepRow[]} Those of the run that is laid over the plots. */
   secondSteps = [];
+  /** Whether it has both records and checkpoints. */
+  isMixed = false;
   timer = 0;
   /** @type {StepsReply["best"]} */
   best = null;
@@ -97,6 +99,7 @@ export class Timeline {
     if (listed === this.listed) return;
     const goesOn = this.steps.every((old, i) => saveOf(old) === saveOf(steps[i]));
     [this.steps, this.best, this.listed] = [steps, best, listed];
+    this.isMixed = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
     const names = steps.flatMap((step) => step.metrics.map(([name]) => name));
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
     if (!this.metrics.includes(this.metric)) this.metric = this.metrics[0];
