@@ -23,6 +23,15 @@ function nameOf(control) {
 }
 
 /**
+ * What has the focus, as seen from `element`. Of a shadow DOM, the document would give only the host.
+ * @param {Element} element
+ */
+function activeNear(element) {
+  const tree = element.getRootNode();
+  return (tree instanceof ShadowRoot && tree.activeElement) || document.activeElement;
+}
+
+/**
  * Keep the keys that are pressed anywhere in `root`. Gives a function that stops.
  *
  * JupyterLab's shortcuts match whatever has the focus, unless that very element is marked. They may
@@ -51,7 +60,7 @@ export function keepFocus(root, fallback) {
   /** @type {Element | null} */
   let focused = null;
   const look = () => {
-    const [old, active] = [focused, document.activeElement];
+    const [old, active] = [focused, activeNear(root)];
     // Asking whether a control is in sight lays the page out, which is too slow for every change.
     if (old === null || (old === active && !old.closest("[hidden], :disabled"))) return;
     focused = null;

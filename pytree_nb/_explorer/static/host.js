@@ -9,7 +9,8 @@ export async function copyText(text) {
     await navigator.clipboard.writeText(text);
   } catch {
     // A notebook served over plain HTTP, or in a frame, has no clipboard API.
-    const focused = document.activeElement;
+    let focused = document.activeElement;
+    while (focused?.shadowRoot?.activeElement) focused = focused.shadowRoot.activeElement;
     const area = h("textarea", { style: { position: "fixed", opacity: "0" } }, text);
     document.body.append(area);
     area.select();
@@ -22,14 +23,17 @@ export async function copyText(text) {
 
 /**
  * Calls `changed(dark)` now and whenever the page switches theme. Gives a function that stops.
- * @param {Element} element
+ * @param {HTMLElement} element
  * @param {(dark: boolean) => void} changed
  */
 export function watchTheme(element, changed) {
   const probe = penOf(h("canvas", { width: 1, height: 1 }), { willReadFrequently: true });
   const look = () => {
     if (!element.isConnected) return;
+    // Where the page names no colours, our own dark scheme would keep the background dark for good.
+    element.style.colorScheme = "inherit";
     probe.fillStyle = getComputedStyle(element).backgroundColor;
+    element.style.colorScheme = "";
     probe.fillRect(0, 0, 1, 1);
     const [r, g, b] = probe.getImageData(0, 0, 1, 1).data;
     changed(0.3 * r + 0.59 * g + 0.11 * b < 128);
