@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import uuid
+import weakref
 from collections.abc import Mapping
 
 import anywidget
@@ -24,6 +25,8 @@ from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
 from .still import still_of
+
+_in_marimo: weakref.WeakSet[Browser] = weakref.WeakSet()
 
 
 class Browser(anywidget.AnyWidget):  # type: ignore[misc]
@@ -51,6 +54,8 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         changes.listeners.append(self._after_change)
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
+        elif getattr(self.comm, "kernel", None) == "marimo":
+            _in_marimo.add(self)
 
     def __repr__(self) -> str:
         title = self._notebook.explorer.main.title if self._notebook else "nothing: it is closed"
@@ -146,6 +151,13 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         super().close()
 
 
+def _close_abandoned() -> None:
+    """When a cell runs again, marimo closes its widgets' comms and does not tell the widgets."""
+    for browser in list(_in_marimo):
+        if getattr(browser.comm, "_closed", False):
+            browser.close()
+
+
 def _callers_globals() -> dict[str, object]:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "pytree_nb":
@@ -157,6 +169,7 @@ def open_browser(
     source: object, other: object, name: str | None, other_name: str | None, grad: bool = False
 ) -> Browser:
     """A browser whose variables are the notebook's or, outside IPython, the caller's globals."""
+    _close_abandoned()
     shell = get_ipython()
     namespace = _callers_globals() if shell is None else shell.user_ns
     with collector_paused():
