@@ -1,4 +1,4 @@
-"""A real JupyterLab on 127.0.0.1, driven in headless Chromium. Nothing else can be reached."""
+"""A real JupyterLab or Notebook on 127.0.0.1, in a headless Chromium that reaches nothing else."""
 
 import ast
 import json
@@ -43,6 +43,7 @@ NOTEBOOK = {
     ],
 }
 PANEL = "window.jupyterapp?.shell.currentWidget"
+ROUTES = {"jupyterlab": "doc/tree", "notebook": "notebooks"}
 
 
 class Lab:
@@ -116,8 +117,35 @@ class Lab:
         self.wait_for_kernel()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
-def _server(folder):
+def serving(arguments, folder, environment, log, is_ready):
+    """Run `python -m` with these arguments, and wait until `is_ready()`."""
+    command = [sys.executable, "-m", *arguments]
+    with open(log, "w") as file:
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | environment, stdout=file, stderr=file
+        )
+    try:
+        deadline = time.monotonic() + 2 * PATIENCE_MS / 1000
+        while not is_ready():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+@contextmanager
+def _server(folder, front_end):
     """Gives the server's URL and token."""
     own = folder / ".jupyter"
     for name, values in SETTINGS.items():
@@ -125,30 +153,16 @@ def _server(folder):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values))
     (folder / "lab.ipynb").write_text(json.dumps(NOTEBOOK))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     token = secrets.token_hex(16)
     places = {f"JUPYTER_{kind.upper()}_DIR": own / kind for kind in ("config", "data", "runtime")}
     places |= {f"JUPYTERLAB_{kind.upper()}_DIR": own / kind for kind in ("settings", "workspaces")}
-    environment = os.environ | {name: str(path) for name, path in places.items()}
+    environment = {name: str(path) for name, path in places.items()}
     environment |= {"IPYTHONDIR": str(own / "ipython"), "JUPYTER_TOKEN": token}
-    command = [sys.executable, "-m", "jupyterlab", f"--port={port}", *OPTIONS]
-    with open(own / "log", "w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 2 * PATIENCE_MS / 1000
-        while "is running at" not in (said := (own / "log").read_text()):
-            assert process.poll() is None and time.monotonic() < deadline, said
-            time.sleep(0.05)
+    arguments, log = [front_end, f"--port={free_port()}", *OPTIONS], own / "log"
+    with serving(arguments, folder, environment, log, lambda: "is running at" in log.read_text()):
         # It moves on to another port if ours was taken meanwhile.
         info = json.loads(next((own / "runtime").glob("jpserver-*.json")).read_text())
         yield f"http://127.0.0.1:{info['port']}", token
-    finally:
-        process.terminate()
-        try:
-            process.wait(30)
-        except subprocess.TimeoutExpired:
-            process.kill()
 
 
 @contextmanager
@@ -172,12 +186,12 @@ def open_page(*, width=1200, height=1200, scale=1):
 
 
 @contextmanager
-def open_lab(folder, **window):
+def open_lab(folder, *, front_end="jupyterlab", **window):
     """`folder` is the kernel's working directory, and takes Jupyter's own files."""
     program("chromium")  # without it, no server need start
-    with _server(Path(folder)) as (url, token), open_page(**window) as page:
+    with _server(Path(folder), front_end) as (url, token), open_page(**window) as page:
         lab = Lab(page, url, Path(folder))
-        lab.page.goto(f"{url}/doc/tree/lab.ipynb?token={token}")
+        lab.page.goto(f"{url}/{ROUTES[front_end]}/lab.ipynb?token={token}")
         lab.wait_for_kernel()
         expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
         yield lab
