@@ -84,7 +84,7 @@ format-js: .venv/node/ready
 	touch $@
 
 bench: .venv/test/ready
-	for name in checkpoints store training hub porting export analysis scale hosts trees widget; do \
+	for name in checkpoints store training hub porting export analysis scale hosts trees widget run_map; do \
 		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 

@@ -5,6 +5,6 @@ request of the page (`static/`) to `Explorer.answer`. `messages` declares what t
 No operation here runs code, writes, or opens anything but the subjects and their stores' steps.
 
 A front end that adds operations also uses `operations`, `validation`, `replies`, `wire`,
-`python_text` and `weak_leaves`, and one that asks beforehand `timeline` and `run_map`.
+`python_text` and `weak_leaves`, and one that asks beforehand `timeline`.
 `assets` packs the page's files, and `document` makes an HTML page of them.
 """

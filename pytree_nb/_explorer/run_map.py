@@ -206,11 +206,11 @@ class RunMap:
         if self._trouble is None or self._trouble[0] != len(self._shown):
             steps = [self._read[save] for save in self._shown if save in self._read]
             found = self._norms.onsets(steps, recorded=self.is_recorded)
-            self._trouble = len(self._shown), trouble_of(found)
+            self._trouble = len(self._shown), _trouble_of(found)
         return self._trouble[1]
 
 
-def trouble_of(found: Sequence[Finding]) -> m.Trouble | None:
+def _trouble_of(found: Sequence[Finding]) -> m.Trouble | None:
     """From findings of one step."""
     if not found or (first := found[0]).step is None:
         return None

@@ -24,7 +24,8 @@ MOST_LEAVES = 200_000
 _MOST_FINDINGS = 500
 
 
-def contents(explorer: Explorer, check: Callable[[], Findings]) -> Contents:
+def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> Contents:
+    """`whose` follows the count of the arrays that were checked."""
     table = explorer.table
     if len(table.paths) > MOST_LEAVES:
         raise UsageError(f"A report may have {MOST_LEAVES:,} leaves; got {len(table.paths):,}.")
@@ -59,7 +60,7 @@ def contents(explorer: Explorer, check: Callable[[], Findings]) -> Contents:
         "about": explorer.about({}),
         "leaves": leaves,
         "run": plots,
-        "verdict": text(" ".join([f"{findings._table()._title}.", *findings._notes])),
+        "verdict": text(" ".join([f"{findings._table()._title}{whose}.", *findings._notes])),
         "findings": [
             FindingRow(kind=x.kind, step=x.step, path=x.path, message=text(x.message))
             for x in findings[:_MOST_FINDINGS]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from collections.abc import Mapping
@@ -44,8 +45,11 @@ def report(
     sources = [source] if other is None else [source, other]
     subjects = [_subject(x, storage_options) for x in sources]
     explorer = Explorer(*subjects)
-    checked = sources[0 if explorer.main is subjects[0] and run_of(source, storage_options) else -1]
-    found = contents(explorer, lambda: check(checked, storage_options=storage_options))
+    # A whole run is checked as one. Of two other sources, the later is what matters.
+    at = 0 if (run := run_of(source, storage_options)) and explorer.main is subjects[0] else -1
+    name = "the first run" if run and not at else subjects[at].title
+    checking = functools.partial(check, sources[at], storage_options=storage_options)
+    found = contents(explorer, checking, f" of {name}" * (other is not None))
     title = " → ".join(x.title for x in subjects)
     page = document(
         title, "_report/static/index.js", styles="_report/static/report.css", data=found

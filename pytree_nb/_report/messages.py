@@ -40,6 +40,7 @@ class ReportedMap(TypedDict):
 
     figure: MapFigure
     slice: MapSlice
+    trouble: Trouble | None
 
 
 class ReportedRun(TypedDict):
@@ -48,7 +49,6 @@ class ReportedRun(TypedDict):
     first: ReportedSteps
     second: ReportedSteps | None
     maps: list[ReportedMap]
-    trouble: Trouble | None
 
 
 class FindingRow(TypedDict):

@@ -8,7 +8,6 @@ import numpy as np
 
 from .._explorer import messages as m
 from .._explorer.explorer import Explorer
-from .._explorer.run_map import trouble_of
 from .._explorer.timeline import Timeline
 from ..core._analysis.check import Findings
 from ..core._runtime.text import plural
@@ -26,17 +25,16 @@ def run_plots(explorer: Explorer, findings: Findings, omitted: list[str]) -> Rep
     maps = [x for recorded in sorted(kinds) for x in _maps(timeline, recorded)]
     if (stride := max(x["slice"]["stride"] for x in maps)) > 1:
         omitted.append(f"In the run map, all but one step in {stride:,}.")
-    onsets = [x for x in findings if x.kind in ("norm_jump", "nan", "inf") and x.step is not None]
     first = _steps(timeline, findings, omitted)
     second = _steps(explorer.timeline(True), findings, omitted) if explorer.has_second_run else None
-    trouble = trouble_of([x for x in onsets if x.step == onsets[0].step])
-    return {"first": first, "second": second, "maps": maps, "trouble": trouble}
+    return {"first": first, "second": second, "maps": maps}
 
 
 def _maps(timeline: Timeline, recorded: bool) -> list[ReportedMap]:
     run_map = timeline.map_of(recorded)
     run_map.read_all()
-    return [{"figure": x, "slice": run_map.whole(x)} for x in run_map.figures or ["growth"]]
+    figures, trouble = run_map.figures or ["growth"], run_map.trouble()
+    return [{"figure": x, "slice": run_map.whole(x), "trouble": trouble} for x in figures]
 
 
 def _steps(timeline: Timeline, findings: Findings, omitted: list[str]) -> ReportedSteps:

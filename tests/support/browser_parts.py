@@ -26,8 +26,10 @@ def open_leaf(browser, path):
 def read_cell(browser, across, down):
     """Point at a fraction of the heatmap, and give the readout."""
     expect(browser.locator(".pt-heatmap")).to_have_attribute("aria-busy", "false")
-    box = browser.locator("canvas").bounding_box()
-    browser.locator("canvas").hover(
-        position={"x": box["width"] * across, "y": box["height"] * down}
-    )
-    return browser.locator(".pt-readout")
+    point_at(browser.locator(".pt-heatmap canvas"), across, down)
+    return browser.locator(".pt-heatmap .pt-readout")
+
+
+def point_at(element, across, down):
+    box = element.bounding_box()
+    element.hover(position={"x": box["width"] * across, "y": box["height"] * down})

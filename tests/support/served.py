@@ -9,12 +9,17 @@ from pathlib import Path
 COMMAND = [str(Path(sys.executable).with_name("pytree-nb")), "browse"]
 
 
+def _heed_ctrl_c():
+    """A shell's background job, as the tests may be, passes on that it ignores it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def serving(*arguments, cwd=None):
     """Gives the URL. The server must end on Ctrl-C, and must have complained of nothing."""
     command = [*COMMAND, *map(str, arguments), "--no-open"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=cwd, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=cwd, text=True, preexec_fn=_heed_ctrl_c, **pipes) as process:
         try:
             url = process.stdout.readline().strip()
             assert url, process.stderr.read()

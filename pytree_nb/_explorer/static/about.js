@@ -45,7 +45,7 @@ export class About {
           {},
           sources.length > 1 && h("b", {}, title),
           entryList(facts),
-          metadata.length > 0 ? entryList(metadata) : h("p.faint", {}, "It has no metadata."),
+          metadata.length > 0 ? [h("b", {}, "Metadata"), entryList(metadata)] : h("p.faint", {}, "It has no metadata."),
           more > 0 && h("p.faint", {}, `${plural(more, "more entry is", "more entries are")} left out.`),
         ),
       ),

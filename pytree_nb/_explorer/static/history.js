@@ -132,7 +132,7 @@ export class History {
     if (signature !== this.signature)
       put(this.chooser, options.length > 0 && menu("What to plot", options, chosen, (value) => this.choose(value)));
     this.signature = signature;
-    const label = !series ? "Open a leaf to plot its statistics" : statistic ? series.request.path || "(root)" : "";
+    const label = !series ? "Open a leaf to plot it" : statistic ? series.request.path || "(root)" : "";
     put(this.label, h("bdi", { title: label }, label));
     this.paintChart();
   }

@@ -120,20 +120,19 @@ export class Treemap {
     for (const [i, { parent }] of blocks.entries()) children[parent]?.push(i);
     /** @type {HTMLElement[]} */
     const drawn = [];
-    /** @type {(i: number, box: Box) => void} */
-    const draw = (i, box) => {
+    /** @type {(i: number, box: Box, above?: string) => void} A part with no heading passes its name down. */
+    const draw = (i, box, above = "") => {
       const block = blocks[i];
-      const titled = block.parent >= 0 || block.name !== "";
-      const headed = titled && !block.sums && box.height > 3 * HEADING && box.width > 44;
-      if (block.sums || headed) drawn.push(this.box(block, box, block.sums ? colourOf(block.sums) : null));
+      const name = [above, block.name].filter(Boolean).join(".");
+      const order = children[i].filter((x) => blocks[x].weight > 0).sort((a, b) => blocks[b].weight - blocks[a].weight);
+      const weights = order.map((child) => blocks[child].weight);
+      const forks = weights[0] < 0.9 * block.weight;
+      const headed = name !== "" && forks && box.height > 3 * HEADING && box.width > 44;
+      if (block.sums || headed) drawn.push(this.box({ ...block, name }, box, block.sums ? colourOf(block.sums) : null));
       const inner = headed
         ? { x: box.x + 2, y: box.y + HEADING, width: box.width - 4, height: box.height - HEADING - 2 }
         : box;
-      const order = children[i]
-        .filter((child) => blocks[child].weight > 0)
-        .sort((a, b) => blocks[b].weight - blocks[a].weight);
-      const weights = order.map((child) => blocks[child].weight);
-      for (const [place, own] of squarify(weights, inner).entries()) draw(order[place], own);
+      for (const [place, own] of squarify(weights, inner).entries()) draw(order[place], own, headed ? "" : name);
     };
     if (blocks.length && area.clientWidth) draw(0, { x: 0, y: 0, width: area.clientWidth, height: area.clientHeight });
     put(area, drawn, !blocks.length && h("div.empty", {}, "No array is listed."));

@@ -26,6 +26,7 @@ export type ReportedSteps = {
 export type ReportedMap = {
   figure: MapFigure;
   slice: MapSlice;
+  trouble: Trouble | null;
 };
 
 /** A run, and any `second` that is laid over its plots. */
@@ -33,7 +34,6 @@ export type ReportedRun = {
   first: ReportedSteps;
   second: ReportedSteps | null;
   maps: Array<ReportedMap>;
-  trouble: Trouble | null;
 };
 
 /** One finding of `check`. */

@@ -69,7 +69,7 @@ export function storedReplies(contents) {
       const paths = [...new Set(mapsOf(recorded).flatMap(({ slice }) => slice.paths))];
       return { paths: paths.filter(searchFor(query, paths)) };
     },
-    trouble: () => ({ trouble: run?.trouble ?? null }),
+    trouble: ({ recorded }) => mapsOf(recorded)[0],
   };
   return {
     frozen: true,

@@ -32,6 +32,7 @@ NOTEBOOKS = ("IPython", "anywidget", "ipywidgets", "traitlets")
 NOTEBOOKS += ("pytree_nb._widget", "pytree_nb._namespace", "pytree_nb._magics")
 ROWS = "rows", {"listing": LISTING, "start": 0, "count": 9, "visible": [0, 9], "work": True}
 SIDE = {"path": "w", "side": "values"}
+MAP = {"recorded": False}
 TILE = SIDE | {"axes": [None, 0], "index": [0], "start": [0, 0], "size": [1, 2], "bins": [9, 9]}
 
 
@@ -76,6 +77,12 @@ def test_every_operation_answers_for_a_store(folder):
         ("steps", {}),
         ("series", {"path": "w", "after": None}),
         ("count", {}),
+        ("poll", {}),
+        ("map", {"figure": "growth", "version": 0, "steps": 0, "rows": 0, "download": False} | MAP),
+        ("mapSearch", {"query": "w"} | MAP),
+        ("trouble", MAP),
+        ("treemap", {"listing": LISTING, "weight": "size"}),
+        ("about", {}),
         ("go", {"step": 10}),
         ("compare", {"step": 20}),
         ("refresh", {}),
@@ -88,7 +95,7 @@ def test_every_operation_answers_for_a_store(folder):
         ("tile", TILE | {"side": "difference", "pooling": "extreme"}),
         ROWS,
     ]
-    assert {op for op, _ in requests} == OPERATIONS.keys()
+    assert {op for op, _ in requests} == OPERATIONS.keys() - {"spectrum"}  # it takes a matrix
     steps, series, *others, tile, page = answers(folder, "run", *requests)
     assert [x["step"] for x in steps["steps"]] == [10, 20]
     assert [x["mean"] for x in series["points"]] == [5, 10]

@@ -1,0 +1,135 @@
+"""Reports, opened from disk in Chromium."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from browser_parts import names, point_at, press, read_cell, row
+from playwright.sync_api import expect
+from widget_page import LISTING
+
+import pytree_nb as pt
+from pytree_nb._cli import main
+from pytree_nb._explorer.explorer import Explorer
+from pytree_nb._explorer.subjects import HeldSubject
+from pytree_nb._report import leaves
+
+RNG = np.random.default_rng(0)
+LAYERS = {
+    f"h.{i}.{part}": RNG.normal(size=(i + 1, len(part)))
+    for i in (0, 1, 10)
+    for part in ("attn.q", "attn.bias", "mlp")
+}
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    """Opens a report, which must ask for nothing else."""
+    asked, file = [], tmp_path / "page.html"
+    page.on("request", lambda request: asked.append(request.url))
+
+    def opened(source, other=None):
+        pt.report(source, file, other)
+        page.goto(file.as_uri())
+        return page.locator(".pt-browser")
+
+    yield opened
+    assert {x for x in asked if not x.startswith(("blob:", "data:"))} == {file.as_uri()}
+
+
+def test_it_folds_searches_and_sorts_as_the_explorer_does(show):
+    browser, explorer = show(LAYERS), Explorer(HeldSubject(LAYERS))
+
+    def expected(**listing):
+        request = {"listing": LISTING | listing, "start": 0, "count": 99, "visible": [0, 99]}
+        return [x["name"] for x in explorer.answer("rows", request | {"work": True})["rows"]]
+
+    expect(names(browser)).to_have_text(expected())
+    row(browser, ".h.1").click()
+    expect(names(browser)).to_have_text(expected(folds={".h.1": False}))
+    press(browser, "Unfold all")
+    press(browser, "Mean")
+    expect(names(browser)).to_have_text(expected(base="open", sort="mean", descending=True))
+    for query in (
+        "h.1",
+        "h.1 h.0",
+        "attn bias",
+        "*.q",
+        "re:0.*q",
+        "h.1* !*bias",
+        "h.1.",
+        "(",
+        "re:(",
+    ):
+        browser.get_by_label("Search").fill(query)
+        found = expected(query=query, flat=True, sort="mean", descending=True)
+        expect(names(browser)).to_have_text(found)
+
+
+def test_names_stay_text(show, page):
+    name = "</script><img src=x onerror=alert(1)><!--"
+    browser = show({name: np.array([[1.0, np.nan]]), "__proto__": np.ones(1)})
+    expect(names(browser)).to_have_text([re.compile(re.escape(name)), "__proto__"])
+    browser.locator(".pt-findings button").click()
+    expect(read_cell(browser, 0.2, 0.5)).to_have_text("[0, 0] = 1.0")
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_a_comparison_has_the_most_changed_first_and_draws_the_difference(show):
+    browser = show(
+        {"a": np.ones((2, 2)), "b": np.ones((2, 2))}, {"a": np.ones((2, 2)), "b": np.eye(2)}
+    )
+    expect(names(browser)).to_have_text(["b", "a"])
+    names(browser).first.click()
+    expect(read_cell(browser, 0.9, 0.1)).to_have_text("[0, 1] = -1.0")
+
+
+def test_a_run_has_its_findings_its_map_and_its_plots(show, run):
+    browser = show("run", "calm")
+    expect(browser.locator("summary").first).to_contain_text("first shows at step 30, in h.2.w")
+    press(browser, "Run map")
+    browser.locator(".pt-trouble").click()
+    browser.get_by_label("What to plot").select_option(label="max")
+    point_at(browser.locator(".pt-plot"), 0.7, 0.5)
+    expect(browser.locator(".pt-tip")).to_have_text("step 30: 60, against 6")
+    browser.locator("[data-step='10']").click()
+    expect(browser.get_by_role("status")).to_contain_text("has the table of run@40 alone")
+
+
+def test_it_says_which_heatmaps_found_no_room_and_keeps_the_broken_leafs(show, monkeypatch):
+    monkeypatch.setattr(leaves, "_HEATMAP_BYTES", 100)
+    browser = show({"big": np.eye(9), "bad": np.full((4, 4), np.nan), "w": np.eye(5)})
+    expect(browser.locator(".pt-omitted")).to_contain_text("The heatmaps of 2 leaves")
+    row(browser, "=bad").click()
+    expect(browser.locator(".pt-legend")).to_contain_text("NaN")
+
+
+def test_it_replaces_a_report_and_no_other_file(run, capsys):
+    assert [main(["report", "run", "-o", "out/page.html"]) for _ in range(2)] == [0, 0]
+    Path("mine.html").write_text("mine")
+    assert main(["report", "run", "-o", "mine.html"]) == 2
+    assert "is no report. To replace it, pass --overwrite" in capsys.readouterr().err
+    assert (Path("mine.html").read_text(), os.listdir("out")) == ("mine", ["page.html"])
+
+
+def test_a_urls_secret_is_not_in_it(show, site, page, tmp_path):
+    pt.save({"w": np.ones(2)}, tmp_path / "m.h5")
+    site.files["m.h5"] = (tmp_path / "m.h5").read_bytes()
+    expect(names(show(f"{site.url}/m.h5?key=hunter2"))).to_have_text(["w"])
+    unpack = """async () => {
+        const bytes = Uint8Array.from(atob(window.data.textContent), (x) => x.charCodeAt(0));
+        return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+    }"""  # noqa: E501
+    held = page.evaluate(unpack) + page.content()
+    assert ("m.h5" in held, "hunter2" in held) == (True, False)
+
+
+@pytest.mark.trial
+def test_gpt2s_is_under_5_mb_with_every_heatmap(show, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    browser = show(hf_hub_download("openai-community/gpt2", "model.safetensors"))
+    assert (tmp_path / "page.html").stat().st_size < 5e6
+    expect(browser.locator(".pt-omitted li")).to_have_text([re.compile("^The values themselves")])
