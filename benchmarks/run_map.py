@@ -53,14 +53,9 @@ def main():
             report("the first cells", time.perf_counter() - began, unit="s")
             expect(page.locator(".pt-map")).to_have_attribute("aria-busy", "false", timeout=300_000)
             report("all cells, and the first trouble", time.perf_counter() - began, unit="s")
-            pans = ["ArrowRight", "ArrowLeft"] * 20
-            report(
-                "a frame of the whole map",
-                statistics.median(page.evaluate(FRAMES, pans)),
-                unit="ms",
-            )
-            zoomed = page.evaluate(FRAMES, ["+", *pans])
-            report("a frame, zoomed in once", statistics.median(zoomed), unit="ms")
+            frames = page.evaluate(FRAMES, ["+", *["ArrowRight", "ArrowLeft"] * 5, "-"] * 10)
+            report("a frame while zooming and panning", statistics.median(frames), unit="ms")
+            report("the slowest of those frames", max(frames), unit="ms")
 
 
 if __name__ == "__main__":

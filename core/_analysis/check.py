@@ -40,6 +40,8 @@ class Finding:
 class Findings(Tabular, list[Finding]):
     """A list of findings that shows itself as a table."""
 
+    _notes: Sequence[str] = ()  # an older release's pickle has none
+
     def __init__(
         self, findings: Iterable[Finding] = (), checked: str = "", notes: Sequence[str] = ()
     ) -> None:

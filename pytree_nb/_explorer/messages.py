@@ -415,12 +415,14 @@ class MapSlice(TypedDict):
     `buffer` has, for each step, the natural logarithm of each row's figure as a little-endian
     float16: NaN where there is none, and infinity for a leaf with NaN or Inf. Only one step in
     `stride` is shown. If `download` is above 0, the next step needs so many bytes from afar.
+    `moments` says of each path whether it is an optimizer's.
     """
 
     version: int
     recorded: bool
     figures: list[MapFigure]
     paths: list[str]
+    moments: list[bool]
     steps: list[int]
     total: int
     stride: int
@@ -454,6 +456,7 @@ class Block(TypedDict):
     """A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`."""
 
     name: str
+    joint: str
     parent: int
     weight: float
     path: NotRequired[str]

@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 
+from ..core._analysis import name_heuristics as roles
 from ..core._analysis.check import Finding
 from ..core._analysis.stats import download_for_stats
 from ..core._arrays.spec import Array
@@ -153,6 +154,7 @@ class RunMap:
             "recorded": self.is_recorded,
             "figures": self.figures,
             "paths": [self.paths[i] for i in rows[known:]],
+            "moments": [roles.optimizer_slot(self.paths[i], ()) is not None for i in rows[known:]],
             "steps": [self._shown[i][0] for i in places],
             "total": len(self._saves[:: self._stride]),
             "stride": self._stride,
@@ -167,7 +169,7 @@ class RunMap:
         bases = self._bases(figure, rows)
         cells = np.empty((len(places), len(rows)), "<f2")
         for cell, at in zip(cells, places, strict=True):
-            step, scales, broken, counts = columns[at]
+            step, scales, sizes, broken, counts = columns[at]
             scales = _padded(scales, len(paths) + 1)
             with np.errstate(all="ignore"):
                 if figure == "nonfinite":
@@ -177,7 +179,9 @@ class RunMap:
                     before = columns[max(at - 1, 0)]
                     earlier = _padded(before.scales, len(scales))
                     values = np.abs(scales - earlier) / (step - before.step)
-                    values[values > 0] /= np.fmax(scales, earlier)[values > 0]
+                    values[values > 0] /= np.where(earlier, earlier, np.nan)[values > 0]
+                elif figure == "gradient":
+                    values = scales * np.sqrt(_padded(sizes, len(scales)))
                 elif figure == "ratio":
                     values = scales / scales[bases]
                 else:
@@ -191,8 +195,6 @@ class RunMap:
     def _bases(self, figure: m.MapFigure, rows: Array) -> Array:
         """What each leaf's scale is divided by or, for a ratio, the leaf by whose scale."""
         norms, count = self._norms, len(self._norms.paths) + 1
-        if figure == "gradient":
-            return np.array([*((math.prod(x) or 1) ** -0.5 for x in norms.shapes), 1])
         if figure != "ratio":
             return _padded(self._firsts, count)
         weights = np.full(count, -1)

@@ -30,13 +30,18 @@ def treemap(table: LeafTable, listed: VisibleRows, weight: m.Weight) -> m.Treema
     def weight_of(node: Node) -> float:
         return float(weights[members([node.leaves]) if node.leaf is None else node.leaf].sum())
 
-    def add(name: str, parent: int, amount: float) -> m.Block:
-        blocks.append({"name": shorten(name, 300), "parent": parent, "weight": amount})
+    def add(name: str, parent: int, amount: float, joint: str = ": ") -> m.Block:
+        blocks.append(
+            {"name": shorten(name, 300), "joint": joint, "parent": parent, "weight": amount}
+        )
         return blocks[-1]
 
     def descend(top: Node, parent: int) -> None:
         name, node, _ = listed.run_from(top)
-        own, block = len(blocks), add(name, parent, weight_of(node))
+        own, block = (
+            len(blocks),
+            add(name if top.name else name[1:], parent, weight_of(node), top.joint),
+        )
         if node.leaf is not None:
             block["path"] = table.paths[node.leaf]
         else:

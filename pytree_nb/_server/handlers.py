@@ -7,6 +7,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 
 from tornado.web import Application, HTTPError, RequestHandler
 
@@ -51,7 +52,8 @@ class _Guarded(RequestHandler):
                 return as_json({"error": explain(error)})
 
         self.set_header("Content-Type", "application/json")
-        self.write(await asyncio.to_thread(answer))
+        with suppress(RuntimeError, asyncio.CancelledError):  # Ctrl-C is ending the server
+            self.write(await asyncio.to_thread(answer))
 
 
 class _Page(_Guarded):

@@ -26,11 +26,13 @@ class StepNorms(NamedTuple):
 
     Attributes:
         scales: The root mean square of the finite values; NaN for a leaf that the step lacks.
+        sizes: The number of elements. Steps that agree in them share one array.
         broken: The leaves that hold NaN or Inf and should not, and `counts` how many each.
     """
 
     step: int
     scales: Array
+    sizes: Array
     broken: Array
     counts: Array
 
@@ -48,6 +50,7 @@ class Norms:
         self._numbers: dict[str, int] = {}
         self._weights: set[int] = set()
         self._last: list[tuple[Names, Array]] = []
+        self._sizes: Array = np.empty(0)
 
     def number_of(self, path: str) -> int | None:
         return self._numbers.get(path)
@@ -61,13 +64,21 @@ class Norms:
             self._weights.add(number)
         return number
 
+    def _blank(self) -> tuple[Array, Array, Array]:
+        count = len(self.paths)
+        return np.full(count, np.nan), np.zeros(count), np.zeros(count)
+
+    def _packed(self, step: int, scales: Array, sizes: Array, counts: Array) -> StepNorms:
+        self._sizes = self._sizes if np.array_equal(sizes, self._sizes) else sizes
+        return StepNorms(step, scales, self._sizes, np.flatnonzero(counts), counts[counts > 0])
+
     def of_checkpoint(self, step: int, flat: Flat) -> StepNorms:
         found = {self._note(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
-        scales, counts = np.full(len(self.paths), np.nan), np.zeros(len(self.paths))
+        scales, sizes, counts = self._blank()
         for i, leaf in found.items():
-            scales[i] = leaf.l2 / math.sqrt(leaf.size or 1)
+            scales[i], sizes[i] = leaf.l2 / math.sqrt(leaf.size or 1), leaf.size
             counts[i] = (leaf.nan or leaf.inf) and sum(troubling_in(self.paths[i], leaf))
-        return StepNorms(step, scales, np.flatnonzero(counts), counts[counts > 0])
+        return self._packed(step, scales, sizes, counts)
 
     def _numbers_in(self, sheet: Sheet) -> Array:
         """Most records of a run have the names of the one before."""
@@ -82,14 +93,14 @@ class Norms:
     def of_record(self, step: int, sheets: Iterable[Sheet]) -> StepNorms:
         """A later file of the step replaces what an earlier one says of its paths."""
         numbered = [(self._numbers_in(sheet), sheet.figures) for sheet in sheets]
-        scales, counts = np.full(len(self.paths), np.nan), np.zeros(len(self.paths))
+        scales, sizes, counts = self._blank()
         for at, table in numbered:
             scales[at] = table["l2"] / np.sqrt(np.maximum(table["size"], 1))
-            counts[at] = table["nan"]
+            sizes[at], counts[at] = table["size"], table["nan"]
             for i in np.flatnonzero(table["inf"]).tolist():
                 size, nan, inf = table[i].tolist()[:3]
                 counts[at[i]] = sum(troubling(self.paths[at[i]], nan, inf, scalar=size == 1))
-        return StepNorms(step, scales, np.flatnonzero(counts), counts[counts > 0])
+        return self._packed(step, scales, sizes, counts)
 
     def onsets(self, steps: Sequence[StepNorms], *, recorded: bool) -> list[Finding]:
         """The jumps and the NaN that show first, by the rules of `check`."""
@@ -99,12 +110,12 @@ class Norms:
             Finding(path, "nan", "it holds NaN or Inf", steps[doomed].step)
             for path in in_order_of_computation(broken)
         ]
-        steps, trained = steps[: doomed + 1], sorted(self._weights)
+        steps = steps[: doomed + 1]
         scales = np.full((len(steps), len(self.paths)), np.nan)
         for row, x in zip(scales, steps, strict=True):
             row[: len(x.scales)] = x.scales
             row[x.broken] = np.nan
-        scales[:, np.setdiff1d(range(len(self.paths)), trained)] = np.nan
+        scales[:, [i not in self._weights for i in range(len(self.paths))]] = np.nan
         courses = Courses([x.step for x in steps], self.paths, scales, found)
         found = of_courses(courses) if recorded else [*self._jumps(courses), *found]
         found = [x for x in found if x.kind != "all_zero"]

@@ -11,7 +11,7 @@ export const VALUES = Float32Array.from({ length: 1 << 16 }, (_, bits) => {
   const size = exponent === 31 ? special : exponent ? (1024 + fraction) * 2 ** (exponent - 25) : fraction * 2 ** -24;
   return bits >> 15 ? -size : size;
 });
-export const ABSENT = 0x7e00;
+export const [ABSENT, BROKEN, ZERO] = [0x7e00, 0x7c00, 0xfc00];
 const SAMPLE = 200_000;
 
 /**
@@ -29,6 +29,8 @@ function ranksOf(twoSided) {
 export class MapCells {
   /** @type {string[]} */
   paths = [];
+  /** @type {boolean[]} */
+  moments = [];
   /** @type {number[]} */
   steps = [];
   /** @type {Uint16Array[]} For each step, by row. Rows that came later are beyond its end. */
@@ -51,6 +53,7 @@ export class MapCells {
     const cells = new Uint16Array(new Uint8Array(buffer, byteOffset, byteLength).slice().buffer);
     this.last = slice;
     this.paths = this.paths.concat(slice.paths);
+    this.moments = this.moments.concat(slice.moments);
     const height = this.paths.length;
     for (const [i, step] of slice.steps.entries()) {
       this.steps.push(step);
@@ -60,9 +63,11 @@ export class MapCells {
 
   /**
    * The logarithms that the colours span: all but the few farthest out.
-   * @param {Int32Array} order The rows that are shown.
+   * @param {Int32Array} shown The rows. An optimizer's moments swing widely, so they count only if they are alone.
    */
-  span(order) {
+  span(shown) {
+    const weights = shown.filter((row) => !this.moments[row]);
+    const order = weights.length && this.figure !== "nonfinite" ? weights : shown;
     const [all, found] = [order.length * this.columns.length, /** @type {number[]} */ ([])];
     for (let i = 0; i < all; i += 1 + Math.floor((((i * 0.618) % 1) * 2 * all) / SAMPLE)) {
       const value = VALUES[this.columns[Math.floor(i / order.length)][order[i % order.length]] ?? ABSENT];

@@ -7,7 +7,7 @@
 
 import { h, penOf, put } from "./dom.js";
 import { whole } from "./format.js";
-import { VALUES } from "./map_cells.js";
+import { BROKEN, VALUES, ZERO } from "./map_cells.js";
 import { figureText, mapColours } from "./map_figures.js";
 import { rgb } from "./paint.js";
 
@@ -16,12 +16,19 @@ import { rgb } from "./paint.js";
 const TALLEST_ROW = 22;
 const TICK = 90; // pixels between the labels of steps
 
+/** @param {Region} region */
+export function areaOf({ size }) {
+  return size[0] * size[1];
+}
+
 export class MapPicture {
   labels = h("div.map-labels");
   ticks = h("div.map-ticks");
   colourbar = h("div.colourbar");
   legend = h("div.legend");
-  image = h("canvas");
+  /** @type {{ image: HTMLCanvasElement, region: Region }[]} The widest so far, and above it the last. */
+  layers = [];
+  signature = "";
   /** @type {ReturnType<MapCells["pool"]> | null} */
   pooled = null;
 
@@ -41,6 +48,7 @@ export class MapPicture {
    * @param {boolean} dark
    */
   recolour(cells, rows, dark) {
+    [this.layers, this.signature] = [[], ""];
     const span = cells.span(rows.order);
     this.colours = mapColours(cells.figure, span, dark);
     const background = `linear-gradient(to top, ${this.colours.stops.map(rgb).join(", ")})`;
@@ -58,28 +66,56 @@ export class MapPicture {
   }
 
   /**
+   * Make the image of a region, unless the last one is of it.
+   * @param {MapCells} cells
+   * @param {MapRows} rows
+   * @param {Region} region
+   */
+  pool(cells, rows, region) {
+    const { canvas, colours } = this;
+    const [height, width] = [
+      Math.min(region.size[0], canvas.clientHeight),
+      Math.min(region.size[1], canvas.clientWidth),
+    ];
+    const signature = JSON.stringify([region, height, width]);
+    if (!colours || !width || !height || signature === this.signature) return;
+    [this.signature, this.pooled] = [signature, cells.pool(rows.order, region, height, width)];
+    const [{ bits }, pixels, image] = [this.pooled, new Uint32Array(height * width), h("canvas", { height, width })];
+    for (let i = 0; i < bits.length; i++) pixels[i] = colours.pixel(bits[i]);
+    penOf(image).putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width), 0, 0);
+    const [widest] = this.layers;
+    this.layers = [...(widest && areaOf(widest.region) > areaOf(region) ? [widest] : []), { image, region }];
+    /** @type {(code: number, text: string, colour: number[]) => HTMLElement | false} */
+    const key = (code, text, colour) =>
+      cells.figure !== "nonfinite" &&
+      bits.includes(code) &&
+      h("span", {}, h("i.swatch", { style: { background: rgb(colour) } }), text);
+    put(this.legend, key(BROKEN, "NaN or Inf", colours.broken), key(ZERO, "zero", colours.zero));
+  }
+
+  /**
+   * Draw the images as they lie in `region`, which they do not match while it moves.
    * @param {MapCells} cells
    * @param {MapRows} rows
    * @param {Region} region
    * @param {{ trouble: Mark | null, open: Mark }} marks
    */
   paint(cells, rows, region, marks) {
-    const { canvas, colours, image } = this;
+    const { canvas, colours } = this;
     const [width, height, ratio] = [canvas.clientWidth, canvas.clientHeight, window.devicePixelRatio || 1];
     if (!colours || !width || !height) return;
-    [image.height, image.width] = [Math.min(region.size[0], height), Math.min(region.size[1], width)];
-    this.pooled = cells.pool(rows.order, region, image.height, image.width);
-    const pixels = new Uint32Array(this.pooled.bits.length);
-    const { bits } = this.pooled;
-    for (let i = 0; i < bits.length; i++) pixels[i] = colours.pixel(bits[i]);
-    penOf(image).putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), image.width), 0, 0);
     [canvas.width, canvas.height] = [Math.round(width * ratio), Math.round(height * ratio)];
     const pen = penOf(canvas);
     pen.scale(ratio, ratio);
     pen.imageSmoothingEnabled = false;
-    pen.drawImage(image, 0, 0, width, height);
     /** @type {Pair} */
     const per = [height / region.size[0], width / region.size[1]];
+    for (const { image, region: own } of this.layers) {
+      const [top, left] = per.map((pixels, i) => (own.start[i] - region.start[i]) * pixels);
+      const [tall, wide] = per.map((pixels, i) => own.size[i] * pixels);
+      pen.clearRect(left, top, wide, tall);
+      pen.drawImage(image, left, top, wide, tall);
+    }
     const bands = rows.bands(region.start[0], region.size[0], per[0]);
     pen.fillStyle = colours.palette.halo;
     for (const { start } of bands.slice(1)) pen.fillRect(0, Math.round((start - region.start[0]) * per[0]), width, 1);
@@ -98,12 +134,6 @@ export class MapPicture {
     mark(marks.open, colours.palette.ring, []);
     if (marks.trouble) mark(marks.trouble, rgb(colours.palette.nan), [4, 3]);
     this.label(bands, rows.prefix, cells.steps, region, per);
-    /** @type {(value: number, text: string, colour: number[]) => HTMLElement | false} */
-    const key = (value, text, colour) =>
-      cells.figure !== "nonfinite" &&
-      bits.includes(VALUES.indexOf(value)) &&
-      h("span", {}, h("i.swatch", { style: { background: rgb(colour) } }), text);
-    put(this.legend, key(Infinity, "NaN or Inf", colours.broken), key(-Infinity, "zero", colours.zero));
   }
 
   /**

@@ -409,6 +409,7 @@ export type MapSlice = {
   recorded: boolean;
   figures: Array<MapFigure>;
   paths: Array<string>;
+  moments: Array<boolean>;
   steps: Array<number>;
   total: number;
   stride: number;
@@ -438,6 +439,7 @@ export type TroubleReply = {
 /** A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`. */
 export type Block = {
   name: string;
+  joint: string;
   parent: number;
   weight: number;
   path?: string;

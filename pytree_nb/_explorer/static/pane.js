@@ -99,6 +99,9 @@ export class Pane {
     put(
       this.top,
       h("span.pane-name", { title: path }, h("bdi", {}, path || "(root)")),
+      this.app.overview.step !== null &&
+        !this.app.overview.other &&
+        h("span.at-step", {}, `at step ${whole(this.app.overview.step)}`),
       h("span.spec", {}, [...new Set(sides.map(specText))].join("  →  ")),
       h("span.spring"),
       expression && [

@@ -11,7 +11,7 @@ import { h, put } from "./dom.js";
 import { bytes, leaves, plural, whole } from "./format.js";
 import { MapCells } from "./map_cells.js";
 import { FIGURES, figureText } from "./map_figures.js";
-import { MapPicture } from "./map_picture.js";
+import { areaOf, MapPicture } from "./map_picture.js";
 import { MapRows } from "./map_rows.js";
 import { MapWindow } from "./map_window.js";
 
@@ -20,6 +20,8 @@ const KINDS = [
   [true, "Records"],
   [false, "Checkpoints"],
 ];
+
+const [QUICK_CELLS, REST_MS] = [500_000, 120];
 
 export class RunMap {
   /** @type {MapFigure} */
@@ -36,6 +38,7 @@ export class RunMap {
   asked = "";
   signature = "";
   frame = 0;
+  moving = 0;
   tools = h("div.tools");
   readout = h("div.readout");
   empty = h("div.empty", { hidden: true });
@@ -45,7 +48,7 @@ export class RunMap {
     this.app = app;
     this.load = coalesced(() => this.fetch(), app.fail);
     this.window = new MapWindow({
-      onMove: () => this.paint(),
+      onMove: () => this.move(),
       onPoint: () => this.describe(),
       onPick: (at) => this.pick(at),
     });
@@ -62,6 +65,7 @@ export class RunMap {
   choose(changes) {
     Object.assign(this, changes);
     this.app.moved();
+    this.picture.element.classList.add("pt-outdated");
     return this.load();
   }
 
@@ -112,6 +116,7 @@ export class RunMap {
     put(this.empty, more ? "Reading the run…" : cells.paths.length ? "The search finds no row." : "No figures yet.");
     this.paintTools();
     this.recolour();
+    this.picture.element.classList.toggle("pt-outdated", this.asked !== `${this.figure} ${this.recorded}`);
     return more || this.asked !== `${this.figure} ${this.recorded}`;
   }
 
@@ -126,11 +131,26 @@ export class RunMap {
     this.paint();
   }
 
+  /** Pooling many cells takes several frames, so it waits until the view rests. */
+  move() {
+    clearTimeout(this.moving);
+    const rest = () => {
+      this.moving = 0;
+      this.paint();
+    };
+    this.moving = areaOf(this.window.region) > QUICK_CELLS ? setTimeout(rest, REST_MS) : 0;
+    this.paint();
+  }
+
   paint() {
     this.frame ||= requestAnimationFrame(() => {
       const { app, cells } = this;
-      const open = { step: app.pane.path === null ? null : app.overview.step, path: app.pane.path };
+      const { step, record } = app.overview;
+      const isOnMap = app.pane.path !== null && record === cells?.last.recorded && cells.steps.includes(step ?? -1);
+      const open = { step: isOnMap ? step : null, path: app.pane.path };
       this.frame = 0;
+      if (cells && !(this.moving && this.picture.layers.length))
+        this.picture.pool(cells, this.rows, this.window.region);
       if (cells) this.picture.paint(cells, this.rows, this.window.region, { trouble: this.trouble, open });
       this.describe();
     });
@@ -175,7 +195,7 @@ export class RunMap {
   describe() {
     const { cells, rows } = this;
     if (!cells) return;
-    const cell = this.window.pointer && this.picture.cellAt(this.window.pointer, rows.order.length);
+    const cell = !this.moving && this.window.pointer && this.picture.cellAt(this.window.pointer, rows.order.length);
     if (cell) {
       const place = `${rows.paths[cell.row]} at step ${whole(cells.steps[cell.column])}`;
       const sign = Number.isFinite(cell.value) ? " ≈ " : ": ";
@@ -186,6 +206,8 @@ export class RunMap {
     const read = cells.steps.length < total ? `${whole(cells.steps.length)} of ` : "";
     const notes = [
       `${leaves(rows.order.length)}${rows.prefix && ` in ${rows.prefix}*`} over ${read}${plural(total, "step")}`,
+      cells.figure === "growth" && cells.steps.length > 0 && `against step ${whole(cells.steps[0])}`,
+      this.app.overview.secondRun !== null && "of the first run only",
       stride > 1 && `only one step in ${whole(stride)} is shown`,
       unread > 0 && `${plural(unread, "step")} cannot be read`,
     ];
@@ -194,7 +216,7 @@ export class RunMap {
 
   /** @param {Pair} at */
   pick(at) {
-    const cell = this.picture.cellAt(at, this.rows.order.length);
+    const cell = !this.moving && this.picture.cellAt(at, this.rows.order.length);
     if (cell && this.cells) this.open(this.rows.paths[cell.row], this.cells.steps[cell.column]);
   }
 

@@ -183,6 +183,18 @@ class Drawing {
     ];
   }
 
+  /** Where the other run first has NaN or Inf. Its line may go on, over the finite values. */
+  secondTrouble() {
+    const { second } = this.plot;
+    const at = second?.line.findIndex((value, i) => second.broken[i] || !Number.isFinite(value ?? 0)) ?? -1;
+    if (!second || at < 0) return null;
+    const [x, label] = [this.x(at, second), `second run non-finite: step ${whole(second.steps[at].step)}`];
+    return [
+      svg("path.second-line", { d: `M${x} ${this.top}V${this.bottom}` }),
+      text("second-label", x + (x < this.middle ? 4 : -4), this.top + 11, x < this.middle ? "start" : "end", label),
+    ];
+  }
+
   /** A flag below each tagged step, and a ring around the best. */
   marks() {
     const { steps, line } = this.plot;
@@ -264,6 +276,7 @@ export function stepPlot(plot, view) {
     now >= 0 && drawing.rule("now", now),
     plot.second && drawing.curves(plot.second, "second-"),
     drawing.curves(plot),
+    drawing.secondTrouble(),
     drawing.marks(),
     hover,
   );

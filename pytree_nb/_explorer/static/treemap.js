@@ -8,7 +8,7 @@
 import { coalesced } from "./coalesced.js";
 import { button, choice, menu } from "./controls.js";
 import { h, put } from "./dom.js";
-import { bytes, count, number, percent } from "./format.js";
+import { bytes, clamp, count, number, percent } from "./format.js";
 import { colouring, rgb } from "./paint.js";
 import { squarify } from "./squarify.js";
 
@@ -95,9 +95,16 @@ export class Treemap {
   /** Colours go by the logarithm, since the figures span many orders of magnitude. */
   colours() {
     const [, , figureOf] = this.shown;
-    const known = this.blocks.map(({ sums }) => (sums ? figureOf(sums) : 0)).filter((x) => x > 0 && x < Infinity);
-    const [low, high] = [Math.min(...known), Math.max(...known)];
-    const { of, palette, gradient } = colouring({ low: 0, high: 1 }, this.app.dark === true);
+    const all = this.blocks.flatMap(({ sums, weight }) => (sums ? [{ value: figureOf(sums), weight }] : []));
+    const positive = all.filter(({ value }) => value > 0 && value < Infinity);
+    // A leaf that is too small to see, such as a list of positions, must not wash out the others.
+    const largest = positive.reduce((most, { weight }) => Math.max(most, weight), 0);
+    const known = positive.filter(({ weight }) => weight > largest / 1000).map(({ value }) => value);
+    const [low, high] = [Math.min, Math.max].map((pick) => known.reduce((a, b) => pick(a, b), known[0]));
+    const { of, palette } = colouring({ low: 0, high: 1 }, this.app.dark === true);
+    /** @param {number} share The palest colours are kept for zero. */
+    const shade = (share) => of(0.15 + 0.85 * clamp(share, 0, 1));
+    const gradient = `linear-gradient(to top, ${[0, 0.25, 0.5, 0.75, 1].map((x) => rgb(shade(x)))})`;
     const ends = known.length ? [...new Set([high, Math.sqrt(low * high), low].map((x) => number(x, 2)))] : [];
     const labels = ends.map((text) => h("span", {}, text));
     put(
@@ -109,7 +116,7 @@ export class Treemap {
       const value = figureOf(sums);
       if (sums.nan + sums.inf > 0) return palette.nan;
       if (!(value > 0)) return value === 0 ? of(0) : null;
-      return of(Math.min(1, high > low ? Math.log(value / low) / Math.log(high / low) : value / high / 2));
+      return shade(high > low ? Math.log(value / low) / Math.log(high / low) : value < Infinity ? 0.5 : 1);
     };
   }
 
@@ -123,8 +130,8 @@ export class Treemap {
     /** @type {(i: number, box: Box, above?: string) => void} A part with no heading passes its name down. */
     const draw = (i, box, above = "") => {
       const block = blocks[i];
-      const name = [above, block.name].filter(Boolean).join(".");
-      const order = children[i].filter((x) => blocks[x].weight > 0).sort((a, b) => blocks[b].weight - blocks[a].weight);
+      const name = above ? above + block.joint + block.name : block.name;
+      const order = children[i].toSorted((a, b) => blocks[b].weight - blocks[a].weight);
       const weights = order.map((child) => blocks[child].weight);
       const forks = weights[0] < 0.9 * block.weight;
       const headed = name !== "" && forks && box.height > 3 * HEADING && box.width > 44;

@@ -11,7 +11,11 @@ import { StoredRows } from "./stored_rows.js";
 
 /** @typedef {{ [Op in keyof Operations]?: (args: Operations[Op]["request"]) => Operations[Op]["reply"] | undefined }} Answers */
 
-const LEFT_OUT = { sides: [], views: [], detail: "This report has no pane for it." };
+const LEFT_OUT = {
+  sides: [],
+  views: [],
+  detail: "This report has no figures of it at this step. A run's plot may have others.",
+};
 
 /**
  * Looks values up by path. A record has its paths without the quotes that the table may give them.
@@ -42,7 +46,7 @@ export function storedReplies(contents) {
   /** @param {MapRequest} request */
   const map = ({ figure, recorded, version }) => {
     const { slice } = mapsOf(recorded).find((own) => own.figure === figure) ?? mapsOf(recorded)[0];
-    return withBuffer(version === slice.version ? { ...slice, steps: [], paths: [] } : slice);
+    return withBuffer(version === slice.version ? { ...slice, steps: [], paths: [], moments: [] } : slice);
   };
   /** @param {SeriesRequest} request */
   const series = ({ path, after, second }) => {

@@ -6,6 +6,11 @@
 
 import { searchFor } from "./path_search.js";
 
+/** @param {Listing} listing */
+function isNarrowed({ broken, query }) {
+  return broken || query.trim() !== "";
+}
+
 export class StoredRows {
   signature = "";
   /** @type {PageRow[]} */
@@ -71,7 +76,7 @@ export class StoredRows {
    */
   page({ listing, start, count, find }) {
     const { first } = this.contents;
-    const narrowed = listing.broken || listing.query.trim() !== "";
+    const narrowed = isNarrowed(listing);
     if (JSON.stringify(listing) !== this.signature)
       this.listed = narrowed || listing.flat ? this.list(listing) : this.tree(listing);
     this.signature = JSON.stringify(listing);
@@ -94,14 +99,17 @@ export class StoredRows {
 
   /** @param {TreemapRequest} request */
   treemap({ listing, weight }) {
-    const takes = searchFor(listing.query, this.paths);
-    const blocks = this.contents.treemaps[weight].blocks.map((block) => ({ ...block }));
-    for (const block of blocks) {
-      const { sums, path, selector } = block;
-      const name = path ?? selector ?? blocks[block.parent]?.selector ?? "";
-      if (!sums || !takes(name) || (listing.broken && !(sums.nan + sums.inf))) block.weight = 0;
-    }
-    for (const block of blocks.toReversed()) if (block.parent >= 0) blocks[block.parent].weight += block.weight;
-    return { blocks: blocks[0]?.weight ? blocks : [] };
+    if (!isNarrowed(listing)) return this.contents.treemaps[weight];
+    const found = this.list({ ...listing, sort: weight, descending: true }).filter((row) => row[weight] > 0);
+    const blocks = found.map((sums) => ({
+      name: sums.name,
+      path: sums.path,
+      joint: "",
+      parent: 0,
+      weight: sums[weight],
+      sums,
+    }));
+    const whole = blocks.reduce((sum, block) => sum + block.weight, 0);
+    return { blocks: whole ? [{ name: "", joint: "", parent: -1, weight: whole }, ...blocks] : [] };
   }
 }

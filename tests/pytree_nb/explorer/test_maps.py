@@ -55,13 +55,13 @@ def test_each_figure_is_that_of_the_recorded_arrays(store):
     sizes = {10: 2.0, 20: 4.0, 40: 3.0}
     for step, size in sizes.items():
         tree = {"weights": {"w": np.full(4, size), "b": np.full(2, step - 10.0)}}
-        tree |= {"grads": {"w": np.full(4, 1e-6 * step)}, "updates": {"w": np.full(4, 0.01)}}
+        tree |= {"grads": {"w": np.full(step, 1e-6)}, "updates": {"w": np.full(4, 0.01)}}
         store.record(tree, step)
     growth = Map(store, "growth")
     assert growth.paths == ["weights/w", "weights/b"]
     assert (growth.row("weights/w"), growth.row("weights/b")) == ([1, 2, 1.5], [0, 1, 3])
-    assert Map(store, "change").row("weights/w") == [np.nan, 0.5 / 10, 0.25 / 20]
-    assert Map(store, "gradient").row("grads/w") == [2e-5, 4e-5, 8e-5]
+    assert Map(store, "change").row("weights/w") == [np.nan, 1 / 10, 0.25 / 20]
+    assert Map(store, "gradient").row("grads/w") == [1e-6 * step**0.5 for step in sizes]
     assert Map(store, "ratio").row("updates/w") == [0.01 / x for x in sizes.values()]
 
 
@@ -185,3 +185,12 @@ def test_metadata_is_listed_and_a_long_list_is_cut(tmp_path):
     assert dict(found["facts"])["format"] == "hdf5"
     assert dict(found["metadata"])["config/lr"] == "0.1"
     assert dict(found["metadata"])["tokens"].endswith("15, … 1,000 in all")
+
+
+def test_a_run_with_no_arrays_has_an_empty_map_and_a_report(store, tmp_path):
+    for step in (1, 2):
+        store.save({}, step)
+    found = Map(store, "growth")
+    assert (found.steps, found.paths, found.trouble) == ([1, 2], [], None)
+    pt.report(store, tmp_path / "page.html")
+    assert (tmp_path / "page.html").is_file()

@@ -188,8 +188,8 @@ def test_a_message_holds_no_control_characters(nb):
 
 
 def test_help_lists_every_verb_and_each_verbs_options(nb):
-    verbs = "show browse map remap select save export restore diff log check verify ls undo"
-    verbs += " watch unwatch help"
+    verbs = "show browse map remap select save export restore diff log history check verify"
+    verbs += " ls undo watch unwatch help"
     listed = re.findall(r"^  (\w+)", nb.run("%pytree help").text, re.MULTILINE)
     assert listed == verbs.split()
     assert nb.run("%pytree").text == nb.run("%pytree --help").text == nb.run("%pytree help").text

@@ -19,7 +19,7 @@ def page(chromium):
     page.on("console", lambda message: errors.append(message.text))
     yield page
     page.close()
-    assert [x for x in errors if "CONNECTION_" not in str(x)] == []  # its server ends first
+    assert [x for x in errors if "net::ERR_" not in str(x)] == []  # its server ends first
 
 
 @pytest.fixture

@@ -98,6 +98,7 @@ def test_a_second_run_is_laid_over_the_plots_and_a_leaf_has_a_histogram_over_tim
         expect(dots).to_have_attribute("d", re.compile("^(M[^M]+){4}$"))
         point_at(page.locator(".pt-plot"), 0.4, 0.5)
         expect(page.locator(".pt-tip")).to_have_text("step 20: 3, against 6")
+        expect(page.locator(".pt-second-label")).to_have_count(0)
         press(page, "Stop comparing")
         expect(page.locator(".pt-source")).to_have_text(["run@40"])
         page.locator(".pt-overlay").click()
@@ -114,7 +115,8 @@ def test_the_treemap_the_spectrum_and_the_metadata(page, tmp_path):
     with serving(tmp_path / "m.h5") as url:
         page.goto(f"{url}#view=treemap")
         eye, ones = (page.locator(f'[data-path="{x}"]') for x in ("a/eye", "b"))
-        areas = [(box := x.bounding_box())["width"] * box["height"] for x in (eye, ones)]
+        area = "({ style }) => parseFloat(style.width) * parseFloat(style.height)"
+        areas = [x.evaluate(area) for x in (eye, ones)]
         assert areas[0] / areas[1] == pytest.approx(2, 0.01)
         eye.click()
         press(page, "Rank and norms")
@@ -149,3 +151,15 @@ def test_firefox_shows_the_served_page_and_a_report(run, tmp_path):
             assert firefox.find_element("css selector", ".pt-pane-name").text == "h.2.w"
             assert firefox.find_element("css selector", ".pt-map-label").text == "0.w"
     assert errors == []
+
+
+def test_the_second_runs_nan_is_marked_and_a_small_change_is_not_coloured_as_none(page, run):
+    with serving("calm", "run") as url:
+        page.goto(url)
+        expect(page.locator(".pt-second-label")).to_have_text("second run non-finite: step 40")
+    with serving("calm@10", "calm@20") as url:
+        page.goto(f"{url}#view=treemap")
+        expect(page.locator(".pt-treemap .pt-ends")).to_have_text("1")
+        changed, same = (page.locator(f'[data-path="h.2.{x}"]') for x in "wv")
+        colour = "block => block.style.background"
+        assert changed.evaluate(colour) != same.evaluate(colour)

@@ -67,9 +67,9 @@ def test_a_divergence_is_traced_without_reading_any_weight(store):
         expected = [finite.min(), finite.max(), finite.mean(), finite.std(), np.linalg.norm(finite)]
         assert list(row[["min", "max", "mean", "std", "l2"]]) == pytest.approx(expected, rel=1e-12)
     assert findings(store) == [
+        ("norm_jump", "params/a", 20),
         ("nan", "params/a", 30),
         ("nan", "params/c", 40),
-        ("norm_jump", "params/a", 20),
     ]
 
 
@@ -129,7 +129,7 @@ def test_an_unreadable_step_is_named_and_the_others_still_answer(store):
         assert [row["step"] for row in store.history()] == [1, 3]
         assert store.first_nonfinite() == (3, ["w"])
     assert [warning.filename for warning in caught] == [__file__] * 2
-    assert findings(store) == [("unreadable", "", 2), ("nan", "w", 3)]
+    assert findings(store) == [("nan", "w", 3), ("unreadable", "", 2)]
 
 
 def test_a_leaf_that_stops_changing_is_found_but_a_frozen_one_is_not(store):

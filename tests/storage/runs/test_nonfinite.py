@@ -41,7 +41,7 @@ def test_all_blame_the_step_at_which_a_leaf_breaks(tmp_path, name):
 def test_the_plot_of_a_mask_marks_only_its_nan(tmp_path):
     timeline, points = Timeline(run(tmp_path, "attn_mask")._run), []
     while len(points) < 3:
-        points += timeline.series("attn_mask", len(points) - 1)["points"]
+        points += timeline.series({"path": "attn_mask", "after": len(points) - 1})["points"]
     assert [point["nonfinite"] for point in points] == [0, 0, 9]
 
 
