@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
 
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
+from ..storage._runs.log import moment_of
 from . import messages as m
 from .wire import explain, text
 
@@ -16,9 +15,8 @@ _MOST_FACTS, _MOST_ITEMS, _MOST_TEXT = 300, 16, 2000
 
 def about(title: str, opened: Checkpoint) -> m.About:
     facts: list[tuple[str, object]] = [("format", opened.format), *opened.metrics.items()]
-    with suppress(OverflowError, OSError, ValueError):  # a manifest may hold any number
-        if opened.time:
-            facts.insert(1, ("saved", f"{datetime.fromtimestamp(opened.time, UTC):%F %T} UTC"))
+    if saved := moment_of(opened.time):
+        facts.insert(1, ("saved", f"{saved:%F %T} UTC"))
     try:
         own = list(_entries(opened.metadata))
     except CheckpointError as error:

@@ -15,6 +15,7 @@ from ..core._analysis.check import Finding
 from ..core._analysis.stats import download_for_stats
 from ..core._arrays.spec import Array
 from ..storage._errors import CheckpointError
+from ..storage._runs.history import weight_of
 from ..storage._runs.norms import Norms, StepNorms
 from ..storage._runs.protocol import Run
 from ..storage._runs.records import Records
@@ -199,7 +200,7 @@ class RunMap:
             return _padded(self._firsts, count)
         weights = np.full(count, -1)
         for i in rows.tolist():
-            weight = norms.number_of("weights/" + norms.paths[i].removeprefix("updates/"))
+            weight = norms.number_of(weight_of(norms.paths[i]) or "")
             weights[i] = -1 if weight is None else weight
         return weights
 

@@ -65,20 +65,20 @@ def _warn_of(unread: dict[int, str]) -> None:
         warn(f"Step {step} cannot be read, and is left out: {reason}")
 
 
-def _weight_of(path: str) -> str | None:
+def weight_of(path: str) -> str | None:
     return "weights/" + path.removeprefix("updates/") if path.startswith("updates/") else None
 
 
 def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Record]]:
     """The selected leaves' rows, by path and step."""
     found: dict[str, dict[int, Record]] = {}
-    for step, names, rows, table in records.sheets(selector, _weight_of):
+    for step, names, rows, table in records.sheets(selector, weight_of):
         for row, values in zip(rows, table.tolist(), strict=True):
             path = names.paths[row]
             own = {"path": path, "step": step, **as_figures(values, names.dtypes[row])}
             found.setdefault(path, {})[step] = own
     for path, by_step in found.items():
-        weights = found.get(_weight_of(path) or "", {})
+        weights = found.get(weight_of(path) or "", {})
         for step in by_step.keys() & weights.keys():
             update, weight = by_step[step], weights[step]
             if weight["l2"] and not any(x["nan"] or x["inf"] for x in (update, weight)):

@@ -43,7 +43,7 @@ _RUN, _KIND = Column("run", str, left=True), Column("kind", str, left=True)
 _NAME = Column("checkpoint", str, left=True)
 
 
-def _moment(seconds: float | None) -> datetime | None:
+def moment_of(seconds: float | None) -> datetime | None:
     try:
         return datetime.fromtimestamp(seconds, UTC) if seconds else None
     except (OverflowError, OSError, ValueError):  # a manifest may hold any number
@@ -75,7 +75,7 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
         {
             **({_RUN.key: name_of_run} if several else {}),
             "step": summary.step,
-            "time": _moment(summary.time),
+            "time": moment_of(summary.time),
             **({_NAME.key: summary.name} if named else {}),
             **({_KIND.key: summary.kind} if mixed else {}),
             **{key: summary.metrics.get(name) for name, key in keys.items()},

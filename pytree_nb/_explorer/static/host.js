@@ -2,6 +2,7 @@
 // The page that the browser sits in: its clipboard and its theme.
 
 import { h, penOf } from "./dom.js";
+import { brightness } from "./paint.js";
 
 /** @param {string} text */
 export async function copyText(text) {
@@ -35,8 +36,7 @@ export function watchTheme(element, changed) {
     probe.fillStyle = getComputedStyle(element).backgroundColor;
     element.style.colorScheme = "";
     probe.fillRect(0, 0, 1, 1);
-    const [r, g, b] = probe.getImageData(0, 0, 1, 1).data;
-    changed(0.3 * r + 0.59 * g + 0.11 * b < 128);
+    changed(brightness(probe.getImageData(0, 0, 1, 1).data) < 128);
   };
   const mutations = new MutationObserver(look);
   for (const host of [document.body, document.documentElement]) mutations.observe(host, { attributes: true });

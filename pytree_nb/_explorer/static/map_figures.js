@@ -23,7 +23,7 @@ export const FIGURES = [
 export function figureText(figure, logarithm) {
   const value = Math.exp(logarithm);
   if (logarithm === Infinity) return "NaN or Inf";
-  if (figure === "nonfinite") return count(Number(value.toPrecision(2)) < 1 ? 0 : Math.round(+value.toPrecision(2)));
+  if (figure === "nonfinite") return count(Math.round(Number(value.toPrecision(2))));
   if (figure !== "growth" || !value) return number(value, 2);
   if (Math.abs(logarithm) > 0.1) return `×${number(value, 2)}`;
   return logarithm ? `${logarithm > 0 ? "+" : ""}${number(Math.expm1(logarithm) * 100, 2)}%` : "×1";

@@ -43,6 +43,16 @@ export function rgb(colour) {
   return `rgb(${colour.join(" ")})`;
 }
 
+/** @param {ArrayLike<number>} colour From 0 to 255, as the eye sees it. */
+export function brightness(colour) {
+  return 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2];
+}
+
+/** @param {number[]} colour Of the ground on which text is to be read. */
+export function inkOn(colour) {
+  return brightness(colour) < 140 ? "#fff" : "#111";
+}
+
 /**
  * The colours of a tile. A range on both sides of zero is symmetric, with zero neutral.
  * @param {{ low: number, high: number }} tile
@@ -142,8 +152,7 @@ export function paintTile(canvas, region, { tile, colours, image, rings }) {
     const form = forms.find((text) => texts.every((_, i) => pen.measureText(text(i)).width <= wide - 6));
     if (form)
       texts.forEach((_, i) => {
-        const [r, g, b] = colours.of(tile.values[i]);
-        pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b < 140 ? "#fff" : "#111";
+        pen.fillStyle = inkOn(colours.of(tile.values[i]));
         pen.fillText(form(i), ...centre(i));
       });
   } else if (Math.min(wide, tall) < 10) {

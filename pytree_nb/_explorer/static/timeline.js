@@ -76,7 +76,7 @@ export class Timeline {
       if (app.seen && !document.hidden && app.overview.step !== null) {
         app.extension?.unasked?.();
         const found = await app.transport.ask("poll", {}).catch(app.fail);
-        if (found?.changed) await app.check().then(() => app.views.picture?.load());
+        if (found?.changed) await app.check();
       }
       if (this.timer) this.watch(performance.now() - start);
     };

@@ -9,7 +9,7 @@ import { coalesced } from "./coalesced.js";
 import { button, choice, menu } from "./controls.js";
 import { h, put } from "./dom.js";
 import { bytes, clamp, count, number, percent } from "./format.js";
-import { colouring, rgb } from "./paint.js";
+import { colouring, inkOn, rgb } from "./paint.js";
 import { squarify } from "./squarify.js";
 
 /** @typedef {"change" | "std" | "range" | "mean"} Figure */
@@ -159,13 +159,12 @@ export class Treemap {
   box(block, { x, y, width, height }, colour) {
     const { app } = this;
     const style = { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` };
-    const ink = colour && 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 140 ? "#fff" : "#111";
     const open = () =>
       block.path !== undefined ? app.openLeaf(block.path) : block.selector && app.find(block.selector);
     return h(
       block.sums ? "div.block" : "div.block.holder",
       {
-        style: colour ? { ...style, background: rgb(colour), color: ink } : style,
+        style: colour ? { ...style, background: rgb(colour), color: inkOn(colour) } : style,
         "data-path": block.path,
         onmouseenter: () => this.describe(block),
         onmousedown: open,
