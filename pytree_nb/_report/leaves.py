@@ -65,7 +65,7 @@ def _add_heatmaps(explorer: Explorer, drawn: list[ReportedLeaf], omitted: list[s
         omitted.append(
             f"The values themselves, beyond heatmaps of at most {cells:,} cells each."
             + first * any(len(x) > 2 for x in shapes)
-            + " In a comparison it shows the difference." * bool(explorer.other)
+            + " Where both sides have one shape, it shows their difference." * bool(explorer.other)
         )
 
 

@@ -21,12 +21,17 @@ const WEIGHTS = [
 ];
 /** @type {[Figure, string, (sums: Sums) => number][]} */
 const FIGURES = [
-  ["change", "Relative change", (sums) => Number(sums.change ?? (sums.differing || sums.pending ? Number.NaN : 0))],
+  ["change", "Relative change", (sums) => Number(sums.change ?? (isSame(sums) ? 0 : Number.NaN))],
   ["std", "Standard deviation", (sums) => Number(sums.std ?? Number.NaN)],
   ["range", "Largest magnitude", (sums) => Math.max(-Number(sums.min ?? Number.NaN), Number(sums.max))],
   ["mean", "Size of the mean", (sums) => Math.abs(Number(sums.mean ?? Number.NaN))],
 ];
 const HEADING = 15; // pixels
+
+/** @param {Sums} sums */
+function isSame({ differing, pending, failed }) {
+  return !(differing || pending || failed);
+}
 
 export class Treemap {
   /** @type {Weight} */
@@ -194,6 +199,7 @@ export class Treemap {
       figure,
       odd,
       sums?.pending && "not read yet",
+      sums?.failed && "unreadable",
     ];
     const title = h("b", {}, h("bdi", {}, block.path ?? block.selector ?? block.name));
     return put(this.readout, title, ` ${facts.filter(Boolean).join(" · ")}`);

@@ -163,3 +163,16 @@ def test_the_second_runs_nan_is_marked_and_a_small_change_is_not_coloured_as_non
         changed, same = (page.locator(f'[data-path="h.2.{x}"]') for x in "wv")
         colour = "block => block.style.background"
         assert changed.evaluate(colour) != same.evaluate(colour)
+
+
+def test_a_leaf_that_cannot_be_read_is_not_drawn_as_unchanged(page, tmp_path):
+    for name, value in {"a": 1.0, "b": 2.0}.items():
+        pt.save({"w": np.full(4, value)}, tmp_path / f"{name}.zarr")
+    (tmp_path / "b.zarr/w/c.0").write_bytes(bytes(32))
+    with serving("a.zarr", "b.zarr", cwd=tmp_path) as url:
+        page.goto(f"{url}#view=treemap")
+        readout = page.locator(".pt-treemap .pt-readout")
+        expect(page.locator(".pt-totals")).to_contain_text("unreadable")
+        expect(page.locator(".pt-treemap")).to_have_attribute("aria-busy", "false")
+        page.locator('[data-path="w"]').dispatch_event("mouseenter")
+        expect(readout).to_have_text("w 32 B (100%) · unreadable")
