@@ -44,6 +44,7 @@ def interleaved(
     calls: Mapping[str, Callable[[], Any]],
     rounds: int = 5,
     before: Callable[[str], object] = lambda name: None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each call's median time. Every round starts one call later, so none keeps a lucky place."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -53,9 +54,9 @@ def interleaved(
         for name in names[first:] + names[:first]:
             before(name)
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             result = calls[name]()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
             del result
     for name, found in times.items():
         spread = f"{min(found):.3f} to {max(found):.3f}"

@@ -4,6 +4,8 @@ from ..core._tree.branch import MAX_DEPTH
 from ._errors import Refusal
 
 MAX_BYTES = 256 << 20
+MAX_MANIFEST = 512 << 20
+"""A manifest of ours has room for `MAX_ARRAYS` arrays whose paths have 100 characters."""
 MAX_ITEMS = 32_000_000
 MAX_ARRAYS = 1_000_000
 MAX_RATIO = 1100

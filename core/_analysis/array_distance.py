@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .._arrays.grid import Box
 from .._arrays.lazy import digest_of
 from .._arrays.memory import native
 from .._arrays.spec import Array, Spec
+from .._kernels import compiled
 from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs
 from .reduce import Operands, Reduction
 
@@ -73,8 +75,20 @@ def _unequal(a: Array, b: Array) -> Array:
     return np.asarray((a != b) & ((a == a) | (b == b)))
 
 
+def _compiled_gap(
+    a: Array, b: Array, atol: float, rtol: float
+) -> tuple[int, int, float, float, float, float, float] | None:
+    first, second = compiled.type_of(a.dtype), compiled.type_of(b.dtype)
+    if not compiled.vectors or first is None or second is None:
+        return None
+    return compiled.passes.gap(a.ravel(), first, b.ravel(), second, atol, rtol)
+
+
 def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
     a, b = a.reshape(-1), b.reshape(-1)
+    if found := _compiled_gap(a, b, atol, rtol):
+        unequal, differing, largest, aa, bb, ab, dd = found
+        return _Gap(unequal, differing, 0, largest, *(fixed(x, POINT) for x in (aa, bb, ab, dd)))
     with np.errstate(all="ignore"):
         if number_kind(a.dtype) is None:
             return _Gap(int(np.count_nonzero(_unequal(a, b))))
@@ -172,6 +186,20 @@ def _finish(specs: Sequence[Spec], gap: _Gap) -> Compared:
     return Compared(before, after, Change(largest, rel_l2, cosine, gap.differing, gap.nonfinite))
 
 
+def _of_small(
+    atol: float, rtol: float, specs: Sequence[Spec], a: Array, b: Array
+) -> Compared | None:
+    """As `_finish`, in floats: there is nothing to merge, and no product of these can overflow."""
+    if (found := _compiled_gap(a, b, atol, rtol)) is None:
+        return None
+    _, differing, largest, aa, bb, ab, dd = found
+    if not differing:
+        return Compared(specs[0], specs[1], None)
+    cosine = min(max(ab / math.sqrt(aa * bb), -1.0), 1.0) if aa and bb else None
+    change = Change(largest, math.sqrt(dd / aa) if aa else math.inf, cosine, differing)
+    return Compared(specs[0], specs[1], change)
+
+
 def _are_comparable(a: Spec, b: Spec) -> bool:
     if is_numeric(a) or is_numeric(b):
         return is_numeric(a) and is_numeric(b)
@@ -182,6 +210,13 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
 
 def _known(job: Operands) -> tuple[Compared] | None:
     a, b = job
+    if (
+        type(a) is type(b) is np.ndarray
+        and a.dtype == b.dtype
+        and a.shape == b.shape
+        and a is not b
+    ):
+        return None
     before, after = spec_of(a), spec_of(b)
     if before.shown_shape != after.shown_shape or is_abstract(a) or is_abstract(b):
         return (Compared(before, after, None),)
@@ -194,4 +229,5 @@ def _known(job: Operands) -> tuple[Compared] | None:
 
 
 def comparison(atol: float, rtol: float) -> Reduction[_Gap, Compared]:
-    return Reduction(_known, functools.partial(_block, atol, rtol), _merge, _finish)
+    block, small = (functools.partial(x, atol, rtol) for x in (_block, _of_small))
+    return Reduction(_known, block, _merge, _finish, small=small)

@@ -12,13 +12,16 @@ from .._arrays.dtypes import number_kind
 from .._arrays.grid import BLOCK_BYTES, cells, slab_shape
 from .._arrays.memory import native
 from .._arrays.spec import Array
+from .._kernels import compiled
 from .._runtime.json_type import Json
 from . import histogram_sketch
-from .exact_sums import POINT, RUN, dot, fixed, quotient, root, runs, safe_power, total
-from .histogram_sketch import EXACT, LARGEST, MOST_BUCKETS, Sketch
+from .exact_sums import POINT, RUN, dot, exact_total, fixed, quotient, root, runs, safe_power
+from .histogram_sketch import COARSEST, EXACT, LARGEST, MOST_BUCKETS, Sketch
 
 _FEW = 1 << 13
 """Up to this many elements, sorting them costs less than setting up a table of counts."""
+
+_FINEST_SINGLE = -126 - COARSEST
 
 
 class Summary(NamedTuple):
@@ -67,8 +70,10 @@ def _of_real(values: Array, kind: str) -> Summary:
         if len(values) > _FEW:
             return _of_patterns(values, kind)
         values = values.astype(np.int32 if kind == "i" else np.float32)
-    elif len(values) > _FEW and (summary := _of_spread(values)):
-        return summary
+    elif len(values) > _FEW:
+        is_compiled = compiled.vectors and values.dtype == np.float32
+        if summary := (_of_compiled_spread if is_compiled else _of_spread)(values):
+            return summary
     return merge([_of_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
 
 
@@ -89,6 +94,8 @@ def _of_patterns(values: Array, kind: str) -> Summary:
     if values.dtype == bool:
         true = np.count_nonzero(values)
         table = np.array([len(values) - true, true])
+    elif compiled.vectors and values.itemsize == 2:
+        table = np.frombuffer(compiled.passes.patterns(patterns), np.uint32)
     else:
         table = np.zeros(256**values.itemsize, np.int64)
         for run in runs(patterns):
@@ -97,8 +104,8 @@ def _of_patterns(values: Array, kind: str) -> Summary:
     present = np.flatnonzero(table != 0)
     distinct = present.astype(patterns.dtype).view(values.dtype)
     distinct = distinct.astype(np.int32 if kind == "i" else np.float32)
-    order = np.argsort(distinct)
-    return _of_sorted(distinct[order], table[present[order]])
+    order = np.argsort(distinct, kind="stable")  # they are in a few runs already
+    return _of_sorted(distinct[order], table[present[order]].astype(np.int64))
 
 
 def _of_sorted(values: Array, counts: Array | None) -> Summary:
@@ -127,6 +134,11 @@ def _of_sorted(values: Array, counts: Array | None) -> Summary:
 
 def _sums(values: Array, floats: Array, counts: Array | None, count: int) -> tuple[int, int]:
     """The sum of sorted values and of their squares, taken about the median if far from zero."""
+    terms = values if values.dtype.kind in "iu" else floats
+    if len(values) == 1:
+        summed = count * fixed(values.item(0))
+    else:  # only values of two bytes come with counts, so their products are exact
+        summed = exact_total(terms if counts is None else terms * counts)
     ranks = (count // 4, count // 2, 3 * count // 4)
     at: Any = ranks if counts is None else counts.cumsum().searchsorted(ranks, "right")
     pivot = 0 if values.item(at[0]) <= 0 <= values.item(at[2]) else values.item(at[1])
@@ -140,14 +152,8 @@ def _sums(values: Array, floats: Array, counts: Array | None, count: int) -> tup
     elif pivot:
         offsets = floats - math.ldexp(pivot, -power)
     weighted = offsets if counts is None else offsets * counts
-    first, second = total(weighted), dot(weighted, offsets)
-    origin = fixed(pivot)
-    summed = fixed(first, power) + count * origin
-    cancelled = abs(first + count * math.ldexp(pivot, -power)) < 1e-4 * math.sqrt(second)
-    if cancelled and counts is None and count <= _FEW:
-        exact = values.dtype.kind in "iu"
-        summed = fixed(sum(values.tolist())) if exact else fixed(math.fsum(floats.tolist()), power)
-    return summed, fixed(second, 2 * power + POINT) + origin * (2 * summed - count * origin)
+    origin, squares = fixed(pivot), fixed(dot(weighted, offsets), 2 * power + POINT)
+    return summed, squares + origin * (2 * summed - count * origin)
 
 
 def _of_spread(values: Array) -> Summary | None:
@@ -170,7 +176,7 @@ def _of_spread(values: Array) -> Summary | None:
     for run in runs(values):
         floats = scratch[: len(run)]
         np.copyto(floats, run)
-        first += fixed(total(floats))
+        first += exact_total(run if run.dtype.kind in "iu" else floats)
         second += fixed(dot(floats, floats), POINT)
         buckets.add(run, floats)
     sketch = buckets.sketch()
@@ -178,6 +184,22 @@ def _of_spread(values: Array) -> Summary | None:
         return None
     zeros = int(np.count_nonzero(values == 0)) if 0 in sketch.starts else 0
     return Summary(count, nan, inf, zeros, low + 0, high + 0, first, second, sketch)
+
+
+def _of_compiled_spread(values: Array) -> Summary | None:
+    """As `_of_spread`, in one pass."""
+    nan, inf, zeros, low, high, total, squares, starts, counts = compiled.passes.spread(values)
+    if not (count := len(values) - nan - inf):
+        return Summary(0, nan, inf)
+    if low == high:
+        return _of_sorted(np.array([low]), np.array([count]))._replace(nan=nan, inf=inf)
+    sketch = Sketch(
+        np.frombuffer(starts), np.frombuffer(counts, np.int64), COARSEST, _FINEST_SINGLE
+    )
+    if not histogram_sketch.shows_bulk(sketch):
+        return None
+    first = int.from_bytes(total, "little", signed=True) << POINT - 149
+    return Summary(count, nan, inf, zeros, low, high, first, fixed(squares, POINT), sketch)
 
 
 def merge(parts: Sequence[Summary]) -> Summary:
@@ -203,6 +225,9 @@ def record(summary: Summary) -> dict[str, Any]:
     count, low, high = summary.finite, summary.low, summary.high
     if low is None or high is None:
         return dict(counts)
+    if summary.sketch.counts is None and type(low) is float:  # as `small_record` gives them
+        if found := _record_of_sorted(summary.sketch.starts):
+            return found | counts
     spread = 0 if low == high else max(count * summary.squares - summary.total**2, 0)
     l2 = quotient(root(summary.squares), 1 << POINT)
     return {
@@ -214,3 +239,23 @@ def record(summary: Summary) -> dict[str, Any]:
         "l2": l2 if l2 <= LARGEST else None,
         "histogram": histogram_sketch.histogram(summary.sketch, count),
     }
+
+
+def small_record(block: Array) -> dict[str, Any] | None:
+    """`record(summarize(block))` for a few floats, many times sooner. None for other blocks."""
+    if not compiled.vectors or block.size > MOST_BUCKETS:
+        return None
+    if compiled.type_of(block.dtype) is None and block.dtype != np.float64:
+        return None
+    values = block.flatten("K") if block.itemsize > 2 else block.ravel("K").astype(np.float32)
+    values.sort()
+    return _record_of_sorted(values)
+
+
+def _record_of_sorted(values: Array) -> dict[str, Any] | None:
+    if not compiled.vectors or (found := compiled.passes.figures(values)) is None:
+        return None
+    nan, inf, zeros, low, high, mean, std, l2, first, power, counts, below, above = found
+    bins = {"first": first, "power": power, "counts": counts, "below": below, "above": above}
+    ends = {"min": low, "max": high, "mean": mean, "std": std, "l2": l2, "histogram": bins}
+    return {"nan": nan, "inf": inf, "zeros": zeros, **ends}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import reprlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
 from fractions import Fraction
@@ -14,9 +15,11 @@ import numpy as np
 
 from .._arrays import torch_adapter
 from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
+from .._arrays.grid import Shape
 from .._arrays.lazy import is_deferred
-from .._arrays.spec import Spec
+from .._arrays.spec import DType, Spec
 from .._json.encode import Encoder, same_value
+from .._runtime.gc_pause import collector_paused
 from .._runtime.text import (
     format_count,
     format_number,
@@ -34,7 +37,7 @@ from .._tree.branch import Branch, BranchSource
 from .._tree.node_types import NONE
 from .._tree.path_text import child_path
 from .._tree.stand_ins import class_name
-from .array_distance import Change, comparison
+from .array_distance import Change, Compared, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
 from .quantized_codes import (
@@ -136,6 +139,8 @@ class Diff(Tabular):
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
     """A few words for a leaf or an empty node. No array is read."""
+    if spec is not None and type(leaf) is np.ndarray:
+        return _array_text(spec.dtype, spec.shape)
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
     if not is_array(leaf):
@@ -148,6 +153,11 @@ def _described(leaf: object, spec: Spec | None = None) -> str:
         return "lazy array"
     spec = spec or spec_of(leaf)
     return (stored_type(leaf) or spec.shown_dtype) + format_shape(spec.shown_shape)
+
+
+@functools.lru_cache(256)
+def _array_text(dtype: DType, shape: Shape) -> str:
+    return Spec(shape, dtype).shown_dtype + format_shape(shape)
 
 
 _BRIEF = reprlib.Repr()
@@ -307,37 +317,8 @@ def diff(
             jobs.setdefault(owners[path], (x, y))
     compared = compare_codes({path: jobs.pop(path) for path in [*jobs] if path in codes}, executor)
     compared |= reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
-    doubtful, turned = [], []
-
-    for path in (path for path in olds if path in news):
-        x, y = olds[path], news[path]
-        before = after = None
-        reshaped = recast = False
-        if path in owners:
-            before, after, change = compared[owners[path]]
-            reshaped = before.shown_shape != after.shown_shape
-            recast = _type_name(x, before) != _type_name(y, after)
-            if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
-                doubtful.append(path)
-            if reshaped and before.shape == after.shape[::-1] and any(map(stored_type, (x, y))):
-                turned.append(path)
-        elif type(x) is type(y) is int:
-            change = _integer_change(x, y, atol, rtol)
-        else:
-            change = None if _are_same(x, y) else Change()
-        if result.first is None and (reshaped or change):
-            result.first = path
-        if reshaped:
-            result.reshaped.append(path)
-        if recast:
-            result.recast.append(path)
-        if change:
-            result.changed[path] = change
-        if reshaped or recast or change:
-            result._before[path], result._after[path] = _described(x, before), _described(y, after)
-        else:
-            result._same += type(x) is not Branch
-        result._abstract += is_abstract(x) or is_abstract(y)
+    by_path = {path: compared[owner] for path, owner in owners.items()}
+    doubtful, turned = _note_changes(result, olds, news, by_path, (atol, rtol))
     result.changed = dict(sorted(result.changed.items(), key=_rank))
 
     removed = {path: leaf for path, leaf in olds.items() if path not in news}
@@ -356,6 +337,49 @@ def diff(
         *([] if owners else why_unpaired(a, b)),
     ]
     return result
+
+
+@collector_paused()
+def _note_changes(
+    result: Diff,
+    olds: Entries,
+    news: Entries,
+    compared: Mapping[str, Compared],
+    tolerances: tuple[float, float],
+) -> tuple[list[str], list[str]]:
+    """Of the paths in both. Gives those that may be codes, and those that may be transposed."""
+    doubtful, turned = [], []
+    for path in (path for path in olds if path in news):
+        x, y = olds[path], news[path]
+        before = after = None
+        reshaped = recast = False
+        if path in compared:
+            before, after, change = compared[path]
+            if before != after or type(x) is not type(y):
+                reshaped = before.shown_shape != after.shown_shape
+                recast = _type_name(x, before) != _type_name(y, after)
+            if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
+                doubtful.append(path)
+            if reshaped and before.shape == after.shape[::-1] and any(map(stored_type, (x, y))):
+                turned.append(path)
+        elif type(x) is type(y) is int:
+            change = _integer_change(x, y, *tolerances)
+        else:
+            change = None if _are_same(x, y) else Change()
+        if result.first is None and (reshaped or change):
+            result.first = path
+        if reshaped:
+            result.reshaped.append(path)
+        if recast:
+            result.recast.append(path)
+        if change:
+            result.changed[path] = change
+        if reshaped or recast or change:
+            result._before[path], result._after[path] = _described(x, before), _described(y, after)
+        else:
+            result._same += type(x) is not Branch
+        result._abstract += is_abstract(x) or is_abstract(y)
+    return doubtful, turned
 
 
 def _type_name(leaf: object, spec: Spec) -> str:

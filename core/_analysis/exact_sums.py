@@ -1,6 +1,7 @@
 """Sums that neither overflow nor depend on their order.
 
-NumPy sums a short run in float64. Runs are then added as Python integers, in fixed point.
+Sums of squares are taken in float64 over a short run, and sums of values, which may cancel, exactly.
+Runs are then added as Python integers, in fixed point.
 """
 
 from __future__ import annotations
@@ -38,6 +39,27 @@ def dot(a: Array, b: Array) -> float:
 
 def total(a: Array) -> float:
     return float(np.add.reduce(a))
+
+
+def _scaled(values: Array, power: int) -> Array:
+    scaled: Array = values * 2.0**power if abs(power) < 1000 else np.ldexp(values, power)
+    return scaled
+
+
+def exact_total(values: Array) -> int:
+    """The sum of finite float64 or of integers, in fixed point, with no rounding at all."""
+    if values.dtype.kind in "iu":
+        wide = values.astype(values.dtype.kind + "8", copy=False)
+        return (int((wide >> 32).sum()) << 32) + int((wide & 0xFFFFFFFF).sum()) << POINT
+    found = 0
+    while largest := max(-values.min(initial=0), values.max(initial=0)):
+        # The leading bits of each value, so few that their sum is exact, and then the rest.
+        power = math.frexp(largest)[1] + len(values).bit_length() - 53
+        leading = _scaled(values, -power)
+        found += fixed(total(np.trunc(leading, out=leading)), power)
+        values = values - _scaled(leading, power)
+        values = values[values != 0]
+    return found
 
 
 def safe_power(largest: float) -> int:

@@ -12,10 +12,11 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .._arrays.dispatch import reader, spec_of
+from .._arrays.dispatch import reader, small_values, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
 from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
+from .._runtime.gc_pause import collector_paused
 from .._runtime.progress import progress
 from .._runtime.text import quoted_path
 from .._runtime.threads import TRANSFERS, core_count, run_all
@@ -43,6 +44,8 @@ class Reduction(Generic[Part, Result]):
         block: The part for a box, given the box and each array's values in it.
         merge: The part for any number of parts, in any order.
         finish: The result, from the arrays' specs and the part for all their boxes.
+        small: A quicker way to the result, from the specs and all values of small arrays. It may
+            give None, and then the usual way is taken.
         any_grid: Whether the boxes may follow the stored chunks, and not the spec alone.
     """
 
@@ -51,6 +54,7 @@ class Reduction(Generic[Part, Result]):
     merge: Callable[[Sequence[Part]], Part]
     finish: Callable[[Sequence[Spec], Part], Result]
     any_grid: bool = True
+    small: Callable[..., Result | None] | None = None
 
 
 class _Held(LazyArray):
@@ -159,6 +163,8 @@ def reduce_all(
             results[path] = known[0]
         else:
             todo[path] = job
+    if executor is None:
+        todo = _without_small(how, todo, results)
     if todo:
         sizes = (spec_of(leaf).nbytes for job in todo.values() for leaf in job)
         total = None if deferred else sum(sizes)
@@ -170,6 +176,25 @@ def reduce_all(
                 threads = 1 if alone else threads or _thread_count(how, todo.values())
                 run_all(_local_tasks(how, todo, results, advance), threads)
     return {path: results[path] for path in jobs}
+
+
+@collector_paused()
+def _without_small(
+    how: Reduction[Part, Result], todo: dict[str, Operands], results: dict[str, Result]
+) -> dict[str, Operands]:
+    """Do the small jobs here, since threads would only fight over the GIL. Gives the others."""
+    rest: dict[str, Operands] = {}
+    jobs = iter(todo.items())
+    while batch := list(itertools.islice(jobs, _TASK_PIECES)):
+        sides = [small_values(side) for side in zip(*(job for _, job in batch), strict=True)]
+        for (path, job), found in zip(batch, zip(*sides, strict=True), strict=True):
+            if None in found:
+                rest[path] = job
+                continue
+            specs, values = zip(*found, strict=True)
+            result = how.small and how.small(specs, *values)
+            results[path] = result or how.finish(specs, how.block(whole(specs[0].shape), *values))
+    return rest
 
 
 def _local_tasks(
@@ -188,14 +213,7 @@ def _local_tasks(
             if known := how.known(job):
                 results[path] = known[0]
                 return
-        readers, specs = [_reader(path, leaf) for leaf in job], [spec_of(leaf) for leaf in job]
-        nbytes = sum(spec.nbytes for spec in specs)
-        if 0 < nbytes <= SMALL_BYTES and not any(map(is_lazy, job)):
-            # Threads would only fight over the GIL for these, so they are done on the spot.
-            box = whole(specs[0].shape)
-            results[path] = how.finish(specs, how.block(box, *[read(box) for read in readers]))
-            advance(nbytes)
-            return
+        readers = [_reader(path, leaf) for leaf in job]
         tally = _Tally(how, path, job, results)
         for box in tally.boxes:
             yield functools.partial(work, tally, readers, box)

@@ -13,11 +13,11 @@ from .._arrays.dispatch import spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Shape
 from .._arrays.lazy import LazyArray, StatsCache, is_deferred, is_lazy, is_remote
-from .._arrays.spec import Spec
+from .._arrays.spec import Array, Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
 from .._state.selector import Where
-from .block_summary import Summary, merge, record
+from .block_summary import Summary, merge, record, small_record
 from .by_index import parts
 from .histogram_sketch import edges_of
 from .measures import block_summary, has_numbers
@@ -170,8 +170,13 @@ def _as_record(specs: Sequence[Spec], summary: Summary) -> Any:
     return record(summary)
 
 
-_STATISTICS = Reduction(_known, block_summary, merge, _finish)
-_RECORDS = replace(_STATISTICS, finish=_as_record)
+def _of_small(specs: Sequence[Spec], values: Array) -> LeafStats | None:
+    found = small_record(values)
+    return _from_record(specs[0], found) if found else None
+
+
+_STATISTICS = Reduction(_known, block_summary, merge, _finish, small=_of_small)
+_RECORDS = replace(_STATISTICS, finish=_as_record, small=None)
 
 
 def unmeasured(leaves: Iterable[object]) -> list[LazyArray]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from . import jax_adapter, torch_adapter
 from .adapter import ArrayAdapter
-from .grid import Shape, cells, part_in, slab_shape, whole
-from .lazy import LazyArray, Reader
+from .grid import SMALL_BYTES, Shape, cells, part_in, slab_shape, whole
+from .lazy import LazyArray, Reader, is_lazy
 from .memory import as_bytes, contiguous, same_bytes
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
@@ -82,6 +83,27 @@ def to_numpy(leaf: object) -> Array:
     """All of a leaf's values. The result may share its memory: do not write to it."""
     read = reader(leaf)
     return read(whole(spec_of(leaf).shape))
+
+
+def small_values(leaves: Sequence[Any]) -> list[tuple[Spec, Array] | None]:
+    """The spec and the values of each array that is small and quick to read; else None."""
+    found: list[tuple[Spec, Array] | None] = [None] * len(leaves)
+    families: dict[Hashable, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        if type(leaf) is np.ndarray:
+            if 0 < leaf.nbytes <= SMALL_BYTES:
+                found[i] = Spec(leaf.shape, leaf.dtype), leaf
+        elif is_lazy(leaf):
+            if (family := leaf._family) is not None and 0 < leaf.nbytes <= SMALL_BYTES:
+                families.setdefault(family, []).append(i)
+        elif 0 < (spec := spec_of(leaf)).nbytes <= SMALL_BYTES:
+            with suppress(ValueError):  # whoever reads it in the usual way names its path
+                found[i] = spec, reader(leaf)(whole(spec.shape))
+    for places in families.values():
+        members = [leaves[i] for i in places]
+        for i, values in zip(places, members[0]._read_together(members), strict=True):
+            found[i] = None if values is None else (leaves[i]._spec, values)
+    return found
 
 
 def cell_of(leaf: object) -> Shape:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .grid import Box, Shape, whole
+from .._runtime.threads import TRANSFERS
+from .grid import Box, Shape, slab_shape, whole
+from .indexing import picked
 from .narrow_sums import call_summing_widely
 from .spec import Array, DType, Spec
 
@@ -69,6 +70,15 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
     def _cell(self) -> Shape | None:
         """The shape of the pieces in which it is cheapest to read, if there is one."""
         return None
+
+    @property
+    def _family(self) -> Hashable | None:
+        """Equal for small arrays that `_read_together` reads sooner than one by one; else None."""
+        return None
+
+    def _read_together(self, family: Sequence[Self]) -> Sequence[Array | None]:
+        """All values of each, or None for one that is left to its own reader."""
+        return [None] * len(family)
 
     @property
     def _digest(self) -> Hashable | None:
@@ -151,8 +161,9 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     def __getitem__(self, index: object) -> Any:
         read = self._reader()
-        box, rest = _bounds(index if isinstance(index, tuple) else (index,), self.shape)
-        return read(box)[rest]
+        spec = self._spec
+        cell = self._cell or slab_shape(spec.shape, spec.dtype.itemsize)
+        return picked(read, spec, cell, index, TRANSFERS if self._remote else 1)
 
     def __repr__(self) -> str:
         if self._deferred:
@@ -186,25 +197,3 @@ def digest_of(leaf: Any) -> Hashable | None:
 
 def _method(name: str) -> Callable[..., object]:
     return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
-
-
-def _bounds(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
-    """The smallest box around a NumPy index, and the index that picks the same from that box."""
-    basic = (slice, int, np.integer, type(None), type(...))
-    if not all(isinstance(x, basic) and not isinstance(x, bool) for x in index):
-        return whole(shape), index
-    np.broadcast_to(0, shape)[index]  # raises NumPy's own error for an index out of range
-    box, rest, axis = list(whole(shape)), list(index), 0
-    for i, part in enumerate(index):
-        if part is ...:
-            axis += len(shape) - sum(x is not None and x is not ... for x in index)
-        elif isinstance(part, slice):
-            picked = range(*part.indices(shape[axis]))
-            low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
-            box[axis], rest[i] = slice(low, high + 1), slice(None, None, picked.step)
-            axis += 1
-        elif part is not None:
-            at = operator.index(part) % shape[axis]
-            box[axis], rest[i] = slice(at, at + 1), 0
-            axis += 1
-    return tuple(box), tuple(rest)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core._analysis.matrix_cells import pooled
 from ..core._arrays.dispatch import cell_of, reader, spec_of, to_numpy
 from ..core._arrays.dtypes import is_numeric, number_kind
 from ..core._arrays.grid import Box, Shape, cells, overlap, whole
@@ -85,14 +86,6 @@ def values_text(leaf: object) -> str:
     return str(to_numpy(leaf))
 
 
-def _reduced(pool: np.ufunc, block: Array, starts: list[Array], dtype: type | None) -> Array:
-    """`block` reduced over the bins that begin at `starts` along each axis."""
-    if len(starts[0]) < len(block):  # reduceat is slow across rows
-        block = np.stack([pool.reduce(x, 0, dtype) for x in np.split(block, starts[0][1:])])
-    pooled: Array = pool.reduceat(block, starts[1], 1, dtype)
-    return pooled
-
-
 def box_of(request: SliceRequest, start: Sequence[int], size: Sequence[int], shape: Shape) -> Box:
     """`size` values from `start` along the axes of a request, in an array of `shape`."""
     if request["axes"][0] == request["axes"][1] or min(size) < 1:
@@ -132,16 +125,15 @@ def tile(drawable: Drawable, request: TileRequest) -> Tile:
 
     def pour(piece: Box) -> None:
         block = flat(drawable.values(piece), piece)
-        starts, target = [], []
-        for axis, first, by, length in zip(axes, start, step, block.shape, strict=True):
-            offset = 0 if axis is None else piece[axis].start - first
-            starts.append(np.maximum(np.arange(-(offset % by), length, by), 0))
-            target.append(slice(offset // by, offset // by + len(starts[-1])))
+        offsets = [0 if x is None else piece[x].start - n for x, n in zip(axes, start, strict=True)]
+        skipped = offsets[0] % step[0], offsets[1] % step[1]
         with np.errstate(all="ignore"):
-            for pool, found in pools.items():
-                part = _reduced(pool, block, starts, np.float64 if pool is np.add else None)
-                with lock:
-                    pool(found[tuple(target)], part, out=found[tuple(target)])
+            parts = pooled(block, (step[0], step[1]), skipped, list(pools))
+            corner = (n // by for n, by in zip(offsets, step, strict=True))
+            target = tuple(slice(n, n + m) for n, m in zip(corner, parts[0].shape, strict=True))
+            with lock:
+                for (pool, found), part in zip(pools.items(), parts, strict=True):
+                    pool(found[target], part, out=found[target])
 
     run_all(functools.partial(pour, piece) for piece in drawable.pieces(box))
     if np.add in pools:

@@ -15,7 +15,7 @@ from h5py import h5a, h5d, h5l, h5o, h5s, h5t, h5z
 from ...core._arrays.grid import Box, box_shape, cells
 from ...core._arrays.spec import Array
 from .._errors import CheckpointError, Damage
-from .._limits import MAX_BYTES, MAX_RATIO
+from .._limits import MAX_MANIFEST, MAX_RATIO
 from .._places.file_range import BlobStream
 from .._places.protocol import Blob
 from .array_names import MANIFEST
@@ -129,8 +129,8 @@ class Library:
                 return None
             dataset = self._open(MANIFEST)
             (size,) = dataset.shape
-            if size > MAX_BYTES + _SLACK:
-                raise Damage(f"it has {size:,} bytes, past the limit of {MAX_BYTES:,}")
+            if size > MAX_MANIFEST + _SLACK:
+                raise Damage(f"it has {size:,} bytes, past the limit of {MAX_MANIFEST:,}")
             if size > _SLACK + _MANIFEST_RATIO * self._size:
                 raise Damage(f"it is over {_MANIFEST_RATIO} times the size of its file")
             text = np.empty(size, np.uint8)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from .._errors import Damage
-from .._limits import MAX_BYTES
+from .._limits import MAX_MANIFEST
 from .._places.local_files import File
 from .._places.protocol import Readable, Writable
 from . import chunk_codec
@@ -44,7 +44,7 @@ class Hdf5Layout(Layout):
             # Another format may hold the text, as a zip does that holds one of our files.
             found = LOCATOR.search(head) if signed or head[4:8] == SIGNATURE[4:] else None
             found = found or (LOCATOR.search(head) if head[:4] == SIGNATURE[:4] else None)
-            if found and int(found[2], 16) <= MAX_BYTES:
+            if found and int(found[2], 16) <= MAX_MANIFEST:
                 text = read_bytes(blob, int(found[1], 16), int(found[2], 16))
                 if checksum(text) == found[3].decode():
                     return checked(text, found[3].decode())

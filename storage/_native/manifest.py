@@ -23,7 +23,7 @@ from ...core._libraries.blame import library_fault
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import listing, printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
-from .._limits import MAX_ARRAYS, MAX_BYTES, MAX_ITEMS
+from .._limits import MAX_ARRAYS, MAX_ITEMS, MAX_MANIFEST
 from .array_names import VALID
 
 VERSION = 1
@@ -33,6 +33,7 @@ NONFINITE_RULE = 2
 
 checksum = xxhash.xxh3_64_hexdigest
 _START = '{"about":'
+_ENTRY = '{"path":'
 _BASE = re.compile(r',"base":"(\w{1,64})"', re.ASCII)
 
 
@@ -192,10 +193,15 @@ class Manifest:
     base: str = ""
 
 
+def count_items(text: str | bytes | bytearray) -> int:
+    """About the number of values in some JSON."""
+    return sum(map(text.count, ",[{")) if isinstance(text, str) else sum(map(text.count, b",[{"))
+
+
 def _too_large(text: bytes | bytearray) -> str | None:
-    if len(text) > MAX_BYTES:
-        return f"has {len(text):,} bytes, past the limit of {MAX_BYTES:,}"
-    if len(text) > MAX_ITEMS and sum(map(text.count, (b",", b"[", b"{"))) > MAX_ITEMS:
+    if len(text) > MAX_MANIFEST:
+        return f"has {len(text):,} bytes, past the limit of {MAX_MANIFEST:,}"
+    if len(text) > MAX_ITEMS and count_items(text) > MAX_ITEMS:
         return f"has more than the limit of {MAX_ITEMS:,} items"
     return None
 
@@ -288,6 +294,35 @@ def parse(text: str, where: object) -> Manifest:
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
     return Manifest(about, document["tree"], document["metadata"], entries, parse_base(text))
+
+
+class ManifestParts:
+    """A manifest as `render` lays it out, of which only what is asked for is parsed.
+
+    It raises one of `MALFORMED` for any other, which only `parse` can judge.
+    """
+
+    def __init__(self, text: str, where: object) -> None:
+        parse_about(text, where)
+        scan = json.JSONDecoder().raw_decode
+        end = scan(text, len(_START))[1]
+        end = scan(
+            text, _after(text, base.end() if (base := _BASE.match(text, end)) else end, "metadata")
+        )[1]
+        self.tree, end = scan(text, start := _after(text, end, "tree"))
+        self.tree_text = text[start:end]
+        # In JSON no string holds a bare quote, and no part of an entry has a key "path".
+        self._entries = text[_after(text, end, "arrays") :].split(_ENTRY)[1:]
+
+    def entry(self, place: int) -> Entry:
+        record = json.JSONDecoder().raw_decode(_ENTRY + self._entries[place])[0]
+        return _entry(record, deque())
+
+
+def _after(text: str, at: int, key: str) -> int:
+    if not text.startswith(lead := f',"{key}":', at):
+        raise ValueError(f"{key} is not in its usual place")
+    return at + len(lead)
 
 
 def parse_base(text: str) -> str:

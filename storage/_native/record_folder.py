@@ -80,6 +80,5 @@ class RecordFolder:
         return self._publish(step, stamp, "resumed", b"")
 
     def delete_after(self, step: int) -> None:
-        for entry in reversed(self._entries()):  # a mark outlasts what it hides
-            if entry.step > step:
-                self.place.remove(entry.key)
+        # From the last, so that a mark outlasts what it hides.
+        self.place.remove(*(x.key for x in reversed(self._entries()) if x.step > step))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
-from .._places.protocol import Readable, Writable
+from .._places.protocol import Readable, Version, Writable
 from .array_names import escaped
 from .layouts import LAYOUTS
 from .manifest import checksum, dumps
@@ -23,7 +24,14 @@ _REWIND = ".pytree-rewind.json"
 _TAGS = "tags"
 _MOST_BYTES = 1 << 16
 _PREFIX = "step-"
+_TAG_FILE = re.compile(r"[^.].*\.[0-9a-f]{8}\.json")
 _STEP = re.compile(_PREFIX + r"([0-9]{8}|[1-9][0-9]{8,17})(\.\w+)")
+
+
+@functools.lru_cache(32)
+def _known_tags(store: str) -> dict[str, tuple[Version | None, str, int | None]]:
+    """What this process has read in each tag's file, and the version that it had before that."""
+    return {}
 
 
 def holds_store(place: Readable) -> bool:
@@ -137,16 +145,13 @@ class StoreFiles:
     def finish_rewind(self, layout: Layout) -> None:
         if (last := self._rewinding_to()) is not None:
             later = [step for step in self._numbers(self.place.names(), layout) if step > last]
-            self.delete(reversed(later), layout)
+            self.delete(later[::-1], layout)
             self.records.delete_after(last)
             self.place.remove(_REWIND)
 
-    def delete(self, steps: Iterable[int], layout: Layout) -> None:
-        gone = set()
-        for step in steps:
-            self.place.remove(self.step_key(step, layout))
-            gone.add(step)
-        self.untag(gone)
+    def delete(self, steps: Sequence[int], layout: Layout) -> None:
+        self.place.remove(*(self.step_key(step, layout) for step in steps))
+        self.untag(set(steps))
 
     def _tag_key(self, name: str) -> str:
         # The checksum keeps names apart where case or accents are folded.
@@ -166,13 +171,18 @@ class StoreFiles:
 
     def tags(self, damage: list[CheckpointError] | None = None) -> dict[str, int]:
         """Each tag's step, be it gone. Damaged tags raise, unless there is a list for them."""
-        found = {}
-        for file in sorted(self.place.child(_TAGS).names()):
+        found, known = {}, _known_tags(self.place.identity())
+        versions = self.place.child(_TAGS).settled_versions()
+        for file in known.keys() - versions.keys():
+            known.pop(file, None)
+        for file in sorted(filter(_TAG_FILE.fullmatch, versions)):
+            version, name, step = known.get(file, (None, "", None))
             try:
-                if re.fullmatch(r"[^.].*\.[0-9a-f]{8}\.json", file):
+                if version is None or version != versions[file]:
                     name, step = self._read_tag(f"{_TAGS}/{file}")
-                    if step is not None and self._tag_key(name) == f"{_TAGS}/{file}":
-                        found[name] = step
+                    known[file] = versions[file], name, step
+                if step is not None and self._tag_key(name) == f"{_TAGS}/{file}":
+                    found[name] = step
             except CorruptCheckpointError as error:
                 if damage is None:
                     raise
@@ -186,9 +196,8 @@ class StoreFiles:
         self.place.remove(self._tag_key(name))
 
     def untag(self, steps: set[int]) -> None:
-        for name, step in self.tags([]).items() if steps else ():
-            if step in steps:
-                self.remove_tag(name)
+        tags = self.tags([]) if steps else {}
+        self.place.remove(*(self._tag_key(name) for name, step in tags.items() if step in steps))
 
 
 def _step_in(values: dict[str, object], file: Readable) -> int:

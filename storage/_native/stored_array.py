@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
 
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import LazyArray, Reader
@@ -47,6 +49,21 @@ class StoredArray(LazyArray):
     @property
     def _recorded_stats(self) -> object:
         return self._entry.stats or super()._recorded_stats
+
+    @property
+    def _family(self) -> Hashable | None:
+        entry = self._entry
+        return (
+            self._origin if entry.cell == entry.spec.shape and self._origin.place.is_local else None
+        )
+
+    def _read_together(self, family: Sequence[StoredArray]) -> list[Array | None]:
+        entries = [array._entry for array in family]
+        with explained("read", self._origin.place), ChunkReader(self._origin) as session:
+            return [
+                None if data is None else np.ndarray(x.cell, x.spec.dtype, bytes(data))
+                for x, data in zip(entries, session.fetch_small(entries), strict=True)
+            ]
 
     def _reader(self) -> Reader:
         return self._read

@@ -14,7 +14,7 @@ from ...core._arrays.grid import Box, box_shape
 from ...core._arrays.spec import Array
 from ...core._runtime.threads import run_all
 from .._errors import Damage
-from .._limits import MAX_BYTES, MAX_RATIO
+from .._limits import MAX_MANIFEST, MAX_RATIO
 from .._places.protocol import Readable, Writable
 from . import chunk_codec
 from .manifest import Entry, Manifest, checked, dumps
@@ -154,7 +154,7 @@ class Reader:
 
 def _root(place: Readable) -> bytes | bytearray | None:
     try:
-        data = place.read(ROOT, 2 * MAX_BYTES + 1024)
+        data = place.read(ROOT, 2 * MAX_MANIFEST + 1024)
     except FileNotFoundError:
         return None
     return data if MARK in data else None
@@ -204,7 +204,7 @@ class ZarrLayout(Layout):
             own = {entry.name for entry in manifest.entries} | groups(manifest.entries)
             names = {"", *(f"{manifest.base}/{name}".lstrip("/") for name in (*own, ""))}
             try:
-                added = json.loads(place.read(ROOT, 2 * MAX_BYTES + 1024))["attributes"]
+                added = json.loads(place.read(ROOT, 2 * MAX_MANIFEST + 1024))["attributes"]
                 found = [f"the attribute {k}" for k in added if not k.startswith(MARK.decode())]
             except (LookupError, TypeError, ValueError, RecursionError):
                 pass

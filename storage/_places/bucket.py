@@ -15,7 +15,7 @@ from . import bucket_commit
 from .bucket_client import Client
 from .bucket_lease import Lease, lease
 from .bucket_read import UNFINISHED, ReadableBucket
-from .protocol import Buffer, CommitMarker, Options, Readable, Staging, Writable
+from .protocol import Buffer, CommitMarker, Options, Readable, Staging, Version, Writable
 
 _SCHEMES = ("s3", "gs", "az")
 _LOCK = ".pytree-lock"
@@ -47,7 +47,8 @@ class BucketPlace(ReadableBucket, Writable):
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         # Listed again: a mark comes before a folder's first object, and goes after its last.
         present = set(self.names())
-        doubtful = [x for x in names if UNFINISHED + x in present or x == max(names)]
+        highest = max(names, default=None)
+        doubtful = [x for x in names if UNFINISHED + x in present or x == highest]
         absent = {name for name in doubtful if self.child(name).kind() is None}
         return [name for name in names if name in present and name not in absent]
 
@@ -100,12 +101,16 @@ class BucketPlace(ReadableBucket, Writable):
     def publish(self, key: str, data: bytes) -> None:
         self.write(key, data)
 
-    def remove(self, key: str) -> None:
-        self.require_lease()
-        if self.client.head(self.at(key)):
-            self.client.delete([self.at(key)])
-        else:
-            bucket_commit.remove_folder(self.child(key))
+    def remove(self, *keys: str) -> None:
+        for key in keys:
+            self.require_lease()
+            if self.client.head(self.at(key)):
+                self.client.delete([self.at(key)])
+            else:
+                bucket_commit.remove_folder(self.child(key))
+
+    def settled_versions(self) -> dict[str, Version | None]:
+        return {key: x if x and x.tag else None for key, x in self.walk() if "/" not in key}
 
     @contextmanager
     def lock(self, prefix: str) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ from .._errors import Damage
 from . import local_commit, local_files
 from .local_lock import Lock
 from .local_read import ReadableLocal
-from .protocol import Buffer, CommitMarker, Readable, Writable
+from .protocol import Buffer, CommitMarker, Readable, Version, Writable
 
 # Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
 _MANY_FILES = 64
 _SYNC_THREADS = 8
+_COARSEST_CLOCK = 5 * 10**9
+"""A file that is replaced within so many nanoseconds may keep its time, its size and its inode."""
 
 
 class LocalPlace(ReadableLocal, Writable):
@@ -128,14 +131,24 @@ class LocalPlace(ReadableLocal, Writable):
                 file.sync()
             scratch.install(staged, target, replace=True)
 
-    def remove(self, key: str) -> None:
-        target = self.child(key).path
-        if os.path.lexists(os.path.dirname(target)):
-            self._inside(key.rpartition("/")[0])
-        local_commit.finish_swap(target)
-        if os.path.lexists(target):
-            with local_commit.scratch(self.path) as scratch:
-                scratch.take(target)
+    def remove(self, *keys: str) -> None:
+        is_first = True
+        for key in keys:
+            target = self.child(key).path
+            if os.path.lexists(os.path.dirname(target)):
+                self._inside(key.rpartition("/")[0])
+            local_commit.finish_swap(target)
+            if os.path.lexists(target):
+                with local_commit.scratch(self.path, clearing=is_first) as scratch:
+                    scratch.take(target)
+                is_first = False
+
+    def settled_versions(self) -> dict[str, Version | None]:
+        found = {name: self.version(name) for name in self.names()}
+        since = time.time_ns() - _COARSEST_CLOCK
+        return {
+            k: x if x and type(x.tag) is int and x.tag < since else None for k, x in found.items()
+        }
 
     @contextmanager
     def lock(self, prefix: str) -> Iterator[None]:

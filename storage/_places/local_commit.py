@@ -123,9 +123,10 @@ class Scratch:
 
 
 @contextmanager
-def scratch(parent: str) -> Iterator[Scratch]:
+def scratch(parent: str, *, clearing: bool = True) -> Iterator[Scratch]:
     local_files.make_folders(parent)
-    _clear_debris(parent)
+    if clearing:  # it lists the whole folder
+        _clear_debris(parent)
     folder = Scratch(parent)
     try:
         uninterrupted(folder._make)

@@ -257,8 +257,11 @@ class Writable(Readable, Protocol):
     def publish(self, key: str, data: bytes) -> None:
         """Replace a small file, atomically and durably."""
 
-    def remove(self, key: str) -> None:
-        """Delete a file or a checkpoint, atomically and durably."""
+    def remove(self, *keys: str) -> None:
+        """Delete files or checkpoints in turn, each atomically and durably."""
+
+    def settled_versions(self) -> dict[str, Version | None]:
+        """The names directly in it. A file has a version if any change to it will show in that."""
 
     def lock(self, prefix: str) -> AbstractContextManager[object]:
         """Keep other writers out. Its holder alone writes the children named `prefix` and more."""

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 
 from ...core._analysis.nonfinite import troubling_paths
 from ...core._analysis.stats import (
@@ -13,11 +17,14 @@ from ...core._analysis.stats import (
 )
 from ...core._analysis.table import Column, Record, Table
 from ...core._runtime.text import format_path, plural
+from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
 from .._native.record_file import as_figures
+from .._places.schemes import is_url
+from .glance import Glances
 from .onset import first_in_records
 from .protocol import Run
 from .records import Records
@@ -43,10 +50,18 @@ def measured(
 
 
 def _selected(
-    run: Run, steps: list[int], selector: Selector, records: Records | None, whole: bool = True
+    run: Run,
+    steps: list[int],
+    selector: Selector,
+    records: Records | None,
+    whole: bool = True,
+    also: Iterable[list[str]] = (),
 ) -> Iterator[tuple[int, Flat, Stats]]:
-    """Each step's tree. A selector need match in only one step or record, as trees can grow."""
-    seen = dict.fromkeys(records.paths() if records else ())
+    """Each step's tree. A selector need match in only one step or record, as trees can grow.
+
+    It may `also` match in the paths of steps that were read in another way.
+    """
+    seen = dict.fromkeys(itertools.chain(records.paths() if records else (), *also))
     unread: dict[int, str] = {}
     for step, reason in records.unread.items() if records else ():
         warn(f"A record of step {step} cannot be read, and is left out: {reason}")
@@ -91,7 +106,15 @@ def history(run: Run, where: Where = None) -> Table:
     selector, records = Selector(where), run.records()
     by_path = _recorded(records, selector) if records else {}
     steps = {step for rows in by_path.values() for step in rows}
-    for step, _, found in _selected(run, run.steps(), selector, records):
+    glances, saved = Glances(run, selector), run.steps()
+    tasks = (functools.partial(glances.at, step) for step in saved)
+    quick = dict(zip(saved, run_all(tasks, TRANSFERS if is_url(run.path) else 1), strict=True))
+    seen = {id(x[0]): x[0] for x in quick.values() if x}.values()
+    left = [step for step, x in quick.items() if x is None]
+    opened = ((n, x) for n, _, x in _selected(run, left, selector, records, also=seen))
+    for step, found in heapq.merge(
+        ((n, x[1]) for n, x in quick.items() if x), opened, key=itemgetter(0)
+    ):
         steps.add(step)
         for path, leaf in found.items():
             by_path.setdefault(path, {})[step] = {"path": path, "step": step, **figures(leaf)}

@@ -18,7 +18,7 @@ from .._errors import (
     explained,
 )
 from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
-from .._native.manifest import About, parse_about, parsing
+from .._native.manifest import About, ManifestParts, parse_about, parsing
 from .._native.protocol import Layout
 from .._native.record_folder import FOLDER
 from .._native.store_files import StoreFiles, holds_store
@@ -204,6 +204,12 @@ class NativeRun(Run):
 
     def contents(self, step: int) -> Contents:
         return read_contents(self.step_place(step), foreign=False)
+
+    def manifest_parts(self, step: int) -> ManifestParts | None:
+        text = manifest_at(
+            place := self.step_place(step), "folder" if self.layout.is_folder else "file"
+        )
+        return None if text is None else ManifestParts(text, place)
 
     def summaries(self) -> list[StepSummary]:
         damage: list[CheckpointError] = []

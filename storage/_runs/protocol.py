@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ...core._runtime.text import printable
 from .._errors import MissingError
+from .._native.manifest import ManifestParts
 from .._open.contents import Contents
 from .._places.protocol import Readable
 from .arguments import Best
@@ -82,6 +83,10 @@ class Run(Protocol):
     def step_place(self, step: int) -> Readable:
         """Where a step lies."""
         return self.contents(step).place
+
+    def manifest_parts(self, step: int) -> ManifestParts | None:
+        """A step's manifest, unparsed. None if the run's steps have none."""
+        return None
 
     def records(self) -> Records | None:
         """The statistics that it has without weights, as they are now. None if there are none."""

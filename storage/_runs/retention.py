@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from .._errors import UsageError
@@ -39,8 +39,8 @@ class Retention:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def kept(self, steps: list[int], ranking: list[int]) -> set[int]:
-        every = [step for step in steps if self.keep_every and step % self.keep_every == 0]
+    def kept(self, steps: list[int], ranking: list[int], *, multiples: bool = True) -> set[int]:
+        every = [x for x in steps if multiples and self.keep_every and x % self.keep_every == 0]
         return {*steps[-(self.keep_last or 1) :], *every, *ranking[: self.keep_best or 1]}
 
 
@@ -51,18 +51,29 @@ class OwnSteps:
     """
 
     def __init__(self) -> None:
-        self._ids: dict[int, str] = {}
+        self._saved: dict[int, About] = {}
 
     def add(self, abouts: Mapping[int, About | str]) -> None:
-        self._ids |= {step: x.id for step, x in abouts.items() if isinstance(x, About)}
+        self._saved |= {step: x for step, x in abouts.items() if isinstance(x, About)}
 
-    def among(self, steps: list[int]) -> list[int]:
-        """The `steps` that may still be its own. Only their ids can tell."""
-        return [step for step in steps if step in self._ids]
-
-    def confirmed(self, abouts: Mapping[int, About | str]) -> dict[int, About | str]:
-        return {
-            step: x
-            for step, x in abouts.items()
-            if isinstance(x, About) and x.id == self._ids.get(step)
-        }
+    def confirmed(
+        self,
+        read: Callable[[list[int]], Mapping[int, About | str]],
+        steps: list[int],
+        retention: Retention,
+        best: Best | None,
+        tagged: set[int],
+    ) -> dict[int, About | str]:
+        """Its own among `steps`. Those that may go, or may cost another its place, are `read`."""
+        own: dict[int, About | str] = {x: self._saved[x] for x in steps if x in self._saved}
+        seen: set[int] = set()
+        while True:
+            safe = retention.kept(list(own), []) | tagged
+            places = retention.kept(list(own), ranked(own, best), multiples=False)
+            if not (unseen := ((own.keys() - safe) | places) - seen):
+                return own
+            now = read(sorted(unseen))
+            for step in unseen:
+                if getattr(now.get(step), "id", None) != self._saved[step].id:
+                    del own[step]
+            seen |= unseen

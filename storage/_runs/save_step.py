@@ -24,6 +24,7 @@ from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
 from .arguments import checked_metrics, whole_number
+from .leaders import contenders
 from .native import NativeRun
 from .retention import OwnSteps, Retention, ranked
 
@@ -148,15 +149,16 @@ def _remember_best(run: NativeRun) -> None:
 
 def _prune(run: NativeRun, new: int, retention: Retention, own: OwnSteps | None) -> list[int]:
     """Delete the steps that are not kept, and give them. With `own`, only those count."""
-    steps = run.files.steps(run.layout)
-    if own is None:
-        abouts = run.abouts(steps) if run.best else {}
-    else:
+    steps, abouts = run.files.steps(run.layout), dict[int, About | str]()
+    tagged = {new, *run.files.tags().values()}
+    if own is not None:
         own.add(run.abouts([new]))
-        abouts = own.confirmed(run.abouts(own.among(steps)))
+        abouts = own.confirmed(run.abouts, steps, retention, run.best, tagged)
         steps = list(abouts)
-    kept = retention.kept(steps, ranked(abouts, run.best))
-    kept |= {new, *run.files.tags().values()}
+    elif run.best:
+        doubtful = set(steps) - retention.kept(steps, []) - tagged
+        abouts = contenders(run, steps, {new, *doubtful}, retention.keep_best or 1)
+    kept = retention.kept(steps, ranked(abouts, run.best)) | tagged
     spare = [step for step in steps if step not in kept]
     abouts = abouts or run.abouts(spare)
     # One that cannot be read may be the best, or someone else's.

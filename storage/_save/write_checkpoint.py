@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...core._json.encode import Encoder
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing, printable
+from ...core._warnings import warn
 from .._errors import CheckpointError, explained
-from .._native.manifest import NONFINITE_RULE, Entry, render
+from .._limits import MAX_ITEMS, MAX_MANIFEST
+from .._native.manifest import NONFINITE_RULE, Entry, count_items, render
 from .._native.protocol import ChunkSink, Layout, Render, Reusable, WriteHints
 from .._open.contents import Contents
 from .._places.protocol import Staging, Writable
@@ -51,6 +53,11 @@ class SaveJob:
     team: Team | None = None
     receipt: Receipt = field(default_factory=Receipt)
 
+    @functools.cached_property
+    def has_statistics(self) -> bool:
+        """A step records them if its manifest has room."""
+        return self.step is not None and _surely_fits(self, with_statistics=True)
+
 
 @contextmanager
 def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[Engine]:
@@ -60,13 +67,16 @@ def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[En
     manifest = nearest.manifest if nearest else None
     earlier = {entry.path: entry for entry in manifest.entries} if manifest else {}
     with progress("save", known) as advance:
-        yield Engine(writer, job.compress, None if job.step is None else earlier, threads, advance)
+        yield Engine(
+            writer, job.compress, earlier if job.has_statistics else None, threads, advance
+        )
 
 
 def write(job: SaveJob, place: Writable) -> None:
     with explained("save", place):
         if job.team is not None and job.team.rank != 0:
             return _assist(job, job.team, place)
+        _require_room(job)
         check = functools.partial(checkpoint_replaces, place, job.layout, job.overwrite)
         with place.stage(
             folder=job.layout.is_folder, check=check, shared=bool(job.team)
@@ -88,7 +98,7 @@ def _renderer(job: SaveJob, new_bytes: int) -> Render:
         "nbytes": sum(entry.spec.nbytes for entry in entries),
         "new_bytes": new_bytes,
         "nonfinite": job.draft.count_nonfinite(),
-        "nonfinite_rule": NONFINITE_RULE,
+        "nonfinite_rule": NONFINITE_RULE if job.has_statistics or job.step is None else None,
     }
     return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
 
@@ -97,10 +107,34 @@ def _entries(job: SaveJob) -> list[Entry]:
     return [item.entry for item in job.draft.items if item.entry is not None]
 
 
-def _manifest_size(job: SaveJob) -> int:
+def _surely_fits(job: SaveJob, *, with_statistics: bool) -> bool:
+    draft = job.draft
+    if len(draft.items) < 1000 and len(draft.tree) + len(draft.metadata) < MAX_ITEMS // 2:
+        return True
+    items = len(draft.items) * (80 if with_statistics else 24) + count_items(
+        draft.tree + draft.metadata
+    )
+    return items <= MAX_ITEMS and _manifest_size(job, with_statistics) <= MAX_MANIFEST
+
+
+def _require_room(job: SaveJob) -> None:
+    """Refuse a tree whose manifest would be too large before any of its arrays is written."""
+    if job.has_statistics:
+        return
+    if not _surely_fits(job, with_statistics=False):
+        entries = [replace(x, checksums=["0" * 16] * x.chunk_count) for x in _entries(job)]
+        render({}, job.draft.tree, job.draft.metadata, entries)
+    if job.step is not None:
+        warn(
+            f"Step {job.step} has no room for the statistics of its {len(job.draft.items):,} "
+            "arrays, so log, history and check will read its weights."
+        )
+
+
+def _manifest_size(job: SaveJob, with_statistics: bool) -> int:
     """A little more than the manifest's likely size. One that outgrows it goes last."""
     room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
-    per_array, per_chunk = 170 if job.step is None else 900, 45 if job.compress else 19
+    per_array, per_chunk = 900 if with_statistics else 170, 45 if job.compress else 19
     for item in job.draft.items:
         room += per_array + len(item.path) + len(item.name) + sum(map(len, item.aliases))
         if item.entry is not None:
@@ -115,7 +149,7 @@ def _hints(job: SaveJob) -> WriteHints:
             return Reusable(step.place, step.manifest)
         return None
 
-    size = functools.partial(_manifest_size, job)
+    size = functools.partial(_manifest_size, job, job.has_statistics)
     return WriteHints(len(job.draft.items), size, reusable(job.previous), reusable(job.replaced))
 
 

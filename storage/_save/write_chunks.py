@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ...core._analysis.block_summary import Summary, merge, record, summarize
+from ...core._analysis.block_summary import Summary, merge, record, small_record, summarize
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
 from ...core._arrays.memory import as_bytes, contiguous
@@ -130,6 +130,10 @@ class Engine:
         entry, read = item.entry, item.read
         assert entry is not None and read is not None
         same = tally.before and tally.before.checksums[number] == entry.checksums[number]
+        is_all = len(entry.checksums) == 1 and item.mine is None
+        if is_all and not same and (whole := small_record(block)):
+            entry.stats = whole
+            return
         part = None if same else summarize(block)
         with self._lock:
             if part is None:

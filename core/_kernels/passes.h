@@ -1,0 +1,47 @@
+/* The passes. None touches Python, so all run without the GIL. No pointer to values need be aligned. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum type { FLOAT32, BFLOAT16, FLOAT16 };
+enum { BUCKETS = 1 << 14, TOTAL_BYTES = 48, MOST_BINS = 48, MOST_VALUES = 1 << 22 };
+
+/* Uses the widest vector instructions that the processor has, or else the plain ones. Gives their name. */
+const char *choose_loops(int widest);
+
+/* What block_summary.py's `Summary` holds of float32 values, with the coarsest sketch. */
+struct spread {
+    int64_t nan, inf, zeros;
+    double low, high, squares;
+    uint8_t total[TOTAL_BYTES]; /* exact: in units of 2^-149, signed, little-endian */
+    size_t used;
+    double starts[BUCKETS];
+    int64_t counts[BUCKETS];
+    uint64_t table[BUCKETS];
+};
+void spread_of(const char *data, size_t n, struct spread *out);
+
+/* How often each pattern of two bytes occurs. `counts` has 65,536 zeros. */
+void count_patterns(const char *data, size_t n, uint32_t *counts);
+
+/* What array_distance.py's `_Gap` holds. Its sums are not finite if a value is not. */
+struct gap {
+    double atol, rtol, aa, bb, ab, dd, largest;
+    int64_t unequal, differing;
+};
+void gap_between(const char *a, enum type a_type, const char *b, enum type b_type, size_t n, struct gap *out);
+
+/* The final figures of ascending values with NaNs last. Gives 0 for those that need more care. */
+struct figures {
+    int64_t nan, inf, zeros, first, below, above, counts[MOST_BINS];
+    double low, high, mean, std, l2;
+    int power, bins;
+};
+int figures_of(const double *values, size_t n, struct figures *out);
+
+/* A matrix of float32 cut into cells of `by` rows and columns, whose first lack `skipped` of them. */
+struct pooling {
+    size_t shape[2], by[2], skipped[2], cells[2];
+};
+/* The least, the greatest and the sum of each cell, one table after another. Gives 0 if memory runs out. */
+int pool(const char *data, const struct pooling *how, double *out);
