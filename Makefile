@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV = UV_NATIVE_TLS=1 .venv/uv/bin/uv --quiet
 COLAB = ipython==7.34.0 ipywidgets==7.7.1 anywidget==0.9.21
+COMPILED = $(wildcard core/_kernels/*.[ch]) core/_tree/fast_flatten.py core/_tree/fast_flatten.pxd
 JS_TOOLS = @biomejs/biome@2.6.11 typescript@7.1.2
 # PyTorch's builds for CPUs come from conda-forge. Those of pip bring 5 GB of CUDA with them.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
@@ -84,12 +85,15 @@ format-js: .venv/node/ready
 	touch $@
 
 bench: .venv/test/ready
-	for name in checkpoints store training hub porting export analysis scale hosts trees widget run_map; do \
+	for name in checkpoints store training hub porting export analysis passes scale hosts trees widget run_map; do \
 		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 
 programs:
 	bash .ci/install-programs
+
+# These use the modules that .venv/test has compiled in place, which tests the stable ABI.
+.venv/colab/ready .venv/docs/ready .venv/lowest/ready .venv/newest/ready: export PYTREE_NB_PURE = 1
 
 .venv/uv/ready:
 	$(PYTHON) -m venv .venv/uv
@@ -102,10 +106,10 @@ programs:
 	touch $@
 
 # PyTorch comes through pip, whose settings may point at a CPU build.
-.venv/test/ready: pyproject.toml .venv/uv/ready
+.venv/test/ready: pyproject.toml setup.py $(COMPILED) .venv/uv/ready
 	$(PYTHON) -m venv .venv/test
 	.venv/test/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
-	$(UV) pip install --python .venv/test --editable ".[test]"
+	$(UV) pip install --python .venv/test --reinstall-package pytree-nb --editable ".[test]"
 	touch $@
 
 .venv/colab/ready: pyproject.toml .venv/uv/ready

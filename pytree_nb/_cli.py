@@ -23,11 +23,13 @@ from ._display.flags import with_flags
 from ._display.messages import left_behind, left_on_disk, verified
 from ._display.show import show
 from .core._analysis.table import Tabular
+from .core._kernels import compiled
 from .core._remedies import message_of
 from .core._rules.rules import Rules
 from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .core._state.rename import Rename
+from .core._tree import fast_flatten
 from .storage._errors import CheckpointError, CorruptCheckpointError, UsageError
 from .storage._places.protocol import without_secrets
 from .storage._save.receipt import Receipt
@@ -176,6 +178,13 @@ def _report(args: argparse.Namespace) -> _Outcome:
     return _Outcome(lambda: printable(f"Wrote {args.output}."), lambda: record)
 
 
+def _about(args: argparse.Namespace) -> _Outcome:
+    is_compiled = not fast_flatten.__file__.endswith(".py")
+    record = {"version": __version__, "statistics": compiled.description()}
+    record["trees"] = "compiled" if is_compiled else "Python"
+    return _Outcome(lambda: "\n".join(map(": ".join, record.items())), lambda: record)
+
+
 def _add_renaming(verb: argparse.ArgumentParser) -> None:
     either = verb.add_mutually_exclusive_group().add_argument
     either("--rules", type=Path, metavar="FILE", help="move the first source's leaves by rules")
@@ -241,6 +250,7 @@ def _parser() -> argparse.ArgumentParser:
     option("other", nargs="?", metavar="OTHER", help="a second source, to compare with")
     option("-o", "--output", required=True, metavar="FILE", help="the file to write")
     option("--overwrite", action="store_true", help="replace a file that is no report, too")
+    verb(_about, "say the version, and which parts are compiled", where=False)
     return parser
 
 

@@ -229,5 +229,5 @@ def _known(job: Operands) -> tuple[Compared] | None:
 
 
 def comparison(atol: float, rtol: float) -> Reduction[_Gap, Compared]:
-    block, small = (functools.partial(x, atol, rtol) for x in (_block, _of_small))
+    block, small = functools.partial(_block, atol, rtol), functools.partial(_of_small, atol, rtol)
     return Reduction(_known, block, _merge, _finish, small=small)

@@ -225,9 +225,9 @@ def record(summary: Summary) -> dict[str, Any]:
     count, low, high = summary.finite, summary.low, summary.high
     if low is None or high is None:
         return dict(counts)
-    if summary.sketch.counts is None and type(low) is float:  # as `small_record` gives them
-        if found := _record_of_sorted(summary.sketch.starts):
-            return found | counts
+    has_each = summary.sketch.counts is None and type(low) is float
+    if has_each and (found := _record_of_sorted(summary.sketch.starts)):  # as `small_record` does
+        return found | counts
     spread = 0 if low == high else max(count * summary.squares - summary.total**2, 0)
     l2 = quotient(root(summary.squares), 1 << POINT)
     return {

@@ -1,7 +1,7 @@
 """Sums that neither overflow nor depend on their order.
 
-Sums of squares are taken in float64 over a short run, and sums of values, which may cancel, exactly.
-Runs are then added as Python integers, in fixed point.
+Sums of squares are taken in float64 over a short run, and sums of values, which may cancel,
+exactly. Runs are then added as Python integers, in fixed point.
 """
 
 from __future__ import annotations

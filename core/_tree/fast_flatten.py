@@ -126,53 +126,57 @@ def flatten(tree: object, is_leaf: IsLeaf = None) -> tuple[list[object], Skeleto
 def _flatten(tree: object, is_leaf: IsLeaf) -> tuple[list[object], Skeleton]:
     leaves: list[object] = []
     steps: Skeleton = []
-    known: dict[type, NodeType | None] = {}
-    leaf_types: set[type] = set()  # stays empty under `is_leaf`, which has to see every leaf
+    _visit(tree, MAX_DEPTH, is_leaf, leaves, steps, {}, set())
+    return leaves, steps
 
-    def visit(node: Any, room: int) -> None:
-        cls = type(node)
-        if is_leaf is not None and is_leaf(node):
-            kind = None
-        elif cls is dict and room:
-            try:
-                keys = sorted(node)
-            except TypeError as error:
-                raise UnsortableKeysError(str(error)) from None
-            steps.append(tuple(keys))
-            for key in keys:
-                child = node[key]
-                if type(child) in leaf_types:
-                    leaves.append(child)
-                    steps.append(None)
-                else:
-                    visit(child, room - 1)  # noqa: F821 - deleted only after the last call
-            return
-        elif cls in known:
-            kind = known[cls]
-        else:
-            kind = known[cls] = jax_view(cls)
-            if kind is None and is_leaf is None:
-                leaf_types.add(cls)
-        if kind is None:
-            leaves.append(node)
-            steps.append(None)
-            return
-        if not room:
-            raise _TooDeep
-        children, aux = kind.split(node)
-        steps.extend((kind, aux, len(children)))
-        for child in children:
+
+def _visit(
+    node: Any,
+    room: int,
+    is_leaf: IsLeaf,
+    leaves: list[object],
+    steps: Skeleton,
+    known: dict[type, NodeType | None],
+    leaf_types: set[type],
+) -> None:
+    """`leaf_types` stays empty under `is_leaf`, which has to see every leaf."""
+    cls = type(node)
+    if is_leaf is not None and is_leaf(node):
+        kind = None
+    elif cls is dict and room:
+        try:
+            keys = sorted(node)
+        except TypeError as error:
+            raise UnsortableKeysError(str(error)) from None
+        steps.append(tuple(keys))
+        for key in keys:
+            child = node[key]
             if type(child) in leaf_types:
                 leaves.append(child)
                 steps.append(None)
             else:
-                visit(child, room - 1)  # noqa: F821 - deleted only after the last call
-
-    try:
-        visit(tree, MAX_DEPTH)
-        return leaves, steps
-    finally:
-        del visit  # it refers to itself, and so would keep the leaves until the next collection
+                _visit(child, room - 1, is_leaf, leaves, steps, known, leaf_types)
+        return
+    elif cls in known:
+        kind = known[cls]
+    else:
+        kind = known[cls] = jax_view(cls)
+        if kind is None and is_leaf is None:
+            leaf_types.add(cls)
+    if kind is None:
+        leaves.append(node)
+        steps.append(None)
+        return
+    if not room:
+        raise _TooDeep
+    children, aux = kind.split(node)
+    steps.extend((kind, aux, len(children)))
+    for child in children:
+        if type(child) in leaf_types:
+            leaves.append(child)
+            steps.append(None)
+        else:
+            _visit(child, room - 1, is_leaf, leaves, steps, known, leaf_types)
 
 
 def unflatten(skeleton: Skeleton, leaves: Iterator[object]) -> object:

@@ -32,7 +32,7 @@ class _Numbered(RecordedArray):
 
 
 class Glances:
-    """Most steps have the tree of the step before, and then only the selected entries are parsed."""
+    """Most steps have the tree of the step before. Only the selected entries are parsed."""
 
     def __init__(self, run: Run, selector: Selector) -> None:
         self._run, self._selector = run, selector

@@ -64,7 +64,18 @@ def test_the_wheel_holds_every_source_file_under_one_package(wheel, source):
         for folder in ("pytree_nb", "core", "storage")
         for file in (source / folder).rglob("*.*")
     }
-    assert names == expected
+    built = {f"pytree_nb/core/{x}.abi3.so" for x in ("_kernels/_passes", "_tree/fast_flatten")}
+    assert (names, "-cp311-abi3-" in wheel.name) == (expected | built, True)
+
+
+def test_without_a_compiler_it_installs_and_works_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    python = python_with(copy_of_source(tmp_path / "source"), tmp_path / "environment")
+    about = json.loads(run(python.with_name("pytree-nb"), "about", "--json", cwd=tmp_path))
+    assert (about["statistics"], about["trees"]) == ("NumPy, since none was compiled", "Python")
+    job = "import numpy, pytree_nb as pt; tree = pt.core.tree_map(max, {'w': [1]}, {'w': [3]})"
+    job += "; print(tree, pt.stats([numpy.arange(4.0)])['0'].mean)"
+    assert run(python, "-c", job, cwd=tmp_path).strip() == "{'w': [3]} 1.5"
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])

@@ -25,9 +25,9 @@ def uv(*arguments, **options):
 def copy_of_source(folder):
     """What a clone has, less the links, which a clone on Windows lacks too."""
     for name in ("pytree_nb", "core", "storage"):
-        ignore = shutil.ignore_patterns("__pycache__", "core", "storage")
+        ignore = shutil.ignore_patterns("__pycache__", "*.so", "core", "storage")
         shutil.copytree(REPOSITORY / name, folder / name, ignore=ignore)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "setup.py"):
         shutil.copy(REPOSITORY / name, folder)
     return folder
 
