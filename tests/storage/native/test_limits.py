@@ -63,16 +63,16 @@ def test_a_manifest_past_a_limit_is_refused_by_that_limit(limit, format, tmp_pat
 
 def test_an_oversized_zarr_manifest_is_refused_unread(tmp_path):
     path = crafted(tmp_path)
-    os.truncate(path / "zarr.json", 513 * MIB)
+    os.truncate(path / "zarr.json", 1025 * MIB)
     assert "past the limit" in isolated(_capped, path)["open"]
 
 
 @pytest.mark.parametrize(
-    ("stored", "reason"), [(True, "past the limit of 268,435,456"), (False, "far more bytes")]
+    ("stored", "reason"), [(True, "past the limit of 536,870,912"), (False, "far more bytes")]
 )
 def test_an_oversized_hdf5_manifest_is_refused_unread(stored, reason, tmp_path):
     with h5py.File(tmp_path / "large.h5", "w") as file:
-        dataset = file.create_dataset("_pytree_manifest", (258 * MIB,), "uint8")
+        dataset = file.create_dataset("_pytree_manifest", (514 * MIB,), "uint8")
         if stored:
             dataset[-1] = 1
     assert reason in isolated(_capped, tmp_path / "large.h5")["open"]

@@ -1,0 +1,151 @@
+"""What a call reads does not grow with the run, and what spares the reading is never trusted."""
+
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pytree_nb as pt
+from pytree_nb.storage._native import manifest
+from pytree_nb.storage._places.local_read import ReadableLocal
+from pytree_nb.storage._runs import leaders
+from pytree_nb.storage._save import write_checkpoint, write_chunks
+
+TREE = {"w": np.ones(2)}
+BEST = ("loss", "min")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    found = Counter()
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: found.update([name]) or real(*x))
+
+    count(ReadableLocal, "read")
+    count(os, "listdir")
+    count(manifest, "_entry")
+
+    def during(action):
+        found.clear()
+        action()
+        return dict(found)
+
+    return during
+
+
+@pytest.fixture
+def short_runs_count_as_long(monkeypatch):
+    monkeypatch.setattr(leaders, "_FEW_STEPS", 1)
+
+
+def age(folder):
+    for file in Path(folder, "tags").iterdir():
+        os.utime(file, (time.time() - 60,) * 2) if file.stat().st_mtime > time.time() - 9 else None
+
+
+@pytest.mark.usefixtures("short_runs_count_as_long")
+@pytest.mark.parametrize("spares_others", [False, True])
+def test_a_save_reads_as_much_in_a_long_run_as_in_a_short_one(tmp_path, calls, spares_others):
+    store, counts = pt.Store(tmp_path, keep_every=2, best=BEST), []
+    store = store._sparing_others() if spares_others else store
+    for step in range(30):
+        tags = [f"epoch-{step}"] * (step % 2 == 0)
+        counts.append(calls(lambda x=tags, n=step: store.save(TREE, metrics={"loss": n}, tags=x)))
+        age(tmp_path)
+    assert counts[28:] == counts[8:10]
+
+
+def test_a_save_to_a_bucket_sends_as_many_requests_in_a_long_run(s3, short_runs_count_as_long):
+    store, counts = pt.Store(s3.url, keep_every=2, best=BEST, **s3.watched), []
+    for step in range(14):
+        s3.requests.clear()
+        store.save(TREE, metrics={"loss": step}, tags=[f"epoch-{step}"] * (step % 2 == 0))
+        counts.append(len(s3.requests))
+    assert counts[12:] == counts[4:6]
+
+
+def test_a_tag_that_another_writer_moves_keeps_its_new_step(tmp_path):
+    store = pt.Store(tmp_path, keep_last=2)
+    store.save(TREE, 1, tags="keep")
+    age(tmp_path)
+    store.save(TREE, 2)
+    pt.Store(tmp_path).tag(2, "keep")
+    age(tmp_path)
+    for step in (3, 4):
+        store.save(TREE, step)
+    assert store.steps() == [2, 3, 4]
+
+
+@pytest.mark.usefixtures("short_runs_count_as_long")
+@pytest.mark.parametrize("fate", ["kept", "deleted", "damaged", "stale"])
+def test_the_best_steps_are_kept_whatever_becomes_of_the_note_of_them(tmp_path, fate):
+    store = pt.Store(tmp_path, keep_every=4, keep_best=2, best=BEST)
+    rng, losses, note, old = np.random.default_rng(0), {}, tmp_path / leaders._KEY, None
+    for step in range(24):
+        if step == 10:  # a writer that prunes nothing makes the best step the worst
+            losses[worst := min(losses, key=losses.get)] = 9
+            pt.Store(tmp_path).save(TREE, worst, metrics={"loss": 9}, overwrite=True)
+        losses[step] = rng.random()
+        store.save(TREE, step, metrics={"loss": losses[step]})
+        wanted = {step, *range(0, step, 4), *sorted(losses, key=losses.get)[:2]}
+        assert set(store.steps()) == wanted
+        losses = {x: losses[x] for x in wanted}
+        if step and fate == "deleted":
+            note.unlink()
+        elif step and fate != "kept":
+            old = old or note.read_bytes()
+            note.write_bytes(old if fate == "stale" else old[:-9])
+
+
+def test_a_rewind_lists_the_store_no_more_often_for_more_steps(tmp_path, calls):
+    counts = []
+    for count in (3, 12):
+        store = pt.Store(tmp_path / str(count))
+        for step in range(count):
+            store.save(TREE, step, tags=f"t{step}")
+            store.record(TREE, step)
+        counts.append(calls(lambda store=store: store.rewind(0))["listdir"])
+        assert (store.steps(), store.tags(), len(store.log())) == ([0], {"t0": 0}, 1)
+    assert counts[0] == counts[1]
+
+
+def test_history_and_check_list_once_and_one_leafs_history_parses_only_it(tmp_path, calls):
+    store, counts = pt.Store(tmp_path), []
+    for step in range(8):
+        store.save({f"w{i}": np.full(2, step) for i in range(5)} | {"step": step})
+        counts.append([calls(lambda: store.history("w3")), calls(lambda: pt.check(store))])
+    assert counts[7][0]["_entry"] == 8
+    assert [x["listdir"] for x in counts[7]] == [x["listdir"] for x in counts[1]]
+
+
+@pytest.mark.parametrize("format", ["zarr", "hdf5"])
+def test_a_selected_history_is_that_part_of_the_whole_one(tmp_path, format):
+    store, trap = pt.Store(tmp_path, format=format), {"path": "a/w", "arrays": [], "tree": '{"path":'}
+    for step in range(6):
+        shared = np.full(2, step + 0.5)
+        own = {"w": np.full(3, step), "tied": shared, "note": '{"path":"a/w"'}
+        own |= {"late": np.ones(1), "scalar": np.float32(step)} if step > 2 else {}
+        store.save({"z": shared, "a": own}, metadata=trap)
+    whole = store.history().records()
+    for where in ("a/w", "a/tied", "a/late", "a/scalar", "a"):
+        assert store.history(where).records() == [x for x in whole if x["path"].startswith(where)]
+    with pytest.raises(ValueError, match="a/w"):
+        store.history("a/ww")
+
+
+@pytest.mark.parametrize("format", ["zarr", "hdf5"])
+def test_a_step_with_no_room_for_statistics_is_saved_without(tmp_path, monkeypatch, format):
+    for module in (manifest, write_checkpoint):
+        monkeypatch.setattr(module, "MAX_ITEMS", 30_000)
+    store, tree = pt.Store(tmp_path, format=format), [np.full(2, x) for x in [*range(999), np.nan]]
+    with pytest.warns(pt.PytreeWarning, match="no room for the statistics of its 1,000 arrays"):
+        store.save(tree, 1)
+    assert (store.first_nonfinite(), store.history("5")[0]["mean"]) == ((1, ["999"]), 5)
+    monkeypatch.setattr(write_chunks.Engine, "write", lambda *_: pytest.fail("it began to write"))
+    with pytest.raises(pt.CheckpointError, match="limit of 30,000 items"):
+        store.save([np.ones(1) for _ in range(3000)], 2)
