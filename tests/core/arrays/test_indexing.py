@@ -31,7 +31,10 @@ def indices(draw, shape):
     for n in shape:
         kinds = [st.slices(n), arrays.arrays(bool, n)]
         if n:
-            kinds += [st.integers(-n, n - 1), st.lists(st.integers(-n, n - 1), min_size=2, max_size=2)]
+            kinds += [
+                st.integers(-n, n - 1),
+                st.lists(st.integers(-n, n - 1), min_size=2, max_size=2),
+            ]
             kinds += [st.integers(0, n - 1).map(np.array), st.just([[0], [n - 1], [0]])]
         parts.append(draw(st.one_of(kinds)))
     start, stop = sorted(draw(st.integers(0, len(shape))) for _ in range(2))

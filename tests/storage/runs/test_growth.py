@@ -125,7 +125,10 @@ def test_history_and_check_list_once_and_one_leafs_history_parses_only_it(tmp_pa
 
 @pytest.mark.parametrize("format", ["zarr", "hdf5"])
 def test_a_selected_history_is_that_part_of_the_whole_one(tmp_path, format):
-    store, trap = pt.Store(tmp_path, format=format), {"path": "a/w", "arrays": [], "tree": '{"path":'}
+    store, trap = (
+        pt.Store(tmp_path, format=format),
+        {"path": "a/w", "arrays": [], "tree": '{"path":'},
+    )
     for step in range(6):
         shared = np.full(2, step + 0.5)
         own = {"w": np.full(3, step), "tied": shared, "note": '{"path":"a/w"'}
