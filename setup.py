@@ -15,7 +15,8 @@ def extensions():
         "pytree_nb.core._kernels._passes",
         [f"{KERNELS}/module.c", f"{KERNELS}/passes.c"],
         depends=[f"{KERNELS}/loops.h", f"{KERNELS}/passes.h"],
-        extra_compile_args=["/std:c11"] if os.name == "nt" else ["-O3", "-g0"],
+        # Python's own flag -fwrapv would keep loops from being vectorized.
+        extra_compile_args=["/std:c11"] if os.name == "nt" else ["-O3", "-g0", "-fno-wrapv"],
         **stable,
     )
     flatten = Extension(

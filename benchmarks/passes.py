@@ -6,6 +6,7 @@ PYTREE_NB_PURE=1 python benchmarks/passes.py
 
 from __future__ import annotations
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ import pytree_nb as pt
 
 
 def large() -> None:
-    print("GPT-2 in memory, by the processor time of all threads")
+    print("GPT-2 in memory, by processor time on one core")
     single, rng = published(), np.random.default_rng(0)
     tuned = {k: x + rng.standard_normal(x.shape, "f4") / 1000 for k, x in single.items()}
     half, other = ({k: x.astype(ml_dtypes.bfloat16) for k, x in y.items()} for y in (single, tuned))
@@ -30,7 +31,11 @@ def large() -> None:
     }
     timed = {name: call for name, (call, _) in calls.items()}
     timed["np.max"] = lambda: [np.max(x) for x in single.values()]
-    found = interleaved(timed, rounds=9, clock=time.process_time)
+    # Two threads of one physical core would each count the time that they wait for the other.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    found = interleaved(timed, rounds=15, clock=time.process_time)
+    os.sched_setaffinity(0, cores)
     for name, (_, target) in calls.items():
         report(f"{name} / np.max", found[name] / found["np.max"], target)
 

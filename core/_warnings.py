@@ -7,7 +7,7 @@ import warnings
 
 from ._remedies import Remedy, message_of
 
-_NOT_USERS = ("pytree_nb", "contextlib")
+_NOT_USERS = ("pytree_nb", "contextlib", "heapq")
 
 
 class PytreeWarning(UserWarning):

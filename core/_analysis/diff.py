@@ -139,7 +139,7 @@ class Diff(Tabular):
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
     """A few words for a leaf or an empty node. No array is read."""
-    if spec is not None and type(leaf) is np.ndarray:
+    if spec is not None and not spec.traits and not stored_type(leaf) and is_array(leaf):
         return _array_text(spec.dtype, spec.shape)
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
@@ -247,6 +247,7 @@ class _Selection(NamedTuple):
     quantized: tuple[Codes, Codes]
 
 
+@collector_paused()
 def _selected(old: object, new: object, where: Where) -> _Selection:
     """The entries of both trees at the paths that are selected in either, and the borrowed ones."""
     first, second = Flat.of(old), Flat.of(new)

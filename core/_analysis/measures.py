@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._arrays.dispatch import is_abstract, is_array, spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Box, Shape
 from .._arrays.spec import Array, Spec
-from .block_summary import Summary, merge, summarize
+from .block_summary import Summary, merge, record, small_record, summarize
 from .reduce import Operands, Reduction, reduce_all
+
+T = TypeVar("T")
+
+
+class Figures(NamedTuple):
+    """An array's final statistics, as `record` gives them."""
+
+    dtype: str
+    shape: Shape
+    record: dict[str, Any]
 
 
 class Measure(NamedTuple):
@@ -25,6 +35,9 @@ class Measure(NamedTuple):
         both = merge([self.summary, other.summary])
         return self._replace(shape=(both.finite + both.nan + both.inf,), summary=both)
 
+    def final(self) -> Figures:
+        return Figures(self.dtype, self.shape, record(self.summary))
+
 
 def has_numbers(leaf: object) -> bool:
     return is_array(leaf) and not is_abstract(leaf) and is_numeric(spec_of(leaf))
@@ -34,20 +47,35 @@ def block_summary(box: Box, values: Array) -> Summary:
     return summarize(values) or Summary()
 
 
-def _known(job: Operands) -> tuple[Measure | None] | None:
+def _known(job: Operands) -> tuple[None] | None:
     return None if has_numbers(job[0]) else (None,)
 
 
-def _finish(specs: Sequence[Spec], summary: Summary) -> Measure | None:
+def _measure(specs: Sequence[Spec], summary: Summary) -> Measure | None:
     return Measure(specs[0].shown_dtype, specs[0].shape, summary)
 
 
-_MEASURES = Reduction(_known, block_summary, merge, _finish)
+def _figures(specs: Sequence[Spec], summary: Summary) -> Figures | None:
+    return Figures(specs[0].shown_dtype, specs[0].shape, record(summary))
+
+
+def _of_small(specs: Sequence[Spec], values: Array) -> Figures | None:
+    found = small_record(values)
+    return Figures(specs[0].shown_dtype, specs[0].shape, found) if found else None
+
+
+def _each(how: Reduction[Summary, T | None], leaves: Mapping[str, object]) -> dict[str, T]:
+    firsts: dict[int, str] = {}
+    owners = {path: firsts.setdefault(id(leaf), path) for path, leaf in leaves.items()}
+    found = reduce_all(how, {x: (leaves[x],) for x in firsts.values()}, "statistics")
+    return {path: result for path, owner in owners.items() if (result := found[owner])}
 
 
 def measures(leaves: Mapping[str, object]) -> dict[str, Measure]:
     """Those of the leaves that are arrays of numbers. One object is read once."""
-    firsts: dict[int, str] = {}
-    owners = {path: firsts.setdefault(id(leaf), path) for path, leaf in leaves.items()}
-    found = reduce_all(_MEASURES, {x: (leaves[x],) for x in firsts.values()}, "statistics")
-    return {path: measure for path, owner in owners.items() if (measure := found[owner])}
+    return _each(Reduction(_known, block_summary, merge, _measure), leaves)
+
+
+def final_figures(leaves: Mapping[str, object]) -> dict[str, Figures]:
+    """The `final` of each of `measures`, which for small leaves is found far sooner."""
+    return _each(Reduction(_known, block_summary, merge, _figures, small=_of_small), leaves)

@@ -35,10 +35,10 @@ def library_of(leaf: Any) -> str | None:
         return None if leaf.dtype.hasobject else "numpy"
     if cls in _NOT_ARRAYS:
         return None
-    if isinstance(leaf, np.generic):
-        return "numpy"
     if LazyArray in cls.__mro__:
         return "lazy"
+    if isinstance(leaf, np.generic):
+        return "numpy"
     return "torch" if torch_adapter.owns(leaf) else "jax" if jax_adapter.owns(leaf) else None
 
 

@@ -67,7 +67,7 @@ class Journal:
             return
         said = self._set_aside()
         due = {n: checked_metrics(x) for n, x in self._waiting.items() if n <= step}
-        add_record(self.run, step, leaves, due)
+        add_record(self.run, step, {path: x.final() for path, x in leaves.items()}, due)
         self._waiting = {n: x for n, x in self._waiting.items() if n > step}
         self._written = step
         if said:

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ...core._analysis.block_summary import record
 from ...core._analysis.histogram_sketch import MOST_BINS
-from ...core._analysis.measures import Measure
+from ...core._analysis.measures import Figures
 from ...core._analysis.nonfinite import troubling
 from ...core._arrays.grid import Shape
 from ...core._arrays.spec import Array, DType
@@ -78,10 +77,10 @@ def _paged(table: Array) -> bytes:
     return b"".join(_sealed(table[i : i + _PAGE].tobytes()) for i in range(0, len(table), _PAGE))
 
 
-def encode(leaves: Mapping[str, Measure], metrics: Metrics) -> bytes:
+def encode(leaves: Mapping[str, Figures], metrics: Metrics) -> bytes:
     figures, bins, nonfinite = [], [], 0
     for path, leaf in leaves.items():
-        found, size = record(leaf.summary), math.prod(leaf.shape)
+        found, size = leaf.record, math.prod(leaf.shape)
         moments = [found.get(name, math.nan) for name in _MOMENTS[:-1]]
         l2 = found.get("l2", 0)
         counts = size, found["nan"], found["inf"], found["zeros"]

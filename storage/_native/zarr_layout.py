@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from ...core._arrays.grid import Box, box_shape
+from ...core._arrays.grid import Box, box_shape, whole
 from ...core._arrays.spec import Array
 from ...core._runtime.threads import run_all
 from .._errors import Damage
@@ -126,9 +126,15 @@ class Reader:
             self.place.read_into(key, full.data, len(full))
         chunk_codec.unpad(full, shape, entry, out)
 
-    def read_small(self, entries: list[Entry]) -> Iterator[None]:
-        """Each has its own file, so there is no quicker way than `read`."""
-        return (None for _ in entries)
+    def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+        for entry in entries:
+            out = np.empty(entry.cell_bytes, np.uint8)
+            try:
+                self.read(entry, 0, whole(entry.cell), out)
+            except (Damage, OSError):  # `read` will be asked again, and then it counts
+                yield None
+            else:
+                yield out.data
 
     def require_plain(self, entry: Entry) -> None:
         """Raise unless other Zarr readers would see the same array."""

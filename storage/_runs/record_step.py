@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...core._analysis.measures import Measure, measures
+from ...core._analysis.measures import Figures, final_figures
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from ...core._tree.path_text import unquoted
@@ -15,7 +15,7 @@ from .._native.record_file import MOST_LEAVES, Metrics, encode
 from .native import NativeRun
 
 
-def measured_tree(tree: object, where: Where) -> dict[str, Measure]:
+def measured_tree(tree: object, where: Where) -> dict[str, Figures]:
     """By path. Python's floats count as arrays, so that a NaN among them is seen."""
     flat = Flat.of(tree)
     if len(chosen := flat.select(where)) > MOST_LEAVES:
@@ -24,10 +24,10 @@ def measured_tree(tree: object, where: Where) -> dict[str, Measure]:
     paths = plain if len(set(plain)) == len(plain) else [flat.paths[i] for i in chosen]
     leaves = (flat.leaves[flat.ties[i]] for i in chosen)
     arrays = (np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves)
-    return measures(dict(zip(paths, arrays, strict=True)))
+    return final_figures(dict(zip(paths, arrays, strict=True)))
 
 
-def add_record(run: NativeRun, step: int, leaves: Mapping[str, Measure], metrics: Metrics) -> None:
+def add_record(run: NativeRun, step: int, leaves: Mapping[str, Figures], metrics: Metrics) -> None:
     """The store's lock is taken only to create it, so a background save holds up no record."""
     data = encode(leaves, metrics)
     with explained("write to", run.place):
