@@ -12,6 +12,7 @@ import functools
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,20 @@ def to_frameworks(tree: Tree, folder: Path, rounds: int) -> None:
         remove(path)
 
 
+def first_touch(tree: Tree, folder: Path, rounds: int) -> None:
+    """A virtual machine may hand freed memory back to its host, and is then slow to get it."""
+
+    def touch() -> Any:
+        return [np.ones(array.nbytes, np.uint8) for array in tree.values()]
+
+    pt.save(tree, path := folder / "x.h5")
+    calls = {"restore": functools.partial(pt.restore, path), "only filling new arrays": touch}
+    for pause in (0, 4):
+        print(f"{LARGE}: {pause} s after the last result was freed")
+        interleaved(calls, rounds, lambda name, pause=pause: time.sleep(pause))
+    remove(path)
+
+
 def extra_memory(name: str, folder: str, work: str) -> float:
     """The MiB that one call takes beyond the tree, once the contender's imports are done."""
     way = CONTENDERS[name]()
@@ -165,6 +180,7 @@ def main() -> None:
         folder, trees = Path(scratch).resolve(), {LARGE: published(), SMALL: small_leaves(5000)}
         results = {x: race(x, tree, args.only, folder, args.rounds) for x, tree in trees.items()}
         to_frameworks(trees[LARGE], folder, args.rounds)
+        first_touch(trees[LARGE], folder, args.rounds)
         peak_memory(args.only, folder)
         compression(folder)
     imports(args.rounds)

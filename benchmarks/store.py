@@ -27,8 +27,8 @@ def first_step(tree: Tree, folder: Path, format: str) -> None:
         "pt.save": lambda: pt.save(tree, paths["pt.save"]),
         "store.save": lambda: pt.Store(paths["store.save"], format=format).save(tree),
     }
-    times = interleaved(calls, 9, lambda name: remove(paths[name]))
-    report("store.save / pt.save", times["store.save"] / times["pt.save"], 1.3)
+    times = interleaved(calls, 21, lambda name: remove(paths[name]))
+    report("store.save / pt.save", times["store.save"] / times["pt.save"], 1.2)
     for path in paths.values():
         remove(path)
 
@@ -70,6 +70,7 @@ def long_log(tree: Tree, folder: Path, format: str) -> None:
     calls = {"log": store.log, "first_nonfinite": store.first_nonfinite}
     times = interleaved(calls | {"history of one leaf": functools.partial(store.history, HEAD)}, 3)
     report("log", times["log"], 1, "s")
+    report("history of one leaf", times["history of one leaf"], 1, "s")
 
 
 def main() -> None:

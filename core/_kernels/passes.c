@@ -10,6 +10,12 @@ enum { CHUNK = 1024, LANES = 16, LOW_BITS = 18, LOW_MASK = (1 << LOW_BITS) - 1, 
 /* One addition counts a value and sums its low bits, and those sums make the total exact. */
 #define ONE_MORE ((uint64_t)1 << COUNT_SHIFT)
 
+#ifdef __GNUC__
+#define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
+#else
+#define PREFETCH(at, ahead) ((void)0)
+#endif
+
 static inline uint16_t load16(const char *at) { uint16_t x; memcpy(&x, at, 2); return x; }
 static inline uint32_t load32(const char *at) { uint32_t x; memcpy(&x, at, 4); return x; }
 static inline float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
@@ -108,8 +114,10 @@ void spread_of(const char *data, size_t n, struct spread *out) {
         low = found.low < low ? found.low : low, high = found.high > high ? found.high : high;
         out->zeros += found.zeros, out->squares += found.squares;
         if (found.low == found.high) table[found.buckets[0]] += found.terms[0] * (uint64_t)count, i = count;
-        for (; i + 4 <= count; i += 4)
-            for (int j = i; j < i + 4; j++) table[found.buckets[j]] += found.terms[j];
+        for (; i + LANES <= count; i += LANES) {
+            PREFETCH(data + 4 * (start + (size_t)i), 4 * CHUNK);
+            for (int j = 0; j < LANES; j++) table[found.buckets[i + j]] += found.terms[i + j];
+        }
         for (; i < count; i++) table[found.buckets[i]] += found.terms[i];
     }
     out->low = of_rank(low), out->high = of_rank(high);
@@ -118,11 +126,12 @@ void spread_of(const char *data, size_t n, struct spread *out) {
 
 void count_patterns(const char *data, size_t n, uint32_t *counts) {
     size_t i = 0;
-    for (uint64_t words[2]; i + 8 <= n; i += 8) {
-        memcpy(words, data + 2 * i, 16);
+    for (; i + LANES <= n; i += LANES) {
+        const char *at = data + 2 * i;
+        PREFETCH(at, 1024);
         /* Each addition to one counter would wait for the one before, and masks are mostly constant. */
-        if (words[0] == words[1] && words[0] == (words[0] << 16 | words[0] >> 48)) counts[words[0] & 0xffff] += 8;
-        else for (size_t j = i; j < i + 8; j++) counts[load16(data + 2 * j)]++;
+        if (load32(at) == load32(at + 2) && !memcmp(at, at + 2, 2 * LANES - 2)) counts[load16(at)] += LANES;
+        else for (int j = 0; j < LANES; j++) counts[load16(at + 2 * j)]++;
     }
     for (; i < n; i++) counts[load16(data + 2 * i)]++;
 }
