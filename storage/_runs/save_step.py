@@ -155,8 +155,7 @@ def _prune(run: NativeRun, new: int, retention: Retention, own: OwnSteps | None)
         own.add(run.abouts([new]))
         abouts = own.confirmed(run.abouts, steps, retention, run.best, tagged)
         steps = list(abouts)
-    elif run.best:
-        doubtful = set(steps) - retention.kept(steps, []) - tagged
+    elif run.best and (doubtful := set(steps) - retention.kept(steps, []) - tagged):
         abouts = contenders(run, steps, {new, *doubtful}, retention.keep_best or 1)
     kept = retention.kept(steps, ranked(abouts, run.best)) | tagged
     spare = [step for step in steps if step not in kept]
