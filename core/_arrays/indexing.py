@@ -5,7 +5,10 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,17 +29,19 @@ def picked(
     if spec.dtype.names and any(np.asarray(x).dtype.kind == "U" for x in parts):  # its fields
         return read(whole(spec.shape))[parts[0] if len(parts) == 1 else parts]
     np.broadcast_to(False, spec.shape)[parts]  # raises NumPy's own error for a bad index
-    places, rest = _narrowed([x for part in parts for x in _plain(part)], spec.shape)
+    places, rest, paired = _narrowed([x for part in parts for x in _plain(part)], spec.shape)
     if not all(map(len, places)):
         return np.empty(tuple(map(len, places)), spec.dtype)[rest]
+    count = math.prod(np.broadcast_shapes(*(rest[i].shape for i in paired.values())))
+    if 0 < count < math.prod(len(places[axis]) for axis in paired):
+        return _at_points(read, spec, cell, places, list(rest), paired, threads)
     if all(x[-1] - x[0] + 1 == len(x) for x in places):
-        return read(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in places))[rest]
+        return _around(read, places)[rest]
     out = np.empty(tuple(map(len, places)), spec.dtype)
 
     def copy(spans: Sequence[slice]) -> None:
         own = [x[span] for x, span in zip(places, spans, strict=True)]
-        block = read(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in own))
-        block = block[tuple(slice(None, None, x.step if type(x) is range else 1) for x in own)]
+        block = _around(read, own)
         for axis, x in enumerate(own):
             block = block.take(x - x[0], axis) if isinstance(x, np.ndarray) else block
         out[tuple(spans)] = block
@@ -46,20 +51,72 @@ def picked(
     return out[rest]
 
 
+def _around(read: Callable[[Box], Array], places: Sequence[_Places]) -> Array:
+    """The values from the first place to the last on each axis, in the steps of a range."""
+    block = read(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in places))
+    steps: list[Any] = [slice(None, None, x.step if type(x) is range else 1) for x in places]
+    return block[(*steps, ...)]
+
+
+def _at_points(
+    read: Callable[[Box], Array],
+    spec: Spec,
+    cell: Shape,
+    places: list[_Places],
+    rest: list[Any],
+    paired: dict[int, int],
+    threads: int,
+) -> Any:
+    """For arrays that pair up, as in `x[rows, columns]`, and so take few of their crossings."""
+    axes, front = list(paired), range(len(paired))
+    orders = np.broadcast_arrays(*(rest[i] for i in paired.values()))
+    points = np.stack([np.take(places[x], y.ravel()) for x, y in zip(axes, orders, strict=True)])
+    # The points lie along the first of their axes.
+    lengths = dict.fromkeys(axes, 1) | {axes[0]: points.shape[1]}
+    out = np.empty([lengths.get(axis, len(x)) for axis, x in enumerate(places)], spec.dtype)
+    target: Any = np.moveaxis(out, axes, front).squeeze(tuple(front[1:]))
+    others = [axis for axis in range(len(places)) if axis not in paired]
+
+    def copy(members: Array, spans: Sequence[slice]) -> None:
+        own = {axis: places[axis][span] for axis, span in zip(others, spans, strict=True)}
+        low, high = points[:, members].min(1), points[:, members].max(1)
+        own |= dict(zip(axes, map(range, low, high + 1), strict=True))
+        block = np.moveaxis(_around(read, [own[axis] for axis in sorted(own)]), axes, front)
+        target[(members, *spans)] = block[tuple(points[:, members] - low[:, None])]
+
+    cells = points // np.take(cell, axes)[:, None]
+    order = np.lexsort(cells)
+    groups = np.split(order, np.flatnonzero(np.diff(cells[:, order]).any(0)) + 1)
+    spans = itertools.product(*(_by_cell(places[axis], cell[axis]) for axis in others))
+    run_all((functools.partial(copy, *x) for x in itertools.product(groups, spans)), threads)
+    for i in paired.values():
+        rest[i] = 0
+    rest[paired[axes[0]]] = np.arange(points.shape[1]).reshape(orders[0].shape)
+    return out[tuple(rest)]
+
+
 def _plain(part: Any) -> Sequence[Any]:
     """One part of an index, with an array of integers for each axis of a mask."""
     if part is None or part is ... or isinstance(part, slice):
         return [part]
+    if not isinstance(part, np.ndarray | np.generic | bool):
+        with suppress(TypeError):  # as in NumPy, a tensor of one element counts as a number
+            return [operator.index(part)]
     if (array := np.asarray(part)).dtype == bool:
         return array.nonzero() if array.ndim else [bool(array)]
     return [array.astype(np.intp) if array.ndim else int(array)]
 
 
-def _narrowed(parts: list[Any], shape: Shape) -> tuple[list[_Places], tuple[Any, ...]]:
-    """The places that an index uses, and the index that picks the same from an array of those."""
+def _narrowed(
+    parts: list[Any], shape: Shape
+) -> tuple[list[_Places], tuple[Any, ...], dict[int, int]]:
+    """The places that an index uses, and the index that picks the same from an array of those.
+
+    The third result gives, for each axis that has an array, where that is in the index.
+    """
     places: list[_Places] = list(map(range, shape))
     takes_axis = [not (x is None or x is ... or type(x) is bool) for x in parts]
-    axis = 0
+    axis, paired = 0, {}
     for i, part in enumerate(parts):
         if part is ...:
             axis += len(shape) - sum(takes_axis)
@@ -72,9 +129,9 @@ def _narrowed(parts: list[Any], shape: Shape) -> tuple[list[_Places], tuple[Any,
         elif takes_axis[i]:
             # NumPy checks no bounds where the result is empty, so the axis may be.
             places[axis], order = np.unique(part % max(shape[axis], 1), return_inverse=True)
-            parts[i] = order.reshape(part.shape)
+            parts[i], paired[axis] = order.reshape(part.shape), i
         axis += takes_axis[i]
-    return places, tuple(parts)
+    return places, tuple(parts), paired
 
 
 def _by_cell(places: _Places, length: int) -> Iterator[slice]:

@@ -71,3 +71,18 @@ def test_it_reads_what_it_touches_and_keeps_no_more_alive(index, most):
 def test_a_field_is_taken_by_its_name():
     values = np.array([(1, 2.0)], "i4,f4")
     assert Noted(values, (1,))["f1"].tolist() == [2.0]
+
+
+@pytest.mark.parametrize("index", [(np.arange(100),) * 2, np.eye(100, dtype=bool)])
+def test_a_diagonal_reads_only_the_cells_that_it_crosses(index):
+    lazy = Noted(np.arange(10_000).reshape(100, 100), (10, 10))
+    assert lazy[index].tolist() == list(range(0, 10_000, 101))
+    assert lazy.read == 1000
+
+
+@pytest.mark.parametrize("rows", [[1], [1, 0], [True, False], 1])
+def test_a_tensor_is_the_index_that_numpy_takes_it_for(rows):
+    import torch
+
+    values, index = np.arange(6).reshape(2, 3), torch.tensor(rows)
+    np.testing.assert_array_equal(Noted(values, (1, 3))[index], values[index], strict=True)
