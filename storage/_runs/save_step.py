@@ -24,7 +24,7 @@ from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
 from .arguments import checked_metrics, whole_number
-from .leaders import contenders
+from .leaders import contenders, note_new_step
 from .native import NativeRun
 from .retention import OwnSteps, Retention, ranked
 
@@ -132,6 +132,7 @@ def _conclude(
             run.files.tag(receipt.untagged[0], step)
             del receipt.untagged[0]
     try:
+        note_new_step(run, step)
         _remember_best(run)
         if retention:
             receipt.deleted, receipt.unpruned = _prune(run, step, retention, own), False
