@@ -54,6 +54,7 @@ def array_document(entry: Entry) -> dict[str, Any]:
         sizes = {"typesize": chunk_codec.element_width(entry), "blocksize": chunk_codec.BLOSC_BLOCK}
         codecs.append({"name": "blosc", "configuration": settings | sizes})
     attributes = {} if true else {"dtype": dtype_to_json(dtype)}
+    name = entry.name.replace("/", ":")
     cell = [*entry.cell, *(max(n, 1) for n in width)]
     return {
         "zarr_format": 3,
@@ -65,6 +66,8 @@ def array_document(entry: Entry) -> dict[str, Any]:
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": fill,
         "codecs": codecs,
+        # xarray needs them. No two arrays share one, and no array's own name has a colon.
+        "dimension_names": [f"{name}:{axis}" for axis in range(len(cell))],
         "attributes": attributes | ({"aliases": entry.aliases} if entry.aliases else {}),
     }
 
@@ -97,7 +100,7 @@ def root_document(manifest: bytes) -> bytes:
 
 
 def comparable(document: dict[str, Any], expected: Mapping[str, object]) -> dict[str, object]:
-    """An array's document, less what zarr-python respells when it adds an attribute."""
+    """An array's document, less what is optional, or what zarr-python may respell."""
     one_byte = expected["data_type"] in ("bool", "int8", "uint8") or "null_term" in str(expected)
-    found = {key: document[key] for key in expected if key != "fill_value"}
+    found = {key: document[key] for key in expected if key not in ("fill_value", "dimension_names")}
     return found | {"codecs": document["codecs"][one_byte:]}
