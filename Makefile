@@ -16,7 +16,8 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	tests/core/axes/test_ravel.py \
 	tests/core/tree/test_equal_to_jax.py tests/core/tree/test_register.py \
 	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
-	$(patsubst %,tests/storage/%.py,places/test_bucket_connections places/test_hub places/test_web \
+	$(patsubst %,tests/storage/%.py,places/test_bucket_connections places/test_bucket_services \
+		places/test_hub places/test_web \
 		native/test_conformance_calls native/test_frozen \
 		foreign/test_export foreign/test_formats foreign/test_pickles \
 		foreign/test_gguf foreign/test_npy foreign/test_old_orbax foreign/test_plain \

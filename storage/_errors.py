@@ -121,6 +121,7 @@ def unsupported(where: object, fault: BaseException) -> CheckpointError:
 _REMEDIES = {
     errno.ENOSPC: "Free some space or choose another disk.",
     errno.EDQUOT: "Free some of your quota or choose another disk.",
+    errno.ESPIPE: "A mount may need a write cache, such as rclone's --vfs-cache-mode writes.",
     errno.EROFS: "Choose a folder that you can write to.",
 }
 

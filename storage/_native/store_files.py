@@ -16,6 +16,7 @@ from .layouts import LAYOUTS
 from .manifest import checksum, dumps
 from .protocol import Layout
 from .record_folder import RecordFolder
+from .zarr_documents import COMMIT_MARKER
 
 SETTINGS = "store.json"
 MAX_STEP = 10**18 - 1
@@ -40,7 +41,7 @@ def holds_store(place: Readable) -> bool:
     except (FileNotFoundError, NotADirectoryError, Damage):
         return False
     except OSError:
-        if place.kind() != "folder":
+        if place.kind() != "folder" or place.has(COMMIT_MARKER.key):
             return False
         raise
 

@@ -14,8 +14,17 @@ from .._errors import Damage, UsageError
 from . import bucket_commit
 from .bucket_client import Client
 from .bucket_lease import Lease, lease
-from .bucket_read import UNFINISHED, ReadableBucket
-from .protocol import Buffer, CommitMarker, Options, Readable, Staging, Version, Writable
+from .bucket_read import ReadableBucket
+from .protocol import (
+    UNFINISHED,
+    Buffer,
+    CommitMarker,
+    Options,
+    Readable,
+    Staging,
+    Version,
+    Writable,
+)
 
 _SCHEMES = ("s3", "gs", "az")
 _LOCK = ".pytree-lock"
@@ -47,17 +56,26 @@ class BucketPlace(ReadableBucket, Writable):
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         # Listed again: a mark comes before a folder's first object, and goes after its last.
         present = set(self.names())
-        highest = max(names, default=None)
-        doubtful = [x for x in names if UNFINISHED + x in present or x == highest]
-        absent = {name for name in doubtful if self.child(name).kind() is None}
-        return [name for name in names if name in present and name not in absent]
+        names = [name for name in names if name in present]
+        marked = {name for name in names if UNFINISHED + name in present}
+        # Pruning and rewinding leave empty folders at the ends, where a service keeps those.
+        absent = self._absent({*marked, *sorted(names)[:1], *sorted(names)[-1:]})
+        if absent - marked or bucket_commit.FOLDERS_STAY in present:
+            absent |= self._absent(set(names) - absent)
+        return [name for name in names if name not in absent]
+
+    def _absent(self, names: set[str]) -> set[str]:
+        kinds = run_all((self.child(name).kind for name in names), self.threads)
+        return {name for name, kind in zip(names, kinds, strict=True) if kind is None}
 
     def staged_keys(self) -> list[str]:
         return [self._relative(key) for key in self.client.keys(self.key)]
 
     def keys(self) -> list[str]:
         found = self.staged_keys()
-        return [key for key in found if not self.is_own(key)] if self.is_unfinished() else found
+        return (
+            [key for key in found if not self.marker.is_own(key)] if self.is_unfinished() else found
+        )
 
     def write(self, key: str, data: Buffer, size: int | None = None) -> None:
         self.require_lease()

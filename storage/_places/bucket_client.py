@@ -1,23 +1,24 @@
-"""A bucket, through obstore. Its failures become OSErrors that hold no credential."""
+"""The requests to a bucket, through obstore. Each is sent again for as long as that may help."""
 
 from __future__ import annotations
 
 import errno
 import os
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, TypedDict, TypeVar
 
-from .._errors import CheckpointError, UsageError
+from .._errors import UsageError
+from .bucket_failures import Conflict, Misdirected, Passing, Stalled, failure_of
+from .bucket_settings import Settings
 from .protocol import Options
 
-_SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
-_CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-_STORES: dict[tuple[int, str, str, str], object] = {}
-_MOST_STORES = 16
-_PAUSES = (0.01, 0.05, 0.25, 1.0)
+LIMITS = (30.0, 120.0, 600.0)
+"""The seconds for each try of a request: a stall is soon given up, and a slow line gets more."""
+
+_PAUSES = (0.01, 0.05, 0.25, 1.0, 2.0)
+_first_user: int | None = None
 _UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some proxies no underscore
 
 T = TypeVar("T")
@@ -42,99 +43,68 @@ Condition = Literal["create", "overwrite"] | ObjectVersion
 """What a put must find: no object, anything, or one version."""
 
 
-class Conflict(FileExistsError):
-    """The condition of a put did not hold."""
+def _require_own_threads(root: str) -> None:
+    """obstore starts its threads once. A forked child has none, and would wait for ever."""
+    global _first_user
+    _first_user = _first_user or os.getpid()
+    if _first_user != os.getpid():
+        raise UsageError(
+            f"{root} cannot be reached from a process that was forked after its parent had used a "
+            "bucket. Start workers with 'spawn', as in "
+            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn')) or "
+            "DataLoader(data, num_workers=2, multiprocessing_context='spawn')."
+        )
 
 
 class Client:
-    """The requests to one bucket, such as "s3://bucket". It can be pickled, for an executor."""
+    """The requests to one bucket, such as "s3://bucket". It can be pickled, for an executor.
+
+    Attributes:
+        keeps_folders: Whether a folder is still listed once its objects are gone; None until seen.
+    """
 
     def __init__(self, root: str, options: Options) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
-        self.root = root
-        self._options: dict[str, Any] = dict(options or {})
-        self._settings = {k: v for k, v in os.environ.items() if k.startswith(_CLOUD_VARIABLES)}
-        # Connections and fetched credentials are worth keeping from one call to the next.
-        key = os.getpid(), root, repr(self._options), repr(self._settings)
-        if (store := _STORES.get(key)) is None:
-            if len(_STORES) >= _MOST_STORES:
-                _STORES.clear()
-            store = _STORES[key] = self._connect()
-        self._store = store
+        self.root, self._settings = root, Settings(root, options)
+        self.keeps_folders: bool | None = None
+        self._first_limit = 0
+        self._settings.store(LIMITS[0])  # wrong settings are refused here
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Client, (self.root, self._options)
+        return Client, (self.root, self._settings.options)
 
-    def _connect(self) -> object:
-        try:
-            from obstore.store import from_url
-        except ImportError:
-            raise CheckpointError(
-                f"{self.root} needs obstore, which comes with pytree-nb's extra 'cloud'."
-            ) from None
-        options = dict(self._options)
-        given = {**self._settings, **options, **options.get("config", {})}
-        plain = any(
-            "endpoint" in k.lower() and str(v).startswith("http://") for k, v in given.items()
-        )
-        # obstore's own limit of 30 s covers the whole body, however slow the line.
-        defaults = {"timeout": "10m"} | ({"allow_http": True} if plain else {})
-        options["client_options"] = defaults | options.get("client_options", {})
-        try:
-            if self.root.startswith("s3:") and _uses_profile(given):
-                from obstore.auth.boto3 import Boto3CredentialProvider
-
-                options["credential_provider"] = Boto3CredentialProvider()
-            return from_url(self.root, **options)
-        except Exception as error:
-            reason = self._reason(error)
-        raise UsageError(f"The settings for {self.root} cannot be used: {reason}")
-
-    def _reason(self, error: Exception) -> str:
-        text = str(error).partition("\n\nDebug source")[0]
-        if code := re.search(r"<Code>(\w+)</Code>", text):
-            text = f"the server answered {code[1]}"  # the rest of its answer repeats the key
-        text = re.sub(r"\?\S*", "", " ".join(text.split()))
-        given = {**self._settings, **self._options, **self._options.get("config", {})}
-        for name, value in given.items():
-            if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) > 3:
-                text = text.replace(value, "***")
-        return text[:400]
-
-    def _failure(self, error: Exception) -> OSError:
-        from obstore import exceptions as known
-
-        reason = self._reason(error)
-        if isinstance(error, known.AlreadyExistsError | known.PreconditionError):
-            return Conflict(errno.EEXIST, "Another writer changed it")
-        if "NoSuchBucket" in reason:
-            return OSError(errno.ENXIO, "There is no such bucket")
-        if isinstance(error, FileNotFoundError | known.NotFoundError):
-            return FileNotFoundError(errno.ENOENT, "No such object")
-        refused = isinstance(error, known.PermissionDeniedError | known.UnauthenticatedError)
-        if refused or "403 Forbidden" in str(error):
-            return PermissionError(errno.EACCES, _denied(reason))
-        if _broke_off(error):
-            return ConnectionResetError(errno.ECONNRESET, f"The connection broke ({reason})")
-        return ConnectionError(errno.ECONNABORTED, reason)
-
-    def _once(self, request: Callable[[Any], T]) -> T:
+    def _once(self, request: Callable[[Any], T], seconds: float, *, repeats: bool = True) -> T:
         from obstore.exceptions import BaseError
 
+        _require_own_threads(self.root)
+        store = self._settings.store(seconds, repeats=repeats)
         try:
-            return request(self._store)
+            return request(store)
         except (BaseError, OSError, ValueError) as error:
-            failure = self._failure(error)
+            failure = failure_of(error, self._settings.secrets())
         raise failure from None
 
     def _ask(self, request: Callable[[Any], T]) -> T:
-        """Send it until a connection holds. So it must be harmless to do twice."""
-        for pause in _PAUSES:
-            with suppress(ConnectionResetError):
-                return self._once(request)
-            time.sleep(pause)
-        return self._once(request)
+        """Send it until it is answered. So it must be harmless to do twice."""
+        pauses, limit, moved = list(_PAUSES), self._first_limit, False
+        while True:
+            began = time.monotonic()
+            try:
+                result = self._once(request, LIMITS[limit])
+            except ConnectionError as failure:
+                is_late = isinstance(failure, Stalled) or time.monotonic() - began > LIMITS[limit]
+                if isinstance(failure, Misdirected) and not moved:
+                    self._settings.move_to(failure.region)
+                    moved = True
+                elif is_late and limit + 1 < len(LIMITS):
+                    limit += 1
+                elif isinstance(failure, Passing) and pauses:
+                    time.sleep(pauses.pop(0))
+                else:
+                    raise
+            else:
+                if limit and time.monotonic() - began > LIMITS[limit - 1]:  # the line is slow
+                    self._first_limit = limit
+                return result
 
     def head(self, key: str) -> ObjectMeta | None:
         try:
@@ -201,10 +171,9 @@ class Client:
 
         A delete takes no condition, so it is sent again only if that version is still there.
         """
-        unrepeated = Client(self.root, self._options | {"retry_config": {"max_retries": 0}})
         for pause in _PAUSES:
             with suppress(ConnectionError):
-                unrepeated._once(lambda store: store.delete([key]))
+                self._once(lambda store: store.delete([key]), LIMITS[0], repeats=False)
                 return
             time.sleep(pause)
             if (meta := self.head(key)) is None or version_of(meta) != version:
@@ -219,34 +188,19 @@ class Client:
         found = self._ask(lambda store: store.list(prefix or None, chunk_size=1000).collect())
         return [meta for meta in found if meta["path"] != prefix]
 
+    def has_objects(self, prefix: str) -> bool:
+        """Unlike `names`, it passes over the empty folders of a hierarchical namespace."""
+
+        def request(store: Any) -> bool:
+            batches = store.list(prefix or None, chunk_size=2)
+            return any(meta["path"] != prefix for batch in batches for meta in batch)
+
+        return self._ask(request)
+
     def keys(self, prefix: str) -> list[str]:
         return [meta["path"] for meta in self.objects(prefix)]
-
-
-def _broke_off(error: Exception) -> bool:
-    """Whether a connection broke where obstore does not try again, or not to the end.
-
-    It repeats no conditional put or delete after a reset, and no listing that was cut short.
-    Resets are ordinary: MinIO hangs up after each put that it refuses.
-    """
-    text = " ".join(str(error).split())
-    given_up = re.search(r"retries: (\d+), max_retries: \1,", text)
-    return not given_up and ("kind: Interrupted" in text or "response body error" in text)
 
 
 def version_of(meta: PutResult) -> ObjectVersion:
     parts = {"e_tag": meta["e_tag"], "version": meta["version"]}
     return {name: value for name, value in parts.items() if value is not None}
-
-
-def _denied(reason: str) -> str:
-    return f"Access was denied, so check the credentials and their permissions ({reason})"
-
-
-def _uses_profile(given: Mapping[str, object]) -> bool:
-    """obstore reads AWS's variables, but not its files of profiles. boto3 does."""
-    own = r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
-    if any(re.search(own, name.lower()) for name in given):
-        return False
-    file = given.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    return "AWS_PROFILE" in given or os.path.exists(os.path.expanduser(str(file)))

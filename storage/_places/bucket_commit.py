@@ -17,9 +17,14 @@ from typing import Generic, TypeVar
 
 from ...core._runtime.threads import run_all
 from .._errors import ExistsError
-from .bucket_client import Condition, Conflict, ObjectVersion, version_of
-from .bucket_read import UNFINISHED, ReadableBucket
+from .bucket_client import Condition, ObjectVersion, version_of
+from .bucket_failures import Conflict
+from .bucket_read import ReadableBucket
 from .local import LocalPlace
+from .protocol import UNFINISHED
+
+FOLDERS_STAY = ".pytree-folders-stay"
+"""An empty object, which says that the folders beside it may hold nothing."""
 
 B = TypeVar("B", bound=ReadableBucket)
 _ONE_PUT_BYTES = 64 << 20
@@ -32,7 +37,7 @@ def _marker_key(target: ReadableBucket) -> str:
 
 def _own_keys(target: ReadableBucket) -> list[str]:
     keys = target.client.keys(target.key)
-    return [key for key in keys if target.is_own(key) and key != _marker_key(target)]
+    return [key for key in keys if target.marker.is_own(key) and key != _marker_key(target)]
 
 
 def _delete(target: ReadableBucket, keys: list[str]) -> None:
@@ -45,7 +50,31 @@ def tidy(target: ReadableBucket) -> None:
     """Clear away a marked folder that was never committed, or is half deleted."""
     if target.client.head(_marker_key(target)) is None:
         _delete(target, _own_keys(target))
+        _remove_empty_folders(target)
         _delete(target, [target.beside(UNFINISHED)])
+
+
+def _is_listed(target: ReadableBucket) -> bool:
+    return target.key.rpartition("/")[2] in target.parent().names()
+
+
+def _remove_empty_folders(target: ReadableBucket) -> None:
+    """In a hierarchical namespace, such as Azure's, a folder outlives its objects."""
+    client = target.client
+    if client.keeps_folders is False or client.has_objects(target.key):
+        return
+    client.keeps_folders = client.keeps_folders or _is_listed(target)
+    if not client.keeps_folders:
+        return
+    levels = [[target.key]]
+    while above := levels[-1]:
+        below = run_all((functools.partial(client.names, key) for key in above), target.threads)
+        levels.append([f"{x}/{name}" for x, own in zip(above, below, strict=True) for name in own])
+    with suppress(OSError):
+        for keys in reversed(levels):
+            _delete(target, keys)
+    if _is_listed(target):
+        client.put(target.parent().at(FOLDERS_STAY), b"")
 
 
 def remove_folder(target: ReadableBucket) -> None:

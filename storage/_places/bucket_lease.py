@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import threading
 import time
@@ -10,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...core._runtime.threads import repeating
-from .bucket_client import Client, Condition, Conflict, ObjectVersion, version_of
+from .bucket_client import Client, Condition, ObjectVersion, version_of
+from .bucket_failures import Conflict
 from .local_lock import held_by_this_thread
 
 TERM = 30.0
@@ -45,7 +47,9 @@ class Lease:
             time.sleep(pause)
             pause = min(2 * pause, 1.0)
             meta = self._client.head(self._key)
-            if (now := version_of(meta) if meta else None) != seen:
+            if meta and not meta["size"]:  # the lock file of a store that was copied from a disk
+                seen, since = version_of(meta), -math.inf
+            elif (now := version_of(meta) if meta else None) != seen:
                 seen, since = now, time.monotonic()
 
     def _renew(self, older_than: float) -> None:

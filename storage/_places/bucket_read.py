@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 from .._limits import require_depth
-from .bucket_client import Client, Conflict, ObjectMeta
+from .bucket_client import Client, ObjectMeta
+from .bucket_failures import NO_CREDENTIALS, Conflict
 from .bucket_lease import Lease
 from .protocol import (
+    UNFINISHED,
     CommitMarker,
     OutBuffer,
     PlaceKind,
@@ -20,10 +23,11 @@ from .protocol import (
     wrong_size,
 )
 
-UNFINISHED = ".pytree-unfinished-"
-"""Starts the name of an empty object beside a folder that is being written or deleted."""
-
 _PAGE = 64 << 10
+_WITHOUT_LISTING = (
+    "If you may read but not list the bucket, give the exact URL of a file or of one step, "
+    "as in run/step-00000100.zarr"
+)
 
 
 class ReadableBucket(Readable):
@@ -67,20 +71,24 @@ class ReadableBucket(Readable):
     def is_unfinished(self) -> bool:
         return self.client.head(self.beside(UNFINISHED)) is not None
 
-    def is_own(self, key: str) -> bool:
-        """Whether a write of ours could have made the object at `key`."""
-        return self.marker.own_names.fullmatch(key.rpartition("/")[2]) is not None
-
     def require_lease(self) -> None:
         if self.held is not None:
             self.held.require()
 
     def kind(self) -> PlaceKind | None:
-        if self.key and self.client.head(self.key):
-            return "file"
+        try:
+            if self.key and self.client.head(self.key):
+                return "file"
+        except PermissionError as denied:  # as S3 answers for a missing key to one who may not list
+            with suppress(PermissionError):
+                if self.has(self.marker.key):
+                    return "folder"
+            if denied.strerror == NO_CREDENTIALS:
+                raise
+            raise PermissionError(errno.EACCES, f"{denied.strerror}. {_WITHOUT_LISTING}") from None
         if self.has(self.marker.key):
             return "folder"
-        if not self.client.names(self.key) or self.is_unfinished():
+        if not self.client.has_objects(self.key) or self.is_unfinished():
             # The write may have ended since its marker was looked for.
             return "folder" if self.has(self.marker.key) else None
         return "folder"

@@ -6,8 +6,9 @@ import functools
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,10 +16,11 @@ import numpy as np
 from ...core._arrays.memory import same_bytes
 from ...core._runtime.threads import run_all
 from .._errors import Damage
-from . import local_commit, local_files
+from . import local_commit, local_files, local_unfinished
 from .local_lock import Lock
 from .local_read import ReadableLocal
-from .protocol import Buffer, CommitMarker, Readable, Version, Writable
+from .lock_realm import DISK, realm_of
+from .protocol import UNFINISHED, Buffer, CommitMarker, PlaceKind, Readable, Version, Writable
 
 # Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
 _MANY_FILES = 64
@@ -42,8 +44,28 @@ class LocalPlace(ReadableLocal, Writable):
     def _other(self, path: str, typed: str) -> Self:
         return type(self)(path, typed, self._marker)
 
+    def kind(self) -> PlaceKind | None:
+        kind = super().kind()
+        is_hidden = kind == "folder" and local_unfinished.is_unfinished(self.path, self._marker)
+        return None if is_hidden else kind
+
+    def appears(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.kind() != "folder":
+            known = next(x for x in Path(self.path).parents if x.is_dir())
+            if realm_of(str(known)) == DISK:
+                deadline = min(deadline, time.monotonic() + 1)
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+            # NFS remembers that a name was missing, until it next opens the folder above.
+            with suppress(OSError):
+                os.listdir(known)
+        return True
+
     def holding_checkpoints(self, names: list[str]) -> list[str]:
-        return names
+        marked = {x.removeprefix(UNFINISHED) for x in self.names() if x.startswith(UNFINISHED)}
+        return [name for name in names if name not in marked or self.child(name).kind()]
 
     def keys(self) -> list[str]:
         found = []
@@ -105,10 +127,13 @@ class LocalPlace(ReadableLocal, Writable):
         self, *, folder: bool, check: Callable[[], bool], shared: bool = False
     ) -> Iterator[_Staging]:
         local_commit.finish_swap(self.path)
+        local_unfinished.clear(self.path, self._marker)
         seen, replace = _look(self.path), check()
-        with local_commit.scratch(os.path.dirname(self.path)) as scratch:
+        with local_commit.scratch(os.path.dirname(self.path), self._marker) as scratch:
             place = self._other(os.path.join(scratch.path, "new"), self._typed)
             try:
+                if folder and replace and scratch.realm != DISK:
+                    scratch.require_folder_renames()
                 if folder:
                     os.mkdir(place.path)
                 # Opened first, to hear of every write error.
@@ -124,7 +149,7 @@ class LocalPlace(ReadableLocal, Writable):
         local_files.make_folders(os.path.dirname(target))
         self._inside(key.rpartition("/")[0])
         # At the top, where every write clears debris.
-        with local_commit.scratch(self.path) as scratch:
+        with local_commit.scratch(self.path, self._marker) as scratch:
             staged = os.path.join(scratch.path, "new")
             with local_files.File.create(staged) as file:
                 file.write(data, 0)
@@ -139,16 +164,20 @@ class LocalPlace(ReadableLocal, Writable):
                 self._inside(key.rpartition("/")[0])
             local_commit.finish_swap(target)
             if os.path.lexists(target):
-                with local_commit.scratch(self.path, clearing=is_first) as scratch:
+                with local_commit.scratch(self.path, self._marker, clearing=is_first) as scratch:
                     scratch.take(target)
                 is_first = False
 
     def settled_versions(self) -> dict[str, Version | None]:
-        found = {name: self.version(name) for name in self.names()}
+        found: dict[str, Version | None] = dict.fromkeys(self.names())
         since = time.time_ns() - _COARSEST_CLOCK
-        return {
-            k: x if x and type(x.tag) is int and x.tag < since else None for k, x in found.items()
-        }
+        for name in found:
+            with suppress(OSError):
+                info = os.stat(self._at(name))
+                # Unpacking an archive sets a file's time, but cannot set that of its inode.
+                if (changed := max(info.st_mtime_ns, info.st_ctime_ns)) < since:
+                    found[name] = Version(info.st_size, changed, info.st_ino)
+        return found
 
     @contextmanager
     def lock(self, prefix: str) -> Iterator[None]:

@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...core._runtime.threads import uninterrupted
-from . import local_files
+from . import local_files, local_unfinished
 from .local_lock import Lock
+from .local_unfinished import SCRATCH, SCRATCH_LOCK, cannot_rename
+from .lock_realm import CLUSTER, DISK, realm_of
+from .protocol import UNFINISHED, CommitMarker
 
-_SCRATCH = re.compile(r"\.pytree-(tmp|gone)-[0-9a-f]{16}")
+_GONE = re.compile(r"\.pytree-gone-[0-9a-f]{16}")
 ASIDE = ".pytree-old-"
 """Where a folder waits, between two renames, on systems that cannot exchange two names."""
 
@@ -29,15 +32,15 @@ def _fresh(parent: str, kind: str) -> str:
 class Scratch:
     """A hidden folder beside a target. Its lock tells later writers that its owner is alive."""
 
-    def __init__(self, parent: str) -> None:
-        self._parent = parent
+    def __init__(self, parent: str, marker: CommitMarker) -> None:
+        self._parent, self._marker, self.realm = parent, marker, realm_of(parent)
         self._keep = False
         self.renamed = False  # whether `install` or `take` has had its effect
         self._choose_name()
 
     def _choose_name(self) -> None:
-        self.path = _fresh(self._parent, "tmp")
-        self._lock = Lock(os.path.join(self.path, "lock"))
+        self.path = _fresh(self._parent, f"tmp-{self.realm}-{int(time.time())}")
+        self._lock = Lock(os.path.join(self.path, SCRATCH_LOCK))
 
     def _make(self) -> None:
         for _ in range(100):
@@ -61,20 +64,44 @@ class Scratch:
         local_files.sync_folder(os.path.dirname(target))
         self._keep = False
 
+    def require_folder_renames(self) -> None:
+        """Refuse, before anything is written, to replace a folder where that takes many steps."""
+        os.mkdir(trial := os.path.join(self.path, "trial"))
+        local_files.File.create(os.path.join(trial, "file")).close()
+        try:
+            os.rename(trial, trial + "-moved")
+        except OSError as error:
+            if not cannot_rename(error, trial):
+                raise
+            raise _no_folder_renames() from None
+
     def install(self, staged: str, target: str, *, replace: bool) -> None:
         """Put a synced file or folder at `target`."""
-        if not uninterrupted(lambda: self._install_at_once(staged, target, replace)):
-            lock = _swap_lock(target)
-            try:
-                lock.acquire()
-                uninterrupted(lambda: self._swap_in_steps(staged, target))
-            finally:
-                uninterrupted(lock.release)
+        try:
+            if not uninterrupted(lambda: self._install_at_once(staged, target, replace)):
+                lock = _swap_lock(target)
+                try:
+                    lock.acquire()
+                    uninterrupted(lambda: self._swap_in_steps(staged, target))
+                finally:
+                    uninterrupted(lock.release)
+        except OSError as error:
+            if replace and cannot_rename(error, staged):
+                raise _no_folder_renames() from None
+            raise
+
+    def _put_new(self, staged: str, target: str) -> None:
+        try:
+            local_files.rename_new(staged, target)
+        except OSError as error:
+            if not cannot_rename(error, staged):
+                raise
+            local_unfinished.move_in(staged, target, self._marker)
 
     def _install_at_once(self, staged: str, target: str, replace: bool) -> bool:
         if not replace or not os.path.lexists(target):
             try:
-                local_files.rename_new(staged, target)
+                self._put_new(staged, target)
             except FileExistsError:
                 if not replace:
                     raise
@@ -116,18 +143,31 @@ class Scratch:
         """Make `target` vanish at once. Its contents go when this folder does."""
 
         def steps() -> None:
-            os.rename(target, _fresh(self.path, "gone"))
+            try:
+                os.rename(target, _fresh(self.path, "gone"))
+            except OSError as error:
+                if not cannot_rename(error, target):
+                    raise
+                local_unfinished.move_out(target, self.path, self._marker)
             self._settle(target)
 
         uninterrupted(steps)
 
 
+def _no_folder_renames() -> OSError:
+    return OSError(
+        errno.ENOTSUP,
+        "This mount cannot rename a folder, so a Zarr checkpoint cannot be replaced safely there. "
+        "Delete the old one first, save as HDF5, or use the bucket's own URL",
+    )
+
+
 @contextmanager
-def scratch(parent: str, *, clearing: bool = True) -> Iterator[Scratch]:
+def scratch(parent: str, marker: CommitMarker, *, clearing: bool = True) -> Iterator[Scratch]:
     local_files.make_folders(parent)
+    folder = Scratch(parent, marker)
     if clearing:  # it lists the whole folder
-        _clear_debris(parent)
-    folder = Scratch(parent)
+        _clear_debris(parent, folder.realm, marker)
     try:
         uninterrupted(folder._make)
         yield folder
@@ -181,15 +221,23 @@ def _erase(path: str) -> None:
             os.unlink(path)
 
 
-def _clear_debris(parent: str) -> None:
+def _clear_debris(parent: str, realm: str, marker: CommitMarker) -> None:
     """Remove what dead writers left. It is never a reason to fail a save."""
     with suppress(OSError):
-        for name in [name for name in os.listdir(parent) if name.startswith(".pytree-")]:
+        # In this order a writer's folder goes before its marks are looked at.
+        for name in sorted(name for name in os.listdir(parent) if name.startswith(".pytree-")):
             with suppress(OSError):
-                if found := _SCRATCH.fullmatch(name):
-                    (_erase if found[1] == "gone" else _clear_scratch)(os.path.join(parent, name))
+                if found := SCRATCH.fullmatch(name):
+                    shares_locks = found[1] == realm if found[1] else realm in (DISK, CLUSTER)
+                    _clear_scratch(os.path.join(parent, name), shares_locks, int(found[2] or 0))
+                elif _GONE.fullmatch(name):
+                    _erase(os.path.join(parent, name))
                 elif name.startswith((ASIDE, _SWAP_LOCK)):
                     _clear_swap(os.path.join(parent, name.split("-", 2)[2]))
+                elif name.startswith(UNFINISHED):
+                    target = os.path.join(parent, name.removeprefix(UNFINISHED))
+                    if (owner := local_unfinished.owner_of(target)) and not os.path.lexists(owner):
+                        local_unfinished.clear(target, marker)
 
 
 def _clear_swap(target: str) -> None:
@@ -201,24 +249,31 @@ def _clear_swap(target: str) -> None:
         lock.release()
 
 
-def _clear_scratch(path: str) -> None:
+def _clear_scratch(path: str, shares_locks: bool, started: int) -> None:
     if os.path.islink(path):
         return
-    lock = Lock(os.path.join(path, "lock"))
-    age = time.time() - os.stat(path).st_mtime
+    lock = Lock(os.path.join(path, SCRATCH_LOCK))
+    # A mounted bucket may give every folder one time of long ago.
+    is_young = time.time() - max(started, os.stat(path).st_mtime) < _ABANDONED_AFTER
     # The portable lock makes its folder anew and must be let go before the rename, so it cannot
     # keep out a writer that has yet to take it. A writer adds nothing here until it has.
-    if local_files.posix is None and age < _ABANDONED_AFTER and set(os.listdir(path)) <= {"lock"}:
+    if is_young and (
+        not shares_locks or (local_files.posix is None and set(os.listdir(path)) <= {SCRATCH_LOCK})
+    ):
         return
     try:
         free = lock.try_acquire()
-        if not free and (free is False or age < _ABANDONED_AFTER):
+        if free is False or (is_young and not (free and lock.keeps_others_out())):
             return
         if local_files.posix is None:  # Windows cannot rename a folder in which a file is open
             lock.release()
         # Were its writer alive after all, it now fails, and cannot commit half a checkpoint.
         gone = _fresh(os.path.dirname(path), "gone")
         os.rename(path, gone)
+    except OSError as error:
+        if not cannot_rename(error, path):
+            raise
+        return local_unfinished.revoke(path)
     finally:
         lock.release()
     _erase(gone)

@@ -56,6 +56,14 @@ class Lock:
                 self._close()
         return taken
 
+    def keeps_others_out(self) -> bool:
+        """Of one that is held. Some file systems grant every lock that is asked for."""
+        other = Lock(self._path)
+        try:
+            return other.try_acquire() is False
+        finally:
+            other.release()
+
     def _try_posix(self) -> bool | None:
         with _opening:
             self._file = local_files.File(self._path, os.O_RDWR | os.O_CREAT, follow=False)

@@ -20,6 +20,9 @@ PlaceKind = Literal["file", "folder"]
 Buffer = bytes | bytearray | memoryview
 OutBuffer = bytearray | memoryview
 
+UNFINISHED = ".pytree-unfinished-"
+"""Starts the name of a mark beside a folder that is being written or deleted file by file."""
+
 
 class Version(NamedTuple):
     """One state of a file. It differs once the file is written to or replaced.
@@ -45,6 +48,10 @@ class CommitMarker(NamedTuple):
     key: str
     own_names: re.Pattern[str]
     noun: str
+
+    def is_own(self, key: str) -> bool:
+        """Whether such a folder's writer could have made the file at `key`."""
+        return self.own_names.fullmatch(key.rpartition("/")[2]) is not None
 
 
 class Blob(Protocol):
@@ -227,6 +234,10 @@ class Staging(Protocol):
 
 class Writable(Readable, Protocol):
     """A place in which checkpoints can be saved and deleted, each all or nothing."""
+
+    def appears(self, seconds: float) -> bool:
+        """Whether a folder that another host has made shows here, within so many seconds."""
+        return True
 
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         """Those of `names` that are more than the beginnings of a write."""

@@ -110,7 +110,7 @@ class Team:
     """One save by several processes. Only those that agreed to it know its `token`."""
 
     def __init__(self, board: Board, token: str, timeout: float) -> None:
-        self._board, self._timeout = board, timeout
+        self._board, self.timeout = board, timeout
         self.rank, self.size = board.rank, board.size
         self._prefix = f"pytree-nb/{token}/"
         self._used: set[str] = set()
@@ -151,10 +151,10 @@ class Team:
             self.require_no_failure()
             if (now := self._peek(f"alive-{speaker}")) != beat:
                 beat, heard = now, time.monotonic()
-            if time.monotonic() - heard > self._timeout:
+            if time.monotonic() - heard > self.timeout:
                 raise CheckpointError(
                     f"The save was given up: process {speaker} gave no sign of life for "
-                    f"{self._timeout:g} s."
+                    f"{self.timeout:g} s."
                 )
             next(pauses)
         return found[0]
@@ -176,7 +176,7 @@ class Team:
     def working(self) -> Iterator[None]:
         """All return once the first process has committed, and one's failure is raised in all."""
         try:
-            with repeating(self._beat, min(self._timeout / 4, 5)):
+            with repeating(self._beat, min(self.timeout / 4, 5)):
                 self._beat()
                 yield
                 if self.rank:
@@ -193,7 +193,7 @@ class Team:
     def _part(self) -> None:
         if self.rank:
             return self.announce(f"left-{self.rank}", True)
-        deadline = time.monotonic() + min(PARTING, self._timeout)
+        deadline = time.monotonic() + min(PARTING, self.timeout)
         for rank in range(1, self.size):
             while not self._peek(f"left-{rank}"):
                 if time.monotonic() > deadline:

@@ -25,6 +25,8 @@ from .write_chunks import Engine
 
 _LARGEST_CHUNK = 64 << 20
 _COMPARED_BYTES = 1 << 20
+_CACHED_FOR = 65
+"""The seconds for which a mount may remember that a name was missing; 60 on NFS."""
 
 
 def _owners(leaf: object) -> list[tuple[Box, int]] | None:
@@ -114,10 +116,10 @@ def name_of(target: Writable) -> str:
     return os.path.basename(target.path) if target.is_local else target.path
 
 
-def shared_staging(target: Writable, key: str) -> Writable:
+def shared_staging(target: Writable, key: str, timeout: float) -> Writable:
     """Where the first process is writing, as this one sees it."""
     place = target.child(key)
-    if target.is_local and place.kind() != "folder":
+    if not place.appears(min(timeout, _CACHED_FOR)):
         raise CheckpointError(
             f"This process does not see the folder that the first one made for {target}. "
             "All must save to the same path, on a file system that they share or in a bucket."

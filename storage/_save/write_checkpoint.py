@@ -190,7 +190,7 @@ def _lead(job: SaveJob, team: Team, staging: Staging) -> None:
 def _assist(job: SaveJob, team: Team, target: Writable) -> None:
     """The part of every process but the first: write its own chunks, and report them."""
     try:
-        place = shard_assignment.shared_staging(target, team.hear("staging"))
+        place = shard_assignment.shared_staging(target, team.hear("staging"), team.timeout)
         with (
             job.layout.writer(place, _hints(job)) as writer,
             _engine(job, writer, place.threads) as engine,

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import itertools
 import os
 
@@ -18,28 +19,42 @@ def saved(request, tmp_path):
     return save
 
 
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    from s3 import Server  # needs the extra "cloud"
+def _server(module, name):
+    @pytest.fixture(scope="module")
+    def running(tmp_path_factory):
+        kind = getattr(importlib.import_module(module), name)  # needs the extra "cloud"
+        server = kind(tmp_path_factory.mktemp(module))
+        yield server
+        server.close()
 
-    server = Server(tmp_path_factory.mktemp("minio"))
+    return running
+
+
+minio, azurite, gcs = _server("s3", "Server"), _server("azurite", "Azurite"), _server("gcs", "Gcs")
+
+
+def _fresh(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    server.requests.clear()
+    server.behave()
+    server.prefix = f"test{next(_numbers)}"
+    server.url = f"{server.root}/{server.prefix}"
+    server.direct = {"storage_options": server.options()}
+    server.watched = {"storage_options": server.options(watched=True)}
+    # The proxy is a thread of this process. A collection there may free an h5py object, and so
+    # wait for h5py's lock, which the test holds while it waits for the proxy's answer.
+    gc.disable()
     yield server
-    server.close()
+    gc.enable()
 
 
 @pytest.fixture
 def s3(minio, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    minio.requests.clear()
-    minio.before = minio.fault = None
-    minio.prefix = f"test{next(_numbers)}"
-    minio.url = f"s3://bucket/{minio.prefix}"
-    minio.direct = {"storage_options": minio.options()}
-    minio.watched = {"storage_options": minio.options(watched=True)}
-    # The proxy is a thread of this process. A collection there may free an h5py object, and so
-    # wait for h5py's lock, which the test holds while it waits for the proxy's answer.
-    gc.disable()
-    yield minio
-    gc.enable()
+    yield from _fresh(minio, monkeypatch)
+
+
+@pytest.fixture(params=["minio", "azurite", "gcs"])
+def bucket(request, monkeypatch):
+    yield from _fresh(request.getfixturevalue(request.param), monkeypatch)

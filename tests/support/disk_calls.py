@@ -12,7 +12,7 @@ import threading
 from patches import patch
 
 from pytree_nb.core._runtime import threads
-from pytree_nb.storage._places import local_files, posix_calls
+from pytree_nb.storage._places import local_files, lock_realm, posix_calls
 
 CHANGING = {"create", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "chmod"} | {
     *("pwrite", "write", "ftruncate", "renameat2")
@@ -97,11 +97,20 @@ def refuse(**codes):
     intercept(lambda name, call, a, k: fail(codes[name]) if name in codes else call(*a, **k))
 
 
+def _renaming_only_files(name, function, args, options):
+    refused = name == "rename" and os.path.isdir(args[0])
+    return fail(errno.EMFILE) if refused else function(*args, **options)
+
+
 def become(system):
     if system == "no exchange":
         refuse(renameat2=errno.EINVAL)
     elif system == "bare":
         refuse(renameat2=errno.EINVAL, link=errno.EPERM, flock=errno.ENOLCK)
+    elif system == "gcsfuse":
+        refuse(renameat2=errno.EINVAL, link=errno.ENOSYS)
+        patch(lock_realm, "_mount_of", lambda folder: ("fuse.gcsfuse", set()))
+        intercept(_renaming_only_files)
     elif system == "portable":
         for owner, name in [
             (local_files, "posix"),

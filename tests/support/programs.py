@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+AZURITE = Path(__file__).parents[2] / ".venv" / "azurite" / "node_modules" / ".bin"
 
 
 def program(*names):
-    search = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
+    search = os.pathsep.join([str(TOOLS), str(AZURITE), os.environ["PATH"]])
     for name in names:
         if found := shutil.which(name, path=search):
             return found

@@ -298,7 +298,7 @@ dist.destroy_process_group()
 
 @pytest.mark.trial
 def test_two_processes_record_what_one_would(tmp_path):
-    from s3 import free_port
+    from bucket_server import free_port
 
     port, settings = str(free_port()), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     commands = ([sys.executable, "-c", RANK, str(rank), port, tmp_path] for rank in range(2))

@@ -239,7 +239,7 @@ dist.destroy_process_group()
 
 @pytest.mark.trial
 def test_what_two_ranks_of_fsdp_wrote_is_read_by_one_process(tmp_path):
-    from s3 import free_port
+    from bucket_server import free_port
 
     port, settings = str(free_port()), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     commands = ([sys.executable, "-c", RANK, str(rank), port, tmp_path] for rank in range(2))

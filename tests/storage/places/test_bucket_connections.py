@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from bucket_server import FAULTS
 from exact import assert_same
-from s3 import FAULTS
 
 import pytree_nb as pt
 from pytree_nb.storage._places import bucket_commit

@@ -1,10 +1,12 @@
-"""Checkpoints and stores on a real S3 server."""
+"""Checkpoints and stores on MinIO and, unless it is particular to S3, on Azurite and a mock GCS."""
 
 import io
+import re
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import h5py
 import numpy as np
@@ -36,44 +38,49 @@ def weights(seed, rows=3000):
 
 @both
 @pytest.mark.parametrize("compress", [False, True])
-def test_a_tree_comes_back_exactly(s3, suffix, compress):
-    tree, url = weights(1), f"{s3.url}/model{suffix}"
-    pt.save(tree, url, compress=compress, metadata={"run": 1}, **s3.direct)
-    assert_same(pt.restore(url, **s3.direct), tree)
-    pt.verify(url, **s3.direct)
-    assert pt.open(url, **s3.direct).metadata == {"run": 1}
-    assert all(key.startswith(f"model{suffix}") for key in s3.keys(s3.prefix))
+def test_a_tree_comes_back_exactly(bucket, suffix, compress):
+    tree, url = weights(1), f"{bucket.url}/model{suffix}"
+    pt.save(tree, url, compress=compress, metadata={"run": 1}, **bucket.direct)
+    assert_same(pt.restore(url, **bucket.direct), tree)
+    pt.verify(url, **bucket.direct)
+    assert pt.open(url, **bucket.direct).metadata == {"run": 1}
+    assert all(key.startswith(f"model{suffix}") for key in bucket.keys(bucket.prefix))
 
 
-def test_plain_readers_see_the_arrays_also_after_an_overwrite(s3):
+def test_plain_readers_see_the_arrays_also_after_an_overwrite(bucket):
     for suffix in (".h5", ".zarr"):
-        pt.save(weights(1) | {"gone": np.ones(3)}, f"{s3.url}/m{suffix}", **s3.direct)
-        pt.save(weights(2), f"{s3.url}/m{suffix}", overwrite=True, **s3.direct)
+        pt.save(weights(1) | {"gone": np.ones(3)}, f"{bucket.url}/m{suffix}", **bucket.direct)
+        pt.save(weights(2), f"{bucket.url}/m{suffix}", overwrite=True, **bucket.direct)
     expected = weights(2)["body"]["w"]
-    group = zarr.open_group(zarr.storage.ObjectStore(s3.plain(f"{s3.prefix}/m.zarr")), mode="r")
+    group = zarr.open_group(
+        zarr.storage.ObjectStore(bucket.plain(f"{bucket.prefix}/m.zarr")), mode="r"
+    )
     np.testing.assert_array_equal(group["body/w"][...], expected)
     assert sorted(group) == ["body", "head", "odd keys"]
-    with h5py.File(io.BytesIO(s3.plain(s3.prefix).get("m.h5").bytes())) as file:
+    with h5py.File(io.BytesIO(bucket.plain(bucket.prefix).get("m.h5").bytes())) as file:
         np.testing.assert_array_equal(file["body/w"][...], expected)
-    assert [key for key in s3.keys(s3.prefix) if not key.startswith("m.zarr/")] == ["m.h5"]
+    assert [key for key in bucket.keys(bucket.prefix) if not key.startswith("m.zarr/")] == ["m.h5"]
 
 
-def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(s3, monkeypatch):
+@pytest.mark.parametrize("bucket", ["minio", "azurite"], indirect=True)
+def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(bucket, monkeypatch):
     monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", MIB)
-    pt.save(weights(1, 5000), f"{s3.url}/m.h5", **s3.watched)
-    assert sum("partNumber" in request.path for request in s3.requests) == 3
-    assert s3.keys(s3.prefix) == ["m.h5"]
-    assert_same(pt.restore(f"{s3.url}/m.h5", **s3.direct), weights(1, 5000))
+    pt.save(weights(1, 5000), f"{bucket.url}/m.h5", **bucket.watched)
+    assert (
+        sum(bool(re.search("partNumber|blockid", request.path)) for request in bucket.requests) == 3
+    )
+    assert bucket.keys(bucket.prefix) == ["m.h5"]
+    assert_same(pt.restore(f"{bucket.url}/m.h5", **bucket.direct), weights(1, 5000))
 
 
 @both
-def test_a_slice_and_a_partial_restore_fetch_only_their_chunks(s3, suffix):
-    tree, url = weights(1), f"{s3.url}/model{suffix}"
-    pt.save(tree, url, **s3.direct)
-    assert_same(pt.restore(url, where="head", **s3.watched), {"head": tree["head"]})
-    assert sum(request.received for request in s3.requests) < MIB // 2
-    assert_same(pt.open(url, **s3.watched)["body/w"][5:7], tree["body"]["w"][5:7])
-    assert sum(request.received for request in s3.requests) < 5 * MIB
+def test_a_slice_and_a_partial_restore_fetch_only_their_chunks(bucket, suffix):
+    tree, url = weights(1), f"{bucket.url}/model{suffix}"
+    pt.save(tree, url, **bucket.direct)
+    assert_same(pt.restore(url, where="head", **bucket.watched), {"head": tree["head"]})
+    assert sum(request.received for request in bucket.requests) < MIB // 2
+    assert_same(pt.open(url, **bucket.watched)["body/w"][5:7], tree["body"]["w"][5:7])
+    assert sum(request.received for request in bucket.requests) < 5 * MIB
 
 
 def test_chunks_are_sent_concurrently_and_the_manifest_last_on_a_condition(s3):
@@ -86,80 +93,88 @@ def test_chunks_are_sent_concurrently_and_the_manifest_last_on_a_condition(s3):
 
 
 @both
-def test_of_racing_writers_exactly_one_wins(s3, suffix):
-    url = f"{s3.url}/model{suffix}"
+def test_of_racing_writers_exactly_one_wins(bucket, suffix):
+    url = f"{bucket.url}/model{suffix}"
 
     def attempt(seed):
         try:
-            pt.save(weights(seed, 100), url, **s3.direct)
+            pt.save(weights(seed, 100), url, **bucket.direct)
         except FileExistsError:
             return None
         return seed
 
     with ThreadPoolExecutor(4) as pool:
         (winner,) = filter(None, pool.map(attempt, [1, 2, 3, 4]))
-    assert_same(pt.restore(url, **s3.direct), weights(winner, 100))
+    assert_same(pt.restore(url, **bucket.direct), weights(winner, 100))
 
 
 @both
-def test_a_reader_finds_the_old_or_the_new_tree_before_every_request_of_an_overwrite(s3, suffix):
-    url, seen = f"{s3.url}/model{suffix}", []
-    pt.save(weights(1, 4), url, **s3.direct)
+def test_a_reader_finds_the_old_or_the_new_tree_before_every_request_of_an_overwrite(
+    bucket, suffix
+):
+    url, seen = f"{bucket.url}/model{suffix}", []
+    pt.save(weights(1, 4), url, **bucket.direct)
 
     def look(method, path):
         if method not in ("GET", "HEAD"):
             try:
-                tree = pt.restore(url, **s3.direct)
+                tree = pt.restore(url, **bucket.direct)
                 assert_same(tree, weights(tree["step"], 4))
                 seen.append(tree["step"])
             except Exception as error:
                 seen.append(error)
 
-    s3.before = look
-    pt.save(weights(2, 4), url, overwrite=True, **s3.watched)
+    bucket.before = look
+    pt.save(weights(2, 4), url, overwrite=True, **bucket.watched)
     assert set(seen) == {1, 2}
 
 
-def test_a_reader_never_sees_half_a_step(s3):
-    writer, reader = pt.Store(s3.url, **s3.watched), pt.Store(s3.url, **s3.direct)
+def test_a_reader_never_sees_half_a_step(bucket):
+    writer, reader = pt.Store(bucket.url, **bucket.watched), pt.Store(bucket.url, **bucket.direct)
     writer.save(weights(0, 4))
     seen = []
 
     def look(method, path):
         if method == "PUT":
-            committed = "step-00000001.zarr/zarr.json" in s3.keys(s3.prefix)
+            committed = "step-00000001.zarr/zarr.json" in bucket.keys(bucket.prefix)
             seen.append((committed, reader.steps()))
 
-    s3.before = look
+    bucket.before = look
     writer.save(weights(1, 4))
     assert len(seen) > 8
     assert all(steps == [0, 1][: 1 + committed] for committed, steps in seen)
 
 
 @pytest.mark.parametrize("format", ["zarr", "hdf5"])
-def test_a_store_keeps_tags_prunes_and_rewinds(s3, format):
-    store = pt.Store(s3.url, format=format, keep_last=2, best=("loss", "min"), **s3.direct)
+def test_a_store_keeps_tags_prunes_and_rewinds(bucket, format):
+    store = pt.Store(bucket.url, format=format, keep_last=2, best=("loss", "min"), **bucket.direct)
     for step, loss in enumerate([5, 1, 4, 3, 2, 6]):
         tags = ["kept"] if step == 2 else []
         store.save(weights(step, 4), metrics={"loss": loss}, tags=tags, background=step == 4)
     assert store.steps() == [1, 2, 4, 5]
-    assert_same(pt.restore(f"{s3.url}@best", **s3.direct), weights(1, 4))
-    assert_same(pt.restore(f"{s3.url}@kept", **s3.direct), weights(2, 4))
-    assert pt.diff(f"{s3.url}@4", s3.url, **s3.direct).changed.keys() >= {"head", "step"}
+    assert_same(pt.restore(f"{bucket.url}@best", **bucket.direct), weights(1, 4))
+    assert_same(pt.restore(f"{bucket.url}@kept", **bucket.direct), weights(2, 4))
+    assert pt.diff(f"{bucket.url}@4", bucket.url, **bucket.direct).changed.keys() >= {
+        "head",
+        "step",
+    }
     store.rewind("best")
     assert [row["step"] for row in store.log()] == [1]
-    names = {key.partition("/")[0].partition(".")[0] for key in s3.keys(s3.prefix)}
+    names = {key.partition("/")[0].partition(".")[0] for key in bucket.keys(bucket.prefix)}
     assert names == {"store", "step-00000001"}
 
 
-def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(s3):
+def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(bucket):
     tree = weights(1)
-    pt.Store(s3.url, **s3.direct).save(tree)
-    store = pt.Store(s3.url, **s3.watched)
+    pt.Store(bucket.url, **bucket.direct).save(tree)
+    store = pt.Store(bucket.url, **bucket.watched)
     store.save(tree | {"head": np.zeros(8)})
-    assert sum(request.sent + request.received for request in s3.requests) < MIB // 4
-    assert sum("x-amz-copy-source" in request.headers for request in s3.requests) == 5
-    s3.plain(s3.prefix).put("step-00000001.zarr/body/w/c.0.0", bytes(1000 * 4096))
+    assert sum(request.sent for request in bucket.requests) < MIB // 8
+    # Azure's tags are no checksums, so there the chunk is fetched and compared.
+    received = sum(request.received for request in bucket.requests)
+    assert (received > MIB // 8) == bucket.root.startswith("az")
+    assert sum("-copy-source" in str(request.headers) for request in bucket.requests) == 5
+    bucket.plain(bucket.prefix).put("step-00000001.zarr/body/w/c.0.0", bytes(1000 * 4096))
     store.save(tree)
     assert_same(store.restore(2), tree)
     with pytest.raises(pt.CorruptCheckpointError) as raised:
@@ -167,14 +182,14 @@ def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(s3):
     assert raised.value.paths == ["body/w"]
 
 
-def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(s3):
+def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(bucket):
     tree = {f"w{i}": np.full(2, i) for i in range(520)}
-    store = pt.Store(s3.url, **s3.direct)
+    store = pt.Store(bucket.url, **bucket.direct)
     store.save(tree)
-    assert len(s3.keys(s3.prefix)) > 1040
+    assert len(bucket.keys(bucket.prefix)) > 1040
     assert_same(store.restore(), tree)
     store.delete(0)
-    assert s3.keys(s3.prefix) == ["store.json"]
+    assert bucket.keys(bucket.prefix) == ["store.json"]
 
 
 @pytest.mark.parametrize("target", ["new", "overwrite", "step"])
@@ -205,24 +220,24 @@ def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
     assert not [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
 
 
-def test_a_writer_that_lost_its_lease_commits_nothing(s3, monkeypatch):
+def test_a_writer_that_lost_its_lease_commits_nothing(bucket, monkeypatch):
     monkeypatch.setattr(bucket_lease, "TERM", 0.0001)
 
     def take_over(method, path):
-        if method == "PUT" and "/head/c" in path:
-            s3.plain(s3.prefix).put(".pytree-lock-m.zarr", b"someone else")
+        if method == "PUT" and "/head/c" in unquote(path):
+            bucket.plain(bucket.prefix).put(".pytree-lock-m.zarr", b"someone else")
 
-    s3.before = take_over
+    bucket.before = take_over
     with pytest.raises(pt.CheckpointError, match="another writer took over"):
-        pt.save({"head": np.ones(2)}, f"{s3.url}/m.zarr", **s3.watched)
-    assert "m.zarr/zarr.json" not in s3.keys(s3.prefix)
+        pt.save({"head": np.ones(2)}, f"{bucket.url}/m.zarr", **bucket.watched)
+    assert "m.zarr/zarr.json" not in bucket.keys(bucket.prefix)
 
 
-def test_objects_that_are_not_ours_are_never_replaced(s3):
-    s3.plain(s3.prefix).put("m.zarr/notes.txt", b"mine")
+def test_objects_that_are_not_ours_are_never_replaced(bucket):
+    bucket.plain(bucket.prefix).put("m.zarr/notes.txt", b"mine")
     with pytest.raises(FileExistsError, match="not a checkpoint of pytree-nb"):
-        pt.save(weights(1, 4), f"{s3.url}/m.zarr", overwrite=True, **s3.direct)
-    assert s3.keys(s3.prefix) == ["m.zarr/notes.txt"]
+        pt.save(weights(1, 4), f"{bucket.url}/m.zarr", overwrite=True, **bucket.direct)
+    assert bucket.keys(bucket.prefix) == ["m.zarr/notes.txt"]
 
 
 @pytest.mark.parametrize("wrong", ["access_key_id", "secret_access_key"])
@@ -290,20 +305,20 @@ def test_the_missing_extra_is_named(s3, monkeypatch):
         pt.open("s3://another-bucket/m.h5", **s3.direct)
 
 
-def test_a_checkpoint_and_a_store_are_browsed_with_storage_options(s3):
-    pt.save({"w": np.eye(2)}, f"{s3.url}/m.h5", **s3.direct)
-    pt.Store(f"{s3.url}/run", **s3.direct).save({"w": np.eye(2)})
+def test_a_checkpoint_and_a_store_are_browsed_with_storage_options(bucket):
+    pt.save({"w": np.eye(2)}, f"{bucket.url}/m.h5", **bucket.direct)
+    pt.Store(f"{bucket.url}/run", **bucket.direct).save({"w": np.eye(2)})
     for name in ("m.h5", "run", "run@0"):
-        widget = pt.browse(f"{s3.url}/{name}", **s3.direct)
+        widget = pt.browse(f"{bucket.url}/{name}", **bucket.direct)
         assert Page(widget).tile("w", (2, 2))["values"].tolist() == [[1, 0], [0, 1]]
         assert SECRET not in str(widget._first)
         widget.close()
 
 
-def test_the_parent_of_a_store_in_a_bucket_becomes_one_with_a_warning(s3):
-    pt.Store(f"{s3.url}/exp", **s3.direct).save({"w": 1})
-    with pytest.warns(pt.PytreeWarning, match=f"such as {s3.url}/exp"):
-        pt.Store(s3.url, **s3.direct).save({"w": 2})
+def test_the_parent_of_a_store_in_a_bucket_becomes_one_with_a_warning(bucket):
+    pt.Store(f"{bucket.url}/exp", **bucket.direct).save({"w": 1})
+    with pytest.warns(pt.PytreeWarning, match=f"such as {bucket.url}/exp"):
+        pt.Store(bucket.url, **bucket.direct).save({"w": 2})
 
 
 @both

@@ -28,6 +28,7 @@ CASES = [
     *((name, format, "native") for name in CHANGES for format in FORMATS),
     *((name, "zarr", "no exchange") for name in SWAPS),
     ("save", "hdf5", "no exchange"),
+    *((name, "zarr", "gcsfuse") for name in ("first step", "prune", "rewind")),
 ]
 
 
@@ -120,10 +121,9 @@ def test_any_write_in_the_folder_puts_back_what_a_killed_swap_moved_aside(tmp_pa
 def _debris_by_age(folder, system, call):
     become(system)
     _kill(_stopped_writer(folder, "hdf5", 0, {call}))
-    counts = []
+    counts, now = [], time.time()
     for days in (6, 8):
-        for name in debris(folder):
-            os.utime(Path(folder, name), (time.time() - days * 86400,) * 2)
+        time.time = lambda days=days: now + days * 86400
         pt.save(weights(3), model_in(folder, "hdf5"), overwrite=True)
         counts.append(len(debris(folder)))
     return counts

@@ -1,15 +1,14 @@
 """What a call reads does not grow with the run, and what spares the reading is never trusted."""
 
 import os
-import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pytree_nb as pt
 from pytree_nb.storage._native import manifest
+from pytree_nb.storage._places import local
 from pytree_nb.storage._places.local_read import ReadableLocal
 from pytree_nb.storage._runs import leaders
 from pytree_nb.storage._save import write_checkpoint, write_chunks
@@ -43,12 +42,12 @@ def short_runs_count_as_long(monkeypatch):
     monkeypatch.setattr(leaders, "_FEW_STEPS", 1)
 
 
-def age(folder):
-    for file in Path(folder, "tags").iterdir():
-        os.utime(file, (time.time() - 60,) * 2) if file.stat().st_mtime > time.time() - 9 else None
+@pytest.fixture
+def exact_clock(monkeypatch):
+    monkeypatch.setattr(local, "_COARSEST_CLOCK", 0)
 
 
-@pytest.mark.usefixtures("short_runs_count_as_long")
+@pytest.mark.usefixtures("short_runs_count_as_long", "exact_clock")
 @pytest.mark.parametrize("spares_others", [False, True])
 def test_a_save_reads_as_much_in_a_long_run_as_in_a_short_one(tmp_path, calls, spares_others):
     store, counts = pt.Store(tmp_path, keep_every=2, best=BEST), []
@@ -56,7 +55,6 @@ def test_a_save_reads_as_much_in_a_long_run_as_in_a_short_one(tmp_path, calls, s
     for step in range(30):
         tags = [f"epoch-{step}"] * (step % 2 == 0)
         counts.append(calls(lambda x=tags, n=step: store.save(TREE, metrics={"loss": n}, tags=x)))
-        age(tmp_path)
     assert counts[28:] == counts[8:10]
 
 
@@ -69,13 +67,11 @@ def test_a_save_to_a_bucket_sends_as_many_requests_in_a_long_run(s3, short_runs_
     assert counts[12:] == counts[4:6]
 
 
-def test_a_tag_that_another_writer_moves_keeps_its_new_step(tmp_path):
+def test_a_tag_that_another_writer_moves_keeps_its_new_step(tmp_path, exact_clock):
     store = pt.Store(tmp_path, keep_last=2)
     store.save(TREE, 1, tags="keep")
-    age(tmp_path)
     store.save(TREE, 2)
     pt.Store(tmp_path).tag(2, "keep")
-    age(tmp_path)
     for step in (3, 4):
         store.save(TREE, step)
     assert store.steps() == [2, 3, 4]
@@ -95,9 +91,9 @@ def test_the_best_steps_are_kept_whatever_becomes_of_the_note_of_them(tmp_path, 
         wanted = {step, *range(0, step, 4), *sorted(losses, key=losses.get)[:2]}
         assert set(store.steps()) == wanted
         losses = {x: losses[x] for x in wanted}
-        if step and fate == "deleted":
-            note.unlink()
-        elif step and fate != "kept":
+        if fate == "deleted":
+            note.unlink(missing_ok=True)
+        elif fate != "kept" and note.exists():
             old = old or note.read_bytes()
             note.write_bytes(old if fate == "stale" else old[:-9])
 
@@ -152,3 +148,30 @@ def test_a_step_with_no_room_for_statistics_is_saved_without(tmp_path, monkeypat
     monkeypatch.setattr(write_chunks.Engine, "write", lambda *_: pytest.fail("it began to write"))
     with pytest.raises(pt.CheckpointError, match="limit of 30,000 items"):
         store.save([np.ones(1) for _ in range(3000)], 2)
+
+
+def test_a_tag_file_that_is_replaced_with_the_same_time_and_inode_is_read_again(
+    tmp_path, exact_clock
+):
+    store = pt.Store(tmp_path, keep_last=2)
+    store.save(TREE, 1)
+    store.save(TREE, 2, tags="keep")
+    (file,) = (tmp_path / "tags").iterdir()
+    at_two = file.read_bytes()
+    store.tag(1, "keep")
+    store.save(TREE, 3)
+    seen = file.stat()
+    file.write_bytes(at_two)
+    os.utime(file, ns=(seen.st_atime_ns, seen.st_mtime_ns))
+    store.save(TREE, 4)
+    assert store.steps() == [2, 3, 4]
+
+
+@pytest.mark.usefixtures("short_runs_count_as_long")
+def test_a_step_that_another_writer_makes_the_best_is_ranked(tmp_path):
+    store = pt.Store(tmp_path, keep_every=2, best=BEST)
+    for step in range(6):
+        store.save(TREE, step, metrics={"loss": abs(step - 1)})
+    pt.Store(tmp_path).save(TREE, 2, metrics={"loss": -1}, overwrite=True)
+    store.save(TREE, 6, metrics={"loss": 9})
+    assert store.steps() == [0, 2, 4, 6]

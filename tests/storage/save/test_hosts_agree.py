@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 import pytest
+from bucket_server import free_port
 from environments import REPOSITORY
-from s3 import free_port
 
 import pytree_nb as pt
 from pytree_nb.storage._save.agree_on_call import SaveCall, refusals

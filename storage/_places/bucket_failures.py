@@ -1,0 +1,101 @@
+"""obstore's failures as OSErrors, which say what to do and hold no credential."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Iterable
+
+from .http_client import own_session
+
+NO_CREDENTIALS = (
+    "No credentials were found. Log in with the cloud's own tool or, for a public bucket, pass "
+    "storage_options={'skip_signature': True}"
+)
+_INSTANCE_SERVICES = r"/latest/api/token|/computeMetadata/|/metadata/identity/"
+_WRONG_REGION = r"redirect without LOCATION|AuthorizationHeaderMalformed|400 Bad Request: *$"
+
+
+class Conflict(FileExistsError):
+    """The condition of a put did not hold."""
+
+
+class Passing(ConnectionError):
+    """The same request may well succeed in a moment."""
+
+
+class Stalled(ConnectionError):
+    """A request ran out of time."""
+
+
+class Misdirected(ConnectionError):
+    """The bucket is in another `region`."""
+
+    def __init__(self, region: str) -> None:
+        advice = f"Pass storage_options={{'region': {region!r}}}, and no other region's endpoint"
+        super().__init__(errno.ECONNABORTED, f"The bucket is in {region}. {advice}")
+        self.region = region
+
+
+def _summary(error: Exception) -> str:
+    return " ".join(str(error).partition("\n\nDebug source")[0].split())
+
+
+def reason_of(error: Exception, secrets: Iterable[str]) -> str:
+    text = _summary(error)
+    if code := re.search(r"<Code>(\w+)</Code>", text):
+        text = f"the server answered {code[1]}"  # the rest of its answer repeats the key
+    text = re.sub(r"\?\S*", "", text)
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text[:400]
+
+
+def failure_of(error: Exception, secrets: Iterable[str]) -> OSError:
+    from obstore import exceptions as known
+
+    reason, text = reason_of(error, secrets), " ".join(str(error).split())
+    if re.search(_INSTANCE_SERVICES, text):
+        return PermissionError(errno.EACCES, NO_CREDENTIALS)
+    if isinstance(error, known.AlreadyExistsError | known.PreconditionError):
+        return Conflict(errno.EEXIST, "Another writer changed it")
+    if re.search(r"NoSuchBucket|ContainerNotFound", reason):
+        return OSError(errno.ENXIO, "There is no such bucket")
+    if isinstance(error, FileNotFoundError | known.NotFoundError):
+        return FileNotFoundError(errno.ENOENT, "No such object")
+    refused = isinstance(error, known.PermissionDeniedError | known.UnauthenticatedError)
+    if refused or "403 Forbidden" in text or "ExpiredToken" in reason:
+        advice = "Access was denied, so check the credentials and their permissions"
+        return PermissionError(errno.EACCES, f"{advice} ({reason})")
+    if re.search(_WRONG_REGION, _summary(error)) and (region := _region(text)):
+        return Misdirected(region)
+    if re.search(r"kind: Timeout|TimedOut", text):
+        return Stalled(errno.ETIMEDOUT, f"The server did not answer in time ({reason})")
+    if "429 Too Many Requests" in text:  # Google's allows one write a second to an object
+        return Passing(errno.EBUSY, f"The server has too many requests ({reason})")
+    if _broke_off(text):
+        return Passing(errno.ECONNRESET, f"The connection broke ({reason})")
+    return ConnectionError(errno.ECONNABORTED, reason)
+
+
+def _region(text: str) -> str | None:
+    """S3 names a bucket's region in a header, which obstore does not show. So we ask again."""
+    from requests import RequestException, Session
+
+    session, url = own_session(), re.search(r"performing [A-Z]+ (https?://[^\s?]+)", text)
+    assert isinstance(session, Session)
+    try:
+        found = session.head(url[1], timeout=30).headers.get("x-amz-bucket-region") if url else None
+    except RequestException:
+        return None
+    return found if found and re.fullmatch(r"[\w-]{1,64}", found) else None
+
+
+def _broke_off(text: str) -> bool:
+    """Whether a connection broke where obstore does not try again, or not to the end.
+
+    It repeats no conditional put or delete after a reset, and no listing that was cut short.
+    Resets are ordinary: MinIO hangs up after each put that it refuses.
+    """
+    given_up = re.search(r"retries: (\d+), max_retries: \1,", text)
+    return not given_up and ("kind: Interrupted" in text or "response body error" in text)

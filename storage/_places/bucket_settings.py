@@ -1,0 +1,149 @@
+"""How to reach one bucket: the user's options, the cloud's variables and AWS's profiles."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from .._errors import CheckpointError, UsageError
+from .bucket_failures import NO_CREDENTIALS, reason_of
+from .protocol import Options
+
+_SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
+_CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_OWN_CREDENTIALS = (
+    r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
+)
+_SIGNATURE_LIFE = 180
+"""obstore repeats a request without signing it anew, so it may do that for only so many seconds."""
+
+_CONNECTIONS: dict[tuple[int, str, str, str], _Connection] = {}
+_MOST_CONNECTIONS = 16
+
+
+class _Connection:
+    """What is worth keeping from one call to the next."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self.stores: dict[tuple[float, bool], object] = {}
+
+
+class Settings:
+    """Gives obstore's stores for a bucket, such as "s3://bucket"."""
+
+    def __init__(self, root: str, options: Options) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
+        self.root = root
+        self.options: dict[str, Any] = dict(options or {})
+        variables = {k: v for k, v in os.environ.items() if k.startswith(_CLOUD_VARIABLES)}
+        self._given = {**variables, **self.options, **self.options.get("config", {})}
+        key = os.getpid(), root, repr(self.options), repr(variables)
+        if (connection := _CONNECTIONS.get(key)) is None:
+            if len(_CONNECTIONS) >= _MOST_CONNECTIONS:
+                _CONNECTIONS.clear()
+            connection = _CONNECTIONS[key] = _Connection(self._resolved())
+        self._connection = connection
+
+    def secrets(self) -> Iterator[str]:
+        named = (value for name, value in self._given.items() if _SECRET_NAME.search(name))
+        return (value for value in named if isinstance(value, str) and len(value) > 3)
+
+    def _unusable(self, error: Exception) -> UsageError:
+        reason = reason_of(error, self.secrets())
+        return UsageError(f"The settings for {self.root} cannot be used: {reason}")
+
+    def _has(self, pattern: str) -> bool:
+        return any(re.search(pattern, name.lower()) for name in self._given)
+
+    def _uses_profile(self) -> bool:
+        """obstore reads AWS's variables, but not its files of profiles. botocore does."""
+        if not self.root.startswith("s3:") or self._has(_OWN_CREDENTIALS):
+            return False
+        files = [self._given.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")]
+        if importlib.util.find_spec("botocore"):
+            files.append(self._given.get("AWS_CONFIG_FILE", "~/.aws/config"))
+        is_named = self._has(r"^aws_(default_)?profile$")
+        return is_named or any(os.path.exists(os.path.expanduser(file)) for file in files)
+
+    def _resolved(self) -> dict[str, Any]:
+        try:
+            profile = _profile() if self._uses_profile() else {}
+        except Exception as error:
+            failure = self._unusable(error)
+        else:
+            options = {k: x for k, x in profile.items() if x and not self._has(k)} | self.options
+            endpoints = (x for k, x in (self._given | options).items() if "endpoint" in k.lower())
+            if any(str(x).startswith("http://") for x in endpoints):
+                options["client_options"] = {"allow_http": True} | options.get("client_options", {})
+            return options
+        raise failure
+
+    def store(self, seconds: float, *, repeats: bool = True) -> object:
+        """One that gives a request so many seconds, unless the user has set a limit."""
+        stores = self._connection.stores
+        if (store := stores.get((seconds, repeats))) is None:
+            store = stores[seconds, repeats] = self._make(seconds, repeats)
+        return store
+
+    def _make(self, seconds: float, repeats: bool) -> object:
+        try:
+            from obstore.store import from_url
+        except ImportError:
+            raise CheckpointError(
+                f"{self.root} needs obstore, which comes with pytree-nb's extra 'cloud'."
+            ) from None
+        options = dict(self._connection.options)
+        # obstore is not to repeat a request that ran out of time: `Client` does, with more time.
+        window = {"retry_timeout": timedelta(seconds=min(seconds, _SIGNATURE_LIFE))}
+        try:
+            limit = {"timeout": timedelta(seconds=seconds)}
+            options["client_options"] = limit | options.get("client_options", {})
+            options["retry_config"] = window | (options.get("retry_config") or {})
+            options["retry_config"] |= {} if repeats else {"max_retries": 0}
+            return from_url(self.root, **options)
+        except Exception as error:
+            failure = self._unusable(error)
+        raise failure
+
+    def move_to(self, region: str) -> None:
+        """Sign for this region from now on."""
+
+        def without_region(options: Mapping[str, object]) -> dict[str, object]:
+            return {k: x for k, x in options.items() if "region" not in k.lower()}
+
+        options = self._connection.options
+        config = {"config": without_region(options["config"])} if "config" in options else {}
+        self._connection.options = without_region(options) | config | {"region": region}
+        self._connection.stores = {}
+
+
+def _profile() -> dict[str, Any]:
+    """obstore's options for the profile that AWS's own tools would use."""
+    from botocore.session import Session
+
+    session = Session()
+    if (credentials := session.get_credentials()) is None:
+        raise ValueError(NO_CREDENTIALS)
+
+    def current() -> dict[str, object]:
+        # Only botocore knows when they expire, so obstore is to ask every time.
+        keys = credentials.get_frozen_credentials()
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": datetime.now(UTC),
+        }
+
+    current()
+    return {
+        "credential_provider": current,
+        "region": session.get_config_variable("region"),
+        "endpoint": session.get_scoped_config().get("endpoint_url"),
+    }
