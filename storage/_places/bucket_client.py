@@ -157,7 +157,12 @@ class Client:
             return {}
 
     def copy(self, source: str, target: str) -> None:
-        self._ask(lambda store: store.copy(source, target))
+        """No reader may need what is at `target`."""
+        try:
+            self._ask(lambda store: store.copy(source, target))
+        except Conflict:  # on Google's service, obstore 0.9 copies only to a name that is free
+            self.delete([target])
+            self._ask(lambda store: store.copy(source, target))
 
     def delete(self, keys: list[str]) -> None:
         try:

@@ -222,6 +222,12 @@ def test_one_write_a_second_to_an_object_fails_nothing_and_leaves_no_lease(bucke
     assert store.tags() == {"a": 0, "b": 0}
 
 
+def test_each_service_copies_over_the_objects_of_an_older_checkpoint(bucket):
+    for tree in ({"params": {"w": np.zeros(3)}}, TREE):
+        pt.save(tree, url := f"{bucket.url}/m.zarr", overwrite=True, **bucket.direct)
+    assert_same(pt.restore(url, **bucket.direct), TREE)
+
+
 def test_a_store_that_was_copied_from_a_disk_saves_without_waiting(bucket, monkeypatch, tmp_path):
     monkeypatch.setattr(bucket_lease, "TERM", 86400)
     pt.Store(tmp_path).save(TREE, 1)
