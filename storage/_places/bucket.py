@@ -10,11 +10,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ...core._runtime.text import printable
 from ...core._runtime.threads import run_all
+from ...core._warnings import warn
 from .._errors import Damage, UsageError
 from . import bucket_commit
 from .bucket_client import Client
 from .bucket_lease import Lease, lease
 from .bucket_read import ReadableBucket
+from .local_commit import ASIDE
 from .protocol import (
     UNFINISHED,
     Buffer,
@@ -56,6 +58,9 @@ class BucketPlace(ReadableBucket, Writable):
     def holding_checkpoints(self, names: list[str]) -> list[str]:
         # Listed again: a mark comes before a folder's first object, and goes after its last.
         present = set(self.names())
+        for name in present:
+            if name.startswith(ASIDE) and (own := name.removeprefix(ASIDE)) not in present:
+                warn(f"{self} was copied during a save of {own}. Rename {name} to get it back.")
         names = [name for name in names if name in present]
         marked = {name for name in names if UNFINISHED + name in present}
         # Pruning and rewinding leave empty folders at the ends, where a service keeps those.

@@ -14,7 +14,7 @@ from .bucket_failures import NO_CREDENTIALS, reason_of
 from .protocol import Options
 
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
-_CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _OWN_CREDENTIALS = (
     r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
 )
@@ -41,7 +41,8 @@ class Settings:
             raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
         self.root = root
         self.options: dict[str, Any] = dict(options or {})
-        variables = {k: v for k, v in os.environ.items() if k.startswith(_CLOUD_VARIABLES)}
+        start = _VARIABLES[root.partition(":")[0]]
+        variables = {k: v for k, v in os.environ.items() if k.startswith(start)}
         self._given = {**variables, **self.options, **self.options.get("config", {})}
         key = os.getpid(), root, repr(self.options), repr(variables)
         if (connection := _CONNECTIONS.get(key)) is None:
@@ -77,7 +78,9 @@ class Settings:
         except Exception as error:
             failure = self._unusable(error)
         else:
-            options = {k: x for k, x in profile.items() if x and not self._has(k)} | self.options
+            spelt = "^(aws_)?(default_)?{}(_url)?$".format
+            options = {k: x for k, x in profile.items() if x and not self._has(spelt(k))}
+            options |= self.options
             endpoints = (x for k, x in (self._given | options).items() if "endpoint" in k.lower())
             if any(str(x).startswith("http://") for x in endpoints):
                 options["client_options"] = {"allow_http": True} | options.get("client_options", {})
@@ -142,8 +145,11 @@ def _profile() -> dict[str, Any]:
         }
 
     current()
+    profile = session.get_scoped_config()
+    services = session.full_config.get("services", {}).get(profile.get("services"), {})
     return {
         "credential_provider": current,
         "region": session.get_config_variable("region"),
-        "endpoint": session.get_scoped_config().get("endpoint_url"),
+        "endpoint": os.environ.get("AWS_ENDPOINT_URL_S3")
+        or services.get("s3", profile).get("endpoint_url"),
     }

@@ -63,13 +63,16 @@ class LocalPlace(ReadableLocal, Writable):
                 os.listdir(known)
         return True
 
+    def _marked(self) -> set[str]:
+        return {x.removeprefix(UNFINISHED) for x in self.names() if x.startswith(UNFINISHED)}
+
     def holding_checkpoints(self, names: list[str]) -> list[str]:
-        marked = {x.removeprefix(UNFINISHED) for x in self.names() if x.startswith(UNFINISHED)}
+        marked = self._marked()
         return [name for name in names if name not in marked or self.child(name).kind()]
 
     def keys(self) -> list[str]:
         found = []
-        for folder, below, files in os.walk(self.path):
+        for folder, below, files in local_files.walk(self.path):
             start = folder[len(self.path) + 1 :].replace(os.sep, "/")
             links = [name for name in below if os.path.islink(os.path.join(folder, name))]
             found += [f"{start}/{name}" if start else name for name in files + links]
@@ -186,6 +189,8 @@ class LocalPlace(ReadableLocal, Writable):
         lock = Lock(self._at(".pytree-lock"))
         try:
             lock.acquire()
+            own = [self._at(name) for name in self._marked() if name.startswith(prefix)]
+            local_commit.clear_abandoned(own, self._marker)
             yield
         finally:
             lock.release()

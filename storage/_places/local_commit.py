@@ -15,7 +15,7 @@ from . import local_files, local_unfinished
 from .local_lock import Lock
 from .local_unfinished import SCRATCH, SCRATCH_LOCK, cannot_rename
 from .lock_realm import CLUSTER, DISK, realm_of
-from .protocol import UNFINISHED, CommitMarker
+from .protocol import CommitMarker
 
 _GONE = re.compile(r"\.pytree-gone-[0-9a-f]{16}")
 ASIDE = ".pytree-old-"
@@ -157,8 +157,8 @@ class Scratch:
 def _no_folder_renames() -> OSError:
     return OSError(
         errno.ENOTSUP,
-        "This mount cannot rename a folder, so a Zarr checkpoint cannot be replaced safely there. "
-        "Delete the old one first, save as HDF5, or use the bucket's own URL",
+        "This mount cannot rename a folder, so it cannot replace one safely. "
+        "Delete the old one first, or choose another name",
     )
 
 
@@ -167,7 +167,7 @@ def scratch(parent: str, marker: CommitMarker, *, clearing: bool = True) -> Iter
     local_files.make_folders(parent)
     folder = Scratch(parent, marker)
     if clearing:  # it lists the whole folder
-        _clear_debris(parent, folder.realm, marker)
+        _clear_debris(parent, folder.realm)
     try:
         uninterrupted(folder._make)
         yield folder
@@ -221,11 +221,10 @@ def _erase(path: str) -> None:
             os.unlink(path)
 
 
-def _clear_debris(parent: str, realm: str, marker: CommitMarker) -> None:
+def _clear_debris(parent: str, realm: str) -> None:
     """Remove what dead writers left. It is never a reason to fail a save."""
     with suppress(OSError):
-        # In this order a writer's folder goes before its marks are looked at.
-        for name in sorted(name for name in os.listdir(parent) if name.startswith(".pytree-")):
+        for name in [name for name in os.listdir(parent) if name.startswith(".pytree-")]:
             with suppress(OSError):
                 if found := SCRATCH.fullmatch(name):
                     shares_locks = found[1] == realm if found[1] else realm in (DISK, CLUSTER)
@@ -234,10 +233,16 @@ def _clear_debris(parent: str, realm: str, marker: CommitMarker) -> None:
                     _erase(os.path.join(parent, name))
                 elif name.startswith((ASIDE, _SWAP_LOCK)):
                     _clear_swap(os.path.join(parent, name.split("-", 2)[2]))
-                elif name.startswith(UNFINISHED):
-                    target = os.path.join(parent, name.removeprefix(UNFINISHED))
-                    if (owner := local_unfinished.owner_of(target)) and not os.path.lexists(owner):
-                        local_unfinished.clear(target, marker)
+
+
+def clear_abandoned(targets: list[str], marker: CommitMarker) -> None:
+    """Of marked folders that no other writer may touch, clear those whose writer is gone."""
+    for target in targets:
+        with suppress(OSError):
+            if owner := local_unfinished.owner_of(target):
+                _clear_debris(parent := os.path.dirname(target), realm_of(parent))
+                if not local_files.is_there(owner):
+                    local_unfinished.clear(target, marker)
 
 
 def _clear_swap(target: str) -> None:

@@ -140,6 +140,25 @@ def sync_folder(path: str) -> None:
         posix.sync_folder(path)
 
 
+def is_there(path: str) -> bool:
+    """As `os.path.lexists`, which would take any failure of the disk for "no"."""
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def walk(path: str) -> list[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, which would pass over a folder that it fails to list."""
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    return list(os.walk(path, onerror=fail))
+
+
 def make_folders(path: str) -> None:
     """Make a folder and its missing parents, durably."""
     if os.path.isdir(path):

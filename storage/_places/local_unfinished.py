@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import local_files
+from .lock_realm import is_fuse
 from .protocol import UNFINISHED, CommitMarker
 
 SCRATCH = re.compile(r"\.pytree-tmp-(?:(\w+)-([0-9]{1,12})-)?[0-9a-f]{16}")
@@ -33,8 +34,12 @@ def _mark_of(target: str) -> Path:
     return Path(parent, UNFINISHED + name)
 
 
+def _is_whole(target: str, marker: CommitMarker) -> bool:
+    return local_files.is_there(os.path.join(target, marker.key))
+
+
 def is_unfinished(target: str, marker: CommitMarker) -> bool:
-    return os.path.lexists(_mark_of(target)) and not os.path.lexists(Path(target, marker.key))
+    return os.path.lexists(_mark_of(target)) and not _is_whole(target, marker)
 
 
 def _mark(target: str, scratch: str) -> Path:
@@ -67,8 +72,15 @@ def clear(target: str, marker: CommitMarker) -> None:
         return
     if (scratch := owner_of(target)) and not os.path.islink(scratch):
         revoke(scratch)
-    if not os.path.lexists(Path(target, marker.key)) and not os.path.islink(target):
-        for folder, _, names in os.walk(target, topdown=False):
+    found = [] if os.path.islink(target) else local_files.walk(target)
+    if found and marker.key not in found[0][2] and not _is_whole(target, marker):
+        if scratch is None and is_fuse(target):  # its cache may show a state that is long past
+            raise OSError(
+                errno.EBUSY,
+                "Through this mount it looks like an unfinished save to the bucket. If it is "
+                f"one, and no job is writing it, delete it and {mark.name} beside it",
+            )
+        for folder, _, names in reversed(found):
             for name in filter(marker.is_own, names):
                 os.unlink(os.path.join(folder, name))
             with suppress(OSError):
@@ -83,7 +95,8 @@ def move_in(staged: str, target: str, marker: CommitMarker) -> None:
         mark.unlink()
         raise FileExistsError(errno.EEXIST, "File exists", target)
     last = os.path.join(staged, marker.key)
-    for folder, _, names in os.walk(staged):
+    has_marker = local_files.is_there(last)  # an exported model has none
+    for folder, _, names in local_files.walk(staged):
         os.makedirs(there := target + folder[len(staged) :], exist_ok=True)
         for name in names:
             if (path := os.path.join(folder, name)) != last:
@@ -91,7 +104,8 @@ def move_in(staged: str, target: str, marker: CommitMarker) -> None:
         local_files.sync_folder(there)
     if not os.path.lexists(os.path.join(scratch, SCRATCH_LOCK)):
         raise OSError(errno.EBUSY, "It stalled, and another writer took over")
-    os.rename(last, os.path.join(target, marker.key))
+    if has_marker:
+        os.rename(last, os.path.join(target, marker.key))
     local_files.sync_folder(target)
     with suppress(OSError):
         mark.unlink()

@@ -28,6 +28,10 @@ def _mount_of(folder: str) -> tuple[str, set[str]]:
     return kind, set(options.split(","))
 
 
+def is_fuse(folder: str) -> bool:
+    return _mount_of(folder)[0].partition(".")[0] == "fuse"
+
+
 def realm_of(folder: str) -> str:
     """A word that is the same for two processes only if their locks in `folder` meet."""
     kind, options = _mount_of(folder)

@@ -57,6 +57,8 @@ def test_a_profile_in_the_config_file_gives_keys_region_and_endpoint(
     monkeypatch.setenv("AWS_PROXY_EXCLUDES", "127.0.0.1")
     keys = f"region=eu-north-1\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}"
     config("profile lab" if variable else "default", keys)
+    for unrelated in ("AZURE_OPENAI_ENDPOINT", "AWS_ENDPOINT_URL_STS", "GOOGLE_CLOUD_REGION"):
+        monkeypatch.setenv(unrelated, "http://127.0.0.1:1")
     if variable:
         monkeypatch.setenv(variable, "lab")
     pt.save(TREE, f"{s3.url}/m.h5")
@@ -261,3 +263,9 @@ def test_a_copy_that_holds_a_dead_writers_remains_hides_them_and_saves_there(s3,
     assert_same(pt.restore(tmp_path / name), other)
     assert sorted(x.name for x in (tmp_path / last).iterdir()) == ["other", "zarr.json"]
     assert not list(tmp_path.glob(".pytree-unfinished*"))
+
+
+def test_a_step_that_was_copied_between_two_renames_is_named(s3):
+    s3.plain(s3.prefix).put(".pytree-old-step-00000002.zarr/zarr.json", b"{}")
+    with pytest.warns(pt.PytreeWarning, match="Rename .pytree-old-step-00000002.zarr"):
+        pt.Store(s3.url, **s3.direct).save(TREE, 1)

@@ -1,5 +1,6 @@
 """Mounted disks: a real FUSE mount of a bucket, and the ways of others, forced at their calls."""
 
+import errno
 import fcntl
 import os
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from changes import FORMATS, debris, model_in, model_state, store_in, store_state, weights
-from disk_calls import become, before_call, intercept
+from disk_calls import become, before_call, fail, intercept
 from forks import forked, isolated
 from patches import patch
 from programs import program
@@ -208,3 +209,60 @@ def _look_through_a_stale_cache(folder):
 
 def test_a_process_looks_again_for_a_folder_that_its_mount_remembers_as_missing(tmp_path):
     assert isolated(_look_through_a_stale_cache, tmp_path) == str(tmp_path / "run" / "staging")
+
+
+def _fail_to_list_a_staged_folder(folder):
+    def hook(name, function, args, options):
+        return fail(errno.EIO) if str(args[0]).endswith("new/w") else function(*args, **options)
+
+    become("gcsfuse")
+    (store := store_in(folder, keep_last=1)).save(weights(1), 1)
+    intercept(hook, {"scandir"})
+    with pytest.raises(pt.CheckpointError, match="Input/output error"):
+        store.save(weights(2), 2)
+    return store_state(folder, "zarr")
+
+
+def test_a_folder_that_cannot_be_listed_fails_the_save_and_is_not_left_out(tmp_path):
+    assert isolated(_fail_to_list_a_staged_folder, tmp_path) == {1: 1}
+
+
+def _save_over_a_mark(folder, hidden_by):
+    def hook(name, function, args, options):
+        is_marker = str(args[0]).endswith("model.zarr/zarr.json")
+        return fail(errno.EIO) if is_marker else function(*args, **options)
+
+    pt.save(weights(1), path := model_in(folder, "zarr"))
+    path.with_name(".pytree-unfinished-model.zarr").touch()
+    if hidden_by == "a cache":
+        become("gcsfuse")
+        (path / "zarr.json").unlink()
+    else:
+        intercept(hook, {"lstat"})
+    with pytest.raises(pt.CheckpointError):
+        pt.save(weights(2), path)
+    return (path / "w/c.0").read_bytes() == weights(1)["w"].tobytes()
+
+
+@pytest.mark.parametrize("hidden_by", ["a cache", "a fault"])
+def test_a_marked_checkpoint_whose_manifest_may_only_be_hidden_is_not_cleared(tmp_path, hidden_by):
+    assert isolated(_save_over_a_mark, tmp_path, hidden_by)
+
+
+def _move_in_files_of_another_kind(folder):
+    become("gcsfuse")
+    with checkpoint_place(folder / "hf").stage(folder=True, check=lambda: False) as staging:
+        staging.place.write("config.json", b"{}")
+        staging.commit()
+
+
+def test_a_folder_without_a_manifest_is_moved_in_too(tmp_path):
+    isolated(_move_in_files_of_another_kind, tmp_path)
+    assert sorted(x.name for x in tmp_path.rglob("*")) == ["config.json", "hf"]
+
+
+def test_a_pattern_passes_over_an_unfinished_checkpoint(tmp_path):
+    for step in (1, 2):
+        pt.save(weights(step), tmp_path / f"m-{step}.zarr")
+    (tmp_path / "m-2.zarr/zarr.json").rename(tmp_path / ".pytree-unfinished-m-2.zarr")
+    assert pt.restore(f"{tmp_path}/m-*.zarr")["version"] == 1
