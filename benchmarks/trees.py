@@ -81,7 +81,8 @@ def speed() -> None:
         took = fastest(calls, rounds=30, repeats=5)
         print(
             f"{operation:12}" + "".join(f"{seconds * 1e6:8.0f}" for seconds in took.values()),
-            f"  to optree {against(took['ours'] / took['optree'], 1.25)},",
+            f"  to JAX {against(took['ours'] / took['jax'], 1.25)},",
+            f"to optree {against(took['ours'] / took['optree'], 1.25)},",
             f"to torch {against(took['ours'] / took['torch'], 0.35)}",
         )
 
