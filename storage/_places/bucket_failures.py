@@ -12,8 +12,8 @@ NO_CREDENTIALS = (
     "No credentials were found. Log in with the cloud's own tool or, for a public bucket, pass "
     "storage_options={'skip_signature': True}"
 )
-_INSTANCE_SERVICES = r"/latest/api/token|/computeMetadata/|/metadata/identity/"
-_WRONG_REGION = r"redirect without LOCATION|AuthorizationHeaderMalformed|400 Bad Request: *$"
+_INSTANCE_SERVICES = r"/latest/api/token|/computeMetadata/v1/|/metadata/identity/oauth2/token"
+_WRONG_REGION = r"redirect without LOCATION|AuthorizationHeaderMalformed"
 
 
 class Conflict(FileExistsError):
@@ -29,11 +29,13 @@ class Stalled(ConnectionError):
 
 
 class Misdirected(ConnectionError):
-    """The bucket is in another `region`."""
+    """The bucket is in `region`, and the request may have been meant for another."""
 
-    def __init__(self, region: str) -> None:
-        advice = f"Pass storage_options={{'region': {region!r}}}, and no other region's endpoint"
-        super().__init__(errno.ECONNABORTED, f"The bucket is in {region}. {advice}")
+    def __init__(self, region: str, is_certain: bool) -> None:
+        advice = f"pass storage_options={{'region': {region!r}}}, and no other region's endpoint"
+        doubt = "The server refused without a reason, as it does when credentials have expired. "
+        text = f"The bucket is in {region}, so {advice}"
+        super().__init__(errno.ECONNABORTED, text if is_certain else f"{doubt}If not: {text}")
         self.region = region
 
 
@@ -67,8 +69,10 @@ def failure_of(error: Exception, secrets: Iterable[str]) -> OSError:
     if refused or "403 Forbidden" in text or "ExpiredToken" in reason:
         advice = "Access was denied, so check the credentials and their permissions"
         return PermissionError(errno.EACCES, f"{advice} ({reason})")
-    if re.search(_WRONG_REGION, _summary(error)) and (region := _region(text)):
-        return Misdirected(region)
+    is_certain = re.search(_WRONG_REGION, text) is not None
+    # The answer to a HEAD has no body that could name the cause.
+    if (is_certain or _summary(error).endswith("400 Bad Request:")) and (region := _region(text)):
+        return Misdirected(region, is_certain)
     if re.search(r"kind: Timeout|TimedOut", text):
         return Stalled(errno.ETIMEDOUT, f"The server did not answer in time ({reason})")
     if "429 Too Many Requests" in text:  # Google's allows one write a second to an object

@@ -122,8 +122,12 @@ def test_a_bucket_in_another_region_is_followed_there(s3, status, code):
 
     options = {"storage_options": s3.options(watched=True) | {"region": f"wrong-{status}"}}
     s3.answer = elsewhere("ap-south-1")
-    with pytest.raises(pt.CheckpointError, match="'region': 'ap-south-1'"):
-        pt.open(f"{s3.url}/m.zarr", **options)
+    with pytest.raises(pt.CheckpointError, match="'region': 'ap-south-1'") as raised:
+        pt.save(TREE, f"{s3.url}/m.zarr", **options)
+    assert "expired" not in str(raised.value)
+    with pytest.raises(pt.CheckpointError, match="'region': 'ap-south-1'") as raised:
+        pt.Store(s3.url, **options)
+    assert ("expired" in str(raised.value)) == (status == 400)
     s3.answer = elsewhere("eu-west-1")
     pt.save(TREE, f"{s3.url}/m.zarr", **options)
     assert_same(pt.restore(f"{s3.url}/m.zarr", **options), TREE)
