@@ -41,7 +41,7 @@ lab: .venv/lab/ready
 test: .venv/test/ready programs
 	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile
 
-# Real jobs with published models and trainers.
+# Real jobs with published models, trainers and mounts, and other slow tests.
 test-trials: .venv/test/ready programs
 	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile -m trial
 

@@ -24,6 +24,7 @@ def only(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.trial
 def test_a_forked_worker_is_refused_at_once_and_a_spawned_one_works(s3):
     pt.save(TREE, url := f"{s3.url}/m.zarr", **s3.direct)
     with (
