@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ...core._runtime.text import listing, natural_key
 from .._errors import UsageError
-from .._places.protocol import UNFINISHED, Readable
+from .._places.protocol import Readable, finished_names
 from .steps import LABEL, NUMBER, Kind, Listing, Step, add_step, labelled_step
 
 WILDCARD = re.compile(r"[*?]|\[.+\]")
@@ -53,12 +53,6 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
     return list(map(int, varying[0])) if len(varying) == 1 else None
 
 
-def _finished_names(place: Readable) -> list[str]:
-    names = place.names()
-    marked = {name.removeprefix(UNFINISHED) for name in names if name.startswith(UNFINISHED)}
-    return [name for name in names if name not in marked or place.child(name).kind()]
-
-
 def _matching(names: list[str], part: str) -> list[str]:
     if part in names:  # such as a folder that is called `run[1]`
         return [part]
@@ -86,7 +80,7 @@ class Pattern(Kind):
             found = {
                 f"{above}/{name}".lstrip("/"): place.named(name)
                 for above, place in found.items()
-                for name in _matching(_finished_names(place), part)
+                for name in _matching(finished_names(place), part)
             }
         return found
 

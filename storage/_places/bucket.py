@@ -26,6 +26,7 @@ from .protocol import (
     Staging,
     Version,
     Writable,
+    marked_among,
 )
 
 _SCHEMES = ("s3", "gs", "az")
@@ -140,8 +141,8 @@ class BucketPlace(ReadableBucket, Writable):
         with lease(self.client, self.at(_LOCK)) as held:
             self.held = held
             try:
-                marks = [name for name in self.names() if name.startswith(UNFINISHED + prefix)]
-                children = [self.child(name.removeprefix(UNFINISHED)) for name in marks]
+                marked = marked_among(self.names())
+                children = [self.child(name) for name in marked if name.startswith(prefix)]
                 run_all((functools.partial(bucket_commit.tidy, x) for x in children), 1)
                 yield
             finally:

@@ -20,7 +20,7 @@ from . import local_commit, local_files, local_unfinished
 from .local_lock import Lock
 from .local_read import ReadableLocal
 from .lock_realm import DISK, realm_of
-from .protocol import UNFINISHED, Buffer, CommitMarker, PlaceKind, Readable, Version, Writable
+from .protocol import Buffer, CommitMarker, PlaceKind, Readable, Version, Writable, marked_among
 
 # Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
 _MANY_FILES = 64
@@ -63,11 +63,8 @@ class LocalPlace(ReadableLocal, Writable):
                 os.listdir(known)
         return True
 
-    def _marked(self) -> set[str]:
-        return {x.removeprefix(UNFINISHED) for x in self.names() if x.startswith(UNFINISHED)}
-
     def holding_checkpoints(self, names: list[str]) -> list[str]:
-        marked = self._marked()
+        marked = marked_among(self.names())
         return [name for name in names if name not in marked or self.child(name).kind()]
 
     def keys(self) -> list[str]:
@@ -189,7 +186,7 @@ class LocalPlace(ReadableLocal, Writable):
         lock = Lock(self._at(".pytree-lock"))
         try:
             lock.acquire()
-            own = [self._at(name) for name in self._marked() if name.startswith(prefix)]
+            own = [self._at(x) for x in marked_among(self.names()) if x.startswith(prefix)]
             local_commit.clear_abandoned(own, self._marker)
             yield
         finally:

@@ -193,6 +193,17 @@ class Readable(Protocol):
         return self.open(key)
 
 
+def marked_among(names: list[str]) -> set[str]:
+    """The names that have the mark `UNFINISHED` in a folder's listing."""
+    return {name.removeprefix(UNFINISHED) for name in names if name.startswith(UNFINISHED)}
+
+
+def finished_names(folder: Readable) -> list[str]:
+    """Its names, without the folders that are being written or deleted file by file."""
+    marked = marked_among(names := folder.names())
+    return [name for name in names if name not in marked or folder.child(name).kind()]
+
+
 def require_inside(key: str) -> None:
     """Refuse a name, taken from a file, that leads out of that file's folder."""
     if re.match(r"[\\/]|[A-Za-z][\w+.-]*:[\\/]", key) or ".." in re.split(r"[\\/]", key):
