@@ -68,27 +68,17 @@ class Scratch:
         """Refuse, before anything is written, to replace a folder where that takes many steps."""
         os.mkdir(trial := os.path.join(self.path, "trial"))
         local_files.File.create(os.path.join(trial, "file")).close()
-        try:
-            os.rename(trial, trial + "-moved")
-        except OSError as error:
-            if not cannot_rename(error, trial):
-                raise
-            raise _no_folder_renames() from None
+        _move_aside(trial, trial + "-moved")
 
     def install(self, staged: str, target: str, *, replace: bool) -> None:
         """Put a synced file or folder at `target`."""
-        try:
-            if not uninterrupted(lambda: self._install_at_once(staged, target, replace)):
-                lock = _swap_lock(target)
-                try:
-                    lock.acquire()
-                    uninterrupted(lambda: self._swap_in_steps(staged, target))
-                finally:
-                    uninterrupted(lock.release)
-        except OSError as error:
-            if replace and cannot_rename(error, staged):
-                raise _no_folder_renames() from None
-            raise
+        if not uninterrupted(lambda: self._install_at_once(staged, target, replace)):
+            lock = _swap_lock(target)
+            try:
+                lock.acquire()
+                uninterrupted(lambda: self._swap_in_steps(staged, target))
+            finally:
+                uninterrupted(lock.release)
 
     def _put_new(self, staged: str, target: str) -> None:
         try:
@@ -124,7 +114,7 @@ class Scratch:
         while True:
             _mend(target)
             with suppress(FileNotFoundError):
-                os.rename(target, aside)
+                _move_aside(target, aside)
             try:
                 local_files.sync_folder(os.path.dirname(target))
                 local_files.rename_new(staged, target)
@@ -154,12 +144,17 @@ class Scratch:
         uninterrupted(steps)
 
 
-def _no_folder_renames() -> OSError:
-    return OSError(
-        errno.ENOTSUP,
-        "This mount cannot rename a folder, so it cannot replace one safely. "
-        "Delete the old one first, or choose another name",
-    )
+def _move_aside(path: str, aside: str) -> None:
+    try:
+        os.rename(path, aside)
+    except OSError as error:
+        if not cannot_rename(error, path):
+            raise
+        raise OSError(
+            errno.ENOTSUP,
+            "This mount cannot rename a folder, so it cannot replace one safely. "
+            "Delete the old one first, or choose another name",
+        ) from None
 
 
 @contextmanager

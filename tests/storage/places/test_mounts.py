@@ -18,7 +18,7 @@ from programs import program
 
 import pytree_nb as pt
 from pytree_nb.storage._native.layouts import checkpoint_place
-from pytree_nb.storage._places import local, lock_realm
+from pytree_nb.storage._places import local, local_files, lock_realm
 from pytree_nb.storage._save import shard_assignment
 
 needs_fuse = pytest.mark.skipif(
@@ -266,3 +266,12 @@ def test_a_pattern_passes_over_an_unfinished_checkpoint(tmp_path):
         pt.save(weights(step), tmp_path / f"m-{step}.zarr")
     (tmp_path / "m-2.zarr/zarr.json").rename(tmp_path / ".pytree-unfinished-m-2.zarr")
     assert pt.restore(f"{tmp_path}/m-*.zarr")["version"] == 1
+
+
+def test_too_many_open_files_after_an_overwrite_is_not_blamed_on_the_mount(tmp_path, monkeypatch):
+    pt.save(weights(1), path := model_in(tmp_path, "zarr"))
+    monkeypatch.setattr(
+        local_files, "sync_folder", lambda x: x == str(path.parent) and fail(errno.EMFILE)
+    )
+    with pytest.raises(pt.CheckpointError, match="Too many open files"):
+        pt.save(weights(2), path, overwrite=True)
