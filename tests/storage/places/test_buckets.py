@@ -217,7 +217,12 @@ def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
         assert_same(pt.restore(url, **s3.direct), weights(1, 4))
     save(3, s3.direct)
     assert_same(pt.restore(url, **s3.direct), weights(3, 4))
-    assert not [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
+    # MinIO, killed in the middle of a put, may keep an empty folder that no request can delete.
+    stays = "step-00000002.zarr" in s3.plain(s3.prefix).list_with_delimiter()["common_prefixes"]
+    left = [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
+    assert left == [bucket_commit.FOLDERS_STAY] * (stays and target == "step")
+    if target == "step":
+        assert pt.Store(url, **s3.direct).steps() == [1, 3]
 
 
 def test_a_writer_that_lost_its_lease_commits_nothing(bucket, monkeypatch):
