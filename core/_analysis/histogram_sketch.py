@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.spec import Array, DType
+from .._kernels import compiled
 from .._runtime.json_type import Json
 
 EXACT = 52
@@ -105,9 +106,16 @@ def compact(sketch: Sketch) -> Sketch:
     """`sketch` with distinct buckets, as fine as `MOST_BUCKETS` allows."""
     if not len(sketch.starts):
         return sketch
+    shift = EXACT - sketch.bits
+    if compiled.vectors:
+        starts, sums, shift = compiled.passes.joined(
+            sketch.starts, sketch.counts, MOST_BUCKETS, shift, EXACT - COARSEST
+        )
+        return Sketch(
+            np.frombuffer(starts), np.frombuffer(sums, np.int64), EXACT - shift, sketch.finest
+        )
     keys = _keys(sketch.starts)
     differing = (keys[1:] ^ keys[:-1]).view(np.uint64)
-    shift = EXACT - sketch.bits
     if len(differing) >= MOST_BUCKETS:
         to_hide = int(np.partition(differing, -MOST_BUCKETS)[-MOST_BUCKETS])
         shift = min(max(shift, to_hide.bit_length()), EXACT - COARSEST)

@@ -23,5 +23,10 @@ def figures(
 ) -> tuple[int, int, int, float, float, float, float, float, int, int, list[int], int, int] | None:
     """The fields of a record, for up to 2,048 float32 or float64. None for extreme values."""
 
+def joined(
+    starts: Array, counts: Array | None, most_buckets: int, shift: int, most_shift: int, /
+) -> tuple[bytes, bytes, int]:
+    """Of ascending float64 and their counts: the buckets' starts and counts, and the shift."""
+
 def pooled(values: Array, width: int, by: tuple[int, int], skipped: tuple[int, int], /) -> bytes:
     """For the cells of a matrix of float32: tables of the least, the greatest and the sum."""

@@ -95,6 +95,25 @@ static PyObject *figures(PyObject *module, PyObject *argument) {
         x.l2, (long long)x.first, x.power, counts, (long long)x.below, (long long)x.above);
 }
 
+static PyObject *joined(PyObject *module, PyObject *arguments) {
+    Py_buffer values, weights;
+    Py_ssize_t most;
+    struct joining how;
+    if (!PyArg_ParseTuple(arguments, "y*z*nii", &values, &weights, &most, &how.shift, &how.most_shift)) return NULL;
+    how.starts = values.buf, how.counts = weights.buf, how.n = (size_t)values.len / 8, how.most_buckets = (size_t)most;
+    int fits = how.n && (!weights.buf || weights.len == values.len);
+    fits &= 0 <= how.shift && how.shift <= how.most_shift && how.most_shift < 64;
+    double *starts = fits ? malloc(16 * how.n) : NULL;
+    int64_t *counts = starts ? (int64_t *)(starts + how.n) : NULL;
+    Py_ssize_t length = starts ? 8 * (Py_ssize_t)join_buckets(&how, starts, counts) : 0;
+    PyBuffer_Release(&weights);
+    if (!fits) return refuse(&values);
+    PyBuffer_Release(&values);
+    PyObject *result = starts ? Py_BuildValue("y#y#i", starts, length, counts, length, how.shift) : PyErr_NoMemory();
+    free(starts);
+    return result;
+}
+
 static PyObject *pooled(PyObject *module, PyObject *arguments) {
     Py_buffer values;
     Py_ssize_t width, by[2], skipped[2];
@@ -122,6 +141,7 @@ static PyMethodDef methods[] = {
     {"patterns", patterns, METH_O, NULL},
     {"gap", gap, METH_VARARGS, NULL},
     {"figures", figures, METH_O, NULL},
+    {"joined", joined, METH_VARARGS, NULL},
     {"pooled", pooled, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -18,6 +18,7 @@ enum { CHUNK = 1024, LANES = 16, LOW_BITS = 18, LOW_MASK = (1 << LOW_BITS) - 1, 
 
 static inline uint16_t load16(const char *at) { uint16_t x; memcpy(&x, at, 2); return x; }
 static inline uint32_t load32(const char *at) { uint32_t x; memcpy(&x, at, 4); return x; }
+static inline uint64_t load64(const char *at) { uint64_t x; memcpy(&x, at, 8); return x; }
 static inline float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 static inline uint32_t bits_of(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
 static inline int chunk_at(size_t start, size_t n) { return n - start < CHUNK ? (int)(n - start) : CHUNK; }
@@ -210,6 +211,38 @@ int figures_of(const double *values, size_t n, struct figures *out) {
     out->l2 = sqrt(squares);
     out->zeros = (int64_t)(rank_of(values, n, 0, 1) - rank_of(values, n, 0, 0));
     return histogram_of(values, n, out);
+}
+
+static size_t count_buckets(const uint64_t *keys, size_t n, int shift) {
+    size_t count = 1;
+    for (size_t i = 1; i < n; i++) count += (keys[i] ^ keys[i - 1]) >> shift != 0;
+    return count;
+}
+
+size_t join_buckets(struct joining *how, double *starts, int64_t *counts) {
+    uint64_t *keys = (uint64_t *)counts; /* a key is read before a count takes its place */
+    size_t n = how->n, used = 0;
+    for (size_t i = 0; i < n; i++) {
+        uint64_t bits = load64(how->starts + 8 * i);
+        keys[i] = bits >> 63 ? -(bits & INT64_MAX) : bits;
+    }
+    int shift = n > how->most_buckets ? how->most_shift : how->shift;
+    while (shift > how->shift && count_buckets(keys, n, shift - 1) <= how->most_buckets) shift--;
+    uint64_t before = 0, total = 0;
+    for (size_t i = 0; i < n; i++) { /* for each bucket: its key, and the count up to its end */
+        uint64_t key = keys[i] >> shift << shift;
+        used += !i | (key != before), before = key;
+        total += how->counts ? load64(how->counts + 8 * i) : 1;
+        memcpy(starts + used - 1, &key, 8), counts[used - 1] = (int64_t)total;
+    }
+    for (size_t i = used; i--;) {
+        uint64_t key = load64((char *)(starts + i)), bits = key >> 63 ? -key | (uint64_t)1 << 63 : key;
+        memcpy(starts + i, &bits, 8);
+        if (starts[i] < -DBL_MAX) starts[i] = -DBL_MAX;
+        if (i) counts[i] -= counts[i - 1];
+    }
+    how->shift = shift;
+    return used;
 }
 
 int pool(const char *data, const struct pooling *how, double *out) {

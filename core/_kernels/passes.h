@@ -39,6 +39,15 @@ struct figures {
 };
 int figures_of(const double *values, size_t n, struct figures *out);
 
+/* Ascending float64, each with a count in int64 unless `counts` is NULL, to be joined into buckets. */
+struct joining {
+    const char *starts, *counts;
+    size_t n, most_buckets;
+    int shift, most_shift; /* the low bits to drop: at least, and at most */
+};
+/* As `compact` in histogram_sketch.py. Sets `shift`, and gives the number of buckets. Each output has room for `n`. */
+size_t join_buckets(struct joining *how, double *starts, int64_t *counts);
+
 /* A matrix of float32 cut into cells of `by` rows and columns, whose first lack `skipped` of them. */
 struct pooling {
     size_t shape[2], by[2], skipped[2], cells[2];

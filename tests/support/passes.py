@@ -14,6 +14,7 @@ if __name__ == "__main__":
     sys.modules["pytree_nb.core._kernels._passes"] = importlib.util.module_from_spec(spec)
 
 import pytree_nb as pt
+from pytree_nb.core._analysis.histogram_sketch import Sketch, compact
 from pytree_nb.core._analysis.matrix_cells import pooled
 from pytree_nb.core._kernels import compiled
 
@@ -106,6 +107,19 @@ def compare_differences(first, second):
         same_results(lambda other=other, limits=limits: pt.diff(a, other, **limits), check)
 
 
+def compare_sketches():
+    def check(found, expected):
+        assert found[2:] == expected[2:]
+        assert [x.tobytes() for x in found[:2]] == [x.tobytes() for x in expected[:2]]
+
+    largest = np.finfo(float).max
+    for _, block in samples(np.float64):
+        starts = np.sort([*block[np.isfinite(block)], -largest, largest][: block.size])
+        for counts, bits in itertools.product([None, np.arange(len(starts)) + 1], [5, 6, 52]):
+            sketch = Sketch(starts, counts, bits)
+            same_results(lambda sketch=sketch: compact(sketch), check)
+
+
 def compare_cells():
     rng = np.random.default_rng(0)
 
@@ -132,4 +146,5 @@ if __name__ == "__main__":
         compare_statistics(dtype)
     for pair in itertools.product(FLOATS, FLOATS):
         compare_differences(*pair)
+    compare_sketches()
     compare_cells()

@@ -34,6 +34,10 @@ def test_differences(pair):
     passes.compare_differences(*pair)
 
 
+def test_the_buckets_of_a_sketch():
+    passes.compare_sketches()
+
+
 def test_the_cells_of_a_heatmap():
     passes.compare_cells()
 
