@@ -172,8 +172,9 @@ class LocalPlace(ReadableLocal, Writable):
         found: dict[str, Version | None] = dict.fromkeys(self.names())
         since = time.time_ns() - _COARSEST_CLOCK
         for name in found:
-            with suppress(OSError):
-                info = os.stat(self._at(name))
+            # A mount may answer `stat` from its cache. An open file is as fresh as a read of it.
+            with suppress(OSError), self.open(name) as file:
+                info = os.fstat(file.fd)
                 # Unpacking an archive sets a file's time, but cannot set that of its inode.
                 if (changed := max(info.st_mtime_ns, info.st_ctime_ns)) < since:
                     found[name] = Version(info.st_size, changed, info.st_ino)

@@ -275,3 +275,17 @@ def test_too_many_open_files_after_an_overwrite_is_not_blamed_on_the_mount(tmp_p
     )
     with pytest.raises(pt.CheckpointError, match="Too many open files"):
         pt.save(weights(2), path, overwrite=True)
+
+
+def test_a_tag_moved_by_another_host_holds_though_stat_answers_from_a_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "_COARSEST_CLOCK", 0)
+    store = pt.Store(tmp_path, keep_last=2)
+    store.save(weights(1), 1, tags="keep")
+    store.save(weights(2), 2)
+    (file,) = (tmp_path / "tags").iterdir()
+    cached, stat = {str(file): file.stat()}, os.stat
+    pt.Store(tmp_path).tag(2, "keep")
+    monkeypatch.setattr(os, "stat", lambda x, **rest: cached.get(x) or stat(x, **rest))
+    for step in (3, 4):
+        store.save(weights(step), step)
+    assert store.steps() == [2, 3, 4]
