@@ -61,8 +61,10 @@ def report(
 
 
 def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
-    if not is_path(path) or is_url(os.fspath(path)):
+    if not is_path(path):
         raise UsageError("After the source comes the path of the report, on a disk: page.html.")
+    if is_url(os.fspath(path)):
+        raise UsageError("A report is written on a disk, not to a URL. Upload the file afterwards.")
     if (file := Path(path).expanduser().resolve()).is_dir():
         raise UsageError(f"{file} is a folder. A report is one file, such as page.html.")
     if file.exists() and not overwrite:

@@ -114,6 +114,11 @@ def test_it_replaces_a_report_and_no_other_file(run, capsys):
     assert (Path("mine.html").read_text(), os.listdir("out")) == ("mine", ["page.html"])
 
 
+def test_a_url_is_refused_as_its_destination(run, capsys):
+    assert main(["report", "run", "-o", "az://box/page.html"]) == 2
+    assert "not to a URL" in capsys.readouterr().err
+
+
 def test_a_urls_secret_is_not_in_it(show, site, page, tmp_path):
     pt.save({"w": np.ones(2)}, tmp_path / "m.h5")
     site.files["m.h5"] = (tmp_path / "m.h5").read_bytes()
