@@ -12,6 +12,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
+from pytree_nb._display import progress_bars
+
 PRELUDE = """
 import numpy as np
 import pytree_nb as pt
@@ -92,11 +94,14 @@ def open_notebook(folder):
     main = sys.modules["__main__"]
     shell = InteractiveShell.instance(config=config, ipython_dir=str(folder))
     shell.display_formatter.active_types = shell.display_formatter.format_types
+    # Or what a cell prints would depend on how busy the machine is.
+    delay, progress_bars.DELAY = progress_bars.DELAY, 3600
     try:
         notebook = Notebook(shell)
         notebook.run(PRELUDE)
         yield notebook
     finally:
+        progress_bars.DELAY = delay
         with capture_output(display=False):
             shell.extension_manager.unload_extension("pytree_nb")
         shell.user_ns.clear()
