@@ -10,6 +10,7 @@ import pytest
 
 import pytree_nb as pt
 from pytree_nb._display import progress_bars
+from pytree_nb._display.progress_bars import DELAY
 
 HOLDER = """
 class Model:
@@ -260,6 +261,7 @@ def test_undo_spares_training_done_since_a_load_in_place(nb):
 
 
 def test_long_work_shows_a_progress_bar_and_short_work_none(nb, monkeypatch):
+    monkeypatch.setattr(progress_bars, "DELAY", DELAY)  # the users' one, not the test shell's
     assert "%|" not in nb.run("%pytree map np.negative params -o out").text
     monkeypatch.setattr(progress_bars, "DELAY", 0)
     threads = threading.active_count()
