@@ -30,6 +30,7 @@ class CorruptCheckpointError(CheckpointError):
 
     Attributes:
         paths: The path of every damaged leaf. It is empty if the manifest itself is damaged.
+        steps: From `verify` of a whole run: the `paths` of each step whose checkpoint is damaged.
     """
 
     __module__ = "pytree_nb"
@@ -37,6 +38,7 @@ class CorruptCheckpointError(CheckpointError):
     def __init__(self, message: str, paths: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.paths = list(paths)
+        self.steps: dict[int, list[str]] = {}
 
 
 class MismatchError(CheckpointError):

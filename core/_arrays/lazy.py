@@ -86,6 +86,11 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return None
 
     @property
+    def _files(self) -> Hashable | None:
+        """Equal for arrays that are read from the very same files. None if that is not known."""
+        return None
+
+    @property
     def _recorded_stats(self) -> Any:
         """The JSON statistics that were saved or cached for it, or None. They are untrusted."""
         return self._stats_slot and self._stats_slot[0].get(self._stats_slot[1])

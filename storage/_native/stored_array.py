@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...core._runtime.threads import run_all
 from .._errors import Damage, damaged, explained
 from .chunk_reader import ChunkReader, Origin
 from .manifest import Entry
+from .zarr_documents import chunk_keys
 
 Convert = Callable[[Array, Array], None]
 """Puts the values of its second argument into its first."""
@@ -45,6 +47,21 @@ class StoredArray(LazyArray):
     def _digest(self) -> Hashable:
         entry = self._entry
         return entry.spec.dtype, entry.spec.shape, entry.cell, tuple(entry.checksums)
+
+    @property
+    def _files(self) -> Hashable | None:
+        """The steps of a Zarr store on a disk share their equal chunks through hard links."""
+        origin, entry = self._origin, self._entry
+        if not origin.place.is_local or not origin.layout.is_folder:
+            return None
+        folder = os.path.join(origin.place.path, origin.base)
+        try:
+            found = [os.lstat(os.path.join(folder, key)) for key in chunk_keys(entry)]
+        except OSError:  # reading it says what is wrong
+            return None
+        # A file system without hard links may make its inode numbers up.
+        linked = all(x.st_nlink > 1 for x in found)
+        return (entry.codec, *((x.st_dev, x.st_ino) for x in found)) if linked else None
 
     @property
     def _recorded_stats(self) -> object:
