@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from ._url_secrets import redacted
+
 
 @dataclass(frozen=True)
 class Mention:
@@ -90,6 +92,14 @@ class Message(str):
 
 
 def message_of(error: BaseException | str) -> Message:
-    """`str(error)`, with its parts if it has any."""
+    """`str(error)`, with its parts if it has any, and without the secrets of any URL."""
     args = (error,) if isinstance(error, str) else error.args
-    return args[0] if len(args) == 1 and isinstance(args[0], Message) else Message(str(error))
+    has_parts = len(args) == 1 and isinstance(args[0], Message)
+    return (args[0] if has_parts else Message(str(error))).edited(redacted)
+
+
+class RedactedError(Exception):
+    """The base of the errors that repeat what a user typed, which may be a URL with secrets."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(message_of(x) if isinstance(x, str) else x for x in args))

@@ -33,4 +33,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
         frame, level = frame.f_back, level + 1
-    warnings.warn(PytreeWarning(message), stacklevel=level)
+    warnings.warn(PytreeWarning(message_of(message)), stacklevel=level)

@@ -8,6 +8,7 @@ import os
 from ..core._remedies import Message, Remedy
 from ._errors import UsageError
 from ._formats import has_weak_suffix, written_suffixes, written_suffixes_text
+from ._native.layouts import checkpoint_place
 from ._run_names import has_checkpoint_suffix, is_store, split_ref
 
 _OTHER_FILES = {
@@ -25,6 +26,7 @@ def saves_to_store(path: str) -> bool:
     A store that exists stays one, whatever its name. A name that suggests a file of a format
     that we do not write is refused. Any other dot, as in `lr0.01`, is part of a store's name.
     """
+    checkpoint_place(path)  # it refuses what cannot be written to, such as a mistyped URL
     store, ref = split_ref(path)
     if ref is not None:
         text = f"Save to {store} itself, without @{ref}, and number the step with "

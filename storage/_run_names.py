@@ -6,6 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
+from ..core._url_secrets import has_secrets
 from ._errors import (
     CheckpointError,
     UsageError,
@@ -47,7 +48,8 @@ def is_store(path: str | os.PathLike[str], options: Options = None) -> bool:
 def split_ref(text: str, options: Options = None) -> tuple[str, str | None]:
     """A store's path and the ref after its `@`. Anything else is a path as it stands."""
     path, at, ref = text.rstrip("/").rpartition("@")
-    if not at or not path or not is_store(path, options):
+    is_login = is_url(text) and has_secrets(text)
+    if not at or not path or is_login or not is_store(path, options):
         return text, None
     if not is_url(text) and checkpoint_place(text).kind() is not None:
         raise UsageError(

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from .._remedies import RedactedError
 from .._runtime.text import quoted_path
 from .._tree import state_node_types as state
 from .._tree.branch import Branch
@@ -18,7 +19,7 @@ from .prune import with_items
 from .selector import suggest
 
 
-class RenameError(ValueError):
+class RenameError(RedactedError, ValueError):
     """A rename rule is unused, or sends two leaves to one path."""
 
 
@@ -185,17 +186,23 @@ def _filled(spot: _Spot) -> bool:
     return bool(_ends(spot)) or any(map(_filled, spot.below.values()))
 
 
+def _is_mapping(node: object) -> bool:
+    return type(node) is Branch and with_items(node, (), []) is not None
+
+
 def _settle(spot: _Spot, path: str) -> object:
     below = {text: child for text, child in spot.below.items() if _filled(child)}
     ends = _ends(spot)
-    leaves = [(old, node) for old, node in ends if type(node) is not Branch]
-    if len(leaves) > 1 or (leaves and below):
-        others = quoted_path(leaves[1][0]) if len(leaves) > 1 else "other leaves"
+    # Mappings merge, so an empty one gives way to another. None and () are values like any other.
+    values = [old for old, node in ends if not _is_mapping(node)]
+    if values and (len(ends) > 1 or below):
+        rivals = [quoted_path(old) for old, _ in ends if old != values[0]]
         raise RenameError(
-            f"The rename puts both {quoted_path(leaves[0][0])} and {others} at {quoted_path(path)}."
+            f"The rename puts both {quoted_path(values[0])} and "
+            f"{rivals[0] if rivals else 'other leaves'} at {quoted_path(path)}."
         )
     if not below:
-        return (leaves or ends)[0][1]
+        return ends[0][1]
     settled = {text: _settle(child, child_path(path, text)) for text, child in below.items()}
     branches = [node for _, node in reversed(spot.nodes) if type(node) is Branch]
     for branch in branches:

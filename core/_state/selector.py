@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from .._remedies import RedactedError
 from .._runtime.text import listing
 from .._tree.path_text import unquoted
-from .._warnings import warn
 
 _One: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], Any]"
 Where: TypeAlias = "_One | Iterable[_One] | None"
 
 
-class SelectorError(ValueError):
+class SelectorError(RedactedError, ValueError):
     """A selector is malformed, or matches nothing."""
 
 
@@ -40,10 +40,9 @@ def parts_of(where: Where) -> list[_One]:
 
 
 class Selector:
-    """A parsed `where=`. A `trial` is ours and not the user's, so it warns of nothing."""
+    """A parsed `where=`."""
 
-    def __init__(self, where: Where, *, trial: bool = False) -> None:
-        self._trial = trial
+    def __init__(self, where: Where) -> None:
         parts = parts_of(where)
         self._includes: list[tuple[str, Callable[[str], object]]] = []
         self._excludes: list[tuple[str, Callable[[str], object]]] = []
@@ -74,21 +73,22 @@ class Selector:
         return _matches(test, path) or (other is not None and _matches(test, other))
 
     def takes(self, path: str, leaf: object) -> bool:
-        if self._excluded(path):
+        if self.excludes(path):
             return False
         return self._included(path) or any(test(path, leaf) for test in self._functions)
 
     def takes_either(self, path: str, name: str, leaf: object) -> bool:
         """For a `path` that is paired with `name`. Functions are asked about the name."""
-        if self._excluded(path):
+        if self.excludes(path):
             return False
         return self._included(path) or any(test(name, leaf) for test in self._functions)
 
     def takes_empty(self, path: str) -> bool:
         """Whether an empty node, `None` too, is selected. Functions are asked about leaves only."""
-        return not self._excluded(path) and self._included(path)
+        return not self.excludes(path) and self._included(path)
 
-    def _excluded(self, path: str) -> bool:
+    def excludes(self, path: str) -> bool:
+        """Whether an exclude names it."""
         return any(self._names(test, path) for _, test in self._excludes)
 
     def _included(self, path: str) -> bool:
@@ -100,19 +100,33 @@ class Selector:
         for text, test in self._includes:
             if text and not any(self._names(test, path) for path in paths):
                 raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
-        for text, test in () if self._trial else self._excludes:
+        for text, test in self._excludes:
             if not text.startswith("re:") and not any(self._names(test, path) for path in paths):
-                _warn_if_inside(text, paths)
+                _refuse_near_miss(text, paths)
 
 
-def _warn_if_inside(text: str, paths: Sequence[str]) -> None:
-    """An exclude may match nothing, but one that names a later part of a path was meant to."""
-    tests = [_compile(f"*{separator}{text}") for separator in "/."]
-    if inside := [path for path in paths if any(_matches(test, path) for test in tests)]:
-        warn(
-            f"The selector {'!' + text!r} leaves nothing out, since selectors match from the "
-            f"start. {'!*' + text!r} would leave out {listing(inside, 3)}."
+def _refuse_near_miss(text: str, paths: Sequence[str]) -> None:
+    """An exclude may match nothing, unless a small change would make it match."""
+    refusal = f"The selector {'!' + text!r} leaves nothing out"
+    if inside := _named_anywhere([text], paths):
+        raise SelectorError(
+            f"{refusal}, since selectors match from the start. "
+            f"{'!*' + text!r} would leave out {listing(inside, 3)}."
         )
+    words = [word.strip(" !") for word in text.lower().split(",")]
+    lower = {path.lower(): path for path in paths}
+    if near := _named_anywhere(filter(None, words), lower):
+        raise SelectorError(
+            f"{refusal}, though it comes close to {listing([lower[x] for x in near], 3)}. "
+            "Letter case, spaces and commas count. For several selectors, pass a list."
+        )
+
+
+def _named_anywhere(texts: Iterable[str], paths: Iterable[str]) -> list[str]:
+    """The paths that one of the selectors matches from the start of any of their parts."""
+    starts = {text: ("*",) if text[:1] in "/." else ("", "*/", "*.") for text in texts}
+    tests = [_compile(start + text) for text in starts for start in starts[text]]
+    return [path for path in paths if any(_matches(test, path) for test in tests)]
 
 
 def _matches(test: Callable[[str], object], path: str) -> bool:

@@ -20,8 +20,8 @@ from ..core._runtime.text import (
 )
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
+from ..core._url_secrets import without_secrets
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._places.protocol import without_secrets
 from ..storage._sources import reading
 from .cells import alarm, make_row, rows_below
 from .columns import page_of

@@ -9,6 +9,7 @@ from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
 from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
+from ..core._url_secrets import redacted
 from ..storage._errors import CheckpointError
 from .grammar import OPTIONS
 from .words import as_word
@@ -47,7 +48,7 @@ def short_message(error: BaseException) -> str | None:
         text = in_magic_words(message_of(error)) or type(error).__name__
     else:
         return None
-    lines = "\n".join([text, *notes]).split("\n")
+    lines = redacted("\n".join([text, *notes])).split("\n")
     if len(lines) > MOST_LINES:
         lines[MOST_LINES - 3 : -2] = [f"… {len(lines) - MOST_LINES + 1:,} more lines"]
     return "\n".join(shorten(printable(line), MOST_CHARACTERS) for line in lines)

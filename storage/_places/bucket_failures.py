@@ -6,6 +6,7 @@ import errno
 import re
 from collections.abc import Iterable
 
+from ...core._url_secrets import redacted
 from .http_client import own_session
 
 NO_CREDENTIALS = (
@@ -47,10 +48,9 @@ def reason_of(error: Exception, secrets: Iterable[str]) -> str:
     text = _summary(error)
     if code := re.search(r"<Code>(\w+)</Code>", text):
         text = f"the server answered {code[1]}"  # the rest of its answer repeats the key
-    text = re.sub(r"\?\S*", "", text)
-    for secret in secrets:
+    for secret in filter(None, (" ".join(x.split()) for x in secrets)):
         text = text.replace(secret, "***")
-    return text[:400]
+    return redacted(re.sub(r"\?\S*", "", text))[:400]
 
 
 def failure_of(error: Exception, secrets: Iterable[str]) -> OSError:

@@ -13,7 +13,7 @@ from .._errors import CheckpointError, UsageError
 from .bucket_failures import NO_CREDENTIALS, reason_of
 from .protocol import Options
 
-_SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential|header", re.IGNORECASE)
 _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _OWN_CREDENTIALS = (
     r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
@@ -52,8 +52,7 @@ class Settings:
         self._connection = connection
 
     def secrets(self) -> Iterator[str]:
-        named = (value for name, value in self._given.items() if _SECRET_NAME.search(name))
-        return (value for value in named if isinstance(value, str) and len(value) > 3)
+        return _secrets_in(self._given)
 
     def _unusable(self, error: Exception) -> UsageError:
         reason = reason_of(error, self.secrets())
@@ -124,6 +123,15 @@ class Settings:
         config = {"config": without_region(options["config"])} if "config" in options else {}
         self._connection.options = without_region(options) | config | {"region": region}
         self._connection.stores = {}
+
+
+def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
+    """The texts under a name that suggests a secret, at any depth, and Google's key files."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets_in(item, is_secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, str) and len(value) > 3 and (is_secret or '"private_key"' in value):
+        yield value
 
 
 def _profile() -> dict[str, Any]:

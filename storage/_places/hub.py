@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Self
 from urllib.parse import quote, unquote
 
+from ...core._url_secrets import has_secrets, without_secrets
 from .._errors import UsageError
 from .hub_repository import Name, Repository
 from .protocol import Blob, PlaceKind, Readable, Version
@@ -32,6 +33,10 @@ def is_on_hub(url: str) -> bool:
 
 def hub_place(url: str) -> HubPlace:
     page = _PAGE.fullmatch(url := url.strip())
+    if not page and has_secrets(url):
+        raise UsageError(
+            "A name on the Hub has no user and no query. For a token, sign in with: hf auth login"
+        )
     if (found := page or _NAME.fullmatch(url)) is None or found["id"].startswith("buckets/"):
         raise UsageError(
             "A name on the Hub is hf://org/model, and may go on with @revision and /path. "
@@ -41,7 +46,7 @@ def hub_place(url: str) -> HubPlace:
     revision = found["revision"] and unquote(found["revision"])
     parts = [part for part in key.split("/") if part not in ("", ".")]
     if ".." in (*parts, *(revision or "").split("/")) or (revision or "").startswith("/"):
-        raise UsageError(f"{url!r} leads out of its repository.")
+        raise UsageError(f"{without_secrets(url)!r} leads out of its repository.")
     return HubPlace(
         Repository(Name(found["kind"] or "model", found["id"]), revision), "/".join(parts)
     )

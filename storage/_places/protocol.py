@@ -210,12 +210,6 @@ def require_inside(key: str) -> None:
         raise Refusal(f"points outside its folder at {key!r}, which is not read.")
 
 
-def without_secrets(text: str) -> str:
-    """A web URL without its password and its query, either of which may be a token."""
-    found = re.fullmatch(r"(?is)\s*(https?://)(?:[^/?#]*@)?([^?#]*).*", text)
-    return found[1] + found[2] if found else text
-
-
 def past_limit(key: str, size: int, limit: int) -> Damage:
     return Damage(f"{key} has {size:,} bytes, past the limit of {limit:,}")
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 
+from ...core._url_secrets import has_secrets, url_start, without_secrets
 from .._errors import UsageError
 from .local import LocalPlace
-from .protocol import CommitMarker, Options, Readable, Writable, without_secrets
+from .protocol import CommitMarker, Options, Readable, Writable
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_OWN_SCHEME = r"(?i:s3|gs|az|hf|https?):[/\\]"
 
 
 def is_url(text: str) -> bool:
@@ -39,8 +41,10 @@ def place_of(path: str | os.PathLike[str], marker: CommitMarker, options: Option
         raise UsageError(f"Expected a path, got {type(path).__name__}.")
     text = os.fsdecode(path)
     if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path.")
+        raise UsageError(f"{without_secrets(text)!r} is not a path.")
     if text.startswith("file://"):
+        if has_secrets(text):
+            raise UsageError("A file:// URL has a path and no more: no user, and no query.")
         from urllib.request import url2pathname
 
         text = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
@@ -53,7 +57,31 @@ def place_of(path: str | os.PathLike[str], marker: CommitMarker, options: Option
         from .bucket import bucket_place
 
         return bucket_place(text, marker, options)
-    if re.match(r"(s3|gs|az|hf|https?):/", text):
-        shown = text.partition("?")[0]
-        raise UsageError(f"{shown!r} is a URL that lost a slash, as in pathlib. Pass it as a str.")
+    refuse_mistyped_url(text)
     return LocalPlace(os.path.realpath(os.path.expanduser(text)), text, marker)
+
+
+def _is_mistyped_url(text: str) -> bool:
+    """Whether text that is no URL was meant as one. A folder of that name makes it a path."""
+    if is_url(text) or (start := url_start(text)) is None:
+        return False
+    if re.match(rf"""[\s'"]*{_OWN_SCHEME}""", text):  # other tools make such folders by mistake
+        return True
+    folder = text[:start]
+    if not folder.endswith(":/"):  # with no scheme, the host is the first name
+        folder += text[start:].partition("/")[0]
+    return not os.path.lexists(os.path.expanduser(folder))
+
+
+def refuse_mistyped_url(text: str) -> None:
+    """Taken for a path, it would put its secrets in messages, or in the name of a new folder."""
+    if not _is_mistyped_url(text):
+        return
+    shown = repr(without_secrets(text))
+    if re.match(rf"{_OWN_SCHEME}(?!/)", text):
+        raise UsageError(f"{shown} is a URL that lost a slash, as in pathlib. Pass it as a str.")
+    raise UsageError(
+        f"{shown} looks like a mistyped URL. A URL is a str that starts with https://, hf://, "
+        "s3://, gs:// or az://, with no space or quote before that. If it is a local path, "
+        "make its folder first, and start it with ./"
+    )

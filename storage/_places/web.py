@@ -10,10 +10,11 @@ from typing import Self
 from urllib.parse import SplitResult, quote, urlsplit
 
 from ...core._runtime.text import printable
+from ...core._url_secrets import without_secrets
 from .._errors import Refusal, UsageError
 from .http_client import Server, own_session
 from .http_file import WebFile, WebFiles
-from .protocol import Options, PlaceKind, Readable, Version, without_secrets
+from .protocol import Options, PlaceKind, Readable, Version
 
 _ADVICE = 'If it needs a token, pass storage_options={"headers": {"Authorization": ...}}'
 
@@ -26,6 +27,8 @@ def web_place(url: str, options: Options) -> WebPlace:
         sound = False
     if not sound:  # the URL is not repeated, since what is wrong with it may be a secret
         raise UsageError("A URL needs a host and a path, as in https://example.org/model.pt.")
+    if options is not None and not isinstance(options, Mapping):
+        raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
     headers = (options or {}).get("headers", {})
     if not isinstance(headers, Mapping) or not all(
         isinstance(x, str) and re.fullmatch(r"[!-~][ -~]*", x)
