@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ...core._runtime.text import printable
 from ...core._runtime.threads import run_all
-from ...core._warnings import warn
-from .._errors import Damage, UsageError
+from .._errors import CheckpointError, Damage, UsageError
 from . import bucket_commit
 from .bucket_client import Client
 from .bucket_lease import Lease, lease
@@ -61,7 +60,11 @@ class BucketPlace(ReadableBucket, Writable):
         present = set(self.names())
         for name in present:
             if name.startswith(ASIDE) and (own := name.removeprefix(ASIDE)) not in present:
-                warn(f"{self} was copied during a save of {own}. Rename {name} to get it back.")
+                old, step = printable(name), printable(own)
+                raise CheckpointError(
+                    f"{self} was copied while {step} was being replaced, so it lacks that step. "
+                    f"Rename {old} to {step}, or copy the store again."
+                )
         names = [name for name in names if name in present]
         marked = {name for name in names if UNFINISHED + name in present}
         # Pruning and rewinding leave empty folders at the ends, where a service keeps those.

@@ -12,17 +12,26 @@ from contextlib import ExitStack, contextmanager
 from typing import IO
 
 from ...core._runtime.text import format_bytes
+from ...core._url_secrets import without_secrets
 from ...core._warnings import warn
+from .._errors import UsageError
+from .contents_seen import ContentsSeen
 from .http_client import Answer, Passing, Server, persisting
 from .protocol import OutBuffer, Version
 from .read_ahead import SMALL_READ, ReadAhead
 
 _START = 1 << 20
-"""What is taken at first from a server that sends no ranges. Most headers fit in it."""
+"""What is taken at first of a file that is not read in ranges. Most headers fit in it."""
+
+Untagged = dict[tuple[str, int | None], ContentsSeen]
+"""The files that came with no ETag and no date, by URL and size."""
 
 
 class WebFile:
     """A `Blob` that holds no connection, so that every reader of the file can share it.
+
+    Ranges of a file with no tag could be of different versions. So it is read from one answer, as
+    is a file whose server sends no ranges, and that must agree with all that was read before.
 
     Args:
         pinned: The version of a file that cannot change. Any other is asked for its version now,
@@ -35,12 +44,13 @@ class WebFile:
         server: Server,
         url: str,
         shown: str,
+        untagged: Untagged,
         pinned: Version | None = None,
         brief: bool = False,
     ) -> None:
         self._server, self._url, self._shown, self._pinned = server, url, shown, pinned
-        self._moved_to = url
-        self._changed = self._ignores_ranges = False
+        self._moved_to, self._untagged = url, untagged
+        self._changed = self._is_copied = False
         self._ahead, self._copying = ReadAhead(), threading.Lock()
         self._copy: IO[bytes] | None = None
         self._copied = 0
@@ -59,7 +69,7 @@ class WebFile:
 
     @contextmanager
     def _get(self, start: int, stop: int) -> Iterator[Answer]:
-        headers = {} if self._ignores_ranges else {"Range": f"bytes={start}-{stop - 1}"}
+        headers = {} if self._is_copied else {"Range": f"bytes={start}-{stop - 1}"}
         with ExitStack() as stack:
             target = self._moved_to
             try:
@@ -84,20 +94,20 @@ class WebFile:
     def _probe(self) -> Version:
         with self._get(0, SMALL_READ) as answer:
             size, tag = _size_in(answer), _tag_in(answer)
-            self._ignores_ranges = answer.status == 200
+            self._is_copied = answer.status == 200
             if answer.status == 416:
                 return Version(0, tag)
-            if size is None and self._ignores_ranges:
+            if size is None and self._is_copied:
                 return Version(self._take_copy(answer, None), tag)
             if size is None:
                 raise OSError(errno.EPROTO, "the server does not tell the file's size")
-            if self._ignores_ranges:
+            if self._is_copied:
                 self._take_copy(answer, min(size, _START))
+            elif tag is None:
+                self._is_copied = True
             else:
                 head = memoryview(bytearray(min(size, SMALL_READ)))
                 self._ahead.keep(0, head[: sum(_pour(answer, head, 0))])
-        if tag is None and size > max(self._copied, SMALL_READ):
-            warn(f"{self._shown} comes with no ETag or date, so a change of it may go unnoticed.")
         return Version(size, tag)
 
     @contextmanager
@@ -126,10 +136,10 @@ class WebFile:
 
         def attempt() -> None:
             nonlocal done
-            while done < len(out) and not self._ignores_ranges:
+            while done < len(out) and not self._is_copied:
                 with self._get_same(start + done, start + len(out)) as answer:
                     if answer.status == 200:
-                        self._ignores_ranges = True
+                        self._is_copied = True
                         break
                     for count in _pour(answer, out[done:], start + done):
                         done += count
@@ -143,8 +153,9 @@ class WebFile:
             if self._copied < start + len(out):
                 wanted = min(self.size, _START) if start + len(out) <= _START else self.size
                 if wanted > _START:
+                    lacking = "ranges" if self.version.tag else "ETag or date"
                     warn(
-                        f"The server of {self._shown} sends no ranges, so all "
+                        f"The server of {self._shown} sends no {lacking}, so all "
                         f"{format_bytes(self.size)} of it are downloaded to a temporary file."
                     )
                 with self._get_same(0, self.size) as answer:
@@ -158,14 +169,21 @@ class WebFile:
         if self._copy is None:
             self._copy = tempfile.TemporaryFile(prefix="pytree-nb-")  # noqa: SIM115
             weakref.finalize(self, self._copy.close)
-        self._copied = self._copy.seek(0)
+        seen = None
+        if self._pinned is None and _tag_in(answer) is None:
+            seen = self._untagged.setdefault((self._url, _size_in(answer)), ContentsSeen())
+            wanted = wanted and max(wanted, seen.length)
+        self._copied = count = self._copy.seek(0)
         for chunk in answer.chunks:
-            self._copied += self._copy.write(chunk)
-            if wanted is not None and self._copied >= wanted:
+            count += self._copy.write(chunk)
+            if wanted is not None and count >= wanted:
                 break
-        if self._copied < (wanted or 0):
+        if count < (wanted or 0):
             raise Passing("the connection ended early")
-        return self._copied
+        if seen is not None and not seen.extend(self._copy, count):
+            raise FileNotFoundError(errno.ENOENT, "The file was replaced")
+        self._copied = count
+        return count
 
 
 def _pour(answer: Answer, out: memoryview, start: int) -> Iterator[int]:
@@ -202,16 +220,25 @@ def _tag_in(answer: Answer) -> str | None:
 
 
 class WebFiles:
-    """The files that a place and its relatives used last, by URL. It pickles as an empty one."""
+    """The files that a place and its relatives used last, by URL. It pickles without them."""
 
     _MOST = 64
 
-    def __init__(self, server: Server, brief: bool = False) -> None:
+    def __init__(
+        self, server: Server, brief: bool = False, untagged: Untagged | None = None
+    ) -> None:
         self._server, self._brief, self._lock = server, brief, threading.Lock()
         self._files: dict[str, WebFile] = {}
+        self._untagged = untagged or {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return WebFiles, (self._server,)
+        for (url, size), seen in list(self._untagged.items()):
+            if seen.length < (size or 0):
+                raise UsageError(
+                    f"{without_secrets(url)} comes with no ETag or date, so other processes could "
+                    "read other versions of it. Download it first."
+                )
+        return WebFiles, (self._server, False, self._untagged)
 
     def afresh(self) -> WebFiles:
         """An empty one, mostly for asking whether files have changed."""
@@ -220,7 +247,7 @@ class WebFiles:
     def get(self, url: str, shown: str, pinned: Version | None = None) -> WebFile:
         file = self._files.get(url)
         if file is None or file.has_changed():
-            file = WebFile(self._server, url, shown, pinned, self._brief)
+            file = WebFile(self._server, url, shown, self._untagged, pinned, self._brief)
         with self._lock:
             self._files.pop(url, None)
             self._files[url] = file

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ...core._runtime.text import printable
-from ...core._warnings import warn
 from .._errors import CheckpointError, MissingError
 from .._limits import require_count
 from .http_client import Passing, Server, cause_of, persisting, wait_asked
@@ -141,9 +140,11 @@ class Repository:
         except ConnectionError as error:
             if cached is None:
                 raise
-            warn(f"{name} is read from the cache, which may be old, since {error.strerror}.")
-            self._offline = True
-            return cached
+            raise ConnectionError(
+                error.errno,
+                f"{error.strerror}. The cache may be old or lack files. To read it even so, set "
+                f"HF_HUB_OFFLINE=1 before Python starts, or open {str(self._snapshot(cached))!r}",
+            ) from None
 
     def _cached_commit(self, revision: str) -> str | None:
         ref = _cache_of(self.name) / "refs" / revision

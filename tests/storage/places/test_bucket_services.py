@@ -270,7 +270,9 @@ def test_a_copy_that_holds_a_dead_writers_remains_hides_them_and_saves_there(s3,
     assert not list(tmp_path.glob(".pytree-unfinished*"))
 
 
-def test_a_step_that_was_copied_between_two_renames_is_named(s3):
+def test_a_step_that_was_copied_between_two_renames_is_not_passed_over(s3):
+    pt.Store(s3.url, **s3.direct).save(TREE, 1)
     s3.plain(s3.prefix).put(".pytree-old-step-00000002.zarr/zarr.json", b"{}")
-    with pytest.warns(pt.PytreeWarning, match="Rename .pytree-old-step-00000002.zarr"):
-        pt.Store(s3.url, **s3.direct).save(TREE, 1)
+    with pytest.raises(pt.CheckpointError, match=r"Rename \.pytree-old-(step-00000002.zarr) to \1"):
+        pt.restore(s3.url, **s3.direct)
+    assert_same(pt.restore(f"{s3.url}/step-00000001.zarr", **s3.direct), TREE)

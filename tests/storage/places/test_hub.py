@@ -137,12 +137,14 @@ def test_offline_mode_uses_the_cache_and_asks_nothing(hub, monkeypatch):
     assert not hub.requests
 
 
-def test_without_the_hub_the_cache_serves_with_a_warning(hub):
+def test_without_the_hub_the_cache_is_offered_and_not_taken_for_the_newest(hub):
     hub.push(model(2))
     huggingface_hub.hf_hub_download("org/model", "model.safetensors")
+    hub.push(model(3))
     hub.fault = lambda *_: Reply(503)
-    with pytest.warns(pt.PytreeWarning, match="from the cache, which may be old.*503"):
-        assert pt.restore(NAME)["w"][0] == 2
+    with pytest.raises(OSError, match=r"503.*cache may be old.*HF_HUB_OFFLINE=1") as raised:
+        pt.restore(NAME)
+    assert pt.restore(str(raised.value).split("'")[-2])["w"][0] == 2
     with pytest.raises(OSError, match="the Hub answered 503, 5 times"):
         pt.open("hf://org/other")
 

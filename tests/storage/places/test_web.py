@@ -175,12 +175,36 @@ def test_a_file_that_changes_during_a_restore_is_read_anew_and_never_mixed(site,
     assert_restores(f"{site.url}/{name}")
 
 
-def test_a_server_that_cannot_show_a_change_gets_a_warning(site, url):
-    site.fault = lambda _, reply: Reply(
-        206, reply.body, {"Content-Range": reply.headers["Content-Range"]}
-    )
-    with pytest.warns(pt.PytreeWarning, match="no ETag or date"):
-        pt.open(url)
+@pytest.fixture(params=[True, False], ids=["ranges", "no ranges"])
+def untagged(request, site, url):
+    site.ranges = request.param
+    site.fault = lambda _, reply: reply.headers.__delitem__("ETag")
+    return url
+
+
+@pytest.mark.filterwarnings("ignore:.*sends no ETag or date")
+def test_a_file_with_no_tag_is_read_from_one_answer(site, untagged):
+    opened = pt.open(untagged)
+    with pytest.raises(pt.CheckpointError, match="other processes could read other versions"):
+        pickle.dumps(opened["big"])
+    with pytest.warns(pt.PytreeWarning, match=r"sends no ETag or date, so all 8\.8 MiB"):
+        assert_same(opened["big"][1000], ARRAYS["big"][1000])
+    big = ARRAYS["big"].copy()
+    big[2000] += 1
+    site.files["m.safetensors"] = save(ARRAYS | {"big": big})
+    assert_restores(opened)
+    with pytest.raises(pt.CheckpointError, match="replaced or deleted"):
+        pickle.loads(pickle.dumps(opened["big"]))[2000]
+
+
+@pytest.mark.filterwarnings("ignore:.*sends no ETag or date")
+def test_a_file_with_no_tag_is_not_mixed_with_its_next_version(site, untagged):
+    big = pt.open(untagged)["big"]
+    assert_same(big[0], ARRAYS["big"][0])
+    site.files["m.safetensors"] = save(ARRAYS | {"big": ~ARRAYS["big"]})
+    for row in (2000, 2001):
+        with pytest.raises(pt.CheckpointError, match="replaced or deleted"):
+            big[row]
 
 
 def test_a_dropped_connection_goes_on_where_it_ended(site, url):
