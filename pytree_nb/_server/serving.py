@@ -6,18 +6,25 @@ import asyncio
 import secrets
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import NoReturn
 
 from .._explorer.document import document
 from ..storage._errors import UsageError
+from .launch import launched
 from .pages import Pages
 
 _MOST_REQUEST = 4 << 20
 
 
-def serve(sources: Sequence[str], port: int, ready: Callable[[str], None]) -> NoReturn:
-    """Serve until interrupted. `ready` gets the URL. Port 0 is any that is free."""
+def serve(
+    sources: Sequence[str], port: int, ready: Callable[[str], None], *, launch: bool = False
+) -> NoReturn:
+    """Serve until interrupted. Port 0 is any that is free.
+
+    `ready` gets the URL. With `launch`, the user's web browser then opens it.
+    """
     if find_spec("tornado") is None:
         raise ImportError("browse needs Tornado, which comes with the extra named serve.")
     from tornado.httpserver import HTTPServer
@@ -37,8 +44,9 @@ def serve(sources: Sequence[str], port: int, ready: Callable[[str], None]) -> No
     async def run() -> NoReturn:
         routes = application(pages, document(title, "_server/static/index.js"), token)
         HTTPServer(routes, max_body_size=_MOST_REQUEST).add_socket(listener)
-        ready(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
-        await asyncio.Future[NoReturn]()
+        ready(url := f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
+        with launched(url) if launch else nullcontext():
+            await asyncio.Future[NoReturn]()
 
     with listener:
         listener.setblocking(False)

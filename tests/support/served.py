@@ -1,5 +1,6 @@
 """`pytree-nb browse` in a process of its own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -15,10 +16,14 @@ def _heed_ctrl_c():
 
 
 @contextmanager
-def serving(*arguments, cwd=None):
-    """Gives the URL. The server must end on Ctrl-C, and must have complained of nothing."""
-    command = [*COMMAND, *map(str, arguments), "--no-open"]
+def serving(*arguments, cwd=None, browser=None):
+    """Gives the URL. The server must end on Ctrl-C, and must have complained of nothing.
+
+    `browser` is a program that it takes for the user's web browser.
+    """
+    command = [*COMMAND, *map(str, arguments), *([] if browser else ["--no-open"])]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes["env"] = os.environ | {"BROWSER": str(browser)}
     with subprocess.Popen(command, cwd=cwd, text=True, preexec_fn=_heed_ctrl_c, **pipes) as process:
         try:
             url = process.stdout.readline().strip()

@@ -1,6 +1,9 @@
 """The served page in real browsers."""
 
+import os
 import re
+from pathlib import Path
+from urllib.request import url2pathname
 
 import numpy as np
 import pytest
@@ -176,3 +179,17 @@ def test_a_leaf_that_cannot_be_read_is_not_drawn_as_unchanged(page, tmp_path):
         expect(page.locator(".pt-treemap")).to_have_attribute("aria-busy", "false")
         page.locator('[data-path="w"]').dispatch_event("mouseenter")
         expect(readout).to_have_text("w 32 B (100%) · unreadable")
+
+
+def test_the_browser_is_started_with_a_private_file_that_leads_to_the_page(page, run):
+    os.mkfifo("arguments")
+    Path("browser").write_text('#!/bin/sh\necho "$@" > arguments\n')
+    os.chmod("browser", 0o700)
+    with serving("run", browser=os.path.abspath("browser")) as url:
+        started_with = Path("arguments").read_text().strip()
+        assert url.rpartition("=")[2] not in started_with
+        file = Path(url2pathname(started_with.removeprefix("file://")))
+        assert [x.stat().st_mode & 0o777 for x in (file.parent, file)] == [0o700, 0o600]
+        page.goto(started_with, wait_until="commit")
+        expect(page.locator(".pt-browser")).to_contain_text("run@40")
+    assert not file.parent.exists()
