@@ -12,6 +12,7 @@ from ..storage._places.schemes import is_url
 from . import about, heatmap_tiles, replies, spectrum, treemap, worst_values
 from . import messages as m
 from .diff_table import DiffTable
+from .empty_nodes import notice_of_empty_nodes
 from .leaf_table import LeafTable, members
 from .measuring import MOMENT
 from .operations import Operation, Reply, dispatch
@@ -76,6 +77,7 @@ class Explorer:
             self._second = _Second(other, timeline, self._main_first)
         pair = self._pair()
         self.table = DiffTable(pair[0].leaves, pair[1].leaves) if pair else LeafTable(main.leaves)
+        self._unlisted = notice_of_empty_nodes(*pair) if pair else None
         self._search = Search("", [])
         self._listed: VisibleRows | None = None
         self._epoch += 1
@@ -184,6 +186,7 @@ class Explorer:
         saved = main if isinstance(main, SavedSubject) else None
         base = other if isinstance(other, SavedSubject) and _share_a_place(main, other) else None
         second = self._second and self._second.subject
+        notices = [*(x.notice for x in self._saved()), self._unlisted]
         return {
             "title": main.title,
             "kind": main.kind,
@@ -200,7 +203,7 @@ class Explorer:
             "saved": any(x.leaves.checkpoint is not None for x in self.subjects),
             "location": text(saved.location) if saved else None,
             "remote": any(x.leaves.remote or is_url(saved_place(x) or "") for x in self.subjects),
-            "notices": list(dict.fromkeys(text(x.notice) for x in self._saved() if x.notice)),
+            "notices": list(dict.fromkeys(text(x) for x in notices if x)),
             "epoch": self._epoch,
             "edition": self.edition,
             "ticks": self._ticks,

@@ -413,9 +413,10 @@ class MapSlice(TypedDict):
     """More `steps` of a run's map, of `total`, and the `paths` of any more rows.
 
     `buffer` has, for each step, the natural logarithm of each row's figure as a little-endian
-    float16: NaN where there is none, and infinity for a leaf with NaN or Inf. Only one step in
-    `stride` is shown. If `download` is above 0, the next step needs so many bytes from afar.
-    `moments` says of each path whether it is an optimizer's.
+    float16: NaN where there is none, and infinity for a leaf with NaN or Inf. One step in
+    `stride` is shown, and those between that add a NaN or Inf, so `total` may change as steps are
+    read. If `download` is above 0, the next step needs so many bytes from afar. `moments` says of
+    each path whether it is an optimizer's.
     """
 
     version: int

@@ -8,6 +8,7 @@ import keyword
 from ..core._tree.branch import Branch
 from ..core._tree.keys import DictKey, GetAttrKey, SequenceKey, bare_key
 from ..core._tree.path_text import child_path
+from ..core._url_secrets import has_secrets
 
 
 def is_name(text: object) -> bool:
@@ -23,6 +24,11 @@ def literal(value: object) -> str:
         return f"{{{', '.join(pairs)}}}"
     text = repr(value)
     return f'"{text[1:-1]}"' if type(value) is str and '"' not in value else text
+
+
+def location_code(location: str) -> str:
+    """The Python for a path or URL. One with secrets is left to the reader, as `url`."""
+    return "url" if has_secrets(location) else literal(location)
 
 
 def access(node: object, path: str) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import get_args
 
 import numpy as np
@@ -25,7 +25,10 @@ from .measuring import MOMENT, Measuring
 from .wire import text
 
 MOST_CELLS = 20_000_000
-"""With more leaves times steps than this, only every second step is shown, or every fourth."""
+"""With more leaves times steps than this, only every second step is shown, or every fourth.
+
+So is each step between those in which one more leaf holds NaN or Inf.
+"""
 
 _VERSIONS = itertools.count(1)
 _GRADIENTS = ("grads/", "gradients/")
@@ -46,7 +49,7 @@ class _TooFarError(Exception):
 
 
 class RunMap:
-    """The checkpoints of a run, or else its records.
+    """The checkpoints of a run, or else its records. Every step is searched for NaN and Inf.
 
     Attributes:
         version: Changes whenever steps that were sent no longer hold.
@@ -57,36 +60,42 @@ class RunMap:
         self._norms = Norms()
         self._records: Records | None = None
         self._saves: Sequence[Save] = ()
+        self._finite: Container[Save] = ()
         self._read: dict[Save, StepNorms] = {}
+        self._broken: dict[Save, Array] = {}
         self._unread: set[Save] = set()
         self._measuring: Measuring | None = None
         self._begin()
 
     def _begin(self) -> None:
         self.version = next(_VERSIONS)
+        self._stride = self._fitting_stride()
+        self._passed: list[Save] = []
         self._shown: list[Save] = []
+        self._marked: set[int] = set()  # the leaves shown as broken since the last regular step
         self._firsts: Array = np.empty(0)
         self._trouble: tuple[int, m.Trouble | None] | None = None
 
-    def follow(self, saves: Sequence[Save], records: Records | None) -> None:
-        """Take the run's steps as they are now."""
-        self._saves, self._records = saves, records
+    def follow(
+        self, saves: Sequence[Save], records: Records | None, finite: Container[Save] = ()
+    ) -> None:
+        """Take the run's steps as they are now. The `finite` are known to hold no NaN or Inf."""
+        self._saves, self._records, self._finite = saves, records, finite
         self._read = {save: self._read[save] for save in saves if save in self._read}
+        self._broken = {save: self._broken[save] for save in saves if save in self._broken}
 
     @property
     def paths(self) -> list[str]:
         return self._norms.paths
 
-    @property
-    def _stride(self) -> int:
+    def _fitting_stride(self) -> int:
         cells = len(self._saves) * len(self._norms.paths)
         return 1 << math.ceil(math.log2(max(cells / self._most_cells, 1)))
 
-    def _wanted(self) -> Sequence[Save]:
-        wanted = self._saves[:: self._stride]
-        if wanted[: len(self._shown)] != self._shown:
+    def _begin_if_outdated(self) -> None:
+        same_steps = self._saves[: len(self._passed)] == self._passed
+        if not same_steps or self._stride != self._fitting_stride():
             self._begin()
-        return wanted
 
     def _norms_at(self, save: Save, deadline: float, download: bool) -> StepNorms | None:
         step = save[0]
@@ -108,23 +117,48 @@ class RunMap:
             self._unread.add(save)
             return self._norms.of_record(step, [])
 
+    def _adds_broken(self, save: Save) -> bool:
+        """Whether a step has, or may have, NaN or Inf in a leaf that is not yet shown so."""
+        if save in self._broken:
+            return not self._marked.issuperset(self._broken[save].tolist())
+        return save not in self._finite
+
     def _read_some(self, download: bool) -> None:
-        deadline, stride = time.perf_counter() + MOMENT, self._stride
-        for save in self._wanted()[len(self._shown) :]:
-            if save not in self._read:
-                if (found := self._norms_at(save, deadline, download)) is None:
+        self._begin_if_outdated()
+        deadline = time.perf_counter() + MOMENT
+        for save in self._saves[len(self._passed) :]:
+            is_regular = len(self._passed) % self._stride == 0
+            if is_regular or self._adds_broken(save):
+                found = self._read.get(save) or self._norms_at(save, deadline, download)
+                if found is None:
                     return
-                self._read[save] = found
-            self._shown.append(save)
-            scales = _padded(self._read[save].scales, len(self._norms.paths))
-            firsts = _padded(self._firsts, len(scales))
-            self._firsts = np.where(firsts > 0, firsts, scales)  # a bias starts at zero
-            if time.perf_counter() > deadline or stride != self._stride:
+                self._broken[save] = found.broken
+                if is_regular:
+                    self._marked = set()
+                if is_regular or self._adds_broken(save):
+                    self._show(save, found)
+            self._passed.append(save)
+            if time.perf_counter() > deadline or self._stride != self._fitting_stride():
                 return
 
+    def _show(self, save: Save, found: StepNorms) -> None:
+        self._read[save] = found
+        self._shown.append(save)
+        self._marked.update(found.broken.tolist())
+        scales = _padded(found.scales, len(self._norms.paths))
+        firsts = _padded(self._firsts, len(scales))
+        self._firsts = np.where(firsts > 0, firsts, scales)  # a bias starts at zero
+
+    def _columns_to_come(self) -> int:
+        """The regular steps that are left, or else 1 while any step is left."""
+        done, count = len(self._passed), len(self._saves)
+        return max(len(range(done + -done % self._stride, count, self._stride)), int(done < count))
+
     def read_all(self) -> None:
-        while len(self._wanted()) > len(self._shown):
+        self._begin_if_outdated()
+        while self._columns_to_come():
             self._read_some(download=True)
+            self._begin_if_outdated()
 
     @property
     def figures(self) -> list[m.MapFigure]:
@@ -137,7 +171,7 @@ class RunMap:
             self._read_some(request["download"])
         except _TooFarError as error:
             (download,) = error.args
-        self._wanted()
+        self._begin_if_outdated()
         known = (
             (request["steps"], request["rows"]) if request["version"] == self.version else (0, 0)
         )
@@ -157,9 +191,9 @@ class RunMap:
             "paths": [self.paths[i] for i in rows[known:]],
             "moments": [roles.optimizer_slot(self.paths[i], ()) is not None for i in rows[known:]],
             "steps": [self._shown[i][0] for i in places],
-            "total": len(self._saves[:: self._stride]),
+            "total": len(self._shown) + self._columns_to_come(),
             "stride": self._stride,
-            "unread": len(self._unread.intersection(self._shown)),
+            "unread": len(self._unread.intersection(self._passed)),
             "download": 0,
             "buffer": self._cells(figure, rows, places).tobytes(),
         }

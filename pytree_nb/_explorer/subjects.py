@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Protocol
 
 from ..core._runtime.text import printable
+from ..core._url_secrets import without_secrets
 from ..storage._errors import CheckpointError, MissingError
 from ..storage._native.layouts import layout_of, source_place
 from ..storage._native.record_folder import FOLDER
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._places.protocol import Readable, without_secrets
-from ..storage._places.schemes import is_url
+from ..storage._places.protocol import Readable
+from ..storage._places.schemes import is_on_web, is_url
 from ..storage._run_names import in_run
 from ..storage._runs.native import NativeRun
 from ..storage._runs.protocol import HasRun, Run
 from ..storage._runs.records_run import RecordsRun
 from ..storage._runs.refs import open_step, resolve_with_records
 from ..storage._sources import open_source
-from .python_text import literal
+from .python_text import literal, location_code
 from .weak_leaves import WeakLeaves
 from .wire import explain
 
@@ -56,6 +58,11 @@ class Subject(Protocol):
 class SavedSubject:
     """A checkpoint, or a step of a run. Its `place` is absolute, so `%cd` does it no harm.
 
+    Its `place` and its `whole_location` may hold secrets, and are never for the page.
+
+    Args:
+        spell: Gives the Python for a location, without its secrets.
+
     Attributes:
         notice: What the user must know of how its source has changed, such as that it is gone.
     """
@@ -68,8 +75,10 @@ class SavedSubject:
         ref: int | str | None = None,
         *,
         record: bool = False,
+        spell: Callable[[str], str],
     ) -> None:
         self._typed, self.place, self.run, self._ref = typed, place, run, ref
+        self._spell = spell
         self.step: int | None = None
         self.notice: str | None = None
         # A store's own methods would wait for a background save, and take its failure from the
@@ -85,22 +94,27 @@ class SavedSubject:
         else:
             self._opened = open_source(place)
         self.leaves = WeakLeaves(self._opened)
-        self.title = printable(without_secrets(self.location))
+        self.title = printable(self.location)
         kinds = self._opened._whence or [self._opened.format]
         self.kind = printable(_kind_of(self._source, kinds))
 
     @property
     def location(self) -> str:
+        return without_secrets(self.whole_location)
+
+    @property
+    def whole_location(self) -> str:
         """Its path and step as one would type them in the working directory."""
         if self.run is not None and not self.run.has_path:
-            return str(self._opened._contents.place)
+            place = self._opened._contents.place
+            return place.identity() if is_on_web(place.path) else str(place)
         path = self._typed if absolute(self._typed) == self.place else self.place
         path = path if self._source is self.run else f"{path.rstrip('/')}/{FOLDER}"
         return path if self.step is None else f"{path}@{self.step}"
 
     @property
     def code(self) -> str:
-        return literal(self.location)
+        return self._spell(self.whole_location)
 
     def tree_code(self, library: str) -> str:
         return f"{library}.open({self.code})"
@@ -110,7 +124,9 @@ class SavedSubject:
 
     def at(self, ref: int | str | None, *, record: bool = False) -> SavedSubject:
         """Another step of the same run: its checkpoint, unless that is lacking or not wanted."""
-        return SavedSubject(self._typed, self.place, self.run, ref, record=record)
+        return SavedSubject(
+            self._typed, self.place, self.run, ref, record=record, spell=self._spell
+        )
 
     @property
     def run_title(self) -> str:
@@ -219,16 +235,19 @@ def absolute(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def open_saved(source: HasRun | str | os.PathLike[str]) -> SavedSubject:
+def open_saved(
+    source: HasRun | str | os.PathLike[str], spell: Callable[[str], str] = location_code
+) -> SavedSubject:
     """The subject for a run, or for a path or URL, which may end in `@ref`."""
     if isinstance(source, HasRun):
         source._run.wait()
         place = source._run.path
-        return SavedSubject(place.removeprefix(os.path.join(os.getcwd(), "")), place, source._run)
+        typed = place.removeprefix(os.path.join(os.getcwd(), ""))
+        return SavedSubject(typed, place, source._run, spell=spell)
     run, typed, ref = in_run(os.fspath(source)) or (None, os.fspath(source), None)
     if run is not None:
         run.wait()
-    return SavedSubject(typed, absolute(typed), run, ref)
+    return SavedSubject(typed, absolute(typed), run, ref, spell=spell)
 
 
 def run_behind(subject: Subject) -> Run | None:

@@ -104,7 +104,9 @@ class Timeline:
         if recorded not in self._maps:
             self._maps[recorded] = RunMap(self._run, recorded=recorded, most_cells=self.most_cells)
         own = [(step, tuple(keys)) for step, keys in files.items()] if recorded else saves
-        self._maps[recorded].follow(own, self._records)
+        listed = () if recorded else (self._listed or {}).values()
+        finite = {(x.step, x.time) for x in listed if x.nonfinite == 0}
+        self._maps[recorded].follow(own, self._records, finite)
         return self._maps[recorded]
 
     def contradicts(self, opened: Checkpoint) -> bool:

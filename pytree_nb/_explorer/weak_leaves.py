@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._display.outline import outline
+from ..core._analysis.diff import value_key
 from ..core._analysis.quantized_codes import Codes
 from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
@@ -94,6 +95,7 @@ class WeakLeaves:
 
     Attributes:
         kind: The name of the tree's class.
+        empty: For the path of each empty node, a value that is equal for equal ones.
         schemes: For each path that holds quantized codes, the name of their scheme.
         remote: Whether it is a checkpoint whose arrays must be downloaded.
         checkpoint: The tree, if it is an open checkpoint, which keeps no array alive.
@@ -106,6 +108,7 @@ class WeakLeaves:
         self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
+        self.empty = {path: value_key(node) for path, node in flat.empty.items()}
         found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True)))
         self.schemes = {path: found.parts[path].weight.scheme for path in found.codes}
         self.remote = isinstance(tree, BranchSource) and any(map(is_remote, flat.leaves))
@@ -178,6 +181,8 @@ class WeakLeaves:
     def same_as(self, other: WeakLeaves) -> bool:
         """Whether both have the very same objects and arrays, with the same paths and specs."""
         if (self.kind, self.paths, self.ties) != (other.kind, other.paths, other.ties):
+            return False
+        if self.empty != other.empty:
             return False
         return self.specs == other.specs and all(map(operator.is_, self._all(), other._all()))
 

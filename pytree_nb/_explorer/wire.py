@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ..core._remedies import Mention, message_of
 from ..core._runtime.text import printable, shorten
+from ..core._url_secrets import redacted
 from .messages import Real
 
 
@@ -40,4 +41,5 @@ def explain(error: BaseException, spell: Callable[[Mention], str] = in_python) -
     # Our own errors are whole sentences. Python's need their class to make sense.
     ours = type(error).__module__.startswith(("pytree_nb", "IPython"))
     parts = [said] if ours else [type(error).__name__, said]
-    return text("\n".join([": ".join(filter(None, parts)), *getattr(error, "__notes__", ())]))
+    notes = map(redacted, getattr(error, "__notes__", ()))
+    return text("\n".join([": ".join(filter(None, parts)), *notes]))

@@ -15,6 +15,7 @@ from .._explorer.wire import text
 from ..core._analysis.check import Findings
 from ..core._arrays.spec import Array
 from ..core._runtime.text import plural
+from ..core._tree.path_text import unquoted
 from ..storage._errors import UsageError
 from .leaves import leaves_in_full
 from .messages import Contents, FindingRow
@@ -34,7 +35,7 @@ def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> C
     findings, omitted = check(), list[str]()
     request = explorer.first_request()
     first = explorer.rows(request)
-    first["overview"]["location"] = None  # a URL may hold a secret
+    first["overview"]["location"] = None  # only a notebook's forms use it
     listing: m.Listing = {**request["listing"], "flat": False, "sort": None}
     shown = explorer.listed(listing)
     unfolded = [row.id for row in shown.rows(0, len(shown)) if row.open]
@@ -49,10 +50,13 @@ def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> C
     if (more := len(findings) - _MOST_FINDINGS) > 0:
         omitted.append(f"The last {plural(more, 'finding')}.")
     ticked = np.zeros(len(table.paths), bool)
+    mapped = (path for x in (plots["maps"] if plots else ()) for path in x["slice"]["paths"])
+    quoted = dict.fromkeys(path for path in (*table.paths, *mapped) if '"' in path)
     return {
         "first": first,
         "rows": replies.rows(table, rows, ticked, first["overview"]["total"]["bytes"]),
         "unfolded": unfolded,
+        "unquoted": [(path, unquoted(path)) for path in quoted],
         "ranks": {sort: _ranks(values) for sort, values in keys.items()},
         "treemaps": {
             x: explorer.treemap({"listing": listing, "weight": x}) for x in get_args(m.Weight)

@@ -14,7 +14,7 @@ from .._explorer.explorer import Explorer
 from .._explorer.subjects import HeldSubject, Subject, open_saved
 from ..core._remedies import Message, Remedy
 from ..storage._errors import UsageError
-from ..storage._places.schemes import is_url
+from ..storage._places.schemes import is_url, refuse_mistyped_url
 from ..storage._run import Run
 from ..storage._sources import as_tree, is_path, run_of
 from .contents import contents
@@ -65,6 +65,7 @@ def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
         raise UsageError("After the source comes the path of the report, on a disk: page.html.")
     if is_url(os.fspath(path)):
         raise UsageError("A report is written on a disk, not to a URL. Upload the file afterwards.")
+    refuse_mistyped_url(os.fspath(path))
     if (file := Path(path).expanduser().resolve()).is_dir():
         raise UsageError(f"{file} is a folder. A report is one file, such as page.html.")
     if file.exists() and not overwrite:

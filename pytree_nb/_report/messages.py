@@ -61,11 +61,15 @@ class FindingRow(TypedDict):
 
 
 class Contents(TypedDict):
-    """`rows` are the unfolded tree, and `ranks` their places by each column."""
+    """`rows` are the unfolded tree, and `ranks` their places by each column.
+
+    `unquoted` has each path with quotes, and its spelling without them, which a search takes too.
+    """
 
     first: Page
     rows: list[PageRow]
     unfolded: list[str]
+    unquoted: list[tuple[str, str]]
     ranks: dict[str, list[int | None]]
     treemaps: dict[str, TreemapReply]
     about: AboutReply

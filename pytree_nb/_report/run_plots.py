@@ -24,7 +24,9 @@ def run_plots(explorer: Explorer, findings: Findings, omitted: list[str]) -> Rep
     kinds = {timeline.map_of(x).is_recorded for x in (True, False)}
     maps = [x for recorded in sorted(kinds) for x in _maps(timeline, recorded)]
     if (stride := max(x["slice"]["stride"] for x in maps)) > 1:
-        omitted.append(f"In the run map, all but one step in {stride:,}.")
+        omitted.append(
+            f"In the run map, all but one step in {stride:,} and those that add a NaN or Inf."
+        )
     first = _steps(timeline, findings, omitted)
     second = _steps(explorer.timeline(True), findings, omitted) if explorer.has_second_run else None
     return {"first": first, "second": second, "maps": maps}
@@ -52,14 +54,19 @@ def _steps(timeline: Timeline, findings: Findings, omitted: list[str]) -> Report
     kept = set(itertools.islice(paths, _POINTS // _FEWEST_STEPS))
     most = _POINTS // max(len(kept), 1)
     chosen = {own[round(i)] for own in kinds if own for i in np.linspace(0, len(own) - 1, most)}
-    chosen.update(x["step"] for x in itertools.islice(filter(lambda x: x["nonfinite"], steps), 1))
     series: dict[str, list[m.Point]] = {}
-    for step in sorted(chosen):
-        for path, point in timeline.points_at(step).items():
-            if path in kept:
-                series.setdefault(path, []).append(point)
+    marked: set[str] = set()  # the leaves plotted with a NaN or Inf since the last chosen step
+    for step in sorted(chosen | {x["step"] for x in steps if x["nonfinite"]}):
+        points = {path: x for path, x in timeline.points_at(step).items() if path in kept}
+        broken = {path for path, x in points.items() if x.get("nonfinite")}
+        for path in points if step in chosen else sorted(broken - marked):
+            series.setdefault(path, []).append(points[path])
+        marked = broken if step in chosen else marked | broken
     if left := len(steps) - len(chosen):
-        omitted.append(f"In the plots of leaves, {left:,} of {plural(len(steps), 'step')}.")
+        omitted.append(
+            f"In the plots of leaves, {left:,} of {plural(len(steps), 'step')}, "
+            "except where they add a NaN or Inf."
+        )
     if left := len(paths) - len(kept):
         omitted.append(f"The plots of {plural(left, 'leaf', 'leaves')}.")
     return {"steps": listed, "series": list(series.items())}

@@ -21,6 +21,7 @@ from .._explorer.wire import explain, text
 from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
+from .hosts import viewer_can_run_code
 from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
@@ -166,7 +167,12 @@ def _callers_globals() -> dict[str, object]:
 
 
 def open_browser(
-    source: object, other: object, name: str | None, other_name: str | None, grad: bool = False
+    source: object,
+    other: object,
+    name: str | None,
+    other_name: str | None,
+    grad: bool,
+    actions: bool | None,
 ) -> Browser:
     """A browser whose variables are the notebook's or, outside IPython, the caller's globals."""
     _close_abandoned()
@@ -176,4 +182,5 @@ def open_browser(
         opened = open_gradients if grad else open_subject
         second = None if other is None else opened(other, other_name, namespace)
         explorer = Explorer(opened(source, name, namespace), second)
-        return Browser(NotebookExplorer(explorer, namespace))
+        allowed = viewer_can_run_code() if actions is None else bool(actions)
+        return Browser(NotebookExplorer(explorer, namespace, actions=allowed))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .._explorer.explorer import Explorer
-from .._explorer.python_text import literal
 from .._explorer.subjects import SavedSubject, Subject
 from .._explorer.wire import RefusalError
 from .._namespace.change import Namespace
@@ -12,6 +11,7 @@ from ..storage._runs.refs import step_number
 from .actions import Action, typed_path
 from .live_subject import evaluate, open_subject, root_variable
 from .messages import CompareForm
+from .secret_urls import location_code
 
 
 def compare_action(
@@ -37,7 +37,8 @@ def compare_action(
         explorer.compare_with(open_subject(source, name, namespace))
         return ""
 
-    return Action(f"{library}.diff({typed if live else literal(word)}, {main.code})", None, apply)
+    before = typed if live else location_code(word, namespace)
+    return Action(f"{library}.diff({before}, {main.code})", None, apply)
 
 
 def _ref(word: str, main: Subject) -> int | str | None:

@@ -19,6 +19,7 @@ def browse(
     name: str | None = None,
     other_name: str | None = None,
     grad: bool = False,
+    actions: bool | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Browser:
     """A widget to explore a source or a whole run, or to compare two sources.
@@ -26,6 +27,9 @@ def browse(
     `name` and `other_name` are the sources' expressions, such as "state.params". The widget follows
     them and shows them in its Python. One that a cell could not evaluate is only a title.
     With `grad` it shows the gradients of a PyTorch model.
+
+    The `actions` let whoever sees the widget run Python, and read and write files. By default they
+    are on in a notebook that its viewer edits, and off in an app, as under `marimo run` or Voilà.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.browse({"w": np.ones(2)}).selection
@@ -35,7 +39,7 @@ def browse(
 
     if storage_options is not None:
         source, other = (_opened(x, storage_options) for x in (source, other))
-    return open_browser(source, other, name, other_name, grad)
+    return open_browser(source, other, name, other_name, grad, actions)
 
 
 def _opened(source: object, options: Mapping[str, object]) -> object:

@@ -20,7 +20,9 @@ from .._training.capture import required_grads
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
 from ..core._tree.branch import BranchSource
+from ..core._url_secrets import redacted
 from ..storage._run import Run
+from .secret_urls import location_code
 
 
 def root_variable(code: str) -> str | None:
@@ -117,7 +119,9 @@ class PassedSubject(LiveSubject):
         handle = next(x for x in names if x not in namespace)
         super().__init__(leaves, f"{handle}()", namespace)
         self._give = give = _Handle(leaves, tree if isinstance(tree, BranchSource) else None)
-        self.title = printable(name or ("tree" if give.opened is None else "checkpoint"))
+        self.title = printable(
+            redacted(name or "") or ("tree" if give.opened is None else "checkpoint")
+        )
         self.kind += ", as it was passed" * (give.opened is None)
         namespace[handle] = functools.partial(_while_open, weakref.ref(give))
 
@@ -151,12 +155,12 @@ def _while_open(handle: weakref.ref[_Handle]) -> object:
 def open_subject(source: object, name: str | None, namespace: Namespace) -> Subject:
     """The subject for any source. Without a `name`, a live tree's is looked for in `namespace`."""
     if isinstance(source, Run | str | os.PathLike):
-        return open_saved(source)
+        return open_saved(source, functools.partial(location_code, namespace=namespace))
     if name is None:
         # IPython's `_` and `_3` would name it only until they move on.
         names = (key for key, value in list(namespace.items()) if value is source and is_name(key))
         name = next((key for key in names if not key.startswith("_")), None)
-    if name is not None and root_variable(name) in namespace:
+    if name is not None and root_variable(name) in namespace and redacted(name) == name:
         with suppress(RefusalError):  # the name may be that of a function's own variable
             leaves = WeakLeaves(found := evaluate(name, namespace))
             if found is source or leaves.same_as(WeakLeaves(source)):

@@ -22,11 +22,13 @@ class NotebookState(TypedDict):
     """What the notebook's controls show.
 
     Attributes:
+        actions: Whether there are forms and Undo. The kernel refuses them if not.
         into: What the forms start with after "into", if the subject itself can be changed.
         undo: A few words for the step that Undo would take back.
         stale: Whether a cell has run since the last read.
     """
 
+    actions: bool
     into: str | None
     undo: str | None
     stale: bool

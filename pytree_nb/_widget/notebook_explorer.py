@@ -32,10 +32,10 @@ _FROM_A_FORM = ("line", "preview", "apply")
 
 
 class NotebookExplorer:
-    """An explorer that follows the variables of a notebook, and acts on them."""
+    """An explorer that follows the variables of a notebook and, with `actions`, acts on them."""
 
-    def __init__(self, explorer: Explorer, namespace: dict[str, object]) -> None:
-        self.explorer, self._namespace = explorer, namespace
+    def __init__(self, explorer: Explorer, namespace: dict[str, object], *, actions: bool) -> None:
+        self.explorer, self._namespace, self._has_actions = explorer, namespace, actions
         self.follower = Follower(explorer)
         self._own_steps: list[object] = []
         self._announcing = False
@@ -43,6 +43,8 @@ class NotebookExplorer:
 
     def answer(self, op: str, args: object) -> Reply:
         """The reply to a request for one of `OPERATIONS`, or else one of the explorer's."""
+        if op in _ACTIONS and not self._has_actions:
+            raise RefusalError("This browser's actions are off.")
         self.explorer.library = provide_library(self._namespace)
         if op not in _FROM_A_FORM:
             self.follower.catch_up()
@@ -82,6 +84,7 @@ class NotebookExplorer:
         return {
             **page,
             "notebook": {
+                "actions": self._has_actions,
                 "into": own_name(self.explorer.main),
                 "undo": text(step.label, 200) if step else None,
                 "stale": self.follower.stale,
@@ -191,13 +194,18 @@ def _is_live(subject: Subject) -> bool:
     return isinstance(subject, LiveSubject)
 
 
-OPERATIONS: Mapping[str, Operation[NotebookExplorer]] = {
-    "rows": Operation(RowsRequest, NotebookPage, NotebookExplorer.rows),
-    "leaf": Operation(LeafRequest, LeafReply, NotebookExplorer.leaf),
-    "refresh": Operation(Nothing, Nothing, NotebookExplorer.refresh),
+_ACTIONS: Mapping[str, Operation[NotebookExplorer]] = {
     "line": Operation(ActionRequest, LineReply, NotebookExplorer.line),
     "preview": Operation(ActionRequest, Outcome, NotebookExplorer.preview),
     "apply": Operation(ActionRequest, Outcome, NotebookExplorer.apply),
     "undo": Operation(Nothing, Done, NotebookExplorer.undo),
+}
+"""All that runs the page's code, writes, or looks at a path or a variable that the page names."""
+
+OPERATIONS: Mapping[str, Operation[NotebookExplorer]] = {
+    "rows": Operation(RowsRequest, NotebookPage, NotebookExplorer.rows),
+    "leaf": Operation(LeafRequest, LeafReply, NotebookExplorer.leaf),
+    "refresh": Operation(Nothing, Nothing, NotebookExplorer.refresh),
+    **_ACTIONS,
 }
 """What a notebook adds to the explorer's table. The first three extend operations of that."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from .._api import checkpoints
-from .._explorer.python_text import is_name, literal
+from .._explorer.python_text import is_name
 from .._explorer.subjects import SavedSubject, Subject, absolute
 from .._explorer.wire import RefusalError
 from .._namespace import undo
 from .._namespace.names import near_variable
 from .._namespace.objects import has_plain_leaves, loaded_in_place
 from ..core._remedies import Message
+from ..core._url_secrets import without_secrets
 from ..storage._run import Run
 from .actions import Action, Setting, keywords, own_name, spare_objects, typed_path, variable
 from .messages import RestoreForm
+from .secret_urls import location_code
 
 _KEEP = "“keep its structure”"
 
@@ -22,7 +24,9 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
     chosen, saved = setting.chosen.unless_retried(options), typed_path(form["source"])
     if not saved:
         raise RefusalError("Name a checkpoint, or a step as store@step.")
-    into = form["into"].strip()
+    if isinstance(subject, SavedSubject) and saved == subject.location:  # as the form starts
+        saved = subject.whole_location
+    into, shown = form["into"].strip(), without_secrets(saved)
     name = _name(into, form["like"], setting)
     exists = name is None or name in namespace
     keeps, rename = form["like"] and exists, options.get("rename")
@@ -40,7 +44,7 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
             )
 
         undo.load(namespace, name, loaded_in_place(like), restore, f"restore into {into}")
-        what = saved if chosen.code is None else f"{chosen.words} of {saved}"
+        what = shown if chosen.code is None else f"{chosen.words} of {shown}"
         if not exists:
             return f"Read {what} into a new variable, {into}. No other has changed."
         lost = name is None and has_plain_leaves(like)
@@ -53,7 +57,8 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
         return found._message()
 
     rest = chosen.option + keywords({k: x for k, x in options.items() if k != "where"})
-    line = f"{library}.restore({literal(saved)}{f', like={into}' * keeps}{rest})"
+    like = f", like={into}" if keeps else ""
+    line = f"{library}.restore({location_code(saved, namespace)}{like}{rest})"
     line = line if name is None else f"{name} = {line}"
     return Action(line, chosen.words, apply, preview, variable=name, in_place=keeps)
 

@@ -208,7 +208,7 @@ export class RunMap {
       `${leaves(rows.order.length)}${rows.prefix && ` in ${rows.prefix}*`} over ${read}${plural(total, "step")}`,
       cells.figure === "growth" && cells.steps.length > 0 && `against step ${whole(cells.steps[0])}`,
       this.app.overview.secondRun !== null && "of the first run only",
-      stride > 1 && `only one step in ${whole(stride)} is shown`,
+      stride > 1 && `one step in ${whole(stride)} is shown, and those that add a NaN or Inf`,
       unread > 0 && `${plural(unread, "step")} cannot be read`,
     ];
     put(this.readout, h("span.faint", {}, notes.filter(Boolean).join("; ")));

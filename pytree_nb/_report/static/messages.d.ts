@@ -49,6 +49,7 @@ export type Contents = {
   first: Page;
   rows: Array<PageRow>;
   unfolded: Array<string>;
+  unquoted: Array<[string, string]>;
   ranks: Record<string, Array<number | null>>;
   treemaps: Record<string, TreemapReply>;
   about: AboutReply;

@@ -1,34 +1,54 @@
 // @ts-check
 // Which paths a search takes, as `_explorer/path_search.py` reads its words.
 
+import { pythonRegex } from "./python_regex.js";
+
+/** @typedef {(pattern: RegExp, path: string) => boolean} Matches */
+
 /**
  * @param {string} word
  * @param {string[]} paths
+ * @param {Matches} matches
  */
-function termOf(word, paths) {
-  if (word.startsWith("re:")) return { pattern: new RegExp(word.slice(3)), isStart: false };
-  const text = word.replace(/[^\w*]/g, (sign) => (sign < "\x7f" ? `\\${sign}` : sign)).replace(/\*+/g, ".*");
-  const start = new RegExp(`^${text}${/[./]$/.test(word) ? "" : "($|[./])"}`, "s");
-  const isFound = paths.some((path) => start.test(path));
-  return { pattern: isFound ? start : new RegExp(text, "s"), isStart: isFound && !word.startsWith("*") };
+function termOf(word, paths, matches) {
+  if (word.startsWith("re:")) return { pattern: pythonRegex(word.slice(3)), isStart: false };
+  /** @param {string} text */
+  const selector = (text) => {
+    const body = text.replace(/[^\w*]/g, (sign) => (sign < "\x7f" ? `\\${sign}` : sign)).replace(/\*+/g, ".*");
+    return new RegExp(`^${body}${/[./]$/.test(text) ? "" : "($|[./])"}`, "s");
+  };
+  const pattern = selector(word);
+  if (paths.some((path) => matches(pattern, path))) return { pattern, isStart: !word.startsWith("*") };
+  return { pattern: selector(`*${word}*`), isStart: false };
 }
 
 /**
  * The words that name a start are alternatives, and every other narrows the search.
  * @param {string} query
  * @param {string[]} paths
- * @returns {(path: string) => boolean}
+ * @param {Map<string, string>} unquoted The second spelling of each path that has quotes.
+ * @returns {{ takes: (path: string) => boolean, problem: string | null }}
  */
-export function searchFor(query, paths) {
+export function searchFor(query, paths, unquoted) {
   const words = (query.match(/(?:"(?:[^"\\]|\\.)*"|\S)+/g) ?? []).filter((word) => word !== "!");
+  /** @type {Matches} */
+  const matches = (pattern, path) => {
+    const other = unquoted.get(path);
+    return pattern.test(path) || (other !== undefined && pattern.test(other));
+  };
   try {
-    const terms = words.map((word) => ({ ...termOf(word.replace(/^!/, ""), paths), without: word.startsWith("!") }));
+    const terms = words.map((word) => ({
+      ...termOf(word.replace(/^!/, ""), paths, matches),
+      without: word.startsWith("!"),
+    }));
     const starts = terms.filter(({ isStart, without }) => isStart && !without);
     const others = terms.filter((term) => !starts.includes(term));
-    return (path) =>
-      (!starts.length || starts.some(({ pattern }) => pattern.test(path))) &&
-      others.every(({ pattern, without }) => pattern.test(path) !== without);
+    /** @param {string} path */
+    const takes = (path) =>
+      (!starts.length || starts.some(({ pattern }) => matches(pattern, path))) &&
+      others.every(({ pattern, without }) => matches(pattern, path) !== without);
+    return { takes, problem: null };
   } catch {
-    return () => false; // a regular expression that is still being typed
+    return { takes: () => false, problem: "A report cannot search with this regular expression." };
   }
 }

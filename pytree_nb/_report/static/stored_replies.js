@@ -71,7 +71,7 @@ export function storedReplies(contents) {
     map,
     mapSearch: ({ query, recorded }) => {
       const paths = [...new Set(mapsOf(recorded).flatMap(({ slice }) => slice.paths))];
-      return { paths: paths.filter(searchFor(query, paths)) };
+      return { paths: paths.filter(searchFor(query, paths, rows.unquoted).takes) };
     },
     trouble: ({ recorded }) => mapsOf(recorded)[0],
   };

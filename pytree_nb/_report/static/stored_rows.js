@@ -15,6 +15,8 @@ export class StoredRows {
   signature = "";
   /** @type {PageRow[]} */
   listed = [];
+  /** @type {string | null} Why the last search could not be made. */
+  problem = null;
 
   /** @param {Contents} contents */
   constructor(contents) {
@@ -22,6 +24,7 @@ export class StoredRows {
     const { rows } = contents;
     this.leaves = [...rows.keys()].filter((i) => rows[i].path !== undefined);
     this.paths = this.leaves.map((i) => rows[i].path ?? "");
+    this.unquoted = new Map(contents.unquoted);
     /** @type {Map<number, number[]>} */
     this.children = new Map([-1, ...rows.keys()].map((i) => [i, []]));
     for (const [i, { parent }] of rows.entries()) this.children.get(parent)?.push(i);
@@ -61,7 +64,8 @@ export class StoredRows {
 
   /** @param {Listing} listing */
   list({ query, broken, sort, descending }) {
-    const [{ rows }, takes] = [this.contents, searchFor(query, this.paths)];
+    const [{ rows }, { takes, problem }] = [this.contents, searchFor(query, this.paths, this.unquoted)];
+    this.problem = problem;
     const found = this.leaves.filter((i, at) => takes(this.paths[at]) && (!broken || rows[i].nan + rows[i].inf > 0));
     return this.sorted(found, sort === "name" ? "path" : sort, descending).map((i) => {
       const { path } = rows[i];
@@ -85,6 +89,7 @@ export class StoredRows {
       Math.max(0, Math.min(start, listed.length - count)),
       listed.findIndex(({ id }) => id === find),
     ];
+    const problem = narrowed ? this.problem : null;
     const size = listed.reduce((sum, row) => sum + row.size, 0);
     return {
       ...first,
@@ -93,7 +98,8 @@ export class StoredRows {
       total: listed.length,
       found: found < 0 ? null : found,
       matched: narrowed ? { ...first.matched, count: listed.length, size } : first.matched,
-      problem: listed.length ? null : (first.problem ?? "No leaf matches."),
+      note: problem, // the status line shows in every view
+      problem: listed.length ? null : (problem ?? first.problem ?? "No leaf matches."),
     };
   }
 

@@ -14,6 +14,11 @@ import { Drawer } from "./actions.js";
 import { FORMS } from "./forms.js";
 import { Kernel } from "./kernel.js";
 
+/** @type {[string, string][]} */
+const KEYS = [
+  ["M S R D", "map, save, restore, compare"],
+  ["U", "undo"],
+];
 const WAITS = {
   silent:
     "No answer from the kernel, so these figures may be old. If a cell is running, this will go on when it ends. If the kernel was stopped or restarted, run this cell again.",
@@ -30,11 +35,6 @@ function isFromNotebook(page) {
 
 /** @implements {Extension} */
 export class Notebook {
-  /** @type {[string, string][]} */
-  keys = [
-    ["M S R D", "map, save, restore, compare"],
-    ["U", "undo"],
-  ];
   /** @type {Wait} */
   waiting = null;
   /** Whether the page has asked on its own since the user last touched it. */
@@ -52,8 +52,12 @@ export class Notebook {
     this.app = new App(this.kernel, first);
     this.drawer = new Drawer(this);
     this.undoButton = button("Undo", () => this.undo());
-    this.verbs = FORMS.map((form) => button(form.title, () => this.openForm(this.drawer.form === form ? null : form)));
-    this.tools = [h("span.verbs", {}, this.verbs)];
+    this.forms = this.state.actions ? FORMS : [];
+    this.keys = this.state.actions ? KEYS : [];
+    this.verbs = this.forms.map((form) =>
+      button(form.title, () => this.openForm(this.drawer.form === form ? null : form)),
+    );
+    this.tools = this.state.actions ? [h("span.verbs", {}, this.verbs)] : [];
     this.panels = [this.banner, this.drawer.element];
     this.buttons = [this.undoButton];
     for (const type of ["mousedown", "keydown", "input", "scroll"])
@@ -135,7 +139,7 @@ export class Notebook {
    * @param {boolean} typing
    */
   key(key, typing) {
-    const form = FORMS.find(({ letter }) => letter === key);
+    const form = this.forms.find(({ letter }) => letter === key);
     if (key === "Escape" && this.drawer.form) this.openForm(null);
     else if (key === "u" && !typing && this.state.undo) this.undo();
     else if (form && !typing) this.openForm(form);

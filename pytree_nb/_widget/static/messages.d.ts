@@ -21,6 +21,7 @@ export type Envelope = {
 
 /** What the notebook's controls show. */
 export type NotebookState = {
+  actions: boolean;
   into: string | null;
   undo: string | null;
   stale: boolean;

@@ -113,6 +113,22 @@ def test_a_run_with_too_many_cells_is_thinned_and_says_so(store):
     assert (found.steps, found.row("a"), found.last["stride"]) == ([1, 5, 9], [1, 5, 9], 4)
 
 
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_thinned_map_misses_no_nan_or_inf(store, recorded):
+    broken = {2: {"a": np.inf}, 3: {"a": np.nan}, 4: {"b": np.nan}, 10: {"a": np.nan}}
+    explorer = None
+    for step in range(1, 11):
+        tree = {path: np.array([1, broken.get(step, {}).get(path, 1.0)]) for path in "ab"}
+        (store.record if recorded else store.save)(tree, step)
+        explorer = explorer or Explorer(open_saved(store))
+        explorer.timeline().most_cells = 6
+        found = Map(explorer, "growth")
+    assert (found.steps, found.last["stride"]) == ([1, 2, 4, 5, 9, 10], 4)
+    assert found.row("a") == [1, np.inf, 1, 1, 1, np.inf]
+    assert found.row("b") == [1, 1, np.inf, 1, 1, 1]
+    assert explorer.answer("trouble", {"recorded": recorded})["trouble"]["step"] == 2
+
+
 def test_a_remote_run_is_downloaded_only_on_request(site, tmp_path):
     for step in (1, 2):
         np.savez(tmp_path / "m.npz", w=np.full(200_000, float(step)))

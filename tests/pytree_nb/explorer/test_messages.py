@@ -17,7 +17,7 @@ ACTION = {"listing": LISTING, "options": {}}
 
 @pytest.fixture
 def page():
-    return Page(pt.browse({"w": np.eye(2)}))
+    return Page(pt.browse({"w": np.eye(2)}, actions=True))
 
 
 def test_the_scripts_are_checked_against_the_messages_of_today():

@@ -56,3 +56,22 @@ def test_a_tied_weight_is_compared_under_both_names(kept, tmp_path):
 def test_a_dict_key_that_became_text_is_a_rename():
     w = np.arange(2.0)
     assert statuses({0: w}, {"0": w}) == [("0", "renamed"), ("0", "renamed")]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "named"),
+    [
+        ({"x": None}, {"x": {}}, "x"),
+        ({"x": [], "same": None}, {"same": None}, "x"),
+        ({"x": None}, {"x": {"y": 1}}, "x"),
+        ({"x": {}}, {"x": {"y": 1}}, None),
+        ({"x": None}, {"x": 1}, None),
+        ({"x": None}, "m.safetensors", None),
+    ],
+)
+def test_empty_nodes_that_differ_and_have_no_row_are_named(a, b, named, tmp_path):
+    shared = {"w": np.ones(2)}
+    pt.save(shared, file := tmp_path / "m.safetensors")
+    page = Page(pt.browse(a | shared, file if isinstance(b, str) else b | shared)).measured()
+    said = [f"1 empty node differs too, with no row here: {named}."] if named else []
+    assert page["overview"]["notices"] == said

@@ -13,8 +13,8 @@ from widget_page import LISTING
 import pytree_nb as pt
 from pytree_nb._cli import main
 from pytree_nb._explorer.explorer import Explorer
-from pytree_nb._explorer.subjects import HeldSubject
-from pytree_nb._report import leaves
+from pytree_nb._explorer.subjects import HeldSubject, open_saved
+from pytree_nb._report import leaves, run_plots
 
 RNG = np.random.default_rng(0)
 LAYERS = {
@@ -22,6 +22,21 @@ LAYERS = {
     for i in (0, 1, 10)
     for part in ("attn.q", "attn.bias", "mlp")
 }
+
+SEARCHED = {"a/b": {"w": 1}, "enc": [4], "h.1.attn.q": 5, "h.10.bias": 6, "x": {"0": 2}, "é": 3}
+SLASH, ENC, Q, BIAS, ZERO, ACUTE = '"a/b"/w', "enc/0", "h.1.attn.q", "h.10.bias", 'x/"0"', "é"
+FOUND_BY = {
+    (SLASH, ENC, Q, BIAS, ZERO, ACUTE): ["*"],
+    (Q,): ["h.1", "h.1.", "*.q", "attn q", "h.1* !*bias", "tt", "re:1.*q"],
+    (ZERO,): ["x/0", 'x/"0"', "re:^x/0$", r"re:\Ax/\d\Z", "*/0 !enc"],
+    (SLASH,): ["a/b/w", '"a/b"', "a/b", "b/w", "re:(?<=b/)w"],
+    (ENC,): ["re:(?i)ENC", "re:(?P<n>n)c", "re:^[]e]n{,1}c"],
+    (ACUTE,): [r"re:^\w$", r"re:\bé", "re:(?i)É"],
+    (Q, BIAS, ZERO): ["h.1 h.10 x/0"],
+    (ENC, ACUTE): ["!x/0 !a/b !re:^h"],
+    (): ["(", "re:(", "none", "enc none", "re:(?<n>n)c", "ENC"],
+}
+SEARCHES = {query: list(paths) for paths, queries in FOUND_BY.items() for query in queries}
 
 
 @pytest.fixture
@@ -52,20 +67,24 @@ def test_it_folds_searches_and_sorts_as_the_explorer_does(show):
     press(browser, "Unfold all")
     press(browser, "Mean")
     expect(names(browser)).to_have_text(expected(base="open", sort="mean", descending=True))
-    for query in (
-        "h.1",
-        "h.1 h.0",
-        "attn bias",
-        "*.q",
-        "re:0.*q",
-        "h.1* !*bias",
-        "h.1.",
-        "(",
-        "re:(",
-    ):
+    browser.get_by_label("Search").fill("attn")
+    expect(names(browser)).to_have_text(
+        expected(query="attn", flat=True, sort="mean", descending=True)
+    )
+
+
+def test_its_search_finds_what_the_explorers_does(show):
+    browser, explorer = show(SEARCHED), Explorer(HeldSubject(SEARCHED))
+    for query, paths in SEARCHES.items():
+        listing = LISTING | {"query": query, "flat": True}
+        request = {"listing": listing, "start": 0, "count": 99, "visible": [0, 99]}
+        assert [x["path"] for x in explorer.answer("rows", request)["rows"]] == paths, query
+        browser.get_by_label("Search").fill("*")
+        expect(names(browser)).to_have_count(len(SEARCHES["*"]))
         browser.get_by_label("Search").fill(query)
-        found = expected(query=query, flat=True, sort="mean", descending=True)
-        expect(names(browser)).to_have_text(found)
+        expect(names(browser), query).to_have_text(paths)
+    browser.get_by_label("Search").fill(r"re:(t)\1")
+    expect(browser.locator(".pt-table")).to_contain_text("cannot search with this regular")
 
 
 def test_names_stay_text(show, page):
@@ -96,6 +115,18 @@ def test_a_run_has_its_findings_its_map_and_its_plots(show, run):
     expect(browser.locator(".pt-tip")).to_have_text("step 30: 60, against 6")
     browser.locator("[data-step='10']").click()
     expect(browser.get_by_role("status")).to_contain_text("has the table of run@40 alone")
+
+
+def test_thinned_plots_and_maps_miss_no_nan(tmp_path, monkeypatch):
+    for name, most in {"_MAP_CELLS": 6, "_POINTS": 4, "_FEWEST_STEPS": 2}.items():
+        monkeypatch.setattr(run_plots, name, most)
+    store, broken = pt.Store(tmp_path / "run"), {(2, "a"), (6, "b"), (7, "b")}
+    for step in range(1, 11):
+        store.record({x: np.full(2, np.nan if (step, x) in broken else 1.0) for x in "ab"}, step)
+    found = run_plots.run_plots(Explorer(open_saved(store)), pt.check(store), [])
+    plotted = {path: [x["step"] for x in points] for path, points in found["first"]["series"]}
+    assert plotted == {"a": [1, 2, 10], "b": [1, 6, 10]}
+    assert found["maps"][0]["slice"]["steps"] == [1, 2, 5, 6, 9]
 
 
 def test_it_says_which_heatmaps_found_no_room_and_keeps_the_broken_leafs(show, monkeypatch):
