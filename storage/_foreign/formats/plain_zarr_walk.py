@@ -100,7 +100,7 @@ class _Array(ForeignArray):
         metadata: dict[str, Any],
         files: dict[str, FileRange],
     ) -> None:
-        self._folder, self._home, self._files = folder, home, files
+        self._folder, self._home, self._listed = folder, home, files
         field = "dtype" if metadata["zarr_format"] == 2 else "data_type"
         named = ml_dtype(str(metadata[field]))
         if named is not None:  # TensorStore writes these types, and zarr-python has none of them
@@ -123,7 +123,7 @@ class _Array(ForeignArray):
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
     def _open(self) -> Reader:
-        store = _Files(self._files, self._folder, self._shown)
+        store = _Files(self._listed, self._folder, self._shown)
         array = zarr.Array.from_dict(StorePath(store), {**self._metadata})
 
         def read(box: Box) -> Array:
