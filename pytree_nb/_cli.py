@@ -8,19 +8,17 @@ import math
 import os
 import shlex
 import sys
-import threading
 import traceback
 import warnings
-import webbrowser
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from . import __version__
 from ._api import analysis, checkpoints, publishing, runs, transforms
 from ._display.flags import with_flags
-from ._display.messages import left_behind, left_on_disk, verified
+from ._display.messages import left_behind, left_on_disk, verdict
 from ._display.show import show
 from .core._analysis.table import Tabular
 from .core._kernels import compiled
@@ -30,16 +28,19 @@ from .core._runtime.progress import BAR_MAKER, Bar
 from .core._runtime.text import format_path, plural, printable
 from .core._state.rename import Rename
 from .core._tree import fast_flatten
+from .core._url_secrets import redacted, without_secrets
 from .storage._errors import CheckpointError, CorruptCheckpointError, UsageError
-from .storage._places.protocol import without_secrets
+from .storage._runs.verify_run import Verified
 from .storage._save.receipt import Receipt
+from .storage._sources import run_of
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 _EPILOG = """\
 A SOURCE is a checkpoint's path or URL, a model on the Hub as hf://org/model, or
 a step of a run: runs/exp@1200, runs/exp@best, runs/exp@some-tag. A run is a store,
-a trainer's output folder or a quoted pattern. A bare run means its latest step.
+a trainer's output folder or a quoted pattern. A bare run means its latest step,
+except to log, history, check and verify, which look at every step.
 
 exit codes:
   0  done, and nothing found
@@ -51,7 +52,10 @@ _SELECTOR = (
     "re:REGEX searches and !SELECTOR excludes; may be repeated"
 )
 
-_FLAGS = ("--where", "--overwrite", "--compress", "--stats", "--rename", "--config-from", "--dtype")
+_FLAGS = (
+    *("--where", "--overwrite", "--compress", "--stats", "--rename"),
+    *("--config-from", "--dtype", "--max-shard-size", "--no-strict"),
+)
 
 
 class _Outcome(NamedTuple):
@@ -76,7 +80,10 @@ def _rename(args: argparse.Namespace) -> Rename:
         raise UsageError("--inverse turns rules round, so it needs --rules.")
     if any("=" not in pair for pair in args.rename):
         raise UsageError("--rename takes OLD=NEW.")
-    return dict(pair.split("=", 1) for pair in args.rename)
+    rules = dict(pair.split("=", 1) for pair in args.rename)
+    if len(rules) < len(set(args.rename)):
+        raise UsageError("--rename gives one prefix two new names.")
+    return rules
 
 
 def _show(args: argparse.Namespace) -> _Outcome:
@@ -106,23 +113,32 @@ def _check(args: argparse.Namespace) -> _Outcome:
 
 
 def _verify(args: argparse.Namespace) -> _Outcome:
-    shown = without_secrets(args.source)
-    name, step, paths, sound, checksums = shown, None, [], True, None
+    shown, is_run = without_secrets(args.source), False
+    record: dict[str, object] = {"source": shown, "step": None, "sound": True, "paths": []}
+    record |= {"steps": {}, "checksums": None}
     try:
-        source = checkpoints.open(args.source)
-        if (step := source.step) is not None:  # a bare store means one step, and not all
-            name = f"Step {step} of {name}"
-        checkpoints.verify(source)
-        message, checksums = verified(source, name), source._checksummed
+        source = args.source
+        if not (is_run := run_of(source) is not None):
+            source = checkpoints.open(source)
+            record["step"] = source.step
+        read = checkpoints.verified(source)
+        lines = [message := verdict(read, shown)]
+        record["checksums"] = read.checksummed if isinstance(read, Verified) else read._checksummed
     except CorruptCheckpointError as error:
-        paths, sound = error.paths, False
-        damaged = plural(len(paths), "damaged leaf", "damaged leaves")
-        message = f"{name} has {damaged}." if paths else str(error)
-    lines = [message, *(f"  {format_path(path)}" for path in paths)]
-    record = {"source": shown, "step": step, "sound": sound, "paths": paths}
-    text = "\n".join(map(printable, lines))
-    record |= {"checksums": checksums, "message": message}
-    return _Outcome(lambda: text, lambda: record, not sound)
+        record |= {"sound": False, "paths": error.paths, "steps": error.steps}
+        message = _in_flags(error)
+        lines = message.split("\n")
+        if error.paths and not is_run:
+            name = shown if record["step"] is None else f"Step {record['step']} of {shown}"
+            message = f"{name} has {plural(len(error.paths), 'damaged leaf', 'damaged leaves')}."
+            lines = [message, *(f"  {format_path(path)}" for path in error.paths)]
+    record["message"] = message
+    return _Outcome(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
+
+
+def _wrote(source: str, destination: str) -> _Outcome:
+    record = {"source": without_secrets(source), "destination": without_secrets(destination)}
+    return _Outcome(lambda: printable(f"Wrote {record['destination']}."), lambda: record)
 
 
 def _convert(args: argparse.Namespace) -> _Outcome:
@@ -133,14 +149,12 @@ def _convert(args: argparse.Namespace) -> _Outcome:
             args.destination,
             where=args.where,
             rename=_rename(args),
-            metadata=source.metadata,
             overwrite=args.overwrite,
             compress=args.compress,
         )
     if lost := left_behind(source):
         _complain("warning", lost)
-    record = {"source": without_secrets(args.source), "destination": args.destination}
-    return _Outcome(lambda: printable(f"Wrote {args.destination}."), lambda: record)
+    return _wrote(args.source, args.destination)
 
 
 def _export(args: argparse.Namespace) -> _Outcome:
@@ -154,9 +168,9 @@ def _export(args: argparse.Namespace) -> _Outcome:
             dtype=args.dtype,
             max_shard_size=args.max_shard_size,
             overwrite=args.overwrite,
+            strict=not args.no_strict,
         )
-    record = {"source": without_secrets(args.source), "destination": args.folder}
-    return _Outcome(lambda: printable(f"Wrote {args.folder}."), lambda: record)
+    return _wrote(args.source, args.folder)
 
 
 def _browse(args: argparse.Namespace) -> _Outcome:
@@ -164,18 +178,15 @@ def _browse(args: argparse.Namespace) -> _Outcome:
 
     def ready(url: str) -> None:
         print(json.dumps({"url": url}) if args.json else url, flush=True)
-        if not args.no_open:  # some browsers return only when they are closed
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
-    serve([args.source, *filter(None, [args.other])], args.port, ready)
+    serve([args.source, *filter(None, [args.other])], args.port, ready, launch=not args.no_open)
 
 
 def _report(args: argparse.Namespace) -> _Outcome:
     from ._report.entry import report
 
     report(args.source, args.output, args.other, overwrite=args.overwrite)
-    record = {"source": without_secrets(args.source), "destination": args.output}
-    return _Outcome(lambda: printable(f"Wrote {args.output}."), lambda: record)
+    return _wrote(args.source, args.output)
 
 
 def _about(args: argparse.Namespace) -> _Outcome:
@@ -192,8 +203,14 @@ def _add_renaming(verb: argparse.ArgumentParser) -> None:
     verb.add_argument("--inverse", action="store_true", help="run the rules backwards")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message repeats stray words, which may be URLs with secrets."""
+        super().error(redacted(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="pytree-nb",
         description="See, compare, check and convert checkpoints.",
         epilog=_EPILOG,
@@ -233,7 +250,7 @@ def _parser() -> argparse.ArgumentParser:
     option = verb(_history, "list each array's statistics at each step of one or more runs")
     option("runs", nargs="+", metavar="RUN")
     verb(_check, "look for NaN, Inf and dead weights; in a bare run, across its steps", "source")
-    verb(_verify, "read every byte and compare it with its checksum", "source", where=False)
+    verb(_verify, "check every byte; in a bare run, of all steps", "source", where=False)
     option = verb(_convert, "copy to the format that a suffix names", "source", "destination")
     option("--overwrite", action="store_true", help="replace a checkpoint at DESTINATION")
     option("--compress", action="store_true", help="compress the arrays")
@@ -242,6 +259,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--dtype", metavar="DTYPE", help="the dtype of the floats that are written")
     option("--max-shard-size", default="5GB", metavar="SIZE", help="the largest file (5GB)")
     option("--overwrite", action="store_true", help="replace an exported model at FOLDER")
+    option("--no-strict", action="store_true", help="write weights that do not fit the model")
     option = verb(_browse, "serve the browser to this machine alone", "source", where=False)
     option("other", nargs="?", metavar="OTHER", help="a second source, to compare with")
     option("--port", type=int, default=0, metavar="N", help="the port (any that is free)")
@@ -265,9 +283,12 @@ def _plain(value: object) -> object:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
+def _in_flags(message: BaseException | str) -> str:
+    return with_flags(message_of(message), _FLAGS, lambda text, _: shlex.quote(text))
+
+
 def _complain(level: str, message: BaseException | str) -> None:
-    text = with_flags(message_of(message), _FLAGS, lambda text, _: shlex.quote(text))
-    lines = "\n".join(map(printable, text.split("\n")))
+    lines = "\n".join(map(printable, _in_flags(message).split("\n")))
     print(f"pytree-nb: {level}: {lines}", file=sys.stderr)
 
 
@@ -304,7 +325,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CheckpointError, OSError, ValueError, ImportError) as error:
         _complain("error", error)
     except Exception:  # left to Python it would exit with 1, which says that trees differ
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
     finally:
         BAR_MAKER.reset(token)
     return _FAILED

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..core._remedies import InPython, Message, Remedy, message_of
+from ..core._remedies import InPython, Message, RedactedError, Remedy, message_of
 from ..core._runtime.text import listing, printable
 
 
-class CheckpointError(Exception):
+class CheckpointError(RedactedError):
     """A checkpoint or a store could not be read or written.
 
     The message says why, and `remedies` has the options that it offers.

@@ -2,6 +2,6 @@
 
 Other packages call `stats`, `stacked_stats`, `pooling`, `diff`, `find_renames`,
 `quantized_codes` and `check`, and show results with `table` and `render`. A store records and
-judges statistics with `block_summary`, `histogram_sketch`, `measures`, `nonfinite`, `oddities`
-and `name_heuristics`. A heatmap uses `matrix_cells`.
+judges statistics with `block_summary`, `histogram_sketch`, `measures`, `nonfinite`, `oddities`,
+`unmeasured` and `name_heuristics`. A heatmap uses `matrix_cells`, and an export `text_entries`.
 """

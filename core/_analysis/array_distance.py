@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays.dispatch import is_abstract, spec_of, tie_key
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Box
-from .._arrays.lazy import digest_of
+from .._arrays.lazy import digest_of, is_lazy
 from .._arrays.memory import native
 from .._arrays.spec import Array, Spec
 from .._kernels import compiled
@@ -208,6 +208,16 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
     )
 
 
+def stored_identity(leaf: object) -> Hashable | None:
+    """Equal for saved arrays that are the same bytes on one disk, and so need no reading.
+
+    Equal checksums are not enough: a copy has them though its chunks are missing or damaged.
+    """
+    if not is_lazy(leaf) or (digest := digest_of(leaf)) is None or (files := leaf._files) is None:
+        return None
+    return digest, files
+
+
 def _known(job: Operands) -> tuple[Compared] | None:
     a, b = job
     if (
@@ -222,7 +232,8 @@ def _known(job: Operands) -> tuple[Compared] | None:
         return (Compared(before, after, None),)
     if not _are_comparable(before, after):
         return (Compared(before, after, Change()),)
-    for identity in (digest_of, tie_key):
+    alike = digest_of(a) == digest_of(b)  # which spares a look at the files of those that differ
+    for identity in (tie_key, stored_identity) if alike else ():
         if (key := identity(a)) is not None and key == identity(b):
             return (Compared(before, after, None),)
     return None

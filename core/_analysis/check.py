@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from .._runtime.text import format_number, format_path, plural
 from .._state.flat import Flat
 from .._state.gradients import gradients
-from .._state.nameless import has_lost_type
 from .._state.selector import Where
 from . import name_heuristics as roles
 from . import oddities
-from .nonfinite import is_troubling_value, troubling_in
+from .nonfinite import troubling_in, troubling_outside_stats
 from .stats import LeafStats, stats
 from .table import Column, Table, Tabular
+from .unmeasured import inner_arrays, why_unchecked
 
 _FLOAT16_LIMIT = 65520
 """From here on a value rounds to infinity. The largest float16 is 65504."""
@@ -127,12 +127,33 @@ def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iter
         yield Finding(path, "constant" if leaf.min else "all_zero", message + cause)
 
 
-def check(tree: object, where: Where = None) -> Findings:
-    """What looks wrong in a live tree or an open checkpoint, NaN and Inf first."""
+def _of_other(path: str, leaf: object) -> Iterator[Finding]:
+    """Of a leaf that has no statistics."""
+    nan, inf = troubling_outside_stats(path, leaf)
+    if nan:
+        is_number = isinstance(leaf, float | complex)
+        yield Finding(path, "nan", "it is NaN" if is_number else f"it holds {nan:,} NaN")
+    if inf:
+        yield Finding(path, "inf", f"it holds {inf:,} Inf")
+    if reason := why_unchecked(leaf):
+        yield Finding(path, "unchecked", reason)
+
+
+def nothing_checked(where: Where) -> Finding:
+    """The finding for a source or a selection that has no array of numbers."""
+    whose = "the source has" if where is None else "the selector takes"
+    return Finding("", "unchecked", f"{whose} no array of numbers")
+
+
+def check(tree: object, where: Where = None, *, alone: bool = True) -> Findings:
+    """What looks wrong in a live tree or an open checkpoint, NaN and Inf first.
+
+    A tree that is checked `alone`, and not as a part of a run, must have an array.
+    """
     flat = Flat.of(tree)
     chosen = flat.select(where)
     paths = {flat.paths[i] for i in chosen}
-    measured = stats(flat, lambda path, _: path in paths)
+    measured = stats(flat, lambda path, _: path in paths, reading=True)
     # A tied array is judged once, unless only its second name makes its Inf a sign of trouble.
     arrays = {
         path: leaf
@@ -144,13 +165,15 @@ def check(tree: object, where: Where = None) -> Findings:
     # A moment that is constant throughout belongs to an optimizer that has taken no step.
     used = {slots[p] for p, leaf in arrays.items() if is_weight(leaf) and not _is_constant(leaf)}
     findings: list[Finding] = []
+    special = 0
     for i in chosen:
         path, value = flat.paths[i], flat.leaves[i]
         if path in arrays:
             fresh = slots[path] is not None and slots[path] not in used
             findings += _of_array(path, arrays[path], slots[path], fresh)
-        elif type(value) is float and is_troubling_value(path, value):
-            findings.append(Finding(path, "nan", "it is NaN"))
+        elif path not in measured:
+            findings += _of_other(path, value)
+            special += inner_arrays(value) is not None
     said = {x.path for x in findings}  # one finding is enough to send someone to a leaf
     weights = {k: x for k, x in arrays.items() if not slots[k] and not roles.is_buffer(k)}
     findings += (x for x in _oddities(flat, weights) if x.path not in said)
@@ -158,7 +181,7 @@ def check(tree: object, where: Where = None) -> Findings:
     for name, leaf in zip(found, stats(list(found.values())).values(), strict=True):
         findings += _nonfinite(f"grads/{name}", leaf)
     findings.sort(key=lambda finding: finding.kind not in ("nan", "inf"))
-    checked = plural(len(arrays), "array") + f" and {plural(len(found), 'gradient')}" * bool(found)
-    if untyped := sum(has_lost_type(flat.leaves[i]) for i in chosen):
-        checked += f". Not checked: {plural(untyped, 'array')} saved as plain bytes, with no dtype"
-    return Findings(findings, checked)
+    if alone and not findings and not arrays and not special:
+        findings.append(nothing_checked(where))
+    also = f" and {plural(len(found), 'gradient')}" if found else ""
+    return Findings(findings, plural(len(arrays) + special, "array") + also)

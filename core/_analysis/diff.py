@@ -32,11 +32,12 @@ from .._runtime.text import (
 from .._state.align import Side, align, origin_of
 from .._state.flat import Flat
 from .._state.model_ties import state_dict_ties
-from .._state.selector import Selector, Where
+from .._state.selector import Selector, SelectorError, Where
 from .._tree.branch import Branch, BranchSource
+from .._tree.class_names import function_id
 from .._tree.node_types import NONE
 from .._tree.path_text import child_path
-from .._tree.stand_ins import class_name
+from .._tree.stand_ins import Unresolved, class_name
 from .array_distance import Change, Compared, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
@@ -51,7 +52,9 @@ from .quantized_codes import (
     words_for,
 )
 from .reduce import Operands, reduce_all
+from .same_function import same_function
 from .table import Column, Record, Table, Tabular
+from .text_entries import text_entries
 from .wrapper_prefix import wrapper_note
 
 __all__ = ["Change", "Diff", "diff"]
@@ -89,6 +92,7 @@ class Diff(Tabular):
     """
 
     _borrowed: Sequence[str] = ()
+    _by_name = 0
     _remark = ""
     _notes: Sequence[str] = ()
 
@@ -107,6 +111,15 @@ class Diff(Tabular):
 
     def __bool__(self) -> bool:
         return any(getattr(self, kind) for kind in _KINDS)
+
+    def _include(self, other: Diff, whose: str) -> None:
+        """Add the changed paths of another comparison, where this one has found none."""
+        for path in (*other.reshaped, *other.recast, *other.changed, *other.added, *other.removed):
+            if path not in self._before and path not in self._after:
+                self.changed[path] = other.changed.get(path, Change())
+                self._before[path] = other._before.get(path, "")
+                self._after[path] = f"{other._after.get(path, '')} in {whose}"
+                self._same, self.first = max(self._same - 1, 0), self.first or path
 
     def _row(self, kind: str, path: str) -> Record:
         row = dict.fromkeys(column.key for column in _COLUMNS) | {"kind": kind, "path": path}
@@ -127,10 +140,13 @@ class Diff(Tabular):
         title = ", ".join([*counts, f"{self._same:,} {same}"])
         if not counts:
             title = f"No differences: {plural(self._same, 'leaf', 'leaves')} {same}"
-        abstract = plural(self._abstract, "leaf is", "leaves are")
-        notes = [f"{abstract} abstract, and compared by shape and dtype only."] * bool(
-            self._abstract
-        )
+        notes = []
+        if self._abstract:
+            abstract = plural(self._abstract, "leaf is", "leaves are")
+            notes.append(f"{abstract} abstract, and compared by shape and dtype only.")
+        if self._by_name:
+            named = plural(self._by_name, "leaf is", "leaves are")
+            notes.append(f"{named} known by name only, as a saved function is, and compared so.")
         if self._borrowed:
             names = listing(self._borrowed, 3)
             notes.append(f"One tree lacks {names}, so the weight that it is tied to was compared.")
@@ -182,9 +198,12 @@ def _are_same(a: object, b: Any) -> bool:
         return False
     if type(a) is Branch or type(b) is Branch:
         return type(a) is type(b) and _described(a) == _described(b)
-    if (same := same_value(a, b)) is not None:
+    same = same_value(a, b)
+    if same is False or (same and function_id(a) is None):
         return same
     try:
+        if same:  # so far, only their names are
+            return same_function(a, b, diff) is not False
         if (x := inner_tensors(a)) and (y := inner_tensors(b)):
             return type(a) is type(b) and x[1] == y[1] and not diff(x[0], y[0])
         if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
@@ -216,7 +235,7 @@ def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
 
 def _entries(flat: Flat, other: Flat) -> Entries:
     """Leaves and empty nodes by path, less the containers that `other` has merely filled."""
-    entries = flat.by_path | flat.empty
+    entries = flat.by_path | flat.empty | text_entries(flat)
     waiting = [("", other.root)] if flat.empty else []
     while waiting:
         path, node = waiting.pop()
@@ -272,6 +291,8 @@ def _selected(old: object, new: object, where: Where) -> _Selection:
         for path, leaf in (*a.items(), *b.items())
         if (selector.takes_empty(path) if type(leaf) is Branch else selector.takes(path, leaf))
     }
+    if not taken and (a or b):
+        raise SelectorError("The selector takes no leaf of either tree, so nothing was compared.")
     a, b = ({p: x for p, x in side.items() if p in taken} for side in (a, b))
     return _Selection(a, b, [path for path in borrowed if path in taken], quantized)
 
@@ -336,8 +357,21 @@ def diff(
         *doubt_about(doubtful, turned),
         *(wrapper_note(olds, news, advise=not renamed) if removed and added else []),
         *([] if owners else why_unpaired(a, b)),
+        *_graph_note(a, b),
     ]
     return result
+
+
+def _graph_note(*sources: object) -> list[str]:
+    if all(isinstance(x, BranchSource) and getattr(x, "format", "") == "onnx" for x in sources):
+        return ["Only the weights were compared, and not the graphs of these ONNX models."]
+    return []
+
+
+def _is_template(entries: Entries) -> bool:
+    """Whether a tree is there for its shapes: all its arrays of several elements are abstract."""
+    found = (x for x in entries.values() if is_array(x) and not is_abstract(x))
+    return not any(is_deferred(x) or spec_of(x).size > 1 for x in found)
 
 
 @collector_paused()
@@ -350,6 +384,7 @@ def _note_changes(
 ) -> tuple[list[str], list[str]]:
     """Of the paths in both. Gives those that may be codes, and those that may be transposed."""
     doubtful, turned = [], []
+    of_shapes = functools.cache(lambda first: _is_template(olds if first else news))
     for path in (path for path in olds if path in news):
         x, y = olds[path], news[path]
         before = after = None
@@ -359,6 +394,8 @@ def _note_changes(
             if before != after or type(x) is not type(y):
                 reshaped = before.shown_shape != after.shown_shape
                 recast = _type_name(x, before) != _type_name(y, after)
+            if is_abstract(x) != is_abstract(y) and not reshaped and not of_shapes(is_abstract(x)):
+                change = Change()  # a weight that was never loaded, in a model that has the others
             if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
                 doubtful.append(path)
             if reshaped and before.shape == after.shape[::-1] and any(map(stored_type, (x, y))):
@@ -379,7 +416,11 @@ def _note_changes(
             result._before[path], result._after[path] = _described(x, before), _described(y, after)
         else:
             result._same += type(x) is not Branch
-        result._abstract += is_abstract(x) or is_abstract(y)
+            result._by_name += Unresolved in (type(x), type(y))
+        if change and is_abstract(x) != is_abstract(y):
+            (result._before if is_abstract(x) else result._after)[path] += ", abstract"
+        else:
+            result._abstract += is_abstract(x) or is_abstract(y)
     return doubtful, turned
 
 

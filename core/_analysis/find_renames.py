@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from .._arrays.dispatch import cell_of, is_abstract, is_array, reader, spec_of
 from .._arrays.grid import Box, Shape, cells
-from .._arrays.lazy import digest_of, is_deferred
+from .._arrays.lazy import is_deferred
 from .._arrays.memory import as_bytes, contiguous, same_bytes
 from .._arrays.spec import Array, Spec
 from .._tree.path_text import unquoted
+from .array_distance import stored_identity
 from .reduce import Reduction, reduce_all
 from .stats import recorded_stats
 
@@ -224,8 +225,8 @@ def find_renames(
         if not is_array(leaf):
             if (key := value_key(leaf)) is not None:
                 known[path] = _Value(1, key)
-        elif not is_deferred(leaf) and (digest := digest_of(leaf)) is not None:
-            known[path] = _fingerprint([spec_of(leaf)], digest)
+        elif not is_deferred(leaf) and (identity := stored_identity(leaf)) is not None:
+            known[path] = _fingerprint([spec_of(leaf)], identity)
     search.take(known)
     olds, news = _readable(removed, search.found), _readable(added, search.arrived)
     jobs = {path: (x,) for path, x in (_matchable(olds, news) | _matchable(news, olds)).items()}

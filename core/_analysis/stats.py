@@ -12,7 +12,7 @@ from typing import Any
 from .._arrays.dispatch import spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Shape
-from .._arrays.lazy import LazyArray, StatsCache, is_deferred, is_lazy, is_remote
+from .._arrays.lazy import LazyArray, StatsCache, has_values, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
@@ -162,6 +162,16 @@ def _known(job: Operands) -> tuple[LeafStats | None] | None:
     return (found,) if found else None
 
 
+def _known_to_be_there(job: Operands) -> tuple[LeafStats | None] | None:
+    """As `_known`, without a manifest's statistics, which outlive the chunks that they describe.
+
+    A cache's statistics count, since any change of the files drops them.
+    """
+    (leaf,) = job
+    cached = is_lazy(leaf) and leaf._stats_slot and leaf._digest is None
+    return _known(job) if cached or not has_numbers(leaf) or not has_values(leaf) else None
+
+
 def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
     return _from_record(specs[0], record(summary))
 
@@ -192,7 +202,7 @@ def download_for_stats(leaves: Iterable[object]) -> int:
 
 
 def _measured(
-    jobs: Mapping[str, Operands], executor: Executor | None
+    jobs: Mapping[str, Operands], executor: Executor | None, *, reading: bool = False
 ) -> dict[str, LeafStats | None]:
     """The statistics of each job's array. Those that have a cache go through it."""
     slots = {
@@ -206,7 +216,8 @@ def _measured(
         fresh.setdefault(cache, {})[key] = records[path]
     for cache, found in fresh.items():
         cache.keep(found)
-    return reduce_all(_STATISTICS, jobs, "statistics", executor)
+    how = replace(_STATISTICS, known=_known_to_be_there) if reading else _STATISTICS
+    return reduce_all(how, jobs, "statistics", executor)
 
 
 def leaf_stats(leaf: object) -> LeafStats | None:
@@ -280,9 +291,17 @@ def _gathered(owners: Mapping[str, str], results: Mapping[str, LeafStats | None]
 
 
 def stats(
-    tree: object, where: Where = None, *, axis: int | None = None, executor: Executor | None = None
+    tree: object,
+    where: Where = None,
+    *,
+    axis: int | None = None,
+    executor: Executor | None = None,
+    reading: bool = False,
 ) -> Stats:
-    """The statistics of the selected leaves of a live tree or an open checkpoint."""
+    """The statistics of the selected leaves of a live tree or an open checkpoint.
+
+    With `reading`, an array is read even if its checkpoint has recorded them.
+    """
     flat = Flat.of(tree)
     chosen = flat.select(where)
     if axis is not None:
@@ -290,4 +309,4 @@ def stats(
     firsts: dict[int, str] = {}
     owners = {flat.paths[i]: firsts.setdefault(flat.ties[i], flat.paths[i]) for i in chosen}
     jobs = {path: (flat.leaves[i],) for i, path in firsts.items()}
-    return _gathered(owners, _measured(jobs, executor))
+    return _gathered(owners, _measured(jobs, executor, reading=reading))

@@ -14,6 +14,7 @@ from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import MismatchError
 from ..storage._open.checkpoint import Checkpoint
+from ..storage._open.each_process import check_each, diff_each
 from ..storage._runs.trouble import check_run
 from ..storage._sources import reading, run_of
 
@@ -74,15 +75,17 @@ def diff(
     (['b'], 0.5)
     """
 
-    def compare(first: object, second: object) -> _diff.Diff:
+    def compare(first: object, second: object, where: Where) -> _diff.Diff:
         first, second = _informed(first, second), _informed(second, first)
         first = Remapped.of(first, rename) if rename else first
         return _diff.diff(
             first, second, where, atol=atol, rtol=rtol, executor=executor, renamed=bool(rename)
         )
 
-    options = storage_options
-    return reading(a, lambda x: reading(b, lambda y: compare(x, y), options, where), options)
+    def against(first: object) -> _diff.Diff:
+        return reading(b, lambda y: diff_each(first, y, where, compare), storage_options, where)
+
+    return reading(a, against, storage_options)
 
 
 def _informed(source: object, other: object) -> object:
@@ -101,7 +104,8 @@ def check(
     """A list of signs of trouble: NaN, Inf, dead or empty weights, outliers and huge values.
 
     A PyTorch model's gradients are checked too. For a whole run, the list starts where the trouble
-    began, and also has the leaves that stopped changing or whose norm jumped.
+    began, and also has the leaves that stopped changing or whose norm jumped. A leaf whose
+    values cannot be seen is a finding too, and so is a source with no array.
 
     Args:
         where: A selector for the leaves to check.
@@ -113,4 +117,4 @@ def check(
     """
     if (run := run_of(source, storage_options)) is not None:
         return check_run(run, where)
-    return reading(source, lambda tree: _check.check(tree, where), storage_options, where)
+    return reading(source, lambda tree: check_each(tree, where), storage_options, where)

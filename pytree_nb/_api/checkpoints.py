@@ -17,8 +17,10 @@ from ..storage._open.checkpoint import Checkpoint
 from ..storage._restore import restore as _restore
 from ..storage._restore.match import Request
 from ..storage._restore.plan import Plan
+from ..storage._runs.verify_run import Verified, verify_run
 from ..storage._save import save as _save
-from ..storage._sources import as_tree, is_path, is_saved, open_source, reading
+from ..storage._save.export import require_room_for_metadata
+from ..storage._sources import as_tree, is_path, is_saved, open_source, reading, run_of
 
 
 def save(
@@ -56,6 +58,8 @@ def save(
     """
     if is_path(tree) and not is_path(path):
         raise UsageError("The tree comes first, and then its path: save(tree, path).")
+    if metadata and is_path(path):
+        require_room_for_metadata(path)
     source = as_tree(tree, storage_options)
     if metadata is None and isinstance(source, Checkpoint):
         metadata = source.metadata or None
@@ -91,6 +95,7 @@ def restore(
     resize: bool = False,
     to: str | None = None,
     verify: bool = True,
+    process: int | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Any:
     """The tree that was saved: the same containers, keys, dtypes, ties and libraries.
@@ -107,6 +112,7 @@ def restore(
             values in the rest. It must have the same number of axes.
         to: "numpy", "jax" or "torch".
         verify: If False, bytes whose checksum is wrong are returned as they are.
+        process: For a save by several processes: take the values that this one had for itself.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
@@ -116,7 +122,7 @@ def restore(
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
     _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify, resize)
+    request = Request(like, where, rename, strict, cast, to, verify, resize, process=process)
     return reading(source, lambda tree: _restore.restore(tree, request), storage_options)
 
 
@@ -131,6 +137,7 @@ def plan(
     resize: bool = False,
     to: str | None = None,
     verify: bool = True,
+    process: int | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Plan:
     """What `restore` would do with the same arguments. No weights are read.
@@ -142,7 +149,7 @@ def plan(
     (['a'], ['c'], ['b'])
     """
     _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify, resize)
+    request = Request(like, where, rename, strict, cast, to, verify, resize, process=process)
     return _restore.plan(as_tree(source, storage_options), request)
 
 
@@ -166,10 +173,27 @@ def verify(
 ) -> None:
     """Read every byte. Raises `CorruptCheckpointError`, whose `paths` are the damaged leaves.
 
-    With an `executor`, its workers do the reading.
+    Of a whole run it reads every step, record and tag. The error then lists all the damage, and its
+    `steps` has the damaged leaves of each step. `RUN@REF` is one step. Another tool's file has none
+    of our checksums, so it is only read through.
+
+    With an `executor`, its workers read the arrays.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.save({"w": np.ones(2)}, "model.h5")
     >>> pt.verify("model.h5")
     """
-    reading(source, lambda tree: _verify.verify(open_source(tree), executor), storage_options)
+    verified(source, executor, storage_options)
+
+
+def verified(
+    source: object, executor: Executor | None = None, options: Mapping[str, object] | None = None
+) -> Checkpoint | Verified:
+    """`verify` for the magic and the command, which also say what was read."""
+
+    def one(tree: object) -> Checkpoint:
+        _verify.verify(checkpoint := open_source(tree), executor)
+        return checkpoint
+
+    run = run_of(source, options)
+    return reading(source, one, options) if run is None else verify_run(run, executor)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..core._analysis.table import Table
 from ..core._state.selector import Where
+from ..core._url_secrets import without_secrets
 from ..storage._errors import UsageError
 from ..storage._run import Run
 from ..storage._runs import history as _history
@@ -85,7 +86,8 @@ def _named(runs: object, storage_options: Mapping[str, object] | None) -> dict[s
         given = runs if isinstance(runs, list | tuple) else [runs]
         opened = [require_run(x, storage_options) for x in given]
         names = [
-            os.fsdecode(x) if is_path(x) else str(run) for x, run in zip(given, opened, strict=True)
+            without_secrets(os.fsdecode(x)) if is_path(x) else str(run)
+            for x, run in zip(given, opened, strict=True)
         ]
         named = list(zip(names, opened, strict=True))
     if not named or len(dict(named)) < len(named):

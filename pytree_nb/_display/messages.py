@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import os
 
-from ..core._runtime.text import listing
+from ..core._runtime.text import listing, plural
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.schemes import is_url
 from ..storage._runs.background import under_way
+from ..storage._runs.verify_run import Verified
 from ..storage._save.receipt import Receipt
 
 
-def verified(checkpoint: Checkpoint, name: str) -> str:
+def verdict(read: Checkpoint | Verified, name: str) -> str:
     """What a `verify` that raised nothing has shown."""
-    if checkpoint._checksummed:
-        return f"{name} is sound."
+    if isinstance(read, Checkpoint):
+        checksummed, counts = read._checksummed, []
+        name = name if read.step is None else f"Step {read.step} of {name}"
+    else:
+        parts = {"step": read.steps, "record": read.records, "tag": read.tags}
+        parts["other checkpoint"] = read.others
+        checksummed, counts = read.checksummed, [plural(n, x) for x, n in parts.items() if n]
+    covered = f": {', '.join(counts)}" if counts else ""
+    if checksummed:
+        return f"{name} is sound{covered}."
     return (
-        f"{name} can be read. Only that was checked: it is another tool's file, "
-        "without our checksums, so changed values can go unnoticed."
+        f"{name} can be read{covered}. Only that was checked: another tool's file "
+        "lacks our checksums, so changed values can go unnoticed."
     )
 
 
@@ -29,6 +38,8 @@ def left_behind(checkpoint: Checkpoint, *, step: bool = True, metrics: bool = Tr
     if metrics and checkpoint.metrics:
         pairs = ", ".join(f"{name}={value:g}" for name, value in checkpoint.metrics.items())
         parts.append(f"metrics ({pairs})")
+    if trees := checkpoint._contents.processes:
+        parts.append(f"values of the other processes ({listing(list(trees.paths), 3)})")
     return f"The copy does not keep the source's {' or '.join(parts)}." if parts else None
 
 

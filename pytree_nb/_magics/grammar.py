@@ -54,9 +54,11 @@ OPTIONS = {
     "--config-from": Option("SOURCE", "the model whose config and tokenizer files to carry over"),
     "--dtype": Option("DTYPE", "the dtype of the floats that are written"),
     "--max-shard-size": Option("SIZE", "the largest file, such as 2GB; by default 5GB"),
-    "--no-strict": Option("", "keep the template's value where a leaf does not match"),
+    "--no-strict": Option("", "go on though leaves do not match the template or the model"),
     "--cast": Option("", "convert to the template's dtypes"),
     "--to": Option("numpy|jax|torch", "the arrays' library", choices=("numpy", "jax", "torch")),
+    "--process": Option("N", "the values of this process, in a save by several"),
+    "--no-actions": Option("", "only look: no Map, Save, Restore or Compare"),
     "--no-verify": Option("", "skip the checksums"),
     "--dry-run": Option("", "say what would be loaded, and load nothing"),
     "--atol": Option("X", "ignore differences up to X"),
@@ -92,7 +94,9 @@ VERBS = {
         "state --where *kernel",
         ("--where", "--depth", "--stats", "--grad", "--rules", "--inverse", "-o"),
     ),
-    "browse": Verb("SOURCE [OTHER]", "the interactive browser", "runs/exp", ("--grad", "-o")),
+    "browse": Verb(
+        "SOURCE [OTHER]", "the interactive browser", "runs/exp", ("--grad", "--no-actions", "-o")
+    ),
     "map": Verb(
         "FUNCTION SOURCE...",
         "apply a function to each array",
@@ -121,13 +125,16 @@ VERBS = {
         "SOURCE FOLDER",
         "write a folder that from_pretrained loads",
         "model published --config-from hf://openai-community/gpt2",
-        ("--where", *RENAMING, "--config-from", "--dtype", "--max-shard-size", "--overwrite"),
+        (
+            *("--where", *RENAMING, "--config-from", "--dtype", "--max-shard-size"),
+            *("--overwrite", "--no-strict"),
+        ),
     ),
     "restore": Verb(
         "SOURCE",
         "read a checkpoint",
         "runs/exp@best --like state -o state",
-        ("--like", *MATCHING, "--dry-run", "-o"),
+        ("--like", *MATCHING, "--process", "--dry-run", "-o"),
     ),
     "diff": Verb(
         "SOURCE OTHER",
@@ -147,7 +154,7 @@ VERBS = {
     "check": Verb(
         "SOURCE", "NaN, Inf, dead weights and other trouble", "state", ("--where", "--grad", "-o")
     ),
-    "verify": Verb("SOURCE", "test every checksum of a checkpoint", "model.h5"),
+    "verify": Verb("SOURCE", "test every checksum of a checkpoint or a run", "model.h5"),
     "ls": Verb("", "the trees in the namespace", "", ("-o",)),
     "undo": Verb("", "take back the last -o or load in place", "", ("--force", "--forget")),
     "watch": Verb(

@@ -16,20 +16,31 @@ from ...core._runtime.progress import progress
 from ...core._runtime.threads import run_all
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
-from .._errors import CorruptCheckpointError, Damage, damaged, explained
+from .._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Damage,
+    ReplacedError,
+    StorageError,
+    damaged,
+    explained,
+)
 from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
 from .._native.stored_array import StoredArray, require_room
 from .._process.executor import run_on
 from .checkpoint import Checkpoint
+from .each_process import process_trees
 
 _SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
 
 
-def verify(checkpoint: Checkpoint, executor: Executor | None) -> None:
+def verify(checkpoint: Checkpoint, executor: Executor | None, *, advise: bool = True) -> None:
+    """Raise for all its damaged leaves. With `advise`, the error says how to restore the rest."""
     flat, place = Flat.of(checkpoint), checkpoint._contents.place
     checkpoint.metadata  # noqa: B018 - decoding it is the check
-    stored = [leaf for leaf in flat.leaves if isinstance(leaf, StoredArray)]
+    leaves = [x for tree in (flat, *process_trees(checkpoint)) for x in tree.by_path.items()]
+    stored = [leaf for _, leaf in leaves if isinstance(leaf, StoredArray)]
     entries = list({id(leaf): leaf._entry for leaf in stored}.values())
     found: dict[str, str] = {}
     with progress("verify", sum(entry.spec.nbytes for entry in entries) or None) as advance:
@@ -41,15 +52,24 @@ def verify(checkpoint: Checkpoint, executor: Executor | None) -> None:
             for reasons, share in zip(run_on(executor, calls), shares, strict=True):
                 found |= reasons
                 advance(sum(entry.spec.nbytes for entry in share))
-        reasons = {}
-        for path, leaf in flat.by_path.items():
+        reasons, unread = dict[str, str](), list[CheckpointError]()
+        for path, leaf in leaves:
             if isinstance(leaf, StoredArray):
-                reasons[path] = found.get(leaf._entry.name, "")
+                reasons[path] = reasons.get(path) or found.get(leaf._entry.name, "")
             elif isinstance(leaf, LazyArray):
-                reasons[path] = _read_through(leaf, advance)
+                try:
+                    reasons[path] = _read_through(leaf, advance)
+                except (ReplacedError, StorageError):
+                    raise
+                except CheckpointError as error:  # a placeholder must not hide the others' damage
+                    unread.append(error)
     if any(reasons.values()):
-        error = damaged(place, {path: reason for path, reason in reasons.items() if reason})
-        raise advised(error, error.paths, flat.paths, verb="restore the rest")
+        damage = damaged(place, {path: reason for path, reason in reasons.items() if reason})
+        if advise:
+            advised(damage, damage.paths, flat.paths, verb="restore the rest")
+        raise damage
+    if unread:
+        raise unread[0]
 
 
 def _shares(entries: list[Entry]) -> Iterator[list[Entry]]:

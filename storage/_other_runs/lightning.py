@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...core._arrays.lazy import is_lazy
@@ -20,13 +21,17 @@ from .._limits import MAX_BYTES
 from .._open.contents import read_contents
 from .._places.protocol import Readable, Version
 from .cache import Cache
-from .steps import Kind, Listing, Step, inside, labelled_step, last_name, of_several_runs
+from .steps import Kind, Listing, Step, Unlisted, inside, labelled_step, last_name, of_several_runs
 
 _SUFFIX, _FOLDER, _LOGS = ".ckpt", "checkpoints", "lightning_logs"
 _VERSION = re.compile(r"version_[0-9]+")
 _USUAL = re.compile(r"epoch=[0-9]+-step=[0-9]+\.ckpt")
 _LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _AGAIN = re.compile(r".*-v[0-9]+\.ckpt")  # its name for a file whose name was taken
+
+
+class _NotLightningError(CheckpointError):
+    """A sound file of another tool, which is no step of the run."""
 
 
 class _Watcher(NamedTuple):
@@ -57,7 +62,7 @@ class _File(NamedTuple):
     version: Version
     time: float | None
     record: _Record | None
-    error: str | None = None
+    error: CheckpointError | None = None
 
     def is_current(self) -> bool:
         return self.place.version() == self.version
@@ -90,7 +95,12 @@ class LightningFolder(Kind):
         return runs[0] if runs else None
 
     def listing(self) -> Listing:
-        tasks = (functools.partial(self._file, name) for name in _checkpoints(self._folder.names()))
+        unlisted: list[Unlisted] = []
+        return replace(self._listing(unlisted), unlisted=unlisted)
+
+    def _listing(self, unlisted: list[Unlisted]) -> Listing:
+        names = _checkpoints(self._folder.names())
+        tasks = (functools.partial(self._file, name, unlisted) for name in names)
         files = [file for file in run_all(tasks, self._folder.threads or 1) if file]
         by_step: dict[int, list[_File]] = {}
         for file in sorted(files, key=lambda file: file.time or 0):
@@ -99,6 +109,8 @@ class LightningFolder(Kind):
                 by_step.setdefault(number, []).append(file)
             else:
                 warn(f"{file.place} is left out of the run: {file.error}")
+                if file.error and not isinstance(file.error, _NotLightningError):
+                    unlisted.append(Unlisted(file.error))
         sound = [x for n in sorted(by_step) for x in by_step[n] if x.record]
         watchers = sound[-1].record.watchers if sound and sound[-1].record else []
         logged, bests = _logged(self._logs), [x.best for x in watchers]
@@ -112,8 +124,8 @@ class LightningFolder(Kind):
         metric, mode, best, _ = watchers[0]
         return Listing(steps, best, rule=(metric, mode) if mode else None)
 
-    def _file(self, name: str) -> _File | None:
-        place = inside(self._folder, name)
+    def _file(self, name: str, unlisted: list[Unlisted] | None = None) -> _File | None:
+        place = inside(self._folder, name, unlisted, labelled_step(name))
         if place is None or (version := place.version()) is None:
             return None
         time, cache = place.written_at(), Cache((place, f"lightning {name}"), [place])
@@ -124,7 +136,7 @@ class LightningFolder(Kind):
                 if place.version() == version:
                     cache.keep({"": fields})
         except CheckpointError as error:
-            return _File(name, place, version, time, None, str(error)) if place.version() else None
+            return _File(name, place, version, time, None, error) if place.version() else None
         step, metrics, logged, watchers = fields
         record = _Record(step, metrics, logged, [_Watcher(*x) for x in watchers])
         return _File(name, place, version, time, record)
@@ -163,12 +175,9 @@ def _step(
     sound = [x for x in files if x.record]
     best = [x for x in sound if x.name in bests]
     chosen = (best or [x for x in named if x.record] or sound or files)[-1]
-    if len(files) > 1 and any(_AGAIN.fullmatch(x.name) for x in files):
-        warn(
-            f"Step {number} is in {listing([x.name for x in files])}, which may be of different "
-            f"runs. It is read from {chosen.place}."
-        )
-        sound = [chosen] * bool(chosen.record)
+    rivals: tuple[Readable, ...] = ()
+    if any(_AGAIN.fullmatch(x.name) for x in files):  # by a second callback, or by a second run
+        rivals, sound = tuple(x.place for x in sound if x is not chosen), []
     records = [x.record for x in (*sound, chosen) if x.record]
     metrics = {key: x for record in records for key, x in record.metrics.items()}
     if chosen.record and chosen.record.logged:
@@ -176,9 +185,9 @@ def _step(
     order = sorted(metrics, key=lambda name: name == "epoch")
     tags = tuple(x.name.removesuffix(_SUFFIX) for x in files if x not in named)
     metrics = {name: metrics[name] for name in order}
-    return Step(
-        chosen.place, chosen.name, chosen.time, metrics, tags, chosen.is_current, chosen.error
-    )
+    step = Step(chosen.place, chosen.name, chosen.time, metrics, tags, chosen.is_current)
+    error = str(chosen.error) if chosen.error else None
+    return replace(step, error=error, beside=lambda: [x.place for x in files], rivals=rivals)
 
 
 def _parts(node: object) -> dict[str, object]:
@@ -198,7 +207,7 @@ def _record_in(tree: object, name: str) -> _Record:
     top = _parts(tree)
     step, epoch = top.get("global_step"), top.get("epoch")
     if type(step) is not int or step < 0 or "state_dict" not in top:
-        raise CheckpointError("it lacks the global_step and state_dict that Lightning writes.")
+        raise _NotLightningError("it lacks the global_step and state_dict that Lightning writes.")
     metrics: dict[str, float] = {"epoch": epoch} if type(epoch) is int else {}
     watchers = []
     for key, node in _parts(top.get("callbacks")).items():

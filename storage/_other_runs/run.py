@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+from ...core._analysis.diff import diff
 from ...core._arrays.lazy import is_lazy
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
-from .._errors import MissingError, explained
+from .._errors import CheckpointError, MissingError, explained
 from .._foreign.detect import folder_format
+from .._open.checkpoint import Checkpoint
 from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable
 from .._runs.arguments import Best
@@ -52,6 +55,23 @@ class OtherRun(Run):
 
     def steps(self) -> list[int]:
         return sorted(self._listed().steps)
+
+    def latest_step(self, steps: list[int]) -> int | None:
+        highest = max(steps, default=None)
+        later = [x for x in self._last.unlisted if x.step is None or x.step > (highest or 0)]
+        if highest is None or not (later or self._last.is_mixed):
+            return highest
+        why = later[0].error if later else "It holds steps of more than one run."
+        raise CheckpointError(
+            f"The latest step of {self} cannot be told. Ask for one by its number; the highest "
+            f"that is listed is {highest}. {why}"
+        )
+
+    def unlisted(self) -> list[CheckpointError]:
+        return [x.error for x in self._last.unlisted]
+
+    def beside(self, step: int) -> Iterable[Readable]:
+        return self._step(step).beside()
 
     def _best_of(self, listing: Listing) -> int | None:
         if self.best_asked:
@@ -99,6 +119,8 @@ class OtherRun(Run):
         found = self._step(step)
         contents = _with_cache(read_contents(found.place))
         with explained("read", self):
+            for rival in found.rivals:
+                _require_same(step, contents, rival)
             if not found.is_current():  # such as last.ckpt, which may now be a later step
                 raise MissingError(f"Step {step} of {self} was replaced while it was opened.")
         return replace(contents, time=found.time, metrics=found.metrics or contents.metrics)
@@ -107,6 +129,19 @@ class OtherRun(Run):
         if self._folder is None or folder_format(self._folder) is None:
             return None
         return _with_cache(read_contents(self._folder))
+
+
+def _require_same(step: int, contents: Contents, rival: Readable) -> None:
+    """Raise unless another file of this step holds the same weights. The answer is cached."""
+    cache = Cache((rival, "same weights"), [contents.place, rival])
+    if (same := cache.get("")) is None:
+        trees = Checkpoint(contents), Checkpoint(read_contents(rival))
+        cache.keep({"": (same := not diff(*trees, "state_dict"))})
+    if not same:
+        raise CheckpointError(
+            f"Both {contents.place} and {rival} are step {step}, and their weights differ, so they "
+            "are of different runs. Open one by its name, or pass pt.open_run one run's files."
+        )
 
 
 def _with_cache(contents: Contents) -> Contents:

@@ -5,13 +5,26 @@ from __future__ import annotations
 import functools
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 from ...core._runtime.threads import run_all
 from .._errors import CheckpointError, Damage, Refusal
 from .._foreign.files import read_json
 from .._places.file_range import FileRange
 from .._places.protocol import Readable
-from .steps import LABEL, NUMBER, Kind, Listing, Step, add_step, inside, labelled_step, numbers_in
+from .steps import (
+    LABEL,
+    NUMBER,
+    Kind,
+    Listing,
+    Step,
+    Unlisted,
+    add_step,
+    checkpoints_in,
+    inside,
+    labelled_step,
+    numbers_in,
+)
 
 _NUMBERED = re.compile(
     rf"(?i)(?:[a-z_-]*?(?:step|iter|iteration|checkpoint|ckpt|epoch)[-_=]?)?{NUMBER}"
@@ -50,14 +63,15 @@ class StepFolders(Kind):
 
     def listing(self) -> Listing:
         numbers = {x: n for x in self._folder.names() if (n := _number(x)) is not None}
-        tasks = (functools.partial(self._step, name) for name in numbers)
+        unlisted: list[Unlisted] = []
+        tasks = (functools.partial(self._step, name, unlisted) for name in numbers)
         steps: dict[int, Step] = {}
         for step in filter(None, run_all(tasks, self._folder.threads or 1)):
             add_step(steps, numbers[step.name], step)
-        return Listing(steps)
+        return Listing(steps, unlisted=unlisted)
 
-    def _step(self, name: str) -> Step | None:
-        if (place := inside(self._folder, name)) is None:
+    def _step(self, name: str, unlisted: list[Unlisted]) -> Step | None:
+        if (place := inside(self._folder, name, unlisted, _number(name))) is None:
             return None
         for mark in _TOOLS[self.title]:
             if version := place.version(mark):
@@ -67,7 +81,9 @@ class StepFolders(Kind):
                 time = nanoseconds / 1e9 if nanoseconds else place.written_at(mark)
                 is_current = functools.partial(lambda x, v: place.version(x) == v, mark, version)
                 weights = place.child(mark.removesuffix("/.metadata")) if "/." in mark else place
-                return Step(weights, name, time, metrics, is_current=is_current)
+                step = Step(weights, name, time, metrics, is_current=is_current)
+                others = functools.partial(checkpoints_in, place)
+                return step if weights is place else replace(step, beside=others)
         return None
 
 

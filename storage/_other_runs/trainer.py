@@ -6,11 +6,12 @@ import functools
 import itertools
 import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...core._runtime.threads import run_all
-from .._errors import CheckpointError, Damage, Refusal
+from .._errors import CheckpointError, CorruptCheckpointError, Damage, Refusal
 from .._foreign.detect import folder_format
 from .._foreign.files import read_json
 from .._places.file_range import FileRange
@@ -20,7 +21,9 @@ from .steps import (
     Kind,
     Listing,
     Step,
+    Unlisted,
     add_step,
+    checkpoints_in,
     inside,
     last_name,
     numbers_in,
@@ -58,8 +61,12 @@ class TrainerFolder(Kind):
         return TrainerFolder(folder) if any(folder.has(f"{x}/{_STATE}") for x in steps) else None
 
     def listing(self) -> Listing:
+        unlisted: list[Unlisted] = []
+        return replace(self._listing(unlisted), unlisted=unlisted)
+
+    def _listing(self, unlisted: list[Unlisted]) -> Listing:
         names = [name for name in self._folder.names() if _FOLDER.fullmatch(name)]
-        tasks = (functools.partial(self._step, name) for name in names)
+        tasks = (functools.partial(self._step, name, unlisted) for name in names)
         steps: dict[int, Step] = {}
         for step in filter(None, run_all(tasks, self._folder.threads or 1)):
             add_step(steps, int(step.name.rpartition("-")[2]), step)
@@ -70,18 +77,21 @@ class TrainerFolder(Kind):
                 return of_several_runs(self._folder, steps, earlier, later)
         if not sound:
             return Listing(steps, None, f"has no {_STATE} that can be read")
-        best = sound[-1][2]
+        name, _, best = sound[-1]
+        if name != (last := steps[max(steps)].name):  # an earlier record's best may be outdated
+            return Listing(steps, None, f"names its best step in {last}/{_STATE}, which is damaged")
         return Listing(steps, best, "names no best step, since metric_for_best_model was not set")
 
-    def _step(self, name: str) -> Step | None:
-        place = inside(self._folder, name)
-        record = place and inside(place, _STATE)
+    def _step(self, name: str, unlisted: list[Unlisted]) -> Step | None:
+        number = int(name.rpartition("-")[2])
+        place = inside(self._folder, name, unlisted, number)
+        record = place and inside(place, _STATE, unlisted, number)
         if place is None or record is None or (file := FileRange.whole(record)) is None:
             return None
         state = self._states.get(name)
         if state is None or state.version != file.version:
             try:
-                state = _state_in(file, int(name.rpartition("-")[2]))
+                state = _state_in(file, number)
             except (CheckpointError, Damage, Refusal, ValueError, RecursionError):
                 # The record is half written or spoilt. The weights before it are whole.
                 state = _State(file.version, {})
@@ -89,7 +99,14 @@ class TrainerFolder(Kind):
         sharded = place.has(f"{_SHARDED}/.metadata") and folder_format(place) is None
         is_current: Callable[[], bool] = functools.partial(_is_at, file)
         weights = place.child(_SHARDED) if sharded else place
-        return Step(weights, name, file.place.written_at(), state.metrics, is_current=is_current)
+        time, beside = file.place.written_at(), functools.partial(_beside, place, state)
+        return Step(weights, name, time, state.metrics, is_current=is_current, beside=beside)
+
+
+def _beside(place: Readable, state: _State) -> Iterator[Readable]:
+    yield from checkpoints_in(place)
+    if state.lines is None:
+        raise CorruptCheckpointError(f"{place.child(_STATE)} is damaged.")
 
 
 def _is_at(file: FileRange) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 
@@ -16,13 +17,18 @@ from ...core._analysis.stats import (
     stats,
 )
 from ...core._analysis.table import Column, Record, Table
-from ...core._runtime.text import format_path, plural
+from ...core._analysis.unmeasured import inner_arrays, why_unchecked
+from ...core._arrays.dispatch import is_abstract
+from ...core._runtime.text import format_path, listing, plural, printable
 from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.flat import Flat
-from ...core._state.selector import Selector, Where
+from ...core._state.leaving_out import advised
+from ...core._state.selector import Selector, SelectorError, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
 from .._native.record_file import as_figures
+from .._open.checkpoint import Checkpoint
+from .._open.each_process import process_trees
 from .._places.schemes import is_url
 from .glance import Glances
 from .onset import first_in_records
@@ -36,17 +42,17 @@ _HISTORY = (Column("path", format_path, left=True), Column("step"), *FIGURE_COLU
 
 def measured(
     run: Run, steps: list[int], selector: Selector, unread: dict[int, str]
-) -> Iterator[tuple[int, Flat, Stats]]:
+) -> Iterator[tuple[int, Checkpoint, Stats]]:
     """Each readable step with its statistics. One that is deleted meanwhile is passed over."""
     for step in steps:
         try:
-            flat = Flat.of(open_listed(run, step))
-            found = stats(flat, selector.takes)
+            checkpoint = open_listed(run, step)
+            found = stats(checkpoint._flat, selector.takes)
         except (CheckpointError, OSError) as error:
             if step in run.steps():
                 unread[step] = str(error)
         else:
-            yield step, flat, found
+            yield step, checkpoint, found
 
 
 def _selected(
@@ -54,30 +60,33 @@ def _selected(
     steps: list[int],
     selector: Selector,
     records: Records | None,
+    unread: dict[int, str],
     whole: bool = True,
     also: Iterable[list[str]] = (),
-) -> Iterator[tuple[int, Flat, Stats]]:
+) -> Iterator[tuple[int, Checkpoint, Stats]]:
     """Each step's tree. A selector need match in only one step or record, as trees can grow.
 
     It may `also` match in the paths of steps that were read in another way.
     """
     seen = dict.fromkeys(itertools.chain(records.paths() if records else (), *also))
-    unread: dict[int, str] = {}
-    for step, reason in records.unread.items() if records else ():
-        warn(f"A record of step {step} cannot be read, and is left out: {reason}")
-    for step, flat, found in measured(run, steps, selector, unread):
-        seen |= dict.fromkeys([*flat.paths, *flat.empty])
-        _warn_of(unread)
-        yield step, flat, found
-    _warn_of(unread)
-    if seen and whole:
+    for step, checkpoint, found in measured(run, steps, selector, unread):
+        seen |= dict.fromkeys([*checkpoint._flat.paths, *checkpoint._flat.empty])
+        yield step, checkpoint, found
+    if seen and whole and not unread:
         selector.require_matches(list(seen))
 
 
-def _warn_of(unread: dict[int, str]) -> None:
-    while unread:
-        step, reason = unread.popitem()
-        warn(f"Step {step} cannot be read, and is left out: {reason}")
+def _gaps(
+    run: Run, records: Records | None, unread: Mapping[int, str], until: float = math.inf
+) -> list[tuple[str, str]]:
+    """What cannot be read and may come before the step `until`, each with the reason."""
+    parts = {"A record of step": records.unread if records else {}, "Step": unread}
+    return [
+        (f"{what} {step} cannot be read", reason)
+        for what, found in parts.items()
+        for step, reason in sorted(found.items())
+        if step <= until
+    ] + [("A file that may be a step cannot be read", str(error)) for error in run.unlisted()]
 
 
 def weight_of(path: str) -> str | None:
@@ -111,7 +120,8 @@ def history(run: Run, where: Where = None) -> Table:
     quick = dict(zip(saved, run_all(tasks, TRANSFERS if is_url(run.path) else 1), strict=True))
     seen = {id(x[0]): x[0] for x in quick.values() if x}.values()
     left = [step for step, x in quick.items() if x is None]
-    opened = ((n, x) for n, _, x in _selected(run, left, selector, records, also=seen))
+    unread: dict[int, str] = {}
+    opened = ((n, x) for n, _, x in _selected(run, left, selector, records, unread, also=seen))
     for step, found in heapq.merge(
         ((n, x[1]) for n, x in quick.items() if x), opened, key=itemgetter(0)
     ):
@@ -123,27 +133,81 @@ def history(run: Run, where: Where = None) -> Table:
         for row in rows:
             row.setdefault(_RATIO.key, None)
     title = f"{plural(len(by_path), 'array')} over {plural(len(steps), 'step')} of {run.path}"
-    return Table(_HISTORY, rows, title)
+    notes = [f"{what}, and is left out: {why}" for what, why in _gaps(run, records, unread)]
+    for note in notes:
+        warn(note)
+    return Table(_HISTORY, rows, title, notes)
 
 
 def histories(runs: Mapping[str, Run], where: Where = None) -> Table:
     """The histories of several runs, one after another. Each record names its run."""
-    rows = [{"run": name, **row} for name, run in runs.items() for row in history(run, where)]
+    tables = {name: history(run, where) for name, run in runs.items()}
+    rows = [{"run": name, **row} for name, table in tables.items() for row in table]
+    notes = [f"{name}: {note}" for name, table in tables.items() for note in table._notes]
     title = f"{plural(len({row['path'] for row in rows}), 'array')} of {plural(len(runs), 'run')}"
-    return Table([Column("run", str, left=True), *_HISTORY], rows, title)
+    return Table([Column("run", str, left=True), *_HISTORY], rows, title, notes)
+
+
+def _suspects(run: Run) -> list[int]:
+    """The steps that may hold NaN or Inf, by the counts that were recorded with them."""
+    summaries = run.summaries()
+    clean = [x.step for x in summaries if x.nonfinite == 0 and not x.error]
+    trusted = set(clean) if clean and _is_all_counted(run, clean[-1]) else set()
+    return [x.step for x in summaries if x.step not in trusted]
+
+
+def _is_all_counted(run: Run, step: int) -> bool:
+    """Whether a step's tree has no special arrays, objects or values of other processes."""
+    try:
+        checkpoint = open_listed(run, step)
+        leaves = checkpoint._flat.leaves
+    except (CheckpointError, OSError):
+        return False
+    if checkpoint._contents.processes:
+        return False
+    return not any(inner_arrays(x) is not None or why_unchecked(x) for x in leaves)
+
+
+def _require_checked(run: Run, step: int, flat: Flat, taken: list[str], where: Where) -> None:
+    leaves = {path: flat.by_path[path] for path in taken}
+    reasons = {
+        k: why for k, x in leaves.items() if not is_abstract(x) and (why := why_unchecked(x))
+    }
+    if reasons:
+        shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 5)
+        text = f"Step {step} of {run} may hold NaN or Inf that cannot be seen, in {shown}."
+        raise advised(CheckpointError(printable(text)), reasons, flat.paths, where=where)
 
 
 def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | None:
-    """The first step in which `check` would find NaN or Inf, and the paths at which it would."""
-    if where is None:
-        steps = [x.step for x in run.summaries() if x.nonfinite != 0 or x.error]
-    else:  # any step may be the one in which the selector matches
-        steps = run.steps()
+    """The first step in which `check` would find NaN or Inf, and the paths at which it would.
+
+    It is an error if something that could not be looked at may hold an earlier one.
+    """
+    # With a selector, any step may be the one in which it matches.
+    steps = _suspects(run) if where is None else run.steps()
     selector, records = Selector(where), run.records()
-    recorded = first_in_records(records, selector) if records else None
-    steps = [step for step in steps if recorded is None or step <= recorded[0]]
-    for step, flat, found in _selected(run, steps, selector, records, recorded is None):
-        if paths := troubling_paths(flat, selector, found):
-            earlier = recorded[1] if recorded and recorded[0] == step else []
-            return step, list(dict.fromkeys([*earlier, *paths]))
-    return recorded
+    first = first_in_records(records, selector) if records else None
+    steps = [step for step in steps if first is None or step <= first[0]]
+    unread: dict[int, str] = {}
+    took_any = bool(records and records.taken)
+    for step, checkpoint, found in _selected(run, steps, selector, records, unread, first is None):
+        paths = troubling_paths(flat := checkpoint._flat, selector, found)
+        paths += (x for tree in process_trees(checkpoint) for x in troubling_paths(tree, selector))
+        if paths:
+            earlier = first[1] if first and first[0] == step else []
+            first = step, list(dict.fromkeys([*earlier, *paths]))
+            break
+        others = [k for k, x in flat.by_path.items() if k not in found and selector.takes(k, x)]
+        _require_checked(run, step, flat, others, where)
+        took_any |= bool(found or others)
+    if gaps := _gaps(run, records, unread, first[0] - 1 if first else math.inf):
+        rest = f"the first is in step {first[0]}" if first else "there is none"
+        raise CheckpointError(
+            f"The first NaN or Inf in {run} cannot be told. In what can be read, {rest}. "
+            "pt.check lists all findings, and what cannot be read."
+            + "".join(f"\n  {what}: {reason}" for what, reason in gaps[:10])
+        )
+    if where is not None and first is None and not took_any and (steps or records):
+        raise SelectorError(f"The selector takes no leaf of any step of {run}.")
+    return first

@@ -7,16 +7,18 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core._analysis import name_heuristics as roles
-from ...core._analysis.check import Finding, Findings, check, is_weight
-from ...core._analysis.nonfinite import troubling_paths
+from ...core._analysis.check import Finding, Findings, check, is_weight, nothing_checked
+from ...core._analysis.nonfinite import troubling_in, troubling_paths
 from ...core._analysis.oddities import is_matrix
-from ...core._analysis.stats import LeafStats
+from ...core._analysis.stats import LeafStats, Stats
 from ...core._arrays.grid import Shape
 from ...core._arrays.lazy import digest_of, is_lazy
 from ...core._runtime.text import format_number, plural
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector, Where
+from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
+from .._open.each_process import check_each
 from .history import measured
 from .onset import of_records
 from .protocol import Run
@@ -76,14 +78,19 @@ def jump(
 
 
 def check_run(run: Run, where: Where = None) -> Findings:
-    """Those of the last step that can be read, of the records, and of the steps together."""
+    """Those of the last step that can be read, of the records, and of the steps together.
+
+    The last step's arrays are read. Of the earlier steps, recorded statistics are enough.
+    """
     selector, records = Selector(where), run.records()
     recorded, paths = of_records(records, selector) if records else ([], [])
     courses: dict[str, _Course] = {}
     unread: dict[int, str] = {}
-    bad: dict[str, int] = {}  # the step since which a leaf has held NaN or Inf
+    bad: dict[str, Finding] = {}  # the NaN or Inf that each leaf has held since some step
+    passed: dict[str, Finding] = {}  # the first that a later step is rid of
     steps, last = run.steps(), None
-    for step, last, found in measured(run, steps, selector, unread):
+    for step, checkpoint, found in measured(run, steps, selector, unread):
+        last = checkpoint._flat
         earlier, courses = courses, {}
         for path, now in found.items():
             if path in found._tied:
@@ -94,12 +101,15 @@ def check_run(run: Run, where: Where = None) -> Findings:
                 course.jump = course.jump or _jump(path, course, step, now)
                 course.advance(step, now, digest)
             courses[path] = course = course or _Course(step, now, digest, step, not now.l2)
-        bad = {path: bad.get(path, step) for path in troubling_paths(last, selector, found)}
-    findings = [Finding("", "unreadable", reason, step) for step, reason in unread.items()]
+        held = troubling_paths(last, selector, found)
+        for path in bad.keys() - set(held) - passed.keys():
+            passed[path] = replace(bad[path], message=f"{bad[path].message} until step {step}")
+        bad = {path: bad.get(path) or _nonfinite(path, found, step) for path in held}
+    findings = [Finding("", "unreadable", reason, n) for n, reason in unread.items()]
+    findings += (Finding("", "unreadable", str(error)) for error in run.unlisted())
+    findings += sorted(passed.values(), key=lambda finding: finding.path)
     if last is not None:
-        for finding in check(last, selector.takes if records else where):
-            dated = finding.kind in ("nan", "inf")
-            findings.append(replace(finding, step=bad.get(finding.path)) if dated else finding)
+        findings += _of_last(checkpoint, selector.takes if records else where, bad)
         findings += _over_time(last, courses)
     findings += _of_final_model(run, where, findings)
     if records:
@@ -110,7 +120,29 @@ def check_run(run: Run, where: Where = None) -> Findings:
     onsets = sorted((x for x in findings if x.kind in _SPREADING), key=_by_step)
     checked = f"{plural(len({*courses, *paths}), 'array')} over {plural(len(steps), 'step')}"
     others = [x for x in findings if x.kind not in _SPREADING]
+    if not findings and not courses and not paths:
+        others.append(
+            nothing_checked(where) if steps else Finding("", "unchecked", run.why_empty())
+        )
     return Findings(onsets + others, checked, _beginning(onsets))
+
+
+def _nonfinite(path: str, found: Stats, step: int) -> Finding:
+    if path in found and not troubling_in(path, found[path])[0]:
+        return Finding(path, "inf", "it holds Inf", step)
+    return Finding(path, "nan", "it holds NaN", step)
+
+
+def _of_last(last: Checkpoint, where: Where, bad: dict[str, Finding]) -> list[Finding]:
+    """The findings of the last step, each NaN and Inf with the step since which it is there."""
+    try:
+        found = check_each(last, where, alone=False)
+    except CheckpointError as error:
+        return [Finding("", "unreadable", str(error), last.step), *bad.values()]
+    return [
+        replace(x, step=bad[x.path].step) if x.kind in ("nan", "inf") and x.path in bad else x
+        for x in found
+    ]
 
 
 def _by_step(finding: Finding) -> tuple[float, bool]:
@@ -132,7 +164,7 @@ def _of_final_model(run: Run, where: Where, known: list[Finding]) -> list[Findin
     if (final := run.final_model()) is None:
         return []
     seen = {(x.path, x.kind) for x in known}
-    found = check(Checkpoint(final), Selector(where).takes)
+    found = check(Checkpoint(final), Selector(where).takes, alone=False)
     return [
         replace(x, message=f"{x.message}, in {final.file} beside the steps")
         for x in found

@@ -106,10 +106,23 @@ def test_verify_exits_with_1_and_lists_every_damaged_leaf():
 
 
 def test_verify_claims_no_more_than_it_checked(store):
-    assert run("verify", "runs/exp").stdout == "Step 2 of runs/exp is sound.\n"
+    assert run("verify", "runs/exp@latest").stdout == "Step 2 of runs/exp@latest is sound.\n"
     save_file({"x": W}, "m.safetensors")
     done = run("verify", "m.safetensors")
-    assert done.returncode == 0 and "without our checksums" in done.stdout
+    assert done.returncode == 0 and "lacks our checksums" in done.stdout
+
+
+def test_one_prefix_cannot_get_two_new_names():
+    done = run("convert", "a.h5", "b.h5", "--rename", "layer=a", "--rename", "layer=b")
+    assert (done.returncode, os.path.exists("b.h5")) == (2, False)
+
+
+def test_an_export_that_does_not_fit_its_model_needs_the_flag_that_the_error_names():
+    pt.export({"a.weight": W, "b.weight": W + 1}, "base", config_from={"model_type": "x"})
+    refused = run("export", "base", "out", "--where", "a")
+    assert (refused.returncode, refused.stderr.split()[-1]) == (2, "--no-strict.")
+    assert run("export", "base", "out", "--where", "a", "--no-strict").returncode == 0
+    assert list(pt.open("out")) == ["a.weight"]
 
 
 def test_a_damaged_manifest_is_a_finding_of_verify_and_a_failure_of_other_verbs():

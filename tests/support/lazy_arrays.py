@@ -7,15 +7,16 @@ from pytree_nb.core._arrays.spec import Spec
 
 
 class Counted(LazyArray):
-    def __init__(self, values, *, cell=None, digest=None, recorded=None):
+    def __init__(self, values, *, cell=None, digest=None, recorded=None, files=None):
         self.values = np.asarray(values)
         self.reads = []
-        self.given = cell, digest, recorded
+        self.given = cell, digest, recorded, files
 
     _spec = property(lambda self: Spec(self.values.shape, self.values.dtype))
     _cell = property(lambda self: self.given[0])
     _digest = property(lambda self: self.given[1])
     _recorded_stats = property(lambda self: self.given[2])
+    _files = property(lambda self: self.given[3])
 
     def _reader(self):
         def read(box):

@@ -6,11 +6,11 @@ import os
 
 from ..._api import analysis, checkpoints, runs, transforms
 from ..._display import show as views
-from ..._display.messages import verified
+from ..._display.messages import verdict
 from ..._namespace.mistake import Mistake
 from ..._widget import browse as browse_sources
 from ...core._tree.branch import BranchSource
-from ...storage._places.protocol import without_secrets
+from ...core._url_secrets import without_secrets
 from ...storage._sources import is_path, is_saved
 from ..call import Call, say
 
@@ -24,14 +24,12 @@ def show(call: Call) -> object:
 
 
 def browse(call: Call) -> object:
-    sources = call.sources()
-    names = [
-        repr(os.fspath(source)) if is_path(source) else word
-        for source, word in zip(sources, call.command.words, strict=True)
-    ]
+    sources, names = call.sources(), call.command.words
     other_name = names[1] if len(names) > 1 else None
-    grad = "--grad" in call.command
-    return call.report(browse_sources(*sources, name=names[0], other_name=other_name, grad=grad))
+    grad, actions = "--grad" in call.command, False if "--no-actions" in call.command else None
+    return call.report(
+        browse_sources(*sources, name=names[0], other_name=other_name, grad=grad, actions=actions)
+    )
 
 
 def diff(call: Call) -> object:
@@ -63,8 +61,4 @@ def verify(call: Call) -> None:
             f"{name} is in memory, and verify tests a saved checkpoint. "
             f"To look for NaN and other trouble: %pytree check {name}"
         )
-    checkpoint = checkpoints.open(source)
-    checkpoints.verify(checkpoint)
-    if checkpoint.step is not None:  # a bare store means one step, and not all
-        name = f"Step {checkpoint.step} of {name}"
-    say(verified(checkpoint, name))
+    say(verdict(checkpoints.verified(source), name))

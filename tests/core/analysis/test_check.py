@@ -1,3 +1,4 @@
+import logging
 import math
 
 import flax.linen as nn
@@ -48,7 +49,7 @@ def test_overflow_is_reported_exactly_when_numpy_overflows(value):
         assert bool(check(values)) == np.isinf(values.astype("f2")).any()
 
 
-def test_counters_masks_and_what_has_no_values_are_no_findings():
+def test_counters_masks_and_what_holds_no_floats_are_no_findings():
     tree = {
         "ids": np.zeros((2, 2), "i8"),
         "tokens_seen": np.int64([10**9, 10**9]),
@@ -59,7 +60,9 @@ def test_counters_masks_and_what_has_no_values_are_no_findings():
         "phases": np.exp(1j * np.arange(4) * np.pi),
         "empty": np.zeros((0, 3)),
         "key": jax.random.key(0),
-        "abstract": jax.ShapeDtypeStruct((2, 2), "f4"),
+        "generator": np.random.default_rng(0),
+        "activation": jax.nn.relu,
+        "log": logging.getLogger(),
         "name": "run",
         "keras": {"vars": {"1": np.zeros(3), "2": np.ones(3)}},
         "stacked": {"bias": np.zeros((3, 4)), "scale": np.ones((3, 4))},

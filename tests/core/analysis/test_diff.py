@@ -1,4 +1,5 @@
 import collections
+import functools
 import gc
 import math
 import sys
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from lazy_arrays import Counted
 
+import pytree_nb as pt
 from pytree_nb.core._analysis.diff import diff
 from pytree_nb.core._state.selector import SelectorError
 
@@ -211,9 +213,9 @@ def test_abstract_arrays_are_compared_by_shape_and_dtype():
     assert diff(template, {"c": np.ones(2, "f4")}).added == ["c"]
 
 
-def test_equal_digests_mean_no_read_but_one_to_see_that_a_moved_array_varies():
+def test_the_same_files_mean_no_read_but_one_to_see_that_a_moved_array_varies():
     def tree(prefix):
-        arrays = {name: Counted(np.arange(3.0), digest=name) for name in "abc"}
+        arrays = {name: Counted(np.arange(3.0), digest=name, files=name) for name in "abc"}
         return {"still": arrays.pop("a"), prefix: arrays}, arrays
 
     (a, olds), (b, news) = tree("old"), tree("new")
@@ -221,6 +223,56 @@ def test_equal_digests_mean_no_read_but_one_to_see_that_a_moved_array_varies():
     assert (found.changed, found.renamed) == ({}, {"old/b": "new/b", "old/c": "new/c"})
     leaves = [a["still"], b["still"], *olds.values(), *news.values()]
     assert [len(leaf.reads) for leaf in leaves] == [0, 0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("files", [(None, None), ("one", "another")])
+def test_equal_digests_of_other_files_prove_nothing(files):
+    a, b = (Counted(np.arange(3.0) + i, digest="same", files=x) for i, x in enumerate(files))
+    assert list(diff([a], [b]).changed) == ["0"]
+    assert diff({"old": a}, {"new": b}).renamed == {}
+
+
+def test_a_weight_without_values_among_loaded_ones_is_a_change():
+    loaded = {"a": torch.ones(2), "b": torch.ones(2)}
+    partly = loaded | {"b": torch.ones(2, device="meta")}
+    for found in (diff(loaded, partly), diff(partly, loaded)):
+        assert list(found.changed) == ["b"]
+        assert "float32[2], abstract" in repr(found)
+    assert not diff(partly, dict(partly))
+
+
+@pytest.mark.parametrize("where", ["!*", lambda path, leaf: False])
+def test_a_selection_of_nothing_is_not_called_the_same(where):
+    with pytest.raises(ValueError, match="takes no leaf"):
+        diff({"w": np.ones(2)}, {"w": np.zeros(2)}, where)
+
+
+def scaling(factor):
+    def scale(x):
+        return x * factor if x else scale(1)
+
+    return scale
+
+
+def test_live_functions_of_one_name_are_compared_by_their_code_and_what_they_captured():
+    def made(x):
+        return [scaling(np.full(2, x)), functools.partial(max, x), functools.cache(scaling(x))]
+
+    assert not diff(made(1), made(1))
+    assert list(diff(made(1), made(2)).changed) == ["0", "1", "2"]
+    assert diff([lambda x: x + 1], [lambda x: x + 2])
+
+
+def test_the_text_entries_of_a_tensordict_are_compared_and_never_dropped(tmp_path):
+    from tensordict import TensorDict
+
+    a, b, c = ({"td": TensorDict({"x": torch.ones(2), "name": x})} for x in "aab")
+    assert not diff(a, b)
+    assert list(diff(a, c).changed) == ["td/name"]
+    with pytest.raises(pt.CheckpointError, match="cannot hold name"):
+        pt.save(a["td"], tmp_path / "a.npz")
+    pt.save(a["td"].exclude("name"), tmp_path / "a.npz")
+    assert pt.diff(a["td"], tmp_path / "a.npz").removed == ["name"]
 
 
 def test_unequal_digests_prove_nothing():

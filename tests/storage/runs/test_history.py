@@ -53,6 +53,7 @@ def test_a_divergence_is_traced_without_reading_any_weight(store):
     trees[40]["a"][:2] = trees[40]["c"][0] = np.nan
     for step, tree in trees.items():
         store.save({"params": tree}, step, metrics={"loss": step / 10})
+    sound = findings(store)
     spoil_weights(store)
 
     assert store.first_nonfinite() == (30, ["params/a"])
@@ -66,14 +67,36 @@ def test_a_divergence_is_traced_without_reading_any_weight(store):
         assert (row["nan"], row["inf"]) == (np.isnan(values).sum(), np.isinf(values).sum())
         expected = [finite.min(), finite.max(), finite.mean(), finite.std(), np.linalg.norm(finite)]
         assert list(row[["min", "max", "mean", "std", "l2"]]) == pytest.approx(expected, rel=1e-12)
-    assert findings(store) == [
+    assert sound == [
         ("norm_jump", "params/a", 20),
         ("nan", "params/a", 30),
         ("nan", "params/c", 40),
     ]
+    assert findings(store)[-1] == ("unreadable", "", 40)
 
 
-def test_unchanged_steps_are_compared_without_reading_any_weight(store):
+def test_check_does_not_pass_a_step_by_the_statistics_of_weights_that_are_gone(store):
+    store.save({"params": {"a": weights(0)}}, 1)
+    assert findings(store) == []
+    spoil_weights(store)
+    assert findings(store) == [("unreadable", "", 1)]
+    with pytest.raises(pt.CorruptCheckpointError):
+        pt.check(f"{store.directory}@1")
+
+
+@pytest.mark.parametrize("rename", [None, {"params": "other"}])
+def test_a_damaged_copy_is_not_called_the_same(store, tmp_path, rename):
+    store.save({"params": {"a": weights(0)}}, 1)
+    pt.save(store, copy := tmp_path / "copy.zarr", rename=rename)
+    assert not pt.diff(store, copy, rename=rename)
+    spoil_weights(store)
+    for pair in [(store, copy), (copy, store)]:
+        with pytest.raises(pt.CorruptCheckpointError):
+            pt.diff(*pair)
+
+
+def test_chunks_that_two_steps_share_are_compared_without_reading_them(tmp_path):
+    store = pt.Store(tmp_path / "run")
     store.save({"params": {"a": weights(0), "c": weights(1)}}, 1)
     store.save({"params": {"a": weights(0), "d": weights(1)}}, 2)
     spoil_weights(store)
@@ -105,7 +128,8 @@ def test_a_metric_named_like_a_column_hides_nothing(store):
 
 
 def test_an_empty_store_has_empty_answers(store):
-    assert store.log() == store.history() == pt.check(store) == []
+    assert store.log() == store.history() == []
+    assert findings(store) == [("unchecked", "", None)]
     assert store.first_nonfinite() is None
 
 
@@ -127,9 +151,36 @@ def test_an_unreadable_step_is_named_and_the_others_still_answer(store):
     assert [row["error"] is None for row in store.log()] == [True, False, True]
     with pytest.warns(UserWarning, match="Step 2 cannot be read") as caught:
         assert [row["step"] for row in store.history()] == [1, 3]
-        assert store.first_nonfinite() == (3, ["w"])
-    assert [warning.filename for warning in caught] == [__file__] * 2
+    assert [warning.filename for warning in caught] == [__file__]
     assert findings(store) == [("nan", "w", 3), ("unreadable", "", 2)]
+
+
+@pytest.mark.parametrize("where", [None, "w"])
+@pytest.mark.parametrize("nan_at", [None, 1, 3])
+def test_the_first_nan_is_told_only_if_no_unreadable_step_may_have_an_earlier(store, nan_at, where):
+    for step in (1, 2, 3):
+        store.save({"w": weights(step) * (np.nan if step == nan_at else 1)}, step)
+    spoil_manifest(store, 2)
+    if nan_at == 1:
+        assert store.first_nonfinite(where) == (1, ["w"])
+    else:
+        with pytest.raises(pt.CheckpointError, match=r"(?s)cannot be told.*Step 2 cannot be read"):
+            store.first_nonfinite(where)
+
+
+@pytest.mark.parametrize("where", ["!*", lambda path, leaf: False])
+def test_a_selection_of_nothing_is_no_all_clear(store, where):
+    store.save({"w": weights(0) * np.nan}, 1)
+    assert findings(store, where) == [("unchecked", "", None)]
+    with pytest.raises(ValueError, match="takes no leaf"):
+        store.first_nonfinite(where)
+
+
+def test_a_nan_in_a_structured_array_is_found(store):
+    for step, value in enumerate([1, np.nan]):
+        store.save({"w": weights(step), "buffer": np.array([(1, value)], "i4, f4")}, step)
+    assert store.first_nonfinite() == (1, ["buffer"])
+    assert findings(store) == [("nan", "buffer", 1)]
 
 
 def test_a_leaf_that_stops_changing_is_found_but_a_frozen_one_is_not(store):
@@ -149,10 +200,11 @@ def test_a_collapsed_norm_is_a_jump_but_growth_from_zero_and_moments_are_not(sto
     assert findings(store) == [("norm_jump", "w", 2)]
 
 
-def test_a_nan_is_dated_from_when_it_came_to_stay(store):
+def test_a_nan_that_went_away_is_a_finding_beside_the_one_that_stayed(store):
     for step, scale in enumerate([np.nan, 1, np.nan, np.nan]):
         store.save({"w": weights(step) * scale}, step)
-    assert findings(store) == [("nan", "w", 2)]
+    assert findings(store) == [("nan", "w", 0), ("nan", "w", 2)]
+    assert pt.check(store)[0].message == "it holds NaN until step 1"
     assert store.first_nonfinite() == (0, ["w"])
 
 

@@ -109,12 +109,14 @@ def test_a_step_that_is_being_written_or_rotated_away_costs_no_other(copy):
     assert (pt.open(copy).step, run.resolve("best")) == (6, 4)
 
 
-def test_a_folder_that_two_runs_wrote_to_says_so_and_names_no_best(copy):
+def test_a_folder_that_two_runs_wrote_to_says_so_and_names_no_best_or_latest(copy):
     train(copy, max_steps=4, learning_rate=0.5)
     with pytest.warns(pt.PytreeWarning, match="more than one run.*checkpoint-4.*checkpoint-6"):
         assert pt.open_run(copy).steps() == [2, 4, 6, 8]
         with pytest.raises(FileNotFoundError, match="its best step cannot be told"):
             pt.open(f"{copy}@best")
+        with pytest.raises(pt.CheckpointError, match=r"latest step .* cannot be told"):
+            pt.open(copy)
 
 
 def test_a_resumed_run_is_one_run_and_the_model_from_before_is_called_older(tmp_path):
@@ -246,9 +248,9 @@ def test_a_lightning_file_that_is_half_written_or_of_another_run_is_named(tmp_pa
     for _ in range(2):
         fit(tmp_path, [saver(dirpath=tmp_path)], logger=False)
     (tmp_path / "epoch=4-step=20.ckpt").write_bytes(b"PK\3\4")
-    with pytest.warns(pt.PytreeWarning, match="Step 16 is in .* may be of different runs"):
-        rows = pt.open_run(tmp_path).log()
-    assert [(x["step"], bool(x["error"])) for x in rows] == [(16, False), (20, True)]
+    rows = pt.open_run(tmp_path).log()
+    assert [(x["step"], bool(x["error"])) for x in rows] == [(16, True), (20, True)]
+    assert "of different runs" in rows[0]["error"]
 
 
 @pytest.mark.parametrize("scores", [(9.0, 8.0, 7.0, 6.0), (9.0, 4.0, 7.0, 6.0)])

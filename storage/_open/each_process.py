@@ -1,0 +1,62 @@
+"""Looking at the values of every process, where those that saved a checkpoint had their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from ...core._analysis.check import Findings, check
+from ...core._analysis.diff import Diff
+from ...core._state.flat import Flat
+from ...core._state.selector import Selector, SelectorError, Where
+from .checkpoint import Checkpoint
+from .own_values import ProcessTrees
+
+
+def _processes(source: object) -> ProcessTrees | None:
+    return source._contents.processes if isinstance(source, Checkpoint) else None
+
+
+def process_trees(source: object) -> list[Flat]:
+    """The tree of each process. There are none unless they differed."""
+    trees = _processes(source)
+    return [Flat(trees.decode(rank, False)) for rank in range(trees.count)] if trees else []
+
+
+def _differing(where: Where, *sources: object) -> Where:
+    """A selector for those selected leaves in which the processes differ."""
+    owns = [path for x in sources if (trees := _processes(x)) for path in trees.paths]
+    starts, selector = tuple(f"{own}/" if own else "" for own in owns), Selector(where)
+    return lambda path, leaf: f"{path}/".startswith(starts) and selector.takes(path, leaf)
+
+
+def check_each(source: object, where: Where, *, alone: bool = True) -> Findings:
+    """`check`, with what it finds only in another process's values."""
+    findings = check(source, where, alone=alone)
+    for rank, tree in enumerate(process_trees(source)):
+        said = {(x.path, x.kind) for x in findings}
+        findings += (
+            replace(x, message=f"{x.message}, in process {rank}")
+            for x in check(tree, _differing(where, source), alone=False)
+            if (x.path, x.kind) not in said
+        )
+    return findings
+
+
+def diff_each(
+    a: object, b: object, where: Where, compare: Callable[[object, object, Where], Diff]
+) -> Diff:
+    """What `compare` finds between two sources, and between the values of each of their ranks."""
+    found, olds, news = compare(a, b, where), process_trees(a), process_trees(b)
+    if isinstance(a, Checkpoint) and isinstance(b, Checkpoint):
+        # A checkpoint in which no process had values of its own is the same for all of them.
+        olds, news = olds or [a._flat for _ in news], news or [b._flat for _ in olds]
+    if len(olds) != len(news):
+        note = "The processes of a save had values of their own. Those of one were compared."
+        found._notes = [*found._notes, note]
+        return found
+    for rank, (old, new) in enumerate(zip(olds, news, strict=True)):
+        with suppress(SelectorError):  # none of those leaves is selected
+            found._include(compare(old, new, _differing(where, a, b)), f"process {rank}")
+    return found
