@@ -24,6 +24,7 @@ def export(
     dtype: object = None,
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
+    strict: bool = True,
     storage_options: Mapping[str, object] | None = None,
 ) -> None:
     """Write a folder that transformers' `from_pretrained` loads, all or nothing.
@@ -38,7 +39,8 @@ def export(
             default it is the source, if that is such a model.
         dtype: For the floats: "bfloat16", "float16", "float32" or "float64".
         max_shard_size: The bytes of weights in one file, as a number or as text.
-        overwrite: Replace the model that is there. Files of your own in its folder are kept.
+        overwrite: Replace the model that is there. Files that you added or changed are kept.
+        strict: If False, weights that do not seem to fit the model give a warning, not an error.
         storage_options: For a source in a bucket: its endpoint, credentials and the like.
 
     >>> import os, numpy as np, pytree_nb as pt
@@ -57,12 +59,17 @@ def export(
             dtype=dtype,
             max_shard_size=max_shard_size,
             overwrite=overwrite,
+            strict=strict,
             options=storage_options,
         )
 
 
 def merge_lora(
-    base: object, adapter: object, *, storage_options: Mapping[str, object] | None = None
+    base: object,
+    adapter: object,
+    *,
+    strict: bool = True,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Mapping[str, Any]:
     """A model's weights with a LoRA adapter added, as peft's `merge_and_unload` gives them.
 
@@ -73,6 +80,8 @@ def merge_lora(
         base: Any source: the model that the adapter was trained on.
         adapter: A folder, `hf://org/model` or a run's step with an adapter_config.json, or a
             live `PeftModel`.
+        strict: If False, the update of a tied layer goes to all that are tied, as in peft, though
+            the merged model then computes something else than the adapter did.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import pathlib, numpy as np, pytree_nb as pt
@@ -83,4 +92,6 @@ def merge_lora(
     >>> pt.merge_lora({"fc.weight": np.zeros((2, 3))}, "lora")["fc.weight"][0]
     array([2., 2., 2.])
     """
-    return _merge_lora(as_tree(base, storage_options), as_tree(adapter, storage_options))
+    return _merge_lora(
+        as_tree(base, storage_options), as_tree(adapter, storage_options), strict=strict
+    )

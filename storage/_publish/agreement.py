@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ...core._runtime.text import printable
 from ...core._warnings import warn
 from .model_files import ModelFiles
 from .names import embedding_among, is_shared, tied_to, ties_embeddings, without_base_prefix
+from .strictness import refuse
 from .weights import FLOATS, is_float
 
 _TIE = "tie_word_embeddings"
@@ -25,7 +27,11 @@ def _parts(config: dict[str, Any], key: str) -> Iterator[dict[str, Any]]:
 
 
 def settle_ties(
-    leaves: dict[str, object], config: dict[str, Any], spill: Callable[[Any], object]
+    leaves: dict[str, object],
+    config: dict[str, Any],
+    spill: Callable[[Any], object],
+    *,
+    strict: bool,
 ) -> None:
     """Drop each weight that loading fills from another, or else make the configuration untie.
 
@@ -48,7 +54,7 @@ def settle_ties(
             elif stated:
                 repeated.append(name)
     if differing:
-        _untie(leaves, config, *differing[0])
+        _untie(leaves, config, *differing[0], strict)
         return
     for name in repeated:
         del leaves[name]
@@ -56,10 +62,15 @@ def settle_ties(
         config[_TIE] = True  # not every class ties by default
 
 
-def _untie(leaves: dict[str, object], config: dict[str, Any], name: str, owner: str) -> None:
+def _untie(
+    leaves: dict[str, object], config: dict[str, Any], name: str, owner: str, strict: bool
+) -> None:
     cause = printable(f"The configuration ties {name} to {owner}, but their values differ.")
     if is_shared(owner):  # there the same switch scales T5's logits, and ties BART's encoder
-        warn(f"{cause} Both are written. transformers 5 loads both, and older versions only one.")
+        # A configuration of transformers 5 is not meant for older versions in any case.
+        is_new = re.match(r"([5-9]|[1-9][0-9]+)\.", str(config.get("transformers_version")))
+        loading = "transformers 5 loads both, and older versions only one."
+        refuse(f"{cause} {loading}", strict=strict and not is_new)
         return
     if ties_embeddings(config):
         warn(f"{cause} Both are written, and the exported one has {_TIE}: false.")
@@ -85,7 +96,9 @@ def settle_dtype(specs: Mapping[str, Spec], config: dict[str, Any], *, chosen: b
                 part[key] = name
 
 
-def settle_quantization(specs: Mapping[str, Spec], config: dict[str, Any], found: bool) -> bool:
+def settle_quantization(
+    specs: Mapping[str, Spec], config: dict[str, Any], found: bool, *, strict: bool
+) -> bool:
     """Whether the weights are quantized. If not, the configuration no longer says that they are."""
     stated = [*_parts(config, "quantization_config")]
     # A scheme that we do not know still keeps its matrices as integers or as 8-bit floats.
@@ -98,9 +111,10 @@ def settle_quantization(specs: Mapping[str, Spec], config: dict[str, Any], found
             del part["quantization_config"]
         return False
     if config and not stated:
-        warn(
+        refuse(
             "These weights are quantized, and the configuration does not say so: from_pretrained "
-            "would take their codes for weights. Export pt.dequantize(source)."
+            "would take their codes for weights. Export pt.dequantize(source).",
+            strict=strict,
         )
     return True
 

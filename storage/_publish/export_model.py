@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._quantized.search import quantized_weights
 from ...core._remedies import Mention, Message, Remedy
@@ -32,10 +33,10 @@ from .._save.begin import selected
 from .._save.export import fitting
 from .._save.receipt import take_receipt
 from .._sources import as_tree, is_path
-from . import agreement, folder
+from . import agreement, folder, old_files
 from .key_check import check_keys
 from .model_files import CONFIG, ModelFiles, json_bytes, named_files, own_files
-from .names import dotted
+from .names import dotted, is_head
 from .weights import blocks_as, float_dtype, is_float
 
 Leaves = dict[str, Any]
@@ -52,6 +53,7 @@ def export_model(
     dtype: object,
     max_shard_size: object,
     overwrite: bool,
+    strict: bool,
     options: Options,
 ) -> None:
     """`pt.export` describes the options."""
@@ -61,22 +63,51 @@ def export_model(
     tree = as_tree(source, options)
     model = own_files(tree) if config_from is None else named_files(config_from, options)
     whole = Flat.of(Remapped.of(tree, rename) if rename else tree)
-    flat = selected(whole, where, place, needed=True)
+    flat = selected(whole, where, place)
     if not any(flat.paths):
         raise UsageError(f"Nothing was exported to {place}: the source has no named weights.")
-    check_keys(whole, flat, model, renamed=bool(rename))
+    check_keys(whole, flat, model, renamed=bool(rename), strict=strict)
     check = functools.partial(folder.replaces, place, overwrite)
     with explained("export to", place), place.stage(folder=True, check=check) as staging:
         receipt.staging = staging
+        if not model.config and check() and place.has(CONFIG):
+            model = _files_there(place, flat)
         if not model.config:
             lacks = f"{place} gets no {CONFIG}, which from_pretrained needs. Name the model with "
             warn(Message(lacks, Remedy("config_from"), "."))
-        leaves, specs = _settled(flat, model, wanted, Spill(staging.place.path))
-        _write(staging.place, leaves, specs, model, limit)
-        if check():
-            folder.keep_users_files(place, staging.place, model.files)
+        found = dict(model.files)
+        leaves, specs = _settled(flat, model, wanted, Spill(staging.place.path), strict)
+        plan = old_files.plan_files(model, found, place if check() else None)
+        _write_weights(staging.place, leaves, specs, plan.hashes, limit)
+        # Writing takes a while, in which the user may have saved more files there.
+        plan = old_files.plan_files(model, found, place if check() else None)
+        for name, data in plan.written.items():
+            staging.place.write(name, data)
+        old_files.carry_over(place, staging.place, plan.kept)
         staging.place.flush()
         staging.commit()
+
+
+def _files_there(place: Writable, flat: Flat) -> ModelFiles:
+    """The files of the folder that is replaced, for new values of the very same weights."""
+    model = named_files(place.path, None)
+    shapes = {
+        dotted(path): None if is_deferred(x) or not arrays.is_array(x) else arrays.spec_of(x).shape
+        for path, x in flat.by_path.items()
+    }
+    own = {name: x for name, x in shapes.items() if name in model.shapes or not is_head(name)}
+    if own.keys() != model.shapes.keys() or any(
+        x not in (None, model.shapes[k]) for k, x in own.items()
+    ):
+        raise UsageError(
+            Message(
+                f"The {CONFIG} in {place} came with weights of other names or shapes. Name the "
+                "model that these are for with ",
+                Remedy("config_from"),
+                ".",
+            )
+        )
+    return model
 
 
 def _local(path: str | os.PathLike[str]) -> Writable:
@@ -98,16 +129,16 @@ def _safetensors() -> Exporter:
 
 
 def _settled(
-    flat: Flat, model: ModelFiles, dtype: DType | None, spill: Spill
+    flat: Flat, model: ModelFiles, dtype: DType | None, spill: Spill, strict: bool
 ) -> tuple[Leaves, dict[str, Spec]]:
     """The weights to write, and what each is written as. `model` is made to agree with them."""
     names = [dotted(path) for path in flat.paths]
     leaves = fitting(flat, names, spill, _safetensors(), "An exported model")
     config, before = model.config, copy.deepcopy(model.config)
-    agreement.settle_ties(leaves, config, spill.of)
+    agreement.settle_ties(leaves, config, spill.of, strict=strict)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     has_codes = bool(quantized_weights(Flat(leaves).root))
-    quantized = agreement.settle_quantization(specs, config, has_codes)
+    quantized = agreement.settle_quantization(specs, config, has_codes, strict=strict)
     if dtype is not None:
         if quantized:
             why = " would spoil the scales of quantized weights. Export pt.dequantize(source)."
@@ -122,11 +153,11 @@ def _settled(
     return leaves, specs
 
 
-def _write(
-    place: Writable, leaves: Leaves, specs: dict[str, Spec], model: ModelFiles, limit: int
+def _write_weights(
+    place: Writable, leaves: Leaves, specs: dict[str, Spec], hashes: dict[str, str], limit: int
 ) -> None:
     shards, total = folder.shards_of(specs, limit), sum(x.nbytes for x in specs.values())
-    metadata = {"format": "pt", folder.WRITTEN: json.dumps(sorted(model.files))}
+    metadata = {"format": "pt", old_files.WRITTEN: json.dumps(hashes)}
 
     def blocks(name: str) -> Iterator[Array]:
         leaf = leaves.pop(name)  # so that a spilled one gives its room back
@@ -143,5 +174,3 @@ def _write(
         homes = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         place.write(folder.INDEX, json_bytes(index))
-    for name, data in model.files.items():
-        place.write(name, data)

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ...core._arrays.spec import Spec
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import listing, printable
-from ...core._warnings import warn
-from .._errors import CheckpointError, ExistsError, UsageError
+from .._errors import ExistsError, UsageError
 from .._formats import has_weak_suffix, read_suffixes
-from .._open.contents import read_contents
 from .._places.protocol import Writable
-from .model_files import TEMPLATES, is_carried
+from .model_files import TEMPLATES
 
 INDEX = "model.safetensors.index.json"
-WRITTEN = "pytree_nb.files"
-"""The key in a shard's metadata that lists the other files of its export."""
 
 _SINGLE = "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _SIZE = re.compile(r"(?i)\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B\s*")
+
+
+def is_weights(name: str) -> bool:
+    """Whether it is a name that an export gives to its weights or their index."""
+    return _WEIGHTS.fullmatch(name) is not None
 
 
 def bytes_in(size: object) -> int:
@@ -69,7 +67,7 @@ def replaces(place: Writable, overwrite: bool) -> bool:
             )
     if kind is None or not (names := sorted(place.names())):
         return False
-    if not any(map(_WEIGHTS.fullmatch, names)):
+    if not any(map(is_weights, names)):
         raise ExistsError(
             f"{place} exists and is not an exported model, so it is not replaced. "
             "Choose another folder."
@@ -90,30 +88,6 @@ def _is_in_the_way(place: Writable, name: str) -> bool:
     path = Path(place.path, name)
     if path.is_symlink() or not (path.is_file() or name == TEMPLATES):
         return True
-    is_weights = name.lower().endswith(read_suffixes()) and not has_weak_suffix(name)
+    is_saved = name.lower().endswith(read_suffixes()) and not has_weak_suffix(name)
     is_state = name.endswith((".index.json", ".bin")) or name == "adapter_config.json"
-    return (is_weights or is_state) and not _WEIGHTS.fullmatch(name)
-
-
-def keep_users_files(old: Writable, new: Writable, written: Collection[str]) -> None:
-    """Give the new folder each file of the old one that no export wrote, such as a README."""
-    kept = [key for key in old.keys() if not _WEIGHTS.fullmatch(key) and key not in written]  # noqa: SIM118
-    if kept:
-        earlier = _written_before(old)
-        kept = [key for key in sorted(kept) if key not in earlier]
-    for key in kept:
-        source, target = Path(old.path, key), Path(new.path, key)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source, target)  # a log that is open goes on being written
-        except OSError:
-            shutil.copy2(source, target)
-    if loaded := [key for key in kept if is_carried(key)]:
-        warn(f"{old} keeps its {listing(loaded, 5)}. Delete them if they are another model's.")
-
-
-def _written_before(place: Writable) -> list[object]:
-    with suppress(CheckpointError, ValueError, TypeError):
-        if isinstance(metadata := read_contents(place).metadata(), dict):
-            return list(json.loads(metadata.get(WRITTEN, "[]")))
-    return []
+    return (is_saved or is_state) and not is_weights(name)

@@ -6,23 +6,33 @@ from collections import Counter
 from collections.abc import Collection
 
 from ...core._remedies import Mention, Message, Remedy
-from ...core._runtime.text import printable
+from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding
 from ...core._state.flat import Flat
 from ...core._state.rename import RenameError, rename, renamed_path
 from ...core._tree.path_text import unquoted
-from ...core._warnings import warn
 from .._errors import UsageError
 from .model_files import ModelFiles
-from .names import Config, dotted, is_base_prefix, is_head, is_named_for_type, without_base_prefix
+from .names import (
+    Config,
+    dotted,
+    embedding_among,
+    is_base_prefix,
+    is_head,
+    is_named_for_type,
+    tied_to,
+    without_base_prefix,
+)
+from .strictness import refuse
 
 _WRAPPERS = ("_orig_mod.", "module.")  # of torch.compile and of DistributedDataParallel
 _RANDOM = "from_pretrained would leave the model's weights random"
+_KERNELS = (".kernel", ".kernel.value")
 _MOST_LEVELS = 6
 
 
-def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool) -> None:
-    """Refuse names that are surely wrong, and warn of those that seem so."""
+def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool, strict: bool) -> None:
+    """Refuse wrong names. Without `strict`, those that only seem wrong give a warning."""
     names = [dotted(path) for path in taken.paths]
     if adapted := next((x for x in names if ".lora_" in x or ".base_layer." in x), None):
         raise UsageError(
@@ -31,6 +41,7 @@ def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool) ->
         )
     known = model.shapes.keys()
     if known and all(name in known or is_head(name) for name in names):
+        _require_whole(names, model, strict)
         return
     prefix = _prefix_by_model(taken, model) if known else None
     wrapper = None if _is_body_and_head(taken, names) else _wrapper(taken)
@@ -39,22 +50,47 @@ def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool) ->
     if prefix and ("/" in prefix or prefix.startswith(_WRAPPERS)):
         raise UsageError(_advice(whole, taken, prefix, "lie", renamed))
     if prefix := prefix or (None if known else _likely_prefix(taken, model.config)):
-        warn(_advice(whole, taken, prefix, "seem to lie", renamed))
+        refuse(_advice(whole, taken, prefix, "seem to lie", renamed), strict=strict)
     elif known and 2 * _matches(names, model) < min(len(names), len(known)):
         ours = next(name for name in names if not _matches([name], model))
-        _warn_of_layout(f"The model's weights have names such as {next(iter(known))!r}", ours)
-    elif kernel := next((x for x in names if x.endswith((".kernel", ".kernel.value"))), None):
-        _warn_of_layout("PyTorch's layers have a weight and no kernel", kernel)
+        theirs = f"The model's weights have names such as {next(iter(known))!r}"
+        refuse(_other_layout(theirs, ours), strict=strict)
+    elif kernels := [x for x in names if x.endswith(_KERNELS) and x not in known]:
+        theirs = "PyTorch's layers have a weight and no kernel"
+        refuse(_other_layout(theirs, kernels[0]), strict=strict)
+    else:
+        _require_whole(names, model, strict)
 
 
-def _warn_of_layout(theirs: str, ours: str) -> None:
-    warn(
-        Message(
-            printable(f"{theirs}, and these have {ours!r}, so perhaps {_RANDOM}. "),
-            "Give them the model's names with ",
-            Mention("rename"),
-            ".",
+def _other_layout(theirs: str, ours: str) -> Message:
+    cause = printable(f"{theirs}, and these have {ours!r}, so perhaps {_RANDOM}. ")
+    return Message(cause, "Give them the model's names with ", Mention("rename"), ".")
+
+
+def _require_whole(names: Collection[str], model: ModelFiles, strict: bool) -> None:
+    """Refuse to leave out a layer of the model's body. Its heads may differ with the task."""
+    known, config = model.shapes, model.config
+    body = [x for x in known if without_base_prefix(x, config) != x] or known
+    layers = {x.removesuffix("weight") for x in body if x.endswith(".weight")}
+    present = {without_base_prefix(_as_loaded(x), config) for x in names}
+    embedding = embedding_among(known)
+    missing = [
+        name
+        for name in (layer + end for layer in sorted(layers) for end in ("weight", "bias"))
+        if name in known and (own := without_base_prefix(name, config)) not in present
+        if "pooler" not in own and tied_to(name, embedding or name) is None
+    ]
+    if missing:
+        cause = (
+            f"The model has {listing(missing, 4)}, which these weights lack, so {_RANDOM} there."
         )
+        refuse(printable(cause), strict=strict)
+
+
+def _as_loaded(name: str) -> str:
+    """Loading gives the layer norms of early BERT models their usual names."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
     )
 
 

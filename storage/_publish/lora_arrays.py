@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...core._arrays.convert import converted
 from ...core._arrays.grid import Box, Shape, box_shape, cells, slab_shape, whole, within
 from ...core._arrays.lazy import Reader
 from ...core._arrays.spec import Array, DType, Spec
@@ -27,10 +28,12 @@ class AddProduct:
     """From a weight, A and B: the weight plus `scale` times BA.
 
     Attributes:
+        what: What an error calls the result.
         transposed: Whether the weight's first axis is the input's.
         rounds_first: Whether the update is rounded to the weight's dtype before it is added.
     """
 
+    what: str
     scale: float
     transposed: bool
     rounds_first: bool
@@ -53,9 +56,9 @@ class AddProduct:
                 update = np.tensordot(left[at[0]], right[(slice(None), *at[1:])], 1)
                 update *= self.scale
                 if self.rounds_first:
-                    update = update.astype(dtype).astype(working, copy=False)
+                    update = converted(update, dtype, self.what).astype(working, copy=False)
                 update += weight[part].astype(working, copy=False)
-                result[part] = update
+                result[part] = converted(update, dtype, self.what)
             return result
 
         return read
@@ -65,6 +68,7 @@ class AddProduct:
 class AddScaled:
     """From two arrays of one shape: the first plus `scale` times the second."""
 
+    what: str
     scale: float
 
     def spec(self, inputs: Sequence[Spec]) -> Spec:
@@ -76,7 +80,7 @@ class AddScaled:
     def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
         def read(box: Box) -> Array:
             own, more = (x(box).astype(_working(inputs[0].dtype)) for x in readers)
-            return np.asarray(own + more * self.scale, inputs[0].dtype)
+            return converted(np.asarray(own + more * self.scale), inputs[0].dtype, self.what)
 
         return read
 
@@ -85,6 +89,7 @@ class AddScaled:
 class Cast:
     """An array in the dtype of the weight whose place it takes."""
 
+    what: str
     dtype: DType
 
     def spec(self, inputs: Sequence[Spec]) -> Spec:
@@ -94,4 +99,4 @@ class Cast:
         return inputs[0]
 
     def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
-        return lambda box: readers[0](box).astype(self.dtype)
+        return lambda box: converted(readers[0](box), self.dtype, self.what)

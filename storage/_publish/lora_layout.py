@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
-from ...core._warnings import warn
 from .lora_adapter import Adapter, plain_name
 from .lora_base import Base
 
@@ -58,14 +57,9 @@ class Layout:
         if True not in seen and (not settings.transposed or (kind and seen)):
             return False
         adapted = {x for name, x in self._by_shape.items() if name in self._adapter.layers}
-        if adapted - {settings.transposed}:
+        if adapted - {settings.transposed} or len(seen) > 1:
             raise settings.refusal(
                 f"its layers {last} are square, in a model with layers both as Linear and as "
                 "Conv1D, so the files do not say which these are. Pass the base as a live model"
-            )
-        if len(seen) > 1:
-            warn(
-                f"The base has layers both as Linear and as Conv1D. Its square layers {last!r} are "
-                f"merged as fan_in_fan_out={settings.transposed} says. A live base would tell."
             )
         return settings.transposed

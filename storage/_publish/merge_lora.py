@@ -8,32 +8,37 @@ from typing import Any
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.spec import DType
 from ...core._runtime.text import printable
+from ...core._state.live_inputs import with_inputs_pinned
 from ...core._state.rename import with_leaves_moved
 from ...core._state.transform import Transformed
 from ...core._tree.path_text import unquoted
-from ...core._warnings import warn
 from .._errors import MismatchError
 from .lora_adapter import Layer, read_adapter
 from .lora_arrays import AddProduct, AddScaled, Cast
 from .lora_base import Base
 from .lora_layout import Layout
 from .model_files import Derived
-from .names import embedding_among, is_head, tied_to, ties_embeddings
+from .names import embedding_among, is_head, is_shared, tied_to, ties_embeddings
+from .strictness import refuse
 from .weights import FLOATS, is_float
 
 _CAUSAL_HEADS = {"biogpt": "output_projection.weight", "gpt_neox": "embed_out.weight"}
 
 
-def merge_lora(base: object, adapter: object) -> Derived:
+def merge_lora(base: object, adapter: object, *, strict: bool) -> Derived:
     """Both are live or open. `pt.merge_lora` describes the result."""
-    return Derived(_Merge(base, adapter).tree(), base)
+    return with_inputs_pinned(Derived(_Merge(base, adapter, strict).tree(), base))
+
+
+def _merged(name: str) -> str:
+    return f"The merged {printable(name)}"
 
 
 class _Merge:
     """Does to the leaves what peft does to a model: load whole tensors, add, and put in copies."""
 
-    def __init__(self, base: object, adapter: object) -> None:
-        self.base = Base(base)
+    def __init__(self, base: object, adapter: object, strict: bool) -> None:
+        self.base, self.strict = Base(base), strict
         self.adapter = read_adapter(adapter, set(map(self.base.shape, self.base.paths)))
         self.base.align(self.adapter.layers)
         self.layout = Layout(self.base, self.adapter, [base, adapter])
@@ -90,7 +95,9 @@ class _Merge:
                 raise self._mismatch(f"its {name} is {[*spec.shape]}, the base's {[*old.shape]}")
             dtype = old.dtype if is_float(old) else spec.dtype
         casts = is_float(spec) and dtype is not None and spec.dtype != dtype
-        return Transformed(Cast(dtype), [leaf]) if casts and dtype is not None else leaf
+        return (
+            Transformed(Cast(_merged(name), dtype), [leaf]) if casts and dtype is not None else leaf
+        )
 
     def _usual_dtype(self) -> DType | None:
         specs = (arrays.spec_of(self.base.leaf(name)) for name in self.base.paths)
@@ -123,18 +130,36 @@ class _Merge:
             and attention[:-1] in self.adapter.layers
         )
         inputs = [weight, layer.parts["A"], layer.parts["B"]]
-        self._put(name, Transformed(AddProduct(scale, transposed, rounds_first), inputs))
+        self._put(
+            name, Transformed(AddProduct(_merged(name), scale, transposed, rounds_first), inputs)
+        )
         if bias is not None:
             inputs = [self._now(bias), layer.parts["B.bias"]]
             if {arrays.spec_of(x).shape for x in inputs} != {b.shape[:1]}:
                 raise self._mismatch(f"its lora_B.bias for {module} has another shape than {bias}")
-            self._put(bias, Transformed(AddScaled(scale), inputs))
-        is_tied = len(self.ties[name]) > 1 or ties_embeddings(self.base.config)
-        if name == self.base.embedding and (is_tied or name != f"{module}.weight"):
-            warn(
-                f"{printable(module)} is tied to another layer, so its update goes to both, as in "
-                "peft's merge. The merged model may not compute what the adapter did."
+            self._put(bias, Transformed(AddScaled(_merged(bias), scale), inputs))
+        if len(self.ties[name]) > 1 or self._is_tied_on_loading(module, name):
+            refuse(
+                f"{printable(module)} is tied to another layer. peft's merge adds its update to "
+                "both, so the merged model does not compute what the adapter did.",
+                strict=self.strict,
             )
+
+    def _is_tied_on_loading(self, module: str, name: str) -> bool:
+        """Whether the base's files hold one embedding that fills several layers."""
+        base = self.base
+        if name != base.embedding:
+            return False
+        if name != f"{module}.weight" or is_shared(name):
+            return True
+        kind = self.adapter.settings.task or " ".join(base.config.get("architectures") or ())
+        has_head = "LM" in kind or "Generation" in kind
+        stated = ties_embeddings(base.config)
+        return (
+            (has_head if kind else bool(stated))
+            and stated is not False
+            and not any(map(is_head, base.paths))
+        )
 
     def _put_copies(self) -> None:
         base, copies = self.base, self.adapter.copies

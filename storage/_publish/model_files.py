@@ -25,7 +25,7 @@ from .._places.protocol import Options, Readable
 from .._sources import is_path, is_saved, open_source
 from .names import dotted
 
-CONFIG = "config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 TEMPLATES = "additional_chat_templates"
 # Only what is listed is carried, so that no weights, pickles or indexes can come along.
 _CARRIED = re.compile(
@@ -219,6 +219,6 @@ def _of_live(model: Any) -> ModelFiles:
         config["architectures"] = [type(model).__name__]
     found = _of_config(json_bytes(config))
     if (generation := getattr(model, "generation_config", None)) is not None:
-        found.files["generation_config.json"] = generation.to_json_string().encode()
+        found.files[GENERATION] = generation.to_json_string().encode()
     found.shapes = _shapes(model)
     return found

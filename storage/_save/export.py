@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core._analysis.text_entries import text_entries
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array
+from ...core._remedies import Message, Remedy
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
@@ -20,9 +22,9 @@ from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
 from ...core._tree.path_text import unquoted
 from ...core._warnings import warn
-from .._errors import UnstorableError
+from .._errors import UnstorableError, UsageError
 from .._foreign.protocol import Exporter, module_of
-from .._formats import Format
+from .._formats import Format, suffix_of
 
 _BARE = "array"  # the key of a tree that is one array
 
@@ -33,6 +35,11 @@ def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]
     suffix, names = format.suffixes[0], [unquoted(text) if text else _BARE for text in flat.paths]
     otherwise = "save to a .h5 file instead"
     spill, holder = Spill(os.path.dirname(path)), f"A {suffix} file"
+    if texts := text_entries(flat):
+        raise UnstorableError(
+            f"{holder} cannot hold {listing(list(texts), 8)} (a TensorDict's entries that are no "
+            f"tensors). Take them out with its exclude(), or {otherwise}."
+        )
     leaves = fitting(flat, names, spill, exporter, holder, otherwise)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     if losses := _losses(flat) + exporter.losses(specs, metadata):
@@ -45,6 +52,13 @@ def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]
 
     with progress("save", sum(spec.nbytes for spec in specs.values())) as advance:
         exporter.write(path, specs, metadata, blocks)
+
+
+def require_room_for_metadata(path: str | os.PathLike[str]) -> None:
+    """Refuse metadata that the user gave, and that would be nowhere after the save."""
+    if suffix_of(os.fsdecode(path)) == ".npz":
+        cause = "A .npz file cannot hold metadata. Save to a .h5 file, or "
+        raise UsageError(Message(cause, Remedy("metadata", None), "."))
 
 
 def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:

@@ -38,5 +38,6 @@ def export(call: Call) -> None:
             dtype=call.text("--dtype"),
             max_shard_size=call.text("--max-shard-size") or "5GB",
             overwrite="--overwrite" in call.command,
+            strict="--no-strict" not in call.command,
         )
     say(f"Exported {word} to {folder}.")

@@ -87,8 +87,9 @@ def test_npz_holds_numpys_own_types(tmp_path):
 
 def test_one_warning_lists_all_that_is_lost(path):
     tree = {"layers": [{"w": GRID}], "head": GRID, "none": None}
+    pt.save(tree, source := path.with_suffix(".h5"), metadata={"step": 3})
     with pytest.warns(UserWarning) as caught:
-        pt.save(tree, path, metadata={"step": 3})
+        pt.save(source, path)
     (warning,) = caught
     assert warning.filename == __file__
     for part in ("flat keys such as 'layers/0/w'", "copies (head)", "left out (none)", "metadata"):
@@ -97,6 +98,12 @@ def test_one_warning_lists_all_that_is_lost(path):
         "layers/0/w": GRID.tolist(),
         "head": GRID.tolist(),
     }
+
+
+def test_metadata_that_would_be_nowhere_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="cannot hold metadata"):
+        pt.save({"w": GRID}, tmp_path / "m.npz", metadata={"step": 3})
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_restores_into_the_tree_that_it_came_from(path):

@@ -169,19 +169,116 @@ def test_a_wrappers_prefix_is_refused_with_the_options_that_strip_it(base, wrap,
     assert_equal(read(), weights())
 
 
-def test_names_of_another_layout_give_a_warning(base):
-    with pytest.warns(pt.PytreeWarning, match="perhaps from_pretrained would leave"):
-        pt.export({"a": {"kernel": np.ones(2)}, "b": np.ones(2)}, "out", config_from=base)
+SHARED = {"shared.weight": torch.ones(5, 4), HEAD: torch.zeros(5, 4)}
+MISFITS = {
+    "another layout": ({"a": {"kernel": torch.ones(2)}, "b": torch.ones(2)}, "base"),
+    "kernels": ({"a": {"kernel": torch.ones(2)}, "b": torch.ones(2)}, CONFIG),
+    "a likely prefix": ({f"net.{name}": x for name, x in weights().items()}, CONFIG),
+    "a layer left out": ({k: x for k, x in weights().items() if k != UP}, "base"),
+    "a misspelt name": ({k.replace("up", "pu"): x for k, x in weights().items()}, "base"),
+    "codes": (
+        weights() | {UP: torch.ones(3, 4).to(torch.float8_e4m3fn), f"{UP}_scale": torch.ones(3, 1)},
+        "base",
+    ),
+    "a head that transformers 4 would tie": (SHARED, CONFIG),
+}
 
 
-def test_an_overwrite_removes_the_old_shards_and_keeps_the_users_files(base):
+@pytest.mark.parametrize("case", MISFITS)
+def test_a_model_that_would_load_wrongly_is_written_only_if_the_user_insists(base, case):
+    source, model = MISFITS[case]
+    with pytest.raises(ValueError, match="strict=False"):
+        pt.export(source, "out", config_from=model)
+    assert not os.path.exists("out")
+    with pytest.warns(pt.PytreeWarning):
+        pt.export(source, "out", config_from=model, strict=False)
+    assert len(read()) == len(pt.stats(source))
+
+
+def test_another_head_and_no_stale_buffer_are_no_misfit(base):
+    more = {"model.pooler.weight": torch.ones(2), "cls.weight": torch.ones(2)}
+    save_file(weights() | more | {"model.attn.bias": torch.ones(2)}, base / "model.safetensors")
+    pt.export(ours := weights() | {"score.weight": torch.ones(2)}, "out", config_from=base)
+    assert_equal(read(), ours)
+
+
+def texts(folder="out"):
+    files = (x for x in Path(folder).iterdir() if not x.name.startswith(("model", "config")))
+    return {x.name: x.read_text() for x in files}
+
+
+def test_an_overwrite_removes_the_old_shards_and_nothing_else(base):
     pt.export(base, "out", max_shard_size=80)
     Path("out/README.md").write_text("my card")
+    before = texts()
     with pytest.raises(FileExistsError, match="overwrite=True"):
         pt.export(base, "out")
     pt.export(weights(), "out", config_from=CONFIG, overwrite=True)
-    assert sorted(os.listdir("out")) == ["README.md", "config.json", "model.safetensors"]
-    assert Path("out/README.md").read_text() == "my card"
+    assert set(os.listdir("out")) == {*before, "config.json", "model.safetensors"}
+    assert texts() == before
+
+
+def test_new_values_of_a_folders_own_weights_keep_its_files(base):
+    before = texts(base)
+    pt.export(pt.map(lambda x: x * 2, pt.open(base)), base, dtype="float64", overwrite=True)
+    assert (texts(base), config(base)) == (before, CONFIG | {"dtype": "float64"})
+    assert_equal(read(base)[UP], (weights()[UP] * 2).double())
+
+
+@pytest.mark.parametrize("source", [weights(rows=7), {"other.weight": torch.ones(2)}])
+def test_other_weights_do_not_inherit_a_folders_configuration(base, source):
+    before = contents()
+    with pytest.raises(ValueError, match=r"other names or shapes.*config_from"):
+        pt.export(source, base, overwrite=True)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "added_tokens.json", "config.json"])
+def test_a_file_that_the_user_changed_or_added_outlives_any_further_exports(base, name):
+    pt.export(base, "out", max_shard_size=80)
+    Path("out", name).write_text(mine := json.dumps(CONFIG | {"mine": 1}))
+    for source in (base, "out", base, pt.map(lambda x: x, pt.open(base)), base):
+        pt.export(source, "out", overwrite=True)
+        assert Path("out", name).read_text() == mine
+
+
+@pytest.fixture
+def other(base):
+    """Another model, with another tokenizer of fewer files."""
+    pt.export(weights(), "other", config_from=CONFIG | {"rope_theta": 9})
+    Path("other/tokenizer.json").write_text("other")
+    return "other"
+
+
+def test_another_model_replaces_the_files_that_were_exported_with_the_last(base, other):
+    pt.export(base, "out")
+    Path("out/README.md").write_text("my card")
+    pt.export(other, "out", overwrite=True)
+    assert texts() == {"tokenizer.json": "other", "README.md": "my card"}
+    pt.export(weights(), "out", config_from={"model_type": "gpt2"}, overwrite=True)
+    assert texts() == {"README.md": "my card"}
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "merges.txt", "added_tokens.json", "config.json"]
+)
+def test_another_model_neither_replaces_nor_inherits_a_file_of_the_users(base, other, name):
+    pt.export(base, "out")
+    Path("out", name).write_text(mine := json.dumps(CONFIG | {"mine": 1}))
+    before = contents()
+    with pytest.raises(FileExistsError, match=f"has its own {name}") as raised:
+        pt.export(other, "out", overwrite=True)
+    assert contents() == before
+    pt.export(other, "out", overwrite=True, **{x.option: x.value for x in raised.value.remedies})
+    assert Path("out", name).read_text() == mine
+
+
+def test_a_tokenizer_that_no_export_wrote_is_the_users(base, other):
+    before = contents()
+    for model in (other, {"model_type": "gpt2"}):
+        with pytest.raises(FileExistsError, match=r"tokenizer.json"):
+            pt.export(weights(), base, config_from=model, overwrite=True)
+    assert contents() == before
 
 
 def test_a_folder_is_exported_over_itself(base):

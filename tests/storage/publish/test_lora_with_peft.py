@@ -107,6 +107,7 @@ CASES = {
     "lora_bias": ("bert", {"target_modules": ["query", "dense"], "lora_bias": True}),
     "encoder and decoder": ("t5", {"target_modules": ["q", "wo"]}),
 }
+SPREADING = ["Conv1D and a tied Linear", "tied embedding", "both of a tie", "kept tie"]
 NARROW = ["every linear layer", "embedding and head", "lora_bias", "copied norm", "square Conv1D"]
 
 
@@ -124,9 +125,16 @@ def test_an_exported_merge_has_pefts_weights_and_logits(case, dtype, tmp_path):
     cls, base, lora = type(model), tmp_path / "base", tmp_path / "lora"
     model.save_pretrained(base)
     trained(cls.from_pretrained(base), **settings).save_pretrained(lora)
-    theirs = peft.PeftModel.from_pretrained(cls.from_pretrained(base), lora).merge_and_unload()
+    adapted = peft.PeftModel.from_pretrained(cls.from_pretrained(base), lora)
+    unmerged, theirs = logits(adapted), adapted.merge_and_unload()
+    if dtype == "float32":
+        assert np.allclose(unmerged, logits(theirs), atol=1e-4) == (case not in SPREADING)
     for name, source in {"files": base, "live": cls.from_pretrained(base)}.items():
-        ours = exported(cls, pt.merge_lora(source, lora), tmp_path / name)
+        if case in SPREADING:
+            with pytest.raises(ValueError, match="is tied"):
+                pt.merge_lora(source, lora)
+        merged = pt.merge_lora(source, lora, strict=case not in SPREADING)
+        ours = exported(cls, merged, tmp_path / name)
         assert_same_weights(ours.state_dict(), theirs.state_dict())
         tolerance = 1e-5 if dtype == "float32" else 0.02
         np.testing.assert_allclose(logits(ours), logits(theirs), atol=tolerance)
@@ -151,7 +159,8 @@ def test_a_grown_vocabulary_comes_from_the_adapter(kind, settings, tmp_path):
     found = []
     for name, adapter in {"files": tmp_path / "lora", "live": adapted}.items():
         with pytest.warns(pt.PytreeWarning, match="53 rows"):
-            found.append(exported(type(model), pt.merge_lora(base, adapter), tmp_path / name))
+            merged = pt.merge_lora(base, adapter, strict=kind != "tied")
+            found.append(exported(type(model), merged, tmp_path / name))
     theirs = adapted.merge_and_unload().state_dict()
     for ours in found:
         assert_same_weights(ours.state_dict(), theirs)

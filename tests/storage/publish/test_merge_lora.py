@@ -69,6 +69,28 @@ def test_an_adapter_that_cannot_be_merged_exactly_is_refused(adapter, settings, 
         pt.merge_lora({"fc.weight": W}, adapter(**settings))
 
 
+@pytest.mark.parametrize("module", ["wte", "lm_head"])
+def test_an_update_that_would_go_to_a_tied_layer_too_needs_strict_false(adapter, tmp_path, module):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    pt.export({"wte.weight": W}, files := tmp_path / "base", config_from=config)
+    parts = {"lora_embedding_A": B.T.copy(), "lora_embedding_B": A.T.copy()}
+    parts = parts if module == "wte" else {"lora_A.weight": A, "lora_B.weight": B}
+    lora = adapter({f"{module}.{name}": x for name, x in parts.items()})
+    for base in (files, {"wte.weight": W, "lm_head.weight": W}):
+        with pytest.raises(ValueError, match=f"{module} is tied.*strict=False"):
+            pt.merge_lora(base, lora)
+        with pytest.warns(pt.PytreeWarning, match="is tied"):
+            merged = pt.merge_lora(base, lora, strict=False)
+        np.testing.assert_allclose(merged["wte.weight"], W + 3 * B @ A, rtol=1e-6)
+
+
+def test_the_layout_of_a_square_layer_is_not_guessed(adapter):
+    base = {"fc.weight": W[:3], "linear.weight": W, "conv.weight": W.copy()}
+    base |= {"linear.bias": W[:, 0], "conv.bias": W[0]}
+    with pytest.raises(ValueError, match="Pass the base as a live model"):
+        pt.merge_lora(base, adapter(FACTORS | {"fc.lora_B.weight": B[:3]}))
+
+
 def test_codes_are_not_taken_for_weights(adapter):
     with pytest.raises(ValueError, match="dequantize"):
         pt.merge_lora({"fc.weight": W.astype("i1")}, adapter())
