@@ -48,7 +48,7 @@ class Run(protocol.HasRun):
 
     def latest_step(self) -> int | None:
         """The highest step, or None if there is none."""
-        return max(self.steps(), default=None)
+        return self._run.latest_step(self.steps())
 
     def resolve(self, ref: Ref) -> int:
         """The number of the step that `ref` means."""
@@ -82,7 +82,10 @@ class Run(protocol.HasRun):
         return _history.history(self._settled, where)
 
     def first_nonfinite(self, where: Where = None) -> tuple[int, list[str]] | None:
-        """The first step that holds NaN or Inf, and the paths that do."""
+        """The first step that holds NaN or Inf, and the paths that do.
+
+        Raises `CheckpointError` if a step that cannot be read leaves the answer open.
+        """
         return _history.first_nonfinite(self._settled, where)
 
     def average(self, refs: Iterable[Ref]) -> Any:

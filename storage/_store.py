@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +9,7 @@ from ..core._state.selector import Where
 from ._errors import UsageError
 from ._native.layouts import checkpoint_place
 from ._native.store_files import require_tag_name
+from ._open.checkpoint import Checkpoint
 from ._process.signals import signals_deferred
 from ._run import Run
 from ._runs.arguments import checked_best, checked_metrics, whole_number
@@ -17,9 +17,12 @@ from ._runs.log import summaries
 from ._runs.native import NativeRun
 from ._runs.protocol import StepSummary
 from ._runs.record_step import add_record, measured_tree
-from ._runs.refs import Ref, resolve, resolve_with_records
-from ._runs.retention import OwnSteps, Retention
+from ._runs.refs import Ref, resolve
+from ._runs.retention import Retention
+from ._runs.rewind import rewind
 from ._runs.save_step import StepOptions, save_step
+from ._runs.step_index import forget_index
+from ._save.receipt import Receipt
 from ._sources import as_tree
 
 
@@ -39,7 +42,9 @@ class Store(Run):
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     Without a `keep_*` option nothing is ever deleted. With one, each save deletes the steps that
-    none of them keeps, but never the latest, the best or a tagged one.
+    none of them keeps, but never the latest, the best, a tagged one, or the last before a NaN.
+    Nor does it delete those of another attempt: a program that passes no step number, and has
+    restored nothing from the store, is taken to start afresh.
 
     >>> import numpy as np, pytree_nb as pt
     >>> store = pt.Store("runs/exp", best=("loss", "min"))
@@ -51,7 +56,6 @@ class Store(Run):
 
     __module__ = "pytree_nb"
     _run: NativeRun
-    _own: OwnSteps | None = None
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class Store(Run):
         keep_best: int | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
-        self._dedupe, self._options = dedupe, storage_options
+        self._dedupe, self._options, self._receipt = dedupe, storage_options, Receipt()
         self._retention = Retention(keep_last, keep_every, keep_best)
         place = checkpoint_place(directory, storage_options)
         self._run = NativeRun(place, format, checked_best(best), needs_best=keep_best is not None)
@@ -98,17 +102,11 @@ class Store(Run):
         self.wait()
         return self._run
 
-    def _sparing_others(self, follows: Store | None = None) -> Store:
-        """The same store, for a writer whose retention deletes only the steps that it saves.
-
-        Those of an earlier such writer, which it `follows`, count as its own.
-        """
-        writer = copy.copy(self)
-        writer._own = OwnSteps() if follows is None else follows._own
-        return writer
-
-    def _prunes_as(self, other: Store) -> bool:
-        return (self._retention, self._run.best) == (other._retention, other._run.best)
+    @property
+    def deleted(self) -> list[int]:
+        """The steps that the latest save through this object has pruned. It waits for that save."""
+        self.wait()
+        return list(self._receipt.deleted)
 
     @signals_deferred()
     def save(
@@ -133,12 +131,16 @@ class Store(Run):
             metrics: Numbers by name, such as the loss. The log shows them, and "best" goes by one.
             tags: One or more names for the step, to use as refs.
             metadata: Small values that `open(ref).metadata` gives back.
-            overwrite: Replace the step if it exists.
+            overwrite: Replace the step's values if it exists. It keeps the metrics and metadata
+                that are not given.
             background: Copy the arrays, and write them after the call returns. See `wait`.
             where: Save only these leaves.
             compress: Use a codec that plain h5py and zarr-python read.
             timeout: On several hosts: the seconds after which a silent process counts as dead.
         """
+        source = as_tree(tree, self._options)
+        if metadata is None and isinstance(source, Checkpoint):
+            metadata = source.metadata or None
         options = StepOptions(
             step=step,
             metrics=metrics,
@@ -151,9 +153,10 @@ class Store(Run):
             timeout=timeout,
             dedupe=self._dedupe,
             retention=self._retention,
-            own=self._own,
         )
-        return save_step(self._run, as_tree(tree, self._options), options)
+        self._receipt = receipt = save_step(self._run, source, options)
+        assert receipt.step is not None
+        return receipt.step
 
     @signals_deferred()
     def record(
@@ -205,13 +208,18 @@ class Store(Run):
     def delete(self, ref: Ref) -> None:
         """Delete one step and its tags."""
         with self._settled.changing():
-            self._run.files.delete([resolve(self._run, ref)], self._run.layout)
+            step = resolve(self._run, ref)
+            forget_index(self._run)
+            self._run.files.delete([step], self._run.layout)
 
     @signals_deferred()
     def rewind(self, ref: Ref) -> None:
-        """Delete the steps, tags and records after `ref`, so that training can go on from there."""
+        """Go back to `ref`, so that training can go on from there.
+
+        It deletes the steps and records that are both numbered above `ref` and written after it.
+        """
         with self._settled.changing():
-            self._run.files.rewind(resolve_with_records(self._run, ref), self._run.layout)
+            rewind(self._run, ref)
 
     def _summaries(self) -> list[StepSummary]:
         return summaries(self._settled)

@@ -13,7 +13,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "navig
 
 # The source folder is the repository, so a link means the same there and on the site.
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "docs/**/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/**/*.md"]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 4
 smartquotes_action = "D"  # dashes only: quotes in docstrings are those of Python

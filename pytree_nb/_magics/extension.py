@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,8 +15,9 @@ from .._display.progress_bars import progress_bars
 from .._namespace import undo
 from .._namespace.names import provide_library
 from ..core._remedies import message_of
+from ..storage._open.store_use import leave_attempts
 from ..storage._runs.background import take_failures
-from .call import Call
+from .call import Call, say
 from .calling_frame import calling_frame, uses_result
 from .evaluate import Scope
 from .grammar import parse
@@ -25,8 +25,8 @@ from .interrupts import noting_what_is_left, without_traceback
 from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
 from .tab_key import TabKey
-from .verbs import change, ls_help, port, read, save
-from .verbs.earlier_work import Restart
+from .verbs import change, deletions, ls_help, port, read, save
+from .verbs.earlier_work import RunAll
 from .verbs.watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
@@ -37,7 +37,7 @@ class _Extension:
 
     def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
-        self.tab_key = TabKey(shell)
+        self.tab_key, self._run_all = TabKey(shell), RunAll()
         self.verbs: dict[str, Callable[[Call], object]] = {
             "show": read.show,
             "browse": read.browse,
@@ -45,7 +45,7 @@ class _Extension:
             "remap": port.remap,
             "export": port.export,
             "select": change.select,
-            "save": functools.partial(save.save, restart=Restart()),
+            "save": save.save,
             "restore": change.restore,
             "diff": read.diff,
             "log": read.log,
@@ -90,12 +90,16 @@ class _Extension:
 
     def before_cell(self, info: object = None) -> None:
         self.watcher.in_cell = True
+        self._run_all.before_cell(info)
 
     def after_cell(self, result: object = None) -> None:
         self.watcher.in_cell = False
+        self._run_all.after_cell(getattr(result, "info", None))
         if self.watcher:
             with _short_warnings(), progress_bars(sys.stdout):
                 self.watcher.save_changes()
+        for line in deletions.due():
+            say(line)
         for failure in take_failures():
             print(f"pytree: {short_message(failure)}", file=sys.stderr)
             self.watcher.doubt_background_saves()
@@ -145,3 +149,4 @@ def unload_ipython_extension(shell: Any) -> None:
     vars(shell.magics_manager.user_magics).pop("pytree", None)
     extension.watcher.stop([])
     undo.forget()
+    leave_attempts()

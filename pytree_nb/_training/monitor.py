@@ -92,7 +92,8 @@ def monitor(
         every: Record the steps that are multiples of this.
         where: A selector for names such as `h.0.attn.weight`, or for paths such as `grads/`.
         activations: Also record `activations/PATH`, the output of each layer.
-        start: The number of steps taken so far. By default it is the store's last step.
+        start: The number of steps taken so far. By default, that of the step which was
+            restored into the model, or else the highest in the store.
 
     >>> import torch, pytree_nb as pt
     >>> model = torch.nn.Linear(2, 1)
@@ -120,7 +121,7 @@ def monitor(
     if {*map(id, inner.parameters())}.isdisjoint(id(x) for y in optimizers for x in trained_by(y)):
         raise UsageError("The optimizer trains none of this model's parameters.")
     run = (store if isinstance(store, Store) else Store(store))._run
-    journal = Journal(run, None if start is None else whole_number(start, "start"))
+    journal = Journal(run, inner, None if start is None else whole_number(start, "start"))
     return Monitor(Scene(inner, journal, every, where, activations), optimizers)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..core._state.selector import Selector
 from ..core._state.transform import Transformed
 from ..core._tree.path_text import child_path, unquoted
 from .capture import map_tensors
-from .shards import is_first_process, own_measures, own_part
+from .shards import own_measures, own_part
 
 KINDS = ("activations", "grads", "updates", "weights")
 
@@ -74,7 +75,8 @@ class Observation:
         latest: Of the outputs since the last backward pass, and `activations` of those before.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, measures_replicas: Callable[[], bool]) -> None:
+        self._measures_replicas = functools.cache(measures_replicas)
         self.latest: dict[str, Measure] = {}
         self.activations: dict[str, Measure] = {}
         self._found: dict[str, Measure] = {}
@@ -82,7 +84,7 @@ class Observation:
 
     def see_output(self, name: str, output: object) -> None:
         """The calls of a layer within the step, as on several small batches, count together."""
-        if not is_first_process():
+        if not self._measures_replicas():
             return
         flat = Flat.of(map_tensors(output, lambda x: x.detach()))
         floats = {
@@ -101,25 +103,30 @@ class Observation:
     def see_gradients(self, parameters: Mapping[str, Any], scale: float) -> None:
         """`scale` is that of a `GradScaler`, if the optimizer has yet to undo it."""
         found = {name: x for name, p in parameters.items() if (x := gradient_of(p)) is not None}
-        parts = _parts(found)
+        parts = self._parts(found)
         if scale != 1:
             parts = {name: Transformed(_Linear((1 / scale,)), [x]) for name, x in parts.items()}
         self._add("grads", parts, found)
 
     def keep_weights(self, parameters: Mapping[str, Any]) -> None:
         """In host memory, of which there is more to spare than on a device."""
-        self._before = {name: x.to("cpu", copy=True) for name, x in _parts(parameters).items()}
+        self._before = {name: x.to("cpu", copy=True) for name, x in self._parts(parameters).items()}
 
     def finish(self, trained: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Measure]:
         updates = {
             name: Transformed(_Linear((1, -1)), [x, self._before[name]])
-            for name, x in _parts(trained).items()
+            for name, x in self._parts(trained).items()
         }
         self._add("updates", updates, trained)
         self._before = {}
-        self._add("weights", _parts(weights), weights)
+        self._add("weights", self._parts(weights), weights)
         self.end_pass(adds=True)
         return self.activations | self._found
+
+    def _parts(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        replicas = self._measures_replicas()
+        parts = {name: own_part(x.detach(), replicas=replicas) for name, x in tensors.items()}
+        return {name: x for name, x in parts.items() if x is not None}
 
     def _add(self, kind: str, parts: Mapping[str, object], wholes: Mapping[str, Any]) -> None:
         self._found |= {f"{kind}/{name}": x for name, x in own_measures(parts, wholes).items()}
@@ -128,9 +135,3 @@ class Observation:
 def _join(known: dict[str, Measure], more: Mapping[str, Measure]) -> None:
     for path, measure in more.items():
         known[path] = known[path].joined(measure) if path in known else measure
-
-
-def _parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: x for name, whole in tensors.items() if (x := own_part(whole.detach())) is not None
-    }

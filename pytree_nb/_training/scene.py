@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from ..core._arrays.torch_adapter import spans_processes
 from ..core._libraries.torch_private import is_flat_shard
 from ..core._runtime.progress import BAR_MAKER
 from ..core._runtime.text import listing
@@ -15,6 +16,7 @@ from ..core._warnings import PytreeWarning, warn
 from .journal import Journal
 from .observation import Choice
 from .outputs import layers_of, plain_name
+from .shards import is_first_process
 
 
 class Scene:
@@ -51,6 +53,16 @@ class Scene:
             )
         finally:
             BAR_MAKER.reset(token)
+
+    def sharded_parameter(self) -> Any:
+        """A parameter that spans processes, or None."""
+        return next(filter(spans_processes, self.model.parameters()), None)
+
+    def measures_replicas(self) -> bool:
+        """Whether this process measures the activations, and the tensors that each has whole."""
+        if is_first_process():
+            return True
+        return self.journal.is_writer is not False and self.sharded_parameter() is None
 
     def choice(self) -> Choice:
         """Made anew for each record, since layers and parameters may come and go."""

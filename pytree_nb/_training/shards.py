@@ -18,15 +18,22 @@ def _distributed() -> Any:
     return found if found and found.is_available() and found.is_initialized() else None
 
 
+def is_distributed() -> bool:
+    return _distributed() is not None
+
+
 def is_first_process() -> bool:
     return not (found := _distributed()) or not found.get_rank()
 
 
-def own_part(tensor: Any) -> Any:
-    """What this process adds to a tensor's statistics. None if others have the same values."""
+def own_part(tensor: Any, *, replicas: bool) -> Any:
+    """What this process adds to a tensor's statistics. None if others have the same values.
+
+    `replicas` says whether it is the one that measures the tensors which each process has whole.
+    """
     if not spans_processes(tensor):
         is_dtensor = hasattr(tensor, "placements")
-        return (local_tensor(tensor) if is_dtensor else tensor) if is_first_process() else None
+        return (local_tensor(tensor) if is_dtensor else tensor) if replicas else None
     tensor = _summed(tensor)
     at = tensor.device_mesh.get_coordinate()
     if at is None or any(

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core._arrays.torch_adapter import spans_processes
 from ..core._libraries.torch_private import is_inner_step
 from ..core._state.torch_parameters import is_uninitialized, trained_by
 from . import shards
@@ -28,7 +27,7 @@ class Watch:
         self.last_count: int | None = None
         self._recorded = 0
         self._sharing: Sequence[Watch] = ()
-        self._seen = Observation()
+        self._seen = Observation(scene.measures_replicas)
         self._choice: Choice | None = None
         self._layer_hooks, self._is_hooked = ExitStack(), False
         self._is_skipped = self._is_sound = False
@@ -66,8 +65,13 @@ class Watch:
         """Take a trainer's count, to which the steps of all of `sharing` add."""
         self._recorded = min(self.count, self._recorded, count)
         self.last_count, self._sharing = count, sharing
+        self._tell_journal()
         if self._is_due != self._is_hooked:
             self._start_afresh()
+
+    def _tell_journal(self) -> None:
+        if self._is_first:
+            self._scene.journal.count(self.count)
 
     def _on_gradient(self, _: object) -> None:
         self._scene.has_gradients = True
@@ -82,7 +86,11 @@ class Watch:
 
     def _start_afresh(self) -> None:
         self._layer_hooks.close()
-        self._seen, self._choice, self._is_hooked = Observation(), None, False
+        self._seen, self._choice, self._is_hooked = (
+            Observation(self._scene.measures_replicas),
+            None,
+            False,
+        )
         if self._is_due:
             self._watch_layers()
 
@@ -155,6 +163,7 @@ class Watch:
             self._scene.has_gradients = self._is_skipped
             is_due = self._is_due and not self._is_skipped
             self.last_count = self.count + (not self._is_skipped)
+            self._tell_journal()
             for other in self._sharing:
                 if other is not self:
                     other.follow(self.count, self._sharing)
@@ -173,17 +182,12 @@ class Watch:
                 found = self._seen.finish(self._own("updates"), self._own("weights"))
         self._is_sound = False
         # Whatever has failed, each process must take part, or the others would wait for ever.
-        if (sharded := next(filter(spans_processes, scene.model.parameters()), None)) is not None:
+        if (sharded := scene.sharded_parameter()) is not None:
             found = shards.gathered(found, sharded)
-        if found and self._is_hooked and shards.is_first_process() and not self._seen.activations:
+        if found and self._is_hooked and scene.measures_replicas() and not self._seen.activations:
             scene.warn_once(
                 "No activations were recorded: the selector takes no layer that ran, or the "
                 "layers ran in a compiled graph, which the monitor leaves whole."
             )
         if found is not None:
             scene.journal.write(self.count, found)
-            if shared := scene.journal.clash(self.count, found):
-                scene.warn_once(
-                    f"Another monitor records {shared} in {scene.journal.run} too, and this one "
-                    "replaces its figures. Give each model a store of its own."
-                )

@@ -25,9 +25,12 @@ from ...core._runtime.text import listing, printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UnstorableError, unsupported
 from .._limits import MAX_ARRAYS, MAX_ITEMS, MAX_MANIFEST
 from .array_names import VALID
+from .lineage import Lineage
+from .per_process import PerProcess
 
 VERSION = 1
-FEATURES = ("blosc", "deflate")
+CODECS = ("blosc", "deflate")
+FEATURES = (*CODECS, "processes")
 NONFINITE_RULE = 2
 """A count of leaves with NaN or Inf that was made by another rule is not used."""
 
@@ -158,7 +161,7 @@ def _entry(record: _ArrayRecord, forms: _Forms) -> Entry:
         raise ValueError(f"the name {name!r} is not allowed")
     if entry.aliases and not all(map(VALID.fullmatch, entry.aliases)):
         raise ValueError(f"an alias of {name!r} is not allowed")
-    if entry.codec is not None and entry.codec not in FEATURES:
+    if entry.codec is not None and entry.codec not in CODECS:
         raise ValueError(f"{name!r} has an unknown codec")
     if type(sums) is not list or len(sums) != count:
         raise ValueError(f"{name!r} does not have one checksum for each chunk")
@@ -177,6 +180,7 @@ class About:
     nbytes: int
     new_bytes: int
     nonfinite: int | None
+    lineage: Lineage
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,7 @@ class Manifest:
     """A parsed manifest.
 
     `tree` and `metadata` are still JSON. `base` is a folder that holds the arrays, if any.
+    `processes` has the values in which the processes of a save differed, if they did.
     """
 
     about: About
@@ -191,6 +196,7 @@ class Manifest:
     metadata: object
     entries: list[Entry]
     base: str = ""
+    processes: PerProcess | None = None
 
 
 def count_items(text: str | bytes | bytearray) -> int:
@@ -221,14 +227,24 @@ def require_room(text: bytes) -> bytes:
 
 @collector_paused()
 def render(
-    about: dict[str, object], tree: str, metadata: str, entries: list[Entry], base: str = ""
+    about: dict[str, object],
+    tree: str,
+    metadata: str,
+    entries: list[Entry],
+    base: str = "",
+    *,
+    processes: PerProcess | None = None,
 ) -> bytes:
     """The manifest's bytes, given the tree and the metadata as JSON text."""
     needs = sorted({entry.codec for entry in entries if entry.codec})
+    after = ""
+    if processes:
+        needs.append("processes")
+        after = f',"processes":{dumps(processes.to_json())}'
     head = dumps({"version": VERSION, "requires": needs, **about})
     arrays = dumps([entry.to_json() for entry in entries])
     under = f',"base":{dumps(base)}' if base else ""
-    text = f'{_START}{head}{under},"metadata":{metadata},"tree":{tree},"arrays":{arrays}}}'
+    text = f'{_START}{head}{under},"metadata":{metadata},"tree":{tree},"arrays":{arrays}{after}}}'
     return require_room(text.encode("ascii"))
 
 
@@ -281,7 +297,9 @@ def parse_about(text: str, where: object) -> About:
     step = None if head["step"] is None else _lengths([head["step"]], 0)[0]
     nbytes, new, count = _lengths([head["nbytes"], head["new_bytes"], head["nonfinite"]], 0)
     nonfinite = count if head.get("nonfinite_rule") == NONFINITE_RULE else None
-    return About(head["id"], float(head["time"]), step, metrics, nbytes, new, nonfinite)
+    time, given = float(head["time"]), head.get("lineage")
+    lineage = Lineage.from_json(given) if given else Lineage("", min(int(time * 1e9), 2**62))
+    return About(head["id"], time, step, metrics, nbytes, new, nonfinite, lineage)
 
 
 def parse(text: str, where: object) -> Manifest:
@@ -293,7 +311,10 @@ def parse(text: str, where: object) -> Manifest:
     entries = [_entry(record, forms) for record in document["arrays"]]
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
-    return Manifest(about, document["tree"], document["metadata"], entries, parse_base(text))
+    given = document.get("processes")
+    processes = None if given is None else PerProcess.from_json(given, len(entries))
+    tree, metadata = document["tree"], document["metadata"]
+    return Manifest(about, tree, metadata, entries, parse_base(text), processes)
 
 
 class ManifestParts:

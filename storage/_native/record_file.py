@@ -77,7 +77,7 @@ def _paged(table: Array) -> bytes:
     return b"".join(_sealed(table[i : i + _PAGE].tobytes()) for i in range(0, len(table), _PAGE))
 
 
-def encode(leaves: Mapping[str, Figures], metrics: Metrics) -> bytes:
+def encode(leaves: Mapping[str, Figures], metrics: Metrics, *, by_monitor: bool = False) -> bytes:
     figures, bins, nonfinite = [], [], 0
     for path, leaf in leaves.items():
         found, size = leaf.record, math.prod(leaf.shape)
@@ -96,6 +96,8 @@ def encode(leaves: Mapping[str, Figures], metrics: Metrics) -> bytes:
     shapes = _packed([x.shape for x in each])
     head = {"time": time.time(), "metrics": metrics, "leaves": len(leaves), "nonfinite": nonfinite}
     head |= {"names": [len(names), names[-8:].hex()], "shapes": len(shapes), "count_bytes": width}
+    if by_monitor:
+        head["monitor"] = True
     tables = np.array(figures, FIGURES), np.array(bins, _bins_dtype(width))
     start = _packed(head)
     return b"".join(
@@ -117,6 +119,7 @@ class RecordFile:
     Attributes:
         nonfinite: The number of its leaves with NaN or Inf.
         names_key: Equal for records that have the same `names`.
+        by_monitor: Whether a monitor wrote it, and so numbered its steps.
     """
 
     def __init__(self, blob: Blob) -> None:
@@ -132,6 +135,7 @@ class RecordFile:
             self.time, self.leaves = float(head["time"]), head["leaves"]
             self.metrics: Metrics = {int(k): dict(x) for k, x in head["metrics"].items()}
             self.nonfinite, (names, self.names_key) = head["nonfinite"], head["names"]
+            self.by_monitor = head.get("monitor") is True
             counts = [self.leaves, self.nonfinite, names, head["shapes"]]
             sound = all(map(_is_count, counts)) and self.leaves <= MOST_LEAVES
             values = (x for found in self.metrics.values() for x in found.values())

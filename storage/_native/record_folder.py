@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
-import threading
-import time
 from typing import NamedTuple
 
 from .._places.protocol import Writable
+from .lineage import CLOCK
 
 FOLDER = "records"
 _NAME = re.compile(
@@ -16,26 +15,37 @@ _NAME = re.compile(
 )
 
 
-class _Entry(NamedTuple):
+class RecordEntry(NamedTuple):
+    """One file. A mark hides the records of higher steps that are not later than its stamp."""
+
     step: int
     stamp: int
     key: str
     is_mark: bool
 
 
-class _Clock:
-    """Nanoseconds that never repeat or go back, as the system's may."""
+class Cut(NamedTuple):
+    """The records that are both of a higher step and written later than this."""
 
-    def __init__(self) -> None:
-        self._last, self._lock = 0, threading.RLock()
+    step: int
+    stamp: int
 
-    def after(self, stamp: int) -> int:
-        with self._lock:
-            self._last = max(time.time_ns(), self._last + 1, stamp + 1)
-            return self._last
+    def takes(self, entry: RecordEntry) -> bool:
+        return entry.step > self.step and entry.stamp > self.stamp
 
 
-_CLOCK = _Clock()
+def visible(entries: list[RecordEntry]) -> list[RecordEntry]:
+    """Of sorted entries, the records that no mark hides."""
+    found = []
+    floor = latest_mark = step = -1
+    for entry in entries:
+        if entry.step > step:
+            floor, step = latest_mark, entry.step
+        if entry.is_mark:
+            latest_mark = max(latest_mark, entry.stamp)
+        elif entry.stamp > floor:
+            found.append(entry)
+    return found
 
 
 class RecordFolder:
@@ -44,28 +54,13 @@ class RecordFolder:
     def __init__(self, place: Writable) -> None:
         self.place = place
 
-    def _entries(self) -> list[_Entry]:
+    def entries(self) -> list[RecordEntry]:
+        """Its files, by step and then in the order of their writing."""
         found = filter(None, map(_NAME.fullmatch, self.place.child(FOLDER).names()))
         return sorted(
-            _Entry(int(x[1]), int(x[2], 16), f"{FOLDER}/{x[0]}", x[3] == "resumed") for x in found
+            RecordEntry(int(x[1]), int(x[2], 16), f"{FOLDER}/{x[0]}", x[3] == "resumed")
+            for x in found
         )
-
-    def keys(self, last: int | None = None) -> dict[int, list[str]]:
-        """Each step's files in the order of their writing, without those that a mark sets aside."""
-        entries, found = self._entries(), dict[int, list[str]]()
-        floor = latest_mark = step = -1
-        for entry in entries:
-            if entry.step > step:
-                floor, step = latest_mark, entry.step
-            if entry.is_mark:
-                latest_mark = max(latest_mark, entry.stamp)
-            elif entry.stamp > floor and (last is None or step <= last):
-                found.setdefault(step, []).append(entry.key)
-        return found
-
-    def last_stamp(self) -> int:
-        """A time after all files that are there. Those that this process adds will be later."""
-        return _CLOCK.after(max((x.stamp for x in self._entries()), default=0))
 
     def _publish(self, step: int, stamp: int, suffix: str, data: bytes) -> str:
         key = f"{FOLDER}/{step:08d}-{stamp:016x}{secrets.token_hex(2)}.{suffix}"
@@ -73,12 +68,15 @@ class RecordFolder:
         return key
 
     def add(self, step: int, data: bytes, *, has_statistics: bool) -> None:
-        self._publish(step, _CLOCK.after(0), "stats" if has_statistics else "metrics", data)
+        self._publish(step, CLOCK.after(), "stats" if has_statistics else "metrics", data)
 
     def set_aside(self, step: int, stamp: int) -> str:
         """Hide the records of later steps that are older than `stamp`. Gives the file that does."""
         return self._publish(step, stamp, "resumed", b"")
 
-    def delete_after(self, step: int) -> None:
+    def delete(self, cut: Cut) -> None:
+        entries = self.entries()
+        last = max((x.step for x in entries if not x.is_mark and not cut.takes(x)), default=-1)
+        gone = [x for x in entries if cut.takes(x) and not (x.is_mark and x.step < last)]
         # From the last, so that a mark outlasts what it hides.
-        self.place.remove(*(x.key for x in reversed(self._entries()) if x.step > step))
+        self.place.remove(*(x.key for x in reversed(gone)))

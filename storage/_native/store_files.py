@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple
 
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
@@ -15,7 +16,7 @@ from .array_names import escaped
 from .layouts import LAYOUTS
 from .manifest import checksum, dumps
 from .protocol import Layout
-from .record_folder import RecordFolder
+from .record_folder import Cut, RecordEntry, RecordFolder, visible
 from .zarr_documents import COMMIT_MARKER
 
 SETTINGS = "store.json"
@@ -27,6 +28,27 @@ _MOST_BYTES = 1 << 16
 _PREFIX = "step-"
 _TAG_FILE = re.compile(r"[^.].*\.[0-9a-f]{8}\.json")
 _STEP = re.compile(_PREFIX + r"([0-9]{8}|[1-9][0-9]{8,17})(\.\w+)")
+
+
+class Settings(NamedTuple):
+    """`best_rules` are the metric and mode that "best" goes by, and then those that it went by."""
+
+    layout: Layout
+    best_rules: list[tuple[str, str]]
+
+
+class Rewind(NamedTuple):
+    """What a rewind deletes: the checkpoints above `step`, and some records."""
+
+    step: int
+    records: Cut
+
+
+def _rule(value: object) -> tuple[str, str] | None:
+    match value:
+        case [str(name), "min" | "max" as mode]:
+            return name, mode
+    return None
 
 
 @functools.lru_cache(32)
@@ -91,22 +113,27 @@ class StoreFiles:
     def lock(self) -> AbstractContextManager[object]:
         return self.place.lock(_PREFIX)
 
-    def settings(self) -> tuple[Layout, tuple[str, str] | None] | None:
+    def settings(self) -> Settings | None:
         remedy = "If this is a store, delete that file: pt.Store writes it again."
         values = _unseal(self.place, SETTINGS, remedy)
         if values is None:
             return None
-        match values:
-            case {"format": str(format), "best": None} if format in LAYOUTS:
-                return LAYOUTS[format], None
-            case {"format": str(format), "best": [str(name), "min" | "max" as mode]} if (
+        match {"former_best": []} | values:
+            case {"format": str(format), "best": best, "former_best": list(former)} if (
                 format in LAYOUTS
             ):
-                return LAYOUTS[format], (name, mode)
+                rules = [_rule(x) for x in ([] if best is None else [best, *former])]
+                if None not in rules:
+                    return Settings(LAYOUTS[format], list(filter(None, rules)))
         raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {remedy}")
 
-    def write_settings(self, layout: Layout, best: tuple[str, str] | None) -> None:
-        self.place.publish(SETTINGS, _seal({"format": layout.name, "best": best}))
+    def write_settings(self, layout: Layout, rules: list[tuple[str, str]]) -> None:
+        values: dict[str, object] = {"format": layout.name, "best": rules[0] if rules else None}
+        if former := rules[1:]:
+            values["former_best"] = former
+        if len(data := _seal(values)) > _MOST_BYTES:
+            raise UsageError(f"{self.place} has no room to remember another best metric.")
+        self.place.publish(SETTINGS, data)
 
     def layout_of_steps(self) -> Layout | None:
         suffixes = {found[2] for found in map(_STEP.fullmatch, self.place.names()) if found}
@@ -122,32 +149,46 @@ class StoreFiles:
 
     def steps(self, layout: Layout) -> list[int]:
         names = self.place.names()
-        last = self._rewinding_to() if _REWIND in names else None
-        if _REWIND in names and last is None:  # it has just ended
+        rewind = self._rewind() if _REWIND in names else None
+        if _REWIND in names and rewind is None:  # it has just ended
             return self.steps(layout)
-        return [step for step in self._numbers(names, layout) if last is None or step <= last]
+        return [step for step in self._numbers(names, layout) if not rewind or step <= rewind.step]
+
+    def record_entries(self) -> list[RecordEntry]:
+        """The records and marks, without those that a rewind is deleting."""
+        rewind = self._rewind()
+        return [x for x in self.records.entries() if not (rewind and rewind.records.takes(x))]
 
     def record_keys(self) -> dict[int, list[str]]:
-        return self.records.keys(self._rewinding_to())
+        """Each step's files in the order of their writing, without those that a mark hides."""
+        found: dict[int, list[str]] = {}
+        for entry in visible(self.record_entries()):
+            found.setdefault(entry.step, []).append(entry.key)
+        return found
 
     def is_ready(self) -> bool:
         """Whether it has its settings, and no rewind is left to finish."""
-        return self.settings() is not None and self._rewinding_to() is None
+        return self.settings() is not None and self._rewind() is None
 
-    def _rewinding_to(self) -> int | None:
-        values = _unseal(self.place, _REWIND, "Delete it, and rewind again.")
-        return None if values is None else _step_in(values, self.place.child(_REWIND))
+    def _rewind(self) -> Rewind | None:
+        if (values := _unseal(self.place, _REWIND, "Delete it, and rewind again.")) is None:
+            return None
+        step = _step_in(values, self.place.child(_REWIND))
+        match values:
+            case {"records": [int(last), int(stamp)]}:
+                return Rewind(step, Cut(last, stamp))
+        return Rewind(step, Cut(step, -1))
 
-    def rewind(self, step: int, layout: Layout) -> None:
-        """Delete later steps and records. They vanish together, when the file `_REWIND` appears."""
-        self.place.publish(_REWIND, _seal({"step": step}))
+    def rewind(self, rewind: Rewind, layout: Layout) -> None:
+        """The steps and records vanish together, when the file `_REWIND` appears."""
+        self.place.publish(_REWIND, _seal(rewind._asdict()))
         self.finish_rewind(layout)
 
     def finish_rewind(self, layout: Layout) -> None:
-        if (last := self._rewinding_to()) is not None:
-            later = [step for step in self._numbers(self.place.names(), layout) if step > last]
-            self.delete(later[::-1], layout)
-            self.records.delete_after(last)
+        if rewind := self._rewind():
+            steps = self._numbers(self.place.names(), layout)
+            self.delete([step for step in reversed(steps) if step > rewind.step], layout)
+            self.records.delete(rewind.records)
             self.place.remove(_REWIND)
 
     def delete(self, steps: Sequence[int], layout: Layout) -> None:

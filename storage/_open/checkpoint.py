@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core._state.flat import Flat
 from ...core._state.path_mapping import PathMapping
+from ...core._state.selector import Where
 from .contents import Contents
 
 
@@ -79,8 +80,20 @@ class Checkpoint(PathMapping):
         return self
 
     def _below(self, path: str) -> Checkpoint:
-        decode = self._contents.decode
-        return Checkpoint(replace(self._contents, decode=lambda x: Flat(decode(x)).nodes[path]))
+        decode, trees = self._contents.decode, self._contents.processes
+        return Checkpoint(
+            replace(
+                self._contents,
+                decode=lambda importing: Flat(decode(importing)).nodes[path],
+                processes=trees and trees.below(path),
+            )
+        )
+
+    def _of_process(self, process: int | None, where: Where) -> Checkpoint:
+        """The checkpoint as a restore with these options sees it."""
+        if (trees := self._contents.processes) is None:
+            return self
+        return Checkpoint(replace(self._contents, decode=trees.chosen(process, where, self._name)))
 
     @property
     def _name(self) -> str:

@@ -16,6 +16,7 @@ from .._native.protocol import Layout
 from .._native.stored_array import StoredArray
 from .._places.protocol import PlaceKind, Readable
 from .._places.schemes import is_on_web
+from .own_values import ProcessTrees
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Contents:
         checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
+        processes: The tree of each process, if several saved it and they differed.
         file: The file that a folder stood for.
         parts: The files that it was read from, where those are not the file or the whole folder
             that was opened.
@@ -44,6 +46,7 @@ class Contents:
     time: float | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    processes: ProcessTrees | None = None
 
 
 def read_contents(target: Readable, *, foreign: bool = True) -> Contents:
@@ -111,17 +114,26 @@ def _own(place: Readable, layout: Layout, text: str, stamp: Hashable) -> Content
         with parsing(place):
             return Decoder().value(manifest.metadata)
 
-    about = manifest.about
+    def decode_process(rank: int, importing: bool) -> object:
+        assert manifest.processes is not None
+        own = manifest.processes.own[rank]
+        with parsing(place):
+            decoder = Decoder(lambda i: arrays[own.arrays.get(i, i)], importing)
+            return decoder.tree(own.applied_to(manifest.tree))
+
+    about, differing = manifest.about, manifest.processes
+    trees = differing and ProcessTrees(len(differing.own), differing.paths, decode_process)
     return Contents(
         place,
         layout.name,
-        decode,
+        trees.decode_own if trees else decode,
         metadata,
         checksummed=True,
         manifest=manifest,
         time=about.time,
         step=about.step,
         metrics=about.metrics,
+        processes=trees or None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Living with the user's process: its signals, its exit status and its executors.
+"""Living with the user's process: its signals, its exit status, its executors and its rank.
 
-Other packages may use every module: `signals`, `exit_status` and `executor`.
+Other packages may use every module: `signals`, `exit_status`, `executor` and `ranks`.
 """

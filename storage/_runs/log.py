@@ -40,7 +40,7 @@ _LOG_END = (
     Column("error", str, left=True),
 )
 _RUN, _KIND = Column("run", str, left=True), Column("kind", str, left=True)
-_NAME = Column("checkpoint", str, left=True)
+_NAME, _ATTEMPT = Column("checkpoint", str, left=True), Column("attempt")
 
 
 def moment_of(seconds: float | None) -> datetime | None:
@@ -65,7 +65,9 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
     steps = [summary for found in by_run.values() for summary in found]
     several, named = any(by_run), any(summary.name for summary in steps)
     mixed = any(summary.kind != "checkpoint" for summary in steps)
-    start = (*[_RUN] * several, *_LOG_START, *[_NAME] * named, *[_KIND] * mixed)
+    restarted = any((summary.attempt or 1) > 1 for summary in steps)
+    optional = (_NAME, named), (_KIND, mixed), (_ATTEMPT, restarted)
+    start = (*([_RUN] if several else []), *_LOG_START, *(x for x, shown in optional if shown))
     fixed = {column.key for column in (*start, *_LOG_END)}
     keys = {name: name for summary in steps for name in summary.metrics}
     for name in sorted(fixed & keys.keys()):
@@ -78,6 +80,7 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
             "time": moment_of(summary.time),
             **({_NAME.key: summary.name} if named else {}),
             **({_KIND.key: summary.kind} if mixed else {}),
+            **({_ATTEMPT.key: summary.attempt} if restarted else {}),
             **{key: summary.metrics.get(name) for name, key in keys.items()},
             "nbytes": summary.nbytes,
             "new_bytes": summary.new_bytes,

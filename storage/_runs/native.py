@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ...core._remedies import Mention, Message, Remedy
@@ -20,10 +20,12 @@ from .._errors import (
 from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
 from .._native.manifest import About, ManifestParts, parse_about, parsing
 from .._native.protocol import Layout
+from .._native.record_file import Metrics
 from .._native.record_folder import FOLDER
-from .._native.store_files import StoreFiles, holds_store
+from .._native.store_files import Settings, StoreFiles, holds_store
 from .._near_paths import near_path
 from .._open.contents import Contents, read_contents
+from .._open.store_use import StoreUse, use_of
 from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
@@ -31,10 +33,10 @@ from .arguments import Best
 from .nested_stores import nested_stores
 from .other_tools import other_steps
 from .protocol import Run, StepSummary
+from .recorded_metrics import RecordedMetrics
 from .records import Records
-from .retention import ranked
+from .retention import ranked_by
 
-Settings = tuple[Layout, Best | None]
 _BEST = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
 
 
@@ -67,6 +69,8 @@ class NativeRun(Run):
             settings = self._refresh()
         if settings is None and (others := other_steps(place)):  # else the run silently starts anew
             warn(others)
+        if settings is None and not self.use.monitors:  # a store of this name was deleted
+            self.use.monitor_step = None
         if needs_best and self.best is None:
             raise UsageError(Message(Mention("keep_best"), " needs ", _BEST, "."))
         if self._adds_to(settings) and (format or best) and place.is_local:
@@ -80,7 +84,16 @@ class NativeRun(Run):
 
     @property
     def best(self) -> Best | None:
-        return self.best_asked or self._best_stored
+        return next(iter(self.best_rules), None)
+
+    @property
+    def best_rules(self) -> list[Best]:
+        """The rule that "best" goes by, and then those that it went by before."""
+        return list(dict.fromkeys(filter(None, [self.best_asked, *self._rules_stored])))
+
+    @property
+    def use(self) -> StoreUse:
+        return use_of(self.place)
 
     def __str__(self) -> str:
         return str(self.place)
@@ -102,7 +115,7 @@ class NativeRun(Run):
     def _refresh(self) -> Settings | None:
         """Read the settings, and give them as they are on disk."""
         settings = self.files.settings()
-        layout, best = settings or (self.files.layout_of_steps(), None)
+        layout, rules = settings or (self.files.layout_of_steps(), [])
         if layout and self._format_asked not in (None, layout.name):
             raise UsageError(
                 Message(
@@ -112,11 +125,11 @@ class NativeRun(Run):
                 )
             )
         self.layout: Layout = layout or LAYOUTS[self._format_asked or STORE_DEFAULT.name]
-        self._best_stored = best
+        self._rules_stored = rules
         return settings
 
     def _adds_to(self, settings: Settings | None) -> bool:
-        return settings is None or (settings[1] is None and self.best is not None)
+        return settings is None or (not settings.best_rules and self.best is not None)
 
     @contextmanager
     def changing(self, *, creating: bool = False) -> Iterator[None]:
@@ -130,7 +143,7 @@ class NativeRun(Run):
                 if settings is None and (remark := nested_stores(self.place)):
                     warn(remark)
                 if self._adds_to(settings):
-                    self.files.write_settings(self.layout, self.best)
+                    self.files.write_settings(self.layout, self.best_rules)
                 self.files.finish_rewind(self.layout)
                 yield
 
@@ -198,9 +211,33 @@ class NativeRun(Run):
                     f"The best step cannot be told, since step {step} cannot be read. {reason} "
                     "Delete that step, or ask for one by its number."
                 )
-        if order := ranked(abouts, self.best):
+        metrics, doubt = self._metrics(abouts)
+        if doubt:
+            raise CorruptCheckpointError(
+                f"The best step cannot be told, since a record cannot be read. {doubt} "
+                "Delete that file, or ask for a step by its number."
+            )
+        if order := ranked_by(metrics, self.best):
             return order[0]
         raise MissingError(f"No step of {self.place} has a number for {self.best[0]!r}.")
+
+    def recorded_metrics(self) -> RecordedMetrics:
+        with explained("read", self.place):
+            return RecordedMetrics(self.files, frozenset(name for name, _ in self.best_rules))
+
+    def _metrics(self, abouts: Mapping[int, About | str]) -> tuple[Metrics, str | None]:
+        """Each step's metrics, with a recorded one for "best"; and why one may be missing."""
+        readable = {step: x for step, x in abouts.items() if isinstance(x, About)}
+        metrics = {step: x.metrics for step, x in readable.items()}
+        lacking = {
+            n: x.lineage for n, x in readable.items() if self.best and self.best[0] not in x.metrics
+        }
+        if not lacking:
+            return metrics, None
+        recorded = self.recorded_metrics()
+        for step, values in recorded.of(lacking).items():
+            metrics[step] = values | metrics[step]
+        return metrics, next(filter(None, map(recorded.doubt, lacking, lacking.values())), None)
 
     def contents(self, step: int) -> Contents:
         return read_contents(self.step_place(step), foreign=False)
@@ -218,14 +255,20 @@ class NativeRun(Run):
             names.setdefault(step, []).append(name)
         for error in damage:
             warn(str(error))
-        best, found = ranked(abouts, self.best)[:1], []
+        metrics, attempts, found = self._metrics(abouts)[0], dict[str, int](), []
+        best = ranked_by(metrics, self.best)[:1] if self.best else []
         for step, x in abouts.items():
             tags = names.get(step, [])
             if isinstance(x, str):
                 found.append(StepSummary(step, tags=tags, error=x))
-            else:
-                counts = x.nbytes, x.new_bytes, x.nonfinite
-                found.append(StepSummary(step, x.time, x.metrics, tags, step in best, *counts))
+                continue
+            attempt = attempts.setdefault(x.lineage.attempt, len(attempts) + 1)
+            counts = x.nbytes, x.new_bytes, x.nonfinite
+            found.append(
+                StepSummary(
+                    step, x.time, metrics[step], tags, step in best, *counts, attempt=attempt
+                )
+            )
         return found
 
 

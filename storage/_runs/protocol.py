@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from ...core._runtime.text import printable
-from .._errors import MissingError
+from .._errors import CheckpointError, MissingError
 from .._native.manifest import ManifestParts
 from .._open.contents import Contents
 from .._places.protocol import Readable
@@ -25,6 +26,7 @@ class StepSummary:
         error: Why the step cannot be read.
         name: What another tool calls it: its file, folder or revision.
         kind: "checkpoint"; "record" if the step has only statistics; "metrics" if only those.
+        attempt: In a store, the number of its attempt among those that have steps, from 1.
     """
 
     step: int
@@ -38,6 +40,7 @@ class StepSummary:
     error: str | None = None
     name: str | None = None
     kind: str = "checkpoint"
+    attempt: int | None = None
 
 
 class Run(Protocol):
@@ -110,6 +113,18 @@ class Run(Protocol):
     def tagged(self, name: str) -> int | None:
         """The step that has this tag. It may be gone."""
         return self.tags().get(name)
+
+    def latest_step(self, steps: list[int]) -> int | None:
+        """The latest step, given those just listed. Raises if it cannot be told."""
+        return max(steps, default=None)
+
+    def unlisted(self) -> list[CheckpointError]:
+        """For each file that may be a step but is not listed, why it cannot be read."""
+        return []
+
+    def beside(self, step: int) -> Iterable[Readable]:
+        """The checkpoints that belong to a step but are not in its tree, such as optimizer.pt."""
+        return []
 
     def best_step(self, steps: list[int]) -> int | None:
         """The best step, given those just listed. None if all are gone; raises if unknown."""

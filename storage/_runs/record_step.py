@@ -7,11 +7,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...core._analysis.measures import Figures, final_figures
+from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from ...core._tree.path_text import unquoted
 from .._errors import UsageError, explained
 from .._native.record_file import MOST_LEAVES, Metrics, encode
+from .._save.claims import claim
 from .native import NativeRun
 
 
@@ -27,11 +29,30 @@ def measured_tree(tree: object, where: Where) -> dict[str, Figures]:
     return final_figures(dict(zip(paths, arrays, strict=True)))
 
 
-def add_record(run: NativeRun, step: int, leaves: Mapping[str, Figures], metrics: Metrics) -> None:
+def create(run: NativeRun) -> None:
     """The store's lock is taken only to create it, so a background save holds up no record."""
-    data = encode(leaves, metrics)
     with explained("write to", run.place):
         if not run.files.is_ready():
             with run.changing(creating=True):
                 pass
+
+
+def add_record(
+    run: NativeRun,
+    step: int,
+    leaves: Mapping[str, Figures],
+    metrics: Metrics,
+    *,
+    by_monitor: bool = False,
+) -> None:
+    data = encode(leaves, metrics, by_monitor=by_monitor)
+    create(run)
+    names = {f"the metric {name}" for values in metrics.values() for name in values}
+    with explained("write to", run.place):
+        if conflict := claim(run.place, [*(f"the leaf {path}" for path in leaves), *names]):
+            raise UsageError(
+                f"Nothing was recorded by rank {conflict.rank}: rank {conflict.owner} records "
+                f"{printable(conflict.name)} in {run} too, and one would replace the other. "
+                'Record from one rank only, or put the rank in the names: {f"rank{rank}": tree}.'
+            )
         run.files.records.add(step, data, has_statistics=bool(leaves))

@@ -69,7 +69,7 @@ def resolve_with_records(run: Run, ref: object) -> int:
 
 def _named(run: Run, ref: str, steps: list[int]) -> int | None:
     if ref == "latest" or not steps:
-        return max(steps, default=None)
+        return run.latest_step(steps)
     return run.best_step(steps) if ref == "best" else run.tagged(ref)
 
 

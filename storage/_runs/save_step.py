@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ...core._remedies import Mention, Message, Remedy
+from ...core._arrays.lazy import LazyArray
+from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
+from ...core._state.flat import Flat
 from ...core._state.leaving_out import within
 from ...core._state.selector import Where
 from ...core._warnings import warn
 from .._errors import CheckpointError, ExistsError, UsageError, explained
 from .._native.layouts import LAYOUTS
-from .._native.manifest import About
+from .._native.lineage import CLOCK, Lineage, new_attempt
+from .._native.manifest import About, dumps
 from .._native.protocol import Layout
 from .._native.store_files import require_tag_name
 from .._open.contents import Contents, read_contents
 from .._save import shard_assignment
 from .._save.begin import Opening
+from .._save.claims import claim
 from .._save.prepare import prepare, snapshot
 from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
 from .arguments import checked_metrics, whole_number
-from .leaders import contenders, note_new_step
 from .native import NativeRun
-from .retention import OwnSteps, Retention, ranked
+from .prune import prune
+from .retention import Retention
+from .step_index import forget_index
+
+_LOGGER = logging.getLogger("pytree_nb")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,57 +53,97 @@ class StepOptions:
     timeout: float
     dedupe: bool
     retention: Retention
-    own: OwnSteps | None
 
 
-def save_step(run: NativeRun, tree: object, asked: StepOptions) -> int:
-    """Save `tree` as a step, and give its number."""
+def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
+    """Save `tree` as a step. The receipt has its number."""
     receipt = take_receipt()
     opening = Opening(tree, run.place, asked.timeout)
     with within(asked.where), background.turn(run.path), ExitStack() as stack:
         with opening.checking():
             opening.step = None if asked.step is None else whole_number(asked.step, "step")
-            flat = opening.select(asked.where, is_step=True)
+            flat = opening.select(asked.where)
+            if opening.step is None and opening.is_collective:
+                raise UsageError(
+                    f"Nothing was saved to {run}: a save by several processes needs the step's "
+                    "number, or it could not notice that one of them has skipped a save. "
+                    "Pass it, as in store.save(state, step)."
+                )
             given = [asked.tags] if isinstance(asked.tags, str) else asked.tags
             tags, metrics = list(map(require_tag_name, given)), checked_metrics(asked.metrics)
             run.wait()
             draft = prepare(flat, asked.metadata)
+            unwritten = _flush_monitors(run)
         team = stack.enter_context(opening.team(draft))
+        job = SaveJob(draft, run.layout, asked.overwrite, asked.compress, team=team)
+        job.metrics, job.dedupe, job.receipt = metrics, asked.dedupe, receipt
         leading = team is None or team.rank == 0
         if team is not None and not leading:
-            claim, format = team.hear("step")
+            numbers, format = team.hear("step")
         else:
             stack.enter_context(run.changing(creating=True))
-            claim, format = _claim(run, opening.step, asked.overwrite), run.layout.name
+            numbers = _numbers(run, opening.step, asked.overwrite, alone=team is None)
+            job.lineage, format = _lineage(run, numbers, asked, receipt), run.layout.name
         if team is not None and leading:
-            team.announce("step", [claim, format])
-        (number, *others), layout = claim, LAYOUTS[format]
+            team.announce("step", [numbers, format])
+        (number, previous, replaced), layout = numbers, LAYOUTS[format]
+        job.step, job.layout, job.replaced = number, layout, _earlier(run, replaced, layout)
+        if job.replaced:
+            _inherit(job, job.replaced, asked)
         shard_assignment.assign(team, draft, layout)
-        job = SaveJob(draft, layout, asked.overwrite, asked.compress, number, metrics, team=team)
-        job.dedupe, job.receipt = asked.dedupe, receipt
         receipt.step, receipt.untagged, receipt.unpruned = number, tags, bool(asked.retention)
-        retention, own = asked.retention, asked.own
+        retention = asked.retention
 
         def finish(held: ExitStack) -> None:
             with held:
-                job.previous, job.replaced = (_earlier(run, x, layout) for x in others)
-                write(job, run.step_place(number, layout))
+                job.previous = _earlier(run, previous, layout)
+                try:
+                    write(job, run.step_place(number, layout))
+                finally:
+                    if receipt.committed and job.lineage and run.use.attempt is None:
+                        run.use.attempt = job.lineage.attempt
                 if leading:
-                    _conclude(run, number, retention, own, receipt)
+                    _conclude(run, number, retention, unwritten, receipt)
 
+        run.use.restores, run.use.saves = [], run.use.saves + 1
         if asked.background:
             snapshot(draft)
             held = stack.pop_all()
             background.start(run.path, f"{run}@{number}", lambda: finish(held), receipt)
         else:
             finish(stack.pop_all())
-    return int(number)
+    return receipt
 
 
-def _claim(run: NativeRun, step: int | None, overwrite: bool) -> tuple[int, int | None, int | None]:
-    """Under the lock: the number to save as, the step before it, and the step it replaces."""
+def _flush_monitors(run: NativeRun) -> str | None:
+    """Write the metrics that open monitors hold, since pruning goes by them. Gives any failure."""
+    try:
+        for monitor in list(run.use.monitors):
+            monitor.flush()
+    except CheckpointError as error:  # no reason not to save
+        return str(error)
+    return None
+
+
+class _Numbers(NamedTuple):
+    """The number to save as, the step before it, and the step that it replaces."""
+
+    step: int
+    previous: int | None
+    replaced: int | None
+
+
+def _numbers(run: NativeRun, step: int | None, overwrite: bool, *, alone: bool) -> _Numbers:
+    """Under the lock."""
     steps = run.files.steps(run.layout)
     highest = max(steps, default=-1)
+    wanted = "steps without a number" if step is None else f"step {step}"
+    if alone and (conflict := claim(run.place, [wanted])):
+        raise UsageError(
+            f"Nothing was saved by rank {conflict.rank}: rank {conflict.owner} saves {wanted} to "
+            f"{run} too. Save from one rank only, as under `if rank == 0:`, or give each rank "
+            "a store of its own."
+        )
     step = whole_number(highest + 1, "step") if step is None else step
     if step in steps and not overwrite:
         raise ExistsError(
@@ -104,16 +153,58 @@ def _claim(run: NativeRun, step: int | None, overwrite: bool) -> tuple[int, int 
                 " to replace it, or rewind the store to an earlier step.",
             )
         )
-    if step not in steps:
-        if step < highest:
-            raise UsageError(
-                f"Step {step} is below {highest}, the highest in {run.place}. To go on from "
-                "an earlier step, call pt.Store(...).rewind(step) first, which deletes the "
-                "steps after it."
-            )
+    if step in steps:
+        forget_index(run)
+    elif step < highest:
+        raise UsageError(
+            f"Step {step} is below {highest}, the highest in {run.place}. To go on from "
+            "an earlier step, call pt.Store(...).rewind(step) first, which deletes the "
+            "steps after it."
+        )
+    else:
         run.files.untag({step})  # left from a step of this number that is gone
     before = max((other for other in steps if other < step), default=None)
-    return step, before, step if step in steps else None
+    return _Numbers(step, before, step if step in steps else None)
+
+
+def _lineage(run: NativeRun, numbers: _Numbers, asked: StepOptions, receipt: Receipt) -> Lineage:
+    """Under the lock: the attempt that the save continues or begins, and the step's moment."""
+    use, nearest = run.use, numbers.previous if numbers.replaced is None else numbers.replaced
+    attempt, counted = use.attempt, use.monitor_step or 0
+    continues = attempt is None and asked.step is not None
+    if nearest is not None and (continues or numbers.replaced is not None):
+        if isinstance(about := run.abouts([nearest]).get(nearest), About):
+            attempt, moment = about.lineage.attempt, about.lineage.monitor_step or nearest
+            if numbers.replaced is not None and counted != moment:  # else it was trained again
+                return about.lineage
+    elif attempt is None and nearest is not None:
+        receipt.earlier = nearest
+        if asked.retention and not receipt.is_watched:
+            warn(
+                f"This save begins a new attempt in {run}: it has no step number, and this "
+                "process has restored nothing from there. The earlier steps will not be pruned. "
+                f"To go on from them, call store.restore({nearest}) before saving."
+            )
+    attempt = new_attempt() if attempt is None else attempt
+    return Lineage(attempt, CLOCK.after(), counted if counted > numbers.step else None)
+
+
+def _inherit(job: SaveJob, replaced: Contents, asked: StepOptions) -> None:
+    """A step that is overwritten keeps the metrics and the metadata that are not given anew."""
+    assert replaced.manifest is not None
+    if asked.metrics is None or job.metrics:
+        job.metrics = replaced.metrics | job.metrics
+    if asked.metadata is None:
+        job.draft.metadata = dumps(replaced.manifest.metadata)
+    processes = replaced.manifest.processes
+    if processes and not job.team and any(isinstance(x.leaf, LazyArray) for x in job.draft.items):
+        nodes = Flat(job.draft.root).nodes
+        if lost := [path for path in processes.paths if path in nodes]:
+            raise UsageError(
+                f"Nothing was saved: {replaced.place} has {listing(lost)} for each of "
+                f"{len(processes.own)} processes, and a save by one would lose the others'. "
+                "Leave that out with where=, or save to another store."
+            )
 
 
 def _earlier(run: NativeRun, step: int | None, layout: Layout) -> Contents | None:
@@ -124,7 +215,7 @@ def _earlier(run: NativeRun, step: int | None, layout: Layout) -> Contents | Non
 
 
 def _conclude(
-    run: NativeRun, step: int, retention: Retention, own: OwnSteps | None, receipt: Receipt
+    run: NativeRun, step: int, retention: Retention, unwritten: str | None, receipt: Receipt
 ) -> None:
     """Under the lock, once `step` is committed: tag it, and delete what is not kept."""
     with explained(f"tag step {step}, which is saved, in", run.place):
@@ -132,50 +223,20 @@ def _conclude(
             run.files.tag(receipt.untagged[0], step)
             del receipt.untagged[0]
     try:
-        note_new_step(run, step)
         _remember_best(run)
+        if retention and run.best and unwritten:
+            raise CheckpointError(f"a monitor's metrics may name the best, but: {unwritten}")
         if retention:
-            receipt.deleted, receipt.unpruned = _prune(run, step, retention, own), False
+            receipt.deleted, receipt.unpruned = prune(run, step, retention), False
     except (CheckpointError, OSError) as error:
         warn(f"Step {step} is saved, but older steps were not all deleted: {error}")
+    if receipt.deleted:
+        _LOGGER.info("Saving step %s of %s deleted the steps %s.", step, run, receipt.deleted)
 
 
 def _remember_best(run: NativeRun) -> None:
     """Only a committed step replaces the store's `best`, by which other writers prune."""
     settings = run.best_asked and run.files.settings()
-    if settings and (old := settings[1]) != run.best:
-        run.files.write_settings(run.layout, run.best)
-        warn(f"The best step of {run.place} now goes by {run.best}, not by {old}.")
-
-
-def _prune(run: NativeRun, new: int, retention: Retention, own: OwnSteps | None) -> list[int]:
-    """Delete the steps that are not kept, and give them. With `own`, only those count."""
-    steps, abouts = run.files.steps(run.layout), dict[int, About | str]()
-    tagged = {new, *run.files.tags().values()}
-    if own is not None:
-        own.add(run.abouts([new]))
-        abouts = own.confirmed(run.abouts, steps, retention, run.best, tagged)
-        steps = list(abouts)
-    elif run.best and (doubtful := set(steps) - retention.kept(steps, []) - tagged):
-        abouts = contenders(run, steps, {new, *doubtful}, retention.keep_best or 1)
-    kept = retention.kept(steps, ranked(abouts, run.best)) | tagged
-    spare = [step for step in steps if step not in kept]
-    abouts = abouts or run.abouts(spare)
-    # One that cannot be read may be the best, or someone else's.
-    metrics = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
-    names = sorted({name for each in metrics.values() for name in each})
-    unranked = run.best is not None and run.best[0] not in names
-    held = {step for step in spare if unranked and metrics.get(step)}
-    gone = [x for x in spare if x in metrics and x not in held]
-    run.files.delete(gone, run.layout)
-    if held and run.best:
-        warn(
-            Message(
-                f"No {'new ' * (own is not None)}step of {run.place} "
-                f"has the metric {run.best[0]!r} that ",
-                Mention("best"),
-                f" names, only {listing([*map(repr, names)])}. "
-                "Until one has it, steps with metrics are kept.",
-            )
-        )
-    return gone
+    if settings and settings.best_rules and (old := settings.best_rules[0]) != run.best:
+        run.files.write_settings(run.layout, run.best_rules)
+        warn(f"The best step of {run.place} now goes by {run.best}. The best by {old} is kept too.")

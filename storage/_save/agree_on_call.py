@@ -17,7 +17,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from ...core._runtime.text import listing, printable
-from ...core._warnings import warn
 from .._errors import CheckpointError
 from .process_group import PARTING, Board, Failure, Team, error_of, failure_of, polls, reaching
 
@@ -90,17 +89,13 @@ def _disagreement(calls: Mapping[int, SaveCall]) -> Failure | None:
                 f"Nothing was saved: processes 0 and {rank} differ in their arrays' paths, "
                 "shapes or dtypes, or in the keys beside them. All must save the same tree."
             )
+        if call.step is None and call.failed.count(call.label) != first.failed.count(call.label):
+            return Failure(
+                f"Nothing was saved: only one of processes 0 and {rank} made an earlier call to "
+                f"save {call.label}, so they may hold different moments of training. "
+                "Give each save a path of its own, or a step in a store."
+            )
     return None
-
-
-def _warn_if_in_doubt(calls: Mapping[int, SaveCall]) -> None:
-    counts = {call.failed.count(call.label) for call in calls.values()}
-    if calls[0].step is None and len(counts) > 1:
-        warn(
-            f"Only some processes made the last call to save {calls[0].label}. Nothing shows "
-            "whether this save and later ones hold the same moment from every process. "
-            "Give each save a step or a path of its own."
-        )
 
 
 class _Meeting:
@@ -195,8 +190,7 @@ class _Meeting:
                 if call and call.echo == self._call.token and call.token not in self._answered:
                     present[rank] = call
             if len(present) == len(everyone):
-                if not (refused := refusals(present)):
-                    _warn_if_in_doubt(present)
+                refused = refusals(present)
                 self._answer(refused or dict.fromkeys(present))
                 if 0 not in present:
                     return refused.get(0)

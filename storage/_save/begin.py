@@ -16,7 +16,6 @@ from ...core._state.flat import Flat
 from ...core._state.prune import prune
 from ...core._state.selector import Where
 from ...core._tree.branch import Branch
-from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
 from .._places.protocol import Writable
@@ -26,17 +25,15 @@ from .process_group import Team, board_of, failure_of
 from .shard_assignment import name_of
 
 
-def selected(flat: Flat, where: Where, target: Writable, *, needed: bool = False) -> Flat:
-    """The leaves to save. If there are none, raises where they are `needed` or `target` exists."""
+def selected(flat: Flat, where: Where, target: Writable) -> Flat:
+    """The leaves to save. Raises if `where` takes none."""
     taken = prune(flat, where)
     if flat.leaves and not taken.leaves:
         paths = listing([path or "(root)" for path in flat.paths], 5)
-        cause = f"the selection takes none of the tree's leaves, which are {paths}"
-        if needed or target.kind() is not None:
-            raise UsageError(
-                f"Nothing was saved to {target}: {cause}. Change the selection, or leave it out."
-            )
-        warn(f"{target} will be empty: {cause}.")
+        raise UsageError(
+            f"Nothing was saved to {target}: the selection takes none of the tree's leaves, "
+            f"which are {paths}. Change the selection, or leave it out."
+        )
     return taken
 
 
@@ -49,11 +46,13 @@ class Opening:
         self._flat, self._target, self._timeout = Flat.of(tree), target, timeout
         self.step: int | None = None
 
-    def select(self, where: Where, *, is_step: bool = False) -> Flat:
-        # Retention would keep an empty step, and other processes would find their path taken.
-        needed = is_step or self._library() is not None
-        self._flat = selected(self._flat, where, self._target, needed=needed)
+    def select(self, where: Where) -> Flat:
+        self._flat = selected(self._flat, where, self._target)
         return self._flat
+
+    @property
+    def is_collective(self) -> bool:
+        return self._library() is not None
 
     def _library(self) -> str | None:
         for library, adapter in arrays.ADAPTERS.items():

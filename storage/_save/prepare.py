@@ -28,6 +28,7 @@ from .._errors import UnstorableError
 from .._limits import MAX_ARRAYS
 from .._native.array_names import stored_names
 from .._native.manifest import Entry, dumps, require_room
+from .._native.per_process import PerProcess
 from .._native.stored_array import copy_values
 
 _SHOWN_PROBLEMS = 20
@@ -42,7 +43,6 @@ class Item:
     Attributes:
         tied_paths: The paths of its `aliases`.
         mine: The numbers of the chunks that this process writes, if not all.
-        glimpse: A checksum by which processes compare an array that each has for itself.
     """
 
     leaf: object
@@ -52,7 +52,6 @@ class Item:
     entry: Entry | None = None
     read: Reader | None = None
     mine: set[int] | None = None
-    glimpse: str = ""
     tied_paths: list[str] = field(default_factory=list)
 
     def resolve(self) -> None:
@@ -79,12 +78,15 @@ class Draft:
     """All that a save will write.
 
     `tree` and `metadata` are JSON text. `bad_values` counts the NaN and Inf in `tree`.
+    `root` is the tree itself, until its arrays are copied.
     """
 
     items: list[Item]
     tree: str
     metadata: str
     bad_values: int = 0
+    root: object = None
+    processes: PerProcess | None = None
 
     def count_nonfinite(self) -> int:
         """The leaves with a NaN or Inf that is a sign of trouble, once the arrays are written."""
@@ -114,6 +116,8 @@ def prepare(flat: Flat, metadata: object) -> Draft:
         if isinstance(leaf, np.generic) or not arrays.is_array(leaf):
             bad_values.append(is_troubling_value(path, leaf))
             return None
+        if type(leaf) is np.ndarray and leaf.dtype.names:  # it gets no statistics
+            bad_values.append(is_troubling_value(path, leaf))
         key = id(leaf) if type(leaf) is Computed else arrays.tie_key(leaf)
         if key in tied:
             items[tied[key]].aliases.append(name)
@@ -141,7 +145,7 @@ def prepare(flat: Flat, metadata: object) -> Draft:
         raise UnstorableError(
             f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."
         )
-    draft = Draft(items, dumps(record), _metadata_text(metadata), sum(bad_values))
+    draft = Draft(items, dumps(record), _metadata_text(metadata), sum(bad_values), flat.root)
     require_room((draft.tree + draft.metadata).encode())
     return draft
 
@@ -196,6 +200,7 @@ def snapshot(draft: Draft) -> None:
                     task()
 
     run_all(tasks())
+    draft.root = None
 
 
 def _held_chunk(held: dict[str, Array], box: Box) -> Array:

@@ -25,14 +25,22 @@ PARTING = 5.0  # seconds for which the first process, which may host the store, 
 
 
 class Board(Protocol):
-    """The store of keys and values that a distributed runtime shares among its processes."""
+    """The store of keys and values that a distributed runtime shares among its processes.
+
+    Attributes:
+        job: An object that lives until the runtime is shut down.
+    """
 
     rank: int
     size: int
+    job: object
 
     def put(self, key: str, value: str) -> None: ...
     def get(self, key: str) -> str | None: ...
     def delete(self, key: str) -> None: ...
+
+    def put_first(self, key: str, value: str) -> str:
+        """Set a key unless it is set, atomically. Gives its value."""
 
 
 class _JaxBoard:
@@ -40,6 +48,7 @@ class _JaxBoard:
         jax = sys.modules["jax"]
         self.rank, self.size = jax.process_index(), jax.process_count()
         self._client = coordination_client()
+        self.job: object = jax
 
     def put(self, key: str, value: str) -> None:
         self._client.key_value_set(key, value, allow_overwrite=True)
@@ -55,12 +64,21 @@ class _JaxBoard:
     def delete(self, key: str) -> None:
         self._client.key_value_delete(key)
 
+    def put_first(self, key: str, value: str) -> str:
+        try:
+            self._client.key_value_set(key, value)
+        except RuntimeError as error:
+            if "ALREADY_EXISTS" not in str(error):
+                raise
+        return str(self._client.key_value_try_get(key))
+
 
 class _TorchBoard:
     def __init__(self) -> None:
         group = sys.modules["torch.distributed"]
         self.rank, self.size = group.get_rank(), group.get_world_size()
-        self._store = default_store()
+        self._store: Any = default_store()
+        self.job: object = group.group.WORLD
 
     def put(self, key: str, value: str) -> None:
         self._store.set(key, value)
@@ -70,6 +88,9 @@ class _TorchBoard:
 
     def delete(self, key: str) -> None:
         self._store.delete_key(key)
+
+    def put_first(self, key: str, value: str) -> str:
+        return str(self._store.compare_set(key, "", value).decode())
 
 
 def board_of(library: str) -> Board:

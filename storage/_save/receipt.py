@@ -23,6 +23,8 @@ class Receipt:
         untagged: The tags that the step may still lack.
         unpruned: Whether steps that retention does not keep may still be there.
         deleted: The steps that retention has deleted.
+        earlier: If the save begins a new attempt in a store that has steps, the highest of them.
+        is_watched: Whether a front end reads this receipt, and tells the user.
     """
 
     destination: str = ""
@@ -32,6 +34,8 @@ class Receipt:
     untagged: list[str] = field(default_factory=list)
     unpruned: bool = False
     deleted: list[int] = field(default_factory=list)
+    earlier: int | None = None
+    is_watched: bool = False
 
     @property
     def committed(self) -> bool | None:
@@ -41,7 +45,7 @@ class Receipt:
     @contextmanager
     def of_save_to(self, destination: str) -> Iterator[None]:
         """The first save that starts in this block fills in this receipt."""
-        self.destination = destination
+        self.destination, self.is_watched = destination, True
         token = _WAITING.set([self])
         try:
             yield

@@ -5,26 +5,23 @@ from __future__ import annotations
 import math
 import os
 
-import numpy as np
-
 from ...core._analysis.block_summary import Summary, merge, record
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
-from ...core._arrays.memory import as_bytes, contiguous
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
-from ...core._warnings import warn
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
+from .._native.per_process import FOLDER
 from .._native.protocol import Layout
 from .._places.protocol import Writable
-from .prepare import Draft, Item
+from .per_process import add_own_values
+from .prepare import Draft
 from .process_group import Team
 from .write_chunks import Engine
 
 _LARGEST_CHUNK = 64 << 20
-_COMPARED_BYTES = 1 << 20
 _CACHED_FOR = 65
 """The seconds for which a mount may remember that a name was missing; 60 on NFS."""
 
@@ -73,8 +70,8 @@ def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
                 ".",
             )
         )
-    load = [0] * team.size
-    for item in draft.items:
+    load, unshared = [0] * team.size, list[int]()
+    for index, item in enumerate(draft.items):
         if item.entry is None:
             raise UsageError("A lazy map cannot be saved with arrays that span several processes.")
         spec, holders = item.entry.spec, dict[str, tuple[Box, list[int]]]()
@@ -83,8 +80,8 @@ def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
                 holders.setdefault(str(box), (box, []))[1].append(rank)
         if not holders:
             load[0] += spec.nbytes
-            item.mine = set() if team.rank else None
-            item.glimpse = _glimpse(item)
+            if spec.nbytes:
+                unshared.append(index)
             continue
         boxes = [box for box, _ in holders.values()]
         cell = shard_cell(spec.shape, spec.dtype.itemsize, boxes)
@@ -96,18 +93,15 @@ def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
                 load[writer] += math.prod(cell) * spec.dtype.itemsize
                 if writer == team.rank:
                     item.mine.add(number)
-
-
-def _glimpse(item: Item) -> str:
-    """The checksum of a small array that each process has for itself, such as an RNG's state."""
-    if not item.entry or item.entry.spec.nbytes > _COMPARED_BYTES or _owners(item.leaf):
-        return ""
-    return checksum(as_bytes(contiguous(np.asarray(arrays.to_numpy(item.leaf)))).data)
+    add_own_values(team, draft, unshared)
+    for item in draft.items:
+        if team.rank and item.mine is None:
+            item.mine = set()
 
 
 def _grids(draft: Draft) -> str:
     """A checksum of how each array is cut into chunks."""
-    entries = filter(None, (item.entry for item in draft.items))
+    entries = filter(None, (x.entry for x in draft.items if not x.name.startswith(FOLDER)))
     return checksum(ascii([(e.name, e.spec[:2], e.cell, e.codec) for e in entries]).encode())
 
 
@@ -136,8 +130,6 @@ def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:
     }
     told = {
         "layout": _grids(draft),
-        "values": checksum(draft.tree.encode()),
-        "glimpses": [item.glimpse for item in draft.items],
         "checksums": written,
         "summaries": {name: part.to_json() for name, part in engine.summaries.items()},
         "new_bytes": new_bytes,
@@ -148,7 +140,7 @@ def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:
 def collect(team: Team, draft: Draft, engine: Engine) -> int:
     """Complete the entries from the others' reports. Gives the bytes that they added."""
     entries = {item.name: item.entry for item in draft.items if item.entry}
-    totals, new_bytes, differing = engine.summaries, 0, dict[str, None]()
+    totals, new_bytes = engine.summaries, 0
     grids = _grids(draft)
     for rank in range(1, team.size):
         told = team.hear(f"report-{rank}", rank)
@@ -162,16 +154,10 @@ def collect(team: Team, draft: Draft, engine: Engine) -> int:
                 entries[name].checksums[number] = digest
         for name, part in told["summaries"].items():
             totals[name] = merge([totals.get(name, Summary()), Summary.from_json(part)])
-        if told["values"] != checksum(draft.tree.encode()):
-            differing["plain values"] = None
-        pairs = zip(draft.items, told["glimpses"], strict=True)
-        differing |= {item.path: None for item, seen in pairs if seen != item.glimpse}
         new_bytes += told["new_bytes"]
     team.require_no_failure()
     if unwritten := [entry.path for entry in entries.values() if "" in entry.checksums]:
         raise CheckpointError(f"Nothing was saved: no process holds all of {listing(unwritten)}.")
     for name, total in totals.items():
         entries[name].stats = record(total) if is_numeric(entries[name].spec) else None
-    if differing:
-        warn(f"The processes differ in {listing(list(differing))}. Those of process 0 are saved.")
     return new_bytes

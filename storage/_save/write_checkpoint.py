@@ -16,6 +16,7 @@ from ...core._runtime.text import listing, printable
 from ...core._warnings import warn
 from .._errors import CheckpointError, explained
 from .._limits import MAX_ITEMS, MAX_MANIFEST
+from .._native.lineage import Lineage
 from .._native.manifest import NONFINITE_RULE, Entry, count_items, render
 from .._native.protocol import ChunkSink, Layout, Render, Reusable, WriteHints
 from .._open.contents import Contents
@@ -35,6 +36,7 @@ class SaveJob:
 
     Attributes:
         step: Its number in a store. Only steps record statistics.
+        lineage: Its place in the store's run.
         previous: The step before it, whose statistics and, if `dedupe`, chunks it may reuse.
         replaced: The step that it overwrites, which it may reuse in the same way.
         team: The processes that write it together, if its arrays span several.
@@ -46,6 +48,7 @@ class SaveJob:
     compress: bool = False
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    lineage: Lineage | None = None
     previous: Contents | None = None
     replaced: Contents | None = None
     dedupe: bool = False
@@ -65,7 +68,8 @@ def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[En
     known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
     nearest = job.replaced or job.previous
     manifest = nearest.manifest if nearest else None
-    earlier = {entry.path: entry for entry in manifest.entries} if manifest else {}
+    # In reverse, since the arrays of other processes come last and have the same paths.
+    earlier = {entry.path: entry for entry in reversed(manifest.entries)} if manifest else {}
     with progress("save", known) as advance:
         yield Engine(
             writer, job.compress, earlier if job.has_statistics else None, threads, advance
@@ -100,7 +104,10 @@ def _renderer(job: SaveJob, new_bytes: int) -> Render:
         "nonfinite": job.draft.count_nonfinite(),
         "nonfinite_rule": NONFINITE_RULE if job.has_statistics or job.step is None else None,
     }
-    return functools.partial(render, about, job.draft.tree, job.draft.metadata, entries)
+    if job.lineage:
+        about["lineage"] = job.lineage.to_json()
+    tree, metadata, processes = job.draft.tree, job.draft.metadata, job.draft.processes
+    return functools.partial(render, about, tree, metadata, entries, processes=processes)
 
 
 def _entries(job: SaveJob) -> list[Entry]:
@@ -133,7 +140,7 @@ def _require_room(job: SaveJob) -> None:
 
 def _manifest_size(job: SaveJob, with_statistics: bool) -> int:
     """A little more than the manifest's likely size. One that outgrows it goes last."""
-    room = 512 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
+    room = 640 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
     per_array, per_chunk = 900 if with_statistics else 170, 45 if job.compress else 19
     for item in job.draft.items:
         room += per_array + len(item.path) + len(item.name) + sum(map(len, item.aliases))

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import time
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import psutil
+from exact import assert_same
 from patches import patch
 
 import pytree_nb as pt
@@ -138,10 +140,10 @@ def store(host):
     )  # so that the report is sent in pieces, as a large model's is
     steps = pt.Store(host.folder / "run", keep_last=2)
     state = _state(host)
-    numbers = [steps.save(state, metrics={"loss": 1.0}), steps.save(state, background=True)]
+    numbers = [steps.save(state, 0, metrics={"loss": 1.0}), steps.save(state, 1, background=True)]
     broken = weights()["rows"]
     broken[-1, -1] = np.nan  # in the second process's shard
-    numbers.append(steps.save(state | {"rows": host.spread(broken, "rows")}, tags="bad"))
+    numbers.append(steps.save(state | {"rows": host.spread(broken, "rows")}, 2, tags="bad"))
     return [numbers, steps.steps(), steps.tags(), steps.first_nonfinite()]
 
 
@@ -184,6 +186,10 @@ def step_in_one(host):
     pt.Store(host.folder / "refused").save(_state(host), None if host.rank else 5)
 
 
+def step_in_none(host):
+    pt.Store(host.folder / "refused").save(_state(host))
+
+
 def nothing_selected_in_one(host):
     pt.save(_state(host), host.folder / "refused.zarr", where=lambda path, x: host.rank == 0)
 
@@ -216,24 +222,22 @@ def _await(host, name):
         time.sleep(0.01)
 
 
-def _bad_metric(host, name, *, numbered, background):
+def _bad_metric(host, name, *, background):
     results = []
     with pt.Store(host.folder / name) as steps:
         for n in (1, 2, 3):
             metrics = {"loss": None if (host.rank, n) == (1, 2) else 0.5}
             options = {"metrics": metrics, "background": background}
-            results.append(
-                _outcome(steps.save, _moment(host, n), n if numbered else None, **options)
-            )
+            results.append(_outcome(steps.save, _moment(host, n), n, **options))
     return results
 
 
 def bad_metric(host):
-    return _bad_metric(host, "bad_metric", numbered=True, background=False)
+    return _bad_metric(host, "bad_metric", background=False)
 
 
-def bad_metric_without_steps(host):
-    return _bad_metric(host, "bad_metric_without_steps", numbered=False, background=True)
+def bad_metric_in_background(host):
+    return _bad_metric(host, "bad_metric_in_background", background=True)
 
 
 def skipped_steps(host):
@@ -258,12 +262,13 @@ def skipped_folder(host):
 
 def _skipped_without_steps(host, skipper):
     name = f"skipped_by_{skipper}"
-    steps, results = pt.Store(host.folder / name), []
+    path, results = host.folder / f"{name}.zarr", []
     if host.rank != skipper:
-        results.append(_outcome(steps.save, _moment(host, 1), background=True, timeout=0.3))
+        results.append(_outcome(pt.save, _moment(host, 1), path, timeout=0.3))
         _signal(host, f"{name}.went-on")
     _await(host, f"{name}.went-on")
-    return [*results, steps.save(_moment(host, 2))]
+    results.append(_outcome(pt.save, _moment(host, 2), path))
+    return [*results, pt.save(_moment(host, 3), host.folder / f"after_{name}.zarr")]
 
 
 def skipped_by_0(host):
@@ -297,10 +302,10 @@ def failure_seen_by_one(host):
     steps, write = pt.Store(host.folder / "failure_seen_by_one"), local.LocalPlace.write
     full = mock.Mock(side_effect=OSError(28, "No space left on device"))
     with mock.patch.object(local.LocalPlace, "write", write if host.rank else full):
-        steps.save(_moment(host, 1), background=True)
+        steps.save(_moment(host, 1), 1, background=True)
         if host.rank == 0:
             _outcome(steps.wait)
-    return [_outcome(steps.save, _moment(host, n)) for n in (2, 3)]
+    return [_outcome(steps.save, _moment(host, n), n) for n in (2, 3)]
 
 
 def late_chunk(host):
@@ -342,8 +347,89 @@ def differing_history(host):
     return pt.restore(host.folder / "history.zarr", where="losses")["losses"]
 
 
+def own_state(rank):
+    """What a process has for itself. Rank 1 has a NaN."""
+    large = np.full(1_100_000, rank, "float32")
+    large[-1] = np.nan if rank else 0
+    own = {"large": large, "tied": large, "same": np.arange(3), "number": 1.0 if rank else 1}
+    return own | {"generator": np.random.default_rng(rank), "seen": {"ids": [7] * rank}}
+
+
+def _owner(tree):
+    """The rank whose state this is."""
+    drawn = tree.pop("generator").random()
+    rank = int(tree["large"][0])
+    expected = own_state(rank)
+    assert drawn == expected.pop("generator").random()
+    assert_same(tree, expected)
+    return rank
+
+
 def differing_values(host):
-    pt.save(_state(host) | {"plain": np.arange(3) + host.rank}, host.folder / "differing.zarr")
+    steps = pt.Store(host.folder / "differing")
+    state = _moment(host, 0) | {"own": own_state(host.rank)}
+    steps.save(state, 1, background=True)
+    steps.wait()
+    pt.save(state, host.folder / "differing.zarr", compress=True)
+    return [
+        _owner(steps.restore(where="own")["own"]),
+        _owner(pt.restore(pt.open(host.folder / "differing.zarr")["own"])),
+        _owner(steps.restore(where="own", process=0)["own"]),
+    ]
+
+
+def other_count(host):
+    """The checkpoint is made to say that three processes saved it."""
+    saved = pt.open(host.folder / "differing")._contents
+    checkpoint = pt.Checkpoint(replace(saved, processes=replace(saved.processes, count=3)))
+    shared = pt.restore(checkpoint, where=["w", "own/same"], to="numpy")
+    chosen = _owner(pt.restore(checkpoint, where="own", process=0)["own"])
+    return [_outcome(pt.restore, checkpoint), list(shared), chosen]
+
+
+def _in_turn(host, name, action):
+    """Rank 1 goes first."""
+    if host.rank == 0:
+        _await(host, name)
+    outcome = _outcome(action)
+    _signal(host, name if host.rank else f"{name}.done")
+    _await(host, f"{name}.done")
+    return outcome
+
+
+def every_rank_saves(host):
+    shared, tree = pt.Store(host.folder / "every_rank"), {"rank": np.array(host.rank)}
+    own = pt.Store(host.folder / f"rank{host.rank}" / "every_rank")
+    return [
+        _in_turn(host, "unnumbered", lambda: shared.save(tree)),
+        _in_turn(host, "overwriting", lambda: shared.save(tree, 5, overwrite=True)),
+        _in_turn(host, "two-steps", lambda: shared.save(tree, 7 - host.rank)),
+        own.save(tree),
+    ]
+
+
+def every_rank_records(host):
+    shared, rank = pt.Store(host.folder / "every_rank_records"), host.rank
+    tree = {"x": np.full(2, np.nan if rank else 1.0)}
+    return [
+        _in_turn(host, "leaves", lambda: shared.record(tree | {f"y{rank}": np.ones(1)}, 1)),
+        _in_turn(host, "metrics", lambda: shared.record({}, 1, metrics={"loss": rank})),
+        _in_turn(host, "named", lambda: shared.record({f"rank{rank}": tree}, 1)),
+    ]
+
+
+def monitors(host):
+    """PyTorch only: one model into a store of both, and another into a store for each."""
+    torch = host.torch
+    for store in ("monitored", f"monitored-{host.rank}"):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with pt.monitor(
+            model, optimizer, host.folder / store, every=1, activations=True
+        ) as monitor:
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            monitor.log(rank=host.rank)
 
 
 def overwrite(host):

@@ -132,6 +132,7 @@ class _RestoreOptions(TypedDict):
     resize: bool
     to: str | None
     verify: bool
+    process: int | None
 
 
 def restore(call: Call) -> object:
@@ -147,6 +148,7 @@ def restore(call: Call) -> object:
         "resize": "--resize" in command,
         "to": call.text("--to"),
         "verify": "--no-verify" not in command,
+        "process": call.whole_number("--process"),
     }
     if "--dry-run" in command:
         plan = checkpoints.plan(

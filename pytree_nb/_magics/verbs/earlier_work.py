@@ -1,8 +1,4 @@
-"""Keeping a store's earlier work from a notebook that is run again, and saying how to get it back.
-
-Run again, a notebook saves its untrained state as the latest step. A tag keeps the step that was
-the latest until then from the retention of every writer.
-"""
+"""Noticing that a notebook starts afresh, and saying how to get a store's earlier work back."""
 
 from __future__ import annotations
 
@@ -14,74 +10,61 @@ from collections.abc import Mapping, Sequence
 
 from ..._api import checkpoints
 from ...core._runtime.text import format_number, listing, plural, printable
+from ...storage._open.store_use import leave_attempts
 from ...storage._runs.protocol import StepSummary
+from ...storage._runs.refs import open_step
+from ...storage._save.receipt import Receipt
 from ...storage._store import Store
 from ..words import as_path
 
-_WATCH_TAG = re.compile(r"before-watch-([0-9]{1,9})")
-_RESTART_TAG = "before-restart"
 _MOST_OFFERS = 5
+_LOADS = re.compile(r"(?m)^\s*%load_ext\s+pytree_nb\b")
 
 
-def _summaries(store: Store) -> list[StepSummary]:
-    store.wait()
-    return store._run.summaries()
+class RunAll:
+    """Begins new attempts when the cell that loaded the extension runs again, as in Run All.
 
-
-def _watch_numbers(step: StepSummary) -> list[int]:
-    return [int(found[1]) for found in map(_WATCH_TAG.fullmatch, step.tags) if found]
-
-
-def keep_from_watch(store: Store, path: str, offer: Offer) -> list[str]:
-    """Tag the latest step as a watch begins, and give the lines that tell of it.
-
-    Each watch adds a tag, since after a second restart the latest step is the untrained one.
+    If IPython's configuration has loaded it, that is the first cell of the session.
     """
-    if not (steps := _summaries(store)):
+
+    def __init__(self) -> None:
+        self._first: str | None = None
+
+    def before_cell(self, info: object) -> None:
+        if self._first == _identity(info) or _LOADS.search(getattr(info, "raw_cell", "")):
+            leave_attempts()
+
+    def after_cell(self, info: object) -> None:
+        if self._first is None:
+            self._first = _identity(info)
+
+
+def _identity(info: object) -> str:
+    """A cell's id, which outlasts an edit, where the front end and IPython pass one on."""
+    return str(getattr(info, "cell_id", None) or getattr(info, "raw_cell", ""))
+
+
+def earlier_work(store: Store, receipt: Receipt, offer: Offer) -> list[str]:
+    """If a save began a new attempt, the lines that load the last step of each earlier one."""
+    if receipt.earlier is None:
         return []
-    if not _watch_numbers(latest := steps[-1]):
-        number = max((n for step in steps for n in _watch_numbers(step)), default=0) + 1
-        store.tag(latest.step, tag := f"before-watch-{number}")
-        latest.tags.append(tag)
-    ends = [step for step in reversed(steps) if _watch_numbers(step)]
-    which = "the last one" if len(ends) == 1 else "the last step before this or an earlier watch"
+    path, steps = receipt.destination, store._run.summaries()
+    steps = [x for x in steps if x.step <= receipt.earlier and not x.error]
+    finite_last = sorted(steps, key=lambda x: not x.nonfinite)
+    ends = sorted({x.attempt: x for x in finite_last}.values(), key=lambda x: -x.step)
+    if not ends:
+        return []
+    which = "the last one" if len(ends) == 1 else "the last of each attempt"
+    if any(x.nonfinite for x in steps):
+        which += " without NaN or Inf"
     lines = [
-        f"{path} has {plural(len(steps), 'step')} from before, which this watch never deletes. "
-        f"To get back {which}:",
+        f"This begins a new attempt, which never deletes the {plural(len(steps), 'step')} that "
+        f"{path} had. To get back {which}:",
         *(line for step in ends[:_MOST_OFFERS] for line in offer.lines(store, path, step)),
     ]
     if len(ends) > _MOST_OFFERS:
         lines += ["For the older ones:", f"  %pytree log {as_path(path)}"]
     return lines
-
-
-class Restart:
-    """The loading of the extension, which parts this kernel's steps from those of earlier ones."""
-
-    def __init__(self) -> None:
-        self._time = time.time()
-        self._told: set[str] = set()
-
-    def keep_from_save(self, store: Store, path: str, offer: Offer) -> list[str]:
-        """Before a save that prunes, tag an earlier kernel's last step, and tell of it once.
-
-        The tag moves, or a notebook that saves once in each run would never prune anything.
-        """
-        if store.directory in self._told:
-            return []
-        lines = []
-        if older := [x for x in _summaries(store) if x.time and x.time < self._time]:
-            # A tag of the user's is not enough, since this very save may move it.
-            if _RESTART_TAG not in (last := older[-1]).tags:
-                store.tag(last.step, _RESTART_TAG)
-                last.tags.append(_RESTART_TAG)
-            lines = [
-                f"Step {last.step} is the last from before the extension was loaded. "
-                f"The tag {_RESTART_TAG} keeps it until the next restart. To get it back:",
-                *offer.lines(store, path, last),
-            ]
-        self._told.add(store.directory)
-        return lines
 
 
 class Offer:
@@ -100,7 +83,8 @@ class Offer:
         names = self._names
         plain = [x for x in names if not hasattr(self._variables[x], "load_state_dict")]
         if len(names) == 1:
-            return [f"{start} --like {names[0]}{f' -o {names[0]}' * bool(plain)}  # {remark}"]
+            binding = f" -o {names[0]}" if plain else ""
+            return [f"{start} --like {names[0]}{binding}  # {remark}"]
         start += " --like {" + ", ".join(f'"{name}": {name}' for name in names) + "}"
         if not plain:
             return [f"{start}  # {remark}"]
@@ -112,7 +96,7 @@ class Offer:
             return False
         try:
             with warnings.catch_warnings(action="ignore"):
-                return not checkpoints.plan(store.open(step), self._tree)._refused
+                return not checkpoints.plan(open_step(store._run, step), self._tree)._refused
         except Exception:  # a damaged step, say: the line that is offered will tell
             return False
 

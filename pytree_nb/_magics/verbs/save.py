@@ -9,7 +9,7 @@ from typing import TypedDict
 from ..._api import checkpoints, transforms
 from ..._display.messages import left_behind
 from ..._namespace.mistake import Mistake
-from ...core._runtime.text import listing, shorten
+from ...core._runtime.text import shorten
 from ...core._state.selector import Where
 from ...core._warnings import warn
 from ...storage._destination import saves_to_store
@@ -22,7 +22,8 @@ from ..evaluate import pair
 from ..grammar import RETENTION, STORE_ONLY
 from ..typo_hints import BACKSLASH
 from ..words import is_parenthesized
-from .earlier_work import Offer, Restart
+from .deletions import deletions
+from .earlier_work import Offer, earlier_work
 
 
 def destination(call: Call, word: str) -> tuple[str, bool]:
@@ -115,7 +116,7 @@ class _SaveOptions(TypedDict):
     where: Where
 
 
-def save(call: Call, restart: Restart) -> int | None:
+def save(call: Call) -> int | None:
     command, scope = call.command, call.scope
     *words, last = command.words
     tree = bundle(words, _sources(call, words, last))
@@ -147,17 +148,18 @@ def save(call: Call, restart: Restart) -> int | None:
     tags = [str(scope.value(word)) for word in command.all("--tag")]
     background, number = "--background" in command, call.whole_number("--step")
     store = open_store(call, last, path)
-    if store._retention and number is None:  # a number from a fresh state would be refused
-        for line in restart.keep_from_save(store, path, Offer(words, tree, scope.names)):
-            say(line)
     with call.receipt.of_save_to(path):
         step = store.save(
             tree, number, metrics=numbers, tags=tags, background=background, **options
         )
-    _warn_of_losses(source, step=False, metrics=not numbers)
+    is_over_itself = (
+        isinstance(source, Checkpoint) and source.path == store._run.step_place(step).path
+    )
+    _warn_of_losses(source, step=False, metrics=not numbers and not is_over_itself)
     start, end = ("Saving", ", in the background") if background else ("Saved", "")
     say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
-    if not background and (deleted := [*map(str, call.receipt.deleted)]):
-        say(f"Deleted step{'s' * (len(deleted) > 1)} {listing(deleted)}.")
+    offer = Offer(words, tree, scope.names)
+    for line in (*deletions(call.receipt), *earlier_work(store, call.receipt, offer)):
+        say(line)
     call.bind(step)
     return step

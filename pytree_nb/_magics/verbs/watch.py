@@ -26,6 +26,7 @@ class Watcher:
 
     def __init__(self) -> None:
         self._watches: dict[str, Watch] = {}
+        self._entered: dict[str, int] = {}
         self._turn = threading.RLock()  # a kernel may answer a widget on another thread
         self.in_cell = False
 
@@ -59,13 +60,14 @@ class Watcher:
             )
         now = fingerprint(tree := watch.tree(), watch.known)
         unchanged = earlier is not None and earlier.saved == now
-        kept: list[Line] = []
+        watch.first = now
         if earlier and unchanged:  # running the cell again adds no step
             watch.saved, watch.had_arrays = now, earlier.had_arrays
-        if earlier and unchanged and earlier.store._prunes_as(watch.store):
-            watch.go_on_from(earlier)
-        else:
-            kept = watch.begin(tree, now)
+        use = watch.store._run.use
+        # The line runs again. It goes on only from a restore, and one that is not long past.
+        if folder in self._entered and (self._entered[folder] == use.entered or use.saves > 1):
+            use.leave_attempt()
+        self._entered[folder] = use.entered
         # If the save fails, the earlier watch must not go on to save and prune in its place.
         self._stop(folder)
         lines = [] if unchanged else watch.save(tree, now, call.receipt)
@@ -73,7 +75,7 @@ class Watcher:
         if self._after_action not in changes.listeners:
             changes.listeners.append(self._after_action)
         say(f"Watching {watch}: each cell that changes it adds a step to {watch.path}.")
-        _tell([*lines, *kept])
+        _tell(lines)
 
     def _stop(self, folder: str) -> None:
         self._watches.pop(folder, None)

@@ -17,7 +17,8 @@ from ..call import Call
 from ..grammar import nearest
 from ..short_errors import release, short_message
 from . import save
-from .earlier_work import Offer, keep_from_watch
+from .deletions import deletions
+from .earlier_work import Offer, earlier_work
 
 
 class Line(NamedTuple):
@@ -38,7 +39,6 @@ class Watch:
     """It holds the variables' names, so it keeps no array alive.
 
     Attributes:
-        store: One whose retention deletes only the steps that this watch has saved.
         first: The fingerprint of the variables when the watch began.
         saved: The fingerprint of what was saved last.
         trouble: Why the last try failed.
@@ -75,15 +75,6 @@ class Watch:
             raise Mistake(f"{self} is a {type(values[0]).__name__}, not a tree.")
         return save.bundle(self.names, values)
 
-    def begin(self, tree: object, now: int) -> list[Line]:
-        """From here on, prune only new steps. The lines say how to get back the earlier ones."""
-        self.store, self.first = self.store._sparing_others(), now
-        offer = Offer(self.names, tree, self.call.scope.names)
-        return list(map(Line, keep_from_watch(self.store, self.path, offer)))
-
-    def go_on_from(self, earlier: Watch) -> None:
-        self.store, self.first = self.store._sparing_others(earlier.store), earlier.first
-
     def save(self, tree: object, now: int, receipt: Receipt) -> list[Line]:
         """Add `tree`, whose fingerprint is `now`, as a step."""
         has_arrays = any(is_array(x) and x.shape for x in Flat.of(tree).leaves)
@@ -98,7 +89,10 @@ class Watch:
             if receipt.committed or receipt.in_background:
                 self.saved, self.had_arrays = now, has_arrays
         verb = "saving" if self.in_background else "saved"
-        lines = [Line(f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}.")]
+        saved = f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}."
+        offer = Offer(self.names, tree, self.call.scope.names)
+        texts = " ".join([saved, *deletions(receipt)]), *earlier_work(self.store, receipt, offer)
+        lines = [*map(Line, texts)]
         for name in [name for name in lacking if name not in self.lacking]:
             text = f"pytree watch: steps have no metric {name} until it is a number."
             lines.append(Line(f"{text} {lacking[name]}", is_trouble=True))
@@ -116,11 +110,9 @@ class Watch:
         return numbers, lacking
 
     def _save_change(self, tree: object, now: int, receipt: Receipt, by_cell: bool) -> list[Line]:
-        # Run All with no restart initializes the variables while the watch is on.
+        # The cell that initializes the variables has run again, with the same seed.
         if by_cell and now == self.first and self.saved is not None and self.store._retention:
-            text = f"pytree watch: {self} is again as when the watch began, so it begins anew."
-            kept = [Line(text), *self.begin(tree, now)]
-            return [*self.save(tree, now, receipt), *kept]
+            self.store._run.use.leave_attempt()
         return self.save(tree, now, receipt)
 
     def save_if_changed(self, *, by_cell: bool) -> list[Line]:

@@ -5,6 +5,7 @@ import pytest
 
 import pytree_nb as pt
 from pytree_nb._namespace import changes
+from pytree_nb.storage._open import store_use
 
 FRESH = "state = {'w': np.zeros(2), 'step': 0}"
 TRAIN = "state = {'w': state['w'] + 1, 'step': state['step'] + 1}"
@@ -36,7 +37,8 @@ def test_a_watch_after_a_restart_keeps_the_trained_state_and_offers_it(nb, optio
     assert trained_for() == [3, 1]
     nb.run(back)
     assert nb["state"]["w"].tolist() == [3, 3]
-    assert trained_for() == [3, 3]
+    nb.run(TRAIN)
+    assert trained_for() == [3, 1, 4]
 
 
 def test_a_second_restart_still_offers_the_trained_state(nb):
@@ -52,7 +54,7 @@ def test_a_second_restart_still_offers_the_trained_state(nb):
 
 def test_running_all_cells_again_with_no_restart_keeps_the_trained_state(nb):
     line = "%pytree watch state run --keep-last 1"
-    for code in (FRESH, line, TRAIN, line, TRAIN):
+    for code in (FRESH, line, TRAIN, TRAIN):
         nb.run(code)
     (back,) = offered(nb.run(FRESH))
     for code in (line, TRAIN):
@@ -74,7 +76,7 @@ def test_a_watch_prunes_no_earlier_step_whatever_its_options(nb):
     store = pt.Store("run", best=("loss", "min"))
     for step in range(3):
         store.save({"w": np.ones(2), "step": 10 + step}, metrics={"loss": step})
-    nb.run(f"{FRESH}\nstore = pt.Store('run', keep_last=1)")
+    restart(nb, f"{FRESH}\nstore = pt.Store('run', keep_last=1)")
     with pytest.warns(pt.PytreeWarning, match="now goes by"):
         nb.run("%pytree watch state run --keep-best 1 --best n=max --metric n=state['step']")
     for code in (TRAIN, "%pytree unwatch\n%pytree watch state (store)", TRAIN, TRAIN):
@@ -84,25 +86,50 @@ def test_a_watch_prunes_no_earlier_step_whatever_its_options(nb):
     assert trained_for() == [10, 11, 12, 1, 3, 3]
 
 
-def test_running_the_line_again_begins_a_new_watch_only_if_something_differs(nb):
-    line = "%pytree watch state run --keep-last"
-    for code in (FRESH, f"{line} 2", TRAIN, f"{line} 2", TRAIN, TRAIN):
+@pytest.mark.parametrize("between, left", [("pass", [1, 3]), ("pt.restore('run')", [3])])
+def test_running_the_line_again_begins_a_new_attempt_unless_after_a_restore(nb, between, left):
+    line = "%pytree watch state run --keep-last 1"
+    for code in (FRESH, line, TRAIN, between, line, TRAIN, TRAIN):
         nb.run(code)
-    assert (trained_for(), pt.Store("run").tags()) == ([2, 3], {})
-    for code in (f"{line} 1", TRAIN, TRAIN):
-        nb.run(code)
-    assert trained_for() == [2, 3, 5]
-    nb.run(f"{FRESH}\n{line} 1")
-    assert trained_for() == [2, 3, 5, 0]
+    assert (trained_for(), pt.Store("run").tags()) == (left, {})
 
 
-def test_a_watch_leaves_steps_that_others_saved_meanwhile(nb):
+def test_a_restore_before_much_training_does_not_excuse_a_later_start_from_scratch(nb):
+    line = "%pytree watch state run --keep-last 1"
+    for code in (FRESH, line, "pt.restore('run')", TRAIN, TRAIN, f"{FRESH}\n{line}"):
+        nb.run(code)
+    assert trained_for() == [2, 0]
+
+
+@pytest.mark.parametrize("line", ["watch state run", "save state run"])
+def test_what_a_background_save_deletes_is_told_after_a_cell(nb, line):
+    line = f"%pytree {line} --keep-last 1 --background"
+    cells = FRESH, line, TRAIN, line, "pt.Store('run').wait()", "pass"
+    told = "".join(nb.run(code).text for code in cells)
+    assert told.count("pytree: the save of run@1 deleted step 0.") == 1
+
+
+def test_a_watch_tells_what_it_deletes(nb):
     nb.run(f"{FRESH}\n%pytree watch state run --keep-last 1")
-    pt.Store("run").save({"step": 50}, 0, overwrite=True)
-    pt.Store("run").save({"step": 60})
+    assert nb.run(TRAIN).text == "pytree watch: saved state as run@1. Deleted step 0.\n"
+
+
+def test_the_step_that_is_offered_after_a_divergence_is_the_last_finite_one(nb):
+    line = "%pytree save state run --keep-last 1"
+    nb.run(f"{FRESH}\n{TRAIN}\n{line}\n{TRAIN}\nstate['w'][0] = np.nan\n{line}")
+    restart(nb)
+    nb.run(*offered(nb.run(line)))
+    assert nb["state"]["step"] == 1
+
+
+def test_a_watch_leaves_steps_that_another_process_saved_meanwhile(nb, monkeypatch):
+    nb.run(f"{FRESH}\n%pytree watch state run --keep-last 1")
+    with monkeypatch.context() as other:
+        other.setattr(store_use, "_USES", {})
+        pt.Store("run").save({"step": 60})
     nb.run(TRAIN)
     nb.run(TRAIN)
-    assert trained_for() == [50, 60, 2]
+    assert trained_for() == [60, 2]
 
 
 def test_freeing_the_variable_does_not_push_out_its_last_step(nb):
@@ -134,7 +161,11 @@ def test_the_offered_lines_load_objects_in_place_and_assign_the_rest(nb, names):
 
 def test_a_step_that_does_not_fit_is_offered_under_another_name(nb):
     pt.Store("run").save({"step": 9, "history": [1, 2]})
-    nb.run(*offered(nb.run(f"{FRESH}\n%pytree watch state run")))
+    restart(nb)
+    nb.run(*offered(nb.run("%pytree watch state run --keep-last 1")))
+    nb.run(TRAIN)
+    assert trained_for() == [9, 1]
+    nb.run(FRESH)
     assert (nb["earlier"], nb["state"]["step"]) == ({"step": 9, "history": [1, 2]}, 0)
 
 
@@ -144,13 +175,29 @@ def test_a_save_that_prunes_keeps_the_last_step_of_the_kernel_before(nb):
     restart(nb)
     (back,) = offered(nb.run(f"{line}\n{line}"))
     assert trained_for() == [1, 0]
-    assert nb.run(f"{back}\nstate['step']").value == 1
-    nb.run(f"{TRAIN}\n{line}")
     restart(nb)
     nb.run(line)
-    assert trained_for() == [2, 0]  # one step more than asked for, however many restarts
+    assert trained_for() == [1, 0, 0]
+    restart(nb)
+    assert not offered(nb.run(f"{back}\n{TRAIN}\n{line}"))
+    assert trained_for() == [0, 0, 2]
     restart(nb)
     assert not offered(nb.run(f"{line} --step 100"))
+
+
+@pytest.mark.parametrize("first", ["%load_ext pytree_nb", "import numpy as np"])
+@pytest.mark.parametrize("verb", ["save", "watch"])
+def test_run_all_with_an_unseeded_model_keeps_the_trained_state(nb, first, verb):
+    """Without a line of its own, the extension was loaded by the configuration."""
+    nb.shell.extension_manager.reload_extension("pytree_nb")
+    line, fresh = (
+        f"%pytree {verb} state run --keep-last 1",
+        "state = {'w': np.random.rand(2), 'step': 0}",
+    )
+    for steps in (3, 1, 1):
+        for code in (first, fresh, line, *[TRAIN] * steps, line if verb == "save" else "pass"):
+            nb.run(code)
+    assert trained_for() == [3, 1, 1]
 
 
 def test_a_save_that_moves_the_only_tag_of_the_trained_step_still_keeps_it(nb):
@@ -177,7 +224,7 @@ def test_a_change_outside_any_cell_is_saved_and_told_in_lines(nb, capsys):
     nb.run(f"{FRESH}\n%pytree watch state run\n%pytree watch state run")
     assert changes.announce() == []
     nb["state"]["step"] = 1
-    assert changes.announce() == ["pytree watch: saved state as run@1."]
+    assert changes.announce()[0] == "pytree watch: saved state as run@1."
     assert nb.run("pass").text == ""
     nb["state"]["bad"] = object()
     assert "state was not saved" in changes.announce()[0]

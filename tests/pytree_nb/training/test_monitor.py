@@ -233,9 +233,11 @@ def test_a_resumed_run_counts_from_its_checkpoint_and_hides_the_lost_attempt(sto
         train(model, optimizer, 3)
     monitor = pt.monitor(model, optimizer, store, every=1)
     store.restore(like=state)
-    with pytest.warns(pt.PytreeWarning, match="after step 2 are hidden") as said, monitor:
+    with (
+        pytest.warns(pt.PytreeWarning, match="from step 2. The later ones are hidden") as said,
+        monitor,
+    ):
         train(model, optimizer, 1)
-    assert ("start=" in str(said[0].message)) == (kind is torch.optim.SGD)
     assert (list(norms(store, "grads/0.bias")), store.first_nonfinite()) == ([1, 2, 3], None)
     os.remove(f"{store.directory}/{re.search(r'deleting (.*?) in', str(said[0].message))[1]}")
     assert store.first_nonfinite()[0] == 4
@@ -367,9 +369,10 @@ def test_a_metric_after_the_second_optimizers_step_stays_with_the_last_step(stor
     assert [(row["step"], row["seen"]) for row in store.log()] == [(1, 1)]
 
 
-def test_two_models_with_the_same_names_in_one_store_are_warned_of(store):
+def test_two_models_with_the_same_names_in_one_store_are_both_recorded(store):
     pairs = [(x, torch.optim.SGD(x.parameters(), 0.1)) for x in (net(), net())]
     with pt.monitor(*pairs[0], store, every=1), pt.monitor(*pairs[1], store, every=1):
-        train(*pairs[0], 1)
-        with pytest.warns(pt.PytreeWarning, match="Another monitor records grads/0.bias"):
-            train(*pairs[1], 1)
+        for pair, steps in zip(pairs * 2, (1, 1, 1, 0), strict=True):
+            train(*pair, steps)
+    assert norms(store, "weights/0.bias")[2] == norm(pairs[0][0][0].bias)
+    assert norms(store, "weights/0.bias#2") == {1: norm(pairs[1][0][0].bias)}

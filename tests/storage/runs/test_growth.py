@@ -10,7 +10,7 @@ import pytree_nb as pt
 from pytree_nb.storage._native import manifest
 from pytree_nb.storage._places import local
 from pytree_nb.storage._places.local_read import ReadableLocal
-from pytree_nb.storage._runs import leaders
+from pytree_nb.storage._runs import step_index
 from pytree_nb.storage._save import write_checkpoint, write_chunks
 
 TREE = {"w": np.ones(2)}
@@ -39,7 +39,7 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def short_runs_count_as_long(monkeypatch):
-    monkeypatch.setattr(leaders, "_FEW_STEPS", 1)
+    monkeypatch.setattr(step_index, "_FEW_STEPS", 0)
 
 
 @pytest.fixture
@@ -48,10 +48,8 @@ def exact_clock(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_runs_count_as_long", "exact_clock")
-@pytest.mark.parametrize("spares_others", [False, True])
-def test_a_save_reads_as_much_in_a_long_run_as_in_a_short_one(tmp_path, calls, spares_others):
+def test_a_save_reads_as_much_in_a_long_run_as_in_a_short_one(tmp_path, calls):
     store, counts = pt.Store(tmp_path, keep_every=2, best=BEST), []
-    store = store._sparing_others() if spares_others else store
     for step in range(30):
         tags = [f"epoch-{step}"] * (step % 2 == 0)
         counts.append(calls(lambda x=tags, n=step: store.save(TREE, metrics={"loss": n}, tags=x)))
@@ -81,7 +79,7 @@ def test_a_tag_that_another_writer_moves_keeps_its_new_step(tmp_path, exact_cloc
 @pytest.mark.parametrize("fate", ["kept", "deleted", "damaged", "stale"])
 def test_the_best_steps_are_kept_whatever_becomes_of_the_note_of_them(tmp_path, fate):
     store = pt.Store(tmp_path, keep_every=4, keep_best=2, best=BEST)
-    rng, losses, note, old = np.random.default_rng(0), {}, tmp_path / leaders._KEY, None
+    rng, losses, note, old = np.random.default_rng(0), {}, tmp_path / step_index._KEY, None
     for step in range(24):
         if step == 10:  # a writer that prunes nothing makes the best step the worst
             losses[worst := min(losses, key=losses.get)] = 9

@@ -310,7 +310,7 @@ def test_opening_with_another_best_changes_the_store_only_by_a_save(tmp_path):
     with pytest.raises(FileExistsError):
         onlooker.save(state(1), 1)
     assert (job.tags(), pt.Store(tmp_path).resolve("best")) == ({"accurate": 1}, 0)
-    with pytest.warns(UserWarning, match="now goes by .*accuracy.*not by .*loss"):
+    with pytest.warns(UserWarning, match="now goes by .*accuracy.*best by .*loss.* is kept"):
         onlooker.save(state(2))
     assert pt.Store(tmp_path).resolve("best") == 1
 

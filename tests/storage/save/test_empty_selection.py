@@ -51,7 +51,8 @@ def test_a_tree_that_never_had_leaves_and_an_array_without_elements_are_saved(tm
     assert_same(store.restore(store.save(tree, where="a")), {"a": np.ones(0)})
 
 
-def test_a_new_path_gets_an_empty_checkpoint_and_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=f"will be empty: the selection {REFUSAL}"):
-        pt.save(GOOD, tmp_path / "new.h5", where="!w")
-    assert pt.restore(tmp_path / "new.h5") == {}
+@pytest.mark.parametrize("suffix", [".h5", ".zarr", ".safetensors", ".npz"])
+def test_it_is_refused_at_a_new_location_too(tmp_path, suffix):
+    with pytest.raises(pt.CheckpointError, match=REFUSAL):
+        pt.save(GOOD, tmp_path / f"new{suffix}", where="!w")
+    assert os.listdir(tmp_path) == []

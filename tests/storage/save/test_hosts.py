@@ -1,6 +1,7 @@
 """Arrays that span two real processes, of jax.distributed and of torch.distributed."""
 
 import json
+import shutil
 from contextlib import closing
 
 import jax.numpy as jnp
@@ -9,19 +10,20 @@ import pytest
 import torch
 import zarr
 from exact import assert_same
-from host_scenarios import LARGE, large, two_layers, weights
+from host_scenarios import LARGE, large, own_state, two_layers, weights
 from s3 import Server
 from two_hosts import run_together
 
 import pytree_nb as pt
 
-OWN = {"jax": [], "torch": ["uneven", "sharded_model", "empty_share"]}
+OWN = {"jax": [], "torch": ["uneven", "sharded_model", "empty_share", "monitors"]}
 SHARED = [
     *("round_trip", "from_elsewhere", "traffic", "store", "bucket", "taken_path", "as_hdf5"),
     *("unstorable_in_one", "differing_shapes", "differing_paths", "differing_values", "overwrite"),
     *("differing_keys", "differing_ties", "differing_history", "step_in_one", "lost_chunk"),
-    *("nothing_selected_in_one", "bad_metric", "bad_metric_without_steps", "skipped_steps"),
+    *("nothing_selected_in_one", "bad_metric", "bad_metric_in_background", "skipped_steps"),
     *("skipped_file", "skipped_folder", "skipped_by_0", "skipped_by_1", "failure_seen_by_one"),
+    *("step_in_none", "other_count", "every_rank_saves", "every_rank_records"),
     *("abandoned_calls", "late_chunk", "death"),
 ]
 
@@ -129,7 +131,8 @@ def test_both_save_to_a_bucket(run):
         ("differing_paths", "All must save to the same path"),
         ("differing_keys", "or in the keys beside them"),
         ("differing_ties", "All must save the same tree"),
-        ("step_in_one", "with the same step"),
+        ("step_in_one", "needs the step's number"),
+        ("step_in_none", "needs the step's number"),
         ("nothing_selected_in_one", "takes none of the tree's leaves"),
         ("lost_chunk", "that another process wrote are not there"),
     ],
@@ -139,15 +142,68 @@ def test_a_failure_in_one_process_is_raised_in_both(run, scenario, message):
     assert not list(run.folder.glob("refused*"))
 
 
-def test_values_that_differ_between_processes_give_a_warning(run):
-    assert "differ in plain. Those of process 0" in run["differing_values"][0]["warnings"][0]
+def test_each_process_gets_its_own_values_back_unless_it_asks_for_anothers(run):
+    assert run.values("differing_values") == [[0, 0, 0], [1, 1, 0]]
+    assert run.values("differing_history") == [[0.5], []]
     assert run.values("overwrite") == [None, None]
     assert pt.open(run.folder / "differing.zarr")["step"] == 8
 
 
-def test_a_list_without_arrays_is_a_value_that_may_differ(run):
-    assert run.values("differing_history") == [[0.5]] * 2
-    assert "differ in plain values" in run["differing_history"][0]["warnings"][0]
+def test_a_single_process_reads_the_values_of_process_0_or_of_the_one_it_names(run):
+    store = pt.Store(run.folder / "differing")
+    for rank, options in enumerate([{}, {"process": 1}]):
+        found = store.restore(where="own/large", **options)
+        assert_same(found["own"]["large"], own_state(rank)["large"])
+    with pytest.raises(pt.CheckpointError, match=r"process= is from 0 to 1"):
+        store.restore(process=2)
+    assert store.log()[0]["nonfinite"] == 2
+    assert store.first_nonfinite()[0] == 1 and "own/large" in str(pt.check(store.open()))
+    assert store.open()._contents.manifest.about.nbytes == 2 * 4_400_000 + 16 + 24
+
+
+def test_a_save_by_one_process_does_not_drop_the_values_of_the_others(run, tmp_path):
+    store = pt.Store(shutil.copytree(run.folder / "differing", tmp_path / "run"))
+    with pytest.raises(pt.CheckpointError, match="would lose the others'"):
+        store.save(store.open(), 1, overwrite=True)
+    next(tmp_path.glob("run/step-*/_pytree_process/1/*/c.0")).unlink()
+    with pytest.raises(pt.CorruptCheckpointError, match="own/large"):
+        pt.verify(store)
+    store.save(store.open(), 1, where="w", overwrite=True)
+    pt.verify(store)
+
+
+def test_another_count_of_processes_is_refused_only_the_values_that_differed(run):
+    for refusal, shared, chosen in run.values("other_count"):
+        assert "saved by 3 processes, and this job has 2" in refusal
+        assert "own/generator" in refusal and "pass process=0" in refusal
+        assert (shared, chosen) == (["w", "own"], 0)
+
+
+def test_the_second_rank_that_saves_the_same_step_alone_is_refused(run):
+    (*refusals, later, own), first = run.values("every_rank_saves")
+    assert all("by rank 0: rank 1 saves" in refusal for refusal in refusals), refusals
+    assert (first, later, own) == ([0, 5, 6, 0], 7, 0)
+    store = pt.Store(run.folder / "every_rank")
+    assert [store.restore(step)["rank"] for step in store.steps()] == [1, 1, 1, 0]
+
+
+def test_no_rank_replaces_the_record_of_another(run):
+    (leaves, metrics, named), first = run.values("every_rank_records")
+    assert "by rank 0: rank 1 records the leaf x" in leaves
+    assert "by rank 0: rank 1 records the metric loss" in metrics
+    assert '{f"rank{rank}": tree}' in leaves and [named, *first] == [None] * 4
+    store = pt.Store(run.folder / "every_rank_records")
+    nans = {row["path"]: row["nan"] for row in store.history()}
+    assert nans == {"x": 2, "y1": 0, "rank0/x": 0, "rank1/x": 2}
+
+
+def test_a_store_gets_the_records_of_the_first_rank_that_monitors_into_it(runs):
+    run = runs["torch"]
+    assert run["monitors"] == [{"value": None}] * 2
+    for name, rank in [("monitored", 0), ("monitored-0", 0), ("monitored-1", 1)]:
+        store = pt.Store(run.folder / name)
+        assert [row["rank"] for row in store.log()] == [rank]
+        assert [row["mean"] for row in store.history("grads")] == [1, 1]
 
 
 def moments(path):
@@ -156,14 +212,12 @@ def moments(path):
     return {step: set(store.restore(step, to="numpy")["w"]) for step in store.steps()}
 
 
-@pytest.mark.parametrize(
-    ("scenario", "steps"), [("bad_metric", [1, 3]), ("bad_metric_without_steps", [0, 1])]
-)
-def test_a_bad_metric_in_one_process_fails_that_save_in_both_and_no_other(run, scenario, steps):
+@pytest.mark.parametrize("scenario", ["bad_metric", "bad_metric_in_background"])
+def test_a_bad_metric_in_one_process_fails_that_save_in_both_and_no_other(run, scenario):
     for first, failure, last in run.values(scenario):
-        assert [first, last] == steps
+        assert [first, last] == [1, 3]
         assert "A metric is a name and one real number" in failure
-    assert moments(run.folder / scenario) == {steps[0]: {1}, steps[1]: {3}}
+    assert moments(run.folder / scenario) == {1: {1}, 3: {3}}
 
 
 def test_a_step_that_one_process_skips_fails_and_the_next_is_saved(run):
@@ -188,9 +242,9 @@ def test_a_save_that_nobody_joined_is_not_taken_for_the_next(run, skipper):
     scenario = f"skipped_by_{skipper}"
     outcomes = run.values(scenario)
     assert "did not join within 0.3 s" in outcomes[1 - skipper].pop(0)
-    assert outcomes == [[0], [0]]
-    assert moments(run.folder / scenario) == {0: {2}}
-    assert "Give each save a step" in run[scenario][0]["warnings"][0]
+    for refusal, next_save in outcomes:
+        assert "may hold different moments" in refusal and next_save is None
+    assert not (run.folder / f"{scenario}.zarr").exists()
 
 
 def test_the_call_of_a_process_that_has_gone_is_not_believed(run):
@@ -201,8 +255,8 @@ def test_the_call_of_a_process_that_has_gone_is_not_believed(run):
 def test_a_background_failure_that_one_process_raises_late_keeps_both_in_step(run):
     for failure, step in run.values("failure_seen_by_one"):
         assert "No space left" in failure
-        assert step == 0
-    assert moments(run.folder / "failure_seen_by_one") == {0: {3}}
+        assert step == 3
+    assert moments(run.folder / "failure_seen_by_one") == {3: {3}}
 
 
 def test_a_chunk_that_reaches_a_bucket_after_its_save_failed_is_no_step(run):

@@ -1,0 +1,34 @@
+"""Telling which steps a save has pruned, also once a save in the background has ended."""
+
+from __future__ import annotations
+
+from ...core._runtime.text import listing
+from ...storage._runs.background import under_way
+from ...storage._save.receipt import Receipt
+
+_WAITING: list[Receipt] = []
+
+
+def deletions(receipt: Receipt) -> list[str]:
+    """A sentence, if the save deleted anything. For one in the background, see `due`."""
+    if receipt.in_background:
+        _WAITING.append(receipt)
+        return []
+    return [f"Deleted {_steps(receipt)}."] if receipt.deleted else []
+
+
+def due() -> list[str]:
+    """A sentence for each background save that has deleted steps since the last call."""
+    is_writing = bool(under_way())
+    ended = [x for x in _WAITING if not (x.unpruned and is_writing)]
+    _WAITING[:] = [x for x in _WAITING if not any(x is other for other in ended)]
+    return [
+        f"pytree: the save of {x.destination.rstrip('/')}@{x.step} deleted {_steps(x)}."
+        for x in ended
+        if x.deleted
+    ]
+
+
+def _steps(receipt: Receipt) -> str:
+    noun = "step" if len(receipt.deleted) == 1 else "steps"
+    return f"{noun} {listing([*map(str, receipt.deleted)], 50)}"

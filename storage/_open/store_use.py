@@ -1,0 +1,79 @@
+"""What this process has done with each store: its attempt, its restores and its monitors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._native.lineage import CLOCK, Lineage, new_attempt
+from .._places.protocol import Readable
+from .contents import Contents
+
+
+class Restored(NamedTuple):
+    """A step that was restored, and the objects that it was loaded into."""
+
+    step: int
+    lineage: Lineage
+    holders: list[weakref.ref[object]]
+
+
+@dataclass(eq=False)
+class StoreUse:
+    """One process's use of one store.
+
+    Attributes:
+        attempt: The attempt that its next save continues. None if that begins a new one.
+        entered: When it last restored from the store or left its attempt, by `CLOCK`.
+        saves: The number of its saves since then.
+        restores: Its restores since it last saved a step or a monitor's record.
+        monitor_step: The step that a monitor counted last, if nothing was restored since.
+        has_monitored: Whether a monitor has counted any step.
+        monitors: The journals of the open monitors. Each has `flush()`.
+    """
+
+    attempt: str | None = None
+    entered: int = 0
+    saves: int = 0
+    restores: list[Restored] = field(default_factory=list)
+    monitor_step: int | None = None
+    has_monitored: bool = False
+    monitors: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+
+    def leave_attempt(self) -> None:
+        self.attempt, self.entered, self.saves = None, CLOCK.after(), 0
+
+
+_USES: dict[str, StoreUse] = {}
+_MOST_RESTORES = 100
+
+
+def use_of(store: Readable) -> StoreUse:
+    return _USES.setdefault(store.identity(), StoreUse())
+
+
+def leave_attempts() -> None:
+    """Make the next save to each store begin a new attempt, as it would in a new process."""
+    for use in list(_USES.values()):
+        use.leave_attempt()
+
+
+def note_restore(contents: Contents, holders: Iterable[object]) -> None:
+    """After a step of a store is restored, saves to that store continue the step's attempt."""
+    about = contents.manifest and contents.manifest.about
+    if not about or about.step is None:
+        return
+    use, references = use_of(contents.place.parent()), []
+    for holder in holders:
+        with suppress(TypeError):  # models and optimizers do have weak references
+            references.append(weakref.ref(holder))
+    # With the work of two attempts in hand, the next save may hold either. It prunes neither.
+    is_sure = use.attempt in (None, about.lineage.attempt)
+    use.attempt = about.lineage.attempt if is_sure else new_attempt()
+    use.monitor_step, use.saves = None, 0
+    use.entered = CLOCK.after(about.lineage.stamp)  # the host that saved it may be ahead
+    use.restores.append(Restored(about.step, about.lineage, references))
+    del use.restores[:-_MOST_RESTORES]

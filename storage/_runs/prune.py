@@ -1,0 +1,121 @@
+"""What a save may delete. docs/store.md gives the rule, under "Pruning"."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from ...core._remedies import Mention, Message
+from ...core._runtime.text import listing
+from ...core._state.flat import Flat
+from ...core._warnings import warn
+from .log import counted
+from .native import NativeRun
+from .protocol import StepSummary
+from .recorded_metrics import RecordedMetrics
+from .refs import open_listed
+from .retention import Retention, ranked_by
+from .step_index import StepIndex
+
+
+@dataclass
+class _Plan:
+    """One pass over the index.
+
+    Attributes:
+        spare: The steps to delete.
+        relied_on: The steps whose facts decided that, which must not come from the cache.
+        remark: What to tell the user.
+    """
+
+    spare: list[int]
+    relied_on: set[int]
+    remark: str = ""
+
+
+def prune(run: NativeRun, new: int, retention: Retention) -> list[int]:
+    """Under the lock, delete the steps of `new`'s attempt that are not kept. Gives them."""
+    index = StepIndex(run, run.files.steps(run.layout))
+    pruning = _Pruning(run, index, new, retention)
+    index.confirm([new])
+    while index.confirm((plan := pruning.plan()).relied_on):
+        pass
+    run.files.delete(plan.spare, run.layout)
+    index.write(plan.spare)
+    if plan.remark:
+        warn(plan.remark)
+    return plan.spare
+
+
+class _Pruning:
+    """A step that cannot be read belongs to no attempt, and so stays."""
+
+    def __init__(self, run: NativeRun, index: StepIndex, new: int, retention: Retention) -> None:
+        self._run, self._facts, self._new, self._retention = run, index.facts, new, retention
+        self._tagged = set(run.files.tags().values())
+        self._counts: dict[int, int] = {}
+
+    def plan(self) -> _Plan:
+        if (new := self._facts.get(self._new)) is None:
+            return _Plan([], set())
+        own = sorted(n for n, x in self._facts.items() if x.lineage.attempt == new.lineage.attempt)
+        kept = {self._new, *self._tagged, *self._retention.kept(own)}
+        spare = [step for step in own if step not in kept]
+        plan = _Plan(spare, set(spare))
+        if plan.spare:
+            self._keep_last_finite(plan, own)
+        if plan.spare and self._run.best:
+            self._keep_best(plan, own)
+        return plan
+
+    def _nonfinite(self, step: int) -> int:
+        if (count := self._facts[step].nonfinite) is not None:
+            return count
+        if step not in self._counts:
+            flat = Flat.of(open_listed(self._run, step))
+            self._counts[step] = counted(StepSummary(step), flat).nonfinite or 0
+        return self._counts[step]
+
+    def _keep_last_finite(self, plan: _Plan, own: list[int]) -> None:
+        """If every step has NaN or Inf, the last with the fewest such leaves stands in."""
+        soundest = own[-1]
+        for step in reversed(own):
+            if not self._nonfinite(soundest):
+                break
+            if self._nonfinite(step) < self._nonfinite(soundest):
+                soundest = step
+        plan.relied_on.add(soundest)
+        plan.spare = [step for step in plan.spare if step != soundest]
+
+    @functools.cached_property
+    def _recorded(self) -> RecordedMetrics:
+        return self._run.recorded_metrics()
+
+    def _keep_best(self, plan: _Plan, own: list[int]) -> None:
+        best, *former = self._run.best_rules
+        wanted = {name for name, _ in self._run.best_rules}
+        metrics = {step: self._facts[step].metrics for step in own}
+        kept = set[int]()
+        if lacking := {x: self._facts[x].lineage for x in own if wanted - metrics[x].keys()}:
+            for step, values in self._recorded.of(lacking).items():
+                metrics[step] = values | metrics[step]
+            kept.update(n for n, x in lacking.items() if self._recorded.doubt(n, x))
+        leaders = ranked_by(metrics, best)[: self._retention.keep_best or 1]
+        leaders += [step for rule in former for step in ranked_by(metrics, rule)[:1]]
+        if not any(best[0] in values for values in metrics.values()):
+            recorded = self._recorded.names
+            held = [step for step in plan.spare if metrics[step] or recorded]
+            kept.update(held)
+            if held:
+                plan.remark = self._unranked(best[0], recorded.union(*metrics.values()))
+        plan.relied_on.update(leaders)
+        plan.spare = [step for step in plan.spare if step not in kept and step not in leaders]
+
+    def _unranked(self, name: str, others: set[str]) -> str:
+        found = listing([*map(repr, sorted(others - {name}))])
+        return Message(
+            f"No step of {self._run.place} has the metric {name!r} that ",
+            Mention("best"),
+            f" names, only {found}. " if found else " names. ",
+            "Until one has it, steps with metrics are kept.",
+        )
