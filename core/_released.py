@@ -42,6 +42,17 @@ _HOMES = {
 _PRESENT = {f"pytree_nb.{old}": [f"pytree_nb.{x}" for x in new] for old, new in _HOMES.items()}
 _STORED = {module: old for old, new in _PRESENT.items() for module in new}
 
+_LOADED_LATE = ("Change", "Finding", "Histogram", "LeafStats", "Plan", "Stats")
+"""The public classes that a checkpoint can hold, and that importing `core` does not load."""
+
+
+def own_class(stored: str) -> object:
+    """The class of `_LOADED_LATE` that a name may mean, imported if need be. Else None."""
+    module, _, name = stored.partition(":")
+    if module.partition(".")[0] != "pytree_nb" or name not in _LOADED_LATE:
+        return None
+    return getattr(sys.modules["pytree_nb"], name)
+
 
 def stored_module(module: str) -> str:
     """The name that a file gives to a module."""

@@ -21,8 +21,9 @@ Reader = Callable[[Box], Array]
 """A function that gives the values in a box, from any thread. Do not write to its result."""
 
 _LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
-    *("reshape", "T", "tobytes", "tolist", "view")
+    *("reshape", "tobytes", "tolist", "view")
 }
+_SUMMING_METHODS = {"mean", "std", "sum"}
 
 
 class Packing(NamedTuple):
@@ -136,10 +137,10 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("mean", "std", "sum"):
-            return functools.partial(call_summing_widely, _method(name), np.asarray(self))
-        if name in _LOADING_METHODS:
-            return getattr(np.asarray(self), name)
+        if name in _LOADING_METHODS or name in _SUMMING_METHODS:
+            return functools.partial(_call_on_values, self, name)
+        if name == "T":
+            return np.asarray(self).T
         raise AttributeError(f"A lazy array has no {name!r}; load it with x[...] first.")
 
     def __float__(self) -> float:
@@ -155,8 +156,10 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return iter(np.asarray(self))
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("A lazy array is not in memory, so it cannot be had without a copy.")
         read = self._reader()
-        return np.asarray(read(whole(self.shape)), dtype)
+        return np.array(read(whole(self.shape)), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         if any(isinstance(x, LazyArray) for x in options.get("out", ())):
@@ -200,5 +203,9 @@ def digest_of(leaf: Any) -> Hashable | None:
     return leaf._digest if is_lazy(leaf) else None
 
 
-def _method(name: str) -> Callable[..., object]:
-    return lambda array, *arguments, **options: getattr(array, name)(*arguments, **options)
+def _call_on_values(array: LazyArray, name: str, /, *arguments: object, **options: object) -> Any:
+    def call(values: object) -> object:
+        return getattr(values, name)(*arguments, **options)
+
+    values = np.asarray(array)
+    return call_summing_widely(call, values) if name in _SUMMING_METHODS else call(values)

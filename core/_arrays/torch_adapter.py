@@ -1,6 +1,6 @@
 """The `ArrayAdapter` for PyTorch's dense tensors, parameters and DTensors.
 
-`is_tensor` and `are_equal` are extras, for the tensors that the adapter does not own.
+`is_tensor`, `are_equal` and `trainable_like` are extras.
 """
 
 from __future__ import annotations
@@ -101,12 +101,20 @@ def described(dtype: TorchDType, shape: Shape, traits: Traits) -> Spec:
     return Spec(shape, _host_dtype(dtype), "torch", traits)
 
 
+def _local(leaf: Tensor) -> Tensor:
+    return private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
+
+
+def _storage(leaf: Tensor) -> int:
+    """Its address in memory would not do: that is 0 for every meta tensor."""
+    return private.storage_id(_local(leaf).untyped_storage())
+
+
 def tie_key(leaf: Tensor) -> Hashable:
-    # The tied entries of a state dict are different objects over one storage. Its address in
-    # memory would not do: that is 0 for every meta tensor.
-    local: Tensor = private.local_tensor(leaf) if _is_dtensor(leaf) else leaf
+    # The tied entries of a state dict are different objects over one storage.
+    local = _local(leaf)
     place = local.storage_offset(), leaf.shape, local.stride(), local.is_conj(), local.is_neg()
-    return private.storage_id(local.untyped_storage()), leaf.dtype, place
+    return _storage(leaf), leaf.dtype, place
 
 
 def _is_cpu(tensor: Tensor) -> bool:
@@ -213,6 +221,21 @@ def _finish(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
         parameter: Tensor = torch.nn.Parameter(tensor, needs_grad)
         return parameter
     return tensor.requires_grad_() if needs_grad else tensor
+
+
+def trainable_like(result: Any, like: Any) -> Any:
+    """A tensor that was computed from the parameter `like`, as a parameter in its own right.
+
+    Optimizers take only leaves of autograd's graph. A number that sums up a parameter, such as
+    its norm, is a term of a loss and stays in the graph.
+    """
+    if not all(map(owns, (like, result))) or result.grad_fn is None or like.grad_fn is not None:
+        return result
+    is_parameter = like.requires_grad or isinstance(like, sys.modules["torch"].nn.Parameter)
+    if not is_parameter or (like.shape and not result.shape):
+        return result
+    is_view = _storage(result) == _storage(like)
+    return _finish(result.detach().clone() if is_view else result.detach(), {}, like)
 
 
 def from_numpy(array: Array, traits: Traits, like: object) -> Tensor:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from .._arrays.convert import require_in_range
+from .._arrays.dispatch import is_array, spec_of
+from .._arrays.dtypes import dtype_from_json, number_kind
 from .._runtime.text import brief
 from .._tree.functions import tree_flatten
 from .._tree.treedef import PyTreeDef
@@ -66,6 +69,14 @@ def _is_numeric(leaf: object) -> bool:
     return not isinstance(dtype, np.dtype) or (dtype.kind not in "OSUTMm" and not dtype.names)
 
 
+def _require_room(tree: object, arrays: Sequence[object], common: str) -> None:
+    """JAX and PyTorch promote integers beside narrow floats to those, however large they are."""
+    if common.startswith(("float16", "float8", "float6_", "float4")):
+        for i, array in enumerate(arrays):
+            if is_array(array) and number_kind(spec_of(array).dtype) == "i":
+                require_in_range(array, dtype_from_json(common), leaf_name("pytree", tree, i))
+
+
 def ravel_pytree(pytree: object) -> tuple[Any, Callable[[Any], Any]]:
     """Join a tree's elements into one vector. Return it and `unravel`, which turns it back.
 
@@ -91,6 +102,7 @@ def ravel_pytree(pytree: object) -> tuple[Any, Callable[[Any], Any]]:
     backend = common_backend(leaves, "the tree")
     arrays = as_arrays(leaves, backend)
     common = backend.common_dtype(dict.fromkeys(array.dtype for array in arrays))
+    _require_room(pytree, arrays, backend.dtype_name(common))
     vector = backend.xp.concatenate(
         [(x if x.dtype == common else backend.cast(x, common)).reshape((-1,)) for x in arrays]
     )

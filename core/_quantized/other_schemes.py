@@ -32,6 +32,14 @@ _WEIGHT = re.compile(r"(.*[._]|)(weights?|kernel|embedding|w|q|codes|qvalue|qdat
 _SCALES = ("scale", "scales", "scale_inv", "scale_weight", "scaler")
 
 
+def looks_like_codes(path: str, leaf: object) -> bool:
+    """Whether it is a matrix of bytes with a weight's name, whatever stands beside it."""
+    if (spec := known_spec(leaf)) is None or len(spec.shape) < 2 or spec.dtype == bool:
+        return False
+    is_bytes = spec.dtype.itemsize == 1 and number_kind(spec.dtype) == "i"
+    return is_bytes and bool(_WEIGHT.fullmatch(path.removesuffix("/value").rpartition("/")[2]))
+
+
 def find(siblings: Siblings) -> Iterator[Quantized]:
     for key, leaf in siblings.items():
         if key.endswith("_scale_inv") and (name := key.removesuffix("_scale_inv")) in siblings:

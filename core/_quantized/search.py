@@ -19,6 +19,7 @@ from .._tree.path_text import child_path
 from .._tree.state_node_types import DICT
 from .._warnings import warn
 from . import bitsandbytes_weights, float8_weights, other_schemes, tensor_objects
+from .other_schemes import looks_like_codes as looks_like_codes
 from .weights import Decoded, Quantized, Records, UndecodableError
 
 _FINDERS = (
@@ -75,8 +76,7 @@ def dequantize(flat: Flat, records: Records, shown: str) -> object:
     found = quantized_weights(flat.root)
     _refuse_other_schemes(found, records, shown)
     if not found:
-        if not any(map(packing_of, flat.leaves)):
-            _say_nothing_is_quantized(records, shown)
+        _require_plain_weights(flat, records, shown)
         return assemble(flat.root)
     # A weight's settings may be a tiny array, and each read of one a request.
     tasks = (functools.partial(_decoded, x, records, shown) for x in found)
@@ -137,6 +137,12 @@ def _refuse_other_schemes(found: list[Found], records: Records, shown: str) -> N
         raise _refusal(shown, f"it holds codes of {schemes} ({paths}){stated}")
 
 
-def _say_nothing_is_quantized(records: Records, shown: str) -> None:
-    stated = f", though its configuration says {method!r}" if (method := _method(records)) else ""
-    warn(f"No quantized weights were found in {shown}{stated}. Its leaves are given as they are.")
+def _require_plain_weights(flat: Flat, records: Records, shown: str) -> None:
+    """No scheme that we know was found. That shows no more than the absence of those."""
+    if any(map(packing_of, flat.leaves)):
+        return
+    if method := _method(records):
+        raise _refusal(shown, f"its configuration says {method!r}, and no such codes were found")
+    if bare := [path for path, leaf in flat.by_path.items() if looks_like_codes(path, leaf)]:
+        raise _refusal(shown, f"it holds integer weights with no known scales ({listing(bare, 2)})")
+    warn(f"No quantized weights were found in {shown}. Its leaves are given as they are.")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 _PIECE = re.compile(r"(\{\{|\}\})|\{([^{}]*)\}|([{}])|([^{}]+)")
 _FIELD = re.compile(r"\s*([^\W\d_]\w*)\s*(?:(\*)\s*|:(.*))?", re.DOTALL)
 _MOST_FIELDS, _MOST_STARS = 12, 3
+_UNUSUAL = r"[^\w./~:\[\]()<>@+$%&^!?-]"
+_ESCAPED_OR_UNUSUAL = re.compile(rf"\\({_UNUSUAL}|[.:])|({_UNUSUAL})")
 
 
 class Misfit(Exception):
@@ -46,21 +48,33 @@ def _field(text: str) -> Field:
 
 
 class PathPattern:
-    """Attributes: `fields` has each name's first `Field`, in the order in which they stand."""
+    """A parsed path with names in braces.
+
+    Attributes:
+        fields: Each name's first `Field`, in the order in which they stand.
+        unusual: The characters that names seldom have, and that no backslash vouches for.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
         self._pieces: list[str | Field] = []
         self.fields: dict[str, Field] = {}
+        self.unusual = re.findall(r"(?<!\\)[.:]\Z", text)
         for doubled, inside, lone, plain in _PIECE.findall(text):
             if lone:
                 raise Misfit(f"a {lone} has no partner. For the character itself, write {lone * 2}")
-            self._pieces.append(doubled[:1] or plain or self._declared(_field(inside)))
+            literal = doubled[:1] or self._unescaped(plain)
+            self._pieces.append(literal or self._declared(_field(inside)))
         fields = [piece for piece in self._pieces if isinstance(piece, Field)]
         if len(fields) > _MOST_FIELDS or sum(x.any_text for x in fields) > _MOST_STARS:
             raise Misfit(f"a side may have {_MOST_FIELDS} names, of which {_MOST_STARS} with *")
 
+    def _unescaped(self, text: str) -> str:
+        self.unusual += [bare for _, bare in _ESCAPED_OR_UNUSUAL.findall(text) if bare]
+        return _ESCAPED_OR_UNUSUAL.sub(lambda found: found[1] or found[2], text)
+
     def _declared(self, field: Field) -> Field:
+        field = field._replace(values=tuple(map(self._unescaped, field.values)))
         first = self.fields.setdefault(field.name, field)
         if field not in (first, Field(field.name)):
             raise Misfit(f"{{{field.name}}} is declared in two ways")

@@ -42,9 +42,12 @@ class Rule:
         if self.right is None:
             return None
         written = self.written and (self.written[1], self.written[0])
-        return replace(
+        back = replace(
             self, left=self.right, right=self.left, written=written, backwards=not self.backwards
         )
+        if slip := _slip(self.right, self.left):
+            raise back.error(slip)
+        return back
 
     def _alone(self, own: PathPattern | None, other: PathPattern | None) -> list[Field]:
         return (
@@ -91,6 +94,8 @@ class Rule:
             if self.written or self.sizes:
                 raise Misfit("it drops its leaves, so it can have no pattern")
             return
+        if slip := _slip(self.left, self.right):
+            raise Misfit(slip)
         for name in self.left.fields.keys() & self.right.fields.keys():
             _check_carried(self.left.fields[name], self.right.fields[name])
         if self.written is None and self.joined and self.cut:
@@ -110,6 +115,15 @@ class Rule:
                     f"{names} must stand on both sides of ->, or else on one side of it and, in "
                     "braces, on the other side of =>"
                 )
+
+
+def _slip(old: PathPattern, new: PathPattern) -> str:
+    """What looks like a slip of the pen in a new path. One in the old path matches no leaf."""
+    stray = next((x for x in new.unusual if x not in old.unusual), None)
+    if stray is None:
+        return ""
+    mend = "For a comment, put a space before it" if stray == "#" else "Delete it"
+    return f"the new name would have {stray!a} in it. {mend}. To keep it, put \\ before it"
 
 
 def _check_carried(left: Field, right: Field) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.dispatch import is_abstract, is_array, library_of, spec_of
+from .._arrays.convert import require_in_range
+from .._arrays.dispatch import is_array, library_of, spec_of
 from .._arrays.dtypes import is_numeric, ml_dtype, number_kind
 from .._arrays.spec import DType
 from .._runtime.text import quoted_path
-from .._warnings import warn
 
 
 def float_dtype(asked: Any) -> DType:
@@ -34,17 +34,18 @@ def _is_float(leaf: object) -> bool:
 
 def call_in(dtype: DType, path: str, fn: Callable[..., object], *values: object) -> object:
     """A float result gets the dtype of the first value, if that is of floats too."""
-    result = fn(*(_cast(x, dtype, path) if _is_float(x) else x for x in values))
+    at = quoted_path(path)
+    result = fn(*(_cast(x, dtype, f"The array at {at}") if _is_float(x) else x for x in values))
     if _is_float(values[0]) and _is_float(result):
-        return _cast(result, spec_of(values[0]).dtype, path)
+        return _cast(result, spec_of(values[0]).dtype, f"The result for {at}")
     return result
 
 
-def _cast(array: Any, dtype: DType, path: str) -> object:
+def _cast(array: Any, dtype: DType, what: str) -> object:
     if (own := spec_of(array).dtype) == dtype:
         return array
-    if _overflows(array, own, dtype):
-        warn(f"At {quoted_path(path)}, finite values are too large for {dtype}, and are lost.")
+    if dtype.itemsize < 4 or dtype.itemsize < own.itemsize:
+        require_in_range(array, dtype, what)
     if library_of(array) == "torch":
         return array.to(getattr(sys.modules["torch"], dtype.name))
     with np.errstate(all="ignore"):
@@ -52,16 +53,3 @@ def _cast(array: Any, dtype: DType, path: str) -> object:
     if cast.dtype != dtype:
         raise TypeError(f"JAX has no {dtype} unless jax_enable_x64 is set.")
     return cast
-
-
-def _overflows(array: Any, own: DType, dtype: DType) -> bool:
-    import ml_dtypes
-
-    limit = float(ml_dtypes.finfo(dtype).max)
-    if is_abstract(array) or 2 * limit > float(ml_dtypes.finfo(own).max):
-        return False
-    with suppress(TypeError):  # under jax.jit there are no values to look at
-        size = abs(array.float() if library_of(array) == "torch" and own.itemsize < 4 else array)
-        rounded_up = limit * (1 + float(ml_dtypes.finfo(dtype).eps) / 4)
-        return bool(((size > rounded_up) & (size < np.inf)).any())
-    return False

@@ -40,7 +40,7 @@ def _cover(paths: Sequence[str], chosen: Container[str]) -> list[str]:
 
 def takes_exactly(where: Sequence[str], paths: Sequence[str], wanted: Container[str]) -> bool:
     try:
-        selector = Selector(where, trial=True)
+        selector = Selector(where)
         selector.require_matches(paths)
     except SelectorError:
         return False

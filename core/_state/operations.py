@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._arrays import dispatch as arrays
+from .._arrays import torch_adapter
 from .._arrays.lazy import LazyArray
 from .._arrays.spec import DType
 from .._runtime.progress import progress
@@ -22,6 +23,7 @@ from .compute_dtype import call_in
 from .computed_array import Computed, call_on
 from .copies import call_on_copies
 from .flat import Flat
+from .live_inputs import Pins
 from .selector import Where
 
 
@@ -31,10 +33,14 @@ def select(tree: object, where: Where) -> dict[str, object]:
 
 
 def _beside(first: object, other: object) -> object:
-    """`other`, loaded into the library of `first` if it is lazy."""
+    """`other`, loaded into the library of `first` if it is lazy and that library has its dtype."""
     if not isinstance(other, LazyArray):
         return other
     spec = other._spec._replace(library=arrays.spec_of(first).library)
+    if (adapter := arrays.ADAPTERS.get(spec.library)) and adapter.cannot_hold(
+        spec.dtype, spec.traits
+    ):
+        return np.array(other)  # JAX would truncate 64 bits, and say nothing
     return arrays.from_numpy(np.array(other), spec, first)
 
 
@@ -75,22 +81,24 @@ def map_chosen(
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
     done: dict[object, object] = {}
-    later = BoundFunction(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else fn
+    bound = BoundFunction(fn) if any(isinstance(leaves[i], LazyArray) for i in chosen) else None
+    pins = Pins()
     eager = {flat.ties[i] for i in chosen if not isinstance(leaves[i], LazyArray)}
     with progress("map", sum(arrays.spec_of(leaves[i]).nbytes for i in eager)) as advance:
         for i in chosen:
             path, first = flat.paths[i], flat.leaves[i]
             more = [other[path] for other in others]
-            call = later if isinstance(first, LazyArray) else fn
+            call = fn if bound is None else functools.partial(bound, path)
             call = functools.partial(call, path) if with_path else call
             call = call if compute is None else functools.partial(call_in, compute, path, call)
             call = functools.partial(call_on_copies, call) if copy else call
             # A tied leaf is one call, unless its partners in the other trees differ.
             key = i if with_path else (flat.ties[i], *(arrays.tie_key(x) or id(x) for x in more))
             if key not in done and isinstance(first, LazyArray):
-                done[key] = Computed(call, [first, *more], path)
+                done[key] = Computed(call, [first, *(pins.of(x, path) for x in more)], path)
             elif key not in done:
-                done[key] = call_on(path, call, [first, *(_beside(first, x) for x in more)])
+                result = call_on(path, call, [first, *(_beside(first, x) for x in more)])
+                done[key] = torch_adapter.trainable_like(result, first)
                 advance(arrays.spec_of(first).nbytes)
             leaves[i] = done[key]
     return leaves

@@ -9,7 +9,7 @@ from types import MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
-from .._released import present_modules, stored_module
+from .._released import own_class, present_modules, stored_module
 from .registry import REGISTERED
 
 # Classes that this process saved and that no module lists, such as those made in a function.
@@ -55,9 +55,10 @@ def _listed_in(module: object, name: str) -> type | None:
 
 
 def find_class(name: str) -> type | None:
-    """The loaded class of that name. Nothing is imported and nothing is called."""
-    if name == _qualified(MappingProxyType):
-        return MappingProxyType
+    """The loaded class of that name, or one of ours. Nothing else is imported or called."""
+    for known in (MappingProxyType, own_class(name)):
+        if _is_class(known) and _qualified(known) == name:
+            return known
     found = _listed(name) or _UNLISTED.get(name) or _aliased(name)
     # A finalizer is code that making an instance would run.
     return None if found is None or any("__del__" in vars(c) for c in found.__mro__) else found

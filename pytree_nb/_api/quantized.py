@@ -9,6 +9,7 @@ from typing import Any
 from ..core._quantized import search
 from ..core._quantized.weights import Records, UndecodableError
 from ..core._state.flat import Flat
+from ..core._state.live_inputs import with_inputs_pinned
 from ..storage._errors import UsageError
 from ..storage._foreign.model_config import config_beside
 from ..storage._open.checkpoint import Checkpoint
@@ -32,7 +33,7 @@ def dequantize(source: object, *, storage_options: Mapping[str, object] | None =
     (['fc.weight'], array([ 0.5, -0.5,  0. ], dtype=float32))
     """
     try:
-        return reading(source, _dequantized, storage_options)
+        return with_inputs_pinned(reading(source, _dequantized, storage_options))
     except UndecodableError as error:
         raise UsageError(str(error)) from None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core._rules.remapped import Remapped
+from ..core._state.live_inputs import with_inputs_pinned
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
 from ..storage._runs.average import average_of
@@ -19,6 +20,7 @@ def remap(
 
     Like an open checkpoint, it is nested at each "/", and every function takes it. A leaf that is
     only renamed is the source's own. The others are lazy, and read the source when they are used.
+    That is an error if a live array has changed in the meantime.
 
     Args:
         rules: `pt.Rules`, or a dict from old prefixes to new ones.
@@ -32,7 +34,7 @@ def remap(
     >>> pt.restore(pt.remap(ported, rules.inverse()))["qk.weight"].tolist()
     [[0, 1], [2, 3]]
     """
-    return Remapped.of(as_tree(source, storage_options), rules)
+    return with_inputs_pinned(Remapped.of(as_tree(source, storage_options), rules))
 
 
 def average(
@@ -44,10 +46,11 @@ def average(
     """A tree of lazy arrays with the mean of some sources, for `restore`, `save` or `export`.
 
     Floats are summed in higher precision. The structure, the dtypes, integers, random keys, step
-    counters and leaves that are not arrays come from the last source.
+    counters and leaves that are not arrays come from the last source. Quantized weights must be the
+    same in all.
 
     Args:
-        sources: A list of them. They are read when the result is.
+        sources: A list of them. They are read when the result is, and must not change before.
         weights: One for each source. They are divided by their sum, and may be negative.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -58,4 +61,4 @@ def average(
     listed = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping)
     if not listed or not (trees := [as_tree(source, storage_options) for source in sources]):
         raise UsageError("average() takes a list of one or more sources.")
-    return average_of(trees, weights)
+    return with_inputs_pinned(average_of(trees, weights))

@@ -47,7 +47,8 @@ def map(
 
     Other leaves stay as they are, and ties stay tied. With `with_path`, `fn` gets the path first.
     Over an open checkpoint the result is lazy, and `save` streams it a leaf at a time; a path is
-    restored first. A PyTorch module gives a state dict, and itself stays as it was.
+    restored first. A PyTorch module gives a state dict, and itself stays as it was. A parameter
+    gives a new parameter, which an optimizer can train.
 
     Args:
         in_place: Load the results into the source's own modules and arrays, all or nothing, and

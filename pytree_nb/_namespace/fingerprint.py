@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Container
 
 import xxhash
 
-from ..core._arrays.dispatch import cell_of, is_abstract, library_of, reader, spec_of
-from ..core._arrays.grid import Box, cells
-from ..core._arrays.lazy import Reader
-from ..core._arrays.memory import as_bytes, contiguous
+from ..core._arrays.dispatch import is_abstract, library_of, spec_of
 from ..core._json.encode import Encoder
 from ..core._json.leaf_types import form_of
 from ..core._runtime.json_type import Json
-from ..core._runtime.threads import run_all
+from ..core._state.live_inputs import block_hashes
 from ..core._tree.branch import expand
 from .objects import outside_objects
 
@@ -24,17 +20,9 @@ Known = dict[int, tuple[weakref.ref[object], _Digest]]
 """The hashes of immutable arrays, by their ids."""
 
 
-def _hash_block(read: Reader, box: Box) -> int:
-    return xxhash.xxh3_128_intdigest(as_bytes(contiguous(read(box))).data)
-
-
 def _digest(array: object) -> _Digest:
-    spec = spec_of(array)
-    if is_abstract(array):
-        return repr(spec), []
-    read, boxes = reader(array), cells(spec.shape, cell_of(array))
-    tasks = [functools.partial(_hash_block, read, box) for _, box in boxes]
-    return repr(spec), run_all(tasks, 1 if len(tasks) < 2 else None)
+    hashes = [] if is_abstract(array) else block_hashes(array, xxhash.xxh3_128_intdigest)
+    return repr(spec_of(array)), hashes
 
 
 def _hash_tree(root: object, of_leaf: Callable[[object], Json]) -> int:

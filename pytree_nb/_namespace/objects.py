@@ -8,6 +8,7 @@ from ..core._arrays.dispatch import is_array
 from ..core._libraries.torch_types import Stateful
 from ..core._tree.branch import Branch, expand
 from ..core._tree.registry import STATEFUL, state_view
+from ..storage._restore.generators import HeldGenerator, kind_of
 from ..storage._restore.holders import HeldArray, ends, trained_tensors
 
 
@@ -47,17 +48,20 @@ def loaded_in_place(like: object) -> list[Stateful]:
     root = expand(like)
     holders = (end.origin for end in ends(root) if type(end) is Branch)
     distinct = {id(holder): holder for holder in holders if holder is not None}
-    return [*distinct.values(), *trained_tensors(root).values()]
+    generators = map(HeldGenerator, filter(kind_of, ends(root)))
+    return [*distinct.values(), *trained_tensors(root).values(), *generators]
 
 
 def has_plain_leaves(like: object) -> bool:
     """Whether a template has leaves that only a restore's result carries."""
     root = expand(like)
     trained = trained_tensors(root)
-    return any(type(end) is not Branch and id(end) not in trained for end in ends(root))
+    leaves = (end for end in ends(root) if type(end) is not Branch)
+    return any(id(leaf) not in trained and not kind_of(leaf) for leaf in leaves)
 
 
 def kinds_of(holders: Iterable[object]) -> str:
     """Their classes, each once, such as `Linear, Adam`."""
     own = (x.array if isinstance(x, HeldArray) else x for x in holders)
+    own = (x.generator if isinstance(x, HeldGenerator) else x for x in own)
     return ", ".join(dict.fromkeys(type(x).__name__ for x in own))

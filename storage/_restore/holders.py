@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core._arrays import torch_adapter
 from ...core._libraries.torch_types import Module
+from ...core._runtime.text import quoted_path
 from ...core._state.flat import Flat
 from ...core._state.model_ties import model_ties
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
@@ -122,12 +123,25 @@ def has_meta(module: Module) -> bool:
     return any(map(on_meta, (*module.parameters(), *module.buffers())))
 
 
+def _filled_tensors(modules: Iterable[Module]) -> set[int]:
+    return {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}
+
+
 def left_on_meta(loaded: Sequence[object]) -> Iterator[str]:
-    """What will still have no values once these holders are loaded."""
+    """The buffers that will still have no values once these holders are loaded."""
     modules = [holder for holder in loaded if is_module(holder) and has_meta(holder)]
-    filled = {id(x) for module in modules for x in module.state_dict(keep_vars=True).values()}
+    filled = _filled_tensors(modules)
     for module in modules:
         yield from (n for n, x in module.named_buffers() if x.is_meta and id(x) not in filled)
-    for optimizer in filter(is_optimizer, loaded):
-        if any(x.is_meta and id(x) not in filled for x in trained_by(optimizer)):
-            yield f"the state of {type(optimizer).__name__}"
+
+
+def stranded_optimizers(holdings: Iterable[Holding]) -> list[str]:
+    """The paths of those whose state would follow a parameter to the meta device."""
+    loaded = {x.path: x.holder for x in holdings if x.touched}
+    waiting = {
+        path: {id(x) for x in trained_by(holder) if x.is_meta}
+        for path, holder in loaded.items()
+        if is_optimizer(holder)
+    }
+    filled = _filled_tensors(filter(is_module, loaded.values())) if any(waiting.values()) else set()
+    return [quoted_path(path) for path, parameters in waiting.items() if parameters - filled]

@@ -16,7 +16,8 @@ from ...core._state.torch_parameters import identity, is_module, is_uninitialize
 from .._process.signals import signals_deferred
 from . import snapshots
 from .holders import Offer, has_meta, on_meta
-from .module_calls import Answer, NeedsCast, load_module, load_offer, own_tensors
+from .module_calls import Answer, BadCast, load_module, load_offer, own_tensors
+from .optimizer_state import load_exactly
 from .own_loading import has_own_entry, own_loaders, submodules
 
 Journal: TypeAlias = list[snapshots.Step]
@@ -73,14 +74,14 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
     holder, state, offer = load
     if not is_module(holder):
         journal.append(snapshots.of_holder(holder))
-        holder.load_state_dict(state)
+        load_exactly(holder, state)
         return Answer()
     first = _prepare(holder, state, journal)
     complaint = ""
     if offer is not None:
         try:
             return load_offer(holder, state, offer, cast)
-        except NeedsCast:
+        except BadCast:
             raise
         except Exception as error:
             said = " ".join(f"{type(error).__name__}: {error}".split())

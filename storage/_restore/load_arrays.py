@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.dtypes import number_kind
+from ...core._arrays.convert import OutOfRangeError, converted
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, part_in, whole, within
 from ...core._arrays.lazy import is_remote
 from ...core._arrays.memory import allocate, as_bytes
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.progress import progress
-from ...core._runtime.text import listing, quoted_path
+from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.computed_array import Computed
-from ...core._warnings import warn
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
 from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
@@ -66,11 +65,6 @@ def load(pending_arrays: Sequence[PendingArray], verify: bool) -> None:
         broken = [pending for pending in pending_arrays if pending in loader.damage]
         reasons = {path: loader.damage[pending] for pending in broken for path in pending.paths}
         raise damaged(loader.where, reasons)
-    if loader.overflowed:
-        paths = listing(
-            [pending.paths[0] for pending in pending_arrays if pending in loader.overflowed]
-        )
-        warn(f"The cast made finite values infinite or NaN in {paths}.")
 
 
 def _waves(pending_arrays: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
@@ -94,7 +88,6 @@ class _Loader:
         self._threads: int | None = None
         self.damage: dict[PendingArray, str] = {}
         self.where: object = None
-        self.overflowed: set[PendingArray] = set()
 
     def _connect(self, origin: Origin) -> None:
         self._stack.enter_context(explained("read", origin.place))
@@ -184,7 +177,7 @@ class _Loader:
         leaf, spec = pending.leaf, pending.spec
         saved = arrays.spec_of(leaf)
         convert = (
-            copy_values if saved.dtype == spec.dtype else functools.partial(self._cast, pending)
+            copy_values if saved.dtype == spec.dtype else functools.partial(_cast, pending.paths[0])
         )
         reader = self._readers[leaf._origin] if type(leaf) is StoredArray else None
         shared = box if pending.rest is None else overlap(box, whole(saved.shape))
@@ -219,18 +212,15 @@ class _Loader:
     def _note(self, pending: PendingArray, where: object, reason: str) -> None:
         self.damage[pending], self.where, pending.value = reason, where, None
 
-    def _cast(self, pending: PendingArray, target: Array, values: Array) -> None:
-        with np.errstate(all="ignore"):
-            direct = np.can_cast(values.dtype, target.dtype, "unsafe")
-            target[...] = values if direct else values.astype(np.float64)
-            kind = number_kind(target.dtype)
-            if kind == "i" and target.dtype != bool and not _fits(values, target):
-                raise MismatchError(
-                    f"Nothing was restored: the {values.dtype} values at "
-                    f"{quoted_path(pending.paths[0])} do not all fit in {target.dtype}."
-                )
-            if kind in ("f", "c") and (np.isfinite(values) & ~np.isfinite(target)).any():
-                self.overflowed.add(pending)
+
+def _cast(path: str, target: Array, values: Array) -> None:
+    try:
+        target[...] = converted(values, target.dtype, quoted_path(path))
+    except OutOfRangeError as error:
+        raise MismatchError(
+            f"Nothing was restored: {error} Give the template a wider dtype there, or bring the "
+            "values into range with pt.map."
+        ) from None
 
 
 def _copies(leaf: object, box: Box, out: Array, convert: Convert) -> Iterator[Callable[[], int]]:
@@ -250,11 +240,6 @@ def _is_small(entry: Entry, wanted: Spec) -> bool:
     saved = entry.spec
     same = saved is wanted or saved.dtype == wanted.dtype
     return same and entry.cell == saved.shape == wanted.shape and 0 < saved.nbytes <= SMALL_BYTES
-
-
-def _fits(values: Array, target: Array) -> bool:
-    """Whether a cast to integers lost no more than fractions."""
-    return bool((np.abs(values.astype(np.float64) - target.astype(np.float64)) < 1).all())
 
 
 def _hand_over(pending_arrays: list[PendingArray]) -> None:

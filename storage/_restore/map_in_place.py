@@ -16,7 +16,7 @@ from ...core._state.copies import own_copy, same_values
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
 from ...core._state.operations import chosen_arrays, map_chosen
-from ...core._state.selector import Where
+from ...core._state.selector import Selector, Where
 from ...core._tree.branch import Branch, assemble
 from ...core._warnings import warn
 from .._errors import UsageError
@@ -126,6 +126,11 @@ class InPlaceMap:
                 )
         along = [i for i, tie in enumerate(flat.ties) if tie in first]
         if others := [flat.paths[i] for i in along if leaves[i] is flat.leaves[i]]:
+            if excluded := list(filter(Selector(self._where).excludes, others)):
+                raise UsageError(
+                    f"Nothing was changed: the selector leaves out {listing(excluded)}, but a "
+                    "tied array changes at all of its paths. Select all of them, or none."
+                )
             warn(f"These leaves are tied to mapped ones, and change with them: {listing(others)}.")
         for i in along:
             leaves[i] = leaves[first[flat.ties[i]]]

@@ -36,6 +36,7 @@ class Request:
     to: str | None = None
     verify: bool = True
     resize: bool = False
+    process: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.cast, int | np.bool_ | None):
@@ -46,6 +47,10 @@ class Request:
         if not isinstance(self.resize, int | np.bool_ | None):
             raise UsageError(
                 f"resize= is True or False; got {self.resize!r}. The shapes are the template's."
+            )
+        if isinstance(self.process, bool) or not isinstance(self.process, int | None):
+            raise UsageError(
+                Message(Mention("process"), f" is the number of a process; got {self.process!r}.")
             )
         if self.resize and self.like is None:
             raise UsageError(
@@ -60,7 +65,6 @@ class Match:
         root: The result's nodes, with a `PendingArray` for each array that is to be read.
         fatal: Whether there is a problem that `strict=False` does not pass over.
         twins: Saved arrays that must be equal, since the template ties them.
-        emptied: Where a saved `None` that may be a hole takes the place of a template's value.
         holdings: The objects to load in place.
         resizes: The arrays of another shape that could give their overlap, or that do.
         hollow: Where the saved array is abstract.
@@ -71,7 +75,6 @@ class Match:
         self.plan, self.fatal = Plan(), False
         self.pending_arrays: dict[object, PendingArray] = {}
         self.twins: list[tuple[str, object, str, object]] = []
-        self.emptied: list[str] = []
         self.holdings: list[Holding] = []
         self.resizes: dict[str, Resize] = {}
         self.hollow: list[str] = []
@@ -85,6 +88,11 @@ class Match:
         self.plan.mismatched.append(path)
         self.plan._reasons[path] = message_of(problem)
         self.fatal |= problem.fatal
+
+    def refuse(self, reason: str) -> None:
+        """Note a problem that is no single leaf's, and that `strict=False` does not pass over."""
+        self.fatal = True
+        self.plan._objections.append(reason)
 
     def _pending(
         self,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
+from ...core._arrays.convert import OutOfRangeError, converted
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._json.encode import same_value
 from ...core._libraries.torch_types import Module, Tensor
@@ -26,7 +27,7 @@ class Answer(NamedTuple):
     Attributes:
         accepted: The keys that are no problem any more.
         complaint: What it said in declining them all.
-        skipped: Those of `accepted` for which it loaded nothing, as far as can be seen.
+        skipped: Those that it let pass, and loaded nothing for as far as can be seen.
     """
 
     accepted: Sequence[str] = ()
@@ -38,8 +39,8 @@ class Rejected(Exception):
     """A module did not take what the match said it would."""
 
 
-class NeedsCast(Rejected):
-    pass
+class BadCast(Rejected):
+    """A module would convert a saved tensor unasked, or to a dtype that cannot hold it."""
 
 
 def own_tensors(module: Module) -> list[tuple[str, Tensor]]:
@@ -93,15 +94,23 @@ class _Watch:
                 given[key] = self._state[key]
             elif identity(value) != identity(tensor):
                 self.filled.add(key)
-                if id(value) in self._paths and value.dtype != tensor.dtype and not self._cast:
-                    raise NeedsCast(
-                        Message(
-                            f"{self._paths[id(value)]} is saved as {value.dtype}, and the module "
-                            f"loads it into {key}, which is {tensor.dtype}; pass ",
-                            Remedy("cast", True),
-                            " to convert it.",
-                        )
-                    )
+                if id(value) in self._paths and value.dtype != tensor.dtype:
+                    self._require_cast(self._paths[id(value)], value, key, tensor)
+
+    def _require_cast(self, path: str, value: Tensor, key: str, tensor: Tensor) -> None:
+        if not self._cast:
+            raise BadCast(
+                Message(
+                    f"{path} is saved as {value.dtype}, and the module loads it into {key}, "
+                    f"which is {tensor.dtype}; pass ",
+                    Remedy("cast", True),
+                    " to convert it.",
+                )
+            )
+        try:
+            converted(arrays.to_numpy(value), torch_adapter.spec(tensor).dtype, path)
+        except OutOfRangeError as error:
+            raise BadCast(f"{error} The module loads it into {key}.") from None
 
     def passed_over(self) -> set[str]:
         return {key for keys in self._reports.values() for key in keys}
@@ -138,6 +147,6 @@ def _judged(offer: Offer, own: set[str], filled: set[str], passed_over: set[str]
     declined = passed_over | (unfilled & offer.given.keys())
     if extra and unfilled and not filled:
         declined |= extra | unfilled
-    accepted = [key for key in offer.paths if key not in declined]
-    skipped = unfilled if filled else unfilled | extra
-    return Answer(accepted, skipped=[key for key in accepted if key in skipped])
+    skipped = (unfilled if filled else unfilled | extra) - declined
+    accepted = [key for key in offer.paths if key not in declined and key not in skipped]
+    return Answer(accepted, skipped=[key for key in offer.paths if key in skipped])

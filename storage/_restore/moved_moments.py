@@ -37,7 +37,7 @@ def left_behind(optimizer: Branch, names: Sequence[str | None], saved: Flat) -> 
     ]
 
 
-def doubt(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str:
+def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str:
     """A sentence on moments that are loaded as they were, and may belong to rearranged weights.
 
     Args:
@@ -69,7 +69,8 @@ def doubt(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str:
     weight = weights[arrays.spec_of(saved.by_path[moments[0]]).shape][0]
     return (
         f"A rule rearranges weights such as {weight}, but not {listing(moments, 3)}, of the same "
-        "saved shape. If those are an optimizer's moments of such weights, give them rules too."
+        "saved shape. If those are an optimizer's moments of such weights, give them rules too. "
+        "If not, say so with a rule that keeps their axes: OLD => NEW | ... -> ..."
     )
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core._arrays.dispatch import is_array
-from ...core._libraries.torch_types import Optimizer
+from ...core._arrays import torch_adapter
+from ...core._arrays.dispatch import is_array, spec_of
+from ...core._arrays.dtypes import is_numeric, number_kind
+from ...core._libraries.torch_types import Optimizer, Tensor
+from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.flat import Flat
 from ...core._state.prune import with_items
@@ -32,6 +35,8 @@ _LIKE_THEIR_PARAMETER = {
 }
 """The entries of PyTorch's optimizers that have the shape of their parameter."""
 
+_BY_POSITION = "To pair them by position as they are, restore the optimizer without its model"
+
 Names = Sequence[str | None]
 
 
@@ -41,13 +46,14 @@ class Renumbered:
 
     Attributes:
         refusals: By an optimizer's path, why its saved state cannot be used.
-        doubts: By an optimizer's path, why its saved state may go to the wrong parameters.
+        ownerless: By an optimizer's path, the parts of its saved state that were taken out, since
+            their parameters are not in the template. Each has its path and that reason.
         named: The paths of the optimizers that were saved with all their parameters' names.
     """
 
     saved: Flat
     refusals: dict[str, str] = field(default_factory=dict)
-    doubts: dict[str, str] = field(default_factory=dict)
+    ownerless: dict[str, dict[str, str]] = field(default_factory=dict)
     named: list[str] = field(default_factory=list)
 
 
@@ -80,22 +86,27 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
         if groups != numbers_of(live):
             continue  # `objections` reports groups of other sizes
         if len(old.parameters or ()) != len(live.parameters):
-            if index().in_another_order(live.parameters):
-                found.doubts[path] = (
-                    "it was saved without its parameters' names, and the saved model has them "
-                    "in another order than the template"
+            if order := index().other_order(live.parameters):
+                found.refusals[path] = (
+                    "it was saved without its parameters' names, and the saved model has them in "
+                    f"another order than the template: {listing(order, 4)}. Give the template's "
+                    f"optimizer its parameters in the order that the saved one had. {_BY_POSITION}"
                 )
             continue
         found.named += [path] * all(name in index().saved for name in names)
         try:
             places, unknown = _places(names, live, index())
-            if places != sorted(places):
-                changed[old] = _moved(old, places, live)
+            states = children_by_key(children_by_key(old).get("state"))
+            unknown = [n for n in unknown if n in states and live.parameters[places[n]]]
+            if places != sorted(places) or unknown:
+                changed[old] = _moved(old, places, live, unknown)
         except _Refusal as refusal:
             found.refusals[path] = str(refusal)
             continue
-        if len(unknown) > 1:
-            found.doubts[path] = f"the template has no parameters named {listing(unknown, 3)}"
+        found.ownerless[path] = {
+            child_path(path, f"state/{n}"): f"it belongs to {names[n]}, which the template lacks"
+            for n in unknown
+        }
     if changed:
         found.saved = Flat(_replaced(saved.root, changed))
     return found
@@ -111,16 +122,21 @@ class _Index:
         for path, key in paths_of_parameters(like.by_path, like.holders.values()).items():
             self.paths.setdefault(key, []).append(unquoted(path))
 
-    def in_another_order(self, names: Names) -> bool:
-        """Whether a model has changed its own order. That of several models does not count."""
+    def other_order(self, names: Names) -> list[str]:
+        """A model's trained parameters in its saved order, if position may pair them wrongly.
+
+        That is so unless the model has kept its order, or the optimizer lists them in the saved
+        one. The order of several models does not count.
+        """
         models: dict[str, list[str]] = {}
         for name in (unquoted(name) for name in names if name):
             if name in self.saved:
                 models.setdefault(name.rpartition("/")[0], []).append(name)
-        return any(
-            sorted(x, key=self.saved.__getitem__) != sorted(x, key=self.template.__getitem__)
-            for x in models.values()
-        )
+        for trained in models.values():
+            saved = sorted(trained, key=self.saved.__getitem__)
+            if saved not in (trained, sorted(trained, key=self.template.__getitem__)):
+                return saved
+        return []
 
 
 def _stems(names: Names) -> list[str | None]:
@@ -132,8 +148,8 @@ def _stems(names: Names) -> list[str | None]:
     return [name and unquoted(name)[start:] for name in names]
 
 
-def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[str]]:
-    """Each saved parameter's number in `live`, and the names of those that go by position."""
+def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[int]]:
+    """Each saved parameter's number in `live`, and the saved numbers of unknown names."""
     trained = enumerate(trained_by(live.origin))
     by_name = {path: n for n, x in trained for path in index.paths.get(id(x), ())}
     if untrained := [x for x in names if x and x in index.template and x not in by_name]:
@@ -144,13 +160,16 @@ def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[
             by_name, names = stems, _stems(names)
     owners = {by_name[name]: old for old, name in enumerate(names) if name and name in by_name}
     places = {old: new for new, old in owners.items()}
-    unknown = [name for old, name in enumerate(names) if name and old not in places]
+    unknown = [old for old, name in enumerate(names) if name and old not in places]
     free = (new for new in range(len(names)) if new not in owners)
     return [places[old] if old in places else next(free) for old in range(len(names))], unknown
 
 
-def _moved(old: Branch, places: list[int], live: Branch) -> Branch:
-    """A saved optimizer in which each parameter has the number that `places` gives it."""
+def _moved(old: Branch, places: list[int], live: Branch, dropped: Collection[int]) -> Branch:
+    """A saved optimizer in which each parameter has the number that `places` gives it.
+
+    The parameters with the saved numbers `dropped` lose their state.
+    """
     # A scheduler goes by the groups' positions, so the groups themselves cannot be moved.
     group_of = [g for g, numbers in enumerate(numbers_of(old)) for _ in numbers]
     for number, place in enumerate(places):
@@ -161,12 +180,14 @@ def _moved(old: Branch, places: list[int], live: Branch) -> Branch:
                 f"and the template has it in group {group_of[place]}"
             )
     if type(live.origin).__name__ == "LBFGS":
-        raise _Refusal("its parameters are in another order, and LBFGS keeps them in one vector")
+        raise _Refusal("its parameters or their order differ, and LBFGS keeps them in one vector")
     parts, changed = children_by_key(old), dict[Branch, Branch]()
     if type(state := parts.get("state")) is Branch:
         new_number = dict(enumerate(places))
-        keys = [new_number.get(key, key) for key in children_by_key(state)]
-        changed[state] = with_items(state, keys, state.children) or state
+        kept = {
+            new_number.get(n, n): x for n, x in children_by_key(state).items() if n not in dropped
+        }
+        changed[state] = with_items(state, list(kept), list(kept.values())) or state
     for group, numbers in zip(
         children_by_key(parts["param_groups"]).values(), numbers_of(old), strict=True
     ):
@@ -207,10 +228,15 @@ def _reordered(optimizer: Optimizer, groups: object) -> str | None:
     return f"its parameters are in another order: saved {old!r} where the template has {new!r}"
 
 
-def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
+def objections(
+    state: Branch, path: str, saved_leaf: Callable[[str], object], cast: bool
+) -> Iterator[tuple[str, str]]:
     """What an optimizer would refuse half-way through a restore, or fail on at its next step.
 
-    Its moments also learn here which parameter's device and sharding to take.
+    Its moments also learn here which parameter's device and sharding to take, and their dtype.
+
+    Args:
+        saved_leaf: Gives the saved leaf for a path of the template, or None.
     """
     if not is_optimizer(state.origin):
         return
@@ -231,8 +257,11 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
         return
     numbers = (n for group in groups for n in group)
     parameters = dict(zip(numbers, trained_by(state.origin), strict=False))
+    names = dict(enumerate(state.parameters or ()))
     for number, entries in children_by_key(parts.get("state")).items():
-        parameter = parameters.get(number)
+        if (parameter := parameters.get(number)) is not None:
+            weight = saved_leaf(own) if (own := names.get(number)) else None
+            yield from _follow_dtype(entries, parameter, weight, cast)
         for name, pending in children_by_key(entries).items():
             if type(pending) is not PendingArray or parameter is None or name == "step":
                 continue
@@ -243,3 +272,35 @@ def objections(state: Branch, path: str) -> Iterator[tuple[str, str]]:
             elif name in _LIKE_THEIR_PARAMETER:
                 shapes = f"{list(pending.spec.shape)}, its parameter {list(parameter.shape)}"
                 yield pending.paths[0], f"saved {shapes}"
+
+
+def _follow_dtype(
+    entries: object, parameter: Tensor, weight: object, cast: bool
+) -> Iterator[tuple[str, str]]:
+    """Moments keep their saved dtype, unless that was their weight's and the weight has another.
+
+    Args:
+        weight: The saved weight. Without one, `cast` says whether its dtype has changed.
+    """
+    wanted = torch_adapter.described(parameter.dtype, (), {})
+    if number_kind(wanted.dtype) == "i" or not is_numeric(wanted) or not (is_array(weight) or cast):
+        return
+    for pending in Flat(entries).leaves if type(entries) is Branch else ():
+        if type(pending) is not PendingArray or pending.paths[0].endswith("/step"):
+            continue
+        spec = pending.spec
+        is_scalar = not spec.shape and (is_uninitialized(parameter) or bool(parameter.shape))
+        if spec.dtype == wanted.dtype or is_scalar:
+            continue
+        if number_kind(spec.dtype) != number_kind(wanted.dtype):
+            continue
+        if is_array(weight) and spec_of(weight).dtype != spec.dtype:
+            continue
+        if cast:
+            pending.spec = spec._replace(dtype=wanted.dtype)
+        else:
+            both = f"saved {spec.dtype} like its weight, and the template's is {wanted.dtype}"
+            yield (
+                pending.paths[0],
+                Message(f"{both}; pass ", Remedy("cast", True), " to convert it"),
+            )

@@ -50,7 +50,7 @@ def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[G
     own, first = {"".join(x.pieces) for x in members}, members[0].pieces
 
     def pattern(listed: Sequence[int]) -> str:
-        pieces = [piece.replace("{", "{{").replace("}", "}}") for piece in first]
+        pieces = [re.sub(r"[{}\\]", r"\g<0>\g<0>", piece) for piece in first]
         for n, name in zip(varying, _NAMES, strict=False):
             values = ":" + ",".join(sorted(columns[n], key=natural_key)) if n in listed else ""
             pieces[n] = f"{{{name}{values}}}"

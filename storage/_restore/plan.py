@@ -44,6 +44,7 @@ class Plan:
         self._reasons: dict[str, str] = {}
         self._hint, self._solved, self._refused = "", False, False
         self._doubts: list[str] = []
+        self._objections: list[str] = []  # reasons to refuse that are in none of the lists
         self._offered: set[str] = set()  # problems that a module's own loading code may solve
         self._forms: dict[str, str] = {}
         self._saved_names: Mapping[str, str] = {}
@@ -110,6 +111,7 @@ class Plan:
                 *self._listed("missing", "missing from the checkpoint", attribute),
                 *self._listed("unexpected", "unexpected: not in the template", attribute),
                 *self._listed("mismatched", "mismatched", attribute),
+                *(Message(text).edited(printable) for text in self._objections),
                 self._hint,
             ]
         )

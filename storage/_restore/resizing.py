@@ -80,9 +80,12 @@ def offer(resizes: Mapping[str, Resize]) -> Message:
     )
 
 
-def doubt(resizes: Mapping[str, Resize]) -> str:
-    turned = [path for path, resize in resizes.items() if resize.may_be_transposed]
+def objection(resizes: Mapping[str, Resize]) -> str:
+    """Why these arrays must not be resized, if any looks transposed."""
+    if not (turned := [path for path, resize in resizes.items() if resize.may_be_transposed]):
+        return ""
     return (
         f"The saved shape of {listing(turned, 3)} is the template's in another order. Resizing "
-        "cuts such an array and does not transpose it; a rule of pt.Rules does."
-    ) * bool(turned)
+        "would cut such an array, and does not transpose it; a rule of pt.Rules does. "
+        "If you do mean to cut it, slice it with pt.map first."
+    )

@@ -25,7 +25,9 @@ from ...core._tree.stand_ins import STAND_IN, MissingNames, Unresolved, class_na
 from ...core._warnings import warn
 from .._errors import CheckpointError, MismatchError
 from .._open.checkpoint import Checkpoint
+from .._open.store_use import note_restore
 from . import holders, moved_moments, resizing
+from .generators import GeneratorLoad
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from .load_arrays import PendingArray, load
 from .match import Match, Request
@@ -33,6 +35,7 @@ from .module_calls import Rejected
 from .optimizers import Renumbered, renumbered
 from .own_loading import consult, recorded_metadata
 from .plan import Plan
+from .quantized_leaves import QuantizedLeaves
 from .suggest_options import Adviser
 from .target_spec import Targets, Unfit
 from .template_match import TemplateMatch
@@ -42,6 +45,8 @@ _NOT_STRICT = Remedy("strict", False)
 
 @collector_paused()
 def _match(source: object, request: Request, targets: Targets) -> Match:
+    if isinstance(source, Checkpoint):
+        source = source._of_process(request.process, None if request.rename else request.where)
     contents = source._contents if isinstance(source, Checkpoint) else None
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
@@ -54,6 +59,7 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         saved = Flat(detached(named.flat.root))
 
     renamed = rename(saved, request.rename)
+    quantized = QuantizedLeaves(saved, like or saved)
 
     def attempt(asked: Request) -> Match:
         using = targets if asked is request else Targets(asked.to, asked.cast, asked.resize)
@@ -61,9 +67,9 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         where = origin.selecting(asked.where)
         if like is None:
             return Match(prune(moved, where), using).without_template()
-        selector = Selector(like.selecting(where), trial=asked is not request)
+        selector = Selector(like.selecting(where))
         numbered = renumbered(moved, like, asked.rename)
-        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict)
+        match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, quantized)
         _heed(match, numbered)
         consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match
@@ -86,9 +92,13 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
                 ", or call .view(dtype) on the result.",
             )
         )
-    if saved.leaves and request.where and not (found.loaded or found._troubled):
-        found._doubts.append(
-            Message("Nothing is restored, since ", Mention("where"), " takes no leaf.")
+    is_idle = saved.leaves and request.where and not (found.loaded or found._troubled)
+    if is_idle and not any(map(Selector(request.where).takes_empty, renamed.empty)):
+        match.refuse(Message("Nothing would be restored: ", Mention("where"), " takes no leaf."))
+    if stranded := holders.stranded_optimizers(match.holdings):
+        match.refuse(
+            f"The optimizer at {listing(stranded)} trains parameters on the meta device, where its "
+            "state would have no values. Restore it with its model, or after it."
         )
     if like is not None and not named and (found.unexpected or found.missing):
         adviser = Adviser(saved, renamed, like, request, found, attempt)
@@ -112,7 +122,8 @@ def _heed_shapes(match: Match, request: Request) -> None:
         resized = {path: match.resizes[path] for path in found.loaded if path in match.resizes}
         found.resized += resized
         found._reasons |= {path: str(resize) for path, resize in resized.items()}
-        found._doubts += filter(None, [resizing.doubt(resized)])
+        if reason := resizing.objection(resized):
+            match.refuse(reason)
     elif not found._solved:
         refused = {path: match.resizes[path] for path in found.mismatched if path in match.resizes}
         found._hint = Message.joined("\n", [found._hint, resizing.offer(refused)])
@@ -137,19 +148,18 @@ def _heed_positions(match: Match, named: Named) -> None:
         found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
-def _heed(match: Match, numbered: Renumbered) -> None:
+def _heed(match: TemplateMatch, numbered: Renumbered) -> None:
     """Take over what is known of the optimizers that the match selects."""
     for path in (holding.path for holding in match.holdings if holding.touched):
         if reason := numbered.refusals.get(path):
             match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
-        elif reason := numbered.doubts.get(path):
-            match.plan._doubts.append(
-                f"The optimizer at {quoted_path(path)} may get the state of other parameters: "
-                f"{reason}, so they are paired by position."
-            )
+        for at, reason in numbered.ownerless.get(path, {}).items():
+            if match._selector.takes_empty(at) or match._selector.has_functions:
+                match._unfit(at, Unfit(reason, False))
     named = tuple(child_path(path, "") for path in numbered.named)
     loaded = map(match.saved_path, match.plan.loaded)
-    match.plan._doubts += filter(None, [moved_moments.doubt(numbered.saved, loaded, named)])
+    if reason := moved_moments.objection(numbered.saved, loaded, named):
+        match.refuse(reason)
 
 
 def _is_refused(match: Match, request: Request) -> bool:
@@ -198,6 +208,8 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
             raise refusal(said)
         if found._troubled:  # a warning can be set to raise
             warn(Message(f"{name} was restored in part:", found._problems("pt.plan(...)"), said))
+    if advise and isinstance(source, Checkpoint):
+        note_restore(source._contents, [x.holder for x in builder.loads])
     return result
 
 
@@ -226,22 +238,14 @@ def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
     if one.offer is not None:
         match.plan._settle(one.offer.paths.values(), [one.offer.paths[x] for x in answer.accepted])
         if skipped := [one.offer.paths[key] for key in answer.skipped]:
-            warn(
-                f"Only one of the checkpoint and the template has {listing(skipped)}. "
-                f"{type(one.holder).__name__}'s own loading code passed over that."
+            return (
+                f"\n{type(one.holder).__name__}'s own loading code passed over {listing(skipped)}."
             )
     return answer.complaint
 
 
 def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
     yield from match.plan._doubts
-    if match.emptied:
-        yield Message(
-            f"A saved None replaced the template's value at {listing(match.emptied)}. If the tree "
-            "was filtered before it was saved, pass ",
-            _NOT_STRICT,
-            " to keep the template's.",
-        )
     if targets.lacking:
         names = " and ".join(sorted(targets.lacking))
         yield f"Arrays of {names} were restored as NumPy arrays, since it is not installed."
@@ -254,8 +258,8 @@ def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]
         )
     if empty := list(holders.left_on_meta([x.holder for x in builder.loads])):
         yield (
-            f"Left on the meta device, with no values: {listing(empty)}. Make buffers that are "
-            "not saved on a real device, and restore an optimizer with or after its model."
+            f"Left on the meta device, with no values: {listing(empty)}. The state dict does not "
+            "hold these buffers, so make them on a real device."
         )
 
 
@@ -298,6 +302,9 @@ class _Builder:
         if type(node) is holders.TrainedTensor:
             self.loads.append(Load(node, {"value": node.pending.value}))
             return node.array
+        if type(node) is GeneratorLoad:
+            self.loads.append(Load(node.own, node.saved.state_dict()))
+            return node.own.generator
         if type(node) is Unresolved:
             self.stand_ins[repr(node)] = None
         if type(node) is not Branch:

@@ -16,6 +16,7 @@ from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
 from .holders import HeldArray
+from .optimizer_state import load_exactly
 
 Step = Callable[[], object]
 
@@ -70,7 +71,7 @@ def of_holder(holder: Stateful) -> Step:
 
     def put_back() -> None:
         attributes()
-        holder.load_state_dict(state)
+        load_exactly(holder, state)
 
     return put_back
 

@@ -36,7 +36,7 @@ class Targets:
         self._installed = functools.cache(arrays.is_installed)
         if to is not None and not self._installed(to):
             raise UsageError(Message(Mention("to", to), f" needs {to}, which is not installed."))
-        self.to, self._cast, self.resize = to, cast, resize
+        self.to, self.cast, self.resize = to, cast, resize
         self.lacking: set[str] = set()
         self._known: dict[object, Spec] = {}
 
@@ -92,7 +92,7 @@ class Targets:
                     True,
                 )
             raise Unfit(f"{both}, and no cast leads from one to the other", True)
-        if not self._cast:
+        if not self.cast:
             raise Unfit(Message(f"{both}; pass ", Remedy("cast", True), " to convert it"), True)
         return True
 

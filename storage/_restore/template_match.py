@@ -11,6 +11,8 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._arrays.lazy import LazyArray
+from ...core._json.encode import same_value
+from ...core._runtime.text import quoted_path
 from ...core._state.align import namesakes
 from ...core._state.flat import Flat
 from ...core._state.nameless import typed_like
@@ -23,14 +25,20 @@ from ...core._tree.node_types import NONE
 from ...core._tree.path_text import child_path
 from ...core._tree.stand_ins import Unresolved
 from . import holders
+from .generators import GeneratorLoad, HeldGenerator, kind_of
 from .live_selection import takes_either
 from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
+from .quantized_leaves import QuantizedLeaves
 from .target_spec import Targets, Unfit, described
 
 _NUMBERS = (bool, int, float, complex)
 _DROPPED: object = object()
+_MAY_BE_HOLE = (
+    "saved None, as it would be if the tree was filtered before the save. "
+    "If None is the right value, put it in the template"
+)
 
 
 def _is_none(node: object) -> bool:
@@ -51,9 +59,11 @@ class TemplateMatch(Match):
         targets: Targets,
         where: Selector,
         strict: bool,
+        quantized: QuantizedLeaves,
     ) -> None:
         super().__init__(saved, targets)
         self._like, self._selector, self._strict = like, where, strict
+        self._quantized, self._generators = quantized, dict[int, GeneratorLoad]()
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
         self._respelled = namesakes(like, saved)
@@ -100,7 +110,7 @@ class TemplateMatch(Match):
         if open_ended and type(saved) is Branch:
             siblings[i] = result = self._with_extras(result, saved, path, holder)
         if node.stateful:
-            for at, reason in objections(result, path):
+            for at, reason in objections(result, path, self.saved_leaf, self._targets.cast):
                 self._unfit(at, Unfit(reason, True))
             touched = len(self.plan.loaded) > before or self._selector.everything
             siblings[i] = holding = holders.Holding(holder, path, result, touched)
@@ -155,9 +165,11 @@ class TemplateMatch(Match):
         saved = self._unclaimed.pop(self.saved_path(path), _DROPPED)
         selected = self._takes(path, like if saved is _DROPPED else saved)
         if selected and saved is _DROPPED and self._takes_none(path, like):
-            siblings[i] = hole()
-            self.plan.loaded.append(path)
-            self.emptied += [path] * (holder is None and self._may_be_hole(path))
+            if holder is None and self._may_be_hole(path):
+                self._unfit(path, Unfit(_MAY_BE_HOLE, False))
+            else:
+                siblings[i] = hole()
+                self.plan.loaded.append(path)
         elif not selected or saved is _DROPPED:
             self._unfilled.append((siblings, i, path, like, selected))
         else:
@@ -178,7 +190,7 @@ class TemplateMatch(Match):
 
     def _takes_none(self, path: str, like: object) -> bool:
         # A partial save leaves None in its holes, and `strict=False` is how that is restored.
-        plain = not arrays.is_array(like) and not callable(like)
+        plain = not (arrays.is_array(like) or callable(like) or kind_of(like))
         return plain and self._strict and _is_none(self._saved.empty.get(path))
 
     def _may_be_hole(self, path: str) -> bool:
@@ -193,6 +205,8 @@ class TemplateMatch(Match):
             return self._pending_of_any_shape(path, saved, like)
         saved = typed_like(saved, like)
         if not arrays.is_array(like):
+            if holder is None and kind_of(like):
+                return self._generator(path, saved, like)
             if arrays.is_array(saved) and type(like) in _NUMBERS and not saved.shape:
                 return saved if isinstance(saved, np.generic) else self._pending(path, saved)
             return _plain(saved, like)
@@ -202,6 +216,8 @@ class TemplateMatch(Match):
             saved = self._targets.as_array(saved, like)
         if not arrays.is_array(saved):
             raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
+        if not arrays.is_abstract(saved):
+            self._quantized.require_alike(saved, like, self._targets.resize)
         tie = self._model_ties.get(path)
         if tie in self._tied:
             first_path, first, pending = self._tied[tie]
@@ -223,6 +239,23 @@ class TemplateMatch(Match):
         if tie is not None:
             self._tied[tie] = path, saved, pending
         return pending
+
+    def _generator(self, path: str, saved: object, like: object) -> GeneratorLoad:
+        if kind_of(saved) != kind_of(like):
+            raise Unfit(
+                f"saved {kind_of(saved) or described(saved)}, template {kind_of(like)}; "
+                "to get the saved one as a new object, put None in the template",
+                False,
+            )
+        load = GeneratorLoad(HeldGenerator(like), HeldGenerator(saved), path)
+        first = self._generators.setdefault(id(load.own.engine), load)
+        if first is not load and not same_value(first.saved.state_dict(), load.saved.state_dict()):
+            raise Unfit(
+                f"the template has one generator here and at {quoted_path(first.path)}, "
+                "but the saved states differ",
+                True,
+            )
+        return load
 
     def _settle_unfilled(self) -> None:
         for siblings, i, path, like, selected in self._unfilled:

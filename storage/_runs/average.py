@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ...core._analysis.quantized_codes import Codes
+from ...core._analysis.quantized_codes import Codes, inner_tensors
 from ...core._arrays import dispatch as arrays
+from ...core._arrays import torch_adapter
+from ...core._arrays.convert import OutOfRangeError, converted
 from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
-from ...core._arrays.lazy import Reader
+from ...core._arrays.lazy import Reader, digest_of
 from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, DType, Spec
-from ...core._runtime.text import listing
+from ...core._json.encode import same_value
+from ...core._quantized.search import looks_like_codes
+from ...core._runtime.text import listing, quoted_path
 from ...core._state.align import partners
+from ...core._state.copies import own_copy
 from ...core._state.flat import Flat
 from ...core._state.spill import Spill
 from ...core._state.transform import Transformed
-from ...core._warnings import warn
 from .._errors import MismatchError, UsageError
 from .._restore.target_spec import described
 from .protocol import Run
@@ -29,8 +34,8 @@ from .refs import Ref, open_step, resolve
 class Mean:
     """The transform that gives a weighted mean of arrays of one shape, in the last's dtype."""
 
-    def __init__(self, cell: Shape, weights: Sequence[float]) -> None:
-        self._cell, self._weights = cell, weights
+    def __init__(self, path: str, cell: Shape, weights: Sequence[float]) -> None:
+        self._path, self._cell, self._weights = path, cell, weights
 
     def spec(self, inputs: Sequence[Spec]) -> Spec:
         return inputs[-1]
@@ -41,7 +46,7 @@ class Mean:
     def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
         shape, dtype = inputs[-1].shape, inputs[-1].dtype
         wide: DType = np.dtype(complex if number_kind(dtype) == "c" else float)
-        if dtype.itemsize >= wide.itemsize:
+        if max(spec.dtype.itemsize for spec in inputs) >= wide.itemsize:
             wide = np.result_type(wide, np.longdouble)
 
         used = [pair for pair in zip(readers, self._weights, strict=True) if pair[1]]
@@ -55,10 +60,19 @@ class Mean:
                     total = next(terms)
                     for term in terms:
                         total += term
-                    part_in(out, within(part, box))[...] = total / math.fsum(self._weights)
+                    total /= math.fsum(self._weights)
+                part_in(out, within(part, box))[...] = self._rounded(total, dtype)
             return out
 
         return read
+
+    def _rounded(self, mean: Array, dtype: DType) -> Array:
+        try:
+            return converted(mean, dtype, f"The mean at {quoted_path(self._path)}")
+        except OutOfRangeError as error:
+            raise MismatchError(
+                f"{error} It takes the dtype of the last source, so put a wider one last."
+            ) from None
 
 
 def _term(values: Array, wide: DType, weight: float) -> Array:
@@ -73,6 +87,32 @@ def _is_float(leaf: object) -> bool:
         return False
     spec = arrays.spec_of(leaf)
     return is_numeric(spec) and number_kind(spec.dtype) != "i"
+
+
+def _can_join(leaf: object, last: object) -> bool:
+    """Whether `leaf` can be a term of a mean that takes the place of the float array `last`."""
+    if not _is_float(leaf):
+        return False
+    own, wanted = arrays.spec_of(leaf), arrays.spec_of(last)
+    is_real = number_kind(own.dtype) != "c"
+    return own.shape == wanted.shape and (is_real or number_kind(wanted.dtype) == "c")
+
+
+def _quantized_paths(flat: Flat) -> set[str]:
+    """The paths of codes, and of their scales and settings."""
+    found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True))).parts
+    return {path for path, x in flat.by_path.items() if path in found or looks_like_codes(path, x)}
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if arrays.is_array(a) and arrays.is_array(b):
+        return (digest_of(a) or id(a)) == (digest_of(b) or id(b)) or arrays.same_values(a, b)
+    if (first := inner_tensors(a)) and (second := inner_tensors(b)):
+        pairs = ((x, second[0].get(name)) for name, x in first[0].items())
+        return repr(first[1]) == repr(second[1]) and all(_are_equal(*pair) for pair in pairs)
+    if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
+        return torch_adapter.are_equal(a, b)
+    return bool(same_value(a, b))
 
 
 def _is_counter(path: str, leaf: object) -> bool:
@@ -102,12 +142,6 @@ def average_of(trees: Sequence[object], weights: Iterable[float] | None) -> obje
         )
     spill = Spill()
     flats = {str(n): spill.settled_tree(Flat.of(tree)) for n, tree in enumerate(trees, 1)}
-    last = flats[str(len(trees))]
-    if codes := Codes.of(last, dict(zip(last.paths, last.paths, strict=True))).codes:
-        warn(
-            f"{listing(sorted(codes), 2)}: quantized codes have no mean. The result is right only "
-            "where all sources have the same ones. Else average the pt.dequantize of each."
-        )
     return _mean_tree("Sources", flats, shares, ())
 
 
@@ -116,30 +150,61 @@ def _mean_tree(
 ) -> object:
     """The last tree, with the mean of all in the place of each float array."""
     *_, (last_name, last) = trees.items()
+    quantized = _quantized_paths(last)
     floats = {p: x for p, x in last.by_path.items() if _is_float(x) and not _is_counter(p, x)}
-    floats = {p: x for p, x in floats.items() if not p.startswith(notes)}
+    floats = {p: x for p, x in floats.items() if not p.startswith(notes) and p not in quantized}
     paired = []
     for name, flat in trees.items():
+        refusal = f"{noun} {name} and {last_name} cannot be averaged"
         own = flat.by_path | {p: flat.by_path[q] for p, q in partners(last, flat).items()}
-        odd = [p for p, x in floats.items() if not _is_float(own.get(p)) or own[p].shape != x.shape]
-        known = last.by_path.keys() | partners(flat, last).keys()
-        lone = [p for p, x in flat.by_path.items() if p not in known and _is_float(x)]
+        if flat is not last:
+            _require_same_codes(refusal, flat, own, last, quantized)
+        odd = [p for p, x in floats.items() if not _can_join(own.get(p), x)]
+        known = last.by_path | {p: last.by_path[q] for p, q in partners(flat, last).items()}
+        lone = [
+            p
+            for p, x in flat.by_path.items()
+            if _is_float(x) and not _is_float(known.get(p)) and (p not in known or x.shape)
+        ]
         if odd := odd + [path for path in lone if not path.startswith(notes)]:
-            first = [
-                described(x[odd[0]]) if odd[0] in x else "nothing" for x in (own, last.by_path)
-            ]
+            first = [described(x[odd[0]]) if odd[0] in x else "nothing" for x in (own, known)]
             raise MismatchError(
-                f"{noun} {name} and {last_name} cannot be averaged: they differ at "
-                f"{listing(odd)}. At the first of these they have {first[0]} and {first[1]}."
+                f"{refusal}: they differ at {listing(odd)}. "
+                f"At the first of these they have {first[0]} and {first[1]}."
             )
         paired.append(own)
-    means: dict[tuple[object, ...], Transformed] = {}
+    made: dict[tuple[object, ...], object] = {}
 
     def mean(path: str) -> object:
         inputs = [own[path] for own in paired]
-        found = Transformed(Mean(arrays.cell_of(inputs[-1]), weights), inputs)
+        found = Transformed(Mean(path, arrays.cell_of(inputs[-1]), weights), inputs)
         if isinstance(inputs[-1], np.generic):
             return np.asarray(found)[()]
-        return means.setdefault(tuple(arrays.tie_key(x) or id(x) for x in inputs), found)
+        return made.setdefault(tuple(arrays.tie_key(x) or id(x) for x in inputs), found)
 
-    return last.rebuild(mean(p) if p in floats else x for p, x in last.by_path.items())
+    def kept(path: str, leaf: object) -> object:
+        """Training moves a live counter on. Quantized weights stay, and are too large to copy."""
+        if path in quantized:
+            return leaf
+        return made.setdefault((None, arrays.tie_key(leaf) or id(leaf)), own_copy(leaf))
+
+    return last.rebuild(mean(p) if p in floats else kept(p, x) for p, x in last.by_path.items())
+
+
+def _require_same_codes(
+    refusal: str, flat: Flat, own: Mapping[str, object], last: Flat, quantized: set[str]
+) -> None:
+    """Codes have no mean. A weight that all sources share, as a frozen base is, needs none.
+
+    Args:
+        own: The leaves of `flat`, by the paths of `last`.
+        quantized: The `_quantized_paths` of `last`.
+    """
+    spelled = partners(flat, last)
+    extra = [path for path in _quantized_paths(flat) if spelled.get(path, path) not in quantized]
+    unequal = (p for p in sorted(quantized) if not _are_equal(own.get(p), last.by_path[p]))
+    if (path := min(extra) if extra else next(unequal, None)) is not None:
+        raise MismatchError(
+            f"{refusal}: they differ at {quoted_path(path)}, which is part of a quantized weight. "
+            "Codes have no mean: pass pt.average the pt.dequantize of each."
+        )

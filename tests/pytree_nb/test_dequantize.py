@@ -337,8 +337,10 @@ def test_a_source_with_nothing_quantized_says_so(tmp_path):
         assert not pt.diff(tree, pt.dequantize(tree))
     pt.save(tree, "model.safetensors")
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "higgs"}}')
-    with pytest.warns(pt.PytreeWarning, match="its configuration says 'higgs'"):
+    with pytest.raises(pt.CheckpointError, match="its configuration says 'higgs'"):
         pt.dequantize(tmp_path)
+    with pytest.raises(pt.CheckpointError, match=r"integer weights with no known scales \(fc"):
+        pt.dequantize({"fc.weight": INT8["weight"]})
 
 
 def as_float8(base):
@@ -380,6 +382,63 @@ def test_a_diff_of_codes_says_so_and_its_remedy_gives_the_error(scheme):
         assert 0 < eval(line, {"pt": pt, "a": a, "b": b}).changed["fc.weight"].rel_l2 < most
     same = repr(pt.diff(quantized, QUANTIZERS[scheme](base, "3")))
     assert same.startswith("No differences") and "codes" not in same
+
+
+@pytest.mark.parametrize("scheme", QUANTIZERS)
+def test_codes_are_averaged_only_through_their_weights(scheme):
+    base, other = layers(), layers()
+    a, b = QUANTIZERS[scheme](base, "1"), QUANTIZERS[scheme](other, "2")
+    for sources in ([a, b], [base, a], [a, base]):
+        with pytest.raises(pt.MismatchError, match=r"Codes have no mean.*pt\.dequantize"):
+            pt.average(sources)
+    mean = pt.average([pt.dequantize(a), pt.dequantize(b)])
+    assert pt.diff(pt.average([base, other]), mean).changed["fc.weight"].rel_l2 < 0.15
+
+
+@pytest.mark.parametrize("scheme", [x for x in QUANTIZERS if x != "torchao"])
+def test_a_quantized_base_that_all_sources_share_is_kept(scheme):
+    base = layers()
+    a = QUANTIZERS[scheme](copy.deepcopy(base), "1")
+    nn.init.constant_(base.norm.weight, 3)
+    mean = pt.dequantize(pt.average([a, QUANTIZERS[scheme](base, "2")]))
+    assert_values(mean["fc.weight"], pt.dequantize(a)["fc.weight"], 0)
+    assert (mean["norm.weight"][...] == 2).all()
+
+
+def test_no_scheme_that_we_can_name_is_averaged_from_a_store_or_elsewhere():
+    named = {k: x for k, x in REFUSED.items() if "missing" not in k}
+    for n, codes in enumerate([*named.values(), {"fc.weight": INT8["weight"]}]):
+        other = pt.map(lambda x: x + x, codes)
+        with pytest.raises(pt.MismatchError, match="Codes have no mean"):
+            pt.average([codes, other])
+        if n < 2:
+            store = pt.Store(f"run{n}")
+            with pytest.raises(pt.MismatchError, match="Codes have no mean"):
+                store.average([store.save(codes), store.save(other)])
+
+
+def test_pytorchs_own_quantized_tensors_are_not_averaged():
+    a, b = ({"w": torch.quantize_per_tensor(torch.ones(2, 2), x, 0, torch.qint8)} for x in (1, 0.5))
+    pt.save(a, "a.h5"), pt.save(b, "b.h5")
+    for sources in ([a, b], ["a.h5", "b.h5"]):
+        with pytest.raises(pt.MismatchError, match="Codes have no mean"):
+            pt.average(sources)
+
+
+@pytest.mark.parametrize("scheme", ["bitsandbytes int8", "bitsandbytes NF4", "scaled float8"])
+@pytest.mark.parametrize("options", [{}, {"cast": True, "resize": True, "strict": False}])
+def test_codes_are_not_cast_or_resized_into_weights_nor_weights_into_codes(scheme, options):
+    codes = pt.select(QUANTIZERS[scheme](base := layers(), "1"), None)
+    for source, like in ((codes, layers()), (base, codes)):
+        with pytest.raises(pt.MismatchError, match=rf"codes.*\({scheme}\).*dequantize") as error:
+            pt.restore(source, like, where="re:fc.weight$", **options)
+        assert not {"cast", "resize"} & {x.option for x in error.value.remedies}
+
+
+def test_codes_are_known_after_a_rule_has_dropped_their_scales():
+    rules = pt.Rules("fc.weight => w | a b -> b a\n{rest*} =>")
+    with pytest.raises(pt.MismatchError, match="these are quantized codes"):
+        pt.restore(as_float8(layers()), {"w": torch.ones(64, 32)}, rename=rules, cast=True)
 
 
 def test_the_remedy_works_in_the_magic(tmp_path):

@@ -47,6 +47,13 @@ def test_a_leaf_that_is_tied_to_a_mapped_one_changes_with_a_warning():
     assert model[1].weight.max() == 6
 
 
+def test_a_tied_leaf_that_the_selector_excludes_is_not_changed():
+    model = tied_model()
+    with pytest.raises(ValueError, match=r"leaves out 1\.weight, but a tied array"):
+        pt.map(lambda x: x * 2, model, where="!1", in_place=True)
+    assert model[1].weight.max() == 3
+
+
 def test_two_values_for_one_tied_array_are_refused():
     model = tied_model()
     with pytest.raises(ValueError, match="are one array"):

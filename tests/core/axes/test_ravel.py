@@ -109,3 +109,11 @@ def test_bad_input_is_explained():
         ravel_pytree([jnp.ones(1), torch.ones(1)])
     with pytest.raises(ValueError, match=r"shape \(3,\), but expected shape \(2,\)"):
         ravel_pytree([1, 2])[1](np.ones(3))
+
+
+@pytest.mark.parametrize("array", [jnp.asarray, torch.as_tensor])
+def test_an_integer_too_large_for_the_common_dtype_is_refused(array):
+    half = array(np.float16([1]))
+    assert ravel_pytree([half, array(np.int32([2048]))])[0].tolist() == [1, 2048]
+    with pytest.raises(ValueError, match=r"pytree\[1\] holds 70000.* float16"):
+        ravel_pytree([half, array(np.int32([70000]))])

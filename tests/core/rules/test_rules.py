@@ -59,7 +59,7 @@ def test_one_form_of_rule_renames_transposes_splits_and_stacks():
         ("{p:q,k}_proj => {p:query,key}", {"k_proj": 1, "o_proj": 2}, {"key": 1, "o_proj": 2}),
         ("{a}.{a} => same/{a}", {"x.x": 1, "x.y": 2}, {"same/x": 1, "x.y": 2}),
         ("a => b\nb => a", {"a": 1, "b": 2}, {"b": 1, "a": 2}),
-        ("{{a}}#1 => b # note", {"{a}#1": 1}, {"b": 1}),
+        (r"{{a}}\#1 => b # note", {"{a}#1": 1}, {"b": 1}),
         ("w{i} => w", {"w1": [3], "w0": [2]}, {"w": [[2], [3]]}),
         ("{p:b,a} => w", {"a": 1, "b": 2}, {"w": [2, 1]}),
         ("{i}/{j} => w | -> j i", {"0/0": 1, "0/1": 2}, {"w": [[1], [2]]}),
@@ -320,3 +320,30 @@ def test_any_text_gives_a_tree_or_an_error_of_ours(text):
         assert "on line" in str(error)
     else:
         assert isinstance(result, dict)
+
+
+SLIPS = ["y,", "y;", "y# note", '"y"', "'y'", "`y`", "\u201cy\u201d", "y\u200b", "y z", "y*", "y."]
+
+
+@pytest.mark.parametrize("name", [*SLIPS, "y:", "y\\", "{p:'q','k'}"])
+def test_a_slip_does_not_become_part_of_a_name_in_either_direction(name):
+    with pytest.raises(ValueError, match=r"line 1.*the new name would have"):
+        pt.Rules(f"w => {name}")
+    with pytest.raises(ValueError, match=r"inverse of the rule.*the new name would have"):
+        pt.Rules(f"{name} => w").inverse()
+
+
+@pytest.mark.parametrize("name", [x for x in SLIPS if '"' not in x and "'" not in x])
+def test_a_backslash_vouches_for_any_character(name):
+    rules = pt.Rules("w => " + "".join(x if x.isalpha() else "\\" + x for x in name))
+    assert pt.restore(moved := pt.remap({"w": 1}, rules)) == {name: 1}
+    assert pt.restore(pt.remap(moved, pt.Rules(str(rules.inverse())))) == {"w": 1}
+
+
+@pytest.mark.parametrize("name", ["kernel:0", "onnx::MatMul_1", "~", "h[0]", "gr\u00f6\u00dfe-2"])
+def test_the_names_of_other_tools_need_no_backslash(name):
+    assert pt.restore(pt.remap({"w": 1}, pt.Rules(f"w => {name}"))) == {name: 1}
+
+
+def test_a_character_of_the_old_name_may_be_in_the_new_one():
+    assert pt.restore({"a, b": 1}, rename=pt.Rules("a, b => b, a")) == {"b, a": 1}

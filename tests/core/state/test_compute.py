@@ -1,5 +1,6 @@
 """`map` with `compute=`."""
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -50,11 +51,25 @@ def test_any_librarys_dtype_will_do_and_other_results_stay_as_they_are(dtype):
 
 
 @pytest.mark.parametrize("library", MAKERS)
-def test_a_result_too_large_for_its_leaf_gets_a_warning(library):
-    with pytest.warns(pt.PytreeWarning, match="At 'w', finite values are too large for float16"):
-        pt.map(
-            lambda x: x * 1e6, {"w": MAKERS[library]([1.0, np.nan], "float16")}, compute="float32"
-        )
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_value_too_large_for_its_dtype_is_refused_on_the_way_in_or_out(library, dtype):
+    narrow = {"w": MAKERS[library]([-1.0, np.nan], dtype)}
+    with pytest.raises(ValueError, match=f"result for 'w' holds -1000000.0, .* fit in {dtype}"):
+        pt.map(lambda x: x * 1e6, narrow, compute="float32")
+    with pytest.raises(ValueError, match=f"array at 'w' holds 1000000.0, .* fit in {dtype}"):
+        pt.map(lambda x: x, {"w": MAKERS[library]([1e6], "float32")}, compute=dtype)
+    assert not pt.diff(pt.map(lambda x: x * 1, narrow, compute="float32"), narrow)
+
+
+@pytest.mark.parametrize("library", MAKERS)
+def test_what_was_infinite_may_stay_so(library):
+    tree = {"w": MAKERS[library]([np.inf, -np.inf, 2], "float16")}
+    assert pt.map(abs, tree, compute="float32")["w"].tolist() == [np.inf, np.inf, 2]
+
+
+def test_it_can_be_traced():
+    double = jax.jit(lambda tree: pt.map(lambda x: x * 2, tree, compute="float32"))
+    assert double([jnp.ones(1, "float16")])[0] == 2
 
 
 def test_a_module_is_changed_in_place():

@@ -106,9 +106,9 @@ def test_a_map_made_in_a_loop_uses_the_loop_variable_of_its_own_turn(steps, line
 @pytest.mark.parametrize(
     "wrap", [jax.jit, np.vectorize, functools.partial(functools.partial, jax.tree.map)]
 )
-def test_a_wrapped_function_warns_if_its_variable_has_changed(steps, wrap):
+def test_a_wrapped_function_is_refused_if_its_variable_has_changed(steps, wrap):
     maps = [pt.map(wrap(lambda x: x * n), steps[1]) for n in (1, 2)]  # noqa: B023
-    with pytest.warns(UserWarning, match="changed after it was made"):
+    with pytest.raises(ValueError, match="changed after it was made"):
         maps[0]["w"][0]
     with warnings.catch_warnings(action="error"):
         assert maps[1]["w"][0] == 20
@@ -128,14 +128,14 @@ def test_a_variable_that_the_function_assigns_stays_shared(steps):
     assert calls == 2
 
 
-def test_a_function_that_assigns_globals_warns_of_one_that_changed(steps):
+def test_a_function_that_assigns_globals_is_refused_if_another_has_changed(steps):
     names = {"n": 1}
     exec("def scaled(x):\n  global last\n  last = x\n  return x * n", names)
     mapped = pt.map(names["scaled"], steps[1])
+    assert mapped["w"][0] == names["last"][0] == 10
     names["n"] = 2
-    with pytest.warns(UserWarning, match="n changed after it was made"):
-        assert mapped["w"][0] == 20
-    assert names["last"][0] == 10
+    with pytest.raises(ValueError, match="n changed after it was made"):
+        mapped["w"][0]
 
 
 def test_a_chain_longer_than_the_recursion_limit_is_computed_saved_and_sent(steps, tmp_path):

@@ -129,7 +129,7 @@ def test_what_stays_on_the_meta_device_is_named(saved):
         target = model(1)
         target.register_buffer("angles", torch.ones(2), persistent=False)
     path = saved({"model": model(0), "opt": trained(model(0))})
-    with pytest.warns(UserWarning, match="no values: the state of AdamW"):
+    with pytest.raises(pt.MismatchError, match="'opt' trains parameters on the meta device"):
         pt.restore(path, {"opt": torch.optim.AdamW(target.parameters())}, where="opt")
     with pytest.warns(UserWarning, match="no values: angles"):
         pt.restore(path, {"model": target}, where="model")

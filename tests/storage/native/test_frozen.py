@@ -14,6 +14,9 @@ from exact import assert_same
 from host_scenarios import weights
 
 import pytree_nb as pt
+from pytree_nb.core._tree.branch import BranchSource
+from pytree_nb.core._tree.class_names import class_id
+from pytree_nb.core._tree.registry import state_view
 from pytree_nb.storage._native.manifest import VERSION
 
 OWN_TYPES = REPOSITORY / "tests" / "frozen" / "v1" / "own_types"
@@ -59,6 +62,53 @@ def test_a_store_keeps_its_history_and_takes_new_steps(folder, format, tmp_path)
     assert store.first_nonfinite() == (30, ["head"])
     assert store.save(frozen.step(31)) == 31
     assert_same(store.restore(), frozen.step(31))
+
+
+FRESH = """
+import importlib, os, sys, warnings
+import pytree_nb as pt
+
+def restored(path):
+    name = os.path.basename(path).partition(".")[0]
+    # A checkpoint imports no class of a user's, nor of another library.
+    for module in {"plain": ["frozen"], "frameworks": ["flax.core"]}.get(name, []):
+        importlib.import_module(module)
+    with warnings.catch_warnings(action="error", category=pt.PytreeWarning):
+        if name.startswith("store"):
+            return [pt.restore(f"{path}@{step}") for step in pt.Store(path).steps()]
+        options = {"own_types": {"where": "instances"}, "sharded": {"to": "numpy"}}
+        return pt.restore(path, **options.get(name, {}))
+"""
+SAMPLES = sorted(x for x in REPOSITORY.glob("tests/frozen/*/*") if x.suffix != ".pickle")
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda x: f"{x.parent.name}/{x.name}")
+def test_a_process_that_has_loaded_nothing_else_reads_the_same(sample):
+    code = FRESH + "print(ascii(restored(sys.argv[1])))"
+    found = run(sys.executable, "-c", code, sample, cwd=REPOSITORY / "tests" / "support")
+    exec(FRESH, names := {})
+    assert found.strip() == ascii(names["restored"](str(sample)))
+
+
+def test_each_of_our_public_nodes_is_found_in_a_fresh_process_and_nothing_else_is_imported():
+    classes = [getattr(module, name) for module in (pt, pt.core) for name in dir(module)]
+    nodes = [x for x in classes if isinstance(x, type) and state_view(x)]
+    names = [class_id(x) for x in nodes if not issubclass(x, BranchSource)]
+    assert len(names) > 10
+    code = """
+import os, sys
+from pytree_nb.core._tree.class_names import find_class
+before = set(sys.modules)
+for name in ("json.tool:Change", "pytree_nb._cli:Change2", "pytree_nb:Browser", "pytree_nb:Store"):
+    assert find_class(name) is None and set(sys.modules) == before, name
+for name in sys.argv[1:]:
+    if not os.fork():  # so that none is found only because another has loaded its module
+        print(find_class(name).__name__, flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    found = run(sys.executable, "-c", code, *names)
+    assert found.split() == [name.partition(":")[2] for name in names]
 
 
 def test_our_own_classes_restore_as_themselves():

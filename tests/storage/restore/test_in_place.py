@@ -77,12 +77,14 @@ def test_a_buffer_can_still_be_resized_after_it_was_shown_and_saved(saved):
     assert net["seen"].min_val.shape == (4,)
 
 
-def test_a_key_that_a_later_hook_forgives_may_be_missing(saved):
+def test_a_key_that_a_later_hook_forgives_is_missing_all_the_same(saved):
     old, new = layers(1), layers(1)
     new.register_buffer("added", torch.zeros(1))
     new.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.remove("added"))
-    with pytest.warns(UserWarning, match="has added"):
-        assert_holds(pt.restore(saved(old), new)[0], old[0].state_dict())
+    with pytest.raises(pt.MismatchError, match=r"(?s)passed over added.*strict=False"):
+        pt.restore(saved(old), new)
+    with pytest.warns(UserWarning, match="passed over added"):
+        assert_holds(pt.restore(saved(old), new, strict=False)[0], old[0].state_dict())
 
 
 def normed():
@@ -111,6 +113,15 @@ def test_a_renamed_key_is_cast_only_when_asked(saved):
     assert_holds(new, before)
     pt.restore(path, new, cast=True)
     assert torch.equal(new[0].parametrizations.weight.original1, old[0].weight_v.float())
+
+
+def test_a_renamed_key_is_not_cast_to_inf(saved):
+    old, new = normed()
+    old[0].weight_v.data = old[0].weight_v.data.double() + 1e300
+    before = state_of(new)
+    with pytest.raises(pt.MismatchError, match=r"0\.weight_v holds .* does not fit in float32"):
+        pt.restore(saved(old), new, cast=True)
+    assert_holds(new, before)
 
 
 class Lenient(nn.Sequential):
@@ -167,18 +178,22 @@ def test_a_module_that_takes_anything_does_not_hide_that_nothing_fits(saved):
 
 
 @pytest.mark.parametrize("change", [{"0.bias": None}, {"legacy": torch.ones(1)}])
-def test_what_a_module_accepts_and_does_not_load_is_named(saved, change):
+def test_what_a_module_accepts_and_does_not_load_is_refused(saved, change):
     old = Tolerant()
     path = saved({k: x for k, x in (old.state_dict() | change).items() if x is not None})
-    with pytest.warns(UserWarning, match=f"has {min(change)}. Tolerant's own loading code"):
-        assert torch.equal(pt.restore(path, Tolerant())[0].weight, old[0].weight)
+    before, said = state_of(new := Tolerant()), f"Tolerant's own loading .* over {min(change)}"
+    with pytest.raises(pt.MismatchError, match=said):
+        pt.restore(path, new)
+    assert_holds(new, before)
+    with pytest.warns(UserWarning, match=said):
+        assert torch.equal(pt.restore(path, new, strict=False)[0].weight, old[0].weight)
 
 
 def test_a_renamed_key_does_not_land_outside_the_selection(saved):
     old, new = normed()
     before = state_of(new[0])
-    with pytest.warns(UserWarning, match=r"has 0\.weight_g, 0\.weight_v"):
-        pt.restore(saved(old), new, where=["!0.parametrizations", "!0.bias"])
+    with pytest.warns(UserWarning, match=r"over 0\.weight_g, 0\.weight_v"):
+        pt.restore(saved(old), new, where=["!0.parametrizations", "!0.bias"], strict=False)
     assert_holds(new[0], before)
 
 

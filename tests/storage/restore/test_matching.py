@@ -82,9 +82,9 @@ def test_a_dtype_changes_only_with_cast(saved):
 @pytest.mark.parametrize(
     ("values", "dtype", "message"),
     [
-        ([2**40], "i4", "do not all fit in int32"),
-        ([-1], "u8", "do not all fit in uint64"),
-        ([np.nan], "i4", "do not all fit in int32"),
+        ([2**40], "i4", "does not fit in int32"),
+        ([-1], "u8", "does not fit in uint64"),
+        ([np.nan], "i4", "does not fit in int32"),
         ([1j], "f8", "no cast leads"),
         (["abc"], "U2", "no cast leads"),
     ],
@@ -92,11 +92,6 @@ def test_a_dtype_changes_only_with_cast(saved):
 def test_a_cast_never_wraps_or_cuts(saved, values, dtype, message):
     with pytest.raises(pt.MismatchError, match=message):
         pt.restore(saved([np.array(values)]), [np.zeros(1, dtype)], cast=True)
-
-
-def test_a_cast_that_overflows_says_so(saved):
-    with pytest.warns(UserWarning, match="infinite or NaN in w"):
-        pt.restore(saved({"w": np.array([1e6])}), {"w": np.zeros(1, "f2")}, cast=True)
 
 
 def test_where_reads_only_what_it_selects(saved, fetched):
@@ -344,18 +339,26 @@ def test_swapped_arguments_are_named(saved, tmp_path):
 def test_the_holes_of_a_filtered_model_do_not_replace_its_settings_in_silence(saved):
     Layer = collections.namedtuple("Layer", "w rate")
     path, like = saved({"layer": Layer(np.ones(2), None)}), {"layer": Layer(np.zeros(2), 0.1)}
-    with pytest.warns(UserWarning, match="None replaced .* layer/rate.*strict=False"):
-        assert pt.restore(path, like)["layer"].rate is None
+    with pytest.raises(pt.MismatchError, match=r"(?s)layer/rate: saved None.*strict=False"):
+        pt.restore(path, like)
+    assert pt.restore(path, {"layer": Layer(np.zeros(2), None)})["layer"].rate is None
     with pytest.warns(UserWarning, match="restored in part"):
         assert pt.restore(path, like, strict=False)["layer"].rate == 0.1
     with warnings.catch_warnings(action="error"):
         assert pt.restore(saved(Layer("a", None)), Layer("b", 0.1)) == ("a", None)
 
 
-def test_an_exclude_that_names_the_middle_of_a_path_warns(saved):
+@pytest.mark.parametrize("where", ["!/w", "!Layers", "! layers", "!bias,layers", "!*W"])
+def test_an_exclude_that_nearly_matches_is_refused(where):
+    with pytest.raises(ValueError, match=r"leaves nothing out.*layers/0/w, layers/1/w"):
+        pt.select(layers(2, 0), where)
+
+
+def test_an_exclude_that_names_the_middle_of_a_path_is_refused(saved):
     path = saved(layers(2, 0))
-    with pytest.warns(UserWarning, match=r"'!\*w' would leave out layers/0/w, layers/1/w"):
-        assert len(pt.select(path, "!w")) == 2
+    with pytest.raises(ValueError, match=r"'!\*w' would leave out layers/0/w, layers/1/w"):
+        pt.restore(path, layers(2, 1), where="!w")
+    assert not pt.select(path, "!*w")
     with warnings.catch_warnings(action="error"):
         assert len(pt.select(path, ["!bias", "!ayers"])) == 2
         path = saved({"model": {"body": 1, "head": 2}, "epoch": 3})
@@ -381,3 +384,17 @@ def test_an_empty_list_in_a_template_is_answered_with_a_way_to_its_values(saved)
     assert pt.restore(path, where=["losses"]) == {"losses": [0.5, 0.25]}
     with pytest.raises(pt.MismatchError, match=r"empty at losses.*\n.*rename={'a/': 'b/'}"):
         pt.restore(saved({"losses": [0.5], "a": {"w": 1}}), {"losses": [], "b": {"w": 0}})
+
+
+@pytest.mark.parametrize("empty", [None, (), [], {}])
+def test_a_rename_does_not_put_a_leaf_over_an_empty_node(empty):
+    with pytest.raises(ValueError, match=r"puts both 'a' and 'b' at 'b'"):
+        pt.restore({"a": np.ones(2), "b": empty}, rename={"a": "b"})
+    with pytest.raises(ValueError, match="puts both"):
+        pt.restore({"a": np.ones(2), "b": empty}, rename={"b": "a"})
+
+
+def test_a_rename_may_fill_an_empty_dict_but_not_a_none():
+    assert pt.restore({"a": 1, "b": {}}, rename={"a": "b/a"}) == {"b": {"a": 1}}
+    with pytest.raises(ValueError, match="puts both 'b' and other leaves"):
+        pt.restore({"a": 1, "b": None}, rename={"a": "b/a"})

@@ -1,7 +1,6 @@
 """An optimizer's state follows its parameters' names, whatever order the layers were built in."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -66,21 +65,40 @@ def test_a_state_dict_in_the_models_place_gives_the_names_too(saved):
     assert moments(pt.restore(path, build("ba"))) == moments(old)
 
 
-def test_a_file_without_names_loads_and_warns_if_the_order_differs(saved):
-    old = trained("ab")
-    path = saved({name: x.state_dict() for name, x in old.items()})
-    assert moments(pt.restore(path, build("ab"))) == moments(old)
-    assert "paired by position" in repr(pt.plan(path, build("ba")))
-    with pytest.warns(UserWarning, match="'opt' may get the state of other parameters"):
-        assert moments(pt.restore(path, build("ba")))["b.bias"] == moments(old)["a.bias"]
+def without_names(run):
+    return {name: x.state_dict() for name, x in run.items()}
 
 
-def test_names_that_the_template_lacks_go_by_position_with_a_warning(saved):
-    old, new = trained("ab"), build("za")
-    with warnings.catch_warnings(record=True, action="always") as said:
+@pytest.mark.parametrize("parameters", [nn.Module.parameters, by_decay])
+def test_a_file_without_names_is_refused_if_its_model_has_another_order(saved, parameters):
+    old, new = trained("ab", parameters), build("ba", parameters)
+    path = saved(without_names(old))
+    assert moments(pt.restore(path, build("ab", parameters))) == moments(old)
+    with pytest.raises(pt.MismatchError, match=r"another order than the template: model/a\.weight"):
+        pt.restore(path, new, strict=False)
+    assert not new["opt"].state
+
+
+def test_both_ways_out_of_that_refusal_work(tmp_path):
+    old, new = trained("ab"), build("ba")
+    torch.save(without_names(old), path := tmp_path / "run.pt")
+    with pytest.raises(pt.MismatchError, match="another order"):
+        pt.restore(path, new)
+    pt.restore(path, {"opt": new["opt"]}, where="opt")
+    assert moments(new)["b.bias"] == moments(old)["a.bias"]
+    new["opt"] = torch.optim.Adam([*new["model"].a.parameters(), *new["model"].b.parameters()])
+    assert moments(pt.restore(path, new)) == moments(old)
+
+
+@pytest.mark.parametrize("names", ["za", "az"])
+def test_the_state_of_a_parameter_that_the_template_lacks_goes_to_no_other(saved, names):
+    old, new = trained("ab"), build(names)
+    with pytest.raises(pt.MismatchError, match=r"state/2: it belongs to model/b\.weight"):
+        pt.restore(saved(old), new, where="opt")
+    with pytest.warns(pt.PytreeWarning, match="restored in part"):
         pt.restore(saved(old), new, strict=False)
-    assert "no parameters named model/b.weight, model/b.bias" in str(said[0].message)
-    assert moments(new)["a.bias"] == moments(old)["a.bias"]
+    assert set(new["opt"].state) == set(new["model"].a.parameters())
+    assert new["opt"].state[new["model"].a.bias]["exp_avg"].tolist() == moments(old)["a.bias"]
 
 
 def by_layer(model):

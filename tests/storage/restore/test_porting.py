@@ -75,8 +75,8 @@ def test_resizing_invents_no_values_and_no_axes(like):
         pt.restore({"w": OLD}, {"w": like}, resize=True)
 
 
-def test_resizing_warns_of_what_looks_like_a_transpose():
-    with pytest.warns(pt.PytreeWarning, match="does not transpose"):
+def test_resizing_refuses_what_looks_like_a_transpose():
+    with pytest.raises(pt.MismatchError, match="does not transpose"):
         pt.restore({"w": OLD}, {"w": OLD.T}, resize=True)
 
 
@@ -98,11 +98,15 @@ def test_a_transposed_weight_does_not_get_its_old_moments(saved):
     assert torch.equal(after, before.T)
 
 
-def test_optaxs_moments_of_a_transposed_weight_give_a_warning():
+def test_optaxs_moments_of_a_transposed_weight_need_rules_too():
     params = {"w": OLD[:, :3].copy()}
     state = {"params": params, "opt": optax.adam(0.1).init(params)}
-    with pytest.warns(pt.PytreeWarning, match="give them rules too"):
-        pt.restore(state, state, rename=pt.Rules("params/w => params/w | a b -> b a"))
+    weight = "params/w => params/w | a b -> b a"
+    with pytest.raises(pt.MismatchError, match=r"give them rules too.* \| \.\.\. -> \.\.\."):
+        pt.restore(state, state, rename=pt.Rules(weight), strict=False)
+    for axes in ("a b -> b a", "... -> ..."):
+        rules = pt.Rules(f"{weight}\nopt/0/{{m}}/w => opt/0/{{m}}/w | {axes}")
+        assert (pt.restore(state, state, rename=rules)["params"]["w"] == params["w"].T).all()
 
 
 USES = {

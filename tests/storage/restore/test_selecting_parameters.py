@@ -63,6 +63,13 @@ def test_a_function_that_reads_values_reads_the_saved_ones(saved, where):
     assert found.weight.isfinite() and found.bias == 1
 
 
-def test_a_restore_that_selects_nothing_says_so(saved):
-    with pytest.warns(UserWarning, match="where= takes no leaf"):
-        pt.restore(saved(layers()), layers(), where=lambda _, x: x.ndim == 3)
+@pytest.mark.parametrize("like", [layers, lambda: None])
+def test_a_restore_that_selects_nothing_is_refused(saved, like):
+    path, options = saved(layers()), {"where": lambda _, x: x.ndim == 3, "strict": False}
+    assert "would fail" in repr(pt.plan(path, like(), **options))
+    with pytest.raises(pt.MismatchError, match="where= takes no leaf"):
+        pt.restore(path, like(), **options)
+
+
+def test_a_none_can_be_selected_by_itself(saved):
+    assert pt.restore(saved({"model": layers(), "best": None}), where="best") == {"best": None}

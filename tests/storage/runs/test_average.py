@@ -59,7 +59,24 @@ def test_it_takes_a_list(sources):
         pt.average(sources)
 
 
-def test_quantized_codes_get_a_warning():
-    codes = {"fc.weight": np.ones((1, 3), "i1"), "fc.SCB": np.ones(1, "f4")}
-    with pytest.warns(pt.PytreeWarning, match="quantized codes have no mean.*pt.dequantize"):
-        pt.average([codes, codes])
+def test_a_mean_that_its_dtype_cannot_hold_is_refused():
+    wide, narrow = {"w": np.array([1e6], "f4")}, {"w": np.array([2], "f2")}
+    with pytest.raises(pt.MismatchError, match=r"mean at 'w' holds 500001.*put a wider one last"):
+        pt.restore(pt.average([wide, narrow]))
+    assert pt.restore(pt.average([narrow, wide]))["w"] == 500001
+    with pytest.raises(pt.MismatchError, match="does not fit in float16"):
+        pt.restore(pt.average([narrow, {"w": np.array([60000], "f2")}], [-1, 2]))
+
+
+@pytest.mark.parametrize(("first", "last"), [("c8", "f4"), ("f4", "i4"), ("i4", "f4")])
+def test_numbers_of_another_kind_are_not_passed_over(first, last):
+    with pytest.raises(pt.MismatchError, match="they differ at w"):
+        pt.average([{"w": np.ones(2, first)}, {"w": np.ones(2, last)}])
+
+
+def test_a_live_counter_is_taken_as_it_is_now():
+    tree = {"count": torch.tensor(3), "seen": np.arange(2)}
+    mean = pt.average([tree, tree])
+    tree["count"] += 1
+    tree["seen"] += 1
+    assert (mean["count"], mean["seen"].tolist()) == (3, [0, 1])
