@@ -22,6 +22,8 @@ _START = re.compile(
 _AUTHORITY = re.compile(r"(?P<login>[^/?#]*@)?(?P<host>[^/\\?#]*)")
 _SOUND_HOST = re.compile(r"(?:\[[^\]]*\]|[^:]*)(?::[0-9]*)?")
 _HAS_WILDCARDS = ("s3", "gs", "az", "hf")
+_LONGEST = 4000
+"""Only so much of a word is searched, since a file may give a leaf a name of any length."""
 _WORD = re.compile(r"\S+")
 _PUNCTUATION = ".,:;)]>'\"`”’"
 
@@ -70,6 +72,8 @@ def redacted(text: str) -> str:
 
     def word(found: re.Match[str]) -> str:
         location = found[0].rstrip(_PUNCTUATION)
-        return without_secrets(location) + found[0][len(location) :]
+        start, rest = location[:_LONGEST], location[_LONGEST:]
+        shown = without_secrets(start)
+        return (shown + rest if shown == start else shown) + found[0][len(location) :]
 
     return _WORD.sub(word, text) if "/" in text or "\\" in text else text

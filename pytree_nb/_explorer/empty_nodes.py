@@ -24,7 +24,7 @@ def notice_of_empty_nodes(before: Subject, after: Subject) -> str | None:
     ]
     if paths and (paths := _differing(before, after, paths)):
         count = plural(len(paths), "empty node differs", "empty nodes differ")
-        return f"{count} too, with no row here: {listing(paths, 5)}."
+        return f"{count}, with no row here: {listing(paths, 5)}."
     return None
 
 

@@ -44,6 +44,10 @@ def test_refs_patterns_and_selectors_stay(text):
     assert redacted(message := f"There is no {text!r}, or {text}: why?") == message
 
 
+def test_a_very_long_query_is_left_out_to_its_end():
+    assert redacted(f"No https://example.org/m.pt?{'x' * 9999}.") == "No https://example.org/m.pt."
+
+
 def test_a_message_keeps_its_punctuation():
     url = "https://me:p'w@example.org/m.pt?sig=(x)y"
     assert redacted(f'No {url}, open("{url}").') == (

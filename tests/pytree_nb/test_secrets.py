@@ -44,11 +44,11 @@ TYPED = {
 }
 CALLS = """
 pt.average([x, x]); pt.browse(x); pt.browse(tree, x); pt.browse(pt.open(x), name=str(x))
-pt.check(x); pt.check(tree, x); pt.dequantize(x); pt.diff(x, tree); pt.diff(x, x)
+pt.check(x); pt.check(tree, x); pt.combine(x, tree); pt.dequantize(x); pt.diff(x, tree)
 pt.export(x, "exported"); pt.export(tree, x); pt.export(tree, "configured", config_from=x)
-pt.history(x); pt.history([x]); pt.history([[x]]); pt.map(abs, x); pt.merge_lora(x, x)
+pt.diff(x, x); pt.history(x); pt.history([x]); pt.history([[x]]); pt.map(abs, x)
 pt.open(x); pt.open(x)["w"]; pt.open(x)["none"]; pt.open(x).path; pt.open_run(x); pt.open_run([x])
-pt.open_run([x]).log(); pt.open_run([x]).history(); pt.browse(pt.open_run([x]))
+pt.merge_lora(x, x); pt.open_run([x]).log(); pt.open_run([x]).history(); pt.browse(pt.open_run([x]))
 pt.partition(x, "w"); pt.plan(x, tree); pt.remap(x, {"w": "v"}); pt.remap(tree, str(x))
 pt.restore(x); pt.restore(x, {"v": 1}); pt.report(x, "a.html"); pt.report(tree, "b.html", x)
 pt.report(tree, x); pt.report(pt.open_run([x]), "c.html"); pt.save(tree, x); pt.save(x, "copy.h5")

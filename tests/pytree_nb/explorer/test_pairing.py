@@ -73,5 +73,5 @@ def test_empty_nodes_that_differ_and_have_no_row_are_named(a, b, named, tmp_path
     shared = {"w": np.ones(2)}
     pt.save(shared, file := tmp_path / "m.safetensors")
     page = Page(pt.browse(a | shared, file if isinstance(b, str) else b | shared)).measured()
-    said = [f"1 empty node differs too, with no row here: {named}."] if named else []
+    said = [f"1 empty node differs, with no row here: {named}."] if named else []
     assert page["overview"]["notices"] == said

@@ -102,24 +102,3 @@ def test_a_marimo_cell_that_runs_again_frees_the_tree_of_its_last_browser(marimo
     expect(marimo.get_by_text("alive: [True]")).to_be_visible()
     marimo.locator(".cm-content").last.press("Control+Enter")
     expect(marimo.get_by_text("alive: [False, True]")).to_be_visible()
-
-
-def test_a_visitor_of_marimo_run_can_look_and_not_act(tmp_path):
-    # The second browser's page is told that it has actions, as a visitor's own script could be.
-    misled = """
-    _b = pt.browse(tree)
-    _b._first = _b._first | {"notebook": _b._first["notebook"] | {"actions": True}}
-    _b
-    """
-    with open_marimo(tmp_path, [SETUP, "pt.browse(tree)", misled], mode="run") as (page, errors):
-        expect(page.locator(".pt-browser")).to_have_count(2)
-        plain, other = page.locator(".pt-browser").all()
-        look_through(plain)
-        plain.get_by_role("treegrid").press("m")
-        expect(plain.get_by_role("button", name="Map", exact=True)).to_have_count(0)
-        expect(plain.locator(".pt-drawer")).to_be_hidden()
-        press(other, "Map")
-        other.get_by_label("expression", exact=True).fill("open('ran', 'w') and x")
-        press(other, "Preview")
-        expect(other.locator(".pt-outcome")).to_have_text("This browser's actions are off.")
-        assert (errors, (tmp_path / "ran").exists()) == ([], False)

@@ -4,6 +4,9 @@ import os
 
 import numpy as np
 import pytest
+from browser_parts import open_leaf, press, read_cell
+from marimo_page import open_marimo
+from playwright.sync_api import expect
 from widget_page import OPERATIONS, Page, RefusedError, browse
 
 import pytree_nb as pt
@@ -56,3 +59,27 @@ def test_actions_are_on_in_a_notebook_and_off_under_voila_unless_asked_for(nb, m
 
 def test_actions_are_off_in_an_app_that_has_no_shell():
     assert not has_actions(pt.browse({"w": np.ones(2)}))
+
+
+@pytest.mark.trial
+def test_a_visitor_of_marimo_run_can_look_and_not_act(tmp_path):
+    # The second browser's page is told that it has actions, as a visitor's own script could be.
+    misled = """
+    _b = pt.browse(tree)
+    _b._first = _b._first | {"notebook": _b._first["notebook"] | {"actions": True}}
+    _b
+    """
+    setup = "import numpy as np\nimport pytree_nb as pt\ntree = {'w': np.eye(2)}"
+    with open_marimo(tmp_path, [setup, "pt.browse(tree)", misled], mode="run") as (page, errors):
+        expect(page.locator(".pt-browser")).to_have_count(2)
+        plain, other = page.locator(".pt-browser").all()
+        open_leaf(plain, "w")
+        expect(read_cell(plain, 0.9, 0.9)).to_have_text("[1, 1] = 1.0")
+        plain.get_by_role("treegrid").press("m")
+        expect(plain.get_by_role("button", name="Map", exact=True)).to_have_count(0)
+        expect(plain.locator(".pt-drawer")).to_be_hidden()
+        press(other, "Map")
+        other.get_by_label("expression", exact=True).fill("open('ran', 'w') and x")
+        press(other, "Preview")
+        expect(other.locator(".pt-outcome")).to_have_text("This browser's actions are off.")
+        assert (errors, (tmp_path / "ran").exists()) == ([], False)
