@@ -41,7 +41,11 @@ class Codes(NamedTuple):
         """`shown` has the path in `flat` for each path that is reported."""
         parts: dict[str, Found] = {}
         codes = set()
-        for found in () if all(map(_is_ordinary, flat.leaves)) else quantized_weights(flat.root):
+        # Codes may be stored as ordinary floats, and then only their scales' names show them.
+        is_plain = all(map(_is_ordinary, flat.leaves)) and not any(
+            path.endswith("_scale_inv") for path in flat.paths
+        )
+        for found in () if is_plain else quantized_weights(flat.root):
             parts |= dict.fromkeys([found.path, *found.others], found)
             codes.add(found.path)
             if type(node := flat.nodes.get(found.path)) is Branch:

@@ -34,7 +34,7 @@ from .._save.export import fitting
 from .._save.receipt import take_receipt
 from .._sources import as_tree, is_path
 from . import agreement, folder, old_files
-from .key_check import check_keys
+from .key_check import check_keys, with_own_names
 from .model_files import CONFIG, ModelFiles, json_bytes, named_files, own_files
 from .names import dotted, is_head
 from .weights import blocks_as, float_dtype, is_float
@@ -66,7 +66,8 @@ def export_model(
     flat = selected(whole, where, place)
     if not any(flat.paths):
         raise UsageError(f"Nothing was exported to {place}: the source has no named weights.")
-    check_keys(whole, flat, model, renamed=bool(rename), strict=strict)
+    known = model if config_from is None else with_own_names(model, tree, flat)
+    check_keys(whole, flat, known, renamed=bool(rename), strict=strict)
     check = functools.partial(folder.replaces, place, overwrite)
     with explained("export to", place), place.stage(folder=True, check=check) as staging:
         receipt.staging = staging

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import listing, printable
@@ -12,7 +13,7 @@ from ...core._state.flat import Flat
 from ...core._state.rename import RenameError, rename, renamed_path
 from ...core._tree.path_text import unquoted
 from .._errors import UsageError
-from .model_files import ModelFiles
+from .model_files import ModelFiles, own_config
 from .names import (
     Config,
     dotted,
@@ -29,6 +30,32 @@ _WRAPPERS = ("_orig_mod.", "module.")  # of torch.compile and of DistributedData
 _RANDOM = "from_pretrained would leave the model's weights random"
 _KERNELS = (".kernel", ".kernel.value")
 _MOST_LEVELS = 6
+
+
+def with_own_names(model: ModelFiles, source: object, taken: Flat) -> ModelFiles:
+    """`model`, with the names of a source that is a whole model of the same type and depth.
+
+    transformers names some families' weights in one way on disk and another in memory, and loads
+    both.
+    """
+    config = own_config(source)
+    if not config or _outline(config) != _outline(model.config):
+        return model
+    own = Flat.of(source)
+    if own.paths != taken.paths or _wrapper(own):
+        return model
+    return replace(model, shapes={dotted(path): () for path in own.paths})
+
+
+def _outline(config: Config) -> dict[str, object]:
+    """Its type and its numbers of layers, with those of its parts."""
+    found: dict[str, object] = {"model_type": config.get("model_type")}
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, dict) and "model_type" in value:
+            found[key] = _outline(value)
+        elif key.endswith(("_layers", "_layer", "depth", "depths")) and value:
+            found[key] = value
+    return found
 
 
 def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool, strict: bool) -> None:

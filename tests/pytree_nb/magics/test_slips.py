@@ -65,7 +65,8 @@ def test_verify_says_how_much_it_checked(nb):
     text = nb.run("%pytree verify other.npz").text
     assert "Only that was checked" in text and "sound" not in text
     nb.run("%pytree save state run\n%pytree save state run")
-    assert nb.run("%pytree verify run").text == "Step 1 of run is sound.\n"
+    assert nb.run("%pytree verify run").text == "run is sound: 2 steps.\n"
+    assert nb.run("%pytree verify run@1").text == "Step 1 of run@1 is sound.\n"
 
 
 def test_copying_a_step_names_what_stays_behind(nb):

@@ -235,4 +235,5 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
 
 def test_check_says_that_it_cannot_judge_plain_bytes(tmp_path):
     np.savez(tmp_path / "w.npz", w=np.full(3, np.nan, ml_dtypes.bfloat16))
-    assert "Not checked: 1 array saved as plain bytes" in repr(pt.check(tmp_path / "w.npz"))
+    (found,) = pt.check(tmp_path / "w.npz")
+    assert found.kind == "unchecked" and "saved as plain bytes" in found.message

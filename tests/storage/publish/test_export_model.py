@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -193,6 +194,16 @@ def test_a_model_that_would_load_wrongly_is_written_only_if_the_user_insists(bas
     with pytest.warns(pt.PytreeWarning):
         pt.export(source, "out", config_from=model, strict=False)
     assert len(read()) == len(pt.stats(source))
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_whole_model_vouches_for_its_names_if_it_has_the_same_layers(base, layers):
+    renamed = {name.replace("up", "fused"): x for name, x in weights().items()}
+    pt.export(renamed, "own", config_from=CONFIG | {"num_hidden_layers": 1})
+    (base / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
+    with pytest.raises(ValueError, match=UP) if layers == 2 else nullcontext():
+        pt.export("own", "out", config_from=base)
+    assert os.path.exists("out") == (layers == 1)
 
 
 def test_another_head_and_no_stale_buffer_are_no_misfit(base):

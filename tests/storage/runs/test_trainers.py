@@ -106,7 +106,9 @@ def test_a_step_that_is_being_written_or_rotated_away_costs_no_other(copy):
     (copy / "checkpoint-6/trainer_state.json").write_text('{"log_hist')
     shutil.rmtree(copy / "checkpoint-2")
     assert [(row["step"], row["nonfinite"]) for row in run.log()] == [(4, 0), (6, 1)]
-    assert (pt.open(copy).step, run.resolve("best")) == (6, 4)
+    assert pt.open(copy).step == 6
+    with pytest.raises(pt.CheckpointError, match="names its best step in checkpoint-6"):
+        run.resolve("best")
 
 
 def test_a_folder_that_two_runs_wrote_to_says_so_and_names_no_best_or_latest(copy):
