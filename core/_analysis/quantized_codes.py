@@ -43,7 +43,7 @@ class Codes(NamedTuple):
         codes = set()
         # Codes may be stored as ordinary floats, and then only their scales' names show them.
         is_plain = all(map(_is_ordinary, flat.leaves)) and not any(
-            path.endswith("_scale_inv") for path in flat.paths
+            path.endswith(("_scale_inv", "SCB")) for path in flat.paths
         )
         for found in () if is_plain else quantized_weights(flat.root):
             parts |= dict.fromkeys([found.path, *found.others], found)
