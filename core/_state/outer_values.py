@@ -17,8 +17,8 @@ from .live_inputs import Pinned, StaleError, can_change
 from .torch_parameters import is_module
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
-_ITEM_BYTES = 256
-"""Comparing one item takes about as long as hashing this many bytes."""
+_ITEM_BYTES, _ARRAY_BYTES = 1 << 10, 64 << 10
+"""Comparing one item, and opening one array, take about as long as hashing this many bytes."""
 _BYTES_PER_CALL = 1 << 20
 """The checking that one call pays for. A larger value is checked once in several calls."""
 
@@ -92,7 +92,7 @@ class OuterValue:
                 self._nodes.append((look, look()))
                 waiting += self._nodes[-1][1]
         items = sum(len(parts) for _, parts in self._nodes)
-        self._cost = _ITEM_BYTES * items + sum(x.nbytes for x in self._arrays)
+        self._cost = _ITEM_BYTES * items + sum(_ARRAY_BYTES + x.nbytes for x in self._arrays)
 
     def _has_changed(self) -> bool:
         changed = any(not _are_same(look(), before) for look, before in self._nodes)

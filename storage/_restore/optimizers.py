@@ -46,8 +46,8 @@ class Renumbered:
 
     Attributes:
         refusals: By an optimizer's path, why its saved state cannot be used.
-        ownerless: By an optimizer's path, the parts of its saved state that were taken out, since
-            their parameters are not in the template. Each has its path and that reason.
+        ownerless: By an optimizer's path, the paths of the saved leaves that were taken out since
+            the template lacks their parameter, each with that parameter's name.
         named: The paths of the optimizers that were saved with all their parameters' names.
     """
 
@@ -104,8 +104,9 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
             found.refusals[path] = str(refusal)
             continue
         found.ownerless[path] = {
-            child_path(path, f"state/{n}"): f"it belongs to {names[n]}, which the template lacks"
+            child_path(child_path(path, f"state/{n}"), inner): str(names[n])
             for n in unknown
+            for inner in Flat(states[n]).paths
         }
     if changed:
         found.saved = Flat(_replaced(saved.root, changed))

@@ -70,7 +70,7 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         selector = Selector(like.selecting(where))
         numbered = renumbered(moved, like, asked.rename)
         match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, quantized)
-        _heed(match, numbered)
+        _heed(match, numbered, moved)
         consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match
 
@@ -148,14 +148,14 @@ def _heed_positions(match: Match, named: Named) -> None:
         found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
-def _heed(match: TemplateMatch, numbered: Renumbered) -> None:
+def _heed(match: TemplateMatch, numbered: Renumbered, renamed: Flat) -> None:
     """Take over what is known of the optimizers that the match selects."""
     for path in (holding.path for holding in match.holdings if holding.touched):
         if reason := numbered.refusals.get(path):
             match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
-        for at, reason in numbered.ownerless.get(path, {}).items():
-            if match._selector.takes_empty(at) or match._selector.has_functions:
-                match._unfit(at, Unfit(reason, False))
+        for at, owner in numbered.ownerless.get(path, {}).items():
+            if match._takes(at, renamed.by_path.get(at)):
+                match._unfit(at, Unfit(f"it belongs to {owner}, which the template lacks", False))
     named = tuple(child_path(path, "") for path in numbered.named)
     loaded = map(match.saved_path, match.plan.loaded)
     if reason := moved_moments.objection(numbered.saved, loaded, named):

@@ -19,6 +19,7 @@ from ...core._state.exact_selectors import excluding, heads, including, texts_of
 from ...core._state.flat import Flat
 from ...core._state.rename import Rename, RenameError, Renaming, rename, renamed_path, rule_for
 from ...core._state.selector import Selector, SelectorError, Where
+from ...core._state.torch_parameters import is_optimizer
 from ...core._tree.branch import Branch
 from ...core._tree.node_types import NONE
 from ...core._tree.path_text import child_path, unquoted
@@ -161,6 +162,8 @@ class Adviser:
         plan, asked = self.plan, self.asked
         selected = {*plan.loaded, *plan.missing, *plan.mismatched, *plan.unexpected}
         meant = {now.get(path, unquoted(path)) for path in selected}
+        moved = (renamed_path(self._origins.get(unquoted(p), p), rules) for p in plan.unexpected)
+        meant |= set(filter(self._is_in_optimizer, moved))
         for where in self._selectors(after, meant):
             request = replace(asked, rename=rules, where=where)
             for trial in (request, replace(request, cast=True)):
@@ -171,10 +174,20 @@ class Adviser:
                     return self._worded(trial, found)
         return Hint()
 
+    @cached_property
+    def _optimizer_states(self) -> tuple[str, ...]:
+        paths = (path for path, x in self.like.holders.items() if is_optimizer(x.origin))
+        return tuple(unquoted(child_path(path, "state/")) for path in paths)
+
+    def _is_in_optimizer(self, path: str) -> bool:
+        """A new optimizer has no state in the template, and takes the saved one all the same."""
+        return path.startswith(self._optimizer_states)
+
     def _selectors(self, after: Flat, meant: set[str]) -> Iterable[Where]:
         """Those that may take the template's leaves among `meant`, and no others."""
         paths = list(dict.fromkeys([*self.like.paths, *after.paths]))
         ours = set(map(unquoted, self.like.paths)) & meant
+        ours |= set(filter(self._is_in_optimizer, meant))
         taken = {path for path in paths if unquoted(path) in ours}
         others = set(paths) - taken
         texts = texts_of(self.asked.where)

@@ -101,7 +101,7 @@ def test_an_array_that_jax_would_truncate_is_refused(saved):
     path = saved({"n": np.array([2**40])})
     with pytest.raises(pt.MismatchError, match="n: JAX would truncate int64 to int32"):
         pt.restore(path, to="jax", strict=False)
-    with pytest.raises(pt.MismatchError, match="do not all fit in int32"):
+    with pytest.raises(pt.MismatchError, match="does not fit in int32"):
         pt.restore(path, {"n": jnp.zeros(1, int)}, cast=True)
     with enable_x64():
         assert pt.restore(path, to="jax")["n"][0] == 2**40

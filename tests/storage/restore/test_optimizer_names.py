@@ -93,12 +93,36 @@ def test_both_ways_out_of_that_refusal_work(tmp_path):
 @pytest.mark.parametrize("names", ["za", "az"])
 def test_the_state_of_a_parameter_that_the_template_lacks_goes_to_no_other(saved, names):
     old, new = trained("ab"), build(names)
-    with pytest.raises(pt.MismatchError, match=r"state/2: it belongs to model/b\.weight"):
+    with pytest.raises(pt.MismatchError, match=r"state/2/exp_avg: it belongs to model/b\.weight"):
         pt.restore(saved(old), new, where="opt")
     with pytest.warns(pt.PytreeWarning, match="restored in part"):
         pt.restore(saved(old), new, strict=False)
     assert set(new["opt"].state) == set(new["model"].a.parameters())
     assert new["opt"].state[new["model"].a.bias]["exp_avg"].tolist() == moments(old)["a.bias"]
+
+
+@pytest.mark.parametrize("start", [build, trained])
+def test_the_remedy_for_a_renamed_layer_keeps_all_moments(saved, start):
+    old, new = trained("ab"), start("az")
+    with pytest.raises(pt.MismatchError) as error:
+        pt.restore(saved(old), new)
+    pt.restore(saved(old), new, **{x.option: x.value for x in error.value.remedies})
+    assert list(moments(new).values()) == list(moments(old).values())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda run: {"run": run},
+        lambda run: {"model": run["model"], "optimizer": run["opt"], "n": 1},
+    ],
+)
+def test_the_remedy_for_a_renamed_optimizer_keeps_all_moments(saved, layout):
+    path, new = saved(layout(old := trained("ab"))), build("ab")
+    with pytest.raises(pt.MismatchError) as error:
+        pt.restore(path, new)
+    pt.restore(path, new, **{x.option: x.value for x in error.value.remedies})
+    assert moments(new) == moments(old)
 
 
 def by_layer(model):
