@@ -91,7 +91,7 @@ def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
         return _Gap(unequal, differing, 0, largest, *(fixed(x, POINT) for x in (aa, bb, ab, dd)))
     with np.errstate(all="ignore"):
         if number_kind(a.dtype) is None:
-            return _Gap(int(np.count_nonzero(_unequal(a, b))))
+            return _Gap(int(np.count_nonzero(_unequal(a, b))) if a.itemsize or b.itemsize else 0)
         # New arrays for each run would cost more in page faults than the arithmetic does.
         scratch = np.empty((3, min(len(a), RUN // 2)))
         pairs = zip(runs(a, RUN // 2), runs(b, RUN // 2), strict=True)

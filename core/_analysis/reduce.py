@@ -89,6 +89,8 @@ def _reader(path: str, leaf: object) -> Reader:
 def _cell(how: Reduction[Part, Result], job: Operands) -> Shape:
     """The shape of the boxes in which to read a job, following its stored chunks if it has any."""
     itemsize = max(spec_of(leaf).dtype.itemsize for leaf in job)
+    if not itemsize:  # however many elements it has, there is nothing to read
+        return tuple(max(n, 1) for n in spec_of(job[0]).shape)
     stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
     if stored and how.any_grid:
         # Where one array is cut by rows and the other by columns, a box of either kind would

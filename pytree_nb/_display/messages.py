@@ -38,8 +38,6 @@ def left_behind(checkpoint: Checkpoint, *, step: bool = True, metrics: bool = Tr
     if metrics and checkpoint.metrics:
         pairs = ", ".join(f"{name}={value:g}" for name, value in checkpoint.metrics.items())
         parts.append(f"metrics ({pairs})")
-    if trees := checkpoint._contents.processes:
-        parts.append(f"values of the other processes ({listing(list(trees.paths), 3)})")
     return f"The copy does not keep the source's {' or '.join(parts)}." if parts else None
 
 

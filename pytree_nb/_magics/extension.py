@@ -26,7 +26,6 @@ from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
 from .tab_key import TabKey
 from .verbs import change, deletions, ls_help, port, read, save
-from .verbs.earlier_work import RunAll
 from .verbs.watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
@@ -37,7 +36,7 @@ class _Extension:
 
     def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
-        self.tab_key, self._run_all = TabKey(shell), RunAll()
+        self.tab_key = TabKey(shell)
         self.verbs: dict[str, Callable[[Call], object]] = {
             "show": read.show,
             "browse": read.browse,
@@ -90,11 +89,9 @@ class _Extension:
 
     def before_cell(self, info: object = None) -> None:
         self.watcher.in_cell = True
-        self._run_all.before_cell(info)
 
     def after_cell(self, result: object = None) -> None:
         self.watcher.in_cell = False
-        self._run_all.after_cell(getattr(result, "info", None))
         if self.watcher:
             with _short_warnings(), progress_bars(sys.stdout):
                 self.watcher.save_changes()

@@ -101,15 +101,20 @@ class Journal:
 
     def _hide_abandoned(self) -> str:
         """Records of an attempt that was given up would pass for this one's. Says what it did."""
-        past = self._past
-        if self._start is None or past.recorded <= self._start or self._has_hidden:
+        past, folder = self._past, self.run.files.records
+        if self._start is None or self._has_hidden:
+            return ""
+        self._has_hidden = True
+        last = self._start if past.fork is None else past.fork
+        if past.recorded <= last and not past.hidden:
             return ""
         with explained("write to", self.run.place):
-            mark = self.run.files.records.set_aside(self._start, past.stamp)
-        self._has_hidden = True
+            mark = folder.set_aside(last, past.stamp)
+            for entry in past.hidden:
+                folder.add_again(entry)
         return (
             f"{self.run} has records up to step {past.recorded}, and training goes on from step "
-            f"{self._start}. The later ones are hidden from now on; "
+            f"{self._start}. Those that did not lead there are hidden from now on; "
             f"deleting {mark} in the store brings them back."
         )
 

@@ -10,6 +10,7 @@ from .._places.protocol import Writable
 from .lineage import CLOCK
 
 FOLDER = "records"
+_MOST_BYTES = 1 << 30
 _NAME = re.compile(
     r"([0-9]{8}|[1-9][0-9]{8,17})-([0-9a-f]{16})[0-9a-f]{4}\.(stats|metrics|resumed)"
 )
@@ -69,6 +70,11 @@ class RecordFolder:
 
     def add(self, step: int, data: bytes, *, has_statistics: bool) -> None:
         self._publish(step, CLOCK.after(), "stats" if has_statistics else "metrics", data)
+
+    def add_again(self, entry: RecordEntry) -> None:
+        """Copy a record, so that no mark that is there hides the copy."""
+        data = bytes(self.place.read(entry.key, _MOST_BYTES))
+        self.add(entry.step, data, has_statistics=entry.key.endswith(".stats"))
 
     def set_aside(self, step: int, stamp: int) -> str:
         """Hide the records of later steps that are older than `stamp`. Gives the file that does."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._native.lineage import CLOCK, Lineage, new_attempt
 from .._places.protocol import Readable
+from .._process.notebook import cells_run, has_restarted
 from .contents import Contents
 
 
@@ -32,6 +33,7 @@ class StoreUse:
         restores: Its restores since it last saved a step or a monitor's record.
         monitor_step: The step that a monitor counted last, if nothing was restored since.
         has_monitored: Whether a monitor has counted any step.
+        cells_seen: How many cells of a notebook had run when the store was last used.
         monitors: The journals of the open monitors. Each has `flush()`.
     """
 
@@ -41,7 +43,14 @@ class StoreUse:
     restores: list[Restored] = field(default_factory=list)
     monitor_step: int | None = None
     has_monitored: bool = False
+    cells_seen: int = 0
     monitors: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+
+    def note_save(self, lineage: Lineage | None) -> None:
+        """In a save by several processes, only the first has a `lineage`."""
+        self.restores, self.saves = [], self.saves + 1
+        if lineage and self.attempt is None:
+            self.attempt = lineage.attempt
 
     def leave_attempt(self) -> None:
         self.attempt, self.entered, self.saves = None, CLOCK.after(), 0
@@ -52,7 +61,12 @@ _MOST_RESTORES = 100
 
 
 def use_of(store: Readable) -> StoreUse:
-    return _USES.setdefault(store.identity(), StoreUse())
+    """A notebook that is run again from the top leaves its attempt, as if it were a new process."""
+    use, cells = _USES.setdefault(store.identity(), StoreUse()), cells_run()
+    if has_restarted(cells, use.cells_seen):
+        use.leave_attempt()
+    use.cells_seen = len(cells)
+    return use
 
 
 def leave_attempts() -> None:

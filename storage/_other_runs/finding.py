@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from ...core._runtime.text import plural
 from .._errors import MissingError, explained
 from .._foreign.detect import folder_format
-from .._native.layouts import source_place
+from .._native.layouts import layout_of, source_place
 from .._places.protocol import Options, Readable
 from .._places.schemes import is_on_web
 from .._runs.arguments import whole_number
@@ -31,7 +31,7 @@ def run_in(folder: Readable, *, asked: bool) -> OtherRun | None:
     where the final model usually lies beside the steps. On the Hub even that is a model's page.
     """
     with explained("open", folder):
-        if folder.kind() != "folder":
+        if folder.kind() != "folder" or folder.has(layout_of("folder").manifest_key):
             return None
         model = folder_format(folder)
         if model and (not model.may_hold_steps or (is_on_web(folder.path) and not asked)):

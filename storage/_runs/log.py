@@ -41,6 +41,7 @@ _LOG_END = (
 )
 _RUN, _KIND = Column("run", str, left=True), Column("kind", str, left=True)
 _NAME, _ATTEMPT = Column("checkpoint", str, left=True), Column("attempt")
+_MONITOR_STEP = Column("monitor_step", header="monitor's step")
 
 
 def moment_of(seconds: float | None) -> datetime | None:
@@ -66,7 +67,8 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
     several, named = any(by_run), any(summary.name for summary in steps)
     mixed = any(summary.kind != "checkpoint" for summary in steps)
     restarted = any((summary.attempt or 1) > 1 for summary in steps)
-    optional = (_NAME, named), (_KIND, mixed), (_ATTEMPT, restarted)
+    apart = any(summary.monitor_step for summary in steps)
+    optional = (_NAME, named), (_KIND, mixed), (_ATTEMPT, restarted), (_MONITOR_STEP, apart)
     start = (*([_RUN] if several else []), *_LOG_START, *(x for x, shown in optional if shown))
     fixed = {column.key for column in (*start, *_LOG_END)}
     keys = {name: name for summary in steps for name in summary.metrics}
@@ -81,6 +83,7 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
             **({_NAME.key: summary.name} if named else {}),
             **({_KIND.key: summary.kind} if mixed else {}),
             **({_ATTEMPT.key: summary.attempt} if restarted else {}),
+            **({_MONITOR_STEP.key: summary.monitor_step} if apart else {}),
             **{key: summary.metrics.get(name) for name, key in keys.items()},
             "nbytes": summary.nbytes,
             "new_bytes": summary.new_bytes,
@@ -137,11 +140,13 @@ def with_records(run: Run, checkpoints: list[StepSummary]) -> list[StepSummary]:
     found = {step: StepSummary(step, nonfinite=0, kind="metrics") for step in metrics}
     for step, head in heads.items():
         found[step] = StepSummary(step, head.time, nonfinite=head.nonfinite, kind="record")
-    for x in checkpoints:
+    # One that is numbered by its epoch, say, is not the moment that a monitor gave that number.
+    apart = [x for x in checkpoints if x.monitor_step]
+    for x in (x for x in checkpoints if not x.monitor_step):
         more = heads[x.step].nonfinite if x.step in heads else 0
         found[x.step] = replace(x, nonfinite=(x.nonfinite or 0) + more) if more else x
     for step, values in metrics.items():
         found[step] = replace(found[step], metrics=values | found[step].metrics)
     for step, reason in records.unread.items():
         found[step] = replace(found.get(step) or StepSummary(step, kind="record"), error=reason)
-    return [found[step] for step in sorted(found)]
+    return sorted([*found.values(), *apart], key=lambda x: x.step)

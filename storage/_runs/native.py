@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.threads import run_all
@@ -257,18 +258,22 @@ class NativeRun(Run):
             warn(str(error))
         metrics, attempts, found = self._metrics(abouts)[0], dict[str, int](), []
         best = ranked_by(metrics, self.best)[:1] if self.best else []
+        apart = {
+            n: x.lineage
+            for n, x in abouts.items()
+            if isinstance(x, About) and x.lineage.monitor_step
+        }
+        with explained("read", self.place):
+            logged = RecordedMetrics(self.files, None).of(apart) if apart else {}
         for step, x in abouts.items():
             tags = names.get(step, [])
             if isinstance(x, str):
                 found.append(StepSummary(step, tags=tags, error=x))
                 continue
             attempt = attempts.setdefault(x.lineage.attempt, len(attempts) + 1)
-            counts = x.nbytes, x.new_bytes, x.nonfinite
-            found.append(
-                StepSummary(
-                    step, x.time, metrics[step], tags, step in best, *counts, attempt=attempt
-                )
-            )
+            counts, own = (x.nbytes, x.new_bytes, x.nonfinite), logged.get(step, {}) | metrics[step]
+            summary = StepSummary(step, x.time, own, tags, step in best, *counts)
+            found.append(replace(summary, attempt=attempt, monitor_step=x.lineage.monitor_step))
         return found
 
 

@@ -27,6 +27,7 @@ class StepSummary:
         name: What another tool calls it: its file, folder or revision.
         kind: "checkpoint"; "record" if the step has only statistics; "metrics" if only those.
         attempt: In a store, the number of its attempt among those that have steps, from 1.
+        monitor_step: The step that a monitor had counted, if the checkpoint has a lower number.
     """
 
     step: int
@@ -41,6 +42,7 @@ class StepSummary:
     name: str | None = None
     kind: str = "checkpoint"
     attempt: int | None = None
+    monitor_step: int | None = None
 
 
 class Run(Protocol):

@@ -30,19 +30,19 @@ def _cache(store: str, wanted: frozenset[str]) -> dict[str, _Logged]:
 
 
 class RecordedMetrics:
-    """The values of a few metrics in all of a store's records.
+    """The values of the `wanted` metrics, or with None of all, in a store's records.
 
     Attributes:
         names: Every metric that the records have, wanted or not.
         unread: By the step of its file, why a record cannot be read.
     """
 
-    def __init__(self, files: StoreFiles, wanted: frozenset[str]) -> None:
+    def __init__(self, files: StoreFiles, wanted: frozenset[str] | None) -> None:
         self._place, self._wanted = files.place, wanted
         self.unread: dict[int, str] = {}
         entries = files.record_entries()
         self._marks = [x for x in entries if x.is_mark]
-        cache = _cache(self._place.identity(), wanted)
+        cache = {} if wanted is None else _cache(self._place.identity(), wanted)
         new = [x for x in entries if not x.is_mark and x.key not in cache]
         tasks = (functools.partial(self._read, x) for x in new)
         for entry, logged in zip(new, run_all(tasks, self._place.threads or 1), strict=True):
@@ -66,7 +66,7 @@ class RecordedMetrics:
         metrics = {
             step: {name: values[name] for name in names}
             for step, values in file.metrics.items()
-            if (names := self._wanted & values.keys())
+            if (names := values.keys() if self._wanted is None else self._wanted & values.keys())
         }
         return _Logged(metrics, frozenset().union(*file.metrics.values()), file.by_monitor)
 

@@ -25,7 +25,7 @@ from .._open.contents import Contents, read_contents
 from .._save import shard_assignment
 from .._save.begin import Opening
 from .._save.claims import claim
-from .._save.prepare import prepare, snapshot
+from .._save.prepare import snapshot
 from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
@@ -62,17 +62,16 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
     with within(asked.where), background.turn(run.path), ExitStack() as stack:
         with opening.checking():
             opening.step = None if asked.step is None else whole_number(asked.step, "step")
-            flat = opening.select(asked.where)
+            given = [asked.tags] if isinstance(asked.tags, str) else asked.tags
+            tags, metrics = list(map(require_tag_name, given)), checked_metrics(asked.metrics)
+            run.wait()
+            draft = opening.draft(asked.where, asked.metadata)
             if opening.step is None and opening.is_collective:
                 raise UsageError(
                     f"Nothing was saved to {run}: a save by several processes needs the step's "
                     "number, or it could not notice that one of them has skipped a save. "
                     "Pass it, as in store.save(state, step)."
                 )
-            given = [asked.tags] if isinstance(asked.tags, str) else asked.tags
-            tags, metrics = list(map(require_tag_name, given)), checked_metrics(asked.metrics)
-            run.wait()
-            draft = prepare(flat, asked.metadata)
             unwritten = _flush_monitors(run)
         team = stack.enter_context(opening.team(draft))
         job = SaveJob(draft, run.layout, asked.overwrite, asked.compress, team=team)
@@ -97,15 +96,11 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
         def finish(held: ExitStack) -> None:
             with held:
                 job.previous = _earlier(run, previous, layout)
-                try:
-                    write(job, run.step_place(number, layout))
-                finally:
-                    if receipt.committed and job.lineage and run.use.attempt is None:
-                        run.use.attempt = job.lineage.attempt
+                write(job, run.step_place(number, layout))
                 if leading:
                     _conclude(run, number, retention, unwritten, receipt)
 
-        run.use.restores, run.use.saves = [], run.use.saves + 1
+        run.use.note_save(job.lineage)
         if asked.background:
             snapshot(draft)
             held = stack.pop_all()
@@ -159,7 +154,7 @@ def _numbers(run: NativeRun, step: int | None, overwrite: bool, *, alone: bool) 
         raise UsageError(
             f"Step {step} is below {highest}, the highest in {run.place}. To go on from "
             "an earlier step, call pt.Store(...).rewind(step) first, which deletes the "
-            "steps after it."
+            "steps after it. To train afresh, use another store."
         )
     else:
         run.files.untag({step})  # left from a step of this number that is gone
@@ -197,13 +192,14 @@ def _inherit(job: SaveJob, replaced: Contents, asked: StepOptions) -> None:
     if asked.metadata is None:
         job.draft.metadata = dumps(replaced.manifest.metadata)
     processes = replaced.manifest.processes
-    if processes and not job.team and any(isinstance(x.leaf, LazyArray) for x in job.draft.items):
+    is_lazy = any(isinstance(x.leaf, LazyArray) for x in job.draft.items)
+    if processes and is_lazy and not job.team and not job.draft.processes:
         nodes = Flat(job.draft.root).nodes
         if lost := [path for path in processes.paths if path in nodes]:
             raise UsageError(
                 f"Nothing was saved: {replaced.place} has {listing(lost)} for each of "
                 f"{len(processes.own)} processes, and a save by one would lose the others'. "
-                "Leave that out with where=, or save to another store."
+                "Leave that out with where=, or save the open step itself."
             )
 
 

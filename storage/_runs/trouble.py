@@ -117,7 +117,14 @@ def check_run(run: Run, where: Where = None) -> Findings:
         steps = sorted({*steps, *records.with_statistics})
     said = {(x.path, x.kind) for x in recorded if x.path}
     findings = recorded + [x for x in findings if (x.path, x.kind) not in said]
-    onsets = sorted((x for x in findings if x.kind in _SPREADING), key=_by_step)
+    moments = {x.step: x.monitor_step for x in run.summaries()} if recorded else {}
+
+    def in_time(x: Finding) -> tuple[float, bool]:
+        step = math.inf if x.step is None else x.step
+        own = None if x in recorded or x.step is None else moments.get(x.step)
+        return own or step, x.kind != "norm_jump"
+
+    onsets = sorted((x for x in findings if x.kind in _SPREADING), key=in_time)
     checked = f"{plural(len({*courses, *paths}), 'array')} over {plural(len(steps), 'step')}"
     others = [x for x in findings if x.kind not in _SPREADING]
     if not findings and not courses and not paths:
@@ -143,10 +150,6 @@ def _of_last(last: Checkpoint, where: Where, bad: dict[str, Finding]) -> list[Fi
         replace(x, step=bad[x.path].step) if x.kind in ("nan", "inf") and x.path in bad else x
         for x in found
     ]
-
-
-def _by_step(finding: Finding) -> tuple[float, bool]:
-    return math.inf if finding.step is None else finding.step, finding.kind != "norm_jump"
 
 
 def _beginning(onsets: list[Finding]) -> list[str]:

@@ -18,9 +18,11 @@ from ...core._state.selector import Where
 from ...core._tree.branch import Branch
 from .._errors import CheckpointError, UsageError
 from .._native.manifest import checksum
+from .._open.each_process import process_trees
 from .._places.protocol import Writable
 from .agree_on_call import SaveCall, together
-from .prepare import Draft
+from .per_process import copy_own_values
+from .prepare import Draft, prepare
 from .process_group import Team, board_of, failure_of
 from .shard_assignment import name_of
 
@@ -43,12 +45,17 @@ class Opening:
     def __init__(self, tree: object, target: Writable, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
-        self._flat, self._target, self._timeout = Flat.of(tree), target, timeout
+        self._flat, *self._others = process_trees(tree) or [Flat.of(tree)]
+        self._target, self._timeout = target, timeout
         self.step: int | None = None
 
-    def select(self, where: Where) -> Flat:
+    def draft(self, where: Where, metadata: object) -> Draft:
+        """A copy of a checkpoint takes along the values that each of its processes had."""
         self._flat = selected(self._flat, where, self._target)
-        return self._flat
+        draft = prepare(self._flat, metadata)
+        if self._others:
+            copy_own_values(draft, (prepare(prune(x, where), None) for x in self._others))
+        return draft
 
     @property
     def is_collective(self) -> bool:

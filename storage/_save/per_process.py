@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,23 +26,44 @@ def add_own_values(team: Team, draft: Draft, unshared: list[int]) -> None:
         tree, first, bad_values = team.hear("values")
         indices = [i for i, a, b in zip(unshared, digests, first, strict=True) if a != b]
         draft.items += [_copy(draft.items[i], i, team.rank, writes=True) for i in indices]
-        records = (
-            [] if tree == draft.tree else _changes(json.loads(tree), json.loads(draft.tree), [])
+        records = [*_changes_of(tree, draft.tree)]
+        return team.announce(
+            f"values-{team.rank}", [indices, records, draft.bad_values - bad_values]
         )
-        more_bad = max(draft.bad_values - bad_values, 0)
-        return team.announce(f"values-{team.rank}", [indices, [*records], more_bad])
     team.announce("values", [draft.tree, digests, draft.bad_values])
-    own, paths = [OwnValues({}, [])], dict[str, None]()
     for rank in range(1, team.size):
         indices, records, more_bad = team.hear(f"values-{rank}", rank)
-        own.append(OwnValues({i: len(draft.items) + n for n, i in enumerate(indices)}, [*records]))
-        copies = [_copy(draft.items[i], i, rank, writes=False) for i in indices]
-        draft.items += copies
-        draft.bad_values += more_bad
-        paths |= {path: None for x in copies for path in (x.path, *x.tied_paths)}
-        paths |= {_path_at(draft.root, positions): None for positions, _ in records}
-    if paths:
-        draft.processes = PerProcess([*paths], own)
+        copies = {i: _copy(draft.items[i], i, rank, writes=False) for i in indices}
+        _add_process(draft, copies, records, more_bad)
+    _drop_if_alike(draft)
+
+
+def copy_own_values(draft: Draft, others: Iterable[Draft]) -> None:
+    """Add the values of the other processes of a checkpoint, whose process 0 is in `draft`."""
+    bad_values = draft.bad_values
+    for rank, other in enumerate(others, 1):
+        own = (i for i, x in enumerate(other.items) if x.leaf is not draft.items[i].leaf)
+        copies = {i: replace(_copy(other.items[i], i, rank, writes=True), mine=None) for i in own}
+        records = [*_changes_of(draft.tree, other.tree)]
+        _add_process(draft, copies, records, other.bad_values - bad_values)
+    _drop_if_alike(draft)
+
+
+def _add_process(draft: Draft, copies: dict[int, Item], records: list[Any], more_bad: int) -> None:
+    """`copies` take the places of the items at their indices, and `records` those in the tree."""
+    draft.processes = draft.processes or PerProcess([], [OwnValues({}, [])])
+    places = {i: len(draft.items) + n for n, i in enumerate(copies)}
+    draft.processes.own.append(OwnValues(places, records))
+    draft.items += copies.values()
+    draft.bad_values += max(more_bad, 0)
+    paths = [path for x in copies.values() for path in (x.path, *x.tied_paths)]
+    paths += (_path_at(draft.root, positions) for positions, _ in records)
+    draft.processes.paths[:] = dict.fromkeys([*draft.processes.paths, *paths])
+
+
+def _drop_if_alike(draft: Draft) -> None:
+    if draft.processes and not draft.processes.paths:
+        draft.processes = None
 
 
 def _digest(item: Item) -> str:
@@ -57,6 +78,11 @@ def _copy(item: Item, index: int, rank: int, *, writes: bool) -> Item:
     copy.set_grid(item.entry.spec, item.entry.cell)
     copy.mine = set(range(len(item.entry.checksums))) if writes else set()
     return copy
+
+
+def _changes_of(first: str, own: str) -> Iterator[tuple[list[int], object]]:
+    if first != own:
+        yield from _changes(json.loads(first), json.loads(own), [])
 
 
 def _changes(first: Any, own: Any, positions: list[int]) -> Iterator[tuple[list[int], object]]:

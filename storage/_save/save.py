@@ -19,7 +19,6 @@ from .._process.signals import signals_deferred
 from . import shard_assignment
 from .begin import Opening, selected
 from .overwrite import export_replaces
-from .prepare import prepare
 from .receipt import Receipt, take_receipt
 from .write_checkpoint import SaveJob, write
 
@@ -60,7 +59,7 @@ def save(
         return _export(flat, place, format, overwrite, metadata, receipt)
     opening = Opening(tree, place, timeout)
     with opening.checking():
-        draft = prepare(opening.select(where), metadata)
+        draft = opening.draft(where, metadata)
     with opening.team(draft) as team:
         shard_assignment.assign(team, draft, layout)
         job = SaveJob(draft, layout, overwrite, compress, executor=executor, team=team)

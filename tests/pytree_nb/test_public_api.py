@@ -1,4 +1,4 @@
-"""What programs may rely on. A line of public_api.txt may gain an optional argument, and no more.
+"""What programs may rely on. A change to public_api.txt that breaks one goes in CHANGELOG.md.
 
 `python tests/pytree_nb/test_public_api.py` prints the present lines.
 """

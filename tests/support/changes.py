@@ -104,7 +104,7 @@ CHANGES = {
         lambda x: store_in(x).save(weights(7), 3, overwrite=True), _THREE | {3: 7}
     ),
     "prune": _of_store(
-        lambda x: store_in(x, keep_last=1).save(weights(4), tags="d"),
+        lambda x: store_in(x, keep_last=1).save(weights(4), 4, tags="d"),
         _FOUR,
         _FOUR | {"d": 4},
         {1: 1, 3: 3, 4: 4, "a": 1, "c": 3, "d": 4},

@@ -1,16 +1,14 @@
-"""Noticing that a notebook starts afresh, and saying how to get a store's earlier work back."""
+"""Saying how to get a store's earlier work back, once a save has begun a new attempt."""
 
 from __future__ import annotations
 
 import itertools
-import re
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 
 from ..._api import checkpoints
 from ...core._runtime.text import format_number, listing, plural, printable
-from ...storage._open.store_use import leave_attempts
 from ...storage._runs.protocol import StepSummary
 from ...storage._runs.refs import open_step
 from ...storage._save.receipt import Receipt
@@ -18,30 +16,6 @@ from ...storage._store import Store
 from ..words import as_path
 
 _MOST_OFFERS = 5
-_LOADS = re.compile(r"(?m)^\s*%load_ext\s+pytree_nb\b")
-
-
-class RunAll:
-    """Begins new attempts when the cell that loaded the extension runs again, as in Run All.
-
-    If IPython's configuration has loaded it, that is the first cell of the session.
-    """
-
-    def __init__(self) -> None:
-        self._first: str | None = None
-
-    def before_cell(self, info: object) -> None:
-        if self._first == _identity(info) or _LOADS.search(getattr(info, "raw_cell", "")):
-            leave_attempts()
-
-    def after_cell(self, info: object) -> None:
-        if self._first is None:
-            self._first = _identity(info)
-
-
-def _identity(info: object) -> str:
-    """A cell's id, which outlasts an edit, where the front end and IPython pass one on."""
-    return str(getattr(info, "cell_id", None) or getattr(info, "raw_cell", ""))
 
 
 def earlier_work(store: Store, receipt: Receipt, offer: Offer) -> list[str]:

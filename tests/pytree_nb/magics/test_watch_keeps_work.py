@@ -164,7 +164,7 @@ def test_a_step_that_does_not_fit_is_offered_under_another_name(nb):
     restart(nb)
     nb.run(*offered(nb.run("%pytree watch state run --keep-last 1")))
     nb.run(TRAIN)
-    assert trained_for() == [9, 1]
+    assert trained_for() == [9, 0, 1]
     nb.run(FRESH)
     assert (nb["earlier"], nb["state"]["step"]) == ({"step": 9, "history": [1, 2]}, 0)
 
@@ -185,17 +185,23 @@ def test_a_save_that_prunes_keeps_the_last_step_of_the_kernel_before(nb):
     assert not offered(nb.run(f"{line} --step 100"))
 
 
-@pytest.mark.parametrize("first", ["%load_ext pytree_nb", "import numpy as np"])
-@pytest.mark.parametrize("verb", ["save", "watch"])
-def test_run_all_with_an_unseeded_model_keeps_the_trained_state(nb, first, verb):
-    """Without a line of its own, the extension was loaded by the configuration."""
-    nb.shell.extension_manager.reload_extension("pytree_nb")
-    line, fresh = (
-        f"%pytree {verb} state run --keep-last 1",
-        "state = {'w': np.random.rand(2), 'step': 0}",
-    )
+@pytest.mark.parametrize("first", ["%load_ext pytree_nb", "import os, pytree_nb as pt", None])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "%pytree save state run --keep-last 1",
+        "%pytree save state run --keep-last 1 --background",
+        "%pytree watch state run --keep-last 1",
+        "pt.Store('run', keep_last=1).save(state)",
+    ],
+)
+def test_run_all_with_an_unseeded_model_keeps_the_trained_state(nb, first, line):
+    fresh = "state = {'w': np.random.rand(2), 'step': 0}"
+    if first is None:  # the model is made in the very first cell
+        nb.shell.history_manager.input_hist_raw[1:] = []
     for steps in (3, 1, 1):
-        for code in (first, fresh, line, *[TRAIN] * steps, line if verb == "save" else "pass"):
+        last = "pass" if "watch" in line else line
+        for code in filter(None, (first, fresh, line, *[TRAIN] * steps, last)):
             nb.run(code)
     assert trained_for() == [3, 1, 1]
 

@@ -234,7 +234,7 @@ def test_a_resumed_run_counts_from_its_checkpoint_and_hides_the_lost_attempt(sto
     monitor = pt.monitor(model, optimizer, store, every=1)
     store.restore(like=state)
     with (
-        pytest.warns(pt.PytreeWarning, match="from step 2. The later ones are hidden") as said,
+        pytest.warns(pt.PytreeWarning, match="from step 2. Those .* are hidden") as said,
         monitor,
     ):
         train(model, optimizer, 1)

@@ -152,3 +152,29 @@ def test_a_step_that_is_passed_twice_gives_each_checkpoint_its_own_metric(tmp_pa
     epoch(0.9)
     assert [row["val"] for row in job.store.log() if row["kind"] == "checkpoint"] == [0.5, 0.1, 0.9]
     assert job.store.resolve("best") == good
+
+
+def test_going_on_from_a_checkpoint_shows_the_records_that_led_to_it(tmp_path):
+    job = Job(pt.Store(tmp_path))
+    for steps in (10, 30):
+        job.store.save(job.state, job.monitored(steps))
+    own = job.store.history("weights/bias").records()
+    job.store.restore(10, like=job.state)
+    job.optimizer.param_groups[0]["lr"] = 1  # a trial that is given up
+    job.monitored(15)
+    job.store.restore(40, like=job.state)
+    assert job.monitored(10) == 50
+    assert job.store.history("weights/bias").records()[:-1] == own
+
+
+def test_a_checkpoint_by_epoch_has_the_metrics_and_the_time_of_its_monitors_step(tmp_path):
+    job = Job(pt.Store(tmp_path))
+    with job.monitor() as monitor:
+        for epoch in (1, 2):
+            job.train(10, monitor)
+            job.model.bias.data[0] = torch.nan if epoch == 2 else 0
+            job.store.save(job.state, epoch)
+            monitor.log(val=torch.nan)
+    rows = [(row["kind"], row["loss"]) for row in job.store.log() if row["step"] == 2]
+    assert rows == [("metrics", 98), ("checkpoint", 80)]
+    assert [x.step for x in pt.check(job.store) if x.kind == "nan"] == [10, 2]

@@ -164,7 +164,12 @@ def test_a_single_process_reads_the_values_of_process_0_or_of_the_one_it_names(r
 def test_a_save_by_one_process_does_not_drop_the_values_of_the_others(run, tmp_path):
     store = pt.Store(shutil.copytree(run.folder / "differing", tmp_path / "run"))
     with pytest.raises(pt.CheckpointError, match="would lose the others'"):
-        store.save(store.open(), 1, overwrite=True)
+        store.save(pt.map(np.copy, store.open()), 1, overwrite=True)
+    store.save(store.open(), 1, overwrite=True)
+    pt.save(store, tmp_path / "copy.h5", where="own")
+    for copy in (store, tmp_path / "copy.h5"):
+        own = pt.restore(copy, where=["own/large", "own/seen"], process=1)["own"]
+        assert_same(own, {name: own_state(1)[name] for name in ("large", "seen")})
     next(tmp_path.glob("run/step-*/_pytree_process/1/*/c.0")).unlink()
     with pytest.raises(pt.CorruptCheckpointError, match="own/large"):
         pt.verify(store)
