@@ -108,3 +108,8 @@ class Checkpoint(PathMapping):
     def __repr__(self) -> str:
         step = "" if self.step is None else f", step {self.step}"
         return f"<Checkpoint {self._contents.place}: {self.format}{step}, {len(self):,} leaves>"
+
+
+def contents_of(tree: object) -> Contents | None:
+    """What was read on opening `tree`, if it is a checkpoint."""
+    return tree._contents if isinstance(tree, Checkpoint) else None
