@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import math
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 MOST_CHARACTERS = 160
+_MOST_CANDIDATES = 5_000  # a hint is not worth a long wait
 _NUMBERS = re.compile(r"([0-9]+)")
 
 
@@ -27,6 +30,19 @@ def listing(items: Sequence[str], limit: int = 10) -> str:
     """Paths joined by commas. Those beyond the first `limit` are only counted."""
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(item or "(root)" for item in items[:limit]) + more
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The name in `known` that `word` is most likely a misspelling of, if any is close."""
+    names = {name[:200].lower(): name for name in itertools.islice(known, _MOST_CANDIDATES)}
+    found = difflib.get_close_matches(word[:200].lower(), names, n=1)
+    return names[found[0]] if found else None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question to append to an error, such as " Did you mean kernel?", or no text."""
+    name = nearest(word, known)
+    return "" if name is None else f" Did you mean {printable(name)}?"
 
 
 class _Brief(reprlib.Repr):
