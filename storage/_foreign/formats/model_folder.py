@@ -10,7 +10,7 @@ from dataclasses import replace
 from ....core._runtime.text import listing, natural_key, printable
 from ....core._warnings import warn
 from ..._errors import Refusal
-from ..._formats import has_weak_suffix, read_suffixes
+from ..._formats import read_suffixes
 from ..._places.protocol import Readable
 from ..base import Foreign
 from ..detect import open_file
@@ -25,6 +25,7 @@ USUAL_NAMES = (
 )
 _SHARED_SUFFIX = ".ckpt"  # several tools use it, for files and for folders
 _ALONE = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any such name
+_BY_PRODUCTS = (".gguf", ".onnx", ".npy", ".eqx")  # conversions and data that lie beside a model
 _TOGETHER = 2  # seconds within which files count as written or copied at once
 _TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _STEP = re.compile(r"checkpoint-[0-9]+")
@@ -42,10 +43,16 @@ def models_in(names: list[str]) -> dict[str, list[str]]:
     return models
 
 
+def is_model_file(name: str) -> bool:
+    """Whether a file of this name may be a model itself, and not a by-product of one."""
+    name = name.lower()
+    return name.endswith((*read_suffixes(), _SHARED_SUFFIX)) and not name.endswith(_BY_PRODUCTS)
+
+
 def _chosen(folder: Readable) -> str | None:
     """The name of the one model that the folder stands for."""
     everything = models_in(names := visible_names(folder))
-    models = [name for name in everything if not has_weak_suffix(name)]
+    models = list(filter(is_model_file, everything))
     usual = [name for name in USUAL_NAMES if name in models]
     if usual and (len(usual) == len(models) or "config.json" in names):
         return usual[0]
@@ -63,7 +70,7 @@ def read(folder: Readable) -> Foreign:
         raise Refusal("changed while it was being opened. Open it again.")
     file, opened = _open(folder, name, models[name])
     used = [file] if file == name else models[name]
-    others = [x for whole, xs in models.items() for x in xs if not has_weak_suffix(whole)]
+    others = [x for whole, xs in models.items() for x in xs if is_model_file(whole)]
     steps = sorted(filter(_STEP.fullmatch, names), key=natural_key)
     _warn_of_newer(folder, file, used, [x for x in others if x not in used] + steps[-1:])
     return replace(opened, file=file, parts=(*map(folder.follow, used), *opened.parts))
