@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._arrays.dispatch import reader, small_values, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
-from .._arrays.lazy import LazyArray, Reader, is_deferred, is_lazy, is_remote
+from .._arrays.lazy import Derived, LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
 from .._runtime.gc_pause import collector_paused
 from .._runtime.progress import progress
@@ -57,10 +57,11 @@ class Reduction(Generic[Part, Result]):
     small: Callable[..., Result | None] | None = None
 
 
-class _Held(LazyArray):
+class _Held(Derived):
     """A deferred array, held while it is in use so that it is computed once."""
 
     def __init__(self, leaf: LazyArray) -> None:
+        super().__init__([leaf])
         self._read = leaf._reader()
         self._described = leaf._spec
 

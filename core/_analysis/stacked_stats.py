@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays.dispatch import spec_of, to_numpy
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Shape
-from .._arrays.lazy import is_deferred, is_lazy
+from .._arrays.lazy import has_values, is_deferred, is_lazy
 from .._arrays.spec import Array, DType, Spec
 from .stats import Histogram, LeafStats, recorded_stats, stats
 
@@ -39,7 +39,11 @@ def _of_stats(found: LeafStats) -> Figures:
 
 
 def figures_of(arrays: Mapping[int, object]) -> dict[int, Figures]:
-    """The figures of those that are arrays of numbers, under the same keys."""
+    """The figures of those that are arrays of numbers, under the same keys.
+
+    An array with no values has figures only if they were recorded.
+    """
+    arrays = {i: x for i, x in arrays.items() if has_values(x) or recorded_stats(x)}
     found = _in_stacks(arrays) if len(arrays) >= _MANY else {}
     rest = [i for i in arrays if i not in found]
     for place, leaf in stats([arrays[i] for i in rest]).items():

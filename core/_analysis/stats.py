@@ -12,7 +12,7 @@ from typing import Any
 from .._arrays.dispatch import spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Shape
-from .._arrays.lazy import LazyArray, StatsCache, has_values, is_deferred, is_lazy, is_remote
+from .._arrays.lazy import LazyArray, StatsCache, has_values, is_deferred, is_lazy
 from .._arrays.spec import Array, Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
@@ -197,8 +197,8 @@ def unmeasured(leaves: Iterable[object]) -> list[LazyArray]:
 
 def download_for_stats(leaves: Iterable[object]) -> int:
     """The bytes that `stats` would download."""
-    remote = unmeasured(filter(is_remote, leaves))
-    return sum((leaf._packing or leaf).nbytes for leaf in remote)
+    remote = {id(leaf): leaf for leaf in leaves if is_lazy(leaf) and leaf._remote}
+    return sum(x._download for x in remote.values() if x._deferred or _known((x,)) is None)
 
 
 def _measured(

@@ -102,6 +102,11 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return None
 
     @property
+    def _download(self) -> int:
+        """About how many bytes are downloaded to read all of it."""
+        return (self._packing or self).nbytes if self._remote else 0
+
+    @property
     def _deferred(self) -> bool:
         """Whether even its shape and dtype cost a computation of the whole array."""
         return False
@@ -179,6 +184,26 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
 
 
+class Derived(LazyArray, ABC):
+    """An array that is made from others, which may be live, saved or derived.
+
+    What holds of it is worked out here from what holds of its inputs, and by no subclass.
+
+    Args:
+        main: Which input has its path in the tree that the result is modelled on.
+    """
+
+    def __init__(self, inputs: Sequence[object], main: int = 0) -> None:
+        self._inputs = inputs
+        self._remote = any(map(is_remote, inputs))
+        self._has_values = all(map(has_values, inputs))
+        self._loose_keys = has_loose_keys(inputs[main])
+
+    @property
+    def _download(self) -> int:
+        return sum(map(download_of, self._inputs))
+
+
 def is_lazy(leaf: object) -> TypeGuard[LazyArray]:
     return LazyArray in type(leaf).__mro__
 
@@ -193,6 +218,14 @@ def has_values(leaf: object) -> bool:
 
 def is_remote(leaf: object) -> bool:
     return is_lazy(leaf) and leaf._remote
+
+
+def download_of(leaf: object) -> int:
+    return leaf._download if is_lazy(leaf) else 0
+
+
+def has_loose_keys(leaf: object) -> bool:
+    return is_lazy(leaf) and leaf._loose_keys
 
 
 def packing_of(leaf: object) -> Packing | None:

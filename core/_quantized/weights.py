@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._arrays.dispatch import is_array, spec_of, tie_key
-from .._arrays.lazy import Packing, is_deferred, is_lazy, packing_of
+from .._arrays.lazy import Packing, is_deferred, packing_of
 from .._arrays.spec import Spec
 from .._state.transform import Transform, Transformed
 
@@ -43,7 +43,6 @@ class Decoded(Transformed):
     def __init__(self, stored_type: str, transform: Transform, inputs: Sequence[object]) -> None:
         super().__init__(transform, inputs)
         self._stored_type = stored_type
-        self._loose_keys = is_lazy(inputs[0]) and inputs[0]._loose_keys
 
     @property
     def _packing(self) -> Packing:

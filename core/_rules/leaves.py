@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from .._arrays import dispatch as arrays
-from .._arrays.lazy import Packing, packing_of
+from .._arrays.lazy import Packing, is_lazy, packing_of
 from .._arrays.spec import Spec
 from .._runtime.text import format_shape
 from .._state.computed_array import Computed
@@ -40,6 +40,13 @@ class Rearranged(Transformed):
             return None
         whole = sum(spec.size for spec in self._specs)
         return Packing(found[0].name, sum(x.nbytes for x in found) * self.size // max(whole, 1))
+
+    @property
+    def _recorded_stats(self) -> object:
+        """Those of its one input, if it has all the same values in another order."""
+        first, *others = self._inputs
+        is_whole = not others and self.size == self._specs[0].size
+        return first._recorded_stats if is_whole and is_lazy(first) else None
 
 
 class Maker:

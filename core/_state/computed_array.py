@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import dispatch as arrays
-from .._arrays.lazy import LazyArray, Reader, is_lazy
+from .._arrays.lazy import Derived, Reader, download_of
 from .._arrays.narrow_sums import call_summing_widely
 from .._arrays.spec import Spec
 from .._runtime.text import quoted_path
@@ -41,18 +41,18 @@ def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> o
         raise
 
 
-class Computed(LazyArray):
+class Computed(Derived):
     """The result of a function of lazy arrays. It is computed anew for each reader.
 
     Its inputs may be computed too, in a chain of any length, so nothing here recurses.
     """
 
     def __init__(self, fn: Callable[..., object], inputs: Sequence[object], path: str) -> None:
-        self._fn, self._inputs, self._path = fn, inputs, path
+        super().__init__(inputs)
+        self._fn, self._path = fn, path
         self._depth: int = 1 + max((x._depth for x in self._computed_inputs()), default=0)
         self._known: Spec | None = None
         self._held: Reader | None = None
-        self._loose_keys = is_lazy(inputs[0]) and inputs[0]._loose_keys
 
     def _computed_inputs(self) -> list[Computed]:
         return [x for x in self._inputs if type(x) is Computed]
@@ -105,6 +105,11 @@ class Computed(LazyArray):
             spec = spec._replace(library=first.library, traits=kept)
         self._known = spec
         return result
+
+    @property
+    def _download(self) -> int:
+        inputs = (x for step in self._steps() for x in step._inputs)
+        return sum(download_of(x) for x in inputs if type(x) is not Computed)
 
     @property
     def _deferred(self) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Box, part_in
-from .._arrays.lazy import LazyArray, Reader, is_deferred
+from .._arrays.lazy import Derived, LazyArray, Reader, is_deferred
 from .._arrays.memory import as_bytes
 from .._arrays.spec import Array, Spec
 from .flat import Flat
@@ -78,16 +78,21 @@ class Spill:
         return (file, start) if leaf.nbytes else None
 
 
-class Spilled(LazyArray):
+class Spilled(Derived):
     """A lazy array that is read or computed once: now if its shape needs that, else when used."""
 
     def __init__(self, leaf: LazyArray, spill: Spill) -> None:
-        self._leaf, self._spill, self._loose_keys = leaf, spill, leaf._loose_keys
+        super().__init__([leaf])
+        self._leaf, self._spill = leaf, spill
         self._place = spill.append(leaf) if is_deferred(leaf) else None
 
     @property
     def _spec(self) -> Spec:
         return self._leaf._spec
+
+    @property
+    def _download(self) -> int:
+        return 0 if self._place else super()._download
 
     def _reader(self) -> Reader:
         with self._spill.lock:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Shape
-from .._arrays.lazy import LazyArray, Reader, is_lazy, is_remote
+from .._arrays.lazy import Derived, Reader
 from .._arrays.spec import Spec
 
 
@@ -27,15 +27,14 @@ class Transform(Protocol):
         """A reader of the result that reads only as much of the inputs as a box needs."""
 
 
-class Transformed(LazyArray):
-    """The result of a transform. Its inputs may be live, saved or transformed arrays."""
+class Transformed(Derived):
+    """The result of a transform."""
 
-    def __init__(self, transform: Transform, inputs: Sequence[object]) -> None:
-        self._transform, self._inputs = transform, inputs
+    def __init__(self, transform: Transform, inputs: Sequence[object], main: int = 0) -> None:
+        super().__init__(inputs, main)
+        self._transform = transform
         self._specs = [arrays.spec_of(leaf) for leaf in inputs]
         self._result = transform.spec(self._specs)
-        self._loose_keys = all(is_lazy(leaf) and leaf._loose_keys for leaf in inputs)
-        self._remote = any(map(is_remote, inputs))
 
     @property
     def _spec(self) -> Spec:
@@ -44,6 +43,12 @@ class Transformed(LazyArray):
     @property
     def _cell(self) -> Shape | None:
         return self._transform.cell([arrays.cell_of(leaf) for leaf in self._inputs])
+
+    @property
+    def _download(self) -> int:
+        """A part that is cut from a larger array costs only its share."""
+        largest = max(1, self.size, *(spec.size for spec in self._specs))
+        return super()._download * self.size // largest
 
     def _reader(self) -> Reader:
         return self._transform.reader(self._specs, [arrays.reader(x) for x in self._inputs])

@@ -23,7 +23,7 @@ from ..core._runtime.text import printable, shorten
 from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
 from ..core._state.model_ties import state_dict_ties
-from ..core._tree.branch import Branch, BranchSource
+from ..core._tree.branch import Branch
 from ..storage._open.checkpoint import Checkpoint
 
 _BRIEF = reprlib.Repr()
@@ -97,7 +97,7 @@ class WeakLeaves:
         kind: The name of the tree's class.
         empty: For the path of each empty node, a value that is equal for equal ones.
         schemes: For each path that holds quantized codes, the name of their scheme.
-        remote: Whether it is a checkpoint whose arrays must be downloaded.
+        remote: Whether some of its arrays must be downloaded.
         checkpoint: The tree, if it is an open checkpoint, which keeps no array alive.
         has_objects: Whether some leaves belong to an object, of which a map gives the state dict.
     """
@@ -111,7 +111,7 @@ class WeakLeaves:
         self.empty = {path: value_key(node) for path, node in flat.empty.items()}
         found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True)))
         self.schemes = {path: found.parts[path].weight.scheme for path in found.codes}
-        self.remote = isinstance(tree, BranchSource) and any(map(is_remote, flat.leaves))
+        self.remote = any(map(is_remote, flat.leaves))
         self.checkpoint = tree if isinstance(tree, Checkpoint) else None
         self.outline = outline(flat)
         self._held: dict[int, object] = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...core._arrays.grid import Box, Shape, box_shape
-from ...core._arrays.lazy import LazyArray, Reader
+from ...core._arrays.lazy import LazyArray, Reader, StatsCache
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.text import printable, quoted_path
 from ...core._state.leaving_out import advised
@@ -40,16 +40,28 @@ class Foreign:
 
 
 class ForeignArray(LazyArray):
-    """An array in another tool's file. It learns its path once the whole tree is known."""
+    """An array in another tool's file.
 
-    def __init__(self, shown: str, spec: Spec, cell: Shape | None = None) -> None:
+    Args:
+        place: That file, or the folder that holds its files.
+    """
+
+    _path = ""
+
+    def __init__(self, place: Readable, spec: Spec, cell: Shape | None = None) -> None:
         if not all(type(n) is int and n >= 0 for n in spec.shape):
             raise Damage("an array's shape is malformed")
         if spec.dtype.hasobject or spec.dtype.subdtype or not spec.dtype.itemsize:
             raise Damage("an array's dtype is malformed")
         if spec.size == 0 or len(spec.shape) > 32:
             np.empty((0, *spec.shape[1:]) if spec.size else spec.shape, spec.dtype)  # may refuse
-        self._shown, self._described, self._stored_cell, self._path = shown, spec, cell, ""
+        self._place, self._described, self._stored_cell = place, spec, cell
+        self._remote = place.needs_download()
+
+    def _join(self, tree: Foreign, path: str, cache: StatsCache | None) -> None:
+        """Take on what is known only once its whole tree has been read."""
+        self._path, self._loose_keys = path, tree.loose_keys
+        self._stats_slot = cache and (cache, path)
 
     @property
     def _spec(self) -> Spec:
@@ -64,13 +76,14 @@ class ForeignArray(LazyArray):
         """A reader of boxes that are not empty. It may raise anything."""
 
     def _reader(self) -> Reader:
-        with blaming(self._shown, self._path):
+        shown = str(self._place)
+        with blaming(shown, self._path):
             fetch = self._open()
 
         def read(box: Box) -> Array:
             if 0 in box_shape(box):
                 return np.empty(box_shape(box), self.dtype)
-            with blaming(self._shown, self._path):
+            with blaming(shown, self._path):
                 return fetch(box)
 
         return read
@@ -79,8 +92,8 @@ class ForeignArray(LazyArray):
 class Unreadable(ForeignArray):
     """A placeholder for an entry that we do not read, so that the others can still be read."""
 
-    def __init__(self, shown: str, reason: str, *, damage: bool = False) -> None:
-        super().__init__(shown, Spec((), np.dtype("V1")))
+    def __init__(self, place: Readable, reason: str, *, damage: bool = False) -> None:
+        super().__init__(place, Spec((), np.dtype("V1")))
         self._reason, self._damage = printable(reason[:300]), damage
         self._others: list[str] = []  # the paths of all such entries in its tree
         self._all: list[str] = []  # and of all its leaves
@@ -91,7 +104,7 @@ class Unreadable(ForeignArray):
     def _refuse(self, box: Box) -> Array:
         if self._damage:
             raise Damage(self._reason)
-        what = f"Cannot read {quoted_path(self._path)} of {self._shown}: {self._reason}."
+        what = f"Cannot read {quoted_path(self._path)} of {self._place}: {self._reason}."
         raise advised(CheckpointError(what), self._others, self._all, verb="read the rest")
 
     def __repr__(self) -> str:

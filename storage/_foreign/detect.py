@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from ...core._arrays.lazy import is_lazy
 from ...core._runtime.text import listing
-from ...core._state.flat import Flat
 from .._errors import Refusal
 from .._formats import Format, formats, we_read
 from .._places.file_range import FileRange
@@ -23,7 +21,7 @@ def open_file(file: FileRange, name: str, *, in_folder: bool) -> Foreign:
             module: FileFormat = module_of(row)
             if module.fits(candidate):
                 _require_reach(row, file.place)
-                return _marked(module.read(candidate), file.place)
+                return module.read(candidate)
         raise Refusal(f"seems to be {_what_it_is(candidate)} {we_read()}")
 
 
@@ -43,17 +41,7 @@ def open_folder(folder: Readable) -> Foreign | None:
         return None
     _require_reach(row, folder)
     module: FolderFormat = module_of(row)
-    return _marked(module.read(folder), folder)
-
-
-def _marked(opened: Foreign, place: Readable) -> Foreign:
-    """Tell the arrays whether reading downloads them. Those of a folder's files know already."""
-    if not place.is_local:
-        leaves = [x for x in Flat(opened.tree).leaves if is_lazy(x) and "_remote" not in vars(x)]
-        remote = bool(leaves) and place.needs_download()
-        for leaf in leaves:
-            leaf._remote = remote
-    return opened
+    return module.read(folder)
 
 
 def _require_reach(row: Format, place: Readable) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import re
+from collections.abc import Callable
 
+from ...core._arrays.lazy import StatsCache
 from ...core._runtime.text import listing, natural_key, printable
 from ...core._state.flat import Flat
 from .._errors import UnknownFolderError
@@ -20,16 +22,20 @@ from .formats.model_folder import USUAL_NAMES, models_in
 from .formats.shard_index import INDEX
 from .refusals import blaming
 
+CacheOf = Callable[[Readable, tuple[Readable, ...]], StatsCache]
+"""Makes the cache for the statistics of a checkpoint, given its place and its `parts`."""
 
-def open_foreign(place: Readable) -> Foreign:
+
+def open_foreign(place: Readable, cache_of: CacheOf | None = None) -> Foreign:
     """Open an existing file or folder by its content. Where the format allows, no array is read."""
     with blaming(str(place)):
         opened = _open(place)
+        cache = cache_of(place, opened.parts) if cache_of else None
         flat = Flat(opened.tree)
         unreadable = [path for path, leaf in flat.by_path.items() if type(leaf) is Unreadable]
         for path, leaf in reversed(flat.by_path.items()):  # so that a tie keeps its first path
             if isinstance(leaf, ForeignArray):
-                leaf._path, leaf._loose_keys = path, opened.loose_keys
+                leaf._join(opened, path, cache)
             if type(leaf) is Unreadable:
                 leaf._others, leaf._all = unreadable, flat.paths
     return opened

@@ -11,6 +11,7 @@ from ...core._arrays.lazy import Reader
 from ...core._arrays.memory import as_opaque
 from ...core._arrays.spec import Array, Spec
 from .._errors import Damage
+from .._places.protocol import Readable
 from .base import ForeignArray
 from .byte_runs import Bytes, Fetch
 
@@ -25,9 +26,14 @@ class Strided(ForeignArray):
     """A lazy array over a run of bytes. `offset` and `strides` count bytes; C order by default."""
 
     def __init__(
-        self, shown: str, spec: Spec, data: Bytes, offset: int = 0, strides: Shape | None = None
+        self,
+        place: Readable,
+        spec: Spec,
+        data: Bytes,
+        offset: int = 0,
+        strides: Shape | None = None,
     ) -> None:
-        super().__init__(shown, spec)
+        super().__init__(place, spec)
         self._data, self._offset = data, offset
         self._strides = strides or c_strides(spec.shape, spec.dtype.itemsize)
         if spec.size and (end := offset + self._span(spec.shape)) > data.size:

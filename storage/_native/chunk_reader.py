@@ -8,11 +8,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, suppress
 
 from ...core._arrays.grid import Box
+from ...core._arrays.lazy import StatsCache
 from ...core._arrays.spec import Array
 from .._errors import CorruptCheckpointError, Damage, replaced
+from .._look_again import SWAP_TRIES, look_again
 from .._places.protocol import Readable
+from .._places.schemes import is_on_web
 from .layouts import manifest_at
-from .manifest import Entry, checksum, parse_about, parse_base, parsing
+from .manifest import Entry, Manifest, checksum, parse_about, parse_base, parsing
 from .protocol import ChunkFinder, ChunkSource, Layout
 
 _SIGNS_OF_DAMAGE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.ENAMETOOLONG)
@@ -30,32 +33,45 @@ def reason_of(error: Damage | OSError) -> str:
 
 
 class Origin:
-    """The checkpoint that a manifest came from. It holds no file open, and can be pickled."""
+    """The checkpoint that a manifest came from. It holds no file open, and can be pickled.
 
-    def __init__(self, place: Readable, layout: Layout, identity: str, base: str) -> None:
-        self.place, self.layout, self._identity, self.base = place, layout, identity, base
-        self.stamp: Hashable = None
+    Attributes:
+        stamp: That of the manifest's file, when it was last read.
+        cache: For the statistics that the manifest lacks.
+        remote: Whether reading its arrays downloads them. A bucket of ours does not count.
+    """
+
+    def __init__(
+        self,
+        place: Readable,
+        layout: Layout,
+        manifest: Manifest,
+        stamp: Hashable,
+        cache: StatsCache | None,
+    ) -> None:
+        self.place, self.layout, self.stamp, self.cache = place, layout, stamp, cache
+        self._identity, self.base = manifest.about.id, manifest.base
+        self.remote = is_on_web(place.path) and place.needs_download()
         self.first_finder = 0
 
     def confirm(self) -> Readable:
         """Where it is now. Raises if it has been replaced or deleted."""
-        for _ in range(3):  # a swap by two renames may pass between any two calls
-            place = self.place.readable()
-            try:
-                if (kind := place.kind()) is None:
-                    continue
-                stamp = place.stamp(self.layout.manifest_key)
-                text = manifest_at(place, kind)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except CorruptCheckpointError:  # the chunks' checksums still decide
-                return place
-            with parsing(place):
-                if text is None or parse_about(text, place).id != self._identity:
-                    break
-                self.stamp, self.base = stamp, parse_base(text)
+        return look_again(self._find, SWAP_TRIES)
+
+    def _find(self) -> Readable:
+        place, text = self.place.readable(), None
+        try:
+            if kind := place.kind():
+                stamp, text = place.stamp(self.layout.manifest_key), manifest_at(place, kind)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except CorruptCheckpointError:  # the chunks' checksums still decide
             return place
-        raise replaced(self.place)
+        with parsing(place):
+            if text is None or parse_about(text, place).id != self._identity:
+                raise replaced(self.place)
+            self.stamp, self.base = stamp, parse_base(text)
+        return place
 
     def current(self) -> Readable:
         """As `confirm`, but the manifest is read only if its file looks different."""

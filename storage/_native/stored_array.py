@@ -33,7 +33,8 @@ class StoredArray(LazyArray):
     """An array on disk. Index it to read a part, or pass it to NumPy to read it all."""
 
     def __init__(self, origin: Origin, entry: Entry) -> None:
-        self._origin, self._entry = origin, entry
+        self._origin, self._entry, self._remote = origin, entry, origin.remote
+        self._stats_slot = origin.cache and (origin.cache, entry.name)
 
     @property
     def _spec(self) -> Spec:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ...core._json.decode import Decoder
 from ...core._runtime.gc_pause import collector_paused
 from ...core._tree.branch import expand
-from .._errors import CorruptCheckpointError, MissingError, explained
+from .._errors import CorruptCheckpointError, MissingError, ReplacedError, explained, replaced
+from .._look_again import SWAP_TRIES, look_again
 from .._native.chunk_reader import Origin
 from .._native.layouts import layout_of, manifest_at
 from .._native.manifest import Manifest, parse, parsing
 from .._native.protocol import Layout
 from .._native.stored_array import StoredArray
 from .._places.protocol import PlaceKind, Readable
-from .._places.schemes import is_on_web
 from .own_values import ProcessTrees
+
+if TYPE_CHECKING:
+    from .._foreign.opening import CacheOf
 
 
 @dataclass(frozen=True)
@@ -49,29 +53,35 @@ class Contents:
     processes: ProcessTrees | None = None
 
 
-def read_contents(target: Readable, *, foreign: bool = True) -> Contents:
+def read_contents(
+    target: Readable, *, foreign: bool = True, cache_of: CacheOf | None = None
+) -> Contents:
     """Open what is at `target`. Without `foreign`, anything but a checkpoint of ours is damage."""
     with explained("open", target):
-        for _ in range(3):  # a swap by two renames may pass between any two calls
-            place = target.readable()
-            try:
-                if (kind := place.kind()) is None:
-                    continue
-                stamp = _stamp(place, kind)
-                text = manifest_at(place, kind)
-            except MissingError:  # the place has said why
-                raise
-            except FileNotFoundError:
-                continue
-            if text is not None:
-                return _own(target, layout_of(kind), text, stamp)
-            if place.path == target.path and _is_steady(place, kind, stamp):
-                if not foreign:
-                    raise CorruptCheckpointError(
-                        f"{target} has lost its manifest, or never had one."
-                    )
-                return _foreign(target)
-    raise MissingError(f"There is no checkpoint at {target}.")
+        try:
+            kind, text, stamp = look_again(lambda: _find_manifest(target), SWAP_TRIES)
+        except ReplacedError:
+            raise MissingError(f"There is no checkpoint at {target}.") from None
+        if text is not None:
+            return _own(target, layout_of(kind), text, stamp, cache_of)
+        if not foreign:
+            raise CorruptCheckpointError(f"{target} has lost its manifest, or never had one.")
+        return _foreign(target, cache_of)
+
+
+def _find_manifest(target: Readable) -> tuple[PlaceKind, str | None, Hashable]:
+    """What `target` is, its manifest if it is ours, and that file's stamp."""
+    place = target.readable()
+    try:
+        if kind := place.kind():
+            stamp, text = _stamp(place, kind), manifest_at(place, kind)
+            if text is not None or (place.path == target.path and _is_steady(place, kind, stamp)):
+                return kind, text, stamp
+    except MissingError:  # the place has said why
+        raise
+    except FileNotFoundError:
+        pass
+    raise replaced(target)
 
 
 def _is_steady(place: Readable, kind: PlaceKind, stamp: Hashable) -> bool:
@@ -81,10 +91,8 @@ def _is_steady(place: Readable, kind: PlaceKind, stamp: Hashable) -> bool:
     """
     if _stamp(place, kind) != stamp or not place.kind():
         return False
-    try:  # where there are no stamps, only a second look can tell
-        return place.is_local or manifest_at(place, kind) is None
-    except FileNotFoundError:
-        return False
+    # Where there are no stamps, only a second look can tell.
+    return place.is_local or manifest_at(place, kind) is None
 
 
 def _stamp(place: Readable, kind: PlaceKind) -> Hashable:
@@ -95,16 +103,14 @@ def _stamp(place: Readable, kind: PlaceKind) -> Hashable:
 
 
 @collector_paused()
-def _own(place: Readable, layout: Layout, text: str, stamp: Hashable) -> Contents:
+def _own(
+    place: Readable, layout: Layout, text: str, stamp: Hashable, cache_of: CacheOf | None
+) -> Contents:
     with parsing(place):
         manifest = parse(text, place)
         layout.validate(manifest)
-    origin = Origin(place, layout, manifest.about.id, manifest.base)
-    origin.stamp = stamp
+    origin = Origin(place, layout, manifest, stamp, cache_of(place, ()) if cache_of else None)
     arrays = {i: StoredArray(origin, entry) for i, entry in enumerate(manifest.entries)}
-    if is_on_web(place.path) and place.needs_download():
-        for array in arrays.values():
-            array._remote = True
 
     def decode(importing: bool) -> object:
         with parsing(place):
@@ -137,10 +143,10 @@ def _own(place: Readable, layout: Layout, text: str, stamp: Hashable) -> Content
     )
 
 
-def _foreign(place: Readable) -> Contents:
+def _foreign(place: Readable, cache_of: CacheOf | None) -> Contents:
     from .._foreign.opening import open_foreign
 
-    found = open_foreign(place)
+    found = open_foreign(place, cache_of)
     return Contents(
         place,
         found.format,

@@ -18,7 +18,7 @@ from ...core._warnings import warn
 from .._native.manifest import checksum
 from .._places.protocol import Readable
 
-_EDITION = "1"
+_EDITION = "2"
 """To be changed with the records, or with any value that a format's reader gives."""
 
 

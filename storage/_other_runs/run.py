@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...core._analysis.diff import diff
-from ...core._arrays.lazy import is_lazy
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import printable
-from ...core._state.flat import Flat
 from .._errors import CheckpointError, MissingError, explained
 from .._foreign.detect import folder_format
 from .._open.checkpoint import Checkpoint
@@ -117,7 +115,7 @@ class OtherRun(Run):
 
     def contents(self, step: int) -> Contents:
         found = self._step(step)
-        contents = _with_cache(read_contents(found.place))
+        contents = read_contents(found.place, cache_of=_cache_of)
         with explained("read", self):
             for rival in found.rivals:
                 _require_same(step, contents, rival)
@@ -128,7 +126,7 @@ class OtherRun(Run):
     def final_model(self) -> Contents | None:
         if self._folder is None or folder_format(self._folder) is None:
             return None
-        return _with_cache(read_contents(self._folder))
+        return read_contents(self._folder, cache_of=_cache_of)
 
 
 def _require_same(step: int, contents: Contents, rival: Readable) -> None:
@@ -144,20 +142,14 @@ def _require_same(step: int, contents: Contents, rival: Readable) -> None:
         )
 
 
-def _with_cache(contents: Contents) -> Contents:
-    """The same, with a cache for the statistics of its arrays.
+def _cache_of(place: Readable, parts: tuple[Readable, ...]) -> Cache:
+    """The cache for the statistics of a checkpoint that has just been opened.
 
     Its files are looked at after they were opened. If one changes in between, reading it fails, so
     no figure of the older state is kept under the newer.
     """
-    place = contents.place
-    with explained("read", place):
-        if place.version():
-            files = [place, *contents.parts]
-        else:  # a model's folder may hold much else
-            files = [*contents.parts] or [place.child(key) for key, _ in place.walk()]
-        cache = Cache((place, "statistics"), files)
-    for path, leaf in Flat(contents.decode(False)).by_path.items():
-        if is_lazy(leaf) and leaf._stats_slot is None:
-            leaf._stats_slot = cache, path
-    return contents
+    if place.version():
+        files = [place, *parts]
+    else:  # a model's folder may hold much else
+        files = [*parts] or [place.child(key) for key, _ in place.walk()]
+    return Cache((place, "statistics"), files)

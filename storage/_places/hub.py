@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Self
 from urllib.parse import quote, unquote
 
@@ -93,6 +94,10 @@ class HubPlace(Readable):
         return self.repository.commit
 
     def needs_download(self) -> bool:
+        return self._is_uncached
+
+    @cached_property
+    def _is_uncached(self) -> bool:
         if self.version():
             return self.repository.cached(self.key) is None
         return not all(self.repository.cached(self.at(key)) for key, _ in self.walk())

@@ -109,7 +109,7 @@ class _Parser:
         length = self._length()
         body = self._source.part(self._stream.tell() + 1, length)
         end, code = self._stream.tell() + 1 + length, self._stream.read(1)[0]
-        leaf: object = Unreadable(body.shown, f"Flax has no msgpack extension {code}")
+        leaf: object = Unreadable(body.place, f"Flax has no msgpack extension {code}")
         if code == _COMPLEX:
             leaf = complex(*self.value(depth + 1))
         elif code == _TUPLE and self._tuples:
@@ -130,8 +130,8 @@ class _Parser:
             timed = name.startswith(("datetime64", "timedelta64"))
             spec = Spec(shape, np.dtype(name) if timed else dtype_from_json(name))
         except TypeError:
-            return Unreadable(data.shown, f"its dtype {name!r} is unknown")
-        array = Strided(data.shown, spec, Plain(data))
+            return Unreadable(data.place, f"its dtype {name!r} is unknown")
+        array = Strided(data.place, spec, Plain(data))
         if spec.nbytes != data.size:
             raise Damage("an array's shape does not fit its size")
         return array
@@ -140,7 +140,7 @@ class _Parser:
         shape = tuple(node["shape"][str(i)] for i in range(len(node["shape"])))
         pieces = [node["chunks"][str(i)] for i in range(len(node["chunks"]))]
         data = Joined(tuple(piece._data.source for piece in pieces))
-        array = Strided(self._source.shown, Spec(shape, pieces[0].dtype), data)
+        array = Strided(self._source.place, Spec(shape, pieces[0].dtype), data)
         if array.nbytes != data.size:
             raise Damage("an array's shape does not fit its size")
         return array

@@ -14,6 +14,7 @@ from ....core._arrays.lazy import Packing, Reader
 from ....core._arrays.spec import Array, Spec
 from ..._errors import Damage
 from ..._places.file_range import FileRange
+from ..._places.protocol import Readable
 from ..base import ForeignArray, Unreadable
 from ..byte_runs import Plain
 from ..refusals import need
@@ -61,8 +62,8 @@ def _can_decode(kind: _BlockType) -> bool:
 class _Packed(ForeignArray):
     """The float32 values of a tensor. `stored` has its bytes, with a row for each of its rows."""
 
-    def __init__(self, shown: str, shape: Shape, kind: _BlockType, stored: Strided) -> None:
-        super().__init__(shown, Spec(shape, np.dtype(np.float32)))
+    def __init__(self, place: Readable, shape: Shape, kind: _BlockType, stored: Strided) -> None:
+        super().__init__(place, Spec(shape, np.dtype(np.float32)))
         self._kind, self._stored = kind, stored
 
     @property
@@ -90,12 +91,12 @@ def array_of(file: FileRange, name: str, entry: TensorEntry) -> ForeignArray:
         stored_as = gguf.GGMLQuantizationType(entry.type_code)
     except ValueError:
         reason = f"its GGUF type has the number {entry.type_code}, which the installed gguf lacks"
-        return Unreadable(file.shown, reason)
+        return Unreadable(file.place, reason)
     if stored_as.name in _UNPACKED:
         return _run_at(file, entry.start, Spec(entry.shape, np.dtype(_UNPACKED[stored_as.name])))
     kind = _BlockType(stored_as.name, entry.type_code, *gguf.GGML_QUANT_SIZES[stored_as])
     if not _can_decode(kind):
-        return Unreadable(file.shown, f"the installed gguf does not decode its type, {kind.name}")
+        return Unreadable(file.place, f"the installed gguf does not decode its type, {kind.name}")
     *rows, columns = entry.shape or (1,)
     if columns % kind.values:
         raise Damage(
@@ -103,10 +104,10 @@ def array_of(file: FileRange, name: str, entry: TensorEntry) -> ForeignArray:
             f"which are no whole blocks of {kind.values} as {kind.name} needs"
         )
     spec = Spec((*rows, columns // kind.values * kind.nbytes), np.dtype(np.uint8))
-    return _Packed(file.shown, entry.shape, kind, _run_at(file, entry.start, spec))
+    return _Packed(file.place, entry.shape, kind, _run_at(file, entry.start, spec))
 
 
 def _run_at(file: FileRange, start: int, spec: Spec) -> Strided:
     # An empty tensor may start in padding that the writer has left out.
     data = file.part(start, spec.nbytes) if math.prod(spec.shape) else file.part(0, 0)
-    return Strided(file.shown, spec, Plain(data))
+    return Strided(file.place, spec, Plain(data))

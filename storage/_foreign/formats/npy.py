@@ -15,6 +15,7 @@ from ....core._arrays.spec import Spec
 from ....core._state.nameless import Record
 from ..._errors import Damage, Refusal
 from ..._limits import require_count
+from ..._places.protocol import Readable
 from ..base import Foreign
 from ..byte_runs import Bytes, Plain
 from ..protocol import Candidate
@@ -73,10 +74,10 @@ def header_of(head: bytes) -> Header:
 class NpyArray(Strided, Record):
     """The array of the record in `data`."""
 
-    def __init__(self, shown: str, header: Header, data: Bytes) -> None:
+    def __init__(self, place: Readable, header: Header, data: Bytes) -> None:
         spec = header.spec
         strides = c_strides(spec.shape[::-1], spec.dtype.itemsize)[::-1] if header.fortran else None
-        super().__init__(shown, spec, data, header.start, strides)
+        super().__init__(place, spec, data, header.start, strides)
         self._lost_type = header.lost_type
 
     def _viewed(self, spec: Spec) -> NpyArray:
@@ -121,7 +122,7 @@ def read(candidate: Candidate) -> Foreign:
             if header.spec.dtype.hasobject:
                 raise Refusal(f"{PICKLED}. If you trust it, load it yourself and pass the result.")
             data = source.part(at, header.size)
-            records.append(NpyArray(source.shown, header, Plain(data)))
+            records.append(NpyArray(source.place, header, Plain(data)))
             at += header.size
     for number, record in enumerate(records):
         record._position = number, len(records)

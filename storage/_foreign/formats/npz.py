@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
 from ..._errors import Damage
+from ..._places.protocol import Readable
 from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Deflated, Plain
 from ..protocol import Blocks, Candidate
@@ -26,25 +27,25 @@ def fits(candidate: Candidate) -> bool:
 
 def read(candidate: Candidate) -> Foreign:
     source, members = candidate.file, candidate.members
-    tree = {name.removesuffix(".npy"): _array(source.shown, x) for name, x in members.items()}
+    tree = {name.removesuffix(".npy"): _array(source.place, x) for name, x in members.items()}
     if len(tree) < len(members):
         raise Damage("two of its members have the same name")
     return Foreign(tree, "npz")
 
 
-def _array(shown: str, member: Plain | Deflated) -> ForeignArray:
+def _array(place: Readable, member: Plain | Deflated) -> ForeignArray:
     try:
         head = member.source.read(0, HEAD).tobytes()
         if isinstance(member, Deflated):
             head = zlib.decompressobj(-15).decompress(head, HEAD)
         header = header_of(head)
         if header.spec.dtype.hasobject:
-            return Unreadable(shown, f"it {PICKLED}")
+            return Unreadable(place, f"it {PICKLED}")
         if header.size != member.size:
             raise Damage("its shape does not fit its size")
-        return NpyArray(shown, header, replace(member, skip=header.start))
+        return NpyArray(place, header, replace(member, skip=header.start))
     except (Damage, ValueError, SyntaxError, zlib.error) as error:
-        return Unreadable(shown, f"it is no sound .npy file ({error})", damage=True)
+        return Unreadable(place, f"it is no sound .npy file ({error})", damage=True)
 
 
 def holds(spec: Spec) -> bool:

@@ -62,7 +62,7 @@ class Tensors:
     """Reads the tensors of one model."""
 
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._shown = wire, wire.source.shown
+        self._wire, self._place = wire, wire.source.place
         self._files: dict[str, FileRange] = {}
         self._strings, self._declared = Allowance(), 0
 
@@ -79,7 +79,7 @@ class Tensors:
         try:
             return tensor.name, self._leaf(tensor, message)
         except Unsupported as reason:
-            return tensor.name, Unreadable(self._shown, str(reason))
+            return tensor.name, Unreadable(self._place, str(reason))
 
     def sparse(self, message: Field) -> tuple[str, object]:
         parts: dict[int, tuple[str, object]] = {}
@@ -91,9 +91,9 @@ class Tensors:
                 dims += self._wire.numbers(part)
         (name, values), (_, indices) = parts.get(1, ("", None)), parts.get(2, ("", None))
         if not isinstance(values, Strided) or not isinstance(indices, Strided):
-            return name, Unreadable(self._shown, "it is sparse, and its parts are not both numbers")
+            return name, Unreadable(self._place, "it is sparse, and its parts are not both numbers")
         spec = self._counted(Spec(_shape(dims), values.dtype))
-        return name, Strided(self._shown, spec, Scattered(values, indices, spec))
+        return name, Strided(self._place, spec, Scattered(values, indices, spec))
 
     def _counted(self, spec: Spec) -> Spec:
         self._declared += spec.nbytes
@@ -142,7 +142,7 @@ class Tensors:
         except TypeError:
             raise Unsupported(f"its data type {name or tensor.kind} is unknown") from None
         try:
-            return Strided(self._shown, spec, self._values(tensor, name, spec))
+            return Strided(self._place, spec, self._values(tensor, name, spec))
         except Damage as damage:
             raise Damage(f"at {tensor.name!r}, {damage}") from None
 

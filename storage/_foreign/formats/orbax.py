@@ -90,7 +90,7 @@ def _other_item(folder: Readable, name: str) -> object:
     for file in ("metadata", "metrics", "data.json"):  # where its JSON handlers write
         if folder.has(f"{name}/{file}"):
             return read_json(file_in(folder, f"{name}/{file}"))
-    return Unreadable(str(folder), "it is neither a tree nor JSON, and needs its own handler")
+    return Unreadable(folder, "it is neither a tree nor JSON, and needs its own handler")
 
 
 def _tree(folder: Readable) -> tuple[object, dict[str, object] | None]:
@@ -120,9 +120,7 @@ def _tree(folder: Readable) -> tuple[object, dict[str, object] | None]:
         if kind in _EMPTY and (leaf is ABSENT or kind != "None"):  # "None" is also an unknown type
             leaf = copy.copy(_EMPTY[kind])
         elif is_skipped and leaf is ABSENT and kind in (*_LIBRARIES, "string"):
-            leaf = Unreadable(
-                str(folder), f"its value belongs in a file {AGGREGATE!r}, and is missing"
-            )
+            leaf = Unreadable(folder, f"its value belongs in a file {AGGREGATE!r}, and is missing")
         elif kind in _LIBRARIES and not is_skipped:
             leaf = lazy = arrays[name]
             if kind == "scalar" and not lazy.shape:
@@ -131,7 +129,7 @@ def _tree(folder: Readable) -> tuple[object, dict[str, object] | None]:
         elif kind == "string" and not is_skipped:
             leaf = strings[name]
         elif leaf is ABSENT:
-            leaf = Unreadable(str(folder), f"Orbax saved it as {kind!r}, which is not read")
+            leaf = Unreadable(folder, f"Orbax saved it as {kind!r}, which is not read")
         _place(top, keys, leaf)
     return _with_lists(top.get(None, {})), record.get("custom_metadata")
 

@@ -71,7 +71,7 @@ class Item:
 class _Array(ForeignArray):
     def __init__(self, item: Item, name: str, spec: Spec, chunk: tuple[int, ...]) -> None:
         cell = grouped(spec.shape, chunk, spec.dtype.itemsize, BLOCK_BYTES)
-        super().__init__(item.home.shown, spec, cell)
+        super().__init__(item.home.place, spec, cell)
         self._item, self._name = item, name
 
     def _open(self) -> Reader:
@@ -107,7 +107,7 @@ def open_arrays(
     declared, size = 0, stored_bytes(files)
     for name, opening in {name: item.start(name) for name in libraries}.items():
         if error := opening.exception():
-            found[name] = Unreadable(item.home.shown, str(error).partition(" [")[0], damage=True)
+            found[name] = Unreadable(item.home.place, str(error).partition(" [")[0], damage=True)
             continue
         array = opening.result()
         chunk = tuple(array.chunk_layout.read_chunk.shape or ())

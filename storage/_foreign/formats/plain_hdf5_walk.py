@@ -37,7 +37,7 @@ class _Dataset(ForeignArray):
 
     def __init__(self, source: FileRange, name: bytes, spec: Spec, chunk: Shape | None) -> None:
         cell = chunk and grouped(spec.shape, chunk, spec.dtype.itemsize, BLOCK_BYTES)
-        super().__init__(source.shown, spec, cell)
+        super().__init__(source.place, spec, cell)
         self._source, self._name = source, name
 
     def _open(self) -> Reader:
@@ -103,7 +103,7 @@ class _Walk:
         if address in self._seen:
             self._add(self._seen[address][1])
         elif isinstance(node, h5py.Group):
-            circle = Unreadable(self._source.shown, "it is a link to a group that contains it")
+            circle = Unreadable(self._source.place, "it is a link to a group that contains it")
             self._seen[address], before = (circle, 0), self._count
             self._seen[address] = self._group(node, path), self._count - before
         else:
@@ -127,11 +127,11 @@ class _Walk:
             try:
                 node = _child(group, name)
             except Unsupported as error:
-                tree[_text(name)] = Unreadable(self._source.shown, str(error))
+                tree[_text(name)] = Unreadable(self._source.place, str(error))
                 continue
             except (KeyError, RuntimeError) as error:
                 reason = f"HDF5 says: {error}"
-                tree[_text(name)] = Unreadable(self._source.shown, reason, damage=True)
+                tree[_text(name)] = Unreadable(self._source.place, reason, damage=True)
                 continue
             if not isinstance(node, h5py.Datatype):
                 tree[_text(name)] = self.node(node, path + b"/" + name)
@@ -157,9 +157,9 @@ class _Walk:
         return np.asarray(node.attrs[name]).tolist()
 
     def _leaf(self, node: Any, path: bytes) -> object:
-        shown, settings = self._source.shown, node.id.get_create_plist()
+        place, settings = self._source.place, node.id.get_create_plist()
         if settings.get_layout() == h5d.VIRTUAL or settings.get_external_count():
-            return Unreadable(shown, _OUTSIDE)
+            return Unreadable(place, _OUTSIDE)
         if node.shape is None:
             return None
         try:
@@ -168,29 +168,29 @@ class _Walk:
                 return self._strings(node)
             self.declared += require_contained(node.id)
         except (Damage, TypeError) as error:
-            return Unreadable(shown, str(error))
+            return Unreadable(place, str(error))
         filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
         if len(set(filters)) < len(filters):
-            return Unreadable(shown, "it is compressed more than once")
+            return Unreadable(place, "it is compressed more than once")
         base, inner = stored.subdtype or (stored, ())
         spec = Spec((*node.shape, *inner), self._true_dtype(node, _bare(base)))
         offset = node.id.get_offset() if node.id.get_storage_size() else None
         if offset is not None and node.id.get_type() == h5t.py_create(stored, logical=True):
-            return Strided(shown, spec, Plain(self._source.part(offset, spec.nbytes)))
+            return Strided(place, spec, Plain(self._source.part(offset, spec.nbytes)))
         if inner:
-            return Unreadable(shown, "its elements are arrays, stored in chunks")
+            return Unreadable(place, "its elements are arrays, stored in chunks")
         return _Dataset(self._source, path, spec, node.chunks)
 
     def _strings(self, node: Any) -> object:
-        shown = self._source.shown
+        place = self._source.place
         try:
             return read_strings(node, self._source, self._allowance)
         except Unsupported as reason:
-            return Unreadable(shown, str(reason))
+            return Unreadable(place, str(reason))
         except (Damage, OSError, RuntimeError, LookupError, zlib.error) as error:
             if getattr(error, "errno", None):  # of the disk or the network
                 raise
-            return Unreadable(shown, str(error), damage=True)
+            return Unreadable(place, str(error), damage=True)
 
     def _true_dtype(self, node: Any, dtype: DType) -> DType:
         """The dtype that is meant. Keras stores bfloat16 and its kin as bits, with their name."""

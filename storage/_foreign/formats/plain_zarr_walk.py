@@ -91,10 +91,11 @@ def _strings(store: _Files, metadata: dict[str, Any], allowance: Allowance) -> o
 
 
 class _Array(ForeignArray):
-    """An array in `folder`, whose document is the file `home`."""
+    """An array in `folder` below `top`, whose document is the file `home`."""
 
     def __init__(
         self,
+        top: Readable,
         folder: Readable,
         home: FileRange,
         metadata: dict[str, Any],
@@ -118,12 +119,12 @@ class _Array(ForeignArray):
         if named is None and dtype.kind == "u":  # a group within one of our own checkpoints
             named = ml_dtype(str(metadata.get("attributes", {}).get("dtype")))
         spec = Spec(shape, named if named and named.itemsize == dtype.itemsize else dtype)
-        super().__init__(home.shown, spec, grouped(shape, (*chunk,), dtype.itemsize, BLOCK_BYTES))
+        super().__init__(top, spec, grouped(shape, (*chunk,), dtype.itemsize, BLOCK_BYTES))
         self._cost = max(spec.nbytes, math.prod(outer) * dtype.itemsize)
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
     def _open(self) -> Reader:
-        store = _Files(self._listed, self._folder, self._shown)
+        store = _Files(self._listed, self._folder, str(self._place))
         array = zarr.Array.from_dict(StorePath(store), {**self._metadata})
 
         def read(box: Box) -> Array:
@@ -198,7 +199,7 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
         if name not in owned:
             return {}
         if not _has_strings(record):
-            arrays.append(_Array(place, files[homes[name]], record, owned[name]))
+            arrays.append(_Array(folder, place, files[homes[name]], record, owned[name]))
             return arrays[-1]
         try:
             return _strings(_Files(owned[name], place, shown), record, allowance)
@@ -207,7 +208,7 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
         except Exception as error:  # each compressor has its own, and only this entry is lost
             if getattr(error, "errno", None) or library_fault(error):
                 raise
-            return Unreadable(shown, str(error), damage=True)
+            return Unreadable(folder, str(error), damage=True)
 
     top: dict[str, Any] = {}
     for name in records:
@@ -218,7 +219,7 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
         try:
             parent[last] = node(name)
         except Unsupported as reason:
-            parent[last] = Unreadable(shown, str(reason))
+            parent[last] = Unreadable(folder, str(reason))
     size = stored_bytes(files)
     require_proportion(sum(array._cost for array in arrays), size)
     require_proportion(sum(array._chunks for array in arrays) * _CHUNK_COST, size)

@@ -101,12 +101,12 @@ def _local_path(source: FileRange, header_end: int) -> Iterator[str]:
 def _array(source: FileRange, base: int, entry: _HeaderEntry) -> ForeignArray:
     name, shape, (start, stop) = _NAMES.get(entry["dtype"]), entry["shape"], entry["data_offsets"]
     if name is None or (name == _PACKED and shape[-1] % 2):
-        return Unreadable(source.shown, f"NumPy has no dtype for {entry['dtype']}")
+        return Unreadable(source.place, f"NumPy has no dtype for {entry['dtype']}")
     if name == _PACKED:
         spec = Spec((*shape[:-1], shape[-1] // 2), np.dtype("u1"), "torch", {"torch_dtype": name})
     else:
         spec = Spec(tuple(shape), dtype_from_json(name))
-    return Strided(source.shown, spec, Plain(source.part(base + start, stop - start)))
+    return Strided(source.place, spec, Plain(source.part(base + start, stop - start)))
 
 
 def _code_of(spec: Spec) -> str | None:

@@ -53,7 +53,7 @@ def read(folder: Readable) -> Foreign:
     pieces = [[(chunk, _range(files, chunk)) for chunk in entry.chunks] for entry in entries]
     if sum(piece.size for chunks in pieces for _, piece in chunks) > stored:
         raise Damage("its .metadata gives the same bytes to several entries")
-    values, tree = _Values(str(folder), stored), _Nest(budget)
+    values, tree = _Values(folder, stored), _Nest(budget)
     for entry, chunks in zip(entries, pieces, strict=True):
         if entry.spec is not None:
             require_tiling(entry.name, entry.spec.shape, entry.chunks, budget)
@@ -93,8 +93,8 @@ def _range(files: dict[str, FileRange], chunk: Chunk) -> FileRange:
 class _Values:
     """Makes the value of each entry. All their pickles share one set of limits."""
 
-    def __init__(self, shown: str, stored: int) -> None:
-        self._shown, self._stored = shown, stored
+    def __init__(self, place: Readable, stored: int) -> None:
+        self._place, self._stored = place, stored
         self._budget, self._declared = Budget(stored), 0
 
     def _declare(self, nbytes: int) -> None:
@@ -103,14 +103,14 @@ class _Values:
 
     def of(self, entry: Entry, chunks: list[tuple[Chunk, FileRange]]) -> object:
         if entry.unread:
-            return Unreadable(self._shown, entry.unread)
+            return Unreadable(self._place, entry.unread)
         if transform := next(filter(None, (chunk.piece.transform for chunk, _ in chunks)), None):
-            return Unreadable(self._shown, f"it was written through the extension {transform}")
+            return Unreadable(self._place, f"it was written through the extension {transform}")
         looked_at = entry.spec is None or _may_be_special(entry)
         saved = saved_in(chunks[0][1], self._budget) if looked_at else None
         if entry.spec is not None and (saved is None or view_of(saved.graph, self._budget)):
             self._declare(entry.spec.nbytes)
-            return Chunked(self._shown, entry.spec, chunks)
+            return Chunked(self._place, entry.spec, chunks)
         assert saved is not None
         value = tree_of(saved.graph, saved.tensors, self._budget)
         self._declare(saved.tensors.declared)

@@ -16,6 +16,7 @@ from ....core._arrays.memory import as_opaque
 from ....core._arrays.spec import Array, Spec
 from ..._errors import Damage, Refusal
 from ..._places.file_range import FileRange
+from ..._places.protocol import Readable
 from ..base import ForeignArray
 from ..strided_array import Strided
 from ..zip_members import members_of
@@ -62,8 +63,10 @@ def saved_in(piece: FileRange, budget: Budget) -> Saved:
 class Chunked(ForeignArray):
     """No chunk is looked at until a read touches it."""
 
-    def __init__(self, shown: str, spec: Spec, chunks: Sequence[tuple[Chunk, FileRange]]) -> None:
-        super().__init__(shown, spec)
+    def __init__(
+        self, place: Readable, spec: Spec, chunks: Sequence[tuple[Chunk, FileRange]]
+    ) -> None:
+        super().__init__(place, spec)
         table = len(chunks), len(spec.shape)
         self._starts = np.array([x.corner for x, _ in chunks], np.int64).reshape(table)
         self._stops = self._starts + np.array([x.shape for x, _ in chunks], np.int64).reshape(table)

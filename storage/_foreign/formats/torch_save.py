@@ -103,7 +103,7 @@ def from_zip(source: FileRange, members: Members, budget: Budget) -> Saved:
         runs[key] = member(f"data/{key}")
         if runs[key].size < storage.nbytes:
             raise Damage("a storage declares more bytes than it has")
-    return Saved(graph, Tensors(source.shown, source.size, runs))
+    return Saved(graph, Tensors(source.place, source.size, runs))
 
 
 def _from_older_format(source: FileRange) -> Saved:
@@ -125,4 +125,4 @@ def _from_older_format(source: FileRange) -> Saved:
     # A wrong size anywhere moves the last count, so one read checks all.
     if last and int.from_bytes(source.read(last[0], 8).data, "little") != last[1]:
         raise Damage("a storage has another size than it declares")
-    return Saved(graph, Tensors(source.shown, source.size, runs))
+    return Saved(graph, Tensors(source.place, source.size, runs))

@@ -22,6 +22,7 @@ from ....core._arrays.traits import checked_traits
 from ....core._libraries.torch_private import typed_storage
 from ..._errors import Damage
 from ..._limits import require_proportion
+from ..._places.protocol import Readable
 from ..byte_runs import Bytes
 from ..strided_array import Strided
 from .torch_pickle import Budget, Made, Name, Persistent, fields_of
@@ -185,8 +186,8 @@ class _Flagged(Strided):
 class Tensors:
     """The tensors of one file. Equal views of a storage are one array, so they stay tied."""
 
-    def __init__(self, shown: str, file_size: int, runs: Mapping[str, Bytes]) -> None:
-        self._shown, self._file_size, self._runs = shown, file_size, runs
+    def __init__(self, place: Readable, file_size: int, runs: Mapping[str, Bytes]) -> None:
+        self._place, self._file_size, self._runs = place, file_size, runs
         self._lazy: dict[View, Strided] = {}
         self._read: dict[str, Any] = {}
         # Each with its tensor, so that no other one comes to have the same key.
@@ -217,8 +218,8 @@ class Tensors:
         strides = tuple(step * width for step in view.strides)
         where = self._runs[view.storage.key], view.offset * width, strides
         if not view.conjugated and not view.negated:
-            return Strided(self._shown, spec, *where)
-        flagged = _Flagged(self._shown, spec, *where)
+            return Strided(self._place, spec, *where)
+        flagged = _Flagged(self._place, spec, *where)
         flagged._conjugated, flagged._negated = view.conjugated, view.negated
         return flagged
 
