@@ -1,12 +1,14 @@
 """Which leaf of one tree stands for which leaf of another.
 
-Restore, map, diff, indexing and the browser all pair paths by this one rule:
+Restore, map, average, diff and the browser all pair paths by this one rule:
 
 1. Equal paths pair.
 2. Of the rest, two pair if they read the same without quotes and no third one does. So the flat
    key `"a/w"` pairs with `a/w`, and the text `"0"` with the position `0`.
-3. Of the rest, the array in a variable of Flax NNX, `w/value`, pairs as if it stood at `w`.
-4. A weight that a model uses under two names may be in the other tree under just one of them.
+3. Of the rest, two pair if they also read the same with a `.` for each `/`, and no third one does.
+   So the nested `a/w` pairs with `a.w`, its name in a state dict.
+4. Of the rest, the array in a variable of Flax NNX, `w/value`, pairs as if it stood at `w`.
+5. A weight that a model uses under two names may be in the other tree under just one of them.
 """
 
 from __future__ import annotations
@@ -22,14 +24,13 @@ from .._arrays.dispatch import is_array
 from .._arrays.lazy import is_lazy
 from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
-from .._tree.path_text import child_path, parse_path, unquoted
-from .exact_selectors import heads
+from .._tree.path_text import child_path, dotted, heads, parse_path, unquoted
 from .flat import Flat
 from .model_ties import state_dict_ties
 
 _Spelling = Callable[[str], str]
 # A key may be a whole path with quotes of its own, as `select` makes them.
-_SPELLINGS: list[tuple[_Spelling, _Spelling]] = [
+_WITHOUT_QUOTES: list[tuple[_Spelling, _Spelling]] = [
     (unquoted, str),
     (str, unquoted),
     (unquoted, unquoted),
@@ -43,13 +44,14 @@ def _unambiguous(paths: Iterable[str], spell: _Spelling) -> dict[str, str]:
 
 
 def respelled(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
-    """The pairs of the second rule, from our path to theirs. Pass sets or dicts, for speed."""
+    """The pairs of rules 2 and 3, from our path to theirs. Pass sets or dicts, for speed."""
     spare_ours = [path for path in ours if path not in theirs]
     spare_theirs = [path for path in theirs if path not in ours] if spare_ours else []
     pairs: dict[str, str] = {}
-    if not any('"' in path for path in (*spare_ours, *spare_theirs)):
+    if not spare_theirs:
         return pairs
-    for spell_ours, spell_theirs in _SPELLINGS:
+    has_quotes = any('"' in path for path in (*spare_ours, *spare_theirs))
+    for spell_ours, spell_theirs in [*(_WITHOUT_QUOTES if has_quotes else ()), (dotted, dotted)]:
         taken = set(pairs.values())
         first = _unambiguous((path for path in spare_ours if path not in pairs), spell_ours)
         second = _unambiguous((path for path in spare_theirs if path not in taken), spell_theirs)
@@ -80,7 +82,7 @@ def _through_variables(
     roots: tuple[object, object],
     spelled: Mapping[str, str],
 ) -> dict[str, str]:
-    """The pairs of the third rule, given those of the second."""
+    """The pairs of rule 4, given those of rules 2 and 3."""
     taken = set(spelled.values())
     spare_ours = [path for path in ours if path not in theirs and path not in spelled]
     spare_theirs = [x for x in theirs if x not in ours and x not in taken] if spare_ours else []
@@ -93,7 +95,7 @@ def _through_variables(
 
 
 def namesakes(ours: Flat, theirs: Flat) -> dict[str, str]:
-    """The pairs of the second and third rules, from our path to theirs."""
+    """The pairs of rules 2 to 4, from our path to theirs."""
     spelled = respelled(ours.by_path, theirs.by_path)
     roots = ours.root, theirs.root
     return spelled | _through_variables(ours.by_path, theirs.by_path, roots, spelled)
@@ -110,7 +112,7 @@ def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:
 def through_ties(
     ties: Mapping[str, Hashable], theirs: Collection[str], spelled: Mapping[str, str]
 ) -> dict[str, str]:
-    """The pairs of the fourth rule, given our `state_dict_ties` and the `namesakes`."""
+    """The pairs of rule 5, given our `state_dict_ties` and the `namesakes`."""
     partners = {path: spelled.get(path, path) for path in ties}
     present = {ties[path]: found for path, found in reversed(partners.items()) if found in theirs}
     lacking = (path for path, found in partners.items() if found not in theirs)
@@ -172,8 +174,7 @@ def align(a: Side, b: Side) -> Alignment:
     spelled = respelled(a.paths, b.paths)
     if "loose file" in (a.origin, b.origin):
         spelled |= _through_variables(a.paths, b.paths, (a.root, b.root), spelled)
-    elif spelled:
-        typed = _typed_keys(a), _typed_keys(b)
+    elif spelled and any(typed := (_typed_keys(a), _typed_keys(b))):
         spelled = {p: q for p, q in spelled.items() if not _retyped(p, q, *typed)}
     back = {q: p for p, q in spelled.items()}
 

@@ -5,17 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Sequence
 
-from .._tree.path_text import unquoted
+from .._tree.path_text import heads, unquoted
 from .selector import Selector, SelectorError
 
 MOST_PARTS = 20
-
-_JOINT = re.compile(r'"(?:[^"\\]|\\.)*"|[/.]')
-
-
-def heads(path: str) -> list[str]:
-    """The prefixes that a selector can name, shortest first. The last is the path itself."""
-    return [path[: cut.start()] for cut in _JOINT.finditer(path) if len(cut[0]) == 1] + [path]
 
 
 def _literal(path: str) -> str:

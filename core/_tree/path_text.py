@@ -17,6 +17,7 @@ _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|-?inf|nan"
 _NEEDS_QUOTES = re.compile(rf"""(?:{_NUMBER}|None|True|False|)\Z|[(<]|.*[/"']""", re.DOTALL)
 _PLAIN_NAMES = re.compile(r"(?:(?!(?:None|True|False|inf|nan)/)[A-Za-z_][\w.-]*+/)*+", re.ASCII)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_SEPARATOR = re.compile(r'"(?:[^"\\]|\\.)*"|[/.]')
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -94,6 +95,16 @@ def child_path(parent: str, text: str) -> str:
 def unquoted(path: str) -> str:
     """A path with its string keys as they are: `"a/b"/"0"` gives `a/b/0`."""
     return _QUOTED.sub(lambda found: _unescape(found[1]), path) if '"' in path else path
+
+
+def dotted(path: str) -> str:
+    """A path as a state dict names it: `layers/0/weight` gives `layers.0.weight`."""
+    return unquoted(path).replace("/", ".")
+
+
+def heads(path: str) -> list[str]:
+    """The prefixes of a path that end before a `/` or a `.`, shortest first, and then the path."""
+    return [path[: cut.start()] for cut in _SEPARATOR.finditer(path) if len(cut[0]) == 1] + [path]
 
 
 def parse_path(path: str) -> list[Any]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...core._tree.path_text import unquoted
+from ...core._tree.path_text import dotted as dotted
 
 Config = Mapping[str, Any]
 
@@ -21,11 +21,6 @@ _HEAD = re.compile(
 _SHARING = re.compile(r"((?:model\.)?)(?:en|de)coder\.embed_tokens\.weight")
 _HEAD_BIAS = re.compile(r"((?:cls\.)?predictions|lm_head)\.decoder\.bias")
 _USUAL_PREFIXES = ("model", "transformer", "backbone", "roberta", "bert", "vit", "vision_model")
-
-
-def dotted(path: str) -> str:
-    """The name that a leaf has in a state dict."""
-    return unquoted(path).replace("/", ".")
 
 
 def is_head(name: str) -> bool:

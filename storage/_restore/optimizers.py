@@ -14,6 +14,7 @@ from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._libraries.torch_types import Optimizer, Tensor
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, quoted_path
+from ...core._state.align import namesakes
 from ...core._state.flat import Flat
 from ...core._state.prune import with_items
 from ...core._state.rename import Rename, renamed_path
@@ -93,7 +94,9 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
                     f"optimizer its parameters in the order that the saved one had. {_BY_POSITION}"
                 )
             continue
-        found.named += [path] * all(name in index().saved for name in names)
+        names = [name and index().respelled.get(name, name) for name in names]
+        if all(name in index().saved for name in names):
+            found.named.append(path)
         try:
             places, unknown = _places(names, live, index())
             states = children_by_key(children_by_key(old).get("state"))
@@ -114,10 +117,15 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
 
 
 class _Index:
-    """What is looked up for each optimizer, of which there may be one for each parameter."""
+    """What is looked up for each optimizer, of which there may be one for each parameter.
+
+    Paths have no quotes, and are spelled as the template spells them.
+    """
 
     def __init__(self, saved: Flat, like: Flat) -> None:
-        self.saved = {unquoted(path): i for i, path in enumerate(saved.paths)}
+        self.respelled = {unquoted(q): unquoted(p) for p, q in namesakes(like, saved).items()}
+        names = (self.respelled.get(name, name) for name in map(unquoted, saved.paths))
+        self.saved = {name: i for i, name in enumerate(names)}
         self.template = {unquoted(path): i for i, path in enumerate(like.paths)}
         self.paths: dict[int, list[str]] = {}
         for path, key in paths_of_parameters(like.by_path, like.holders.values()).items():

@@ -15,14 +15,14 @@ from ...core._arrays.dispatch import is_array
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing, printable
 from ...core._state.align import namesakes, variable_paths
-from ...core._state.exact_selectors import excluding, heads, including, texts_of
+from ...core._state.exact_selectors import excluding, including, texts_of
 from ...core._state.flat import Flat
 from ...core._state.rename import Rename, RenameError, Renaming, rename, renamed_path, rule_for
 from ...core._state.selector import Selector, SelectorError, Where
 from ...core._state.torch_parameters import is_optimizer
 from ...core._tree.branch import Branch
 from ...core._tree.node_types import NONE
-from ...core._tree.path_text import child_path, unquoted
+from ...core._tree.path_text import child_path, heads, unquoted
 from . import suggest_renames as pairing
 from .match import Match, Request
 from .plan import Plan

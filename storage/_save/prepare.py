@@ -21,9 +21,9 @@ from ...core._runtime.json_type import Json
 from ...core._runtime.text import printable, quoted_path
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
-from ...core._state.exact_selectors import heads
 from ...core._state.flat import Flat
 from ...core._state.leaving_out import advised
+from ...core._tree.path_text import heads
 from .._errors import UnstorableError
 from .._limits import MAX_ARRAYS
 from .._native.array_names import stored_names

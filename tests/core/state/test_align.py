@@ -1,11 +1,14 @@
-"""Restore, map, diff and indexing pair two trees' paths by one rule."""
+"""Restore, map, average and diff pair two trees' paths by one rule."""
 
+import flax.linen
 import flax.serialization
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from flax import nnx
 
 import pytree_nb as pt
 
@@ -22,6 +25,10 @@ def as_safetensors(folder):
 def as_msgpack(folder):
     (folder / "m.msgpack").write_bytes(flax.serialization.to_bytes(nested()))
     return pt.open(folder / "m.msgpack")
+
+
+def as_state_dict(_):
+    return {f"layers.{i}.w": layer["w"] for i, layer in enumerate(nested()["layers"])}
 
 
 def as_our_own(tree, folder):
@@ -76,6 +83,55 @@ def test_two_spellings_that_fit_equally_well_are_both_left():
     assert pt.plan(saved, like).missing == ["a/b/c"]
     with pytest.raises(ValueError, match="tree 2 lacks a/b/c"):
         pt.map(np.add, like, saved)
+
+
+def linen(seed):
+    layers = flax.linen.Sequential([flax.linen.Dense(3), flax.linen.LayerNorm()])
+    return jax.tree.map(lambda x: x + seed, layers.init(jax.random.key(0), np.ones(2, "f4")))
+
+
+def nnx_state(seed):
+    rngs = nnx.Rngs(0)
+    layers = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.LayerNorm(3, rngs=rngs))
+    return jax.tree.map(lambda x: x + seed, nnx.state(layers))
+
+
+@pytest.mark.parametrize("make", [linen, nnx_state])
+@pytest.mark.filterwarnings("ignore:.*from_pretrained")  # which wants PyTorch's names
+def test_a_flax_tree_pairs_with_its_own_export(make, tmp_path):
+    tree, other, out = make(0), make(2), tmp_path / "out"
+    pt.export(tree, out, config_from={"model_type": "mine"}, strict=False)
+    assert all("/" not in name for name in pt.open(out))
+    assert not pt.diff(out, tree) and not pt.diff(tree, out)
+    found = pt.diff(out, other)
+    assert sorted(found.changed) == sorted(pt.select(tree, "*"))
+    assert not found.added and not found.removed and not found.renamed
+    assert not pt.diff(pt.restore(out, other), tree)
+    assert not pt.diff(pt.map(lambda _, x: x, other, out), tree)
+    for sources in ([out, other], [other, out]):
+        assert not pt.diff(pt.average(sources), make(1), atol=1e-6)
+
+
+def test_a_selector_names_a_nested_path_by_its_dotted_partner():
+    for where in ("layers.1", "layers/1", "!layers.0.w"):
+        assert pt.plan(as_state_dict(None), nested(0), where=where).loaded == ["layers/1/w"]
+        assert len(pt.diff(as_state_dict(None), nested(0), where).changed) == 1
+
+
+def test_two_paths_with_one_dotted_spelling_are_both_left():
+    two, one = {"a": {"b.c": np.ones(1)}, "a.b": {"c": np.zeros(1)}}, {"a.b.c": np.full(1, 2.0)}
+    assert pt.plan(two, one).loaded == pt.plan(one, two).loaded == []
+    assert pt.diff(two, one).removed == pt.diff(one, two).added == ["a/b.c", "a.b/c"]
+    with pytest.raises(ValueError, match=r"tree 2 lacks a\.b\.c"):
+        pt.map(np.add, one, two)
+    with pytest.raises(pt.MismatchError, match="cannot be averaged"):
+        pt.average([one, two])
+
+
+def test_a_dotted_spelling_comes_after_the_others():
+    saved = {"a.w": np.ones(1), "a/w": np.full(1, 2.0)}
+    plan = pt.plan(saved, {"a": {"w": np.zeros(1)}})
+    assert (plan.loaded, plan.unexpected) == (["a/w"], ["a.w"])
 
 
 def test_a_dict_key_that_became_text_differs_unless_a_format_lost_its_type(tmp_path):

@@ -35,6 +35,12 @@ def test_a_tree_and_its_export_have_one_row_for_each_leaf(tmp_path):
     assert statuses(tree, file) == statuses(file, tree) == [("a/0", "same"), ("a/1", "same")]
 
 
+def test_a_nested_tree_and_its_dotted_names_have_one_row_for_each_leaf(tmp_path):
+    tree = {"a": [np.arange(2.0), np.arange(3.0)]}
+    pt.save({"a.0": tree["a"][0], "a.1": -tree["a"][1]}, out := tmp_path / "m.safetensors")
+    assert statuses(tree, out) == statuses(out, tree) == [("a/0", "same"), ("a/1", "changed")]
+
+
 class Tied:
     def __init__(self):
         self.weight = np.arange(4.0)

@@ -52,6 +52,15 @@ def test_names_are_renamed_with_the_weights(saved):
     assert moments(new)["y.bias"] == moments(old)["a.bias"]
 
 
+def test_names_follow_layers_that_were_saved_under_keys_of_their_own(saved):
+    old, new = trained("ab"), build("ba")
+    pt.restore(saved(old | {"model": dict(old["model"])}), new)
+    assert moments(new) == moments(old)
+    nameless = saved({"model": dict(old["model"]), "opt": old["opt"].state_dict()})
+    with pytest.raises(pt.MismatchError, match="another order"):
+        pt.restore(nameless, build("ba"))
+
+
 def test_names_outlast_a_selection_a_copy_and_another_path_for_the_model(saved):
     old, new = trained("ab"), build("ba")
     path = saved(pt.open(saved(old, where="opt")))
