@@ -35,10 +35,26 @@ class CorruptCheckpointError(CheckpointError):
 
     __module__ = "pytree_nb"
 
+    _damage: tuple[str, str] | None = None
+    """Where the first damaged leaf lies and what is wrong with it, for an error that lists more."""
+
     def __init__(self, message: str, paths: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.paths = list(paths)
         self.steps: dict[int, list[str]] = {}
+
+
+class UnreadableError(CheckpointError):
+    """Another tool's file has entries of a kind that we do not read.
+
+    Attributes:
+        cause: The message without its advice.
+        paths: The paths of all such entries in the file.
+    """
+
+    def __init__(self, message: str, cause: str = "", paths: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.cause, self.paths = cause, list(paths)
 
 
 class MismatchError(CheckpointError):
@@ -106,7 +122,7 @@ def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError
     more = Message(f" and {len(paths) - 10} more", InPython(" (see .paths)"))
     text = Message(f"{where} is damaged at {shown}", more if len(paths) > 10 else "", ".")
     error = CorruptCheckpointError(text, paths)
-    vars(error)["_damage"] = str(where), reasons[paths[0]]  # for whoever gathers several
+    error._damage = str(where), reasons[paths[0]]
     return error
 
 

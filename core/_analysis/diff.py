@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import reprlib
+import shlex
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
@@ -41,6 +42,7 @@ from .._tree.stand_ins import Unresolved, class_name
 from .array_distance import Change, Compared, comparison
 from .exact_sums import quotient
 from .find_renames import find_renames
+from .prefix import find_prefix
 from .quantized_codes import (
     Codes,
     compare_codes,
@@ -55,7 +57,6 @@ from .reduce import Operands, reduce_all
 from .same_function import same_function
 from .table import Column, Record, Table, Tabular
 from .text_entries import text_entries
-from .wrapper_prefix import wrapper_note
 
 __all__ = ["Change", "Diff", "diff"]
 
@@ -355,11 +356,21 @@ def diff(
     result._notes = [
         *notes,
         *doubt_about(doubtful, turned),
-        *(wrapper_note(olds, news, advise=not renamed) if removed and added else []),
+        *(_prefix_note(olds, news, renamed) if removed and added else []),
         *([] if owners else why_unpaired(a, b)),
         *_graph_note(a, b),
     ]
     return result
+
+
+def _prefix_note(olds: Entries, news: Entries, renamed: bool) -> list[str]:
+    if (prefix := find_prefix(olds, news)) is None:
+        return []
+    note = prefix.sentence("the first", "the second")
+    if renamed:
+        return [note]
+    rules, flag = {prefix.old: prefix.new}, shlex.quote(f"{prefix.old}={prefix.new}")
+    return [f"{note} To pair them, pass rename={rules!r} or --rename {flag}"]
 
 
 def _graph_note(*sources: object) -> list[str]:

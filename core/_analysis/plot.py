@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._runtime.text import listing, printable, shorten
+from .._runtime.text import did_you_mean, listing, printable, shorten
 
 _MOST_LABELS = 12
 _LINE_KEYS = ("run", "path")
@@ -89,9 +88,7 @@ def _require_column(rows: Sequence[Row], column: str) -> None:
         raise ValueError("Only a log or a history that has steps can be plotted.")
     known = list(dict.fromkeys(key for row in rows for key, x in row.items() if _is_number(x)))
     if column not in known:
-        meant = "".join(
-            f" Did you mean {x!r}?" for x in difflib.get_close_matches(str(column), known, 1)
-        )
+        meant = did_you_mean(str(column), known)
         raise ValueError(
             f"No step has a number for {column!r}. There are {listing(known, 20)}.{meant}"
         )

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._runtime.text import listing, printable
+from .._runtime.text import listing, nearest, printable
 from .._state.align import variable_paths
 from .._state.flat import Flat
 from .._state.rename import RenameError, Renaming, with_leaves_moved
@@ -113,9 +112,8 @@ class Rules(Renaming):
                 )
         example = re.sub(r"\{[^{}]*\}", "0", rule.left.text)
         paths = [forms[0] for forms in spellings.values()]
-        inside = [x for x in paths if rule.matcher.greedy.search(x)][:1]
-        near = inside or difflib.get_close_matches(example, paths[:5000], 1, 0.5) or paths[:1]
-        such = "".join(f" The source has {path}." for path in near)
+        inside = next(filter(rule.matcher.greedy.search, paths), None)
+        such = f" The source has {inside or nearest(example, paths) or paths[0]}." if paths else ""
         raise rule.error(f"it matches no whole path.{such}{more}")
 
 

@@ -1,12 +1,14 @@
-"""Short selectors that take exactly the given leaves, for advice that can be pasted."""
+"""Short selectors that take exactly the given leaves, and the advice that offers them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
+from types import EllipsisType
 
+from .._remedies import Message, Remedy
 from .._tree.path_text import heads, unquoted
-from .selector import Selector, SelectorError
+from .selector import Selector, SelectorError, Where
 
 MOST_PARTS = 20
 
@@ -63,3 +65,38 @@ def texts_of(where: object) -> list[str] | None:
     if isinstance(parts, list | tuple | set) and all(isinstance(part, str) for part in parts):
         return list(parts)
     return None
+
+
+def narrowed(where: object, selected: Sequence[str], unwanted: Collection[str]) -> list[str]:
+    """`where`, which took `selected`, with excludes for `unwanted`. Empty if it cannot be shown."""
+    texts, excludes = texts_of(where), excluding(selected, set(unwanted))
+    return [*texts, *excludes] if excludes and texts is not None else []
+
+
+def with_advice(
+    cause: str,
+    unusable: Collection[str],
+    paths: Sequence[str],
+    where: Where | EllipsisType,
+    *,
+    verb: str = "leave these out",
+    otherwise: str = "",
+) -> Message:
+    """An error's message: its cause, and how to go on without the `unusable` ones of `paths`.
+
+    Args:
+        where: The selector that the user gave, or `...` if the caller does not know it.
+        otherwise: Another way out, as a clause.
+    """
+    selected = list(filter(Selector(texts_of(where)).takes_empty, paths))
+    if set(selected).issubset(unusable):
+        advice = Message(otherwise[:1].upper() + otherwise[1:])
+    else:
+        if whole := narrowed(where, selected, unusable):
+            remedy = Message("with ", Remedy("where", whole))
+        elif excludes := excluding(selected, set(unusable)):
+            remedy = Message(f"by adding {', '.join(map(repr, excludes))} to ", Remedy("where"))
+        else:
+            remedy = Message("with ", Remedy("where"))
+        advice = Message.joined(", or ", [Message(verb.capitalize(), " ", remedy), otherwise])
+    return Message(cause, "\n" if "\n" in cause else " ", advice, ".") if advice else Message(cause)

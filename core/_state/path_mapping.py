@@ -36,7 +36,7 @@ class PathMapping(BranchSource, Mapping[str, Any]):
         nodes = self._flat.nodes
         found = self._spelled.get(text, [])
         if not found:
-            hint = suggest(text, self._flat.paths, patterns=False)
+            hint = suggest(text, self._flat.paths)
             raise _NoPathError(f"{self._name} has no path {text!r}.{hint}")
         if len(found) > 1:
             raise _NoPathError(f"{text!r} could be any of {', '.join(found)}. Write one of those.")

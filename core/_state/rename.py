@@ -60,11 +60,6 @@ def _rule_for(path: str, rules: list[str]) -> tuple[str, str] | None:
     return None
 
 
-def rule_for(path: str, rules: Mapping[str, str]) -> str | None:
-    found = _rule_for(path, sorted(rules, key=len, reverse=True))
-    return found[0] if found else None
-
-
 def renamed_path(path: str, rules: Rename) -> str:
     """Where `rename` puts the leaf at `path`, without quotes."""
     if isinstance(rules, Renaming):
@@ -115,8 +110,7 @@ def rename(flat: Flat, rules: Rename) -> Flat:
 
     place(flat.root, "", [])
     for old in unused:
-        near = suggest(old, flat.paths, patterns=False)
-        raise RenameError(f"The rename rule {old!r} applies to no path.{near}")
+        raise RenameError(f"The rename rule {old!r} applies to no path.{suggest(old, flat.paths)}")
     return Flat(_settle(top, "") if _filled(top) else flat.root)
 
 

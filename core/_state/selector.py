@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._remedies import RedactedError
-from .._runtime.text import listing
-from .._tree.path_text import unquoted
+from .._runtime.text import did_you_mean, listing
+from .._tree.path_text import heads, unquoted
 
 _One: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], Any]"
 Where: TypeAlias = "_One | Iterable[_One] | None"
@@ -99,7 +98,7 @@ class Selector:
     def require_matches(self, paths: Sequence[str]) -> None:
         for text, test in self._includes:
             if text and not any(self._names(test, path) for path in paths):
-                raise SelectorError(f"The selector {text!r} matches no path.{suggest(text, paths)}")
+                raise SelectorError(f"The selector {text!r} matches no path.{_hint(text, paths)}")
         for text, test in self._excludes:
             if not text.startswith("re:") and not any(self._names(test, path) for path in paths):
                 _refuse_near_miss(text, paths)
@@ -133,17 +132,15 @@ def _matches(test: Callable[[str], object], path: str) -> bool:
     return bool(test(path) or ('"' in path and test(unquoted(path))))
 
 
-def suggest(text: str, paths: Sequence[str], *, patterns: bool = True) -> str:
-    """A sentence, after a space, with the paths nearest to `text`, or `patterns` for them."""
-    word = text.removeprefix("re:").strip("*")[:200]
-    paths = list(dict.fromkeys(paths))
-    inside = [path for path in paths if word.lower() in path.lower()]
-    taken = [path for path in inside if word in path]
-    if patterns and taken and word == text and "*" not in word:
-        return f" Selectors match from the start: {f'*{word}*'!r} takes {listing(taken, 3)}."
-    sample = [path[:200] for path in paths[:: len(paths) // 2000 + 1]]
-    parts = {path[: cut.start()] for path in sample for cut in re.finditer(r"[/.]|$", path)}
-    parts |= {"*" + re.split(r"[/.]", path)[-1] for path in sample if patterns}
-    if near := inside[:3] or difflib.get_close_matches(text[:200], sorted(parts), n=3):
-        return f" Did you mean {listing(near)}?"
-    return f" The paths are {listing(paths, 5)}." if paths else " The tree has no leaves."
+def _hint(text: str, paths: Sequence[str]) -> str:
+    if "*" not in text and (inside := list(dict.fromkeys(x for x in paths if text in x))):
+        return f" Selectors match from the start: {f'*{text}*'!r} takes {listing(inside, 3)}."
+    return suggest(text, paths)
+
+
+def suggest(text: str, paths: Sequence[str]) -> str:
+    """A sentence to append to an error about `text`: the nearest path or prefix, or some paths."""
+    if not paths:
+        return " The tree has no leaves."
+    known = dict.fromkeys(head for path in paths for head in heads(path))
+    return did_you_mean(text, known) or f" The paths are {listing([*dict.fromkeys(paths)], 5)}."

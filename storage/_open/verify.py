@@ -12,10 +12,11 @@ import numpy as np
 from ...core._arrays.dispatch import cell_of
 from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells
 from ...core._arrays.lazy import LazyArray
+from ...core._remedies import message_of
 from ...core._runtime.progress import progress
 from ...core._runtime.threads import run_all
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -65,9 +66,12 @@ def verify(checkpoint: Checkpoint, executor: Executor | None, *, advise: bool = 
                     unread.append(error)
     if any(reasons.values()):
         damage = damaged(place, {path: reason for path, reason in reasons.items() if reason})
-        if advise:
-            advised(damage, damage.paths, flat.paths, verb="restore the rest")
-        raise damage
+        if not advise:
+            raise damage
+        text = with_advice(
+            message_of(damage), damage.paths, flat.paths, None, verb="restore the rest"
+        )
+        raise CorruptCheckpointError(text, damage.paths)
     if unread:
         raise unread[0]
 

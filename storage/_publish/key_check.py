@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from ...core._analysis.prefix import find_prefix
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import listing, printable
 from ...core._state.exact_selectors import excluding
 from ...core._state.flat import Flat
 from ...core._state.rename import RenameError, rename, renamed_path
-from ...core._tree.path_text import unquoted
+from ...core._tree.path_text import dotted, unquoted
 from .._errors import UsageError
 from .model_files import ModelFiles, own_config
 from .names import (
     Config,
-    dotted,
     embedding_among,
     is_base_prefix,
     is_head,
@@ -29,7 +29,6 @@ from .strictness import refuse
 _WRAPPERS = ("_orig_mod.", "module.")  # of torch.compile and of DistributedDataParallel
 _RANDOM = "from_pretrained would leave the model's weights random"
 _KERNELS = (".kernel", ".kernel.value")
-_MOST_LEVELS = 6
 
 
 def with_own_names(model: ModelFiles, source: object, taken: Flat) -> ModelFiles:
@@ -127,16 +126,14 @@ def _matches(names: Collection[str], model: ModelFiles) -> int:
 
 
 def _prefix_by_model(flat: Flat, model: ModelFiles) -> str | None:
-    """The shortest prefix without which most names are the model's, if that gains many."""
-    known = {without_base_prefix(name, model.config) for name in model.shapes}
-    counts: Counter[str] = Counter({"": 0})
-    for path in map(unquoted, flat.paths):
-        cuts = [i + 1 for i, c in enumerate(path) if c in "./"][:_MOST_LEVELS]
-        for cut in (0, *cuts):
-            rest = path[cut:].replace("/", ".")
-            counts[path[:cut]] += without_base_prefix(rest, model.config) in known
-    best = max(counts, key=counts.__getitem__)
-    return best if counts[best] > 2 * counts[""] else None
+    """The prefix without which the names are the model's. Loading adds or drops a base prefix."""
+    found = find_prefix(flat.paths, (without_base_prefix(x, model.config) for x in model.shapes))
+    if found is None or found.new:
+        return None
+    last = dotted(found.old).split(".")[-2]
+    if is_base_prefix(last, model.config):
+        return found.old[: -len(last) - 1] or None
+    return found.old
 
 
 def _is_body_and_head(flat: Flat, names: list[str]) -> bool:

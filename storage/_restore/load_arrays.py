@@ -205,9 +205,9 @@ class _Loader:
         except Damage as damage:
             self._note(pending, pending.leaf._origin.place, str(damage))
         except CorruptCheckpointError as error:
-            if not (found := vars(error).get("_damage")):
+            if error._damage is None:
                 raise
-            self._note(pending, *found)
+            self._note(pending, *error._damage)
 
     def _note(self, pending: PendingArray, where: object, reason: str) -> None:
         self.damage[pending], self.where, pending.value = reason, where, None

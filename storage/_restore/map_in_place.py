@@ -13,8 +13,8 @@ from ...core._libraries.torch_types import Stateful
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.copies import own_copy, same_values
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised
 from ...core._state.operations import chosen_arrays, map_chosen
 from ...core._state.selector import Selector, Where
 from ...core._tree.branch import Branch, assemble
@@ -73,7 +73,9 @@ class InPlaceMap:
 
     def _refusal(self, cause: str, paths: list[str]) -> UsageError:
         among = [self._flat.paths[i] for i in self._chosen]
-        return advised(UsageError(cause), paths, among, _ASSIGN, "map the rest", self._where)
+        return UsageError(
+            with_advice(cause, paths, among, self._where, verb="map the rest", otherwise=_ASSIGN)
+        )
 
     def apply(
         self,

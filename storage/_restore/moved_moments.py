@@ -5,6 +5,7 @@ Where a transposed weight is square, no shape gives the mistake away.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ...core._analysis.name_heuristics import optimizer_slot
@@ -16,7 +17,6 @@ from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import unquoted
-from .suggest_renames import tails
 
 
 def _is_unmoved(leaf: object) -> bool:
@@ -61,7 +61,7 @@ def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str
         path
         for path in loaded
         if _is_unmoved(leaf := saved.by_path.get(path)) and not path.startswith(named)
-        if optimizer_slot(path, saved.by_path) and plain.isdisjoint(tails(path))
+        if optimizer_slot(path, saved.by_path) and plain.isdisjoint(_endings(path))
         if arrays.spec_of(leaf).shape in weights
     ]
     if not moments:
@@ -72,6 +72,12 @@ def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str
         "saved shape. If those are an optimizer's moments of such weights, give them rules too. "
         "If not, say so with a rule that keeps their axes: OLD => NEW | ... -> ..."
     )
+
+
+def _endings(path: str) -> list[str]:
+    """The path, and what follows each of its separators."""
+    plain = unquoted(path)
+    return [plain, *(plain[cut.end() :] for cut in re.finditer(r"[/.]", plain))]
 
 
 def _own_name(path: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.computed_array import holding_results
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised, unusable_in, within
 from ...core._state.nameless import Named, has_lost_type, named_like
 from ...core._state.prune import detached, prune
 from ...core._state.rename import Renaming, rename, renamed_path
@@ -23,10 +23,11 @@ from ...core._tree.branch import Branch
 from ...core._tree.path_text import child_path, unquoted
 from ...core._tree.stand_ins import STAND_IN, MissingNames, Unresolved, class_name
 from ...core._warnings import warn
-from .._errors import CheckpointError, MismatchError
-from .._open.checkpoint import Checkpoint
+from .._errors import CheckpointError, CorruptCheckpointError, MismatchError, UnreadableError
+from .._open.checkpoint import Checkpoint, contents_of
 from .._open.store_use import note_restore
 from . import holders, moved_moments, resizing
+from .advice import hint_for
 from .generators import GeneratorLoad
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from .load_arrays import PendingArray, load
@@ -36,18 +37,18 @@ from .optimizers import Renumbered, renumbered
 from .own_loading import consult, recorded_metadata
 from .plan import Plan
 from .quantized_leaves import QuantizedLeaves
-from .suggest_options import Adviser
 from .target_spec import Targets, Unfit
 from .template_match import TemplateMatch
 
 _NOT_STRICT = Remedy("strict", False)
+_THE_REST = "restore the rest"
 
 
 @collector_paused()
 def _match(source: object, request: Request, targets: Targets) -> Match:
     if isinstance(source, Checkpoint):
         source = source._of_process(request.process, None if request.rename else request.where)
-    contents = source._contents if isinstance(source, Checkpoint) else None
+    contents = contents_of(source)
     # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
     saved = origin if contents else Flat(detached(origin.root))
@@ -101,15 +102,14 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
             "state would have no values. Restore it with its model, or after it."
         )
     if like is not None and not named and (found.unexpected or found.missing):
-        adviser = Adviser(saved, renamed, like, request, found, attempt)
-        found._hint, found._solved = adviser.hint()
+        found._hint, found._solved = hint_for(found, renamed, like, request, attempt)
     if not named or request.resize:  # by position, another shape rather means another model
         _heed_shapes(match, request)
     if match.hollow:
         paths = list(dict.fromkeys([*(like.paths if like else ()), *renamed.paths]))
-        cause = CheckpointError("There is nothing to read for an abstract array.")
-        advised(cause, match.hollow, paths, verb="restore the rest", where=request.where)
-        found._hint = Message.joined("\n", [found._hint, message_of(cause)])
+        cause = "There is nothing to read for an abstract array."
+        advice = with_advice(cause, match.hollow, paths, request.where, verb=_THE_REST)
+        found._hint = Message.joined("\n", [found._hint, advice])
     before = saved.by_path if isinstance(request.rename, Renaming) else None
     found._describe(renamed, like or renamed, before)
     return match
@@ -179,7 +179,8 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     match = _match(source, request, targets)
     _compare_twins(match, reading=True)
     found = match.plan
-    name = source._contents.place if isinstance(source, Checkpoint) else "The source"
+    contents = contents_of(source)
+    name = contents.place if contents else "The source"
 
     def refusal(cause: str = "") -> MismatchError:
         found._refused, found._offered = True, set()
@@ -191,12 +192,9 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
 
     if _is_refused(match, request):
         raise refusal()
-    if advise:
-        with within(request.where), _advising(match, request):
-            load(list(match.pending_arrays.values()), request.verify)
-    else:
+    with _advising(match, request) if advise else nullcontext():
         load(list(match.pending_arrays.values()), request.verify)
-    builder = _Builder(isinstance(source, Checkpoint) and source._contents.manifest is None)
+    builder = _Builder(contents is not None and contents.manifest is None)
     result = builder.build(match.root)
     for pending in match.pending_arrays.values():
         pending.value = None  # so that a module's new values are freed as it takes them
@@ -208,24 +206,28 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
             raise refusal(said)
         if found._troubled:  # a warning can be set to raise
             warn(Message(f"{name} was restored in part:", found._problems("pt.plan(...)"), said))
-    if advise and isinstance(source, Checkpoint):
-        note_restore(source._contents, [x.holder for x in builder.loads])
+    if advise and contents:
+        note_restore(contents, [x.holder for x in builder.loads])
     return result
 
 
 @contextmanager
 def _advising(match: Match, request: Request) -> Iterator[None]:
     """Say how to go on without the leaves that cannot be read."""
+    paths, where = match.plan.loaded, request.where
     try:
         yield
-    except CheckpointError as error:
-        # Damage is reported under the template's paths, and all else under the file's.
-        renamed = {renamed_path(path, request.rename) for path in unusable_in(error)}
-        paths = match.plan.loaded
-        named = [path for path in paths if unquoted(match.saved_path(path)) in renamed]
-        if unusable := getattr(error, "paths", named):
-            advised(error, unusable, paths, verb="restore the rest")
-        raise
+    except CorruptCheckpointError as error:
+        if not error.paths:
+            raise
+        text = with_advice(message_of(error), error.paths, paths, where, verb=_THE_REST)
+        raise CorruptCheckpointError(text, error.paths) from error.__cause__
+    except UnreadableError as error:  # it has the file's paths, and not the template's
+        renamed = {renamed_path(path, request.rename) for path in error.paths}
+        unusable = [path for path in paths if unquoted(match.saved_path(path)) in renamed]
+        raise CheckpointError(
+            with_advice(error.cause, unusable, paths, where, verb=_THE_REST)
+        ) from None
 
 
 def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:

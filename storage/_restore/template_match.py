@@ -10,7 +10,6 @@ import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
-from ...core._arrays.lazy import LazyArray
 from ...core._json.encode import same_value
 from ...core._runtime.text import quoted_path
 from ...core._state.align import namesakes
@@ -26,7 +25,6 @@ from ...core._tree.path_text import child_path
 from ...core._tree.stand_ins import Unresolved
 from . import holders
 from .generators import GeneratorLoad, HeldGenerator, kind_of
-from .live_selection import takes_either
 from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
@@ -86,10 +84,9 @@ class TemplateMatch(Match):
         return self._saved.by_path.get(self.saved_path(path))
 
     def _takes(self, path: str, leaf: object) -> bool:
-        live = self._like.by_path.get(path) if self._selector.has_functions else None
-        if isinstance(leaf, LazyArray) and torch_adapter.is_tensor(live):
-            return takes_either(self._selector, path, leaf, live)
-        return self._selector.takes(path, leaf)
+        """A selector's function sees the saved leaf, or the template's if that is a tensor."""
+        own = self._like.by_path.get(path) if self._selector.has_functions else None
+        return self._selector.takes(path, own if torch_adapter.is_tensor(own) else leaf)
 
     def _visit(self, siblings: list[object], i: int, path: str, holder: object) -> None:
         """Put the result's node in the place of the template's. `holder` loads it, if anything."""

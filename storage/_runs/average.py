@@ -177,7 +177,7 @@ def _mean_tree(
 
     def mean(path: str) -> object:
         inputs = [own[path] for own in paired]
-        found = Transformed(Mean(path, arrays.cell_of(inputs[-1]), weights), inputs)
+        found = Transformed(Mean(path, arrays.cell_of(inputs[-1]), weights), inputs, main=-1)
         if isinstance(inputs[-1], np.generic):
             return np.asarray(found)[()]
         return made.setdefault(tuple(arrays.tie_key(x) or id(x) for x in inputs), found)

@@ -12,7 +12,6 @@ from ...core._arrays.lazy import LazyArray
 from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import within
 from ...core._state.selector import Where
 from ...core._warnings import warn
 from .._errors import CheckpointError, ExistsError, UsageError, explained
@@ -59,7 +58,7 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
     """Save `tree` as a step. The receipt has its number."""
     receipt = take_receipt()
     opening = Opening(tree, run.place, asked.timeout)
-    with within(asked.where), background.turn(run.path), ExitStack() as stack:
+    with background.turn(run.path), ExitStack() as stack:
         with opening.checking():
             opening.step = None if asked.step is None else whole_number(asked.step, "step")
             given = [asked.tags] if isinstance(asked.tags, str) else asked.tags

@@ -52,9 +52,9 @@ class Opening:
     def draft(self, where: Where, metadata: object) -> Draft:
         """A copy of a checkpoint takes along the values that each of its processes had."""
         self._flat = selected(self._flat, where, self._target)
-        draft = prepare(self._flat, metadata)
+        draft = prepare(self._flat, metadata, where)
         if self._others:
-            copy_own_values(draft, (prepare(prune(x, where), None) for x in self._others))
+            copy_own_values(draft, (prepare(prune(x, where), None, where) for x in self._others))
         return draft
 
     @property

@@ -15,8 +15,9 @@ from ...core._arrays.spec import Array
 from ...core._remedies import Message, Remedy
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised
+from ...core._state.selector import Where
 from ...core._state.spill import Spill
 from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
@@ -29,7 +30,9 @@ from .._formats import Format, suffix_of
 _BARE = "array"  # the key of a tree that is one array
 
 
-def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]) -> None:
+def export(
+    flat: Flat, path: str, format: Format, metadata: Mapping[str, object], where: Where
+) -> None:
     """Check that `format` can hold a tree, warn of what it loses, and write the file."""
     exporter: Exporter = module_of(format)
     suffix, names = format.suffixes[0], [unquoted(text) if text else _BARE for text in flat.paths]
@@ -40,7 +43,7 @@ def export(flat: Flat, path: str, format: Format, metadata: Mapping[str, object]
             f"{holder} cannot hold {listing(list(texts), 8)} (a TensorDict's entries that are no "
             f"tensors). Take them out with its exclude(), or {otherwise}."
         )
-    leaves = fitting(flat, names, spill, exporter, holder, otherwise)
+    leaves = fitting(flat, names, spill, exporter, holder, where, otherwise)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}
     if losses := _losses(flat) + exporter.losses(specs, metadata):
         warn(f"In a {suffix} file, {'; '.join(losses)}. A .h5 file keeps everything.")
@@ -78,25 +81,38 @@ def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
 
 
 def fitting(
-    flat: Flat, names: list[str], spill: Spill, exporter: Exporter, holder: str, otherwise: str = ""
+    flat: Flat,
+    names: list[str],
+    spill: Spill,
+    exporter: Exporter,
+    holder: str,
+    where: Where = None,
+    otherwise: str = "",
 ) -> dict[str, Any]:
-    """The leaves by name, each with a known shape. Raises if the format cannot hold them."""
+    """The leaves by name, each with a known shape. Raises if the format cannot hold them.
+
+    Args:
+        where: The selector that gave `flat`, for the error's advice.
+    """
+
+    def refuse_unfit(leaves: list[Any]) -> None:
+        if reasons := _objections(flat.paths, names, leaves, exporter):
+            shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 8)
+            cause = f"{holder} cannot hold {shown}."
+            raise UnstorableError(
+                with_advice(cause, reasons, flat.paths, where, otherwise=otherwise)
+            )
+
     if any(map(is_deferred, flat.leaves)):  # refuse what we can before anything is computed
-        known = [np.empty(0) if is_deferred(leaf) else leaf for leaf in flat.leaves]
-        _refuse_unfit(flat.paths, names, known, exporter, holder, otherwise)
+        refuse_unfit([np.empty(0) if is_deferred(leaf) else leaf for leaf in flat.leaves])
     leaves = [spill.settled(leaf) for leaf in flat.leaves]
-    _refuse_unfit(flat.paths, names, leaves, exporter, holder, otherwise)
+    refuse_unfit(leaves)
     return dict(zip(names, leaves, strict=True))
 
 
-def _refuse_unfit(
-    paths: list[str],
-    names: list[str],
-    leaves: list[Any],
-    exporter: Exporter,
-    holder: str,
-    otherwise: str,
-) -> None:
+def _objections(
+    paths: list[str], names: list[str], leaves: list[Any], exporter: Exporter
+) -> dict[str, str]:
     first: dict[str, str] = {}
     reasons = {}
     for path, name, leaf in zip(paths, names, leaves, strict=True):
@@ -105,10 +121,7 @@ def _refuse_unfit(
             reason = f"it would get the same key as {first[name]}"
         if reason is not None:
             reasons[path] = reason
-    if reasons:
-        shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 8)
-        error = UnstorableError(f"{holder} cannot hold {shown}.")
-        raise advised(error, reasons, paths, otherwise)
+    return reasons
 
 
 def _losses(flat: Flat) -> list[str]:

@@ -21,8 +21,9 @@ from ...core._runtime.json_type import Json
 from ...core._runtime.text import printable, quoted_path
 from ...core._runtime.threads import run_all
 from ...core._state.computed_array import Computed
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised
+from ...core._state.selector import Where
 from ...core._tree.path_text import heads
 from .._errors import UnstorableError
 from .._limits import MAX_ARRAYS
@@ -104,7 +105,8 @@ class Draft:
 
 
 @collector_paused()
-def prepare(flat: Flat, metadata: object) -> Draft:
+def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
+    """Encode a tree for saving. `where` is the selector that gave it, for the advice of errors."""
     flat = flat.as_stored()
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[Item] = []
@@ -140,7 +142,8 @@ def prepare(flat: Flat, metadata: object) -> Draft:
             for path in flat.paths
             if "" in refused or any(x in refused and path[len(x) :][:1] != "." for x in heads(path))
         ]
-        raise advised(_refusal(encoder.problems), unusable, flat.paths, _TEACH)
+        cause = _refusal(encoder.problems)
+        raise UnstorableError(with_advice(cause, unusable, flat.paths, where, otherwise=_TEACH))
     if len(items) > MAX_ARRAYS:
         raise UnstorableError(
             f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."
@@ -154,16 +157,16 @@ def _metadata_text(metadata: object) -> str:
     encoder = Encoder()
     record = encoder.tree(Flat({} if metadata is None else metadata).root)
     if encoder.problems:
-        error = _refusal([f"in the metadata, {problem}" for problem in encoder.problems])
-        raise advised(error, (), (), _TEACH)
+        cause = _refusal([f"in the metadata, {problem}" for problem in encoder.problems])
+        raise UnstorableError(with_advice(cause, (), (), None, otherwise=_TEACH))
     return dumps(record)
 
 
-def _refusal(problems: list[str]) -> UnstorableError:
+def _refusal(problems: list[str]) -> str:
     lines = [f"\n  {printable(problem)}" for problem in problems[:_SHOWN_PROBLEMS]]
     if len(problems) > _SHOWN_PROBLEMS:
         lines.append(f"\n  and {len(problems) - _SHOWN_PROBLEMS:,} more")
-    return UnstorableError(f"Nothing was saved, because of these leaves:{''.join(lines)}")
+    return f"Nothing was saved, because of these leaves:{''.join(lines)}"
 
 
 def compute(item: Item) -> None:
@@ -173,7 +176,7 @@ def compute(item: Item) -> None:
     try:
         dtype_to_json(spec.dtype)
     except TypeError as error:
-        raise _refusal([f"{quoted_path(item.path)}: {error}"]) from None
+        raise UnstorableError(_refusal([f"{quoted_path(item.path)}: {error}"])) from None
     item.set_grid(spec, slab_shape(spec.shape, spec.dtype.itemsize))
 
 

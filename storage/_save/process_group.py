@@ -104,18 +104,23 @@ class Failure(NamedTuple):
     exists: bool = False
 
 
+class PeerError(CheckpointError):
+    """A failure that another process has reported, and that need not be passed on again."""
+
+
+class PeerExistsError(PeerError, ExistsError):
+    """Another process found that saving would replace something."""
+
+
 def failure_of(rank: int, error: BaseException) -> Failure:
-    if "_heard" in vars(error):
-        return Failure(*vars(error)["_heard"])
-    reason = printable(str(error) or repr(error))[:_LONGEST_REASON]
-    message = f"The save failed in process {rank}: {reason}"
+    message = printable(str(error) or repr(error))[:_LONGEST_REASON]
+    if not isinstance(error, PeerError):
+        message = f"The save failed in process {rank}: {message}"
     return Failure(message, isinstance(error, FileExistsError))
 
 
-def error_of(failure: Failure) -> CheckpointError:
-    error = (ExistsError if failure.exists else CheckpointError)(failure.message)
-    vars(error)["_heard"] = failure
-    return error
+def error_of(failure: Failure) -> PeerError:
+    return (PeerExistsError if failure.exists else PeerError)(failure.message)
 
 
 def polls() -> Iterator[None]:
@@ -186,7 +191,7 @@ class Team:
 
     def give_up(self, error: BaseException) -> None:
         with suppress(CheckpointError):
-            if "_heard" not in vars(error):
+            if not isinstance(error, PeerError):
                 self.announce("failed", failure_of(self.rank, error))
 
     def _beat(self) -> None:

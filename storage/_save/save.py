@@ -56,7 +56,7 @@ def save(
             needs = f" needs a path that ends in {own_suffixes_text()}."
             raise UsageError(Message(Mention("compress", True), needs))
         flat = selected(Flat.of(tree), where, place)
-        return _export(flat, place, format, overwrite, metadata, receipt)
+        return _export(flat, place, format, overwrite, metadata, where, receipt)
     opening = Opening(tree, place, timeout)
     with opening.checking():
         draft = opening.draft(where, metadata)
@@ -68,13 +68,19 @@ def save(
 
 
 def _export(
-    flat: Flat, place: Writable, format: Format, overwrite: bool, metadata: Any, receipt: Receipt
+    flat: Flat,
+    place: Writable,
+    format: Format,
+    overwrite: bool,
+    metadata: Any,
+    where: Where,
+    receipt: Receipt,
 ) -> None:
     from .export import export
 
     check = functools.partial(export_replaces, place, overwrite)
     with explained("save", place), place.stage(folder=False, check=check) as staging:
         receipt.staging = staging
-        export(flat, staging.place.path, format, metadata or {})
+        export(flat, staging.place.path, format, metadata or {}, where)
         local_files.sync_file(staging.place.path)
         staging.commit()

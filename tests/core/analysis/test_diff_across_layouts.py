@@ -50,7 +50,7 @@ def test_a_wrappers_prefix_is_pointed_out_with_options_that_work(
 ):
     a, b = WRAPPERS[wrapper]()[:: -1 if swapped else 1]
     note = repr(pt.diff(a, b)).split("\n")[-1]
-    assert f"has {wrapper!r} in" in note
+    assert f"{wrapper}'" in note.partition(" To pair them")[0]
     rename, flag = re.search(r"rename=(.*) or (--rename .*)", note).groups()
     found = pt.diff(a, b, rename=ast.literal_eval(rename))
     assert not (found.added or found.removed or found.renamed)

@@ -47,7 +47,7 @@ def test_several_runs_are_told_apart(store, ax):
 
 
 def test_a_wrong_column_and_a_missing_library_are_named(store, monkeypatch):
-    with pytest.raises(ValueError, match=r"No step has a number for 'los'.*Did you mean 'loss'"):
+    with pytest.raises(ValueError, match=r"No step has a number for 'los'.*Did you mean loss"):
         store.log().plot("los")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match=r"pytree-nb\[plot\]"):

@@ -38,7 +38,8 @@ def test_a_tree_and_its_export_have_one_row_for_each_leaf(tmp_path):
 def test_a_nested_tree_and_its_dotted_names_have_one_row_for_each_leaf(tmp_path):
     tree = {"a": [np.arange(2.0), np.arange(3.0)]}
     pt.save({"a.0": tree["a"][0], "a.1": -tree["a"][1]}, out := tmp_path / "m.safetensors")
-    assert statuses(tree, out) == statuses(out, tree) == [("a/0", "same"), ("a/1", "changed")]
+    assert statuses(tree, out) == [("a.0", "same"), ("a.1", "changed")]
+    assert statuses(out, tree) == [("a/0", "same"), ("a/1", "changed")]
 
 
 class Tied:

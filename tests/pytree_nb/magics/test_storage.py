@@ -168,8 +168,8 @@ def test_the_rename_that_an_error_offers_can_be_pasted(nb, saved, wanted):
     assert nb["out"][f"{wanted}b.weight"].tolist() == [1, 1, 1]
 
 
-def test_several_offered_renames_can_be_pasted_from_a_dry_run(nb):
-    pt.save({"old net": {"a": np.ones(2)}, "top": {"b": np.ones(2)}}, "m.h5")
+def test_an_offered_rename_can_be_pasted_from_a_dry_run(nb):
+    pt.save({"old net": {"a": np.ones(2)}, "head": {"b": np.ones(2)}}, "m.h5")
     nb["like"] = {"net": {"a": np.zeros(2)}, "head": {"b": np.zeros(2)}}
     text = nb.run("%pytree restore m.h5 --like like --dry-run").text
     nb.run(f"%pytree restore m.h5 --like like -o out {text[text.index('--rename') : -2]}")

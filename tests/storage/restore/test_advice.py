@@ -98,7 +98,7 @@ def layers(names, filled=True, prefix="", width=2):
 @pytest.mark.parametrize("names", [*itertools.permutations(["q_proj", "k_proj", "v_proj"])])
 def test_names_that_fit_in_several_ways_are_listed_and_not_paired(names):
     error = refusal(pt.restore, layers(["query", "key", "value"]), layers(names, False))
-    assert re.search(r"No rename is offered.*query\.weight.*k_proj\.weight", str(error))
+    assert re.search(r"(?s)k_proj\.weight.*query\.weight", str(error))
     assert not list(remedies(error))
 
 
@@ -109,6 +109,7 @@ def test_names_that_fit_in_several_ways_are_listed_and_not_paired(names):
         ({"model": layers("ab"), "ema": layers("ab", prefix="net.")}, layers("ab", prefix="net.")),
         (layers("01"), layers("12")),
         (layers("01", prefix="features."), layers("12", prefix="net.")),
+        (layers("01234", prefix="features."), layers("12345", prefix="net.")),
     ],
 )
 def test_no_rename_is_offered_for_two_models_or_for_shifted_layers(saved, like):
@@ -116,19 +117,33 @@ def test_no_rename_is_offered_for_two_models_or_for_shifted_layers(saved, like):
 
 
 def test_an_old_head_is_not_offered_for_a_new_one_that_has_its_shape():
-    body = {"encoder": (1, 2)}
+    body = {"embeddings": (4, 2), "encoder": (1, 2)}
     saved = model(body | {"vocab_transform": (2, 4), "vocab_projector": (3, 9)}, True, "bert.")
     like = model(body | {"pre_classifier": (0, 4), "classifier": (0, 3)}, False)
     error = refusal(pt.restore, saved, like)
     (options,) = remedies(error)
     assert options["rename"] == {"bert.": ""}
-    assert "No rename is offered from bert.vocab_transform.weight" in str(error)
+    assert "All but pre_classifier.weight" in str(error)
 
 
-def test_layers_that_their_shapes_tell_apart_are_paired():
-    saved, like = {"query": (1, 4), "key": (2, 2)}, {"k_proj": (2, 2), "q_proj": (1, 4)}
-    (options,) = remedies(refusal(pt.restore, model(saved, True), model(like, False)))
-    assert options == {"rename": {"query.": "q_proj.", "key.": "k_proj."}}
+def test_a_layer_of_another_shape_is_not_offered_for_a_missing_one():
+    saved, like = {"body": (1, 2), "old": (2, 9)}, {"body": (1, 2), "new": (0, 3)}
+    assert "rename=" not in str(refusal(pt.restore, model(saved, True), model(like, False)))
+
+
+@pytest.mark.parametrize("where", ["!model/1", "!1", ["model", "!model/1"]])
+def test_the_remedy_leaves_out_what_was_excluded_under_either_name(where):
+    saved, like = {"model": layers("012"), "step": 4}, layers("012", False)
+    (options,) = remedies(refusal(pt.restore, saved, like, where=where))
+    assert [x[0] for x in pt.restore(saved, like, **options).values()] == [1, 1, 0, 0, 3, 3]
+
+
+def test_a_nested_tree_is_offered_the_prefix_that_pairs_it_with_dotted_names():
+    saved = {"params": {name: {"weight": np.ones(2), "bias": np.ones(2)} for name in "ab"}}
+    like = layers("ab", False, "net.")
+    (options,) = remedies(refusal(pt.restore, saved, like))
+    assert options == {"rename": {"params/": "net."}}
+    assert all(x.all() for x in pt.restore(saved, like, **options).values())
 
 
 @pytest.mark.parametrize("where", ["model/0", "0", lambda path, _: path.startswith("model/0")])
@@ -181,16 +196,27 @@ def test_the_remedy_for_damage_reads_the_sound_leaves_of_the_selection(tmp_path,
     assert list(pt.select(pt.restore(path, **options), None)) == ["part/w.scale", "other"]
 
 
-@pytest.mark.parametrize("call", [pt.restore, pt.select])
-def test_the_remedy_for_unreadable_entries_stays_within_the_selection(tmp_path, call):
+@pytest.fixture
+def with_links(tmp_path):
     with h5py.File(path := tmp_path / "plain.h5", "w") as file:
         file["part/w"] = file["other"] = np.ones(2)
         for i in range(60):
             file[f"part/links/{i}"] = h5py.SoftLink("/nowhere")
-    (options,) = remedies(refusal(call, path, where="part"))
-    assert list(pt.select(pt.restore(path, **options), None)) == ["part/w"]
+    return path
+
+
+@pytest.mark.parametrize("rename", [None, {"part": "new"}])
+def test_the_remedy_for_unreadable_entries_stays_within_the_selection(with_links, rename):
+    top = "new" if rename else "part"
+    (options,) = remedies(refusal(pt.restore, with_links, where=top, rename=rename))
+    assert list(pt.select(pt.restore(with_links, rename=rename, **options), None)) == [f"{top}/w"]
+
+
+def test_any_other_verb_says_what_to_add_to_the_selector(with_links):
+    added = re.search(r"by adding '(.*)' to where=", str(refusal(pt.select, with_links, "part")))
+    assert list(pt.select(with_links, ["part", added[1]])) == ["part/w"]
 
 
 def test_a_pattern_is_not_offered_where_patterns_do_not_work(saved):
-    with pytest.raises(ValueError, match=r"applies to no path\. Did you mean h\.attn\.w\?"):
+    with pytest.raises(ValueError, match=r"applies to no path\. Did you mean h\.attn\?"):
         pt.restore(saved({"h.attn.w": 1}), rename={"attn": "x"})

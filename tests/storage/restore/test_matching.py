@@ -133,7 +133,6 @@ def test_the_error_offers_the_rename_that_fits(saved, old, new, rule, nested):
     [
         (False, {}, "rename={'model/': ''} and where=['!opt', '!step']."),
         (False, {"where": "model"}, "rename={'model/': ''} and where=['!opt', '!step']."),
-        (False, {"rename": {"model": "net"}}, "rename={'model/': ''} and where=['!opt', '!step']."),
         (False, {"rename": {"model/": ""}}, "out with where=['!opt', '!step']."),
         (True, {}, "out with where=['!opt', '!step']."),
         (True, {"where": "!step"}, "out with where=['!step', '!opt']."),
@@ -149,6 +148,14 @@ def test_the_error_offers_all_that_takes_a_model_out_of_a_run(saved, nested, opt
         pt.restore(path, like, **options)
     offered = {k: ast.literal_eval(x) for k, x in re.findall(r"(\w+)=(.*?[]}])", offer)}
     assert_same(pt.restore(path, like, **options | offered), expected)
+
+
+def test_a_prefix_that_is_left_after_a_rename_is_named(saved):
+    with pytest.raises(
+        pt.MismatchError, match="prefix 'net/' where the template has none"
+    ) as raised:
+        pt.restore(saved({"model": {"w": 1, "b": 2}}), {"w": 0, "b": 0}, rename={"model": "net"})
+    assert not raised.value.remedies
 
 
 def test_a_rename_that_would_collide_is_not_offered(saved):

@@ -42,11 +42,9 @@ def test_a_function_is_asked_about_the_real_parameters(saved, wrap):
         lambda _, x: getattr(x, "requires_grad", False),
         lambda _, x: isinstance(x, nn.Parameter) and x.requires_grad,
         lambda _, x: not torch.is_tensor(x) or x.requires_grad,
-        lambda path, x: not isinstance(x, int) and x.size > 0 and path[0] == "1",
-        lambda path, x: x.dtype == "float32" and x.sum() != 0 and path[0] == "1",
     ],
 )
-def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved, where):
+def test_a_restore_asks_about_the_tensors_of_the_template(saved, where):
     old, new = half_frozen(), half_frozen()
     frozen = copy.deepcopy(new[0])
     pt.restore(saved(old), new, where=where)
@@ -57,9 +55,14 @@ def test_a_restore_asks_the_template_what_a_saved_array_does_not_know(saved, whe
 @pytest.mark.parametrize(
     "where", [lambda _, x: np.isfinite(x).all(), lambda _, x: isinstance(x, int) or x.max() < 9]
 )
-def test_a_function_that_reads_values_reads_the_saved_ones(saved, where):
+def test_saved_values_decide_for_other_templates_and_in_a_selection_made_first(saved, where):
     path = saved({"weight": torch.full((1, 1), torch.inf), "bias": torch.ones(1)})
-    found = pt.restore(path, nn.Linear(1, 1), where=where)
+    found = pt.restore(
+        path, {"weight": np.zeros((1, 1), "f4"), "bias": np.zeros(1, "f4")}, where=where
+    )
+    assert found["weight"] == 0 and found["bias"] == 1
+    with pytest.warns(pt.PytreeWarning, match="restored in part"):
+        found = pt.restore(pt.select(path, where), nn.Linear(1, 1), strict=False)
     assert found.weight.isfinite() and found.bias == 1
 
 
