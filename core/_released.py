@@ -45,6 +45,13 @@ _STORED = {module: old for old, new in _PRESENT.items() for module in new}
 _LOADED_LATE = ("Change", "Finding", "Histogram", "LeafStats", "Plan", "Stats")
 """The public classes that a checkpoint can hold, and that importing `core` does not load."""
 
+_PICKLED = {
+    *("Change", "Diff", "Finding", "Findings", "Histogram", "LeafStats", "Stats"),
+    *("_unpickle", "Unresolved", "Unknown", "StandIn", "MappingStandIn"),  # in a treedef
+    *("NumPy", "Jax", "Torch"),  # in an `Unravel`
+}
+"""What the pickles that docs/format.md promises to load may name, besides `core`'s public names."""
+
 
 def own_class(stored: str) -> object:
     """The class of `_LOADED_LATE` that a name may mean, imported if need be. Else None."""
@@ -65,7 +72,7 @@ def present_modules(stored: str) -> list[str]:
 
 
 def _look_up(stored: str, name: str) -> object:
-    if not name.startswith("__"):  # tools ask every loaded module for its `__file__` and the like
+    if name in _PICKLED or name in sys.modules["pytree_nb.core"].__all__:
         for module in map(importlib.import_module, _PRESENT[stored]):
             if hasattr(module, name):
                 return getattr(module, name)
@@ -73,7 +80,7 @@ def _look_up(stored: str, name: str) -> object:
 
 
 def keep_old_pickles_loadable() -> None:
-    """Make the former modules of `core` importable, as pickles of treedefs and keys need."""
+    """Make the former modules of `core` importable, with only the names that pickles need."""
     for stored in _PRESENT:
         if not stored.startswith("pytree_nb.core.") or stored in sys.modules:
             continue

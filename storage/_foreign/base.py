@@ -12,8 +12,8 @@ from ...core._arrays.grid import Box, Shape, box_shape
 from ...core._arrays.lazy import LazyArray, Reader, StatsCache
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.text import printable, quoted_path
-from ...core._state.leaving_out import advised
-from .._errors import CheckpointError, Damage
+from ...core._state.exact_selectors import with_advice
+from .._errors import Damage, UnreadableError
 from .._places.protocol import Readable
 from .refusals import blaming
 
@@ -105,7 +105,8 @@ class Unreadable(ForeignArray):
         if self._damage:
             raise Damage(self._reason)
         what = f"Cannot read {quoted_path(self._path)} of {self._place}: {self._reason}."
-        raise advised(CheckpointError(what), self._others, self._all, verb="read the rest")
+        text = with_advice(what, self._others, self._all, ..., verb="read the rest")
+        raise UnreadableError(text, what, self._others)
 
     def __repr__(self) -> str:
         return f"<unreadable: {self._reason}>"

@@ -200,7 +200,7 @@ class Library:
         with self._asking():
             self._file.id.links.visit(links.append)
             for link in [b"/", *links]:
-                name = link.decode(errors="replace")
+                name = link.decode(errors="surrogateescape")
                 if link != b"/" and (
                     name not in own or self._file.id.links.get_info(link).type != h5l.TYPE_HARD
                 ):
@@ -208,7 +208,7 @@ class Library:
                     continue
                 keys: list[bytes] = []
                 h5a.iterate(h5o.open(self._file.id, link), keys.append)
-                added = {key.decode(errors="replace") for key in keys}
+                added = {key.decode(errors="surrogateescape") for key in keys}
                 added -= {LOCATOR_ATTRIBUTE, "checksum", "dtype"}
                 found += [f"the attribute {key} of {name}" for key in sorted(added)]
         return found

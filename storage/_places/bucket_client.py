@@ -6,18 +6,17 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, Literal, TypedDict, TypeVar
 
 from .._errors import UsageError
-from .bucket_failures import Conflict, Misdirected, Passing, Stalled, failure_of
+from .bucket_failures import Conflict, Misdirected, Stalled, failure_of
 from .bucket_settings import Settings
+from .http_client import TransientError, with_retries
 from .protocol import Options
 
 LIMITS = (30.0, 120.0, 600.0)
 """The seconds for each try of a request: a stall is soon given up, and a slow line gets more."""
 
-_PAUSES = (0.01, 0.05, 0.25, 1.0, 2.0)
 _first_user: int | None = None
 _UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some proxies no underscore
 
@@ -85,20 +84,22 @@ class Client:
 
     def _ask(self, request: Callable[[Any], T]) -> T:
         """Send it until it is answered. So it must be harmless to do twice."""
-        pauses, limit, moved = list(_PAUSES), self._first_limit, False
+        return with_retries(lambda: self._in_time(request))
+
+    def _in_time(self, request: Callable[[Any], T]) -> T:
+        """Send it again with more time if it stalls, and to the bucket's region if that differs."""
+        limit, moved = self._first_limit, False
         while True:
             began = time.monotonic()
             try:
                 result = self._once(request, LIMITS[limit])
-            except ConnectionError as failure:
+            except (ConnectionError, TransientError) as failure:
                 is_late = isinstance(failure, Stalled) or time.monotonic() - began > LIMITS[limit]
                 if isinstance(failure, Misdirected) and not moved:
                     self._settings.move_to(failure.region)
                     moved = True
                 elif is_late and limit + 1 < len(LIMITS):
                     limit += 1
-                elif isinstance(failure, Passing) and pauses:
-                    time.sleep(pauses.pop(0))
                 else:
                     raise
             else:
@@ -176,13 +177,18 @@ class Client:
 
         A delete takes no condition, so it is sent again only if that version is still there.
         """
-        for pause in _PAUSES:
-            with suppress(ConnectionError):
-                self._once(lambda store: store.delete([key]), LIMITS[0], repeats=False)
-                return
-            time.sleep(pause)
-            if (meta := self.head(key)) is None or version_of(meta) != version:
-                return
+        is_first = True
+
+        def attempt() -> None:
+            nonlocal is_first
+            if is_first or ((meta := self.head(key)) and version_of(meta) == version):
+                is_first = False
+                try:
+                    self._once(lambda store: store.delete([key]), LIMITS[0], repeats=False)
+                except ConnectionError as failure:
+                    raise TransientError(str(failure)) from None
+
+        with_retries(attempt)
 
     def names(self, prefix: str) -> list[str]:
         found = self._ask(lambda store: store.list_with_delimiter(prefix or None))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from ...core._url_secrets import redacted
-from .http_client import own_session
+from .http_client import TransientError, own_session
 
 NO_CREDENTIALS = (
     "No credentials were found. Log in with the cloud's own tool or, for a public bucket, pass "
@@ -19,10 +19,6 @@ _WRONG_REGION = r"redirect without LOCATION|AuthorizationHeaderMalformed"
 
 class Conflict(FileExistsError):
     """The condition of a put did not hold."""
-
-
-class Passing(ConnectionError):
-    """The same request may well succeed in a moment."""
 
 
 class Stalled(ConnectionError):
@@ -53,7 +49,7 @@ def reason_of(error: Exception, secrets: Iterable[str]) -> str:
     return redacted(re.sub(r"\?\S*", "", text))[:400]
 
 
-def failure_of(error: Exception, secrets: Iterable[str]) -> OSError:
+def failure_of(error: Exception, secrets: Iterable[str]) -> OSError | TransientError:
     from obstore import exceptions as known
 
     reason, text = reason_of(error, secrets), " ".join(str(error).split())
@@ -76,18 +72,17 @@ def failure_of(error: Exception, secrets: Iterable[str]) -> OSError:
     if re.search(r"kind: Timeout|TimedOut", text):
         return Stalled(errno.ETIMEDOUT, f"The server did not answer in time ({reason})")
     if "429 Too Many Requests" in text:  # Google's allows one write a second to an object
-        return Passing(errno.EBUSY, f"The server has too many requests ({reason})")
+        return TransientError(f"The server has too many requests ({reason})")
     if _broke_off(text):
-        return Passing(errno.ECONNRESET, f"The connection broke ({reason})")
+        return TransientError(f"The connection broke ({reason})")
     return ConnectionError(errno.ECONNABORTED, reason)
 
 
 def _region(text: str) -> str | None:
     """S3 names a bucket's region in a header, which obstore does not show. So we ask again."""
-    from requests import RequestException, Session
+    from requests import RequestException
 
     session, url = own_session(), re.search(r"performing [A-Z]+ (https?://[^\s?]+)", text)
-    assert isinstance(session, Session)
     try:
         found = session.head(url[1], timeout=30).headers.get("x-amz-bucket-region") if url else None
     except RequestException:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
@@ -22,8 +21,8 @@ from .protocol import (
     past_limit,
     wrong_size,
 )
+from .read_ahead import SMALL_READ, ReadAhead
 
-_PAGE = 64 << 10
 _WITHOUT_LISTING = (
     "If you may read but not list the bucket, give the exact URL of a file or of one step, "
     "as in run/step-00000100.zarr"
@@ -134,29 +133,21 @@ class _Object:
     def __init__(self, client: Client, key: str, version: Version) -> None:
         self._client, self._key, self._version, self.size = client, key, version, version.size
         self._asked = self._gone = False
-        # HDF5's own structures, and small arrays, lie close together.
-        self._page = functools.lru_cache(maxsize=64)(lambda n: self._range(n * _PAGE, _PAGE))
+        self._ahead = ReadAhead(SMALL_READ)  # HDF5's own structures and small arrays lie close
 
-    def _range(self, start: int, length: int) -> memoryview:
-        span, self._asked = (start, min(start + length, self.size)), True
+    def _fill(self, out: memoryview, start: int) -> None:
+        span, self._asked = (start, start + len(out)), True
         try:
-            data = self._client.get(self._key, length, range=span, if_match=self._version.tag)[1]
+            data = self._client.get(self._key, len(out), range=span, if_match=self._version.tag)[1]
         except (Conflict, FileNotFoundError):
             self._gone = True
             raise FileNotFoundError(errno.ENOENT, "The object was replaced") from None
-        return data or memoryview(b"")
+        if data is None or len(data) != len(out):
+            raise OSError(errno.EPROTO, "The server sent other bytes than were asked for")
+        out[:] = data
 
     def read_into(self, buffer: OutBuffer, offset: int) -> int:
-        out = memoryview(buffer)
-        if offset >= self.size or not len(out):
-            return 0
-        page, start = divmod(offset, _PAGE)
-        if start + len(out) <= _PAGE:
-            data = self._page(page)[start : start + len(out)]
-        else:
-            data = self._range(offset, len(out))
-        out[: len(data)] = data
-        return len(data)
+        return self._ahead.read(buffer, offset, self.size, self._fill)
 
     def has_changed(self) -> bool:
         if self._asked:
@@ -165,7 +156,7 @@ class _Object:
         return meta is None or _unquoted(_version(meta)) != _unquoted(self._version)
 
     def close(self) -> None:
-        self._page.cache_clear()
+        """There is nothing to close."""
 
 
 def _unquoted(version: Version) -> Version:

@@ -1,4 +1,7 @@
-"""GET requests, with redirects and retries. No credential leaves its host or enters an error."""
+"""GET requests that follow redirects, and the one policy for sending any request again.
+
+No credential leaves its host or enters an error.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from ...core._runtime.text import printable
 
+if TYPE_CHECKING:
+    from requests import Session
+
 T = TypeVar("T")
 
-_TIMEOUT = 60
-_TRIES = 5
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 300
+TIMEOUT = 60
+_PAUSES = (0.01, 0.25, 0.5, 1.0, 2.0)
+"""The seconds before each new try. The first is short, since a reset connection is ordinary."""
+_LONGEST_WAIT = 300
 _MOST_REDIRECTS = 10
 _CHUNK = 1 << 20
 _CONNECTIONS = 32
@@ -35,7 +42,7 @@ class Answer(NamedTuple):
     chunks: Iterator[bytes]
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that another try may not meet, after at least `wait` seconds."""
 
     def __init__(self, reason: str, wait: float = 0) -> None:
@@ -44,7 +51,7 @@ class Passing(Exception):
 
 
 @functools.cache
-def _session_of(process: int) -> object:
+def _session_of(process: int) -> Session:
     from http.cookiejar import DefaultCookiePolicy
 
     import requests
@@ -57,7 +64,7 @@ def _session_of(process: int) -> object:
     return session
 
 
-def own_session() -> object:
+def own_session() -> Session:
     """One for each process, since a forked child must not speak on its parent's connections."""
     return _session_of(os.getpid())
 
@@ -100,7 +107,7 @@ class Server:
             f"{printable(urlsplit(answer.url).hostname or '')} answered {status} {name}".strip()
         )
         if status in (408, 429, 500, 502, 503, 504):
-            raise Passing(reason, wait_asked(answer.headers))
+            raise TransientError(reason, wait_asked(answer.headers))
         if status in (401, 403):
             raise PermissionError(errno.EACCES, f"{reason}. {self.advice}")
         raise OSError(errno.ENOENT if status in (404, 410) else errno.EPROTO, reason)
@@ -120,8 +127,12 @@ def wait_asked(headers: Mapping[str, str]) -> int:
 
 @contextmanager
 def _send(session: Any, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
-    """One request. huggingface_hub brings a session of requests before 1.0, and of httpx after."""
-    options = {"headers": {**headers, "Accept-Encoding": "identity"}, "timeout": _TIMEOUT}
+    """One request.
+
+    The Hub is asked through huggingface_hub's own session, which has the user's proxies and
+    certificates. That is one of requests before its release 1.0, and of httpx after.
+    """
+    options = {"headers": {**headers, "Accept-Encoding": "identity"}, "timeout": TIMEOUT}
     with ExitStack() as stack:
         with _failures():
             if callable(session.stream):
@@ -150,7 +161,9 @@ def _failures() -> Iterator[None]:
         reason = f"the connection failed ({cause_of(error)})"
     else:
         return
-    raise Passing(reason)  # not within the handler, or the traceback would show the first error
+    raise TransientError(
+        reason
+    )  # not within the handler, or the traceback would show the first error
 
 
 def cause_of(error: BaseException) -> str:
@@ -163,17 +176,20 @@ def cause_of(error: BaseException) -> str:
     return type(error).__name__
 
 
-def persisting(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
-    """Call `attempt` until it raises no `Passing`. A try that changes `progress` is not counted."""
+def with_retries(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
+    """Call `attempt` until it raises no `TransientError`, or else raise a ConnectionError.
+
+    The count of failures starts again whenever `progress` has changed.
+    """
     failures, done = 0, progress()
     while True:
         try:
             return attempt()
-        except Passing as failure:
+        except TransientError as failure:
             failures, done = failures + 1 if progress() == done else 1, progress()
             if failure.wait > _LONGEST_WAIT:
                 reason = f"{failure}, and asks for a pause of {failure.wait:,} s"
                 raise ConnectionError(errno.ECONNABORTED, reason) from None
-            if failures == _TRIES:
-                raise ConnectionError(errno.ECONNABORTED, f"{failure}, {_TRIES} times") from None
-            time.sleep(max(failure.wait, _FIRST_WAIT * 2 ** (failures - 1)))
+            if failures > len(_PAUSES):
+                raise ConnectionError(errno.ECONNABORTED, f"{failure}, {failures} times") from None
+            time.sleep(max(failure.wait, _PAUSES[failures - 1]))

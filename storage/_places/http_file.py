@@ -3,25 +3,53 @@
 from __future__ import annotations
 
 import errno
+import functools
 import re
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import IO
+
+import xxhash
 
 from ...core._runtime.text import format_bytes
 from ...core._url_secrets import without_secrets
 from ...core._warnings import warn
 from .._errors import UsageError
-from .contents_seen import ContentsSeen
-from .http_client import Answer, Passing, Server, persisting
+from .http_client import Answer, Server, TransientError, with_retries
 from .protocol import OutBuffer, Version
 from .read_ahead import SMALL_READ, ReadAhead
 
 _START = 1 << 20
 """What is taken at first of a file that is not read in ranges. Most headers fit in it."""
+
+
+@dataclass
+class ContentsSeen:
+    """The start of a file with no ETag and no date, as far as readers may have seen it."""
+
+    length: int = 0
+    digest: int = xxhash.xxh3_128_intdigest(b"")
+
+    def extend(self, copy: IO[bytes], length: int) -> bool:
+        """Take note of a new copy of the first `length` bytes. False if it starts otherwise."""
+        if length < self.length or _digest(copy, self.length) != self.digest:
+            return False
+        if length > self.length:
+            self.length, self.digest = length, _digest(copy, length)
+        return True
+
+
+def _digest(file: IO[bytes], length: int) -> int:
+    state = xxhash.xxh3_128()
+    file.seek(0)
+    for start in range(0, length, _START):
+        state.update(file.read(min(_START, length - start)))
+    return state.intdigest()
+
 
 Untagged = dict[tuple[str, int | None], ContentsSeen]
 """The files that came with no ETag and no date, by URL and size."""
@@ -42,11 +70,11 @@ class WebFile:
     def __init__(
         self,
         server: Server,
+        untagged: Untagged,
+        brief: bool,
         url: str,
         shown: str,
-        untagged: Untagged,
-        pinned: Version | None = None,
-        brief: bool = False,
+        pinned: Version | None,
     ) -> None:
         self._server, self._url, self._shown, self._pinned = server, url, shown, pinned
         self._moved_to, self._untagged = url, untagged
@@ -54,8 +82,8 @@ class WebFile:
         self._ahead, self._copying = ReadAhead(), threading.Lock()
         self._copy: IO[bytes] | None = None
         self._copied = 0
-        known = pinned or (persisting(self._glance) if brief else None)
-        self.version = known or persisting(self._probe)
+        known = pinned or (with_retries(self._glance) if brief else None)
+        self.version = known or with_retries(self._probe)
 
     @property
     def size(self) -> int:
@@ -88,7 +116,9 @@ class WebFile:
             size, tag = _size_in(answer), _tag_in(answer)
             if answer.status != 206 or size is None or tag is None:
                 return None
-            sum(_pour(answer, memoryview(bytearray(1)), 0))  # so the connection can be used again
+            sum(
+                _copy_range(answer, memoryview(bytearray(1)), 0)
+            )  # so the connection can be used again
         return Version(size, tag)
 
     def _probe(self) -> Version:
@@ -107,7 +137,7 @@ class WebFile:
                 self._is_copied = True
             else:
                 head = memoryview(bytearray(min(size, SMALL_READ)))
-                self._ahead.keep(0, head[: sum(_pour(answer, head, 0))])
+                self._ahead.keep(0, head[: sum(_copy_range(answer, head, 0))])
         return Version(size, tag)
 
     @contextmanager
@@ -127,9 +157,7 @@ class WebFile:
             raise
 
     def read_into(self, buffer: OutBuffer, offset: int) -> int:
-        out = memoryview(buffer)[: max(self.size - offset, 0)]
-        self._ahead.read(out, offset, self.size, self._fill)
-        return len(out)
+        return self._ahead.read(buffer, offset, self.size, self._fill)
 
     def _fill(self, out: memoryview, start: int) -> None:
         done = 0
@@ -141,12 +169,12 @@ class WebFile:
                     if answer.status == 200:
                         self._is_copied = True
                         break
-                    for count in _pour(answer, out[done:], start + done):
+                    for count in _copy_range(answer, out[done:], start + done):
                         done += count
             if done < len(out):
                 self._fill_from_copy(out, start)
 
-        persisting(attempt, lambda: done)
+        with_retries(attempt, lambda: done)
 
     def _fill_from_copy(self, out: memoryview, start: int) -> None:
         with self._copying:
@@ -179,14 +207,14 @@ class WebFile:
             if wanted is not None and count >= wanted:
                 break
         if count < (wanted or 0):
-            raise Passing("the connection ended early")
+            raise TransientError("the connection ended early")
         if seen is not None and not seen.extend(self._copy, count):
             raise FileNotFoundError(errno.ENOENT, "The file was replaced")
         self._copied = count
         return count
 
 
-def _pour(answer: Answer, out: memoryview, start: int) -> Iterator[int]:
+def _copy_range(answer: Answer, out: memoryview, start: int) -> Iterator[int]:
     """Put a ranged answer into `out`, and give the count of each piece. It may not fill `out`."""
     found = re.match(r"bytes (\d+)-(\d+)/", answer.headers.get("content-range", ""))
     if not found or int(found[1]) != start or _is_encoded(answer):
@@ -200,7 +228,7 @@ def _pour(answer: Answer, out: memoryview, start: int) -> Iterator[int]:
         if len(piece) < len(chunk):
             return
     if done < max(min(length, len(out)), 1):
-        raise Passing("the connection ended early")
+        raise TransientError("the connection ended early")
 
 
 def _is_encoded(answer: Answer) -> bool:
@@ -222,14 +250,13 @@ def _tag_in(answer: Answer) -> str | None:
 class WebFiles:
     """The files that a place and its relatives used last, by URL. It pickles without them."""
 
-    _MOST = 64
-
     def __init__(
         self, server: Server, brief: bool = False, untagged: Untagged | None = None
     ) -> None:
-        self._server, self._brief, self._lock = server, brief, threading.Lock()
-        self._files: dict[str, WebFile] = {}
-        self._untagged = untagged or {}
+        self._server, self._untagged = server, untagged or {}
+        self._open = functools.lru_cache(64)(
+            functools.partial(WebFile, server, self._untagged, brief)
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         for (url, size), seen in list(self._untagged.items()):
@@ -245,12 +272,6 @@ class WebFiles:
         return WebFiles(self._server, brief=True)
 
     def get(self, url: str, shown: str, pinned: Version | None = None) -> WebFile:
-        file = self._files.get(url)
-        if file is None or file.has_changed():
-            file = WebFile(self._server, url, shown, self._untagged, pinned, self._brief)
-        with self._lock:
-            self._files.pop(url, None)
-            self._files[url] = file
-            if len(self._files) > self._MOST:
-                del self._files[next(iter(self._files))]
-        return file
+        if self._open(url, shown, pinned).has_changed():
+            self._open.cache_clear()
+        return self._open(url, shown, pinned)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, MissingError
 from .._limits import require_count
-from .http_client import Passing, Server, cause_of, persisting, wait_asked
-from .http_file import WebFile, WebFiles
+from .http_client import TIMEOUT, Server, TransientError, cause_of, wait_asked, with_retries
+from .http_file import WebFiles
 from .local_files import File
 from .protocol import Blob, Version
 
@@ -23,7 +23,6 @@ Listing = dict[str, Version | None]
 """The files of a folder by name. A folder in it has no version."""
 
 _ADVICE = "If it is private or gated, ask for access on its page, and sign in with: hf auth login"
-_TIMEOUT = 60
 
 
 class NoRevisionError(MissingError):
@@ -88,16 +87,16 @@ def _ask(name: object, question: Callable[[Any], T]) -> T:
             failure = _failure(name, error)
         raise failure
 
-    return persisting(attempt)
+    return with_retries(attempt)
 
 
 def _failure(name: object, error: Exception) -> Exception:
     response = getattr(error, "response", None)
     if response is None:
-        return Passing(f"the Hub gave no sound answer ({cause_of(error)})")
+        return TransientError(f"the Hub gave no sound answer ({cause_of(error)})")
     status, kind = response.status_code, type(error).__name__
     if status == 429 or status >= 500:
-        return Passing(f"the Hub answered {status}", wait_asked(response.headers))
+        return TransientError(f"the Hub answered {status}", wait_asked(response.headers))
     if kind == "RevisionNotFoundError":
         return NoRevisionError()
     if kind == "RepositoryNotFoundError" or status == 404:  # it answers 401 for a stranger
@@ -130,7 +129,7 @@ class Repository:
                     "forbids asking the Hub."
                 )
             return cached
-        options = {"repo_type": name.kind, "revision": revision, "timeout": _TIMEOUT}
+        options = {"repo_type": name.kind, "revision": revision, "timeout": TIMEOUT}
         try:
             shown = f"{name}@{printable(revision)}" if self.revision else name
             return str(_ask(shown, lambda api: api.repo_info(name.id, **options).sha))
@@ -214,8 +213,5 @@ class Repository:
             raise FileNotFoundError(errno.ENOENT, "No such file in the repository")
         if path := self.cached(key):
             return File(path)
-        return self._remote(key, shown, version)
-
-    def _remote(self, key: str, shown: str, version: Version) -> WebFile:
         options = {"repo_type": self.name.kind, "revision": self.commit, "endpoint": self._endpoint}
         return self._files.get(library().hf_hub_url(self.name.id, key, **options), shown, version)

@@ -5,14 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
+from .protocol import OutBuffer
+
 SMALL_READ = 64 << 10
-_LEAST, _MOST, _KEPT = 4 << 10, 1 << 20, 2 << 20
+_MOST, _KEPT = 1 << 20, 4 << 20
 
 
 class ReadAhead:
-    """The pieces of one file that were fetched last. They double while reading goes straight on."""
+    """The pieces of one file that were fetched last. They double while reading goes straight on.
 
-    def __init__(self) -> None:
+    Args:
+        page: The least that is fetched. Pieces start at a multiple of it.
+    """
+
+    def __init__(self, page: int = 4 << 10) -> None:
+        self._page = page
         self._pieces: list[tuple[int, memoryview]] = []
         self._lock = threading.Lock()
 
@@ -23,10 +30,11 @@ class ReadAhead:
                 del self._pieces[0]
 
     def read(
-        self, out: memoryview, at: int, size: int, fill: Callable[[memoryview, int], None]
-    ) -> None:
-        """Fill `out` from the offset `at` in a file of `size` bytes, through `fill` if need be."""
-        length = _LEAST if at else SMALL_READ
+        self, buffer: OutBuffer, at: int, size: int, fill: Callable[[memoryview, int], None]
+    ) -> int:
+        """As `Blob.read_into`, for a file of `size` bytes. `fill` fetches what is not held."""
+        out = memoryview(buffer)[: max(size - at, 0)]
+        count, length = len(out), self._page if at else SMALL_READ
         with self._lock:
             pieces = self._pieces[::-1]
         for start, piece in pieces:
@@ -37,7 +45,9 @@ class ReadAhead:
         if len(out) >= SMALL_READ:
             fill(out, at)
         elif len(out):
-            data = memoryview(bytearray(min(max(length, len(out)), size - at)))
-            fill(data, at)
-            self.keep(at, data)
-            out[:] = data[: len(out)]
+            start = at - at % self._page
+            stop = min(max(start + length, at + len(out)), size)
+            fill(data := memoryview(bytearray(stop - start)), start)
+            self.keep(start, data)
+            out[:] = data[at - start :][: len(out)]
+        return count

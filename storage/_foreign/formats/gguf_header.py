@@ -21,7 +21,6 @@ MAX_VALUES = 8_000_000
 MAX_NESTING = 16
 _MAX_AXES = 32
 _ALIGNMENT = 32
-_LEAST_READ, _MOST_READ = 64 << 10, 4 << 20
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
     code: np.dtype(f"<{name}")
@@ -45,40 +44,26 @@ class Header(NamedTuple):
 
 
 class _Cursor:
-    """Takes values from the front of a file. Its reads grow, as each may be a request."""
+    """Takes values from the front of a file."""
 
     def __init__(self, file: FileRange, stream: IO[bytes]) -> None:
-        self._file, self._stream = file, stream
-        self._held, self._at, self._passed = b"", 0, 0
-        self._values = 0
-
-    @property
-    def position(self) -> int:
-        return self._passed + self._at
+        self._file, self._stream, self._end = file, stream, min(file.size, MAX_BYTES)
+        self.position = self._values = 0
 
     def take(self, size: int) -> bytes:
-        if self._at + size > len(self._held):
-            self._read_on(size)
-        self._at += size
-        return self._held[self._at - size : self._at]
-
-    def _read_on(self, size: int) -> None:
-        self._file.part(self.position, size)
-        if self.position + size > MAX_BYTES:
+        if self.position + size > self._end:
+            self._file.part(self.position, size)
             raise Refusal(f"has a header past the limit of {MAX_BYTES:,} bytes.")
-        rest = self._held[self._at :]
-        ahead = min(max(self.position, _LEAST_READ), _MOST_READ)
-        self._held = rest + self._stream.read(max(size - len(rest), ahead))
-        self._passed, self._at = self.position, 0
-        if len(self._held) < size:
+        self.position += size
+        if len(data := self._stream.read(size)) < size:
             raise Damage("the file ends early")
+        return data
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def text(self) -> str:
-        # Some vocabularies hold pieces that are no UTF-8, and must not cost the user the weights.
-        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="backslashreplace")
+    def text(self, errors: str = "surrogateescape") -> str:
+        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors=errors)
 
     def values(self, code: int, count: int, depth: int = 0) -> list[object]:
         """`count` values of one type."""
@@ -87,7 +72,8 @@ class _Cursor:
         if self._values > MAX_VALUES:
             raise Refusal(f"has more than the limit of {MAX_VALUES:,} values in its metadata.")
         if code == _STRING:
-            return [self.text() for _ in range(count)]
+            # Some vocabularies hold pieces that are no UTF-8, and metadata must stay printable.
+            return [self.text("backslashreplace") for _ in range(count)]
         if code == _ARRAY:
             if depth >= MAX_NESTING:
                 raise Refusal(f"nests its metadata deeper than the limit of {MAX_NESTING} levels.")

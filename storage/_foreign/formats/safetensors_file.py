@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
+import math
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TypedDict
 
 import numpy as np
@@ -16,17 +14,17 @@ from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
 from ....core._runtime.text import listing, natural_key
-from ..._errors import Refusal, UnstorableError
+from ..._errors import Damage, Refusal, UnstorableError
 from ..._limits import require_count
 from ..._places.file_range import FileRange
 from ..._places.local_files import File
 from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Plain
-from ..files import read_json
 from ..protocol import Blocks, Candidate
 from ..strided_array import Strided
 
 _MAX_HEADER = 100_000_000  # the library's own limit
+_MAX_AXES = 64  # NumPy's
 _METADATA = "__metadata__"
 _PACKED = "float4_e2m1fn_x2"  # two values a byte: the header counts values, PyTorch bytes
 _NAMES = {
@@ -44,6 +42,10 @@ _NAMES = {
     "F4": _PACKED,
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+_BITS = {
+    code: int(bits[0]) if (bits := re.search(r"\d+", code)) else 8
+    for code in (*_NAMES, "F6_E2M3", "F6_E3M2")
+}
 
 
 class _HeaderEntry(TypedDict):
@@ -58,44 +60,49 @@ def fits(candidate: Candidate) -> bool:
 
 
 def read(candidate: Candidate) -> Foreign:
-    from safetensors import SafetensorError, safe_open
-
+    """The library is not used: it needs a local path, and a framework for the 8-bit floats."""
     source = candidate.file
-    length = int.from_bytes(source.read(0, 8).data, "little")
-    header = read_json(source.part(8, length))
-    header.pop(_METADATA, None)
+    length = int.from_bytes(candidate.head[:8], "little")
+    text = source.part(8, length).read(0, length).tobytes().decode()
+    header = json.loads(text, object_pairs_hook=_without_repeated_fields)
+    metadata = {} if (given := header.pop(_METADATA, None)) is None else dict(sorted(given.items()))
     require_count(len(header))
-    source.part(8 + length, max((x["data_offsets"][1] for x in header.values()), default=0))
-    # The library judges the file. We read the bytes, since without a framework it cannot give
-    # the 8-bit floats, and its memory map would crash us if the file were cut while in use.
-    try:
-        with _local_path(source, 8 + length) as path, safe_open(path, "numpy") as file:
-            metadata = dict(sorted((file.metadata() or {}).items()))
-    except SafetensorError as error:
-        if dtype := re.search(r"unknown variant `(\w{1,32})`", str(error)):
-            raise Refusal(
-                f"has the dtype {dtype[1]}, which the installed safetensors does not know. "
-                "A newer one may."
-            ) from None
-        raise
+    "".join([*header, *metadata, *metadata.values()]).encode()  # raises unless all are sound text
+    end = 8 + length + _data_size(header)
+    if source.part(0, end).size < source.size:
+        raise Damage(f"it has {source.size - end:,} bytes after its last array")
     tree = {
         name: _array(source, 8 + length, header[name]) for name in sorted(header, key=natural_key)
     }
     return Foreign(tree, "safetensors", metadata)
 
 
-@contextmanager
-def _local_path(source: FileRange, header_end: int) -> Iterator[str]:
-    """A path for the library, which looks only at a file's header and its size."""
-    if source.place.is_local:
-        with source.opened():
-            yield source.place.path
-        return
-    with tempfile.TemporaryDirectory(prefix="pytree-nb-") as folder:
-        with File.create(path := os.path.join(folder, "header")) as file:
-            file.write(source.read(0, header_end).data, 0)
-            os.ftruncate(file.fd, source.size)  # the arrays are a hole, which takes no room
-        yield path
+def _without_repeated_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Parsers disagree on which of two such fields counts."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        names = [name for name, _ in pairs]
+        if any(names.count(name) > 1 for name in (_METADATA, *_HeaderEntry.__annotations__)):
+            raise Damage("its header has a field twice")
+    return found
+
+
+def _data_size(header: Mapping[str, _HeaderEntry]) -> int:
+    """The bytes of all arrays. They must follow each other with no gap and no overlap."""
+    end = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if code not in _BITS:
+            raise Refusal(f"has the dtype {code:.32}, which pytree-nb does not know.")
+        numbers = [start, stop, *shape]
+        if type(shape) is not list or not all(type(n) is int and 0 <= n < 1 << 64 for n in numbers):
+            raise Damage(f"the shape or the offsets of {name!r} are malformed")
+        if start != end:
+            raise Damage(f"{name!r} does not start where the array before it ends")
+        if len(shape) > _MAX_AXES or math.prod(shape) * _BITS[code] != 8 * (stop - start):
+            raise Damage(f"the shape of {name!r} does not fit its bytes")
+        end = stop
+    return end
 
 
 def _array(source: FileRange, base: int, entry: _HeaderEntry) -> ForeignArray:

@@ -116,15 +116,6 @@ def _named(module: object, name: object) -> Name:
     return Name(_OLD_MODULES.get(module, module), name)
 
 
-def _old_text(text: str) -> str | bytes:
-    """Python 2 had one type for text and bytes."""
-    data = text.encode("latin-1")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
-
-
 class Machine:
     """Reads pickles of any protocol from a stream of `size` bytes.
 
@@ -216,7 +207,8 @@ class Machine:
                 self.persistent.append(Persistent(arg if op == "PERSID" else self._stack.pop()))
                 return self.persistent[-1]
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                return _old_text(arg)
+                # Python 2 had one type for text and bytes, which pickletools reads as Latin-1.
+                return arg.encode("latin-1").decode(errors="surrogateescape")
             case "INST":
                 return Made(arg, tuple(self._marked()))
             case "EXT1" | "EXT2" | "EXT4":

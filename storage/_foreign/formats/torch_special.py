@@ -16,7 +16,7 @@ from ....core._warnings import warn
 from .torch_pickle import Budget, Made, Name
 from .torch_stand_ins import attributes, instance, stand_in, with_names
 from .torch_tensors import FROM_TYPE, PARAMETER, REBUILD, Tensors, counts_of, quietly, strided_view
-from .torch_walk import Mode, Odd, Recipe
+from .torch_walk import Mode, Recipe, RecipeMismatch
 
 _WRAPPER = f"{REBUILD}wrapper_subclass"
 
@@ -44,7 +44,7 @@ def _trying(name: str, make: Callable[..., object], *parts: object) -> Recipe:
             reason = str(error).partition("\n")[0][:200]
             what = f"Rebuilding {name} failed with {type(error).__name__}: {reason}"
             warn(printable(f"{what}; it is a stand-in."))
-            raise Odd from None
+            raise RecipeMismatch from None
 
     return Recipe(parts, finish, Mode.REAL, picky=True)
 
@@ -100,7 +100,7 @@ def special_tensor(node: Made, mode: Mode, tensors: Tensors) -> Iterator[Recipe]
             try:
                 return sys.modules["torch"].nn.Parameter(parts[0], needs_grad)
             except (AttributeError, RuntimeError, TypeError):
-                raise Odd from None
+                raise RecipeMismatch from None
 
         if mode is not Mode.INSIDE:
             yield Recipe(node.args[:1], parameter, Mode.REAL, picky=True)

@@ -22,7 +22,7 @@ from .torch_special import allowed_globals, allowed_object, special_tensor, tens
 from .torch_stand_ins import any_object, hashable, omegaconf, whole_module
 from .torch_tensors import Tensors, View, is_count, storage_of, view_of
 from .torch_values import CALLS, CONSTANTS, LAYOUT, plain_value
-from .torch_walk import Mode, Odd, Recipe, Walk, ready, too_deep
+from .torch_walk import Mode, Recipe, RecipeMismatch, Walk, ready, too_deep
 
 _MAPPINGS: dict[str, Callable[..., Any]] = {
     "builtins.dict": dict,
@@ -142,7 +142,7 @@ class _Rules:
 
         def finish(parts: list[Any]) -> object:
             if factory and parts[0] is not None and not callable(parts[0]):
-                raise Odd
+                raise RecipeMismatch
             made = cls(*parts[: len(factory)])
             keys = hashable(parts[len(parts) - 2 * count : len(parts) - count])
             for key, value in zip(keys, parts[len(parts) - count :], strict=True):
@@ -211,4 +211,4 @@ def _member(cls: type, value: object) -> object:
     try:
         return vars(cls)["_value2member_map_"][value]
     except (KeyError, TypeError):
-        raise Odd from None
+        raise RecipeMismatch from None

@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 
 from ....core._arrays.spec import Array, DType
-from .torch_walk import Odd
+from .torch_walk import RecipeMismatch
 
 _NONE = type(None)
 
 
 def _require(value: Any, *types: type) -> Any:
     if type(value) not in types:
-        raise Odd
+        raise RecipeMismatch
     return value
 
 
@@ -35,7 +35,7 @@ def _taking(make: Callable[..., object], *types: type) -> Callable[..., object]:
 
 def _encoded(text: object, codec: object) -> bytes:
     if _require(codec, str) not in ("latin1", "latin-1"):
-        raise Odd
+        raise RecipeMismatch
     return str.encode(_require(text, str), "latin-1")
 
 
@@ -44,8 +44,10 @@ def _bytearray(data: object = b"", *codec: object) -> bytearray:
 
 
 def _data(data: object) -> bytes:
-    """Python 2's bytes were taken for text if they could be."""
-    return data.encode() if type(data) is str else bytes(_require(data, bytes, bytearray))
+    """Python 2's bytes were taken for text."""
+    if type(data) is str:
+        return data.encode(errors="surrogateescape")
+    return bytes(_require(data, bytes, bytearray))
 
 
 def _moment(cls: Any) -> Callable[..., object]:
@@ -58,23 +60,23 @@ def _moment(cls: Any) -> Callable[..., object]:
 
 def _dtype(code: object, *flags: object, state: object) -> DType:
     if not re.fullmatch(r"[biufcUS]\d{1,6}", _require(code, str)):
-        raise Odd
+        raise RecipeMismatch
     dtype: DType = np.dtype(str(code)).newbyteorder(_require(_require(state, tuple)[1], str))
     return dtype
 
 
 def _from_buffer(data: object, dtype: object, shape: Any, order: Any) -> Array:
     if not isinstance(dtype, np.dtype) or dtype.hasobject or len(_require(shape, tuple)) > 64:
-        raise Odd
+        raise RecipeMismatch
     if not all(0 <= _require(n, int) <= sys.maxsize for n in shape):
-        raise Odd
+        raise RecipeMismatch
     held = _data(data)
     if math.prod(shape) * dtype.itemsize != len(held) or _require(order, str) not in ("C", "F"):
-        raise Odd
+        raise RecipeMismatch
     if dtype.kind == "U":  # NumPy would make text of any numbers at all
         held.decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le", "surrogatepass")
     if not dtype.itemsize and shape:
-        raise Odd
+        raise RecipeMismatch
     array: Array = np.ndarray(shape, dtype, held, order=order)
     return array.copy() if dtype.itemsize else array
 
@@ -147,4 +149,4 @@ def plain_value(name: str, args: list[object], state: object) -> object:
     try:
         return CALLS[name](*args) if state is None else CALLS[name](*args, state=state)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
-        raise Odd from None
+        raise RecipeMismatch from None

@@ -33,7 +33,7 @@ class Mode(enum.Enum):
     REAL = "by a class that the user allowed, or as a key: tensors are read"
 
 
-class Odd(Exception):
+class RecipeMismatch(Exception):
     """A recipe does not fit its parts, so the next one is tried."""
 
 
@@ -172,7 +172,7 @@ class Walk:
             height, inert = max(height, part.height + 1), inert or part.inert
         try:
             built = _Built(frame.recipe.finish(values), weight, height, inert)
-        except Odd:
+        except RecipeMismatch:
             frame.recipe, frame.parts = next(frame.recipes), []
             return None
         self._frames.pop()

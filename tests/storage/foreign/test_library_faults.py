@@ -7,7 +7,6 @@ import tomllib
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from environments import REPOSITORY
 from exact import assert_same
@@ -41,7 +40,6 @@ def assert_blames_no_file(action, message):
 
 
 WRITERS = {
-    "safetensors": lambda path: safetensors.numpy.save_file({"w": W}, path),
     "torch": lambda path: torch.save({"w": torch.ones(2)}, path),
     "msgpack": lambda path: path.write_bytes(serialization.msgpack_serialize({"w": W})),
 }
@@ -100,7 +98,7 @@ def test_a_pytorch_below_the_declared_bound_is_named(monkeypatch, tmp_path):
 def test_a_dtype_of_a_later_safetensors_is_named(tmp_path):
     header = json.dumps({"w": {"dtype": "F2", "shape": [4], "data_offsets": [0, 1]}}).encode()
     (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
-    assert_blames_no_file(lambda: pt.open(tmp_path / "a"), "the dtype F2, which the installed")
+    assert_blames_no_file(lambda: pt.open(tmp_path / "a"), "the dtype F2, which pytree-nb")
 
 
 class Wrapper(torch.Tensor):

@@ -341,7 +341,7 @@ def test_tensors_that_only_pytorch_can_make_are_what_was_saved(zipped, tmp_path)
 def test_the_text_and_the_ordered_dicts_of_python_2_are_read(tmp_path):
     pairs = b"]](U\x02\xc3\xa9U\x01\xffea"
     torch_zip(tmp_path / "m.pt", b"\x80\x02ccollections\nOrderedDict\n" + pairs + b"\x85R.")
-    assert_same(pt.restore(tmp_path / "m.pt"), OrderedDict({"é": b"\xff"}))
+    assert_same(pt.restore(tmp_path / "m.pt"), OrderedDict({"é": "\udcff"}))
 
 
 def test_a_container_that_holds_itself_costs_only_that_link(tmp_path):

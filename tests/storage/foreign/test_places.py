@@ -66,10 +66,10 @@ def test_an_index_in_a_bucket_finds_its_shards_and_no_other_object(s3, upload):
         pt.open(f"{s3.url}/other/m.index.json", **s3.direct)
 
 
-def test_a_safetensors_object_is_judged_by_the_library_too(s3):
+def test_a_safetensors_object_must_fit_its_header_too(s3):
     header = b'{"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 8]}}'
     s3.plain(s3.prefix).put("m", len(header).to_bytes(8, "little") + header + bytes(8))
-    with pytest.raises(pt.CorruptCheckpointError, match="SafetensorError"):
+    with pytest.raises(pt.CorruptCheckpointError, match="does not fit its bytes"):
         pt.open(f"{s3.url}/m", **s3.direct)
 
 

@@ -119,13 +119,6 @@ def test_a_truncated_safetensors_file_says_how_much_is_missing(kept, tmp_path):
     refused(tmp_path / "m", f"has {len(data)} bytes where .* cut short")
 
 
-@pytest.mark.parametrize("entry", [{"shape": [10**12]}, {"shape": [-1]}, {"data_offsets": [8, 0]}])
-def test_a_safetensors_header_must_fit_its_data(entry, tmp_path):
-    header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | entry})
-    (tmp_path / "m").write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(8))
-    refused(tmp_path / "m", "is damaged")
-
-
 def test_no_format_runs_a_pickle(tmp_path):
     payload = Call(os.mkdir, str(tmp_path / "ran"))
     np.savez(tmp_path / "m.npz", w=W, config=np.array([payload], object))

@@ -137,3 +137,11 @@ def test_pickled_treedefs_keys_and_results_load_in_a_fresh_process():
     found, expected = pickle.loads(file.read_bytes()), own_types.pickled()
     assert repr(found.pop("tables")) == repr(expected.pop("tables"))
     assert found == expected
+
+
+def test_the_modules_that_pickles_name_offer_no_private_function():
+    from pytree_nb.core._analysis.stats import leaf_stats
+
+    former = sys.modules["pytree_nb.core._stats"]
+    assert former.LeafStats is pt.LeafStats
+    assert not hasattr(former, leaf_stats.__name__)

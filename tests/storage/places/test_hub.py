@@ -145,7 +145,7 @@ def test_without_the_hub_the_cache_is_offered_and_not_taken_for_the_newest(hub):
     with pytest.raises(OSError, match=r"503.*cache may be old.*HF_HUB_OFFLINE=1") as raised:
         pt.restore(NAME)
     assert pt.restore(str(raised.value).split("'")[-2])["w"][0] == 2
-    with pytest.raises(OSError, match="the Hub answered 503, 5 times"):
+    with pytest.raises(OSError, match="the Hub answered 503, 6 times"):
         pt.open("hf://org/other")
 
 
@@ -167,6 +167,15 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
     said = "".join(traceback.format_exception(raised.value))
     assert "SECRET" not in said
     assert "SIGNED" not in said
+
+
+def test_weights_are_fetched_through_the_session_that_has_the_users_settings(hub, monkeypatch):
+    from huggingface_hub.utils import get_session
+
+    hub.push(model())
+    monkeypatch.setitem(get_session().headers, "X-Own", "1")
+    assert (pt.restore(NAME)["big"] == BIG).all()
+    assert {request.headers.get("x-own") for request in hub.cdn.requests} == {"1"}
 
 
 def test_the_hubs_rate_limit_is_waited_out(hub, waits):

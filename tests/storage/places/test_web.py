@@ -218,7 +218,7 @@ def test_a_dropped_connection_goes_on_where_it_ended(site, url):
 def test_a_connection_that_always_drops_is_a_failure_and_no_damage(site, url):
     opened = pt.open(url)
     site.fault = lambda _, reply: Reply(reply.status, reply.body, reply.headers, 0)
-    with pytest.raises(OSError, match=r"connection failed.*5 times") as raised:
+    with pytest.raises(OSError, match=r"connection failed.*6 times") as raised:
         pt.restore(opened)
     assert not isinstance(raised.value, pt.CorruptCheckpointError)
 
@@ -227,14 +227,14 @@ def test_a_busy_server_is_given_the_pause_that_it_asks_for(site, url, waits):
     replies = [Reply(503), Reply(429, headers={"Retry-After": 7})]
     site.fault = lambda *_: replies and replies.pop()
     assert_restores(url)
-    assert waits == [7, 0.5]
+    assert waits == [7, 0.25]
 
 
 FAILURES = {
     "401 Unauthorized. If it needs a token": Reply(401),
     "403 Forbidden": Reply(403),
     "There is no checkpoint at": Reply(404),
-    "429 Too Many Requests, 5 times": Reply(429),
+    "429 Too Many Requests, 6 times": Reply(429),
     "a pause of 3,600 s": Reply(429, headers={"Retry-After": 3600}),
     "connection failed": Reply(200, MODEL, cut=5),
     "an HTML or XML page": Reply(200, b"<html>Sign in"),
