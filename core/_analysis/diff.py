@@ -191,7 +191,7 @@ def value_key(leaf: object) -> Hashable | None:
         return None
 
 
-def _are_same(a: object, b: Any) -> bool:
+def are_same(a: object, b: Any) -> bool:
     """For two leaves or empty nodes that are not both arrays."""
     if a is b:
         return True
@@ -414,7 +414,7 @@ def _note_changes(
         elif type(x) is type(y) is int:
             change = _integer_change(x, y, *tolerances)
         else:
-            change = None if _are_same(x, y) else Change()
+            change = None if are_same(x, y) else Change()
         if result.first is None and (reshaped or change):
             result.first = path
         if reshaped:

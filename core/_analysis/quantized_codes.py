@@ -37,8 +37,8 @@ class Codes(NamedTuple):
     codes: Collection[str]
 
     @staticmethod
-    def of(flat: Flat, shown: Mapping[str, str]) -> Codes:
-        """`shown` has the path in `flat` for each path that is reported."""
+    def of(flat: Flat, shown: Mapping[str, str] | None = None) -> Codes:
+        """`shown` has the path in `flat` for each reported path, if those differ."""
         parts: dict[str, Found] = {}
         codes = set()
         # Codes may be stored as ordinary floats, and then only their scales' names show them.
@@ -52,7 +52,9 @@ class Codes(NamedTuple):
                 inner = Flat(node).by_path
                 parts |= {child_path(found.path, path): found for path in inner}
                 codes |= {child_path(found.path, p) for p, x in inner.items() if _is_no_scale(x)}
-        own = [(path, stored) for path, stored in shown.items() if stored in parts] if parts else []
+        if shown is None or not parts:
+            return Codes(parts, codes)
+        own = [(path, stored) for path, stored in shown.items() if stored in parts]
         return Codes({p: parts[q] for p, q in own}, {p for p, q in own if q in codes})
 
 

@@ -15,9 +15,8 @@ from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_uninitialized
 from .._process.signals import signals_deferred
 from . import snapshots
-from .holders import Offer, has_meta, on_meta
+from .holders import Offer, has_meta, load_exactly, on_meta
 from .module_calls import Answer, BadCast, load_module, load_offer, own_tensors
-from .optimizer_state import load_exactly
 from .own_loading import has_own_entry, own_loaders, submodules
 
 Journal: TypeAlias = list[snapshots.Step]

@@ -12,7 +12,7 @@ from ...core._arrays.spec import DType
 from ...core._libraries.torch_types import Stateful
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing, quoted_path
-from ...core._state.copies import own_copy, same_values
+from ...core._state.copies import own_copy
 from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
 from ...core._state.operations import chosen_arrays, map_chosen
@@ -121,7 +121,7 @@ class InPlaceMap:
         first: dict[int, int] = {}
         for i in (i for i in changed if _is_writable(flat.leaves[i])):
             j = first.setdefault(flat.ties[i], i)
-            if leaves[i] is not leaves[j] and not same_values(leaves[i], leaves[j]):
+            if leaves[i] is not leaves[j] and not arrays.same_values(leaves[i], leaves[j]):
                 raise UsageError(
                     f"Nothing was changed: {quoted_path(flat.paths[j])} and "
                     f"{quoted_path(flat.paths[i])} are one array, and got different values."

@@ -12,6 +12,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays.spec import Spec
 from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._state.flat import Flat
+from ...core._state.nameless import described
 from ...core._state.prune import replace_leaves
 from ...core._state.rename import Rename
 from ...core._state.selector import Where
@@ -21,7 +22,7 @@ from .holders import Holding
 from .load_arrays import PendingArray
 from .plan import Plan
 from .resizing import Resize
-from .target_spec import Targets, Unfit, described
+from .target_spec import Targets, Unfit
 
 
 @dataclass(frozen=True)

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...core._arrays.dispatch import is_array
 from ...core._arrays.lazy import is_deferred
 from ...core._remedies import InPython, Message
-from ...core._runtime.text import format_path, plural, printable
+from ...core._rules.path_pattern import PathPattern
+from ...core._runtime.text import format_path, natural_key, plural, printable
 from ...core._state.align import variable_paths
 from ...core._state.flat import Flat
 from ...core._state.nameless import described
 from ...core._tree.path_text import unquoted
-from .path_groups import groups
 
 _SHOWN = 50
 _WIDEST_COLUMN = 64
+_NUMBER = re.compile(r"([0-9]+)")
+_NAMES = "ijklmn"
+_LONGEST_LIST = 200
+"""The most characters of a pattern that lists its numbers. Past that, it takes any number."""
 
 
 @dataclass(repr=False)
@@ -89,7 +95,7 @@ class Plan:
             return self._forms.get(path, ""), self._reasons.get(path, "")
 
         named = ((path, names.get(path, path), details(path)) for path in paths)
-        shown = list(itertools.islice(groups(named, names.values()), _SHOWN))
+        shown = list(itertools.islice(_groups(named, names.values()), _SHOWN))
         heads = [
             printable(format_path(pattern)) + f" ×{len(members):,}" * (len(members) > 1)
             for pattern, members in shown
@@ -150,3 +156,66 @@ def _form(leaf: object) -> str:
 
 def _below(lines: Iterable[str]) -> Message:
     return Message(*(Message("\n", line) for line in lines if line))
+
+
+class _Group(NamedTuple):
+    """A pattern, and the paths for which it stands."""
+
+    pattern: str
+    paths: list[str]
+
+
+class _Member(NamedTuple):
+    """A path, and its name in pieces: text and numbers by turns."""
+
+    path: str
+    pieces: list[str]
+
+
+def _groups(
+    named: Iterable[tuple[str, str, Hashable]], others: Collection[str]
+) -> Iterator[_Group]:
+    """Group the paths that differ only in their numbers, under a pattern that a rule can use.
+
+    Args:
+        named: For each leaf: its path, what a rule calls it, and what its group must have alike.
+        others: What a rule calls each leaf of the tree. A pattern takes none beyond its group.
+    """
+    alike: dict[Hashable, list[_Member]] = {}
+    for path, name, kind in named:
+        pieces = _NUMBER.split(name)
+        alike.setdefault((kind, *pieces[::2]), []).append(_Member(path, pieces))
+    for members in alike.values():
+        yield from _exact_groups(members, others)
+
+
+def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[_Group]:
+    columns = [set(column) for column in zip(*(x.pieces for x in members), strict=True)]
+    varying = [n for n, values in enumerate(columns) if len(values) > 1]
+    own, first = {"".join(x.pieces) for x in members}, members[0].pieces
+
+    def pattern(listed: Sequence[int]) -> str:
+        pieces = [re.sub(r"[{}\\]", r"\g<0>\g<0>", piece) for piece in first]
+        for n, name in zip(varying, _NAMES, strict=False):
+            values = ":" + ",".join(sorted(columns[n], key=natural_key)) if n in listed else ""
+            pieces[n] = f"{{{name}{values}}}"
+        return "".join(pieces)
+
+    def is_exact(text: str) -> bool:
+        parsed = PathPattern(text)
+        matches = parsed.matcher(parsed.fields).greedy.fullmatch
+        return all(name in own for name in others if matches(name))
+
+    if len(varying) <= len(_NAMES):
+        for listed in ([], *([n] for n in reversed(varying)), varying):
+            text = pattern(listed)
+            if not varying or is_exact(text):
+                short = text if len(text) <= _LONGEST_LIST else pattern([])
+                yield _Group(short, [x.path for x in members])
+                return
+    parts: dict[str, list[_Member]] = {}
+    fewest = min(varying, key=lambda n: len(columns[n]))
+    for member in members:
+        parts.setdefault(member.pieces[fewest], []).append(member)
+    for part in parts.values():
+        yield from _exact_groups(part, others)

@@ -36,8 +36,7 @@ from .module_calls import Rejected
 from .optimizers import Renumbered, renumbered
 from .own_loading import consult, recorded_metadata
 from .plan import Plan
-from .quantized_leaves import QuantizedLeaves
-from .target_spec import Targets, Unfit
+from .target_spec import QuantizedLeaves, Targets, Unfit
 from .template_match import TemplateMatch
 
 _NOT_STRICT = Remedy("strict", False)

@@ -15,8 +15,7 @@ from ...core._json.leaf_types import form_of
 from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
-from .holders import HeldArray
-from .optimizer_state import load_exactly
+from .holders import HeldArray, load_exactly
 
 Step = Callable[[], object]
 

@@ -14,7 +14,7 @@ from ...core._json.encode import same_value
 from ...core._runtime.text import quoted_path
 from ...core._state.align import namesakes
 from ...core._state.flat import Flat
-from ...core._state.nameless import typed_like
+from ...core._state.nameless import described, typed_like
 from ...core._state.prune import hole, with_items
 from ...core._state.selector import Selector
 from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
@@ -28,8 +28,7 @@ from .generators import GeneratorLoad, HeldGenerator, kind_of
 from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
-from .quantized_leaves import QuantizedLeaves
-from .target_spec import Targets, Unfit, described
+from .target_spec import QuantizedLeaves, Targets, Unfit
 
 _NUMBERS = (bool, int, float, complex)
 _DROPPED: object = object()

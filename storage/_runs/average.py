@@ -8,25 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ...core._analysis.quantized_codes import Codes, inner_tensors
+from ...core._analysis.diff import are_same
+from ...core._analysis.quantized_codes import Codes
 from ...core._arrays import dispatch as arrays
-from ...core._arrays import torch_adapter
 from ...core._arrays.convert import OutOfRangeError, converted
 from ...core._arrays.dtypes import is_numeric, number_kind
 from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import Reader, digest_of
 from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, DType, Spec
-from ...core._json.encode import same_value
 from ...core._quantized.search import looks_like_codes
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.align import partners
 from ...core._state.copies import own_copy
 from ...core._state.flat import Flat
+from ...core._state.nameless import described
 from ...core._state.spill import Spill
 from ...core._state.transform import Transformed
 from .._errors import MismatchError, UsageError
-from .._restore.target_spec import described
 from .protocol import Run
 from .refs import Ref, open_step, resolve
 
@@ -100,19 +99,14 @@ def _can_join(leaf: object, last: object) -> bool:
 
 def _quantized_paths(flat: Flat) -> set[str]:
     """The paths of codes, and of their scales and settings."""
-    found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True))).parts
+    found = Codes.of(flat).parts
     return {path for path, x in flat.by_path.items() if path in found or looks_like_codes(path, x)}
 
 
 def _are_equal(a: Any, b: Any) -> bool:
     if arrays.is_array(a) and arrays.is_array(b):
         return (digest_of(a) or id(a)) == (digest_of(b) or id(b)) or arrays.same_values(a, b)
-    if (first := inner_tensors(a)) and (second := inner_tensors(b)):
-        pairs = ((x, second[0].get(name)) for name, x in first[0].items())
-        return repr(first[1]) == repr(second[1]) and all(_are_equal(*pair) for pair in pairs)
-    if torch_adapter.is_tensor(a) and torch_adapter.is_tensor(b):
-        return torch_adapter.are_equal(a, b)
-    return bool(same_value(a, b))
+    return are_same(a, b)
 
 
 def _is_counter(path: str, leaf: object) -> bool:
