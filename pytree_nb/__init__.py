@@ -9,7 +9,7 @@ __getattr__, __dir__, _names = _lazy_loader.attach_stub(__name__, __file__)
 
 # `import *` must hide neither Python's own names nor other libraries' common ones.
 _UNSTARRED = {
-    *("map", "open", "report", "core", "load_ipython_extension", "unload_ipython_extension"),
+    *("log", "map", "open", "report", "core", "load_ipython_extension", "unload_ipython_extension"),
     *("Browser", "Findings", "LazyArray", "Overview", "StandIn", "Stats", "Table", "Unresolved"),
 }
 __all__ = [name for name in _names if name not in _UNSTARRED]

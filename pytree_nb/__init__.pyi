@@ -1,6 +1,7 @@
 from . import core as core
 from ._api.analysis import check as check
 from ._api.analysis import diff as diff
+from ._api.analysis import show as show
 from ._api.analysis import stats as stats
 from ._api.checkpoints import open as open
 from ._api.checkpoints import plan as plan
@@ -9,17 +10,17 @@ from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
 from ._api.publishing import export as export
 from ._api.publishing import merge_lora as merge_lora
-from ._api.quantized import dequantize as dequantize
 from ._api.runs import history as history
+from ._api.runs import log as log
 from ._api.runs import open_run as open_run
 from ._api.transforms import average as average
+from ._api.transforms import dequantize as dequantize
 from ._api.transforms import remap as remap
 from ._api.trees import combine as combine
 from ._api.trees import map as map
 from ._api.trees import partition as partition
 from ._api.trees import select as select
 from ._display.show import Overview as Overview
-from ._display.show import show as show
 from ._magics.extension import load_ipython_extension as load_ipython_extension
 from ._magics.extension import unload_ipython_extension as unload_ipython_extension
 from ._report.entry import report as report

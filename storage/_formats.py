@@ -24,8 +24,6 @@ class Format:
         layout: The layout of ours in which a save to one of `suffixes` writes a checkpoint.
         exports: Whether a save to one of `suffixes` exports through `module`.
         local_only: Whether its library needs a path on a file system.
-        weak_suffixes: Whether its suffixes say little. Such a file beside a model is no rival to
-            it, and a store or a Python attribute may have such a name.
         may_hold_steps: Whether such a folder may also be a trainer's, with the steps of a run.
     """
 
@@ -37,20 +35,19 @@ class Format:
     layout: str | None = None
     exports: bool = False
     local_only: bool = False
-    weak_suffixes: bool = False
     may_hold_steps: bool = False
 
 
 FORMATS = (
     Format("safetensors", "safetensors_file", (".safetensors",), exports=True),
     Format("PyTorch", "torch_save", (".pt", ".pth", ".bin")),
-    Format("GGUF", "gguf_file", (".gguf",), weak_suffixes=True),
+    Format("GGUF", "gguf_file", (".gguf",)),
     Format("Keras", "keras_archive", (".keras",)),
     Format(".npz", "npz", (".npz",), exports=True),
-    Format(".npy", "npy", (".npy", ".eqx"), weak_suffixes=True),
+    Format(".npy", "npy", (".npy", ".eqx")),
     Format("HDF5", "plain_hdf5", (".h5", ".hdf5"), layout="hdf5"),
     Format("Flax msgpack", "flax_msgpack", (".msgpack",)),
-    Format("ONNX", "onnx_model", (".onnx",), weak_suffixes=True),
+    Format("ONNX", "onnx_model", (".onnx",)),
     Format("shard index", "shard_index", (".index.json",)),
     Format("Orbax", "orbax", is_folder=True, local_only=True),
     Format("PyTorch distributed", "torch_dcp", is_folder=True),
@@ -70,8 +67,8 @@ def read_suffixes() -> tuple[str, ...]:
     return tuple(x for row in sorted(FORMATS, key=lambda row: not row.layout) for x in row.suffixes)
 
 
-def has_weak_suffix(path: str) -> bool:
-    return any(suffix_of(path) in row.suffixes for row in FORMATS if row.weak_suffixes)
+def has_checkpoint_suffix(path: str) -> bool:
+    return path.rstrip("/" + os.sep).lower().endswith(read_suffixes())
 
 
 def written_suffixes() -> tuple[str, ...]:

@@ -7,7 +7,9 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from ..core._state.selector import Where
+from ._look_again import look_again
 from ._open.checkpoint import Checkpoint
+from ._places.protocol import Options
 from ._restore.match import Request
 from ._restore.restore import restore
 from ._runs import history as _history
@@ -15,7 +17,7 @@ from ._runs import log as _log
 from ._runs import protocol
 from ._runs.average import average
 from ._runs.refs import Ref, open_step, resolve
-from ._sources import retrying
+from ._source.source import resolve as resolve_source
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
@@ -31,8 +33,8 @@ class Run(protocol.HasRun):
 
     __module__ = "pytree_nb"
 
-    def __init__(self, run: protocol.Run) -> None:
-        self._run = run
+    def __init__(self, run: protocol.Run, options: Options = None) -> None:
+        self._run, self._options = run, options
 
     def __repr__(self) -> str:
         return f"<Run {self._run}: {self._run.title}>"
@@ -59,7 +61,7 @@ class Run(protocol.HasRun):
 
     def open(self, ref: Ref = "latest") -> Checkpoint:
         """Open one step, with lazy arrays. See `pt.open`."""
-        return self._checkpoint(ref)._validated()
+        return look_again(lambda: self._checkpoint(ref))._validated()
 
     def restore(self, ref: Ref = "latest", like: object = None, **restore_options: Any) -> Any:
         """Read one step's tree. The options are those of `pt.restore`."""
@@ -67,7 +69,7 @@ class Run(protocol.HasRun):
             hint = " The step is its first argument: restore(1200)." * ("step" in unknown)
             raise TypeError(f"{type(self).__name__}.restore() has no option {min(unknown)}=.{hint}")
         request = Request(like, **restore_options)
-        return retrying(lambda: restore(self._checkpoint(ref), request))
+        return look_again(lambda: restore(self._checkpoint(ref), request))
 
     def tags(self) -> dict[str, int]:
         """A dict from each tag to its step."""
@@ -94,4 +96,6 @@ class Run(protocol.HasRun):
         Floats are summed in higher precision. Integers, random keys, step counters and leaves that
         are not arrays come from the highest of the steps.
         """
-        return average(self._settled, refs)
+        refs = refs if isinstance(refs, str) or not isinstance(refs, Iterable) else list(refs)
+        mean = average(self._settled, refs)
+        return resolve_source(self.open(max(map(self.resolve, refs)))).derive(mean)

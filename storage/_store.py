@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 
 from ..core._state.selector import Where
+from ..core._warnings import warn
 from ._errors import UsageError
 from ._native.layouts import checkpoint_place
-from ._native.store_files import require_tag_name
-from ._open.checkpoint import Checkpoint
+from ._native.store_files import holds_store, require_tag_name
+from ._other_runs.finding import run_in
 from ._process.signals import signals_deferred
 from ._run import Run
 from ._runs.arguments import checked_best, checked_metrics, whole_number
@@ -23,7 +24,8 @@ from ._runs.rewind import rewind
 from ._runs.save_step import StepOptions, save_step
 from ._runs.step_index import forget_index
 from ._save.receipt import Receipt
-from ._sources import as_tree
+from ._source.locations import refuse_step
+from ._source.source import resolve as resolve_source
 
 
 class Store(Run):
@@ -72,6 +74,13 @@ class Store(Run):
         self._dedupe, self._options, self._receipt = dedupe, storage_options, Receipt()
         self._retention = Retention(keep_last, keep_every, keep_best)
         place = checkpoint_place(directory, storage_options)
+        if place.is_local and place.kind() is None:
+            refuse_step(os.fsdecode(directory), storage_options)
+        elif place.is_local and not holds_store(place) and run_in(place, asked=False):
+            warn(  # or a training that was to resume would start afresh, unnoticed
+                f"{place} holds checkpoints of another tool, which are not a store's steps. "
+                f"Read them with pt.open_run({str(place)!r})."
+            )
         self._run = NativeRun(place, format, checked_best(best), needs_best=keep_best is not None)
 
     @property
@@ -138,14 +147,12 @@ class Store(Run):
             compress: Use a codec that plain h5py and zarr-python read.
             timeout: On several hosts: the seconds after which a silent process counts as dead.
         """
-        source = as_tree(tree, self._options)
-        if metadata is None and isinstance(source, Checkpoint):
-            metadata = source.metadata or None
+        source = resolve_source(tree, self._options)
         options = StepOptions(
             step=step,
             metrics=metrics,
             tags=tags,
-            metadata=metadata,
+            metadata=source.metadata if metadata is None else metadata,
             overwrite=overwrite,
             background=background,
             where=where,
@@ -154,7 +161,7 @@ class Store(Run):
             dedupe=self._dedupe,
             retention=self._retention,
         )
-        self._receipt = receipt = save_step(self._run, source, options)
+        self._receipt = receipt = save_step(self._run, source.tree, options)
         assert receipt.step is not None
         return receipt.step
 
@@ -185,7 +192,7 @@ class Store(Run):
         (5.0, [])
         """
         step, numbers = whole_number(step, "step"), checked_metrics(metrics)
-        leaves = measured_tree(as_tree(tree, self._options), where)
+        leaves = measured_tree(resolve_source(tree, self._options).tree, where)
         if not leaves and not numbers:
             raise UsageError("Nothing was recorded: there is no array of numbers, and no metric.")
         add_record(self._run, step, leaves, {step: numbers} if numbers else {})

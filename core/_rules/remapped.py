@@ -1,4 +1,4 @@
-"""The source that `remap` gives."""
+"""The source that `remap` and `merge_lora` give."""
 
 from __future__ import annotations
 
@@ -30,4 +30,4 @@ class Remapped(PathMapping):
         return Remapped(self._flat.nodes[path])
 
     def __repr__(self) -> str:
-        return f"<remapped source of {len(self):,} leaves>"
+        return f"<derived source of {len(self):,} leaves>"

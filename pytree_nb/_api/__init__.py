@@ -1,5 +1,7 @@
 """The public functions. Each resolves its sources and calls `core` or `storage`.
 
+`@Verb` makes one a magic and a command as well.
+
 The other front ends call `analysis`, `checkpoints`, `publishing`, `runs`, `transforms` and
 `trees`.
 """

@@ -5,25 +5,78 @@ from __future__ import annotations
 from collections.abc import Mapping
 from concurrent.futures import Executor
 
+from .._display.show import Overview, overview
+from .._verbs.verb import Verb
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
 from ..core._rules.remapped import Remapped
+from ..core._state.flat import Flat
 from ..core._state.nameless import comparable
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import MismatchError
-from ..storage._open.checkpoint import Checkpoint
+from ..storage._open.checkpoint import contents_of
 from ..storage._open.each_process import check_each, diff_each
 from ..storage._runs.trouble import check_run
-from ..storage._sources import reading, run_of
+from ..storage._source.source import resolve
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "shapes, dtypes, sizes and exact statistics",
+    "state --where *kernel",
+    gives="view",
+    more=("--grad",),
+)
+def show(
+    source: object,
+    where: Where = None,
+    depth: int | None = None,
+    *,
+    stats: bool | None = None,
+    rename: Rename = None,
+    storage_options: Mapping[str, object] | None = None,
+) -> Overview:
+    """The shapes, dtypes, sizes and exact statistics of a tree or a checkpoint, on one page.
+
+    Repeated layers share a row, except those that hold NaN or Inf. Tied arrays count once.
+    A checkpoint is streamed, or not read at all if it records its statistics.
+
+    Args:
+        where: A selector for the leaves to show.
+        depth: How many levels to open. Each part of a dotted key is a level.
+        stats: Whether to work out statistics. By default they are left out where they would
+            download more than 256 MiB.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied first.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> pt.show({"w": np.ones((2, 3), "float32"), "step": 7})
+    dict · 2 leaves · 6 values · 24 B
+          dtype    shape   size  bytes  mean  std  min  max
+    w     float32  [2, 3]     6   24 B     1    0    1    1
+    step  int                           = 7
+    """
+    if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
+        raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
+    found = resolve(source, storage_options, rename)
+    return found.read(lambda tree: overview(tree, found.name, where, depth, stats))
+
+
+@Verb(
+    {"source": "SOURCE"},
+    "a row of exact statistics for each array",
+    "params --where *embed* --axis 0",
+    gives="view",
+    more=("--grad",),
+)
 def stats(
     source: object,
     where: Where = None,
     *,
     axis: int | None = None,
+    rename: Rename = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> _stats.Stats:
@@ -32,6 +85,7 @@ def stats(
     Args:
         where: A selector for the leaves to measure.
         axis: Give a row for each index of this axis, as "path[3]". Arrays without it stay whole.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied first.
         executor: Its workers read the arrays and do the work.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -40,14 +94,18 @@ def stats(
     >>> w.nan, w.mean, w.std
     (1, 2.0, 1.0)
     """
-    return reading(
-        source,
-        lambda x: _stats.stats(x, where, axis=axis, executor=executor),
-        storage_options,
-        where,
-    )
+    found = resolve(source, storage_options, rename)
+    return found.read(lambda tree: _stats.stats(tree, where, axis=axis, executor=executor))
 
 
+@Verb(
+    {"a": "SOURCE", "b": "OTHER"},
+    "what differs, largest change first",
+    "runs/exp@1100 state",
+    gives="view",
+    found=bool,
+    more=("--grad",),
+)
 def diff(
     a: object,
     b: object,
@@ -82,24 +140,34 @@ def diff(
             first, second, where, atol=atol, rtol=rtol, executor=executor, renamed=bool(rename)
         )
 
-    def against(first: object) -> _diff.Diff:
-        return reading(b, lambda y: diff_each(first, y, where, compare), storage_options, where)
-
-    return reading(a, against, storage_options)
+    before, after = resolve(a, storage_options), resolve(b, storage_options)
+    return before.read(lambda x, y: diff_each(x, y, where, compare), after)
 
 
-def _informed(source: object, other: object) -> object:
-    """`source`, with any names and dtypes that its file lacks and `other` has."""
-    if not isinstance(source, Checkpoint):
-        return source
-    tree, miscount = comparable(source._flat, other)
+def _informed(tree: object, other: object) -> object:
+    """`tree`, with any names and dtypes that its file lacks and `other` has."""
+    if (contents := contents_of(tree)) is None:
+        return tree
+    informed, miscount = comparable(flat := Flat.of(tree), other)
     if miscount:
-        raise MismatchError(f"{source._contents.place} cannot be compared. {miscount}")
-    return source if tree is source._flat else tree
+        raise MismatchError(f"{contents.place} cannot be compared. {miscount}")
+    return tree if informed is flat else informed
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "NaN, Inf, dead weights and other trouble",
+    "runs/exp",
+    gives="view",
+    found=bool,
+    more=("--grad",),
+)
 def check(
-    source: object, where: Where = None, *, storage_options: Mapping[str, object] | None = None
+    source: object,
+    where: Where = None,
+    *,
+    rename: Rename = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> _check.Findings:
     """A list of signs of trouble: NaN, Inf, dead or empty weights, outliers and huge values.
 
@@ -109,12 +177,14 @@ def check(
 
     Args:
         where: A selector for the leaves to check.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied first.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
     >>> [(x.path, x.kind) for x in pt.check({"w": np.array([1.0, np.nan])})]
     [('w', 'nan')]
     """
-    if (run := run_of(source, storage_options)) is not None:
+    found = resolve(source, storage_options, rename)
+    if (run := found.whole_run) is not None:
         return check_run(run, where)
-    return reading(source, lambda tree: check_each(tree, where), storage_options, where)
+    return found.read(lambda tree: check_each(tree, where))

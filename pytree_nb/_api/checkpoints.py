@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from ..core._rules.remapped import Remapped
-from ..core._state.leaving_out import within
+from .._verbs.options import RENAMING
+from .._verbs.verb import Verb
+from ..core._remedies import Mention, Message
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import UsageError
 from ..storage._open import verify as _verify
 from ..storage._open.checkpoint import Checkpoint
+from ..storage._places.protocol import Options
 from ..storage._restore import restore as _restore
 from ..storage._restore.match import Request
 from ..storage._restore.plan import Plan
 from ..storage._runs.verify_run import Verified, verify_run
 from ..storage._save import save as _save
-from ..storage._save.export import require_room_for_metadata
-from ..storage._sources import as_tree, is_path, is_saved, open_source, reading, run_of
+from ..storage._source.locations import saves_to_store
+from ..storage._source.source import is_path, resolve
+from ..storage._store import Store
 
 
+@Verb(
+    {"tree": "SOURCE", "path": "DESTINATION"},
+    "write a file, or a step of a store",
+    "state runs/exp --step 1200 --metric loss=0.31",
+)
 def save(
     tree: object,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Store,
     *,
     where: Where = None,
     rename: Rename = None,
@@ -35,13 +43,26 @@ def save(
     executor: Executor | None = None,
     storage_options: Mapping[str, object] | None = None,
     timeout: float = 300,
-) -> None:
+    step: int | None = None,
+    metrics: Mapping[str, object] | None = None,
+    tags: str | Iterable[str] = (),
+    background: bool = False,
+    format: str | None = None,
+    best: tuple[str, str] | None = None,
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    keep_best: int | None = None,
+    dedupe: bool = True,
+) -> int | None:
     """Save a tree, all or nothing. When this returns, the checkpoint survives a power cut.
+
+    A path without a suffix is a store. The save then adds a step and gives its number, and the
+    options from `step` on are those of `Store` and `Store.save`.
 
     Args:
         tree: Any source. Lazy arrays are streamed.
         path: Its suffix gives the format: .h5, .hdf5 or .zarr, or one to export to, such as
-            .safetensors.
+            .safetensors. It may also be a store, or the path of one.
         where: Save only these leaves.
         rename: `pt.Rules` or `{old_prefix: new_prefix}`. `where` sees the new paths.
         overwrite: Replace a checkpoint of ours that is there.
@@ -56,34 +77,59 @@ def save(
     >>> pt.restore("model.h5")
     {'w': array([1., 1.]), 'step': 7}
     """
-    if is_path(tree) and not is_path(path):
+    if not is_path(path) and not isinstance(path, Store):
         raise UsageError("The tree comes first, and then its path: save(tree, path).")
-    if metadata and is_path(path):
-        require_room_for_metadata(path)
-    source = as_tree(tree, storage_options)
-    if metadata is None and isinstance(source, Checkpoint):
-        metadata = source.metadata or None
-    if rename:
-        source = Remapped.of(source, rename)
-    with within(where):
-        _save.save(
-            source,
-            path,
-            where=where,
-            overwrite=overwrite,
-            metadata=metadata,
-            compress=compress,
-            executor=executor,
-            options=storage_options,
-            timeout=timeout,
-        )
+    source = resolve(tree, storage_options, rename)
+    shared: dict[str, Any] = {"where": where, "overwrite": overwrite, "compress": compress}
+    shared |= {"metadata": source.metadata if metadata is None else metadata, "timeout": timeout}
+    of_step = _given(step=step, metrics=metrics, tags=tags or None, background=background or None)
+    of_store = _given(
+        format=format,
+        best=best,
+        keep_last=keep_last,
+        keep_every=keep_every,
+        keep_best=keep_best,
+        dedupe=None if dedupe else False,
+    )
+    if isinstance(path, Store) or saves_to_store(os.fsdecode(path), storage_options):
+        if executor is not None:
+            raise UsageError("executor= needs a .zarr path: a store is written by its own process.")
+        return store_at(path, storage_options, **of_store).save(source, **of_step, **shared)
+    if stray := next(iter(of_step | of_store), None):
+        why = f" is for a store, and {path} is a single checkpoint. "
+        raise UsageError(Message(Mention(stray), why, "A store's name has no suffix: runs/exp"))
+    _save.save(source.tree, path, executor=executor, options=storage_options, **shared)
+    return None
 
 
-def _check_order(source: object, like: object) -> None:
-    if is_path(like) and not is_saved(source):
+def _given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def store_at(
+    place: str | os.PathLike[str] | Store, storage_options: Options = None, **options: Any
+) -> Store:
+    """The store with these options. A `Store` that is given without any keeps its own."""
+    if not isinstance(place, Store):
+        return Store(place, storage_options=storage_options, **options)
+    return Store(place.directory, storage_options=place._options, **options) if options else place
+
+
+def _template(source: object, like: object, options: Options) -> object:
+    """A template that is saved gives its paths, shapes and dtypes."""
+    if is_path(like) and not resolve(source).is_saved:
         raise UsageError("The checkpoint comes first, and then the template: (path, like=tree).")
+    return resolve(like, options).tree
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "read a checkpoint",
+    "runs/exp@best --like state -o state",
+    gives="tree",
+    more=("--dry-run",),
+    no_command="Its result is in memory. To copy a checkpoint, use `save`.",
+)
 def restore(
     source: object,
     like: object = None,
@@ -121,11 +167,27 @@ def restore(
     >>> pt.restore("model.zarr", like, rename={"old": "new"}, cast=True)
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
-    _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify, resize, process=process)
-    return reading(source, lambda tree: _restore.restore(tree, request), storage_options)
+    request = Request(
+        _template(source, like, storage_options),
+        where,
+        rename,
+        strict,
+        cast,
+        to,
+        verify,
+        resize,
+        process=process,
+    )
+    return resolve(source, storage_options).read(lambda tree: _restore.restore(tree, request))
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "what a restore would load, and what does not fit",
+    "old.safetensors --like model.h5",
+    gives="view",
+    found=lambda plan: plan._refused,
+)
 def plan(
     source: object,
     like: object = None,
@@ -148,9 +210,18 @@ def plan(
     >>> found.loaded, found.missing, found.unexpected
     (['a'], ['c'], ['b'])
     """
-    _check_order(source, like)
-    request = Request(like, where, rename, strict, cast, to, verify, resize, process=process)
-    return _restore.plan(as_tree(source, storage_options), request)
+    request = Request(
+        _template(source, like, storage_options),
+        where,
+        rename,
+        strict,
+        cast,
+        to,
+        verify,
+        resize,
+        process=process,
+    )
+    return _restore.plan(resolve(source, storage_options).tree, request)
 
 
 def open(source: object, *, storage_options: Mapping[str, object] | None = None) -> Checkpoint:
@@ -162,9 +233,15 @@ def open(source: object, *, storage_options: Mapping[str, object] | None = None)
     >>> checkpoint["dense/w"][2:4], checkpoint.metadata
     (array([2, 3]), {'run': 'a'})
     """
-    return open_source(source, storage_options)._validated()
+    return resolve(source, storage_options).require_checkpoint()._validated()
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "test every checksum of a checkpoint or a run",
+    "model.h5",
+    without=RENAMING,
+)
 def verify(
     source: object,
     *,
@@ -186,14 +263,10 @@ def verify(
     verified(source, executor, storage_options)
 
 
-def verified(
-    source: object, executor: Executor | None = None, options: Mapping[str, object] | None = None
-) -> Checkpoint | Verified:
+def verified(source: object, executor: Executor | None = None, options: Options = None) -> Verified:
     """`verify` for the magic and the command, which also say what was read."""
-
-    def one(tree: object) -> Checkpoint:
-        _verify.verify(checkpoint := open_source(tree), executor)
-        return checkpoint
-
-    run = run_of(source, options)
-    return reading(source, one, options) if run is None else verify_run(run, executor)
+    if (run := (found := resolve(source, options)).whole_run) is not None:
+        return verify_run(run, executor)
+    found.read(lambda _: _verify.verify(found.require_checkpoint(), executor))
+    checkpoint = found.require_checkpoint()
+    return Verified(checkpoint.step, checksummed=checkpoint._checksummed)

@@ -6,14 +6,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..core._state.leaving_out import within
+from .._verbs.verb import Verb
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._publish.export_model import export_model
 from ..storage._publish.merge_lora import merge_lora as _merge_lora
-from ..storage._sources import as_tree
+from ..storage._source.source import resolve
 
 
+@Verb(
+    {"source": "SOURCE", "folder": "FOLDER"},
+    "write a folder that from_pretrained loads",
+    "model published --config-from hf://openai-community/gpt2",
+)
 def export(
     source: object,
     folder: str | os.PathLike[str],
@@ -49,21 +54,24 @@ def export(
     >>> sorted(os.listdir("model")), list(pt.open("model"))
     (['config.json', 'model.safetensors'], ['fc.weight'])
     """
-    with within(where):
-        export_model(
-            source,
-            folder,
-            where=where,
-            rename=rename,
-            config_from=config_from,
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            overwrite=overwrite,
-            strict=strict,
-            options=storage_options,
-        )
+    export_model(
+        resolve(source, storage_options, rename),
+        folder,
+        where=where,
+        config_from=config_from,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        strict=strict,
+    )
 
 
+@Verb(
+    {"base": "BASE", "adapter": "ADAPTER"},
+    "a model with a LoRA adapter added to it",
+    "hf://openai-community/gpt2 adapter -o merged",
+    gives="tree",
+)
 def merge_lora(
     base: object,
     adapter: object,
@@ -92,6 +100,5 @@ def merge_lora(
     >>> pt.merge_lora({"fc.weight": np.zeros((2, 3))}, "lora")["fc.weight"][0]
     array([2., 2., 2.])
     """
-    return _merge_lora(
-        as_tree(base, storage_options), as_tree(adapter, storage_options), strict=strict
-    )
+    model, update = resolve(base, storage_options), resolve(adapter, storage_options)
+    return model.derive(_merge_lora(model.tree, update.tree, strict=strict))

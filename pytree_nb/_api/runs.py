@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from .._verbs.options import RENAMING
+from .._verbs.verb import Verb
 from ..core._analysis.table import Table
 from ..core._state.selector import Where
-from ..core._url_secrets import without_secrets
 from ..storage._errors import UsageError
 from ..storage._run import Run
 from ..storage._runs import history as _history
 from ..storage._runs import log as _log
 from ..storage._runs import protocol
 from ..storage._runs.arguments import checked_best
-from ..storage._sources import is_path, require_run
+from ..storage._source.source import resolve
 
 
 def open_run(
@@ -45,18 +45,49 @@ def open_run(
         return source
     if isinstance(source, Run):
         raise UsageError("To choose the best step anew, open the run from its path.")
-    run = require_run(source, storage_options)
+    run = resolve(source, storage_options).require_run()
     run.best_asked = checked_best(best)
-    return Run(run)
+    return Run(run, storage_options)
 
 
+@Verb(
+    {"runs": "RUN..."},
+    "the steps, metrics, tags and sizes of runs",
+    "runs/exp",
+    gives="view",
+    without=RENAMING,
+)
+def log(runs: object, *, storage_options: Mapping[str, object] | None = None) -> Table:
+    """The steps of one or more runs, with their metrics, sizes and tags. No weights are read.
+
+    Every record has the key `run`.
+
+    Args:
+        runs: A run, a list of runs, or a dict of them by name. Each is what `open_run` takes.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> _ = pt.save({"w": np.ones(2)}, "runs/logged", step=10, metrics={"loss": 0.3})
+    >>> [(row["step"], row["loss"]) for row in pt.log("runs/logged")]
+    [(10, 0.3)]
+    """
+    return _log.logs(_named(runs, storage_options))
+
+
+@Verb(
+    {"runs": "RUN..."},
+    "each array's statistics at each step",
+    "runs/exp --where grads/*bias",
+    gives="view",
+    without=RENAMING,
+)
 def history(
     runs: object, where: Where = None, *, storage_options: Mapping[str, object] | None = None
 ) -> Table:
-    """Each array's statistics at each step of several runs. Every record has the key `run`.
+    """Each array's statistics at each step of one or more runs. Every record has the key `run`.
 
     Args:
-        runs: A list of runs, or a dict of them by name. Each is what `open_run` takes.
+        runs: A run, a list of runs, or a dict of them by name. Each is what `open_run` takes.
         where: A selector for the leaves.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -69,27 +100,14 @@ def history(
     return _history.histories(_named(runs, storage_options), where)
 
 
-def log_of(runs: Sequence[object]) -> Table:
-    """For the magic and the command. Only with several runs do the records name theirs."""
-    return _log.log(require_run(runs[0])) if len(runs) == 1 else _log.logs(_named(runs, None))
-
-
-def history_of(runs: Sequence[object], where: Where) -> Table:
-    """As `log_of`."""
-    return _history.history(require_run(runs[0]), where) if len(runs) == 1 else history(runs, where)
-
-
 def _named(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, protocol.Run]:
-    if isinstance(runs, Mapping):
-        named = [(str(name), require_run(x, storage_options)) for name, x in runs.items()]
-    else:
-        given = runs if isinstance(runs, list | tuple) else [runs]
-        opened = [require_run(x, storage_options) for x in given]
-        names = [
-            without_secrets(os.fsdecode(x)) if is_path(x) else str(run)
-            for x, run in zip(given, opened, strict=True)
-        ]
-        named = list(zip(names, opened, strict=True))
+    given = [*runs.values()] if isinstance(runs, Mapping) else runs
+    sources = [
+        resolve(x, storage_options) for x in (given if isinstance(given, list | tuple) else [given])
+    ]
+    opened = [source.require_run() for source in sources]
+    own = (str(run) if x.text is None else x.name for x, run in zip(sources, opened, strict=True))
+    named = list(zip(map(str, runs if isinstance(runs, Mapping) else own), opened, strict=True))
     if not named or len(dict(named)) < len(named):
         raise UsageError(
             "Give one or more runs, each with its own name. In Python, pass a dict of them."

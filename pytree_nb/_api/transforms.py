@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._verbs.verb import Verb
+from ..core._quantized import search
+from ..core._quantized.weights import Records, UndecodableError
 from ..core._rules.remapped import Remapped
+from ..core._state.flat import Flat
 from ..core._state.live_inputs import with_inputs_pinned
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
+from ..storage._foreign.model_config import config_beside
 from ..storage._runs.average import average_of
-from ..storage._sources import as_tree
+from ..storage._source.source import resolve
 
 
+@Verb(
+    {"source": "SOURCE"},
+    "the source in another layout",
+    "model --rules port.rules -o ported",
+    gives="tree",
+)
 def remap(
     source: object, rules: Rename, *, storage_options: Mapping[str, object] | None = None
 ) -> Mapping[str, Any]:
@@ -34,9 +46,16 @@ def remap(
     >>> pt.restore(pt.remap(ported, rules.inverse()))["qk.weight"].tolist()
     [[0, 1], [2, 3]]
     """
-    return with_inputs_pinned(Remapped.of(as_tree(source, storage_options), rules))
+    found = resolve(source, storage_options)
+    return found.derive(with_inputs_pinned(Remapped.of(found.tree, rules)), renamed=True)
 
 
+@Verb(
+    {"sources": "SOURCE..."},
+    "the mean of some sources",
+    "runs/exp@1100 runs/exp@1200 -o mean",
+    gives="tree",
+)
 def average(
     sources: Iterable[object],
     weights: Iterable[float] | None = None,
@@ -45,9 +64,9 @@ def average(
 ) -> Any:
     """A tree of lazy arrays with the mean of some sources, for `restore`, `save` or `export`.
 
-    Floats are summed in higher precision. The structure, the dtypes, integers, random keys, step
-    counters and leaves that are not arrays come from the last source. Quantized weights must be the
-    same in all.
+    Floats are summed in higher precision. All else comes from the last source: the structure, the
+    dtypes, integers, random keys, step counters, other leaves, the metadata and the configuration.
+    Quantized weights must be the same in all.
 
     Args:
         sources: A list of them. They are read when the result is, and must not change before.
@@ -59,6 +78,47 @@ def average(
     {'w': array([0.75, 0.75])}
     """
     listed = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping)
-    if not listed or not (trees := [as_tree(source, storage_options) for source in sources]):
+    if not listed or not (found := [resolve(source, storage_options) for source in sources]):
         raise UsageError("average() takes a list of one or more sources.")
-    return with_inputs_pinned(average_of(trees, weights))
+    return found[-1].derive(with_inputs_pinned(average_of([x.tree for x in found], weights)))
+
+
+@Verb(
+    {"source": "SOURCE"},
+    "float32 weights in the place of quantized ones",
+    "model-nf4 -o weights",
+    gives="tree",
+)
+def dequantize(source: object, *, storage_options: Mapping[str, object] | None = None) -> Any:
+    """A tree with lazy float32 weights, under their original names, for codes and their scales.
+
+    It decodes bitsandbytes (NF4, FP4 and int8), scaled float8, torchao's int8 and float8, and
+    PyTorch's quantized tensors. Other leaves stay as they are, and a model gives a state dict.
+    Any other scheme is an error that names it. If nothing is quantized, there is a warning.
+
+    Args:
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> state = {"fc.weight": np.array([[127, -127, 0]], "int8"), "fc.SCB": np.array([0.5])}
+    >>> weights = pt.dequantize(state)
+    >>> list(weights), weights["fc.weight"][0]
+    (['fc.weight'], array([ 0.5, -0.5,  0. ], dtype=float32))
+    """
+    found = resolve(source, storage_options)
+
+    @functools.cache
+    def config() -> Mapping[str, Any]:
+        origin = found.origin
+        return (
+            found.provenance.config() if origin is None else config_beside(origin._contents.place)
+        )
+
+    def decode(tree: object) -> object:
+        metadata = found.metadata if isinstance(found.metadata, Mapping) else {}
+        return search.dequantize(Flat.of(tree), Records(metadata, config), found.name or "the tree")
+
+    try:
+        return found.derive(with_inputs_pinned(found.read(decode)))
+    except UndecodableError as error:
+        raise UsageError(str(error)) from None

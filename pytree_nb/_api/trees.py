@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._verbs.verb import Verb
 from ..core._state import operations
 from ..core._state.compute_dtype import float_dtype
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._restore.map_in_place import InPlaceMap
 from ..storage._restore.restore import loaded
-from ..storage._sources import as_tree, is_saved, reading
+from ..storage._source.source import Source, resolve
 
 
-def select(source: object, where: Where) -> dict[str, Any]:
+@Verb(
+    {"source": "SOURCE", "where": "[SELECTOR...]"},
+    "the chosen leaves, as a dict by path",
+    "params *bias -o biases",
+    gives="tree",
+    more=("--where", "--grad"),
+    no_command="Its result is in memory. Use `show --where` or `save --where`.",
+)
+def select(
+    source: object, where: Where, *, storage_options: Mapping[str, object] | None = None
+) -> dict[str, Any]:
     """The selected leaves, by path. From an open checkpoint they are lazy; from a path, read.
 
     A selector is text that matches a path from its start up to a `/`, a `.` or its end, with `*`
@@ -25,14 +36,19 @@ def select(source: object, where: Where) -> dict[str, Any]:
     >>> pt.select({"h": [{"w": 1, "b": 2}, {"w": 3, "b": 4}]}, ["*w", "!h/0"])
     {'h/1/w': 3}
     """
-    if is_saved(source):
-        found: dict[str, Any] = reading(
-            source, lambda tree: loaded(operations.select(tree, where)), where=where
-        )
-        return found
-    return operations.select(source, where)
+    if not (found := resolve(source, storage_options)).is_saved:
+        return operations.select(found.tree, where)
+    read: dict[str, Any] = found.read(lambda tree: loaded(operations.select(tree, where)))
+    return read
 
 
+@Verb(
+    {"fn": "FUNCTION", "source": "SOURCE..."},
+    "apply a function to each array",
+    '(lambda x: x.astype("float16")) params --where *kernel -o half',
+    gives="tree",
+    no_command="It takes a Python function.",
+)
 def map(
     fn: Callable[..., object],
     source: object,
@@ -42,6 +58,7 @@ def map(
     in_place: bool = False,
     copy: bool = False,
     compute: object = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Any:
     """A new tree with `fn(leaf, *others)` in the place of each selected array.
 
@@ -56,6 +73,7 @@ def map(
         copy: Call `fn` on copies, so that it may write to them. `in_place` does so too.
         compute: A dtype such as "float32", in which `fn` gets all floats. A result of floats
             returns to its leaf's own dtype.
+        storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
     >>> pt.map(lambda x: 2 * x, {"w": np.ones(2), "b": np.ones(2), "lr": 0.1}, where="w")
@@ -66,30 +84,42 @@ def map(
     """
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
-    others = [as_tree(other) for other in rest]
+    found, others = (
+        resolve(source, storage_options),
+        [resolve(x, storage_options).tree for x in rest],
+    )
     dtype = None if compute is None else float_dtype(compute)
     if in_place:
-        InPlaceMap(as_tree(source), where).apply(fn, others, with_path, dtype)
+        InPlaceMap(found.tree, where).apply(fn, others, with_path, dtype)
         return source
-    tree = reading(source, loaded) if is_saved(source) else as_tree(source)
-    return operations.map_leaves(fn, tree, others, where, with_path, copy=copy, compute=dtype)
+    mapped = operations.map_leaves(
+        fn, _in_memory(found), others, where, with_path, copy=copy, compute=dtype
+    )
+    return found.derive(mapped)
 
 
-def partition(tree: object, where: Where) -> tuple[Any, Any]:
+def _in_memory(source: Source) -> object:
+    """A path is restored. An open checkpoint stays lazy."""
+    return source.read(loaded) if source.is_saved else source.tree
+
+
+def partition(
+    tree: object, where: Where, *, storage_options: Mapping[str, object] | None = None
+) -> tuple[Any, Any]:
     """The selected leaves and the others, as two trees of this structure with None in the holes.
 
     >>> import pytree_nb as pt
     >>> pt.partition({"head": 1, "body": 2}, "head")
     ({'head': 1, 'body': None}, {'head': None, 'body': 2})
     """
-    return operations.partition(Flat.of(reading(tree, loaded) if is_saved(tree) else tree), where)
+    return operations.partition(Flat.of(_in_memory(resolve(tree, storage_options))), where)
 
 
-def combine(*parts: object) -> Any:
+def combine(*parts: object, storage_options: Mapping[str, object] | None = None) -> Any:
     """One tree from parts that have None wherever another has a value. It undoes `partition`.
 
     >>> import pytree_nb as pt
     >>> pt.combine({"head": 1, "body": None}, {"head": None, "body": 2})
     {'head': 1, 'body': 2}
     """
-    return operations.combine([reading(x, loaded) if is_saved(x) else x for x in parts])
+    return operations.combine([_in_memory(resolve(x, storage_options)) for x in parts])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core._analysis.stacked_stats import Figures, figures_of
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
 from ..core._arrays.grid import Shape
-from ..core._arrays.lazy import packing_of
+from ..core._arrays.lazy import has_values, is_deferred, is_remote, packing_of
 from ..core._runtime.text import format_number, printable, shorten
 from ..core._state.flat import Flat
 
@@ -60,6 +60,8 @@ class Fact(NamedTuple):
 
 
 def _plain(leaf: object) -> object:
+    if is_deferred(leaf):
+        return "not computed"
     if type(leaf) in (bool, int, float, str):
         return leaf
     name = getattr(leaf, "__name__", None) if callable(leaf) else None
@@ -76,6 +78,11 @@ def _absence(leaf: Any, library: str) -> str | None:
     return "deleted" if library == "jax" and leaf.is_deleted() else None  # as after donation
 
 
+def _must_not_run(leaf: object, skips: Callable[[object], bool]) -> bool:
+    """Whether it is a mapped function's result, whose very shape needs values that are not read."""
+    return is_deferred(leaf) and (not has_values(leaf) or (is_remote(leaf) and skips(leaf)))
+
+
 def gather(
     flat: Flat, chosen: Sequence[int], skips: Callable[[object], bool] = lambda leaf: False
 ) -> dict[int, Fact]:
@@ -87,6 +94,8 @@ def gather(
     firsts: dict[int, int] = {}
     arrays: dict[int, str | None] = {}
     for i in chosen:
+        if _must_not_run(leaves[i], skips):
+            continue
         if library := library_of(leaves[i]):
             arrays[i] = _absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
@@ -97,7 +106,8 @@ def gather(
     for i in chosen:
         leaf = leaves[i]
         if i not in arrays:
-            facts[i] = Fact(paths[i], printable(type(leaf).__name__), value=_plain(leaf))
+            kind, value = printable(type(leaf).__name__), _plain(leaf)
+            facts[i] = Fact(paths[i], "lazy array" if is_deferred(leaf) else kind, value=value)
             continue
         spec, first = spec_of(leaf), firsts[ties[i]]
         shape, tied_to = spec.shown_shape, None if first == i else paths[first]

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from ..core._runtime.text import listing, plural
-from ..storage._open.checkpoint import Checkpoint
+from ..core._warnings import warn
 from ..storage._places.schemes import is_url
 from ..storage._runs.background import under_way
 from ..storage._runs.verify_run import Verified
 from ..storage._save.receipt import Receipt
+from ..storage._source.source import Source
 
 
-def verdict(read: Checkpoint | Verified, name: str) -> str:
+def verdict(read: Verified, name: str) -> str:
     """What a `verify` that raised nothing has shown."""
-    if isinstance(read, Checkpoint):
-        checksummed, counts = read._checksummed, []
-        name = name if read.step is None else f"Step {read.step} of {name}"
-    else:
-        parts = {"step": read.steps, "record": read.records, "tag": read.tags}
-        parts["other checkpoint"] = read.others
-        checksummed, counts = read.checksummed, [plural(n, x) for x, n in parts.items() if n]
+    name = name if read.step is None else f"Step {read.step} of {name}"
+    parts = {"step": read.steps, "record": read.records, "tag": read.tags}
+    counts = [plural(n, x) for x, n in (parts | {"other checkpoint": read.others}).items() if n]
     covered = f": {', '.join(counts)}" if counts else ""
-    if checksummed:
+    if read.checksummed:
         return f"{name} is sound{covered}."
     return (
         f"{name} can be read{covered}. Only that was checked: another tool's file "
@@ -30,15 +29,29 @@ def verdict(read: Checkpoint | Verified, name: str) -> str:
     )
 
 
-def left_behind(checkpoint: Checkpoint, *, step: bool = True, metrics: bool = True) -> str | None:
-    """A warning of what a copy of a store's step will lack, of its `step` and `metrics`."""
+def warn_of_left_behind(
+    source: Source, target: Source, step: int | None, arguments: Mapping[str, Any]
+) -> None:
+    """Say what stays in the source of a `save` with these arguments, which has written `step`."""
+    if (saved := source.checkpoint) is None:
+        return
     parts = []
-    if step and checkpoint.step is not None:
-        parts.append(f"step number ({checkpoint.step})")
-    if metrics and checkpoint.metrics:
-        pairs = ", ".join(f"{name}={value:g}" for name, value in checkpoint.metrics.items())
+    if step is None and saved.step is not None:
+        parts.append(f"step number ({saved.step})")
+    kept = {}
+    if step is not None and saved.metrics and not arguments.get("background"):
+        kept = target.require_run().contents(step).metrics
+    if not kept and not arguments.get("metrics") and saved.metrics:
+        pairs = ", ".join(f"{name}={value:g}" for name, value in saved.metrics.items())
         parts.append(f"metrics ({pairs})")
-    return f"The copy does not keep the source's {' or '.join(parts)}." if parts else None
+    if parts:
+        warn(f"The copy does not keep the source's {' or '.join(parts)}.")
+
+
+def pruned(receipt: Receipt) -> str:
+    """The steps that a save has deleted, as in "steps 3, 4"."""
+    noun = "step" if len(receipt.deleted) == 1 else "steps"
+    return f"{noun} {listing([*map(str, receipt.deleted)], 50)}"
 
 
 def left_on_disk(receipt: Receipt) -> str:

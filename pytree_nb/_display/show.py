@@ -1,11 +1,9 @@
-"""`show`: a tree on one page."""
+"""What `show` gives: a tree on one page."""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ..core._analysis.render import Page, as_html, as_text
 from ..core._analysis.stats import FIGURES, MOST_DOWNLOAD, download_for_stats
@@ -20,9 +18,8 @@ from ..core._runtime.text import (
 )
 from ..core._state.flat import Flat
 from ..core._state.selector import Where
-from ..core._url_secrets import without_secrets
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._sources import reading
+from ..storage._source.source import resolve
 from .cells import alarm, make_row, rows_below
 from .columns import page_of
 from .fold_layers import Folding, Group
@@ -59,43 +56,8 @@ class Overview:
         return as_html(self._page)
 
 
-def show(
-    source: object,
-    where: Where = None,
-    depth: int | None = None,
-    *,
-    stats: bool | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Overview:
-    """The shapes, dtypes, sizes and exact statistics of a tree or a checkpoint, on one page.
-
-    Repeated layers share a row, except those that hold NaN or Inf. Tied arrays count once.
-    A checkpoint is streamed, or not read at all if it records its statistics.
-
-    Args:
-        where: A selector for the leaves to show.
-        depth: How many levels to open. Each part of a dotted key is a level.
-        stats: Whether to work out statistics. By default they are left out where they would
-            download more than 256 MiB.
-        storage_options: For a bucket: its endpoint, credentials and the like.
-
-    >>> import numpy as np, pytree_nb as pt
-    >>> pt.show({"w": np.ones((2, 3), "float32"), "step": 7})
-    dict · 2 leaves · 6 values · 24 B
-          dtype    shape   size  bytes  mean  std  min  max
-    w     float32  [2, 3]     6   24 B     1    0    1    1
-    step  int                           = 7
-    """
-    if depth is not None and (not hasattr(depth, "__index__") or depth < 0):
-        raise ValueError(f"depth must be a whole number, 0 or more; got {depth!r}.")
-    typed = without_secrets(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
-    return reading(
-        source, lambda tree: _overview(tree, typed, where, depth, stats), storage_options, where
-    )
-
-
-def _overview(
-    tree: object, typed: str | None, where: Where, depth: int | None, stats: bool | None
+def overview(
+    tree: object, location: str | None, where: Where, depth: int | None, stats: bool | None
 ) -> Overview:
     flat = Flat.of(tree)
     chosen = flat.select(where)
@@ -109,8 +71,8 @@ def _overview(
         rows = [make_row(Group("", [root], 0), facts)]
     held = list(facts.values())
     name, subtitles = root.kind or type(tree).__name__, list[str]()
-    if isinstance(tree, Checkpoint):
-        name, subtitles = typed or str(tree.path), _provenance(tree)
+    if location is not None:
+        name, subtitles = location, _provenance(resolve(tree).require_checkpoint())
     title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
     page = page_of(title, rows)._replace(
         subtitles=subtitles,

@@ -9,22 +9,23 @@ from typing import Protocol
 from ..core._runtime.text import printable
 from ..core._url_secrets import without_secrets
 from ..storage._errors import CheckpointError, MissingError
+from ..storage._look_again import look_again
 from ..storage._native.layouts import layout_of, source_place
-from ..storage._native.record_folder import FOLDER
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._places.protocol import Readable
+from ..storage._places.protocol import Options, Readable
 from ..storage._places.schemes import is_on_web, is_url
-from ..storage._run_names import in_run
 from ..storage._runs.native import NativeRun
-from ..storage._runs.protocol import HasRun, Run
-from ..storage._runs.records_run import RecordsRun
-from ..storage._runs.refs import open_step, resolve_with_records
-from ..storage._sources import open_source
+from ..storage._runs.protocol import Run
+from ..storage._runs.refs import open_record, open_step, resolve_any
+from ..storage._source.locations import Location
+from ..storage._source.source import Source, resolve
 from .python_text import literal, location_code
 from .weak_leaves import WeakLeaves
 from .wire import explain
 
 _UNREADABLE = (CheckpointError, OSError)
+Spell = Callable[[str, Options], str]
+"""Gives the Python for a location and its storage options, without their secrets."""
 
 
 class Subject(Protocol):
@@ -60,43 +61,50 @@ class SavedSubject:
 
     Its `place` and its `whole_location` may hold secrets, and are never for the page.
 
-    Args:
-        spell: Gives the Python for a location, without its secrets.
-
     Attributes:
         notice: What the user must know of how its source has changed, such as that it is gone.
     """
 
-    def __init__(
-        self,
-        typed: str,
-        place: str,
-        run: Run | None,
-        ref: int | str | None = None,
-        *,
-        record: bool = False,
-        spell: Callable[[str], str],
-    ) -> None:
-        self._typed, self.place, self.run, self._ref = typed, place, run, ref
-        self._spell = spell
-        self.step: int | None = None
+    def __init__(self, source: Source, named: Location, place: str, spell: Spell) -> None:
+        self.source, self._named, self.place, self._spell = source, named, place, spell
+        self.run, self._ref = named.run, named.ref
         self.notice: str | None = None
-        # A store's own methods would wait for a background save, and take its failure from the
-        # code that started it.
-        if run is not None:
-            self.step = resolve_with_records(run, "latest" if ref is None else ref)
-        self._source = run
-        if isinstance(run, NativeRun) and (record or self.step not in run.steps()):
-            self._source = RecordsRun(run)
-        self._version, self._lost = self._version_now(), False
-        if self._source is not None and self.step is not None:
-            self._opened = open_step(self._source, self.step)
-        else:
-            self._opened = open_source(place)
+        self.step: int | None = None
+        self.is_record, self._lost = named.is_record, False
+        self._opened = look_again(self._open)
         self.leaves = WeakLeaves(self._opened)
         self.title = printable(self.location)
+        self.kind = printable(self._kind())
+
+    def _open(self) -> Checkpoint:
+        # It waits for no background save, whose failure belongs to the code that started it.
+        if self.run is None:
+            self._version = self._version_now()
+            return resolve(self.place, self.source.options).require_checkpoint()
+        ref = "latest" if self._ref is None else self._ref
+        if self._named.is_record and ref == "latest":
+            ref = max(self.run.records().with_statistics, default=ref)
+        self.step = resolve_any(self.run, ref)
+        self.is_record = self._named.is_record or self.step not in self.run.steps()
+        self._version = self._version_now()
+        return (open_record if self.is_record else open_step)(self.run, self.step)
+
+    def _kind(self) -> str:
         kinds = self._opened._whence or [self._opened.format]
-        self.kind = printable(_kind_of(self._source, kinds))
+        if self.is_record:
+            return f"{' · '.join(kinds)}, statistics only"
+        if isinstance(self.run, NativeRun):
+            return f"{kinds[0]} store"
+        return " · ".join([self.run.title, *kinds] if self.run else kinds)
+
+    @property
+    def _path(self) -> str:
+        """As it was typed, unless the working directory has changed since."""
+        return self._named.path if absolute(self._named.path) == self.place else self.place
+
+    def location_of(self, ref: int | str) -> str:
+        """Another step of its run, as one would type it."""
+        return str(Location(self._path, ref=ref))
 
     @property
     def location(self) -> str:
@@ -108,13 +116,11 @@ class SavedSubject:
         if self.run is not None and not self.run.has_path:
             place = self._opened._contents.place
             return place.identity() if is_on_web(place.path) else str(place)
-        path = self._typed if absolute(self._typed) == self.place else self.place
-        path = path if self._source is self.run else f"{path.rstrip('/')}/{FOLDER}"
-        return path if self.step is None else f"{path}@{self.step}"
+        return str(Location(self._path, ref=self.step, is_record=self.is_record))
 
     @property
     def code(self) -> str:
-        return self._spell(self.whole_location)
+        return self._spell(self.whole_location, self.source.options)
 
     def tree_code(self, library: str) -> str:
         return f"{library}.open({self.code})"
@@ -124,18 +130,12 @@ class SavedSubject:
 
     def at(self, ref: int | str | None, *, record: bool = False) -> SavedSubject:
         """Another step of the same run: its checkpoint, unless that is lacking or not wanted."""
-        return SavedSubject(
-            self._typed, self.place, self.run, ref, record=record, spell=self._spell
-        )
+        named = self._named._replace(ref=ref, is_record=record)
+        return SavedSubject(self.source, named, self.place, self._spell)
 
     @property
     def run_title(self) -> str:
-        title = self.title.removesuffix(f"@{self.step}")
-        return title.removesuffix(f"/{FOLDER}") if self.is_record else title
-
-    @property
-    def is_record(self) -> bool:
-        return self._source is not self.run
+        return printable(without_secrets(self._path))
 
     def reload(self) -> SavedSubject:
         """Its source as it is now. Only a name, such as "best", can lead to another step."""
@@ -179,11 +179,12 @@ class SavedSubject:
     def _version_now(self) -> object:
         """A value that changes when it is written again, or None. No manifest is read."""
         try:
-            if self._source is not None and self.step is not None:
-                return _version_of(self._source.step_place(self.step))
+            if self.run is not None and self.step is not None:
+                place_of = self.run.records().place if self.is_record else self.run.step_place
+                return _version_of(place_of(self.step))
             if self.place.startswith("hf://"):  # its commit is pinned
                 return True
-            return _version_of(source_place(self.place))
+            return _version_of(source_place(self.place, self.source.options))
         except _UNREADABLE:
             return None
 
@@ -199,8 +200,8 @@ class HeldSubject:
     def __init__(self, tree: object) -> None:
         self._tree, self.leaves = tree, WeakLeaves(tree)
         self.title, self.kind = self.leaves.kind, "in memory"
-        if isinstance(tree, Checkpoint):
-            self.title, self.kind = printable(tree._name), tree.format
+        if (opened := self.leaves.checkpoint) is not None:
+            self.title, self.kind = printable(opened._name), opened.format
 
     def tree_code(self, library: str) -> str:
         return self.code
@@ -213,12 +214,6 @@ class HeldSubject:
 
     def reload(self) -> HeldSubject:
         return self
-
-
-def _kind_of(run: Run | None, kinds: list[str]) -> str:
-    if run is None or isinstance(run, RecordsRun):
-        return " · ".join(kinds) + ", statistics only" * (run is not None)
-    return f"{kinds[0]} store" if isinstance(run, NativeRun) else " · ".join([run.title, *kinds])
 
 
 def _version_of(target: Readable) -> object:
@@ -235,19 +230,20 @@ def absolute(path: str) -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def open_saved(
-    source: HasRun | str | os.PathLike[str], spell: Callable[[str], str] = location_code
-) -> SavedSubject:
-    """The subject for a run, or for a path or URL, which may end in `@ref`."""
-    if isinstance(source, HasRun):
-        source._run.wait()
-        place = source._run.path
-        typed = place.removeprefix(os.path.join(os.getcwd(), ""))
-        return SavedSubject(typed, place, source._run, spell=spell)
-    run, typed, ref = in_run(os.fspath(source)) or (None, os.fspath(source), None)
-    if run is not None:
-        run.wait()
-    return SavedSubject(typed, absolute(typed), run, ref, spell=spell)
+def open_saved(named: object, spell: Spell = lambda text, _: location_code(text)) -> SavedSubject:
+    """The subject for a run, or for a path or URL, which may name a step."""
+    location = (source := resolve(named)).location
+    place = absolute(location.path)
+    if source.text is None:
+        location = location._replace(path=place.removeprefix(os.path.join(os.getcwd(), "")))
+    if location.run is not None:
+        location.run.wait()
+    return SavedSubject(source, location, place, spell)
+
+
+def subject_of(source: Source) -> Subject:
+    """The subject for any source, outside a notebook."""
+    return open_saved(source) if source.is_saved else HeldSubject(source.single_tree)
 
 
 def run_behind(subject: Subject) -> Run | None:

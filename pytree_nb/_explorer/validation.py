@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from types import NoneType, UnionType
 from typing import (
+    Any,
     Literal,
     TypeGuard,
     TypeVar,
@@ -66,7 +67,7 @@ def _noun(declared: object) -> str:
 
 
 def _is_of_kind(value: object, declared: object) -> bool:
-    if declared is object:
+    if declared in (object, Any):
         return True
     if get_origin(declared) is Literal:
         return value in get_args(declared)
@@ -76,7 +77,7 @@ def _is_of_kind(value: object, declared: object) -> bool:
 
 def _faults_inside(value: object, declared: object, name: str) -> Iterator[str]:
     parts = get_args(declared)
-    if declared is object:
+    if declared in (object, Any):
         return
     if isinstance(value, dict) and is_typeddict(declared):
         types, required = fields_of(declared)

@@ -23,8 +23,8 @@ from ..core._runtime.text import printable, shorten
 from ..core._state.align import Side, origin_of
 from ..core._state.flat import Flat
 from ..core._state.model_ties import state_dict_ties
-from ..core._tree.branch import Branch
-from ..storage._open.checkpoint import Checkpoint
+from ..core._tree.branch import Branch, BranchSource
+from ..storage._source.source import resolve
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -112,7 +112,7 @@ class WeakLeaves:
         found = Codes.of(flat, dict(zip(flat.paths, flat.paths, strict=True)))
         self.schemes = {path: found.parts[path].weight.scheme for path in found.codes}
         self.remote = any(map(is_remote, flat.leaves))
-        self.checkpoint = tree if isinstance(tree, Checkpoint) else None
+        self.checkpoint = resolve(tree).checkpoint if isinstance(tree, BranchSource) else None
         self.outline = outline(flat)
         self._held: dict[int, object] = {}
         self._count = 0

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from IPython.display import display
 
 from .._namespace import undo
-from .._namespace.mistake import Mistake
 from .._training.capture import required_grads
+from .._verbs.arguments import Reader, arguments, assigned, keywords
 from ..core._arrays.dispatch import is_array, spec_of
 from ..core._arrays.lazy import is_deferred
-from ..core._rules.rules import Rules
 from ..core._runtime.text import format_bytes, plural, printable
 from ..core._state.flat import Flat
-from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._save.receipt import Receipt
-from .evaluate import Scope, pair, variable_name
-from .grammar import OPTIONS, Command
+from .evaluate import Scope, variable_name
+from .grammar import Command
 from .shell import Shell
+
+
+class _Gradients(Scope):
+    """Reads a source as the gradients of that model."""
+
+    def source(self, word: str) -> object:
+        return required_grads(super().source(word), word)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,70 +49,22 @@ class Call:
         word = self.command.one("-o")
         return None if word is None else variable_name(self.scope.text(word))
 
-    def sources(self) -> list[object]:
-        return [self.scope.source(x, maybe_verb=self.command.implied) for x in self.command.words]
+    def arguments(self) -> dict[str, Any]:
+        """Those for the verb's function. With `--grad`, each source gives its gradients."""
+        verb, typed = self.command.verb, dict(self.command.options)
+        reader: Reader = self.scope
+        if "grad" not in verb.parameters and typed.pop("--grad", []):
+            reader = _Gradients(self.scope.names)
+        return arguments(verb, assigned(verb, self.command.words) or {}, typed, reader)
 
-    def graded(self) -> list[object]:
-        """The sources, or with `--grad` their gradients."""
-        if "--grad" not in self.command:
-            return self.sources()
-        return list(map(required_grads, self.sources(), self.command.words))
-
-    def where(self, *more: str) -> Where:
-        parts = [self.scope.selector(word) for word in (*more, *self.command.all("--where"))]
-        nested = (part if isinstance(part, list | tuple) else [part] for part in parts)
-        return [one for part in nested for one in part] if parts else None
-
-    def text(self, option: str) -> str | None:
-        word = self.command.one(option)
-        if word is None:
-            return None
-        text, choices = str(self.scope.value(word)), OPTIONS[option].choices
-        if choices and text not in choices:
-            raise Mistake(f"{option} takes one of {', '.join(choices)}; got {text}.")
-        return text
-
-    def whole_number(self, option: str) -> int | None:
-        word = self.command.one(option)
-        return None if word is None else self.scope.number(word, option, int)
-
-    def real_number(self, option: str) -> float | None:
-        word = self.command.one(option)
-        return None if word is None else self.scope.number(word, option, float)
-
-    def pairs(self, option: str) -> dict[str, str]:
-        """The keys of a repeated KEY=VALUE option, each with its value as typed."""
-        found: dict[str, str] = {}
-        for word in self.command.all(option):
-            key, value = pair(word, option, OPTIONS[option].value)
-            if (key := self.scope.text(key)) in found:
-                raise Mistake(f"{option} gives {key} twice.")
-            found[key] = value
-        return found
-
-    def rename(self) -> Rename:
-        """What `--rules` and `--inverse`, or `--rename`, give as `rename=`."""
-        word, pairs = self.command.one("--rules"), self.pairs("--rename")
-        if word is None:
-            if "--inverse" in self.command:
-                raise Mistake("--inverse turns rules round, so it needs --rules.")
-            return {old: self.scope.text(new) for old, new in pairs.items()} or None
-        if pairs:
-            raise Mistake("Give --rules or --rename, and not both.")
-        found = self.scope.file_or_value(word)
-        if isinstance(found, str) and "=>" not in found:
-            found = Path(found)
-        if not isinstance(found, Rules | str | os.PathLike):
-            raise Mistake(
-                f"--rules takes a file or pt.Rules, but {word} is a {type(found).__name__}."
-            )
-        rules = found if isinstance(found, Rules) else Rules(found)
-        return rules.inverse() if "--inverse" in self.command else rules
+    def keywords(self) -> dict[str, Any]:
+        """The arguments that its options give, for a verb that reads its words itself."""
+        return keywords(self.command.options, self.scope)
 
     @property
     def label(self) -> str:
         """A few words for this as a step of undo."""
-        verb = self.command.verb
+        verb = self.command.name
         return f"{verb} in place" if self.target is None else f"{verb} into {self.target}"
 
     def bind(self, result: object) -> None:

@@ -10,18 +10,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from .._verbs.options import OPTIONS, Kind
 from ..core._arrays.dispatch import is_array, spec_of
 from ..core._rules.rules import Rules
 from ..core._state.flat import Flat
 from ..core._tree.branch import BranchSource
 from ..core._tree.path_text import unquoted
 from ..core._tree.registry import state_view
+from ..storage._formats import has_checkpoint_suffix
 from ..storage._places.schemes import is_url
 from ..storage._run import Run
-from ..storage._run_names import has_checkpoint_suffix, is_store
-from ..storage._sources import as_tree, is_path, open_source, run_of
+from ..storage._source.source import is_path, resolve
 from .evaluate import names_path
-from .grammar import CELL_VERBS, OPTIONS, VERBS, is_option
+from .grammar import cell_magics, is_option, magics
 from .near_names import value_of
 from .shell import Shell
 from .verbs.ls_help import variables
@@ -74,9 +75,9 @@ def _bare(word: str) -> str:
 
 def _candidates(shell: Shell, words: list[str], word: str, cell: bool) -> list[str]:
     if not words:
-        return [*CELL_VERBS] if cell else [*VERBS, *_sources(shell, word)]
-    name, words = (words[0], words[1:]) if words[0] in VERBS else ("show", words)
-    verb = CELL_VERBS[name] if cell else VERBS[name]
+        return [*cell_magics()] if cell else [*magics(), *_sources(shell, word)]
+    name, words = (words[0], words[1:]) if words[0] in magics() else ("show", words)
+    verb = cell_magics()[name] if cell else magics()[name]
     given, flag = [], None
     for earlier in words:
         if flag is None and not is_option(earlier):
@@ -92,10 +93,10 @@ def _candidates(shell: Shell, words: list[str], word: str, cell: bool) -> list[s
         return (
             [f"{flag}={x}" for x in _values(shell, name, flag, value, trees)] if equals else options
         )
-    if len(given) >= len(verb.words.split()) and "..." not in verb.words:
+    if len(given) >= len(verb.words) and "..." not in verb.usage:
         return options
     if name == "help":
-        return list(VERBS)
+        return list(magics())
     if name == "map" and not cell and not given:
         return _names(shell, lambda value: callable(value) or inspect.ismodule(value))
     if name == "select" and given:
@@ -111,20 +112,20 @@ def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> 
         if verb == "save" and len(given) > 2:  # the paths start with the variables' names
             return _next_parts(Flat({x: shell.user_ns.get(x) for x in given[:-1]}).paths, word)
         return _leaf_paths(shell, given[:1], word)
-    if flag in ("--like", "--config-from"):
+    if (kind := OPTIONS[flag].kind) is Kind.SOURCE:
         return _sources(shell, word)
-    if flag == "--rules":
+    if kind is Kind.RULE_FILE:
         files = glob.glob(glob.escape(_bare(word)) + "*.rules")
         return [*_names(shell, lambda x: isinstance(x, Rules)), *(_spelt(x, word) for x in files)]
     if flag == "-o":
         return _names(shell, _is_tree)
     key, equals, _ = word.partition("=")
-    if equals and flag in ("--metric", "--best"):
-        values = ["min", "max"] if flag == "--best" else _names(shell, _is_number)
+    if equals and kind in (Kind.NAMED_NUMBERS, Kind.PAIR):
+        values = ["min", "max"] if kind is Kind.PAIR else _names(shell, _is_number)
         return [f"{key}={value}" for value in values]
-    if OPTIONS[flag].value in ("N", "X"):
+    if kind in (Kind.WHOLE_NUMBER, Kind.NUMBER, Kind.NUMBERS):
         return _names(shell, _is_number)
-    return list(OPTIONS[flag].choices)
+    return OPTIONS[flag].choices
 
 
 def _names(shell: Shell, fits: Callable[[object], bool]) -> list[str]:
@@ -154,11 +155,12 @@ def _spelt(path: str, word: str) -> str:
 def _paths(typed: str) -> Iterator[str]:
     if is_url(typed):
         return
-    store, at, _ = typed.rpartition("@")
-    # Waiting for a background save would raise its failure here, where nobody sees it.
-    if at and (run := run_of(store, wait=False)):
+    # With a letter added, the ref that is being typed is not empty.
+    if "@" in typed and (found := resolve(f"{typed}x").location).run and found.ref is not None:
+        run = found.run
         refs = ["latest", *run.named_refs(), *map(str, reversed(run.steps()))]
-        yield from (path for ref in refs if (path := f"{store}@{ref}").startswith(typed))
+        paths = (str(found._replace(ref=ref)) for ref in refs)
+        yield from (path for path in paths if path.startswith(typed))
         return
     folder = typed[: len(typed) - len(os.path.basename(typed))]
     place = os.path.expanduser(folder or ".")
@@ -168,7 +170,7 @@ def _paths(typed: str) -> Iterator[str]:
         if hidden or not path.startswith(typed) or not name.isprintable():
             continue
         is_folder = os.path.isdir(os.path.join(place, name))
-        if has_checkpoint_suffix(name) or (is_folder and is_store(path)):
+        if has_checkpoint_suffix(name) or (is_folder and resolve(path).is_store):
             yield path
         elif is_folder:
             yield f"{path}/"
@@ -180,11 +182,10 @@ def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
     name = given[0]
     source = found if (found := value_of(name, shell.user_ns)) is not None else unquote(name)
     source = source._run.path if isinstance(source, Run) else source
-    if is_path(source):
-        if is_url(text := os.fspath(source)) or not names_path(text):
-            return []
-        source = open_source(text, wait=False)
-    return _next_parts(Flat.of(as_tree(source)).paths, word)
+    if is_path(source) and (is_url(text := os.fspath(source)) or not names_path(text)):
+        return []
+    # Waiting for a background save would raise its failure here, where nobody sees it.
+    return _next_parts(Flat.of(resolve(source).open(wait=False)).paths, word)
 
 
 def _next_parts(paths: Iterable[str], word: str) -> list[str]:

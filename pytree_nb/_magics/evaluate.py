@@ -5,27 +5,33 @@ from __future__ import annotations
 import keyword
 import os
 import re
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from .._namespace.mistake import Mistake
+from .._verbs.arguments import N
 from ..core._arrays.dispatch import library_of
-from ..storage._formats import has_weak_suffix
+from ..core._rules.rules import Rules
+from ..core._runtime.text import did_you_mean
+from ..storage._formats import has_checkpoint_suffix
 from ..storage._places.schemes import is_url
-from ..storage._run_names import has_checkpoint_suffix, hub_hint, in_run, near_source
-from .grammar import VERBS, nearest
+from ..storage._source.locations import hub_hint, near_source
+from ..storage._source.source import resolve
 from .near_names import inner_path, near_name, public
 from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
 
-N = TypeVar("N", int, float)
 _FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
 
 
 class Scope:
-    """The variables that a magic's line can see."""
+    """The variables that a magic's line can see, and so the `Reader` of its words.
 
-    def __init__(self, names: dict[str, object]) -> None:
-        self.names = names
+    `verbs` are those that a misspelt first word may have meant.
+    """
+
+    def __init__(self, names: dict[str, object], verbs: Iterable[str] = ()) -> None:
+        self.names, self._verbs = names, verbs
 
     def _eval(self, code: str) -> object:
         return eval(compile(code, "<%pytree>", "eval"), self.names)
@@ -81,14 +87,20 @@ class Scope:
         """An expression if in parentheses, else text."""
         return self.evaluate(word) if is_parenthesized(word) else self.text(word)
 
-    def file_or_value(self, word: str) -> object:
-        """As `value`, but an expression that starts at a variable needs no parentheses."""
+    def rules(self, word: str) -> Rules:
+        """A file, or an expression. One that starts at a variable needs no parentheses."""
         is_code = word in self.names or (self._is_python(word) and not _exists(word))
-        if is_code and not re.fullmatch(r"\w+\.rules", word):
-            return self.evaluate(word)
-        return self.value(word)
+        is_code = is_code and not re.fullmatch(r"\w+\.rules", word)
+        found = self.evaluate(word) if is_code else self.value(word)
+        if isinstance(found, str) and "=>" not in found:
+            found = Path(found)
+        if not isinstance(found, Rules | str | os.PathLike):
+            raise Mistake(
+                f"--rules takes a file or pt.Rules, but {word} is a {type(found).__name__}."
+            )
+        return found if isinstance(found, Rules) else Rules(found)
 
-    def source(self, word: str, *, maybe_verb: bool = False) -> object:
+    def source(self, word: str) -> object:
         """A live tree, or the text of a path for the library to open."""
         if is_quoted(word):
             return self.text(word)
@@ -100,14 +112,11 @@ class Scope:
             if not _compiles(word) or has_checkpoint_suffix(word):
                 raise
             return self.evaluate(word)  # braces of Python's own, as in {k: v}
-        if names_path(text):
-            doubtful = has_weak_suffix(text) or ("*" in text and "@" not in text)
-            if doubtful and self._is_python(word) and not _exists(text):
-                with suppress(Exception):  # such as models.gguf, or w*2 beside a file weights2
-                    return self._eval(word)
+        is_product = "*" in text and self._is_python(word) and "/" not in text  # as w*2 is
+        if names_path(text) and (not is_product or has_checkpoint_suffix(text)):
             return text
         if word.isidentifier():
-            near = nearest(word, [*self.public(), *(VERBS if maybe_verb else ())])
+            near = did_you_mean(word, [*self.public(), *self._verbs])
             if path := _near_path(text):
                 near = f"{near[:-1]} or {path}?" if near else f" Did you mean {path}?"
             raise Mistake(f"There is no variable, file or store named {word}.{near}")
@@ -124,17 +133,26 @@ class Scope:
         if inner := inner_path(word, self.names):
             return Mistake(f"{word} is no file, store or value.{inner}")
         if near or re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word):
-            hint = (
-                f" Did you mean {near}?" if near else hub_hint(text) * (not self._is_python(word))
-            )
-            as_python = f" As Python, it failed: {reason}" * self._is_python(word)
-            return Mistake(f"{missing}.{hint}{as_python}")
+            hint = f" Did you mean {near}?" if near else ""
+            if self._is_python(word):
+                return Mistake(f"{missing}.{hint} As Python, it failed: {reason}")
+            return Mistake(f"{missing}.{hint or hub_hint(text)}")
         if reason:
             return Mistake(f"{word} failed: {reason}")
         return Mistake(f"{missing}, and it is not a Python expression.")
 
-    def selector(self, word: str) -> Any:
-        return self.evaluate(word) if is_parenthesized(word) else unquote_selector(word)
+    def selectors(self, word: str) -> list[Any]:
+        found = self.evaluate(word) if is_parenthesized(word) else unquote_selector(word)
+        return list(found) if isinstance(found, list | tuple) else [found]
+
+    def pair(self, word: str) -> tuple[str, str] | None:
+        """The two sides of `key=value`, as typed. Quotes may go around either, or the whole."""
+        if found := re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])*)=(.*)""", word, re.DOTALL):
+            return found[1], found[2]
+        if is_quoted(word) and word[-1] == word[0] and "=" in word:
+            key, _, value = word[1:].partition("=")
+            return word[0] + key + word[0], word[0] + value
+        return None
 
     def number(self, word: str, what: str, kind: type[N]) -> N:
         """A number that is typed, filled in, or the value of an expression."""
@@ -150,7 +168,7 @@ class Scope:
             if self._is_python(word) or is_parenthesized(word):
                 got = f"{word} is {'None' if found is None else f'a {type(found).__name__}'}."
                 raise Mistake(f"{what} takes {expected}, but {got}") from None
-            near = nearest(_first_name(word), self.public())
+            near = did_you_mean(_first_name(word), self.public())
             raise Mistake(
                 f"{what} takes {expected}, a variable or an (expression); got {word}.{near}"
             ) from None
@@ -179,18 +197,7 @@ def _exists(text: str) -> bool:
 def names_path(text: str) -> bool:
     if is_url(text) or has_checkpoint_suffix(text) or _exists(text):
         return True
-    return bool(re.search(r"[@*?]", text)) and in_run(text) is not None
-
-
-def pair(word: str, option: str, form: str) -> tuple[str, str]:
-    """The two sides of `key=value`, as typed. Quotes may go around either side, or the whole."""
-    found = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])*)=(.*)""", word, re.DOTALL)
-    if found is not None:
-        return found[1], found[2]
-    if is_quoted(word) and word[-1] == word[0] and "=" in word:
-        key, _, value = word[1:].partition("=")
-        return word[0] + key + word[0], word[0] + value
-    raise Mistake(f"{option} takes {form}; got {word}.")
+    return bool(re.search(r"[@*?]", text)) and resolve(text).location.run is not None
 
 
 def variable_name(word: str) -> str:

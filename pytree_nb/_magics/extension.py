@@ -20,12 +20,12 @@ from ..storage._runs.background import take_failures
 from .call import Call, say
 from .calling_frame import calling_frame, uses_result
 from .evaluate import Scope
-from .grammar import parse
+from .grammar import magics, parse
 from .interrupts import noting_what_is_left, without_traceback
 from .shell import Shell
 from .short_errors import in_magic_words, release, short_message
 from .tab_key import TabKey
-from .verbs import change, deletions, ls_help, port, read, save
+from .verbs import change, deletions, ls_help, read, save
 from .verbs.watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
@@ -37,25 +37,21 @@ class _Extension:
     def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
         self.tab_key = TabKey(shell)
+        # These do more than their declarations say, such as recording a step for undo.
         self.verbs: dict[str, Callable[[Call], object]] = {
-            "show": read.show,
             "browse": read.browse,
-            "map": change.map_,
-            "remap": port.remap,
-            "export": port.export,
-            "select": change.select,
-            "save": save.save,
-            "restore": change.restore,
-            "diff": read.diff,
-            "log": read.log,
-            "history": read.history,
-            "check": read.check,
+            "plan": read.plan,
             "verify": read.verify,
-            "ls": ls_help.ls,
+            "map": change.map_,
+            "remap": change.remap,
+            "select": change.select,
+            "restore": change.restore,
+            "save": save.save,
             "undo": change.undo,
+            "ls": ls_help.ls,
+            "help": ls_help.help_,
             "watch": self.watcher.watch,
             "unwatch": self.watcher.unwatch,
-            "help": ls_help.help_,
         }
 
     def run(self, line: str, body: str | None) -> object:
@@ -81,10 +77,12 @@ class _Extension:
             # One dict, since a lambda sees globals only. At the top level it is the live one.
             local = frame.f_locals
             names = names if local is frame.f_globals else {**frame.f_globals, **local}
-        call = Call(parse(line, body, names), Scope(names), self.shell, uses_result(frame))
+        command = parse(line, body, names)
+        scope = Scope(names, magics() if command.implied else ())
+        call = Call(command, scope, self.shell, uses_result(frame))
         call.target  # noqa: B018 - a bad name must fail before the work, not after it
         with noting_what_is_left(call), _short_warnings(), progress_bars(sys.stdout):
-            result = self.verbs[call.command.verb](call)
+            result = self.verbs.get(command.name, read.as_declared)(call)
         return result if call.wanted else None
 
     def before_cell(self, info: object = None) -> None:

@@ -19,13 +19,13 @@ def noting_what_is_left(call: Call) -> Iterator[None]:
         yield
     except KeyboardInterrupt as error:
         notes = []
-        if call.command.verb in ("save", "watch"):
+        if call.command.name in ("save", "watch", "export"):
             notes.append(left_on_disk(call.receipt))
-        if call.command.verb == "undo":
+        if call.command.name == "undo":
             notes.append("The undo may have taken effect, in part or whole.")
         elif undo.latest() != last_change:
             notes.append("The variables have already changed. %pytree undo takes that back.")
-        elif call.command.verb in ("map", "restore"):
+        elif call.command.name in ("map", "restore"):
             notes.append("No variable was assigned.")
         error.__notes__ = [*notes, *getattr(error, "__notes__", [])]
         raise

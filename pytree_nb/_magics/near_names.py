@@ -6,11 +6,9 @@ import ast
 import re
 from collections.abc import Iterable, Mapping
 
+from ..core._runtime.text import did_you_mean
 from ..core._state.flat import Flat
 from ..core._state.selector import Selector
-from .grammar import nearest
-
-_MOST_KEYS = 5_000
 
 
 def public(names: Iterable[object]) -> list[str]:
@@ -20,11 +18,11 @@ def public(names: Iterable[object]) -> list[str]:
 def near_name(error: Exception, code: str, variables: Mapping[str, object]) -> str:
     """A question, after a space, about the name at which `code` failed with `error`."""
     if isinstance(error, NameError):
-        return nearest(error.name or "", public(variables))
+        return did_you_mean(error.name or "", public(variables))
     if isinstance(error, AttributeError) and error.name:
-        return nearest(error.name, public(dir(error.obj)))
+        return did_you_mean(error.name, public(dir(error.obj)))
     if isinstance(error, KeyError) and error.args and isinstance(key := error.args[0], str):
-        return nearest(key, list(_keys_beside(key, code, variables))[:_MOST_KEYS])
+        return did_you_mean(key, _keys_beside(key, code, variables))
     return ""
 
 

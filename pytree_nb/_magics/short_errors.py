@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import traceback
 
-from .._display.flags import with_flags
 from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
+from .._verbs.options import OPTIONS
+from .._verbs.spelling import with_flags
 from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
 from ..core._url_secrets import redacted
 from ..storage._errors import CheckpointError
-from .grammar import OPTIONS
 from .words import as_word
 
 MOST_LINES = 200

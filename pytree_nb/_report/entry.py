@@ -11,20 +11,27 @@ from pathlib import Path
 from .._api.analysis import check
 from .._explorer.document import MARK, document
 from .._explorer.explorer import Explorer
-from .._explorer.subjects import HeldSubject, Subject, open_saved
+from .._explorer.subjects import subject_of
+from .._verbs.verb import Verb
 from ..core._remedies import Message, Remedy
+from ..core._state.rename import Rename
 from ..storage._errors import UsageError
 from ..storage._places.schemes import is_url, refuse_mistyped_url
-from ..storage._run import Run
-from ..storage._sources import as_tree, is_path, run_of
+from ..storage._source.source import is_path, resolve
 from .contents import contents
 
 
+@Verb(
+    {"source": "SOURCE", "other": "[OTHER]", "path": "FILE"},
+    "write the browser as one HTML file",
+    "runs/exp report.html",
+)
 def report(
     source: object,
     path: str | os.PathLike[str],
     other: object = None,
     *,
+    rename: Rename = None,
     overwrite: bool = False,
     storage_options: Mapping[str, object] | None = None,
 ) -> None:
@@ -35,6 +42,7 @@ def report(
     Args:
         path: The file to write, on a disk. An earlier report there is replaced.
         other: A second source, to show what changed from `source` to it.
+        rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied to `source` first.
         overwrite: Replace a file that is no report, too.
         storage_options: For a source in a bucket: its endpoint, credentials and the like.
 
@@ -42,14 +50,16 @@ def report(
     >>> pt.report({"w": np.ones((2, 3))}, "report.html")
     """
     file = _destination(path, overwrite)
-    sources = [source] if other is None else [source, other]
-    subjects = [_subject(x, storage_options) for x in sources]
+    sources = [resolve(source, storage_options, rename)]
+    if other is not None:
+        sources.append(resolve(other, storage_options))
+    subjects = [*map(subject_of, sources)]
     explorer = Explorer(*subjects)
     # A whole run is checked as one. Of two other sources, the later is what matters.
-    at = 0 if (run := run_of(source, storage_options)) and explorer.main is subjects[0] else -1
+    at = 0 if (run := sources[0].whole_run) and explorer.main is subjects[0] else -1
     name = "the first run" if run and not at else subjects[at].title
-    checking = functools.partial(check, sources[at], storage_options=storage_options)
-    found = contents(explorer, checking, f" of {name}" * (other is not None))
+    checking = functools.partial(check, sources[at])
+    found = contents(explorer, checking, "" if other is None else f" of {name}")
     title = " → ".join(x.title for x in subjects)
     page = document(
         title, "_report/static/index.js", styles="_report/static/report.css", data=found
@@ -74,11 +84,3 @@ def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
                 said = f"{file} exists, and is no report. To replace it, pass "
                 raise UsageError(Message(said, Remedy("overwrite", True), "."))
     return file
-
-
-def _subject(source: object, options: Mapping[str, object] | None) -> Subject:
-    if is_path(source) and options is None:
-        return open_saved(source)
-    if run := run_of(source, options):
-        return open_saved(Run(run))
-    return HeldSubject(as_tree(source, options))

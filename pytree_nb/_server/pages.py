@@ -10,9 +10,10 @@ from typing import TypedDict
 
 from .._explorer.explorer import Explorer
 from .._explorer.operations import Reply
-from .._explorer.subjects import open_saved
+from .._explorer.subjects import subject_of
 from .._explorer.validation import conforms, faults
 from .._explorer.wire import RefusalError, text
+from ..storage._source.source import Source
 
 MOST_PAGES = 16
 
@@ -28,12 +29,12 @@ class Envelope(TypedDict):
 class Pages:
     """Any thread may call it. Past `MOST_PAGES`, the one that has been idle longest is dropped."""
 
-    def __init__(self, sources: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._lock = sources, threading.Lock()
         self._open = OrderedDict[str, tuple[Explorer, threading.Lock]]()
 
     def explorer(self) -> Explorer:
-        return Explorer(*map(open_saved, self._sources))
+        return Explorer(*(subject_of(x.afresh()) for x in self._sources))
 
     def open(self) -> Reply:
         explorer, page = self.explorer(), secrets.token_hex(16)

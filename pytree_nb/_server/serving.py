@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from .._explorer.document import document
 from ..storage._errors import UsageError
+from ..storage._source.source import Source
 from .launch import launched
 from .pages import Pages
 
@@ -19,7 +20,7 @@ _MOST_REQUEST = 4 << 20
 
 
 def serve(
-    sources: Sequence[str], port: int, ready: Callable[[str], None], *, launch: bool = False
+    sources: Sequence[Source], port: int, ready: Callable[[str], None], *, launch: bool = False
 ) -> NoReturn:
     """Serve until interrupted. Port 0 is any that is free.
 

@@ -15,7 +15,7 @@ from ..core._state.selector import Selector, Where
 from ..core._state.torch_parameters import is_module
 from ..core._tree.branch import Branch, assemble, expand
 from ..storage._errors import UsageError
-from ..storage._sources import is_saved
+from ..storage._source.source import resolve
 from .outputs import hooked, layers_of, unwrapped
 
 
@@ -45,9 +45,9 @@ def grads(model: object) -> dict[str, Any]:
 
 def required_grads(model: object, name: str) -> dict[str, Any]:
     """For a view, which would else be empty."""
-    if is_saved(model):
+    if (source := resolve(model)).is_saved:
         raise UsageError(f"{name} is saved, and only a live model has gradients.")
-    if not (found := grads(model)):
+    if not (found := grads(source.tree)):
         raise UsageError(f"{name} has no gradients. Call backward() first, and not zero_grad().")
     return found
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from .._explorer.python_text import is_name, literal
-from .._explorer.subjects import Subject
+from .._explorer.subjects import SavedSubject, Subject, absolute
 from .._explorer.wire import RefusalError
 from .._namespace.change import Namespace
 from .._namespace.objects import kinds_of, objects_in
 from ..core._remedies import Message
+from ..storage._places.protocol import Options
 from .chosen_leaves import ChosenLeaves
 from .live_subject import LiveSubject
 from .messages import MapPreview, RetryOptions
@@ -62,6 +63,13 @@ def typed_path(text: str) -> str:
 def keywords(options: Mapping[str, object]) -> str:
     """Options as the end of a call in Python."""
     return "".join(f", {name}={literal(x)}" for name, x in options.items() if x is not None)
+
+
+def options_for(location: str, subject: Subject) -> Options:
+    """The browsed source's storage options, if `location` lies in it. They may hold credentials."""
+    if isinstance(subject, SavedSubject) and absolute(location).startswith(subject.place):
+        return subject.source.options
+    return None
 
 
 def variable(typed: str) -> str:

@@ -21,6 +21,7 @@ from .._explorer.wire import explain, text
 from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
+from ..storage._source.source import Source
 from .hosts import viewer_can_run_code
 from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
@@ -85,7 +86,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
             explorer = self._notebook.explorer
             for path in paths:
                 if explorer.table.find(path) is None:
-                    hint = suggest(path, explorer.table.paths, patterns=False)
+                    hint = suggest(path, explorer.table.paths)
                     raise ValueError(f"{explorer.main.title} has no leaf at {path!r}.{hint}")
             explorer.selection = paths
             self._published = explorer.selection_version
@@ -167,8 +168,8 @@ def _callers_globals() -> dict[str, object]:
 
 
 def open_browser(
-    source: object,
-    other: object,
+    source: Source,
+    other: Source | None,
     name: str | None,
     other_name: str | None,
     grad: bool,

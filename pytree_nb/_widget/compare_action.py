@@ -6,9 +6,10 @@ from .._explorer.explorer import Explorer
 from .._explorer.subjects import SavedSubject, Subject
 from .._explorer.wire import RefusalError
 from .._namespace.change import Namespace
-from ..storage._run_names import has_checkpoint_suffix
+from ..storage._formats import has_checkpoint_suffix
 from ..storage._runs.refs import step_number
-from .actions import Action, typed_path
+from ..storage._source.source import resolve
+from .actions import Action, options_for, typed_path
 from .live_subject import evaluate, open_subject, root_variable
 from .messages import CompareForm
 from .secret_urls import location_code
@@ -25,19 +26,20 @@ def compare_action(
     ref = _ref(word, main)
     live = ref is None and root in namespace and (root == typed or not has_checkpoint_suffix(typed))
     if ref is not None and isinstance(main, SavedSubject):
-        word = f"{main.location.rpartition('@')[0]}@{ref}"
+        word = main.location_of(ref)
+    options = options_for(word, main)
 
     def apply() -> str:
         if ref is not None:
             explorer.compare_with(explorer.main_at(ref))
             said = f"{typed} is taken as a step. For the variable, write ({typed})."
-            return said * (typed in namespace)
+            return said if typed in namespace else ""
         name = root if root is not None and typed == f"({root})" else typed
-        source = evaluate(typed, namespace) if live else word
+        source = evaluate(typed, namespace) if live else resolve(word, options)
         explorer.compare_with(open_subject(source, name, namespace))
         return ""
 
-    before = typed if live else location_code(word, namespace)
+    before = typed if live else location_code(namespace, word, options)
     return Action(f"{library}.diff({before}, {main.code})", None, apply)
 
 

@@ -6,7 +6,6 @@ import ast
 import copy
 import functools
 import itertools
-import os
 import weakref
 from contextlib import suppress
 
@@ -21,7 +20,7 @@ from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable
 from ..core._tree.branch import BranchSource
 from ..core._url_secrets import redacted
-from ..storage._run import Run
+from ..storage._source.source import resolve
 from .secret_urls import location_code
 
 
@@ -152,10 +151,13 @@ def _while_open(handle: weakref.ref[_Handle]) -> object:
     return give()
 
 
-def open_subject(source: object, name: str | None, namespace: Namespace) -> Subject:
+def open_subject(named: object, name: str | None, namespace: Namespace) -> Subject:
     """The subject for any source. Without a `name`, a live tree's is looked for in `namespace`."""
-    if isinstance(source, Run | str | os.PathLike):
-        return open_saved(source, functools.partial(location_code, namespace=namespace))
+    if (resolved := resolve(named)).is_saved:
+        return open_saved(resolved, functools.partial(location_code, namespace))
+    source = resolved.single_tree
+    if resolved.rename:
+        return PassedSubject(source, name and f"{name}, renamed", namespace)
     if name is None:
         # IPython's `_` and `_3` would name it only until they move on.
         names = (key for key, value in list(namespace.items()) if value is source and is_name(key))

@@ -4,7 +4,7 @@
 """
 
 # Annotations are not postponed here, since `NotRequired` has to be seen at run time.
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from .._explorer.messages import LeafSide, Listing, Page
 
@@ -75,14 +75,8 @@ class RestoreForm(TypedDict):
 Form = CompareForm | MapForm | SaveForm | RestoreForm
 
 
-class RetryOptions(TypedDict, total=False):
-    """Keyword arguments that an action takes from a remedy. `where` replaces the chosen leaves."""
-
-    where: list[str] | None
-    rename: dict[str, str]
-    cast: bool
-    strict: bool
-    overwrite: bool
+RetryOptions = dict[str, Any]
+"""Keyword arguments that an action takes from a remedy. `where` replaces the chosen leaves."""
 
 
 class ActionRequest(TypedDict):

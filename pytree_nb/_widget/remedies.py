@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .._explorer.validation import conforms
 from .._explorer.wire import RefusalError, explain, in_python, text
+from .._verbs.options import OPTIONS, Kind, flags_for
+from .._verbs.verb import verbs
 from ..core._remedies import Mention, Message, Remedy, message_of
 from ..core._runtime.text import listing
 from .messages import Notice, Retry, RetryOptions
 
-_TAKEN = {
-    "map": ("where",),
-    "save": ("overwrite",),
-    "restore": ("where", "rename", "cast", "strict"),
+_TYPES: dict[Kind, Any] = {
+    Kind.ON: bool,
+    Kind.OFF: bool,
+    Kind.SELECTORS: list[str] | None,
+    Kind.NAMED_TEXTS: dict[str, str],
 }
-"""For each form, the options that a retry can add."""
 _FIELDS = {("save", "step"): "the step field"}
 _LONGEST_PLAN = 100_000
 
@@ -25,8 +28,17 @@ class Wording:
 
     def __init__(self, kind: str, options: RetryOptions) -> None:
         self._kind, self._options = kind, options
-        if others := options.keys() - _TAKEN.get(kind, ()):
-            raise RefusalError(f"The form {kind!r} takes no option {min(others)!r}.")
+        flags = verbs()[kind].options if kind in verbs() else []
+        self._buttons = {OPTIONS[x].parameter: OPTIONS[x] for x in flags if OPTIONS[x].button}
+        if kind != "restore":  # only there does a rename serve to match another tree
+            self._buttons.pop("rename", None)
+        for name, value in options.items():
+            if not self._takes(name, value):
+                raise RefusalError(f"The form {kind!r} takes no option {name!r} of that value.")
+
+    def _takes(self, name: str, value: object) -> bool:
+        """A value that the user has to choose is `...`, which no option takes."""
+        return name in self._buttons and conforms(value, _TYPES[self._buttons[name].kind])
 
     def failure(self, error: BaseException) -> Notice:
         retries, offered = self._retries(message_of(error))
@@ -47,11 +59,9 @@ class Wording:
         offered: list[Remedy] = []
         for together in _by_line(message):
             options = {**self._options, **{x.option: x.value for x in together}}
-            taken = all(x.option in _TAKEN.get(self._kind, ()) for x in together)
-            # A value that the user has to choose is `...`, which does not conform.
-            if taken and options != self._options and conforms(options, RetryOptions):
+            if all(self._takes(x.option, x.value) for x in together) and options != self._options:
                 label = f"Retry with {' and '.join(map(_words, together))}"
-                label += " (cannot be undone)" * options.get("overwrite", False)
+                label += " (cannot be undone)" if options.get("overwrite") else ""
                 if (retry := Retry(label=text(label, 200), options=options)) not in retries:
                     retries.append(retry)
                     offered += together
@@ -75,10 +85,10 @@ def _by_line(message: Message) -> Iterator[list[Remedy]]:
 
 
 def _words(mention: Mention) -> str:
-    value = mention.value
+    value, name = mention.value, OPTIONS[flags_for(mention.option)[0]].button
     if isinstance(value, Mapping):
         rules = [f"{old or '(root)'} → {new or '(root)'}" for old, new in value.items()]
-        return f"rename {listing(rules)}"
-    if mention.option == "where":
-        return f"leaves {listing(value)}" if isinstance(value, list) else "all leaves"
-    return "partial restore" if mention.option == "strict" else mention.option
+        return f"{name} {listing(rules)}"
+    if isinstance(value, list):
+        return f"{name} {listing(value)}"
+    return f"all {name}" if value is None else name

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._api import checkpoints
 from .._explorer.python_text import is_name
-from .._explorer.subjects import SavedSubject, Subject, absolute
+from .._explorer.subjects import SavedSubject
 from .._explorer.wire import RefusalError
 from .._namespace import undo
 from .._namespace.names import near_variable
 from .._namespace.objects import has_plain_leaves, loaded_in_place
 from ..core._remedies import Message
 from ..core._url_secrets import without_secrets
-from ..storage._run import Run
-from .actions import Action, Setting, keywords, own_name, spare_objects, typed_path, variable
+from ..storage._source.source import resolve
+from .actions import (
+    Action,
+    Setting,
+    keywords,
+    options_for,
+    own_name,
+    spare_objects,
+    typed_path,
+    variable,
+)
 from .messages import RestoreForm
 from .secret_urls import location_code
 
@@ -29,19 +40,17 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
     into, shown = form["into"].strip(), without_secrets(saved)
     name = _name(into, form["like"], setting)
     exists = name is None or name in namespace
-    keeps, rename = form["like"] and exists, options.get("rename")
-    strict, cast, where = options.get("strict", True), options.get("cast", False), chosen.where
+    keeps, storage_options = form["like"] and exists, options_for(saved, subject)
+    arguments: dict[str, Any] = {**options, "where": chosen.where}
 
     def template() -> object:
         return None if not keeps else subject.tree() if name is None else namespace[name]
 
     def apply() -> str:
-        source, like = _source(saved, subject), template()
+        source, like = resolve(saved, storage_options), template()
 
         def restore() -> object:
-            return checkpoints.restore(
-                source, like, where=where, rename=rename, strict=strict, cast=cast
-            )
+            return checkpoints.restore(source, like, **arguments)
 
         undo.load(namespace, name, loaded_in_place(like), restore, f"restore into {into}")
         what = shown if chosen.code is None else f"{chosen.words} of {shown}"
@@ -49,16 +58,16 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
             return f"Read {what} into a new variable, {into}. No other has changed."
         lost = name is None and has_plain_leaves(like)
         left = " Only its objects were loaded: other leaves need a variable's name."
-        return f"Restored {what} into {into}.{left * lost}"
+        return f"Restored {what} into {into}.{left if lost else ''}"
 
     def preview() -> Message:
-        source, like = _source(saved, subject), template()
-        found = checkpoints.plan(source, like, where=where, rename=rename, strict=strict, cast=cast)
+        source, like = resolve(saved, storage_options), template()
+        found = checkpoints.plan(source, like, **arguments)
         return found._message()
 
     rest = chosen.option + keywords({k: x for k, x in options.items() if k != "where"})
     like = f", like={into}" if keeps else ""
-    line = f"{library}.restore({location_code(saved, namespace)}{like}{rest})"
+    line = f"{library}.restore({location_code(namespace, saved, storage_options)}{like}{rest})"
     line = line if name is None else f"{name} = {line}"
     return Action(line, chosen.words, apply, preview, variable=name, in_place=keeps)
 
@@ -75,11 +84,3 @@ def _name(into: str, keeps: bool, setting: Setting) -> str | None:
             f"There is no variable {name}. Did you mean {near}? To make a new one, untick {_KEEP}."
         )
     return name
-
-
-def _source(text: str, subject: Subject) -> object:
-    """What `text` names. The browsed store opens its own steps, since it may hold credentials."""
-    path, _, ref = text.rpartition("@")
-    if isinstance(subject, SavedSubject) and subject.run and path:
-        return Run(subject.run).open(ref) if absolute(path) == subject.place else text
-    return text

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import shutil
+from typing import Any
 
 from .._api import checkpoints
 from .._explorer.python_text import literal
 from .._explorer.subjects import absolute
 from .._explorer.wire import RefusalError
 from .._namespace import undo
-from ..storage._destination import saves_to_store
 from ..storage._places.schemes import is_url
 from ..storage._runs.refs import step_number
+from ..storage._source.locations import saves_to_store
 from ..storage._store import Store
 from .actions import Action, Setting, keywords, typed_path
 from .messages import SaveForm
@@ -24,7 +25,8 @@ def save_action(form: SaveForm, setting: Setting) -> Action:
     With `overwrite` it records nothing to undo: what it replaced is gone, and to delete what it
     wrote would leave neither.
     """
-    subject, chosen, options, _, library = setting
+    subject, _, options, _, library = setting
+    chosen = setting.chosen.unless_retried(options)
     path, step_text = typed_path(form["path"]), form["step"].strip()
     if not path:
         raise RefusalError("Name a file or a store.")
@@ -36,26 +38,19 @@ def save_action(form: SaveForm, setting: Setting) -> Action:
         raise RefusalError(f"A step is a whole number, not {step_text!r}.")
     ending = ", overwriting. This cannot be undone." if overwrite else "."
 
-    def save_file() -> str:
-        checkpoints.save(subject.tree(), place, where=chosen.where, overwrite=overwrite)
-        if not overwrite and not is_url(place):
+    def save() -> str:
+        arguments: dict[str, Any] = {**options, "where": chosen.where, "step": wanted}
+        step = checkpoints.save(subject.tree(), Store(place) if to_store else place, **arguments)
+        if step is not None and not overwrite:
+            _record_step(path, Store(place), step)
+        elif step is None and not overwrite and not is_url(place):
             _record_file(path, place)
-        return f"Saved {chosen.words} to {path}{ending}"
+        where = f"to {path}" if step is None else f"as step {step} of {path}"
+        return f"Saved {chosen.words} {where}{ending}"
 
-    def save_step() -> str:
-        store = Store(place)
-        step = store.save(subject.tree(), wanted, where=chosen.where, overwrite=overwrite)
-        if not overwrite:
-            _record_step(path, store, step)
-        return f"Saved {chosen.words} as step {step} of {path}{ending}"
-
-    tree, rest = subject.tree_code(library), chosen.option + keywords(options)
-    if to_store:
-        number = "" if wanted is None else f", {wanted}"
-        line = f"{library}.Store({literal(path)}).save({tree}{number}{rest})"
-    else:
-        line = f"{library}.save({tree}, {literal(path)}{rest})"
-    return Action(line, chosen.words, save_step if to_store else save_file, place=place)
+    rest = chosen.option + keywords({"step": wanted, **options, "where": None})
+    line = f"{library}.save({subject.tree_code(library)}, {literal(path)}{rest})"
+    return Action(line, chosen.words, save, place=place)
 
 
 def _record_file(path: str, place: str) -> None:

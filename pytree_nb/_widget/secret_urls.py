@@ -5,30 +5,34 @@ from __future__ import annotations
 from .._explorer.python_text import literal
 from .._namespace.change import Namespace
 from ..core._url_secrets import without_secrets
+from ..storage._places.protocol import Options
+from ..storage._source.source import resolve
 
 
 class _WithSecrets:
-    """A function among the variables, which gives back the whole of a URL that the page showed."""
+    """A function among the variables, which gives back the whole of what the page showed."""
 
     def __init__(self) -> None:
-        self._urls: dict[str, list[str]] = {}
+        self._whole: dict[str, list[tuple[str, Options]]] = {}
 
-    def __call__(self, shown: str, number: int = 0) -> str:
-        """`number` tells apart the URLs that differ only in their secrets."""
-        return self._urls[shown][number]
+    def __call__(self, shown: str, number: int = 0) -> object:
+        """`number` tells apart the locations that differ only in their secrets."""
+        location, options = self._whole[shown][number]
+        return resolve(location, options) if options else location
 
-    def arguments_for(self, url: str) -> str:
-        alike = self._urls.setdefault(shown := without_secrets(url), [])
-        if url not in alike:
-            alike.append(url)
-        return f"{literal(shown)}, {number}" if (number := alike.index(url)) else literal(shown)
+    def arguments_for(self, location: str, options: Options) -> str:
+        alike = self._whole.setdefault(shown := without_secrets(location), [])
+        if (location, options) not in alike:
+            alike.append((location, options))
+        number = alike.index((location, options))
+        return f"{literal(shown)}, {number}" if number else literal(shown)
 
 
-def location_code(location: str, namespace: Namespace) -> str:
-    """The Python that gives a path or URL in a cell. No variable is replaced."""
-    if without_secrets(location) == location:
+def location_code(namespace: Namespace, location: str, options: Options = None) -> str:
+    """The Python that gives a path or URL, with its storage options. No variable is replaced."""
+    if without_secrets(location) == location and not options:
         return literal(location)
     name = "_with_secrets"
     while not isinstance(found := namespace.setdefault(name, _WithSecrets()), _WithSecrets):
         name += "_"
-    return f"{name}({found.arguments_for(location)})"
+    return f"{name}({found.arguments_for(location, options)})"

@@ -20,7 +20,7 @@ from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..core._warnings import warn
 from ..storage._save.save import save
-from ..storage._sources import is_path
+from ..storage._source.source import is_path
 from ..storage._store import Store
 
 __all__ = ["CheckpointIO", "LoadsCheckpoints", "MonitorCallback"]

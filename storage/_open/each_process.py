@@ -10,12 +10,12 @@ from ...core._analysis.check import Findings, check
 from ...core._analysis.diff import Diff
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector, SelectorError, Where
-from .checkpoint import Checkpoint
+from .checkpoint import contents_of
 from .own_values import ProcessTrees
 
 
 def _processes(source: object) -> ProcessTrees | None:
-    return source._contents.processes if isinstance(source, Checkpoint) else None
+    return contents.processes if (contents := contents_of(source)) else None
 
 
 def process_trees(source: object) -> list[Flat]:
@@ -49,9 +49,9 @@ def diff_each(
 ) -> Diff:
     """What `compare` finds between two sources, and between the values of each of their ranks."""
     found, olds, news = compare(a, b, where), process_trees(a), process_trees(b)
-    if isinstance(a, Checkpoint) and isinstance(b, Checkpoint):
+    if contents_of(a) and contents_of(b):
         # A checkpoint in which no process had values of its own is the same for all of them.
-        olds, news = olds or [a._flat for _ in news], news or [b._flat for _ in olds]
+        olds, news = olds or [Flat.of(a) for _ in news], news or [Flat.of(b) for _ in olds]
     if len(olds) != len(news):
         note = "The processes of a save had values of their own. Those of one were compared."
         found._notes = [*found._notes, note]

@@ -12,7 +12,7 @@ from ...core._arrays.lazy import is_lazy
 from ...core._arrays.spec import Spec
 from ...core._runtime.text import printable
 from ...core._warnings import warn
-from .model_files import ModelFiles
+from .._source.model_files import ModelFiles
 from .names import embedding_among, is_shared, tied_to, ties_embeddings, without_base_prefix
 from .strictness import refuse
 from .weights import FLOATS, is_float

@@ -14,29 +14,29 @@ from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._quantized.search import quantized_weights
 from ...core._remedies import Mention, Message, Remedy
-from ...core._rules.remapped import Remapped
 from ...core._runtime.progress import progress
 from ...core._state.flat import Flat
-from ...core._state.rename import Rename
 from ...core._state.selector import Where
 from ...core._state.spill import Spill
+from ...core._tree.path_text import dotted
 from ...core._warnings import warn
 from .._errors import UsageError, explained
 from .._foreign.protocol import Exporter, module_of
 from .._formats import written_format
 from .._native.layouts import checkpoint_place
 from .._places import local_files
-from .._places.protocol import Options, Writable
+from .._places.protocol import Writable
 from .._places.schemes import is_url
 from .._process.signals import signals_deferred
 from .._save.begin import selected
 from .._save.export import fitting
 from .._save.receipt import take_receipt
-from .._sources import as_tree, is_path
+from .._source.model_files import CONFIG, ModelFiles, json_bytes
+from .._source.source import Source, is_path, resolve
 from . import agreement, folder, old_files
+from .config_from import named_files
 from .key_check import check_keys, with_own_names
-from .model_files import CONFIG, ModelFiles, json_bytes, named_files, own_files
-from .names import dotted, is_head
+from .names import is_head
 from .weights import blocks_as, float_dtype, is_float
 
 Leaves = dict[str, Any]
@@ -44,30 +44,31 @@ Leaves = dict[str, Any]
 
 @signals_deferred()
 def export_model(
-    source: object,
+    source: Source,
     path: str | os.PathLike[str],
     *,
     where: Where,
-    rename: Rename,
     config_from: object,
     dtype: object,
     max_shard_size: object,
     overwrite: bool,
     strict: bool,
-    options: Options,
 ) -> None:
     """`pt.export` describes the options."""
     receipt = take_receipt()
     place, limit = _local(path), folder.bytes_in(max_shard_size)
     wanted = None if dtype is None else float_dtype(dtype)
-    tree = as_tree(source, options)
-    model = own_files(tree) if config_from is None else named_files(config_from, options)
-    whole = Flat.of(Remapped.of(tree, rename) if rename else tree)
+    own, whole = source.provenance, Flat.of(source.tree)
+    model = (
+        own.files() if config_from is None else named_files(resolve(config_from, source.options))
+    )
     flat = selected(whole, where, place)
     if not any(flat.paths):
         raise UsageError(f"Nothing was exported to {place}: the source has no named weights.")
-    known = model if config_from is None else with_own_names(model, tree, flat)
-    check_keys(whole, flat, known, renamed=bool(rename), strict=strict)
+    known = (
+        model if config_from is None or own.is_renamed else with_own_names(model, source.tree, flat)
+    )
+    check_keys(whole, flat, known, renamed=own.is_renamed, strict=strict)
     check = functools.partial(folder.replaces, place, overwrite)
     with explained("export to", place), place.stage(folder=True, check=check) as staging:
         receipt.staging = staging
@@ -77,7 +78,7 @@ def export_model(
             lacks = f"{place} gets no {CONFIG}, which from_pretrained needs. Name the model with "
             warn(Message(lacks, Remedy("config_from"), "."))
         found = dict(model.files)
-        leaves, specs = _settled(flat, model, wanted, Spill(staging.place.path), strict)
+        leaves, specs = _settled(flat, model, wanted, Spill(staging.place.path), strict, where)
         plan = old_files.plan_files(model, found, place if check() else None)
         _write_weights(staging.place, leaves, specs, plan.hashes, limit)
         # Writing takes a while, in which the user may have saved more files there.
@@ -91,7 +92,7 @@ def export_model(
 
 def _files_there(place: Writable, flat: Flat) -> ModelFiles:
     """The files of the folder that is replaced, for new values of the very same weights."""
-    model = named_files(place.path, None)
+    model = named_files(resolve(place.path))
     shapes = {
         dotted(path): None if is_deferred(x) or not arrays.is_array(x) else arrays.spec_of(x).shape
         for path, x in flat.by_path.items()
@@ -130,11 +131,11 @@ def _safetensors() -> Exporter:
 
 
 def _settled(
-    flat: Flat, model: ModelFiles, dtype: DType | None, spill: Spill, strict: bool
+    flat: Flat, model: ModelFiles, dtype: DType | None, spill: Spill, strict: bool, where: Where
 ) -> tuple[Leaves, dict[str, Spec]]:
     """The weights to write, and what each is written as. `model` is made to agree with them."""
     names = [dotted(path) for path in flat.paths]
-    leaves = fitting(flat, names, spill, _safetensors(), "An exported model")
+    leaves = fitting(flat, names, spill, _safetensors(), "An exported model", where)
     config, before = model.config, copy.deepcopy(model.config)
     agreement.settle_ties(leaves, config, spill.of, strict=strict)
     specs = {name: arrays.spec_of(leaf) for name, leaf in leaves.items()}

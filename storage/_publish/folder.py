@@ -11,9 +11,9 @@ from ...core._arrays.spec import Spec
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import listing, printable
 from .._errors import ExistsError, UsageError
-from .._formats import has_weak_suffix, read_suffixes
+from .._foreign.formats.model_folder import is_model_file
 from .._places.protocol import Writable
-from .model_files import TEMPLATES
+from .._source.model_files import TEMPLATES
 
 INDEX = "model.safetensors.index.json"
 
@@ -88,6 +88,6 @@ def _is_in_the_way(place: Writable, name: str) -> bool:
     path = Path(place.path, name)
     if path.is_symlink() or not (path.is_file() or name == TEMPLATES):
         return True
-    is_saved = name.lower().endswith(read_suffixes()) and not has_weak_suffix(name)
+    is_saved = is_model_file(name)
     is_state = name.endswith((".index.json", ".bin")) or name == "adapter_config.json"
     return (is_saved or is_state) and not is_weights(name)

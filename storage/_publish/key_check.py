@@ -14,7 +14,8 @@ from ...core._state.flat import Flat
 from ...core._state.rename import RenameError, rename, renamed_path
 from ...core._tree.path_text import dotted, unquoted
 from .._errors import UsageError
-from .model_files import ModelFiles, own_config
+from .._source.model_files import ModelFiles
+from .._source.source import resolve
 from .names import (
     Config,
     embedding_among,
@@ -37,7 +38,7 @@ def with_own_names(model: ModelFiles, source: object, taken: Flat) -> ModelFiles
     transformers names some families' weights in one way on disk and another in memory, and loads
     both.
     """
-    config = own_config(source)
+    config = resolve(source).provenance.config()
     if not config or _outline(config) != _outline(model.config):
         return model
     own = Flat.of(source)

@@ -10,13 +10,14 @@ from typing import Any
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import Shape
 from ...core._state.flat import Flat
+from ...core._tree.path_text import dotted
 from .._errors import UsageError
 from .._foreign.files import file_in, read_json
 from .._foreign.refusals import blaming
 from .._open.checkpoint import Checkpoint
+from .._source.model_files import folder_of
+from .._source.source import resolve
 from .lora_config import LoraSettings
-from .model_files import folder_of
-from .names import dotted
 
 PEFT_PREFIX = "base_model.model."
 _SETTINGS = "adapter_config.json"
@@ -55,8 +56,8 @@ def plain_name(name: str) -> str:
 
 def read_adapter(source: Any, base_shapes: set[Shape]) -> Adapter:
     tensors: object = source
-    if isinstance(source, Checkpoint):
-        adapter = Adapter(_settings_beside(source))
+    if (saved := resolve(source).origin) is not None:
+        adapter = Adapter(_settings_beside(saved))
     elif isinstance(getattr(source, "peft_config", None), dict):
         adapter, tensors = _of_live(source, base_shapes)
     else:

@@ -14,10 +14,11 @@ from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.prune import detached
 from ...core._state.spill import Spill
+from ...core._tree.path_text import dotted
 from .._errors import UsageError
+from .._source.source import resolve
 from .lora_adapter import plain_name, refuse_merged
-from .model_files import own_config
-from .names import dotted, embedding_among, tied_to, ties_embeddings
+from .names import embedding_among, tied_to, ties_embeddings
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
@@ -32,7 +33,7 @@ class Base:
     """
 
     def __init__(self, tree: Any) -> None:
-        self.config = own_config(tree)
+        self.config = resolve(tree).provenance.config()
         self.flat = Spill().settled_tree(_unwrapped(tree, Flat(detached(Flat.of(tree).root))))
         if found := quantized_weights(self.flat.root):
             raise UsageError(

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.spec import DType
+from ...core._rules.remapped import Remapped
 from ...core._runtime.text import printable
 from ...core._state.live_inputs import with_inputs_pinned
 from ...core._state.rename import with_leaves_moved
@@ -17,7 +18,6 @@ from .lora_adapter import Layer, read_adapter
 from .lora_arrays import AddProduct, AddScaled, Cast
 from .lora_base import Base
 from .lora_layout import Layout
-from .model_files import Derived
 from .names import embedding_among, is_head, is_shared, tied_to, ties_embeddings
 from .strictness import refuse
 from .weights import FLOATS, is_float
@@ -25,9 +25,9 @@ from .weights import FLOATS, is_float
 _CAUSAL_HEADS = {"biogpt": "output_projection.weight", "gpt_neox": "embed_out.weight"}
 
 
-def merge_lora(base: object, adapter: object, *, strict: bool) -> Derived:
+def merge_lora(base: object, adapter: object, *, strict: bool) -> Remapped:
     """Both are live or open. `pt.merge_lora` describes the result."""
-    return with_inputs_pinned(Derived(_Merge(base, adapter, strict).tree(), base))
+    return with_inputs_pinned(Remapped(_Merge(base, adapter, strict).tree()))
 
 
 def _merged(name: str) -> str:

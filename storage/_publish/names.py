@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...core._tree.path_text import dotted as dotted
-
 Config = Mapping[str, Any]
 
 _EMBEDDING = re.compile(

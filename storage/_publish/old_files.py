@@ -20,8 +20,8 @@ from ...core._runtime.text import listing, printable
 from .._errors import CheckpointError, ExistsError
 from .._open.contents import read_contents
 from .._places.protocol import Writable
+from .._source.model_files import CONFIG, GENERATION, TEMPLATES, ModelFiles, is_carried
 from .folder import is_weights
-from .model_files import CONFIG, GENERATION, TEMPLATES, ModelFiles, is_carried
 
 WRITTEN = "pytree_nb.hashes"
 """The key in a shard's metadata with the hashes of the other files of its export."""

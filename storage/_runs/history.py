@@ -21,8 +21,8 @@ from ...core._analysis.unmeasured import inner_arrays, why_unchecked
 from ...core._arrays.dispatch import is_abstract
 from ...core._runtime.text import format_path, listing, plural, printable
 from ...core._runtime.threads import TRANSFERS, run_all
+from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.leaving_out import advised
 from ...core._state.selector import Selector, SelectorError, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
@@ -59,7 +59,7 @@ def _selected(
     run: Run,
     steps: list[int],
     selector: Selector,
-    records: Records | None,
+    records: Records,
     unread: dict[int, str],
     whole: bool = True,
     also: Iterable[list[str]] = (),
@@ -68,7 +68,7 @@ def _selected(
 
     It may `also` match in the paths of steps that were read in another way.
     """
-    seen = dict.fromkeys(itertools.chain(records.paths() if records else (), *also))
+    seen = dict.fromkeys(itertools.chain(records.paths(), *also))
     for step, checkpoint, found in measured(run, steps, selector, unread):
         seen |= dict.fromkeys([*checkpoint._flat.paths, *checkpoint._flat.empty])
         yield step, checkpoint, found
@@ -77,10 +77,10 @@ def _selected(
 
 
 def _gaps(
-    run: Run, records: Records | None, unread: Mapping[int, str], until: float = math.inf
+    run: Run, records: Records, unread: Mapping[int, str], until: float = math.inf
 ) -> list[tuple[str, str]]:
     """What cannot be read and may come before the step `until`, each with the reason."""
-    parts = {"A record of step": records.unread if records else {}, "Step": unread}
+    parts = {"A record of step": records.unread, "Step": unread}
     return [
         (f"{what} {step} cannot be read", reason)
         for what, found in parts.items()
@@ -113,7 +113,7 @@ def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Recor
 def history(run: Run, where: Where = None) -> Table:
     """One record per leaf and step: each leaf's steps together, oldest first."""
     selector, records = Selector(where), run.records()
-    by_path = _recorded(records, selector) if records else {}
+    by_path = _recorded(records, selector)
     steps = {step for rows in by_path.values() for step in rows}
     glances, saved = Glances(run, selector), run.steps()
     tasks = (functools.partial(glances.at, step) for step in saved)
@@ -140,9 +140,12 @@ def history(run: Run, where: Where = None) -> Table:
 
 
 def histories(runs: Mapping[str, Run], where: Where = None) -> Table:
-    """The histories of several runs, one after another. Each record names its run."""
+    """The histories of one or more runs, one after another. Each record names its run."""
     tables = {name: history(run, where) for name, run in runs.items()}
     rows = [{"run": name, **row} for name, table in tables.items() for row in table]
+    if len(runs) == 1:
+        (table,) = tables.values()
+        return Table(_HISTORY, rows, table._title, table._notes)
     notes = [f"{name}: {note}" for name, table in tables.items() for note in table._notes]
     title = f"{plural(len({row['path'] for row in rows}), 'array')} of {plural(len(runs), 'run')}"
     return Table([Column("run", str, left=True), *_HISTORY], rows, title, notes)
@@ -176,7 +179,7 @@ def _require_checked(run: Run, step: int, flat: Flat, taken: list[str], where: W
     if reasons:
         shown = listing([f"{path or '(root)'} ({why})" for path, why in reasons.items()], 5)
         text = f"Step {step} of {run} may hold NaN or Inf that cannot be seen, in {shown}."
-        raise advised(CheckpointError(printable(text)), reasons, flat.paths, where=where)
+        raise CheckpointError(with_advice(printable(text), reasons, flat.paths, where))
 
 
 def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | None:
@@ -187,10 +190,10 @@ def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | No
     # With a selector, any step may be the one in which it matches.
     steps = _suspects(run) if where is None else run.steps()
     selector, records = Selector(where), run.records()
-    first = first_in_records(records, selector) if records else None
+    first = first_in_records(records, selector)
     steps = [step for step in steps if first is None or step <= first[0]]
     unread: dict[int, str] = {}
-    took_any = bool(records and records.taken)
+    took_any = bool(records.taken)
     for step, checkpoint, found in _selected(run, steps, selector, records, unread, first is None):
         paths = troubling_paths(flat := checkpoint._flat, selector, found)
         paths += (x for tree in process_trees(checkpoint) for x in troubling_paths(tree, selector))

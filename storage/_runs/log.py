@@ -57,7 +57,12 @@ def log(run: Run) -> Table:
 
 
 def logs(runs: Mapping[str, Run]) -> Table:
-    """The logs of several runs, one after another. Each record names its run."""
+    """The logs of one or more runs, one after another. Each record names its run."""
+    if len(runs) == 1:
+        ((name, run),) = runs.items()
+        table = log(run)
+        table[:] = [{_RUN.key: name, **row} for row in table]
+        return table
     found = {name: with_records(run, summaries(run)) for name, run in runs.items()}
     return _table(found, f"of {plural(len(runs), 'run')}")
 
@@ -70,7 +75,7 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
     apart = any(summary.monitor_step for summary in steps)
     optional = (_NAME, named), (_KIND, mixed), (_ATTEMPT, restarted), (_MONITOR_STEP, apart)
     start = (*([_RUN] if several else []), *_LOG_START, *(x for x, shown in optional if shown))
-    fixed = {column.key for column in (*start, *_LOG_END)}
+    fixed = {column.key for column in (_RUN, *start, *_LOG_END)}
     keys = {name: name for summary in steps for name in summary.metrics}
     for name in sorted(fixed & keys.keys()):
         while keys[name] in fixed or (keys[name] != name and keys[name] in keys):
@@ -134,8 +139,7 @@ def summaries(run: Run) -> list[StepSummary]:
 
 def with_records(run: Run, checkpoints: list[StepSummary]) -> list[StepSummary]:
     """These steps, and those at which the run has recorded statistics or metrics."""
-    if (records := run.records()) is None:
-        return checkpoints
+    records = run.records()
     heads, metrics = records.heads()
     found = {step: StepSummary(step, nonfinite=0, kind="metrics") for step in metrics}
     for step, head in heads.items():

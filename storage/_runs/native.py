@@ -14,10 +14,12 @@ from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
     MissingError,
+    ReplacedError,
     StorageError,
     UsageError,
     explained,
 )
+from .._look_again import SWAP_TRIES, look_again
 from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
 from .._native.manifest import About, ManifestParts, parse_about, parsing
 from .._native.protocol import Layout
@@ -31,8 +33,6 @@ from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
 from .arguments import Best
-from .nested_stores import nested_stores
-from .other_tools import other_steps
 from .protocol import Run, StepSummary
 from .recorded_metrics import RecordedMetrics
 from .records import Records
@@ -68,8 +68,6 @@ class NativeRun(Run):
         with explained("open", place):
             self._require_room()
             settings = self._refresh()
-        if settings is None and (others := other_steps(place)):  # else the run silently starts anew
-            warn(others)
         if settings is None and not self.use.monitors:  # a store of this name was deleted
             self.use.monitor_step = None
         if needs_best and self.best is None:
@@ -107,11 +105,6 @@ class NativeRun(Run):
         if kind == "file" or (kind and manifest.kind() == "file"):
             what = "a file" if kind == "file" else "a Zarr checkpoint"
             raise UsageError(f"{self.place} is {what}, not a store. Read it with pt.open.")
-        head, at, _ = self.place.path.rpartition("@")
-        if not kind and at and self.place.is_local and "/" not in self.place.path[len(head) :]:
-            store = self.place.child("..").child(head.rpartition("/")[2])
-            if holds_store(store):
-                raise UsageError(f"{self.place} names a step. Pass the store's path alone.")
 
     def _refresh(self) -> Settings | None:
         """Read the settings, and give them as they are on disk."""
@@ -141,8 +134,6 @@ class NativeRun(Run):
             background.join(self.place.path)  # it may have the lock, taken on this thread
             with self.files.lock():
                 settings = self._refresh()
-                if settings is None and (remark := nested_stores(self.place)):
-                    warn(remark)
                 if self._adds_to(settings):
                     self.files.write_settings(self.layout, self.best_rules)
                 self.files.finish_rewind(self.layout)
@@ -153,9 +144,8 @@ class NativeRun(Run):
             self._refresh()
             return self.files.steps(self.layout)
 
-    def records(self) -> Records | None:
-        found = Records(self.files)
-        return found if found.keys else None
+    def records(self) -> Records:
+        return Records(self.files)
 
     def step_place(self, step: int, layout: Layout | None = None) -> Writable:
         return self.place.child(self.files.step_key(step, layout or self.layout))
@@ -279,16 +269,18 @@ class NativeRun(Run):
 
 def _read_about(target: Readable) -> About | str | None:
     """The start of a step's manifest, or why it cannot be read, or None if it is gone."""
-    for _ in range(3):  # a swap by two renames may pass between any two calls
+
+    def read() -> About:
         place = target.readable()
-        try:
-            kind = place.kind()
-            text = manifest_at(place, kind) if kind else None
-            if text is not None:
+        with suppress(FileNotFoundError):
+            if (kind := place.kind()) and (text := manifest_at(place, kind)) is not None:
                 with parsing(place):
                     return parse_about(text, place)
-        except FileNotFoundError:
-            continue
-        except (CheckpointError, OSError) as error:
-            return str(error)
-    return f"{target} is not a checkpoint of pytree-nb." if target.kind() else None
+        raise ReplacedError(f"{target} is not a checkpoint of pytree-nb.")
+
+    try:
+        return look_again(read, SWAP_TRIES)
+    except ReplacedError as error:
+        return str(error) if target.kind() else None
+    except (CheckpointError, OSError) as error:
+        return str(error)

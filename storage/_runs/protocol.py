@@ -11,7 +11,7 @@ from ...core._runtime.text import printable
 from .._errors import CheckpointError, MissingError
 from .._native.manifest import ManifestParts
 from .._open.contents import Contents
-from .._places.protocol import Readable
+from .._places.protocol import Options, Readable
 from .arguments import Best
 from .records import Records
 
@@ -93,9 +93,9 @@ class Run(Protocol):
         """A step's manifest, unparsed. None if the run's steps have none."""
         return None
 
-    def records(self) -> Records | None:
-        """The statistics that it has without weights, as they are now. None if there are none."""
-        return None
+    def records(self) -> Records:
+        """Its steps without values, which have statistics or metrics, as they are now."""
+        return Records()
 
     def final_model(self) -> Contents | None:
         """A model that lies beside the steps, and is none of them."""
@@ -148,3 +148,4 @@ class HasRun:
     """A public object, such as a store, that stands for its run wherever a source is taken."""
 
     _run: Run
+    _options: Options = None

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,11 +16,22 @@ from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import run_all
+from ...core._state.flat import Flat
+from ...core._state.rename import with_leaves_moved
 from ...core._state.selector import Selector
 from ...core._tree.path_text import unquoted
-from .._errors import CheckpointError, Damage, UsageError, explained
+from .._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Damage,
+    MissingError,
+    UsageError,
+    explained,
+)
 from .._native.record_file import Metrics, Names, RecordFile
 from .._native.store_files import StoreFiles
+from .._open.contents import Contents
+from .._places.protocol import Readable
 
 T = TypeVar("T")
 _BATCH = 256
@@ -63,7 +75,7 @@ class Head(NamedTuple):
 
 
 class Records:
-    """The records that a store had when this was made.
+    """The records that a store had when this was made. It is false if there are none.
 
     Attributes:
         keys: Each step's files, in rising order of steps.
@@ -72,10 +84,12 @@ class Records:
         taken: The paths that the selector of `sheets` has taken.
     """
 
-    def __init__(self, files: StoreFiles) -> None:
-        self._place = files.place
-        with explained("read", self._place):
-            self.keys = files.record_keys()
+    def __init__(self, files: StoreFiles | None = None) -> None:
+        self.keys: dict[int, list[str]] = {}
+        if files:
+            self._place = files.place
+            with explained("read", self._place):
+                self.keys = files.record_keys()
         self.with_statistics = {
             step: own
             for step, keys in self.keys.items()
@@ -85,6 +99,9 @@ class Records:
         self.taken: set[str] = set()
         self._names: dict[tuple[str, int], Names] = {}
         self._rows: dict[int, dict[str, int]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.keys)
 
     def _each(
         self, read: Callable[[int, RecordFile], T], keys: Mapping[int, list[str]]
@@ -179,6 +196,24 @@ class Records:
 
         files = self._each(read, {step: self.with_statistics.get(step, [])})
         return [None, *(x for x in files if x is not None)][-1]
+
+    def place(self, step: int) -> Readable:
+        """The last file of a step."""
+        if step not in self.with_statistics:
+            raise MissingError(f"There is no record of step {step}.")
+        return self._place.child(self.keys[step][-1])
+
+    def contents(self, step: int) -> Contents:
+        """A step as a tree of arrays that have statistics and no values."""
+        place, arrays, (heads, metrics) = self.place(step), self.arrays(step), self.heads([step])
+        if step in self.unread:
+            raise CorruptCheckpointError(self.unread[step])
+        flat = Flat(arrays)
+        moves = zip(flat.paths, arrays, flat.leaves, strict=True)
+        root = with_leaves_moved(flat, flat.by_path, moves).root if arrays else {}
+        opened = Contents(place, "record", lambda _: root, dict, checksummed=True, loose_keys=True)
+        time = heads[step].time if heads else None
+        return replace(opened, step=step, time=time, metrics=metrics.get(step, {}))
 
     def arrays(self, step: int) -> dict[str, RecordedArray]:
         """One step's leaves by path."""

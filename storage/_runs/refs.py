@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import re
-from contextlib import suppress
 
 from ...core._remedies import Message, Remedy
-from ...core._runtime.text import listing
-from .._errors import MissingError, UsageError
+from ...core._runtime.text import did_you_mean, listing
+from .._errors import MissingError, ReplacedError, UsageError
 from .._open.checkpoint import Checkpoint
 from .arguments import whole_number
 from .protocol import Run
+from .records import Records
 
 Ref = int | str
-_TRIES = 20
 
 
 def step_number(text: str) -> int | None:
@@ -47,24 +45,26 @@ def resolve(run: Run, ref: object) -> int:
         raise MissingError(run.why_empty())
     if isinstance(ref, str):
         known = ["latest", *run.named_refs()]
-        meant = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(ref, known, 1))
+        meant = did_you_mean(ref, known)
         raise MissingError(f"{run} has no tag {ref!r}. It has {listing(known)}.{meant}")
     near = sorted(sorted(steps, key=lambda other: abs(other - (step or 0)))[:5])
     raise MissingError(f"{run} has no step {step}. The nearest are {listing([*map(str, near)])}.")
 
 
-def resolve_with_records(run: Run, ref: object) -> int:
-    """As `resolve`. Where no checkpoint answers to a number or to "latest", a record may."""
+def resolve_any(run: Run, ref: object) -> int:
+    """As `resolve`, but where no checkpoint answers to a number or to "latest", a record may."""
     try:
         return resolve(run, ref)
     except MissingError:
-        if (records := run.records()) is None:
-            raise
-        if ref == "latest" and records.with_statistics:
-            return max(records.with_statistics)
-        if (step := step_number(str(ref))) not in records.keys or step is None:
+        if (step := _recorded(run.records(), ref)) is None:
             raise
         return step
+
+
+def _recorded(records: Records, ref: object) -> int | None:
+    if ref == "latest":
+        return max(records.with_statistics, default=None)
+    return step if (step := step_number(str(ref))) in records.keys else None
 
 
 def _named(run: Run, ref: str, steps: list[int]) -> int | None:
@@ -74,12 +74,20 @@ def _named(run: Run, ref: str, steps: list[int]) -> int | None:
 
 
 def open_step(run: Run, ref: Ref) -> Checkpoint:
-    """The step that `ref` means. Retention may take it once it is found, and then we look again."""
-    for _ in range(_TRIES - 1):
-        step = resolve(run, ref)
-        with suppress(MissingError):
-            return open_listed(run, step)
-    return open_listed(run, resolve(run, ref))
+    """The checkpoint that `ref` means. Raises `ReplacedError` if it goes before it is open."""
+    step = resolve(run, ref)
+    try:
+        return open_listed(run, step)
+    except MissingError as error:
+        raise ReplacedError(str(error)) from None
+
+
+def open_record(run: Run, ref: Ref) -> Checkpoint:
+    """The record that `ref` means: a step whose arrays have statistics and no values."""
+    records = run.records()
+    if (step := _recorded(records, ref)) is None or step not in records.with_statistics:
+        raise MissingError(f"{run} has no record of step {ref}.")
+    return Checkpoint(records.contents(step))
 
 
 def open_listed(run: Run, step: int) -> Checkpoint:

@@ -6,13 +6,13 @@ from .._native.manifest import About
 from .._native.record_folder import Cut, visible
 from .._native.store_files import Rewind
 from .native import NativeRun
-from .refs import resolve_with_records
+from .refs import resolve_any
 from .step_index import forget_index
 
 
 def rewind(run: NativeRun, ref: object) -> None:
     """Under the lock, delete what is both numbered above `ref` and written after it."""
-    step, steps = resolve_with_records(run, ref), run.steps()
+    step, steps = resolve_any(run, ref), run.steps()
     if step in steps:
         about = run.abouts([step]).get(step)
         if not isinstance(about, About):

@@ -83,7 +83,7 @@ def check_run(run: Run, where: Where = None) -> Findings:
     The last step's arrays are read. Of the earlier steps, recorded statistics are enough.
     """
     selector, records = Selector(where), run.records()
-    recorded, paths = of_records(records, selector) if records else ([], [])
+    recorded, paths = of_records(records, selector)
     courses: dict[str, _Course] = {}
     unread: dict[int, str] = {}
     bad: dict[str, Finding] = {}  # the NaN or Inf that each leaf has held since some step

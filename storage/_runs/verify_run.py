@@ -17,9 +17,9 @@ from .._errors import (
     CorruptCheckpointError,
     Damage,
     MissingError,
-    ReplacedError,
     explained,
 )
+from .._look_again import look_again
 from .._native.record_file import RecordFile
 from .._open.checkpoint import Checkpoint
 from .._open.contents import read_contents
@@ -27,21 +27,20 @@ from .._open.verify import verify
 from .._places.protocol import Readable
 from .native import NativeRun
 from .protocol import Run
-from .records_run import RecordsRun
 from .refs import open_listed
-
-_TRIES = 20
 
 
 @dataclass
 class Verified:
-    """What was read of a run, and found sound.
+    """What was read of a run or of one checkpoint, and found sound.
 
     Attributes:
+        step: The number of the one checkpoint, if it is a step.
         others: The checkpoints beside the steps, such as a final model or an optimizer's file.
         checksummed: Whether all of it has our checksums.
     """
 
+    step: int | None = None
     steps: int = 0
     records: int = 0
     tags: int = 0
@@ -77,15 +76,14 @@ class _Verifier:
 
     def step(self, step: int) -> None:
         seen: set[str] = set()
+
+        def read() -> None:
+            contents = (checkpoint := open_listed(self.run, step))._contents
+            seen.update(x.path for x in (contents.place, *contents.parts))
+            self._checkpoint(checkpoint)
+
         with self._part(f"Step {step}", step):
-            for _ in range(_TRIES):
-                with suppress(ReplacedError):
-                    contents = (checkpoint := open_listed(self.run, step))._contents
-                    seen = {x.path for x in (contents.place, *contents.parts)}
-                    self._checkpoint(checkpoint)
-                    break
-            else:
-                raise ReplacedError("It was replaced each time that it was read.")
+            look_again(read)
             self.read.steps += 1
         with self._part(f"Step {step}", step):
             for place in (x for x in self.run.beside(step) if x.path not in seen):
@@ -147,13 +145,10 @@ def _verify_record(store: Readable, key: str) -> None:
 def verify_run(run: Run, executor: Executor | None) -> Verified:
     """Read all of a run. Raises one error that lists every part that failed."""
     verifier = _Verifier(run, executor)
-    if isinstance(run, RecordsRun):
-        verifier.records(run._store)
-    else:
-        for step in run.steps():
-            verifier.step(step)
-        verifier.final_model()
-        verifier.failures += [("A file that may be a step", error) for error in run.unlisted()]
+    for step in run.steps():
+        verifier.step(step)
+    verifier.final_model()
+    verifier.failures += [("A file that may be a step", error) for error in run.unlisted()]
     if isinstance(run, NativeRun):
         verifier.records(run)
         verifier.tags(run)

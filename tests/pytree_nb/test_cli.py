@@ -203,10 +203,10 @@ def test_a_mistake_exits_with_2_names_its_cause_and_writes_nothing(words, cause)
     assert sorted(os.listdir()) == before
 
 
-def test_a_wrong_option_exits_with_2_and_the_usage():
+def test_a_wrong_option_exits_with_2_and_is_named():
     done = spawn("diff", "a.h5", "a.h5", "--atol", "small")
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.startswith("usage: pytree-nb diff") and "'small'" in done.stderr
+    assert done.stderr == "pytree-nb: error: --atol takes a number; got small.\n"
 
 
 def test_names_stay_text_in_any_terminal():

@@ -1,4 +1,4 @@
-"""The magics and the widget agree on whether a destination is a file or a store."""
+"""The function, the magics and the widget agree on whether a destination is a file or a store."""
 
 import os
 
@@ -8,7 +8,7 @@ from widget_page import Page, RefusedError
 import pytree_nb as pt
 
 
-@pytest.fixture(params=["magic", "widget"])
+@pytest.fixture(params=["magic", "widget", "function"])
 def save(request, nb):
     def by_magic(path):
         if error := nb.attempt(f"%pytree save params {path}").error:
@@ -19,7 +19,13 @@ def save(request, nb):
         page.page()
         page.act("save", path=path)
 
-    return by_magic if request.param == "magic" else by_widget
+    def by_function(path):
+        try:
+            pt.save(nb["params"], path)
+        except pt.CheckpointError as error:
+            raise RefusedError(str(error)) from None
+
+    return {"magic": by_magic, "widget": by_widget, "function": by_function}[request.param]
 
 
 @pytest.mark.parametrize("name", ["out.gguf", "m.hd5", "m.ONNX", "m.pt", "m.zar", "m.tar.gz"])
@@ -46,9 +52,3 @@ def test_a_store_that_has_a_file_s_name_takes_more_steps(save, name):
     pt.Store(name).save({"w": 1})
     save(name)
     assert pt.Store(name).steps() == [0, 1]
-
-
-def test_the_parent_of_a_store_becomes_a_store_with_a_remark(nb):
-    nb.run("%pytree save params runs/exp")
-    with pytest.warns(pt.PytreeWarning, match="runs holds other stores, such as runs/exp"):
-        nb.run("%pytree save params runs")

@@ -8,8 +8,9 @@ import inspect
 from pathlib import Path
 
 import pytree_nb as pt
-from pytree_nb import _cli
-from pytree_nb._magics import grammar
+from pytree_nb._cli.parser import parser as command
+from pytree_nb._magics.grammar import magics
+from pytree_nb._verbs.options import OPTIONS
 
 
 def signature(function):
@@ -53,11 +54,11 @@ def python_lines():
 
 
 def command_lines():
-    for name, verb in grammar.VERBS.items():
-        yield f"%pytree {name} {verb.words}".strip()
+    for name, verb in magics().items():
+        yield f"%pytree {name} {verb.usage}".strip()
         for option in verb.options:
-            yield f"%pytree {name} {option} {grammar.OPTIONS[option].value}".strip()
-    for name, parser in _cli._parser()._subparsers._group_actions[0].choices.items():
+            yield f"%pytree {name} {option} {OPTIONS[option].value}".strip()
+    for name, parser in command()._subparsers._group_actions[0].choices.items():
         for action in parser._actions:
             yield f"pytree-nb {name} {' '.join(action.option_strings) or action.metavar}"
 

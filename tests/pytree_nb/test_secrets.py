@@ -18,7 +18,7 @@ from widget_page import Page, RefusedError, browse
 
 import pytree_nb as pt
 from pytree_nb._cli import main
-from pytree_nb._magics.grammar import VERBS
+from pytree_nb._magics.grammar import magics
 from pytree_nb._server.pages import Pages
 
 SECRET = "hunter2"
@@ -124,7 +124,7 @@ def from_python(x):
 
 def from_magics(nb, x):
     nb["x"] = x
-    lines = [f"{verb} {shape.format('x')}" for verb in VERBS for shape in SHAPES]
+    lines = [f"{verb} {shape.format('x')}" for verb in magics() for shape in SHAPES]
     lines += [x, f"'{x}'", f"show ('{x}' + 1)", f"browse (pt.open('{x}'))", f"show --{x}"]
     lines += [f"watch params '{x}'", "map abs x", "remap x --rules x", "restore x --like params"]
     lines += ["export params made --config-from x"]

@@ -7,7 +7,7 @@ import json
 import textwrap
 from pathlib import Path
 from types import NoneType
-from typing import Literal, get_args, get_origin, is_typeddict
+from typing import Any, Literal, get_args, get_origin, is_typeddict
 
 from pytree_nb._explorer import explorer
 from pytree_nb._explorer import messages as explorer_messages
@@ -24,6 +24,7 @@ PLAIN = {
     str: "string",
     bytes: "DataView",
     object: "unknown",
+    Any: "unknown",
     NoneType: "null",
 }
 

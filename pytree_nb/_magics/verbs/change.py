@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TypedDict
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from IPython.display import display
 
-from ..._api import checkpoints, trees
-from ..._display import show as views
+from ..._api import analysis, checkpoints, transforms, trees
 from ..._namespace import undo as _undo
 from ..._namespace.cell_function import compile_body
 from ..._namespace.mistake import Mistake
@@ -21,15 +21,15 @@ from ..._namespace.objects import (
     loaded_in_place,
     objects_in,
 )
-from ..._training.capture import required_grads
+from ..._verbs.arguments import keywords, with_rules_applied
+from ..._verbs.options import RENAMING
+from ...core._rules.rules import Rules
 from ...core._state.compute_dtype import float_dtype
-from ...core._state.rename import Rename
-from ...core._state.selector import Where
 from ...storage._restore.map_in_place import InPlaceMap
-from ...storage._sources import as_tree
+from ...storage._source.source import resolve
 from ..call import Call, say
-from ..short_errors import in_magic_words
 from ..words import is_quoted
+from .read import as_declared, plan
 from .results import hand_over, preview, say_bound
 
 
@@ -50,43 +50,48 @@ def _needs(function: object) -> int | None:
 
 def map_(call: Call) -> object:
     command, scope = call.command, call.scope
-    if command.body is not None:
-        words, sources = command.words, call.sources()
+    words = command.words if command.body is not None else command.words[1:]
+    function = None if command.body is not None else _function(call, len(words))
+    found = {"source": [*map(scope.source, words)], **call.keywords()}
+    arguments = with_rules_applied(command.verb, found)
+    sources = arguments.pop("source")
+    if function is None:
         if inspect.isroutine(sources[0]) or isinstance(sources[0], np.ufunc):
             raise Mistake(
                 "With %%pytree map the cell's body is the function, and the line names only trees. "
-                f"For {command.words[0]}, use one %."
+                f"For {words[0]}, use one %."
             )
-        function, with_path = compile_body(command.body, len(sources), scope.names)
-    else:
-        first, *words = command.words
-        function, with_path = scope.evaluate(first), "--with-path" in command
-        if not callable(function):
-            hint = "parentheses, not quotes" if is_quoted(first) else "first place"
-            raise Mistake(
-                f"{first} is a {type(function).__name__}, not a function. "
-                f"The function goes in {hint}: %pytree map (lambda x: x * 2) params"
-            )
-        sources = [scope.source(word) for word in words]
-        if not with_path and _needs(function) == len(sources) + 1:
-            raise Mistake(
-                f"The function takes {len(sources) + 1} arguments, and gets one for each tree. "
-                "Name another tree, or add --with-path to call it as fn(path, x)."
-            )
+        function, arguments["with_path"] = compile_body(
+            command.body or "", len(sources), scope.names
+        )
     if "--in-place" in command:
-        return _map_in_place(call, function, sources, with_path)
+        return _map_in_place(call, function, sources, arguments)
     copy = command.body is not None  # a cell may write to x
-    tree = trees.map(
-        function,
-        *sources,
-        where=call.where(),
-        with_path=with_path,
-        copy=copy,
-        compute=call.text("--compute"),
-    )
+    tree = trees.map(function, *sources, copy=copy, **arguments)
     if objects_in(sources[0]) and not _replaces(call, sources[0]):
         say(f"{words[0]} itself stays as it is. To change it, map with --in-place.")
     return hand_over(call, tree)
+
+
+def _function(call: Call, trees: int) -> Callable[..., object]:
+    word = call.command.words[0]
+    example = "%pytree map (lambda x: x * 2) params"
+    try:
+        function: Callable[..., object] = call.scope.evaluate(word)
+    except Mistake as error:
+        raise Mistake(f"{error} The function comes first, as in {example}") from None
+    if not callable(function):
+        hint = "parentheses, not quotes" if is_quoted(word) else "first place"
+        raise Mistake(
+            f"{word} is a {type(function).__name__}, not a function. "
+            f"The function goes in {hint}: {example}"
+        )
+    if "--with-path" not in call.command and _needs(function) == trees + 1:
+        raise Mistake(
+            f"The function takes {trees + 1} arguments, and gets one for each tree. "
+            "Name another tree, or add --with-path to call it as fn(path, x)."
+        )
+    return function
 
 
 def _replaces(call: Call, source: object) -> bool:
@@ -94,13 +99,13 @@ def _replaces(call: Call, source: object) -> bool:
 
 
 def _map_in_place(
-    call: Call, function: Callable[..., object], sources: list[object], with_path: bool
+    call: Call, function: Callable[..., object], sources: list[object], arguments: dict[str, Any]
 ) -> object:
     if call.target is not None:
         raise Mistake("--in-place changes the source itself, so leave out -o.")
-    first, *rest = map(as_tree, sources)
-    job, name = InPlaceMap(first, call.where()), call.text("--compute")
-    dtype = float_dtype(name) if name else None
+    first, *rest = (resolve(x, arguments.get("storage_options")).tree for x in sources)
+    job, with_path = InPlaceMap(first, arguments.get("where")), arguments.get("with_path", False)
+    dtype = float_dtype(arguments["compute"]) if "compute" in arguments else None
     _undo.load(
         {}, None, job.holders, lambda: job.apply(function, rest, with_path, dtype), call.label
     )
@@ -111,58 +116,43 @@ def _map_in_place(
     return first
 
 
+def remap(call: Call) -> object:
+    if (body := call.command.body) is None:
+        if call.command.options.keys().isdisjoint(RENAMING):
+            raise Mistake(
+                "remap needs rules: --rules FILE, or as the body of %%pytree remap SOURCE"
+            )
+        return as_declared(call)
+    typed = dict(call.command.options)
+    rules = Rules(body).inverse() if typed.pop("--inverse", None) else Rules(body)
+    source = call.scope.source(call.command.words[0])
+    tree = transforms.remap(source, rules, **keywords(typed, call.scope))
+    return hand_over(call, tree, stats=False)
+
+
 def select(call: Call) -> object:
-    word, *selectors = call.command.words
-    source, where = call.scope.source(word), call.where(*selectors)
-    source = required_grads(source, word) if "--grad" in call.command else source
-    if where is None:
+    command = call.command
+    word, *selectors = command.words
+    if not (where := [*selectors, *command.options.get("--where", ())]):
         raise Mistake(f"select needs a selector, as in %pytree select {word} *bias")
+    options = command.options | {"--where": where}
+    arguments = replace(call, command=replace(command, words=[word], options=options)).arguments()
     if call.target is None and not call.wanted:
-        display(views.show(source, where))
+        display(analysis.show(**arguments))
         say("To keep these leaves as a dict by path, add -o NAME")
         return None
-    return hand_over(call, trees.select(source, where))
-
-
-class _RestoreOptions(TypedDict):
-    where: Where
-    rename: Rename
-    strict: bool
-    cast: bool
-    resize: bool
-    to: str | None
-    verify: bool
-    process: int | None
+    return hand_over(call, trees.select(**arguments))
 
 
 def restore(call: Call) -> object:
-    command, scope = call.command, call.scope
-    (source,) = call.sources()
-    template = command.one("--like")
-    like = None if template is None else as_tree(scope.source(template))
-    options: _RestoreOptions = {
-        "where": call.where(),
-        "rename": call.rename(),
-        "strict": "--no-strict" not in command,
-        "cast": "--cast" in command,
-        "resize": "--resize" in command,
-        "to": call.text("--to"),
-        "verify": "--no-verify" not in command,
-        "process": call.whole_number("--process"),
-    }
-    if "--dry-run" in command:
-        plan = checkpoints.plan(
-            source, like, **options
-        )  # -o is left alone: a dry run changes nothing
-        if not call.wanted:
-            say(in_magic_words(plan._message()))
-        return plan
+    if "--dry-run" in call.command:
+        return plan(call)
+    arguments, template = call.arguments(), call.command.one("--like")
+    like = arguments.get("like")
     names, target, holders = call.shell.user_ns, call.target, loaded_in_place(like)
     earlier = names.get(target or "")
     near = near_variable(target, names) if target and target not in names else None
-    tree = _undo.load(
-        names, target, holders, lambda: checkpoints.restore(source, like, **options), call.label
-    )
+    tree = _undo.load(names, target, holders, lambda: checkpoints.restore(**arguments), call.label)
     if target is not None:
         say_bound(call, tree, earlier)
         if near and not holders:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...core._runtime.text import listing
+from ..._display.messages import pruned
 from ...storage._runs.background import under_way
 from ...storage._save.receipt import Receipt
 
@@ -14,7 +14,7 @@ def deletions(receipt: Receipt) -> list[str]:
     if receipt.in_background:
         _WAITING.append(receipt)
         return []
-    return [f"Deleted {_steps(receipt)}."] if receipt.deleted else []
+    return [f"Deleted {pruned(receipt)}."] if receipt.deleted else []
 
 
 def due() -> list[str]:
@@ -23,12 +23,7 @@ def due() -> list[str]:
     ended = [x for x in _WAITING if not (x.unpruned and is_writing)]
     _WAITING[:] = [x for x in _WAITING if not any(x is other for other in ended)]
     return [
-        f"pytree: the save of {x.destination.rstrip('/')}@{x.step} deleted {_steps(x)}."
+        f"pytree: the save of {x.destination.rstrip('/')}@{x.step} deleted {pruned(x)}."
         for x in ended
         if x.deleted
     ]
-
-
-def _steps(receipt: Receipt) -> str:
-    noun = "step" if len(receipt.deleted) == 1 else "steps"
-    return f"{noun} {listing([*map(str, receipt.deleted)], 50)}"

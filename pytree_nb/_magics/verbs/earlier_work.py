@@ -9,20 +9,20 @@ from collections.abc import Mapping, Sequence
 
 from ..._api import checkpoints
 from ...core._runtime.text import format_number, listing, plural, printable
-from ...storage._runs.protocol import StepSummary
+from ...storage._runs.protocol import Run, StepSummary
 from ...storage._runs.refs import open_step
 from ...storage._save.receipt import Receipt
-from ...storage._store import Store
+from ...storage._source.source import Source
 from ..words import as_path
 
 _MOST_OFFERS = 5
 
 
-def earlier_work(store: Store, receipt: Receipt, offer: Offer) -> list[str]:
+def earlier_work(store: Source, receipt: Receipt, offer: Offer) -> list[str]:
     """If a save began a new attempt, the lines that load the last step of each earlier one."""
-    if receipt.earlier is None:
+    if receipt.earlier is None or (run := store.location.run) is None:
         return []
-    path, steps = receipt.destination, store._run.summaries()
+    path, steps = receipt.destination, run.summaries()
     steps = [x for x in steps if x.step <= receipt.earlier and not x.error]
     finite_last = sorted(steps, key=lambda x: not x.nonfinite)
     ends = sorted({x.attempt: x for x in finite_last}.values(), key=lambda x: -x.step)
@@ -34,7 +34,7 @@ def earlier_work(store: Store, receipt: Receipt, offer: Offer) -> list[str]:
     lines = [
         f"This begins a new attempt, which never deletes the {plural(len(steps), 'step')} that "
         f"{path} had. To get back {which}:",
-        *(line for step in ends[:_MOST_OFFERS] for line in offer.lines(store, path, step)),
+        *(line for step in ends[:_MOST_OFFERS] for line in offer.lines(run, path, step)),
     ]
     if len(ends) > _MOST_OFFERS:
         lines += ["For the older ones:", f"  %pytree log {as_path(path)}"]
@@ -47,12 +47,12 @@ class Offer:
     def __init__(self, names: Sequence[str], tree: object, variables: Mapping[str, object]) -> None:
         self._names, self._tree, self._variables = names, tree, variables
 
-    def lines(self, store: Store, path: str, step: StepSummary) -> list[str]:
+    def lines(self, run: Run, path: str, step: StepSummary) -> list[str]:
         source = as_path(f"{path.rstrip('/')}@{step.step}")
         start, remark = f"  %pytree restore {source}", _remark(step)
         numbered = (f"earlier{n}" for n in itertools.chain([""], itertools.count(2)))
         spare = next(name for name in numbered if name not in self._variables)
-        if not self._fits(store, step.step):
+        if not self._fits(run, step.step):
             return [f"{start} -o {spare}  # {remark}; it does not fit the variables as they are"]
         names = self._names
         plain = [x for x in names if not hasattr(self._variables[x], "load_state_dict")]
@@ -65,12 +65,12 @@ class Offer:
         parts = ", ".join(f'{spare}["{name}"]' for name in plain)
         return [f"{start} -o {spare}  # {remark}", f"  {', '.join(plain)} = {parts}"]
 
-    def _fits(self, store: Store, step: int) -> bool:
+    def _fits(self, run: Run, step: int) -> bool:
         if not all(name in self._variables for name in self._names):
             return False
         try:
             with warnings.catch_warnings(action="ignore"):
-                return not checkpoints.plan(open_step(store._run, step), self._tree)._refused
+                return not checkpoints.plan(open_step(run, step), self._tree)._refused
         except Exception:  # a damaged step, say: the line that is offered will tell
             return False
 

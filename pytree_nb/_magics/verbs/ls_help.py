@@ -6,16 +6,17 @@ import contextlib
 from collections.abc import Sized
 
 from ..._namespace.mistake import Mistake
+from ..._verbs.options import OPTIONS
 from ...core._analysis.table import Column, Record, Table
 from ...core._arrays.dispatch import is_array, spec_of
 from ...core._arrays.lazy import is_deferred
-from ...core._runtime.text import format_bytes, format_count
+from ...core._runtime.text import did_you_mean, format_bytes, format_count
 from ...core._state.flat import Flat
 from ...core._tree.registry import state_view
-from ...storage._open.checkpoint import Checkpoint
 from ...storage._run import Run
+from ...storage._source.source import resolve
 from ..call import Call, say
-from ..grammar import OPTIONS, VERBS, nearest
+from ..grammar import magics
 from ..shell import Shell
 
 _MOST_ITEMS = 1_000_000
@@ -68,7 +69,7 @@ def _entry(value: object) -> Record | None:
         "leaves": len(flat.leaves),
         "size": sum(spec.size for spec in specs),
         "nbytes": sum(spec.nbytes for spec in specs),
-        "about": f"{value.path}: {dtypes}" if isinstance(value, Checkpoint) else dtypes,
+        "about": ": ".join(filter(None, [resolve(value).name, dtypes])),
     }
 
 
@@ -98,17 +99,20 @@ def _columns(rows: list[tuple[str, str]]) -> list[str]:
 
 def help_(call: Call) -> None:
     if not call.command.words:
-        verbs = _columns([(f"{name} {verb.words}", verb.help) for name, verb in VERBS.items()])
+        verbs = _columns([(f"{name} {verb.usage}", verb.help) for name, verb in magics().items()])
         say("\n".join(["%pytree [VERB] ...; without a verb, show", "", *verbs, "", _GRAMMAR]))
         return
     (name,) = call.command.words
-    if name not in VERBS:
-        raise Mistake(f"{name} is no verb.{nearest(name, VERBS) or ' See %pytree help.'}")
-    verb = VERBS[name]
-    lines = [f"%pytree {name} {verb.words}".rstrip(), f"  {verb.help[0].upper()}{verb.help[1:]}."]
+    if name not in magics():
+        raise Mistake(f"{name} is no verb.{did_you_mean(name, magics()) or ' See %pytree help.'}")
+    verb = magics()[name]
+    lines = [f"%pytree {name} {verb.usage}".rstrip(), f"  {verb.help[0].upper()}{verb.help[1:]}."]
     options = [(flag, OPTIONS[flag]) for flag in verb.options]
     if options:
-        rows = [(f"{k} {x.value}", x.help + " (may repeat)" * x.repeats) for k, x in options]
+        rows = [
+            (f"{k} {x.value}", f"{x.help} (may repeat)" if x.repeats else x.help)
+            for k, x in options
+        ]
         lines += ["", *_columns(rows)]
     lines += ["", f"For example: %pytree {name} {verb.example}".rstrip()]
     say("\n".join(lines + ([_CELL_FORMS[name]] if name in _CELL_FORMS else [])))

@@ -1,62 +1,54 @@
-"""The verbs that look at trees."""
+"""Running any verb by its declaration, and the few that only look and need more than that."""
 
 from __future__ import annotations
 
-import os
-
-from ..._api import analysis, checkpoints, runs, transforms
-from ..._display import show as views
+from ..._api import checkpoints
 from ..._display.messages import verdict
 from ..._namespace.mistake import Mistake
+from ..._verbs.verb import DESTINATIONS
 from ..._widget import browse as browse_sources
-from ...core._tree.branch import BranchSource
-from ...core._url_secrets import without_secrets
-from ...storage._sources import is_path, is_saved
+from ...storage._source.source import is_path, resolve
 from ..call import Call, say
+from ..short_errors import in_magic_words
+from .results import hand_over
 
 
-def show(call: Call) -> object:
-    (source,) = call.graded()
-    if rules := call.rename():
-        source = transforms.remap(source, rules)
-    depth, forced = call.whole_number("--depth"), "--stats" in call.command
-    return call.report(views.show(source, call.where(), depth, stats=forced or None))
+def as_declared(call: Call) -> object:
+    """Call the verb's function, and show, keep or tell of its result."""
+    verb, arguments = call.command.verb, call.arguments()
+    assert verb.function is not None
+    if verb.gives == "view":
+        return call.report(verb.function(**arguments))
+    if verb.gives == "tree":  # its preview reads no weights
+        return hand_over(call, verb.function(**arguments), stats=False)
+    (destination,) = (arguments[x] for x, slot in verb.words.items() if slot in DESTINATIONS)
+    if not is_path(destination):
+        raise Mistake(f"The last word must be a path to write to; got {call.command.words[-1]}.")
+    with call.receipt.of_save_to(str(destination)):
+        verb.function(**arguments)
+    say(f"Wrote {destination}.")
+    return None
 
 
 def browse(call: Call) -> object:
-    sources, names = call.sources(), call.command.words
-    other_name = names[1] if len(names) > 1 else None
-    grad, actions = "--grad" in call.command, False if "--no-actions" in call.command else None
-    return call.report(
-        browse_sources(*sources, name=names[0], other_name=other_name, grad=grad, actions=actions)
-    )
+    name, other_name, *_ = *call.command.words, None
+    return call.report(browse_sources(**call.arguments(), name=name, other_name=other_name))
 
 
-def diff(call: Call) -> object:
-    atol, rtol = (call.real_number(option) or 0 for option in ("--atol", "--rtol"))
-    a, b = call.graded()
-    return call.report(
-        analysis.diff(a, b, where=call.where(), rename=call.rename(), atol=atol, rtol=rtol)
-    )
-
-
-def check(call: Call) -> object:
-    (source,) = call.graded()
-    return call.report(analysis.check(source, where=call.where()))
-
-
-def log(call: Call) -> object:
-    return call.report(runs.log_of(call.sources()))
-
-
-def history(call: Call) -> object:
-    return call.report(runs.history_of(call.sources(), call.where()))
+def plan(call: Call) -> object:
+    found = checkpoints.plan(**call.arguments())
+    if call.command.name == "plan":  # in a dry run of restore, -o is left alone
+        call.bind(found)
+    if not call.wanted:
+        say(in_magic_words(found._message()))
+    return found
 
 
 def verify(call: Call) -> None:
-    (source,) = call.sources()
-    name = without_secrets(os.fspath(source)) if is_path(source) else call.command.words[0]
-    if not is_saved(source) and not isinstance(source, BranchSource):
+    arguments = call.arguments()
+    source = resolve(arguments["source"], arguments.get("storage_options"))
+    name = call.command.words[0] if source.text is None else str(source.name)
+    if not source.is_saved and source.checkpoint is None:
         raise Mistake(
             f"{name} is in memory, and verify tests a saved checkpoint. "
             f"To look for NaN and other trouble: %pytree check {name}"

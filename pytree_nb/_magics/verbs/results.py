@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from IPython.display import display
 
-from ..._display import show as views
+from ..._api import analysis
 from ..._namespace.objects import (
     kinds_of,
     objects_lost,
 )
-from ...storage._sources import is_path
+from ...storage._source.source import is_path
 from ..call import Call, brief, say
 
 
@@ -29,7 +29,7 @@ def say_bound(call: Call, tree: object, earlier: object) -> None:
     say(f"{name}: {brief(tree)}. %pytree undo takes this back.")
     if lost := objects_lost(earlier, tree):
         remedy = "map with --in-place in the place of -o"
-        if call.command.verb != "map":
+        if call.command.name != "map":
             remedy = f"use restore --like {name}"
         now = f"is now a plain {type(tree).__name__}, and no longer"
         if lost[0] is not earlier:
@@ -39,7 +39,7 @@ def say_bound(call: Call, tree: object, earlier: object) -> None:
 
 def preview(call: Call, tree: object, *, stats: bool | None = None) -> None:
     # A lone string is a value here, and must not be opened as a path.
-    display(views.show([tree] if is_path(tree) else tree, stats=stats))
-    verb = call.command.verb
+    display(analysis.show([tree] if is_path(tree) else tree, stats=stats))
+    verb = call.command.name
     assign = f", or write NAME = %pytree {verb} ..." if call.command.body is None else ""
     say(f"The result was not kept. To keep it, add -o NAME{assign}")

@@ -3,51 +3,47 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
-from typing import TypedDict
 
-from ..._api import checkpoints, transforms
-from ..._display.messages import left_behind
+from ..._api import checkpoints
+from ..._display.messages import warn_of_left_behind
 from ..._namespace.mistake import Mistake
 from ...core._runtime.text import shorten
-from ...core._state.selector import Where
-from ...core._warnings import warn
-from ...storage._destination import saves_to_store
-from ...storage._open.checkpoint import Checkpoint
-from ...storage._run_names import is_store
-from ...storage._sources import as_tree, is_path, is_saved
+from ...storage._formats import has_checkpoint_suffix
+from ...storage._source.locations import saves_to_store
+from ...storage._source.source import is_path, resolve
 from ...storage._store import Store
 from ..call import Call, brief, say
-from ..evaluate import pair
-from ..grammar import RETENTION, STORE_ONLY
-from ..typo_hints import BACKSLASH
-from ..words import is_parenthesized
+from ..words import is_parenthesized, is_quoted
 from .deletions import deletions
 from .earlier_work import Offer, earlier_work
 
+_NO_PLAIN_NAME = re.compile(r"[“”‘’–—].*|[\w-]+=[^/]*|.*,")
+"""Words that were probably meant as something else, and would make a store with an odd name."""
 
-def destination(call: Call, word: str) -> tuple[str, bool]:
-    """The path that the last word names, and whether it is a store's."""
+
+def destination(call: Call, word: str) -> tuple[Store | str, str]:
+    """The store or the path that the last word names, and its path."""
     found = call.scope.value(word)
-    found = found.directory if isinstance(found, Store) else found
-    if not is_path(found) or not os.fspath(found):
+    if isinstance(found, Store):
+        return found, found.directory
+    if not is_path(found) or not (path := os.fsdecode(found)):
         raise Mistake(f"The last word must be a path to save to; got {word}.")
-    path = str(os.fspath(found))
-    to_store = saves_to_store(path)
     if word in call.scope.names:
         held = call.scope.names[word]
         place = held.directory if isinstance(held, Store) else held
         if is_path(place) and os.path.abspath(place) != os.path.abspath(path):
             say(f"Note: {word} is taken as a path. For the variable's value, write ({word}).")
-        elif not is_path(place) and not is_store(path):
+        elif not is_path(place) and resolve(path).location.run is None:
             say(f"Note: {word} is taken as a path, since the last word is the destination.")
-    return path, to_store
+    return path, path
 
 
 def bundle(words: Sequence[str], sources: Sequence[object]) -> object:
     """One source as it is; several as a dict keyed by their names."""
     if len(words) == 1:
-        return as_tree(sources[0])
+        return sources[0]
     for word in words:
         if not word.isidentifier():
             raise Mistake(
@@ -59,107 +55,45 @@ def bundle(words: Sequence[str], sources: Sequence[object]) -> object:
     return dict(zip(words, sources, strict=True))
 
 
-def open_store(call: Call, word: str, path: str) -> Store:
-    """The store with the line's options. A `(store)` given without any keeps its own."""
-    format = call.text("--format")
-    last, every, top = map(call.whole_number, ("--keep-last", "--keep-every", "--keep-best"))
-    best = None
-    if (typed := call.command.one("--best")) is not None:
-        metric, mode = map(call.scope.text, pair(typed, "--best", "METRIC=min|max"))
-        best = metric, mode
-    plain = is_parenthesized(word) and not any(option in call.command for option in RETENTION)
-    if plain and isinstance(store := call.scope.value(word), Store):
-        return store
-    dedupe = "--no-dedupe" not in call.command
-    return Store(
-        path,
-        format=format,
-        dedupe=dedupe,
-        keep_last=last,
-        keep_every=every,
-        best=best,
-        keep_best=top,
-    )
-
-
-def metrics(call: Call) -> dict[str, float] | None:
-    typed = call.pairs("--metric")
-    return {k: call.scope.number(v, f"--metric {k}", float) for k, v in typed.items()} or None
-
-
 def _sources(call: Call, words: Sequence[str], last: str) -> list[object]:
+    """The sources, once it is clear that the line's last word is meant as the destination."""
     scope = call.scope
+    is_sure = is_quoted(last) or is_parenthesized(last) or has_checkpoint_suffix(last)
+    if not is_sure and _NO_PLAIN_NAME.fullmatch(last):
+        raise Mistake(f'The last word is the destination. If that is {last}, put it in "quotes".')
     if any(word.endswith("\\") for word in words):
-        raise Mistake(BACKSLASH)
-    if len(words) == 1 and last in scope.names and not is_saved(scope.names[last]):
-        first = scope.source(words[0])
-        if is_path(first) and words[0] not in scope.names:
-            raise Mistake(
-                f"The destination comes last: %pytree save {last} {words[0]}. "
-                f'To copy {words[0]} into a store of that name, write "{last}".'
-            )
-        return [first]
-    return [scope.source(word) for word in words]
-
-
-def _warn_of_losses(tree: object, **lacking: bool) -> None:
-    if isinstance(tree, Checkpoint) and (lost := left_behind(tree, **lacking)):
-        warn(lost)
-
-
-class _SaveOptions(TypedDict):
-    """The options that a file and a store both take."""
-
-    metadata: dict[str, object] | None
-    overwrite: bool
-    compress: bool
-    where: Where
+        raise Mistake('A backslash does not shield a space. Put the path in quotes: "my runs/a.h5"')
+    sources = [scope.source(word) for word in words]
+    is_swapped = len(words) == 1 and is_path(sources[0]) and words[0] not in scope.names
+    if is_swapped and last in scope.names and not resolve(scope.names[last]).is_saved:
+        raise Mistake(
+            f"The destination comes last: %pytree save {last} {words[0]}. "
+            f'To copy {words[0]} into a store of that name, write "{last}".'
+        )
+    return sources
 
 
 def save(call: Call) -> int | None:
-    command, scope = call.command, call.scope
-    *words, last = command.words
-    tree = bundle(words, _sources(call, words, last))
-    (path, to_store), where = destination(call, last), call.where()
-    options: _SaveOptions = {
-        "metadata": {k: scope.value(v) for k, v in call.pairs("--metadata").items()} or None,
-        "overwrite": "--overwrite" in command,
-        "compress": "--compress" in command,
-        "where": where,
-    }
-    source = tree
-    if rules := call.rename():
-        if options["metadata"] is None and isinstance(tree, Checkpoint):
-            options["metadata"] = tree.metadata or None
-        tree = transforms.remap(tree, rules)
-    what = shorten(", ".join(words), 80)
-    if not to_store:
-        if stray := [option for option in (*STORE_ONLY, "-o") if option in command]:
-            raise Mistake(
-                f"{stray[0]} is for a store, and {path} is a single checkpoint. "
-                "A store's name has no suffix, as in runs/exp"
-            )
-        with call.receipt.of_save_to(path):
-            checkpoints.save(tree, path, **options)
-        _warn_of_losses(source)
-        say(f"Saved {what} to {path}: {brief(tree, where)}.")
+    *words, last = call.command.words
+    arguments, receipt = call.keywords(), call.receipt
+    options, rules = arguments.get("storage_options"), arguments.pop("rename", None)
+    sources, (target, path) = _sources(call, words, last), destination(call, last)
+    original = resolve(bundle(words, sources), options)
+    source = resolve(original, rename=rules)
+    options = target._options if isinstance(target, Store) else options
+    if call.target is not None and not saves_to_store(path, options):
+        raise Mistake(f"-o is for a store, whose step it names. {path} is a single checkpoint.")
+    with receipt.of_save_to(path):
+        step = checkpoints.save(source, target, **arguments)
+    warn_of_left_behind(original, resolve(target, options), step, arguments)
+    what, size = shorten(", ".join(words), 80), brief(source.tree, arguments.get("where"))
+    if step is None:
+        say(f"Saved {what} to {path}: {size}.")
         return None
-    numbers = metrics(call)
-    tags = [str(scope.value(word)) for word in command.all("--tag")]
-    background, number = "--background" in command, call.whole_number("--step")
-    store = open_store(call, last, path)
-    with call.receipt.of_save_to(path):
-        step = store.save(
-            tree, number, metrics=numbers, tags=tags, background=background, **options
-        )
-    is_over_itself = (
-        isinstance(source, Checkpoint) and source.path == store._run.step_place(step).path
-    )
-    _warn_of_losses(source, step=False, metrics=not numbers and not is_over_itself)
-    start, end = ("Saving", ", in the background") if background else ("Saved", "")
-    say(f"{start} {what} as {path.rstrip('/')}@{step}: {brief(tree, where)}{end}.")
-    offer = Offer(words, tree, scope.names)
-    for line in (*deletions(call.receipt), *earlier_work(store, call.receipt, offer)):
+    start, end = ("Saving", ", in the background") if receipt.in_background else ("Saved", "")
+    say(f"{start} {what} as {path.rstrip('/')}@{step}: {size}{end}.")
+    offer = Offer(words, source.tree, call.scope.names)
+    for line in (*deletions(receipt), *earlier_work(resolve(target, options), receipt, offer)):
         say(line)
     call.bind(step)
     return step

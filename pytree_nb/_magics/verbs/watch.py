@@ -7,18 +7,22 @@ import sys
 import threading
 import warnings
 
+from ..._api.checkpoints import store_at
 from ..._namespace import changes
 from ..._namespace.fingerprint import fingerprint
 from ..._namespace.mistake import Mistake
+from ..._verbs.arguments import keywords
 from ...core._remedies import message_of
-from ...core._runtime.text import printable
+from ...core._runtime.text import did_you_mean, printable
 from ...core._warnings import PytreeWarning
+from ...storage._source.locations import saves_to_store
 from ..call import Call, say
 from ..evaluate import Scope, variable_name
-from ..grammar import nearest
 from ..short_errors import in_magic_words
 from . import save
-from .watched_variables import Line, Watch
+from .watched_variables import Line, Watch, metric_words
+
+_OF_EACH_SAVE = ("--metric", "--background")
 
 
 class Watcher:
@@ -87,7 +91,7 @@ class Watcher:
         watched = [name for watch in self._watches.values() for name in watch.names]
         for name in names:
             if name not in watched:
-                raise Mistake(f"{name} is not watched.{nearest(name, watched)}")
+                raise Mistake(f"{name} is not watched.{did_you_mean(name, watched)}")
         if not self._watches:
             say("Nothing is watched.")
         self.stop(names)
@@ -131,11 +135,13 @@ def _asked_for(call: Call) -> Watch:
         raise Mistake("watch takes variables and a store: %pytree watch state runs/auto")
     *words, last = call.command.words
     names = list(map(variable_name, words))
-    path, to_store = save.destination(call, last)
-    if not to_store:
+    target, path = save.destination(call, last)
+    typed = {flag: x for flag, x in call.command.options.items() if flag not in _OF_EACH_SAVE}
+    options = keywords(typed, call.scope)
+    if isinstance(target, str) and not saves_to_store(path, options.get("storage_options")):
         raise Mistake(f"watch saves steps to a store, whose name has no suffix; got {path}.")
-    call.pairs("--metric")  # a pair that is malformed never becomes a number
-    store = save.open_store(call, last, path)
+    metric_words(call)  # a pair that is malformed never becomes a number
+    store = store_at(target, **options)
     return Watch(Call(call.command, Scope(call.shell.user_ns), call.shell), names, path, store)
 
 

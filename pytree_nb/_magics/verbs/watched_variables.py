@@ -8,13 +8,14 @@ from typing import NamedTuple
 from ..._display.messages import left_on_disk
 from ..._namespace.fingerprint import Known, fingerprint
 from ..._namespace.mistake import Mistake
+from ..._verbs.arguments import pairs
 from ...core._arrays.dispatch import is_array
+from ...core._runtime.text import did_you_mean
 from ...core._state.flat import Flat
 from ...storage._save.receipt import Receipt
-from ...storage._sources import is_path
+from ...storage._source.source import is_path, resolve
 from ...storage._store import Store
 from ..call import Call
-from ..grammar import nearest
 from ..short_errors import release, short_message
 from . import save
 from .deletions import deletions
@@ -32,6 +33,11 @@ def reason(error: BaseException) -> str:
     text = short_message(error) or f"{type(error).__name__}: {error}"
     release(error)
     return text
+
+
+def metric_words(call: Call) -> dict[str, str]:
+    """Each metric's expression, which is evaluated at every save."""
+    return pairs("--metric", call.command.options.get("--metric", ()), call.scope)
 
 
 @dataclass(slots=True)
@@ -68,12 +74,12 @@ class Watch:
         for name in self.names:
             if name not in variables:
                 raise Mistake(
-                    f"There is no variable {name}.{nearest(name, self.call.scope.public())}"
+                    f"There is no variable {name}.{did_you_mean(name, self.call.scope.public())}"
                 )
         values = [variables[name] for name in self.names]
         if len(values) == 1 and is_path(values[0]):
             raise Mistake(f"{self} is a {type(values[0]).__name__}, not a tree.")
-        return save.bundle(self.names, values)
+        return resolve(save.bundle(self.names, values)).tree
 
     def save(self, tree: object, now: int, receipt: Receipt) -> list[Line]:
         """Add `tree`, whose fingerprint is `now`, as a step."""
@@ -91,7 +97,10 @@ class Watch:
         verb = "saving" if self.in_background else "saved"
         saved = f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}."
         offer = Offer(self.names, tree, self.call.scope.names)
-        texts = " ".join([saved, *deletions(receipt)]), *earlier_work(self.store, receipt, offer)
+        texts = (
+            " ".join([saved, *deletions(receipt)]),
+            *earlier_work(resolve(self.store), receipt, offer),
+        )
         lines = [*map(Line, texts)]
         for name in [name for name in lacking if name not in self.lacking]:
             text = f"pytree watch: steps have no metric {name} until it is a number."
@@ -102,7 +111,7 @@ class Watch:
     def _metrics(self) -> tuple[dict[str, float], dict[str, str]]:
         """The metrics that are numbers now, and why each other one is not."""
         numbers, lacking = {}, {}
-        for name, word in self.call.pairs("--metric").items():
+        for name, word in metric_words(self.call).items():
             try:
                 numbers[name] = self.call.scope.number(word, f"--metric {name}", float)
             except Exception as error:

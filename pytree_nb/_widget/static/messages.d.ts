@@ -11,6 +11,8 @@ import type {
 
 export type Form = CompareForm | MapForm | SaveForm | RestoreForm;
 
+export type RetryOptions = Record<string, unknown>;
+
 /** A request on its way to the kernel. `view` and `id` come back with the reply. */
 export type Envelope = {
   view: string;
@@ -66,15 +68,6 @@ export type RestoreForm = {
   source: string;
   into: string;
   like: boolean;
-};
-
-/** Keyword arguments that an action takes from a remedy. `where` replaces the chosen leaves. */
-export type RetryOptions = {
-  where?: Array<string> | null;
-  rename?: Record<string, string>;
-  cast?: boolean;
-  strict?: boolean;
-  overwrite?: boolean;
 };
 
 /** A form as it is filled in. With no leaf selected, it is for those that `listing` lists. */

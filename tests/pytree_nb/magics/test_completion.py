@@ -24,7 +24,7 @@ def tab(nb):
 @pytest.mark.parametrize(
     ("start", "typed", "offers"),
     [
-        ("%pytree ", "re", ["remap", "restore"]),
+        ("%pytree ", "re", ["remap", "report", "restore"]),
         ("x = %pytree ", "un", ["undo", "unwatch"]),
         ("%pytree help ", "v", ["verify"]),
         ("%pytree ", "para", ["params"]),
@@ -82,6 +82,7 @@ def test_every_path_that_tab_offers_reads_back(nb):
     assert sorted(found) == sorted([*names, "step", "step"])
 
 
+OF_A_SOURCE = "--where --rename --rules --inverse --storage-option"
 SET_UP = """
 %load_ext pytree_nb
 import types, numpy as np
@@ -103,12 +104,12 @@ WHOLE_LISTS = {
     "%pytree check ": "state box runs/",
     "%pytree state --where params/": "params/dense/ params/head",
     "%pytree state --where=!params/": "--where=!params/dense/ --where=!params/head",
-    "%pytree state --": "--where --depth --stats --grad --rules --inverse",
-    "%pytree state --depth 1 ": "--where --stats --grad --rules --inverse -o",
+    "%pytree state --": f"{OF_A_SOURCE} --grad --depth --stats",
+    "%pytree state --depth 1 ": f"{OF_A_SOURCE} --grad --stats -o",
     "%pytree save state run --keep": "--keep-last --keep-every --keep-best",
     "%pytree watch state run --metric loss=": "loss=loss",
     "%pytree watch state run --best loss=m": "loss=min loss=max",
-    "%%pytree map state -": "--where --in-place --compute -o",
+    "%%pytree map state -": f"{OF_A_SOURCE} --in-place --compute -o",
     "if True:\n    x = %pytree restore runs/exp@w": "runs/exp@warm",
     "%time d['k'] = %pytree restore runs/exp@w": "runs/exp@warm",
     "%pytree state['params'] --where ": "dense/ head",

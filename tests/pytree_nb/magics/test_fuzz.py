@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
 import pytree_nb as pt
-from pytree_nb._magics.grammar import OPTIONS, VERBS, parse
+from pytree_nb._magics.grammar import magics, parse
 from pytree_nb._magics.words import split
 from pytree_nb._namespace.mistake import Mistake
+from pytree_nb._verbs.options import OPTIONS
 
 EXAMPLES = int(os.environ.get("PYTREE_NB_FUZZ", 150))
 pytestmark = pytest.mark.timeout(300 + EXAMPLES)
@@ -44,7 +45,9 @@ LINES = [
     "ls -o found",
 ]
 PIECES = [*"()[]{}\"'\\ =-$@#*!:;,.01x\t\0\x1bé\u2003", "re:", "nan", "-1", "()", '""', "{}"]
-WORDS = sorted({*VERBS, *OPTIONS, *(word for line in LINES for word in split(line))} - {"browse"})
+WORDS = sorted(
+    {*magics(), *OPTIONS, *(word for line in LINES for word in split(line))} - {"browse"}
+)
 
 
 @st.composite
@@ -68,8 +71,8 @@ def test_any_line_is_refused_or_parses_to_what_it_says(line):
     except Mistake as mistake:
         assert str(mistake)
         return
-    assert command.verb in VERBS
-    assert set(command.options) <= set(VERBS[command.verb].options)
+    assert command.name in magics()
+    assert set(command.options) <= set(command.verb.options)
     for word in [*command.words, *(x for values in command.options.values() for x in values)]:
         assert word in line
 

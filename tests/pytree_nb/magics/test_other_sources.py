@@ -40,6 +40,6 @@ def test_a_pattern_is_a_run_and_so_is_its_variable(nb, steps):
 
 def test_an_expression_is_not_taken_for_a_pattern_or_a_file(nb, steps):
     nb["s"], nb["r"], nb["models"] = np.full(2, 3), 7, SimpleNamespace(gguf=np.full(2, 5))
-    for word, mean in {"s*r": 21, "models.gguf": 5}.items():
+    for word, mean in {"s*r": 21, "(models.gguf)": 5}.items():
         nb.run(f"shown = %pytree {word}")
         assert nb["shown"].records()[0]["mean"] == mean

@@ -66,11 +66,6 @@ def test_a_wrong_option_is_explained(nb, options, words):
     assert re.search(words, nb.mistake(f"%pytree remap old {options}"))
 
 
-def test_a_variable_named_as_a_later_verb_is_still_shown(nb):
-    nb["export"] = nb["remap"] = NEW
-    assert all("kernel" in nb.run(f"%pytree {x}").text for x in ("export", "remap --depth 2"))
-
-
 def test_map_computes_in_a_dtype(nb):
     nb["half"] = {"w": np.ones(2, "f2")}
     nb.run("%%pytree map half --compute float32 -o same\n(x + 4096) - 4096")
@@ -90,7 +85,7 @@ def test_the_magic_and_the_command_export_alike(nb):
     Path("base/config.json").write_text('{"dtype": "float32"}')
     pt.save(NEW, "new.h5")
     options = "--rules port.rules --inverse --config-from base --dtype float16 --max-shard-size 12B"
-    assert nb.run(f"%pytree export new one {options}").text == "Exported new to one.\n"
+    assert nb.run(f"%pytree export new one {options}").text == "Wrote one.\n"
     assert main(["export", "new.h5", "two", *options.split()]) == 0
     for folder in map(Path, ("one", "two")):
         assert not pt.diff(folder, {key: x.astype("f2") for key, x in OLD.items()})

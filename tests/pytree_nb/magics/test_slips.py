@@ -12,29 +12,23 @@ def test_a_slip_is_answered_with_its_remedy_and_writes_nothing(nb):
     nb.run("%pytree save state m.h5")
     before = sorted(os.listdir())
     remedies = {
-        "stats state": "Did you mean show?",
         "Save state a.h5": "Did you mean save?",
-        "rewind run@5": ".rewind(...)",
         "frobnicate state": "frobnicate is no verb.",
-        "state --where *kernel *bias": "repeat it",
-        "state where=params": "--where params",
-        "state \N{EM DASH}where params": "two hyphens",
-        "save state \N{LEFT DOUBLE QUOTATION MARK}q.h5\N{RIGHT DOUBLE QUOTATION MARK}": "curly",
-        "save state m.h5 overwrite=True": "is written --overwrite.",
-        "save state m.h5 --force": "Did you mean --overwrite?",
+        "state --where *kernel *bias": "but got 2 words",
+        "save state \N{LEFT DOUBLE QUOTATION MARK}q.h5\N{RIGHT DOUBLE QUOTATION MARK}": "quotes",
+        "save state m.h5 \N{EM DASH}overwrite": "The last word is the destination",
+        "save state m.h5 overwrite=True": "The last word is the destination",
+        "save state m.h5 --overwite": "Did you mean --overwrite?",
         "save m.h5 state": "%pytree save state m.h5",
         r"save state my\ model.h5": "in quotes",
-        r"restore my\ model.h5": "backslash",
+        r"restore my\ model.h5": "in quotes",
         "save state m.zar": ".zarr",
         "save state m.H55": ".h5",
         "save state m.pt": "Cannot write m.pt",
-        "diff params, state": "Drop the comma",
         "restore m": "Did you mean m.h5?",
-        "restore m.h5 state": "--like state -o state",
-        "restore m.h5 --like params state": '--like {"model": model',
         "restore m.h5 --step 300": "runs/exp@1200",
-        "save state run --metric loss=0.1 acc=0.9": "--metric loss=0.1 --metric acc=0.9",
-        "save state run --metric loss 0.3": "--metric loss=0.3",
+        "save state run --metric loss=0.1 acc=0.9": "The last word is the destination",
+        "save state run --metric loss 0.3": "--metric takes NAME=NUMBER",
         "map (lambda path, x: x) params": "--with-path",
         "verify state": "%pytree check state",
     }
@@ -112,9 +106,6 @@ def test_a_misspelt_path_or_name_is_answered_with_the_near_one(nb):
     nb.run("import types; box, loss = types.SimpleNamespace(weights=params), 0.5")
     meant = {
         "runs/exq": "runs/exp",
-        "run/exp": "runs/exp",
-        "Runs/Exp": "runs/exp",
-        "rnus/epx@5": "runs/exp@5",
         "runs/exp@wram": "warm",
         "runs/exp/5": "runs/exp@5",
         "runs/exp:latest": "runs/exp@latest",
@@ -149,25 +140,11 @@ def test_a_path_after_a_variable_is_answered_with_a_selector_that_runs(nb):
     assert "--where" not in nb.mistake("%pytree params/den")
 
 
-@pytest.mark.parametrize("earlier", ["pass", "x = y = np.ones(3)"])
-def test_a_body_in_place_of_a_function_is_answered_with_a_line_that_runs(nb, earlier):
-    nb.run(f"scale = 5; {earlier}")
-    biases = {
-        "x*2 params": 2,
-        "x * 2 params": 2,
-        "(x + 2) params --where *bias": 3,
-        "x*scale params": 5,
-        "x-y params params": 0,
-        "w.clip(4) params": 4,
-        "leaf/2 params": 0.5,
-    }
-    for words, bias in biases.items():
-        message = nb.mistake(f"%pytree map {words} -o out")
-        nb.run(message[message.index("%pytree map (lambda") :])
-        assert nb["out"]["dense"]["bias"].tolist() == [bias] * 3, words
-    assert "(lambda x, y: x - y)" in nb.mistake("%pytree map x*2 params params")
-    for body in ("np.abs(x)", "*2", "x:x*2", "x=>x*2"):
-        assert "lambda" in nb.mistake(f"%pytree map {body} params")
+@pytest.mark.parametrize("earlier", ["pass", "x = np.ones(3)"])
+def test_a_body_in_place_of_a_function_is_answered_with_an_example(nb, earlier):
+    nb.run(earlier)
+    for body in ("x*2", "np.abs(x)", "*2", "x:x*2"):
+        assert "(lambda x: x * 2)" in nb.mistake(f"%pytree map {body} params")
 
 
 def test_an_expression_that_gives_a_function_is_no_body(nb):

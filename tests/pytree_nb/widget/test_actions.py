@@ -132,9 +132,9 @@ def test_undo_spares_a_file_that_was_written_again(nb, name):
 def test_a_saved_step_is_undone_alone(nb):
     nb.run(RUN)
     page = browse(nb, "params")
-    with pytest.raises(RefusedError, match="without @"):
+    with pytest.raises(RefusedError, match="store's path alone"):
         page.act("save", path="run@40")
-    assert page.act("save", path="run", step="40")["line"] == 'pt.Store("run").save(params, 40)'
+    assert page.act("save", path="run", step="40")["line"] == 'pt.save(params, "run", step=40)'
     assert pt.Store("run").steps() == [10, 20, 30, 40]
     page.ask("undo")
     assert pt.Store("run").steps() == [10, 20, 30]

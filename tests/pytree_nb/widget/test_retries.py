@@ -106,9 +106,18 @@ def test_a_second_retry_keeps_the_options_of_the_first(nb):
 
 
 def test_a_remedy_without_a_control_is_said_to_be_python(nb):
+    nb.run("tree = {'w': np.ones(2)}\npt.save({'w': np.ones(3)}, 'a.h5')")
+    error = refusal(browse(nb, "tree"), "restore", source="a.h5", into="tree", like=True)
+    assert "resize=True (in a line of Python)" in str(error)
+    assert not any("resize" in options for options in error.retries.values())
+
+
+def test_a_save_is_retried_without_the_leaves_that_cannot_be_stored(nb):
     nb.run("tree = {'w': np.ones(2), 'odd': object()}")
-    error = refusal(browse(nb, "tree"), "save", path="a.h5")
-    assert "where=['!odd'] (in a line of Python)" in str(error) and not error.retries
+    page = browse(nb, "tree")
+    (options,) = refusal(page, "save", path="a.h5").retries.values()
+    nb.run(page.act("save", options=options, path="a.h5")["line"].replace("a.h5", "b.h5"))
+    assert list(pt.open("a.h5")) == list(pt.open("b.h5")) == ["w"]
 
 
 def test_a_remedy_that_is_a_field_of_the_form_is_named_so(nb):

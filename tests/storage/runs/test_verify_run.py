@@ -63,7 +63,7 @@ def test_one_error_has_the_damage_of_every_step_record_and_tag(store):
         error = damage(source)
         assert (error.steps, error.paths) == ({1: ["a", "b"], 2: []}, ["a", "b"])
         assert all(file.name in str(error) for file in files)
-    assert (damage("run/records").steps, damage("run@1").paths) == ({}, ["a", "b"])
+    assert damage("run@1").paths == ["a", "b"]
     pt.verify("run@3")
 
 

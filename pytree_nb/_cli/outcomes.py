@@ -1,0 +1,168 @@
+"""Running one verb for the command, and putting its result as text and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import __version__
+from .._api import checkpoints, publishing
+from .._display.messages import pruned, verdict, warn_of_left_behind
+from .._verbs.arguments import Typed, value_of
+from .._verbs.options import OPTIONS
+from .._verbs.spelling import with_flags
+from .._verbs.verb import DESTINATIONS, Verb
+from ..core._analysis.table import Tabular
+from ..core._kernels import compiled
+from ..core._remedies import message_of
+from ..core._runtime.text import format_path, plural, printable
+from ..core._tree import fast_flatten
+from ..core._url_secrets import without_secrets
+from ..storage._errors import CorruptCheckpointError
+from ..storage._formats import has_checkpoint_suffix
+from ..storage._restore.plan import Plan
+from ..storage._save.receipt import Receipt
+from ..storage._source.source import resolve
+from .parser import Literally
+
+_FLAGS = [flag for flag, option in OPTIONS.items() if not option.needs_notebook]
+
+
+class Job(NamedTuple):
+    """One run of the command.
+
+    Attributes:
+        arguments: Those for the verb's function.
+        first: The first source, as it was typed.
+        output: What `-o` names.
+    """
+
+    verb: Verb
+    arguments: dict[str, Any]
+    typed: Typed
+    first: str
+    output: str | None
+    as_json: bool
+    receipt: Receipt
+
+
+class Outcome(NamedTuple):
+    """A verb's result for people and for programs, and whether it found something."""
+
+    text: Callable[[], str]
+    records: Callable[[], object]
+    found: bool = False
+
+
+def in_flags(message: BaseException | str) -> str:
+    return with_flags(message_of(message), _FLAGS, lambda text, _: shlex.quote(text))
+
+
+def outcome_of(name: str, job: Job) -> Outcome:
+    special = {"about": _about, "browse": _browse, "save": _save, "verify": _verify}
+    general = {"view": _view, "tree": _derive, "nothing": _write}
+    return special.get(name, general[job.verb.gives])(job)
+
+
+def _call(job: Job) -> Any:
+    assert job.verb.function is not None
+    return job.verb.function(**job.arguments)
+
+
+def _view(job: Job) -> Outcome:
+    result = _call(job)
+    found = job.verb.found(result)
+    if isinstance(result, Plan):
+        record = dataclasses.asdict(result) | {"fits": not found}
+        return Outcome(lambda: in_flags(result._message()), lambda: record, found)
+    if isinstance(result, Tabular):
+        return Outcome(lambda: result._table()._text(whole=True), result.records, found)
+    return Outcome(lambda: repr(result), result.records, found)
+
+
+def _wrote(job: Job, destination: str, *remarks: str, **more: object) -> Outcome:
+    shown = without_secrets(destination)
+    record = {"source": without_secrets(job.first), "destination": shown, **more}
+    return Outcome(lambda: printable(" ".join([f"Wrote {shown}.", *remarks])), lambda: record)
+
+
+def _write(job: Job) -> Outcome:
+    (destination,) = (
+        job.arguments[x] for x, slot in job.verb.words.items() if slot in DESTINATIONS
+    )
+    with job.receipt.of_save_to(destination):
+        _call(job)
+    return _wrote(job, destination)
+
+
+def _derive(job: Job) -> Outcome:
+    """A new tree goes to a file if `-o` has a suffix, and else to a model's folder."""
+    assert job.output is not None
+    overwrite, options = job.arguments.pop("overwrite", False), job.arguments.get("storage_options")
+    tree = _call(job)
+    write = checkpoints.save if has_checkpoint_suffix(job.output) else publishing.export
+    with job.receipt.of_save_to(job.output):
+        write(tree, job.output, overwrite=overwrite, storage_options=options)
+    return _wrote(job, job.output)
+
+
+def _save(job: Job) -> Outcome:
+    given, path, receipt = job.arguments, job.arguments["path"], job.receipt
+    given["tree"] = source = resolve(given["tree"], given.get("storage_options"))
+    with receipt.of_save_to(path):
+        step = _call(job)
+    warn_of_left_behind(source, resolve(path, source.options), step, given)
+    if step is None:
+        return _wrote(job, path)
+    remarks = [f"Deleted {pruned(receipt)}."] if receipt.deleted else []
+    if receipt.earlier is not None and any(x.startswith("--keep") for x in job.typed):
+        remarks.append("Without --step this is a new attempt, which prunes no earlier step.")
+    return _wrote(job, f"{path.rstrip('/')}@{step}", *remarks, step=step, deleted=receipt.deleted)
+
+
+def _verify(job: Job) -> Outcome:
+    source = resolve(job.arguments["source"], job.arguments.get("storage_options"))
+    shown, is_run = without_secrets(job.first), False
+    record: dict[str, object] = {"source": shown, "step": None, "sound": True, "paths": []}
+    record |= {"steps": {}, "checksums": None}
+    try:
+        if not (is_run := source.whole_run is not None):
+            record["step"] = source.require_checkpoint().step
+        read = checkpoints.verified(source)
+        lines = [message := verdict(read, shown)]
+        record["checksums"] = read.checksummed
+    except CorruptCheckpointError as error:
+        record |= {"sound": False, "paths": error.paths, "steps": error.steps}
+        message = in_flags(error)
+        lines = message.split("\n")
+        if error.paths and not is_run:
+            name = shown if record["step"] is None else f"Step {record['step']} of {shown}"
+            message = f"{name} has {plural(len(error.paths), 'damaged leaf', 'damaged leaves')}."
+            lines = [message, *(f"  {format_path(path)}" for path in error.paths)]
+    record["message"] = message
+    return Outcome(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
+
+
+def _browse(job: Job) -> Outcome:
+    from .._server.serving import serve
+
+    def ready(url: str) -> None:
+        print(json.dumps({"url": url}) if job.as_json else url, flush=True)
+
+    given = job.arguments
+    options = given.get("storage_options")
+    sources = [resolve(given["source"], options, given.get("rename"))]
+    if "other" in given:
+        sources.append(resolve(given["other"], options))
+    port = value_of("--port", job.typed.get("--port", ["0"]), Literally())
+    serve(sources, port, ready, launch="--no-open" not in job.typed)
+
+
+def _about(job: Job) -> Outcome:
+    is_compiled = not fast_flatten.__file__.endswith(".py")
+    record = {"version": __version__, "statistics": compiled.description()}
+    record["trees"] = "compiled" if is_compiled else "Python"
+    return Outcome(lambda: "\n".join(map(": ".join, record.items())), lambda: record)
