@@ -32,10 +32,10 @@ def listing(items: Sequence[str], limit: int = 10) -> str:
     return ", ".join(item or "(root)" for item in items[:limit]) + more
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
+def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
     """The name in `known` that `word` is most likely a misspelling of, if any is close."""
     names = {name[:200].lower(): name for name in itertools.islice(known, _MOST_CANDIDATES)}
-    found = difflib.get_close_matches(word[:200].lower(), names, n=1)
+    found = difflib.get_close_matches(word[:200].lower(), names, n=1, cutoff=cutoff)
     return names[found[0]] if found else None
 
 

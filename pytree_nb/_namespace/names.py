@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import sys
 from collections.abc import Mapping, MutableMapping
 
+from ..core._runtime.text import nearest
 from .objects import holds_state
 
 
@@ -21,5 +21,5 @@ def provide_library(namespace: MutableMapping[str, object]) -> str:
 def near_variable(name: str, namespace: Mapping[str, object]) -> str | None:
     """A variable with arrays or a model in it, of which `name` could be a misspelling."""
     known = [key for key in list(namespace) if type(key) is str and not key.startswith("_")]
-    near = difflib.get_close_matches(name[:100], known, cutoff=0.75)
-    return next((key for key in near if holds_state(namespace[key])), None)
+    near = nearest(name, known, cutoff=0.75)
+    return near if near and holds_state(namespace[near]) else None

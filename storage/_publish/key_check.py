@@ -163,7 +163,8 @@ def _likely_prefix(flat: Flat, config: Config) -> str | None:
     prefix = first[: len(word) + 1]
     if prefix == word or not all(unquoted(path).startswith(prefix) for path in flat.paths):
         return None
-    if is_named_for_type(word, config):
+    is_one_layer = all(dotted(path).count(".") == 1 for path in flat.paths)
+    if is_one_layer or is_named_for_type(word, config):
         return None
     nested = prefix.endswith("/") and not is_base_prefix(word, config)
     bodies = (is_base_prefix(dotted(path).split(".")[1], config) for path in flat.paths)

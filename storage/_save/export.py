@@ -86,7 +86,7 @@ def fitting(
     spill: Spill,
     exporter: Exporter,
     holder: str,
-    where: Where = None,
+    where: Where,
     otherwise: str = "",
 ) -> dict[str, Any]:
     """The leaves by name, each with a known shape. Raises if the format cannot hold them.

@@ -112,6 +112,14 @@ def test_a_flax_tree_pairs_with_its_own_export(make, tmp_path):
         assert not pt.diff(pt.average(sources), make(1), atol=1e-6)
 
 
+def test_one_layer_is_exported_under_its_name_and_pairs_with_that(tmp_path):
+    tree = {"enc": {"w": np.eye(2), "b": np.arange(2.0)}}
+    pt.export(tree, out := tmp_path / "out", config_from={"model_type": "x"})
+    assert sorted(pt.open(out)) == ["enc.b", "enc.w"]
+    assert not pt.diff(out, tree)
+    assert not pt.diff(pt.restore(out, pt.map(np.zeros_like, tree)), tree)
+
+
 def test_a_selector_names_a_nested_path_by_its_dotted_partner():
     for where in ("layers.1", "layers/1", "!layers.0.w"):
         assert pt.plan(as_state_dict(None), nested(0), where=where).loaded == ["layers/1/w"]
