@@ -1,5 +1,8 @@
 # Each target makes the virtual environment that it needs, under .venv/.
 PYTHON ?= python3
+PYTEST = -m pytest --numprocesses 2 --dist loadfile
+# Without cached bytecode, importing the frameworks takes three times as long, in every process.
+unexport PYTHONDONTWRITEBYTECODE
 UV = UV_NATIVE_TLS=1 .venv/uv/bin/uv --quiet
 COLAB = ipython==7.34.0 ipywidgets==7.7.1 anywidget==0.9.21
 COMPILED = $(wildcard core/_kernels/*.[ch]) core/_tree/fast_flatten.py core/_tree/fast_flatten.pxd
@@ -9,7 +12,8 @@ CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR
 # The newest Python for which conda-forge has its newest PyTorch.
 NEWEST_PYTHON = 3.13
 BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot]" \
-	attrs equinox hypothesis onnx optax optree pandas psutil pytest pytest-timeout pytest-xdist
+	attrs equinox hypothesis onnx optax optree pandas psutil pytest pytest-timeout pytest-xdist \
+	safetensors
 # The tests that lean most on other libraries.
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	tests/core/arrays tests/core/libraries tests/core/rules tests/core/analysis/test_plot.py \
@@ -25,7 +29,7 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 		restore/test_in_place restore/test_optimizer_names) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
-.PHONY: demo docs lab test test-trials test-colab test-lowest test-newest test-gpu lint bench programs
+.PHONY: demo docs lab test test-all test-colab test-lowest test-newest test-gpu lint bench programs
 .PHONY: lint-js format-js
 
 demo: .venv/demo/ready
@@ -38,24 +42,25 @@ docs: .venv/docs/ready
 lab: .venv/lab/ready
 	.venv/lab/bin/jupyter lab --allow-root notebooks/tour.ipynb
 
-test: .venv/test/ready programs
-	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile
+# The fast suite, which needs only Python and pip.
+test: .venv/test/ready
+	.venv/test/bin/python $(PYTEST) -m "not slow and not gpu"
 
-# Real jobs with published models, trainers and mounts, and other slow tests.
-test-trials: .venv/test/ready programs
-	.venv/test/bin/python -m pytest --numprocesses 2 --dist loadfile -m trial
+# The fast suite, and then the rest: browsers, servers, published models and long tests.
+test-all: test programs
+	.venv/test/bin/python $(PYTEST) -m "slow and not gpu"
 
 # Colab's Python, IPython and widgets, with the newest zarr and with no JAX or PyTorch.
 test-colab: .venv/colab/ready
-	.venv/colab/bin/python -m pytest --numprocesses 2 --dist loadfile \
+	.venv/colab/bin/python $(PYTEST) \
 		tests/pytree_nb/magics tests/pytree_nb/explorer \
 		$(patsubst %,tests/pytree_nb/widget/test_%.py,actions following pasted_lines retries still) \
 		tests/storage/native/test_conformance*.py
 
 # The lower bounds in pyproject.toml, and the newest release of everything.
-test-lowest: VERSION_TESTS += -m "not gpu and not trial and not recent"
+test-lowest: VERSION_TESTS += -m "not gpu and not recent"
 test-lowest test-newest: test-%: .venv/%/ready programs
-	.venv/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS)
+	.venv/$*/bin/python $(PYTEST) $(VERSION_TESTS)
 
 test-gpu: .venv/gpu/ready
 	.venv/gpu/bin/python -m pytest -m gpu tests/storage/frameworks/test_*_devices.py
@@ -110,13 +115,14 @@ programs:
 .venv/test/ready: pyproject.toml setup.py $(COMPILED) .venv/uv/ready
 	$(PYTHON) -m venv .venv/test
 	.venv/test/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
-	$(UV) pip install --python .venv/test --reinstall-package pytree-nb --editable ".[test]"
+	$(UV) pip install --python .venv/test --compile-bytecode --reinstall-package pytree-nb \
+		--editable ".[test]"
 	touch $@
 
 .venv/colab/ready: pyproject.toml .venv/uv/ready
 	$(UV) venv --clear --python ">=3.12" .venv/colab
 	$(UV) pip install --python .venv/colab --editable ".[demo]" $(COLAB) \
-		gguf huggingface_hub hypothesis pytest pytest-timeout pytest-xdist setuptools
+		gguf huggingface_hub hypothesis pytest pytest-timeout pytest-xdist safetensors setuptools
 	touch $@
 
 .venv/lowest/ready: pyproject.toml .ci/lowest.py .venv/uv/ready

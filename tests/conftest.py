@@ -1,18 +1,23 @@
+import gc
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, settings
+from fast_suite import confined
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
+os.environ["OMP_NUM_THREADS"] = "1"  # or idle threads spin on the other worker's core
 # Loading a model, or importing bitsandbytes as peft does, would ask the Hub for compiled code.
 os.environ["USE_HUB_KERNELS"] = "0"
 sys.modules["kernels"] = None
+# It is optional to jsonschema, which nbformat imports, and takes three seconds to import.
+sys.modules["rfc3987_syntax"] = None
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -25,6 +30,37 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the frameworks' objects from the garbage collector, which takes a second over them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session")
+def slow():
+    """A costly fixture requests this one, and then every test that uses it is marked `slow`."""
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Mark as `slow` each property test, and each test with a costly fixture."""
+    for item in items:
+        if "slow" in item.fixturenames or is_hypothesis_test(item.obj):
+            item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_fast = not any(map(item.get_closest_marker, ("slow", "gpu")))
+    with confined() if is_fast else nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -79,6 +79,7 @@ def test_diff_exits_with_1_only_beyond_the_tolerance():
         assert done.returncode == 0 and done.stdout.startswith("No differences")
 
 
+@pytest.mark.slow
 def test_numbers_that_json_lacks_are_text_that_float_reads(store):
     (row,) = run_json("diff", "runs/exp@warm", "runs/exp", code=1)
     assert row["rel_l2"] == "Infinity"
@@ -94,6 +95,7 @@ def test_check_exits_with_1_on_a_finding(store):
     assert (row["kind"], row["path"], row["step"]) == ("nan", "w", 2)
 
 
+@pytest.mark.slow
 def test_verify_exits_with_1_and_lists_every_damaged_leaf():
     names = [f"w{i:02}" for i in range(12)]
     pt.save({name: W.copy() for name in [*names, "fine"]}, "x.zarr")
@@ -165,6 +167,7 @@ def test_convert_replaces_only_when_asked():
         np.testing.assert_array_equal(file["y"], W)
 
 
+@pytest.mark.slow
 def test_convert_keeps_what_it_could_not_rebuild_without_importing_frameworks():
     import jax
     import optax
@@ -215,6 +218,7 @@ def test_names_stay_text_in_any_terminal():
     assert done.returncode == 1 and r"\x1b[2J\u91cd\u307f" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_long_table_is_printed_whole_and_may_be_cut_by_head():
     pt.save({f"{'w' * 200}{i}": i for i in range(1000)}, "long.h5")
     words = ["diff", "a.h5", "long.h5"]

@@ -475,7 +475,7 @@ def transformers_model(name, config=None):
     return AutoModelForCausalLM.from_pretrained(name, quantization_config=config, device_map="cpu")
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "most"), [(4, 0.15), (8, 0.04)])
 def test_the_layers_that_transformers_transposed_are_ranked_like_any_others(bits, most):
     from transformers import BitsAndBytesConfig
@@ -491,7 +491,7 @@ def test_the_layers_that_transformers_transposed_are_ranked_like_any_others(bits
     assert "18 quantized leaves are transposed" in repr(without_config)
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
 def test_block_scaled_float8_has_the_values_that_transformers_decodes(scale_format):
     from types import SimpleNamespace

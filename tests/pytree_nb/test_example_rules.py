@@ -41,7 +41,7 @@ def write_gguf(path, tensors, config):
     writer.close()
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_rules_for_gguf_give_the_layout_that_others_read_and_rank_its_errors(tied, tmp_path):
     import transformers

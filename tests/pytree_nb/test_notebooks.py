@@ -30,7 +30,6 @@ EXPECTED = {
     "training.ipynb": ["in weights/blocks.2.", "before the loss turned NaN"],
     "activations.ipynb": ["first disagree at layer_0/activation", "Now they agree"],
 }
-TRIALS = {"activations.ipynb", "anywhere.ipynb", "porting.ipynb", "training.ipynb"}
 
 
 def run(path):
@@ -38,10 +37,8 @@ def run(path):
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [pytest.param(x, marks=[pytest.mark.trial] * (x.name in TRIALS), id=x.name) for x in NOTEBOOKS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_a_notebook_runs_to_its_end_and_prints_what_it_showed(path):
     done = run(path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -64,6 +61,7 @@ def notebook_of(*sources):
     return nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
 
 
+@pytest.mark.slow
 def test_a_magic_that_fails_fails_the_run(tmp_path):
     nbformat.write(notebook_of("%load_ext pytree_nb", "%pytree nope"), tmp_path / "bad.ipynb")
     done = run(tmp_path / "bad.ipynb")
@@ -71,6 +69,7 @@ def test_a_magic_that_fails_fails_the_run(tmp_path):
     assert "no variable, file or store named nope" in done.stdout
 
 
+@pytest.mark.slow
 def test_calls_work_inside_the_kernels_running_loop_and_leave_it_unpatched():
     notebook = notebook_of(
         """

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from environments import REPOSITORY, copy_of_source, python_with, run, uv
 
+pytestmark = pytest.mark.slow
 MAIN_JOB = """
 import numpy as np, core, storage
 from IPython.core.interactiveshell import InteractiveShell
@@ -68,7 +69,6 @@ def test_the_wheel_holds_every_source_file_under_one_package(wheel, source):
     assert (names, "-cp311-abi3-" in wheel.name) == (expected | built, True)
 
 
-@pytest.mark.trial
 def test_without_a_compiler_it_installs_and_works_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")
     python = python_with(copy_of_source(tmp_path / "source"), tmp_path / "environment")
@@ -80,7 +80,6 @@ def test_without_a_compiler_it_installs_and_works_and_says_so(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
-@pytest.mark.trial
 def test_the_main_job_runs_beside_a_user_s_own_core_and_storage(origin, request, tmp_path):
     python = python_with(request.getfixturevalue(origin), tmp_path / "environment")
     for name in ("core.py", "storage.py"):

@@ -5,6 +5,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def published():

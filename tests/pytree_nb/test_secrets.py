@@ -165,6 +165,7 @@ def from_disk():
         yield file, f"{file} {data}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", TYPED)
 def test_no_verb_of_any_front_end_gives_a_secret_away(nb, url, site, capsys, how):
     x = TYPED[how](url)

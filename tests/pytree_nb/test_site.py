@@ -12,6 +12,8 @@ from environments import REPOSITORY
 from playwright.sync_api import expect, sync_playwright
 from programs import program
 
+pytestmark = pytest.mark.slow
+
 
 def build(source, folder):
     command = [sys.executable, "-m", "sphinx", "-q", "-W", "-c", source / "docs" / "site"]
@@ -82,7 +84,6 @@ def test_the_site_can_be_read_and_searched_with_no_network(site):
     assert errors == []
 
 
-@pytest.mark.trial
 def test_each_fault_in_the_manual_stops_the_build_and_is_named(tmp_path):
     source, folder = tmp_path / "source", tmp_path / "site"
     for name in ("docs", "notebooks"):

@@ -20,7 +20,7 @@ def saved(request, tmp_path):
 
 
 def _server(module, name):
-    @pytest.fixture(scope="module")
+    @pytest.fixture(scope="session")
     def running(tmp_path_factory):
         kind = getattr(importlib.import_module(module), name)  # needs the extra "cloud"
         server = kind(tmp_path_factory.mktemp(module))
@@ -51,10 +51,16 @@ def _fresh(server, monkeypatch):
 
 
 @pytest.fixture
-def s3(minio, monkeypatch):
+def s3(slow, minio, monkeypatch):
     yield from _fresh(minio, monkeypatch)
 
 
-@pytest.fixture(params=["minio", "azurite", "gcs"])
+@pytest.fixture(
+    params=[
+        pytest.param("minio", marks=pytest.mark.slow),
+        pytest.param("azurite", marks=pytest.mark.slow),
+        "gcs",  # a mock in this process
+    ]
+)
 def bucket(request, monkeypatch):
     yield from _fresh(request.getfixturevalue(request.param), monkeypatch)

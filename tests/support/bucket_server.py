@@ -35,7 +35,7 @@ def serve(handler):
     server.request_queue_size = 128
     server.server_bind()
     server.server_activate()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     return server
 
 

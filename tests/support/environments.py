@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fast_suite import require_slow
+
 REPOSITORY = Path(__file__).parents[2]
 
 
@@ -19,6 +21,7 @@ def run(*command, **options):
 
 
 def uv(*arguments, **options):
+    require_slow("a package index")
     return run(sys.executable, "-m", "uv", "--quiet", *arguments, **options)
 
 

@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from fast_suite import require_slow
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 AZURITE = Path(__file__).parents[2] / ".venv" / "azurite" / "node_modules" / ".bin"
 
 
 def program(*names):
+    require_slow(names[0])
     search = os.pathsep.join([str(TOOLS), str(AZURITE), os.environ["PATH"]])
     for name in names:
         if found := shutil.which(name, path=search):

@@ -80,6 +80,7 @@ def test_a_tied_array_is_reported_once():
     assert kinds({"embed": shared, "head": shared}) == [("embed", "nan")]
 
 
+@pytest.mark.slow
 def test_new_flax_models_and_optax_states_are_quiet():
     model = nn.Sequential([nn.Dense(4), nn.LayerNorm(), nn.BatchNorm(True)])
     variables = model.init(jax.random.key(0), weights(1, 4))

@@ -17,6 +17,8 @@ import pytree_nb as pt
 from pytree_nb.core._kernels import compiled
 from pytree_nb.core._tree import fast_flatten
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def built():
@@ -73,7 +75,6 @@ def test_the_modules_are_no_older_than_their_sources():
         assert os.path.getmtime(module.__file__) >= max(map(os.path.getmtime, files))
 
 
-@pytest.mark.trial
 def test_the_sanitizers_find_no_bad_access_and_no_undefined_behaviour(tmp_path):
     cc, module = program("gcc"), tmp_path / "_passes.so"
     flags = [

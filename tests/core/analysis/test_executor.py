@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 LOOPBACK = "127.0.0.1"
 SHAPE = (6000, 3000)  # 72 MB, so that one array is several tasks
 

@@ -86,7 +86,7 @@ QUIET = [
 ]
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUIET)
 def test_a_published_model_has_no_findings(name):
     assert pt.check(f"hf://{name}") == []

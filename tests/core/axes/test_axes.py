@@ -19,7 +19,10 @@ X, Y, W = (RNG.normal(size=shape).astype("float32") for shape in [(7, 3), (3, 7)
 MAKERS = {"numpy": np.array, "jax": jnp.asarray, "jit": jnp.asarray, "torch": torch.tensor}
 
 
-@pytest.fixture(params=MAKERS)
+# JAX compiles each operation, which takes it seconds over all these tests.
+@pytest.fixture(
+    params=["numpy", "torch", *(pytest.param(x, marks=pytest.mark.slow) for x in ("jax", "jit"))]
+)
 def run(request):
     """Calls a function with one library's arrays, and gives its results as NumPy's."""
     make = MAKERS[request.param]
@@ -194,6 +197,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_gradients_reach_arguments_and_closures(name):
     def loss(x, w):

@@ -19,6 +19,7 @@ def mixed(array):
     return {"w": array(np.float32([[1, 2], [3, 4]])), "n": [array(np.int8(5)), None]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtypes",
     [

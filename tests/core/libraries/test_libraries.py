@@ -121,6 +121,7 @@ os._exit(0)  # some releases take a minute to shut the service down
 """
 
 
+@pytest.mark.slow
 def test_jax_s_coordination_service_is_reached():
     assert run(sys.executable, "-c", COORDINATION).split()[-2:] == ["second", "True"]
 

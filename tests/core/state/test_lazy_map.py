@@ -27,6 +27,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", SUMS)
 def test_narrow_floats_add_up_alike_from_every_source(tmp_path, dtype, name):

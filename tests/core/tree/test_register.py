@@ -144,6 +144,7 @@ print(jax.tree.leaves(tree))
 """
 
 
+@pytest.mark.slow
 def test_jax_is_not_needed_and_learns_of_our_classes_when_it_comes_later():
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_JAX], text=True)
     assert printed == "[array([1., 1.])]\n"

@@ -127,6 +127,7 @@ PYTHON = {
 }
 
 
+@pytest.mark.slow
 def test_a_real_kernel_with_jedi_offers_our_words_alone_and_python_elsewhere(tmp_path):
     (folder := tmp_path / "notebook").mkdir()
     with open_kernel(folder) as kernel:

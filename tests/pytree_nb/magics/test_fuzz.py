@@ -19,7 +19,7 @@ from pytree_nb._namespace.mistake import Mistake
 from pytree_nb._verbs.options import OPTIONS
 
 EXAMPLES = int(os.environ.get("PYTREE_NB_FUZZ", 150))
-pytestmark = pytest.mark.timeout(300 + EXAMPLES)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + EXAMPLES)]
 
 # The lines are really run. With no slash, tilde or capital letter in them they can name no URL,
 # no usual environment variable, and no path beyond the parent of the working folder.

@@ -1,9 +1,11 @@
 """A notebook that is run again, in kernels that really are restarted."""
 
+import pytest
 from real_kernel import open_kernel
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 CELLS = [
     "import numpy as np\n%load_ext pytree_nb",
     "state = {'w': np.random.rand(2), 'step': 0}",

@@ -6,7 +6,7 @@ import pytree_nb as pt
 
 
 @pytest.fixture(scope="module")
-def chromium():
+def chromium(slow):
     with open_page(height=900) as page:
         yield page.context
 

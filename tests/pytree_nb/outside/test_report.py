@@ -162,7 +162,7 @@ def test_a_urls_secret_is_not_in_it(show, site, page, tmp_path):
     assert ("m.h5" in held, "hunter2" in held) == (True, False)
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_gpt2s_is_under_5_mb_with_every_heatmap(show, tmp_path):
     from huggingface_hub import hf_hub_download
 

@@ -140,7 +140,7 @@ def test_it_follows_the_systems_theme(page, run):
         expect(read_cell(page, 0.1, 0.1)).to_have_text("[0, 0] = 3.0")
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_firefox_shows_the_served_page_and_a_report(run, tmp_path):
     pt.report("run", "page.html")
     errors = []

@@ -127,6 +127,7 @@ class Forwarder(asyncssh.SSHServer):
         return host == "127.0.0.1"
 
 
+@pytest.mark.slow
 def test_the_manuals_ssh_line_reaches_it_from_another_port(url):
     manual = (Path(__file__).parents[3] / "docs/outside.md").read_text("utf-8")
     with socket.create_server(("127.0.0.1", 0)) as free:

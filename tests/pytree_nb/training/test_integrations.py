@@ -11,7 +11,7 @@ import trainer_jobs as jobs
 
 import pytree_nb as pt
 
-pytestmark = [pytest.mark.trial, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def killed(job, folder):

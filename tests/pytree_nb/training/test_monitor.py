@@ -298,7 +298,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_two_processes_record_what_one_would(tmp_path):
     from bucket_server import free_port
 

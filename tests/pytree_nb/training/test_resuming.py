@@ -51,6 +51,7 @@ NUMBERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numbers", NUMBERS)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_logged_metric_keeps_the_checkpoint_of_its_moment(tmp_path, numbers, when):

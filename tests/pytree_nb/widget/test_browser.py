@@ -7,6 +7,7 @@ from browser_parts import names, open_leaf, press, read_cell, row
 from lab import open_lab
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
 SETUP = """
 import numpy as np
 import pytree_nb as pt

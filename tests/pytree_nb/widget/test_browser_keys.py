@@ -5,6 +5,7 @@ from browser_parts import press, row
 from lab import open_lab
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
 SETUP = """
 import numpy as np
 %load_ext pytree_nb

@@ -6,7 +6,7 @@ from lab import open_lab
 from marimo_page import open_marimo
 from playwright.sync_api import expect
 
-pytestmark = pytest.mark.trial
+pytestmark = pytest.mark.slow
 
 SETUP = """
 import numpy as np

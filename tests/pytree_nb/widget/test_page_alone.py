@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def opened():

@@ -61,7 +61,7 @@ def test_actions_are_off_in_an_app_that_has_no_shell():
     assert not has_actions(pt.browse({"w": np.ones(2)}))
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_a_visitor_of_marimo_run_can_look_and_not_act(tmp_path):
     # The second browser's page is told that it has actions, as a visitor's own script could be.
     misled = """

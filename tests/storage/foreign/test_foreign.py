@@ -127,6 +127,7 @@ def test_no_file_stays_open_or_mapped(path):
     assert held == []
 
 
+@pytest.mark.slow
 def test_lazy_arrays_read_in_another_process_that_imports_no_framework(files):
     leaves = {name: lazy(path, "cube") for name, path in files.items()}
     code = (

@@ -41,6 +41,7 @@ def assert_same_leaves(found, expected):
         assert_same(ours, theirs)
 
 
+@pytest.mark.slow
 def test_small_floats_in_safetensors_need_no_framework(tmp_path):
     values = torch.tensor([0.5, 2.0, 8.0])
     tensors = {name: values.to(getattr(torch, name)) for name in SMALL_FLOATS}
@@ -215,6 +216,7 @@ def test_a_pytorch_file_reads_without_checksums_or_zipped_again(tmp_path):
         assert_same(pt.restore(tmp_path / name)["w"], GRID)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["m.weights.h5", "m.keras", "legacy.h5"])
 def test_keras_weights_come_back_with_their_dtypes(name, tmp_path):
     import keras

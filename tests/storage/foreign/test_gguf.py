@@ -277,7 +277,7 @@ def tiny_llama(tmp_path_factory):
     return write(tmp_path_factory.mktemp("llama") / "f16.gguf", tensors, describe)
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS", "Q8_0"])
 def test_llama_cpps_quants_have_the_values_that_it_decodes_itself(tmp_path, tiny_llama, mix):
     quantized, back = tmp_path / "q.gguf", tmp_path / "back.gguf"
@@ -291,7 +291,7 @@ def test_llama_cpps_quants_have_the_values_that_it_decodes_itself(tmp_path, tiny
     }
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_a_diff_ranks_the_layers_of_llama_cpps_split_k_quants(tmp_path, tiny_llama):
     llama_cpp("llama-quantize", tiny_llama, tmp_path / "q.gguf", "Q4_K_M", 1)
     llama_cpp("llama-gguf-split", "--split-max-tensors", 6, tmp_path / "q.gguf", tmp_path / "q")

@@ -198,7 +198,7 @@ def test_changed_bytes_give_a_tree_or_one_of_our_errors(tmp_path):
     assert 0 < errors < 150
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_a_published_model_gives_what_onnx_gives():
     from huggingface_hub import hf_hub_download
 

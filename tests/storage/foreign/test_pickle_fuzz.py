@@ -123,7 +123,7 @@ def _fuzz(folder, seed, count):
     return outcomes
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_a_mutated_pickle_is_read_or_refused_in_little_time_and_memory(tmp_path):
     outcomes = set()
     for start in range(0, EXAMPLES, 1000):
@@ -166,6 +166,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_small_pickle_that_would_build_something_huge_is_refused(name, tmp_path):
     pickled, why = BOMBS[name]

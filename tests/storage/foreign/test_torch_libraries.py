@@ -81,7 +81,7 @@ torch.save(task, sys.argv[1] + "/whole.pt")
 """
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_a_lightning_checkpoint_opens_with_its_hyperparameters_and_callbacks(tmp_path):
     subprocess.run([sys.executable, "-c", LIGHTNING, tmp_path], check=True, cwd=tmp_path)
     weights, best = torch.load(tmp_path / "expected.pt")

@@ -56,6 +56,7 @@ def weights(model):
     return {name: x.tolist() for name, x in model.state_dict().items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["*lora_*", lambda _, x: x.requires_grad, None])
 def test_an_adapter_loads_into_a_4_bit_model_and_is_undone(saved, four_bit, where):
     old, new = four_bit(), four_bit()
@@ -66,6 +67,7 @@ def test_an_adapter_loads_into_a_4_bit_model_and_is_undone(saved, four_bit, wher
     assert weights(new) == before
 
 
+@pytest.mark.slow
 def test_4_bit_codes_are_not_loaded_without_their_scales(saved, four_bit):
     path, new = saved(four_bit(1)), four_bit()
     before = weights(new)

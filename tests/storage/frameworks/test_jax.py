@@ -143,6 +143,7 @@ assert all(x.sharding == other.sharding and (np.asarray(x) == w).all() for x in 
 """
 
 
+@pytest.mark.slow
 def test_what_was_saved_on_a_mesh_returns_to_it_or_loads_on_what_is_there(tmp_path):
     run(sys.executable, "-c", ON_A_MESH, tmp_path / "mesh.h5")
     w = jnp.arange(48.0).reshape(6, 8)

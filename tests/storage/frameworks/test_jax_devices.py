@@ -7,6 +7,7 @@ import jax_scenarios as scenarios
 import pytest
 from jax_releases import RELEASE
 
+pytestmark = pytest.mark.slow
 EVERYWHERE = [
     scenarios.a_mesh_that_is_set_changes_nothing,
     scenarios.a_template_traced_under_a_mesh_gives_its_layout,

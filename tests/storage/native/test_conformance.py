@@ -206,6 +206,7 @@ def test_any_keys_come_back_and_nothing_is_written_outside(path):
     assert len({name.casefold() for name in names}) == len(names)
 
 
+@pytest.mark.slow
 def test_thousands_of_names_and_deep_nesting_are_saved(path):
     deep = np.ones(2)
     for _ in range(190):

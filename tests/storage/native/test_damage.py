@@ -26,6 +26,7 @@ def _flips(folder, format, compress, in_store):
     return flip_at_random(*saved(folder, format, compress, in_store), 50, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_store", [False, True], ids=["checkpoint", "store"])
 @plain_and_compressed
 @both_formats
@@ -46,6 +47,7 @@ def _flips_in_the_head(folder):
     return outcomes
 
 
+@pytest.mark.slow
 def test_a_flip_in_hdf5_s_superblock_or_root_group_is_reported(tmp_path):
     assert isolated(_flips_in_the_head, tmp_path).keys() == {"reported"}
 
@@ -67,6 +69,7 @@ def _cuts(folder, format, compress):
     return {key for key in outcomes if key[0] != "reported"}
 
 
+@pytest.mark.slow
 @plain_and_compressed
 @both_formats
 def test_a_file_cut_short_zeroed_or_deleted_is_reported(format, compress, tmp_path):
@@ -218,6 +221,7 @@ REPACKINGS = {
 }
 
 
+@pytest.mark.slow
 @plain_and_compressed
 @pytest.mark.parametrize("options", REPACKINGS.values(), ids=list(REPACKINGS))
 def test_a_file_repacked_by_h5repack_restores(options, compress, tmp_path):
@@ -233,12 +237,14 @@ def _repacked_flips(source):
     return flip_at_random(source, source, 40, seed=2)
 
 
+@pytest.mark.slow
 def test_a_flip_in_a_repacked_file_is_reported_or_harmless(tmp_path):
     source, _ = saved(tmp_path, "hdf5")
     subprocess.run([program("h5repack"), "--latest", source, tmp_path / "new.h5"], check=True)
     assert isolated(_repacked_flips, tmp_path / "new.h5").keys() <= {"harmless", "reported"}
 
 
+@pytest.mark.slow
 @plain_and_compressed
 def test_a_file_copied_object_by_object_with_h5copy_restores(compress, tmp_path):
     source, _ = saved(tmp_path, "hdf5", compress)
@@ -250,6 +256,7 @@ def test_a_file_copied_object_by_object_with_h5copy_restores(compress, tmp_path)
     assert outcome(tmp_path / "new.h5") == "harmless"
 
 
+@pytest.mark.slow
 def test_a_file_behind_a_user_block_restores(tmp_path):
     source, _ = saved(tmp_path, "hdf5")
     (tmp_path / "notes").write_text("Trained on Tuesday.")

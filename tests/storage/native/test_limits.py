@@ -23,6 +23,7 @@ from forks import cap, forked, isolated
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 both_formats = pytest.mark.parametrize("format", FORMATS)
 MIB = 1 << 20
 SUM = "0" * 16

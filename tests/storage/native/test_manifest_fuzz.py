@@ -31,7 +31,7 @@ import pytree_nb as pt
 
 EXAMPLES = int(os.environ.get("PYTREE_NB_FUZZ", 120))
 PER_PROCESS = 500
-pytestmark = pytest.mark.timeout(300 + EXAMPLES)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + EXAMPLES)]
 
 Point = collections.namedtuple("Point", "x y")
 Mode = enum.Flag("Mode", "READ WRITE", module=__name__)

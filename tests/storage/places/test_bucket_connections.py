@@ -10,6 +10,7 @@ from exact import assert_same
 import pytree_nb as pt
 from pytree_nb.storage._places import bucket_commit
 
+pytestmark = pytest.mark.slow
 faults = pytest.mark.parametrize("fault", FAULTS)
 
 

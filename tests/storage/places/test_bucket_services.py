@@ -15,6 +15,7 @@ from s3 import KEY, SECRET
 import pytree_nb as pt
 from pytree_nb.storage._places import bucket_client, bucket_lease
 
+pytestmark = pytest.mark.slow
 TREE = {"params": {"w": np.arange(3.0)}}
 DENIED = 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
 
@@ -24,7 +25,6 @@ def only(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.trial
 def test_a_forked_worker_is_refused_at_once_and_a_spawned_one_works(s3):
     pt.save(TREE, url := f"{s3.url}/m.zarr", **s3.direct)
     with (

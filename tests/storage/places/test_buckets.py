@@ -36,6 +36,7 @@ def weights(seed, rows=3000):
     }
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_tree_comes_back_exactly(bucket, suffix, compress):
@@ -62,6 +63,7 @@ def test_plain_readers_see_the_arrays_also_after_an_overwrite(bucket):
     assert [key for key in bucket.keys(bucket.prefix) if not key.startswith("m.zarr/")] == ["m.h5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bucket", ["minio", "azurite"], indirect=True)
 def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(bucket, monkeypatch):
     monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", MIB)
@@ -182,6 +184,7 @@ def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(bucket)
     assert raised.value.paths == ["body/w"]
 
 
+@pytest.mark.slow
 def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(bucket):
     tree = {f"w{i}": np.full(2, i) for i in range(520)}
     store = pt.Store(bucket.url, **bucket.direct)
@@ -192,6 +195,7 @@ def test_more_than_a_thousand_keys_are_all_saved_listed_and_deleted(bucket):
     assert bucket.keys(bucket.prefix) == ["store.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["new", "overwrite", "step"])
 def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
     s3, monkeypatch, target

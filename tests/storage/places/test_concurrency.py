@@ -23,6 +23,7 @@ from forks import Child, forked, isolated, memory_folder
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 SAVES = 6
 
 

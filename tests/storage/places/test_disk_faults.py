@@ -32,6 +32,7 @@ from patches import patch
 import pytree_nb as pt
 from pytree_nb.storage._places import local
 
+pytestmark = pytest.mark.slow
 FAULTY = [(name, format, "native") for name in ("overwrite", "prune") for format in FORMATS] + [
     ("overwrite", "zarr", "no exchange"),
     ("rewind", "hdf5", "native"),

@@ -23,6 +23,7 @@ from kills import kill_at_each_call, kill_at_random
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 SWAPS = ("overwrite", "overwrite step")
 CASES = [
     *((name, format, "native") for name in CHANGES for format in FORMATS),

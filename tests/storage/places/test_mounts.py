@@ -61,7 +61,7 @@ def uploaded(s3, folder):
 
 
 @needs_fuse
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_store_on_a_mounted_bucket_saves_prunes_and_is_read_by_the_buckets_url(
     s3, tmp_path, format
@@ -104,7 +104,7 @@ def _save_beside_another_host(mine, theirs, format, upload_time=0):
 
 
 @needs_fuse
-@pytest.mark.trial
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_save_through_one_mount_spares_a_live_save_through_another(s3, tmp_path, format):
     with mounted(s3, tmp_path / "a") as mine, mounted(s3, tmp_path / "b") as theirs:
@@ -187,6 +187,7 @@ def _race_without_folder_renames(folder, number):
     return [x for x in won if x], model_state(folder, "zarr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(8))
 def test_of_two_writers_that_move_files_in_one_wins_whole(tmp_path, number):
     (winner,), found = isolated(_race_without_folder_renames, tmp_path, number)

@@ -10,6 +10,7 @@ from power_cut import Trial, faults_of, faults_without_each_sync
 
 from pytree_nb.storage._places import local
 
+pytestmark = pytest.mark.slow
 CASES = [
     *((name, format, "native") for name in CHANGES for format in FORMATS),
     *((name, "zarr", "no exchange") for name in ("overwrite", "overwrite step")),

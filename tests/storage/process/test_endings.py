@@ -14,6 +14,7 @@ from forks import forked, isolated
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 PROGRAM = """
 import atexit, json, multiprocessing, resource, sys, threading
 import numpy as np, pytree_nb as pt

@@ -13,6 +13,8 @@ from real_kernel import open_kernel
 import pytree_nb as pt
 from pytree_nb.core._runtime.threads import run_all, uninterrupted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "format", "system"),

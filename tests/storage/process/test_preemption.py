@@ -18,7 +18,7 @@ import pytree_nb as pt
 from pytree_nb.storage._native import zarr_layout
 
 
-@pytest.fixture(params=["disk", "bucket"])
+@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     """A store's path or URL, and its options."""
     if request.param == "disk":
@@ -27,6 +27,7 @@ def place(request, tmp_path):
     return s3.url, s3.options()
 
 
+@pytest.mark.slow
 def test_the_recipe_of_the_manual_saves_the_step_it_stops_at_and_resumes_there(place):
     page = (REPOSITORY / "docs" / "store.md").read_text("utf-8")
     recipe = re.search(r"## Preemption.*?```python\n(.*?)```", page, re.DOTALL)[1]

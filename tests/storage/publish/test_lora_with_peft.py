@@ -8,7 +8,7 @@ import pytest
 
 import pytree_nb as pt
 
-pytestmark = [pytest.mark.trial, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def tiny(kind, **more):

@@ -9,6 +9,7 @@ from environments import copy_of_source, python_with, run
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 WITHOUT_FRAMEWORKS = """
 import importlib.util, json, sys, warnings
 import numpy as np

@@ -13,6 +13,7 @@ from pytree_nb.storage._places.local_read import ReadableLocal
 from pytree_nb.storage._runs import step_index
 from pytree_nb.storage._save import write_checkpoint, write_chunks
 
+pytestmark = pytest.mark.slow
 TREE = {"w": np.ones(2)}
 BEST = ("loss", "min")
 

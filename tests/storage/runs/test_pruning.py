@@ -151,6 +151,7 @@ def values(store):
     return [pt.open(f"{store}@{step}")["w"][0] for step in pt.Store(store).steps()]
 
 
+@pytest.mark.slow
 def test_programs_that_start_afresh_keep_earlier_work_and_those_that_resume_prune(tmp_path):
     script = """
 import sys, numpy as np, pytree_nb as pt

@@ -172,6 +172,7 @@ def _kill_at_each_call(folder, action):
             return states
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("action", "after"), [("record", [1, 2, 3, 4]), ("rewind", [1])])
 def test_a_kill_before_any_call_leaves_the_old_records_or_the_new(tmp_path, action, after):
     states = isolated(_kill_at_each_call, tmp_path, action)

@@ -11,7 +11,7 @@ from reads import reading_weights_fails, state_of
 
 import pytree_nb as pt
 
-pytestmark = [pytest.mark.trial, pytest.mark.filterwarnings("error::pytree_nb.PytreeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::pytree_nb.PytreeWarning")]
 SPOILT = "transformer.h.0.mlp.c_fc.weight"
 
 

@@ -16,6 +16,7 @@ from two_hosts import run_together
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.slow
 OWN = {"jax": [], "torch": ["uneven", "sharded_model", "empty_share", "monitors"]}
 SHARED = [
     *("round_trip", "from_elsewhere", "traffic", "store", "bucket", "taken_path", "as_hdf5"),
@@ -93,7 +94,6 @@ def test_a_fully_sharded_model_and_its_optimizer_train_on_as_if_unbroken(runs):
         assert len(set(unbroken)) == 3
 
 
-@pytest.mark.trial
 def test_a_model_sharded_over_tensor_parallelism_is_saved_in_its_true_order(tmp_path):
     outcomes = run_together("torch", tmp_path, ["sharded_twice"], size=4)
     assert outcomes == [{"sharded_twice": {"value": True}}] * 4

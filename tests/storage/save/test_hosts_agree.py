@@ -16,7 +16,7 @@ from pytree_nb.storage._save.process_group import Failure
 JOB = REPOSITORY / "tests" / "support" / "restarted_job.py"
 
 
-@pytest.mark.trial
+@pytest.mark.slow
 def test_after_torchrun_restarts_a_job_no_message_of_a_dead_attempt_is_believed(tmp_path):
     pt.Store(tmp_path / "run").save({"w": np.zeros(4)}, 1)
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
