@@ -21,6 +21,7 @@ from ..storage._restore.match import Request
 from ..storage._restore.plan import Plan
 from ..storage._runs.verify_run import Verified, verify_run
 from ..storage._save import save as _save
+from ..storage._save.export import require_room_for_metadata
 from ..storage._source.locations import saves_to_store
 from ..storage._source.source import is_path, resolve
 from ..storage._store import Store
@@ -98,6 +99,8 @@ def save(
     if stray := next(iter(of_step | of_store), None):
         why = f" is for a store, and {path} is a single checkpoint. "
         raise UsageError(Message(Mention(stray), why, "A store's name has no suffix: runs/exp"))
+    if metadata:
+        require_room_for_metadata(path)
     _save.save(source.tree, path, executor=executor, options=storage_options, **shared)
     return None
 
