@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import operator
+import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,9 +85,12 @@ class TemplateMatch(Match):
         return self._saved.by_path.get(self.saved_path(path))
 
     def _takes(self, path: str, leaf: object) -> bool:
-        """A selector's function sees the saved leaf, or the template's if that is a tensor."""
+        """A selector's function sees the template's tensor without values, or the saved leaf."""
         own = self._like.by_path.get(path) if self._selector.has_functions else None
-        return self._selector.takes(path, own if torch_adapter.is_tensor(own) else leaf)
+        if torch_adapter.is_tensor(own):
+            with suppress(AttributeError, RuntimeError, TypeError):  # it needs values, or NumPy
+                return self._selector.takes(path, _without_values(own))
+        return self._selector.takes(path, leaf)
 
     def _visit(self, siblings: list[object], i: int, path: str, holder: object) -> None:
         """Put the result's node in the place of the template's. `holder` loads it, if anything."""
@@ -288,3 +293,13 @@ def _plain(saved: object, like: object) -> object:
     if type(saved) is Unresolved and type(like) is not Unresolved:
         raise Unfit(f"the saved {saved!r} cannot be rebuilt here", False)
     return saved
+
+
+def _without_values(tensor: Any) -> object:
+    """A tensor or a parameter like this one, on PyTorch's meta device."""
+    torch = sys.modules["torch"]
+    found = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if isinstance(tensor, torch.nn.Parameter):
+        found = torch.nn.Parameter(found, requires_grad=False)
+    vars(found).update(vars(tensor))
+    return found.requires_grad_(tensor.requires_grad)

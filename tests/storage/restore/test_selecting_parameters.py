@@ -55,14 +55,13 @@ def test_a_restore_asks_about_the_tensors_of_the_template(saved, where):
 @pytest.mark.parametrize(
     "where", [lambda _, x: np.isfinite(x).all(), lambda _, x: isinstance(x, int) or x.max() < 9]
 )
-def test_saved_values_decide_for_other_templates_and_in_a_selection_made_first(saved, where):
+def test_the_values_that_a_function_reads_are_the_saved_ones(saved, where):
     path = saved({"weight": torch.full((1, 1), torch.inf), "bias": torch.ones(1)})
     found = pt.restore(
         path, {"weight": np.zeros((1, 1), "f4"), "bias": np.zeros(1, "f4")}, where=where
     )
     assert found["weight"] == 0 and found["bias"] == 1
-    with pytest.warns(pt.PytreeWarning, match="restored in part"):
-        found = pt.restore(pt.select(path, where), nn.Linear(1, 1), strict=False)
+    found = pt.restore(path, nn.Linear(1, 1), where=where)
     assert found.weight.isfinite() and found.bias == 1
 
 
