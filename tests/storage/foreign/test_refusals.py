@@ -271,12 +271,14 @@ def test_a_small_zarr_folder_cannot_declare_something_huge(change, tmp_path):
     refused(tmp_path / "z", "declares .* past the limit")
 
 
+@pytest.mark.slow
 def test_a_small_orbax_folder_cannot_declare_something_huge(tmp_path):
     foreign_files.orbax(tmp_path / "o", {"w": W}, use_ocdbt=False)
     edit_json(tmp_path / "o" / "w" / ".zarray", shape=[10**11])
     refused(tmp_path / "o", "declares .* past the limit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("writer", "inner"),
     [
@@ -294,6 +296,7 @@ def test_a_link_out_of_a_folder_is_not_followed(writer, inner, tmp_path):
     refused(tmp_path / "model", "points outside its folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("relative", [True, False])
 def test_a_name_that_leaves_a_folder_is_not_followed(relative, tmp_path):
     foreign_files.safetensors_file(tmp_path / "secret", {"w": W})
@@ -310,6 +313,7 @@ def test_a_name_that_leaves_a_folder_is_not_followed(relative, tmp_path):
     refused(tmp_path / "o", "points outside its folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", foreign_files.ALL_WRITERS)
 def test_a_changed_byte_gives_a_tree_or_one_of_our_errors(writer, tmp_path):
     path, rng, errors = tmp_path / "model", random.Random(writer), 0

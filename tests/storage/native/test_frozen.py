@@ -82,6 +82,7 @@ def restored(path):
 SAMPLES = sorted(x for x in REPOSITORY.glob("tests/frozen/*/*") if x.suffix != ".pickle")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda x: f"{x.parent.name}/{x.name}")
 def test_a_process_that_has_loaded_nothing_else_reads_the_same(sample):
     code = FRESH + "print(ascii(restored(sys.argv[1])))"
