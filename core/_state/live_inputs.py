@@ -67,14 +67,8 @@ class Pinned(LazyArray):
     def _spec(self) -> Spec:
         return self._first
 
-    def _has_changed(self) -> bool:
-        return self._is_reshaped() or block_hashes(self._array) != self._hashes
-
-    def _is_reshaped(self) -> bool:
-        return arrays.spec_of(self._array)[:2] != self._first[:2]
-
     def _reader(self) -> Reader:
-        if self._is_reshaped():
+        if arrays.spec_of(self._array)[:2] != self._first[:2]:
             raise self._stale()
         read, cell, checked = arrays.reader(self._array), arrays.cell_of(self._array), set[int]()
 

@@ -1,22 +1,20 @@
-"""Noticing that a list, an attribute or an array has changed since a lazy map's function saw it."""
+"""Noticing that something has changed since a lazy map's function could first read it."""
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
-from .._arrays.dispatch import is_array
-from .._tree.branch import BranchSource
-from .._tree.state_node_types import attributes
-from .live_inputs import Pinned, StaleError, can_change
-from .torch_parameters import is_module
+import numpy as np
 
-_SCALARS = (bool, int, float, complex, str, bytes, type(None))
+from .._arrays.dispatch import spec_of
+from .live_inputs import StaleError, block_hashes, can_change
+from .reachable import SCALARS, Route, is_opaque, reachable
+
 _ITEM_BYTES, _ARRAY_BYTES = 1 << 10, 64 << 10
 """Comparing one item, and opening one array, take about as long as hashing this many bytes."""
 _BYTES_PER_CALL = 1 << 20
@@ -28,43 +26,39 @@ class _Use:
     """What the functions of all lazy maps do with one value.
 
     Attributes:
-        is_written: Whether one of them has changed it, as it does a log or a count of its own.
+        written: The parts that one of them has changed, as it does a log or a count of its own.
         running: A token for each call that is under way.
     """
 
     value: object
-    is_written: bool = False
+    written: set[Route] = field(default_factory=set)
     running: set[object] = field(default_factory=set)
 
 
 _USES: weakref.WeakValueDictionary[int, _Use] = weakref.WeakValueDictionary()
 
 
-def _parts(value: object, names: Collection[str]) -> list[object]:
-    """A container's items, a model's tensors, and the attributes that have one of these names."""
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple | set | deque):
-        return list(value)
-    if isinstance(value, functools.partial):
-        return [*value.args, *value.keywords.values()]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    own = attributes(value) if names else {}
-    found = [own.get(name) for name in names]
-    return [*found, *value.parameters(), *value.buffers()] if is_module(value) else found
+def _fingerprints(parts: dict[Route, Any]) -> dict[Route, object]:
+    """For each part, a value that differs once it has changed, whatever its own parts do."""
+    firsts: dict[int, Route] = {}
 
+    def fingerprint(route: Route, part: Any) -> object:
+        cls = type(part)
+        if cls in SCALARS:
+            return cls, repr(part) if cls in (float, complex) else part  # NaN equals nothing
+        if cls in (dict, list, tuple) and not part:  # empty tuples are all one object
+            return cls, 0
+        if (first := firsts.setdefault(id(part), route)) != route:
+            return first
+        if can_change(part) or issubclass(cls, np.generic):
+            return spec_of(part)[:2], block_hashes(part)
+        if is_opaque(part) or issubclass(cls, type | ModuleType):
+            return id(part)
+        if cls is FunctionType:
+            return part.__code__
+        return cls, len(part) if cls in (dict, list, tuple) else None
 
-def _is_closed(value: object) -> bool:
-    closed = isinstance(value, (*_SCALARS, BranchSource, FunctionType, ModuleType))
-    return closed or is_array(value)
-
-
-def _are_same(now: Sequence[object], before: Sequence[object]) -> bool:
-    return len(now) == len(before) and all(
-        a is b or (type(a) is type(b) and type(a) in _SCALARS and a == b)
-        for a, b in zip(now, before, strict=True)
-    )
+    return {route: fingerprint(route, part) for route, part in parts.items()}
 
 
 class OuterValue:
@@ -72,31 +66,25 @@ class OuterValue:
 
     Args:
         name: What an error calls it.
-        names: The attributes that the function's code mentions. No others are looked at.
+        names: The attributes that the function's code mentions.
+        is_variable: Whether the function can be given another object in its place.
     """
 
-    def __init__(self, name: str, value: object, names: Collection[str]) -> None:
-        self._name, self._use = name, _USES.setdefault(id(value), _Use(value))
-        self._nodes: list[tuple[Callable[[], list[object]], list[object]]] = []
-        self._arrays: list[Pinned] = []
+    def __init__(self, name: str, value: Any, names: Set[str], is_variable: bool) -> None:
+        self._name, self._names, self._use = name, names, _USES.setdefault(id(value), _Use(value))
+        self.value = self._given = value
+        self._copy = value.copy() if is_variable and type(value) in (dict, list) else value
+        self._parts = reachable(value, names)  # held, so that no other object gets their ids
+        self._before = _fingerprints(self._parts)
+        arrays = {id(x): x for x in self._parts.values() if can_change(x)}.values()
+        self._cost = _ITEM_BYTES * len(self._parts)
+        self._cost += sum(_ARRAY_BYTES + spec_of(x).nbytes for x in arrays)
         self._unchecked: set[str] = set()
-        waiting, seen = [value], set[int]()
-        while waiting:
-            if id(part := waiting.pop()) in seen:
-                continue
-            seen.add(id(part))
-            if can_change(part):
-                self._arrays.append(Pinned(part, name))
-            elif not _is_closed(part):
-                look = functools.partial(_parts, part, names)
-                self._nodes.append((look, look()))
-                waiting += self._nodes[-1][1]
-        items = sum(len(parts) for _, parts in self._nodes)
-        self._cost = _ITEM_BYTES * items + sum(_ARRAY_BYTES + x.nbytes for x in self._arrays)
 
-    def _has_changed(self) -> bool:
-        changed = any(not _are_same(look(), before) for look, before in self._nodes)
-        return changed or any(x._has_changed() for x in self._arrays)
+    def _changes(self, value: object) -> set[Route]:
+        now = _fingerprints(reachable(value, self._names, self._use.written))
+        changed = {route for route, x in now.items() if self._before.get(route, self) != x}
+        return changed - self._use.written  # another thread may just have added to those
 
     def _is_due(self, path: str) -> bool:
         """Checking all of a model for each of its leaves would be quadratic.
@@ -107,23 +95,32 @@ class OuterValue:
         return not since or path in since or len(since) * _BYTES_PER_CALL >= self._cost
 
     @contextmanager
-    def unchanged(self, path: str) -> Iterator[None]:
-        """Around the function's call for one leaf. What changes in here is its own doing."""
+    def as_it_was(self, path: str) -> Iterator[object]:
+        """The value for the function's call on one leaf. What changes in here is its own doing."""
         use = self._use
-        is_due = self._cost and not use.is_written and self._is_due(path)
-        if is_due and self._has_changed() and not use.running and not use.is_written:
+        if is_due := self._is_due(path):
             self._unchecked = set()
-            raise stale(f"the contents of {self._name}", "Make the map again, or give it a copy")
-        if is_due:
-            self._unchecked = set()
+            if not self._changes(self.value):
+                self._given = self.value
+            elif not self._changes(self._copy):
+                self._given = self._copy
+            elif not use.running:
+                raise self._stale()
         self._unchecked.add(path)
         use.running.add(token := object())
         try:
-            yield
+            yield (given := self._given)
         finally:
-            if is_due and self._has_changed():
-                use.is_written = True
+            if is_due and (changes := self._changes(given)) and given is self.value:
+                # Not every call is watched if the value is large, so other writes would be missed.
+                use.written |= changes if self._cost <= _BYTES_PER_CALL else {()}
             use.running.discard(token)
+        if is_due and changes and given is not self.value:  # the user would never see that write
+            raise self._stale()
+
+    def _stale(self) -> StaleError:
+        self._unchecked = set()
+        return stale(f"the contents of {self._name}", "Make the map again, or give it a copy")
 
 
 def stale(what: str, advice: str) -> StaleError:

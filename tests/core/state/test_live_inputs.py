@@ -4,6 +4,7 @@ import functools
 import pickle
 import tracemalloc
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -133,7 +134,6 @@ FUNCTIONS = {
     "a method": lambda settings, rates: settings.scaled,
     "a method that is called": lambda settings, rates: lambda x: settings.scaled(x) + 0,
     "an object": lambda settings, rates: settings,
-    "a list": lambda settings, rates: lambda x: x * rates[0],
     "a default": lambda settings, rates: lambda x, own=rates: x * own[0],
     "a partial": lambda settings, rates: functools.partial(np.multiply, rates),
     "a nest": lambda settings, rates: functools.partial(
@@ -151,6 +151,96 @@ def test_a_change_in_what_the_function_reads_is_refused(way):
     settings.rate = rates[0] = 2
     with pytest.raises(ValueError, match=CHANGED):
         pt.restore(result)
+
+
+SETUP = """
+import collections, dataclasses, functools, logging, types
+import numpy as np, pandas as pd, torch, pytree_nb as pt
+from omegaconf import OmegaConf
+
+alpha = 0.0
+config = types.ModuleType("config")
+exec("def scale(x): return x * alpha", vars(config))
+cfg, frame = OmegaConf.create({"a": 0.0, "b": "${a}"}), pd.DataFrame({"a": [0.0], "name": ["x"]})
+table, rates, ordered = {"a": 0.0}, [0.0], collections.OrderedDict(a=0.0)
+model, log = torch.nn.Sequential(torch.nn.LeakyReLU(0.0)), logging.getLogger("maps")
+
+@dataclasses.dataclass
+class Merger:
+    a: float = 0.0
+    calls: int = 0
+    shared = 0.0
+    def scale(self, x): return x * alpha
+    def counted(self, x): self.calls += 1; return x * self.a
+    def __rmul__(self, x): return x * alpha
+    @staticmethod
+    def static(x): return x * alpha
+    @property
+    def rate(self): return alpha
+    __array_ufunc__ = None
+
+merger, steps = Merger(), {"scale": lambda x: x * alpha}
+
+def turn(value):
+    global alpha
+    alpha = config.alpha = cfg.a = frame.loc[0, "a"] = table["a"] = rates[0] = ordered["a"] = value
+    merger.a = Merger.shared = model[0].negative_slope = value
+"""
+KEPT = ["x * alpha", "x * table['a']", "x * rates[-1]", "log.debug('') or x * alpha"]
+REFUSED = [
+    *("x * cfg.a", "x * cfg['b']", "x * frame.a[0]", "x * frame.loc[0, 'a']", "x * ordered['a']"),
+    *("x * config.alpha", "config.scale(x)", "steps['scale'](x)", "x * merger", "x * merger.rate"),
+    *("merger.scale(x)", "Merger().scale(x)", "merger.static(x)", "x * merger.shared"),
+    *("merger.counted(x)", "x * getattr(merger, 'a')", "x * dataclasses.astuple(merger)[0]"),
+    "-model(torch.tensor(-x)).numpy()",
+]
+
+
+@pytest.mark.parametrize("body", KEPT + REFUSED)
+def test_a_map_made_in_a_loop_never_uses_the_values_of_a_later_turn(body):
+    exec(SETUP, names := {"__name__": "__main__"})
+    maps = []
+    for value in (1.0, 2.0):
+        names["turn"](value)
+        maps.append(eval(f"pt.map(lambda x: {body}, pt.open('ones.h5'))", names)["fc.weight"])
+        eval(f"(lambda x: {body.replace('counted', 'scale')})(np.ones(1))", names)  # fills caches
+        assert maps[-1][0, 0] == value
+    if body in KEPT:
+        assert maps[0][0, 0] == 1
+    else:
+        with pytest.raises(ValueError, match=CHANGED):
+            maps[0][0, 0]
+
+
+def test_a_result_may_be_kept_in_what_its_function_reads():
+    saved, table, results, settings = pt.open("ones.h5"), {"alpha": 2}, [], Settings()
+    table["half"] = pt.map(lambda x: x * table["alpha"], saved)
+    settings.half = pt.map(lambda x: x * settings.rate, saved)
+    for _ in range(2):
+        results.append(pt.map(lambda x: x * len(results), saved))
+    found = [x["fc.weight"][0, 0] for x in (table["half"], settings.half, *results)]
+    assert found == [2, 1, 0, 1]
+
+
+def test_a_write_to_a_list_that_has_moved_on_is_not_lost_in_silence():
+    log = []
+    result = pt.map(lambda x: log.append(1) or x, pt.open("ones.h5"))
+    log.append(0)
+    with pytest.raises(ValueError, match="the contents of log changed"):
+        pt.restore(result)
+
+
+def test_a_pool_that_the_function_uses_may_do_other_work():
+    with ThreadPoolExecutor(1) as pool:
+        result = pt.map(lambda x: pool.submit(np.negative, x).result(), pt.open("ones.h5"))
+        pool.submit(int).result()
+        assert result["fc.weight"][0, 0] == -1
+
+
+def test_a_function_may_read_the_store_that_its_result_is_saved_to():
+    (store := pt.Store("run")).save(pt.open("ones.h5"), 1)
+    store.save(pt.map(lambda x: x + store.open(1)["fc.weight"], pt.open("ones.h5")), 2)
+    assert store.open(2)["fc.weight"][0, 0] == 2
 
 
 def test_a_model_that_the_function_reads_may_not_be_trained_meanwhile(monkeypatch):
