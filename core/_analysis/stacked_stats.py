@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.dispatch import spec_of, to_numpy
+from .._arrays.dispatch import is_partly_elsewhere, spec_of, to_numpy
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Shape
 from .._arrays.lazy import has_values, is_deferred, is_lazy
 from .._arrays.spec import Array, DType, Spec
-from .stats import Histogram, LeafStats, recorded_stats, stats
+from .stats import Histogram, LeafStats, recorded_stats, stats_by_path
 
 _MANY = 2000
 _SMALL = 1024
@@ -38,17 +38,16 @@ def _of_stats(found: LeafStats) -> Figures:
     return Figures(*(getattr(found, name) for name in Figures._fields))
 
 
-def figures_of(arrays: Mapping[int, object]) -> dict[int, Figures]:
-    """The figures of those that are arrays of numbers, under the same keys.
+def figures_of(arrays: Mapping[int, object], paths: Sequence[str]) -> dict[int, Figures]:
+    """The figures of those that are arrays of numbers, under the same keys, which index `paths`.
 
     An array with no values has figures only if they were recorded.
     """
     arrays = {i: x for i, x in arrays.items() if has_values(x) or recorded_stats(x)}
     found = _in_stacks(arrays) if len(arrays) >= _MANY else {}
     rest = [i for i in arrays if i not in found]
-    for place, leaf in stats([arrays[i] for i in rest]).items():
-        found[rest[int(place)]] = _of_stats(leaf)
-    return found
+    measured = stats_by_path({paths[i]: arrays[i] for i in rest})
+    return found | {i: _of_stats(x) for i in rest if (x := measured[paths[i]])}
 
 
 def _stackable(spec: Spec) -> bool:
@@ -63,7 +62,7 @@ def _in_stacks(arrays: Mapping[int, object]) -> dict[int, Figures]:
     for i, leaf in arrays.items():
         if type(leaf) is np.ndarray:
             groups.setdefault((leaf.shape, leaf.dtype), []).append(i)
-        elif is_deferred(leaf):
+        elif is_deferred(leaf) or is_partly_elsewhere(leaf):
             continue
         elif recorded := recorded_stats(leaf):
             found[i] = _of_stats(recorded)

@@ -220,9 +220,14 @@ def _measured(
     return reduce_all(how, jobs, "statistics", executor)
 
 
+def stats_by_path(leaves: Mapping[str, object]) -> dict[str, LeafStats | None]:
+    """As `leaf_stats` for each. An error names the path."""
+    return _measured({path: (leaf,) for path, leaf in leaves.items()}, None)
+
+
 def leaf_stats(leaf: object) -> LeafStats | None:
     """A leaf's statistics, as recorded or else streamed. None unless it is an array of numbers."""
-    return _measured({"": (leaf,)}, None)[""]
+    return stats_by_path({"": leaf})[""]
 
 
 class Stats(Tabular, Mapping[str, LeafStats]):

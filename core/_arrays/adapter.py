@@ -11,6 +11,12 @@ from .spec import Array, DType, Spec, Traits
 
 Leaf = TypeVar("Leaf")
 
+ELSEWHERE = (
+    'part of it is on other hosts. Call pt.save(tree, "name.zarr") in every process, and then '
+    "pass that path in one of them"
+)
+"""Why a process cannot read all of a sharded array, and the way on."""
+
 
 class ArrayAdapter(Protocol[Leaf]):
     """The functions of a module that adapts one library, whose arrays are of the type `Leaf`.

@@ -58,6 +58,13 @@ def is_abstract(leaf: object) -> bool:
     return adapter is not None and adapter.is_abstract(leaf)
 
 
+def is_partly_elsewhere(leaf: object) -> bool:
+    """Whether `leaf` is an array that is cut into shards for several processes."""
+    adapter = adapter_of(leaf)
+    shards = adapter.owners(leaf) if adapter else None
+    return any(box != whole(spec_of(leaf).shape) for box, _ in shards or ())
+
+
 def spec_of(leaf: Any) -> Spec:
     """The description of an array: its shape, dtype, library and traits."""
     library = library_of(leaf)

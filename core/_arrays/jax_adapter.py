@@ -10,6 +10,7 @@ import numpy as np
 
 from .._libraries import jax_private as private
 from .._libraries.jax_types import JaxArray, Sharding
+from .adapter import ELSEWHERE
 from .grid import Box, Shape, box_shape, overlap, part_in, within
 from .jax_devices import as_keys, as_weak, asked_sharding, placement, saved_sharding, shard_reader
 from .lazy import Reader
@@ -84,7 +85,7 @@ def reader(leaf: JaxArray) -> Reader:
             return parts[0][2](within(box, parts[0][1]))
         out: Array = np.empty(box_shape(box), data.dtype)
         if sum(np.prod(box_shape(part)) for part, _, _ in parts) < out.size:
-            raise ValueError("part of it is on other hosts")
+            raise ValueError(ELSEWHERE)
         for part, at, get in parts:
             out[within(part, box)] = get(within(part, at))
         return out

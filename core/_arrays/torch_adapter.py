@@ -17,6 +17,7 @@ import numpy as np
 from .._libraries import torch_private as private
 from .._libraries.torch_types import DTensor, Tensor, TorchDType
 from .._runtime.threads import uninterrupted
+from .adapter import ELSEWHERE
 from .dtypes import dtype_from_json, is_ml
 from .grid import Box, Shape, box_shape, overlap, part_in, whole, within
 from .lazy import Reader
@@ -166,7 +167,7 @@ def reader(leaf: Tensor) -> Reader:
         if 0 in box_shape(box):
             return np.empty(box_shape(box), _host_dtype(leaf.dtype))
         if overlap(box, held) != box:
-            raise ValueError("part of it is on other hosts")
+            raise ValueError(ELSEWHERE)
         if isinstance(values, np.ndarray):
             return part_in(values, within(box, held))
         return _to_numpy(part_in(values, within(box, held)))

@@ -100,7 +100,7 @@ def gather(
             arrays[i] = _absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
     found = figures_of(
-        {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}
+        {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}, paths
     )
     facts = {}
     for i in chosen:

@@ -10,11 +10,12 @@ import numpy as np
 
 from ...core._analysis.text_entries import text_entries
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.adapter import ELSEWHERE
 from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array
 from ...core._remedies import Message, Remedy
 from ...core._runtime.progress import progress
-from ...core._runtime.text import listing
+from ...core._runtime.text import listing, quoted_path
 from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
@@ -103,6 +104,9 @@ def fitting(
                 with_advice(cause, reasons, flat.paths, where, otherwise=otherwise)
             )
 
+    for path, leaf in flat.by_path.items():
+        if arrays.is_partly_elsewhere(leaf):
+            raise UsageError(f"Cannot read {quoted_path(path)}: {ELSEWHERE}.")
     if any(map(is_deferred, flat.leaves)):  # refuse what we can before anything is computed
         refuse_unfit([np.empty(0) if is_deferred(leaf) else leaf for leaf in flat.leaves])
     leaves = [spill.settled(leaf) for leaf in flat.leaves]

@@ -91,6 +91,24 @@ def sharded_model(host):
     return [[train(state) for _ in range(3)] for state in (first, second)]
 
 
+def live_shards(host):
+    """The errors for a live sharded tree, and what following their advice gives."""
+    tree, path = {"w": host.spread(large(), "columns")}, host.folder / "name.zarr"
+    export = {"config_from": {"model_type": "x"}}
+    calls = [pt.show, pt.check, lambda x: pt.diff(x, {"w": large()})]
+    calls += [lambda x: pt.export(x, host.folder / f"export{host.rank}", **export)]
+    errors = []
+    for call in calls:
+        try:
+            call(tree)
+        except ValueError as error:
+            errors.append(str(error))
+    pt.save(tree, path)
+    for call in calls if host.rank == 0 else ():
+        call(path)
+    return errors
+
+
 def sharded_twice(host):
     """PyTorch only, on four processes: `fully_shard` over tensor parallelism."""
     from torch.distributed.fsdp import fully_shard

@@ -24,7 +24,7 @@ SHARED = [
     *("differing_keys", "differing_ties", "differing_history", "step_in_one", "lost_chunk"),
     *("nothing_selected_in_one", "bad_metric", "bad_metric_in_background", "skipped_steps"),
     *("skipped_file", "skipped_folder", "skipped_by_0", "skipped_by_1", "failure_seen_by_one"),
-    *("step_in_none", "other_count", "every_rank_saves", "every_rank_records"),
+    *("live_shards", "step_in_none", "other_count", "every_rank_saves", "every_rank_records"),
     *("abandoned_calls", "late_chunk", "death"),
 ]
 
@@ -92,6 +92,13 @@ def test_a_fully_sharded_model_and_its_optimizer_train_on_as_if_unbroken(runs):
     for unbroken, resumed in runs["torch"].values("sharded_model"):
         assert resumed == unbroken
         assert len(set(unbroken)) == 3
+
+
+@pytest.mark.parametrize("engine", OWN)
+def test_a_live_sharded_tree_is_refused_with_its_path_and_a_way_on_that_works(runs, engine):
+    start = "Cannot read 'w': part of it is on other hosts. Call pt.save"
+    for errors in runs[engine].values("live_shards"):
+        assert [text[: len(start)] for text in errors] == [start] * 4
 
 
 def test_a_model_sharded_over_tensor_parallelism_is_saved_in_its_true_order(tmp_path):
