@@ -85,7 +85,7 @@ def _own_members(cls: type, names: Set[str]) -> dict[object, object]:
 
 def _state(value: Any) -> object:
     try:
-        recipe = type(value).__reduce_ex__(value, 4)
+        recipe = value.__reduce_ex__(4)
         if not isinstance(recipe, str):
             return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
     except Exception:  # whatever cannot be pickled says so in a way of its own

@@ -14,7 +14,7 @@ from ..core._state.flat import Flat
 from ..core._state.live_inputs import with_inputs_pinned
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
-from ..storage._foreign.model_config import config_beside
+from ..storage._foreign.files import config_beside
 from ..storage._runs.average import average_of
 from ..storage._source.source import resolve
 

@@ -61,7 +61,7 @@ class ForeignArray(LazyArray):
     def _join(self, tree: Foreign, path: str, cache: StatsCache | None) -> None:
         """Take on what is known only once its whole tree has been read."""
         self._path, self._loose_keys = path, tree.loose_keys
-        self._stats_slot = cache and (cache, path)
+        self._stats_slot = (cache, path) if cache else None
 
     @property
     def _spec(self) -> Spec:

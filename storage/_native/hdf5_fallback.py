@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,17 @@ _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER
 _SLACK = 1 << 20
 _MOST_OPEN = 32  # datasets; each takes 10 KB
 _MANIFEST_RATIO = 50  # lower than for arrays, since parsing multiplies it again
+
+
+def open_stream(stream: object) -> Any:
+    """Open a file object in h5py, for reading."""
+    try:
+        return h5py.File(stream, "r")
+    except Exception as error:
+        # Its frames hold HDF5's handle on the stream, which may hold this error. No collection can
+        # free that cycle, and a handle that is left at exit crashes the process.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def bound_cache(file: Any) -> None:
@@ -80,7 +92,7 @@ class Library:
         self._counted: set[str] = set()
         self._recent = functools.lru_cache(_MOST_OPEN)(self._open)
         with self._asking():
-            self._file = h5py.File(self._stream, "r")
+            self._file = open_stream(self._stream)
             bound_cache(self._file)
 
     @contextmanager

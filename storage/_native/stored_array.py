@@ -34,7 +34,7 @@ class StoredArray(LazyArray):
 
     def __init__(self, origin: Origin, entry: Entry) -> None:
         self._origin, self._entry, self._remote = origin, entry, origin.remote
-        self._stats_slot = origin.cache and (origin.cache, entry.name)
+        self._stats_slot = (origin.cache, entry.name) if origin.cache else None
 
     @property
     def _spec(self) -> Spec:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ....core._arrays.dtypes import dtype_from_json
-from ....core._arrays.spec import Spec
+from ....core._arrays.memory import as_bytes, as_opaque
+from ....core._arrays.spec import Array, Spec
 from ..._errors import Damage
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
 from ..base import Unreadable
-from ..byte_runs import Bytes, Plain
+from ..byte_runs import Bytes, Fetch, Plain
 from ..files import file_in
 from ..strided_array import Strided
-from .onnx_values import MISFIT, Bits, Held, Scattered, Varints
-from .onnx_wire import Field, Wire
+from .onnx_wire import Field, Wire, varints
 from .plain_strings import Allowance, Unsupported, nested
 
 _DIMS, _TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION = 1, 2, 3, 8, 9, 13, 14
@@ -37,6 +42,7 @@ _BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 _BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _TYPED_FIELD = {"float32": _FLOATS, "complex64": _FLOATS, "float64": _DOUBLES, "int64": _INT64S}
 _TYPED_FIELD |= {"complex128": _DOUBLES, "uint32": _UINT64S, "uint64": _UINT64S}
+MISFIT = "its shape does not fit its size"
 
 
 @dataclass
@@ -183,3 +189,99 @@ def _shape(dims: list[int]) -> tuple[int, ...]:
     if len(dims) > 64 or min(dims, default=0) < 0:
         raise Damage("an array's shape is malformed")
     return tuple(dims)
+
+
+@dataclass(frozen=True)
+class Held:
+    """Bytes that were scattered over the file, and are now in memory."""
+
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def fetcher(self) -> Fetch:
+        return lambda start, size: np.frombuffer(self.data, np.uint8, size, start).copy()
+
+
+def _decoded_once(decode: Callable[[], Array]) -> Fetch:
+    """A fetcher for an encoding in which no part can be found without the rest."""
+    lock, whole = threading.Lock(), functools.cache(decode)
+
+    def fetch(start: int, size: int) -> Array:
+        with lock:
+            data = as_bytes(whole())
+        return data[start : start + size].copy()
+
+    return fetch
+
+
+@dataclass(frozen=True)
+class Varints:
+    """Numbers of `width` bytes, each stored as a varint."""
+
+    stored: Bytes
+    width: int
+    size: int
+
+    def fetcher(self) -> Fetch:
+        return _decoded_once(self._decode)
+
+    def _decode(self) -> Array:
+        values = varints(self.stored.fetcher()(0, self.stored.size), np.dtype(f"<u{self.width}"))
+        if values.nbytes != self.size:
+            raise Damage(MISFIT)
+        return values
+
+
+@dataclass(frozen=True)
+class Bits:
+    """`size` values of under a byte, packed from the lowest bit up. Each becomes one byte."""
+
+    stored: Bytes
+    bits: int
+    size: int
+
+    def fetcher(self) -> Fetch:
+        stored = self.stored.fetcher()
+        group = 8 // math.gcd(8, self.bits)  # values that fill whole bytes
+        width = group * self.bits // 8
+
+        def fetch(start: int, size: int) -> Array:
+            first, groups = start // group * width, -(-(start % group + size) // group)
+            packed = np.zeros(groups * width, np.uint8)
+            data = stored(first, min(len(packed), self.stored.size - first))
+            packed[: len(data)] = data
+            words = sum(packed[i::width].astype(np.uint32) << 8 * i for i in range(width))
+            out = np.empty(groups * group, np.uint8)
+            for i in range(group):
+                out[i::group] = words >> i * self.bits & (1 << self.bits) - 1
+            return out[start % group :][:size]
+
+        return fetch
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A sparse array. `indices` has a row of coordinates, or a flat index, for each value."""
+
+    values: Strided
+    indices: Strided
+    spec: Spec
+
+    @property
+    def size(self) -> int:
+        return self.spec.nbytes
+
+    def fetcher(self) -> Fetch:
+        return _decoded_once(self._decode)
+
+    def _decode(self) -> Array:
+        indices, out = np.asarray(self.indices), np.zeros(self.spec.size, self.spec.dtype)
+        if indices.ndim == 2:
+            indices = np.ravel_multi_index(tuple(indices.T), self.spec.shape)
+        if indices.shape != self.values.shape or indices.min(initial=0) < 0:
+            raise Damage("its indices do not fit its values")
+        as_opaque(out)[indices] = as_opaque(np.asarray(self.values))
+        return out

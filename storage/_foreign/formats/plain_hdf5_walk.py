@@ -16,13 +16,12 @@ from ....core._arrays.spec import Array, DType, Spec
 from ....core._runtime.text import natural_key
 from ..._errors import Damage, Refusal
 from ..._limits import require_count, require_depth, require_proportion
-from ..._native.hdf5_fallback import require_contained
+from ..._native.hdf5_fallback import open_stream, require_contained
 from ..._places.file_range import FileRange
 from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..byte_runs import Plain
 from ..strided_array import Strided
-from .plain_hdf5_guard import Guard
-from .plain_hdf5_strings import read_strings
+from .plain_hdf5_strings import Guard, read_strings
 from .plain_strings import Allowance, Unsupported
 
 _MOST_ATTRIBUTES = 200  # of the root, which become the metadata
@@ -42,7 +41,7 @@ class _Dataset(ForeignArray):
 
     def _open(self) -> Reader:
         def read(box: Box) -> Array:
-            with self._source.stream() as stream, h5py.File(stream, "r") as file:
+            with self._source.stream() as stream, open_stream(stream) as file:
                 values: Array = np.asarray(file[self._name][(*box, ...)])
             return values.view(self.dtype)
 
@@ -50,7 +49,7 @@ class _Dataset(ForeignArray):
 
 
 def open_hdf5(source: FileRange) -> Foreign:
-    with source.stream() as stream, h5py.File(guard := Guard(stream, source), "r") as file:
+    with source.stream() as stream, open_stream(guard := Guard(stream, source)) as file:
         walk = _Walk(source, guard, keras="keras_version" in file.attrs)
         metadata = {name: walk.attribute(file, name) for name in [*file.attrs][:_MOST_ATTRIBUTES]}
         tree = walk.node(file["/"], b"")

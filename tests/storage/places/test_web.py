@@ -1,5 +1,7 @@
 """Files on a web server, and the ways in which servers misbehave."""
 
+import errno
+import gc
 import gzip
 import json
 import pickle
@@ -7,6 +9,7 @@ import threading
 import traceback
 from contextlib import closing
 
+import h5py
 import numpy as np
 import pytest
 from foreign_files import WRITERS, assert_same
@@ -15,6 +18,7 @@ from web import Reply, Site, files_of
 
 import pytree_nb as pt
 from pytree_nb._cli import main
+from pytree_nb.storage._places.http_file import WebFile
 
 RNG = np.random.default_rng(0)
 ARRAYS = {"big": RNG.integers(0, 256, (2300, 4000), np.uint8), "small": np.arange(6.0)}
@@ -205,6 +209,25 @@ def test_a_file_with_no_tag_is_not_mixed_with_its_next_version(site, untagged):
     for row in (2000, 2001):
         with pytest.raises(pt.CheckpointError, match="replaced or deleted"):
             big[row]
+
+
+def test_a_failed_read_leaves_no_hdf5_handle_to_crash_the_exit(site, tmp_path, monkeypatch):
+    def handles():
+        gc.collect()
+        return sum(type(x) is h5py.h5p.PropFAID for x in gc.get_objects())
+
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file.create_dataset("w", data=np.ones(4), chunks=(2,))
+    site.files |= files_of(tmp_path / "m.h5")
+    leaf, before = pt.open(f"{site.url}/m.h5")["w"], handles()
+
+    def reset(*_):
+        raise OSError(errno.ECONNRESET, "reset")
+
+    monkeypatch.setattr(WebFile, "read_into", reset)
+    with pytest.raises(OSError, match="reset"):
+        leaf[0]
+    assert handles() == before
 
 
 def test_a_dropped_connection_goes_on_where_it_ended(site, url):
