@@ -6,8 +6,8 @@ from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
-from fast_suite import confined
-from hypothesis import HealthCheck, is_hypothesis_test, settings
+from fast_suite import confined, mark_slow
+from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -50,10 +50,7 @@ def slow():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Mark as `slow` each property test, and each test with a costly fixture."""
-    for item in items:
-        if "slow" in item.fixturenames or is_hypothesis_test(item.obj):
-            item.add_marker("slow")
+    mark_slow(items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ from environments import REPOSITORY
 
 import pytree_nb as pt
 
+pytestmark = pytest.mark.every_case
 MODULES = [found.name for found in pkgutil.walk_packages(pt.__path__, "pytree_nb.")]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 

@@ -1,13 +1,28 @@
-"""The limits of a test that is not marked `slow`: no program but Python, and no download."""
+"""Which tests are slow, and the limits of the others: no program but Python, and no download."""
 
 import socket
 import sysconfig
+from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
+from hypothesis import is_hypothesis_test
 
 LOOPBACK = (None, "127.0.0.1", "::1", "localhost")
 _confined = False
+
+
+def mark_slow(items):
+    """Mark property tests, users of costly fixtures, and all but two cases of any other test."""
+    fast_cases = defaultdict(list)
+    for item in items:
+        if "slow" in item.fixturenames or is_hypothesis_test(item.obj):
+            item.add_marker("slow")
+        elif not any(map(item.get_closest_marker, ("slow", "gpu", "every_case"))):
+            fast_cases[item.parent, item.originalname].append(item)
+    for cases in fast_cases.values():
+        for item in cases[1:-1]:
+            item.add_marker("slow")
 
 
 def require_slow(need):

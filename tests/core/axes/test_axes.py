@@ -19,10 +19,7 @@ X, Y, W = (RNG.normal(size=shape).astype("float32") for shape in [(7, 3), (3, 7)
 MAKERS = {"numpy": np.array, "jax": jnp.asarray, "jit": jnp.asarray, "torch": torch.tensor}
 
 
-# JAX compiles each operation, which takes it seconds over all these tests.
-@pytest.fixture(
-    params=["numpy", "torch", *(pytest.param(x, marks=pytest.mark.slow) for x in ("jax", "jit"))]
-)
+@pytest.fixture(params=MAKERS)
 def run(request):
     """Calls a function with one library's arrays, and gives its results as NumPy's."""
     make = MAKERS[request.param]
