@@ -67,7 +67,7 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         where = origin.selecting(asked.where)
         if like is None:
             return Match(prune(moved, where), using).without_template()
-        selector = Selector(like.selecting(where))
+        selector = Selector(where)
         numbered = renumbered(moved, like, asked.rename)
         match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, quantized)
         _heed(match, numbered, moved)

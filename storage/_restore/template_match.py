@@ -19,7 +19,12 @@ from ...core._state.flat import Flat
 from ...core._state.nameless import described, typed_like
 from ...core._state.prune import hole, with_items
 from ...core._state.selector import Selector
-from ...core._state.torch_parameters import is_module, is_optimizer, is_uninitialized
+from ...core._state.torch_parameters import (
+    is_module,
+    is_optimizer,
+    is_uninitialized,
+    real_parameters,
+)
 from ...core._tree.branch import Branch
 from ...core._tree.keys import bare_key
 from ...core._tree.node_types import NONE
@@ -62,6 +67,7 @@ class TemplateMatch(Match):
     ) -> None:
         super().__init__(saved, targets)
         self._like, self._selector, self._strict = like, where, strict
+        self._parameters = real_parameters(like.holders.values()) if where.has_functions else {}
         self._quantized, self._generators = quantized, dict[int, GeneratorLoad]()
         self._selector.require_matches([*saved.paths, *saved.empty, *like.paths, *like.empty])
         self._unclaimed = dict(saved.by_path)
@@ -89,7 +95,9 @@ class TemplateMatch(Match):
         own = self._like.by_path.get(path) if self._selector.has_functions else None
         if torch_adapter.is_tensor(own):
             with suppress(AttributeError, RuntimeError, TypeError):  # it needs values, or NumPy
-                return self._selector.takes(path, _without_values(own))
+                return self._selector.takes(
+                    path, _without_values(self._parameters.get(id(own), own))
+                )
         return self._selector.takes(path, leaf)
 
     def _visit(self, siblings: list[object], i: int, path: str, holder: object) -> None:
