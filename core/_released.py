@@ -17,7 +17,6 @@ _HOMES = {
     "_checkpoints": ["_api.checkpoints"],
     "_magics._extension": ["_magics.extension"],
     "_trees": ["_api.trees"],
-    "_views._show": ["_display.show"],
     "core._algebra": ["core._tree.transpose"],
     "core._axes": ["core._axes.mapped_axes"],
     "core._backends": ["core._axes.array_ops"],
@@ -41,6 +40,8 @@ _HOMES = {
 }
 _PRESENT = {f"pytree_nb.{old}": [f"pytree_nb.{x}" for x in new] for old, new in _HOMES.items()}
 _STORED = {module: old for old, new in _PRESENT.items() for module in new}
+_MOVED_ALONE = {"pytree_nb._api.analysis:show": "pytree_nb._views._show:show"}
+"""The functions whose present module stands for another former one than their own."""
 
 _LOADED_LATE = ("Change", "Finding", "Histogram", "LeafStats", "Plan", "Stats")
 """The public classes that a checkpoint can hold, and that importing `core` does not load."""
@@ -61,9 +62,9 @@ def own_class(stored: str) -> object:
     return getattr(sys.modules["pytree_nb"], name)
 
 
-def stored_module(module: str) -> str:
-    """The name that a file gives to a module."""
-    return _STORED.get(module, module)
+def stored_name(module: str, name: str) -> str:
+    """The name that a file gives to a class or function of a module."""
+    return _MOVED_ALONE.get(f"{module}:{name}") or f"{_STORED.get(module, module)}:{name}"
 
 
 def present_modules(stored: str) -> list[str]:

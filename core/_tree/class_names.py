@@ -9,7 +9,7 @@ from types import MappingProxyType, MethodType, ModuleType
 from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
-from .._released import own_class, present_modules, stored_module
+from .._released import own_class, present_modules, stored_name
 from .registry import REGISTERED
 
 # Classes that this process saved and that no module lists, such as those made in a function.
@@ -19,7 +19,7 @@ _UNLISTED: WeakValueDictionary[str, type] = WeakValueDictionary()
 def _qualified(thing: Any) -> str:
     name = getattr(thing, "__qualname__", None) or thing.__name__
     module = getattr(thing, "__module__", None) or type(thing).__module__
-    return f"{stored_module(str(module))}:{name}"
+    return stored_name(str(module), name)
 
 
 def class_id(cls: type) -> str:

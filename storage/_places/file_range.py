@@ -7,7 +7,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,7 +51,7 @@ class FileRange:
                 f"it has {self.size:,} bytes where {start + size:,} are needed; "
                 "the download or copy may have been cut short"
             )
-        return replace(self, start=self.start + start, size=size)
+        return FileRange(self.place, self.key, self.version, self.shown, self.start + start, size)
 
     @contextmanager
     def opened(self) -> Iterator[Blob]:

@@ -13,6 +13,7 @@ import numpy as np
 from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
+from ....core._runtime.gc_pause import collector_paused
 from ....core._runtime.text import listing, natural_key
 from ..._errors import Damage, Refusal, UnstorableError
 from ..._limits import require_count
@@ -59,6 +60,7 @@ def fits(candidate: Candidate) -> bool:
     return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER
 
 
+@collector_paused()
 def read(candidate: Candidate) -> Foreign:
     """The library is not used: it needs a local path, and a framework for the 8-bit floats."""
     source = candidate.file
