@@ -69,7 +69,7 @@ def test_messages_that_list_formats_or_suffixes_gain_it(add_format, tmp_path):
     with pytest.raises(pt.CheckpointError, match=r"pytree-nb reads .* and Toy files"):
         pt.open("notes")
     with pytest.raises(pt.CheckpointError, match=r"\.npz or \.toy to export"):
-        pt.save(TREE, "model.unknown")
+        pt.save(TREE, "model.odd")
     with pytest.raises(pt.CheckpointError, match=r"Did you mean 'model\.toy'"):
         pt.open("model")
 
