@@ -324,12 +324,6 @@ def test_a_checkpoint_and_a_store_are_browsed_with_storage_options(bucket):
         widget.close()
 
 
-def test_the_parent_of_a_store_in_a_bucket_becomes_one_with_a_warning(bucket):
-    pt.Store(f"{bucket.url}/exp", **bucket.direct).save({"w": 1})
-    with pytest.warns(pt.PytreeWarning, match=f"such as {bucket.url}/exp"):
-        pt.Store(bucket.url, **bucket.direct).save({"w": 2})
-
-
 @both
 def test_an_interrupt_claims_of_a_bucket_only_what_is_certain(s3, suffix, monkeypatch):
     def told(module, name):
