@@ -219,14 +219,14 @@ def merge(parts: Sequence[Summary]) -> Summary:
     )
 
 
-def record(summary: Summary) -> dict[str, Any]:
+def stats_json(summary: Summary) -> dict[str, Any]:
     """The final figures, as "Recorded statistics" in docs/analysis.md describes them."""
     counts = {"nan": summary.nan, "inf": summary.inf, "zeros": summary.zeros}
     count, low, high = summary.finite, summary.low, summary.high
     if low is None or high is None:
         return dict(counts)
     has_each = summary.sketch.counts is None and type(low) is float
-    if has_each and (found := _record_of_sorted(summary.sketch.starts)):  # as `small_record` does
+    if has_each and (found := _json_of_sorted(summary.sketch.starts)):  # as `small_stats_json` does
         return found | counts
     spread = 0 if low == high else max(count * summary.squares - summary.total**2, 0)
     l2 = quotient(root(summary.squares), 1 << POINT)
@@ -241,18 +241,18 @@ def record(summary: Summary) -> dict[str, Any]:
     }
 
 
-def small_record(block: Array) -> dict[str, Any] | None:
-    """`record(summarize(block))` for a few floats, many times sooner. None for other blocks."""
+def small_stats_json(block: Array) -> dict[str, Any] | None:
+    """`stats_json(summarize(block))` for a few floats, many times sooner. None for other blocks."""
     if not compiled.vectors or block.size > MOST_BUCKETS:
         return None
     if compiled.type_of(block.dtype) is None and block.dtype != np.float64:
         return None
     values = block.flatten("K") if block.itemsize > 2 else block.ravel("K").astype(np.float32)
     values.sort()
-    return _record_of_sorted(values)
+    return _json_of_sorted(values)
 
 
-def _record_of_sorted(values: Array) -> dict[str, Any] | None:
+def _json_of_sorted(values: Array) -> dict[str, Any] | None:
     if not compiled.vectors or (found := compiled.passes.figures(values)) is None:
         return None
     nan, inf, zeros, low, high, mean, std, l2, first, power, counts, below, above = found

@@ -11,10 +11,9 @@ from .._state.gradients import gradients
 from .._state.selector import Where
 from . import name_heuristics as roles
 from . import oddities
-from .nonfinite import troubling_in, troubling_outside_stats
+from .nonfinite import inner_arrays, troubling_in, troubling_outside_stats, why_unchecked
 from .stats import LeafStats, stats
 from .table import Column, Table, Tabular
-from .unmeasured import inner_arrays, why_unchecked
 
 _FLOAT16_LIMIT = 65520
 """From here on a value rounds to infinity. The largest float16 is 65504."""
@@ -85,7 +84,7 @@ def _starts_constant(path: str, leaf: LeafStats) -> bool:
     )
 
 
-def share(count: int, size: int, what: str) -> str:
+def count_phrase(count: int, size: int, what: str) -> str:
     if size == 1:
         return f"it is {what}"
     return f"{count:,} of {size:,} values {'is' if count == 1 else 'are'} {what}"
@@ -94,21 +93,21 @@ def share(count: int, size: int, what: str) -> str:
 def _nonfinite(path: str, leaf: LeafStats) -> Iterator[Finding]:
     nan, inf = troubling_in(path, leaf)
     if nan:
-        yield Finding(path, "nan", share(nan, leaf.size, "NaN"))
+        yield Finding(path, "nan", count_phrase(nan, leaf.size, "NaN"))
     if inf:
-        yield Finding(path, "inf", share(inf, leaf.size, "infinite"))
+        yield Finding(path, "inf", count_phrase(inf, leaf.size, "infinite"))
 
 
 def _oddities(flat: Flat, weights: Mapping[str, LeafStats]) -> Iterator[Finding]:
     """Of the arrays that are neither masks nor an optimizer's, whose values are of any size."""
     floats = [(path, x.shape) for path, x in weights.items() if "float" in x.dtype]
-    for path in oddities.emptied(floats):
+    for path in oddities.empty_weights(floats):
         yield Finding(path, "empty", "its shape is [0], as when ZeRO-3's shards are not gathered")
     for path, shape in floats:
         leaf = flat.by_path[path]
         if seen := oddities.dead_units(leaf, shape, weights[path].zeros):
             yield Finding(path, "dead_units", seen)
-    for path, seen in oddities.standing_out({k: (x.shape, x) for k, x in weights.items()}).items():
+    for path, seen in oddities.find_outliers({k: (x.shape, x) for k, x in weights.items()}).items():
         yield Finding(path, "outlier", seen)
 
 

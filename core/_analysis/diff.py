@@ -30,9 +30,8 @@ from .._runtime.text import (
     plural,
     shorten,
 )
-from .._state.align import Side, align, origin_of
+from .._state.align import ComparedTree, align, state_dict_ties, tree_kind
 from .._state.flat import Flat
-from .._state.model_ties import state_dict_ties
 from .._state.selector import Selector, SelectorError, Where
 from .._tree.branch import Branch, BranchSource
 from .._tree.class_names import function_id
@@ -256,8 +255,8 @@ def _without_empty(own: Entries, other: Entries) -> Entries:
     }
 
 
-def _side(tree: object, flat: Flat, entries: Entries) -> Side:
-    return Side(flat.root, entries, state_dict_ties(flat), origin_of(tree, flat))
+def _side(tree: object, flat: Flat, entries: Entries) -> ComparedTree:
+    return ComparedTree(flat.root, entries, state_dict_ties(flat), tree_kind(tree, flat))
 
 
 class _Selection(NamedTuple):
@@ -283,7 +282,7 @@ def _selected(old: object, new: object, where: Where) -> _Selection:
     hidden = ((shown, p) for side in (in_a, in_b) for shown, p in side.items() if p != shown)
     selector.pair({shown: p for shown, p in hidden if shown not in tied})
     selector.require_matches(list(a | b))
-    if any(side.origin == "loose file" for side in sides):
+    if any(side.kind == "loose file" for side in sides):
         a, b = _without_empty(a, b), _without_empty(b, a)
     if selector.everything:
         return _Selection(a, b, borrowed, quantized)

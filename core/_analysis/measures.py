@@ -9,14 +9,14 @@ from .._arrays.dispatch import is_abstract, is_array, spec_of
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Box, Shape
 from .._arrays.spec import Array, Spec
-from .block_summary import Summary, merge, record, small_record, summarize
+from .block_summary import Summary, merge, small_stats_json, stats_json, summarize
 from .reduce import Operands, Reduction, reduce_all
 
 T = TypeVar("T")
 
 
-class Figures(NamedTuple):
-    """An array's final statistics, as `record` gives them."""
+class FinalStats(NamedTuple):
+    """An array's final statistics, as `stats_json` gives them."""
 
     dtype: str
     shape: Shape
@@ -35,8 +35,8 @@ class Measure(NamedTuple):
         both = merge([self.summary, other.summary])
         return self._replace(shape=(both.finite + both.nan + both.inf,), summary=both)
 
-    def final(self) -> Figures:
-        return Figures(self.dtype, self.shape, record(self.summary))
+    def final(self) -> FinalStats:
+        return FinalStats(self.dtype, self.shape, stats_json(self.summary))
 
 
 def has_numbers(leaf: object) -> bool:
@@ -55,13 +55,13 @@ def _measure(specs: Sequence[Spec], summary: Summary) -> Measure | None:
     return Measure(specs[0].shown_dtype, specs[0].shape, summary)
 
 
-def _figures(specs: Sequence[Spec], summary: Summary) -> Figures | None:
-    return Figures(specs[0].shown_dtype, specs[0].shape, record(summary))
+def _figures(specs: Sequence[Spec], summary: Summary) -> FinalStats | None:
+    return FinalStats(specs[0].shown_dtype, specs[0].shape, stats_json(summary))
 
 
-def _of_small(specs: Sequence[Spec], values: Array) -> Figures | None:
-    found = small_record(values)
-    return Figures(specs[0].shown_dtype, specs[0].shape, found) if found else None
+def _of_small(specs: Sequence[Spec], values: Array) -> FinalStats | None:
+    found = small_stats_json(values)
+    return FinalStats(specs[0].shown_dtype, specs[0].shape, found) if found else None
 
 
 def _each(how: Reduction[Summary, T | None], leaves: Mapping[str, object]) -> dict[str, T]:
@@ -76,6 +76,6 @@ def measures(leaves: Mapping[str, object]) -> dict[str, Measure]:
     return _each(Reduction(_known, block_summary, merge, _measure), leaves)
 
 
-def final_figures(leaves: Mapping[str, object]) -> dict[str, Figures]:
+def final_stats(leaves: Mapping[str, object]) -> dict[str, FinalStats]:
     """The `final` of each of `measures`, which for small leaves is found far sooner."""
     return _each(Reduction(_known, block_summary, merge, _figures, small=_of_small), leaves)

@@ -24,7 +24,7 @@ _SPIKE, _FEWEST_VALUES = 1000, 256
 _DEAD_SHARE = 0.25
 
 
-class Figures(Protocol):
+class _Magnitudes(Protocol):
     @property
     def min(self) -> float | None: ...
     @property
@@ -37,7 +37,7 @@ def is_matrix(shape: Shape) -> bool:
     return sum(length > 1 for length in shape) > 1
 
 
-def standing_out(leaves: Mapping[str, tuple[Shape, Figures]]) -> dict[str, str]:
+def find_outliers(leaves: Mapping[str, tuple[Shape, _Magnitudes]]) -> dict[str, str]:
     """For each array of floats that is unlike its siblings, or has one wild value, what is seen.
 
     Siblings have one shape, and paths that differ only in their numbers.
@@ -61,7 +61,7 @@ def standing_out(leaves: Mapping[str, tuple[Shape, Figures]]) -> dict[str, str]:
     return found
 
 
-def _spike(extreme: float, leaf: Figures, size: int) -> str | None:
+def _spike(extreme: float, leaf: _Magnitudes, size: int) -> str | None:
     if not 0 < leaf.l2 < math.inf:
         return None
     rest = leaf.l2 * math.sqrt(max(1 - (extreme / leaf.l2) ** 2, 0) / (size - 1))
@@ -103,7 +103,7 @@ def dead_units(leaf: object, shape: Shape, zeros: int) -> str | None:
     return None
 
 
-def emptied(floats: Sequence[tuple[str, Shape]]) -> Iterator[str]:
+def empty_weights(floats: Sequence[tuple[str, Shape]]) -> Iterator[str]:
     """The weights of shape [0]. Observers and other buffers have that shape by design."""
     empty = [path for path, shape in floats if shape == (0,)]
     is_most = len(empty) > max(len(floats) / 2, 1)

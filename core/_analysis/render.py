@@ -30,7 +30,7 @@ class Cell(NamedTuple):
     wraps: bool = False
 
 
-class Page(NamedTuple):
+class TitledTable(NamedTuple):
     """A table with the lines above and below it. The first of `rows` is the header.
 
     Attributes:
@@ -57,7 +57,7 @@ def _width(text: str) -> int:
     return len(text) + wide - sum(unicodedata.combining(c) > 0 for c in text)
 
 
-def as_text(page: Page) -> str:
+def as_text(page: TitledTable) -> str:
     widths: dict[int, int] = {}
     for row in page.rows:
         for n, cell in enumerate(row):
@@ -93,7 +93,7 @@ def _element(tag: str, cell: Cell, dense: bool) -> str:
     return f'<{tag} align="{side}"{span} style="{style}">{markup}</{tag}>'
 
 
-def _table(page: Page) -> str:
+def _table(page: TitledTable) -> str:
     def line(n: int, row: Sequence[Cell]) -> str:
         if page.row_alarms:  # beside the name, where no scrolling hides it
             row = [row[0], Cell("", True, alarming(page.row_alarms.get(n, ""))), *row[1:]]
@@ -107,7 +107,7 @@ def _table(page: Page) -> str:
     return f'<table cellpadding="4" style="{style}">{rows}</table>'
 
 
-def as_html(page: Page) -> str:
+def as_html(page: TitledTable) -> str:
     def paragraph(markup: str, style: str = "") -> str:
         return f'<p style="margin:3px 0;{style}">{markup}</p>' if markup else ""
 

@@ -20,7 +20,7 @@ _SMALL = 1024
 _STACK = 1 << 19
 
 
-class Figures(NamedTuple):
+class OverviewStats(NamedTuple):
     """The fields of `LeafStats` that an overview uses. The stacked leaves have no histogram."""
 
     nan: int
@@ -34,11 +34,11 @@ class Figures(NamedTuple):
     histogram: Histogram | None = None
 
 
-def _of_stats(found: LeafStats) -> Figures:
-    return Figures(*(getattr(found, name) for name in Figures._fields))
+def _of_stats(found: LeafStats) -> OverviewStats:
+    return OverviewStats(*(getattr(found, name) for name in OverviewStats._fields))
 
 
-def figures_of(arrays: Mapping[int, object], paths: Sequence[str]) -> dict[int, Figures]:
+def overview_stats(arrays: Mapping[int, object], paths: Sequence[str]) -> dict[int, OverviewStats]:
     """The figures of those that are arrays of numbers, under the same keys, which index `paths`.
 
     An array with no values has figures only if they were recorded.
@@ -55,10 +55,10 @@ def _stackable(spec: Spec) -> bool:
     return real and spec.dtype.isnative and spec.dtype.itemsize <= 8 and 0 < spec.size <= _SMALL
 
 
-def _in_stacks(arrays: Mapping[int, object]) -> dict[int, Figures]:
+def _in_stacks(arrays: Mapping[int, object]) -> dict[int, OverviewStats]:
     """The figures of small leaves, a stack at a time: one by one, the calls cost far more."""
     groups: dict[tuple[Shape, DType], list[int]] = {}
-    found: dict[int, Figures] = {}
+    found: dict[int, OverviewStats] = {}
     for i, leaf in arrays.items():
         if type(leaf) is np.ndarray:
             groups.setdefault((leaf.shape, leaf.dtype), []).append(i)
@@ -82,7 +82,7 @@ def _in_stacks(arrays: Mapping[int, object]) -> dict[int, Figures]:
     return found
 
 
-def _by_row(stack: Array) -> list[Figures | None]:
+def _by_row(stack: Array) -> list[OverviewStats | None]:
     """The figures of each row, or None where float64 arithmetic would not be exact enough."""
     whole = number_kind(stack.dtype) == "i"
     with np.errstate(all="ignore"):
@@ -102,8 +102,8 @@ def _by_row(stack: Array) -> list[Figures | None]:
         ends = [end.astype(np.int64) if whole else end for end in (low, high)]
     columns = nan, stack.shape[1] - count - nan, zeros, *ends, mean, std, l2
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    hollow = Figures(0, 0, 0, None, None, None, None, 0.0)
+    hollow = OverviewStats(0, 0, 0, None, None, None, None, 0.0)
     return [
-        None if not ok else Figures(*row) if n else hollow._replace(nan=row[0], inf=row[1])
+        None if not ok else OverviewStats(*row) if n else hollow._replace(nan=row[0], inf=row[1])
         for row, ok, n in zip(rows, sound.tolist(), count.tolist(), strict=True)
     ]

@@ -17,7 +17,7 @@ from .._arrays.spec import Array, Spec
 from .._runtime.text import format_bytes, format_count, format_path, format_shape, plural
 from .._state.flat import Flat
 from .._state.selector import Where
-from .block_summary import Summary, merge, record, small_record
+from .block_summary import Summary, merge, small_stats_json, stats_json
 from .by_index import parts
 from .histogram_sketch import edges_of
 from .measures import block_summary, has_numbers
@@ -173,15 +173,15 @@ def _known_to_be_there(job: Operands) -> tuple[LeafStats | None] | None:
 
 
 def _finish(specs: Sequence[Spec], summary: Summary) -> LeafStats | None:
-    return _from_record(specs[0], record(summary))
+    return _from_record(specs[0], stats_json(summary))
 
 
 def _as_record(specs: Sequence[Spec], summary: Summary) -> Any:
-    return record(summary)
+    return stats_json(summary)
 
 
 def _of_small(specs: Sequence[Spec], values: Array) -> LeafStats | None:
-    found = small_record(values)
+    found = small_stats_json(values)
     return _from_record(specs[0], found) if found else None
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._runtime.text import format_number, plural, printable, shorten
 from .plot import plot
-from .render import Cell, Page, alarming, as_html, as_text
+from .render import Cell, TitledTable, alarming, as_html, as_text
 
 MOST_ROWS = 200
 MOST_COLUMNS = 24
@@ -102,7 +102,7 @@ class Table(Tabular, list[Record]):
             lines.insert(1 + MOST_ROWS // 2, ["…"] * len(kept))
         return [columns[i] for i in kept], lines if kept else [], notes
 
-    def _page(self, *, whole: bool = False) -> Page:
+    def _page(self, *, whole: bool = False) -> TitledTable:
         columns, lines, notes = self._cells(whole)
 
         def cell(column: Column, text: str, is_body: bool) -> Cell:
@@ -114,7 +114,7 @@ class Table(Tabular, list[Record]):
             [cell(column, text, n > 0) for column, text in zip(columns, line, strict=True)]
             for n, line in enumerate(lines)
         ]
-        return Page(printable(self._title), rows, notes)
+        return TitledTable(printable(self._title), rows, notes)
 
     def _text(self, *, whole: bool = False) -> str:
         return as_text(self._page(whole=whole))

@@ -46,6 +46,10 @@ def is_numeric(spec: Spec) -> bool:
     return not opaque and number_kind(spec.dtype) is not None
 
 
+def is_float(spec: Spec) -> bool:
+    return is_numeric(spec) and number_kind(spec.dtype) == "f"
+
+
 @functools.lru_cache(maxsize=256)
 def _simple_name(dtype: DType) -> str:
     if is_ml(dtype):

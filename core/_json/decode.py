@@ -11,15 +11,15 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.dtypes import dtype_from_json
-from .._arrays.spec import DType, Spec
-from .._arrays.traits import checked_traits
+from .._arrays.spec import DType, Spec, checked_traits
 from .._libraries.blame import library_fault
+from .._runtime.json_type import Json
 from .._runtime.text import printable
 from .._tree import node_types
 from .._tree import state_node_types as state
@@ -31,14 +31,49 @@ from .._tree.stand_ins import STAND_IN, MissingNames, Unknown, Unresolved, unkno
 from .._tree.treedef import PyTreeDef
 from .._warnings import warn
 from . import quantized_tensors as quantized
-from .encode import MAX_NESTING, MAX_NODES, field_names
+from .encode import MAX_NESTING, MAX_NODES, field_names, require_short_paths
 from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_list, require_spread
-from .limits import require_short_paths
-from .records import TreeRecord
 
 MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 _SCALARS = (str, int, float, bool)
 _BUILT_BY_CLASS = ("namedtuple", "dataclass", "mapping", "custom")
+
+
+TreeRecord = TypedDict(
+    "TreeRecord",
+    {
+        "type": str,
+        "class": str,
+        # Of nodes.
+        "children": list[Json],
+        "keys": list[Json],
+        "fields": list[str],
+        "static": dict[str, Json],
+        "aux": Json,
+        "holder": str,
+        "mirrored": bool,
+        "mapping": bool,
+        "factory": Json,
+        "maxlen": int | None,
+        "parameters": list[str | None],
+        # Of leaves.
+        "name": str,
+        "value": Json,
+        "member": str,
+        "bits": Json,
+        "index": int,
+        "dtype": Json,
+        "shape": list[int],
+        "data": str,
+        "library": str,
+        "traits": dict[str, Json],
+    },
+    total=False,
+)
+"""The record of one node or leaf. Its `type` says which other fields it has.
+
+These are the types in a sound file. The decoder must still fail cleanly on any others.
+"""
 
 
 class Decoder:

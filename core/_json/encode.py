@@ -21,18 +21,19 @@ from .._tree import state_node_types as state
 from .._tree.branch import LEAF, MAX_DEPTH, Branch, expand
 from .._tree.class_names import class_id, function_id, is_uncalled
 from .._tree.keys import GetAttrKey, bare_key
-from .._tree.path_text import join, path_key
+from .._tree.path_text import join, key_text, path_key
 from .._tree.registry import REGISTERED_LEAVES
 from .._tree.stand_ins import STAND_IN, Unresolved
 from .._tree.treedef import PyTreeDef
 from . import quantized_tensors as quantized
 from .leaf_types import form_of, require_spread, to_base64
-from .limits import require_short_paths
 
 MAX_NESTING = MAX_DEPTH + 32
 """The most levels that a tree may have, counting those of the keys and static data inside it."""
 MAX_NODES = 4_000_000
 
+MAX_MEAN_PATH = 256
+_FREE_PATH_TEXT = 16_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -254,3 +255,21 @@ def same_value(a: object, b: object) -> bool | None:
         return repr(Encoder().value(a)) == repr(Encoder().value(b))
     except (TypeError, ValueError):
         return None
+
+
+def require_short_paths(root: Branch) -> None:
+    """Refuse a tree whose paths are too long on average.
+
+    A file stores a key once, but in memory it is repeated in the path of everything below it.
+    """
+    spare, waiting = _FREE_PATH_TEXT, [(root, 0)]
+    while waiting:
+        branch, above = waiting.pop()
+        spare += (MAX_MEAN_PATH - above) * len(branch.children)
+        for key, child in zip(branch.keys, branch.children, strict=False):
+            if type(child) is Branch and child.children:
+                waiting.append((child, above + 1 + len(key_text(path_key(key)))))
+    if spare < 0:
+        raise ValueError(
+            f"the tree's paths are longer than the limit of {MAX_MEAN_PATH} characters on average"
+        )

@@ -17,8 +17,18 @@ from .._arrays.grid import Box, Shape, box_shape, whole
 from .._arrays.lazy import Reader
 from .._arrays.memory import as_bytes, contiguous
 from .._arrays.spec import Array, Spec
-from .block_scales import FLOAT32, BlockScaled, by_slabs
-from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, array_in, dtype_name
+from .weights import (
+    FLOAT32,
+    BlockScaled,
+    Decoded,
+    Quantized,
+    Siblings,
+    SourceInfo,
+    UndecodableError,
+    array_in,
+    by_slabs,
+    dtype_name,
+)
 
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(\w+)")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
@@ -42,7 +52,7 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
             yield Quantized("bitsandbytes int8", f"{layer}weight", others, decode)
 
 
-def _eight_bits(siblings: Siblings, layer: str, records: Records) -> Decoded:
+def _eight_bits(siblings: Siblings, layer: str, records: SourceInfo) -> Decoded:
     """Each row is scaled so that its largest magnitude, which is in SCB, has the code 127."""
     codes, largest = array_in(siblings, f"{layer}weight"), array_in(siblings, f"{layer}SCB")
     shape = spec_of(codes).shape
@@ -59,7 +69,7 @@ def _eight_bits(siblings: Siblings, layer: str, records: Records) -> Decoded:
     return _as_before(values, f"{layer}weight", records)
 
 
-def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Records) -> Decoded:
+def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: SourceInfo) -> Decoded:
     text = array_in(siblings, key)
     if spec_of(text).nbytes > _MOST_STATE_BYTES:
         raise UndecodableError(f"its quant_state is past the limit of {_MOST_STATE_BYTES:,} bytes")
@@ -81,7 +91,7 @@ def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Reco
     )
 
 
-def _as_before(values: Decoded, name: str, records: Records) -> Decoded:
+def _as_before(values: Decoded, name: str, records: SourceInfo) -> Decoded:
     """transformers transposes the weight of a Conv1D, as GPT-2 has, before it quantizes it."""
     if _CONV1D_WEIGHT.fullmatch(name) and records.config().get("model_type") in _CONV1D_MODELS:
         return Decoded(values._packing.name, _Transposed(), [values])

@@ -11,8 +11,16 @@ from typing import Any
 
 from .._arrays.dispatch import spec_of
 from .._arrays.grid import Shape, grid_shape
-from .block_scales import BlockScaled
-from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, array_in, dtype_name
+from .weights import (
+    BlockScaled,
+    Decoded,
+    Quantized,
+    Siblings,
+    SourceInfo,
+    UndecodableError,
+    array_in,
+    dtype_name,
+)
 
 _SUFFIXES = ("_scale_inv", "_scale")
 _FURTHER = ("_zero_point", "_scale_2", "_global_scale", "_g_idx")
@@ -27,7 +35,7 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
                 yield Quantized("scaled float8", name, [key], decode)
 
 
-def _decoded(siblings: Siblings, name: str, key: str, records: Records) -> Decoded:
+def _decoded(siblings: Siblings, name: str, key: str, records: SourceInfo) -> Decoded:
     for suffix in (*_SUFFIXES, *_FURTHER):
         if name + suffix in siblings and name + suffix != key:
             raise UndecodableError(f"it has both {key!r} and {name + suffix!r}")
@@ -38,7 +46,7 @@ def _decoded(siblings: Siblings, name: str, key: str, records: Records) -> Decod
     return Decoded(f"scaled {dtype_name(codes)}", BlockScaled(block), [codes, scales])
 
 
-def _block(shape: Shape, grid: Shape, records: Records) -> Shape:
+def _block(shape: Shape, grid: Shape, records: SourceInfo) -> Shape:
     """The shape of the blocks of which `shape` has `grid`."""
     if all(count == 1 for count in grid):
         return tuple(max(n, 1) for n in shape)

@@ -20,7 +20,7 @@ from .._tree.state_node_types import DICT
 from .._warnings import warn
 from . import bitsandbytes_weights, float8_weights, other_schemes, tensor_objects
 from .other_schemes import looks_like_codes as looks_like_codes
-from .weights import Decoded, Quantized, Records, UndecodableError
+from .weights import Decoded, Quantized, SourceInfo, UndecodableError
 
 _FINDERS = (
     *(bitsandbytes_weights.find, tensor_objects.find, float8_weights.find),
@@ -71,7 +71,7 @@ def _among(node: Branch, path: str, paths: list[str]) -> Iterator[Found]:
                 )
 
 
-def dequantize(flat: Flat, records: Records, shown: str) -> object:
+def dequantize(flat: Flat, records: SourceInfo, shown: str) -> object:
     """A tree like `flat`'s, with lazy values for codes and without their scales."""
     found = quantized_weights(flat.root)
     _refuse_other_schemes(found, records, shown)
@@ -107,7 +107,7 @@ def dequantize(flat: Flat, records: Records, shown: str) -> object:
     return assemble(rebuilt(flat.root, ""))
 
 
-def _decoded(found: Found, records: Records, shown: str) -> Decoded:
+def _decoded(found: Found, records: SourceInfo, shown: str) -> Decoded:
     assert found.weight.decode is not None
     try:
         return found.weight.decode(records)
@@ -125,11 +125,11 @@ def _refusal(shown: str, reason: str) -> UndecodableError:
     )
 
 
-def _method(records: Records) -> str:
+def _method(records: SourceInfo) -> str:
     return str(records.settings().get("quant_method") or "")[:60]
 
 
-def _refuse_other_schemes(found: list[Found], records: Records, shown: str) -> None:
+def _refuse_other_schemes(found: list[Found], records: SourceInfo, shown: str) -> None:
     if refused := [x for x in found if x.weight.decode is None]:
         schemes = "; ".join(dict.fromkeys(x.weight.scheme for x in refused))
         stated = f", and its configuration says {method!r}" if (method := _method(records)) else ""
@@ -137,7 +137,7 @@ def _refuse_other_schemes(found: list[Found], records: Records, shown: str) -> N
         raise _refusal(shown, f"it holds codes of {schemes} ({paths}){stated}")
 
 
-def _require_plain_weights(flat: Flat, records: Records, shown: str) -> None:
+def _require_plain_weights(flat: Flat, records: SourceInfo, shown: str) -> None:
     """No scheme that we know was found. That shows no more than the absence of those."""
     if any(map(packing_of, flat.leaves)):
         return

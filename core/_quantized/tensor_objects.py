@@ -19,8 +19,16 @@ from .._arrays.dispatch import is_array, spec_of
 from .._json.quantized_tensors import QUANTIZED, is_quantized, opened
 from .._tree.branch import Branch, assemble, children_by_key
 from .._tree.stand_ins import STAND_IN
-from .block_scales import BlockScaled
-from .weights import Decoded, Quantized, Records, Siblings, UndecodableError, array_in, dtype_name
+from .weights import (
+    BlockScaled,
+    Decoded,
+    Quantized,
+    Siblings,
+    SourceInfo,
+    UndecodableError,
+    array_in,
+    dtype_name,
+)
 
 _TORCHAO_CODES = {
     "Int8Tensor": "int8",
@@ -66,11 +74,11 @@ def whole(node: Any) -> Quantized | None:
     return Quantized(f"{library} {name}", "") if library in _LIBRARIES and is_tensor else None
 
 
-def _parameter(records: Records) -> Decoded:
+def _parameter(records: SourceInfo) -> Decoded:
     raise UndecodableError("it is a bare parameter. Pass the model, or its state_dict()")
 
 
-def _pytorchs(node: Branch, records: Records) -> Decoded:
+def _pytorchs(node: Branch, records: SourceInfo) -> Decoded:
     parts = {k: x if is_array(x) else np.asarray(x) for k, x in children_by_key(node).items()}
     inputs = [array_in(parts, key) for key in ("codes", "scale", "zero_point")]
     block = [max(n, 1) for n in spec_of(inputs[0]).shape]
@@ -85,7 +93,7 @@ def _attributes(node: object) -> Siblings:
     return children_by_key(node) if type(node) is Branch else getattr(node, "__dict__", {})
 
 
-def _object(name: str, node: object, records: Records) -> Decoded:
+def _object(name: str, node: object, records: SourceInfo) -> Decoded:
     return _torchaos(name, _attributes(node))
 
 
@@ -106,7 +114,7 @@ def _older_int8(name: str, node: object) -> Siblings | None:
     return {**inner, "qdata": codes, "block_size": _attributes(node).get("block_size")}
 
 
-def _older_object(parts: Siblings, records: Records) -> Decoded:
+def _older_object(parts: Siblings, records: SourceInfo) -> Decoded:
     return _torchaos("Int8Tensor", parts)
 
 
@@ -136,7 +144,7 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
             yield Quantized("torchao", key, others, functools.partial(_flat, name, parts), name)
 
 
-def _flat(name: str, parts: Siblings, records: Records) -> Decoded:
+def _flat(name: str, parts: Siblings, records: SourceInfo) -> Decoded:
     try:
         record = json.loads(records.metadata[name])
         kind, attributes = str(record["_type"]), {**record["_data"], **parts}

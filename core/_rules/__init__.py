@@ -1,5 +1,5 @@
 """Rules that move weights from one layout into another, and back.
 
-Other packages use `rules`, `remapped` for the source that they give, `leaves` to know an array that
-they made, and `path_pattern` to suggest one.
+Other packages use `rules`, `leaves` to recognize an array that a rule made, and `path_pattern` to
+suggest a rule.
 """

@@ -20,13 +20,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._arrays.dispatch import is_array
+from .._arrays.dispatch import is_array, spec_of
 from .._arrays.lazy import is_lazy
 from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
 from .._tree.path_text import child_path, dotted, heads, parse_path, unquoted
 from .flat import Flat
-from .model_ties import state_dict_ties
+from .torch_parameters import is_optimizer
 
 _Spelling = Callable[[str], str]
 # A key may be a whole path with quotes of its own, as `select` makes them.
@@ -125,10 +125,10 @@ def partners(ours: Flat, theirs: Flat) -> dict[str, str]:
     return spelled | through_ties(state_dict_ties(ours), theirs.by_path, spelled)
 
 
-Origin = Literal["loose file", "exact file", "model", "plain tree"]
+TreeKind = Literal["loose file", "exact file", "model", "plain tree"]
 
 
-def origin_of(tree: object, flat: Flat) -> Origin:
+def tree_kind(tree: object, flat: Flat) -> TreeKind:
     """A loose file's format has lost the types of keys, empty nodes and perhaps tied names.
 
     A tree whose arrays all stem from such files, as after a lazy map, counts as one too.
@@ -142,13 +142,13 @@ def origin_of(tree: object, flat: Flat) -> Origin:
     return "model" if flat.holders else "plain tree"
 
 
-class Side(NamedTuple):
+class ComparedTree(NamedTuple):
     """One of two trees that are compared. Only the nodes of `root` matter, and not its leaves."""
 
     root: object
     paths: Collection[str]
     ties: Mapping[str, Hashable]
-    origin: Origin
+    kind: TreeKind
 
 
 class Alignment(NamedTuple):
@@ -163,7 +163,7 @@ class Alignment(NamedTuple):
     borrowed: list[str]
 
 
-def align(a: Side, b: Side) -> Alignment:
+def align(a: ComparedTree, b: ComparedTree) -> Alignment:
     """Pair two trees to compare them.
 
     A comparison must not hide what a tree is known to say. So unless one is a loose file, the
@@ -172,15 +172,15 @@ def align(a: Side, b: Side) -> Alignment:
     compared with a live model.
     """
     spelled = respelled(a.paths, b.paths)
-    if "loose file" in (a.origin, b.origin):
+    if "loose file" in (a.kind, b.kind):
         spelled |= _through_variables(a.paths, b.paths, (a.root, b.root), spelled)
     elif spelled and any(typed := (_typed_keys(a), _typed_keys(b))):
         spelled = {p: q for p, q in spelled.items() if not _retyped(p, q, *typed)}
     back = {q: p for p, q in spelled.items()}
 
     def shown(p: str, q: str) -> str:
-        if "loose file" in (a.origin, b.origin):
-            return p if b.origin == "loose file" else q
+        if "loose file" in (a.kind, b.kind):
+            return p if b.kind == "loose file" else q
         return min(p, q, key=len)
 
     first = {shown(p, spelled[p]) if p in spelled else p: p for p in a.paths}
@@ -190,11 +190,11 @@ def align(a: Side, b: Side) -> Alignment:
     return Alignment(first | for_first, second | for_second, [*for_first, *for_second])
 
 
-def _may_lack_ties(side: Side, other: Side) -> bool:
-    return side.origin == "loose file" or (side.origin, other.origin) == ("plain tree", "model")
+def _may_lack_ties(side: ComparedTree, other: ComparedTree) -> bool:
+    return side.kind == "loose file" or (side.kind, other.kind) == ("plain tree", "model")
 
 
-def _typed_keys(side: Side) -> set[str]:
+def _typed_keys(side: ComparedTree) -> set[str]:
     """The paths of the items of mappings whose keys are not text."""
     found = set()
     for path, node in Flat(side.root).nodes.items() if type(side.root) is Branch else ():
@@ -210,3 +210,54 @@ def _retyped(p: str, q: str, typed_p: set[str], typed_q: set[str]) -> bool:
     if len(parse_path(p)) != len(parse_path(q)):
         return False
     return (typed_p & {*heads(p)}) != (typed_q & {*heads(q)})
+
+
+def model_ties(flat: Flat) -> dict[str, Hashable]:
+    """For each path of a weight that a model uses twice, a key that its other paths have too.
+
+    `{"params": p, "ema": p}` has no such tie.
+    """
+    found: dict[str, Hashable] = {}
+    for first, members in _groups(flat).items():
+        paths, spec = [flat.paths[i] for i in members], spec_of(flat.leaves[first])
+        distinct = len({id(flat.leaves[i]) for i in members}) > 1  # as a state dict's ties are
+        if distinct or spec.traits.get("parameter"):
+            found |= dict.fromkeys(paths, first)
+            continue
+        for path in paths:
+            owners = [x.origin for x in _above(flat, path) if x.stateful or _is_variable(x.origin)]
+            if owners and not is_optimizer(owners[-1]):
+                found[path] = first, id(owners[-1])
+    return found
+
+
+def state_dict_ties(flat: Flat) -> dict[str, Hashable]:
+    """Those of `model_ties` that lie within one state dict. A file may keep one of their names.
+
+    The same model under two keys gives none. A checkpoint does not record its modules, so there
+    the dotted keys of PyTorch's tensors stand for a state dict.
+    """
+    ties = model_ties(flat)
+    for first, members in _groups(flat).items():
+        if is_lazy(flat.leaves[first]) and spec_of(flat.leaves[first]).library == "torch":
+            paths = [flat.paths[i] for i in members]
+            ties |= {path: first for path in paths if "." in path.rpartition("/")[2]}
+    return {path: (key, id(_above(flat, path)[-1])) for path, key in ties.items()}
+
+
+def _groups(flat: Flat) -> dict[int, list[int]]:
+    """The indices of each set of tied leaves, by that of the first."""
+    groups: dict[int, list[int]] = {}
+    for i, first in enumerate(flat.ties):
+        if first != i:
+            groups.setdefault(first, [first]).append(i)
+    return groups
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def _above(flat: Flat, path: str) -> list[Branch]:
+    prefixes = ["", *(path[:i] for i, c in enumerate(path) if c == "/")]
+    return [node for p in prefixes if type(node := flat.nodes.get(p)) is Branch]

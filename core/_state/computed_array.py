@@ -12,9 +12,9 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import Derived, Reader, download_of
-from .._arrays.narrow_sums import call_summing_widely
 from .._arrays.spec import Spec
 from .._runtime.text import quoted_path
+from .mapped_calls import call_on
 
 _LASTING_TRAITS = ("device", "parameter", "requires_grad")
 _holding: ContextVar[list[Computed] | None] = ContextVar("holding", default=None)
@@ -30,15 +30,6 @@ def holding_results() -> Iterator[None]:
         _holding.reset(token)
         for leaf in held:
             leaf._held = None
-
-
-def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> object:
-    """Call a mapped function on the values at `path`."""
-    try:
-        return call_summing_widely(fn, *values)
-    except Exception as error:
-        error.add_note(f"while mapping the leaf at {quoted_path(path)}")
-        raise
 
 
 class Computed(Derived):

@@ -23,7 +23,7 @@ from .._tree.branch import Branch
 from .._tree.keys import bare_key
 from .._tree.path_text import child_path
 from .._tree.registry import jax_view
-from .align import namesakes, origin_of
+from .align import namesakes, tree_kind
 from .flat import Flat
 from .prune import hole, replace_leaves
 
@@ -33,7 +33,7 @@ _SORTED = ("dict", "defaultdict")
 _IN_ORDER = ("list", "tuple", "namedtuple", "stand-in")
 
 
-class Record(LazyArray, ABC):
+class NpyLeaf(LazyArray, ABC):
     """An array that `numpy.save` wrote.
 
     Attributes:
@@ -50,12 +50,12 @@ class Record(LazyArray, ABC):
 
 
 def has_lost_type(leaf: object) -> bool:
-    return Record in type(leaf).__mro__ and bool(vars(leaf).get("_lost_type"))
+    return NpyLeaf in type(leaf).__mro__ and bool(vars(leaf).get("_lost_type"))
 
 
 def typed_like(leaf: Any, like: object) -> Any:
     """`leaf`, with the type of `like` if NumPy would have written that type as it wrote `leaf`."""
-    if Record not in type(leaf).__mro__ or not arrays.is_array(like):
+    if NpyLeaf not in type(leaf).__mro__ or not arrays.is_array(like):
         return leaf
     saved, wanted = leaf._spec, arrays.spec_of(like)
     if wanted.is_key and leaf._position and saved[:2] == wanted[:2]:
@@ -68,7 +68,7 @@ def typed_like(leaf: Any, like: object) -> Any:
 
 
 @dataclass
-class Named:
+class NamedLeaves:
     """A file's records in the structure of a template.
 
     Attributes:
@@ -87,7 +87,7 @@ def _is_nameless(flat: Flat) -> bool:
     """Whether it is all of a file of records, as that was opened."""
     count = len(flat.leaves)
     return count > 0 and all(
-        Record in type(leaf).__mro__ and leaf._position == (i, count) and path in ("", str(i))
+        NpyLeaf in type(leaf).__mro__ and leaf._position == (i, count) and path in ("", str(i))
         for i, (path, leaf) in enumerate(flat.by_path.items())
     )
 
@@ -127,18 +127,18 @@ def _as_number(record: Any, like: Any) -> object:
     return value if type(like) in (int, float) and type(value) in (int, float) else None
 
 
-def named_like(saved: Flat, like: Flat) -> Named | None:
+def named_like(saved: Flat, like: Flat) -> NamedLeaves | None:
     """Pair a file that has no names with `like`, by position. None for any other source."""
     if not _is_nameless(saved):
         return None
-    if origin_of(like, like) == "loose file" and not _is_nameless(like):
+    if tree_kind(like, like) == "loose file" and not _is_nameless(like):
         return None  # it has lost the types of its nodes, which decide the order
     paths = list(_saved_paths(like.root, ""))
     if len(paths) != len(saved.leaves):
         if like.paths == [str(i) for i in range(len(paths))] and saved.paths != [""]:
             return None  # two lists, whose paths say it all
-        return Named(saved, miscount=_miscount(saved, like, paths))
-    named, found = Named(saved), dict[str, object]()
+        return NamedLeaves(saved, miscount=_miscount(saved, like, paths))
+    named, found = NamedLeaves(saved), dict[str, object]()
     for path, record in zip(paths, saved.leaves, strict=True):
         own = like.by_path[path]
         found[path] = typed_like(record, own)
@@ -182,8 +182,8 @@ def _miscount(saved: Flat, like: Flat, paths: list[str]) -> str:
 
 
 def comparable(flat: Flat, other: object) -> tuple[Flat, str]:
-    """A checkpoint with the names and types that `other` can tell, and any `Named.miscount`."""
-    if not any(Record in cls.__mro__ for cls in set(map(type, flat.leaves))):
+    """A checkpoint with the names and dtypes that `other` supplies, and any note of a miscount."""
+    if not any(NpyLeaf in cls.__mro__ for cls in set(map(type, flat.leaves))):
         return flat, ""
     like = Flat.of(other)
     if named := named_like(flat, like):

@@ -19,11 +19,10 @@ from .._tree.path_text import child_path
 from .._warnings import warn
 from .align import partners
 from .bound_function import BoundFunction
-from .compute_dtype import call_in
-from .computed_array import Computed, call_on
-from .copies import call_on_copies
+from .computed_array import Computed
 from .flat import Flat
 from .live_inputs import Pins
+from .mapped_calls import call_in, call_on, call_on_copies
 from .selector import Where
 
 

@@ -1,4 +1,4 @@
-"""A source that is indexed by path."""
+"""Sources that are indexed by path: their base class, and the one that holds a derived tree."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from .._tree.branch import Branch, BranchSource
 from .._tree.path_text import key_text
 from .align import by_spelling
 from .flat import Flat
+from .prune import detached
+from .rename import Rename, rename
 from .selector import suggest
 
 
@@ -68,3 +70,28 @@ class PathMapping(BranchSource, Mapping[str, Any]):
 class _NoPathError(KeyError):
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class Remapped(PathMapping):
+    """A mapping from each new path to a lazy array, or to the leaf that was only renamed."""
+
+    def __init__(self, root: object) -> None:
+        self._top = root
+
+    @staticmethod
+    def of(tree: object, rules: Rename) -> Remapped:
+        return Remapped(rename(Flat(detached(Flat.of(tree).root)), rules).root)
+
+    @property
+    def _loose_keys(self) -> bool:
+        """A rule's text does not say whether a key is a number, or which nodes are empty."""
+        return True
+
+    def _root(self) -> object:
+        return self._top
+
+    def _below(self, path: str) -> Remapped:
+        return Remapped(self._flat.nodes[path])
+
+    def __repr__(self) -> str:
+        return f"<derived source of {len(self):,} leaves>"

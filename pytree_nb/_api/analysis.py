@@ -10,9 +10,9 @@ from .._verbs.verb import Verb
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
-from ..core._rules.remapped import Remapped
 from ..core._state.flat import Flat
 from ..core._state.nameless import comparable
+from ..core._state.path_mapping import Remapped
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
 from ..storage._errors import MismatchError

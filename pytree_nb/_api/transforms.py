@@ -8,10 +8,10 @@ from typing import Any
 
 from .._verbs.verb import Verb
 from ..core._quantized import search
-from ..core._quantized.weights import Records, UndecodableError
-from ..core._rules.remapped import Remapped
+from ..core._quantized.weights import SourceInfo, UndecodableError
 from ..core._state.flat import Flat
 from ..core._state.live_inputs import with_inputs_pinned
+from ..core._state.path_mapping import Remapped
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
 from ..storage._foreign.files import config_beside
@@ -116,7 +116,9 @@ def dequantize(source: object, *, storage_options: Mapping[str, object] | None =
 
     def decode(tree: object) -> object:
         metadata = found.metadata if isinstance(found.metadata, Mapping) else {}
-        return search.dequantize(Flat.of(tree), Records(metadata, config), found.name or "the tree")
+        return search.dequantize(
+            Flat.of(tree), SourceInfo(metadata, config), found.name or "the tree"
+        )
 
     try:
         return found.derive(with_inputs_pinned(found.read(decode)))

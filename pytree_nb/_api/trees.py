@@ -7,8 +7,8 @@ from typing import Any
 
 from .._verbs.verb import Verb
 from ..core._state import operations
-from ..core._state.compute_dtype import float_dtype
 from ..core._state.flat import Flat
+from ..core._state.mapped_calls import compute_dtype
 from ..core._state.selector import Where
 from ..storage._restore.map_in_place import InPlaceMap
 from ..storage._restore.restore import loaded
@@ -88,7 +88,7 @@ def map(
         resolve(source, storage_options),
         [resolve(x, storage_options).tree for x in rest],
     )
-    dtype = None if compute is None else float_dtype(compute)
+    dtype = None if compute is None else compute_dtype(compute)
     if in_place:
         InPlaceMap(found.tree, where).apply(fn, others, with_path, dtype)
         return source

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from ..core._analysis.render import FAINT, Cell, Page, styled
+from ..core._analysis.render import FAINT, Cell, TitledTable, styled
 from .cells import Row
 
 _HEADS = ("", "dtype", "shape", "size", "bytes", "mean", "std", "min", "max", "histogram")
@@ -34,7 +34,7 @@ def _cells(row: Row) -> list[Cell]:
     ]
 
 
-def page_of(title: str, rows: Sequence[Row]) -> Page:
+def page_of(title: str, rows: Sequence[Row]) -> TitledTable:
     """Columns with nothing in them are left out."""
     table = [[Cell(head, n in _LEFT) for n, head in enumerate(_HEADS)], *map(_cells, rows)]
     used = [n for n in range(len(_HEADS)) if any(cells[n].text for cells in table[1:])]
@@ -52,4 +52,4 @@ def page_of(title: str, rows: Sequence[Row]) -> Page:
     alarms = {n: row.alarm for n, row in enumerate(rows, 1) if row.alarm}
     tinted = frozenset(n for n in alarms if not rows[n - 1].is_parent)
     lines = list(map(line, table, remarks)) if rows else []
-    return Page(title, lines, row_alarms=alarms, tinted=tinted, dense=True)
+    return TitledTable(title, lines, row_alarms=alarms, tinted=tinted, dense=True)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..core._analysis.oddities import standing_out
+from ..core._analysis.oddities import find_outliers
 from .leaf_facts import Fact
 from .outline import DIGITS, Node
 
@@ -54,7 +54,7 @@ class Folding:
         self._facts, self._depth = facts, depth
         self._alarming = {i for i, fact in facts.items() if fact.nonfinite != (0, 0)}
         measured = {x.path: (x.shape, x.figures) for x in facts.values() if x.figures and x.shape}
-        odd = standing_out(measured)
+        odd = find_outliers(measured)
         self._odd = {i for i, fact in facts.items() if fact.path in odd}
         self._codes: dict[object, int] = {}
         self._signatures: dict[Node, int] = {}

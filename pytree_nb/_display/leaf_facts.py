@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..core._analysis.stacked_stats import Figures, figures_of
+from ..core._analysis.stacked_stats import OverviewStats, overview_stats
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
 from ..core._arrays.grid import Shape
 from ..core._arrays.lazy import has_values, is_deferred, is_remote, packing_of
@@ -32,7 +32,7 @@ class Fact(NamedTuple):
     shape: Shape | None = None
     size: int = 0
     nbytes: int = 0
-    figures: Figures | None = None
+    figures: OverviewStats | None = None
     value: Any = None
     tied_to: str | None = None
     absent: str | None = None
@@ -99,7 +99,7 @@ def gather(
         if library := library_of(leaves[i]):
             arrays[i] = _absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
-    found = figures_of(
+    found = overview_stats(
         {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}, paths
     )
     facts = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..core._analysis.render import Page, as_html, as_text
+from ..core._analysis.render import TitledTable, as_html, as_text
 from ..core._analysis.stats import FIGURES, MOST_DOWNLOAD, download_for_stats
 from ..core._analysis.table import Record
 from ..core._runtime.text import (
@@ -32,7 +32,7 @@ _MOST_NAMED = 5
 class Overview:
     """What `show` found, as text and as HTML. It keeps no array alive."""
 
-    def __init__(self, page: Page, facts: Sequence[Fact]) -> None:
+    def __init__(self, page: TitledTable, facts: Sequence[Fact]) -> None:
         self._page, self._facts = page, facts
 
     def records(self) -> list[Record]:

@@ -20,9 +20,8 @@ from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable, shorten
-from ..core._state.align import Side, origin_of
+from ..core._state.align import ComparedTree, state_dict_ties, tree_kind
 from ..core._state.flat import Flat
-from ..core._state.model_ties import state_dict_ties
 from ..core._tree.branch import Branch, BranchSource
 from ..storage._source.source import resolve
 
@@ -105,7 +104,7 @@ class WeakLeaves:
     def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
         self.paths, self.kind = flat.paths, printable(type(tree).__name__)
-        self._origin, self._named_twice = origin_of(tree, flat), state_dict_ties(flat)
+        self._origin, self._named_twice = tree_kind(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.empty = {path: value_key(node) for path, node in flat.empty.items()}
@@ -168,9 +167,9 @@ class WeakLeaves:
         return {path: i for i, path in enumerate(self.paths)}
 
     @property
-    def side(self) -> Side:
+    def side(self) -> ComparedTree:
         """What pairing it with another tree needs."""
-        return Side(self.skeleton, self.index, self._named_twice, self._origin)
+        return ComparedTree(self.skeleton, self.index, self._named_twice, self._origin)
 
     @cached_property
     def can_change(self) -> bool:

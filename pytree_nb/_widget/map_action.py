@@ -14,8 +14,7 @@ from .._namespace.cell_function import compile_body
 from ..core._arrays.dispatch import to_numpy
 from ..core._arrays.lazy import is_lazy
 from ..core._arrays.spec import Spec
-from ..core._state.computed_array import call_on
-from ..core._state.copies import own_copy
+from ..core._state.mapped_calls import call_on, own_copy
 from ..core._state.selector import Selector
 from ..storage._restore.map_in_place import InPlaceMap
 from ..storage._restore.restore import loaded

@@ -9,7 +9,7 @@ from __future__ import annotations
 from .._display.cells import Row, compact, figure
 from .._display.columns import page_of
 from .._explorer import messages as m
-from ..core._analysis.render import Page, as_html, as_text
+from ..core._analysis.render import TitledTable, as_html, as_text
 from ..core._runtime.text import format_bytes, format_shape, plural, shorten
 
 _NAME_WIDTH = 80
@@ -27,7 +27,7 @@ def still_of(page: m.Page, mark: str) -> dict[str, str]:
     return {"text/plain": as_text(table), "text/html": html}
 
 
-def _table(page: m.Page) -> Page:
+def _table(page: m.Page) -> TitledTable:
     overview, rows = page["overview"], page["rows"]
     total, pair = overview["total"], overview["other"]
     parts = [plural(total["count"], "leaf", "leaves"), format_bytes(total["bytes"])]

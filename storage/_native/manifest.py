@@ -16,8 +16,7 @@ import xxhash
 from ...core._arrays.dispatch import LIBRARIES
 from ...core._arrays.dtypes import dtype_from_json, dtype_to_json
 from ...core._arrays.grid import Shape, grid_shape
-from ...core._arrays.spec import Spec
-from ...core._arrays.traits import checked_traits
+from ...core._arrays.spec import Spec, checked_traits
 from ...core._json.decode import MALFORMED, Decoder
 from ...core._libraries.blame import library_fault
 from ...core._runtime.gc_pause import collector_paused

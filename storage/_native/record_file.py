@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from ...core._analysis.histogram_sketch import MOST_BINS
-from ...core._analysis.measures import Figures
+from ...core._analysis.measures import FinalStats
 from ...core._analysis.nonfinite import troubling
 from ...core._arrays.grid import Shape
 from ...core._arrays.spec import Array, DType
@@ -77,7 +77,9 @@ def _paged(table: Array) -> bytes:
     return b"".join(_sealed(table[i : i + _PAGE].tobytes()) for i in range(0, len(table), _PAGE))
 
 
-def encode(leaves: Mapping[str, Figures], metrics: Metrics, *, by_monitor: bool = False) -> bytes:
+def encode(
+    leaves: Mapping[str, FinalStats], metrics: Metrics, *, by_monitor: bool = False
+) -> bytes:
     figures, bins, nonfinite = [], [], 0
     for path, leaf in leaves.items():
         found, size = leaf.record, math.prod(leaf.shape)

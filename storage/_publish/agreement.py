@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_float
 from ...core._arrays.lazy import is_lazy
 from ...core._arrays.spec import Spec
 from ...core._runtime.text import printable
@@ -15,7 +16,7 @@ from ...core._warnings import warn
 from .._source.model_files import ModelFiles
 from .names import embedding_among, is_shared, tied_to, ties_embeddings, without_base_prefix
 from .strictness import refuse
-from .weights import FLOATS, is_float
+from .weights import FLOATS
 
 _TIE = "tie_word_embeddings"
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_float
 from ...core._arrays.lazy import is_deferred
 from ...core._arrays.spec import Array, DType, Spec
 from ...core._quantized.search import quantized_weights
@@ -37,7 +38,7 @@ from . import agreement, folder, old_files
 from .config_from import named_files
 from .key_check import check_keys, with_own_names
 from .names import is_head
-from .weights import blocks_as, float_dtype, is_float
+from .weights import blocks_as, float_dtype
 
 Leaves = dict[str, Any]
 

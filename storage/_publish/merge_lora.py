@@ -6,10 +6,11 @@ from collections import Counter
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.dtypes import is_float
 from ...core._arrays.spec import DType
-from ...core._rules.remapped import Remapped
 from ...core._runtime.text import printable
 from ...core._state.live_inputs import with_inputs_pinned
+from ...core._state.path_mapping import Remapped
 from ...core._state.rename import with_leaves_moved
 from ...core._state.transform import Transformed
 from ...core._tree.path_text import unquoted
@@ -20,7 +21,7 @@ from .lora_base import Base
 from .lora_layout import Layout
 from .names import embedding_among, is_head, is_shared, tied_to, ties_embeddings
 from .strictness import refuse
-from .weights import FLOATS, is_float
+from .weights import FLOATS
 
 _CAUSAL_HEADS = {"biogpt": "output_projection.weight", "gpt_neox": "embed_out.weight"}
 

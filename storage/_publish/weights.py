@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.dtypes import dtype_from_json, is_numeric, number_kind
+from ...core._arrays.dtypes import dtype_from_json
 from ...core._arrays.grid import cells, part_in, slab_shape
 from ...core._arrays.memory import native
-from ...core._arrays.spec import Array, DType, Spec
+from ...core._arrays.spec import Array, DType
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import printable
 from .._errors import UsageError
@@ -25,10 +25,6 @@ def float_dtype(dtype: object) -> DType:
         choices = f" is one of {', '.join(FLOATS)}; got {printable(name)}."
         raise UsageError(Message(Mention("dtype"), choices))
     return dtype_from_json(name)
-
-
-def is_float(spec: Spec) -> bool:
-    return is_numeric(spec) and number_kind(spec.dtype) == "f"
 
 
 def blocks_as(name: str, leaf: object, dtype: DType) -> Iterator[Array]:

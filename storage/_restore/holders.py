@@ -12,8 +12,8 @@ import numpy as np
 from ...core._arrays import torch_adapter
 from ...core._libraries.torch_types import Module, Stateful
 from ...core._runtime.text import quoted_path
+from ...core._state.align import model_ties
 from ...core._state.flat import Flat
-from ...core._state.model_ties import model_ties
 from ...core._state.torch_parameters import is_module, is_optimizer, trained_by
 from ...core._tree.branch import Branch
 from .load_arrays import PendingArray

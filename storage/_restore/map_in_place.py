@@ -12,9 +12,9 @@ from ...core._arrays.spec import DType
 from ...core._libraries.torch_types import Stateful
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing, quoted_path
-from ...core._state.copies import own_copy
 from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
+from ...core._state.mapped_calls import own_copy
 from ...core._state.operations import chosen_arrays, map_chosen
 from ...core._state.selector import Selector, Where
 from ...core._tree.branch import Branch, assemble

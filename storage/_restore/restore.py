@@ -15,7 +15,7 @@ from ...core._runtime.text import listing, quoted_path
 from ...core._state.computed_array import holding_results
 from ...core._state.exact_selectors import with_advice
 from ...core._state.flat import Flat
-from ...core._state.nameless import Named, has_lost_type, named_like
+from ...core._state.nameless import NamedLeaves, has_lost_type, named_like
 from ...core._state.prune import detached, prune
 from ...core._state.rename import Renaming, rename, renamed_path
 from ...core._state.selector import Selector, SelectorError
@@ -128,7 +128,7 @@ def _heed_shapes(match: Match, request: Request) -> None:
         found._hint = Message.joined("\n", [found._hint, resizing.offer(refused)])
 
 
-def _miscounted(saved: Flat, targets: Targets, named: Named) -> Match:
+def _miscounted(saved: Flat, targets: Targets, named: NamedLeaves) -> Match:
     """After one leaf too many or too few, every later position would be a guess."""
     match = Match(saved, targets)
     match.fatal, match.plan._hint = True, named.miscount
@@ -136,7 +136,7 @@ def _miscounted(saved: Flat, targets: Targets, named: Named) -> Match:
     return match
 
 
-def _heed_positions(match: Match, named: Named) -> None:
+def _heed_positions(match: Match, named: NamedLeaves) -> None:
     found = match.plan
     for path in (path for path in found.loaded if path in named.misfits):
         match._unfit(path, Unfit(named.misfits[path], True))

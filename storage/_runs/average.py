@@ -20,8 +20,8 @@ from ...core._arrays.spec import Array, DType, Spec
 from ...core._quantized.search import looks_like_codes
 from ...core._runtime.text import listing, quoted_path
 from ...core._state.align import partners
-from ...core._state.copies import own_copy
 from ...core._state.flat import Flat
+from ...core._state.mapped_calls import own_copy
 from ...core._state.nameless import described
 from ...core._state.spill import Spill
 from ...core._state.transform import Transformed

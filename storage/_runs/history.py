@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 
-from ...core._analysis.nonfinite import troubling_paths
+from ...core._analysis.nonfinite import inner_arrays, troubling_paths, why_unchecked
 from ...core._analysis.stats import (
     FIGURE_COLUMNS,
     Stats,
@@ -17,7 +17,6 @@ from ...core._analysis.stats import (
     stats,
 )
 from ...core._analysis.table import Column, Record, Table
-from ...core._analysis.unmeasured import inner_arrays, why_unchecked
 from ...core._arrays.dispatch import is_abstract
 from ...core._runtime.text import format_path, listing, plural, printable
 from ...core._runtime.threads import TRANSFERS, run_all

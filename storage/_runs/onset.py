@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...core._analysis import name_heuristics as roles
-from ...core._analysis.check import Finding, share
+from ...core._analysis.check import Finding, count_phrase
 from ...core._analysis.nonfinite import troubling
 from ...core._arrays.spec import Array
 from ...core._runtime.text import format_number
@@ -71,7 +71,7 @@ def _courses(records: Records, selector: Selector) -> Courses:
             path, (size, nan, inf) = names.paths[rows[i]], table[i].tolist()[:3]
             nan, inf = troubling(path, nan, inf, scalar=size == 1)
             if nan or inf:
-                text = share(nan or inf, size, "NaN" if nan else "infinite")
+                text = count_phrase(nan or inf, size, "NaN" if nan else "infinite")
                 now[path] = Finding(path, "nan" if nan else "inf", text, step)
     scales = np.full((len(steps), len(columns)), np.nan)
     for row, own, scale, _ in found:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...core._analysis.measures import Figures, final_figures
+from ...core._analysis.measures import FinalStats, final_stats
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
@@ -17,7 +17,7 @@ from .._save.claims import claim
 from .native import NativeRun
 
 
-def measured_tree(tree: object, where: Where) -> dict[str, Figures]:
+def measured_tree(tree: object, where: Where) -> dict[str, FinalStats]:
     """By path. Python's floats count as arrays, so that a NaN among them is seen."""
     flat = Flat.of(tree)
     if len(chosen := flat.select(where)) > MOST_LEAVES:
@@ -26,7 +26,7 @@ def measured_tree(tree: object, where: Where) -> dict[str, Figures]:
     paths = plain if len(set(plain)) == len(plain) else [flat.paths[i] for i in chosen]
     leaves = (flat.leaves[flat.ties[i]] for i in chosen)
     arrays = (np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves)
-    return final_figures(dict(zip(paths, arrays, strict=True)))
+    return final_stats(dict(zip(paths, arrays, strict=True)))
 
 
 def create(run: NativeRun) -> None:
@@ -40,7 +40,7 @@ def create(run: NativeRun) -> None:
 def add_record(
     run: NativeRun,
     step: int,
-    leaves: Mapping[str, Figures],
+    leaves: Mapping[str, FinalStats],
     metrics: Metrics,
     *,
     by_monitor: bool = False,

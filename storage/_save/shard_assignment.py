@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 
-from ...core._analysis.block_summary import Summary, merge, record
+from ...core._analysis.block_summary import Summary, merge, stats_json
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, cells
@@ -159,5 +159,5 @@ def collect(team: Team, draft: Draft, engine: Engine) -> int:
     if unwritten := [entry.path for entry in entries.values() if "" in entry.checksums]:
         raise CheckpointError(f"Nothing was saved: no process holds all of {listing(unwritten)}.")
     for name, total in totals.items():
-        entries[name].stats = record(total) if is_numeric(entries[name].spec) else None
+        entries[name].stats = stats_json(total) if is_numeric(entries[name].spec) else None
     return new_bytes

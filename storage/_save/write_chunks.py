@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ...core._analysis.block_summary import Summary, merge, record, small_record, summarize
+from ...core._analysis.block_summary import Summary, merge, small_stats_json, stats_json, summarize
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
 from ...core._arrays.memory import as_bytes, contiguous
@@ -123,7 +123,7 @@ class Engine:
         alike = before and (before.spec[:2], before.cell) == (entry.spec[:2], entry.cell)
         usable = alike and before and before.stats and item.mine is None
         if not entry.checksums:
-            entry.stats = record(merge([]))
+            entry.stats = stats_json(merge([]))
         return _Tally(before if usable else None, chunks)
 
     def _count(self, item: Item, tally: _Tally, number: int, box: Box, block: Array) -> None:
@@ -131,7 +131,7 @@ class Engine:
         assert entry is not None and read is not None
         same = tally.before and tally.before.checksums[number] == entry.checksums[number]
         is_all = len(entry.checksums) == 1 and item.mine is None
-        if is_all and not same and (whole := small_record(block)):
+        if is_all and not same and (whole := small_stats_json(block)):
             entry.stats = whole
             return
         part = None if same else summarize(block)
@@ -152,6 +152,6 @@ class Engine:
         for waiting in tally.same:
             total = merge([total, summarize(read(waiting)) or Summary()])
         if item.mine is None:
-            entry.stats = record(total)
+            entry.stats = stats_json(total)
         else:
             self.summaries[entry.name] = total

@@ -10,8 +10,8 @@ from typing import Any, TypeGuard, TypeVar
 
 from ...core._arrays.lazy import is_lazy
 from ...core._remedies import Message, message_of
-from ...core._rules.remapped import Remapped
 from ...core._state.flat import Flat
+from ...core._state.path_mapping import Remapped
 from ...core._state.rename import Rename
 from ...core._tree.class_names import is_uncalled
 from ...core._url_secrets import without_secrets

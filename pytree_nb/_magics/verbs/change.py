@@ -24,7 +24,7 @@ from ..._namespace.objects import (
 from ..._verbs.arguments import keywords, with_rules_applied
 from ..._verbs.options import RENAMING
 from ...core._rules.rules import Rules
-from ...core._state.compute_dtype import float_dtype
+from ...core._state.mapped_calls import compute_dtype
 from ...storage._restore.map_in_place import InPlaceMap
 from ...storage._source.source import resolve
 from ..call import Call, say
@@ -105,7 +105,7 @@ def _map_in_place(
         raise Mistake("--in-place changes the source itself, so leave out -o.")
     first, *rest = (resolve(x, arguments.get("storage_options")).tree for x in sources)
     job, with_path = InPlaceMap(first, arguments.get("where")), arguments.get("with_path", False)
-    dtype = float_dtype(arguments["compute"]) if "compute" in arguments else None
+    dtype = compute_dtype(arguments["compute"]) if "compute" in arguments else None
     _undo.load(
         {}, None, job.holders, lambda: job.apply(function, rest, with_path, dtype), call.label
     )

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from ....core._arrays.dtypes import ml_dtype
 from ....core._arrays.spec import Spec
-from ....core._state.nameless import Record
+from ....core._state.nameless import NpyLeaf
 from ..._errors import Damage, Refusal
 from ..._limits import require_count
 from ..._places.protocol import Readable
@@ -71,7 +71,7 @@ def header_of(head: bytes) -> Header:
     return Header(Spec(shape, dtype if known is None else known), fortran, start, code[:2] == b"<V")
 
 
-class NpyArray(Strided, Record):
+class NpyArray(Strided, NpyLeaf):
     """The array of the record in `data`."""
 
     def __init__(self, place: Readable, header: Header, data: Bytes) -> None:

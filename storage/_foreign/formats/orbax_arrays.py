@@ -17,8 +17,7 @@ import numpy as np
 from ....core._arrays.dtypes import dtype_from_json
 from ....core._arrays.grid import BLOCK_BYTES, Box
 from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array, Spec
-from ....core._arrays.traits import checked_traits
+from ....core._arrays.spec import Array, Spec, checked_traits
 from ..._errors import Refusal
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange

@@ -17,8 +17,7 @@ import numpy as np
 from ....core._arrays import torch_adapter as adapter
 from ....core._arrays.grid import Box, Shape
 from ....core._arrays.lazy import Reader
-from ....core._arrays.spec import Array
-from ....core._arrays.traits import checked_traits
+from ....core._arrays.spec import Array, checked_traits
 from ....core._libraries.torch_private import typed_storage
 from ..._errors import Damage
 from ..._limits import require_proportion

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from ....core._json.limits import require_short_paths
+from ....core._json.encode import require_short_paths
 from ....core._state.flat import Flat
 from ....core._tree.branch import Branch, NestingError, expand
 from ....core._tree.class_names import find_class

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from lazy_arrays import Counted
 
-from pytree_nb.core._analysis.block_summary import Summary, merge, record, summarize
+from pytree_nb.core._analysis.block_summary import Summary, merge, stats_json, summarize
 from pytree_nb.core._analysis.stats import leaf_stats, stats
 
 LARGEST = sys.float_info.max
@@ -131,7 +131,7 @@ def test_any_array_is_exact_after_its_parts_travel_as_json(values, data):
         for part in np.split(values.ravel(), sorted(cuts))
     ]
     merged = merge([Summary.from_json(json.loads(text)) for text in texts])
-    leaf = Counted(values, recorded=json.loads(json.dumps(record(merged), allow_nan=False)))
+    leaf = Counted(values, recorded=json.loads(json.dumps(stats_json(merged), allow_nan=False)))
     assert_exact(leaf_stats(leaf), values)
     assert not leaf.reads
 
@@ -140,7 +140,7 @@ def test_merging_gives_the_same_record_in_any_order_and_grouping():
     blocks = [(normal(9000, i) * 10.0**i + i).astype("f4") for i in range(4)] + [np.ones(3, "f4")]
     a, b, c, d, e = map(summarize, blocks)
     far = Summary.from_json(json.loads(json.dumps(merge([e, b]).to_json())))
-    assert record(merge([a, b, c, d, e])) == record(merge([merge([d, a]), far, c]))
+    assert stats_json(merge([a, b, c, d, e])) == stats_json(merge([merge([d, a]), far, c]))
 
 
 def test_a_leaf_of_many_blocks_matches_numpy_in_float64():
@@ -150,7 +150,7 @@ def test_a_leaf_of_many_blocks_matches_numpy_in_float64():
     expected = wide.mean(), wide.std(), math.sqrt((wide**2).sum())
     assert (found.mean, found.std, found.l2) == pytest.approx(expected, rel=1e-12)
     assert_histogram(found.histogram, wide.ravel())
-    assert record(summarize(values))["histogram"]["counts"] == list(found.histogram.counts)
+    assert stats_json(summarize(values))["histogram"]["counts"] == list(found.histogram.counts)
 
 
 def test_huge_values_that_cancel_leave_the_small_one():
@@ -195,7 +195,7 @@ def test_big_endian_bfloat16_is_read_by_value():
 
 def test_a_record_is_small_strict_json():
     for make in HARD.values():
-        assert len(json.dumps(record(summarize(make(20_000))), allow_nan=False)) < 600
+        assert len(json.dumps(stats_json(summarize(make(20_000))), allow_nan=False)) < 600
 
 
 def test_what_holds_no_numbers_has_no_statistics():
@@ -238,7 +238,7 @@ def test_a_tied_array_is_read_and_counted_once():
     assert stats({"embed": shared, "head": shared}, "head").size == 32
 
 
-SOUND = record(summarize(np.array([1.0, 2.0])))
+SOUND = stats_json(summarize(np.array([1.0, 2.0])))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pytree_nb as pt
-from pytree_nb.core._state import outer_values
+from pytree_nb.core._state import bound_function
 
 CHANGED = "changed (since|after) it was made"
 
@@ -244,7 +244,7 @@ def test_a_function_may_read_the_store_that_its_result_is_saved_to():
 
 
 def test_a_model_that_the_function_reads_may_not_be_trained_meanwhile(monkeypatch):
-    monkeypatch.setattr(outer_values, "_BYTES_PER_CALL", 1)  # as if the model were large
+    monkeypatch.setattr(bound_function, "_BYTES_PER_CALL", 1)  # as if the model were large
     pt.save(model := torch.nn.Linear(3, 2), "model.h5")
     result = pt.map(
         lambda path, x: x + model.state_dict()[path].numpy(), pt.open("model.h5"), with_path=True
