@@ -6,8 +6,7 @@ import re
 
 from ...core._runtime.text import listing
 from .._errors import UsageError
-from .._places.hub import HubPlace
-from .._places.hub_repository import Repository
+from .._places.hub import HubPlace, Repository
 from .steps import NUMBER, Kind, Listing, Step, labelled_step
 
 _NUMBERED = re.compile(f"(?:(?:checkpoint|ckpt)[-_]?)?{NUMBER}")

@@ -1,4 +1,4 @@
-"""The requests to a bucket, through obstore. Each is sent again for as long as that may help."""
+"""The requests to a bucket, through obstore, with retries and timeouts."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypedDict, TypeVar
 
 from .._errors import UsageError
-from .bucket_failures import Conflict, Misdirected, Stalled, failure_of
-from .bucket_settings import Settings
+from .bucket_failures import PutConflict, RequestTimeout, WrongRegion, failure_of
+from .bucket_settings import BucketSettings
 from .http_client import TransientError, with_retries
 from .protocol import Options
 
-LIMITS = (30.0, 120.0, 600.0)
-"""The seconds for each try of a request: a stall is soon given up, and a slow line gets more."""
+TIMEOUTS = (30.0, 120.0, 600.0)
+"""A request's timeouts in seconds. The first is short to catch a stall; a slow link gets more."""
 
-_first_user: int | None = None
+_obstore_pid: int | None = None
 _UPLOAD_MARK = "pytreeupload"  # Azure allows no dash in such a name, and some proxies no underscore
 
 T = TypeVar("T")
 
 
 class PutResult(TypedDict):
-    """What obstore tells of an object that was written."""
+    """obstore's result of a put."""
 
     e_tag: str | None
     version: str | None
 
 
 class ObjectMeta(PutResult):
-    """What obstore tells of an object that is there."""
+    """obstore's metadata of an object."""
 
     path: str
     size: int
@@ -39,14 +39,14 @@ class ObjectMeta(PutResult):
 
 ObjectVersion = dict[str, str]
 Condition = Literal["create", "overwrite"] | ObjectVersion
-"""What a put must find: no object, anything, or one version."""
+"""The precondition of a put: no object, anything, or one version."""
 
 
-def _require_own_threads(root: str) -> None:
+def _refuse_forked_child(root: str) -> None:
     """obstore starts its threads once. A forked child has none, and would wait for ever."""
-    global _first_user
-    _first_user = _first_user or os.getpid()
-    if _first_user != os.getpid():
+    global _obstore_pid
+    _obstore_pid = _obstore_pid or os.getpid()
+    if _obstore_pid != os.getpid():
         raise UsageError(
             f"{root} cannot be reached from a process that was forked after its parent had used a "
             "bucket. Start workers with 'spawn', as in "
@@ -63,77 +63,82 @@ class Client:
     """
 
     def __init__(self, root: str, options: Options) -> None:
-        self.root, self._settings = root, Settings(root, options)
+        self.root, self._settings = root, BucketSettings(root, options)
         self.keeps_folders: bool | None = None
-        self._first_limit = 0
-        self._settings.store(LIMITS[0])  # wrong settings are refused here
+        self._first_timeout = 0
+        self._settings.store(TIMEOUTS[0])  # wrong settings are refused here
 
     def __reduce__(self) -> tuple[object, ...]:
         return Client, (self.root, self._settings.options)
 
-    def _once(self, request: Callable[[Any], T], seconds: float, *, repeats: bool = True) -> T:
+    def _once(self, request: Callable[[Any], T], seconds: float, *, retries: bool = True) -> T:
         from obstore.exceptions import BaseError
 
-        _require_own_threads(self.root)
-        store = self._settings.store(seconds, repeats=repeats)
+        _refuse_forked_child(self.root)
+        store = self._settings.store(seconds, retries=retries)
         try:
             return request(store)
         except (BaseError, OSError, ValueError) as error:
             failure = failure_of(error, self._settings.secrets())
         raise failure from None
 
-    def _ask(self, request: Callable[[Any], T]) -> T:
-        """Send it until it is answered. So it must be harmless to do twice."""
-        return with_retries(lambda: self._in_time(request))
+    def _retrying(self, request: Callable[[Any], T]) -> T:
+        """Send an idempotent request, and retry transient failures."""
+        return with_retries(lambda: self._with_timeouts(request))
 
-    def _in_time(self, request: Callable[[Any], T]) -> T:
-        """Send it again with more time if it stalls, and to the bucket's region if that differs."""
-        limit, moved = self._first_limit, False
+    def _with_timeouts(self, request: Callable[[Any], T]) -> T:
+        """Send a request. Resend it after a timeout with a longer one, or to the right region."""
+        limit, moved = self._first_timeout, False
         while True:
             began = time.monotonic()
             try:
-                result = self._once(request, LIMITS[limit])
+                result = self._once(request, TIMEOUTS[limit])
             except (ConnectionError, TransientError) as failure:
-                is_late = isinstance(failure, Stalled) or time.monotonic() - began > LIMITS[limit]
-                if isinstance(failure, Misdirected) and not moved:
+                is_late = (
+                    isinstance(failure, RequestTimeout)
+                    or time.monotonic() - began > TIMEOUTS[limit]
+                )
+                if isinstance(failure, WrongRegion) and not moved:
                     self._settings.move_to(failure.region)
                     moved = True
-                elif is_late and limit + 1 < len(LIMITS):
+                elif is_late and limit + 1 < len(TIMEOUTS):
                     limit += 1
                 else:
                     raise
             else:
-                if limit and time.monotonic() - began > LIMITS[limit - 1]:  # the line is slow
-                    self._first_limit = limit
+                if limit and time.monotonic() - began > TIMEOUTS[limit - 1]:  # the link is slow
+                    self._first_timeout = limit
                 return result
 
     def head(self, key: str) -> ObjectMeta | None:
         try:
-            meta: ObjectMeta = self._ask(lambda store: store.head(key))
+            meta: ObjectMeta = self._retrying(lambda store: store.head(key))
         except FileNotFoundError:
             return None
         return meta
 
     def get(self, key: str, limit: int, **options: object) -> tuple[ObjectMeta, memoryview | None]:
-        """What is known of an object, and its bytes unless they are more than `limit`."""
+        """An object's metadata, and its bytes unless there are more than `limit`."""
 
         def request(store: Any) -> tuple[ObjectMeta, memoryview | None]:
             result = store.get(key, options=options)
             meta, (start, end) = result.meta, result.range
             return meta, memoryview(result.bytes()) if end - start <= limit else None
 
-        return self._ask(request)
+        return self._retrying(request)
 
     def put(self, key: str, data: bytes, mode: Condition = "overwrite") -> ObjectVersion:
         """Write an object if `mode` holds, and give its new version."""
         try:
-            return version_of(self._ask(lambda s: s.put(key, data, mode=mode, use_multipart=False)))
-        except Conflict:
-            # A put whose answer was lost is sent again, and then conflicts with itself.
+            return version_of(
+                self._retrying(lambda s: s.put(key, data, mode=mode, use_multipart=False))
+            )
+        except PutConflict:
+            # A put whose response was lost is retried, and then conflicts with itself.
             try:
                 meta, held = self.get(key, len(data))
             except FileNotFoundError:
-                raise Conflict(errno.EEXIST, "Another writer changed it") from None
+                raise PutConflict(errno.EEXIST, "Another writer changed it") from None
             if held is None or bytes(held) != bytes(data):
                 raise
             return version_of(meta)
@@ -145,37 +150,39 @@ class Client:
             try:
                 store.put(key, parts(), chunk_size=part_size, max_concurrency=8, attributes=mark)
             except Exception:
-                # If only the last answer was lost, the object is there.
+                # If only the last response was lost, the object is there.
                 if not mark.items() <= self._attributes(key).items():
                     raise
 
-        self._ask(request)
+        self._retrying(request)
 
     def _attributes(self, key: str) -> dict[str, str]:
         try:
-            return dict(self._ask(lambda store: store.get(key, options={"head": True}).attributes))
+            return dict(
+                self._retrying(lambda store: store.get(key, options={"head": True}).attributes)
+            )
         except OSError:
             return {}
 
     def copy(self, source: str, target: str) -> None:
-        """No reader may need what is at `target`."""
+        """Copy an object. Any object at `target` may be missing for a moment."""
         try:
-            self._ask(lambda store: store.copy(source, target))
-        except Conflict:  # on Google's service, obstore 0.9 copies only to a name that is free
+            self._retrying(lambda store: store.copy(source, target))
+        except PutConflict:  # on Google's service, obstore 0.9 copies only to a name that is free
             self.delete([target])
-            self._ask(lambda store: store.copy(source, target))
+            self._retrying(lambda store: store.copy(source, target))
 
     def delete(self, keys: list[str]) -> None:
         try:
-            self._ask(lambda store: store.delete(keys))
+            self._retrying(lambda store: store.delete(keys))
         except FileNotFoundError:  # some services object to a missing key, and stop there
             for key in keys if len(keys) > 1 else ():
                 self.delete([key])
 
     def delete_version(self, key: str, version: ObjectVersion) -> None:
-        """Delete a key that is at `version`, and that another writer may make anew at once.
+        """Delete one version of a key that another writer may create again at once.
 
-        A delete takes no condition, so it is sent again only if that version is still there.
+        A delete takes no condition, so it is retried only if that version is still there.
         """
         is_first = True
 
@@ -184,29 +191,29 @@ class Client:
             if is_first or ((meta := self.head(key)) and version_of(meta) == version):
                 is_first = False
                 try:
-                    self._once(lambda store: store.delete([key]), LIMITS[0], repeats=False)
+                    self._once(lambda store: store.delete([key]), TIMEOUTS[0], retries=False)
                 except ConnectionError as failure:
                     raise TransientError(str(failure)) from None
 
         with_retries(attempt)
 
     def names(self, prefix: str) -> list[str]:
-        found = self._ask(lambda store: store.list_with_delimiter(prefix or None))
+        found = self._retrying(lambda store: store.list_with_delimiter(prefix or None))
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         return list({path.rpartition("/")[2] for path in paths if path != prefix})
 
     def objects(self, prefix: str) -> list[ObjectMeta]:
-        found = self._ask(lambda store: store.list(prefix or None, chunk_size=1000).collect())
+        found = self._retrying(lambda store: store.list(prefix or None, chunk_size=1000).collect())
         return [meta for meta in found if meta["path"] != prefix]
 
     def has_objects(self, prefix: str) -> bool:
-        """Unlike `names`, it passes over the empty folders of a hierarchical namespace."""
+        """Whether any object has the prefix. Unlike `names`, it ignores empty folders."""
 
         def request(store: Any) -> bool:
             batches = store.list(prefix or None, chunk_size=2)
             return any(meta["path"] != prefix for batch in batches for meta in batch)
 
-        return self._ask(request)
+        return self._retrying(request)
 
     def keys(self, prefix: str) -> list[str]:
         return [meta["path"] for meta in self.objects(prefix)]

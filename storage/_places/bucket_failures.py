@@ -17,15 +17,15 @@ _INSTANCE_SERVICES = r"/latest/api/token|/computeMetadata/v1/|/metadata/identity
 _WRONG_REGION = r"redirect without LOCATION|AuthorizationHeaderMalformed"
 
 
-class Conflict(FileExistsError):
+class PutConflict(FileExistsError):
     """The condition of a put did not hold."""
 
 
-class Stalled(ConnectionError):
+class RequestTimeout(ConnectionError):
     """A request ran out of time."""
 
 
-class Misdirected(ConnectionError):
+class WrongRegion(ConnectionError):
     """The bucket is in `region`, and the request may have been meant for another."""
 
     def __init__(self, region: str, is_certain: bool) -> None:
@@ -43,7 +43,7 @@ def _summary(error: Exception) -> str:
 def reason_of(error: Exception, secrets: Iterable[str]) -> str:
     text = _summary(error)
     if code := re.search(r"<Code>(\w+)</Code>", text):
-        text = f"the server answered {code[1]}"  # the rest of its answer repeats the key
+        text = f"the server answered {code[1]}"  # the rest of the response quotes the key
     for secret in filter(None, (" ".join(x.split()) for x in secrets)):
         text = text.replace(secret, "***")
     return redacted(re.sub(r"\?\S*", "", text))[:400]
@@ -56,7 +56,7 @@ def failure_of(error: Exception, secrets: Iterable[str]) -> OSError | TransientE
     if re.search(_INSTANCE_SERVICES, text):
         return PermissionError(errno.EACCES, NO_CREDENTIALS)
     if isinstance(error, known.AlreadyExistsError | known.PreconditionError):
-        return Conflict(errno.EEXIST, "Another writer changed it")
+        return PutConflict(errno.EEXIST, "Another writer changed it")
     if re.search(r"NoSuchBucket|ContainerNotFound", reason):
         return OSError(errno.ENXIO, "There is no such bucket")
     if isinstance(error, FileNotFoundError | known.NotFoundError):
@@ -66,12 +66,12 @@ def failure_of(error: Exception, secrets: Iterable[str]) -> OSError | TransientE
         advice = "Access was denied, so check the credentials and their permissions"
         return PermissionError(errno.EACCES, f"{advice} ({reason})")
     is_certain = re.search(_WRONG_REGION, text) is not None
-    # The answer to a HEAD has no body that could name the cause.
+    # The response to a HEAD has no body that could name the cause.
     if (is_certain or _summary(error).endswith("400 Bad Request:")) and (region := _region(text)):
-        return Misdirected(region, is_certain)
+        return WrongRegion(region, is_certain)
     if re.search(r"kind: Timeout|TimedOut", text):
-        return Stalled(errno.ETIMEDOUT, f"The server did not answer in time ({reason})")
-    if "429 Too Many Requests" in text:  # Google's allows one write a second to an object
+        return RequestTimeout(errno.ETIMEDOUT, f"The server did not answer in time ({reason})")
+    if "429 Too Many Requests" in text:  # Google allows one write a second to an object
         return TransientError(f"The server has too many requests ({reason})")
     if _broke_off(text):
         return TransientError(f"The connection broke ({reason})")
@@ -79,7 +79,7 @@ def failure_of(error: Exception, secrets: Iterable[str]) -> OSError | TransientE
 
 
 def _region(text: str) -> str | None:
-    """S3 names a bucket's region in a header, which obstore does not show. So we ask again."""
+    """A bucket's region. S3 sends it in a header that obstore hides, so we repeat the request."""
     from requests import RequestException
 
     session, url = own_session(), re.search(r"performing [A-Z]+ (https?://[^\s?]+)", text)
@@ -91,10 +91,10 @@ def _region(text: str) -> str | None:
 
 
 def _broke_off(text: str) -> bool:
-    """Whether a connection broke where obstore does not try again, or not to the end.
+    """Whether a connection broke, and obstore did not use up its retries on it.
 
-    It repeats no conditional put or delete after a reset, and no listing that was cut short.
-    Resets are ordinary: MinIO hangs up after each put that it refuses.
+    obstore does not retry a conditional put or a delete after a reset, nor a listing that was cut
+    short. Resets are ordinary: MinIO hangs up after each put that it refuses.
     """
     given_up = re.search(r"retries: (\d+), max_retries: \1,", text)
     return not given_up and ("kind: Interrupted" in text or "response body error" in text)

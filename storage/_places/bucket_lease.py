@@ -12,17 +12,17 @@ from contextlib import contextmanager, suppress
 
 from ...core._runtime.threads import repeating
 from .bucket_client import Client, Condition, ObjectVersion, version_of
-from .bucket_failures import Conflict
+from .bucket_failures import PutConflict
 from .local_lock import held_by_this_thread
 
 TERM = 30.0
-"""The seconds for which a lease must stand still before another writer takes it over."""
+"""The seconds without a renewal after which another writer may take a lease over."""
 
-_TAKERS: set[tuple[int, int, str, str]] = set()
+_HOLDERS: set[tuple[int, int, str, str]] = set()
 
 
 class Lease:
-    """One writer's hold on a key. Each side counts on its own clock, so clocks need not agree."""
+    """One writer's lock on a key. Each writer times it on its own clock, so clocks may differ."""
 
     def __init__(self, client: Client, key: str) -> None:
         self._client, self._key = client, key
@@ -40,7 +40,7 @@ class Lease:
         seen: ObjectVersion | None = None
         since, pause = 0.0, 0.02
         while True:
-            with suppress(Conflict):
+            with suppress(PutConflict):
                 if seen is None or time.monotonic() - since > TERM:
                     self._version = seen or None
                     return self._put()
@@ -59,32 +59,34 @@ class Lease:
                     self._put()
 
     def require(self) -> None:
-        """Raise unless it is still held, and will be for some time."""
+        """Raise unless the lease is still held, with at least half of its term left."""
         try:
             self._renew(TERM / 2)
-        except Conflict:
+        except PutConflict:
             raise OSError(errno.EBUSY, "It stalled, and another writer took over") from None
 
-    def _keep(self) -> None:
+    def _heartbeat(self) -> None:
         with suppress(OSError):  # `require` will meet the same failure
             self._renew(0)
 
 
 @contextmanager
 def lease(client: Client, key: str) -> Iterator[Lease]:
-    taker = os.getpid(), threading.get_ident(), client.root, key
-    if taker in _TAKERS:  # it would wait for itself, while its keeper renews the lease for ever
+    holder = os.getpid(), threading.get_ident(), client.root, key
+    if (
+        holder in _HOLDERS
+    ):  # it would wait for itself, while the heartbeat renews the lease for ever
         raise held_by_this_thread()
     held = Lease(client, key)
     try:
-        _TAKERS.add(taker)
+        _HOLDERS.add(holder)
         held._acquire()
         try:
-            with repeating(held._keep, TERM / 6):
+            with repeating(held._heartbeat, TERM / 6):
                 yield held
         finally:
-            with suppress(OSError):  # if it stays, it runs out
+            with suppress(OSError):  # a lease that cannot be deleted expires
                 held.require()
                 client.delete_version(key, held._version or {})
     finally:
-        _TAKERS.discard(taker)
+        _HOLDERS.discard(holder)

@@ -9,7 +9,7 @@ from typing import Self
 
 from .._limits import require_depth
 from .bucket_client import Client, ObjectMeta
-from .bucket_failures import NO_CREDENTIALS, Conflict
+from .bucket_failures import NO_CREDENTIALS, PutConflict
 from .bucket_lease import Lease
 from .protocol import (
     UNFINISHED,
@@ -33,8 +33,8 @@ class ReadableBucket(Readable):
     """An object in a bucket, or the objects under a prefix.
 
     Args:
-        marker: It tells a whole folder from the remains of a write.
-        held: The lease under which it may be written, in the process that took that.
+        marker: The file that tells a committed folder from a partial write.
+        held: The lease under which it may be written. It is not pickled.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class ReadableBucket(Readable):
         return f"{self.client.root}/{self.key}".rstrip("/")
 
     def at(self, key: str) -> str:
-        """The key in the bucket of a key in this place."""
+        """The bucket's full key for a key in this place."""
         return f"{self.key}/{key}".strip("/")
 
     def _relative(self, key: str) -> str:
@@ -78,7 +78,7 @@ class ReadableBucket(Readable):
         try:
             if self.key and self.client.head(self.key):
                 return "file"
-        except PermissionError as denied:  # as S3 answers for a missing key to one who may not list
+        except PermissionError as denied:  # S3's reply for a missing key, if we may not list
             with suppress(PermissionError):
                 if self.has(self.marker.key):
                     return "folder"
@@ -105,10 +105,10 @@ class ReadableBucket(Readable):
             require_depth(key.count("/"))
             yield key, _version(meta)
 
-    def open(self, key: str = "", version: Version | None = None) -> _Object:
+    def open(self, key: str = "", version: Version | None = None) -> _BucketObject:
         if (version := version or self.version(key)) is None:
             raise FileNotFoundError(errno.ENOENT, "No such object")
-        return _Object(self.client, self.at(key), version)
+        return _BucketObject(self.client, self.at(key), version)
 
     def read(self, key: str, limit: int) -> bytes:
         meta, data = self.client.get(self.at(key), limit)
@@ -127,19 +127,19 @@ def _version(meta: ObjectMeta) -> Version:
     return Version(meta["size"], meta["e_tag"])
 
 
-class _Object:
-    """One version of an object, read in ranges. Each request is on the condition of its tag."""
+class _BucketObject:
+    """One version of an object, read in ranges. Each request is conditional on its ETag."""
 
     def __init__(self, client: Client, key: str, version: Version) -> None:
         self._client, self._key, self._version, self.size = client, key, version, version.size
-        self._asked = self._gone = False
+        self._was_read = self._gone = False
         self._ahead = ReadAhead(SMALL_READ)  # HDF5's own structures and small arrays lie close
 
     def _fill(self, out: memoryview, start: int) -> None:
-        span, self._asked = (start, start + len(out)), True
+        span, self._was_read = (start, start + len(out)), True
         try:
             data = self._client.get(self._key, len(out), range=span, if_match=self._version.tag)[1]
-        except (Conflict, FileNotFoundError):
+        except (PutConflict, FileNotFoundError):
             self._gone = True
             raise FileNotFoundError(errno.ENOENT, "The object was replaced") from None
         if data is None or len(data) != len(out):
@@ -150,7 +150,7 @@ class _Object:
         return self._ahead.read(buffer, offset, self.size, self._fill)
 
     def has_changed(self) -> bool:
-        if self._asked:
+        if self._was_read:
             return self._gone
         meta = self._client.head(self._key)
         return meta is None or _unquoted(_version(meta)) != _unquoted(self._version)
@@ -160,5 +160,5 @@ class _Object:
 
 
 def _unquoted(version: Version) -> Version:
-    """A service may put a tag in quotes in a header, and not in a listing."""
+    """The version without quotes, which a service may put around an ETag in a header only."""
     return version._replace(tag=str(version.tag).strip('"'))

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import CheckpointError, UsageError
 from .bucket_failures import NO_CREDENTIALS, reason_of
-from .protocol import Options
+from .protocol import Options, checked_options
 
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential|header", re.IGNORECASE)
 _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
@@ -19,34 +19,32 @@ _OWN_CREDENTIALS = (
     r"access_key_id|skip_signature|credential_provider|web_identity|container_credentials"
 )
 _SIGNATURE_LIFE = 180
-"""obstore repeats a request without signing it anew, so it may do that for only so many seconds."""
+"""The seconds for which obstore may retry a request, since it reuses the first signature."""
 
 _CONNECTIONS: dict[tuple[int, str, str, str], _Connection] = {}
-_MOST_CONNECTIONS = 16
+_MAX_CONNECTIONS = 16
 
 
 class _Connection:
-    """What is worth keeping from one call to the next."""
+    """The resolved options and obstore's stores for one bucket, cached between calls."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.stores: dict[tuple[float, bool], object] = {}
 
 
-class Settings:
-    """Gives obstore's stores for a bucket, such as "s3://bucket"."""
+class BucketSettings:
+    """Makes obstore's stores for a bucket, such as "s3://bucket"."""
 
     def __init__(self, root: str, options: Options) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
         self.root = root
-        self.options: dict[str, Any] = dict(options or {})
+        self.options: dict[str, Any] = dict(checked_options(options))
         start = _VARIABLES[root.partition(":")[0]]
         variables = {k: v for k, v in os.environ.items() if k.startswith(start)}
         self._given = {**variables, **self.options, **self.options.get("config", {})}
         key = os.getpid(), root, repr(self.options), repr(variables)
         if (connection := _CONNECTIONS.get(key)) is None:
-            if len(_CONNECTIONS) >= _MOST_CONNECTIONS:
+            if len(_CONNECTIONS) >= _MAX_CONNECTIONS:
                 _CONNECTIONS.clear()
             connection = _CONNECTIONS[key] = _Connection(self._resolved())
         self._connection = connection
@@ -58,17 +56,17 @@ class Settings:
         reason = reason_of(error, self.secrets())
         return UsageError(f"The settings for {self.root} cannot be used: {reason}")
 
-    def _has(self, pattern: str) -> bool:
+    def _is_given(self, pattern: str) -> bool:
         return any(re.search(pattern, name.lower()) for name in self._given)
 
     def _uses_profile(self) -> bool:
-        """obstore reads AWS's variables, but not its files of profiles. botocore does."""
-        if not self.root.startswith("s3:") or self._has(_OWN_CREDENTIALS):
+        """Whether to ask botocore for an AWS profile, since obstore reads only AWS's variables."""
+        if not self.root.startswith("s3:") or self._is_given(_OWN_CREDENTIALS):
             return False
         files = [self._given.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")]
         if importlib.util.find_spec("botocore"):
             files.append(self._given.get("AWS_CONFIG_FILE", "~/.aws/config"))
-        is_named = self._has(r"^aws_(default_)?profile$")
+        is_named = self._is_given(r"^aws_(default_)?profile$")
         return is_named or any(os.path.exists(os.path.expanduser(file)) for file in files)
 
     def _resolved(self) -> dict[str, Any]:
@@ -78,7 +76,7 @@ class Settings:
             failure = self._unusable(error)
         else:
             spelt = "^(aws_)?(default_)?{}(_url)?$".format
-            options = {k: x for k, x in profile.items() if x and not self._has(spelt(k))}
+            options = {k: x for k, x in profile.items() if x and not self._is_given(spelt(k))}
             options |= self.options
             endpoints = (x for k, x in (self._given | options).items() if "endpoint" in k.lower())
             if any(str(x).startswith("http://") for x in endpoints):
@@ -86,14 +84,14 @@ class Settings:
             return options
         raise failure
 
-    def store(self, seconds: float, *, repeats: bool = True) -> object:
-        """One that gives a request so many seconds, unless the user has set a limit."""
+    def store(self, seconds: float, *, retries: bool = True) -> object:
+        """A store whose requests time out after `seconds`, unless the user has set a timeout."""
         stores = self._connection.stores
-        if (store := stores.get((seconds, repeats))) is None:
-            store = stores[seconds, repeats] = self._make(seconds, repeats)
+        if (store := stores.get((seconds, retries))) is None:
+            store = stores[seconds, retries] = self._make(seconds, retries)
         return store
 
-    def _make(self, seconds: float, repeats: bool) -> object:
+    def _make(self, seconds: float, retries: bool) -> object:
         try:
             from obstore.store import from_url
         except ImportError:
@@ -101,13 +99,14 @@ class Settings:
                 f"{self.root} needs obstore, which comes with pytree-nb's extra 'cloud'."
             ) from None
         options = dict(self._connection.options)
-        # obstore is not to repeat a request that ran out of time: `Client` does, with more time.
+        # obstore must not retry after a timeout: `Client` does, with a longer one.
         window = {"retry_timeout": timedelta(seconds=min(seconds, _SIGNATURE_LIFE))}
         try:
             limit = {"timeout": timedelta(seconds=seconds)}
             options["client_options"] = limit | options.get("client_options", {})
             options["retry_config"] = window | (options.get("retry_config") or {})
-            options["retry_config"] |= {} if repeats else {"max_retries": 0}
+            if not retries:
+                options["retry_config"]["max_retries"] = 0
             return from_url(self.root, **options)
         except Exception as error:
             failure = self._unusable(error)
@@ -143,7 +142,7 @@ def _profile() -> dict[str, Any]:
         raise ValueError(NO_CREDENTIALS)
 
     def current() -> dict[str, object]:
-        # Only botocore knows when they expire, so obstore is to ask every time.
+        # Only botocore knows when they expire, so obstore must ask every time.
         keys = credentials.get_frozen_credentials()
         return {
             "access_key_id": keys.access_key,

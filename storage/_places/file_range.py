@@ -64,7 +64,7 @@ class FileRange:
             yield blob
         finally:
             try:
-                if blob.has_changed():  # most tools write over a file in place, also as we read it
+                if blob.has_changed():  # most tools write over a file in place, even as we read it
                     raise replaced(self.shown) from None
             finally:
                 blob.close()

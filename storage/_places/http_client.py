@@ -1,4 +1,4 @@
-"""GET requests that follow redirects, and the one policy for sending any request again.
+"""GET requests that follow redirects, and the retry policy for all requests.
 
 No credential leaves its host or enters an error.
 """
@@ -26,15 +26,15 @@ T = TypeVar("T")
 
 TIMEOUT = 60
 _PAUSES = (0.01, 0.25, 0.5, 1.0, 2.0)
-"""The seconds before each new try. The first is short, since a reset connection is ordinary."""
+"""The seconds before each retry. The first is short, since a reset connection is ordinary."""
 _LONGEST_WAIT = 300
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _CHUNK = 1 << 20
 _CONNECTIONS = 32
 
 
-class Answer(NamedTuple):
-    """A server's answer, and the URL that gave it. `headers` takes names in any letter case."""
+class Response(NamedTuple):
+    """A server's response, and the URL that gave it. `headers` is case-insensitive."""
 
     url: str
     status: int
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
 
 
 class TransientError(Exception):
-    """A failure that another try may not meet, after at least `wait` seconds."""
+    """A failure that a retry may cure, after at least `wait` seconds."""
 
     def __init__(self, reason: str, wait: float = 0) -> None:
         super().__init__(reason)
@@ -65,13 +65,13 @@ def _session_of(process: int) -> Session:
 
 
 def own_session() -> Session:
-    """One for each process, since a forked child must not speak on its parent's connections."""
+    """This process's session. A forked child must not use its parent's connections."""
     return _session_of(os.getpid())
 
 
 @dataclass(frozen=True)
 class Server:
-    """How to ask one host. It pickles if its functions do.
+    """The session and credentials for one host. It can be pickled if its functions can.
 
     Attributes:
         session: Gives a session of requests, or a client of httpx.
@@ -84,30 +84,29 @@ class Server:
     advice: str
 
     @contextmanager
-    def get(self, home: str, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
-        """The last answer for `url`. Credentials go only to the scheme, host and port of `home`."""
-        for _ in range(_MOST_REDIRECTS):
+    def get(self, home: str, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
+        """GET `url`, following redirects. Only the origin of `home` is sent the credentials."""
+        for _ in range(_MAX_REDIRECTS):
             secret = self.credentials() if _origin(url) == _origin(home) else {}
-            with _send(self.session(), url, {**secret, **headers}) as answer:
-                if not 300 <= answer.status < 400 or "location" not in answer.headers:
-                    self._require_success(answer)
-                    yield answer
+            with _send(self.session(), url, {**secret, **headers}) as response:
+                if not 300 <= response.status < 400 or "location" not in response.headers:
+                    self._require_success(response)
+                    yield response
                     return
-                url = urljoin(url, answer.headers["location"])
+                url = urljoin(url, response.headers["location"])
             if _origin(url)[0] not in ("https", _origin(home)[0]):
                 raise OSError(errno.EPROTO, "it redirects to an address that is not HTTPS")
-        raise OSError(errno.EPROTO, f"it redirects more than {_MOST_REDIRECTS} times")
+        raise OSError(errno.EPROTO, f"it redirects more than {_MAX_REDIRECTS} times")
 
-    def _require_success(self, answer: Answer) -> None:
-        status = answer.status
+    def _require_success(self, response: Response) -> None:
+        status = response.status
         if status in (200, 206, 416):
             return
         name = {x.value: x.phrase for x in HTTPStatus}.get(status, "")
-        reason = (
-            f"{printable(urlsplit(answer.url).hostname or '')} answered {status} {name}".strip()
-        )
+        host = printable(urlsplit(response.url).hostname or "")
+        reason = f"{host} answered {status} {name}".strip()
         if status in (408, 429, 500, 502, 503, 504):
-            raise TransientError(reason, wait_asked(answer.headers))
+            raise TransientError(reason, retry_after(response.headers))
         if status in (401, 403):
             raise PermissionError(errno.EACCES, f"{reason}. {self.advice}")
         raise OSError(errno.ENOENT if status in (404, 410) else errno.EPROTO, reason)
@@ -118,56 +117,55 @@ def _origin(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
-def wait_asked(headers: Mapping[str, str]) -> int:
-    """The seconds that a busy server asks for. The Hub gives them in the header RateLimit."""
+def retry_after(headers: Mapping[str, str]) -> int:
+    """The seconds that a busy server asks us to wait. The Hub uses the header RateLimit."""
     found = re.fullmatch(r"\s*(\d{1,9})\s*", headers.get("retry-after", ""))
     found = found or re.search(r"\br=0; *t=(\d{1,9})", headers.get("ratelimit", ""))
     return int(found[1]) if found else 0
 
 
 @contextmanager
-def _send(session: Any, url: str, headers: Mapping[str, str]) -> Iterator[Answer]:
-    """One request.
+def _send(session: Any, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
+    """Send one request, through a session of requests or a client of httpx.
 
-    The Hub is asked through huggingface_hub's own session, which has the user's proxies and
-    certificates. That is one of requests before its release 1.0, and of httpx after.
+    Requests to the Hub use huggingface_hub's own session, which has the user's proxies and
+    certificates. It is from requests before release 1.0, and from httpx after.
     """
     options = {"headers": {**headers, "Accept-Encoding": "identity"}, "timeout": TIMEOUT}
     with ExitStack() as stack:
-        with _failures():
+        with _as_transient():
             if callable(session.stream):
                 sent = session.stream("GET", url, follow_redirects=False, **options)
-                response = stack.enter_context(sent)
-                chunks = response.iter_bytes()
+                raw = stack.enter_context(sent)
+                chunks = raw.iter_bytes()
             else:
                 # Without an `auth`, requests would put a login from .netrc in the place of ours.
                 auth = (lambda x: x) if "authorization" in map(str.lower, headers) else None
                 sent = session.get(url, stream=True, allow_redirects=False, auth=auth, **options)
-                response = stack.enter_context(sent)
-                chunks = response.iter_content(_CHUNK)
-        yield Answer(url, response.status_code, response.headers, _guarded(chunks))
+                raw = stack.enter_context(sent)
+                chunks = raw.iter_content(_CHUNK)
+        yield Response(url, raw.status_code, raw.headers, _checked_chunks(chunks))
 
 
-def _guarded(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    with _failures():
+def _checked_chunks(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    with _as_transient():
         yield from chunks
 
 
 @contextmanager
-def _failures() -> Iterator[None]:
+def _as_transient() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         reason = f"the connection failed ({cause_of(error)})"
     else:
         return
-    raise TransientError(
-        reason
-    )  # not within the handler, or the traceback would show the first error
+    # Outside the handler, or the traceback would show the first error.
+    raise TransientError(reason)
 
 
 def cause_of(error: BaseException) -> str:
-    """The system's words for a failed connection. A library's own would quote URLs and headers."""
+    """The system's message for a failed connection. A library's would quote URLs and headers."""
     cause: BaseException | None = error
     for _ in range(20):
         if isinstance(cause, OSError) and cause.errno and isinstance(cause.strerror, str):
@@ -176,7 +174,7 @@ def cause_of(error: BaseException) -> str:
     return type(error).__name__
 
 
-def with_retries(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
+def with_retries(attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
     """Call `attempt` until it raises no `TransientError`, or else raise a ConnectionError.
 
     The count of failures starts again whenever `progress` has changed.

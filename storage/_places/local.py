@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -17,16 +17,24 @@ from ...core._arrays.memory import same_bytes
 from ...core._runtime.threads import run_all
 from .._errors import Damage
 from . import local_commit, local_files, local_unfinished
-from .local_lock import Lock
+from .local_lock import DISK, Lock, realm_of
 from .local_read import ReadableLocal
-from .lock_realm import DISK, realm_of
-from .protocol import Buffer, CommitMarker, PlaceKind, Readable, Version, Writable, marked_among
+from .protocol import (
+    STORE_LOCK,
+    Buffer,
+    CommitMarker,
+    PlaceKind,
+    Readable,
+    Version,
+    Writable,
+    marked_among,
+)
 
-# Each fsync waits for the disk, so from here on one sync of the whole file system is quicker.
+# Each fsync waits for the disk, so above this count one sync of the whole file system is quicker.
 _MANY_FILES = 64
 _SYNC_THREADS = 8
 _COARSEST_CLOCK = 5 * 10**9
-"""A file that is replaced within so many nanoseconds may keep its time, its size and its inode."""
+"""A file replaced within this many nanoseconds may keep its time, its size and its inode."""
 
 
 class LocalPlace(ReadableLocal, Writable):
@@ -36,12 +44,12 @@ class LocalPlace(ReadableLocal, Writable):
         super().__init__(path, typed)
         self._marker = marker
         self._written: list[str] = []
-        self._witness: local_files.File | None = None
+        self._syncfs_file: local_files.File | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalPlace, (self.path, self._typed, self._marker)
 
-    def _other(self, path: str, typed: str) -> Self:
+    def _with_path(self, path: str, typed: str) -> Self:
         return type(self)(path, typed, self._marker)
 
     def kind(self) -> PlaceKind | None:
@@ -58,7 +66,7 @@ class LocalPlace(ReadableLocal, Writable):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)
-            # NFS remembers that a name was missing, until it next opens the folder above.
+            # NFS caches a failed lookup until the parent folder is opened again.
             with suppress(OSError):
                 os.listdir(known)
         return True
@@ -78,18 +86,18 @@ class LocalPlace(ReadableLocal, Writable):
     def staged_keys(self) -> list[str]:
         return self.keys()
 
-    def _make(self, folder: str) -> None:
+    def _make_folder(self, folder: str) -> None:
         # Never the staging folder itself: if that was cleared away, the write must fail.
         if folder not in self._folders:
-            self._make(folder.rpartition("/")[0])
-            try:  # noqa: SIM105 - hot
+            self._make_folder(folder.rpartition("/")[0])
+            try:  # noqa: SIM105 - `suppress` is slow, and this runs for every array
                 os.mkdir(self._at(folder))
             except FileExistsError:
                 pass
             self._folders.add(folder)
 
     def write(self, key: str, data: Buffer, size: int | None = None) -> None:
-        self._make(key.rpartition("/")[0])
+        self._make_folder(key.rpartition("/")[0])
         with local_files.File.create(self._at(key)) as file:
             file.write(data, 0)
             if size is not None and size > len(data):
@@ -103,52 +111,52 @@ class LocalPlace(ReadableLocal, Writable):
             other.read_into(other_key, stored.data, size)
             if not same_bytes(stored[: len(data)], np.frombuffer(data, np.uint8)):
                 return False
-            self._make(key.rpartition("/")[0])
+            self._make_folder(key.rpartition("/")[0])
             os.link(other._at(other_key), self._at(key))
         except (OSError, Damage):
             return False
-        self._written.append(key)  # its count of links must last, too
+        self._written.append(key)  # its new link count must be synced too
         return True
 
     def flush(self) -> None:
         many = len(self._written) + len(self._folders) > _MANY_FILES
-        if not (many and self._witness and local_files.posix.sync_file_system(self._witness.fd)):
-            files = [
-                functools.partial(local_files.sync_file, self._at(key)) for key in self._written
-            ]
-            folders = [
-                functools.partial(local_files.sync_folder, self._at(key)) for key in self._folders
-            ]
+        if not (
+            many and self._syncfs_file and local_files.posix.sync_file_system(self._syncfs_file.fd)
+        ):
+            files = [partial(local_files.sync_file, self._at(key)) for key in self._written]
+            folders = [partial(local_files.sync_folder, self._at(key)) for key in self._folders]
             run_all(files + folders, _SYNC_THREADS if many else 1)
         self._written.clear()
 
     @contextmanager
     def stage(
         self, *, folder: bool, check: Callable[[], bool], shared: bool = False
-    ) -> Iterator[_Staging]:
+    ) -> Iterator[_LocalStaging]:
         local_commit.finish_swap(self.path)
         local_unfinished.clear(self.path, self._marker)
-        seen, replace = _look(self.path), check()
+        seen, replace = _version_at(self.path), check()
         with local_commit.scratch(os.path.dirname(self.path), self._marker) as scratch:
-            place = self._other(os.path.join(scratch.path, "new"), self._typed)
+            place = self._with_path(os.path.join(scratch.path, "new"), self._typed)
             try:
                 if folder and replace and scratch.realm != DISK:
                     scratch.require_folder_renames()
                 if folder:
                     os.mkdir(place.path)
-                # Opened first, to hear of every write error.
+                # syncfs() reports only the write errors that come after its file was opened.
                 if folder and local_files.posix is not None:
-                    place._witness = local_files.File.create(os.path.join(scratch.path, "witness"))
-                yield _Staging(place, scratch, self.path, replace, check, seen)
+                    place._syncfs_file = local_files.File.create(
+                        os.path.join(scratch.path, "witness")
+                    )
+                yield _LocalStaging(place, scratch, self.path, replace, check, seen)
             finally:
-                if place._witness is not None:
-                    place._witness.close()
+                if place._syncfs_file is not None:
+                    place._syncfs_file.close()
 
     def publish(self, key: str, data: bytes) -> None:
         target = self.child(key).path
         local_files.make_folders(os.path.dirname(target))
-        self._inside(key.rpartition("/")[0])
-        # At the top, where every write clears debris.
+        self._refuse_links(key.rpartition("/")[0])
+        # The scratch folder goes at the top, where every later write clears leftovers.
         with local_commit.scratch(self.path, self._marker) as scratch:
             staged = os.path.join(scratch.path, "new")
             with local_files.File.create(staged) as file:
@@ -161,7 +169,7 @@ class LocalPlace(ReadableLocal, Writable):
         for key in keys:
             target = self.child(key).path
             if os.path.lexists(os.path.dirname(target)):
-                self._inside(key.rpartition("/")[0])
+                self._refuse_links(key.rpartition("/")[0])
             local_commit.finish_swap(target)
             if os.path.lexists(target):
                 with local_commit.scratch(self.path, self._marker, clearing=is_first) as scratch:
@@ -175,7 +183,7 @@ class LocalPlace(ReadableLocal, Writable):
             # A mount may answer `stat` from its cache. An open file is as fresh as a read of it.
             with suppress(OSError), self.open(name) as file:
                 info = os.fstat(file.fd)
-                # Unpacking an archive sets a file's time, but cannot set that of its inode.
+                # Unpacking an archive can set a file's mtime back, but not its ctime.
                 if (changed := max(info.st_mtime_ns, info.st_ctime_ns)) < since:
                     found[name] = Version(info.st_size, changed, info.st_ino)
         return found
@@ -184,7 +192,7 @@ class LocalPlace(ReadableLocal, Writable):
     def lock(self, prefix: str) -> Iterator[None]:
         """Without locks, writers still cannot replace each other's steps: the loser fails."""
         local_files.make_folders(self.path)
-        lock = Lock(self._at(".pytree-lock"))
+        lock = Lock(self._at(STORE_LOCK))
         try:
             lock.acquire()
             own = [self._at(x) for x in marked_among(self.names()) if x.startswith(prefix)]
@@ -194,8 +202,8 @@ class LocalPlace(ReadableLocal, Writable):
             lock.release()
 
 
-def _look(path: str) -> Hashable:
-    """Changes when a file is written to, or when a folder gains or loses a name."""
+def _version_at(path: str) -> Hashable:
+    """A version that changes when a file is written to, or a folder gains or loses a name."""
     try:
         return local_files.version_from(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -203,7 +211,7 @@ def _look(path: str) -> Hashable:
 
 
 @dataclass
-class _Staging:
+class _LocalStaging:
     place: LocalPlace
     scratch: local_commit.Scratch
     target: str
@@ -223,11 +231,13 @@ class _Staging:
         if marker is not None:
             self.place.write(self.place._marker.key, marker(""))
             self.place.flush()
-        if self.replace and _look(self.target) != self.seen:  # it may now hold someone's files
+        if (
+            self.replace and _version_at(self.target) != self.seen
+        ):  # it may now hold someone's files
             self.replace = self.check()
         try:
             self.scratch.install(self.place.path, self.target, replace=self.replace)
-        except FileExistsError:  # something came while we wrote
+        except FileExistsError:  # the target appeared while we wrote
             if not self.check():
                 raise
             self.scratch.install(self.place.path, self.target, replace=True)

@@ -12,20 +12,19 @@ from contextlib import contextmanager, suppress
 
 from ...core._runtime.threads import uninterrupted
 from . import local_files, local_unfinished
-from .local_lock import Lock
+from .local_lock import CLUSTER, DISK, Lock, realm_of
 from .local_unfinished import SCRATCH, SCRATCH_LOCK, cannot_rename
-from .lock_realm import CLUSTER, DISK, realm_of
 from .protocol import CommitMarker
 
 _GONE = re.compile(r"\.pytree-gone-[0-9a-f]{16}")
 ASIDE = ".pytree-old-"
-"""Where a folder waits, between two renames, on systems that cannot exchange two names."""
+"""The prefix of a folder that is moved aside, on systems that cannot exchange two names at once."""
 
 _SWAP_LOCK = ".pytree-lck-"
 _ABANDONED_AFTER = 7 * 24 * 3600  # seconds; used only where no lock can tell
 
 
-def _fresh(parent: str, kind: str) -> str:
+def _random_path(parent: str, kind: str) -> str:
     return os.path.join(parent, f".pytree-{kind}-{os.urandom(8).hex()}")
 
 
@@ -34,12 +33,12 @@ class Scratch:
 
     def __init__(self, parent: str, marker: CommitMarker) -> None:
         self._parent, self._marker, self.realm = parent, marker, realm_of(parent)
-        self._keep = False
+        self._must_stay = False
         self.renamed = False  # whether `install` or `take` has had its effect
         self._choose_name()
 
     def _choose_name(self) -> None:
-        self.path = _fresh(self._parent, f"tmp-{self.realm}-{int(time.time())}")
+        self.path = _random_path(self._parent, f"tmp-{self.realm}-{int(time.time())}")
         self._lock = Lock(os.path.join(self.path, SCRATCH_LOCK))
 
     def _make(self) -> None:
@@ -55,17 +54,17 @@ class Scratch:
 
     def _remove(self) -> None:
         self._lock.release()
-        if not self._keep:
+        if not self._must_stay:
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def _settle(self, target: str) -> None:
-        """Make a rename durable. Until it is, whatever was moved in here must stay."""
-        self._keep = self.renamed = True
+    def _make_durable(self, target: str) -> None:
+        """Sync a rename. Until that succeeds, whatever was moved into this folder must be kept."""
+        self._must_stay = self.renamed = True
         local_files.sync_folder(os.path.dirname(target))
-        self._keep = False
+        self._must_stay = False
 
     def require_folder_renames(self) -> None:
-        """Refuse, before anything is written, to replace a folder where that takes many steps."""
+        """Raise unless the mount can rename a folder. It is called before anything is written."""
         os.mkdir(trial := os.path.join(self.path, "trial"))
         local_files.File.create(os.path.join(trial, "file")).close()
         _move_aside(trial, trial + "-moved")
@@ -96,7 +95,7 @@ class Scratch:
                 if not replace:
                     raise
             else:
-                self._settle(target)
+                self._make_durable(target)
                 return True
         folders = os.path.isdir(staged), os.path.isdir(target)
         with suppress(OSError):
@@ -106,13 +105,13 @@ class Scratch:
             os.replace(staged, target)
         elif not local_files.exchange(staged, target):
             return False
-        self._settle(target)
+        self._make_durable(target)
         return True
 
     def _swap_in_steps(self, staged: str, target: str) -> None:
         aside = aside_of(target)
         while True:
-            _mend(target)
+            _recover_swap(target)
             with suppress(FileNotFoundError):
                 _move_aside(target, aside)
             try:
@@ -125,21 +124,21 @@ class Scratch:
                 with suppress(OSError):
                     local_files.rename_new(aside, target)
                 raise
-        self._settle(target)
+        self._make_durable(target)
         with suppress(OSError):  # the next write would clear it
             os.rename(aside, os.path.join(self.path, "old"))
 
     def take(self, target: str) -> None:
-        """Make `target` vanish at once. Its contents go when this folder does."""
+        """Move `target` into this folder atomically, to be deleted with it."""
 
         def steps() -> None:
             try:
-                os.rename(target, _fresh(self.path, "gone"))
+                os.rename(target, _random_path(self.path, "gone"))
             except OSError as error:
                 if not cannot_rename(error, target):
                     raise
                 local_unfinished.move_out(target, self.path, self._marker)
-            self._settle(target)
+            self._make_durable(target)
 
         uninterrupted(steps)
 
@@ -162,7 +161,7 @@ def scratch(parent: str, marker: CommitMarker, *, clearing: bool = True) -> Iter
     local_files.make_folders(parent)
     folder = Scratch(parent, marker)
     if clearing:  # it lists the whole folder
-        _clear_debris(parent, folder.realm)
+        _clear_leftovers(parent, folder.realm)
     try:
         uninterrupted(folder._make)
         yield folder
@@ -176,7 +175,7 @@ def aside_of(target: str) -> str:
 
 
 def _swap_lock(target: str) -> Lock:
-    """Held during a swap by two renames, so that nobody mends one that is still going on."""
+    """The lock held during a swap by two renames, so that nobody recovers one in progress."""
     parent, name = os.path.split(target)
     return Lock(os.path.join(parent, _SWAP_LOCK + name), transient=True)
 
@@ -187,12 +186,12 @@ def finish_swap(target: str) -> None:
         lock = _swap_lock(target)
         try:
             lock.acquire()
-            _mend(target)
+            _recover_swap(target)
         finally:
             lock.release()
 
 
-def _mend(target: str) -> None:
+def _recover_swap(target: str) -> None:
     aside, parent = aside_of(target), os.path.dirname(target)
     if not os.path.lexists(aside):
         return
@@ -201,7 +200,7 @@ def _mend(target: str) -> None:
             local_files.rename_new(aside, target)
     local_files.sync_folder(parent)
     if os.path.lexists(aside):
-        gone = _fresh(parent, "gone")
+        gone = _random_path(parent, "gone")
         os.rename(aside, gone)
         _erase(gone)
 
@@ -216,7 +215,7 @@ def _erase(path: str) -> None:
             os.unlink(path)
 
 
-def _clear_debris(parent: str, realm: str) -> None:
+def _clear_leftovers(parent: str, realm: str) -> None:
     """Remove what dead writers left. It is never a reason to fail a save."""
     with suppress(OSError):
         for name in [name for name in os.listdir(parent) if name.startswith(".pytree-")]:
@@ -231,11 +230,11 @@ def _clear_debris(parent: str, realm: str) -> None:
 
 
 def clear_abandoned(targets: list[str], marker: CommitMarker) -> None:
-    """Of marked folders that no other writer may touch, clear those whose writer is gone."""
+    """Delete the unfinished folders whose writer is dead. The caller holds the store's lock."""
     for target in targets:
         with suppress(OSError):
             if owner := local_unfinished.owner_of(target):
-                _clear_debris(parent := os.path.dirname(target), realm_of(parent))
+                _clear_leftovers(parent := os.path.dirname(target), realm_of(parent))
                 if not local_files.is_there(owner):
                     local_unfinished.clear(target, marker)
 
@@ -244,7 +243,7 @@ def _clear_swap(target: str) -> None:
     lock = _swap_lock(target)
     try:
         if lock.try_acquire():
-            _mend(target)
+            _recover_swap(target)
     finally:
         lock.release()
 
@@ -255,8 +254,8 @@ def _clear_scratch(path: str, shares_locks: bool, started: int) -> None:
     lock = Lock(os.path.join(path, SCRATCH_LOCK))
     # A mounted bucket may give every folder one time of long ago.
     is_young = time.time() - max(started, os.stat(path).st_mtime) < _ABANDONED_AFTER
-    # The portable lock makes its folder anew and must be let go before the rename, so it cannot
-    # keep out a writer that has yet to take it. A writer adds nothing here until it has.
+    # The portable lock recreates its folder and must be released before the rename, so it cannot
+    # stop a writer that is about to take it. Such a writer's folder is still empty.
     if is_young and (
         not shares_locks or (local_files.posix is None and set(os.listdir(path)) <= {SCRATCH_LOCK})
     ):
@@ -267,8 +266,8 @@ def _clear_scratch(path: str, shares_locks: bool, started: int) -> None:
             return
         if local_files.posix is None:  # Windows cannot rename a folder in which a file is open
             lock.release()
-        # Were its writer alive after all, it now fails, and cannot commit half a checkpoint.
-        gone = _fresh(os.path.dirname(path), "gone")
+        # If its writer is still alive, this makes it fail, so it cannot commit half a checkpoint.
+        gone = _random_path(os.path.dirname(path), "gone")
         os.rename(path, gone)
     except OSError as error:
         if not cannot_rename(error, path):

@@ -36,7 +36,7 @@ class File:
             raise link_error(path)
         self._seeking = threading.Lock()
         try:
-            # After a plain call, Ctrl-C would be raised before the descriptor is stored.
+            # With a plain call, Ctrl-C could come before the descriptor is stored, and leak it.
             (self.fd,) = map(os.open, [path], [flags | _BINARY], [0o666])
             if not flags & os.O_EXCL:
                 self._first_seen = os.fstat(self.fd)
@@ -66,14 +66,14 @@ class File:
 
     @property
     def version(self) -> Version:
-        """That of a file that existed, when it was opened."""
+        """The version at the time of opening. A newly created file has none."""
         return version_from(self._first_seen)
 
     def has_changed(self) -> bool:
         return version_from(os.fstat(self.fd)) != self.version
 
     def read_into(self, buffer: OutBuffer, offset: int) -> int:
-        """Fill a buffer of bytes. Gives the count, which is short only at the end of the file."""
+        """Fill a buffer, and return the bytes read: fewer only at the end of the file."""
         view, done = memoryview(buffer), 0
         while done < len(view):
             part = view[done : done + _MOST_PER_CALL]
@@ -111,7 +111,7 @@ class File:
             posix.reserve(self.fd, start, end - start)
 
     def sync(self) -> None:
-        """Never try this twice: after a failure the system may call the lost pages clean."""
+        """Sync to disk. Never retry this: after a failure the system may mark lost pages clean."""
         (os.fsync if posix is None else posix.sync)(self.fd)
 
 
@@ -141,7 +141,7 @@ def sync_folder(path: str) -> None:
 
 
 def is_there(path: str) -> bool:
-    """As `os.path.lexists`, which would take any failure of the disk for "no"."""
+    """As `os.path.lexists`, but a disk error is raised and not taken for "no"."""
     try:
         os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -150,7 +150,7 @@ def is_there(path: str) -> bool:
 
 
 def walk(path: str) -> list[tuple[str, list[str], list[str]]]:
-    """As `os.walk`, which would pass over a folder that it fails to list."""
+    """As `os.walk`, but a folder that cannot be listed raises and is not skipped."""
 
     def fail(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -180,7 +180,7 @@ def exchange(a: str, b: str) -> bool:
 
 
 def rename_new(source: str, target: str) -> None:
-    """Rename, or raise FileExistsError if `target` is taken. An empty folder does not take it."""
+    """Rename, or raise FileExistsError if `target` exists and is not an empty folder."""
     if os.path.isdir(source):
         try:
             if posix is None and os.path.isdir(target):

@@ -18,7 +18,7 @@ from .._errors import Refusal
 from .._limits import require_depth
 from . import local_commit, local_files
 from .local_files import File, version_from
-from .protocol import PlaceKind, Readable, Version
+from .protocol import PlaceKind, Readable, Version, file_replaced
 
 
 class ReadableLocal(Readable):
@@ -42,7 +42,7 @@ class ReadableLocal(Readable):
     def path(self) -> str:
         return self._path
 
-    def _other(self, path: str, typed: str) -> Self:
+    def _with_path(self, path: str, typed: str) -> Self:
         return type(self)(path, typed)
 
     def _at(self, key: str) -> str:
@@ -50,13 +50,15 @@ class ReadableLocal(Readable):
 
     def child(self, key: str) -> Self:
         typed = os.path.join(self._typed, key) if key else self._typed
-        return self._other(os.path.normpath(self._at(key)), typed)
+        return self._with_path(os.path.normpath(self._at(key)), typed)
 
     def parent(self) -> Self:
         # In Hugging Face's cache the name is a link to a file in another folder.
         typed = os.path.expanduser(self._typed)
         named = typed if os.path.realpath(typed) == self._path else self._path
-        return self._other(os.path.realpath(os.path.dirname(named)), os.path.dirname(self._typed))
+        return self._with_path(
+            os.path.realpath(os.path.dirname(named)), os.path.dirname(self._typed)
+        )
 
     def follow(self, key: str) -> Self:
         target = os.path.realpath(os.path.join(self._path, key))
@@ -65,11 +67,11 @@ class ReadableLocal(Readable):
                 f"points outside its folder at {key!r}, and nothing outside a checkpoint is "
                 "read. If the link is your own, open its target, or copy that into the folder."
             )
-        return self._other(target, os.path.join(self._typed, key))
+        return self._with_path(target, os.path.join(self._typed, key))
 
     def named(self, key: str) -> Self:
         typed = key if self._typed == "." else os.path.join(self._typed, key)
-        return self._other(os.path.realpath(self._at(key)), typed)
+        return self._with_path(os.path.realpath(self._at(key)), typed)
 
     def _allowed_folders(self) -> Iterator[Path]:
         yield Path(self._path)
@@ -81,14 +83,14 @@ class ReadableLocal(Readable):
     def readable(self) -> Self:
         aside = local_commit.aside_of(self._path)
         waiting = not os.path.lexists(self._path) and os.path.lexists(aside)
-        return self._other(aside if waiting else self._path, self._typed)
+        return self._with_path(aside if waiting else self._path, self._typed)
 
     def kind(self) -> PlaceKind | None:
         try:
             mode = os.lstat(self._path).st_mode
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if stat.S_ISLNK(mode):  # those in a user's own path were resolved, so a store holds this
+        if stat.S_ISLNK(mode):  # the user's own path is resolved, so this link is within a store
             raise local_files.link_error(self._path)
         return "folder" if stat.S_ISDIR(mode) else "file"
 
@@ -133,26 +135,26 @@ class ReadableLocal(Readable):
         file = File(self._at(key))
         if version is not None and file.version != version:
             file.close()
-            raise FileNotFoundError(errno.ENOENT, "The file was replaced")
+            raise file_replaced()
         return file
 
-    def _inside(self, folder: str) -> None:
+    def _refuse_links(self, folder: str) -> None:
         """Refuse a link on the way to a file: it could lead out of the checkpoint."""
         if folder not in self._folders:
-            self._inside(folder.rpartition("/")[0])
+            self._refuse_links(folder.rpartition("/")[0])
             if not _is_real_folder(os.lstat(self._at(folder))):
                 raise OSError(errno.ELOOP, "it is a link or a file, not a folder", folder)
             self._folders.add(folder)
 
     def _open_inside(self, key: str) -> File:
-        self._inside(key.rpartition("/")[0])
+        self._refuse_links(key.rpartition("/")[0])
         return File(self._at(key), follow=False)
 
     def total_size(self, folder: str, keys: list[str]) -> int:
-        self._inside(folder)
+        self._refuse_links(folder)
         return sum(local_files.regular_size(os.lstat(self._at(key)), key) for key in keys)
 
 
 def _is_real_folder(info: os.stat_result) -> bool:
-    """A junction on Windows is a link that looks like a folder."""
+    """Whether it is a folder, and not a Windows junction, which is a link that looks like one."""
     return stat.S_ISDIR(info.st_mode) and not getattr(info, "st_reparse_tag", 0) & 1 << 29

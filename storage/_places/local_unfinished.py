@@ -1,7 +1,7 @@
-"""Folders that come and go file by file, as in a bucket: the commit marker last in, and first out.
+"""Creating and deleting a folder file by file, on a mount that cannot rename one.
 
-That is the way on a mount that cannot rename a folder. Meanwhile a mark beside the folder hides it.
-A copy of a bucket may hold such marks too.
+As in a bucket, the commit marker is written last and deleted first, and meanwhile an `UNFINISHED`
+marker beside the folder hides it. A copy of a bucket may hold such markers too.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import local_files
-from .lock_realm import is_fuse
+from .local_lock import is_fuse
 from .protocol import UNFINISHED, CommitMarker
 
 SCRATCH = re.compile(r"\.pytree-tmp-(?:(\w+)-([0-9]{1,12})-)?[0-9a-f]{16}")
@@ -52,7 +52,7 @@ def _mark(target: str, scratch: str) -> Path:
 
 
 def owner_of(target: str) -> str | None:
-    """The temporary folder of the writer that marked `target`. A mark from a bucket has none."""
+    """The temporary folder of the writer that marked `target`. A bucket's marker names none."""
     mark, held = _mark_of(target), bytearray(100)
     with suppress(FileNotFoundError), local_files.File(str(mark), follow=False) as file:
         if SCRATCH.fullmatch(name := held[: file.read_into(held, 0)].decode("latin-1")):
@@ -61,7 +61,7 @@ def owner_of(target: str) -> str | None:
 
 
 def revoke(scratch: str) -> None:
-    """Erase a writer's folder where it stands. Were the writer alive, `move_in` now fails."""
+    """Delete a writer's temporary folder in place. If the writer is alive, its `move_in` fails."""
     Path(scratch, SCRATCH_LOCK).unlink(missing_ok=True)
     shutil.rmtree(scratch, ignore_errors=True)
 
@@ -89,7 +89,7 @@ def clear(target: str, marker: CommitMarker) -> None:
 
 
 def move_in(staged: str, target: str, marker: CommitMarker) -> None:
-    """As `rename_new`, for a folder within a writer's temporary one."""
+    """As `rename_new`, file by file. `staged` lies in a writer's temporary folder."""
     mark = _mark(target, scratch := os.path.dirname(staged))
     if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
         mark.unlink()

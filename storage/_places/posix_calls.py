@@ -1,4 +1,4 @@
-"""Every call that only POSIX systems, or only some of them, have. `local_files` needs none."""
+"""Every call that only POSIX systems, or only some, have. `local_files` also works without them."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def write_at(fd: int, data: memoryview, offset: int) -> int:
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
-    """Have the disk start on these bytes. A failure shows again at the sync."""
+    """Start writing these bytes to disk. Any failure is reported again by the sync."""
     if hasattr(_libc, "sync_file_range"):
         span = ctypes.c_int64(offset), ctypes.c_int64(length)
         _libc.sync_file_range(fd, *span, _SYNC_FILE_RANGE_WRITE)
 
 
 def reserve(fd: int, start: int, length: int) -> None:
-    """Find a file's blocks in one go, which spares each write that. A write meets any failure."""
+    """Preallocate blocks, so that each write need not. The writes will report any failure."""
     if hasattr(_libc, "fallocate64"):
         _libc.fallocate64(fd, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(length))
 
@@ -117,5 +117,5 @@ def try_lock(fd: int) -> bool | None:
 
 
 def unlock(fd: int) -> None:
-    """Closing would not be enough while a child that was forked outside Python shares it."""
+    """Unlock explicitly. Closing is not enough if a child forked outside Python shares the file."""
     fcntl.flock(fd, fcntl.LOCK_UN)

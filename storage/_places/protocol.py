@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import errno
+import functools
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self, TypeVar
 
 from ...core._runtime.text import printable
-from ...core._runtime.threads import TRANSFERS
-from .._errors import Damage, Refusal
+from ...core._runtime.threads import TRANSFERS, run_all
+from .._errors import Damage, Refusal, UsageError
 from .._limits import require_depth
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 Options = Mapping[str, object] | None
 """The user's `storage_options`."""
@@ -20,8 +25,9 @@ PlaceKind = Literal["file", "folder"]
 Buffer = bytes | bytearray | memoryview
 OutBuffer = bytearray | memoryview
 
+STORE_LOCK = ".pytree-lock"
 UNFINISHED = ".pytree-unfinished-"
-"""Starts the name of a mark beside a folder that is being written or deleted file by file."""
+"""The prefix of a marker file beside a folder that is being written or deleted file by file."""
 
 
 class Version(NamedTuple):
@@ -61,7 +67,7 @@ class Blob(Protocol):
     def size(self) -> int: ...
 
     def read_into(self, buffer: OutBuffer, offset: int) -> int:
-        """Fill a buffer of bytes. Gives the count, which is short only at the end of the file."""
+        """Fill a buffer, and return the bytes read: fewer only at the end of the file."""
 
     def has_changed(self) -> bool:
         """Whether what was read so far may be of another version than the one that was opened."""
@@ -73,7 +79,7 @@ class Readable(Protocol):
     """A file, or a folder of files named by keys with `/`. The key "" is the place itself.
 
     Failures are OSErrors. A place holds nothing open, and can be pickled. A subclass needs only
-    the abstract members: the others suit a server, which has no links and is slow to answer.
+    the abstract members: the defaults suit a server, which has no links and is slow to answer.
 
     Attributes:
         is_local: Whether `path` is on a file system, where other libraries can open it.
@@ -93,7 +99,7 @@ class Readable(Protocol):
 
     @abstractmethod
     def parent(self) -> Self:
-        """The folder in which it was named."""
+        """The folder that holds it, going by the name under which it was opened."""
 
     @abstractmethod
     def kind(self) -> PlaceKind | None:
@@ -115,7 +121,7 @@ class Readable(Protocol):
         return printable(self.path)
 
     def has(self, key: str) -> bool:
-        """Whether the name of a file is taken, be it by a link to nothing."""
+        """Whether a file exists at `key`. A broken link counts."""
         return self.version(key) is not None
 
     def follow(self, key: str) -> Self:
@@ -128,11 +134,11 @@ class Readable(Protocol):
         return self.child(key)
 
     def afresh(self) -> Self:
-        """The same place, without what it remembers of a server's answers."""
+        """The same place, with no cached responses."""
         return self
 
     def identity(self) -> str:
-        """Its path with all that tells it from others, which may be secret."""
+        """Its full path or URL, with any secret query. Not for messages."""
         return self.path
 
     def written_at(self, key: str = "") -> float | None:
@@ -160,7 +166,7 @@ class Readable(Protocol):
                     left.append(f"{start}{name}/")
 
     def readable(self) -> Self:
-        """Itself, or where its contents wait during a replacement."""
+        """The place to read from: itself, or its old contents while they are moved aside."""
         return self
 
     def stamp(self, key: str) -> Hashable:
@@ -168,7 +174,7 @@ class Readable(Protocol):
         return None
 
     def total_size(self, folder: str, keys: list[str]) -> int | None:
-        """The bytes in those files of a folder. None if a lookup would cost more than a read."""
+        """The total size of some files in a folder. None if asking costs more than reading."""
         return None
 
     def read(self, key: str, limit: int) -> bytes | bytearray:
@@ -193,13 +199,24 @@ class Readable(Protocol):
         return self.open(key)
 
 
+def checked_options(options: Options) -> Mapping[str, object]:
+    if options is not None and not isinstance(options, Mapping):
+        raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
+    return options or {}
+
+
+def map_requests(place: Readable, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Map a function that reads from `place`: on threads for a server, and in turn for a disk."""
+    return run_all((functools.partial(function, item) for item in items), place.threads or 1)
+
+
 def marked_among(names: list[str]) -> set[str]:
-    """The names that have the mark `UNFINISHED` in a folder's listing."""
+    """The names in a folder's listing that have an `UNFINISHED` marker beside them."""
     return {name.removeprefix(UNFINISHED) for name in names if name.startswith(UNFINISHED)}
 
 
 def finished_names(folder: Readable) -> list[str]:
-    """Its names, without the folders that are being written or deleted file by file."""
+    """A folder's names, without the folders that are being written or deleted file by file."""
     marked = marked_among(names := folder.names())
     return [name for name in names if name not in marked or folder.child(name).kind()]
 
@@ -208,6 +225,10 @@ def require_inside(key: str) -> None:
     """Refuse a name, taken from a file, that leads out of that file's folder."""
     if re.match(r"[\\/]|[A-Za-z][\w+.-]*:[\\/]", key) or ".." in re.split(r"[\\/]", key):
         raise Refusal(f"points outside its folder at {key!r}, which is not read.")
+
+
+def file_replaced() -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "The file was replaced")
 
 
 def past_limit(key: str, size: int, limit: int) -> Damage:
@@ -227,25 +248,29 @@ class Staging(Protocol):
 
     @property
     def key(self) -> str:
-        """The child of the target that is `place`, for other processes to find it by."""
+        """The key of `place` within the target, by which other processes find it."""
 
     @property
     def committed(self) -> bool | None:
         """Whether readers see it, even if `commit` was cut short. None if only a server knows."""
 
     def commit(self, marker: Callable[[str], bytes] | None = None) -> None:
-        """Show it. For a folder, `marker` gives its last file's bytes from the keys' prefix."""
+        """Make it visible to readers.
+
+        For a folder, `marker` takes the prefix of the arrays' keys and returns the contents of the
+        commit marker.
+        """
 
 
 class Writable(Readable, Protocol):
     """A place in which checkpoints can be saved and deleted, each all or nothing."""
 
     def appears(self, seconds: float) -> bool:
-        """Whether a folder that another host has made shows here, within so many seconds."""
+        """Wait up to `seconds` for a folder that another host made to become visible here."""
         return True
 
     def holding_checkpoints(self, names: list[str]) -> list[str]:
-        """Those of `names` that are more than the beginnings of a write."""
+        """Filter `names` down to committed checkpoints."""
 
     def keys(self) -> list[str]:
         """Every file below, without those that an unfinished write of ours has left."""
@@ -257,7 +282,7 @@ class Writable(Readable, Protocol):
         """Write a new file while staging, padded with zeros up to `size`."""
 
     def share(self, key: str, data: Buffer, size: int, other: Readable, other_key: str) -> bool:
-        """As `write`, by reusing another file once that is seen to hold the same. Else False."""
+        """As `write`, by linking or copying a file with the same bytes. False if that fails."""
 
     def flush(self) -> None:
         """Make what this object wrote durable."""
@@ -265,9 +290,11 @@ class Writable(Readable, Protocol):
     def stage(
         self, *, folder: bool, check: Callable[[], bool], shared: bool = False
     ) -> AbstractContextManager[Staging]:
-        """Start a write. `check` raises if it may not go on, and says whether it replaces.
+        """Start a write.
 
-        Other processes write into one that is `shared`, and may go on after it has failed.
+        Args:
+            check: Raises if the write is not allowed, and returns whether it replaces something.
+            shared: Whether other processes write into it too. They may go on after it has failed.
         """
 
     def publish(self, key: str, data: bytes) -> None:
@@ -277,7 +304,7 @@ class Writable(Readable, Protocol):
         """Delete files or checkpoints in turn, each atomically and durably."""
 
     def settled_versions(self) -> dict[str, Version | None]:
-        """The names directly in it. A file has a version if any change to it will show in that."""
+        """Its entries by name, with a version wherever any later change would alter that."""
 
     def lock(self, prefix: str) -> AbstractContextManager[object]:
-        """Keep other writers out. Its holder alone writes the children named `prefix` and more."""
+        """Lock out other writers. Only the holder writes children that start with `prefix`."""

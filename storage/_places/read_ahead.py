@@ -1,4 +1,4 @@
-"""Fewer requests for small reads, which mostly walk through a header."""
+"""Read-ahead for remote files, since small reads mostly walk through a header."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable
 from .protocol import OutBuffer
 
 SMALL_READ = 64 << 10
-_MOST, _KEPT = 1 << 20, 4 << 20
+_MAX_FETCH, _MAX_CACHED = 1 << 20, 4 << 20
 
 
 class ReadAhead:
-    """The pieces of one file that were fetched last. They double while reading goes straight on.
+    """A cache of the last pieces fetched of one file. They double while reads are sequential.
 
     Args:
         page: The least that is fetched. Pieces start at a multiple of it.
@@ -26,7 +26,7 @@ class ReadAhead:
     def keep(self, start: int, data: memoryview) -> None:
         with self._lock:
             self._pieces.append((start, data))
-            while sum(len(piece) for _, piece in self._pieces) > _KEPT:
+            while sum(len(piece) for _, piece in self._pieces) > _MAX_CACHED:
                 del self._pieces[0]
 
     def read(
@@ -41,7 +41,7 @@ class ReadAhead:
             if len(out) and start <= at <= start + len(piece):
                 part = piece[at - start :][: len(out)]
                 out[: len(part)] = part
-                out, at, length = out[len(part) :], at + len(part), min(2 * len(piece), _MOST)
+                out, at, length = out[len(part) :], at + len(part), min(2 * len(piece), _MAX_FETCH)
         if len(out) >= SMALL_READ:
             fill(out, at)
         elif len(out):

@@ -26,7 +26,7 @@ def is_on_web(path: object) -> bool:
 def readable_place(
     path: str | os.PathLike[str], marker: CommitMarker, options: Options
 ) -> Readable:
-    """As `place_of`, and also on a web server or on the Hub. Nothing is asked of them yet."""
+    """As `place_of`, and also on a web server or on the Hub. It sends no request."""
     if not is_on_web(path):
         return place_of(path, marker, options)
     from .hub import hub_place, is_on_hub
@@ -62,7 +62,7 @@ def place_of(path: str | os.PathLike[str], marker: CommitMarker, options: Option
 
 
 def _is_mistyped_url(text: str) -> bool:
-    """Whether text that is no URL was meant as one. A folder of that name makes it a path."""
+    """Whether text that is no URL was meant as one. It is a path if such a folder exists."""
     if is_url(text) or (start := url_start(text)) is None:
         return False
     if re.match(rf"""[\s'"]*{_OWN_SCHEME}""", text):  # other tools make such folders by mistake
@@ -74,7 +74,7 @@ def _is_mistyped_url(text: str) -> bool:
 
 
 def refuse_mistyped_url(text: str) -> None:
-    """Taken for a path, it would put its secrets in messages, or in the name of a new folder."""
+    """Refuse a mistyped URL. As a path, it would put its secrets in messages or folder names."""
     if not _is_mistyped_url(text):
         return
     shown = repr(without_secrets(text))

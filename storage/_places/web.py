@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from ...core._url_secrets import without_secrets
 from .._errors import Refusal, UsageError
 from .http_client import Server, own_session
 from .http_file import WebFile, WebFiles
-from .protocol import Options, PlaceKind, Readable, Version
+from .protocol import Options, PlaceKind, Readable, Version, checked_options, file_replaced
 
 _ADVICE = 'If it needs a token, pass storage_options={"headers": {"Authorization": ...}}'
 
@@ -27,9 +26,7 @@ def web_place(url: str, options: Options) -> WebPlace:
         sound = False
     if not sound:  # the URL is not repeated, since what is wrong with it may be a secret
         raise UsageError("A URL needs a host and a path, as in https://example.org/model.pt.")
-    if options is not None and not isinstance(options, Mapping):
-        raise UsageError(f"storage_options= is a dict; got {type(options).__name__}.")
-    headers = (options or {}).get("headers", {})
+    headers = checked_options(options).get("headers", {})
     if not isinstance(headers, Mapping) or not all(
         isinstance(x, str) and re.fullmatch(r"[!-~][ -~]*", x)
         for x in (*headers, *headers.values())
@@ -40,7 +37,7 @@ def web_place(url: str, options: Options) -> WebPlace:
 
 
 class WebPlace(Readable):
-    """A URL. Its relatives keep its query, which may hold a signature for the whole folder."""
+    """A URL. Its children and parent keep its query, which may be a signature for the folder."""
 
     def __init__(self, url: SplitResult, files: WebFiles) -> None:
         self._url, self._files = url, files
@@ -90,5 +87,5 @@ class WebPlace(Readable):
     def open(self, key: str = "", version: Version | None = None) -> WebFile:
         file = self._file(key)
         if version not in (None, file.version):
-            raise FileNotFoundError(errno.ENOENT, "The file was replaced")
+            raise file_replaced()
         return file

@@ -14,12 +14,12 @@ _MOST_IN_FLIGHT = 256
 
 
 def run_on(executor: Executor, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """The results in order. After a failure, no call is still running when it is raised."""
+    """Run the calls, and yield their results in order. A failure waits for the other calls."""
     if not callable(getattr(executor, "submit", None)):
         raise UsageError(
             f"executor= takes a concurrent.futures.Executor; got {type(executor).__name__}."
         )
-    # None is cancelled: Dask agrees to cancel a call that is running, and lets it write on.
+    # No future is cancelled: Dask agrees to cancel a call that is running, and lets it write on.
     futures: deque[Future[T]] = deque()
     try:
         for call in calls:

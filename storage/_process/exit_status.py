@@ -21,7 +21,7 @@ def is_ending() -> bool:
 
 
 def waits_for_threads() -> bool:
-    """Whether a thread that starts now will run to its end. A pool's worker is ended at will."""
+    """Whether a thread started now would run to its end. A pool's worker can be killed any time."""
     return not is_ending() and not multiprocessing.current_process().daemon
 
 
@@ -30,7 +30,7 @@ def _is_worker() -> bool:
 
 
 def fail(messages: list[str]) -> None:
-    """For a program that is ending."""
+    """Print the messages, and make the program exit with a failure. It must be ending already."""
     for message in messages:
         with suppress(OSError, ValueError):
             print(f"pytree-nb: {message}", file=sys.stderr, flush=True)
@@ -38,11 +38,11 @@ def fail(messages: list[str]) -> None:
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
         os._exit(1)
-    sys.stderr = _Failing(sys.stderr)
+    sys.stderr = _FailingStream(sys.stderr)
 
 
-class _Failing:
-    """A stream whose last flush fails, for which Python exits with 120: see `sys.exit`.
+class _FailingStream:
+    """A stream whose last flush fails, which makes Python exit with 120: see `sys.exit`.
 
     An `atexit` handler has no other way to set the status but `os._exit`, which would skip the
     program's other handlers and lose what its open files have buffered.

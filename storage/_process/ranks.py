@@ -17,7 +17,7 @@ class Rank(NamedTuple):
 
 
 def own_rank() -> Rank | None:
-    """None unless the program has started a runtime with several processes."""
+    """This process's rank. None unless the program has started a job of several processes."""
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
         return Rank("torch", torch.get_rank(), torch.get_world_size())

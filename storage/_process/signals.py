@@ -1,4 +1,4 @@
-"""Making a scheduler's signal wait until a change is whole.
+"""Deferring a scheduler's signals until a save or a restore has finished.
 
 Python runs a handler on the main thread, between any two lines. One that saved there would need
 the lock that the interrupted save holds, and one that exited would throw that save away.
@@ -22,7 +22,7 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """The program's own handlers run at the end, once for each kind of signal that came."""
+    """Delay the program's signal handlers to the end of the block. Each then runs at most once."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
@@ -46,7 +46,7 @@ def _deferred(number: int, handler: Callable[[int, FrameType | None], object]) -
         signal.signal(number, note)
         yield
     except Exception as error:
-        if came:  # the handler may exit, and then nobody would see it
+        if came:  # the handler may exit before the error is shown
             warn(f"{signal.Signals(number).name} came during a call that then failed: {error}")
         raise
     finally:

@@ -15,8 +15,7 @@ from .._native.record_folder import FOLDER
 from .._native.store_files import holds_store
 from .._near_paths import near_path
 from .._other_runs.finding import run_in, run_matching, run_of_revisions
-from .._places.hub import could_be_repository
-from .._places.hub_repository import NoRevisionError
+from .._places.hub import NoRevisionError, could_be_repository
 from .._places.protocol import Options, Readable
 from .._places.schemes import is_on_web, is_url
 from .._runs.native import NativeRun

@@ -12,7 +12,7 @@ import threading
 from patches import patch
 
 from pytree_nb.core._runtime import threads
-from pytree_nb.storage._places import local_files, lock_realm, posix_calls
+from pytree_nb.storage._places import local_files, local_lock, posix_calls
 
 CHANGING = {"create", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "chmod"} | {
     *("pwrite", "write", "ftruncate", "renameat2")
@@ -109,7 +109,7 @@ def become(system):
         refuse(renameat2=errno.EINVAL, link=errno.EPERM, flock=errno.ENOLCK)
     elif system == "gcsfuse":
         refuse(renameat2=errno.EINVAL, link=errno.ENOSYS)
-        patch(lock_realm, "_mount_of", lambda folder: ("fuse.gcsfuse", set()))
+        patch(local_lock, "_mount_of", lambda folder: ("fuse.gcsfuse", set()))
         intercept(_renaming_only_files)
     elif system == "portable":
         for owner, name in [

@@ -8,7 +8,7 @@ from bucket_server import FAULTS
 from exact import assert_same
 
 import pytree_nb as pt
-from pytree_nb.storage._places import bucket_commit
+from pytree_nb.storage._places import bucket as bucket_module
 
 pytestmark = pytest.mark.slow
 faults = pytest.mark.parametrize("fault", FAULTS)
@@ -34,7 +34,7 @@ def test_a_checkpoint_is_saved_replaced_and_read_though_every_request_breaks_onc
     s3, monkeypatch, name, fault
 ):
     if name == "parts.h5":
-        monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", 0)
+        monkeypatch.setattr(bucket_module, "_ONE_PUT_BYTES", 0)
     url = f"{s3.url}/{name}"
     break_each_first_try(s3, fault)
     pt.save(state(1), url, **s3.watched)

@@ -155,7 +155,7 @@ def test_a_reader_who_may_not_list_opens_whatever_has_an_exact_url(s3):
     "stalled", ["PUT .*/w/c.0", "PUT .*m.zarr/zarr.json", "POST|DELETE", "GET .*/w/c.0"]
 )
 def test_a_request_that_stalls_is_sent_again(s3, monkeypatch, stalled):
-    monkeypatch.setattr(bucket_client, "LIMITS", (0.5, 30, 30))
+    monkeypatch.setattr(bucket_client, "TIMEOUTS", (0.5, 30, 30))
     left = [1]
 
     def stall(method, path, body):
@@ -171,7 +171,7 @@ def test_a_request_that_stalls_is_sent_again(s3, monkeypatch, stalled):
 
 
 def test_a_slow_line_gets_more_time_and_is_remembered(s3, monkeypatch):
-    monkeypatch.setattr(bucket_client, "LIMITS", (0.3, 30, 30))
+    monkeypatch.setattr(bucket_client, "TIMEOUTS", (0.3, 30, 30))
     tries = []
     s3.before = lambda method, path: (
         path.endswith("/w/c.0") and (tries.append(path), time.sleep(0.5))

@@ -18,7 +18,8 @@ from widget_page import Page
 
 import pytree_nb as pt
 from pytree_nb._display.messages import left_on_disk
-from pytree_nb.storage._places import bucket_commit, bucket_lease
+from pytree_nb.storage._places import bucket as bucket_module
+from pytree_nb.storage._places import bucket_lease
 from pytree_nb.storage._save import write_checkpoint
 from pytree_nb.storage._save.receipt import Receipt
 
@@ -66,7 +67,7 @@ def test_plain_readers_see_the_arrays_also_after_an_overwrite(bucket):
 @pytest.mark.slow
 @pytest.mark.parametrize("bucket", ["minio", "azurite"], indirect=True)
 def test_a_large_hdf5_file_goes_up_in_parts_as_one_object(bucket, monkeypatch):
-    monkeypatch.setattr(bucket_commit, "_ONE_PUT_BYTES", MIB)
+    monkeypatch.setattr(bucket_module, "_ONE_PUT_BYTES", MIB)
     pt.save(weights(1, 5000), f"{bucket.url}/m.h5", **bucket.watched)
     assert (
         sum(bool(re.search("partNumber|blockid", request.path)) for request in bucket.requests) == 3
@@ -224,7 +225,7 @@ def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
     # MinIO, killed in the middle of a put, may keep an empty folder that no request can delete.
     stays = "step-00000002.zarr" in s3.plain(s3.prefix).list_with_delimiter()["common_prefixes"]
     left = [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
-    assert left == [bucket_commit.FOLDERS_STAY] * (stays and target == "step")
+    assert left == [bucket_module.FOLDERS_STAY] * (stays and target == "step")
     if target == "step":
         assert pt.Store(url, **s3.direct).steps() == [1, 3]
 
@@ -341,7 +342,7 @@ def test_an_interrupt_claims_of_a_bucket_only_what_is_certain(s3, suffix, monkey
     pt.save({"w": "old"}, url := f"{s3.url}/m{suffix}", **s3.direct)
     text, value = told(write_checkpoint, "_hints")
     assert text.startswith("Nothing was saved") and value == "old"
-    text, value = told(bucket_commit, "_commit")
+    text, value = told(bucket_module, "_commit")
     assert "may or may not" in text and value == "_commit"
     assert told(write_checkpoint, "_fill_and_commit") == (
         f"{url} is saved, whole.",

@@ -18,7 +18,7 @@ from programs import program
 
 import pytree_nb as pt
 from pytree_nb.storage._native.layouts import checkpoint_place
-from pytree_nb.storage._places import local, local_files, lock_realm
+from pytree_nb.storage._places import local, local_files, local_lock
 from pytree_nb.storage._save import shard_assignment
 
 needs_fuse = pytest.mark.skipif(
@@ -84,12 +84,12 @@ def test_a_store_on_a_mounted_bucket_saves_prunes_and_is_read_by_the_buckets_url
 
 def _before_commit(action):
     def commit(self, *args):
-        patch(local._Staging, "commit", real)
+        patch(local._LocalStaging, "commit", real)
         action()
         real(self, *args)
 
-    real = local._Staging.commit
-    patch(local._Staging, "commit", commit)
+    real = local._LocalStaging.commit
+    patch(local._LocalStaging, "commit", commit)
 
 
 def _save_beside_another_host(mine, theirs, format, upload_time=0):
@@ -140,11 +140,11 @@ def test_another_hosts_debris_is_cleared_at_once_only_if_locks_are_shared(
     point = str(folder).replace(" ", r"\040")
     (tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/ {point} {mount} 0 0\n")
     (tmp_path / "boot").write_text("the other host")
-    monkeypatch.setattr(lock_realm, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(local_lock, "_MOUNTS", tmp_path / "mounts")
     began = int(time.time())
     with monkeypatch.context() as other:
-        other.setattr(lock_realm, "_BOOT", tmp_path / "boot")
-        left = folder / f".pytree-tmp-{lock_realm.realm_of(str(folder))}-{began}-{'0' * 16}"
+        other.setattr(local_lock, "_BOOT", tmp_path / "boot")
+        left = folder / f".pytree-tmp-{local_lock.realm_of(str(folder))}-{began}-{'0' * 16}"
     (left / "new").mkdir(parents=True)
     os.utime(left, (0, 0))
     pt.save(weights(1), folder / "a.h5")
