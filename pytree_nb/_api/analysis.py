@@ -134,7 +134,7 @@ def diff(
     """
 
     def compare(first: object, second: object, where: Where) -> _diff.Diff:
-        first, second = _informed(first, second), _informed(second, first)
+        first, second = _with_names_from(first, second), _with_names_from(second, first)
         first = Remapped.of(first, rename) if rename else first
         return _diff.diff(
             first, second, where, atol=atol, rtol=rtol, executor=executor, renamed=bool(rename)
@@ -144,14 +144,14 @@ def diff(
     return before.read(lambda x, y: diff_each(x, y, where, compare), after)
 
 
-def _informed(tree: object, other: object) -> object:
+def _with_names_from(tree: object, other: object) -> object:
     """`tree`, with any names and dtypes that its file lacks and `other` has."""
     if (contents := contents_of(tree)) is None:
         return tree
-    informed, miscount = comparable(flat := Flat.of(tree), other)
+    named, miscount = comparable(flat := Flat.of(tree), other)
     if miscount:
         raise MismatchError(f"{contents.place} cannot be compared. {miscount}")
-    return tree if informed is flat else informed
+    return tree if named is flat else named
 
 
 @Verb(

@@ -112,14 +112,14 @@ def _given(**options: object) -> dict[str, Any]:
 def store_at(
     place: str | os.PathLike[str] | Store, storage_options: Options = None, **options: Any
 ) -> Store:
-    """The store with these options. A `Store` that is given without any keeps its own."""
+    """The store at `place`, with these options. Without options, a `Store` is returned as it is."""
     if not isinstance(place, Store):
         return Store(place, storage_options=storage_options, **options)
     return Store(place.directory, storage_options=place._options, **options) if options else place
 
 
 def _template(source: object, like: object, options: Options) -> object:
-    """A template that is saved gives its paths, shapes and dtypes."""
+    """The template as a tree. A saved one gives its paths, shapes and dtypes."""
     if is_path(like) and not resolve(source).is_saved:
         raise UsageError("The checkpoint comes first, and then the template: (path, like=tree).")
     return resolve(like, options).tree
@@ -170,17 +170,8 @@ def restore(
     >>> pt.restore("model.zarr", like, rename={"old": "new"}, cast=True)
     {'new': {'w': array([1., 1.], dtype=float32)}}
     """
-    request = Request(
-        _template(source, like, storage_options),
-        where,
-        rename,
-        strict,
-        cast,
-        to,
-        verify,
-        resize,
-        process=process,
-    )
+    template = _template(source, like, storage_options)
+    request = Request(template, where, rename, strict, cast, to, verify, resize, process=process)
     return resolve(source, storage_options).read(lambda tree: _restore.restore(tree, request))
 
 
@@ -213,17 +204,8 @@ def plan(
     >>> found.loaded, found.missing, found.unexpected
     (['a'], ['c'], ['b'])
     """
-    request = Request(
-        _template(source, like, storage_options),
-        where,
-        rename,
-        strict,
-        cast,
-        to,
-        verify,
-        resize,
-        process=process,
-    )
+    template = _template(source, like, storage_options)
+    request = Request(template, where, rename, strict, cast, to, verify, resize, process=process)
     return _restore.plan(resolve(source, storage_options).tree, request)
 
 
@@ -268,7 +250,8 @@ def verify(
 
 def verified(source: object, executor: Executor | None = None, options: Options = None) -> Verified:
     """`verify` for the magic and the command, which also say what was read."""
-    if (run := (found := resolve(source, options)).whole_run) is not None:
+    found = resolve(source, options)
+    if (run := found.whole_run) is not None:
         return verify_run(run, executor)
     found.read(lambda _: _verify.verify(found.require_checkpoint(), executor))
     checkpoint = found.require_checkpoint()

@@ -71,7 +71,7 @@ def log(runs: object, *, storage_options: Mapping[str, object] | None = None) ->
     >>> [(row["step"], row["loss"]) for row in pt.log("runs/logged")]
     [(10, 0.3)]
     """
-    return _log.logs(_named(runs, storage_options))
+    return _log.logs(_runs_by_name(runs, storage_options))
 
 
 @Verb(
@@ -97,10 +97,12 @@ def history(
     >>> [(row["run"], row["step"], row["mean"]) for row in pt.history(["slow", "fast"])]
     [('slow', 10, 1.0), ('fast', 10, 3.0)]
     """
-    return _history.histories(_named(runs, storage_options), where)
+    return _history.histories(_runs_by_name(runs, storage_options), where)
 
 
-def _named(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, protocol.Run]:
+def _runs_by_name(
+    runs: object, storage_options: Mapping[str, object] | None
+) -> dict[str, protocol.Run]:
     given = [*runs.values()] if isinstance(runs, Mapping) else runs
     sources = [
         resolve(x, storage_options) for x in (given if isinstance(given, list | tuple) else [given])

@@ -84,10 +84,8 @@ def map(
     """
     if not callable(fn):
         raise TypeError(f"map() takes a function first, then trees; got {type(fn).__name__}.")
-    found, others = (
-        resolve(source, storage_options),
-        [resolve(x, storage_options).tree for x in rest],
-    )
+    found = resolve(source, storage_options)
+    others = [resolve(x, storage_options).tree for x in rest]
     dtype = None if compute is None else compute_dtype(compute)
     if in_place:
         InPlaceMap(found.tree, where).apply(fn, others, with_path, dtype)
@@ -99,7 +97,7 @@ def map(
 
 
 def _in_memory(source: Source) -> object:
-    """A path is restored. An open checkpoint stays lazy."""
+    """The source's tree. A path is restored, and an open checkpoint stays lazy."""
     return source.read(loaded) if source.is_saved else source.tree
 
 

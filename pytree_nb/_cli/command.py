@@ -21,24 +21,24 @@ from ..core._runtime.text import printable
 from ..core._url_secrets import redacted
 from ..storage._errors import CheckpointError
 from ..storage._save.receipt import Receipt
-from .outcomes import Job, in_flags, outcome_of
-from .parser import OUTPUT, Literally, commands, flags_of, parser, words_of
+from .outcomes import Job, in_flags, run_verb
+from .parser import OUTPUT, ShellWords, commands, flags_of, parser, words_of
 
 _FOUND, _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 
-def _plain(value: object) -> object:
+def _as_json(value: object) -> object:
     """`value` as strict JSON, which has no NaN, infinity or time."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value.isoformat() if isinstance(value, datetime) else value
 
 
-def _complain(level: str, message: BaseException | str) -> None:
+def _print_to_stderr(level: str, message: BaseException | str) -> None:
     lines = "\n".join(map(printable, in_flags(message).split("\n")))
     print(f"pytree-nb: {level}: {lines}", file=sys.stderr)
 
@@ -48,12 +48,12 @@ def _run(parsed: argparse.Namespace, receipt: Receipt) -> int:
     words = words_of(verb, parsed)
     typed = {flag: given for flag in flags_of(verb) if (given := getattr(parsed, flag))}
     first = next((x for each in words.values() for x in each), "")
-    found = arguments(verb, words, typed, Literally())
+    found = arguments(verb, words, typed, ShellWords())
     job = Job(verb, found, typed, first, getattr(parsed, OUTPUT, None), parsed.json, receipt)
-    outcome = outcome_of(parsed.verb, job)
-    text = json.dumps(_plain(outcome.records()), indent=2) if parsed.json else outcome.text()
+    printout = run_verb(parsed.verb, job)
+    text = json.dumps(_as_json(printout.records()), indent=2) if parsed.json else printout.text()
     print(text, flush=True)
-    return _FOUND if outcome.found else 0
+    return _FOUND if printout.found else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,18 +64,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         bars = progress_bars(sys.stderr) if sys.stderr.isatty() else nullcontext()
         with warnings.catch_warnings(), bars:
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            warnings.showwarning = lambda message, *_, **__: _print_to_stderr("warning", message)
             return _run(parsed, receipt)
     except KeyboardInterrupt:
         if receipt.destination and parsed.verb != "report":
-            _complain("interrupted", left_on_disk(receipt))
+            _print_to_stderr("interrupted", left_on_disk(receipt))
         return _INTERRUPTED
     except BrokenPipeError:
         # As after `| head`. Python would otherwise fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (CheckpointError, OSError, ValueError, ImportError) as error:
-        _complain("error", error)
+        _print_to_stderr("error", error)
     except Exception:  # left to Python it would exit with 1, which says that trees differ
         print(redacted(traceback.format_exc()), end="", file=sys.stderr)
     return _FAILED

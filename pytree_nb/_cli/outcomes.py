@@ -12,9 +12,8 @@ from .. import __version__
 from .._api import checkpoints, publishing
 from .._display.messages import pruned, verdict, warn_of_left_behind
 from .._verbs.arguments import Typed, value_of
-from .._verbs.options import OPTIONS
-from .._verbs.spelling import with_flags
-from .._verbs.verb import DESTINATIONS, Verb
+from .._verbs.options import OPTIONS, with_flags
+from .._verbs.verb import Verb
 from ..core._analysis.table import Tabular
 from ..core._kernels import compiled
 from ..core._remedies import message_of
@@ -26,7 +25,7 @@ from ..storage._formats import has_checkpoint_suffix
 from ..storage._restore.plan import Plan
 from ..storage._save.receipt import Receipt
 from ..storage._source.source import resolve
-from .parser import Literally
+from .parser import ShellWords
 
 _FLAGS = [flag for flag, option in OPTIONS.items() if not option.needs_notebook]
 
@@ -35,7 +34,7 @@ class Job(NamedTuple):
     """One run of the command.
 
     Attributes:
-        arguments: Those for the verb's function.
+        arguments: The arguments for the verb's function.
         first: The first source, as it was typed.
         output: What `-o` names.
     """
@@ -49,8 +48,8 @@ class Job(NamedTuple):
     receipt: Receipt
 
 
-class Outcome(NamedTuple):
-    """A verb's result for people and for programs, and whether it found something."""
+class Printout(NamedTuple):
+    """A verb's result as text and as JSON, and whether it means an exit code of 1."""
 
     text: Callable[[], str]
     records: Callable[[], object]
@@ -61,7 +60,7 @@ def in_flags(message: BaseException | str) -> str:
     return with_flags(message_of(message), _FLAGS, lambda text, _: shlex.quote(text))
 
 
-def outcome_of(name: str, job: Job) -> Outcome:
+def run_verb(name: str, job: Job) -> Printout:
     special = {"about": _about, "browse": _browse, "save": _save, "verify": _verify}
     general = {"view": _view, "tree": _derive, "nothing": _write}
     return special.get(name, general[job.verb.gives])(job)
@@ -72,34 +71,32 @@ def _call(job: Job) -> Any:
     return job.verb.function(**job.arguments)
 
 
-def _view(job: Job) -> Outcome:
+def _view(job: Job) -> Printout:
     result = _call(job)
     found = job.verb.found(result)
     if isinstance(result, Plan):
         record = dataclasses.asdict(result) | {"fits": not found}
-        return Outcome(lambda: in_flags(result._message()), lambda: record, found)
+        return Printout(lambda: in_flags(result._message()), lambda: record, found)
     if isinstance(result, Tabular):
-        return Outcome(lambda: result._table()._text(whole=True), result.records, found)
-    return Outcome(lambda: repr(result), result.records, found)
+        return Printout(lambda: result._table()._text(whole=True), result.records, found)
+    return Printout(lambda: repr(result), result.records, found)
 
 
-def _wrote(job: Job, destination: str, *remarks: str, **more: object) -> Outcome:
+def _wrote(job: Job, destination: str, *remarks: str, **more: object) -> Printout:
     shown = without_secrets(destination)
     record = {"source": without_secrets(job.first), "destination": shown, **more}
-    return Outcome(lambda: printable(" ".join([f"Wrote {shown}.", *remarks])), lambda: record)
+    return Printout(lambda: printable(" ".join([f"Wrote {shown}.", *remarks])), lambda: record)
 
 
-def _write(job: Job) -> Outcome:
-    (destination,) = (
-        job.arguments[x] for x, slot in job.verb.words.items() if slot in DESTINATIONS
-    )
+def _write(job: Job) -> Printout:
+    destination = job.arguments[job.verb.destination]
     with job.receipt.of_save_to(destination):
         _call(job)
     return _wrote(job, destination)
 
 
-def _derive(job: Job) -> Outcome:
-    """A new tree goes to a file if `-o` has a suffix, and else to a model's folder."""
+def _derive(job: Job) -> Printout:
+    """Write the verb's new tree: to a file if `-o` has a suffix, and else to a model's folder."""
     assert job.output is not None
     overwrite, options = job.arguments.pop("overwrite", False), job.arguments.get("storage_options")
     tree = _call(job)
@@ -109,7 +106,7 @@ def _derive(job: Job) -> Outcome:
     return _wrote(job, job.output)
 
 
-def _save(job: Job) -> Outcome:
+def _save(job: Job) -> Printout:
     given, path, receipt = job.arguments, job.arguments["path"], job.receipt
     given["tree"] = source = resolve(given["tree"], given.get("storage_options"))
     with receipt.of_save_to(path):
@@ -123,7 +120,7 @@ def _save(job: Job) -> Outcome:
     return _wrote(job, f"{path.rstrip('/')}@{step}", *remarks, step=step, deleted=receipt.deleted)
 
 
-def _verify(job: Job) -> Outcome:
+def _verify(job: Job) -> Printout:
     source = resolve(job.arguments["source"], job.arguments.get("storage_options"))
     shown, is_run = without_secrets(job.first), False
     record: dict[str, object] = {"source": shown, "step": None, "sound": True, "paths": []}
@@ -143,10 +140,10 @@ def _verify(job: Job) -> Outcome:
             message = f"{name} has {plural(len(error.paths), 'damaged leaf', 'damaged leaves')}."
             lines = [message, *(f"  {format_path(path)}" for path in error.paths)]
     record["message"] = message
-    return Outcome(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
+    return Printout(lambda: "\n".join(map(printable, lines)), lambda: record, not record["sound"])
 
 
-def _browse(job: Job) -> Outcome:
+def _browse(job: Job) -> Printout:
     from .._server.serving import serve
 
     def ready(url: str) -> None:
@@ -157,12 +154,12 @@ def _browse(job: Job) -> Outcome:
     sources = [resolve(given["source"], options, given.get("rename"))]
     if "other" in given:
         sources.append(resolve(given["other"], options))
-    port = value_of("--port", job.typed.get("--port", ["0"]), Literally())
+    port = value_of("--port", job.typed.get("--port", ["0"]), ShellWords())
     serve(sources, port, ready, launch="--no-open" not in job.typed)
 
 
-def _about(job: Job) -> Outcome:
+def _about(job: Job) -> Printout:
     is_compiled = not fast_flatten.__file__.endswith(".py")
     record = {"version": __version__, "statistics": compiled.description()}
     record["trees"] = "compiled" if is_compiled else "Python"
-    return Outcome(lambda: "\n".join(map(": ".join, record.items())), lambda: record)
+    return Printout(lambda: "\n".join(map(": ".join, record.items())), lambda: record)

@@ -57,19 +57,20 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(epilog=_EPILOG, formatter_class=formatter, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        """The message repeats stray words, which may be URLs with secrets."""
+        """Fail with the message redacted: it repeats stray words, which may be secret URLs."""
         super().error(redacted(message))
 
 
 def parser() -> argparse.ArgumentParser:
-    """It leaves every word as text: in a list under its parameter, or under its flag."""
+    """The command's parser. It leaves every word as text, under its parameter or its flag."""
     top = _Parser(prog="pytree-nb", description="See, compare, check and convert checkpoints.")
     top.add_argument("--version", action="version", version=__version__)
     subparsers = top.add_subparsers(title="verbs", metavar="VERB", required=True)
     for name, verb in commands().items():
         aliases = ["convert"] if name == "save" else []
-        description = f"{verb.help[0].upper()}{verb.help[1:]}."
-        sub = subparsers.add_parser(name, aliases=aliases, help=verb.help, description=description)
+        sub = subparsers.add_parser(
+            name, aliases=aliases, help=verb.help, description=verb.description
+        )
         sub.set_defaults(verb=name)
         for parameter, slot in verb.words.items():
             if slot != "FILE":
@@ -81,9 +82,9 @@ def parser() -> argparse.ArgumentParser:
         for flag in flags_of(verb):
             option = OPTIONS[flag]
             how: dict[str, Any] = {"action": "append", "metavar": option.value}
-            how = how if option.value else {"action": "append_const", "const": ""}
-            text = f"{option.help} (may repeat)" if option.repeats else option.help
-            sub.add_argument(flag, dest=flag, help=text, **how)
+            if not option.value:
+                how = {"action": "append_const", "const": ""}
+            sub.add_argument(flag, dest=flag, help=option.description, **how)
     return top
 
 
@@ -92,8 +93,8 @@ def words_of(verb: Verb, parsed: argparse.Namespace) -> dict[str, list[str]]:
     return {name: [x] if isinstance(x, str) else x or [] for name, x in given.items()}
 
 
-class Literally:
-    """The `Reader` for a shell's words, which the shell has already filled in and unquoted."""
+class ShellWords:
+    """The `WordReader` for a shell's words, which the shell has already filled in and unquoted."""
 
     def text(self, word: str) -> str:
         return word

@@ -1,4 +1,4 @@
-"""What `show` learns of each leaf. None of it refers to an array."""
+"""The facts that `show` gathers about each leaf. They keep no array alive."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _VALUE_WIDTH = 48
 
 
 class Fact(NamedTuple):
-    """One leaf.
+    """The dtype, shape and statistics of one leaf, or its value.
 
     Attributes:
         dtype: An array's dtype or stored type, or another leaf's class name.
@@ -79,7 +79,7 @@ def _absence(leaf: Any, library: str) -> str | None:
 
 
 def _must_not_run(leaf: object, skips: Callable[[object], bool]) -> bool:
-    """Whether it is a mapped function's result, whose very shape needs values that are not read."""
+    """Whether `leaf` is a lazy map's result that needs absent or skipped values to get a shape."""
     return is_deferred(leaf) and (not has_values(leaf) or (is_remote(leaf) and skips(leaf)))
 
 
@@ -88,7 +88,7 @@ def gather(
 ) -> dict[int, Fact]:
     """The facts of the chosen leaves, by index. Each array is read once at most, in blocks.
 
-    One that `skips` takes is not read, and has no figures.
+    An array for which `skips` is true is not read, and has no statistics.
     """
     leaves, paths, ties = flat.leaves, flat.paths, flat.ties
     firsts: dict[int, int] = {}

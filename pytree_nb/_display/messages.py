@@ -16,7 +16,7 @@ from ..storage._source.source import Source
 
 
 def verdict(read: Verified, name: str) -> str:
-    """What a `verify` that raised nothing has shown."""
+    """The message for a `verify` that found no damage."""
     name = name if read.step is None else f"Step {read.step} of {name}"
     parts = {"step": read.steps, "record": read.records, "tag": read.tags}
     counts = [plural(n, x) for x, n in (parts | {"other checkpoint": read.others}).items() if n]
@@ -32,7 +32,10 @@ def verdict(read: Verified, name: str) -> str:
 def warn_of_left_behind(
     source: Source, target: Source, step: int | None, arguments: Mapping[str, Any]
 ) -> None:
-    """Say what stays in the source of a `save` with these arguments, which has written `step`."""
+    """Warn if a save has dropped its source's step number or metrics.
+
+    `arguments` are those of the `save`, and `step` is its result.
+    """
     if (saved := source.checkpoint) is None:
         return
     parts = []
@@ -55,7 +58,7 @@ def pruned(receipt: Receipt) -> str:
 
 
 def left_on_disk(receipt: Receipt) -> str:
-    """What an interrupted save has left."""
+    """The message that says what an interrupted save has left on disk."""
     # Asked first: a background save that ends after this has its commit in the receipt.
     writing = under_way()
     place = receipt.destination
@@ -66,9 +69,11 @@ def left_on_disk(receipt: Receipt) -> str:
         return f"The server may or may not have taken {name}. It has all of the save, or none."
     if receipt.committed:
         tags = f" It may lack the tag {listing(receipt.untagged)}." if receipt.untagged else ""
-        old = " Steps that are not to be kept may remain until the next save." * receipt.unpruned
-        return f"{name} is saved, whole.{tags}{old}"
-    others = f" The earlier save of {listing(writing)} goes on in the background." * bool(writing)
+        old = " Steps that are not to be kept may remain until the next save."
+        return f"{name} is saved, whole.{tags}{old if receipt.unpruned else ''}"
+    others = ""
+    if writing:
+        others = f" The earlier save of {listing(writing)} goes on in the background."
     if not place:
         return f"Nothing was saved.{others}"
     if not is_url(place) and not os.path.exists(os.path.expanduser(place)):

@@ -22,19 +22,20 @@ DIGITS = re.compile(r"[0-9]{1,18}")
 
 
 @dataclass(slots=True, eq=False)
-class _Bones:
+class _Structure:
     """A Branch without its values. A child that is a leaf is None."""
 
     kind: str
     keys: Sequence[object]
-    children: list[_Bones | None]
+    children: list[_Structure | None]
     size: int
     about: str = ""
 
 
-_Member = tuple[str, str, bool, str, "_Bones | None", int, Sequence[int]]
-"""A child of a Branch: the rest of its key that no level above has taken, its joint, whether the
-key splits, its path, its bones, its first leaf and its chosen ones. A plain tuple, for speed."""
+_Member = tuple[str, str, bool, str, "_Structure | None", int, Sequence[int]]
+"""A child of a Branch, as a plain tuple for speed: the part of its key that the levels above have
+not used, its joint, whether the key splits, its path, its structure, the index of its first leaf,
+and the indices of its chosen leaves."""
 
 
 @dataclass(slots=True, eq=False)
@@ -74,23 +75,23 @@ class Node:
     @property
     def about(self) -> str:
         """For a part of an optimizer's state, the path of its parameter; else nothing."""
-        bones = self._content[4] if isinstance(self._content, tuple) else None
-        return bones.about if bones else ""
+        structure = self._content[4] if isinstance(self._content, tuple) else None
+        return structure.about if structure else ""
 
     @property
     def surely_forks(self) -> bool:
-        """True only if it has two children or more. Unlike `children`, it makes none of them."""
+        """A cheap test for two or more children, which builds none. False may be wrong."""
         if self._filtered or not isinstance(self._content, tuple) or self._content[4] is None:
             return False
         first = key_texts(self._content[4].keys[:2])
         return len(first) == 2 and not any("." in text or "/" in text for text in first)
 
     def _members(self, of: _Member) -> Iterator[_Member]:
-        *_, above, bones, start, chosen = of
-        assert bones is not None
+        *_, above, structure, start, chosen = of
+        assert structure is not None
         above, filtered = child_path(above, ""), self._filtered
         for entry, text, child in zip(
-            bones.keys, key_texts(bones.keys), bones.children, strict=True
+            structure.keys, key_texts(structure.keys), structure.children, strict=True
         ):
             stop = start + (1 if child is None else child.size)
             leaves: Sequence[int] = range(start, stop)
@@ -111,7 +112,7 @@ class Node:
         groups: dict[tuple[str, str], tuple[list[_Member], list[int]]] = {}
         depth, filtered = self._depth + 1, self._filtered
         for member in content if isinstance(content, list) else self._members(content):
-            rest, joint, splits, path, bones, start, leaves = member
+            rest, joint, splits, path, structure, start, leaves = member
             found = _FIRST_PART.match(rest) if splits and depth < _SPLIT_DEPTH else None
             if found is None:
                 nodes.append(_node(member, depth, filtered))
@@ -124,23 +125,28 @@ class Node:
                 prefix = plain[: len(plain) - len(rest)] + name
                 nodes.append(Node(name, joint, prefix, below, None, "", depth, filtered, members))
                 group = groups[name, joint] = members, below
-            group[0].append((rest[len(name) + 1 :], after, True, path, bones, start, leaves))
-            if bones is None:
+            group[0].append((rest[len(name) + 1 :], after, True, path, structure, start, leaves))
+            if structure is None:
                 group[1].append(start)
             else:
                 group[1].extend(leaves)
         return nodes
 
 
+def notable_kind(kind: str) -> str:
+    """A node's class name, or "" for a plain container."""
+    return "" if kind in ("dict", "OrderedDict", "list", "tuple") else kind
+
+
 def _node(member: _Member, depth: int, filtered: bool) -> Node:
-    name, joint, _, path, bones, start, leaves = member
-    if bones is None:
+    name, joint, _, path, structure, start, leaves = member
+    if structure is None:
         return Node(name, joint, path, leaves, start)
-    return Node(name, joint, path, leaves, None, bones.kind, depth, filtered, member)
+    return Node(name, joint, path, leaves, None, structure.kind, depth, filtered, member)
 
 
 def _natural(nodes: list[Node]) -> list[Node]:
-    """Names that differ only in their numbers are sorted among themselves; all others stay put.
+    """The nodes, with names that differ only in their numbers sorted among themselves.
 
     So `h.2` precedes `h.10`, and a model's parts still come in the order it defines them.
     """
@@ -151,7 +157,7 @@ def _natural(nodes: list[Node]) -> list[Node]:
     ordered = list(nodes)
     for family, places in families.items():
         if len(places) > 1:
-            if family.count("0") == 1:  # the same order, much sooner for a model's many layers
+            if family.count("0") == 1:  # a fast path for a model's many layers
                 start, stop = family.index("0"), family.index("0") + 1 - len(family) or None
                 by_number = sorted(places, key=lambda i: int(names[i][start:stop]))
             else:
@@ -161,17 +167,17 @@ def _natural(nodes: list[Node]) -> list[Node]:
     return ordered
 
 
-def _strip(branch: Branch, names: dict[Branch, str]) -> _Bones:
+def _structure_of(branch: Branch, names: dict[Branch, str]) -> _Structure:
     if branch.parameters:
         names.update(named_states(branch))
-    children: list[_Bones | None] = [None] * len(branch.children)
+    children: list[_Structure | None] = [None] * len(branch.children)
     size = len(children)
     for place, child in enumerate(branch.children):
         if type(child) is Branch:
-            bones = children[place] = _strip(child, names)
-            size += bones.size - 1
-    kind = "dict" if type(branch.origin) is dict else class_name(branch)  # the usual one, sooner
-    return _Bones(kind, branch.keys, children, size, printable(names.get(branch, "")))
+            structure = children[place] = _structure_of(child, names)
+            size += structure.size - 1
+    kind = "dict" if type(branch.origin) is dict else class_name(branch)  # a fast path
+    return _Structure(kind, branch.keys, children, size, printable(names.get(branch, "")))
 
 
 def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
@@ -179,6 +185,6 @@ def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:
 
     With `chosen`, ascending leaf indices, nodes that hold none of them are left out.
     """
-    bones = _strip(flat.root, {}) if type(flat.root) is Branch else None
+    structure = _structure_of(flat.root, {}) if type(flat.root) is Branch else None
     leaves = range(len(flat.leaves)) if chosen is None else chosen
-    return _node(("", "/", False, "", bones, 0, leaves), 0, chosen is not None)
+    return _node(("", "/", False, "", structure, 0, leaves), 0, chosen is not None)

@@ -20,11 +20,10 @@ from ..core._state.flat import Flat
 from ..core._state.selector import Where
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._source.source import resolve
-from .cells import alarm, make_row, rows_below
-from .columns import page_of
-from .fold_layers import Folding, Group
+from .fold_layers import Folding, RowGroup
 from .leaf_facts import Fact, gather
 from .outline import outline
+from .rows import alarm, make_row, page_of, rows_below
 
 _MOST_NAMED = 5
 
@@ -62,43 +61,40 @@ def overview(
     flat = Flat.of(tree)
     chosen = flat.select(where)
     download = download_for_stats(flat.leaves[i] for i in chosen) if stats is None else 0
-    spared = download > MOST_DOWNLOAD
-    facts = gather(flat, chosen, _needs_download if spared else lambda _: stats is False)
+    too_large = download > MOST_DOWNLOAD
+    facts = gather(flat, chosen, _needs_download if too_large else lambda _: stats is False)
     root = outline(flat, None if where is None else chosen)
     folding = Folding(root, facts, depth)
     rows = list(rows_below(folding.top, facts))
     if root.leaf in facts:
-        rows = [make_row(Group("", [root], 0), facts)]
-    held = list(facts.values())
+        rows = [make_row(RowGroup("", [root], 0), facts)]
+    listed = list(facts.values())
     name, subtitles = root.kind or type(tree).__name__, list[str]()
     if location is not None:
         name, subtitles = location, _provenance(resolve(tree).require_checkpoint())
-    title = " · ".join([shorten(printable(name), 80), *_totals(held, len(flat.leaves))])
-    page = page_of(title, rows)._replace(
-        subtitles=subtitles,
-        alarm=_alarm(held),
-        notes=[_spared(download)] * spared + _notes(folding),
-    )
-    return Overview(page, held)
+    title = " · ".join([shorten(printable(name), 80), *_totals(listed, len(flat.leaves))])
+    notes = [_download_note(download), *_notes(folding)] if too_large else _notes(folding)
+    page = page_of(title, rows)._replace(subtitles=subtitles, alarm=_alarm(listed), notes=notes)
+    return Overview(page, listed)
 
 
 def _needs_download(leaf: object) -> bool:
     return download_for_stats([leaf]) > 0
 
 
-def _spared(download: int) -> str:
+def _download_note(download: int) -> str:
     return (
         "Statistics and the search for NaN are left out: they would download "
         f"{format_bytes(download)}. Select a part, or add --stats (in Python, stats=True)."
     )
 
 
-def _totals(held: Sequence[Fact], everything: int) -> list[str]:
-    own = [fact for fact in held if fact.tied_to is None and fact.shape is not None]
+def _totals(facts: Sequence[Fact], everything: int) -> list[str]:
+    own = [fact for fact in facts if fact.tied_to is None and fact.shape is not None]
     leaves = plural(everything, "leaf", "leaves")
-    if len(held) < everything:
-        leaves = f"{len(held):,} of {leaves}"
-    if tied := sum(fact.tied_to is not None for fact in held):
+    if len(facts) < everything:
+        leaves = f"{len(facts):,} of {leaves}"
+    if tied := sum(fact.tied_to is not None for fact in facts):
         leaves += f" ({tied:,} tied)"
     if not own:
         return [leaves]
@@ -108,7 +104,7 @@ def _totals(held: Sequence[Fact], everything: int) -> list[str]:
     size = format_bytes(by_dtype.total())
     if len(by_dtype) > 1:
         parts = [f"{shorten(name, 24)} {format_bytes(n)}" for name, n in by_dtype.most_common(3)]
-        size += f" ({', '.join(parts + ['…'] * (len(by_dtype) > 3))})"
+        size += f" ({', '.join(parts)}{', …' if len(by_dtype) > 3 else ''})"
     return [leaves, plural(sum(fact.size for fact in own), "value"), size]
 
 
@@ -124,9 +120,9 @@ def _provenance(checkpoint: Checkpoint) -> list[str]:
     return [printable(shorten(" · ".join(parts)))] if parts else []
 
 
-def _alarm(held: Sequence[Fact]) -> str:
-    """The leaves with NaN or Inf by their full paths, which folding and cutting may hide."""
-    bad = [fact for fact in held if fact.nonfinite != (0, 0) and fact.tied_to is None]
+def _alarm(facts: Sequence[Fact]) -> str:
+    """A line with the full paths of the leaves with NaN or Inf, since folding may hide them."""
+    bad = [fact for fact in facts if fact.nonfinite != (0, 0) and fact.tied_to is None]
     if not bad:
         return ""
     named = ", ".join(shorten(format_path(fact.path), 80) for fact in bad[:_MOST_NAMED])
@@ -134,7 +130,7 @@ def _alarm(held: Sequence[Fact]) -> str:
     return f"{alarm(bad)} in {plural(len(bad), 'leaf', 'leaves')}: {named}{more}"
 
 
-def _folded(group: Group) -> Iterator[Group]:
+def _folded(group: RowGroup) -> Iterator[RowGroup]:
     for child in group.below:
         yield from [child] if child.repeats > 1 else _folded(child)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._display.outline import notable_kind
 from ..core._analysis.pooling import pooled_counts, tightened
 from ..core._analysis.stats import LeafStats, leaf_stats
 from ..core._arrays.dispatch import is_abstract
@@ -21,7 +22,6 @@ from .visible_rows import VisibleRow
 from .weak_leaves import NonArray, as_stored, describe
 from .wire import explain, figure, number, text
 
-_PLAIN_KINDS = ("dict", "OrderedDict", "list", "tuple")
 _SPIKE_BINS = 31
 _MOST_BLENDED = 1000
 """A group of more leaves shows no dtype or histogram, which take a pass over them all."""
@@ -81,7 +81,7 @@ def rows(
                 dtypes = {_dtype(table.specs[j]) for j in row.entries} - {None}
                 one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
                 one["histogram"] = None if one["pending"] else table.histogram_of(row.entries)
-            one["open"], one["kind"] = row.open, "" if row.kind in _PLAIN_KINDS else row.kind
+            one["open"], one["kind"] = row.open, notable_kind(row.kind)
         if row.about:
             one["about"] = shorten(row.about, 300)
         if isinstance(table, DiffTable):

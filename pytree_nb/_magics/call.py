@@ -9,7 +9,7 @@ from IPython.display import display
 
 from .._namespace import undo
 from .._training.capture import required_grads
-from .._verbs.arguments import Reader, arguments, assigned, keywords
+from .._verbs.arguments import WordReader, arguments, assigned, keywords
 from ..core._arrays.dispatch import is_array, spec_of
 from ..core._arrays.lazy import is_deferred
 from ..core._runtime.text import format_bytes, plural, printable
@@ -52,7 +52,7 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """Those for the verb's function. With `--grad`, each source gives its gradients."""
         verb, typed = self.command.verb, dict(self.command.options)
-        reader: Reader = self.scope
+        reader: WordReader = self.scope
         if "grad" not in verb.parameters and typed.pop("--grad", []):
             reader = _Gradients(self.scope.names)
         return arguments(verb, assigned(verb, self.command.words) or {}, typed, reader)

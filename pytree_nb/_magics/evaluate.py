@@ -25,7 +25,7 @@ _FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
 
 
 class Scope:
-    """The variables that a magic's line can see, and so the `Reader` of its words.
+    """The variables that a magic's line can see, and so the `WordReader` of its words.
 
     `verbs` are those that a misspelt first word may have meant.
     """

@@ -13,7 +13,7 @@ from IPython.core.magic import no_var_expand
 
 from .._display.progress_bars import progress_bars
 from .._namespace import undo
-from .._namespace.names import provide_library
+from .._namespace.variables import provide_library
 from ..core._remedies import message_of
 from ..storage._open.store_use import leave_attempts
 from ..storage._runs.background import take_failures

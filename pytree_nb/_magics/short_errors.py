@@ -6,8 +6,7 @@ import traceback
 
 from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
-from .._verbs.options import OPTIONS
-from .._verbs.spelling import with_flags
+from .._verbs.options import OPTIONS, with_flags
 from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
 from ..core._url_secrets import redacted

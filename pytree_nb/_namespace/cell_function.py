@@ -32,7 +32,7 @@ def compile_body(
         _return_last(statements)
         nodes = [node for statement in statements for node in ast.walk(statement)]
         with_path = any(isinstance(node, ast.Name) and node.id == "path" for node in nodes)
-        names = ["path"] * with_path + list(_NAMES[:trees])
+        names = ("path", *_NAMES[:trees]) if with_path else _NAMES[:trees]
         module = ast.parse(f"def cell({', '.join(names)}): return x")
         definition = next(node for node in module.body if isinstance(node, ast.FunctionDef))
         definition.body[:0] = statements

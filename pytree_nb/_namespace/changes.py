@@ -1,4 +1,4 @@
-"""Telling others that variables have changed outside any cell, as by a widget's action."""
+"""Listeners for changes of variables outside any cell, as by an action of the widget."""
 
 from __future__ import annotations
 

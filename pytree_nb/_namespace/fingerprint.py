@@ -13,10 +13,10 @@ from ..core._json.leaf_types import form_of
 from ..core._runtime.json_type import Json
 from ..core._state.live_inputs import block_hashes
 from ..core._tree.branch import expand
-from .objects import outside_objects
+from .variables import outside_objects
 
 _Digest = tuple[str, list[int]]
-Known = dict[int, tuple[weakref.ref[object], _Digest]]
+HashCache = dict[int, tuple[weakref.ref[object], _Digest]]
 """The hashes of immutable arrays, by their ids."""
 
 
@@ -30,13 +30,14 @@ def _hash_tree(root: object, of_leaf: Callable[[object], Json]) -> int:
     return xxhash.xxh3_128_intdigest(ascii((encoder.tree(root), encoder.problems)).encode())
 
 
-def fingerprint(tree: object, known: Known) -> int:
-    """A hash of all that a save would store. Arrays change in place, so their bytes are hashed.
+def fingerprint(tree: object, cache: HashCache) -> int:
+    """A hash of all that a save would store.
 
-    JAX's cannot, and would have to leave their device: `known` remembers their hashes.
+    Most arrays can change in place, so their bytes are hashed every time. JAX's are immutable, and
+    would have to leave their device, so `cache` keeps their hashes.
     """
-    earlier = dict(known)
-    known.clear()
+    earlier = dict(cache)
+    cache.clear()
 
     def of_array(leaf: object) -> _Digest | None:
         library = library_of(leaf)
@@ -45,14 +46,14 @@ def fingerprint(tree: object, known: Known) -> int:
         seen = earlier.get(id(leaf))
         digest = seen[1] if seen and seen[0]() is leaf else _digest(leaf)
         if library == "jax" and not is_abstract(leaf):
-            known[id(leaf)] = weakref.ref(leaf), digest
+            cache[id(leaf)] = weakref.ref(leaf), digest
         return digest
 
     return _hash_tree(expand(tree), of_array)
 
 
-class Mark:
-    """What a variable holds: its containers, plain values and arrays, and which objects.
+class VariableFingerprint:
+    """A hash of a variable's containers, values and arrays, and the identity of its objects.
 
     It does not look into objects with `load_state_dict`, nor into the arrays whose ids are in
     `shared`. Those and JAX's arrays only have to stay the same objects.
@@ -79,7 +80,7 @@ class Mark:
 
         return _hash_tree(outside_objects(tree), of_leaf), held
 
-    def fits(self, tree: object) -> bool:
+    def matches(self, tree: object) -> bool:
         now, held = self._read(tree)
         pairs = zip(self._refs, held, strict=False)
         return now == self._hash and all(ref is None or ref() is x for ref, x in pairs)

@@ -17,8 +17,8 @@ Typed = Mapping[str, Sequence[str]]
 """For each flag that was given, the word after each use of it."""
 
 
-class Reader(Protocol):
-    """What a word means. To the command it is its text, and in a notebook it may be a variable."""
+class WordReader(Protocol):
+    """Gives the value of a typed word: its text in the command, maybe a variable in a notebook."""
 
     def text(self, word: str) -> str: ...
     def value(self, word: str) -> object: ...
@@ -31,8 +31,8 @@ class Reader(Protocol):
         """The two words in `key=value`."""
 
 
-def keywords(typed: Typed, reader: Reader) -> dict[str, Any]:
-    """The arguments that the options give."""
+def keywords(typed: Typed, reader: WordReader) -> dict[str, Any]:
+    """The keyword arguments that the typed options give."""
     if "--inverse" in typed and "--rules" not in typed:
         raise UsageError("--inverse turns rules round, so it needs --rules.")
     if "--rules" in typed and "--rename" in typed:
@@ -47,7 +47,7 @@ def keywords(typed: Typed, reader: Reader) -> dict[str, Any]:
     return found
 
 
-def value_of(flag: str, words: Sequence[str], reader: Reader) -> Any:
+def value_of(flag: str, words: Sequence[str], reader: WordReader) -> Any:
     option, first = OPTIONS[flag], words[0]
     if len(words) > 1 and not option.repeats:
         raise UsageError(f"{flag} is given twice.")
@@ -87,12 +87,13 @@ def value_of(flag: str, words: Sequence[str], reader: Reader) -> Any:
             return {key: _setting(key, reader.value(word)) for key, word in named}
 
 
-def pairs(flag: str, words: Sequence[str], reader: Reader) -> dict[str, str]:
+def pairs(flag: str, words: Sequence[str], reader: WordReader) -> dict[str, str]:
     """The keys of a KEY=VALUE option, each with its value as it was typed."""
     found: dict[str, str] = {}
     for word in words:
         if (pair := reader.pair(word)) is None:
-            got = "" if OPTIONS[flag].kind is Kind.SETTINGS else f"; got {word}"  # it may be a key
+            # A storage option may be a secret, so it is not repeated.
+            got = "" if OPTIONS[flag].kind is Kind.SETTINGS else f"; got {word}"
             raise UsageError(f"{flag} takes {OPTIONS[flag].value}{got}.")
         if (key := reader.text(pair[0])) in found:
             raise UsageError(f"{flag} gives {key} twice.")
@@ -114,15 +115,16 @@ def assigned(verb: Verb, words: Sequence[str]) -> dict[str, list[str]] | None:
     spare = len(words) - sum(not slot.startswith("[") for slot in verb.words.values())
     found, at = {}, 0
     for parameter, slot in verb.words.items():
-        is_optional = slot.startswith("[")
-        extra = max(spare if "..." in slot else min(spare, is_optional), 0)
-        count, spare = extra + (not is_optional), spare - extra
-        found[parameter], at = list(words[at : at + count]), at + count
+        fewest = 0 if slot.startswith("[") else 1
+        most = len(words) if "..." in slot else 1
+        extra = max(min(spare, most - fewest), 0)
+        found[parameter] = list(words[at : at + fewest + extra])
+        at, spare = at + fewest + extra, spare - extra
     return None if spare else found
 
 
 def arguments(
-    verb: Verb, words: Mapping[str, Sequence[str]], typed: Typed, reader: Reader
+    verb: Verb, words: Mapping[str, Sequence[str]], typed: Typed, reader: WordReader
 ) -> dict[str, Any]:
     """All arguments for the verb's function, from `assigned` words and options."""
     found: dict[str, Any] = {}
@@ -134,7 +136,7 @@ def arguments(
 
 
 def with_rules_applied(verb: Verb, found: dict[str, Any]) -> dict[str, Any]:
-    """A function without a parameter for rules gets its first source with them applied."""
+    """The arguments, with any rules applied to the first source if no parameter takes them."""
     if "rename" not in found or "rename" in verb.parameters:
         return found
     rules = found.pop("rename")

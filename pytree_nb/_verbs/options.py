@@ -1,10 +1,16 @@
-"""The table of options. A verb has those whose parameters its function takes."""
+"""The table of options, and how messages spell them as flags.
+
+A verb has the options whose parameters its function takes.
+"""
 
 from __future__ import annotations
 
 import enum
+import json
+from collections.abc import Callable, Container, Mapping
 from dataclasses import KW_ONLY, dataclass
 
+from ..core._remedies import Mention, Message
 from ..storage._native.layouts import LAYOUTS
 
 
@@ -36,7 +42,7 @@ class Option:
         parameter: The keyword argument that it sets. None if a front end acts on it.
         value: What help calls the word after it. Choices are joined by `|`.
         needs_notebook: Whether it makes sense only with live objects, and so not in the command.
-        button: What the browser calls it on a button that retries an action with it.
+        button: Its label on the browser's retry buttons.
     """
 
     parameter: str | None
@@ -50,6 +56,10 @@ class Option:
     @property
     def repeats(self) -> bool:
         return self.kind.name.endswith("S")
+
+    @property
+    def description(self) -> str:
+        return f"{self.help} (may repeat)" if self.repeats else self.help
 
     @property
     def choices(self) -> list[str]:
@@ -163,3 +173,34 @@ RENAMING = ("--rename", "--rules", "--inverse")
 def flags_for(parameter: str) -> list[str]:
     """The flags that set a parameter. There are none for one that only Python can give."""
     return [flag for flag, option in OPTIONS.items() if option.parameter == parameter]
+
+
+def with_flags(message: Message, flags: Container[str], quote: Callable[[str, str], str]) -> str:
+    """The text of a message, with the options that it names written as flags.
+
+    An option that is not in `flags` keeps its Python spelling. `quote(text, flag)` writes a value
+    as one word.
+    """
+
+    def spell(mention: Mention) -> str:
+        value, flag = mention.value, next(iter(flags_for(mention.option)), "")
+        if flag not in flags:
+            return str(mention)
+        value_without_flag = OPTIONS[flag].kind is Kind.OFF
+        if value is None or value is value_without_flag:
+            return f"without {flag}"
+        if value is ... or isinstance(value, bool):
+            return flag
+        if isinstance(value, Mapping):
+            words = [f"{quote(key, flag)}={quote(_text(x), flag)}" for key, x in value.items()]
+        elif isinstance(value, tuple):
+            words = ["=".join(quote(x, flag) for x in value)]
+        else:
+            words = [quote(str(x), flag) for x in (value if isinstance(value, list) else [value])]
+        return " ".join(f"{flag} {word}" for word in words)
+
+    return message.spelled(spell)
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

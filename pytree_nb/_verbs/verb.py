@@ -26,7 +26,7 @@ class Verb:
         gives: "view" for a result that shows itself, "tree" for a new source, and else "nothing".
         found: Whether a result means trouble, so that the command exits with 1.
         more: Flags that a front end acts on, beside those of the function's parameters.
-        without: Flags that it lacks. Any other has those of its parameters, and rules.
+        without: Flags to leave out. By default it has its parameters' flags, and `RENAMING`.
         no_command: Why the command lacks it, if it does.
     """
 
@@ -50,6 +50,17 @@ class Verb:
     @property
     def usage(self) -> str:
         return " ".join(self.words.values())
+
+    @property
+    def description(self) -> str:
+        """Its help as a sentence."""
+        return f"{self.help[0].upper()}{self.help[1:]}."
+
+    @property
+    def destination(self) -> str:
+        """The parameter that names what it writes. Only for a verb that has one."""
+        (name,) = (name for name, slot in self.words.items() if slot in DESTINATIONS)
+        return name
 
     @property
     def parameters(self) -> list[str]:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from .._explorer.python_text import is_name, literal
 from .._explorer.subjects import SavedSubject, Subject, absolute
 from .._explorer.wire import RefusalError
-from .._namespace.change import Namespace
-from .._namespace.objects import kinds_of, objects_in
+from .._namespace.variables import Namespace, kinds_of, objects_in
 from ..core._remedies import Message
 from ..storage._places.protocol import Options
 from .chosen_leaves import ChosenLeaves

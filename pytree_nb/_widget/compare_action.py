@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._explorer.explorer import Explorer
 from .._explorer.subjects import SavedSubject, Subject
 from .._explorer.wire import RefusalError
-from .._namespace.change import Namespace
+from .._namespace.variables import Namespace
 from ..storage._formats import has_checkpoint_suffix
 from ..storage._runs.refs import step_number
 from ..storage._source.source import resolve

@@ -13,8 +13,7 @@ from .._explorer.python_text import access, is_name, literal
 from .._explorer.subjects import Subject, open_saved
 from .._explorer.weak_leaves import WeakLeaves
 from .._explorer.wire import RefusalError, explain
-from .._namespace.change import Namespace
-from .._namespace.names import provide_library
+from .._namespace.variables import Namespace, provide_library
 from .._training.capture import required_grads
 from ..core._arrays.dispatch import tie_key
 from ..core._runtime.text import printable

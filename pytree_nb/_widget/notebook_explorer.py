@@ -12,7 +12,7 @@ from .._explorer.operations import Operation, Reply, dispatch
 from .._explorer.subjects import Subject, run_behind, saved_place
 from .._explorer.wire import RefusalError, text
 from .._namespace import changes, undo
-from .._namespace.names import provide_library
+from .._namespace.variables import provide_library
 from ..core._remedies import Message
 from ..core._warnings import PytreeWarning
 from ..storage._errors import CheckpointError

@@ -9,8 +9,7 @@ from .._explorer.python_text import is_name
 from .._explorer.subjects import SavedSubject
 from .._explorer.wire import RefusalError
 from .._namespace import undo
-from .._namespace.names import near_variable
-from .._namespace.objects import has_plain_leaves, loaded_in_place
+from .._namespace.variables import has_plain_leaves, loaded_in_place, near_variable
 from ..core._remedies import Message
 from ..core._url_secrets import without_secrets
 from ..storage._source.source import resolve

@@ -22,7 +22,7 @@ from .messages import SaveForm
 def save_action(form: SaveForm, setting: Setting) -> Action:
     """A save to a file or a store.
 
-    With `overwrite` it records nothing to undo: what it replaced is gone, and to delete what it
+    With `overwrite` it adds no step to undo: what it replaced is gone, and to delete what it
     wrote would leave neither.
     """
     subject, _, options, _, library = setting
@@ -42,9 +42,9 @@ def save_action(form: SaveForm, setting: Setting) -> Action:
         arguments: dict[str, Any] = {**options, "where": chosen.where, "step": wanted}
         step = checkpoints.save(subject.tree(), Store(place) if to_store else place, **arguments)
         if step is not None and not overwrite:
-            _record_step(path, Store(place), step)
+            _add_undo_of_step(path, Store(place), step)
         elif step is None and not overwrite and not is_url(place):
-            _record_file(path, place)
+            _add_undo_of_file(path, place)
         where = f"to {path}" if step is None else f"as step {step} of {path}"
         return f"Saved {chosen.words} {where}{ending}"
 
@@ -53,7 +53,7 @@ def save_action(form: SaveForm, setting: Setting) -> Action:
     return Action(line, chosen.words, save, place=place)
 
 
-def _record_file(path: str, place: str) -> None:
+def _add_undo_of_file(path: str, place: str) -> None:
     written = _stamp(place)
 
     def remove() -> None:
@@ -63,7 +63,7 @@ def _record_file(path: str, place: str) -> None:
             raise undo.UndoError(f"{path} has changed since it was saved, so it stays.")
         (shutil.rmtree if os.path.isdir(place) else os.remove)(place)
 
-    undo.record(f"save to {path}", f"{path} is deleted", remove)
+    undo.add_callback(f"save to {path}", f"{path} is deleted", remove)
 
 
 def _stamp(place: str) -> list[tuple[str, int, int]]:
@@ -73,7 +73,7 @@ def _stamp(place: str) -> list[tuple[str, int, int]]:
     return [(file, (found := os.lstat(file)).st_ino, found.st_mtime_ns) for file in files]
 
 
-def _record_step(path: str, store: Store, step: int) -> None:
+def _add_undo_of_step(path: str, store: Store, step: int) -> None:
     written = store.open(step).time
 
     def remove() -> None:
@@ -83,4 +83,4 @@ def _record_step(path: str, store: Store, step: int) -> None:
             raise undo.UndoError(f"Step {step} was saved again or tagged since, so it stays.")
         store.delete(step)
 
-    undo.record(f"save to {path}@{step}", f"step {step} of {path} is deleted", remove)
+    undo.add_callback(f"save to {path}@{step}", f"step {step} of {path} is deleted", remove)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._explorer.python_text import literal
-from .._namespace.change import Namespace
+from .._namespace.variables import Namespace
 from ..core._url_secrets import without_secrets
 from ..storage._places.protocol import Options
 from ..storage._source.source import resolve

@@ -6,8 +6,7 @@ does not fall back to another when the widget's kernel is gone.
 
 from __future__ import annotations
 
-from .._display.cells import Row, compact, figure
-from .._display.columns import page_of
+from .._display.rows import Row, compact, figure, nonfinite_text, page_of
 from .._explorer import messages as m
 from ..core._analysis.render import TitledTable, as_html, as_text
 from ..core._runtime.text import format_bytes, format_shape, plural, shorten
@@ -40,13 +39,14 @@ def _table(page: m.Page) -> TitledTable:
         notes.append(f"Not measured, and so not checked for NaN: {unknown:,} of the leaves.")
     notes.append("This is a still picture of the browser. Run its cell for the live one.")
     table = page_of(title, [_row(row, pair is not None) for row in rows])
-    return table._replace(alarm=_alarm(total), notes=notes)
+    return table._replace(alarm=nonfinite_text(total["nan"], total["inf"]), notes=notes)
 
 
 def _row(row: m.PageRow, compared: bool) -> Row:
-    found = Row("  " * row["depth"], shorten(row["name"], _NAME_WIDTH), alarm=_alarm(row))
+    found = Row("  " * row["depth"], shorten(row["name"], _NAME_WIDTH))
     found.is_parent, found.dtype = row.get("open", False), row.get("dtype") or ""
-    found.tag = "tied" * ("twins" in row)
+    found.alarm = nonfinite_text(row["nan"], row["inf"])
+    found.tag = "tied" if "twins" in row else ""
     if row["size"]:
         found.size, found.nbytes = compact(row["size"]), format_bytes(row["bytes"])
     if "shape" in row:
@@ -70,8 +70,3 @@ def _change(row: m.PageRow) -> str:
 
 def _figure(value: m.Real | None) -> str:
     return "" if value is None else value if isinstance(value, str) else figure(value)
-
-
-def _alarm(sums: m.Sums) -> str:
-    counts = (sums["nan"], "NaN"), (sums["inf"], "Inf")
-    return ", ".join(f"{count:,} {name}" for count, name in counts if count)

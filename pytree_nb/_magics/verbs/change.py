@@ -14,11 +14,11 @@ from ..._api import analysis, checkpoints, transforms, trees
 from ..._namespace import undo as _undo
 from ..._namespace.cell_function import compile_body
 from ..._namespace.mistake import Mistake
-from ..._namespace.names import near_variable
-from ..._namespace.objects import (
+from ..._namespace.variables import (
     has_plain_leaves,
     kinds_of,
     loaded_in_place,
+    near_variable,
     objects_in,
 )
 from ..._verbs.arguments import keywords, with_rules_applied

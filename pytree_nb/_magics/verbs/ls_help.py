@@ -106,13 +106,10 @@ def help_(call: Call) -> None:
     if name not in magics():
         raise Mistake(f"{name} is no verb.{did_you_mean(name, magics()) or ' See %pytree help.'}")
     verb = magics()[name]
-    lines = [f"%pytree {name} {verb.usage}".rstrip(), f"  {verb.help[0].upper()}{verb.help[1:]}."]
-    options = [(flag, OPTIONS[flag]) for flag in verb.options]
-    if options:
-        rows = [
-            (f"{k} {x.value}", f"{x.help} (may repeat)" if x.repeats else x.help)
-            for k, x in options
-        ]
+    lines = [f"%pytree {name} {verb.usage}".rstrip(), f"  {verb.description}"]
+    if rows := [(f"{x} {OPTIONS[x].value}", OPTIONS[x].description) for x in verb.options]:
         lines += ["", *_columns(rows)]
     lines += ["", f"For example: %pytree {name} {verb.example}".rstrip()]
-    say("\n".join(lines + ([_CELL_FORMS[name]] if name in _CELL_FORMS else [])))
+    if name in _CELL_FORMS:
+        lines.append(_CELL_FORMS[name])
+    say("\n".join(lines))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ..._api import checkpoints
 from ..._display.messages import verdict
 from ..._namespace.mistake import Mistake
-from ..._verbs.verb import DESTINATIONS
 from ..._widget import browse as browse_sources
 from ...storage._source.source import is_path, resolve
 from ..call import Call, say
@@ -21,7 +20,7 @@ def as_declared(call: Call) -> object:
         return call.report(verb.function(**arguments))
     if verb.gives == "tree":  # its preview reads no weights
         return hand_over(call, verb.function(**arguments), stats=False)
-    (destination,) = (arguments[x] for x, slot in verb.words.items() if slot in DESTINATIONS)
+    destination = arguments[verb.destination]
     if not is_path(destination):
         raise Mistake(f"The last word must be a path to write to; got {call.command.words[-1]}.")
     with call.receipt.of_save_to(str(destination)):

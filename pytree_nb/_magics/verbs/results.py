@@ -5,7 +5,7 @@ from __future__ import annotations
 from IPython.display import display
 
 from ..._api import analysis
-from ..._namespace.objects import (
+from ..._namespace.variables import (
     kinds_of,
     objects_lost,
 )

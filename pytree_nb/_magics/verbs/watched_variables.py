@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._display.messages import left_on_disk
-from ..._namespace.fingerprint import Known, fingerprint
+from ..._namespace.fingerprint import HashCache, fingerprint
 from ..._namespace.mistake import Mistake
 from ..._verbs.arguments import pairs
 from ...core._arrays.dispatch import is_array
@@ -60,7 +60,7 @@ class Watch:
     had_arrays: bool = False
     trouble: str | None = None
     lacking: set[str] = field(default_factory=set)
-    known: Known = field(default_factory=dict)
+    known: HashCache = field(default_factory=dict)
 
     def __str__(self) -> str:
         return ", ".join(self.names)

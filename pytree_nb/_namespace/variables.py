@@ -1,15 +1,22 @@
-"""The models, optimizers and other objects in a variable, which are changed by loading them."""
+"""What a notebook's variables hold, and how they are named.
+
+An "object" here is a model, an optimizer or anything else that is changed by `load_state_dict`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping, MutableMapping
 
 from ..core._arrays.dispatch import is_array
 from ..core._libraries.torch_types import Stateful
+from ..core._runtime.text import nearest
 from ..core._tree.branch import Branch, expand
 from ..core._tree.registry import STATEFUL, state_view
 from ..storage._restore.generators import HeldGenerator, kind_of
 from ..storage._restore.holders import HeldArray, ends, trained_tensors
+
+Namespace = MutableMapping[str, object]
 
 
 def is_object(node: object) -> bool:
@@ -22,7 +29,7 @@ def outside_objects(tree: object) -> object:
 
 
 def parts_of(value: object) -> list[object]:
-    """The objects in a variable, and the leaves outside them. What is no tree has none."""
+    """The objects in a value, and the leaves outside them. A value that is no tree has none."""
     try:
         return list(ends(outside_objects(value)))
     except Exception:  # a cycle, or a class of the user's that fails to open
@@ -53,7 +60,7 @@ def loaded_in_place(like: object) -> list[Stateful]:
 
 
 def has_plain_leaves(like: object) -> bool:
-    """Whether a template has leaves that only a restore's result carries."""
+    """Whether a template has leaves that a restore cannot load in place, and only returns."""
     root = expand(like)
     trained = trained_tensors(root)
     leaves = (end for end in ends(root) if type(end) is not Branch)
@@ -61,7 +68,23 @@ def has_plain_leaves(like: object) -> bool:
 
 
 def kinds_of(holders: Iterable[object]) -> str:
-    """Their classes, each once, such as `Linear, Adam`."""
+    """The distinct class names of `holders`, such as `Linear, Adam`."""
     own = (x.array if isinstance(x, HeldArray) else x for x in holders)
     own = (x.generator if isinstance(x, HeldGenerator) else x for x in own)
     return ", ".join(dict.fromkeys(type(x).__name__ for x in own))
+
+
+def provide_library(namespace: Namespace) -> str:
+    """This package's name in `namespace`, which is added if need be. No variable is replaced."""
+    package = sys.modules["pytree_nb"]
+    for name in ("pt", "pytree_nb"):
+        if namespace.setdefault(name, package) is package:
+            return name
+    return '__import__("pytree_nb")'
+
+
+def near_variable(name: str, namespace: Mapping[str, object]) -> str | None:
+    """A variable with arrays or a model in it, of which `name` could be a misspelling."""
+    known = [key for key in list(namespace) if type(key) is str and not key.startswith("_")]
+    near = nearest(name, known, cutoff=0.75)
+    return near if near and holds_state(namespace[near]) else None
