@@ -14,16 +14,16 @@ from ._restore.match import Request
 from ._restore.restore import restore
 from ._runs import history as _history
 from ._runs import log as _log
-from ._runs import protocol
 from ._runs.average import average
-from ._runs.refs import Ref, open_step, resolve
-from ._source.source import resolve as resolve_source
+from ._runs.protocol import BaseRun, HasRun
+from ._runs.refs import Ref, open_step, resolve_ref
+from ._source.source import resolve
 
 if TYPE_CHECKING:
     from ..core._analysis.table import Table
 
 
-class Run(protocol.HasRun):
+class Run(HasRun):
     """Checkpoints by step, to read. `pt.open_run` gives one, and a `pt.Store` is one.
 
     Methods that take a `ref` accept a step's number, "latest", "best" or a tag. A store records its
@@ -33,14 +33,14 @@ class Run(protocol.HasRun):
 
     __module__ = "pytree_nb"
 
-    def __init__(self, run: protocol.Run, options: Options = None) -> None:
+    def __init__(self, run: BaseRun, options: Options = None) -> None:
         self._run, self._options = run, options
 
     def __repr__(self) -> str:
         return f"<Run {self._run}: {self._run.title}>"
 
     @property
-    def _settled(self) -> protocol.Run:
+    def _settled(self) -> BaseRun:
         self._run.wait()
         return self._run
 
@@ -54,7 +54,7 @@ class Run(protocol.HasRun):
 
     def resolve(self, ref: Ref) -> int:
         """The number of the step that `ref` means."""
-        return resolve(self._settled, ref)
+        return resolve_ref(self._settled, ref)
 
     def _checkpoint(self, ref: Ref) -> Checkpoint:
         return open_step(self._settled, ref)
@@ -98,4 +98,4 @@ class Run(protocol.HasRun):
         """
         refs = refs if isinstance(refs, str) or not isinstance(refs, Iterable) else list(refs)
         mean = average(self._settled, refs)
-        return resolve_source(self.open(max(map(self.resolve, refs)))).derive(mean)
+        return resolve(self.open(max(map(self.resolve, refs)))).derive(mean)

@@ -13,19 +13,16 @@ from ._native.store_files import holds_store, require_tag_name
 from ._other_runs.finding import run_in
 from ._process.signals import signals_deferred
 from ._run import Run
-from ._runs.arguments import checked_best, checked_metrics, whole_number
-from ._runs.log import summaries
+from ._runs.arguments import Retention, checked_best, checked_metrics, whole_number
 from ._runs.native import NativeRun
-from ._runs.protocol import StepSummary
+from ._runs.prune import rewind
 from ._runs.record_step import add_record, measured_tree
-from ._runs.refs import Ref, resolve
-from ._runs.retention import Retention
-from ._runs.rewind import rewind
+from ._runs.refs import Ref, resolve_ref
 from ._runs.save_step import StepOptions, save_step
 from ._runs.step_index import forget_index
 from ._save.receipt import Receipt
 from ._source.locations import refuse_step
-from ._source.source import resolve as resolve_source
+from ._source.source import resolve
 
 
 class Store(Run):
@@ -147,7 +144,7 @@ class Store(Run):
             compress: Use a codec that plain h5py and zarr-python read.
             timeout: On several hosts: the seconds after which a silent process counts as dead.
         """
-        source = resolve_source(tree, self._options)
+        source = resolve(tree, self._options)
         options = StepOptions(
             step=step,
             metrics=metrics,
@@ -192,7 +189,7 @@ class Store(Run):
         (5.0, [])
         """
         step, numbers = whole_number(step, "step"), checked_metrics(metrics)
-        leaves = measured_tree(resolve_source(tree, self._options).tree, where)
+        leaves = measured_tree(resolve(tree, self._options).tree, where)
         if not leaves and not numbers:
             raise UsageError("Nothing was recorded: there is no array of numbers, and no metric.")
         add_record(self._run, step, leaves, {step: numbers} if numbers else {})
@@ -202,20 +199,20 @@ class Store(Run):
         """Name a step, which retention then keeps. A name that is in use moves to this step."""
         require_tag_name(name)
         with self._settled.changing():
-            self._run.files.tag(name, resolve(self._run, ref))
+            self._run.files.tag(name, resolve_ref(self._run, ref))
 
     @signals_deferred()
     def untag(self, name: str) -> None:
         """Remove a tag. Its step stays."""
         with self._settled.changing():
-            resolve(self._run, require_tag_name(name))
+            resolve_ref(self._run, require_tag_name(name))
             self._run.files.remove_tag(name)
 
     @signals_deferred()
     def delete(self, ref: Ref) -> None:
         """Delete one step and its tags."""
         with self._settled.changing():
-            step = resolve(self._run, ref)
+            step = resolve_ref(self._run, ref)
             forget_index(self._run)
             self._run.files.delete([step], self._run.layout)
 
@@ -227,6 +224,3 @@ class Store(Run):
         """
         with self._settled.changing():
             rewind(self._run, ref)
-
-    def _summaries(self) -> list[StepSummary]:
-        return summaries(self._settled)

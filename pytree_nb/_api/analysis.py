@@ -18,7 +18,7 @@ from ..core._state.selector import Where
 from ..storage._errors import MismatchError
 from ..storage._open.checkpoint import contents_of
 from ..storage._open.each_process import check_each, diff_each
-from ..storage._runs.trouble import check_run
+from ..storage._runs.check_run import check_run
 from ..storage._source.source import resolve
 
 

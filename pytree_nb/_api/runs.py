@@ -12,8 +12,8 @@ from ..storage._errors import UsageError
 from ..storage._run import Run
 from ..storage._runs import history as _history
 from ..storage._runs import log as _log
-from ..storage._runs import protocol
 from ..storage._runs.arguments import checked_best
+from ..storage._runs.protocol import BaseRun
 from ..storage._source.source import resolve
 
 
@@ -100,9 +100,7 @@ def history(
     return _history.histories(_runs_by_name(runs, storage_options), where)
 
 
-def _runs_by_name(
-    runs: object, storage_options: Mapping[str, object] | None
-) -> dict[str, protocol.Run]:
+def _runs_by_name(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, BaseRun]:
     given = [*runs.values()] if isinstance(runs, Mapping) else runs
     sources = [
         resolve(x, storage_options) for x in (given if isinstance(given, list | tuple) else [given])

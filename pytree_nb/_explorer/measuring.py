@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from ..core._analysis.stats import stats, unmeasured
 from ..core._state.flat import Flat
-from ..storage._runs.protocol import Run
+from ..storage._runs.protocol import BaseRun
 from ..storage._runs.refs import open_listed
 
 MOMENT = 0.15
@@ -19,7 +19,7 @@ _BATCH_BYTES, _BATCH_LEAVES = 32 << 20, 128
 class Measuring:
     """An open step. Once it is done, `stats(flat)` reads no weights."""
 
-    def __init__(self, run: Run, step: int, saved: Hashable) -> None:
+    def __init__(self, run: BaseRun, step: int, saved: Hashable) -> None:
         self.key, self.flat = (step, saved), Flat.of(open_listed(run, step))
         self._left = unmeasured(self.flat.leaves)
 

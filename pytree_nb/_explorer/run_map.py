@@ -17,7 +17,7 @@ from ..core._arrays.spec import Array
 from ..storage._errors import CheckpointError
 from ..storage._runs.history import weight_of
 from ..storage._runs.norms import Norms, StepNorms
-from ..storage._runs.protocol import Run
+from ..storage._runs.protocol import BaseRun
 from ..storage._runs.records import Records
 from . import messages as m
 from .heatmap_tiles import MOST_BYTES
@@ -55,7 +55,7 @@ class RunMap:
         version: Changes whenever steps that were sent no longer hold.
     """
 
-    def __init__(self, run: Run, *, recorded: bool, most_cells: int = MOST_CELLS) -> None:
+    def __init__(self, run: BaseRun, *, recorded: bool, most_cells: int = MOST_CELLS) -> None:
         self._run, self.is_recorded, self._most_cells = run, recorded, most_cells
         self._norms = Norms()
         self._records: Records | None = None

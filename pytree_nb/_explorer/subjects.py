@@ -15,8 +15,8 @@ from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.protocol import Options, Readable
 from ..storage._places.schemes import is_on_web, is_url
 from ..storage._runs.native import NativeRun
-from ..storage._runs.protocol import Run
-from ..storage._runs.refs import open_record, open_step, resolve_any
+from ..storage._runs.protocol import BaseRun
+from ..storage._runs.refs import open_record, open_step, resolve_with_records
 from ..storage._source.locations import Location
 from ..storage._source.source import Source, resolve
 from .python_text import literal, location_code
@@ -84,7 +84,7 @@ class SavedSubject:
         ref = "latest" if self._ref is None else self._ref
         if self._named.is_record and ref == "latest":
             ref = max(self.run.records().with_statistics, default=ref)
-        self.step = resolve_any(self.run, ref)
+        self.step = resolve_with_records(self.run, ref)
         self.is_record = self._named.is_record or self.step not in self.run.steps()
         self._version = self._version_now()
         return (open_record if self.is_record else open_step)(self.run, self.step)
@@ -246,7 +246,7 @@ def subject_of(source: Source) -> Subject:
     return open_saved(source) if source.is_saved else HeldSubject(source.single_tree)
 
 
-def run_behind(subject: Subject) -> Run | None:
+def run_behind(subject: Subject) -> BaseRun | None:
     return subject.run if isinstance(subject, SavedSubject) else None
 
 

@@ -14,8 +14,8 @@ from ..core._analysis.stats import LeafStats, leaf_stats, stats
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.schemes import is_url
-from ..storage._runs.log import counted, with_records
-from ..storage._runs.protocol import Run, StepSummary
+from ..storage._runs.log import with_counts, with_records
+from ..storage._runs.protocol import BaseRun, StepSummary
 from ..storage._runs.records import Records
 from . import messages as m
 from .leaf_table import as_array
@@ -30,7 +30,7 @@ _Save = tuple[int, float | None]
 class Timeline:
     """The steps of a run as they were last listed. A step is known by the time of its save."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BaseRun) -> None:
         self._run = run
         self._listed: dict[int, StepSummary] | None = None
         self._records: Records | None = None
@@ -90,7 +90,7 @@ class Timeline:
             self._counting = Measuring(self._run, *key)
         if not self._counting.advance(deadline):
             return False
-        found, self._counting = counted(step, self._counting.flat), None
+        found, self._counting = with_counts(step, self._counting.flat), None
         self._counts[key] = {"nonfinite": found.nonfinite, "nbytes": found.nbytes}
         return time.perf_counter() < deadline
 

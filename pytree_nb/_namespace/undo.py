@@ -11,8 +11,7 @@ from ..core._arrays.dispatch import is_abstract, library_of, spec_of
 from ..core._libraries.torch_types import Stateful
 from ..core._runtime.text import listing
 from ..core._state.flat import Flat
-from ..storage._restore.in_place import put_back
-from ..storage._restore.snapshots import copy_of_state
+from ..storage._restore.in_place import copy_of_state, put_back
 from .fingerprint import VariableFingerprint, fingerprint
 from .variables import Namespace, kinds_of, parts_of
 

@@ -13,8 +13,13 @@ from ..core._libraries.torch_types import Stateful
 from ..core._runtime.text import nearest
 from ..core._tree.branch import Branch, expand
 from ..core._tree.registry import STATEFUL, state_view
-from ..storage._restore.generators import HeldGenerator, kind_of
-from ..storage._restore.holders import HeldArray, ends, trained_tensors
+from ..storage._restore.holders import (
+    HeldArray,
+    HeldGenerator,
+    generator_kind,
+    holders_and_leaves,
+    trained_tensors,
+)
 
 Namespace = MutableMapping[str, object]
 
@@ -31,7 +36,7 @@ def outside_objects(tree: object) -> object:
 def parts_of(value: object) -> list[object]:
     """The objects in a value, and the leaves outside them. A value that is no tree has none."""
     try:
-        return list(ends(outside_objects(value)))
+        return list(holders_and_leaves(outside_objects(value)))
     except Exception:  # a cycle, or a class of the user's that fails to open
         return []
 
@@ -53,9 +58,9 @@ def objects_lost(before: object, after: object) -> list[object]:
 def loaded_in_place(like: object) -> list[Stateful]:
     """What a restore loads through `load_state_dict` when `like` is its template."""
     root = expand(like)
-    holders = (end.origin for end in ends(root) if type(end) is Branch)
+    holders = (end.origin for end in holders_and_leaves(root) if type(end) is Branch)
     distinct = {id(holder): holder for holder in holders if holder is not None}
-    generators = map(HeldGenerator, filter(kind_of, ends(root)))
+    generators = map(HeldGenerator, filter(generator_kind, holders_and_leaves(root)))
     return [*distinct.values(), *trained_tensors(root).values(), *generators]
 
 
@@ -63,8 +68,8 @@ def has_plain_leaves(like: object) -> bool:
     """Whether a template has leaves that a restore cannot load in place, and only returns."""
     root = expand(like)
     trained = trained_tensors(root)
-    leaves = (end for end in ends(root) if type(end) is not Branch)
-    return any(id(leaf) not in trained and not kind_of(leaf) for leaf in leaves)
+    leaves = (end for end in holders_and_leaves(root) if type(end) is not Branch)
+    return any(id(leaf) not in trained and not generator_kind(leaf) for leaf in leaves)
 
 
 def kinds_of(holders: Iterable[object]) -> str:

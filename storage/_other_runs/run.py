@@ -1,4 +1,4 @@
-"""Another tool's run as a `Run`, with each step's statistics cached on first use."""
+"""Another tool's run as a `BaseRun`, with each step's statistics cached on first use."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from .._foreign.detect import folder_format
 from .._open.checkpoint import Checkpoint
 from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable
-from .._runs.arguments import Best
-from .._runs.protocol import Run, StepSummary
-from .._runs.retention import ranked_by
+from .._runs.arguments import Best, ranked_by
+from .._runs.protocol import BaseRun, StepSummary
 from .cache import Cache
 from .steps import Kind, Listing, Step
 
 
-class OtherRun(Run):
+class OtherRun(BaseRun):
     """A run that we never write to.
 
     Args:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from ...core._arrays import torch_adapter
+from ...core._arrays.dispatch import library_of
+from ...core._json.leaf_types import form_of
 from ...core._libraries.torch_types import Module, Stateful, Tensor
 from ...core._runtime.text import printable, shorten
 from ...core._state.flat import Flat
-from ...core._state.torch_parameters import identity, is_module, is_uninitialized
+from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
 from .._process.signals import signals_deferred
-from . import snapshots
-from .holders import Offer, has_meta, load_exactly, on_meta
+from .holders import HeldArray, Offer, has_meta, load_exactly, on_meta
 from .module_calls import Answer, BadCast, load_module, load_offer, own_tensors
 from .own_loading import has_own_entry, own_loaders, submodules
 
-Journal: TypeAlias = list[snapshots.Step]
+Undo: TypeAlias = Callable[[], object]
+"""Puts back what one snapshot saw. It may be called more than once."""
+
+Journal: TypeAlias = list[Undo]
 """What would take back each change so far, oldest first."""
 
 _TRIES = 5
@@ -51,7 +55,7 @@ def all_or_nothing() -> Iterator[Journal]:
             journal.clear()  # a traceback would keep the old values alive
 
 
-def _run(step: snapshots.Step) -> str | None:
+def _run(step: Undo) -> str | None:
     # This stays on the caller's thread, which has its CUDA stream and its inference mode.
     for _ in range(_TRIES):
         with suppress(KeyboardInterrupt):
@@ -72,7 +76,7 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
     """Load one object. `load.state` is used up. If `strict`, a declined offer loads nothing."""
     holder, state, offer = load
     if not is_module(holder):
-        journal.append(snapshots.of_holder(holder))
+        journal.append(_snapshot_holder(holder))
         load_exactly(holder, state)
         return Answer()
     first = _prepare(holder, state, journal)
@@ -141,15 +145,15 @@ def _prepare(module: Module, state: dict[str, Any], journal: Journal) -> int:
         found = filter(torch_adapter.owns, Flat(module).leaves)
         later |= {id(x): x for x in found if identity(x) not in known}
     first = len(journal)
-    journal.append(snapshots.of_attributes(part for _, part in parts))
-    journal += [snapshots.of_extra_state(x) for at, x in parts if f"{at}_extra_state" in state]
-    journal += [snapshots.of_tensor(tensor) for tensor in later.values()]
+    journal.append(_snapshot_attributes(part for _, part in parts))
+    journal += [_snapshot_extra_state(x) for at, x in parts if f"{at}_extra_state" in state]
+    journal += [_snapshot_tensor(tensor) for tensor in later.values()]
     return first
 
 
 def _copy_in(tensor: Tensor, value: Tensor, copied: dict[int, object], journal: Journal) -> object:
     if id(tensor) not in copied and identity(value) != identity(tensor):
-        journal.append(snapshots.of_tensor(tensor))
+        journal.append(_snapshot_tensor(tensor))
         if value.shape != tensor.shape:  # `copy_` would broadcast, where the module refuses
             return value
         copied[id(tensor)] = tensor.detach().copy_(value.detach())
@@ -188,3 +192,82 @@ def _adopt(old: Tensor, value: Tensor, journal: Journal) -> object:
     except RuntimeError:  # a view or a weak reference pins the old tensor
         return new
     return old
+
+
+def _snapshot_attributes(objects: Iterable[object]) -> Undo:
+    """Which attributes the objects have, and which items those that are dicts have."""
+    own = [vars(x) for x in objects if hasattr(x, "__dict__")]
+    inner = [x for table in own for x in table.values() if isinstance(x, dict) and not _odd(x)]
+    tables = [(table, list(table.items())) for table in own + inner]
+
+    def undo() -> None:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+
+    return undo
+
+
+def _odd(table: dict[object, object]) -> bool:
+    """Other subclasses may be frozen, or give `update` another meaning."""
+    return type(table).__name__ not in ("dict", "OrderedDict", "defaultdict")
+
+
+def _snapshot_tensor(tensor: Tensor) -> Undo:
+    """Its values, which are kept on the host, and its shape, which a module may change."""
+    cls, data = type(tensor), tensor.data
+    held = data.to_local() if hasattr(data, "to_local") else data
+    has_values = torch_adapter.owns(held) and not held.is_meta
+    values = held.to("cpu", copy=True) if has_values else None
+    resizable = is_uninitialized(tensor) or (has_values and held is data)
+
+    def undo() -> None:
+        if resizable and identity(tensor.data) != identity(data):
+            tensor.data, tensor.__class__ = data, cls
+        if values is not None:
+            held.copy_(values)
+
+    return undo
+
+
+def _snapshot_extra_state(module: Module) -> Undo:
+    state = _copied(module.get_extra_state(), to_host=False)
+    return lambda: module.set_extra_state(state)
+
+
+def _snapshot_holder(holder: Stateful) -> Undo:
+    """For any object with `load_state_dict` but a module."""
+    attributes = _snapshot_attributes([holder])
+    if is_optimizer(holder) and holder.load_state_dict.__module__ == "torch.optim.optimizer":
+        return attributes  # it takes new tensors, and leaves its old ones as they are
+    state = copy_of_state(holder)
+
+    def undo() -> None:
+        attributes()
+        load_exactly(holder, state)
+
+    return undo
+
+
+def copy_of_state(holder: Stateful) -> Any:
+    """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
+    to_host = is_module(holder) or is_optimizer(holder) or isinstance(holder, HeldArray)
+    return _copied(holder.state_dict(), to_host=to_host)
+
+
+def _copied(state: object, *, to_host: bool) -> object:
+    """A deep copy, but for JAX's arrays, which never change, and objects that may have none."""
+    flat = Flat(state)
+    made = {id(branch.origin): branch.origin for branch in flat.holders.values()}
+    for leaf, first in zip(flat.leaves, flat.ties, strict=True):
+        library = library_of(leaf)
+        if id(flat.leaves[first]) in made:
+            made[id(leaf)] = made[id(flat.leaves[first])]
+        elif library == "torch" and not leaf.is_meta:
+            device = "cpu" if to_host and not hasattr(leaf, "to_local") else leaf.device
+            made[id(leaf)] = leaf.detach().to(device, copy=True)
+        elif is_uninitialized(leaf):
+            continue
+        elif library != "numpy" and form_of(leaf) is None:
+            made[id(leaf)] = leaf
+    return copy.deepcopy(state, made)

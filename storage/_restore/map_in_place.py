@@ -20,7 +20,7 @@ from ...core._state.selector import Selector, Where
 from ...core._tree.branch import Branch, assemble
 from ...core._warnings import warn
 from .._errors import UsageError
-from .holders import HeldArray, ends
+from .holders import HeldArray, holders_and_leaves
 from .in_place import Load, all_or_nothing, load_holder, modules_first
 
 _ASSIGN = Message("leave out ", Mention("in_place", True), " and assign the result")
@@ -54,7 +54,7 @@ class InPlaceMap:
         flat, chosen, start = self._flat, set(self._chosen), 0
         seen: set[int] = set()
         fixed = []
-        for end in ends(flat.root):
+        for end in holders_and_leaves(flat.root):
             span = range(start, start + (len(Flat(end).paths) if type(end) is Branch else 1))
             start, own = span.stop, end.origin if type(end) is Branch else end
             if chosen.isdisjoint(span):

@@ -28,7 +28,7 @@ from .._open.checkpoint import Checkpoint, contents_of
 from .._open.store_use import note_restore
 from . import holders, moved_moments, resizing
 from .advice import hint_for
-from .generators import GeneratorLoad
+from .holders import GeneratorLoad
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from .load_arrays import PendingArray, load
 from .match import Match, Request

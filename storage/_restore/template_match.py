@@ -31,7 +31,7 @@ from ...core._tree.node_types import NONE
 from ...core._tree.path_text import child_path
 from ...core._tree.stand_ins import Unresolved
 from . import holders
-from .generators import GeneratorLoad, HeldGenerator, kind_of
+from .holders import GeneratorLoad, HeldGenerator, generator_kind
 from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
@@ -199,7 +199,7 @@ class TemplateMatch(Match):
 
     def _takes_none(self, path: str, like: object) -> bool:
         # A partial save leaves None in its holes, and `strict=False` is how that is restored.
-        plain = not (arrays.is_array(like) or callable(like) or kind_of(like))
+        plain = not (arrays.is_array(like) or callable(like) or generator_kind(like))
         return plain and self._strict and _is_none(self._saved.empty.get(path))
 
     def _may_be_hole(self, path: str) -> bool:
@@ -214,7 +214,7 @@ class TemplateMatch(Match):
             return self._pending_of_any_shape(path, saved, like)
         saved = typed_like(saved, like)
         if not arrays.is_array(like):
-            if holder is None and kind_of(like):
+            if holder is None and generator_kind(like):
                 return self._generator(path, saved, like)
             if arrays.is_array(saved) and type(like) in _NUMBERS and not saved.shape:
                 return saved if isinstance(saved, np.generic) else self._pending(path, saved)
@@ -250,9 +250,10 @@ class TemplateMatch(Match):
         return pending
 
     def _generator(self, path: str, saved: object, like: object) -> GeneratorLoad:
-        if kind_of(saved) != kind_of(like):
+        saved_kind, kind = generator_kind(saved), generator_kind(like)
+        if saved_kind != kind:
             raise Unfit(
-                f"saved {kind_of(saved) or described(saved)}, template {kind_of(like)}; "
+                f"saved {saved_kind or described(saved)}, template {kind}; "
                 "to get the saved one as a new object, put None in the template",
                 False,
             )

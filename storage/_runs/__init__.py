@@ -1,6 +1,6 @@
-"""Runs, which are checkpoints by step.
+"""Runs: checkpoints by step.
 
-`refs`, `log`, `history`, `norms`, `trouble`, `verify_run` and `average` read any `protocol.Run`.
-A store of ours is made of `native`, `arguments`, `retention`, `save_step`, `step_index`, `rewind`,
-`background`, `record_step` and `records`.
+`refs`, `log`, `history`, `norms`, `check_run`, `verify_run` and `average` read any
+`protocol.BaseRun`. A store of ours is made of `native`, `arguments`, `save_step`, `prune`,
+`step_index`, `background`, `record_step` and `records`.
 """

@@ -26,8 +26,8 @@ from ...core._state.nameless import described
 from ...core._state.spill import Spill
 from ...core._state.transform import Transformed
 from .._errors import MismatchError, UsageError
-from .protocol import Run
-from .refs import Ref, open_step, resolve
+from .protocol import BaseRun
+from .refs import Ref, open_step, resolve_ref
 
 
 class Mean:
@@ -115,11 +115,11 @@ def _is_counter(path: str, leaf: object) -> bool:
     return not arrays.spec_of(leaf).shape and name in ("step", "count")
 
 
-def average(run: Run, refs: Iterable[Ref]) -> object:
+def average(run: BaseRun, refs: Iterable[Ref]) -> object:
     """A lazy tree with the mean of some steps of a run."""
     if isinstance(refs, str) or not isinstance(refs, Iterable):
         raise UsageError(f"average() takes a list of steps; got {refs!r}.")
-    steps = sorted(resolve(run, ref) for ref in refs)
+    steps = sorted(resolve_ref(run, ref) for ref in refs)
     if not steps or len(set(steps)) < len(steps):
         raise UsageError(f"average() needs one or more steps, each once; got {steps}.")
     trees = {str(step): Flat.of(open_step(run, step)) for step in steps}

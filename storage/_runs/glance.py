@@ -12,7 +12,7 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Selector
 from .._errors import CheckpointError
 from .._native.manifest import ManifestParts
-from .protocol import Run
+from .protocol import BaseRun
 from .records import RecordedArray
 
 
@@ -34,7 +34,7 @@ class _Numbered(RecordedArray):
 class Glances:
     """Most steps have the tree of the step before. Only the selected entries are parsed."""
 
-    def __init__(self, run: Run, selector: Selector) -> None:
+    def __init__(self, run: BaseRun, selector: Selector) -> None:
         self._run, self._selector = run, selector
         self._choice: _Choice | None = None
 

@@ -31,7 +31,7 @@ from .._open.each_process import process_trees
 from .._places.schemes import is_url
 from .glance import Glances
 from .onset import first_in_records
-from .protocol import Run
+from .protocol import BaseRun
 from .records import Records
 from .refs import open_listed
 
@@ -40,7 +40,7 @@ _HISTORY = (Column("path", format_path, left=True), Column("step"), *FIGURE_COLU
 
 
 def measured(
-    run: Run, steps: list[int], selector: Selector, unread: dict[int, str]
+    run: BaseRun, steps: list[int], selector: Selector, unread: dict[int, str]
 ) -> Iterator[tuple[int, Checkpoint, Stats]]:
     """Each readable step with its statistics. One that is deleted meanwhile is passed over."""
     for step in steps:
@@ -55,7 +55,7 @@ def measured(
 
 
 def _selected(
-    run: Run,
+    run: BaseRun,
     steps: list[int],
     selector: Selector,
     records: Records,
@@ -76,7 +76,7 @@ def _selected(
 
 
 def _gaps(
-    run: Run, records: Records, unread: Mapping[int, str], until: float = math.inf
+    run: BaseRun, records: Records, unread: Mapping[int, str], until: float = math.inf
 ) -> list[tuple[str, str]]:
     """What cannot be read and may come before the step `until`, each with the reason."""
     parts = {"A record of step": records.unread, "Step": unread}
@@ -109,7 +109,7 @@ def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Recor
     return {path: rows for path, rows in found.items() if path in records.taken}
 
 
-def history(run: Run, where: Where = None) -> Table:
+def history(run: BaseRun, where: Where = None) -> Table:
     """One record per leaf and step: each leaf's steps together, oldest first."""
     selector, records = Selector(where), run.records()
     by_path = _recorded(records, selector)
@@ -138,7 +138,7 @@ def history(run: Run, where: Where = None) -> Table:
     return Table(_HISTORY, rows, title, notes)
 
 
-def histories(runs: Mapping[str, Run], where: Where = None) -> Table:
+def histories(runs: Mapping[str, BaseRun], where: Where = None) -> Table:
     """The histories of one or more runs, one after another. Each record names its run."""
     tables = {name: history(run, where) for name, run in runs.items()}
     rows = [{"run": name, **row} for name, table in tables.items() for row in table]
@@ -150,7 +150,7 @@ def histories(runs: Mapping[str, Run], where: Where = None) -> Table:
     return Table([Column("run", str, left=True), *_HISTORY], rows, title, notes)
 
 
-def _suspects(run: Run) -> list[int]:
+def _suspects(run: BaseRun) -> list[int]:
     """The steps that may hold NaN or Inf, by the counts that were recorded with them."""
     summaries = run.summaries()
     clean = [x.step for x in summaries if x.nonfinite == 0 and not x.error]
@@ -158,7 +158,7 @@ def _suspects(run: Run) -> list[int]:
     return [x.step for x in summaries if x.step not in trusted]
 
 
-def _is_all_counted(run: Run, step: int) -> bool:
+def _is_all_counted(run: BaseRun, step: int) -> bool:
     """Whether a step's tree has no special arrays, objects or values of other processes."""
     try:
         checkpoint = open_listed(run, step)
@@ -170,7 +170,7 @@ def _is_all_counted(run: Run, step: int) -> bool:
     return not any(inner_arrays(x) is not None or why_unchecked(x) for x in leaves)
 
 
-def _require_checked(run: Run, step: int, flat: Flat, taken: list[str], where: Where) -> None:
+def _require_checked(run: BaseRun, step: int, flat: Flat, taken: list[str], where: Where) -> None:
     leaves = {path: flat.by_path[path] for path in taken}
     reasons = {
         k: why for k, x in leaves.items() if not is_abstract(x) and (why := why_unchecked(x))
@@ -181,7 +181,7 @@ def _require_checked(run: Run, step: int, flat: Flat, taken: list[str], where: W
         raise CheckpointError(with_advice(printable(text), reasons, flat.paths, where))
 
 
-def first_nonfinite(run: Run, where: Where = None) -> tuple[int, list[str]] | None:
+def first_nonfinite(run: BaseRun, where: Where = None) -> tuple[int, list[str]] | None:
     """The first step in which `check` would find NaN or Inf, and the paths at which it would.
 
     It is an error if something that could not be looked at may hold an earlier one.

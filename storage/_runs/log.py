@@ -18,7 +18,7 @@ from ...core._runtime.text import format_bytes, format_count, format_number, plu
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector
 from .._errors import CheckpointError
-from .protocol import Run, StepSummary
+from .protocol import BaseRun, StepSummary
 from .refs import open_listed
 
 
@@ -51,12 +51,12 @@ def moment_of(seconds: float | None) -> datetime | None:
         return None
 
 
-def log(run: Run) -> Table:
+def log(run: BaseRun) -> Table:
     """One record per step, oldest first, with a key for each metric."""
     return _table({"": with_records(run, summaries(run))}, f"in {run.path}")
 
 
-def logs(runs: Mapping[str, Run]) -> Table:
+def logs(runs: Mapping[str, BaseRun]) -> Table:
     """The logs of one or more runs, one after another. Each record names its run."""
     if len(runs) == 1:
         ((name, run),) = runs.items()
@@ -110,14 +110,14 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
     return Table([*start, *metrics, *_LOG_END], rows, title, [note] * bool(left))
 
 
-def counted(summary: StepSummary, flat: Flat) -> StepSummary:
+def with_counts(summary: StepSummary, flat: Flat) -> StepSummary:
     """A step's summary with the figures that come from its arrays."""
     found = stats(flat)
     nonfinite = len(troubling_paths(flat, Selector(None), found))
     return replace(summary, nonfinite=nonfinite, nbytes=summary.nbytes or found.nbytes)
 
 
-def summaries(run: Run) -> list[StepSummary]:
+def summaries(run: BaseRun) -> list[StepSummary]:
     """The run's summaries, with the leaves that hold NaN or Inf counted where it has no count.
 
     The counting stops where the steps that are left seem to need a large download.
@@ -129,7 +129,7 @@ def summaries(run: Run) -> list[StepSummary]:
             flat = Flat.of(open_listed(run, step))
             if download_for_stats(flat.leaves) * (len(steps) - done) > MOST_DOWNLOAD:
                 break
-            found[step] = counted(found[step], flat)
+            found[step] = with_counts(found[step], flat)
         except (CheckpointError, OSError) as error:
             found[step] = replace(found[step], error=str(error))
             if step not in run.steps():
@@ -137,7 +137,7 @@ def summaries(run: Run) -> list[StepSummary]:
     return list(found.values())
 
 
-def with_records(run: Run, checkpoints: list[StepSummary]) -> list[StepSummary]:
+def with_records(run: BaseRun, checkpoints: list[StepSummary]) -> list[StepSummary]:
     """These steps, and those at which the run has recorded statistics or metrics."""
     records = run.records()
     heads, metrics = records.heads()

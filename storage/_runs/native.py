@@ -32,16 +32,15 @@ from .._open.store_use import StoreUse, use_of
 from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
-from .arguments import Best
-from .protocol import Run, StepSummary
+from .arguments import Best, ranked_by
+from .protocol import BaseRun, StepSummary
 from .recorded_metrics import RecordedMetrics
 from .records import Records
-from .retention import ranked_by
 
 _BEST = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
 
 
-class NativeRun(Run):
+class NativeRun(BaseRun):
     """A store's folder. It remembers no step, since other processes may change them at any time.
 
     Args:

@@ -16,9 +16,9 @@ from ...core._arrays.grid import Shape
 from ...core._arrays.spec import Array
 from ...core._state.flat import Flat
 from .._native.record_file import Names, is_whole
+from .check_run import JUMP, jump
 from .onset import Courses, in_order_of_computation, of_courses
 from .records import Sheet
-from .trouble import JUMP, jump
 
 
 class StepNorms(NamedTuple):

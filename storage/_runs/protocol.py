@@ -45,7 +45,7 @@ class StepSummary:
     monitor_step: int | None = None
 
 
-class Run(Protocol):
+class BaseRun(Protocol):
     """Checkpoints by step. Other processes may add or delete steps between any two calls.
 
     A subclass needs only the abstract members. The others go by its summaries, and a run
@@ -147,5 +147,5 @@ class Run(Protocol):
 class HasRun:
     """A public object, such as a store, that stands for its run wherever a source is taken."""
 
-    _run: Run
+    _run: BaseRun
     _options: Options = None

@@ -1,4 +1,4 @@
-"""What a save may delete. docs/store.md gives the rule, under "Pruning"."""
+"""Deleting steps: pruning after a save, and rewinding. docs/store.md gives the rules."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._warnings import warn
-from .log import counted
+from .._native.manifest import About
+from .._native.record_folder import Cut, visible
+from .._native.store_files import Rewind
+from .arguments import Retention, ranked_by
+from .log import with_counts
 from .native import NativeRun
 from .protocol import StepSummary
 from .recorded_metrics import RecordedMetrics
-from .refs import open_listed
-from .retention import Retention, ranked_by
-from .step_index import StepIndex
+from .refs import open_listed, resolve_with_records
+from .step_index import StepIndex, forget_index
 
 
 @dataclass
@@ -73,7 +76,7 @@ class _Pruning:
             return count
         if step not in self._counts:
             flat = Flat.of(open_listed(self._run, step))
-            self._counts[step] = counted(StepSummary(step), flat).nonfinite or 0
+            self._counts[step] = with_counts(StepSummary(step), flat).nonfinite or 0
         return self._counts[step]
 
     def _keep_last_finite(self, plan: _Plan, own: list[int]) -> None:
@@ -119,3 +122,22 @@ class _Pruning:
             f" names, only {found}. " if found else " names. ",
             "Until one has it, steps with metrics are kept.",
         )
+
+
+def rewind(run: NativeRun, ref: object) -> None:
+    """Under the lock, delete what is both numbered above `ref` and written after it."""
+    step, steps = resolve_with_records(run, ref), run.steps()
+    if step in steps:
+        about = run.abouts([step]).get(step)
+        if not isinstance(about, About):
+            run.contents(step)  # raises, and says why it cannot be read
+        assert isinstance(about, About)
+        last, cut = step, Cut(about.lineage.monitor_step or step, about.lineage.stamp)
+    else:
+        stamp = min(x.stamp for x in visible(run.files.record_entries()) if x.step == step)
+        higher = run.abouts([x for x in steps if x > step])
+        earlier = [n for n, x in higher.items() if isinstance(x, str) or x.lineage.stamp < stamp]
+        last, cut = max(earlier, default=step), Cut(step, stamp)
+    forget_index(run)
+    run.files.rewind(Rewind(last, cut), run.layout)
+    run.use.monitor_step = None

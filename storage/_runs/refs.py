@@ -10,7 +10,7 @@ from ...core._runtime.text import did_you_mean, listing
 from .._errors import MissingError, ReplacedError, UsageError
 from .._open.checkpoint import Checkpoint
 from .arguments import whole_number
-from .protocol import Run
+from .protocol import BaseRun
 from .records import Records
 
 Ref = int | str
@@ -22,7 +22,7 @@ def step_number(text: str) -> int | None:
     return int(text.replace(",", "")) if spelt else None
 
 
-def resolve(run: Run, ref: object) -> int:
+def resolve_ref(run: BaseRun, ref: object) -> int:
     """The number of the step that `ref` means."""
     steps = run.steps()
     if isinstance(ref, str) and re.fullmatch(r"-?[0-9]{1,30}", ref):
@@ -51,10 +51,10 @@ def resolve(run: Run, ref: object) -> int:
     raise MissingError(f"{run} has no step {step}. The nearest are {listing([*map(str, near)])}.")
 
 
-def resolve_any(run: Run, ref: object) -> int:
-    """As `resolve`, but where no checkpoint answers to a number or to "latest", a record may."""
+def resolve_with_records(run: BaseRun, ref: object) -> int:
+    """Like `resolve_ref`, but a number or "latest" with no checkpoint may name a record."""
     try:
-        return resolve(run, ref)
+        return resolve_ref(run, ref)
     except MissingError:
         if (step := _recorded(run.records(), ref)) is None:
             raise
@@ -67,22 +67,22 @@ def _recorded(records: Records, ref: object) -> int | None:
     return step if (step := step_number(str(ref))) in records.keys else None
 
 
-def _named(run: Run, ref: str, steps: list[int]) -> int | None:
+def _named(run: BaseRun, ref: str, steps: list[int]) -> int | None:
     if ref == "latest" or not steps:
         return run.latest_step(steps)
     return run.best_step(steps) if ref == "best" else run.tagged(ref)
 
 
-def open_step(run: Run, ref: Ref) -> Checkpoint:
+def open_step(run: BaseRun, ref: Ref) -> Checkpoint:
     """The checkpoint that `ref` means. Raises `ReplacedError` if it goes before it is open."""
-    step = resolve(run, ref)
+    step = resolve_ref(run, ref)
     try:
         return open_listed(run, step)
     except MissingError as error:
         raise ReplacedError(str(error)) from None
 
 
-def open_record(run: Run, ref: Ref) -> Checkpoint:
+def open_record(run: BaseRun, ref: Ref) -> Checkpoint:
     """The record that `ref` means: a step whose arrays have statistics and no values."""
     records = run.records()
     if (step := _recorded(records, ref)) is None or step not in records.with_statistics:
@@ -90,6 +90,6 @@ def open_record(run: Run, ref: Ref) -> Checkpoint:
     return Checkpoint(records.contents(step))
 
 
-def open_listed(run: Run, step: int) -> Checkpoint:
+def open_listed(run: BaseRun, step: int) -> Checkpoint:
     """A step that was just listed. Raises `MissingError` if it is gone."""
     return Checkpoint(dataclasses.replace(run.contents(step), step=step))

@@ -28,10 +28,9 @@ from .._save.prepare import snapshot
 from .._save.receipt import Receipt, take_receipt
 from .._save.write_checkpoint import SaveJob, write
 from . import background
-from .arguments import checked_metrics, whole_number
+from .arguments import Retention, checked_metrics, whole_number
 from .native import NativeRun
 from .prune import prune
-from .retention import Retention
 from .step_index import forget_index
 
 _LOGGER = logging.getLogger("pytree_nb")

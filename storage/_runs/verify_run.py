@@ -26,7 +26,7 @@ from .._open.contents import read_contents
 from .._open.verify import verify
 from .._places.protocol import Readable
 from .native import NativeRun
-from .protocol import Run
+from .protocol import BaseRun
 from .refs import open_listed
 
 
@@ -52,7 +52,7 @@ class Verified:
 class _Verifier:
     """Goes on after a failure, and keeps it with the name of the part that failed."""
 
-    run: Run
+    run: BaseRun
     executor: Executor | None
     read: Verified = field(default_factory=Verified)
     failures: list[tuple[str, CheckpointError]] = field(default_factory=list)
@@ -142,7 +142,7 @@ def _verify_record(store: Readable, key: str) -> None:
         raise CorruptCheckpointError(f"{store.child(key)} is damaged: {damage}.") from None
 
 
-def verify_run(run: Run, executor: Executor | None) -> Verified:
+def verify_run(run: BaseRun, executor: Executor | None) -> Verified:
     """Read all of a run. Raises one error that lists every part that failed."""
     verifier = _Verifier(run, executor)
     for step in run.steps():

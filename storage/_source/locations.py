@@ -19,7 +19,7 @@ from .._places.hub import NoRevisionError, could_be_repository
 from .._places.protocol import Options, Readable
 from .._places.schemes import is_on_web, is_url
 from .._runs.native import NativeRun
-from .._runs.protocol import Run
+from .._runs.protocol import BaseRun
 from .._runs.refs import step_number
 
 _FILE_SUFFIX = re.compile(r"\.(7z|h5\w+|[a-z]{2,4}[0-9]?)")
@@ -34,7 +34,7 @@ class Location(NamedTuple):
     """
 
     path: str
-    run: Run | None = None
+    run: BaseRun | None = None
     ref: int | str | None = None
     is_record: bool = False
 

@@ -23,7 +23,7 @@ from .._open.contents import read_contents
 from .._other_runs.finding import run_of_paths
 from .._places.protocol import Options
 from .._runs.native import NativeRun
-from .._runs.protocol import HasRun, Run
+from .._runs.protocol import BaseRun, HasRun
 from .._runs.refs import open_record, open_step
 from . import model_files
 from .locations import Location, exists, find_other_run, find_store, missing_hint
@@ -107,7 +107,7 @@ class Source:
         return find_other_run(self.text, self.options, as_run=False)
 
     @property
-    def whole_run(self) -> Run | None:
+    def whole_run(self) -> BaseRun | None:
         """The run that it names as a whole, once any background save to that has ended."""
         self._refuse_renamed_run()
         _, run, ref, is_record = self.location
@@ -121,7 +121,7 @@ class Source:
         if isinstance(self.given, Source) and (run := self.given.whole_run):
             raise UsageError(f"Rules move the leaves of one step. Name one, as in {run}@latest")
 
-    def require_run(self) -> Run:
+    def require_run(self) -> BaseRun:
         """The run that it is, names or lists, even if that is a model's folder too."""
         if _lists_paths(self.given):
             return run_of_paths(self.given, self.options)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from ..._api import checkpoints
 from ...core._runtime.text import format_number, listing, plural, printable
-from ...storage._runs.protocol import Run, StepSummary
+from ...storage._runs.protocol import BaseRun, StepSummary
 from ...storage._runs.refs import open_step
 from ...storage._save.receipt import Receipt
 from ...storage._source.source import Source
@@ -47,7 +47,7 @@ class Offer:
     def __init__(self, names: Sequence[str], tree: object, variables: Mapping[str, object]) -> None:
         self._names, self._tree, self._variables = names, tree, variables
 
-    def lines(self, run: Run, path: str, step: StepSummary) -> list[str]:
+    def lines(self, run: BaseRun, path: str, step: StepSummary) -> list[str]:
         source = as_path(f"{path.rstrip('/')}@{step.step}")
         start, remark = f"  %pytree restore {source}", _remark(step)
         numbered = (f"earlier{n}" for n in itertools.chain([""], itertools.count(2)))
@@ -65,7 +65,7 @@ class Offer:
         parts = ", ".join(f'{spare}["{name}"]' for name in plain)
         return [f"{start} -o {spare}  # {remark}", f"  {', '.join(plain)} = {parts}"]
 
-    def _fits(self, run: Run, step: int) -> bool:
+    def _fits(self, run: BaseRun, step: int) -> bool:
         if not all(name in self._variables for name in self._names):
             return False
         try:

@@ -56,7 +56,7 @@ def _crowded_store(format, system, keep_last):
 
     def read():
         store = store_in(folder)
-        assert [row["error"] for row in map(vars, store._summaries()) if row["error"]] == []
+        assert [row["error"] for row in store.log() if row["error"]] == []
         return store.latest_step(), version_of(store.restore())
 
     become(system)

@@ -10,14 +10,14 @@ from pytree_nb.storage._open.contents import read_contents
 from pytree_nb.storage._runs import history
 from pytree_nb.storage._runs.average import average
 from pytree_nb.storage._runs.log import log
-from pytree_nb.storage._runs.protocol import HasRun, Run, StepSummary
-from pytree_nb.storage._runs.refs import open_step, resolve
+from pytree_nb.storage._runs.protocol import BaseRun, HasRun, StepSummary
+from pytree_nb.storage._runs.refs import open_step, resolve_ref
 
 LOSSES = {10: 0.9, 20: 0.2, 30: 0.5, 40: 7.0}
 WEIGHTS = {10: [1, 3], 20: [2, 6], 30: [6, 9], 40: [np.nan, 9]}
 
 
-class FileRun(Run):
+class FileRun(BaseRun):
     """Another tool's files in one folder, each named by its step."""
 
     def __init__(self, folder):
@@ -51,17 +51,17 @@ def run(tmp_path):
 @pytest.mark.parametrize(("ref", "step"), [("latest", 40), ("best", 20), ("first", 10), ("30", 30)])
 def test_a_ref_opens_its_step(run, ref, step):
     opened = open_step(run, ref)
-    assert resolve(run, ref) == opened.step == step
+    assert resolve_ref(run, ref) == opened.step == step
     np.testing.assert_array_equal(opened["w"], WEIGHTS[step])
 
 
 def test_a_wrong_ref_is_told_what_there_is(run, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no tag 'last'\. It has latest, best, first"):
-        resolve(run, "last")
+        resolve_ref(run, "last")
     with pytest.raises(FileNotFoundError, match=r"no step 25\. The nearest are 10, 20, 30, 40"):
-        resolve(run, 25)
+        resolve_ref(run, 25)
     with pytest.raises(FileNotFoundError, match="empty has no steps"):
-        resolve(FileRun(tmp_path / "empty"), "latest")
+        resolve_ref(FileRun(tmp_path / "empty"), "latest")
 
 
 def test_the_log_has_the_runs_own_records_and_counts_nan_itself(run):

@@ -21,7 +21,7 @@ from .._open.checkpoint import Checkpoint
 from .._open.each_process import check_each
 from .history import measured
 from .onset import of_records
-from .protocol import Run
+from .protocol import BaseRun
 
 JUMP = 5
 """The factor by which a norm must grow or shrink from one saved step to the next."""
@@ -77,7 +77,7 @@ def jump(
     return Finding(path, "norm_jump", f"its norm went from {ends}", steps[1])
 
 
-def check_run(run: Run, where: Where = None) -> Findings:
+def check_run(run: BaseRun, where: Where = None) -> Findings:
     """Those of the last step that can be read, of the records, and of the steps together.
 
     The last step's arrays are read. Of the earlier steps, recorded statistics are enough.
@@ -162,7 +162,7 @@ def _beginning(onsets: list[Finding]) -> list[str]:
     return [f"{text}."]
 
 
-def _of_final_model(run: Run, where: Where, known: list[Finding]) -> list[Finding]:
+def _of_final_model(run: BaseRun, where: Where, known: list[Finding]) -> list[Finding]:
     """What is wrong with the model beside the steps, and not with the last of them."""
     if (final := run.final_model()) is None:
         return []
