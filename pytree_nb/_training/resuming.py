@@ -6,7 +6,7 @@ from typing import Any
 
 from ..storage._native.lineage import CLOCK, Lineage
 from ..storage._native.manifest import About
-from ..storage._native.record_folder import RecordEntry, visible
+from ..storage._native.store_files import RecordEntry, visible
 from ..storage._runs.native import NativeRun
 
 

@@ -1,4 +1,4 @@
-"""The names under which arrays stand in a file, and on any file system."""
+"""The names under which arrays are stored, which are valid on any file system."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...core._tree.path_text import child_path, key_text, path_key
 
 MANIFEST = "_pytree_manifest"
 _LONG = "_pytree_long"
-_MOST_PER_PART, _MOST_PER_NAME = 200, 640  # bytes
+_MAX_PART, _MAX_NAME = 200, 640  # bytes
 
 _UNSAFE = re.compile(
     r"""[\x00-\x1f\x7f-\x9f/\\:*?"<>|%\ud800-\udfff]  # anywhere
@@ -36,8 +36,8 @@ def _escape(found: re.Match[str]) -> str:
 def escaped(text: str) -> str:
     name = _UNSAFE.sub(_escape, text) or "%"
     data = name.encode()
-    if len(data) > _MOST_PER_PART:
-        start = data[: _MOST_PER_PART - 24].decode(errors="ignore")
+    if len(data) > _MAX_PART:
+        start = data[: _MAX_PART - 24].decode(errors="ignore")
         return f"{start}~{xxhash.xxh3_64_hexdigest(data)}"
     return name
 
@@ -62,7 +62,7 @@ def stored_names(root: object) -> list[str]:
             if type(child) is Branch:
                 visit(child, name)
             else:
-                fits = len(name.encode()) <= _MOST_PER_NAME
+                fits = len(name.encode()) <= _MAX_NAME
                 names.append(name if fits else f"{_LONG}/{len(names)}")
 
     if type(root) is not Branch:

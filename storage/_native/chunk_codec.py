@@ -20,10 +20,10 @@ WORTH_COMPRESSING = 4096  # bytes
 
 
 def is_prefix(shape: Shape, cell: Shape) -> bool:
-    """Whether the two differ only up to the first axis on which `cell` is longer than 1.
+    """Whether a chunk cut down to `shape` is the first bytes of the full chunk, `cell`.
 
-    Then a chunk cut down to `shape` is the first bytes of the full one, and each cell of an array
-    of `shape` is one run of its bytes.
+    That holds if the two differ only up to the first axis on which `cell` is longer than 1. Then
+    each cell of an array of `shape` is also one contiguous run of its bytes.
     """
     if shape == cell:
         return True
@@ -68,7 +68,7 @@ def compress(full: Array, entry: Entry) -> bytes:
     return data
 
 
-def most_stored(entry: Entry) -> int:
+def max_compressed_size(entry: Entry) -> int:
     """The most bytes that one compressed chunk can have."""
     return entry.cell_bytes + entry.cell_bytes // 8 + 1024
 
@@ -78,7 +78,7 @@ def decompress(data: Buffer, entry: Entry) -> Array | bytes:
     if len(data) * MAX_RATIO < size:
         raise Damage("a compressed chunk is too small for its shape")
     if entry.codec != "deflate":
-        from numcodecs import blosc  # here, so that its failure is not taken for the chunk's
+        from numcodecs import blosc  # outside the `try`: a failed import is not damage
     try:
         if entry.codec == "deflate":
             planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)

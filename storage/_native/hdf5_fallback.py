@@ -1,4 +1,4 @@
-"""Reading through the HDF5 library, from files that nobody vouches for."""
+"""Reading untrusted files through the HDF5 library."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ from .hdf5_offsets import LOCATOR_ATTRIBUTE, slab_offset
 from .manifest import Entry, Manifest, checksum
 
 # Any other filter would have the library search its plugin folders for code.
-_BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
+BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF)
+_H5PY_ERRORS = (OSError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 _SLACK = 1 << 20
-_MOST_OPEN = 32  # datasets; each takes 10 KB
+_MAX_OPEN = 32  # datasets; each takes 10 KB
 _MANIFEST_RATIO = 50  # lower than for arrays, since parsing multiplies it again
 
 
@@ -42,7 +43,7 @@ def open_stream(stream: object) -> Any:
 
 
 def bound_cache(file: Any) -> None:
-    """HDF5 sizes its cache by bytes in the file, and a header takes 30 times those in memory."""
+    """Limit HDF5's metadata cache. It counts bytes on disk, which take 30 times that in memory."""
     settings = file.id.get_mdc_config()
     settings.set_initial_size = True
     settings.initial_size = settings.min_size = settings.max_size = 1 << 20
@@ -60,15 +61,15 @@ def _holds_pointers(file_type: Any) -> bool:
 
 
 def require_contained(dataset: Any) -> int:
-    """Raise unless a dataset's bytes are in its own file and about as many as it declares.
+    """Raise unless a dataset's bytes are in its own file, and about as many as it declares.
 
-    Gives the number of bytes that it declares.
+    Returns the number of bytes that it declares.
     """
     settings, file_type = dataset.get_create_plist(), dataset.get_type()
     if settings.get_layout() == h5d.VIRTUAL or settings.get_external_count():
         raise Damage("its data lies in another file")
     filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
-    if any(code not in _BUILT_IN_FILTERS for code in filters):
+    if any(code not in BUILT_IN_FILTERS for code in filters):
         raise Damage("it needs a filter that is not built into h5py")
     if sum(code in (h5z.FILTER_DEFLATE, h5z.FILTER_LZF) for code in filters) > 1:
         raise Damage("it is compressed more than once")  # the ratios would multiply
@@ -82,39 +83,32 @@ def require_contained(dataset: Any) -> int:
     return declared
 
 
-class Library:
-    """One file, open in h5py. Whatever the library objects to is raised as `Damage`."""
+class H5pyFile:
+    """One file, open in h5py. The library's errors are raised as `Damage`."""
 
     def __init__(self, blob: Blob) -> None:
         self._stream = BlobStream(blob, 0, blob.size)
         self._size = blob.size
         self._budget = blob.size * MAX_RATIO  # for all datasets, since links can repeat one
         self._counted: set[str] = set()
-        self._recent = functools.lru_cache(_MOST_OPEN)(self._open)
-        with self._asking():
+        self._open_cached = functools.lru_cache(_MAX_OPEN)(self._open)
+        with self._as_damage():
             self._file = open_stream(self._stream)
             bound_cache(self._file)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _as_damage(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
             raise
-        except (
-            OSError,
-            ArithmeticError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except _H5PY_ERRORS as error:
             if self._stream.failure is not None:
                 raise self._stream.failure from None
             raise Damage(f"HDF5 says: {error}") from None
 
     def close(self) -> None:
-        self._recent.cache_clear()
+        self._open_cached.cache_clear()
         self._file.close()
 
     def _open(self, name: str) -> Any:
@@ -128,15 +122,16 @@ class Library:
         if not isinstance(node, h5d.DatasetID):
             raise Damage("it is no dataset")
         declared = require_contained(node)
-        self._budget -= 0 if name in self._counted else declared
-        self._counted.add(name)
+        if name not in self._counted:
+            self._budget -= declared
+            self._counted.add(name)
         if self._budget < 0:
             raise Damage("the file declares far more bytes than it stores")
         return node
 
     def manifest(self) -> tuple[bytes, str] | None:
         """The manifest's bytes and their checksum, if the file has one."""
-        with self._asking():
+        with self._as_damage():
             if not self._file.id.links.exists(MANIFEST.encode()):
                 return None
             dataset = self._open(MANIFEST)
@@ -154,8 +149,8 @@ class Library:
             return text.tobytes().rstrip(b" "), digest.item().decode()
 
     def dataset(self, entry: Entry) -> Any:
-        with self._asking():
-            dataset, spec = self._recent(entry.name), entry.spec
+        with self._as_damage():
+            dataset, spec = self._open_cached(entry.name), entry.spec
             width = dataset.get_type().get_size()
             shapes = (spec.shape, (spec.size,)) if len(spec.shape) >= 32 else (spec.shape,)
             raw = width == 1 and dataset.shape in [(*s, spec.dtype.itemsize) for s in shapes]
@@ -165,7 +160,7 @@ class Library:
 
     def read(self, entry: Entry, box: Box, out: Array) -> None:
         dataset = self.dataset(entry)
-        with self._asking():
+        with self._as_damage():
             start, count = [s.start for s in box], list(box_shape(box))
             if len(dataset.shape) < len(box):  # too many axes for HDF5, so it is stored flat
                 skipped = slab_offset(entry, box) - (entry.offset or 0)
@@ -179,7 +174,7 @@ class Library:
             dataset.read(h5s.create_simple(tuple(count)), space, out, dataset.get_type())
 
     def require_same(self, entry: Entry) -> None:
-        """Check each chunk that the library finds elsewhere than the manifest says.
+        """Verify each chunk that the library finds at another offset than the manifest gives.
 
         An edit can leave the old bytes at their offset, where they still match their checksum.
         """
@@ -192,7 +187,7 @@ class Library:
                     raise Damage("its dataset was changed")
 
     def _in_place(self, dataset: Any, entry: Entry, number: int, box: Box) -> bool:
-        with self._asking():
+        with self._as_damage():
             if entry.codec is None or entry.extents is None:
                 return bool(dataset.get_offset() == entry.offset)
             settings = dataset.get_create_plist()
@@ -209,7 +204,7 @@ class Library:
                 name = name.rpartition("/")[0]
         links: list[bytes] = []
         found: list[str] = []
-        with self._asking():
+        with self._as_damage():
             self._file.id.links.visit(links.append)
             for link in [b"/", *links]:
                 name = link.decode(errors="surrogateescape")

@@ -25,45 +25,46 @@ from .manifest import Entry, Manifest, checked, checksum
 from .protocol import ChunkSink, Layout, WriteHints
 
 if TYPE_CHECKING:
-    from .hdf5_fallback import Library
+    from .hdf5_fallback import H5pyFile
 
 _HEAD = 4096 + len(SIGNATURE)
-_GAP, _RUN = 4096, 1 << 20  # the bytes that one read of small arrays may pass over, and span
+_MAX_GAP, _MAX_RUN = 4096, 1 << 20  # bytes between small arrays that share a read, and in that read
 
 
 class Hdf5Layout(Layout):
     name, step_suffix, manifest_key = "hdf5", ".h5", ""
     is_folder = many_writers = False
 
-    def reader(self, place: Readable, base: str) -> Reader:
-        return Reader(place)
+    def reader(self, place: Readable, base: str) -> _Hdf5Reader:
+        return _Hdf5Reader(place)
 
     @contextmanager
     def writer(self, place: Writable, hints: WriteHints) -> Iterator[ChunkSink]:
-        from .hdf5_write import Writer  # it imports h5py, which reading seldom needs
+        from .hdf5_write import Hdf5Writer  # it imports h5py, which reading seldom needs
 
-        with File.create(place.path) as file, closing(Writer(file)) as writer:
+        with File.create(place.path) as file, closing(Hdf5Writer(file)) as writer:
             writer.start(hints.manifest_size(), hints.arrays)
             yield writer
 
     def is_marked(self, place: Readable) -> bool:
         with closing(place.open()) as blob:
-            return LOCATOR.search(read_bytes(blob, 0, _HEAD)) is not None
+            return LOCATOR.search(_read_bytes(blob, 0, _HEAD)) is not None
 
     def read_manifest(self, place: Readable) -> str | None:
         with closing(place.open()) as blob:
-            head = read_bytes(blob, 0, _HEAD)
+            head = _read_bytes(blob, 0, _HEAD)
             signed = any(head[at:].startswith(SIGNATURE) for at in (0, 512, 1024, 2048, 4096))
-            # Another format may hold the text, as a zip does that holds one of our files.
-            found = LOCATOR.search(head) if signed or head[4:8] == SIGNATURE[4:] else None
-            found = found or (LOCATOR.search(head) if head[:4] == SIGNATURE[:4] else None)
+            # The locator counts only after a signature, or after half of a damaged one, since a
+            # zip that holds one of our files has a locator too.
+            half_signed = head[:4] == SIGNATURE[:4] or head[4:8] == SIGNATURE[4:]
+            found = LOCATOR.search(head) if signed or half_signed else None
             if found and int(found[2], 16) <= MAX_MANIFEST:
-                text = read_bytes(blob, int(found[1], 16), int(found[2], 16))
+                text = _read_bytes(blob, int(found[1], 16), int(found[2], 16))
                 if checksum(text) == found[3].decode():
                     return checked(text, found[3].decode())
             if not signed and not found:
                 return None
-            with closing(open_library(blob)) as library:
+            with closing(_open_in_h5py(blob)) as library:
                 stored = library.manifest()
             if stored is None and found:
                 raise Damage("it is missing")
@@ -77,7 +78,7 @@ class Hdf5Layout(Layout):
             if not entry.checksums:
                 continue
             if entry.codec is None:
-                if entry.spec is not spec:  # arrays that are alike share theirs, and their cell
+                if entry.spec is not spec:  # alike arrays share one spec object, and one cell
                     spec, nbytes = entry.spec, entry.spec.nbytes
                     if not chunk_codec.is_prefix(spec.shape, entry.cell):
                         raise Damage(f"the chunks of {entry.name!r} are not runs of its bytes")
@@ -93,37 +94,37 @@ class Hdf5Layout(Layout):
             end = offset + size
 
     def foreign_parts(self, place: Writable, manifest: Manifest | None) -> list[str]:
-        """Only a file that can be read is searched for them."""
+        """What we did not write. A damaged file is not searched."""
         if manifest is None:
             return []
         with closing(place.open()) as blob:
             try:
-                with closing(open_library(blob)) as library:
+                with closing(_open_in_h5py(blob)) as library:
                     return library.foreign_parts(manifest)
             except Damage:
                 return []
 
 
-def read_bytes(blob: Blob, offset: int, length: int) -> bytearray:
+def _read_bytes(blob: Blob, offset: int, length: int) -> bytearray:
     data = bytearray(max(0, min(length, blob.size - offset)))
     del data[blob.read_into(data, offset) if data else 0 :]
     return data
 
 
-def open_library(blob: Blob) -> Library:
-    from .hdf5_fallback import Library
+def _open_in_h5py(blob: Blob) -> H5pyFile:
+    from .hdf5_fallback import H5pyFile
 
-    return Library(blob)
+    return H5pyFile(blob)
 
 
-class Reader:
-    """Reads chunks during one call. The file stays open, so replacing it harms no one."""
+class _Hdf5Reader:
+    """Reads chunks during one call. It keeps the file open, so a replacement does not affect it."""
 
     def __init__(self, place: Readable) -> None:
         self._blob = place.open()
-        self._by_library = _ByLibrary(self._blob)
+        self._by_library = _LibraryFinder(self._blob)
 
-    def finders(self) -> tuple[Reader, _ByLibrary]:
+    def finders(self) -> tuple[_Hdf5Reader, _LibraryFinder]:
         return self, self._by_library
 
     def close(self) -> None:
@@ -145,19 +146,19 @@ class Reader:
         if entry.extents is None or entry.codec is None:
             return self._fill(out, slab_offset(entry, box) if number else entry.offset or 0)
         offset, size = entry.extents[number]
-        packed = np.empty(min(size, chunk_codec.most_stored(entry)), np.uint8)
+        packed = np.empty(min(size, chunk_codec.max_compressed_size(entry)), np.uint8)
         self._fill(packed, offset)
         chunk_codec.unpad(chunk_codec.decompress(packed.data, entry), box_shape(box), entry, out)
 
     def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
-        """Each array's bytes, unchecked. Those that lie side by side share one read."""
+        """Each array's unverified bytes. Adjacent arrays share one read."""
         spans: list[tuple[int, int]] = []
         spec, nbytes, start, end = None, 0, 0, 0
         for entry in entries:
             if entry.spec is not spec:
                 spec, nbytes = entry.spec, entry.spec.nbytes
             offset, size = (0, 0) if entry.codec else (entry.offset or 0, nbytes)
-            if not end <= offset <= end + _GAP or end - start > _RUN:
+            if not end <= offset <= end + _MAX_GAP or end - start > _MAX_RUN:
                 yield from self._read_run(start, spans)
                 start, spans = offset, []
             end = offset + size
@@ -165,7 +166,7 @@ class Reader:
         yield from self._read_run(start, spans)
 
     def _read_run(self, start: int, spans: list[tuple[int, int]]) -> list[memoryview | None]:
-        data = memoryview(read_bytes(self._blob, start, spans[-1][1] if spans else 0))
+        data = memoryview(_read_bytes(self._blob, start, spans[-1][1] if spans else 0))
         size = len(data)
         return [data[low:high] if low < high <= size else None for low, high in spans]
 
@@ -178,18 +179,18 @@ class Reader:
         self._by_library._opened().require_same(entry)
 
 
-class _ByLibrary:
-    """The slow way, for a file whose datasets have moved. The library is opened on first use."""
+class _LibraryFinder:
+    """Finds chunks through h5py, in a file whose datasets have moved. It opens on first use."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
-        self._library: Library | str | None = None
+        self._library: H5pyFile | str | None = None
         self._opening = threading.Lock()
 
-    def _opened(self) -> Library:
+    def _opened(self) -> H5pyFile:
         with self._opening:
             try:
-                self._library = self._library or open_library(self._blob)
+                self._library = self._library or _open_in_h5py(self._blob)
             except Damage as damage:
                 self._library = str(damage)
         if isinstance(self._library, str):

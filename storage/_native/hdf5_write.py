@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 _MAX_RANK = 32
-_GATHERED_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
 
 
-class _Shield(io.RawIOBase):
+class _FailureProofFile(io.RawIOBase):
     """The file as HDF5 sees it: one on which no write fails.
 
     HDF5 cannot close a file after a failed write, and leaks it or crashes. So from the first
@@ -84,7 +84,7 @@ class _Shield(io.RawIOBase):
         return self._end
 
 
-class _Gathering:
+class _WriteBuffer:
     """Joins small writes that follow one another in the file."""
 
     def __init__(self, file: local_files.File) -> None:
@@ -93,7 +93,7 @@ class _Gathering:
 
     def write(self, data: memoryview, offset: int) -> None:
         with self._lock:
-            if offset != self._start + len(self._held) or len(self._held) > _GATHERED_BYTES:
+            if offset != self._start + len(self._held) or len(self._held) > _BUFFER_BYTES:
                 self.flush()
                 self._start = offset
             self._held += data
@@ -124,13 +124,13 @@ def _file_type(dtype: DType) -> tuple[object, bool]:
 
 
 def _text_attribute(owner: object, name: str, text: str) -> None:
-    """Add text of fixed length. That of variable length lies in a heap with no checksum."""
+    """Add a fixed-length string. A variable-length one would lie in a heap with no checksum."""
     value = np.array(text.encode("ascii"))
     attribute = h5a.create(owner, name.encode(), h5t.py_create(value.dtype), h5s.create(h5s.SCALAR))
     attribute.write(value)
 
 
-def _creation(cell: Shape | None = None) -> object:
+def _creation_settings(cell: Shape | None = None) -> object:
     settings = h5p.create(h5p.DATASET_CREATE)
     settings.set_obj_track_times(False)
     settings.set_fill_time(h5d.FILL_TIME_NEVER)
@@ -143,47 +143,47 @@ def _creation(cell: Shape | None = None) -> object:
     return settings
 
 
-class Writer:
+class Hdf5Writer:
     """Writes one new file.
 
-    Ctrl-C within a call from HDF5 back to Python would break it, so none is interrupted.
+    Calls into HDF5 are not interrupted, since Ctrl-C in a callback to Python would break it.
     """
 
     codec, gathers = "deflate", SMALL_BYTES
 
     def __init__(self, file: local_files.File) -> None:
         self._file = file
-        self._shield, self._small = _Shield(file), _Gathering(file)
+        self._stream, self._small = _FailureProofFile(file), _WriteBuffer(file)
         self._h5: Any = None
         self._chunked: dict[Entry, Any] = {}
         self._spaces: dict[Shape, object] = {}
         self._room = self._manifest_at = 0
-        self._contiguous = _creation()
+        self._contiguous = _creation_settings()
         self._links = h5p.create(h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5t.CSET_UTF8)
 
-    def _guarded(self, action: Callable[[], object]) -> None:
+    def _call_hdf5(self, action: Callable[[], object]) -> None:
         try:
             uninterrupted(action)
         finally:
-            if self._shield.failure is not None:
-                raise self._shield.failure
+            if self._stream.failure is not None:
+                raise self._stream.failure
 
     def start(self, manifest_room: int, arrays: int) -> None:
-        """The manifest goes first, so that a file cut short still gives up its early arrays."""
+        """The manifest goes first, so that a truncated file's early arrays can still be read."""
 
         def begin() -> None:
             # From version 1.10 on, all of HDF5's own structures have checksums.
             layout = {"alignment_threshold": 1 << 18, "alignment_interval": 4096}
             # With their headers kept together, small arrays lie side by side.
             layout["meta_block_size"] = min(2048 + 100 * arrays, 1 << 17)
-            self._h5 = h5py.File(self._shield, "w", libver=("v110", "v110"), **layout)
+            self._h5 = h5py.File(self._stream, "w", libver=("v110", "v110"), **layout)
             bound_cache(self._h5)
             _text_attribute(self._h5["/"].id, LOCATOR_ATTRIBUTE, locator(0, 0, "0" * 16))
             self._reserve(manifest_room)
 
-        self._guarded(begin)
+        self._call_hdf5(begin)
 
     def _reserve(self, room: int) -> None:
         dataset = self._create(MANIFEST, h5t.STD_U8LE, (room,), self._contiguous)
@@ -200,20 +200,21 @@ class Writer:
             for entry in entries:
                 self._declare(entry)
 
-        self._guarded(declare_all)
+        self._call_hdf5(declare_all)
         if spans := [(x.offset, x.offset + x.spec.nbytes) for x in entries if x.offset]:
             self._file.reserve(min(spans)[0], max(spans)[1])
 
     def _declare(self, entry: Entry) -> None:
         shape, dtype = entry.spec[:2]
-        file_type, true = _file_type(dtype)
-        if len(shape) >= _MAX_RANK + (file_type is not None):
+        file_type, is_exact = _file_type(dtype)
+        rank = len(shape) + 1 if file_type is None else len(shape)  # raw bytes add an axis
+        if rank > _MAX_RANK:
             shape, entry.codec = (entry.spec.size,), None
         if file_type is None:
             file_type, shape, entry.codec = h5t.STD_U8LE, (*shape, dtype.itemsize), None
-        settings = _creation(entry.cell) if entry.codec else self._contiguous
+        settings = _creation_settings(entry.cell) if entry.codec else self._contiguous
         dataset = self._create(entry.name, file_type, shape, settings)
-        if not true:
+        if not is_exact:
             name = dtype_to_json(dtype)
             _text_attribute(dataset, "dtype", name if isinstance(name, str) else dumps(name))
         for alias in entry.aliases:
@@ -237,7 +238,7 @@ class Writer:
             dataset.write_direct_chunk(corner, packed)
             extents[number] = [dataset.get_chunk_info_by_coord(corner).byte_offset, len(packed)]
 
-        self._guarded(store)
+        self._call_hdf5(store)
         return len(packed)
 
     def finish(self, entries: list[Entry], render: Render, /) -> None:
@@ -253,8 +254,8 @@ class Writer:
             h5a.open(self._h5["/"].id, LOCATOR_ATTRIBUTE.encode()).write(where)
 
         self._small.flush()
-        self._guarded(end)
-        self._guarded(self.close)
+        self._call_hdf5(end)
+        self._call_hdf5(self.close)
         self._file.write(manifest.ljust(self._room), self._manifest_at)
         self._file.sync()
 

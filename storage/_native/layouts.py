@@ -9,8 +9,7 @@ from .._places.schemes import place_of, readable_place
 from .hdf5_layout import Hdf5Layout
 from .manifest import parsing
 from .protocol import Layout
-from .zarr_documents import COMMIT_MARKER
-from .zarr_layout import ZarrLayout
+from .zarr_layout import COMMIT_MARKER, ZarrLayout
 
 LAYOUTS: dict[str, Layout] = {ZarrLayout.name: ZarrLayout(), Hdf5Layout.name: Hdf5Layout()}
 STORE_DEFAULT = LAYOUTS[ZarrLayout.name]

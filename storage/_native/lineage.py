@@ -1,4 +1,4 @@
-"""Where a step of a store stands in its run: its attempt, its time and its monitor's step."""
+"""A step's place in its run's history: its attempt, its time and its monitor's step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class _Clock:
-    """Nanoseconds that never repeat or go back, as the system's may."""
+    """A strictly increasing clock in nanoseconds. The system's may repeat or go back."""
 
     def __init__(self) -> None:
         self._last, self._lock = 0, threading.RLock()
@@ -30,7 +30,7 @@ def new_attempt() -> str:
 
 
 class Lineage(NamedTuple):
-    """What a step keeps of the save that first wrote it, even if it is overwritten.
+    """Facts about the save that first wrote a step. Overwriting the step keeps them.
 
     Attributes:
         attempt: A random name that the steps of one attempt share. Steps that were saved

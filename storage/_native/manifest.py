@@ -31,7 +31,7 @@ VERSION = 1
 CODECS = ("blosc", "deflate")
 FEATURES = (*CODECS, "processes")
 NONFINITE_RULE = 2
-"""A count of leaves with NaN or Inf that was made by another rule is not used."""
+"""The version of the rule that counts leaves with NaN or Inf. Other versions' counts are unused."""
 
 checksum = xxhash.xxh3_64_hexdigest
 _START = '{"about":'
@@ -73,7 +73,7 @@ class Entry:
 
     def to_json(self) -> dict[str, object]:
         spec = self.spec
-        record: dict[str, object] = {
+        fields: dict[str, object] = {
             "path": self.path,
             "name": self.name,
             "dtype": dtype_to_json(spec.dtype),
@@ -83,14 +83,14 @@ class Entry:
             "checksums": self.checksums,
         }
         if spec.traits:
-            record["traits"] = spec.traits
+            fields["traits"] = spec.traits
         for name in ("aliases", "codec", "offset", "extents", "stats"):
             if value := getattr(self, name):
-                record[name] = value
-        return record
+                fields[name] = value
+        return fields
 
 
-class _ArrayRecord(TypedDict):
+class _EntryJson(TypedDict):
     """An entry as a manifest should hold it. `_entry` checks that it does."""
 
     path: str
@@ -117,44 +117,44 @@ def _lengths(values: Sequence[int], least: int) -> Shape:
     return tuple(values)
 
 
-_Forms = deque[tuple[object, tuple[Spec, Shape, int]]]
+_GridCache = deque[tuple[object, tuple[Spec, Shape, int]]]
 
 
-def _form(record: _ArrayRecord) -> tuple[Spec, Shape, int]:
+def _checked_grid(fields: _EntryJson) -> tuple[Spec, Shape, int]:
     """An array's spec, the shape of its chunks, and their number."""
-    shape, dtype = _lengths(record["shape"], 0), dtype_from_json(record["dtype"])
-    cell = _lengths(record["chunks"], 1)
-    spec = Spec(shape, dtype, record["library"], checked_traits(record.get("traits"), shape))
+    shape, dtype = _lengths(fields["shape"], 0), dtype_from_json(fields["dtype"])
+    cell = _lengths(fields["chunks"], 1)
+    spec = Spec(shape, dtype, fields["library"], checked_traits(fields.get("traits"), shape))
     if spec.library not in LIBRARIES or dtype.subdtype:
-        raise ValueError(f"{record['name']!r} has an unknown library or dtype")
+        raise ValueError(f"{fields['name']!r} has an unknown library or dtype")
     if cell != shape or not dtype.itemsize:
         fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
         if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
-            raise ValueError(f"the chunks of {record['name']!r} do not fit its shape")
+            raise ValueError(f"the chunks of {fields['name']!r} do not fit its shape")
     return spec, cell, Entry("", "", spec, cell).chunk_count
 
 
-def _entry(record: _ArrayRecord, forms: _Forms) -> Entry:
-    """A checked entry. Most are like an earlier one, so `forms` keeps the last few kinds."""
-    name, sums, traits = record["name"], record["checksums"], record.get("traits")
-    described = record["shape"], record["chunks"], record["dtype"], record["library"], traits
-    for known, form in forms:  # noqa: B007 - the one that matches is used below
+def _entry(fields: _EntryJson, cache: _GridCache) -> Entry:
+    """A validated entry. Most arrays are alike, so `cache` keeps the last few specs and grids."""
+    name, sums, traits = fields["name"], fields["checksums"], fields.get("traits")
+    described = fields["shape"], fields["chunks"], fields["dtype"], fields["library"], traits
+    for known, grid in cache:  # noqa: B007 - the one that matches is used below
         if known == described:
             break
     else:
-        forms.appendleft((described, form := _form(record)))
-    spec, cell, count = form
+        cache.appendleft((described, grid := _checked_grid(fields)))
+    spec, cell, count = grid
     entry = Entry(
-        record["path"],
+        fields["path"],
         name,
         spec,
         cell,
         sums,
-        record.get("aliases") or [],
-        record.get("codec"),
-        record.get("offset"),
-        record.get("extents"),
-        record.get("stats"),
+        fields.get("aliases") or [],
+        fields.get("codec"),
+        fields.get("offset"),
+        fields.get("extents"),
+        fields.get("stats"),
     )
     if type(entry.path) is not str or not VALID.fullmatch(name):
         raise ValueError(f"the name {name!r} is not allowed")
@@ -249,7 +249,7 @@ def render(
 
 @contextmanager
 def parsing(where: object) -> Iterator[None]:
-    """Whatever goes wrong in here is the manifest's fault, unless it is a library's."""
+    """Report errors as a damaged manifest, unless a broken library caused them."""
     try:
         yield
     except CheckpointError:
@@ -287,10 +287,10 @@ def parse_about(text: str, where: object) -> About:
         raise CheckpointError(f"{where} needs {needs}. Upgrade pytree-nb to read it.")
     decoder = Decoder()
     metrics = {name: decoder.value(value) for name, value in dict.items(head["metrics"])}
-    if not all(
-        type(x) in (int, float) and (x != x or float(x) == float(x)) for x in metrics.values()
-    ):
-        raise ValueError("a metric is not a number")
+    for metric in metrics.values():
+        if type(metric) not in (int, float):
+            raise ValueError("a metric is not a number")
+        float(metric)  # raises for an integer that is too large
     if head["version"] < 1 or not 0 <= head["time"] < 2**35 or type(head["id"]) is not str:
         raise ValueError("its version, time or id is out of range")
     step = None if head["step"] is None else _lengths([head["step"]], 0)[0]
@@ -306,8 +306,8 @@ def parse(text: str, where: object) -> Manifest:
     document = json.loads(text)
     if len(document["arrays"]) > MAX_ARRAYS:
         raise ValueError(f"it lists more than the limit of {MAX_ARRAYS:,} arrays")
-    forms: _Forms = deque(maxlen=16)
-    entries = [_entry(record, forms) for record in document["arrays"]]
+    cache: _GridCache = deque(maxlen=16)
+    entries = [_entry(fields, cache) for fields in document["arrays"]]
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
     given = document.get("processes")
@@ -317,29 +317,30 @@ def parse(text: str, where: object) -> Manifest:
 
 
 class ManifestParts:
-    """A manifest as `render` lays it out, of which only what is asked for is parsed.
+    """A manifest that is parsed on demand, one entry at a time.
 
-    It raises one of `MALFORMED` for any other, which only `parse` can judge.
+    It needs the key order that `render` writes. For any other it raises one of `MALFORMED`, and the
+    caller falls back on `parse`.
     """
 
     def __init__(self, text: str, where: object) -> None:
         parse_about(text, where)
         scan = json.JSONDecoder().raw_decode
         end = scan(text, len(_START))[1]
-        end = scan(
-            text, _after(text, base.end() if (base := _BASE.match(text, end)) else end, "metadata")
-        )[1]
-        self.tree, end = scan(text, start := _after(text, end, "tree"))
+        if base := _BASE.match(text, end):
+            end = base.end()
+        end = scan(text, _skip_key(text, end, "metadata"))[1]
+        self.tree, end = scan(text, start := _skip_key(text, end, "tree"))
         self.tree_text = text[start:end]
         # In JSON no string holds a bare quote, and no part of an entry has a key "path".
-        self._entries = text[_after(text, end, "arrays") :].split(_ENTRY)[1:]
+        self._entries = text[_skip_key(text, end, "arrays") :].split(_ENTRY)[1:]
 
     def entry(self, place: int) -> Entry:
-        record = json.JSONDecoder().raw_decode(_ENTRY + self._entries[place])[0]
-        return _entry(record, deque())
+        fields = json.JSONDecoder().raw_decode(_ENTRY + self._entries[place])[0]
+        return _entry(fields, deque())
 
 
-def _after(text: str, at: int, key: str) -> int:
+def _skip_key(text: str, at: int, key: str) -> int:
     if not text.startswith(lead := f',"{key}":', at):
         raise ValueError(f"{key} is not in its usual place")
     return at + len(lead)

@@ -11,8 +11,8 @@ class OwnValues(NamedTuple):
     """How one process's tree differs from that of process 0.
 
     Attributes:
-        arrays: For the index of an entry, that of the entry which takes its place.
-        records: The positions of the children that lead to a record, and what takes its place.
+        arrays: Maps the index of an entry to that of the entry that replaces it.
+        records: Each JSON node that differs, as the child positions that lead to it and its value.
     """
 
     arrays: dict[int, int]
@@ -33,7 +33,7 @@ def _replaced(node: Any, positions: list[int], record: object) -> object:
 
 
 class PerProcess(NamedTuple):
-    """`own` is by rank, and `paths` are those of the leaves and nodes that differ in any."""
+    """Each rank's `own` values, and the `paths` of the leaves and nodes that differ in any."""
 
     paths: list[str]
     own: list[OwnValues]

@@ -19,7 +19,7 @@ class ChunkFinder(Protocol):
     """One way to find a layout's chunks."""
 
     def require(self, entry: Entry, box: Box) -> None:
-        """Raise unless enough is stored to be worth allocating this part of the array."""
+        """Raise unless about as many bytes are stored as reading `box` would allocate."""
 
     def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
         """Fill `out` with the bytes of one chunk."""
@@ -32,7 +32,7 @@ class ChunkSource(Protocol):
         """The ways to find a chunk, the quickest first."""
 
     def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
-        """The unchecked bytes of each array of one chunk, or None where a finder is as quick."""
+        """The unverified bytes of each single-chunk array, or None to leave it to a finder."""
 
     def require_plain(self, entry: Entry) -> None:
         """Raise unless the format's own library would see the same array."""
@@ -45,7 +45,7 @@ class ChunkSink(Protocol):
 
     Attributes:
         codec: The codec that it compresses with.
-        gathers: The size up to which it joins writes in memory.
+        gathers: The size up to which writes are buffered and joined.
     """
 
     codec: str
@@ -58,7 +58,7 @@ class ChunkSink(Protocol):
         """Store one chunk, whose checksum is in `entry`. Gives the bytes that it adds."""
 
     def finish(self, entries: list[Entry], manifest: Render, /) -> Render | None:
-        """Write all that is no chunk. A folder gives its commit marker, for `Staging.commit`."""
+        """Write all but the chunks. A folder returns its commit marker, for `Staging.commit`."""
 
 
 class Reusable(NamedTuple):
@@ -84,7 +84,7 @@ class WriteHints(NamedTuple):
 
 
 class Layout(Protocol):
-    """How a checkpoint of ours lies in a place. docs/format.md specifies each.
+    """One way to store a checkpoint of ours. docs/format.md specifies each.
 
     Attributes:
         name: What `Checkpoint.format` and a store's settings call it.
@@ -115,7 +115,7 @@ class Layout(Protocol):
         """Start to write into a staging place."""
 
     def missing_chunks(self, place: Writable, entries: list[Entry]) -> list[Entry]:
-        """The arrays of which a chunk is not in a staging place that `many_writers` wrote to."""
+        """After a write by several processes, the arrays that lack a chunk."""
         return []
 
     def foreign_parts(self, place: Writable, manifest: Manifest | None) -> list[str]:

@@ -1,6 +1,6 @@
-"""One file of statistics without weights. docs/format.md specifies it.
+"""A record file: one step's statistics, without weights. docs/format.md specifies it.
 
-Its tables have rows of one size, so that a leaf's figures are read without the others'.
+Its tables have fixed-size rows, so that one leaf's figures can be read without the others.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from .._errors import CheckpointError, Damage, UsageError
 from .._places.protocol import Blob
 
 MOST_LEAVES = 1_000_000
-_MOST_TEXT = 256 << 20
+_MAX_TEXT = 256 << 20
 _MAGIC, _VERSION = b"PYTREREC", 1
 _PREFIX = struct.Struct("<8sII")
 _FIRST_READ = 1024
@@ -50,31 +50,33 @@ class Names(NamedTuple):
     dtypes: list[str]
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + xxhash.xxh3_64_digest(data)
 
 
-def _unsealed(data: bytes) -> bytes:
+def _verified(data: bytes) -> bytes:
     if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
         raise Damage("a checksum does not match")
     return data[:-8]
 
 
 def _packed(value: object) -> bytes:
-    if len(text := json.dumps(value, separators=(",", ":")).encode()) > _MOST_TEXT:
-        raise UsageError(f"A record's paths and metrics may have {_MOST_TEXT >> 20} MiB each.")
-    return _sealed(zlib.compress(text, 1))
+    if len(text := json.dumps(value, separators=(",", ":")).encode()) > _MAX_TEXT:
+        raise UsageError(f"A record's paths and metrics may have {_MAX_TEXT >> 20} MiB each.")
+    return _with_checksum(zlib.compress(text, 1))
 
 
 def _unpacked(data: bytes) -> Any:
     try:
-        return json.loads(zlib.decompressobj().decompress(_unsealed(data), _MOST_TEXT))
+        return json.loads(zlib.decompressobj().decompress(_verified(data), _MAX_TEXT))
     except (ValueError, RecursionError, zlib.error):
         raise Damage("it is malformed") from None
 
 
 def _paged(table: Array) -> bytes:
-    return b"".join(_sealed(table[i : i + _PAGE].tobytes()) for i in range(0, len(table), _PAGE))
+    return b"".join(
+        _with_checksum(table[i : i + _PAGE].tobytes()) for i in range(0, len(table), _PAGE)
+    )
 
 
 def encode(
@@ -111,16 +113,16 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _are(values: object, count: int, test: Callable[[Any], bool]) -> bool:
+def _is_list_of(values: object, count: int, test: Callable[[Any], bool]) -> bool:
     return type(values) is list and len(values) == count and all(map(test, values))
 
 
 class RecordFile:
-    """An open record. Whatever finds it unsound raises `Damage`.
+    """An open record. Any method may raise `Damage`.
 
     Attributes:
         nonfinite: The number of its leaves with NaN or Inf.
-        names_key: Equal for records that have the same `names`.
+        names_key: A hash, which is equal for records that have the same `names`.
         by_monitor: Whether a monitor wrote it, and so numbered its steps.
     """
 
@@ -162,13 +164,17 @@ class RecordFile:
 
     def names(self) -> Names:
         found = _unpacked(self._read(self._names_at, self._shapes_at - self._names_at))
-        if not _are(found, 2, lambda texts: _are(texts, self.leaves, lambda x: type(x) is str)):
+        if not _is_list_of(
+            found, 2, lambda texts: _is_list_of(texts, self.leaves, lambda x: type(x) is str)
+        ):
             raise Damage("it is malformed")
         return Names(*found)
 
     def shapes(self) -> list[Shape]:
         found = _unpacked(self._read(self._shapes_at, self._figures_at - self._shapes_at))
-        if not _are(found, self.leaves, lambda x: type(x) is list and all(map(_is_count, x))):
+        if not _is_list_of(
+            found, self.leaves, lambda x: type(x) is list and all(map(_is_count, x))
+        ):
             raise Damage("it is malformed")
         return list(map(tuple, found))
 
@@ -176,22 +182,22 @@ class RecordFile:
         return rows * dtype.itemsize + -(-rows // _PAGE) * 8
 
     def _rows(self, at: int, dtype: DType, rows: Sequence[int]) -> Array:
-        """Rows in rising order, by one read from the first to the last."""
+        """The given rows, in ascending order. One read spans from the first to the last."""
         if not rows:
             return np.empty(0, dtype)
         first, stop = rows[0] // _PAGE * _PAGE, min((rows[-1] // _PAGE + 1) * _PAGE, self.leaves)
         data = self._read(at + self._length(first, dtype), self._length(stop - first, dtype))
         step = self._length(_PAGE, dtype)
-        pages = (_unsealed(data[i : i + step]) for i in range(0, len(data), step))
+        pages = (_verified(data[i : i + step]) for i in range(0, len(data), step))
         table = np.frombuffer(b"".join(pages), dtype)
         return table if len(rows) == len(table) else table.take(np.subtract(rows, first))
 
     def figures(self, rows: Sequence[int]) -> Array:
-        """Of the dtype `FIGURES`. Where no value is finite, `l2` is 0 and the other floats NaN."""
+        """Rows of `FIGURES`. Where no value is finite, `l2` is 0 and the other floats are NaN."""
         return self._rows(self._figures_at, FIGURES, rows)
 
     def statistics(self, rows: Sequence[int], dtypes: Sequence[str]) -> list[dict[str, Any]]:
-        """As a manifest records them, with their histograms."""
+        """The statistics of some rows, with their histograms, in the form that a manifest has."""
         at = self._figures_at + self._length(self.leaves, FIGURES)
         found = []
         for row, figures, (first, power, bins, below, above, counts) in zip(
@@ -209,7 +215,7 @@ class RecordFile:
 
 
 def as_figures(row: tuple[Any, ...], dtype: str) -> dict[str, Any]:
-    """One row of `FIGURES`, with the keys and types of a history's record."""
+    """One row of `FIGURES`, with the keys and types of a row of `history`."""
     _, nan, inf, zeros, low, high, mean, std, l2 = row
     if not (math.isfinite(low) and math.isfinite(high)):
         low = high = mean = std = None

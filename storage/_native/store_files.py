@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
@@ -14,24 +15,108 @@ from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageErro
 from .._places.protocol import Readable, Version, Writable
 from .array_names import escaped
 from .layouts import LAYOUTS
+from .lineage import CLOCK
 from .manifest import checksum, dumps
 from .protocol import Layout
-from .record_folder import Cut, RecordEntry, RecordFolder, visible
-from .zarr_documents import COMMIT_MARKER
+from .zarr_layout import COMMIT_MARKER
+
+FOLDER = "records"
+_MAX_RECORD_BYTES = 1 << 30
+_RECORD_FILE = re.compile(
+    r"([0-9]{8}|[1-9][0-9]{8,17})-([0-9a-f]{16})[0-9a-f]{4}\.(stats|metrics|resumed)"
+)
 
 SETTINGS = "store.json"
 MAX_STEP = 10**18 - 1
 _VERSION = 1
 _REWIND = ".pytree-rewind.json"
 _TAGS = "tags"
-_MOST_BYTES = 1 << 16
+_MAX_JSON_BYTES = 1 << 16
 _PREFIX = "step-"
 _TAG_FILE = re.compile(r"[^.].*\.[0-9a-f]{8}\.json")
 _STEP = re.compile(_PREFIX + r"([0-9]{8}|[1-9][0-9]{8,17})(\.\w+)")
 
 
+class RecordEntry(NamedTuple):
+    """One file in the records folder: a record, or a mark that training resumed at `step`.
+
+    A mark hides the records of higher steps that were written up to its stamp.
+    """
+
+    step: int
+    stamp: int
+    key: str
+    is_mark: bool
+
+
+class Cut(NamedTuple):
+    """Selects the records that are both above `step` and written after `stamp`."""
+
+    step: int
+    stamp: int
+
+    def takes(self, entry: RecordEntry) -> bool:
+        return entry.step > self.step and entry.stamp > self.stamp
+
+
+def visible(entries: list[RecordEntry]) -> list[RecordEntry]:
+    """The records that no mark hides. `entries` must be sorted."""
+    found = []
+    floor = latest_mark = step = -1
+    for entry in entries:
+        if entry.step > step:
+            floor, step = latest_mark, entry.step
+        if entry.is_mark:
+            latest_mark = max(latest_mark, entry.stamp)
+        elif entry.stamp > floor:
+            found.append(entry)
+    return found
+
+
+class RecordFolder:
+    """The folder of a store's records. Writers only add files to it, so they need no lock.
+
+    A step may have several files. If two hold the same path or metric, the later one counts.
+    """
+
+    def __init__(self, place: Writable) -> None:
+        self.place = place
+
+    def entries(self) -> list[RecordEntry]:
+        """Its files, by step and then in the order of their writing."""
+        found = filter(None, map(_RECORD_FILE.fullmatch, self.place.child(FOLDER).names()))
+        return sorted(
+            RecordEntry(int(x[1]), int(x[2], 16), f"{FOLDER}/{x[0]}", x[3] == "resumed")
+            for x in found
+        )
+
+    def _publish(self, step: int, stamp: int, suffix: str, data: bytes) -> str:
+        key = f"{FOLDER}/{step:08d}-{stamp:016x}{secrets.token_hex(2)}.{suffix}"
+        self.place.publish(key, data)
+        return key
+
+    def add(self, step: int, data: bytes, *, has_statistics: bool) -> None:
+        self._publish(step, CLOCK.after(), "stats" if has_statistics else "metrics", data)
+
+    def add_again(self, entry: RecordEntry) -> None:
+        """Copy a record under a new stamp, so that no existing mark hides the copy."""
+        data = bytes(self.place.read(entry.key, _MAX_RECORD_BYTES))
+        self.add(entry.step, data, has_statistics=entry.key.endswith(".stats"))
+
+    def set_aside(self, step: int, stamp: int) -> str:
+        """Add a mark that hides later steps' records older than `stamp`. Returns its key."""
+        return self._publish(step, stamp, "resumed", b"")
+
+    def delete(self, cut: Cut) -> None:
+        entries = self.entries()
+        last = max((x.step for x in entries if not x.is_mark and not cut.takes(x)), default=-1)
+        gone = [x for x in entries if cut.takes(x) and not (x.is_mark and x.step < last)]
+        # Last first, so that a mark outlasts what it hides.
+        self.place.remove(*(x.key for x in reversed(gone)))
+
+
 class Settings(NamedTuple):
-    """`best_rules` are the metric and mode that "best" goes by, and then those that it went by."""
+    """A store's settings. `best_rules` has the metric and mode for "best", and then former ones."""
 
     layout: Layout
     best_rules: list[tuple[str, str]]
@@ -52,14 +137,14 @@ def _rule(value: object) -> tuple[str, str] | None:
 
 
 @functools.lru_cache(32)
-def _known_tags(store: str) -> dict[str, tuple[Version | None, str, int | None]]:
-    """What this process has read in each tag's file, and the version that it had before that."""
+def _tag_cache(store: str) -> dict[str, tuple[Version | None, str, int | None]]:
+    """A store's cached tags, by file: its version before it was read, the name and the step."""
     return {}
 
 
 def holds_store(place: Readable) -> bool:
     try:
-        return b"pytree_nb_" in place.read(SETTINGS, _MOST_BYTES)
+        return b"pytree_nb_" in place.read(SETTINGS, _MAX_JSON_BYTES)
     except (FileNotFoundError, NotADirectoryError, Damage):
         return False
     except OSError:
@@ -68,15 +153,15 @@ def holds_store(place: Readable) -> bool:
         raise
 
 
-def _seal(values: dict[str, object]) -> bytes:
-    sealed = {"pytree_nb_store": _VERSION, **values}
-    return json.dumps({**sealed, "pytree_nb_checksum": checksum(dumps(sealed).encode())}).encode()
+def _checksummed_json(values: dict[str, object]) -> bytes:
+    fields = {"pytree_nb_store": _VERSION, **values}
+    return json.dumps({**fields, "pytree_nb_checksum": checksum(dumps(fields).encode())}).encode()
 
 
-def _unseal(place: Readable, key: str, remedy: str) -> dict[str, object] | None:
-    """A small file's values, or None if there is no such file or it is not ours."""
+def _read_json(place: Readable, key: str, remedy: str) -> dict[str, object] | None:
+    """A checksummed JSON file's values, or None if there is no such file."""
     try:
-        data = place.read(key, _MOST_BYTES)
+        data = place.read(key, _MAX_JSON_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Damage:
@@ -115,7 +200,7 @@ class StoreFiles:
 
     def settings(self) -> Settings | None:
         remedy = "If this is a store, delete that file: pt.Store writes it again."
-        values = _unseal(self.place, SETTINGS, remedy)
+        values = _read_json(self.place, SETTINGS, remedy)
         if values is None:
             return None
         match {"former_best": []} | values:
@@ -131,7 +216,7 @@ class StoreFiles:
         values: dict[str, object] = {"format": layout.name, "best": rules[0] if rules else None}
         if former := rules[1:]:
             values["former_best"] = former
-        if len(data := _seal(values)) > _MOST_BYTES:
+        if len(data := _checksummed_json(values)) > _MAX_JSON_BYTES:
             raise UsageError(f"{self.place} has no room to remember another best metric.")
         self.place.publish(SETTINGS, data)
 
@@ -171,7 +256,7 @@ class StoreFiles:
         return self.settings() is not None and self._rewind() is None
 
     def _rewind(self) -> Rewind | None:
-        if (values := _unseal(self.place, _REWIND, "Delete it, and rewind again.")) is None:
+        if (values := _read_json(self.place, _REWIND, "Delete it, and rewind again.")) is None:
             return None
         step = _step_in(values, self.place.child(_REWIND))
         match values:
@@ -181,7 +266,7 @@ class StoreFiles:
 
     def rewind(self, rewind: Rewind, layout: Layout) -> None:
         """The steps and records vanish together, when the file `_REWIND` appears."""
-        self.place.publish(_REWIND, _seal(rewind._asdict()))
+        self.place.publish(_REWIND, _checksummed_json(rewind._asdict()))
         self.finish_rewind(layout)
 
     def finish_rewind(self, layout: Layout) -> None:
@@ -203,7 +288,7 @@ class StoreFiles:
         return self._read_tag(self._tag_key(name))[1]
 
     def _read_tag(self, key: str) -> tuple[str, int | None]:
-        values = _unseal(self.place, key, "Delete it, and tag the step again.")
+        values = _read_json(self.place, key, "Delete it, and tag the step again.")
         if values is None:
             return "", None
         name = values.get("tag")
@@ -212,8 +297,8 @@ class StoreFiles:
         return name, _step_in(values, self.place.child(key))
 
     def tags(self, damage: list[CheckpointError] | None = None) -> dict[str, int]:
-        """Each tag's step, be it gone. Damaged tags raise, unless there is a list for them."""
-        found, known = {}, _known_tags(self.place.identity())
+        """Each tag's step, even if deleted. Damaged tags raise, or are added to `damage`."""
+        found, known = {}, _tag_cache(self.place.identity())
         versions = self.place.child(_TAGS).settled_versions()
         for file in known.keys() - versions.keys():
             known.pop(file, None)
@@ -232,7 +317,7 @@ class StoreFiles:
         return found
 
     def tag(self, name: str, step: int) -> None:
-        self.place.publish(self._tag_key(name), _seal({"tag": name, "step": step}))
+        self.place.publish(self._tag_key(name), _checksummed_json({"tag": name, "step": step}))
 
     def remove_tag(self, name: str) -> None:
         self.place.remove(self._tag_key(name))

@@ -11,11 +11,10 @@ from ...core._runtime.gc_pause import collector_paused
 from ...core._tree.branch import expand
 from .._errors import CorruptCheckpointError, MissingError, ReplacedError, explained, replaced
 from .._look_again import SWAP_TRIES, look_again
-from .._native.chunk_reader import Origin
 from .._native.layouts import layout_of, manifest_at
 from .._native.manifest import Manifest, parse, parsing
 from .._native.protocol import Layout
-from .._native.stored_array import StoredArray
+from .._native.stored_array import CheckpointHandle, StoredArray
 from .._places.protocol import PlaceKind, Readable
 from .own_values import ProcessTrees
 
@@ -109,7 +108,9 @@ def _own(
     with parsing(place):
         manifest = parse(text, place)
         layout.validate(manifest)
-    origin = Origin(place, layout, manifest, stamp, cache_of(place, ()) if cache_of else None)
+    origin = CheckpointHandle(
+        place, layout, manifest, stamp, cache_of(place, ()) if cache_of else None
+    )
     arrays = {i: StoredArray(origin, entry) for i, entry in enumerate(manifest.entries)}
 
     def decode(importing: bool) -> object:

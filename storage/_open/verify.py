@@ -26,9 +26,8 @@ from .._errors import (
     damaged,
     explained,
 )
-from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
-from .._native.stored_array import StoredArray, require_room
+from .._native.stored_array import CheckpointHandle, ChunkReader, StoredArray, require_room
 from .._process.executor import run_on
 from .checkpoint import Checkpoint
 from .each_process import process_trees
@@ -90,7 +89,9 @@ def _shares(entries: list[Entry]) -> Iterator[list[Entry]]:
 
 
 def _damage(
-    origin: Origin, entries: list[Entry], advance: Callable[[int], object] = lambda done: None
+    origin: CheckpointHandle,
+    entries: list[Entry],
+    advance: Callable[[int], object] = lambda done: None,
 ) -> dict[str, str]:
     """What is wrong, by stored name."""
     reasons: dict[str, str] = {}

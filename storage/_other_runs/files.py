@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from ...core._runtime.text import listing, natural_key
 from .._errors import UsageError
 from .._places.protocol import Readable, finished_names
-from .steps import LABEL, NUMBER, Kind, Listing, Step, add_step, labelled_step
+from .steps import LABEL, NUMBER, OtherStep, RunKind, RunListing, add_step, labelled_step
 
 WILDCARD = re.compile(r"[*?]|\[.+\]")
 _ANY_NUMBER = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+[kKM]?(?<![0-9]{19})")
@@ -19,18 +19,20 @@ _GROUPED = re.compile(r"[0-9][_,][0-9]{3}(?![0-9])")
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
 
 
-def _step(place: Readable, name: str) -> Step:
+def _step(place: Readable, name: str) -> OtherStep:
     version = place.version()
-    return Step(
+    return OtherStep(
         place, name, place.written_at(), is_current=lambda: place.afresh().version() == version
     )
 
 
 def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
-    """Each name's step: the number that it calls so, or else the only one in which they differ.
+    """Each name's step number, or None if the names do not tell.
+
+    It is the number labelled as a step, or else the only number in which the names differ.
 
     Args:
-        fixed: The pattern that they match. For a lone name, a number in it is no step.
+        fixed: The pattern that matched them. With one name, a number typed there is not the step.
     """
     if any(map(_SHARD.search, names)):
         return None
@@ -39,7 +41,7 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
         pairs = sorted(
             (int(x[1]), n) for x, n in zip(map(_EPOCH.search, names), labelled, strict=True) if x
         )
-        restarts = any(a[1] > b[1] for a, b in itertools.pairwise(pairs))  # with each epoch
+        restarts = any(a[1] > b[1] for a, b in itertools.pairwise(pairs))  # in each epoch
         return None if restarts else labelled
     if any(LABEL.search(name) and _GROUPED.search(name) for name in names):
         return None
@@ -61,13 +63,13 @@ def _matching(names: list[str], part: str) -> list[str]:
 
 
 def _stands_alone(number: int, name: str) -> bool:
-    """Whether it is no part of a word such as `fp16` or `7b`, where it is no step."""
+    """Whether the number is a word of its own in the name, unlike those in `fp16` or `7b`."""
     words = "e|ep|epoch|it|iters?|iteration|steps?|ckpt|checkpoint"
     return bool(re.search(f"(?i)(?<![a-z0-9])({words})?0*{number}(?![a-z0-9])", name))
 
 
-class Pattern(Kind):
-    """The files or folders below `folder` that match `parts`, as they are at each look."""
+class FilePattern(RunKind):
+    """The files or folders below `folder` that match `parts`. Each listing matches anew."""
 
     title = "files"
 
@@ -84,20 +86,20 @@ class Pattern(Kind):
             }
         return found
 
-    def listing(self) -> Listing:
+    def listing(self) -> RunListing:
         found = self.matches()
         if (numbers := _numbers(list(found), "/".join(self._parts))) is None:
             raise UsageError(
                 f"The names {listing(list(found), 4)} do not tell which step each is. Pass "
                 "pt.open_run a narrower pattern, a list in order, or a dict from steps to paths."
             )
-        steps: dict[int, Step] = {}
+        steps: dict[int, OtherStep] = {}
         for number, (name, place) in zip(numbers, found.items(), strict=True):
             add_step(steps, number, _step(place, name))
-        return Listing(steps)
+        return RunListing(steps)
 
 
-class Listed(Kind):
+class ListedFiles(RunKind):
     """Files or folders that were named one by one."""
 
     title = "files"
@@ -106,14 +108,14 @@ class Listed(Kind):
         self._places = places
 
     @staticmethod
-    def in_order(places: list[Readable]) -> Listed:
-        """Numbered by their names if those tell each its own step, and else from 0."""
+    def in_order(places: list[Readable]) -> ListedFiles:
+        """Number the files by their names if each has a step of its own, and else from 0."""
         numbers = _numbers(names := [place.path for place in places]) or []
         in_order = numbers == sorted(numbers) or all(map(_stands_alone, numbers, names))
         if in_order and len(set(numbers)) == len(places):
-            return Listed(dict(zip(numbers, places, strict=True)))
-        return Listed(dict(enumerate(places)))
+            return ListedFiles(dict(zip(numbers, places, strict=True)))
+        return ListedFiles(dict(enumerate(places)))
 
-    def listing(self) -> Listing:
+    def listing(self) -> RunListing:
         places = {number: place.afresh() for number, place in self._places.items()}
-        return Listing({n: _step(x, str(x)) for n, x in places.items() if x.readable().kind()})
+        return RunListing({n: _step(x, str(x)) for n, x in places.items() if x.readable().kind()})

@@ -10,14 +10,16 @@ from ...core._runtime.text import plural
 from .._errors import MissingError, explained
 from .._foreign.detect import folder_format
 from .._native.layouts import layout_of, source_place
+from .._places.hub import HubPlace
 from .._places.protocol import Options, Readable
 from .._places.schemes import is_on_web
 from .._runs.arguments import whole_number
-from .files import WILDCARD, Listed, Pattern
+from .files import WILDCARD, FilePattern, ListedFiles
+from .hub_revisions import Revisions
 from .lightning import LightningFolder
 from .run import OtherRun
 from .step_folders import StepFolders
-from .steps import Kind
+from .steps import RunKind
 from .trainer import TrainerFolder
 
 Path = str | os.PathLike[str]
@@ -25,10 +27,10 @@ _KINDS = (TrainerFolder, StepFolders, LightningFolder)
 
 
 def run_in(folder: Readable, *, asked: bool) -> OtherRun | None:
-    """The run that a folder holds.
+    """The run that a folder holds, if any.
 
-    A folder that is a model stays one, unless a run is `asked` for. The exception is the Trainer's,
-    where the final model usually lies beside the steps. On the Hub even that is a model's page.
+    A folder that is both a run and a model opens as the model, unless `asked` is set. The exception
+    is a Trainer's folder outside the Hub, since its final model usually lies beside its steps.
     """
     with explained("open", folder):
         if folder.kind() != "folder" or folder.has(layout_of("folder").manifest_key):
@@ -44,25 +46,21 @@ def run_in(folder: Readable, *, asked: bool) -> OtherRun | None:
 
 
 def run_of_revisions(place: Readable) -> OtherRun | None:
-    """The run that the revisions of a repository are, unless `place` is of just one."""
-    if not place.path.startswith("hf://"):
+    """A Hub repository's revisions as a run. None if `place` names one revision."""
+    if not isinstance(place, HubPlace):
         return None
-    from .._places.hub import HubPlace
-    from .hub_revisions import Revisions
-
-    assert isinstance(place, HubPlace)
     with explained("open", place):
         found = None if place.repository.revision else Revisions.of(place)
     return OtherRun(found, str(place), place.path) if found else None
 
 
 def is_pattern(text: str) -> bool:
-    """In a web URL, `?` starts the query, and nothing can be listed."""
+    """Whether it has wildcards. A web URL has none: its `?` starts the query."""
     return WILDCARD.search(text) is not None and not re.match("(?i)https?://", text)
 
 
 def run_matching(pattern: str, options: Options) -> OtherRun | None:
-    """None if it is no pattern, or nothing matches."""
+    """The run of the files that match a pattern. None if it is no pattern, or nothing matches."""
     if not is_pattern(pattern):
         return None
     parts = pattern.replace(os.sep, "/").rstrip("/").split("/")
@@ -71,8 +69,8 @@ def run_matching(pattern: str, options: Options) -> OtherRun | None:
         return None
     top = "/".join(parts[:fixed]) or ("/" if fixed else ".")
     folder = source_place(top, options)
-    files = Pattern(folder, [part for part in parts[fixed:] if part])
-    kind: Kind = files
+    files = FilePattern(folder, [part for part in parts[fixed:] if part])
+    kind: RunKind = files
     with explained("open", folder):
         if not files.matches():
             return None
@@ -90,7 +88,7 @@ def run_of_paths(paths: Iterable[Path] | Mapping[int, Path], options: Options) -
                 raise MissingError(f"There is no checkpoint at {place}.")
     if isinstance(paths, Mapping):
         numbers = [whole_number(step, "A step") for step in paths]
-        kind = Listed(dict(zip(numbers, places, strict=True)))
+        kind = ListedFiles(dict(zip(numbers, places, strict=True)))
     else:
-        kind = Listed.in_order(places)
+        kind = ListedFiles.in_order(places)
     return OtherRun(kind, f"a list of {plural(len(places), 'checkpoint')}")

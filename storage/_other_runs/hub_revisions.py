@@ -7,22 +7,22 @@ import re
 from ...core._runtime.text import listing
 from .._errors import UsageError
 from .._places.hub import HubPlace, Repository
-from .steps import NUMBER, Kind, Listing, Step, labelled_step
+from .steps import NUMBER, OtherStep, RunKind, RunListing, labelled_step
 
 _NUMBERED = re.compile(f"(?:(?:checkpoint|ckpt)[-_]?)?{NUMBER}")
 
 
-class Revisions(Kind):
+class Revisions(RunKind):
     """The revisions as they were when the run was opened, each pinned to its commit."""
 
     title = "Hub revisions"
 
-    def __init__(self, steps: dict[int, Step]) -> None:
+    def __init__(self, steps: dict[int, OtherStep]) -> None:
         self._steps = steps
 
     @staticmethod
     def of(place: HubPlace) -> Revisions | None:
-        name, steps = place.repository.name, dict[int, Step]()
+        name, steps = place.repository.name, dict[int, OtherStep]()
         commits: dict[int, str] = {}
         for revision, commit in sorted(name.revisions().items()):
             found = _NUMBERED.fullmatch(revision)
@@ -34,8 +34,10 @@ class Revisions(Kind):
                     f"{listing([steps[number].name, revision])}. Pass pt.open_run a dict from "
                     f"steps to names, such as {{{number}: '{name}@{revision}'}}."
                 )
-            steps[number] = Step(HubPlace(Repository(name, revision, commit), place.key), revision)
+            steps[number] = OtherStep(
+                HubPlace(Repository(name, revision, commit), place.key), revision
+            )
         return Revisions(steps) if steps else None
 
-    def listing(self) -> Listing:
-        return Listing(self._steps)
+    def listing(self) -> RunListing:
+        return RunListing(self._steps)

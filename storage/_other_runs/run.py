@@ -15,8 +15,8 @@ from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable
 from .._runs.arguments import Best, ranked_by
 from .._runs.protocol import BaseRun, StepSummary
-from .cache import Cache
-from .steps import Kind, Listing, Step
+from .cache import StepCache
+from .steps import OtherStep, RunKind, RunListing
 
 
 class OtherRun(BaseRun):
@@ -28,10 +28,10 @@ class OtherRun(BaseRun):
     """
 
     def __init__(
-        self, kind: Kind, shown: str, path: str | None = None, folder: Readable | None = None
+        self, kind: RunKind, shown: str, path: str | None = None, folder: Readable | None = None
     ) -> None:
         self._kind, self._shown, self._path, self._folder = kind, shown, path, folder
-        self._last, self.bookkeeping = Listing({}), kind.bookkeeping
+        self._cached, self.bookkeeping = RunListing({}), kind.bookkeeping
         self.title, self.has_path = f"{kind.title} run", path is not None
 
     @property
@@ -43,20 +43,20 @@ class OtherRun(BaseRun):
 
     @property
     def best(self) -> Best | None:
-        return self.best_asked or self._last.rule
+        return self.best_asked or self._cached.rule
 
-    def _listed(self) -> Listing:
+    def _listed(self) -> RunListing:
         with explained("read", self):
-            self._last = self._kind.listing()
-        return self._last
+            self._cached = self._kind.listing()
+        return self._cached
 
     def steps(self) -> list[int]:
         return sorted(self._listed().steps)
 
     def latest_step(self, steps: list[int]) -> int | None:
         highest = max(steps, default=None)
-        later = [x for x in self._last.unlisted if x.step is None or x.step > (highest or 0)]
-        if highest is None or not (later or self._last.is_mixed):
+        later = [x for x in self._cached.unlisted if x.step is None or x.step > (highest or 0)]
+        if highest is None or not (later or self._cached.is_mixed):
             return highest
         why = later[0].error if later else "It holds steps of more than one run."
         raise CheckpointError(
@@ -65,12 +65,12 @@ class OtherRun(BaseRun):
         )
 
     def unlisted(self) -> list[CheckpointError]:
-        return [x.error for x in self._last.unlisted]
+        return [x.error for x in self._cached.unlisted]
 
     def beside(self, step: int) -> Iterable[Readable]:
         return self._step(step).beside()
 
-    def _best_of(self, listing: Listing) -> int | None:
+    def _best_of(self, listing: RunListing) -> int | None:
         if self.best_asked:
             metrics = {number: step.metrics for number, step in listing.steps.items()}
             return next(iter(ranked_by(metrics, self.best_asked)), None)
@@ -99,9 +99,9 @@ class OtherRun(BaseRun):
             for n, x in sorted(listing.steps.items())
         ]
 
-    def _step(self, number: int) -> Step:
-        """As last listed if that still holds: to list anew for each step would be quadratic."""
-        step = self._last.steps.get(number)
+    def _step(self, number: int) -> OtherStep:
+        """A step from the cached listing, if still current. Listing for each would be quadratic."""
+        step = self._cached.steps.get(number)
         with explained("read", self):
             if step is None or not step.is_current():
                 step = self._listed().steps.get(number)
@@ -130,7 +130,7 @@ class OtherRun(BaseRun):
 
 def _require_same(step: int, contents: Contents, rival: Readable) -> None:
     """Raise unless another file of this step holds the same weights. The answer is cached."""
-    cache = Cache((rival, "same weights"), [contents.place, rival])
+    cache = StepCache((rival, "same weights"), [contents.place, rival])
     if (same := cache.get("")) is None:
         trees = Checkpoint(contents), Checkpoint(read_contents(rival))
         cache.keep({"": (same := not diff(*trees, "state_dict"))})
@@ -141,14 +141,14 @@ def _require_same(step: int, contents: Contents, rival: Readable) -> None:
         )
 
 
-def _cache_of(place: Readable, parts: tuple[Readable, ...]) -> Cache:
+def _cache_of(place: Readable, parts: tuple[Readable, ...]) -> StepCache:
     """The cache for the statistics of a checkpoint that has just been opened.
 
-    Its files are looked at after they were opened. If one changes in between, reading it fails, so
-    no figure of the older state is kept under the newer.
+    The files' versions are taken after opening. If one changes in between, reading it fails, so old
+    statistics are never cached under a new version.
     """
     if place.version():
         files = [place, *parts]
     else:  # a model's folder may hold much else
         files = [*parts] or [place.child(key) for key, _ in place.walk()]
-    return Cache((place, "statistics"), files)
+    return StepCache((place, "statistics"), files)

@@ -7,21 +7,21 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from ...core._runtime.threads import run_all
 from .._errors import CheckpointError, Damage, Refusal
 from .._foreign.files import read_json
+from .._foreign.formats import orbax
 from .._places.file_range import FileRange
-from .._places.protocol import Readable
+from .._places.protocol import Readable, map_requests
 from .steps import (
     LABEL,
     NUMBER,
-    Kind,
-    Listing,
-    Step,
-    Unlisted,
+    OtherStep,
+    RunKind,
+    RunListing,
+    UnreadableStep,
     add_step,
     checkpoints_in,
-    inside,
+    follow_inside,
     labelled_step,
     numbers_in,
 )
@@ -30,25 +30,23 @@ _NUMBERED = re.compile(
     rf"(?i)(?:[a-z_-]*?(?:step|iter|iteration|checkpoint|ckpt|epoch)[-_=]?)?{NUMBER}"
 )
 _PREFIXED = re.compile(rf".*_{NUMBER}")  # Orbax takes any `step_prefix`
-_UNFINISHED = ".orbax-checkpoint-tmp"
-_ORBAX_STEP = "_CHECKPOINT_METADATA"
 
-_TOOLS = {
+_COMMIT_FILES = {
     # A manager renames a step's folder once it is whole.
-    "Orbax": (_ORBAX_STEP, "_METADATA", "default/_METADATA", "default/checkpoint", "checkpoint"),
+    "Orbax": (orbax.STEP, "_METADATA", "default/_METADATA", "default/checkpoint", "checkpoint"),
     # The index is written last, by a rename.
     "distributed checkpoint": (".metadata", "model/.metadata", "pytorch_model_fsdp_0/.metadata"),
 }
 
 
 def _number(name: str) -> int | None:
-    if _UNFINISHED in name or name.startswith("."):
+    if orbax.TEMPORARY in name or name.startswith("."):
         return None
     found = _NUMBERED.fullmatch(name) or (not LABEL.search(name) and _PREFIXED.fullmatch(name))
     return int(found[1]) if found else labelled_step(name)
 
 
-class StepFolders(Kind):
+class StepFolders(RunKind):
     def __init__(self, folder: Readable, title: str) -> None:
         self._folder, self.title = folder, title
 
@@ -56,39 +54,39 @@ class StepFolders(Kind):
     def within(folder: Readable, names: list[str]) -> StepFolders | None:
         numbered = sorted((n, name) for name in names if (n := _number(name)) is not None)
         for _, name in numbered[::-1][: None if folder.is_local else 3]:
-            for title, marks in _TOOLS.items():
+            for title, marks in _COMMIT_FILES.items():
                 if any(folder.version(f"{name}/{mark}") for mark in marks):
                     return StepFolders(folder, title)
         return None
 
-    def listing(self) -> Listing:
+    def listing(self) -> RunListing:
         numbers = {x: n for x in self._folder.names() if (n := _number(x)) is not None}
-        unlisted: list[Unlisted] = []
-        tasks = (functools.partial(self._step, name, unlisted) for name in numbers)
-        steps: dict[int, Step] = {}
-        for step in filter(None, run_all(tasks, self._folder.threads or 1)):
+        unlisted: list[UnreadableStep] = []
+        found = map_requests(self._folder, lambda name: self._step(name, unlisted), numbers)
+        steps: dict[int, OtherStep] = {}
+        for step in filter(None, found):
             add_step(steps, numbers[step.name], step)
-        return Listing(steps, unlisted=unlisted)
+        return RunListing(steps, unlisted=unlisted)
 
-    def _step(self, name: str, unlisted: list[Unlisted]) -> Step | None:
-        if (place := inside(self._folder, name, unlisted, _number(name))) is None:
+    def _step(self, name: str, unlisted: list[UnreadableStep]) -> OtherStep | None:
+        if (place := follow_inside(self._folder, name, unlisted, _number(name))) is None:
             return None
-        for mark in _TOOLS[self.title]:
+        for mark in _COMMIT_FILES[self.title]:
             if version := place.version(mark):
-                about = _json(place, _ORBAX_STEP) if mark == _ORBAX_STEP else {}
+                about = _json(place, orbax.STEP) if mark == orbax.STEP else {}
                 metrics = numbers_in(about.get("metrics") or _json(place, "metrics/metrics"))
                 nanoseconds = numbers_in(about).get("commit_timestamp_nsecs")
                 time = nanoseconds / 1e9 if nanoseconds else place.written_at(mark)
                 is_current = functools.partial(lambda x, v: place.version(x) == v, mark, version)
                 weights = place.child(mark.removesuffix("/.metadata")) if "/." in mark else place
-                step = Step(weights, name, time, metrics, is_current=is_current)
+                step = OtherStep(weights, name, time, metrics, is_current=is_current)
                 others = functools.partial(checkpoints_in, place)
                 return step if weights is place else replace(step, beside=others)
         return None
 
 
 def _json(folder: Readable, key: str) -> dict[str, object]:
-    """A record that only adds to the log, so that a step opens without it."""
+    """A JSON file that only adds to the log. If it cannot be read, the step opens without it."""
     with suppress(CheckpointError, Damage, Refusal, ValueError, RecursionError):
         file = FileRange.whole(folder.follow(key))
         if file and isinstance(found := read_json(file), dict):

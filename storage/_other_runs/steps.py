@@ -1,4 +1,4 @@
-"""What each kind of run tells of its steps."""
+"""The steps of another tool's run, and the helpers that each kind of run uses to list them."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from .._places.protocol import Readable
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 NUMBER = r"([0-9]{1,18})"
 LABEL = re.compile(r"(?i)(?:steps?|iter(?:ation)?s?)[-_=]?(?=[0-9])")
-# Not one that may go on, as in `step1.5`, `step2k` or `step_1_000`.
+# Not the start of a longer number, as in `step1.5`, `step2k` or `step_1_000`.
 _LABELLED = re.compile(
     rf"{LABEL.pattern}{NUMBER}(?![0-9]|\.[0-9]|[kmb](?![a-z])|[_,][0-9]{{3}}(?![0-9a-z]))"
 )
 
 
 @dataclass(frozen=True)
-class Step:
+class OtherStep:
     """One step of another tool's run.
 
     Attributes:
         name: Its file, folder or revision, as the log shows it.
-        is_current: Whether `place` still holds this step, and these are still its records.
-        error: Why it cannot be read, where listing it has shown that.
+        is_current: Whether `place` still holds this step, with these metrics.
+        error: Why it cannot be read, if listing it showed that.
         beside: Gives the other checkpoints of this step, such as its optimizer's file.
         rivals: Other files that claim to be this step, and may be of another run.
     """
@@ -44,7 +44,7 @@ class Step:
     rivals: tuple[Readable, ...] = ()
 
 
-class Unlisted(NamedTuple):
+class UnreadableStep(NamedTuple):
     """A file or folder that may be a step and cannot be read. `step` is its number, if known."""
 
     error: CheckpointError
@@ -52,33 +52,33 @@ class Unlisted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Listing:
-    """A run as it is now.
+class RunListing:
+    """A snapshot of a run's steps.
 
     Attributes:
         best: The name of the step that the tool calls its best, which may be gone.
-        no_best: Why there is none, to follow the run's path.
+        no_best: Why there is no best step, worded to follow the run's path.
         rule: The metric by which the tool chose it, and "min" or "max".
         is_mixed: Whether its steps are of more than one run.
     """
 
-    steps: dict[int, Step]
+    steps: dict[int, OtherStep]
     best: str | None = None
     no_best: str = "does not record which step is the best"
     rule: tuple[str, str] | None = None
-    unlisted: Sequence[Unlisted] = ()
+    unlisted: Sequence[UnreadableStep] = ()
     is_mixed: bool = False
 
 
-class Kind(Protocol):
-    """One tool's way to lay out a run. Its attributes are as those of a `Run`."""
+class RunKind(Protocol):
+    """One tool's layout of a run. Its attributes are those of a `Run`."""
 
     title: str
     bookkeeping: tuple[str, ...] = ()
 
     @abstractmethod
-    def listing(self) -> Listing:
-        """Leaves out the steps that are still being written, or are being deleted."""
+    def listing(self) -> RunListing:
+        """List the steps, without those that are being written or deleted."""
 
 
 def numbers_in(record: object) -> dict[str, float]:
@@ -90,12 +90,12 @@ def numbers_in(record: object) -> dict[str, float]:
 
 
 def labelled_step(name: str) -> int | None:
-    """The number that a name calls its step, as in `epoch=3-step=400.ckpt`."""
+    """The number that a name labels as its step: 400 in `epoch=3-step=400.ckpt`."""
     found = set(map(int, _LABELLED.findall(name)))
     return found.pop() if len(found) == 1 else None
 
 
-def add_step(steps: dict[int, Step], number: int, step: Step) -> None:
+def add_step(steps: dict[int, OtherStep], number: int, step: OtherStep) -> None:
     if number in steps:
         raise UsageError(
             f"{steps[number].name!r} and {step.name!r} are both step {number}, so they are not "
@@ -104,29 +104,34 @@ def add_step(steps: dict[int, Step], number: int, step: Step) -> None:
     steps[number] = step
 
 
-def of_several_runs(folder: Readable, steps: dict[int, Step], one: str, other: str) -> Listing:
-    """The listing of a folder that training used twice, as the records of two steps show."""
+def mixed_listing(
+    folder: Readable, steps: dict[int, OtherStep], one: str, other: str
+) -> RunListing:
+    """Warn that the steps `one` and `other` are of different runs, and list the folder as mixed."""
     warn(
         f"{folder} holds steps of more than one run: the records in {one!r} and {other!r} "
         "contradict each other. To keep them apart, pass pt.open_run a list of one run's steps."
     )
     no_best = "holds more than one run, so its best step cannot be told"
-    return Listing(steps, None, no_best, is_mixed=True)
+    return RunListing(steps, None, no_best, is_mixed=True)
 
 
-def inside(
-    folder: Readable, name: str, unlisted: list[Unlisted] | None = None, step: int | None = None
+def follow_inside(
+    folder: Readable,
+    name: str,
+    unlisted: list[UnreadableStep] | None = None,
+    step: int | None = None,
 ) -> Readable | None:
-    """A part of a run, through any links. One that lies outside the run's folder is left out.
+    """A child of a run's folder, through any links. None, with a warning, if they lead outside.
 
-    If it may be a step, it is added to `unlisted`.
+    Such a child is added to `unlisted`, if that is given.
     """
     try:
         return folder.follow(name)
     except Refusal as refusal:
         warn(reason := f"{folder} {refusal}")
         if unlisted is not None:
-            unlisted.append(Unlisted(CheckpointError(reason), step))
+            unlisted.append(UnreadableStep(CheckpointError(reason), step))
         return None
 
 
@@ -134,10 +139,10 @@ def checkpoints_in(folder: Readable) -> Iterator[Readable]:
     """The files of PyTorch and the distributed checkpoints in a step's folder."""
     for name in sorted(folder.names()):
         is_saved = name.endswith(_STATE_SUFFIXES) or folder.has(f"{name}/.metadata")
-        if is_saved and not name.startswith(".") and (place := inside(folder, name)):
+        if is_saved and not name.startswith(".") and (place := follow_inside(folder, name)):
             yield place
 
 
 def last_name(path: str) -> str:
-    """The end of a path that a tool recorded, on whichever system it ran."""
+    """The last part of a path that a tool recorded, with either kind of slash."""
     return re.split(r"[\\/]", path.rstrip("\\/"))[-1]

@@ -22,9 +22,16 @@ from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.computed_array import Computed
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
-from .._native.chunk_reader import ChunkReader, Origin
 from .._native.manifest import Entry
-from .._native.stored_array import Convert, StoredArray, chunk_tasks, copy_values, require_room
+from .._native.stored_array import (
+    CheckpointHandle,
+    ChunkReader,
+    Convert,
+    StoredArray,
+    chunk_tasks,
+    copy_values,
+    require_room,
+)
 from .resizing import beyond
 
 _WAVE_BYTES = 1 << 30
@@ -84,19 +91,19 @@ def _waves(pending_arrays: Sequence[PendingArray]) -> Iterator[list[PendingArray
 class _Loader:
     def __init__(self, stack: ExitStack, verify: bool, advance: Callable[[int], object]) -> None:
         self._stack, self._verify, self._advance = stack, verify, advance
-        self._readers: dict[Origin, ChunkReader] = {}
+        self._readers: dict[CheckpointHandle, ChunkReader] = {}
         self._threads: int | None = None
         self.damage: dict[PendingArray, str] = {}
         self.where: object = None
 
-    def _connect(self, origin: Origin) -> None:
+    def _connect(self, origin: CheckpointHandle) -> None:
         self._stack.enter_context(explained("read", origin.place))
         self._readers[origin] = self._stack.enter_context(ChunkReader(origin, self._verify))
         self._threads = self._threads or origin.place.threads
 
     def run(self, wave: list[PendingArray]) -> None:
         groups, large, sharded = (
-            defaultdict[Origin, list[PendingArray]](list),
+            defaultdict[CheckpointHandle, list[PendingArray]](list),
             list[PendingArray](),
             list[PendingArray](),
         )
@@ -129,7 +136,7 @@ class _Loader:
         for pending in sharded:
             self._read_shards(pending)
 
-    def _read_small(self, origin: Origin, pending_arrays: list[PendingArray]) -> None:
+    def _read_small(self, origin: CheckpointHandle, pending_arrays: list[PendingArray]) -> None:
         """Threads would only fight over the interpreter for these."""
         reader, entries, done = (
             self._readers[origin],

@@ -24,8 +24,7 @@ from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_o
 from .._native.manifest import About, ManifestParts, parse_about, parsing
 from .._native.protocol import Layout
 from .._native.record_file import Metrics
-from .._native.record_folder import FOLDER
-from .._native.store_files import Settings, StoreFiles, holds_store
+from .._native.store_files import FOLDER, Settings, StoreFiles, holds_store
 from .._near_paths import near_path
 from .._open.contents import Contents, read_contents
 from .._open.store_use import StoreUse, use_of

@@ -10,8 +10,7 @@ from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._warnings import warn
 from .._native.manifest import About
-from .._native.record_folder import Cut, visible
-from .._native.store_files import Rewind
+from .._native.store_files import Cut, Rewind, visible
 from .arguments import Retention, ranked_by
 from .log import with_counts
 from .native import NativeRun

@@ -11,8 +11,7 @@ from ...core._runtime.threads import run_all
 from .._errors import CheckpointError, Damage
 from .._native.lineage import Lineage
 from .._native.record_file import Metrics, RecordFile
-from .._native.record_folder import RecordEntry
-from .._native.store_files import StoreFiles
+from .._native.store_files import RecordEntry, StoreFiles
 
 
 class _Logged(NamedTuple):

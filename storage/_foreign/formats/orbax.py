@@ -28,7 +28,7 @@ _EMPTY: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": (), 
 _SEQUENCE = 1  # the key_type of a position in a list or tuple
 _LIBRARIES = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "numpy"}
 _STEP_NAME = re.compile(r"(.*_)?[0-9]+")
-_UNFINISHED = ".orbax-checkpoint-tmp"
+TEMPORARY = ".orbax-checkpoint-tmp"
 
 _Nodes = dict[int | str | None, Any]
 AGGREGATE = "checkpoint"
@@ -54,7 +54,7 @@ def _is_old_step(folder: Readable) -> bool:
     names = _items(folder)
     if any(_STEP_NAME.fullmatch(name) for name in names):
         return False
-    if not _STEP_NAME.fullmatch(os.path.basename(folder.path).partition(_UNFINISHED)[0]):
+    if not _STEP_NAME.fullmatch(os.path.basename(folder.path).partition(TEMPORARY)[0]):
         names = ["default"] if set(names) - {"metrics"} == {"default"} else []
     own = (x for x in names if not os.path.islink(os.path.join(folder.path, x)))
     return any(_is_tree(folder.child(x)) and not folder.has(f"{x}/{STEP}") for x in own)
@@ -69,7 +69,7 @@ def fits(folder: Readable) -> bool:
 
 def read(folder: Readable) -> Foreign:
     tensorstore()
-    if _UNFINISHED in os.path.basename(folder.path):
+    if TEMPORARY in os.path.basename(folder.path):
         raise Refusal("is an Orbax checkpoint that is still being written, or was never finished.")
     about = read_json(file_in(folder, STEP)) if folder.has(STEP) else {}
     metadata = about.get("custom_metadata") or about.get("custom")  # its name in older releases

@@ -54,7 +54,7 @@ def test_the_recipe_of_the_manual_saves_the_step_it_stops_at_and_resumes_there(p
 
 
 def signal_at_first_chunk(number, then=lambda: None):
-    write, waiting = zarr_layout.Writer.write, [number]
+    write, waiting = zarr_layout.ZarrWriter.write, [number]
 
     def signalling(*args):
         if waiting:
@@ -63,7 +63,7 @@ def signal_at_first_chunk(number, then=lambda: None):
             then()
         return write(*args)
 
-    return mock.patch.object(zarr_layout.Writer, "write", signalling)
+    return mock.patch.object(zarr_layout.ZarrWriter, "write", signalling)
 
 
 def _handler_saves(place, number, background):

@@ -14,20 +14,20 @@ import pytest
 from exact import assert_same
 
 import pytree_nb as pt
-from pytree_nb.storage._native import chunk_reader
+from pytree_nb.storage._native import stored_array
 
 
 @pytest.fixture
 def fetched(monkeypatch):
-    paths, fetch = [], chunk_reader.ChunkReader.fetch
+    paths, fetch = [], stored_array.ChunkReader.fetch
 
     def noting(session, entry, *rest):
         paths.append(entry.path)
         return fetch(session, entry, *rest)
 
-    monkeypatch.setattr(chunk_reader.ChunkReader, "fetch", noting)
+    monkeypatch.setattr(stored_array.ChunkReader, "fetch", noting)
     monkeypatch.setattr(
-        chunk_reader.ChunkReader, "fetch_small", lambda _, entries: [None] * len(entries)
+        stored_array.ChunkReader, "fetch_small", lambda _, entries: [None] * len(entries)
     )
     return paths
 
