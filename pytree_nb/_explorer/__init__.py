@@ -4,7 +4,6 @@ A front end opens subjects (`subjects`), gives them to an `Explorer` (`explorer`
 request of the page (`static/`) to `Explorer.answer`. `messages` declares what they exchange.
 No operation here runs code, writes, or opens anything but the subjects and their stores' steps.
 
-A front end that adds operations also uses `operations`, `validation`, `replies`, `wire`,
-`python_text` and `weak_leaves`, and one that asks beforehand `timeline`.
-`assets` packs the page's files, and `document` makes an HTML page of them.
+A front end that adds operations also uses `operations`, `replies`, `wire`, `python_text` and
+`weak_leaves`. The report also uses `timeline`. `assets` packs the page's files.
 """

@@ -1,15 +1,19 @@
-"""The page's scripts and style sheets, as two texts: for anywidget, a served page or a report.
+"""The page's scripts and style sheets, packed for anywidget or into one HTML document.
 
 anywidget imports its one module from a blob URL, against which `./other.js` does not resolve, and
 no URL of a notebook's server is the same in JupyterLab, VS Code and Colab. So the modules travel
-inside that one, and `static/loader.js` gives each a blob URL of its own. That asks nothing of a
-front end that anywidget does not, and the browser itself links the modules: there is no bundler
+inside that one, and `static/loader.js` gives each a blob URL of its own. This needs nothing of a
+front end that anywidget does not need. The browser itself links the modules, so there is no bundler
 whose idea of JavaScript could differ from that of `tsc`.
 """
 
 from __future__ import annotations
 
+import base64
 import graphlib
+import gzip
+import hashlib
+import html
 import json
 import posixpath
 import re
@@ -19,6 +23,7 @@ _LOADER = "_explorer/static/loader.js"
 _STYLES = [f"_explorer/static/{x}.css" for x in ("base", "table", "pane", "timeline", "maps")]
 # The formatter starts each import on a line of its own, and uses double quotes.
 _IMPORT = re.compile(r'^import [\w\s{},*]+ from "([^"]+)(?=";$)', re.MULTILINE)
+MARK = '<!doctype html>\n<meta name="generator" content="pytree-nb">\n'
 
 
 def _read(name: str) -> str:
@@ -51,3 +56,34 @@ def script(entry: str) -> str:
 
 def styles(*more: str) -> str:
     return "\n".join(map(_read, [*_STYLES, *more]))
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def as_json(value: object) -> bytes:
+    """`value` as JSON, with each `buffer` in base 64, which `static/json.js` decodes."""
+    return json.dumps(value, default=_base64, allow_nan=False, separators=(",", ":")).encode()
+
+
+def document(title: str, entry: str, *more_styles: str, data: object = None) -> str:
+    """A page that gives `data` to the `render` of the module `entry`. Only its own script runs."""
+    code = f"{script(entry)}\npage.render(document.querySelector('#data').textContent);\n"
+    style = styles("_explorer/static/window.css", *more_styles)
+    own = [f"'sha256-{_base64(hashlib.sha256(x.encode()).digest())}'" for x in (code, style)]
+    policy = f"default-src 'none'; script-src {own[0]} blob:; style-src {own[1]}; img-src data:"
+    if data is None:  # a served page fetches its replies
+        policy += "; connect-src 'self'"
+    return f"""{MARK}<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{html.escape(title)}</title>
+<link rel="icon" href="data:,">
+<style>{style}</style>
+<body>
+<noscript>This page needs JavaScript. Save it, and open it in a browser.</noscript>
+<script type="text/plain" id="data">{_base64(gzip.compress(as_json(data), 6, mtime=0))}</script>
+<script type="module">{code}</script>
+"""

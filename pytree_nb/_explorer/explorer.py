@@ -9,26 +9,25 @@ import numpy as np
 
 from ..core._arrays.spec import Array
 from ..storage._places.schemes import is_url
-from . import about, heatmap_tiles, replies, spectrum, treemap, worst_values
+from . import heatmap, replies, spectrum
 from . import messages as m
-from .diff_table import DiffTable
-from .empty_nodes import notice_of_empty_nodes
+from .diff_table import DiffTable, notice_of_empty_nodes
 from .leaf_table import LeafTable, members
-from .measuring import MOMENT
+from .measuring import TIME_SLICE
 from .operations import Operation, Reply, dispatch
-from .path_search import Search, search
+from .path_search import SearchResult, search
 from .subjects import SavedSubject, Subject, run_behind, saved_place
 from .timeline import Timeline
 from .visible_rows import VisibleRows
 from .wire import RefusalError, text
 
-_GLANCE_SECONDS = 0.04
+_QUICK_SECONDS = 0.04
 _MOST_ROWS = 400
 _FIRST_ROWS = 48
 
 
-class _Second(NamedTuple):
-    """The last saved source elsewhere that was compared, and whether it counted as the later."""
+class _SecondSource(NamedTuple):
+    """The last saved source at another place that was compared with the main subject."""
 
     subject: SavedSubject
     timeline: Timeline | None
@@ -55,7 +54,7 @@ class Explorer:
         self.edition = self._epoch = self._ticks = 0
         run = run_behind(main)
         self._timeline = None if run is None else Timeline(run)
-        self._second: _Second | None = None
+        self._second: _SecondSource | None = None
         swapped = _share_a_place(main, other)  # of two steps, the timeline moves the later
         self._main_first = other is not None and not swapped
         self.show(*((other, main) if other and swapped else (main, other)))
@@ -74,20 +73,21 @@ class Explorer:
         if isinstance(other, SavedSubject) and not _share_a_place(main, other):
             same = self._second if self._second and self._second.subject.run is other.run else None
             timeline = same.timeline if same else Timeline(other.run) if other.run else None
-            self._second = _Second(other, timeline, self._main_first)
+            self._second = _SecondSource(other, timeline, self._main_first)
         pair = self._pair()
         self.table = DiffTable(pair[0].leaves, pair[1].leaves) if pair else LeafTable(main.leaves)
-        self._unlisted = notice_of_empty_nodes(*pair) if pair else None
-        self._search = Search("", [])
+        self._empty_nodes_notice = notice_of_empty_nodes(*pair) if pair else None
+        self._search = SearchResult("", [])
         self._listed: VisibleRows | None = None
         self._epoch += 1
-        self._unseen = True  # so what is quick to measure comes with its first page
+        self._is_first_page = True  # which comes with the statistics that are quick to measure
         self._mask = np.zeros(len(self.table.paths), bool)
         if self.ticked:
             self._mask[:] = [path in self.ticked for path in self.table.paths]
         for subject in self._saved():
-            if self._timeline and _share_a_place(main, subject) and not subject.is_record:
-                self.edition += self._timeline.contradicts(subject.tree())
+            is_step = _share_a_place(main, subject) and not subject.is_record
+            if is_step and self._timeline and self._timeline.contradicts(subject.tree()):
+                self.edition += 1
 
     def _saved(self) -> list[SavedSubject]:
         return [subject for subject in self.subjects if isinstance(subject, SavedSubject)]
@@ -150,15 +150,14 @@ class Explorer:
         )
         return {"listing": listing, "start": 0, "count": _FIRST_ROWS, "visible": (0, _FIRST_ROWS)}
 
-    def rows(self, request: m.RowsRequest) -> m.Page:
+    def rows(self, request: m.RowsRequest) -> m.RowsReply:
         table, count = self.table, max(request["count"], 0)
         self._measure_some(request)
         listed = self.listed(request["listing"])
         start = max(0, min(request["start"], len(listed) - count))
         shown = list(listed.rows(start, start + min(count, _MOST_ROWS)))
-        sums = table.rollup(
-            [range(len(table.paths)), *[listed.matched] * (listed.mask is not None)]
-        )
+        everything = range(len(table.paths))
+        sums = table.rollup([everything] if listed.mask is None else [everything, listed.matched])
         total, matched = replies.sums_at(sums, 0), replies.sums_at(sums, -1)
         return {
             "rows": replies.rows(table, shown, self._mask, total["bytes"]),
@@ -173,20 +172,20 @@ class Explorer:
 
     def _measure_some(self, request: m.RowsRequest) -> None:
         table, work = self.table, request.get("work", False)
-        glance, self._unseen = self._unseen and not work, False
-        if work or glance:
+        quick, self._is_first_page = self._is_first_page and not work, False
+        if work or quick:
             seen = self.listed(request["listing"]).rows(*request["visible"])
             first = [row.leaf for row in seen if row.leaf is not None]
-            if glance and len(table.paths) <= 1000:
+            if quick and len(table.paths) <= 1000:
                 first += range(len(table.paths))
-            table.work(first, _GLANCE_SECONDS if glance else MOMENT, quick=glance)
+            table.work(first, _QUICK_SECONDS if quick else TIME_SLICE, quick=quick)
 
     def _overview(self, total: m.Sums) -> m.PageOverview:
         main, other, pair = self.main, self.other, self._pair()
         saved = main if isinstance(main, SavedSubject) else None
         base = other if isinstance(other, SavedSubject) and _share_a_place(main, other) else None
         second = self._second and self._second.subject
-        notices = [*(x.notice for x in self._saved()), self._unlisted]
+        notices = [*(x.notice for x in self._saved()), self._empty_nodes_notice]
         return {
             "title": main.title,
             "kind": main.kind,
@@ -216,7 +215,7 @@ class Explorer:
         if (ids := request["ids"]) is not None:
             places = [place for place in map(listed.place_of, ids) if place is not None]
             rows = list(listed.rows(min(places), max(places) + 1)) if places else []
-            # A run that ends inside a group takes only the rows it reaches.
+            # A range that ends inside a group takes only the rows it reaches.
             groups = [row.entries for row in rows if not row.open or len(rows) == 1]
         self._set_ticks(members(groups), request["on"])
         return {}
@@ -240,18 +239,18 @@ class Explorer:
         subject = next(subject for subject in self.subjects if subject.leaves is leaves)
         return {"expression": subject.expression(index, self.library)}
 
-    def _drawable(self, request: m.SideRequest) -> heatmap_tiles.Drawable:
+    def _drawable(self, request: m.SideRequest) -> heatmap.Drawable:
         present = self.table.sides(self._entry(request["path"]))
         sides = [x for x in present if request["side"] in (x[0], "difference")]
         if not sides:
             raise RefusalError("There is no such leaf now.")
-        return heatmap_tiles.Drawable([leaves.get([i])[0] for _, leaves, i in sides])
+        return heatmap.Drawable([leaves.get([i])[0] for _, leaves, i in sides])
 
     def tile(self, request: m.TileRequest) -> m.Tile:
-        return heatmap_tiles.tile(self._drawable(request), request)
+        return heatmap.tile(self._drawable(request), request)
 
     def locate(self, request: m.LocateRequest) -> m.LocateReply:
-        return worst_values.locate(self._drawable(request), request.get("after"))
+        return heatmap.locate(self._drawable(request), request.get("after"))
 
     def main_at(self, ref: int | str, *, record: bool = False) -> SavedSubject:
         """Another step of the main subject's store."""
@@ -264,7 +263,8 @@ class Explorer:
         return bool(self._second and self._second.timeline)
 
     def timeline(self, second: bool = False) -> Timeline:
-        if found := self._second and self._second.timeline if second else self._timeline:
+        of_second = self._second.timeline if self._second else None
+        if found := of_second if second else self._timeline:
             return found
         raise RefusalError("This is not a run.")
 
@@ -274,7 +274,7 @@ class Explorer:
         return self.timeline(request.get("second", False)).steps(self.edition)
 
     def count(self, _: m.Nothing) -> m.StepsReply:
-        """The steps, after a moment's search for NaN in those whose run does not record it."""
+        """The steps, after one time slice of counting NaN in the steps that have no count."""
         self.timeline().count_some()
         return self.timeline().rows()
 
@@ -299,14 +299,14 @@ class Explorer:
         return {"paths": paths if mask is None else [paths[i] for i in np.flatnonzero(mask)]}
 
     def treemap(self, request: m.TreemapRequest) -> m.TreemapReply:
-        return treemap.treemap(self.table, self.listed(request["listing"]), request["weight"])
+        return replies.treemap(self.table, self.listed(request["listing"]), request["weight"])
 
     def spectrum(self, request: m.SliceRequest) -> m.SpectrumReply:
         return spectrum.spectrum(self._drawable(request), request)
 
     def about(self, _: m.Nothing) -> m.AboutReply:
         opened = [(x.title, x.leaves.checkpoint) for x in self._pair() or [self.main]]
-        return {"sources": [about.about(title, x) for title, x in opened if x is not None]}
+        return {"sources": [replies.about(title, x) for title, x in opened if x is not None]}
 
     def go(self, request: m.GoRequest) -> m.Nothing:
         self.show(self.main_at(request["step"], record=request.get("record", False)), self.other)
@@ -321,7 +321,7 @@ class Explorer:
         return {}
 
     def check(self, _: m.Nothing) -> m.CheckReply:
-        """Show anew the saved subjects that were written again, and notice those that are gone."""
+        """Reopen the saved subjects that were written again, and note any that are gone."""
         notices = [subject.notice for subject in self._saved()]
         fresh = [x.checked() if isinstance(x, SavedSubject) else x for x in self.subjects]
         if replaced := fresh != self.subjects:
@@ -339,7 +339,7 @@ def _share_a_place(main: Subject, other: Subject | None) -> bool:
 
 
 OPERATIONS: Mapping[str, Operation[Explorer]] = {
-    "rows": Operation(m.RowsRequest, m.Page, Explorer.rows),
+    "rows": Operation(m.RowsRequest, m.RowsReply, Explorer.rows),
     "tick": Operation(m.TickRequest, m.Nothing, Explorer.tick),
     "untick": Operation(m.Nothing, m.Nothing, Explorer.untick),
     "leaf": Operation(m.LeafRequest, m.LeafReply, Explorer.leaf),

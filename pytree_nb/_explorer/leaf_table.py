@@ -1,11 +1,12 @@
-"""The figures behind the table: one entry per path, measured bit by bit, and summed by group."""
+"""The statistics behind the table: one entry per path, measured in batches and summed by group."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,12 +15,11 @@ from ..core._analysis.stats import LeafStats, recorded_stats, stats
 from ..core._arrays.dtypes import number_kind
 from ..core._arrays.spec import Array, Spec
 from ..core._tree.path_text import unquoted
+from .measuring import BATCH_BYTES, BATCH_LEAVES
 from .messages import Side
 from .weak_leaves import NonArray, WeakLeaves, as_stored, describe
 from .wire import explain
 
-_BATCH_BYTES = 32 << 20
-_BATCH_LEAVES = 128
 _QUICK_BYTES = 1 << 20
 _BINS = 32
 _TAIL = 0.002
@@ -32,7 +32,7 @@ Groups = Sequence[Sequence[int] | Array] | Array
 
 
 class LeafTable:
-    """The figures of one tree's leaves. An entry is the index of a path in `paths`.
+    """The statistics of one tree's leaves. An entry is the index of a path in `paths`.
 
     Attributes:
         version: Grows whenever more was measured.
@@ -41,9 +41,9 @@ class LeafTable:
     def __init__(self, leaves: WeakLeaves) -> None:
         self.leaves = leaves
         self.outline = leaves.outline
-        self._begin(leaves.paths, leaves.specs, leaves.ties)
+        self._set_up(leaves.paths, leaves.specs, leaves.ties)
 
-    def _begin(self, paths: list[str], specs: list[Spec | NonArray], ties: Sequence[int]) -> None:
+    def _set_up(self, paths: list[str], specs: list[Spec | NonArray], ties: Sequence[int]) -> None:
         self.paths, self.specs, self.ties = paths, specs, np.array(ties, np.intp)
         n = len(paths)
         self.stats: list[LeafStats | None] = [None] * n
@@ -52,6 +52,7 @@ class LeafTable:
         self.columns: Columns = {name: np.zeros(n) for name in (*_SUMS, "finite", "mean", "std")}
         self.columns |= {name: np.full(n, np.nan) for name in (*_LARGEST, *_SMALLEST)}
         self.columns["pending"] += 1
+        # Leaves of one shape and dtype share a spec, whose extent is worked out once.
         distinct = {
             key: _extent(x) for key, x in dict(zip(map(id, specs), specs, strict=True)).items()
         }
@@ -62,7 +63,7 @@ class LeafTable:
         self.columns["tied"] = (np.bincount(self.ties, minlength=n)[self.ties] > 1).astype(float)
         self._index: dict[str, int] = {}
         self._order: Array | None = None
-        self._shapes: dict[bytes, list[int] | None] = {}
+        self._histograms: dict[bytes, list[int] | None] = {}
 
     def natural_order(self) -> Array:
         """The entries as the unfolded tree has them."""
@@ -91,13 +92,16 @@ class LeafTable:
         return [("values", self.leaves, entry)]
 
     def work(self, first: Sequence[int], seconds: float, *, quick: bool = False) -> None:
-        """Measure for about `seconds`, starting with `first`. If `quick`, only their cheap ones."""
+        """Measure for about `seconds`, starting with `first`. If `quick`, only its cheap ones."""
         deadline = time.perf_counter() + seconds
         pending, nbytes = self.columns["pending"], self.columns["bytes"]
         wanted = sorted((i for i in first if pending[i]), key=lambda i: nbytes[i])
         if quick:
-            wanted = [i for i in wanted if self._is_quick(i)]
-        for batch in self._batches(wanted, quick):
+            batches = self._batches([i for i in wanted if self._is_quick(i)])
+        else:
+            others = map(int, np.flatnonzero(pending))
+            batches = itertools.chain(self._batches(wanted), self._batches(others))
+        for batch in batches:
             self.measure(batch)
             if time.perf_counter() > deadline:
                 return
@@ -109,26 +113,26 @@ class LeafTable:
             return len(lazy) == 1 and recorded_stats(leaves.lazy(i)) is not None
         return bool(self.columns["bytes"][entry] <= _QUICK_BYTES)
 
-    def _batches(self, wanted: list[int], only: bool) -> Iterator[list[int]]:
+    def _batches(self, entries: Iterable[int]) -> Iterator[list[int]]:
+        """The entries that are still pending when their turn comes, in batches."""
         pending, nbytes = self.columns["pending"], self.columns["bytes"]
-        for rest in range(1 if only else 2):
-            batch: list[int] = []
-            weight = 0.0
-            for i in map(int, np.flatnonzero(pending)) if rest else wanted:
-                if batch and (weight + nbytes[i] > _BATCH_BYTES or len(batch) == _BATCH_LEAVES):
-                    yield batch
-                    batch, weight = [], 0.0
-                if pending[i]:
-                    batch.append(i)
-                    weight += nbytes[i]
-            if batch:
+        batch: list[int] = []
+        weight = 0.0
+        for i in (i for i in entries if pending[i]):
+            if batch and (weight + nbytes[i] > BATCH_BYTES or len(batch) == BATCH_LEAVES):
                 yield batch
+                batch, weight = [], 0.0
+            batch.append(i)
+            weight += nbytes[i]
+        if batch:
+            yield batch
 
     def measure(self, entries: list[int]) -> None:
         entries = [i for i in entries if self.columns["pending"][i]]
         self._guarded(self._measure, entries)
         self.columns["pending"][entries] = 0
-        self.version += bool(entries)
+        if entries:
+            self.version += 1
 
     def _guarded(self, measure: Callable[[list[int]], None], entries: list[int]) -> None:
         """Call `measure`. A leaf that cannot be read is marked, and the others still count."""
@@ -156,9 +160,9 @@ class LeafTable:
                 self.specs[i] = describe(value)
                 self.columns["size"][i], self.columns["bytes"][i] = _extent(self.specs[i])
             if leaf := known[place] or found.get(str(place)):
-                self._note(i, leaf)
+                self._set_stats(i, leaf)
 
-    def _note(self, i: int, leaf: LeafStats) -> None:
+    def _set_stats(self, i: int, leaf: LeafStats) -> None:
         columns, spec = self.columns, self.specs[i]
         self.stats[i] = leaf
         columns["nan"][i], columns["inf"][i] = leaf.nan, leaf.inf
@@ -169,15 +173,15 @@ class LeafTable:
                 columns[name][i] = getattr(leaf, name)
 
     def histogram_of(self, entries: Sequence[int] | Array) -> list[int] | None:
-        """The rough shape of a measured group's floats, from the histograms of its leaves."""
+        """A rough histogram of a measured group's floats, pooled from its leaves' histograms."""
         key = members([entries]).tobytes()
-        if key not in self._shapes:
+        if key not in self._histograms:
             distinct = {self.ties[i]: self.stats[i] for i in entries if self.columns["floating"][i]}
             known = filter(None, distinct.values())
             found = [tightened(x.histogram, x.min, x.max) for x in known if x.histogram]
             counts = pooled_counts(found, _BINS, _TAIL) if found else None
-            self._shapes[key] = None if counts is None else [round(n) for n in counts.tolist()]
-        return self._shapes[key]
+            self._histograms[key] = None if counts is None else [round(n) for n in counts.tolist()]
+        return self._histograms[key]
 
     def rollup(self, groups: Groups) -> Columns:
         """Every column for each group of entries. Within a group, tied arrays count once."""
@@ -232,6 +236,7 @@ def as_array(leaf: object) -> object:
 
 
 def _extent(spec: Spec | NonArray) -> tuple[int, int]:
+    """The number of values and of bytes."""
     if not isinstance(spec, Spec):
         return 0, 0
     return math.prod(spec.shown_shape), as_stored(spec).nbytes

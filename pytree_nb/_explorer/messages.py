@@ -57,7 +57,7 @@ class RowsRequest(TypedDict):
 
 
 class TickRequest(TypedDict):
-    """Selects or unselects the run of rows between `ids`, or with none all that are listed."""
+    """Selects or unselects the range of rows between `ids`, or with none all that are listed."""
 
     listing: Listing
     ids: list[str] | None
@@ -77,7 +77,7 @@ class SideRequest(LeafRequest):
 
 
 class LocateRequest(SideRequest):
-    """Asks for the worst value, or for the one `after` the turn of another."""
+    """Asks for the worst value or, `after` the `turn` of one, for the next."""
 
     after: NotRequired[int | None]
 
@@ -133,7 +133,7 @@ class TroubleRequest(TypedDict):
 
 
 class MapSearchRequest(TroubleRequest):
-    """Asks which leaves of a map the words of a search take."""
+    """Asks which leaves of a map match a search."""
 
     query: str
 
@@ -160,7 +160,7 @@ class CompareRequest(TypedDict):
 
 
 class Sums(TypedDict):
-    """The figures of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf."""
+    """The totals of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf."""
 
     count: int
     size: int
@@ -182,7 +182,7 @@ class Sums(TypedDict):
 
 
 class TickedSums(Sums):
-    """The same, and whether those leaves are selected."""
+    """The totals of some leaves, and whether the leaves are selected."""
 
     tick: Ticked
 
@@ -248,7 +248,7 @@ class PageOverview(TypedDict):
     ticks: int
 
 
-class Page(TypedDict):
+class RowsReply(TypedDict):
     """The rows from `start`, of `total` that are listed. `problem` says why there are none."""
 
     rows: list[PageRow]
@@ -261,7 +261,7 @@ class Page(TypedDict):
     overview: PageOverview
 
 
-class Figures(TypedDict):
+class LeafFigures(TypedDict):
     """The statistics of one leaf."""
 
     nan: int
@@ -290,7 +290,7 @@ class LeafSide(TypedDict):
     label: NotRequired[Side]
     shape: NotRequired[list[int]]
     bytes: NotRequired[int]
-    stats: NotRequired[Figures]
+    stats: NotRequired[LeafFigures]
     histogram: NotRequired[Bins]
     ends: NotRequired[tuple[str, str]]
     value: NotRequired[str]
@@ -415,8 +415,8 @@ class MapSlice(TypedDict):
     `buffer` has, for each step, the natural logarithm of each row's figure as a little-endian
     float16: NaN where there is none, and infinity for a leaf with NaN or Inf. One step in
     `stride` is shown, and those between that add a NaN or Inf, so `total` may change as steps are
-    read. If `download` is above 0, the next step needs so many bytes from afar. `moments` says of
-    each path whether it is an optimizer's.
+    read. If `download` is above 0, the next step needs a download of so many bytes. `moments` says
+    of each path whether it is an optimizer's.
     """
 
     version: int
@@ -433,7 +433,7 @@ class MapSlice(TypedDict):
 
 
 class PathsReply(TypedDict):
-    """Some paths."""
+    """The paths that match a search."""
 
     paths: list[str]
 
@@ -483,7 +483,7 @@ class AxisNorms(TypedDict):
 
 
 class SingularValues(TypedDict):
-    """Those above the `floor`, falling, and the exponential of their entropy."""
+    """The singular values above the `floor`, falling, and the exponential of their entropy."""
 
     values: list[Real]
     floor: Real
@@ -500,7 +500,7 @@ class SpectrumReply(TypedDict):
 
 
 class About(TypedDict):
-    """What one saved source says of itself. `more` entries of its metadata are left out."""
+    """The facts and metadata of one saved source. `more` entries of the metadata are left out."""
 
     title: str
     facts: list[tuple[str, str]]

@@ -1,4 +1,4 @@
-"""Which leaves the words in the search box take."""
+"""The search box: which leaves its words match."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from ..core._state.selector import Selector, SelectorError
 _WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\S)+')
 
 
-class Search(NamedTuple):
-    """The leaves that the text in the search box takes.
+class SearchResult(NamedTuple):
+    """The leaves that a query matches.
 
     Attributes:
-        where: Selectors that usually take the same. Whoever uses them has to check that.
-        mask: For each entry, whether it is taken. None with nothing to search for.
+        where: Selectors that usually match the same leaves. The caller has to check that.
+        mask: For each entry, whether it matches. None for an empty query.
         note: How the words were read, unless that is plain.
-        problem: Why nothing is taken.
+        problem: Why nothing matches.
     """
 
     query: str
@@ -38,7 +38,7 @@ class _Term(NamedTuple):
 
 
 def _term(paths: list[str], word: str) -> _Term:
-    """A word that matches no path from its start is looked for anywhere."""
+    """The matches of one word. If no path starts with the word, it is looked for anywhere."""
 
     def matching(text: str) -> _Term:
         leaves_out = Selector(f"!{text}").takes_empty  # so that a second `!` is only a character
@@ -48,15 +48,15 @@ def _term(paths: list[str], word: str) -> _Term:
     return found if found.mask.any() or word.startswith("re:") else matching(f"*{word.strip('*')}*")
 
 
-def search(paths: list[str], query: str) -> Search:
-    """What `query` takes.
+def search(paths: list[str], query: str) -> SearchResult:
+    """The leaves that `query` matches.
 
     A path has only one start, so the words that name a start are alternatives. Every other word
     narrows the search.
     """
     words = [word for word in _WORD.findall(query) if word != "!"]
     if not words:
-        return Search(query, [])
+        return SearchResult(query, [])
     starts: list[_Term] = []
     parts: list[_Term] = []
     without: list[_Term] = []
@@ -70,7 +70,7 @@ def search(paths: list[str], query: str) -> Search:
             else:
                 (parts if term.text.startswith(("*", "re:")) else starts).append(term)
     except SelectorError as error:
-        return Search(query, [], np.zeros(len(paths), bool), None, str(error))
+        return SearchResult(query, [], np.zeros(len(paths), bool), None, str(error))
     wanted = np.any([x.mask for x in starts] or [np.ones(len(paths), bool)], 0)
     for part in parts:
         wanted &= part.mask
@@ -85,7 +85,7 @@ def search(paths: list[str], query: str) -> Search:
         problem = f"Every match is left out by {' '.join(x.text for x in without)}."
     reading = " ".join(filter(None, [reading, *(x.text for x in without)]))
     note = None if reading.split() == words else f"As {reading}"
-    return Search(query, _selectors(starts, parts, without), mask, note, problem)
+    return SearchResult(query, _selectors(starts, parts, without), mask, note, problem)
 
 
 def _selectors(starts: list[_Term], parts: list[_Term], without: list[_Term]) -> list[str]:
@@ -93,5 +93,5 @@ def _selectors(starts: list[_Term], parts: list[_Term], without: list[_Term]) ->
     if len(starts + parts) > 1 and any(x.text.startswith("re:") for x in parts):
         return []
     tail = "".join(x.text for x in parts).replace("**", "*")
-    taking = [x.text + tail for x in starts] or [tail] * bool(tail)
+    taking = [x.text + tail for x in starts] or ([tail] if tail else [])
     return taking + [x.text for x in without]

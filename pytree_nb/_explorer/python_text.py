@@ -32,10 +32,11 @@ def location_code(location: str) -> str:
 
 
 def access(node: object, path: str) -> str | None:
-    """What follows the name of the tree `node` to reach a leaf. None if Python cannot spell it."""
+    """The code that reaches a leaf from its tree, as `["a"].w`. None if Python cannot spell it."""
     at = steps = ""
     while type(node) is Branch:
-        steps += ".state_dict()" * node.stateful
+        if node.stateful:
+            steps += ".state_dict()"
         for key, (text, child) in zip(node.keys, node.named(), strict=True):
             if f"{path}/".startswith(f"{child_path(at, text)}/") and (step := _step(key)):
                 node, at, steps = child, child_path(at, text), steps + step

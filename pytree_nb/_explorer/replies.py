@@ -1,34 +1,39 @@
-"""Rows, leaves and steps as the page draws them."""
+"""The replies that describe a table: its rows, the pane of a leaf, the treemap and the metadata."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .._display.outline import notable_kind
+from .._display.outline import Node, notable_kind
 from ..core._analysis.pooling import pooled_counts, tightened
 from ..core._analysis.stats import LeafStats, leaf_stats
 from ..core._arrays.dispatch import is_abstract
 from ..core._arrays.dtypes import is_numeric
 from ..core._arrays.lazy import has_values
 from ..core._arrays.spec import Array, Spec
-from ..core._runtime.text import listing, shorten
+from ..core._runtime.text import listing, plural, shorten
+from ..storage._errors import CheckpointError
+from ..storage._open.checkpoint import Checkpoint
+from ..storage._runs.log import moment_of
 from . import messages as m
 from .diff_table import DiffTable
-from .heatmap_tiles import values_text
+from .heatmap import values_text
 from .leaf_table import Columns, LeafTable, members
-from .visible_rows import VisibleRow
+from .visible_rows import VisibleRow, VisibleRows
 from .weak_leaves import NonArray, as_stored, describe
 from .wire import explain, figure, number, text
 
 _SPIKE_BINS = 31
-_MOST_BLENDED = 1000
+_MOST_POOLED = 1000
 """A group of more leaves shows no dtype or histogram, which take a pass over them all."""
+_MOST_BLOCKS = 3000
+_MOST_FACTS, _MOST_ITEMS, _MOST_TEXT = 300, 16, 2000
 
 
 def sums_at(sums: Columns, i: int) -> m.Sums:
-    """The figures of the group `i` of a rollup."""
+    """The totals and statistics of group `i` of a rollup."""
     return {
         "count": int(sums["count"][i]),
         "size": int(sums["size"][i]),
@@ -77,7 +82,7 @@ def rows(
         elif row.open is None:
             one["value"] = "None" if row.kind == "NoneType" else f"empty {row.kind}"
         else:
-            if one["count"] <= _MOST_BLENDED:
+            if one["count"] <= _MOST_POOLED:
                 dtypes = {_dtype(table.specs[j]) for j in row.entries} - {None}
                 one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
                 one["histogram"] = None if one["pending"] else table.histogram_of(row.entries)
@@ -101,7 +106,7 @@ def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
         row["shape"], row["dtype"] = list(spec.shown_shape), _dtype(spec)
         if found and (bins := _bins(found)):
             row["histogram"] = bins["counts"]
-        if found and (ends := _whole_ends(found)):
+        if found and (ends := _integer_range(found)):
             row["ends"] = ends
     else:
         row["value"] = shorten(" ".join(spec.text.split("\n")), 120)
@@ -117,7 +122,7 @@ def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
             row["value"] = table.shifts[i]
 
 
-def _whole_ends(found: LeafStats) -> tuple[str, str] | None:
+def _integer_range(found: LeafStats) -> tuple[str, str] | None:
     return (str(found.min), str(found.max)) if type(found.min) is int else None
 
 
@@ -136,7 +141,7 @@ def _bins(found: LeafStats) -> m.Bins | None:
     }
 
 
-def figures(found: LeafStats) -> m.Figures:
+def figures(found: LeafStats) -> m.LeafFigures:
     low, high, mean, std = (
         None if x is None else number(x) for x in (found.min, found.max, found.mean, found.std)
     )
@@ -161,13 +166,13 @@ def _side(spec: Spec | NonArray, found: LeafStats | None) -> m.LeafSide:
         side["stats"] = figures(found)
     if found and (bins := _bins(found)):
         side["histogram"] = bins
-    if found and (ends := _whole_ends(found)):
+    if found and (ends := _integer_range(found)):
         side["ends"] = ends
     return side
 
 
 def side_of(leaf: object) -> m.LeafSide:
-    """One leaf in full."""
+    """The dtype, shape, statistics and histogram of one leaf."""
     found = leaf_stats(leaf)
     return _side(describe(leaf), found)
 
@@ -207,3 +212,79 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
     else:
         detail = None
     return {"sides": sides, "views": views, "detail": detail}
+
+
+def treemap(table: LeafTable, listed: VisibleRows, weight: m.Weight) -> m.TreemapReply:
+    """The tree as blocks, down to the parts that are large enough to be seen.
+
+    A tied array takes its room at the first of its paths.
+    """
+    matched = members([listed.matched])
+    weights = np.zeros(len(table.paths))
+    firsts = matched[np.unique(table.ties[matched], return_index=True)[1]]
+    weights[firsts] = table.columns[weight][firsts]
+    least = weights.sum() / _MOST_BLOCKS if len(matched) > _MOST_BLOCKS else 0
+    blocks: list[m.Block] = []
+    ends: dict[int, Sequence[int] | Array] = {}
+
+    def weight_of(node: Node) -> float:
+        return float(weights[members([node.leaves]) if node.leaf is None else node.leaf].sum())
+
+    def add(name: str, parent: int, amount: float, joint: str = ": ") -> m.Block:
+        blocks.append(
+            {"name": shorten(name, 300), "joint": joint, "parent": parent, "weight": amount}
+        )
+        return blocks[-1]
+
+    def descend(top: Node, parent: int) -> None:
+        name, node, _ = listed.chain_from(top)
+        own = len(blocks)
+        block = add(name if top.name else name[1:], parent, weight_of(node), top.joint)
+        if node.leaf is not None:
+            block["path"] = table.paths[node.leaf]
+        else:
+            block["selector"] = node.path
+        children = [(x, amount) for x in node.children if (amount := weight_of(x))]
+        if not (large := [x for x, amount in children if amount > least]):
+            ends[own] = listed.entries(node)
+            return
+        for child in large:
+            descend(child, own)
+        if small := [(x, amount) for x, amount in children if amount <= least]:
+            ends[len(blocks)] = members([listed.entries(x) for x, _ in small])
+            add(plural(len(small), "small part"), own, sum(amount for _, amount in small))
+
+    if weights.any():
+        descend(table.outline, -1)
+    sums = table.rollup(list(ends.values()))
+    for i, place in enumerate(ends):
+        blocks[place]["sums"] = sums_at(sums, i)
+    return {"blocks": blocks}
+
+
+def about(title: str, opened: Checkpoint) -> m.About:
+    """A checkpoint's format, time, metrics and metadata."""
+    facts: list[tuple[str, object]] = [("format", opened.format), *opened.metrics.items()]
+    if saved := moment_of(opened.time):
+        facts.insert(1, ("saved", f"{saved:%F %T} UTC"))
+    try:
+        own = list(_metadata_entries(opened.metadata))
+    except CheckpointError as error:
+        own = [("cannot be read", explain(error))]
+    return {
+        "title": title,
+        "facts": [(text(k, 200), text(x)) for k, x in facts[:_MOST_FACTS]],
+        "metadata": [(text(k, 200), text(x, _MOST_TEXT)) for k, x in own[:_MOST_FACTS]],
+        "more": max(len(own) - _MOST_FACTS, 0),
+    }
+
+
+def _metadata_entries(metadata: object, above: str = "") -> Iterator[tuple[str, object]]:
+    """The metadata by path. A list is one entry, since a tokenizer's has 100,000 items."""
+    if isinstance(metadata, dict):
+        for key, value in metadata.items():
+            yield from _metadata_entries(value, f"{above}/{key}" if above else str(key))
+    elif isinstance(metadata, list | tuple) and len(metadata) > _MOST_ITEMS:
+        yield above, f"{str(metadata[:_MOST_ITEMS])[:-1]}, … {len(metadata):,} in all"
+    else:
+        yield above, metadata

@@ -20,14 +20,14 @@ from ..storage._runs.norms import Norms, StepNorms
 from ..storage._runs.protocol import BaseRun
 from ..storage._runs.records import Records
 from . import messages as m
-from .heatmap_tiles import MOST_BYTES
-from .measuring import MOMENT, Measuring
+from .heatmap import MOST_BYTES
+from .measuring import TIME_SLICE, StepMeasurement
 from .wire import text
 
 MOST_CELLS = 20_000_000
-"""With more leaves times steps than this, only every second step is shown, or every fourth.
+"""The limit on leaves times steps. Above it the map shows every second step, or every fourth.
 
-So is each step between those in which one more leaf holds NaN or Inf.
+These are the "regular" steps. A step between them is also shown if one more leaf has NaN or Inf.
 """
 
 _VERSIONS = itertools.count(1)
@@ -40,46 +40,46 @@ _HAS_ROW: Mapping[m.MapFigure, Callable[[str], bool]] = {
     "nonfinite": lambda path: True,
 }
 
-Save = tuple[int, Hashable]
-"""A step, and what changes when it is written again."""
+SaveKey = tuple[int, Hashable]
+"""A step's number, and a value that changes when the step is written again."""
 
 
-class _TooFarError(Exception):
-    """A step's statistics would take a download of so many bytes."""
+class _NeedsDownloadError(Exception):
+    """A step's statistics need a download. The argument is its size in bytes."""
 
 
 class RunMap:
-    """The checkpoints of a run, or else its records. Every step is searched for NaN and Inf.
+    """The map of a run's checkpoints, or of its records. Every step is searched for NaN and Inf.
 
     Attributes:
-        version: Changes whenever steps that were sent no longer hold.
+        version: Changes whenever the page must drop the steps that it was sent.
     """
 
     def __init__(self, run: BaseRun, *, recorded: bool, most_cells: int = MOST_CELLS) -> None:
         self._run, self.is_recorded, self._most_cells = run, recorded, most_cells
         self._norms = Norms()
         self._records: Records | None = None
-        self._saves: Sequence[Save] = ()
-        self._finite: Container[Save] = ()
-        self._read: dict[Save, StepNorms] = {}
-        self._broken: dict[Save, Array] = {}
-        self._unread: set[Save] = set()
-        self._measuring: Measuring | None = None
-        self._begin()
+        self._saves: Sequence[SaveKey] = ()
+        self._finite: Container[SaveKey] = ()
+        self._read: dict[SaveKey, StepNorms] = {}
+        self._broken: dict[SaveKey, Array] = {}
+        self._unread: set[SaveKey] = set()
+        self._measuring: StepMeasurement | None = None
+        self._restart()
 
-    def _begin(self) -> None:
+    def _restart(self) -> None:
         self.version = next(_VERSIONS)
         self._stride = self._fitting_stride()
-        self._passed: list[Save] = []
-        self._shown: list[Save] = []
+        self._passed: list[SaveKey] = []
+        self._shown: list[SaveKey] = []
         self._marked: set[int] = set()  # the leaves shown as broken since the last regular step
-        self._firsts: Array = np.empty(0)
+        self._first_scales: Array = np.empty(0)
         self._trouble: tuple[int, m.Trouble | None] | None = None
 
     def follow(
-        self, saves: Sequence[Save], records: Records | None, finite: Container[Save] = ()
+        self, saves: Sequence[SaveKey], records: Records | None, finite: Container[SaveKey] = ()
     ) -> None:
-        """Take the run's steps as they are now. The `finite` are known to hold no NaN or Inf."""
+        """Update the list of steps. The steps in `finite` are known to hold no NaN or Inf."""
         self._saves, self._records, self._finite = saves, records, finite
         self._read = {save: self._read[save] for save in saves if save in self._read}
         self._broken = {save: self._broken[save] for save in saves if save in self._broken}
@@ -92,12 +92,12 @@ class RunMap:
         cells = len(self._saves) * len(self._norms.paths)
         return 1 << math.ceil(math.log2(max(cells / self._most_cells, 1)))
 
-    def _begin_if_outdated(self) -> None:
+    def _restart_if_outdated(self) -> None:
         same_steps = self._saves[: len(self._passed)] == self._passed
         if not same_steps or self._stride != self._fitting_stride():
-            self._begin()
+            self._restart()
 
-    def _norms_at(self, save: Save, deadline: float, download: bool) -> StepNorms | None:
+    def _norms_at(self, save: SaveKey, deadline: float, download: bool) -> StepNorms | None:
         step = save[0]
         if self.is_recorded and self._records:
             found = self._norms.of_record(step, self._records.whole_sheets([step]))
@@ -106,9 +106,9 @@ class RunMap:
             return found
         try:
             if self._measuring is None or self._measuring.key != save:
-                self._measuring = Measuring(self._run, *save)
+                self._measuring = StepMeasurement(self._run, *save)
             if not download and (nbytes := download_for_stats(self._measuring.flat.leaves)):
-                raise _TooFarError(nbytes)
+                raise _NeedsDownloadError(nbytes)
             if not self._measuring.advance(deadline):
                 return None
             flat, self._measuring = self._measuring.flat, None
@@ -117,15 +117,15 @@ class RunMap:
             self._unread.add(save)
             return self._norms.of_record(step, [])
 
-    def _adds_broken(self, save: Save) -> bool:
+    def _adds_broken(self, save: SaveKey) -> bool:
         """Whether a step has, or may have, NaN or Inf in a leaf that is not yet shown so."""
         if save in self._broken:
             return not self._marked.issuperset(self._broken[save].tolist())
         return save not in self._finite
 
     def _read_some(self, download: bool) -> None:
-        self._begin_if_outdated()
-        deadline = time.perf_counter() + MOMENT
+        self._restart_if_outdated()
+        deadline = time.perf_counter() + TIME_SLICE
         for save in self._saves[len(self._passed) :]:
             is_regular = len(self._passed) % self._stride == 0
             if is_regular or self._adds_broken(save):
@@ -141,24 +141,25 @@ class RunMap:
             if time.perf_counter() > deadline or self._stride != self._fitting_stride():
                 return
 
-    def _show(self, save: Save, found: StepNorms) -> None:
+    def _show(self, save: SaveKey, found: StepNorms) -> None:
         self._read[save] = found
         self._shown.append(save)
         self._marked.update(found.broken.tolist())
         scales = _padded(found.scales, len(self._norms.paths))
-        firsts = _padded(self._firsts, len(scales))
-        self._firsts = np.where(firsts > 0, firsts, scales)  # a bias starts at zero
+        firsts = _padded(self._first_scales, len(scales))
+        self._first_scales = np.where(firsts > 0, firsts, scales)  # a bias starts at zero
 
     def _columns_to_come(self) -> int:
-        """The regular steps that are left, or else 1 while any step is left."""
+        """The number of regular steps that are left, and at least 1 while any step is left."""
         done, count = len(self._passed), len(self._saves)
-        return max(len(range(done + -done % self._stride, count, self._stride)), int(done < count))
+        next_regular = math.ceil(done / self._stride) * self._stride
+        return max(len(range(next_regular, count, self._stride)), 1) if done < count else 0
 
     def read_all(self) -> None:
-        self._begin_if_outdated()
+        self._restart_if_outdated()
         while self._columns_to_come():
             self._read_some(download=True)
-            self._begin_if_outdated()
+            self._restart_if_outdated()
 
     @property
     def figures(self) -> list[m.MapFigure]:
@@ -169,9 +170,9 @@ class RunMap:
         download = 0
         try:
             self._read_some(request["download"])
-        except _TooFarError as error:
+        except _NeedsDownloadError as error:
             (download,) = error.args
-        self._begin_if_outdated()
+        self._restart_if_outdated()
         known = (
             (request["steps"], request["rows"]) if request["version"] == self.version else (0, 0)
         )
@@ -181,7 +182,7 @@ class RunMap:
     def whole(
         self, figure: m.MapFigure, start: int = 0, known: int = 0, most: int = MOST_CELLS
     ) -> m.MapSlice:
-        """What has been read: at `most` so many steps from `start`, and the rows beyond `known`."""
+        """The map as read so far: up to `most` steps from `start`, and the rows after `known`."""
         rows = np.flatnonzero(list(map(_HAS_ROW[figure], self.paths)))
         places = range(len(self._shown))[start : start + most]
         return {
@@ -199,7 +200,7 @@ class RunMap:
         }
 
     def _cells(self, figure: m.MapFigure, rows: Array, places: range) -> Array:
-        """By step and row, as `MapSlice` says."""
+        """The `buffer` of a `MapSlice`, by step and row."""
         paths, columns = self._norms.paths, [self._read[save] for save in self._shown]
         bases = self._bases(figure, rows)
         cells = np.empty((len(places), len(rows)), "<f2")
@@ -228,10 +229,10 @@ class RunMap:
         return cells
 
     def _bases(self, figure: m.MapFigure, rows: Array) -> Array:
-        """What each leaf's scale is divided by or, for a ratio, the leaf by whose scale."""
+        """Each leaf's divisor: its first scale or, for a ratio, the index of its weight."""
         norms, count = self._norms, len(self._norms.paths) + 1
         if figure != "ratio":
-            return _padded(self._firsts, count)
+            return _padded(self._first_scales, count)
         weights = np.full(count, -1)
         for i in rows.tolist():
             weight = norms.number_of(weight_of(norms.paths[i]) or "")
@@ -239,7 +240,7 @@ class RunMap:
         return weights
 
     def trouble(self) -> m.Trouble | None:
-        """Where it first shows in the steps that have been read."""
+        """The first trouble in the steps that have been read."""
         if self._trouble is None or self._trouble[0] != len(self._shown):
             steps = [self._read[save] for save in self._shown if save in self._read]
             found = self._norms.onsets(steps, recorded=self.is_recorded)
@@ -248,7 +249,7 @@ class RunMap:
 
 
 def _trouble_of(found: Sequence[Finding]) -> m.Trouble | None:
-    """From findings of one step."""
+    """The reply for the findings of one step."""
     if not found or (first := found[0]).step is None:
         return None
     message = text(first.message)

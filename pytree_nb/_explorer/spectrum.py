@@ -9,18 +9,18 @@ import numpy as np
 
 from ..core._arrays.spec import Array
 from . import messages as m
-from .heatmap_tiles import Drawable, box_of
+from .heatmap import Drawable, box_of
 from .wire import RefusalError, number
 
 MOST_SIDE = 8192
-"""A matrix gets singular values if its shorter side is no longer. The time grows by its cube."""
+"""A matrix gets singular values if its shorter side is no longer. The time is cubic."""
 
 _STRIPE = 1 << 23
 _BINS = 256
 
 
 class _Matrix:
-    """Two axes of an array, at one place along the others, turned so that it is tall."""
+    """A two-dimensional slice of an array, transposed if need be so that it is tall."""
 
     def __init__(self, drawable: Drawable, request: m.SliceRequest) -> None:
         axes = [x for x in request["axes"] if x is not None and 0 <= x < len(drawable.shape)]
@@ -28,8 +28,8 @@ class _Matrix:
             raise RefusalError("Singular values need two different axes.")
         self._drawable, self.shape = drawable, [drawable.shape[x] for x in axes]
         self._box = box_of(request, (0, 0), self.shape, drawable.shape)
-        self.is_turned = self.shape[0] < self.shape[1]
-        self._long, self._short = axes[::-1] if self.is_turned else axes
+        self.is_transposed = self.shape[0] < self.shape[1]
+        self._long, self._short = axes[::-1] if self.is_transposed else axes
 
     def stripes(self) -> Iterator[Array]:
         box, wide = list(self._box), complex if self._drawable.is_complex else float
@@ -61,12 +61,12 @@ def spectrum(drawable: Drawable, request: m.SliceRequest) -> m.SpectrumReply:
                 product = product + stripe.conj().T @ stripe
         norms = [_norms(np.sqrt(x) * scale) for x in (np.concatenate(along), across)]
         singular = None if problem else _singular(product, scale)
-    rows, columns = norms[::-1] if matrix.is_turned else norms
+    rows, columns = norms[::-1] if matrix.is_transposed else norms
     return {"rows": rows, "columns": columns, "singular": singular, "problem": problem}
 
 
 def _singular(product: Array, scale: float) -> m.SingularValues:
-    """From the matrix's product with itself, whose rounding hides those below the `floor`."""
+    """The singular values, from the Gram matrix. Its rounding hides any below the `floor`."""
     values = np.sqrt(np.maximum(np.linalg.eigvalsh(product)[::-1], 0))
     floor = values[0] * math.sqrt(len(values) * np.finfo(float).eps)
     values = values[values > floor]

@@ -1,4 +1,4 @@
-"""What is being browsed, and the Python that names it. Here: checkpoints and steps of runs."""
+"""Subjects: the sources that are being browsed, each with the Python that names it."""
 
 from __future__ import annotations
 
@@ -57,12 +57,12 @@ class Subject(Protocol):
 
 
 class SavedSubject:
-    """A checkpoint, or a step of a run. Its `place` is absolute, so `%cd` does it no harm.
-
-    Its `place` and its `whole_location` may hold secrets, and are never for the page.
+    """A checkpoint, or a step of a run.
 
     Attributes:
-        notice: What the user must know of how its source has changed, such as that it is gone.
+        place: Its absolute path or URL, which `%cd` does not affect. Like `whole_location`, it may
+            hold secrets, and must never reach the page.
+        notice: A message on how the source has changed, such as that it is gone.
     """
 
     def __init__(self, source: Source, named: Location, place: str, spell: Spell) -> None:
@@ -99,7 +99,7 @@ class SavedSubject:
 
     @property
     def _path(self) -> str:
-        """As it was typed, unless the working directory has changed since."""
+        """The path as it was typed, or absolute if the working directory has changed since."""
         return self._named.path if absolute(self._named.path) == self.place else self.place
 
     def location_of(self, ref: int | str) -> str:
@@ -129,7 +129,7 @@ class SavedSubject:
         return self._opened
 
     def at(self, ref: int | str | None, *, record: bool = False) -> SavedSubject:
-        """Another step of the same run: its checkpoint, unless that is lacking or not wanted."""
+        """Another step of the same run: its record if `record` or if it has no checkpoint."""
         named = self._named._replace(ref=ref, is_record=record)
         return SavedSubject(self.source, named, self.place, self._spell)
 
@@ -153,7 +153,7 @@ class SavedSubject:
         return fresh
 
     def checked(self) -> SavedSubject:
-        """Itself or, if it has been saved again, the new checkpoint. The step stays the same."""
+        """This subject, or a new one if the same file or step has been saved again."""
         if not self._lost and self._version_now() == self._version:
             return self
         if (fresh := self._reopened())._version != self._version:
@@ -161,7 +161,7 @@ class SavedSubject:
         return fresh
 
     def _reopened(self) -> SavedSubject:
-        """The same file or step, opened again. If that fails, itself with a notice."""
+        """The same file or step, opened again. If that fails, this subject with a notice."""
         try:
             fresh = self.at(self.step, record=self.is_record)
         except MissingError:
@@ -177,7 +177,7 @@ class SavedSubject:
         return self
 
     def _version_now(self) -> object:
-        """A value that changes when it is written again, or None. No manifest is read."""
+        """A value that changes when the source is written again, or None. No manifest is read."""
         try:
             if self.run is not None and self.step is not None:
                 place_of = self.run.records().place if self.is_record else self.run.step_place

@@ -19,49 +19,47 @@ from ..storage._runs.protocol import BaseRun, StepSummary
 from ..storage._runs.records import Records
 from . import messages as m
 from .leaf_table import as_array
-from .measuring import MOMENT, Measuring
+from .measuring import TIME_SLICE, StepMeasurement
 from .replies import figures
-from .run_map import MOST_CELLS, RunMap
+from .run_map import MOST_CELLS, RunMap, SaveKey
 from .wire import number, text
-
-_Save = tuple[int, float | None]
 
 
 class Timeline:
-    """The steps of a run as they were last listed. A step is known by the time of its save."""
+    """The cached list of a run's steps. The time of its save tells a step from its rewrite."""
 
     def __init__(self, run: BaseRun) -> None:
         self._run = run
         self._listed: dict[int, StepSummary] | None = None
         self._records: Records | None = None
-        self._signs: object = None
-        self._listed_signs: object = None
+        self._signature: object = None
+        self._listed_signature: object = None
         self._maps: dict[bool, RunMap] = {}
         self.most_cells = MOST_CELLS
         self._path: str | None = None
-        self._points: dict[_Save, m.Point] = {}
-        self._counts: dict[_Save, dict[str, Any]] = {}
-        self._counting: Measuring | None = None
+        self._points: dict[SaveKey, m.Point] = {}
+        self._counts: dict[SaveKey, dict[str, Any]] = {}
+        self._counting: StepMeasurement | None = None
 
-    def _look(self) -> tuple[Records | None, object]:
-        """The records, and what changes when a step comes or goes."""
+    def _records_and_signature(self) -> tuple[Records | None, object]:
+        """The records, and a value that changes when a step is added or deleted."""
         run, records = self._run, self._run.records()
         return records, (run.steps(), records and records.keys)
 
     def has_changed(self) -> bool:
-        return self._look()[1] != self._signs
+        return self._records_and_signature()[1] != self._signature
 
     def steps(self, edition: int) -> m.StepsReply:
-        """List the steps again. In a bucket, that is spared while they seem the same."""
+        """List the steps again. For a bucket, the cached list serves while they seem the same."""
         run = self._run
-        self._records, self._signs = self._look()
-        signs = (edition, self._signs, run.tags(), run.best) if is_url(run.path) else None
-        if self._listed is None or signs is None or signs != self._listed_signs:
+        self._records, self._signature = self._records_and_signature()
+        signature = (edition, self._signature, run.tags(), run.best) if is_url(run.path) else None
+        if self._listed is None or signature is None or signature != self._listed_signature:
             found = (x for x in with_records(run, run.summaries()) if x.kind != "metrics")
-            self._listed, self._listed_signs = {x.step: x for x in found}, signs
+            self._listed, self._listed_signature = {x.step: x for x in found}, signature
         return self.rows()
 
-    def _known(self) -> list[StepSummary]:
+    def _counted_steps(self) -> list[StepSummary]:
         """The listed steps, with what `count_some` has found."""
         listed = (self._listed or {}).values()
         return [replace(x, **self._counts.get((x.step, x.time), {})) for x in listed]
@@ -70,12 +68,12 @@ class Timeline:
         rule = self._run.best
         best = rule and (text(rule[0]), rule[1] == "min")
         recorded = self._records.with_statistics if self._records else {}
-        return {"steps": [_row(x, x.step in recorded) for x in self._known()], "best": best}
+        return {"steps": [_row(x, x.step in recorded) for x in self._counted_steps()], "best": best}
 
     def count_some(self) -> None:
-        """Search for a moment for NaN and Inf in the steps that have no count of them yet."""
-        deadline = time.perf_counter() + MOMENT
-        for step in self._known():
+        """For one time slice, count NaN and Inf in the steps that have no count yet."""
+        deadline = time.perf_counter() + TIME_SLICE
+        for step in self._counted_steps():
             if step.nonfinite is None and not step.error:
                 try:
                     if not self._count(step, deadline):
@@ -84,10 +82,10 @@ class Timeline:
                     self._counts[step.step, step.time] = {"error": str(error)}
 
     def _count(self, step: StepSummary, deadline: float) -> bool:
-        """Whether it was done in time. If not, the next call goes on with it."""
+        """Count in one step, and say whether time is left. If not, the next call goes on."""
         key = step.step, step.time
         if self._counting is None or self._counting.key != key:
-            self._counting = Measuring(self._run, *key)
+            self._counting = StepMeasurement(self._run, *key)
         if not self._counting.advance(deadline):
             return False
         found, self._counting = with_counts(step, self._counting.flat), None
@@ -95,7 +93,7 @@ class Timeline:
         return time.perf_counter() < deadline
 
     def map_of(self, recorded: bool) -> RunMap:
-        """The map of the records if they are wanted or there is nothing else."""
+        """The map of the checkpoints or, if `recorded` or there are none, of any records."""
         if self._listed is None:
             self.steps(0)
         saves = [(x.step, x.time) for x in (self._listed or {}).values() if x.kind == "checkpoint"]
@@ -117,13 +115,13 @@ class Timeline:
         return listed is None or listed.time != opened.time
 
     def series(self, request: m.SeriesRequest) -> m.SeriesReply:
-        """A leaf's statistics at the listed steps beyond `after`, as many as a moment allows."""
+        """A leaf's statistics at the listed steps beyond `after`, for one time slice."""
         path, after = request["path"], request["after"]
         if self._listed is None:
             self.steps(0)
         if path != self._path:
             self._path, self._points = path, {}
-        deadline = time.perf_counter() + MOMENT
+        deadline = time.perf_counter() + TIME_SLICE
         points: list[m.Point] = []
         outdated = False
         for step, listed in (self._listed or {}).items():
@@ -153,7 +151,7 @@ class Timeline:
         return {path: _point_of(step, path, x) for path, x in found.items()}
 
     def _point(self, listed: StepSummary, path: str) -> m.Point | None:
-        """None if the step that was listed cannot be read any more."""
+        """A leaf's statistics at a listed step. None if that save cannot be read any more."""
         try:
             leaf: object = self._records.leaf(listed.step, path) if self._records else None
             if leaf is None and listed.kind == "checkpoint":

@@ -13,7 +13,7 @@ from ..core._arrays.spec import Array, Spec
 from ..core._runtime.text import natural_key, plural
 from .leaf_table import Columns, Groups, LeafTable, members
 from .messages import Listing
-from .path_search import Search
+from .path_search import SearchResult
 
 _FIRST_ROWS = 22
 """A tree starts unfolded as far as this many rows allow."""
@@ -23,7 +23,7 @@ _FIXED_SORTS = (None, "name", "shape", "dtype")
 
 
 class VisibleRow(NamedTuple):
-    """One row of the table. A run of nodes that each have a single child makes one row."""
+    """One row of the table. A chain of nodes that each have a single child makes one row."""
 
     id: str
     name: str
@@ -48,7 +48,7 @@ def _ranks(keys: Sequence[tuple[object, ...] | None]) -> Array:
 class VisibleRows:
     """The rows for one state of the table's controls."""
 
-    def __init__(self, table: LeafTable, listing: Listing, found: Search) -> None:
+    def __init__(self, table: LeafTable, listing: Listing, found: SearchResult) -> None:
         self.table, self.listing, self.found = table, listing, found
         self._version = table.version
         self.mask = found.mask
@@ -100,7 +100,7 @@ class VisibleRows:
             return node.children
         return [child for child in node.children if len(self.entries(child))]
 
-    def run_from(self, node: Node) -> tuple[str, Node, bool]:
+    def chain_from(self, node: Node) -> tuple[str, Node, bool]:
         """The name of the row that starts at `node`, its last node, and whether that opens."""
         name = node.name
         while not (self.mask is None and node.surely_forks):
@@ -111,14 +111,17 @@ class VisibleRows:
         return name, node, True
 
     def _first_unfolded(self) -> set[str] | None:
-        """Whole levels while they fit, and then the first group as a sample. None means all."""
+        """The ids of the rows that start unfolded, or None for all.
+
+        Whole levels unfold while they fit, and then the first group, as a sample.
+        """
         if self.mask is not None and len(self.matched) <= _MOST_FOUND:
             return None
         unfolded: set[str] = set()
         level = self._children(self.table.outline)
         rows = len(level)
         while level and rows <= _FIRST_ROWS:
-            groups = [(x, below) for x in level if (below := self._children(self.run_from(x)[1]))]
+            groups = [(x, below) for x in level if (below := self._children(self.chain_from(x)[1]))]
             if rows + sum(len(below) for _, below in groups) > _FIRST_ROWS:
                 # A list of layers is worth opening at the top even if it runs off the screen.
                 groups = [x for x in groups[:1] if rows + len(x[1]) <= _FIRST_ROWS or not unfolded]
@@ -138,7 +141,7 @@ class VisibleRows:
                 )
             self._lines.append((node, depth, parent, shown))
             if shown:
-                self._add(self.run_from(node)[1], depth + 1, len(self._lines) - 1)
+                self._add(self.chain_from(node)[1], depth + 1, len(self._lines) - 1)
 
     def _sorted(self, nodes: Sequence[Node]) -> Sequence[Node]:
         if (sort := self.listing["sort"]) is None or len(nodes) < 2:
@@ -156,7 +159,7 @@ class VisibleRows:
         return chosen
 
     def _argsort(self, sort: str, names: list[str], groups: Groups) -> Array:
-        """The order of `groups` by a column. Those without a figure come last either way."""
+        """The order of `groups` by a column. Groups without a value come last either way."""
         keys = self.sort_keys(sort, names, groups)
         return np.argsort(-keys if self.listing["descending"] else keys, kind="stable")
 
@@ -183,7 +186,7 @@ class VisibleRows:
                 yield VisibleRow(f"={path}", path or "(root)", 0, -1, [i], i)
             return
         for node, depth, parent, shown in self._lines[start:stop]:
-            name, last, opens = self.run_from(node)
+            name, last, opens = self.chain_from(node)
             about = last.about or node.about
             below = self.entries(last), last.leaf, last.kind, shown if opens else None
             yield VisibleRow(_id(node), name or "(root)", depth, parent, *below, about)
@@ -200,10 +203,10 @@ class VisibleRows:
 
 
 def _change_ranks(sums: Columns) -> Array:
-    """Numbers in the order of the relative change.
+    """Sort keys for the relative change.
 
-    That is infinite both where a value became NaN and where a leaf left zero. As in `diff`, the
-    NaN ranks higher. What has no figure, such as an added leaf, still differs.
+    The change is infinite both where a value became NaN and where a leaf left zero. As in `diff`,
+    the NaN ranks higher. A leaf that differs but has no figure, such as an added one, counts as 0.
     """
     change = np.where(np.isnan(sums["change"]) & (sums["differing"] > 0), 0, sums["change"])
     broke = sums["broke"] > 0

@@ -19,11 +19,12 @@ from ..core._analysis.quantized_codes import Codes
 from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
-from ..core._runtime.text import printable, shorten
+from ..core._runtime.text import printable
 from ..core._state.align import ComparedTree, state_dict_ties, tree_kind
 from ..core._state.flat import Flat
 from ..core._tree.branch import Branch, BranchSource
 from ..storage._source.source import resolve
+from .wire import text
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = _BRIEF.maxlong = 2000
@@ -36,14 +37,14 @@ class GoneError(LookupError):
 _FREED = "This is no longer in memory: the browser keeps no array alive."
 
 
-class _Inside(NamedTuple):
-    """A leaf's path in an object's state dict, whose leaves are made anew by each call."""
+class _StateDictRef(NamedTuple):
+    """A reference to a leaf by its object and path, since each `state_dict()` makes new leaves."""
 
     holder: Callable[[], object]
     path: str
 
 
-class _Object(NamedTuple):
+class _ObjectSpan(NamedTuple):
     """An outermost object: its node, that node in the skeleton, and the range of its leaves."""
 
     node: Branch
@@ -65,11 +66,10 @@ def describe(leaf: object) -> Spec | NonArray:
         spec, packing = spec_of(leaf), packing_of(leaf)
         return spec._replace(traits={**spec.traits, "packing": packing}) if packing else spec
     try:
-        text = repr(leaf) if type(leaf) is float else _BRIEF.repr(leaf)
+        shown = repr(leaf) if type(leaf) is float else _BRIEF.repr(leaf)
     except ValueError:  # an integer of too many digits
-        text = "…"
-    lines = "\n".join(map(printable, text.split("\n")))
-    return NonArray(printable(type(leaf).__name__), shorten(lines, 2000))
+        shown = "…"
+    return NonArray(printable(type(leaf).__name__), text(shown, 2000))
 
 
 def as_stored(spec: Spec) -> Packing:
@@ -79,7 +79,7 @@ def as_stored(spec: Spec) -> Packing:
 
 
 def _describe_all(leaves: Iterable[object]) -> list[Spec | NonArray]:
-    """NumPy arrays of one shape and dtype share a spec, as most of a very large tree's do."""
+    """Describe each leaf. NumPy arrays of one shape and dtype share a spec, for speed."""
     shared = lru_cache(maxsize=None)(Spec)
     return [
         shared(x.shape, x.dtype) if type(x) is np.ndarray and not x.dtype.hasobject else describe(x)
@@ -90,7 +90,7 @@ def _describe_all(leaves: Iterable[object]) -> list[Spec | NonArray]:
 class WeakLeaves:
     """Paths, shapes and structure, with a weak reference to each leaf.
 
-    Until `settle`, the leaves are held firmly as well.
+    Until `release_shared`, it has strong references to them as well.
 
     Attributes:
         kind: The name of the tree's class.
@@ -104,7 +104,7 @@ class WeakLeaves:
     def __init__(self, tree: object) -> None:
         flat = Flat.of(tree)
         self.paths, self.kind = flat.paths, printable(type(tree).__name__)
-        self._origin, self._named_twice = tree_kind(tree, flat), state_dict_ties(flat)
+        self._origin, self._state_dict_ties = tree_kind(tree, flat), state_dict_ties(flat)
         self.specs = _describe_all(flat.leaves)
         self.ties = flat.ties
         self.empty = {path: value_key(node) for path, node in flat.empty.items()}
@@ -113,29 +113,29 @@ class WeakLeaves:
         self.remote = any(map(is_remote, flat.leaves))
         self.checkpoint = resolve(tree).checkpoint if isinstance(tree, BranchSource) else None
         self.outline = outline(flat)
-        self._held: dict[int, object] = {}
+        self._strong: dict[int, object] = {}
         self._count = 0
-        objects: list[_Object] = []
+        objects: list[_ObjectSpan] = []
         self.skeleton = self._strip(flat.root, objects) if type(flat.root) is Branch else 0
         leaves = list(flat.leaves)
         for _, _, start, stop in objects:
             leaves[start:stop] = [0] * (stop - start)
-        self._refs: list[Callable[[], object] | _Inside] = list(map(self._refer, leaves))
+        self._refs: list[Callable[[], object] | _StateDictRef] = list(map(self._refer, leaves))
         self._objects: dict[int, Callable[[], object]] = {}
         for node, stripped, start, stop in objects:
             ref = self._objects[id(stripped)] = self._refer(node.origin)
-            self._refs[start:stop] = [_Inside(ref, path) for path in Flat(node).paths]
+            self._refs[start:stop] = [_StateDictRef(ref, path) for path in Flat(node).paths]
         self.has_objects = bool(objects)
 
     def _refer(self, value: object) -> Callable[[], object]:
         if type(value) is np.ndarray or (
             type(value).__weakrefoffset__ and library_of(value) != "lazy"
         ):
-            self._held[id(value)] = value
+            self._strong[id(value)] = value
             return weakref.ref(value)
-        return itertools.repeat(value).__next__
+        return itertools.repeat(value).__next__  # a strong reference that is called likewise
 
-    def _strip(self, node: Branch, objects: list[_Object] | None) -> Branch:
+    def _strip(self, node: Branch, objects: list[_ObjectSpan] | None) -> Branch:
         """`node` with each leaf's index in its place. `objects` gets the outermost objects."""
         start, is_object = self._count, node.stateful and node.origin is not None
         children: list[Branch | int] = []
@@ -147,20 +147,20 @@ class WeakLeaves:
                 self._count += 1
         stripped = Branch(node.kind, node.aux, node.keys, children, None, node.stateful)
         if is_object and objects is not None:
-            objects.append(_Object(node, stripped, start, self._count))
+            objects.append(_ObjectSpan(node, stripped, start, self._count))
         return stripped
 
-    def settle(self) -> None:
-        """Stop holding firmly the leaves that have another owner. The rest would be freed."""
-        held = self._held
-        held[0] = object()  # it has no other owner, whatever count this Python gives for that
+    def release_shared(self) -> None:
+        """Drop the strong references to leaves with another owner. The rest would be freed."""
+        held = self._strong
+        held[0] = object()  # a yardstick: this Python's count for a value with no other owner
         counts = list(map(sys.getrefcount, held.values()))
-        self._held = {
+        self._strong = {
             key: held[key] for key, n in zip(held, counts, strict=True) if key and n <= counts[-1]
         }
 
-    def let_go(self) -> None:
-        self._held = {}
+    def release_all(self) -> None:
+        self._strong = {}
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -168,13 +168,13 @@ class WeakLeaves:
 
     @property
     def side(self) -> ComparedTree:
-        """What pairing it with another tree needs."""
-        return ComparedTree(self.skeleton, self.index, self._named_twice, self._origin)
+        """This tree as an argument of `align`."""
+        return ComparedTree(self.skeleton, self.index, self._state_dict_ties, self._origin)
 
     @cached_property
     def can_change(self) -> bool:
         """Whether its values can change while it keeps the same leaves."""
-        outside = (ref() for ref in self._refs if not isinstance(ref, _Inside))
+        outside = (ref() for ref in self._refs if not isinstance(ref, _StateDictRef))
         return self.has_objects or any(library_of(x) in ("numpy", "torch") for x in outside)
 
     def same_as(self, other: WeakLeaves) -> bool:
@@ -186,12 +186,14 @@ class WeakLeaves:
         return self.specs == other.specs and all(map(operator.is_, self._all(), other._all()))
 
     def _all(self) -> Iterator[object]:
-        return ((ref.holder if isinstance(ref, _Inside) else ref)() for ref in self._refs)
+        return ((ref.holder if isinstance(ref, _StateDictRef) else ref)() for ref in self._refs)
 
     def lazy(self, index: int) -> object:
         """The leaf if it is a lazy array, else None."""
         ref = self._refs[index]
-        return None if isinstance(ref, _Inside) or library_of(leaf := ref()) != "lazy" else leaf
+        return (
+            None if isinstance(ref, _StateDictRef) or library_of(leaf := ref()) != "lazy" else leaf
+        )
 
     def get(self, indices: Iterable[int]) -> list[Any]:
         """The leaves at `indices`. Raises `GoneError` if one is not there any more."""
@@ -199,8 +201,8 @@ class WeakLeaves:
         opened: dict[int, dict[str, object]] = {}
         for i in indices:
             ref = self._refs[i]
-            value = _alive(ref.holder if isinstance(ref, _Inside) else ref)
-            if isinstance(ref, _Inside):
+            value = _alive(ref.holder if isinstance(ref, _StateDictRef) else ref)
+            if isinstance(ref, _StateDictRef):
                 if id(value) not in opened:
                     opened[id(value)] = Flat(value).by_path
                 if ref.path not in opened[id(value)]:

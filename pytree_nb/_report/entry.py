@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .._api.analysis import check
-from .._explorer.document import MARK, document
+from .._explorer.assets import MARK, document
 from .._explorer.explorer import Explorer
 from .._explorer.subjects import subject_of
 from .._verbs.verb import Verb
@@ -56,14 +56,14 @@ def report(
     subjects = [*map(subject_of, sources)]
     explorer = Explorer(*subjects)
     # A whole run is checked as one. Of two other sources, the later is what matters.
-    at = 0 if (run := sources[0].whole_run) and explorer.main is subjects[0] else -1
-    name = "the first run" if run and not at else subjects[at].title
-    checking = functools.partial(check, sources[at])
+    if sources[0].whole_run and explorer.main is subjects[0]:
+        checked, name = sources[0], "the first run"
+    else:
+        checked, name = sources[-1], subjects[-1].title
+    checking = functools.partial(check, checked)
     found = contents(explorer, checking, "" if other is None else f" of {name}")
     title = " → ".join(x.title for x in subjects)
-    page = document(
-        title, "_report/static/index.js", styles="_report/static/report.css", data=found
-    )
+    page = document(title, "_report/static/index.js", "_report/static/report.css", data=found)
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
         (draft := Path(folder, "report")).write_bytes(page.encode())

@@ -10,9 +10,9 @@ from .._explorer.messages import (
     LeafReply,
     MapFigure,
     MapSlice,
-    Page,
     PageRow,
     Point,
+    RowsReply,
     StepsReply,
     Tile,
     TreemapReply,
@@ -36,7 +36,7 @@ class ReportedSteps(TypedDict):
 
 
 class ReportedMap(TypedDict):
-    """A whole map."""
+    """A run's whole map, for one figure."""
 
     figure: MapFigure
     slice: MapSlice
@@ -61,12 +61,12 @@ class FindingRow(TypedDict):
 
 
 class Contents(TypedDict):
-    """`rows` are the unfolded tree, and `ranks` their places by each column.
+    """All the data of a report. `rows` are the unfolded tree, and `ranks` their order by column.
 
     `unquoted` has each path with quotes, and its spelling without them, which a search takes too.
     """
 
-    first: Page
+    first: RowsReply
     rows: list[PageRow]
     unfolded: list[str]
     unquoted: list[tuple[str, str]]

@@ -11,12 +11,12 @@ from contextlib import suppress
 
 from tornado.web import Application, HTTPError, RequestHandler
 
-from .._explorer.document import as_json
+from .._explorer.assets import as_json
 from .._explorer.operations import Reply
 from .._explorer.wire import explain
 from .pages import Pages
 
-# Any port, since `ssh -L` may forward another. Any other name may be an attacker's, bound to us.
+# Any port, since `ssh -L` may forward another. Any other name may be DNS rebinding.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -27,8 +27,11 @@ _HEADERS = {
 }
 
 
-class _Guarded(RequestHandler):
-    """There is no cookie, since a browser would send it to every other port of this host too."""
+class _GuardedHandler(RequestHandler):
+    """Checks the host, the origin and the token of each request.
+
+    There is no cookie, since a browser would send it to every other port of this host too.
+    """
 
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
@@ -56,22 +59,24 @@ class _Guarded(RequestHandler):
             self.write(await asyncio.to_thread(answer))
 
 
-class _Page(_Guarded):
+class _DocumentHandler(_GuardedHandler):
     def get(self) -> None:
         self.write(self.settings["document"])
 
 
-class _Open(_Guarded):
+class _OpenHandler(_GuardedHandler):
     async def post(self) -> None:
         await self.reply(Pages.open)
 
 
-class _Ask(_Guarded):
+class _AskHandler(_GuardedHandler):
     async def post(self) -> None:
         await self.reply(lambda pages: pages.answer(json.loads(self.request.body)))
 
 
 def application(pages: Pages, document: str, token: str) -> Application:
-    """It logs no request, since each has the token in its URL."""
-    routes = [("/", _Page), ("/open", _Open), ("/ask", _Ask)]
-    return Application([*routes], pages=pages, document=document, token=token, log_function=id)
+    """The Tornado application. It logs no request, since each has the token in its URL."""
+    routes = [("/", _DocumentHandler), ("/open", _OpenHandler), ("/ask", _AskHandler)]
+    return Application(
+        [*routes], pages=pages, document=document, token=token, log_function=lambda _: None
+    )

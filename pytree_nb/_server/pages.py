@@ -1,4 +1,4 @@
-"""An explorer for each open page, all of the sources that the command named."""
+"""An explorer for each open page. All show the sources that the command named."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from .._explorer.explorer import Explorer
-from .._explorer.operations import Reply
+from .._explorer.operations import Reply, validated
 from .._explorer.subjects import subject_of
-from .._explorer.validation import conforms, faults
-from .._explorer.wire import RefusalError, text
+from .._explorer.wire import RefusalError
 from ..storage._source.source import Source
 
 MOST_PAGES = 16
 
 
-class Envelope(TypedDict):
-    """A request of the page with this id."""
+class PageRequest(TypedDict):
+    """A request, with the id of the page that sends it."""
 
     page: str
     op: str
@@ -27,7 +26,7 @@ class Envelope(TypedDict):
 
 
 class Pages:
-    """Any thread may call it. Past `MOST_PAGES`, the one that has been idle longest is dropped."""
+    """The open pages, in an LRU cache of `MOST_PAGES`. It is thread-safe."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._lock = sources, threading.Lock()
@@ -46,13 +45,11 @@ class Pages:
         return {"page": page, "first": first}
 
     def answer(self, message: object) -> Reply:
-        if not conforms(message, Envelope):
-            fault = next(faults(message, Envelope, "request"))
-            raise RefusalError(text(f"The request is malformed: {fault}."))
+        request = validated(message, PageRequest, "request")
         with self._lock:
-            if message["page"] not in self._open:
+            if request["page"] not in self._open:
                 raise RefusalError(f"Over {MOST_PAGES} pages were opened since. Reload this one.")
-            self._open.move_to_end(message["page"])
-            explorer, turn = self._open[message["page"]]
-        with turn:
-            return explorer.answer(message["op"], message["args"])
+            self._open.move_to_end(request["page"])
+            explorer, page_lock = self._open[request["page"]]
+        with page_lock:
+            return explorer.answer(request["op"], request["args"])

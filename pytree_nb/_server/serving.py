@@ -1,22 +1,33 @@
-"""Starting the server."""
+"""Starting the server, and opening its page in the user's web browser."""
 
 from __future__ import annotations
 
 import asyncio
+import html
 import secrets
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import tempfile
+import threading
+import webbrowser
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NoReturn
 
-from .._explorer.document import document
+from .._explorer.assets import document
 from ..storage._errors import UsageError
 from ..storage._source.source import Source
-from .launch import launched
 from .pages import Pages
 
 _MOST_REQUEST = 4 << 20
+_REDIRECT = """\
+<!doctype html>
+<meta charset="utf-8">
+<meta http-equiv="refresh" content="0; url={url}">
+<title>pytree-nb</title>
+<a href="{url}">Open pytree-nb</a>
+"""
 
 
 def serve(
@@ -46,9 +57,24 @@ def serve(
         routes = application(pages, document(title, "_server/static/index.js"), token)
         HTTPServer(routes, max_body_size=_MOST_REQUEST).add_socket(listener)
         ready(url := f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
-        with launched(url) if launch else nullcontext():
+        with _launched(url) if launch else nullcontext():
             await asyncio.Future[NoReturn]()
 
     with listener:
         listener.setblocking(False)
         asyncio.run(run())
+
+
+@contextmanager
+def _launched(url: str) -> Iterator[None]:
+    """Open `url` in the web browser, through a redirecting file that only this user can read.
+
+    Other users can see a program's arguments, so the token must not be among them.
+    """
+    with tempfile.TemporaryDirectory(prefix="pytree-nb-") as folder:
+        file = Path(folder, "open.html")
+        file.touch(0o600)
+        file.write_text(_REDIRECT.format(url=html.escape(url)), encoding="utf-8")
+        # Some browsers return only when they are closed.
+        threading.Thread(target=webbrowser.open, args=[file.as_uri()], daemon=True).start()
+        yield

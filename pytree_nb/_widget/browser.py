@@ -15,9 +15,8 @@ from IPython.display import display
 
 from .._explorer import assets
 from .._explorer.explorer import Explorer
-from .._explorer.operations import Reply
-from .._explorer.validation import conforms, faults
-from .._explorer.wire import explain, text
+from .._explorer.operations import Reply, validated
+from .._explorer.wire import RefusalError, explain
 from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
@@ -97,7 +96,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         if (notebook := self._notebook) is None:
             return
         if not self._settled:  # by now it shows which arrays have another owner
-            notebook.settle()
+            notebook.release_shared()
             self._settled = True
         self._after_change()
 
@@ -107,15 +106,16 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         return []
 
     def _on_request(self, _: object, message: object, buffers: object) -> None:
-        if not conforms(message, Envelope):
-            fault = next(faults(message, Envelope, "request"))
-            self.send({"error": text(f"The request is malformed: {fault}.")})
+        try:
+            request = validated(message, Envelope, "request")
+        except RefusalError as error:
+            self.send({"error": str(error)})
             return
-        address = {"view": message["view"], "id": message["id"]}
+        address = {"view": request["view"], "id": request["id"]}
         self.send(address | {"begun": True})
         try:
             with self._turn:
-                result = dict(self._answer(message["op"], message["args"]))
+                result = dict(self._answer(request["op"], request["args"]))
         except (Exception, KeyboardInterrupt) as error:
             self.send(address | {"error": explain(error)})
         else:
@@ -126,7 +126,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         if (notebook := self._notebook) is None:
             raise RuntimeError("This browser is closed.")
         if self._shell is None and not self._settled:
-            notebook.settle()
+            notebook.release_shared()
             self._settled = True
         notices = notebook.follower.notices
         reply, explorer = notebook.answer(op, args), notebook.explorer

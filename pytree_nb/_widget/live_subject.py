@@ -71,7 +71,7 @@ class LiveSubject:
 
     def _read(self) -> WeakLeaves:
         leaves = WeakLeaves(self.tree())
-        leaves.settle()
+        leaves.release_shared()
         return leaves
 
     def reload(self) -> LiveSubject:
@@ -131,7 +131,7 @@ class PassedSubject(LiveSubject):
         if not self.leaves.has_objects:
             return self.leaves
         leaves = WeakLeaves(tree)
-        leaves.let_go()  # the first reading still holds whatever has no other owner
+        leaves.release_all()  # the first reading still holds whatever has no other owner
         return leaves
 
 
@@ -165,7 +165,7 @@ def open_subject(named: object, name: str | None, namespace: Namespace) -> Subje
         with suppress(RefusalError):  # the name may be that of a function's own variable
             leaves = WeakLeaves(found := evaluate(name, namespace))
             if found is source or leaves.same_as(WeakLeaves(source)):
-                leaves.settle()
+                leaves.release_shared()
                 return LiveSubject(leaves, name, namespace)
     return PassedSubject(source, name, namespace)
 

@@ -6,7 +6,7 @@
 # Annotations are not postponed here, since `NotRequired` has to be seen at run time.
 from typing import Any, Literal, NotRequired, TypedDict
 
-from .._explorer.messages import LeafSide, Listing, Page
+from .._explorer.messages import LeafSide, Listing, RowsReply
 
 
 class Envelope(TypedDict):
@@ -34,7 +34,7 @@ class NotebookState(TypedDict):
     stale: bool
 
 
-class NotebookPage(Page):
+class NotebookPage(RowsReply):
     """A page of rows in a notebook."""
 
     notebook: NotebookState

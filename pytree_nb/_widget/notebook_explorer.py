@@ -60,10 +60,10 @@ class NotebookExplorer:
     def is_measured(self) -> bool:
         return not self.explorer.table.columns["pending"].any()
 
-    def settle(self) -> None:
+    def release_shared(self) -> None:
         """Stop keeping alive the arrays that have another owner."""
         for subject in self.explorer.subjects:
-            subject.leaves.settle()
+            subject.leaves.release_shared()
 
     def code_ran(self) -> bool:
         """Take note of a cell, or of another browser's action. False for an action of its own."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._explorer.validation import conforms
+from .._explorer.operations import conforms
 from .._explorer.wire import RefusalError, explain, in_python, text
 from .._verbs.options import OPTIONS, Kind, flags_for
 from .._verbs.verb import verbs

@@ -19,14 +19,14 @@ _HIDE_DEAD_WIDGET = (
 )
 
 
-def still_of(page: m.Page, mark: str) -> dict[str, str]:
+def still_of(page: m.RowsReply, mark: str) -> dict[str, str]:
     """Text and HTML by MIME type. The live widget hides the HTML by its class `mark`."""
     table = _table(page)
     html = f'<div class="pt-still {mark}">{_HIDE_DEAD_WIDGET}{as_html(table)}</div>'
     return {"text/plain": as_text(table), "text/html": html}
 
 
-def _table(page: m.Page) -> TitledTable:
+def _table(page: m.RowsReply) -> TitledTable:
     overview, rows = page["overview"], page["rows"]
     total, pair = overview["total"], overview["other"]
     parts = [plural(total["count"], "leaf", "leaves"), format_bytes(total["bytes"])]

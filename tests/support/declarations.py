@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, is_typeddict
 
 from pytree_nb._explorer import explorer
 from pytree_nb._explorer import messages as explorer_messages
-from pytree_nb._explorer.validation import choices, fields_of
+from pytree_nb._explorer.operations import choices, fields_of
 from pytree_nb._report import messages as report_messages
 from pytree_nb._widget import messages as widget_messages
 from pytree_nb._widget import notebook_explorer

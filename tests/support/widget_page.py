@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from pytree_nb._explorer import explorer
-from pytree_nb._explorer.validation import faults
+from pytree_nb._explorer.operations import faults
 from pytree_nb._widget import notebook_explorer
 
 LISTING = {"query": "", "sort": None, "descending": False, "flat": False, "broken": False}

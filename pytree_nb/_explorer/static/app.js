@@ -1,7 +1,7 @@
 // @ts-check
 // The read-only browser: its toolbar, and what passes between its parts.
 
-/** @import { CompareRequest, Listing, Page, PageOverview } from "./messages.js" */
+/** @import { CompareRequest, Listing, RowsReply, PageOverview } from "./messages.js" */
 /** @import { MessageKind } from "./status.js" */
 /** @import { Transport } from "./transport.js" */
 
@@ -26,7 +26,7 @@ import { Views } from "./views.js";
  * @property {Element[]} [panels] Below the toolbar.
  * @property {Element[]} [buttons] In the status line.
  * @property {[string, string][]} [keys] Its keys and what they do, for the help.
- * @property {(page: Page, old: PageOverview | null) => void} [update] Is told of every page of rows.
+ * @property {(page: RowsReply, old: PageOverview | null) => void} [update] Is told of every page of rows.
  * @property {(key: string, typing: boolean) => boolean} [key] Sees a key first, and says whether it took it.
  * @property {() => void} [moved] Is told when the page may show something else.
  * @property {() => void} [unasked] Is told that the page is about to ask on its own.
@@ -60,7 +60,7 @@ export class App {
 
   /**
    * @param {Transport} transport
-   * @param {Page} first The first screen, which so shows even while the explorer is busy.
+   * @param {RowsReply} first The first screen, which so shows even while the explorer is busy.
    */
   constructor(transport, first) {
     this.transport = transport;
@@ -143,7 +143,7 @@ export class App {
 
   /**
    * Take in what comes with every page of rows.
-   * @param {Page} page
+   * @param {RowsReply} page
    */
   update(page) {
     const [old, overview] = [this.started ? this.overview : null, page.overview];

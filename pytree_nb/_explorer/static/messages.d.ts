@@ -36,7 +36,7 @@ export type RowsRequest = {
   work?: boolean;
 };
 
-/** Selects or unselects the run of rows between `ids`, or with none all that are listed. */
+/** Selects or unselects the range of rows between `ids`, or with none all that are listed. */
 export type TickRequest = {
   listing: Listing;
   ids: Array<string> | null;
@@ -54,7 +54,7 @@ export type SideRequest = {
   side: Side;
 };
 
-/** Asks for the worst value, or for the one `after` the turn of another. */
+/** Asks for the worst value or, `after` the `turn` of one, for the next. */
 export type LocateRequest = {
   path: string;
   side: Side;
@@ -109,7 +109,7 @@ export type TroubleRequest = {
   recorded: boolean;
 };
 
-/** Asks which leaves of a map the words of a search take. */
+/** Asks which leaves of a map match a search. */
 export type MapSearchRequest = {
   recorded: boolean;
   query: string;
@@ -133,7 +133,7 @@ export type CompareRequest = {
   second?: boolean;
 };
 
-/** The figures of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf. */
+/** The totals of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf. */
 export type Sums = {
   count: number;
   size: number;
@@ -154,7 +154,7 @@ export type Sums = {
   cosine: Real | null;
 };
 
-/** The same, and whether those leaves are selected. */
+/** The totals of some leaves, and whether the leaves are selected. */
 export type TickedSums = {
   count: number;
   size: number;
@@ -259,7 +259,7 @@ export type PageOverview = {
 };
 
 /** The rows from `start`, of `total` that are listed. `problem` says why there are none. */
-export type Page = {
+export type RowsReply = {
   rows: Array<PageRow>;
   start: number;
   total: number;
@@ -271,7 +271,7 @@ export type Page = {
 };
 
 /** The statistics of one leaf. */
-export type Figures = {
+export type LeafFigures = {
   nan: number;
   inf: number;
   zeros: number;
@@ -296,7 +296,7 @@ export type LeafSide = {
   label?: Side;
   shape?: Array<number>;
   bytes?: number;
-  stats?: Figures;
+  stats?: LeafFigures;
   histogram?: Bins;
   ends?: [string, string];
   value?: string;
@@ -418,7 +418,7 @@ export type MapSlice = {
   buffer: DataView;
 };
 
-/** Some paths. */
+/** The paths that match a search. */
 export type PathsReply = {
   paths: Array<string>;
 };
@@ -462,7 +462,7 @@ export type AxisNorms = {
   zeros: number;
 };
 
-/** Those above the `floor`, falling, and the exponential of their entropy. */
+/** The singular values above the `floor`, falling, and the exponential of their entropy. */
 export type SingularValues = {
   values: Array<Real>;
   floor: Real;
@@ -477,7 +477,7 @@ export type SpectrumReply = {
   problem: string | null;
 };
 
-/** What one saved source says of itself. `more` entries of its metadata are left out. */
+/** The facts and metadata of one saved source. `more` entries of the metadata are left out. */
 export type About = {
   title: string;
   facts: Array<[string, string]>;
@@ -491,7 +491,7 @@ export type AboutReply = {
 };
 
 export type Operations = {
-  rows: { request: RowsRequest; reply: Page };
+  rows: { request: RowsRequest; reply: RowsReply };
   tick: { request: TickRequest; reply: Nothing };
   untick: { request: Nothing; reply: Nothing };
   leaf: { request: LeafRequest; reply: LeafReply };

@@ -3,7 +3,7 @@
 
 /** @import { App } from "./app.js" */
 /** @import { Child } from "./dom.js" */
-/** @import { Figures, LeafReply, LeafSide } from "./messages.js" */
+/** @import { LeafFigures, LeafReply, LeafSide } from "./messages.js" */
 
 import { histogram } from "./charts.js";
 import { coalesced } from "./coalesced.js";
@@ -14,7 +14,7 @@ import { Heatmap } from "./heatmap.js";
 
 /** @param {LeafSide[]} sides */
 function factsTable(sides) {
-  /** @type {(name: keyof Figures) => (side: LeafSide) => Child} */
+  /** @type {(name: keyof LeafFigures) => (side: LeafSide) => Child} */
   const figure = (name) => (side) => side.stats && number(side.stats[name], 5);
   /** @type {(name: "zeros" | "nan" | "inf") => (side: LeafSide) => Child} */
   const tally = (name) => (side) =>

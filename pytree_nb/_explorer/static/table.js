@@ -3,7 +3,7 @@
 
 /** @import { App } from "./app.js" */
 /** @import { Column } from "./columns.js" */
-/** @import { Listing, Page, PageRow, SortKey, Ticked } from "./messages.js" */
+/** @import { Listing, RowsReply, PageRow, SortKey, Ticked } from "./messages.js" */
 /** @import { Drawn } from "./scroller.js" */
 
 import { coalesced } from "./coalesced.js";
@@ -91,7 +91,7 @@ export class Table {
     this.accept(page);
   }
 
-  /** @param {Page} page */
+  /** @param {RowsReply} page */
   accept(page) {
     this.rows = new Map(page.rows.map((row, i) => [page.start + i, row]));
     this.cursor = clamp(this.cursor, 0, Math.max(0, page.total - 1));

@@ -1,12 +1,12 @@
 // Written from ../messages.py by tests/support/declarations.py. Do not edit.
 
 import type {
-  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, Figures,
-  GoRequest, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
-  MapSearchRequest, MapSlice, Nonfinite, Nothing, Page, PageOverview, PageRow, PathsReply, Point, PollReply,
-  Real, RowFacts, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues, SliceRequest,
-  SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked, TickedSums, Tile,
-  TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, GoRequest,
+  LeafFigures, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
+  MapSearchRequest, MapSlice, Nonfinite, Nothing, PageOverview, PageRow, PathsReply, Point, PollReply, Real,
+  RowFacts, RowsReply, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues,
+  SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked,
+  TickedSums, Tile, TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 /** A leaf's pane, and its heatmap if there was room. */
@@ -22,7 +22,7 @@ export type ReportedSteps = {
   series: Array<[string, Array<Point>]>;
 };
 
-/** A whole map. */
+/** A run's whole map, for one figure. */
 export type ReportedMap = {
   figure: MapFigure;
   slice: MapSlice;
@@ -44,9 +44,9 @@ export type FindingRow = {
   message: string;
 };
 
-/** `rows` are the unfolded tree, and `ranks` their places by each column. */
+/** All the data of a report. `rows` are the unfolded tree, and `ranks` their order by column. */
 export type Contents = {
-  first: Page;
+  first: RowsReply;
   rows: Array<PageRow>;
   unfolded: Array<string>;
   unquoted: Array<[string, string]>;

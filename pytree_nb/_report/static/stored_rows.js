@@ -1,7 +1,7 @@
 // @ts-check
 // Folding, searching and sorting the rows that a report holds.
 
-/** @import { Listing, Page, PageRow, RowsRequest, TreemapRequest } from "../../_explorer/static/messages.js" */
+/** @import { Listing, RowsReply, PageRow, RowsRequest, TreemapRequest } from "../../_explorer/static/messages.js" */
 /** @import { Contents } from "./messages.js" */
 
 import { searchFor } from "./path_search.js";
@@ -76,7 +76,7 @@ export class StoredRows {
   /**
    * What a search finds is a list, since a group's figures are those of all its leaves.
    * @param {RowsRequest} request
-   * @returns {Page}
+   * @returns {RowsReply}
    */
   page({ listing, start, count, find }) {
     const { first } = this.contents;

@@ -2,7 +2,7 @@
 // The browser in a notebook: the explorer's page, with actions and undo added to it.
 
 /** @import { Extension } from "../../_explorer/static/app.js" */
-/** @import { Page, PageOverview } from "../../_explorer/static/messages.js" */
+/** @import { RowsReply, PageOverview } from "../../_explorer/static/messages.js" */
 /** @import { FormSpec } from "./forms.js" */
 /** @import { Model, Wait } from "./kernel.js" */
 /** @import { Done, NotebookPage } from "./messages.js" */
@@ -26,7 +26,7 @@ const WAITS = {
 };
 
 /**
- * @param {Page} page
+ * @param {RowsReply} page
  * @returns {page is NotebookPage}
  */
 function isFromNotebook(page) {
@@ -66,7 +66,7 @@ export class Notebook {
   }
 
   /**
-   * @param {Page} page
+   * @param {RowsReply} page
    * @param {PageOverview | null} old
    */
   update(page, old) {

@@ -1,12 +1,12 @@
 // Written from ../messages.py by tests/support/declarations.py. Do not edit.
 
 import type {
-  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, Figures,
-  GoRequest, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
-  MapSearchRequest, MapSlice, Nonfinite, Nothing, Page, PageOverview, PageRow, PathsReply, Point, PollReply,
-  Real, RowFacts, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues, SliceRequest,
-  SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked, TickedSums, Tile,
-  TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, GoRequest,
+  LeafFigures, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
+  MapSearchRequest, MapSlice, Nonfinite, Nothing, PageOverview, PageRow, PathsReply, Point, PollReply, Real,
+  RowFacts, RowsReply, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues,
+  SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked,
+  TickedSums, Tile, TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 export type Form = CompareForm | MapForm | SaveForm | RestoreForm;

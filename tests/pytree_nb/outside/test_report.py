@@ -14,7 +14,7 @@ import pytree_nb as pt
 from pytree_nb._cli import main
 from pytree_nb._explorer.explorer import Explorer
 from pytree_nb._explorer.subjects import HeldSubject, open_saved
-from pytree_nb._report import leaves, run_plots
+from pytree_nb._report import contents
 
 RNG = np.random.default_rng(0)
 LAYERS = {
@@ -119,18 +119,18 @@ def test_a_run_has_its_findings_its_map_and_its_plots(show, run):
 
 def test_thinned_plots_and_maps_miss_no_nan(tmp_path, monkeypatch):
     for name, most in {"_MAP_CELLS": 6, "_POINTS": 4, "_FEWEST_STEPS": 2}.items():
-        monkeypatch.setattr(run_plots, name, most)
+        monkeypatch.setattr(contents, name, most)
     store, broken = pt.Store(tmp_path / "run"), {(2, "a"), (6, "b"), (7, "b")}
     for step in range(1, 11):
         store.record({x: np.full(2, np.nan if (step, x) in broken else 1.0) for x in "ab"}, step)
-    found = run_plots.run_plots(Explorer(open_saved(store)), pt.check(store), [])
+    found = contents.run_plots(Explorer(open_saved(store)), pt.check(store), [])
     plotted = {path: [x["step"] for x in points] for path, points in found["first"]["series"]}
     assert plotted == {"a": [1, 2, 10], "b": [1, 6, 10]}
     assert found["maps"][0]["slice"]["steps"] == [1, 2, 5, 6, 9]
 
 
 def test_it_says_which_heatmaps_found_no_room_and_keeps_the_broken_leafs(show, monkeypatch):
-    monkeypatch.setattr(leaves, "_HEATMAP_BYTES", 100)
+    monkeypatch.setattr(contents, "_HEATMAP_BYTES", 100)
     browser = show({"big": np.eye(9), "bad": np.full((4, 4), np.nan), "w": np.eye(5)})
     expect(browser.locator(".pt-omitted")).to_contain_text("The heatmaps of 2 leaves")
     row(browser, "=bad").click()

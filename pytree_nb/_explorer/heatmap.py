@@ -1,4 +1,4 @@
-"""The part of an array that a heatmap shows, pooled so that what is unusual stays in sight."""
+"""Heatmaps: tiles of an array, pooled so that outliers stay in sight, and finding the outliers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ..core._arrays.lazy import is_lazy
 from ..core._arrays.memory import native
 from ..core._arrays.spec import Array
 from ..core._runtime.threads import run_all
-from .messages import SliceRequest, Tile, TileRequest
+from .messages import LocateReply, SliceRequest, Tile, TileRequest
 from .wire import RefusalError
 
 MOST_BYTES = 900_000
@@ -123,7 +124,7 @@ def tile(drawable: Drawable, request: TileRequest) -> Tile:
         pools = {np.maximum: np.full(shape, -np.inf), np.minimum: np.full(shape, np.inf)}
     lock = threading.Lock()
 
-    def pour(piece: Box) -> None:
+    def pool_piece(piece: Box) -> None:
         block = flat(drawable.values(piece), piece)
         offsets = [0 if x is None else piece[x].start - n for x, n in zip(axes, start, strict=True)]
         skipped = offsets[0] % step[0], offsets[1] % step[1]
@@ -135,7 +136,7 @@ def tile(drawable: Drawable, request: TileRequest) -> Tile:
                 for (pool, found), part in zip(pools.items(), parts, strict=True):
                     pool(found[target], part, out=found[target])
 
-    run_all(functools.partial(pour, piece) for piece in drawable.pieces(box))
+    run_all(functools.partial(pool_piece, piece) for piece in drawable.pieces(box))
     if np.add in pools:
         counts = [np.minimum(by, n - np.arange(0, n, by)) for n, by in zip(size, step, strict=True)]
         values = pools[np.add] / np.outer(*counts)
@@ -161,7 +162,7 @@ def tile(drawable: Drawable, request: TileRequest) -> Tile:
 
 
 def _extremes(highest: Array, lowest: Array) -> Array:
-    """Of each bin's two ends, the one farther from the usual value. A NaN is at both ends."""
+    """Each bin's maximum or minimum, whichever is farther from the median. A NaN is both."""
     ends = [end[np.isfinite(end)] / 2 for end in (highest, lowest)]
     usual = sum(float(np.median(end)) for end in ends if len(end))
     with np.errstate(all="ignore"):
@@ -182,3 +183,63 @@ def _scale(values: Array, signed: bool) -> tuple[float, float]:
     if signed or low < 0 < high:
         return -max(high, -low), max(high, -low)
     return low, high
+
+
+class _PieceSummary(NamedTuple):
+    """The worst values in one piece of an array.
+
+    `locate` visits the non-finite values in turn. A NaN's turn is its position in the flattened
+    array. An infinity's is later by the size of the array, so that every NaN comes first.
+
+    Attributes:
+        nonfinite: The number of NaNs and infinities.
+        passed: The number of them that have been visited.
+        turns: The piece's first turn, and its first that is still to come, where it has them.
+        largest: Its largest magnitude, negated, and the position of that.
+    """
+
+    nonfinite: int
+    passed: int
+    turns: list[int]
+    largest: tuple[float, int]
+
+
+def locate(drawable: Drawable, after: int | None) -> LocateReply:
+    """The index of the next NaN or infinity or, if there is neither, of the largest magnitude.
+
+    `after` is the turn of the value that was last found. The first value follows the last.
+    """
+    size, last = int(np.prod(drawable.shape)), -1 if after is None else after
+
+    def search(piece: Box) -> _PieceSummary:
+        sizes = np.abs(drawable.values(piece))
+        odd = np.flatnonzero(~np.isfinite(sizes))
+        inside = np.unravel_index(odd if len(odd) else [int(sizes.argmax())], sizes.shape)
+        index = tuple(i + part.start for i, part in zip(inside, piece, strict=True))
+        positions = np.atleast_1d(np.ravel_multi_index(index, drawable.shape))
+        if not len(odd):
+            return _PieceSummary(0, 0, [], (-float(sizes.max()), int(positions[0])))
+        turns = positions + size * np.isinf(sizes[inside])
+        coming = turns[turns > last]
+        firsts = [int(x.min()) for x in (turns, coming) if len(x)]
+        return _PieceSummary(len(odd), len(odd) - len(coming), firsts, (0, 0))
+
+    def index_of(position: int) -> list[int]:
+        return list(map(int, np.unravel_index(position, drawable.shape)))
+
+    if not drawable.shape or not size:
+        raise RefusalError("This leaf has no heatmap.")
+    found = run_all(functools.partial(search, x) for x in drawable.pieces(whole(drawable.shape)))
+    if not (turns := [turn for x in found for turn in x.turns]):
+        return {"index": index_of(min(x.largest for x in found)[1]), "nonfinite": None}
+    coming = [turn for turn in turns if turn > last]
+    turn = min(coming or turns)
+    return {
+        "index": index_of(turn % size),
+        "nonfinite": {
+            "kind": "NaN" if turn < size else "Inf",
+            "turn": turn,
+            "place": 1 + (sum(x.passed for x in found) if coming else 0),
+            "among": sum(x.nonfinite for x in found),
+        },
+    }
