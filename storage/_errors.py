@@ -103,16 +103,21 @@ class StorageError(CheckpointError, OSError):
 
 
 class Damage(Exception):
-    """Stored bytes are not as they should be. A caller that knows their leaf or file reports it."""
+    """Stored bytes are corrupt. A caller that knows their leaf or file reports it."""
 
 
 class Refusal(Exception):
-    """A file may be sound, but we do not read it. The text goes on from the file's name."""
+    """A file may be sound, but we do not read it. The message follows the file's name."""
 
 
 def replaced(where: object) -> ReplacedError:
     """The error for a file or a folder that is no longer the one that was opened."""
     return ReplacedError(f"{where} was replaced or deleted after it was opened. Open it again.")
+
+
+def already_exists(where: object) -> ExistsError:
+    remedy = Remedy("overwrite", True)
+    return ExistsError(Message(f"{where} exists. Pass ", remedy, " to replace it."))
 
 
 def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError:
@@ -127,7 +132,7 @@ def damaged(where: object, reasons: Mapping[str, str]) -> CorruptCheckpointError
 
 
 def unsupported(where: object, fault: BaseException) -> CheckpointError:
-    """The error for a `library_fault`, which is no reason to give up on a file."""
+    """The error for a failure of an installed library. The file itself may be sound."""
     reason = printable(str(fault).partition("\n")[0][:300].rstrip("."))
     return CheckpointError(
         f"{where} could not be read with the libraries that are installed "
@@ -146,7 +151,7 @@ _REMEDIES = {
 
 @contextmanager
 def explained(action: str, where: object) -> Iterator[None]:
-    """Turn the system's errors into ours, saying what was being done."""
+    """Turn an `OSError` into a `StorageError` that says what was being done."""
     try:
         yield
     except CheckpointError:

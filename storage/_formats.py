@@ -85,7 +85,8 @@ def written_format(suffix: str) -> Format | None:
 
 
 def _joined(words: Sequence[str], last: str) -> str:
-    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    """The words with commas between them, and `last` before the last one: "a, b or c"."""
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def own_suffixes_text() -> str:
@@ -101,7 +102,6 @@ def written_suffixes_text() -> str:
 
 def we_read() -> str:
     """The sentence that lists every format."""
-    files, folders = (
-        _joined([row.title for row in formats(folders=x)], "and") for x in (False, True)
-    )
+    files = _joined([row.title for row in formats(folders=False)], "and")
+    folders = _joined([row.title for row in formats(folders=True)], "and")
     return f"pytree-nb reads its own checkpoints and stores, {files} files, and {folders} folders."

@@ -1,4 +1,4 @@
-"""Reading again what a writer has replaced or deleted while it was being read."""
+"""Retrying a read when a writer has replaced or deleted the file meanwhile."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from ._formats import read_suffixes
 
 
 def near_path(path: str) -> str | None:
-    """The local checkpoint or folder beside `path` that has nearly its name. None if it exists."""
+    """The local checkpoint or folder that `path` is nearly the name of. None if `path` exists."""
     if "://" in path or _exists(path):
         return None
     if completed := next(filter(_exists, (path + end for end in read_suffixes())), None):

@@ -1,4 +1,4 @@
-"""The public `Run`: all that can be asked of checkpoints by step, whichever tool wrote them."""
+"""The public `Run`, which reads checkpoints by step, whichever tool wrote them."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class Run(HasRun):
 
     @property
     def _settled(self) -> BaseRun:
+        """The run, once any background save to it has ended."""
         self._run.wait()
         return self._run
 
@@ -66,7 +67,7 @@ class Run(HasRun):
     def restore(self, ref: Ref = "latest", like: object = None, **restore_options: Any) -> Any:
         """Read one step's tree. The options are those of `pt.restore`."""
         if unknown := restore_options.keys() - {field.name for field in fields(Request)}:
-            hint = " The step is its first argument: restore(1200)." * ("step" in unknown)
+            hint = " The step is its first argument: restore(1200)." if "step" in unknown else ""
             raise TypeError(f"{type(self).__name__}.restore() has no option {min(unknown)}=.{hint}")
         request = Request(like, **restore_options)
         return look_again(lambda: restore(self._checkpoint(ref), request))

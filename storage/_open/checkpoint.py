@@ -56,9 +56,9 @@ class Checkpoint(PathMapping):
 
     @property
     def _whence(self) -> list[str]:
-        """What its path leaves open: the file that a folder stood for, and the commit."""
+        """Details for a title: which file of a folder was read, and the Hub's commit."""
         file, commit = self._contents.file, self._contents.place.commit()
-        return [*filter(None, [file, commit and f"commit {commit[:7]}"])]
+        return [text for text in (file, commit and f"commit {commit[:7]}") if text]
 
     @property
     def _checksummed(self) -> bool:
@@ -76,6 +76,7 @@ class Checkpoint(PathMapping):
         return self._tree
 
     def _validated(self) -> Checkpoint:
+        """Decode the tree, so that a damaged manifest raises here and not at first use."""
         self._root()
         return self
 
@@ -93,7 +94,8 @@ class Checkpoint(PathMapping):
         """The checkpoint as a restore with these options sees it."""
         if (trees := self._contents.processes) is None:
             return self
-        return Checkpoint(replace(self._contents, decode=trees.chosen(process, where, self._name)))
+        decode = trees.decoder_for(process, where, self._name)
+        return Checkpoint(replace(self._contents, decode=decode))
 
     @property
     def _name(self) -> str:

@@ -16,7 +16,7 @@ from .._native.manifest import Manifest, parse, parsing
 from .._native.protocol import Layout
 from .._native.stored_array import CheckpointHandle, StoredArray
 from .._places.protocol import PlaceKind, Readable
-from .own_values import ProcessTrees
+from .process_trees import ProcessTrees
 
 if TYPE_CHECKING:
     from .._foreign.opening import CacheOf
@@ -27,14 +27,13 @@ class Contents:
     """What was read on opening a checkpoint of any format.
 
     Attributes:
-        decode: Builds the tree. It is told whether it may import JAX or PyTorch.
+        decode: Builds the tree. Its argument says whether it may import JAX or PyTorch.
         checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
         processes: The tree of each process, if several saved it and they differed.
-        file: The file that a folder stood for.
-        parts: The files that it was read from, where those are not the file or the whole folder
-            that was opened.
+        file: If a folder was named, the file in it that was read.
+        parts: The files that were read, unless that is just `place`.
     """
 
     place: Readable
@@ -62,19 +61,21 @@ def read_contents(
         except ReplacedError:
             raise MissingError(f"There is no checkpoint at {target}.") from None
         if text is not None:
-            return _own(target, layout_of(kind), text, stamp, cache_of)
+            return _open_native(target, layout_of(kind), text, stamp, cache_of)
         if not foreign:
             raise CorruptCheckpointError(f"{target} has lost its manifest, or never had one.")
-        return _foreign(target, cache_of)
+        return _open_foreign(target, cache_of)
 
 
 def _find_manifest(target: Readable) -> tuple[PlaceKind, str | None, Hashable]:
-    """What `target` is, its manifest if it is ours, and that file's stamp."""
+    """The kind of `target`, its manifest if it is ours, and the manifest's stamp."""
     place = target.readable()
     try:
         if kind := place.kind():
             stamp, text = _stamp(place, kind), manifest_at(place, kind)
-            if text is not None or (place.path == target.path and _is_steady(place, kind, stamp)):
+            if text is not None or (
+                place.path == target.path and _is_unchanged(place, kind, stamp)
+            ):
                 return kind, text, stamp
     except MissingError:  # the place has said why
         raise
@@ -83,14 +84,14 @@ def _find_manifest(target: Readable) -> tuple[PlaceKind, str | None, Hashable]:
     raise replaced(target)
 
 
-def _is_steady(place: Readable, kind: PlaceKind, stamp: Hashable) -> bool:
-    """Whether no save of ours came through while we found no manifest.
+def _is_unchanged(place: Readable, kind: PlaceKind, stamp: Hashable) -> bool:
+    """Whether no save replaced the place while we looked for a manifest and found none.
 
-    If one did, its checkpoint would pass for plain HDF5 or Zarr, and lose its structure.
+    If one did, its checkpoint would be taken for plain HDF5 or Zarr, and lose its structure.
     """
     if _stamp(place, kind) != stamp or not place.kind():
         return False
-    # Where there are no stamps, only a second look can tell.
+    # A remote place has no stamps, so look for the manifest again.
     return place.is_local or manifest_at(place, kind) is None
 
 
@@ -102,7 +103,7 @@ def _stamp(place: Readable, kind: PlaceKind) -> Hashable:
 
 
 @collector_paused()
-def _own(
+def _open_native(
     place: Readable, layout: Layout, text: str, stamp: Hashable, cache_of: CacheOf | None
 ) -> Contents:
     with parsing(place):
@@ -144,7 +145,7 @@ def _own(
     )
 
 
-def _foreign(place: Readable, cache_of: CacheOf | None) -> Contents:
+def _open_foreign(place: Readable, cache_of: CacheOf | None) -> Contents:
     from .._foreign.opening import open_foreign
 
     found = open_foreign(place, cache_of)

@@ -1,4 +1,4 @@
-"""Looking at the values of every process, where those that saved a checkpoint had their own."""
+"""`check` and `diff` for a checkpoint that holds different values for each process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...core._analysis.diff import Diff
 from ...core._state.flat import Flat
 from ...core._state.selector import Selector, SelectorError, Where
 from .checkpoint import contents_of
-from .own_values import ProcessTrees
+from .process_trees import ProcessTrees
 
 
 def _processes(source: object) -> ProcessTrees | None:
@@ -19,27 +19,27 @@ def _processes(source: object) -> ProcessTrees | None:
 
 
 def process_trees(source: object) -> list[Flat]:
-    """The tree of each process. There are none unless they differed."""
+    """The tree of each process, or an empty list if all processes saved the same values."""
     trees = _processes(source)
     return [Flat(trees.decode(rank, False)) for rank in range(trees.count)] if trees else []
 
 
 def _differing(where: Where, *sources: object) -> Where:
     """A selector for those selected leaves in which the processes differ."""
-    owns = [path for x in sources if (trees := _processes(x)) for path in trees.paths]
-    starts, selector = tuple(f"{own}/" if own else "" for own in owns), Selector(where)
+    paths = [path for x in sources if (trees := _processes(x)) for path in trees.paths]
+    starts, selector = tuple(f"{own}/" if own else "" for own in paths), Selector(where)
     return lambda path, leaf: f"{path}/".startswith(starts) and selector.takes(path, leaf)
 
 
 def check_each(source: object, where: Where, *, alone: bool = True) -> Findings:
-    """`check`, with what it finds only in another process's values."""
+    """`check`, plus the findings that only the values of another process have."""
     findings = check(source, where, alone=alone)
     for rank, tree in enumerate(process_trees(source)):
-        said = {(x.path, x.kind) for x in findings}
+        known = {(x.path, x.kind) for x in findings}
         findings += (
             replace(x, message=f"{x.message}, in process {rank}")
             for x in check(tree, _differing(where, source), alone=False)
-            if (x.path, x.kind) not in said
+            if (x.path, x.kind) not in known
         )
     return findings
 
@@ -47,7 +47,7 @@ def check_each(source: object, where: Where, *, alone: bool = True) -> Findings:
 def diff_each(
     a: object, b: object, where: Where, compare: Callable[[object, object, Where], Diff]
 ) -> Diff:
-    """What `compare` finds between two sources, and between the values of each of their ranks."""
+    """The diff of two sources by `compare`, including the values of each rank."""
     found, olds, news = compare(a, b, where), process_trees(a), process_trees(b)
     if contents_of(a) and contents_of(b):
         # A checkpoint in which no process had values of its own is the same for all of them.

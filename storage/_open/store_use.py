@@ -27,7 +27,7 @@ class StoreUse:
     """One process's use of one store.
 
     Attributes:
-        attempt: The attempt that its next save continues. None if that begins a new one.
+        attempt: The attempt that the next save continues. None if that save begins a new one.
         entered: When it last restored from the store or left its attempt, by `CLOCK`.
         saves: The number of its saves since then.
         restores: Its restores since it last saved a step or a monitor's record.
@@ -47,7 +47,7 @@ class StoreUse:
     monitors: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
     def note_save(self, lineage: Lineage | None) -> None:
-        """In a save by several processes, only the first has a `lineage`."""
+        """Count a save. In a save by several processes, only rank 0 has a `lineage`."""
         self.restores, self.saves = [], self.saves + 1
         if lineage and self.attempt is None:
             self.attempt = lineage.attempt
@@ -61,7 +61,10 @@ _MOST_RESTORES = 100
 
 
 def use_of(store: Readable) -> StoreUse:
-    """A notebook that is run again from the top leaves its attempt, as if it were a new process."""
+    """This process's use of a store.
+
+    A notebook that is run again from the top leaves its attempt, as a new process would.
+    """
     use, cells = _USES.setdefault(store.identity(), StoreUse()), cells_run()
     if has_restarted(cells, use.cells_seen):
         use.leave_attempt()
@@ -76,7 +79,7 @@ def leave_attempts() -> None:
 
 
 def note_restore(contents: Contents, holders: Iterable[object]) -> None:
-    """After a step of a store is restored, saves to that store continue the step's attempt."""
+    """Remember the restore of a store's step, so that later saves continue that step's attempt."""
     about = contents.manifest and contents.manifest.about
     if not about or about.step is None:
         return
@@ -84,9 +87,10 @@ def note_restore(contents: Contents, holders: Iterable[object]) -> None:
     for holder in holders:
         with suppress(TypeError):  # models and optimizers do have weak references
             references.append(weakref.ref(holder))
-    # With the work of two attempts in hand, the next save may hold either. It prunes neither.
-    is_sure = use.attempt in (None, about.lineage.attempt)
-    use.attempt = about.lineage.attempt if is_sure else new_attempt()
+    # After a restore from another attempt, the next save may hold the work of either. So it
+    # begins a new attempt, and prunes neither.
+    is_same = use.attempt in (None, about.lineage.attempt)
+    use.attempt = about.lineage.attempt if is_same else new_attempt()
     use.monitor_step, use.saves = None, 0
     use.entered = CLOCK.after(about.lineage.stamp)  # the host that saved it may be ahead
     use.restores.append(Restored(about.step, about.lineage, references))

@@ -32,11 +32,11 @@ from .._process.executor import run_on
 from .checkpoint import Checkpoint
 from .each_process import process_trees
 
-_SHARE_BYTES, _SHARE_ARRAYS = 256 << 20, 1000
+_BATCH_BYTES, _BATCH_ARRAYS = 256 << 20, 1000
 
 
 def verify(checkpoint: Checkpoint, executor: Executor | None, *, advise: bool = True) -> None:
-    """Raise for all its damaged leaves. With `advise`, the error says how to restore the rest."""
+    """Raise one error for all damaged leaves. With `advise`, it says how to restore the rest."""
     flat, place = Flat.of(checkpoint), checkpoint._contents.place
     checkpoint.metadata  # noqa: B018 - decoding it is the check
     leaves = [x for tree in (flat, *process_trees(checkpoint)) for x in tree.by_path.items()]
@@ -45,20 +45,20 @@ def verify(checkpoint: Checkpoint, executor: Executor | None, *, advise: bool = 
     found: dict[str, str] = {}
     with progress("verify", sum(entry.spec.nbytes for entry in entries) or None) as advance:
         if stored and executor is None:
-            found = _damage(stored[0]._origin, entries, advance)
+            found = _find_damage(stored[0]._origin, entries, advance)
         elif stored and executor is not None:
-            shares = list(_shares(entries))
-            calls = (functools.partial(_damage, stored[0]._origin, share) for share in shares)
-            for reasons, share in zip(run_on(executor, calls), shares, strict=True):
+            batches = list(_batches(entries))
+            calls = (functools.partial(_find_damage, stored[0]._origin, batch) for batch in batches)
+            for reasons, batch in zip(run_on(executor, calls), batches, strict=True):
                 found |= reasons
-                advance(sum(entry.spec.nbytes for entry in share))
+                advance(sum(entry.spec.nbytes for entry in batch))
         reasons, unread = dict[str, str](), list[CheckpointError]()
         for path, leaf in leaves:
             if isinstance(leaf, StoredArray):
                 reasons[path] = reasons.get(path) or found.get(leaf._entry.name, "")
             elif isinstance(leaf, LazyArray):
                 try:
-                    reasons[path] = _read_through(leaf, advance)
+                    reasons[path] = _foreign_damage(leaf, advance)
                 except (ReplacedError, StorageError):
                     raise
                 except CheckpointError as error:  # a placeholder must not hide the others' damage
@@ -75,28 +75,29 @@ def verify(checkpoint: Checkpoint, executor: Executor | None, *, advise: bool = 
         raise unread[0]
 
 
-def _shares(entries: list[Entry]) -> Iterator[list[Entry]]:
-    most = min(_SHARE_BYTES, sum(entry.spec.nbytes for entry in entries) // 16)
-    share, size = list[Entry](), 0
+def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Split the entries into tasks for an executor."""
+    most = min(_BATCH_BYTES, sum(entry.spec.nbytes for entry in entries) // 16)
+    batch, size = list[Entry](), 0
     for entry in entries:
-        share.append(entry)
+        batch.append(entry)
         size += entry.spec.nbytes
-        if size > most or len(share) >= _SHARE_ARRAYS:
-            yield share
-            share, size = [], 0
-    if share:
-        yield share
+        if size > most or len(batch) >= _BATCH_ARRAYS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def _damage(
+def _find_damage(
     origin: CheckpointHandle,
     entries: list[Entry],
     advance: Callable[[int], object] = lambda done: None,
 ) -> dict[str, str]:
-    """What is wrong, by stored name."""
+    """What is wrong with each damaged array, by its stored name."""
     reasons: dict[str, str] = {}
 
-    def noting(entry: Entry, check: Callable[..., None], *arguments: object) -> None:
+    def run_check(entry: Entry, check: Callable[..., None], *arguments: object) -> None:
         try:
             if entry.name not in reasons:
                 check(entry, *arguments)
@@ -104,25 +105,25 @@ def _damage(
             reasons.setdefault(entry.name, str(damage))
 
     def read(entry: Entry, number: int, box: Box) -> None:
-        require_room(session, entry, box)
+        require_room(reader, entry, box)
         out = np.empty(math.prod(box_shape(box)) * entry.spec.dtype.itemsize, np.uint8)
-        session.fetch(entry, number, box, out)
+        reader.fetch(entry, number, box, out)
         advance(len(out))
 
     def tasks(small: bool) -> Iterator[Callable[[], None]]:
         for entry in (x for x in entries if (x.spec.nbytes <= SMALL_BYTES) == small):
             for number, box in cells(entry.spec.shape, entry.cell) if entry.checksums else ():
-                yield functools.partial(noting, entry, read, number, box)
-            yield functools.partial(noting, entry, session.require_plain)
+                yield functools.partial(run_check, entry, read, number, box)
+            yield functools.partial(run_check, entry, reader.require_plain)
 
-    with explained("verify", origin.place), ChunkReader(origin) as session:
-        run_all(tasks(True), origin.place.threads or 1)  # threads would fight over the interpreter
+    with explained("verify", origin.place), ChunkReader(origin) as reader:
+        run_all(tasks(True), origin.place.threads or 1)  # small reads are bound by the GIL
         run_all(tasks(False), origin.place.threads)
     return reasons
 
 
-def _read_through(leaf: LazyArray, advance: Callable[[int], object]) -> str:
-    """Another tool's array is sound if its own library can read it."""
+def _foreign_damage(leaf: LazyArray, advance: Callable[[int], object]) -> str:
+    """Read another tool's array, which has no checksum. Gives the reason if that fails, else ""."""
     try:
         read = leaf._reader()
         for _, box in cells(leaf.shape, cell_of(leaf)):

@@ -14,15 +14,21 @@ from ...core._arrays.spec import Spec
 from ...core._runtime.text import printable
 from ...core._warnings import warn
 from .._source.model_files import ModelFiles
-from .names import embedding_among, is_shared, tied_to, ties_embeddings, without_base_prefix
-from .strictness import refuse
-from .weights import FLOATS
+from .conventions import (
+    FLOATS,
+    embedding_among,
+    is_shared,
+    raise_or_warn,
+    tied_to,
+    ties_embeddings,
+    without_base_prefix,
+)
 
 _TIE = "tie_word_embeddings"
 
 
 def _parts(config: dict[str, Any], key: str) -> Iterator[dict[str, Any]]:
-    """The configuration and those of the model's parts, as far as they have `key`."""
+    """The configuration and its sub-configurations, where they have `key`."""
     inner = (x for name, x in config.items() if name.endswith("_config") and isinstance(x, dict))
     return (part for part in (config, *inner) if key in part)
 
@@ -71,7 +77,7 @@ def _untie(
         # A configuration of transformers 5 is not meant for older versions in any case.
         is_new = re.match(r"([5-9]|[1-9][0-9]+)\.", str(config.get("transformers_version")))
         loading = "transformers 5 loads both, and older versions only one."
-        refuse(f"{cause} {loading}", strict=strict and not is_new)
+        raise_or_warn(f"{cause} {loading}", strict=strict and not is_new)
         return
     if ties_embeddings(config):
         warn(f"{cause} Both are written, and the exported one has {_TIE}: false.")
@@ -83,7 +89,7 @@ def _untie(
 
 
 def settle_dtype(specs: Mapping[str, Spec], config: dict[str, Any], *, chosen: bool) -> None:
-    """Loading casts to the dtype that is stated, so a stale one would round the weights."""
+    """Update the stated dtype. Loading casts to it, so a stale one would round the weights."""
     sizes: Counter[str] = Counter()
     for spec in filter(is_float, specs.values()):
         sizes[spec.dtype.name] += spec.size
@@ -100,7 +106,7 @@ def settle_dtype(specs: Mapping[str, Spec], config: dict[str, Any], *, chosen: b
 def settle_quantization(
     specs: Mapping[str, Spec], config: dict[str, Any], found: bool, *, strict: bool
 ) -> bool:
-    """Whether the weights are quantized. If not, the configuration no longer says that they are."""
+    """Whether the weights are quantized. If not, drop `quantization_config`."""
     stated = [*_parts(config, "quantization_config")]
     # A scheme that we do not know still keeps its matrices as integers or as 8-bit floats.
     coded = any(
@@ -112,7 +118,7 @@ def settle_quantization(
             del part["quantization_config"]
         return False
     if config and not stated:
-        refuse(
+        raise_or_warn(
             "These weights are quantized, and the configuration does not say so: from_pretrained "
             "would take their codes for weights. Export pt.dequantize(source).",
             strict=strict,
@@ -121,7 +127,7 @@ def settle_quantization(
 
 
 def settle_vocabulary(specs: Mapping[str, Spec], model: ModelFiles) -> None:
-    """Follow an embedding that was resized since the configuration was written."""
+    """Update `vocab_size` if the embedding was resized since the configuration was written."""
     new, old = embedding_among(specs), embedding_among(model.shapes)
     if not new or not old or len({without_base_prefix(x, model.config) for x in (new, old)}) > 1:
         return

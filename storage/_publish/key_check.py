@@ -1,4 +1,4 @@
-"""Noticing names that `from_pretrained` would pass over, to leave the model's weights random."""
+"""Refusing weight names that `from_pretrained` would ignore, leaving the model's weights random."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from ...core._tree.path_text import dotted, unquoted
 from .._errors import UsageError
 from .._source.model_files import ModelFiles
 from .._source.source import resolve
-from .names import (
+from .conventions import (
     Config,
     embedding_among,
     is_base_prefix,
     is_head,
     is_named_for_type,
+    raise_or_warn,
     tied_to,
     without_base_prefix,
 )
-from .strictness import refuse
 
 _WRAPPERS = ("_orig_mod.", "module.")  # of torch.compile and of DistributedDataParallel
 _RANDOM = "from_pretrained would leave the model's weights random"
@@ -48,7 +48,7 @@ def with_own_names(model: ModelFiles, source: object, taken: Flat) -> ModelFiles
 
 
 def _outline(config: Config) -> dict[str, object]:
-    """Its type and its numbers of layers, with those of its parts."""
+    """A configuration's model type and numbers of layers, and those of its sub-configurations."""
     found: dict[str, object] = {"model_type": config.get("model_type")}
     for key, value in config.items():
         if key.endswith("_config") and isinstance(value, dict) and "model_type" in value:
@@ -77,14 +77,14 @@ def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool, st
     if prefix and ("/" in prefix or prefix.startswith(_WRAPPERS)):
         raise UsageError(_advice(whole, taken, prefix, "lie", renamed))
     if prefix := prefix or (None if known else _likely_prefix(taken, model.config)):
-        refuse(_advice(whole, taken, prefix, "seem to lie", renamed), strict=strict)
+        raise_or_warn(_advice(whole, taken, prefix, "seem to lie", renamed), strict=strict)
     elif known and 2 * _matches(names, model) < min(len(names), len(known)):
         ours = next(name for name in names if not _matches([name], model))
         theirs = f"The model's weights have names such as {next(iter(known))!r}"
-        refuse(_other_layout(theirs, ours), strict=strict)
+        raise_or_warn(_other_layout(theirs, ours), strict=strict)
     elif kernels := [x for x in names if x.endswith(_KERNELS) and x not in known]:
         theirs = "PyTorch's layers have a weight and no kernel"
-        refuse(_other_layout(theirs, kernels[0]), strict=strict)
+        raise_or_warn(_other_layout(theirs, kernels[0]), strict=strict)
     else:
         _require_whole(names, model, strict)
 
@@ -111,17 +111,17 @@ def _require_whole(names: Collection[str], model: ModelFiles, strict: bool) -> N
         cause = (
             f"The model has {listing(missing, 4)}, which these weights lack, so {_RANDOM} there."
         )
-        refuse(printable(cause), strict=strict)
+        raise_or_warn(printable(cause), strict=strict)
 
 
 def _as_loaded(name: str) -> str:
     """Loading gives the layer norms of early BERT models their usual names."""
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return name.replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _matches(names: Collection[str], model: ModelFiles) -> int:
+    """How many of these names the model has, ignoring the base prefix."""
     known = {without_base_prefix(name, model.config) for name in model.shapes}
     return len(known & {without_base_prefix(name, model.config) for name in names})
 
@@ -138,12 +138,15 @@ def _prefix_by_model(flat: Flat, model: ModelFiles) -> str | None:
 
 
 def _is_body_and_head(flat: Flat, names: list[str]) -> bool:
-    """As in {"model": body, "lm_head": head}, whose keys are the model's own."""
+    """Whether the tree is like {"model": body, "lm_head": head}, whose keys are the model's own."""
     return any(is_head(name) and "/" in path for name, path in zip(names, flat.paths, strict=True))
 
 
 def _wrapper(flat: Flat) -> str | None:
-    """The key above the largest state dict that is not at the top, or a wrapper's own prefix."""
+    """The prefix of the largest state dict in the tree, or None if it has none.
+
+    That is its path, followed by any prefix from torch.compile or DistributedDataParallel.
+    """
     counts: Counter[str] = Counter()
     for path in flat.paths:
         above, slash, key = unquoted(path).rpartition("/")
@@ -153,11 +156,11 @@ def _wrapper(flat: Flat) -> str | None:
         is_layer = any(part.isdecimal() for part in above.split("/")[1:])
         if ("." in key or path.rpartition("/")[0] in flat.holders) and not is_layer:
             counts[above + slash + own] += 1
-    return max(counts, key=counts.__getitem__) or None if counts else None
+    return max(counts, key=counts.__getitem__, default="") or None
 
 
 def _likely_prefix(flat: Flat, config: Config) -> str | None:
-    """Where there are no names to compare with: a first key that no model would have."""
+    """A first key that no model would have. It serves when the model's own names are unknown."""
     first = unquoted(flat.paths[0])
     word = dotted(first).partition(".")[0]
     prefix = first[: len(word) + 1]

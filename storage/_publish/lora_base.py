@@ -17,17 +17,17 @@ from ...core._state.spill import Spill
 from ...core._tree.path_text import dotted
 from .._errors import UsageError
 from .._source.source import resolve
-from .lora_adapter import plain_name, refuse_merged
-from .names import embedding_among, tied_to, ties_embeddings
+from .conventions import embedding_among, tied_to, ties_embeddings
+from .lora_adapter import LoraAdapter, plain_name, refuse_merged
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
-class Base:
+class BaseModel:
     """A base model's leaves, by the names that the adapter's model has for them.
 
     Attributes:
-        paths: Each one's path in the source.
+        paths: Each leaf's path in the source, by its name.
         added: What the adapter's names have in front of the source's, as "transformer." for GPT-2.
         dropped: What the source's names have in front of the adapter's.
     """
@@ -46,7 +46,7 @@ class Base:
         self.added = self.dropped = ""
 
     def align(self, modules: Collection[str]) -> None:
-        """Take on the adapter's names, where only one of the two has a certain first part."""
+        """Adopt the adapter's names, if they differ from the base's by a leading component."""
         own = {name.rpartition(".")[0] for name in self.paths}
         votes = Counter({("", ""): sum(module in own for module in modules)})
         for module in modules:
@@ -85,11 +85,11 @@ class Base:
     def owner(self, name: str) -> str | None:
         """The weight to which the configuration ties this one."""
         owner = tied_to(name, self.embedding) if tied_to(name, "shared.weight") else None
-        shares = "embed_tokens" in name  # an encoder and a decoder do so in any case
+        shares = "embed_tokens" in name  # an encoder and a decoder always share this
         return owner if shares or ties_embeddings(self.config) is not False else None
 
     def ties(self, touched: Collection[str]) -> dict[str, list[str]]:
-        """For each of these leaves, all that are one array with it once the model is loaded."""
+        """For each name in `touched`, the names that share its array in the loaded model."""
         keys = {name: arrays.tie_key(self.leaf(name)) or name for name in self.paths}
         for name in self.paths if self.config else ():
             owner = self.owner(name)
@@ -106,7 +106,7 @@ class Base:
 
 
 def _unwrapped(tree: Any, flat: Flat) -> Flat:
-    """peft changes the model that it is given, so a live base may hold the adapter's layers."""
+    """The base without an adapter's layers, which peft adds to a live model in place."""
     if not any(".base_layer." in path for path in flat.paths):
         return flat
     if not hasattr(tree, "modules"):
@@ -122,3 +122,59 @@ def _unwrapped(tree: Any, flat: Flat) -> Flat:
             if ".lora_" not in path and ".modules_to_save." not in path
         }
     )
+
+
+# The model types of transformers that use Conv1D, and the layers in which they use it.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
+
+
+class MatrixLayout:
+    """Tells whether a square matrix is stored as Linear's [out, in], or as GPT-2's [in, out].
+
+    peft goes by a layer's class, which no file records. Its `fan_in_fan_out` is that of the last
+    layer that it adapted, and so is wrong for some layers of a model that has both kinds.
+    """
+
+    def __init__(self, base: BaseModel, adapter: LoraAdapter, sources: list[Any]) -> None:
+        self._base, self._adapter = base, adapter
+        self._live = {
+            plain_name(name): type(module).__name__ == "Conv1D"
+            for source in sources
+            for name, module in getattr(source, "named_modules", tuple)()
+            if type(module).__name__ in ("Conv1D", "Linear") and not hasattr(module, "base_layer")
+        }
+        self._by_shape: dict[str, bool] = {}
+        for name in base.paths:
+            module, _, last = name.rpartition(".")
+            if last == "weight" and len(shape := base.shape(name)) == 2 and shape[0] != shape[1]:
+                layer = adapter.layers.get(module)
+                if layer and not layer.is_embedding:
+                    self._by_shape[module] = arrays.spec_of(layer.parts["B"]).shape[0] == shape[1]
+                elif f"{module}.bias" in base.paths:
+                    self._by_shape[module] = base.shape(f"{module}.bias") == shape[1:]
+        self._squares: dict[str, bool] = {}
+
+    def is_transposed(self, module: str) -> bool:
+        if module in self._live:
+            return self._live[module]
+        if (last := module.rpartition(".")[2]) not in self._squares:
+            self._squares[last] = self._by_name(last)
+        return self._squares[last]
+
+    def _by_name(self, last: str) -> bool:
+        config, settings = self._base.config, self._adapter.settings
+        kind = "auto_map" not in config and config.get("model_type")
+        like_gpt2 = {x for name, x in self._by_shape.items() if name.endswith(_CONV1D_LAYERS)}
+        if kind in _CONV1D_MODELS or like_gpt2 == {True}:
+            return last in _CONV1D_LAYERS
+        seen = set(self._by_shape.values())
+        if True not in seen and (not settings.transposed or (kind and seen)):
+            return False
+        adapted = {x for name, x in self._by_shape.items() if name in self._adapter.layers}
+        if adapted - {settings.transposed} or len(seen) > 1:
+            raise settings.refusal(
+                f"its layers {last} are square, in a model with layers both as Linear and as "
+                "Conv1D, so the files do not say which these are. Pass the base as a live model"
+            )
+        return settings.transposed

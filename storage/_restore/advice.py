@@ -91,7 +91,7 @@ def _renaming(
 
 
 def _template_paths(saved: Flat, like: Flat) -> list[str]:
-    """The template's paths. If the saved arrays are bare, NNX's variables lose their `/value`."""
+    """The template's paths, without the `/value` of NNX's variables if the saved ones lack it."""
     if any(dotted(path).endswith(".value") for path in saved.paths):
         return like.paths
     variables = variable_paths(like.root)
@@ -124,7 +124,7 @@ def _same_selection(
 
 
 def _unfillable(plan: Plan, saved: Flat, like: Flat) -> str:
-    """A sentence on the template's empty containers, where leaving out leaves would lose state."""
+    """Advice for where the template has an empty container and the checkpoint has state."""
     empty = {path for path, node in like.empty.items() if node.kind is not NONE}
     above = {p: head for p in plan.unexpected for head in heads(p)[:-1] if head in empty}
     if not (found := list(dict.fromkeys(above.values()))):

@@ -1,4 +1,4 @@
-"""Holders: the objects that a restore loads in place, through `load_state_dict`."""
+"""Holders: the objects, arrays and random generators that a restore loads in place."""
 
 from __future__ import annotations
 
@@ -22,30 +22,30 @@ from .load_arrays import PendingArray
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
-    """Stands for a holder in a match.
+class MatchedHolder:
+    """The node that takes a holder's place in a match.
 
     Attributes:
-        state: Its state dict to be.
-        touched: Whether any of it is selected.
-        offer: For a module: what its own loading code is to be asked about.
+        state: The state dict that the holder is to load.
+        touched: Whether any of its leaves is selected.
+        offer: For a module with custom loading code, the mismatches that this code may resolve.
     """
 
     holder: Any
     path: str
     state: Branch
     touched: bool
-    offer: Offer | None = None
+    offer: LoadOffer | None = None
 
 
 @dataclass
-class Offer:
-    """A module's state dict as the file has it, where that differs from the template.
+class LoadOffer:
+    """The keys at which a file differs from a module, to be offered to its custom loading code.
 
     Attributes:
         paths: The path of each key that differs.
-        given: What the file has at those keys. The others are missing from it.
-        metadata: The versions of the submodules that wrote it.
+        given: The saved value of each such key. A key that is not here is missing from the file.
+        metadata: The saved version of each submodule.
         kept: The other keys that are to keep the template's values.
     """
 
@@ -57,7 +57,7 @@ class Offer:
 
 @dataclass(slots=True, eq=False)
 class HeldArray:
-    """A tensor or a NumPy array outside any object, as a holder that writes into it."""
+    """A holder for a bare tensor or NumPy array. Loading writes into the array."""
 
     array: Any
 
@@ -73,7 +73,7 @@ class HeldArray:
 
 @dataclass(slots=True, eq=False)
 class TrainedTensor(HeldArray):
-    """A tensor outside any module that an optimizer of the template holds, and must go on holding.
+    """A bare tensor that an optimizer of the template trains, and so must stay the same object.
 
     Attributes:
         pending: Its new values, once it is matched.
@@ -83,7 +83,7 @@ class TrainedTensor(HeldArray):
 
 
 def holders_and_leaves(node: object) -> Iterator[object]:
-    """The outermost stateful branches, and the leaves outside them."""
+    """The branches of the outermost holders, and the leaves outside them."""
     if type(node) is Branch and not node.stateful:
         for child in node.children:
             yield from holders_and_leaves(child)
@@ -92,7 +92,7 @@ def holders_and_leaves(node: object) -> Iterator[object]:
 
 
 def trained_tensors(root: object) -> dict[int, TrainedTensor]:
-    """Those of a template, by the id of their tensor."""
+    """The trained tensors of a template, by the id of each tensor."""
     found = list(holders_and_leaves(root)) if "torch.optim" in sys.modules else []
     optimizers = [x.origin for x in found if type(x) is Branch and is_optimizer(x.origin)]
     held = {id(p) for x in optimizers for p in trained_by(x)}
@@ -101,9 +101,11 @@ def trained_tensors(root: object) -> dict[int, TrainedTensor]:
 
 
 def template_ties(like: Flat, trained: Container[int]) -> dict[str, Hashable]:
-    """The template's `model_ties`. A trained tensor that it has twice is loaded once too."""
+    """The template's `model_ties`, plus ties between the paths of one trained tensor."""
     found = model_ties(like)
-    for path, leaf in like.by_path.items() if trained else ():
+    if not trained:
+        return found
+    for path, leaf in like.by_path.items():
         if id(leaf) in trained:
             found.setdefault(path, ("trained", id(leaf)))
     return found
@@ -137,9 +139,9 @@ def left_on_meta(loaded: Sequence[object]) -> Iterator[str]:
         yield from (n for n, x in module.named_buffers() if x.is_meta and id(x) not in filled)
 
 
-def stranded_optimizers(holdings: Iterable[Holding]) -> list[str]:
-    """The paths of those whose state would follow a parameter to the meta device."""
-    loaded = {x.path: x.holder for x in holdings if x.touched}
+def stranded_optimizers(matched_holders: Iterable[MatchedHolder]) -> list[str]:
+    """The paths of the optimizers whose state would follow a parameter to the meta device."""
+    loaded = {x.path: x.holder for x in matched_holders if x.touched}
     waiting = {
         path: {id(x) for x in trained_by(holder) if x.is_meta}
         for path, holder in loaded.items()
@@ -171,7 +173,7 @@ def load_exactly(holder: Stateful, state: Any) -> None:
 
 
 def _unconverted(loaded: Any, given: Any) -> object:
-    """`given`, if `loaded` is only its conversion. An optimizer's own changes stay."""
+    """`given`, if `loaded` is only a conversion of it. Otherwise `loaded`, with its changes."""
     if type(loaded) is not type(given):
         return loaded
     if type(loaded) is dict and loaded.keys() == given.keys():
@@ -181,25 +183,24 @@ def _unconverted(loaded: Any, given: Any) -> object:
     if type(loaded) is str and loaded.startswith("<generator object "):
         return given
     if torch_adapter.owns(loaded) and loaded.dtype != given.dtype and not loaded.is_meta:
-        shards = (x.to_local() if hasattr(x, "to_local") else x for x in (loaded, given))
-        own, saved = shards
+        own, saved = (x.to_local() if hasattr(x, "to_local") else x for x in (loaded, given))
         if torch_adapter.are_equal(own, saved.to(own)):
             return given.to(loaded.device)
     return loaded
 
 
-def _is_torchs(leaf: object) -> bool:
+def _is_torch_generator(leaf: object) -> bool:
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
 def generator_kind(leaf: Any) -> str | None:
-    """What a generator is called. Two can take each other's state if that is the same.
+    """The name of a random generator's kind, or None for any other leaf.
 
-    None for any other leaf.
+    Generators of the same kind can take each other's state.
     """
     if isinstance(leaf, random.Random):
         return None if isinstance(leaf, random.SystemRandom) else "random.Random"
-    if _is_torchs(leaf):
+    if _is_torch_generator(leaf):
         return f"torch.Generator on {leaf.device.type}"
     if "numpy.random" not in sys.modules:
         return None
@@ -213,20 +214,20 @@ def generator_kind(leaf: Any) -> str | None:
 
 @dataclass(slots=True, eq=False)
 class HeldGenerator:
-    """A generator outside any object, as a holder that sets its state."""
+    """A holder for a bare random generator. Loading sets the generator's state."""
 
     generator: Any
 
     @property
     def engine(self) -> Any:
-        """What has the state. Two of NumPy's generators may draw from one."""
+        """The object that has the state. Two NumPy generators may share one bit generator."""
         return getattr(self.generator, "bit_generator", self.generator)
 
     def state_dict(self) -> dict[str, object]:
         engine = self.engine
         if isinstance(engine, random.Random):
             return {"state": engine.getstate()}
-        if _is_torchs(engine):
+        if _is_torch_generator(engine):
             return {"state": engine.get_state()}
         if isinstance(engine, np.random.RandomState):
             return {"state": engine.get_state(legacy=False)}
@@ -244,7 +245,7 @@ class HeldGenerator:
 
 @dataclass(slots=True, eq=False)
 class GeneratorLoad:
-    """Stands in a match for a generator of the template, with the saved one that it follows."""
+    """The node that takes a generator's place in a match, with the saved generator to copy."""
 
     own: HeldGenerator
     saved: HeldGenerator

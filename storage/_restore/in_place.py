@@ -1,4 +1,7 @@
-"""Loading live objects, all or nothing."""
+"""Loading live objects, all or nothing.
+
+Each change first adds a snapshot to a journal. If anything fails, the journal is undone.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +19,18 @@ from ...core._runtime.text import printable, shorten
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import identity, is_module, is_optimizer, is_uninitialized
 from .._process.signals import signals_deferred
-from .holders import HeldArray, Offer, has_meta, load_exactly, on_meta
-from .module_calls import Answer, BadCast, load_module, load_offer, own_tensors
-from .own_loading import has_own_entry, own_loaders, submodules
+from .holders import HeldArray, LoadOffer, has_meta, load_exactly, on_meta
+from .module_calls import BadCast, LoadResult, load_module, load_offer, own_tensors
+from .own_loading import overrides_load_state_dict, own_loaders, submodules
 
 Undo: TypeAlias = Callable[[], object]
 """Puts back what one snapshot saw. It may be called more than once."""
 
 Journal: TypeAlias = list[Undo]
-"""What would take back each change so far, oldest first."""
+"""The undo of each change so far, oldest first."""
 
 _TRIES = 5
-"""How often one step of a journal is started, if Ctrl-C keeps coming."""
+"""How often one undo is tried, if Ctrl-C keeps interrupting it."""
 
 
 class Load(NamedTuple):
@@ -35,18 +38,21 @@ class Load(NamedTuple):
 
     holder: Any
     state: Any
-    offer: Offer | None = None
+    offer: LoadOffer | None = None
 
 
 @contextmanager
 def all_or_nothing() -> Iterator[Journal]:
-    """A handler that saves on SIGTERM waits too, or it would save half of each model."""
+    """Give a journal, and undo it if the block fails.
+
+    Signals are deferred, since a handler that saves on SIGTERM would save a half-loaded model.
+    """
     journal: Journal = []
     with signals_deferred():
         try:
             yield journal
         except BaseException as error:
-            for failure in filter(None, map(_run, reversed(journal))):
+            for failure in filter(None, map(_run_undo, reversed(journal))):
                 error.add_note(
                     f"An object may be partly loaded: putting it back failed with {failure}."
                 )
@@ -55,12 +61,13 @@ def all_or_nothing() -> Iterator[Journal]:
             journal.clear()  # a traceback would keep the old values alive
 
 
-def _run(step: Undo) -> str | None:
+def _run_undo(undo: Undo) -> str | None:
+    """Gives the error's text if the undo fails."""
     # This stays on the caller's thread, which has its CUDA stream and its inference mode.
     for _ in range(_TRIES):
         with suppress(KeyboardInterrupt):
             try:
-                step()
+                undo()
             except Exception as error:
                 return printable(shorten(repr(error), 300))
             return None
@@ -68,18 +75,20 @@ def _run(step: Undo) -> str | None:
 
 
 def modules_first(loads: Iterable[Load]) -> list[Load]:
-    """An optimizer follows its parameters' device, and so is loaded after them."""
+    """Sort modules before optimizers, whose state follows the parameters to their device."""
     return sorted(loads, key=lambda load: not is_module(load.holder))
 
 
-def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool = False) -> Answer:
-    """Load one object. `load.state` is used up. If `strict`, a declined offer loads nothing."""
+def load_holder(
+    load: Load, journal: Journal, *, strict: bool = True, cast: bool = False
+) -> LoadResult:
+    """Load one object, consuming `load.state`. If `strict`, a declined offer loads nothing."""
     holder, state, offer = load
     if not is_module(holder):
         journal.append(_snapshot_holder(holder))
         load_exactly(holder, state)
-        return Answer()
-    first = _prepare(holder, state, journal)
+        return LoadResult()
+    first = _snapshot_module(holder, state, journal)
     complaint = ""
     if offer is not None:
         try:
@@ -87,14 +96,14 @@ def load_holder(load: Load, journal: Journal, *, strict: bool = True, cast: bool
         except BadCast:
             raise
         except Exception as error:
-            said = " ".join(f"{type(error).__name__}: {error}".split())
-            complaint = f"\nThe module declined them with {printable(shorten(said, 400))}"
+            reason = " ".join(f"{type(error).__name__}: {error}".split())
+            complaint = f"\nThe module declined them with {printable(shorten(reason, 400))}"
         if strict:
-            return Answer((), complaint)
-        for step in reversed(journal[first:]):
-            step()
+            return LoadResult((), complaint)
+        for undo in reversed(journal[first:]):
+            undo()
     load_module(holder, state, _adopt_all(holder, state, journal))
-    return Answer((), complaint)
+    return LoadResult((), complaint)
 
 
 def put_back(held: Sequence[tuple[Stateful, dict[str, object]]]) -> list[list[str]]:
@@ -118,11 +127,12 @@ def _is_empty(leaf: object) -> bool:
     return on_meta(leaf) or is_uninitialized(leaf)
 
 
-def _prepare(module: Module, state: dict[str, Any], journal: Journal) -> int:
-    """Remember all that a load can change. Gives the length of the journal at which that ends.
+def _snapshot_module(module: Module, state: dict[str, Any], journal: Journal) -> int:
+    """Add to the journal all that loading a module can change.
 
-    Where PyTorch would only copy a tensor, that is done here, one tensor at a time. Each new value
-    is freed once the old one is kept, so the two together take the room of one model.
+    Tensors that PyTorch would only copy are copied here, one at a time. Each new value is freed
+    once the old one is kept, so both together take the memory of one model. Gives the length of the
+    journal after those copies.
     """
     scope, copied = own_loaders(module), dict[int, object]()
     later: dict[int, Tensor] = {}
@@ -140,7 +150,7 @@ def _prepare(module: Module, state: dict[str, Any], journal: Journal) -> int:
                     later[id(tensor)] = tensor
             elif torch_adapter.owns(state[key]) and not tensor.is_meta:
                 state[key] = _copy_in(tensor, state[key], copied, journal)
-    if has_own_entry(module):  # it may load tensors that it has not registered
+    if overrides_load_state_dict(module):  # it may load tensors that it has not registered
         known = set(map(identity, later.values()))
         found = filter(torch_adapter.owns, Flat(module).leaves)
         later |= {id(x): x for x in found if identity(x) not in known}
@@ -161,7 +171,7 @@ def _copy_in(tensor: Tensor, value: Tensor, copied: dict[int, object], journal: 
 
 
 def _adopt_all(module: Module, state: dict[str, Any], journal: Journal) -> bool:
-    """If `module` is on the meta device, give it its tensors, and say so."""
+    """Give a module on the meta device its tensors. False if it is not on that device."""
     if not has_meta(module):
         return False
     own = module.state_dict(keep_vars=True)
@@ -195,9 +205,9 @@ def _adopt(old: Tensor, value: Tensor, journal: Journal) -> object:
 
 
 def _snapshot_attributes(objects: Iterable[object]) -> Undo:
-    """Which attributes the objects have, and which items those that are dicts have."""
+    """Snapshot the objects' attributes, and the items of the attributes that are dicts."""
     own = [vars(x) for x in objects if hasattr(x, "__dict__")]
-    inner = [x for table in own for x in table.values() if isinstance(x, dict) and not _odd(x)]
+    inner = [x for table in own for x in table.values() if _is_plain_dict(x)]
     tables = [(table, list(table.items())) for table in own + inner]
 
     def undo() -> None:
@@ -208,13 +218,14 @@ def _snapshot_attributes(objects: Iterable[object]) -> Undo:
     return undo
 
 
-def _odd(table: dict[object, object]) -> bool:
-    """Other subclasses may be frozen, or give `update` another meaning."""
-    return type(table).__name__ not in ("dict", "OrderedDict", "defaultdict")
+def _is_plain_dict(value: object) -> bool:
+    """Other subclasses of dict may be frozen, or give `update` another meaning."""
+    names = ("dict", "OrderedDict", "defaultdict")
+    return isinstance(value, dict) and type(value).__name__ in names
 
 
 def _snapshot_tensor(tensor: Tensor) -> Undo:
-    """Its values, which are kept on the host, and its shape, which a module may change."""
+    """Snapshot a tensor's values, on the host, and its shape, which a module may change."""
     cls, data = type(tensor), tensor.data
     held = data.to_local() if hasattr(data, "to_local") else data
     has_values = torch_adapter.owns(held) and not held.is_meta
@@ -236,7 +247,7 @@ def _snapshot_extra_state(module: Module) -> Undo:
 
 
 def _snapshot_holder(holder: Stateful) -> Undo:
-    """For any object with `load_state_dict` but a module."""
+    """Snapshot a holder that is not a module."""
     attributes = _snapshot_attributes([holder])
     if is_optimizer(holder) and holder.load_state_dict.__module__ == "torch.optim.optimizer":
         return attributes  # it takes new tensors, and leaves its old ones as they are
@@ -250,13 +261,13 @@ def _snapshot_holder(holder: Stateful) -> Undo:
 
 
 def copy_of_state(holder: Stateful) -> Any:
-    """PyTorch's modules and optimizers load from any device, so theirs takes no GPU memory."""
+    """A copy of a holder's state dict. It is on the host if the holder can load from there."""
     to_host = is_module(holder) or is_optimizer(holder) or isinstance(holder, HeldArray)
     return _copied(holder.state_dict(), to_host=to_host)
 
 
 def _copied(state: object, *, to_host: bool) -> object:
-    """A deep copy, but for JAX's arrays, which never change, and objects that may have none."""
+    """A deep copy that shares JAX's immutable arrays, and objects that may not be copyable."""
     flat = Flat(state)
     made = {id(branch.origin): branch.origin for branch in flat.holders.values()}
     for leaf, first in zip(flat.leaves, flat.ties, strict=True):

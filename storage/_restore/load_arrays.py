@@ -13,7 +13,17 @@ import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.convert import OutOfRangeError, converted
-from ...core._arrays.grid import SMALL_BYTES, Box, box_shape, cells, overlap, part_in, whole, within
+from ...core._arrays.grid import (
+    SMALL_BYTES,
+    Box,
+    Shape,
+    box_shape,
+    cells,
+    overlap,
+    part_in,
+    whole,
+    within,
+)
 from ...core._arrays.lazy import is_remote
 from ...core._arrays.memory import allocate, as_bytes
 from ...core._arrays.spec import Array, Spec
@@ -32,9 +42,8 @@ from .._native.stored_array import (
     copy_values,
     require_room,
 )
-from .resizing import beyond
 
-_WAVE_BYTES = 1 << 30
+_BATCH_BYTES = 1 << 30
 """Arrays go to their devices after about this much is read, so the host need not hold them all."""
 
 
@@ -47,7 +56,7 @@ class PendingArray:
         spec: What it is to become.
         like: The template's leaf, whose device and sharding it takes.
         finish: A last step, from the array to the result's leaf.
-        rest: If it is resized, the array that has its values beyond the saved ones.
+        rest: If the array is resized, the template's array, which gives the values not saved.
     """
 
     leaf: Any
@@ -62,30 +71,29 @@ class PendingArray:
 def load(pending_arrays: Sequence[PendingArray], verify: bool) -> None:
     """Give each pending array its value, or raise, naming every damaged leaf."""
     with ExitStack() as stack:
-        advance = stack.enter_context(
-            progress("restore", sum(w.spec.nbytes for w in pending_arrays))
-        )
+        total = sum(pending.spec.nbytes for pending in pending_arrays)
+        advance = stack.enter_context(progress("restore", total))
         loader = _Loader(stack, verify, advance)
-        for wave in _waves(pending_arrays):
-            loader.run(wave)
+        for batch in _batches(pending_arrays):
+            loader.run(batch)
     if loader.damage:
         broken = [pending for pending in pending_arrays if pending in loader.damage]
         reasons = {path: loader.damage[pending] for pending in broken for path in pending.paths}
         raise damaged(loader.where, reasons)
 
 
-def _waves(pending_arrays: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
-    wave, size = list[PendingArray](), 0
+def _batches(pending_arrays: Sequence[PendingArray]) -> Iterator[list[PendingArray]]:
+    batch, size = list[PendingArray](), 0
     for pending in pending_arrays:
         if type(pending.leaf) is Computed:  # each is whole in memory while it is read
             yield [pending]
             continue
-        wave.append(pending)
+        batch.append(pending)
         size += pending.spec.nbytes if pending.spec.library != "numpy" else 0
-        if size >= _WAVE_BYTES:
-            yield wave
-            wave, size = [], 0
-    yield wave
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 class _Loader:
@@ -101,13 +109,11 @@ class _Loader:
         self._readers[origin] = self._stack.enter_context(ChunkReader(origin, self._verify))
         self._threads = self._threads or origin.place.threads
 
-    def run(self, wave: list[PendingArray]) -> None:
-        groups, large, sharded = (
-            defaultdict[CheckpointHandle, list[PendingArray]](list),
-            list[PendingArray](),
-            list[PendingArray](),
-        )
-        for pending in wave:
+    def run(self, batch: list[PendingArray]) -> None:
+        groups: dict[CheckpointHandle, list[PendingArray]] = defaultdict(list)
+        large: list[PendingArray] = []
+        sharded: list[PendingArray] = []
+        for pending in batch:
             leaf, spec = pending.leaf, pending.spec
             stored = type(leaf) is StoredArray
             if is_remote(leaf):
@@ -132,20 +138,16 @@ class _Loader:
             for pending in small + large:
                 pending.value = None
         else:
-            _hand_over(small + large)
+            _to_libraries(small + large)
         for pending in sharded:
             self._read_shards(pending)
 
     def _read_small(self, origin: CheckpointHandle, pending_arrays: list[PendingArray]) -> None:
-        """Threads would only fight over the interpreter for these."""
-        reader, entries, done = (
-            self._readers[origin],
-            [pending.leaf._entry for pending in pending_arrays],
-            0,
-        )
-        for pending, entry, data in zip(
-            pending_arrays, entries, reader.fetch_small(entries), strict=True
-        ):
+        """Read small arrays on this thread, since more threads would only contend for the GIL."""
+        reader, done = self._readers[origin], 0
+        entries = [pending.leaf._entry for pending in pending_arrays]
+        fetched = reader.fetch_small(entries)
+        for pending, entry, data in zip(pending_arrays, entries, fetched, strict=True):
             shape, dtype, library, _ = pending.spec
             plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
             if data is not None and plain:
@@ -158,7 +160,7 @@ class _Loader:
                     else:
                         as_bytes(out)[:] = data
                 except Damage as damage:
-                    self._note(pending, origin.place, str(damage))
+                    self._note_damage(pending, origin.place, str(damage))
             done += out.nbytes
         self._advance(done)
 
@@ -189,35 +191,49 @@ class _Loader:
         reader = self._readers[leaf._origin] if type(leaf) is StoredArray else None
         shared = box if pending.rest is None else overlap(box, whole(saved.shape))
         if reader is not None and shared is not None:
-            self._noting(pending, functools.partial(require_room, reader, leaf._entry, shared))
+            self._run_task(pending, functools.partial(require_room, reader, leaf._entry, shared))
             if pending in self.damage:
                 return
         out = pending.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
-        for part in beyond(box, saved.shape) if pending.rest is not None else ():
-            yield from _copies(pending.rest, part, part_in(out, within(part, box)), copy_values)
+        if pending.rest is not None:
+            for part in _beyond(box, saved.shape):
+                yield from _copy_tasks(
+                    pending.rest, part, part_in(out, within(part, box)), copy_values
+                )
         if shared is None:
             return
         target = part_in(out, within(shared, box)) if shared is not box else out
         for task in (
-            _copies(leaf, shared, target, convert)
+            _copy_tasks(leaf, shared, target, convert)
             if reader is None
             else chunk_tasks(reader, leaf._entry, shared, target, convert)
         ):
-            yield functools.partial(self._noting, pending, task)
+            yield functools.partial(self._run_task, pending, task)
 
-    def _noting(self, pending: PendingArray, task: Callable[[], int | None]) -> None:
+    def _run_task(self, pending: PendingArray, task: Callable[[], int | None]) -> None:
         try:
             if pending not in self.damage:
                 self._advance(task() or 0)
         except Damage as damage:
-            self._note(pending, pending.leaf._origin.place, str(damage))
+            self._note_damage(pending, pending.leaf._origin.place, str(damage))
         except CorruptCheckpointError as error:
             if error._damage is None:
                 raise
-            self._note(pending, *error._damage)
+            self._note_damage(pending, *error._damage)
 
-    def _note(self, pending: PendingArray, where: object, reason: str) -> None:
+    def _note_damage(self, pending: PendingArray, where: object, reason: str) -> None:
         self.damage[pending], self.where, pending.value = reason, where, None
+
+
+def _beyond(box: Box, saved: Shape) -> Iterator[Box]:
+    """Boxes that together are the part of `box` outside an array of the shape `saved`."""
+    inside: list[slice] = []
+    for axis, (part, length) in enumerate(zip(box, saved, strict=True)):
+        if part.stop > length:
+            yield (*inside, slice(max(part.start, length), part.stop), *box[axis + 1 :])
+        if part.start >= length:
+            return
+        inside.append(slice(part.start, min(part.stop, length)))
 
 
 def _cast(path: str, target: Array, values: Array) -> None:
@@ -230,7 +246,9 @@ def _cast(path: str, target: Array, values: Array) -> None:
         ) from None
 
 
-def _copies(leaf: object, box: Box, out: Array, convert: Convert) -> Iterator[Callable[[], int]]:
+def _copy_tasks(
+    leaf: object, box: Box, out: Array, convert: Convert
+) -> Iterator[Callable[[], int]]:
     """Tasks that together fill `out` with the values of `leaf` in `box`."""
     read = arrays.reader(leaf)
 
@@ -249,14 +267,13 @@ def _is_small(entry: Entry, wanted: Spec) -> bool:
     return same and entry.cell == saved.shape == wanted.shape and 0 < saved.nbytes <= SMALL_BYTES
 
 
-def _hand_over(pending_arrays: list[PendingArray]) -> None:
+def _to_libraries(pending_arrays: list[PendingArray]) -> None:
     """Turn the NumPy values of each pending array into the result's leaf."""
     if for_jax := [pending for pending in pending_arrays if pending.spec.library == "jax"]:
         parts = [(pending.value, pending.spec.traits, pending.like) for pending in for_jax]
-        for pending, made in zip(
-            for_jax, arrays.ADAPTERS["jax"].from_numpy_together(parts), strict=True
-        ):
-            pending.value = made
+        made = arrays.ADAPTERS["jax"].from_numpy_together(parts)
+        for pending, value in zip(for_jax, made, strict=True):
+            pending.value = value
     for pending in pending_arrays:
         if pending.spec.library == "torch":
             pending.value = arrays.from_numpy(pending.value, pending.spec, pending.like)

@@ -27,7 +27,7 @@ _ASSIGN = Message("leave out ", Mention("in_place", True), " and assign the resu
 
 
 class _Target(NamedTuple):
-    """An object or an array outside any object, and the indices of its leaves."""
+    """A holder or a bare array, with the indices of its leaves in the flat tree."""
 
     holder: Stateful
     node: object
@@ -54,16 +54,16 @@ class InPlaceMap:
         flat, chosen, start = self._flat, set(self._chosen), 0
         seen: set[int] = set()
         fixed = []
-        for end in holders_and_leaves(flat.root):
-            span = range(start, start + (len(Flat(end).paths) if type(end) is Branch else 1))
-            start, own = span.stop, end.origin if type(end) is Branch else end
+        for node in holders_and_leaves(flat.root):
+            span = range(start, start + (len(Flat(node).paths) if type(node) is Branch else 1))
+            start, own = span.stop, node.origin if type(node) is Branch else node
             if chosen.isdisjoint(span):
                 continue
-            if (holder := _holder_of(end)) is None:
+            if (holder := _holder_of(node)) is None:
                 fixed += [flat.paths[i] for i in span if i in chosen]
             elif id(own) not in seen:
                 seen.add(id(own))
-                yield _Target(holder, end, span)
+                yield _Target(holder, node, span)
         if fixed:
             cause = (
                 f"{listing(fixed)} cannot be changed in place. That takes a NumPy array, a tensor, "
@@ -105,13 +105,13 @@ class InPlaceMap:
 
     def _require_fit(self, leaves: list[object], changed: list[int]) -> None:
         flat = self._flat
-        if unfit := [i for i in changed if _form(leaves[i]) != _form(flat.leaves[i])]:
+        if unfit := [i for i in changed if _spec_text(leaves[i]) != _spec_text(flat.leaves[i])]:
             first = unfit[0]
             more = f", and {len(unfit) - 1:,} more would change too" if len(unfit) > 1 else ""
             cause = (
                 "Nothing was changed: in place, an array keeps its dtype and shape. "
-                f"{quoted_path(flat.paths[first])} would go from {_form(flat.leaves[first])} "
-                f"to {_form(leaves[first])}{more}."
+                f"{quoted_path(flat.paths[first])} would go from {_spec_text(flat.leaves[first])} "
+                f"to {_spec_text(leaves[first])}{more}."
             )
             raise self._refusal(cause, [flat.paths[i] for i in unfit])
 
@@ -138,11 +138,11 @@ class InPlaceMap:
             leaves[i] = leaves[first[flat.ties[i]]]
 
 
-def _holder_of(end: object) -> Stateful | None:
-    if type(end) is Branch:
-        holder: Stateful | None = end.origin
+def _holder_of(node: object) -> Stateful | None:
+    if type(node) is Branch:
+        holder: Stateful | None = node.origin
         return holder
-    return HeldArray(end) if _is_writable(end) else None
+    return HeldArray(node) if _is_writable(node) else None
 
 
 def _is_writable(leaf: object) -> bool:
@@ -151,7 +151,7 @@ def _is_writable(leaf: object) -> bool:
     return arrays.library_of(leaf) == "torch"
 
 
-def _form(leaf: object) -> str:
+def _spec_text(leaf: object) -> str:
     if not arrays.is_array(leaf):
         return "None" if leaf is None else f"a {type(leaf).__name__}"
     spec = arrays.spec_of(leaf)

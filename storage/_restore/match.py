@@ -18,16 +18,15 @@ from ...core._state.rename import Rename
 from ...core._state.selector import Where
 from .._errors import UsageError
 from .._native.stored_array import StoredArray
-from .holders import Holding
+from .holders import MatchedHolder
 from .load_arrays import PendingArray
 from .plan import Plan
-from .resizing import Resize
-from .target_spec import Targets, Unfit
+from .target_spec import LeafMismatch, Resize, Targets
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of one call of `restore`, but for its source."""
+    """The arguments of one call of `restore`, except for the source."""
 
     like: object = None
     where: Where = None
@@ -58,6 +57,9 @@ class Request:
                 Message(Mention("resize", True), " needs the shapes of ", Remedy("like"), ".")
             )
 
+    def targets(self) -> Targets:
+        return Targets(self.to, self.cast, self.resize)
+
 
 class Match:
     """What a restore is going to build, worked out before any array is read.
@@ -65,27 +67,27 @@ class Match:
     Attributes:
         root: The result's nodes, with a `PendingArray` for each array that is to be read.
         fatal: Whether there is a problem that `strict=False` does not pass over.
-        twins: Saved arrays that must be equal, since the template ties them.
-        holdings: The objects to load in place.
-        resizes: The arrays of another shape that could give their overlap, or that do.
-        hollow: Where the saved array is abstract.
+        tied_pairs: Saved arrays that must be equal, since the template ties them.
+        matched_holders: The objects to load in place.
+        resizes: The arrays whose saved shape differs, and that `resize=True` can load in part.
+        abstract: The paths at which the saved array has no values.
     """
 
     def __init__(self, saved: Flat, targets: Targets) -> None:
         self._saved, self._targets = saved, targets
         self.plan, self.fatal = Plan(), False
         self.pending_arrays: dict[object, PendingArray] = {}
-        self.twins: list[tuple[str, object, str, object]] = []
-        self.holdings: list[Holding] = []
+        self.tied_pairs: list[tuple[str, object, str, object]] = []
+        self.matched_holders: list[MatchedHolder] = []
         self.resizes: dict[str, Resize] = {}
-        self.hollow: list[str] = []
+        self.abstract: list[str] = []
         self.root: object = None
 
     def saved_path(self, path: str) -> str:
         """How the checkpoint spells a path of the plan."""
         return path
 
-    def _unfit(self, path: str, problem: Unfit) -> None:
+    def _add_mismatch(self, path: str, problem: LeafMismatch) -> None:
         self.plan.mismatched.append(path)
         self.plan._reasons[path] = message_of(problem)
         self.fatal |= problem.fatal
@@ -103,7 +105,7 @@ class Match:
         library: str | None = None,
         group: object = None,
     ) -> PendingArray:
-        """Paths share one if their saved arrays are tied and their `group` is the same."""
+        """The pending array for a path. Tied saved arrays with the same `group` share one."""
         spec = self._spec(path, leaf, like, library)
         tie = arrays.tie_key(leaf)
         key = path if tie is None else (tie, spec.library, spec.dtype, spec.shape, group)
@@ -114,10 +116,10 @@ class Match:
         return pending
 
     def _spec(self, path: str, leaf: object, like: object, library: str | None = None) -> Spec:
-        """What the saved array at `path` becomes. Raises `Unfit` if it cannot fill its place."""
+        """What the saved array at `path` becomes. Raises `LeafMismatch` if it does not fit."""
         if arrays.is_abstract(leaf):
-            self.hollow.append(path)
-            raise Unfit(
+            self.abstract.append(path)
+            raise LeafMismatch(
                 "the saved array is abstract, or on the meta device: it has no values", False
             )
         saved = arrays.spec_of(leaf)
@@ -126,11 +128,12 @@ class Match:
         self.resizes[path] = resize
         if self._targets.resize and not resize.is_possible:
             both = f"saved {described(leaf)}, template {described(like)}"
-            raise Unfit(f"{both}; it would grow, and the template has no values for the rest", True)
+            reason = f"{both}; it would grow, and the template has no values for the rest"
+            raise LeafMismatch(reason, True)
         return self._targets.spec(saved, like, library, resize=self._targets.resize)
 
     def _pending_of_any_shape(self, path: str, leaf: object, like: Any) -> PendingArray:
-        """For a module that sizes its tensor `like` itself. The dtype must fit as always."""
+        """A pending array in its saved shape, for a module that resizes `like` itself."""
         shape = arrays.spec_of(leaf).shape
         blank = sys.modules["torch"].empty(shape, dtype=like.dtype, device="meta")
         pending = self._pending(path, leaf, blank, "torch", path)
@@ -142,12 +145,12 @@ class Match:
             if arrays.is_array(leaf) and not isinstance(leaf, np.generic):
                 leaf = self._pending(path, leaf, None, library)
             self.plan.loaded.append(path)
-        except Unfit as problem:
-            self._unfit(path, problem)
+        except LeafMismatch as problem:
+            self._add_mismatch(path, problem)
         return leaf
 
     def _plain_or_as_saved(self, path: str, leaf: object) -> object:
-        """A short cut for the NumPy arrays of a checkpoint, of which there may be a million."""
+        """`_as_saved`, with a fast path for NumPy arrays, of which there may be a million."""
         if type(leaf) is not StoredArray:
             return self._as_saved(path, leaf)
         spec = leaf._entry.spec

@@ -17,17 +17,17 @@ from ...core._remedies import Message, Remedy
 from ...core._runtime.text import listing
 from ...core._state.torch_parameters import identity
 from .._native.manifest import checksum
-from .holders import Offer
-from .own_loading import COUNTER, has_own_entry, submodules
+from .holders import LoadOffer
+from .own_loading import BATCH_COUNTER, overrides_load_state_dict, submodules
 
 
-class Answer(NamedTuple):
-    """What a module made of an offer.
+class LoadResult(NamedTuple):
+    """What a module did with an offer.
 
     Attributes:
-        accepted: The keys that are no problem any more.
-        complaint: What it said in declining them all.
-        skipped: Those that it let pass, and loaded nothing for as far as can be seen.
+        accepted: The offered keys that the module resolved.
+        complaint: The module's error, if it declined the whole offer.
+        skipped: The keys that it did not object to, but for which it seems to have loaded nothing.
     """
 
     accepted: Sequence[str] = ()
@@ -35,11 +35,11 @@ class Answer(NamedTuple):
     skipped: Sequence[str] = ()
 
 
-class Rejected(Exception):
+class LoadRejected(Exception):
     """A module did not take what the match said it would."""
 
 
-class BadCast(Rejected):
+class BadCast(LoadRejected):
     """A module would convert a saved tensor unasked, or to a dtype that cannot hold it."""
 
 
@@ -50,18 +50,21 @@ def own_tensors(module: Module) -> list[tuple[str, Tensor]]:
 
 def load_module(module: Module, state: Mapping[str, object], assign: bool = False) -> None:
     options = {"assign": True} if assign else {}
-    if has_own_entry(module):
+    if overrides_load_state_dict(module):
         module.load_state_dict(state, **options)
     else:
         lacking, unused = module.load_state_dict(state, strict=False, **options)
         _require_loaded(module, state, {*lacking, *unused})
 
 
-def _require_loaded(module: Module, state: Mapping[str, object], passed_over: set[str]) -> None:
-    """A 4-bit layer lists its scales in its state dict, but loads none: they must be its own."""
-    now = module.state_dict() if passed_over else {}
-    if wrong := sorted(key for key in passed_over if not _equal(now, state, key)):
-        raise Rejected(
+def _require_loaded(module: Module, state: Mapping[str, object], ignored: set[str]) -> None:
+    """Raise if a key that the module ignored differs from the module's own value.
+
+    A 4-bit layer lists its scales in its state dict, but does not load them.
+    """
+    now = module.state_dict() if ignored else {}
+    if wrong := sorted(key for key in ignored if not _equal(now, state, key)):
+        raise LoadRejected(
             f"{type(module).__name__}.load_state_dict() does not load {listing(wrong, 5)}."
         )
 
@@ -75,16 +78,16 @@ def _equal(now: Mapping[str, object], state: Mapping[str, object], key: str) -> 
     return bool(same_value(a, b))
 
 
-class _Watch:
-    """A last hook on each submodule, which sees the state dict as PyTorch is about to copy it."""
+class _LoadObserver:
+    """The last pre-hook of each submodule. It sees the state dict that PyTorch is about to copy."""
 
-    def __init__(self, state: Mapping[str, object], offer: Offer, cast: bool) -> None:
+    def __init__(self, state: Mapping[str, object], offer: LoadOffer, cast: bool) -> None:
         self._state, self._offer, self._cast = state, offer, cast
         self._paths = {id(value): offer.paths[key] for key, value in offer.given.items()}
         self._reports: dict[int, list[str]] = {}
         self.filled: set[str] = set()
 
-    def see(self, part: Module, given: dict[str, object], prefix: str, *rest: Any) -> None:
+    def hook(self, part: Module, given: dict[str, object], prefix: str, *rest: Any) -> None:
         # PyTorch's lists of missing and unexpected keys, which an override may not return.
         self._reports.update({id(keys): keys for keys in rest[2:4]})
         for key, tensor in ((prefix + name, x) for name, x in own_tensors(part)):
@@ -112,7 +115,7 @@ class _Watch:
         except OutOfRangeError as error:
             raise BadCast(f"{error} The module loads it into {key}.") from None
 
-    def passed_over(self) -> set[str]:
+    def ignored(self) -> set[str]:
         return {key for keys in self._reports.values() for key in keys}
 
 
@@ -122,31 +125,42 @@ def _digest(leaf: object) -> object:
     return arrays.spec_of(leaf).shape, checksum(as_bytes(contiguous(arrays.to_numpy(leaf))).data)
 
 
-def load_offer(module: Module, state: Any, offer: Offer, cast: bool) -> Answer:
+def load_offer(module: Module, state: Any, offer: LoadOffer, cast: bool) -> LoadResult:
+    """Load a module with the offered keys as the file has them, and see which of them it takes."""
     offered = copy.copy(state)
     own = {key: offered.pop(key) for key in offer.paths if key in state}
     before = {key: _digest(leaf) for key, leaf in own.items()}
     offered.update(offer.given)
     if offer.metadata:
         offered._metadata = offer.metadata
-    watch = _Watch(state, offer, cast)
+    observer = _LoadObserver(state, offer, cast)
     with ExitStack() as hooks:
         for _, part in submodules(module):
-            hooks.enter_context(part.register_load_state_dict_pre_hook(watch.see))
-        module.load_state_dict(offered, **({} if has_own_entry(module) else {"strict": False}))
-    _require_loaded(module, offered, watch.passed_over() - offer.paths.keys())
+            hooks.enter_context(part.register_load_state_dict_pre_hook(observer.hook))
+        module.load_state_dict(
+            offered, **({} if overrides_load_state_dict(module) else {"strict": False})
+        )
+    _require_loaded(module, offered, observer.ignored() - offer.paths.keys())
     now = module.state_dict()
     changed = {key for key in own if _digest(now.get(key)) != before[key]}
-    return _judged(offer, set(own), changed | (watch.filled & own.keys()), watch.passed_over())
+    return _result_of_offer(
+        offer, set(own), changed | (observer.filled & own.keys()), observer.ignored()
+    )
 
 
-def _judged(offer: Offer, own: set[str], filled: set[str], passed_over: set[str]) -> Answer:
-    """Some modules take any state dict, and load what happens to fit. Their silence is no yes."""
+def _result_of_offer(
+    offer: LoadOffer, own: set[str], filled: set[str], ignored: set[str]
+) -> LoadResult:
+    """Sort the offered keys into accepted, skipped and declined.
+
+    Some modules take any state dict and load what happens to fit, so a key is not accepted just
+    because the module did not complain.
+    """
     extra = offer.paths.keys() - own
-    unfilled = {key for key in own - filled if not key.endswith(COUNTER)}
-    declined = passed_over | (unfilled & offer.given.keys())
+    unfilled = {key for key in own - filled if not key.endswith(BATCH_COUNTER)}
+    declined = ignored | (unfilled & offer.given.keys())
     if extra and unfilled and not filled:
         declined |= extra | unfilled
     skipped = (unfilled if filled else unfilled | extra) - declined
     accepted = [key for key in offer.paths if key not in declined and key not in skipped]
-    return Answer(accepted, skipped=[key for key in offer.paths if key in skipped])
+    return LoadResult(accepted, skipped=[key for key in offer.paths if key in skipped])

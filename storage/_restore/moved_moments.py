@@ -1,6 +1,6 @@
-"""An optimizer's moments must have the layout of their weights, which a rule may have changed.
+"""Refusing an optimizer's moments when a rule has rearranged their weights but not them.
 
-Where a transposed weight is square, no shape gives the mistake away.
+If a transposed weight is square, the shapes do not reveal the mistake.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ...core._tree.path_text import unquoted
 
 
 def _is_unmoved(leaf: object) -> bool:
-    """Whether it is an array with axes, in the layout in which it was saved."""
+    """Whether a leaf is an array with axes, in the layout in which it was saved."""
     if type(leaf) is Rearranged or not arrays.is_array(leaf):
         return False
     return is_deferred(leaf) or bool(arrays.spec_of(leaf).shape)
@@ -42,7 +42,7 @@ def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str
 
     Args:
         loaded: The saved paths that are restored.
-        named: The starts of the paths of optimizers that `left_behind` has judged.
+        named: The starts of the paths of optimizers that `left_behind` has checked.
     """
     if Rearranged not in set(map(type, saved.leaves)):
         return ""
@@ -55,13 +55,13 @@ def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str
         tail
         for path, leaf in saved.by_path.items()
         if _is_unmoved(leaf) and not optimizer_slot(path, saved.by_path)
-        for tail in _own_name(path)
+        for tail in _optax_names(path)
     }
     moments = [
         path
         for path in loaded
         if _is_unmoved(leaf := saved.by_path.get(path)) and not path.startswith(named)
-        if optimizer_slot(path, saved.by_path) and plain.isdisjoint(_endings(path))
+        if optimizer_slot(path, saved.by_path) and plain.isdisjoint(_suffixes(path))
         if arrays.spec_of(leaf).shape in weights
     ]
     if not moments:
@@ -74,12 +74,12 @@ def objection(saved: Flat, loaded: Iterable[str], named: tuple[str, ...]) -> str
     )
 
 
-def _endings(path: str) -> list[str]:
+def _suffixes(path: str) -> list[str]:
     """The path, and what follows each of its separators."""
     plain = unquoted(path)
     return [plain, *(plain[cut.end() :] for cut in re.finditer(r"[/.]", plain))]
 
 
-def _own_name(path: str) -> list[str]:
-    """The endings of a weight's path by which Optax would name its moments."""
+def _optax_names(path: str) -> list[str]:
+    """The suffixes of a weight's path by which Optax would name its moments."""
     return [unquoted(path), unquoted(path).partition("/")[2]]

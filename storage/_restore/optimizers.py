@@ -58,14 +58,17 @@ class Renumbered:
     named: list[str] = field(default_factory=list)
 
 
-class _Refusal(Exception):
-    pass
+class _CannotRenumber(Exception):
+    """A saved optimizer's parameters cannot be paired with the template's."""
 
 
 def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
-    """`saved` is already renamed by `rules`, but the names that its optimizers record are not."""
+    """Renumber the saved optimizers' parameters by name, to follow the template's order.
+
+    `saved` is already renamed by `rules`, but the names that its optimizers record are not.
+    """
     found, changed = Renumbered(saved), dict[Branch, Branch]()
-    index = functools.cache(lambda: _Index(saved, like))
+    index = functools.cache(lambda: _PathIndex(saved, like))
     for path, live in like.holders.items():
         old = saved.nodes.get(path) if live.parameters else None
         if type(old) is not Branch or not live.parameters:
@@ -98,12 +101,12 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
         if all(name in index().saved for name in names):
             found.named.append(path)
         try:
-            places, unknown = _places(names, live, index())
+            places, unknown = _new_numbers(names, live, index())
             states = children_by_key(children_by_key(old).get("state"))
             unknown = [n for n in unknown if n in states and live.parameters[places[n]]]
             if places != sorted(places) or unknown:
                 changed[old] = _moved(old, places, live, unknown)
-        except _Refusal as refusal:
+        except _CannotRenumber as refusal:
             found.refusals[path] = str(refusal)
             continue
         found.ownerless[path] = {
@@ -116,8 +119,8 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
     return found
 
 
-class _Index:
-    """What is looked up for each optimizer, of which there may be one for each parameter.
+class _PathIndex:
+    """Lookups that are built once, since a tree may have an optimizer for every parameter.
 
     Paths have no quotes, and are spelled as the template spells them.
     """
@@ -132,10 +135,10 @@ class _Index:
             self.paths.setdefault(key, []).append(unquoted(path))
 
     def other_order(self, names: Names) -> list[str]:
-        """A model's trained parameters in its saved order, if position may pair them wrongly.
+        """A model's trained parameters in their saved order, if pairing by position may be wrong.
 
-        That is so unless the model has kept its order, or the optimizer lists them in the saved
-        one. The order of several models does not count.
+        Position is safe if the model has kept its order, or if the optimizer lists them in the
+        saved order. The order among several models does not matter.
         """
         models: dict[str, list[str]] = {}
         for name in (unquoted(name) for name in names if name):
@@ -148,8 +151,8 @@ class _Index:
         return []
 
 
-def _stems(names: Names) -> list[str | None]:
-    """Names without the keys that all of them start with."""
+def _without_common_prefix(names: Names) -> list[str | None]:
+    """The names without the keys that all of them start with."""
     texts = [unquoted(name) for name in names if name]
     low, high = min(texts, default=""), max(texts, default="")
     ends = (cut.end() for cut in re.finditer("[/.]", low))
@@ -157,16 +160,20 @@ def _stems(names: Names) -> list[str | None]:
     return [name and unquoted(name)[start:] for name in names]
 
 
-def _places(names: Names, live: Branch, index: _Index) -> tuple[list[int], list[int]]:
+def _new_numbers(names: Names, live: Branch, index: _PathIndex) -> tuple[list[int], list[int]]:
     """Each saved parameter's number in `live`, and the saved numbers of unknown names."""
     trained = enumerate(trained_by(live.origin))
     by_name = {path: n for n, x in trained for path in index.paths.get(id(x), ())}
     if untrained := [x for x in names if x and x in index.template and x not in by_name]:
-        raise _Refusal(f"it trained {listing(untrained, 3)}, and the template's optimizer does not")
+        raise _CannotRenumber(
+            f"it trained {listing(untrained, 3)}, and the template's optimizer does not"
+        )
     if by_name.keys().isdisjoint(names):  # the model as a whole has another path
-        stems = {stem: n for n, stem in enumerate(_stems(live.parameters or ())) if stem}
-        if stems.keys() == set(filter(None, _stems(names))):
-            by_name, names = stems, _stems(names)
+        stems = {
+            stem: n for n, stem in enumerate(_without_common_prefix(live.parameters or ())) if stem
+        }
+        if stems.keys() == set(filter(None, _without_common_prefix(names))):
+            by_name, names = stems, _without_common_prefix(names)
     owners = {by_name[name]: old for old, name in enumerate(names) if name and name in by_name}
     places = {old: new for new, old in owners.items()}
     unknown = [old for old, name in enumerate(names) if name and old not in places]
@@ -184,12 +191,14 @@ def _moved(old: Branch, places: list[int], live: Branch, dropped: Collection[int
     for number, place in enumerate(places):
         if group_of[number] != group_of[place]:
             name = quoted_path((live.parameters or [])[place] or f"parameter {place}")
-            raise _Refusal(
+            raise _CannotRenumber(
                 f"{name} was saved in group {group_of[number]}, "
                 f"and the template has it in group {group_of[place]}"
             )
     if type(live.origin).__name__ == "LBFGS":
-        raise _Refusal("its parameters or their order differ, and LBFGS keeps them in one vector")
+        raise _CannotRenumber(
+            "its parameters or their order differ, and LBFGS keeps them in one vector"
+        )
     parts, changed = children_by_key(old), dict[Branch, Branch]()
     if type(state := parts.get("state")) is Branch:
         new_number = dict(enumerate(places))
@@ -215,7 +224,7 @@ def _replaced(node: object, changed: Mapping[Branch, Branch]) -> Any:
 
 
 def _lacking_options(optimizer: Optimizer, groups: object) -> list[str]:
-    """The numbers that a saved group lacks. Flags are filled in for the files of older releases."""
+    """The options that a saved group lacks, apart from flags, which PyTorch fills in."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return []
     saved = [children_by_key(group) for group in children_by_key(groups).values()]
@@ -240,9 +249,9 @@ def _reordered(optimizer: Optimizer, groups: object) -> str | None:
 def objections(
     state: Branch, path: str, saved_leaf: Callable[[str], object], cast: bool
 ) -> Iterator[tuple[str, str]]:
-    """What an optimizer would refuse half-way through a restore, or fail on at its next step.
+    """The problems that would make an optimizer fail during the restore, or at its next step.
 
-    Its moments also learn here which parameter's device and sharding to take, and their dtype.
+    This also gives each pending moment the device, sharding and dtype that it is to take.
 
     Args:
         saved_leaf: Gives the saved leaf for a path of the template, or None.
@@ -286,7 +295,7 @@ def objections(
 def _follow_dtype(
     entries: object, parameter: Tensor, weight: object, cast: bool
 ) -> Iterator[tuple[str, str]]:
-    """Moments keep their saved dtype, unless that was their weight's and the weight has another.
+    """Cast the moments that had their weight's dtype, if the template's weight has another.
 
     Args:
         weight: The saved weight. Without one, `cast` says whether its dtype has changed.
@@ -309,7 +318,5 @@ def _follow_dtype(
             pending.spec = spec._replace(dtype=wanted.dtype)
         else:
             both = f"saved {spec.dtype} like its weight, and the template's is {wanted.dtype}"
-            yield (
-                pending.paths[0],
-                Message(f"{both}; pass ", Remedy("cast", True), " to convert it"),
-            )
+            reason = Message(f"{both}; pass ", Remedy("cast", True), " to convert it")
+            yield pending.paths[0], reason

@@ -23,27 +23,27 @@ from ...core._state.torch_parameters import is_module
 from ...core._tree.branch import Branch, children_by_key
 from ...core._tree.path_text import child_path, unquoted
 from ...core._tree.state_node_types import MappingShape
-from .holders import Holding, Offer, on_meta
-from .target_spec import Unfit
+from .holders import LoadOffer, MatchedHolder, on_meta
+from .target_spec import LeafMismatch
 from .template_match import TemplateMatch
 
 Metadata = dict[str, dict[str, object]]
 
 _NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
-"""Their loading code changes no value and no key. It only lets old files lack `COUNTER`."""
-COUNTER = "num_batches_tracked"
-_OF_THIS_OBJECT = ("assign_to_params_buffers", "device")
+"""Their loading code changes no value and no key. It only lets old files lack `BATCH_COUNTER`."""
+BATCH_COUNTER = "num_batches_tracked"
+_LOAD_OPTIONS = ("assign_to_params_buffers", "device")
 """Entries of `_metadata` that say how to load, and not what was saved."""
 
 
-def has_own_entry(module: Module) -> bool:
+def overrides_load_state_dict(module: Module) -> bool:
     plain = sys.modules["torch.nn"].Module.load_state_dict
     return type(module).load_state_dict is not plain or "load_state_dict" in vars(module)
 
 
 def own_loaders(module: Module) -> tuple[str, ...]:
     """The key prefixes of the submodules that load in a way of their own."""
-    if has_own_entry(module):
+    if overrides_load_state_dict(module):
         return ("",)
     plain = loading_method(sys.modules["torch.nn"].Module)
 
@@ -56,7 +56,7 @@ def own_loaders(module: Module) -> tuple[str, ...]:
 
 
 def submodules(module: Module) -> list[tuple[str, Module]]:
-    """Each with what its keys start with."""
+    """Each submodule, with the prefix of its keys."""
     return [(_prefix(name), x) for name, x in module.named_modules(remove_duplicate=False)]
 
 
@@ -79,12 +79,12 @@ def recorded_metadata(saved: Flat, rules: Rename) -> Metadata:
         for name, entry in _metadata(node).items()
     }
     if isinstance(rules, Renaming):
-        return _following_leaves({unquoted(at): x for at, x in found.items()}, saved, rules)
+        return _moved_with_leaves({unquoted(at): x for at, x in found.items()}, saved, rules)
     return {renamed_path(start, rules): entry for start, entry in found.items()}
 
 
-def _following_leaves(entries: Metadata, saved: Flat, rules: Renaming) -> Metadata:
-    """Rules move leaves and no modules. So a module goes where its leaves go, if they agree."""
+def _moved_with_leaves(entries: Metadata, saved: Flat, rules: Renaming) -> Metadata:
+    """Move each submodule's entry to where the rules move its leaves, if all go to one place."""
     goals: dict[str, set[str]] = {start: set() for start in entries}
     for path in saved.paths if entries else ():
         old, new = unquoted(path), renamed_path(path, rules)
@@ -96,25 +96,25 @@ def _following_leaves(entries: Metadata, saved: Flat, rules: Renaming) -> Metada
 
 
 def _saved_entry(saved: Mapping[str, object], own: Mapping[str, object]) -> dict[str, object]:
-    entry = {name: x for name, x in saved.items() if name not in _OF_THIS_OBJECT}
-    return entry | {name: own[name] for name in _OF_THIS_OBJECT if name in own}
+    entry = {name: x for name, x in saved.items() if name not in _LOAD_OPTIONS}
+    return entry | {name: own[name] for name in _LOAD_OPTIONS if name in own}
 
 
 def _set_metadata(state: Branch, metadata: Metadata) -> None:
     state.aux = state.aux._replace(static=state.aux.static | {"_metadata": metadata})
 
 
-def consult(match: TemplateMatch, recorded: Callable[[], Metadata]) -> None:
+def prepare_own_loading(match: TemplateMatch, recorded: Callable[[], Metadata]) -> None:
     """Give each holder of a match the saved `_metadata`, and each module its offer."""
-    for holding in match.holdings:
+    for holding in match.matched_holders:
         if is_module(holding.holder):
-            _consult_module(match, holding, recorded)
+            _prepare_module(match, holding, recorded)
         elif own := _metadata(holding.state):
             _set_metadata(holding.state, _selected_metadata(match, holding.path, own, recorded()))
 
 
 def _selected_metadata(match: TemplateMatch, path: str, own: Metadata, saved: Metadata) -> Metadata:
-    """A TensorDict keeps its batch sizes and its text there."""
+    """The `_metadata` for a holder such as a TensorDict, which keeps batch sizes and text there."""
     above = unquoted(child_path(path, ""))
     below = {start.removeprefix(above): x for start, x in saved.items() if start.startswith(above)}
     there = {start.removesuffix("."): x for start, x in below.items() if "/" not in start}
@@ -127,9 +127,11 @@ def _selected_metadata(match: TemplateMatch, path: str, own: Metadata, saved: Me
     return found
 
 
-def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], Metadata]) -> None:
+def _prepare_module(
+    match: TemplateMatch, holding: MatchedHolder, saved: Callable[[], Metadata]
+) -> None:
     scope, state = own_loaders(holding.holder), holding.state
-    if match.plan._troubled:  # a later hook may strike keys off the lists of problems
+    if match.plan._has_problems:  # a post-hook may remove missing or unexpected keys
         scope += tuple(at for at, x in submodules(holding.holder) if has_hooks_after_loading(x))
     if not scope and not match.plan.missing:
         return
@@ -141,9 +143,8 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
     kept = {key for key, path in paths.items() if path not in taken}
     if _metadata(state):
         _set_metadata(state, _versions(holding, saved(), kept, ()))
-    if match.fatal or any(
-        map(on_meta, children_by_key(match._like.holders[holding.path]).values())
-    ):
+    tensors = children_by_key(match._like.holders[holding.path]).values()
+    if match.fatal or any(map(on_meta, tensors)):
         return
     offer = _offer(match, holding, paths, scope)
     if offer.paths:
@@ -154,9 +155,9 @@ def _consult_module(match: TemplateMatch, holding: Holding, saved: Callable[[], 
 
 
 def _versions(
-    holding: Holding, saved: Metadata, kept: Collection[str], offered: Collection[str]
+    holding: MatchedHolder, saved: Metadata, kept: Collection[str], offered: Collection[str]
 ) -> Metadata:
-    """The saved version of each submodule that keeps no value of its own."""
+    """The `_metadata` to load: a submodule's saved version, unless it keeps a value of its own."""
     above, found = unquoted(child_path(holding.path, "")), dict(_metadata(holding.state))
     keeping, differing = _owners(kept), _owners(offered)
     for name, own in found.items():
@@ -172,26 +173,30 @@ def _owners(keys: Iterable[str]) -> set[str]:
 
 
 def _offer(
-    match: TemplateMatch, holding: Holding, paths: Mapping[str, str], scope: tuple[str, ...]
-) -> Offer:
-    plan, offer, own = match.plan, Offer(), children_by_key(holding.state)
+    match: TemplateMatch, holding: MatchedHolder, paths: Mapping[str, str], scope: tuple[str, ...]
+) -> LoadOffer:
+    plan, offer, own = match.plan, LoadOffer(), children_by_key(holding.state)
     missing, mismatched = set(plan.missing), set(plan.mismatched)
     for key, path in paths.items():
-        if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == COUNTER):
+        if path in missing and (key.startswith(scope) or key.rpartition(".")[2] == BATCH_COUNTER):
             offer.paths[key] = path
         elif path in mismatched and key.startswith(scope):
             saved = match.saved_leaf(path)
             if arrays.is_array(saved) and arrays.library_of(own[key]) == "torch":
-                _give(match, offer, key, path, own[key])
+                _add_saved_value(match, offer, key, path, own[key])
     above = unquoted(child_path(holding.path, ""))
-    for path in plan.unexpected if scope else ():
+    if not scope:
+        return offer
+    for path in plan.unexpected:
         key = unquoted(path).removeprefix(above)
         if unquoted(path).startswith(above) and "/" not in key and key.startswith(scope):
-            _give(match, offer, key, path, None)
+            _add_saved_value(match, offer, key, path, None)
     return offer
 
 
-def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: object) -> None:
+def _add_saved_value(
+    match: TemplateMatch, offer: LoadOffer, key: str, path: str, like: object
+) -> None:
     if (leaf := match.saved_leaf(path)) is None:
         return
     try:
@@ -199,6 +204,6 @@ def _give(match: TemplateMatch, offer: Offer, key: str, path: str, like: object)
             leaf = match._pending_of_any_shape(path, leaf, like)
         elif arrays.is_array(leaf):
             leaf = match._pending(path, leaf, None, "torch", path)
-    except Unfit:
-        return  # it stays the problem that the plan says it is
+    except LeafMismatch:
+        return  # the plan goes on listing it as a problem
     offer.paths[key], offer.given[key] = path, leaf

@@ -1,4 +1,4 @@
-"""What a restore would do, and how that is put to people."""
+"""What a restore would do, and the text that describes it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ...core._tree.path_text import unquoted
 _SHOWN = 50
 _WIDEST_COLUMN = 64
 _NUMBER = re.compile(r"([0-9]+)")
-_NAMES = "ijklmn"
+_FIELD_NAMES = "ijklmn"
 _LONGEST_LIST = 200
 """The most characters of a pattern that lists its numbers. Past that, it takes any number."""
 
@@ -48,8 +48,8 @@ class Plan:
 
     def __post_init__(self) -> None:
         self._reasons: dict[str, str] = {}
-        self._hint, self._solved, self._refused = "", False, False
-        self._doubts: list[str] = []
+        self._hint, self._hint_suffices, self._refused = "", False, False
+        self._warnings: list[str] = []
         self._objections: list[str] = []  # reasons to refuse that are in none of the lists
         self._offered: set[str] = set()  # problems that a module's own loading code may solve
         self._forms: dict[str, str] = {}
@@ -57,15 +57,16 @@ class Plan:
         self._own_names: Mapping[str, str] = {}
 
     @property
-    def _troubled(self) -> bool:
+    def _has_problems(self) -> bool:
         return bool(self.missing or self.unexpected or self.mismatched)
 
     @property
-    def _surely_troubled(self) -> bool:
+    def _has_certain_problems(self) -> bool:
+        """Whether there is a problem that no module's loading code could resolve."""
         return not self._offered.issuperset([*self.missing, *self.unexpected, *self.mismatched])
 
     def _settle(self, offered: Iterable[str], accepted: Iterable[str]) -> None:
-        """Take note of what a module has made of the problems that were left to it."""
+        """Drop the problems that a module's loading code has resolved."""
         self._offered.difference_update(offered)
         solved = set(accepted)
         for paths in (self.missing, self.unexpected, self.mismatched):
@@ -77,14 +78,15 @@ class Plan:
         Args:
             untouched: If rules made `saved`, the paths before that.
         """
-        if not (self._troubled or self.resized):
+        if not (self._has_problems or self.resized):
             return
         self._saved_names, self._own_names = _rule_names(saved), _rule_names(like)
         for flat, paths in ((like, self.missing), (saved, self.unexpected)):
             self._forms |= {p: _form(flat.by_path[p]) for p in paths if p in flat.by_path}
-        for path in self.unexpected if untouched is not None else ():
-            if path in self._forms and path not in (untouched or ()):
-                self._reasons[path] = "a rule gave it this path"
+        if untouched is not None:
+            for path in self.unexpected:
+                if path in self._forms and path not in untouched:
+                    self._reasons[path] = "a rule gave it this path"
 
     def _listed(self, name: str, meaning: str, attribute: str) -> list[str]:
         """One of the lists: a heading, and a line for each pattern."""
@@ -97,11 +99,11 @@ class Plan:
         named = ((path, names.get(path, path), details(path)) for path in paths)
         shown = list(itertools.islice(_groups(named, names.values()), _SHOWN))
         heads = [
-            printable(format_path(pattern)) + f" ×{len(members):,}" * (len(members) > 1)
+            printable(format_path(pattern)) + (f" ×{len(members):,}" if len(members) > 1 else "")
             for pattern, members in shown
         ]
         width = max((len(head) for head in heads if len(head) <= _WIDEST_COLUMN), default=0)
-        lines: list[str] = [f"  {len(paths):,} {meaning}:"] * bool(paths)
+        lines: list[str] = [f"  {len(paths):,} {meaning}:"] if paths else []
         for head, group in zip(heads, shown, strict=True):
             form, reason = details(group.paths[0])
             start = f"    {head:{width}}  {printable(form)}" if form else f"    {head}"
@@ -112,7 +114,7 @@ class Plan:
 
     def _problems(self, attribute: str = "") -> Message:
         """Every problem, on lines of their own."""
-        return _below(
+        return _on_new_lines(
             [
                 *self._listed("missing", "missing from the checkpoint", attribute),
                 *self._listed("unexpected", "unexpected: not in the template", attribute),
@@ -125,7 +127,7 @@ class Plan:
     def _message(self) -> Message:
         count = len(self.loaded)
         head = f"{plural(count, 'leaf', 'leaves')} would be loaded."
-        remarks: list[str] = [Message(doubt).edited(printable) for doubt in self._doubts]
+        remarks: list[str] = [Message(doubt).edited(printable) for doubt in self._warnings]
         if self._refused:
             head = f"The restore would fail. {plural(count, 'leaf fits', 'leaves fit')}."
         elif self._offered:
@@ -134,16 +136,16 @@ class Plan:
                 f"{len(self._offered):,} of these. Only a restore can tell."
             )
         problems = self._problems()
-        sound = " Nothing is missing, unexpected or mismatched." * (not problems)
-        resized = _below(self._listed("resized", "resized", ""))
-        return Message(head, sound, resized, problems, _below(remarks))
+        sound = "" if problems else " Nothing is missing, unexpected or mismatched."
+        resized = _on_new_lines(self._listed("resized", "resized", ""))
+        return Message(head, sound, resized, problems, _on_new_lines(remarks))
 
     def __repr__(self) -> str:
         return str(self._message())
 
 
 def _rule_names(flat: Flat) -> dict[str, str]:
-    """What a rule calls each leaf."""
+    """The name by which a rule refers to each leaf, by path."""
     variables = variable_paths(flat.root)
     return {path: unquoted(variables.get(path, path)) for path in flat.paths}
 
@@ -154,11 +156,11 @@ def _form(leaf: object) -> str:
     return described(leaf) if is_array(leaf) else type(leaf).__name__
 
 
-def _below(lines: Iterable[str]) -> Message:
+def _on_new_lines(lines: Iterable[str]) -> Message:
     return Message(*(Message("\n", line) for line in lines if line))
 
 
-class _Group(NamedTuple):
+class _PathGroup(NamedTuple):
     """A pattern, and the paths for which it stands."""
 
     pattern: str
@@ -166,7 +168,7 @@ class _Group(NamedTuple):
 
 
 class _Member(NamedTuple):
-    """A path, and its name in pieces: text and numbers by turns."""
+    """A path, and its name split into alternating text and numbers."""
 
     path: str
     pieces: list[str]
@@ -174,7 +176,7 @@ class _Member(NamedTuple):
 
 def _groups(
     named: Iterable[tuple[str, str, Hashable]], others: Collection[str]
-) -> Iterator[_Group]:
+) -> Iterator[_PathGroup]:
     """Group the paths that differ only in their numbers, under a pattern that a rule can use.
 
     Args:
@@ -189,14 +191,15 @@ def _groups(
         yield from _exact_groups(members, others)
 
 
-def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[_Group]:
+def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[_PathGroup]:
+    """Split the members until each group has a pattern that matches no other leaf."""
     columns = [set(column) for column in zip(*(x.pieces for x in members), strict=True)]
     varying = [n for n, values in enumerate(columns) if len(values) > 1]
     own, first = {"".join(x.pieces) for x in members}, members[0].pieces
 
     def pattern(listed: Sequence[int]) -> str:
         pieces = [re.sub(r"[{}\\]", r"\g<0>\g<0>", piece) for piece in first]
-        for n, name in zip(varying, _NAMES, strict=False):
+        for n, name in zip(varying, _FIELD_NAMES, strict=False):
             values = ":" + ",".join(sorted(columns[n], key=natural_key)) if n in listed else ""
             pieces[n] = f"{{{name}{values}}}"
         return "".join(pieces)
@@ -206,12 +209,12 @@ def _exact_groups(members: list[_Member], others: Collection[str]) -> Iterator[_
         matches = parsed.matcher(parsed.fields).greedy.fullmatch
         return all(name in own for name in others if matches(name))
 
-    if len(varying) <= len(_NAMES):
+    if len(varying) <= len(_FIELD_NAMES):
         for listed in ([], *([n] for n in reversed(varying)), varying):
             text = pattern(listed)
             if not varying or is_exact(text):
                 short = text if len(text) <= _LONGEST_LIST else pattern([])
-                yield _Group(short, [x.path for x in members])
+                yield _PathGroup(short, [x.path for x in members])
                 return
     parts: dict[str, list[_Member]] = {}
     fewest = min(varying, key=lambda n: len(columns[n]))

@@ -26,17 +26,17 @@ from ...core._warnings import warn
 from .._errors import CheckpointError, CorruptCheckpointError, MismatchError, UnreadableError
 from .._open.checkpoint import Checkpoint, contents_of
 from .._open.store_use import note_restore
-from . import holders, moved_moments, resizing
+from . import holders, moved_moments
 from .advice import hint_for
 from .holders import GeneratorLoad
 from .in_place import Journal, Load, all_or_nothing, load_holder, modules_first
 from .load_arrays import PendingArray, load
 from .match import Match, Request
-from .module_calls import Rejected
+from .module_calls import LoadRejected
 from .optimizers import Renumbered, renumbered
-from .own_loading import consult, recorded_metadata
+from .own_loading import prepare_own_loading, recorded_metadata
 from .plan import Plan
-from .target_spec import QuantizedLeaves, Targets, Unfit
+from .target_spec import LeafMismatch, QuantizedLeaves, Targets, resize_advice, resize_objection
 from .template_match import TemplateMatch
 
 _NOT_STRICT = Remedy("strict", False)
@@ -44,11 +44,12 @@ _THE_REST = "restore the rest"
 
 
 @collector_paused()
-def _match(source: object, request: Request, targets: Targets) -> Match:
+def _match(source: object, request: Request) -> Match:
+    targets = request.targets()
     if isinstance(source, Checkpoint):
         source = source._of_process(request.process, None if request.rename else request.where)
     contents = contents_of(source)
-    # Decoded anew, since a class may have been defined, or its cell run again, since the opening.
+    # Decode again: a class may have been defined or redefined since the checkpoint was opened.
     origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
     saved = origin if contents else Flat(detached(origin.root))
     like = None if request.like is None else Flat.of(request.like).as_stored()
@@ -62,7 +63,7 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
     quantized = QuantizedLeaves(saved, like or saved)
 
     def attempt(asked: Request) -> Match:
-        using = targets if asked is request else Targets(asked.to, asked.cast, asked.resize)
+        using = targets if asked is request else asked.targets()
         moved = renamed if asked.rename is request.rename else rename(saved, asked.rename)
         where = origin.selecting(asked.where)
         if like is None:
@@ -70,8 +71,8 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         selector = Selector(where)
         numbered = renumbered(moved, like, asked.rename)
         match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, quantized)
-        _heed(match, numbered, moved)
-        consult(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
+        _note_optimizer_problems(match, numbered, moved)
+        prepare_own_loading(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match
 
     try:
@@ -82,9 +83,9 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
         raise
     found = match.plan
     if named:
-        _heed_positions(match, named)
+        _note_positional_mismatches(match, named)
     if untyped := [x.paths[0] for x in match.pending_arrays.values() if has_lost_type(x.leaf)]:
-        found._doubts.append(
+        found._warnings.append(
             Message(
                 f"Restored as plain bytes: {listing(untyped)}. NumPy does not save the names of "
                 "bfloat16, float8 and their kin. Give the dtype through ",
@@ -92,54 +93,54 @@ def _match(source: object, request: Request, targets: Targets) -> Match:
                 ", or call .view(dtype) on the result.",
             )
         )
-    is_idle = saved.leaves and request.where and not (found.loaded or found._troubled)
-    if is_idle and not any(map(Selector(request.where).takes_empty, renamed.empty)):
+    takes_nothing = saved.leaves and request.where and not (found.loaded or found._has_problems)
+    if takes_nothing and not any(map(Selector(request.where).takes_empty, renamed.empty)):
         match.refuse(Message("Nothing would be restored: ", Mention("where"), " takes no leaf."))
-    if stranded := holders.stranded_optimizers(match.holdings):
+    if stranded := holders.stranded_optimizers(match.matched_holders):
         match.refuse(
             f"The optimizer at {listing(stranded)} trains parameters on the meta device, where its "
             "state would have no values. Restore it with its model, or after it."
         )
     if like is not None and not named and (found.unexpected or found.missing):
-        found._hint, found._solved = hint_for(found, renamed, like, request, attempt)
-    if not named or request.resize:  # by position, another shape rather means another model
-        _heed_shapes(match, request)
-    if match.hollow:
+        found._hint, found._hint_suffices = hint_for(found, renamed, like, request, attempt)
+    if not named or request.resize:  # by position, a new shape suggests the wrong model
+        _note_resizes(match, request)
+    if match.abstract:
         paths = list(dict.fromkeys([*(like.paths if like else ()), *renamed.paths]))
         cause = "There is nothing to read for an abstract array."
-        advice = with_advice(cause, match.hollow, paths, request.where, verb=_THE_REST)
+        advice = with_advice(cause, match.abstract, paths, request.where, verb=_THE_REST)
         found._hint = Message.joined("\n", [found._hint, advice])
     before = saved.by_path if isinstance(request.rename, Renaming) else None
     found._describe(renamed, like or renamed, before)
     return match
 
 
-def _heed_shapes(match: Match, request: Request) -> None:
-    """List the leaves that are resized, or offer that."""
+def _note_resizes(match: Match, request: Request) -> None:
+    """List the leaves that are resized, or advise `resize=True`."""
     found = match.plan
     if request.resize:
         resized = {path: match.resizes[path] for path in found.loaded if path in match.resizes}
         found.resized += resized
         found._reasons |= {path: str(resize) for path, resize in resized.items()}
-        if reason := resizing.objection(resized):
+        if reason := resize_objection(resized):
             match.refuse(reason)
-    elif not found._solved:
+    elif not found._hint_suffices:
         refused = {path: match.resizes[path] for path in found.mismatched if path in match.resizes}
-        found._hint = Message.joined("\n", [found._hint, resizing.offer(refused)])
+        found._hint = Message.joined("\n", [found._hint, resize_advice(refused)])
 
 
 def _miscounted(saved: Flat, targets: Targets, named: NamedLeaves) -> Match:
-    """After one leaf too many or too few, every later position would be a guess."""
+    """The failed match for a file without names that has too many or too few leaves."""
     match = Match(saved, targets)
     match.fatal, match.plan._hint = True, named.miscount
-    match._unfit("", Unfit("the numbers of leaves differ", True))
+    match._add_mismatch("", LeafMismatch("the numbers of leaves differ", True))
     return match
 
 
-def _heed_positions(match: Match, named: NamedLeaves) -> None:
+def _note_positional_mismatches(match: Match, named: NamedLeaves) -> None:
     found = match.plan
     for path in (path for path in found.loaded if path in named.misfits):
-        match._unfit(path, Unfit(named.misfits[path], True))
+        match._add_mismatch(path, LeafMismatch(named.misfits[path], True))
     found.loaded[:] = [x for x in found.loaded if x not in named.kept and x not in named.misfits]
     if found.mismatched:
         found._hint = "The file has no names, so its leaves were paired by position."
@@ -147,14 +148,16 @@ def _heed_positions(match: Match, named: NamedLeaves) -> None:
         found._hint = "Equinox saves nothing from within an object that JAX takes for a leaf."
 
 
-def _heed(match: TemplateMatch, numbered: Renumbered, renamed: Flat) -> None:
-    """Take over what is known of the optimizers that the match selects."""
-    for path in (holding.path for holding in match.holdings if holding.touched):
+def _note_optimizer_problems(match: TemplateMatch, numbered: Renumbered, renamed: Flat) -> None:
+    """Add the problems of the selected optimizers to the match."""
+    for path in (holding.path for holding in match.matched_holders if holding.touched):
         if reason := numbered.refusals.get(path):
-            match._unfit(child_path(path, "param_groups"), Unfit(reason, True))
+            match._add_mismatch(child_path(path, "param_groups"), LeafMismatch(reason, True))
         for at, owner in numbered.ownerless.get(path, {}).items():
             if match._takes(at, renamed.by_path.get(at)):
-                match._unfit(at, Unfit(f"it belongs to {owner}, which the template lacks", False))
+                match._add_mismatch(
+                    at, LeafMismatch(f"it belongs to {owner}, which the template lacks", False)
+                )
     named = tuple(child_path(path, "") for path in numbered.named)
     loaded = map(match.saved_path, match.plan.loaded)
     if reason := moved_moments.objection(numbered.saved, loaded, named):
@@ -162,21 +165,20 @@ def _heed(match: TemplateMatch, numbered: Renumbered, renamed: Flat) -> None:
 
 
 def _is_refused(match: Match, request: Request) -> bool:
-    return match.fatal or (request.strict and match.plan._surely_troubled)
+    return match.fatal or (request.strict and match.plan._has_certain_problems)
 
 
 def plan(source: object, request: Request) -> Plan:
-    match = _match(source, request, Targets(request.to, request.cast, request.resize))
-    _compare_twins(match, reading=False)
+    match = _match(source, request)
+    _compare_tied_pairs(match, reading=False)
     match.plan._refused = _is_refused(match, request)
     return match.plan
 
 
 @holding_results()
 def restore(source: object, request: Request, *, advise: bool = True) -> Any:
-    targets = Targets(request.to, request.cast, request.resize)
-    match = _match(source, request, targets)
-    _compare_twins(match, reading=True)
+    match = _match(source, request)
+    _compare_tied_pairs(match, reading=True)
     found = match.plan
     contents = contents_of(source)
     name = contents.place if contents else "The source"
@@ -185,7 +187,7 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
         found._refused, found._offered = True, set()
         fit = "does not fit the template" if request.like is not None else "cannot be restored"
         text = Message(f"{name} {fit}:", found._problems("error.plan"), cause)
-        if found.loaded and not match.fatal and not found._solved:
+        if found.loaded and not match.fatal and not found._hint_suffices:
             text = Message(text, "\nTo keep the template's values there, pass ", _NOT_STRICT, ".")
         return MismatchError(text, found)
 
@@ -197,14 +199,20 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     result = builder.build(match.root)
     for pending in match.pending_arrays.values():
         pending.value = None  # so that a module's new values are freed as it takes them
-    if remarks := list(_remarks(match, targets, builder)):
+    if remarks := list(_remarks(match, builder)):
         warn(Message.joined(" ", remarks))
     with all_or_nothing() as journal:
-        said = "".join(_load(x, journal, match, request) for x in modules_first(builder.loads))
+        complaints = "".join(
+            _load(x, journal, match, request) for x in modules_first(builder.loads)
+        )
         if _is_refused(match, request):
-            raise refusal(said)
-        if found._troubled:  # a warning can be set to raise
-            warn(Message(f"{name} was restored in part:", found._problems("pt.plan(...)"), said))
+            raise refusal(complaints)
+        if found._has_problems:  # a warning can be set to raise
+            warn(
+                Message(
+                    f"{name} was restored in part:", found._problems("pt.plan(...)"), complaints
+                )
+            )
     if advise and contents:
         note_restore(contents, [x.holder for x in builder.loads])
     return result
@@ -230,10 +238,10 @@ def _advising(match: Match, request: Request) -> Iterator[None]:
 
 
 def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
-    """Load one holder, and bring the plan up to date. Gives what a module said in declining."""
+    """Load one holder, and update the plan. Gives a module's complaint, if it has one."""
     try:
         answer = load_holder(one, journal, strict=request.strict, cast=request.cast)
-    except Rejected as rejected:
+    except LoadRejected as rejected:
         text = Message("Nothing was restored: ", message_of(rejected))
         raise MismatchError(text, match.plan) from None
     if one.offer is not None:
@@ -245,10 +253,10 @@ def _load(one: Load, journal: Journal, match: Match, request: Request) -> str:
     return answer.complaint
 
 
-def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]:
-    yield from match.plan._doubts
-    if targets.lacking:
-        names = " and ".join(sorted(targets.lacking))
+def _remarks(match: Match, builder: _Builder) -> Iterator[str]:
+    yield from match.plan._warnings
+    if match._targets.lacking:
+        names = " and ".join(sorted(match._targets.lacking))
         yield f"Arrays of {names} were restored as NumPy arrays, since it is not installed."
     if builder.stand_ins:
         yield Message(
@@ -264,15 +272,15 @@ def _remarks(match: Match, targets: Targets, builder: _Builder) -> Iterator[str]
         )
 
 
-def _compare_twins(match: Match, *, reading: bool) -> None:
-    for first_path, first, path, other in match.twins:
+def _compare_tied_pairs(match: Match, *, reading: bool) -> None:
+    for first_path, first, path, other in match.tied_pairs:
         if _differ(first, other, reading):
             match.plan.loaded.remove(path)
             match.plan.resized[:] = [x for x in match.plan.resized if x != path]
             reason = (
                 f"the template ties it to {quoted_path(first_path)}, but the saved values differ"
             )
-            match._unfit(path, Unfit(reason, True))
+            match._add_mismatch(path, LeafMismatch(reason, True))
 
 
 def _differ(a: Any, b: Any, reading: bool) -> bool:
@@ -309,7 +317,7 @@ class _Builder:
         if type(node) is Unresolved:
             self.stand_ins[repr(node)] = None
         if type(node) is not Branch:
-            return self._holder(node) if type(node) is holders.Holding else node
+            return self._holder(node) if type(node) is holders.MatchedHolder else node
         children = [self.build(child) for child in node.children]
         if type(node.origin) is MissingNames:
             self.stand_ins |= dict.fromkeys(node.origin.names)
@@ -323,7 +331,7 @@ class _Builder:
             return self._shared[key][0]
         return node.kind.build(node.aux, children)
 
-    def _holder(self, holding: holders.Holding) -> object:
+    def _holder(self, holding: holders.MatchedHolder) -> object:
         if holding.touched:
             if offer := holding.offer:
                 offer = replace(offer, given={k: self.build(x) for k, x in offer.given.items()})

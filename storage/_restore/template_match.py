@@ -35,11 +35,11 @@ from .holders import GeneratorLoad, HeldGenerator, generator_kind
 from .load_arrays import PendingArray
 from .match import Match
 from .optimizers import objections
-from .target_spec import QuantizedLeaves, Targets, Unfit
+from .target_spec import LeafMismatch, QuantizedLeaves, Targets
 
 _NUMBERS = (bool, int, float, complex)
 _DROPPED: object = object()
-_MAY_BE_HOLE = (
+_MAY_BE_FILTERED = (
     "saved None, as it would be if the tree was filtered before the save. "
     "If None is the right value, put it in the template"
 )
@@ -91,7 +91,7 @@ class TemplateMatch(Match):
         return self._saved.by_path.get(self.saved_path(path))
 
     def _takes(self, path: str, leaf: object) -> bool:
-        """A selector's function sees the template's tensor without values, or the saved leaf."""
+        """Whether a path is selected. A function sees the template's tensor, or else `leaf`."""
         own = self._like.by_path.get(path) if self._selector.has_functions else None
         if torch_adapter.is_tensor(own):
             with suppress(AttributeError, RuntimeError, TypeError):  # it needs values, or NumPy
@@ -101,7 +101,7 @@ class TemplateMatch(Match):
         return self._selector.takes(path, leaf)
 
     def _visit(self, siblings: list[object], i: int, path: str, holder: object) -> None:
-        """Put the result's node in the place of the template's. `holder` loads it, if anything."""
+        """Replace `siblings[i]` with the result's node. `holder` is the object that loads it."""
         node = siblings[i]
         if type(node) is not Branch:
             return self._leaf(siblings, i, path, holder)
@@ -109,7 +109,7 @@ class TemplateMatch(Match):
         open_ended = holder is not None and not is_module(holder)
         saved = self._saved.nodes.get(path, _DROPPED) if open_ended or _is_none(node) else _DROPPED
         if saved is not _DROPPED and self._takes_whole(node, saved, path, holder):
-            if (taken := self._graft(saved, path, holder)) is not _DROPPED:
+            if (taken := self._take_saved(saved, path, holder)) is not _DROPPED:
                 siblings[i] = taken
             return
         before, children = len(self.plan.loaded), list(node.children)
@@ -120,13 +120,13 @@ class TemplateMatch(Match):
             siblings[i] = result = self._with_extras(result, saved, path, holder)
         if node.stateful:
             for at, reason in objections(result, path, self.saved_leaf, self._targets.cast):
-                self._unfit(at, Unfit(reason, True))
+                self._add_mismatch(at, LeafMismatch(reason, True))
             touched = len(self.plan.loaded) > before or self._selector.everything
-            siblings[i] = holding = holders.Holding(holder, path, result, touched)
-            self.holdings.append(holding)
+            siblings[i] = holding = holders.MatchedHolder(holder, path, result, touched)
+            self.matched_holders.append(holding)
 
     def _takes_whole(self, node: Branch, saved: object, path: str, holder: object) -> bool:
-        """Whether the template's node says nothing of what belongs there."""
+        """Whether the template's node has no structure, so the saved one is taken whole."""
         if holder is None or is_module(holder):  # then `node` is None
             return type(saved) is not Branch and not arrays.is_array(saved)
         if node.stateful:
@@ -136,17 +136,17 @@ class TemplateMatch(Match):
         sequence = node.kind.name in ("list", "tuple", "deque")
         return sequence and type(saved) is Branch and not _has_arrays(node)
 
-    def _graft(self, node: object, path: str, holder: object) -> object:
+    def _take_saved(self, node: object, path: str, holder: object) -> object:
         """The saved subtree, as far as it is selected."""
         own = self._like.nodes.get(path, _DROPPED)
         if type(node) is not Branch:
             self._unclaimed.pop(path, None)
-            if not self._takes(path, node) or (_is_named(node) and own is not _DROPPED):
+            if not self._takes(path, node) or (_is_name_only(node) and own is not _DROPPED):
                 return own
             return self._as_saved(path, node, "torch" if is_optimizer(holder) else None)
         if not node.children:
             return node if self._selector.takes_empty(path) else own
-        found = [self._graft(x, child_path(path, text), holder) for text, x in node.named()]
+        found = [self._take_saved(x, child_path(path, text), holder) for text, x in node.named()]
         kept = [n for n, child in enumerate(found) if child is not _DROPPED]
         if len(kept) == len(found):
             return node.holding(found)
@@ -156,14 +156,14 @@ class TemplateMatch(Match):
         return fewer or node.holding([hole() if x is _DROPPED else x for x in found])
 
     def _with_extras(self, node: Branch, saved: Branch, path: str, holder: object) -> Branch:
-        """A holder's mapping, with the plain values that it gains in use, as a scheduler's does."""
+        """Add the plain values that a holder gains in use, as a scheduler does, to its mapping."""
         own = {text for text, _ in node.named()}
         keys, children = [bare_key(key) for key in node.keys], node.children
         if with_items(node, keys, children) is None:
             return node
         for key, (text, child) in zip(saved.keys, saved.named(), strict=True):
             if text not in own and not _has_arrays(child):
-                taken = self._graft(child, child_path(path, text), holder)
+                taken = self._take_saved(child, child_path(path, text), holder)
                 if taken is not _DROPPED:
                     keys.append(bare_key(key))
                     children.append(taken)  # the same list, since `_unfilled` points into it
@@ -174,8 +174,8 @@ class TemplateMatch(Match):
         saved = self._unclaimed.pop(self.saved_path(path), _DROPPED)
         selected = self._takes(path, like if saved is _DROPPED else saved)
         if selected and saved is _DROPPED and self._takes_none(path, like):
-            if holder is None and self._may_be_hole(path):
-                self._unfit(path, Unfit(_MAY_BE_HOLE, False))
+            if holder is None and self._may_be_filtered_out(path):
+                self._add_mismatch(path, LeafMismatch(_MAY_BE_FILTERED, False))
             else:
                 siblings[i] = hole()
                 self.plan.loaded.append(path)
@@ -184,14 +184,14 @@ class TemplateMatch(Match):
         else:
             try:
                 loader = self._trained.get(id(like)) if holder is None else holder
-                siblings[i] = self._in_place(like, self._filled(path, saved, like, loader))
+                siblings[i] = self._wrap_if_trained(like, self._filled(path, saved, like, loader))
                 self.plan.loaded.append(path)
-            except Unfit as problem:
+            except LeafMismatch as problem:
                 problem.fatal |= arrays.is_abstract(like)
-                self._unfit(path, problem)
+                self._add_mismatch(path, problem)
 
-    def _in_place(self, like: object, pending: object) -> object:
-        """`pending`, or what loads it into `like` if an optimizer trains that."""
+    def _wrap_if_trained(self, like: object, pending: object) -> object:
+        """`pending`, wrapped to be loaded into `like` if an optimizer trains that tensor."""
         if (trained := self._trained.get(id(like))) is None:
             return pending
         trained.pending = pending
@@ -202,7 +202,7 @@ class TemplateMatch(Match):
         plain = not (arrays.is_array(like) or callable(like) or generator_kind(like))
         return plain and self._strict and _is_none(self._saved.empty.get(path))
 
-    def _may_be_hole(self, path: str) -> bool:
+    def _may_be_filtered_out(self, path: str) -> bool:
         """Whether a saved `None` is in an object that has only arrays left, as after a filter."""
         above = self._saved.nodes.get(path.rpartition("/")[0])
         if type(above) is not Branch or with_items(above, (), []) is not None:
@@ -210,6 +210,7 @@ class TemplateMatch(Match):
         return all(type(x) is Branch or arrays.is_array(x) for x in above.children)
 
     def _filled(self, path: str, saved: Any, like: Any, holder: object) -> object:
+        """The result's leaf for a saved leaf and the template's. Raises if they do not fit."""
         if is_uninitialized(like) and is_module(holder) and arrays.is_array(saved):
             return self._pending_of_any_shape(path, saved, like)
         saved = typed_like(saved, like)
@@ -224,7 +225,7 @@ class TemplateMatch(Match):
                 return saved  # what jax.eval_shape makes of a Python number
             saved = self._targets.as_array(saved, like)
         if not arrays.is_array(saved):
-            raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
+            raise LeafMismatch(f"saved {described(saved)}, template {described(like)}", False)
         if not arrays.is_abstract(saved):
             self._quantized.require_alike(saved, like, self._targets.resize)
         tie = self._model_ties.get(path)
@@ -232,7 +233,7 @@ class TemplateMatch(Match):
             first_path, first, pending = self._tied[tie]
             self._spec(path, saved, like)
             if (key := arrays.tie_key(first)) is None or key != arrays.tie_key(saved):
-                self.twins.append((first_path, first, path, saved))
+                self.tied_pairs.append((first_path, first, path, saved))
             pending.paths.append(path)
             return pending
         scalar, own = isinstance(like, np.generic), holder is not None
@@ -252,7 +253,7 @@ class TemplateMatch(Match):
     def _generator(self, path: str, saved: object, like: object) -> GeneratorLoad:
         saved_kind, kind = generator_kind(saved), generator_kind(like)
         if saved_kind != kind:
-            raise Unfit(
+            raise LeafMismatch(
                 f"saved {saved_kind or described(saved)}, template {kind}; "
                 "to get the saved one as a new object, put None in the template",
                 False,
@@ -260,7 +261,7 @@ class TemplateMatch(Match):
         load = GeneratorLoad(HeldGenerator(like), HeldGenerator(saved), path)
         first = self._generators.setdefault(id(load.own.engine), load)
         if first is not load and not same_value(first.saved.state_dict(), load.saved.state_dict()):
-            raise Unfit(
+            raise LeafMismatch(
                 f"the template has one generator here and at {quoted_path(first.path)}, "
                 "but the saved states differ",
                 True,
@@ -268,39 +269,39 @@ class TemplateMatch(Match):
         return load
 
     def _settle_unfilled(self) -> None:
+        """Fill the leaves that got no saved value from their ties, or list them as missing."""
         for siblings, i, path, like, selected in self._unfilled:
             if (tie := self._model_ties.get(path)) in self._tied:  # a file may hold a tie once
-                siblings[i] = self._in_place(like, self._tied[tie][2])
+                siblings[i] = self._wrap_if_trained(like, self._tied[tie][2])
                 self.plan.loaded.append(path)
                 if resize := self.resizes.get(self._tied[tie][0]):
                     self.resizes[path] = resize
             elif arrays.is_abstract(like):
                 self.plan.missing.append(path)
-                self.plan._reasons[path] = "the template has no value to keep" * (
-                    not selected or not self._strict
-                )
+                if not selected or not self._strict:
+                    self.plan._reasons[path] = "the template has no value to keep"
                 self.fatal = True
             elif selected and not callable(like):
                 self.plan.missing.append(path)
 
 
-def _is_named(leaf: object) -> bool:
+def _is_name_only(leaf: object) -> bool:
     """Whether a saved leaf is only the name of something that the template must bring."""
     return type(leaf) is Unresolved and leaf._record["type"] in ("function", "opaque")
 
 
 def _plain(saved: object, like: object) -> object:
     """The value for a template's leaf that is no array."""
-    if _is_named(saved):
+    if _is_name_only(saved):
         return like if callable(like) else saved
     if isinstance(like, enum.Enum) and isinstance(saved, enum.Enum | Unresolved):
         member = type(like).__members__.get(saved.name)
         if member is not None:
             return member
     if arrays.is_array(saved):
-        raise Unfit(f"saved {described(saved)}, template {described(like)}", False)
+        raise LeafMismatch(f"saved {described(saved)}, template {described(like)}", False)
     if type(saved) is Unresolved and type(like) is not Unresolved:
-        raise Unfit(f"the saved {saved!r} cannot be rebuilt here", False)
+        raise LeafMismatch(f"the saved {saved!r} cannot be rebuilt here", False)
     return saved
 
 

@@ -88,8 +88,8 @@ def _is_float(leaf: object) -> bool:
     return is_numeric(spec) and number_kind(spec.dtype) != "i"
 
 
-def _can_join(leaf: object, last: object) -> bool:
-    """Whether `leaf` can be a term of a mean that takes the place of the float array `last`."""
+def _can_average(leaf: object, last: object) -> bool:
+    """Whether `leaf` can be averaged with the float array `last`."""
     if not _is_float(leaf):
         return False
     own, wanted = arrays.spec_of(leaf), arrays.spec_of(last)
@@ -110,7 +110,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _is_counter(path: str, leaf: object) -> bool:
-    """PyTorch's optimizers count their steps in a float."""
+    """Whether a leaf is a step counter, which PyTorch's optimizers keep as a float."""
     name = path.replace(".", "/").split("/")[-1]
     return not arrays.spec_of(leaf).shape and name in ("step", "count")
 
@@ -140,30 +140,32 @@ def average_of(trees: Sequence[object], weights: Iterable[float] | None) -> obje
 
 
 def _mean_tree(
-    noun: str, trees: Mapping[str, Flat], weights: Sequence[float], notes: tuple[str, ...]
+    noun: str, trees: Mapping[str, Flat], weights: Sequence[float], bookkeeping: tuple[str, ...]
 ) -> object:
     """The last tree, with the mean of all in the place of each float array."""
     *_, (last_name, last) = trees.items()
     quantized = _quantized_paths(last)
     floats = {p: x for p, x in last.by_path.items() if _is_float(x) and not _is_counter(p, x)}
-    floats = {p: x for p, x in floats.items() if not p.startswith(notes) and p not in quantized}
+    floats = {
+        p: x for p, x in floats.items() if not p.startswith(bookkeeping) and p not in quantized
+    }
     paired = []
     for name, flat in trees.items():
         refusal = f"{noun} {name} and {last_name} cannot be averaged"
         own = flat.by_path | {p: flat.by_path[q] for p, q in partners(last, flat).items()}
         if flat is not last:
             _require_same_codes(refusal, flat, own, last, quantized)
-        odd = [p for p, x in floats.items() if not _can_join(own.get(p), x)]
+        unfit = [p for p, x in floats.items() if not _can_average(own.get(p), x)]
         known = last.by_path | {p: last.by_path[q] for p, q in partners(flat, last).items()}
-        lone = [
+        extra = [
             p
             for p, x in flat.by_path.items()
             if _is_float(x) and not _is_float(known.get(p)) and (p not in known or x.shape)
         ]
-        if odd := odd + [path for path in lone if not path.startswith(notes)]:
-            first = [described(x[odd[0]]) if odd[0] in x else "nothing" for x in (own, known)]
+        if unfit := unfit + [path for path in extra if not path.startswith(bookkeeping)]:
+            first = [described(x[unfit[0]]) if unfit[0] in x else "nothing" for x in (own, known)]
             raise MismatchError(
-                f"{refusal}: they differ at {listing(odd)}. "
+                f"{refusal}: they differ at {listing(unfit)}. "
                 f"At the first of these they have {first[0]} and {first[1]}."
             )
         paired.append(own)
@@ -177,7 +179,7 @@ def _mean_tree(
         return made.setdefault(tuple(arrays.tie_key(x) or id(x) for x in inputs), found)
 
     def kept(path: str, leaf: object) -> object:
-        """Training moves a live counter on. Quantized weights stay, and are too large to copy."""
+        """Copy a leaf, since training may change it. Quantized weights are frozen and large."""
         if path in quantized:
             return leaf
         return made.setdefault((None, arrays.tie_key(leaf) or id(leaf)), own_copy(leaf))
@@ -188,7 +190,7 @@ def _mean_tree(
 def _require_same_codes(
     refusal: str, flat: Flat, own: Mapping[str, object], last: Flat, quantized: set[str]
 ) -> None:
-    """Codes have no mean. A weight that all sources share, as a frozen base is, needs none.
+    """Refuse quantized weights that differ, since codes have no mean. A shared frozen base is fine.
 
     Args:
         own: The leaves of `flat`, by the paths of `last`.

@@ -1,4 +1,4 @@
-"""Saves in flight, at most one for each store, and their failures."""
+"""Background saves, at most one for each store, and their failures."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .._save.receipt import Receipt
 
 
 @dataclass(eq=False)
-class _Flight:
+class _BackgroundSave:
     worker: Worker
     what: str
     ended: bool = False
@@ -26,16 +26,17 @@ class _Flight:
     reported: bool = False
 
 
-_FLIGHTS: dict[str, _Flight] = {}
-_TURNS: dict[str, threading.RLock] = {}
+_SAVES: dict[str, _BackgroundSave] = {}
+_LOCKS: dict[str, threading.RLock] = {}
 
 
-def turn(directory: str) -> threading.RLock:
-    """Held from waiting for one save until the next has started."""
-    return _TURNS.setdefault(directory, threading.RLock())
+def lock(directory: str) -> threading.RLock:
+    """A store's lock, held from the wait for one save until the next has started."""
+    return _LOCKS.setdefault(directory, threading.RLock())
 
 
 def start(directory: str, what: str, work: Callable[[], object], receipt: Receipt) -> None:
+    """Run `work` on a thread. `what` names the step in messages."""
     waiting = [work]
 
     def run() -> None:
@@ -49,70 +50,70 @@ def start(directory: str, what: str, work: Callable[[], object], receipt: Receip
             failure.__cause__ = error
             if isinstance(error, OSError) and isinstance(failure, OSError):
                 failure.errno = error.errno
-            flight.failure = failure
-            exit_status.at_worker_exit(_report_at_exit, lambda: _FLIGHTS.get(directory) is flight)
-        flight.ended = True
+            save.failure = failure
+            exit_status.at_worker_exit(_report_at_exit, lambda: _SAVES.get(directory) is save)
+        save.ended = True
 
     def launch() -> None:
-        _FLIGHTS[directory], receipt.in_background = flight, True
-        flight.worker.start()
+        _SAVES[directory], receipt.in_background = save, True
+        save.worker.start()
 
-    flight = _Flight(Worker(run, "pytree-nb save"), what)
+    save = _BackgroundSave(Worker(run, "pytree-nb save"), what)
     uninterrupted(launch)
     if not exit_status.waits_for_threads():
         wait(directory)
 
 
-def join(directory: str) -> _Flight | None:
+def join(directory: str) -> _BackgroundSave | None:
     """Wait for the store's save. Its failure is left for `wait`."""
-    flight = _FLIGHTS.get(directory)
-    if flight is None or flight.worker.is_current:
+    save = _SAVES.get(directory)
+    if save is None or save.worker.is_current:
         return None
     with signals_deferred():
-        flight.worker.wait()
-    return flight
+        save.worker.wait()
+    return save
 
 
 def wait(directory: str) -> None:
     """Wait for the store's save, and raise its failure, once."""
-    if (flight := join(directory)) is None:
+    if (save := join(directory)) is None:
         return
-    with turn(directory):
-        if _FLIGHTS.get(directory) is not flight:
+    with lock(directory):
+        if _SAVES.get(directory) is not save:
             return
-        del _FLIGHTS[directory]
-    if flight.failure is not None:
-        if exit_status.is_ending():  # there an exception leaves the exit status at 0
-            exit_status.fail([str(flight.failure)])
-        raise flight.failure
+        del _SAVES[directory]
+    if save.failure is not None:
+        if exit_status.is_ending():  # at exit, an exception would leave the status at 0
+            exit_status.fail([str(save.failure)])
+        raise save.failure
 
 
 def under_way() -> list[str]:
     """The steps that are being written now, such as `runs/exp@5`."""
-    return [flight.what for flight in list(_FLIGHTS.values()) if not flight.ended]
+    return [save.what for save in list(_SAVES.values()) if not save.ended]
 
 
 def take_failures() -> list[BaseException]:
     """The failures that nobody has been shown. The store's next call still raises each."""
     found: list[BaseException] = []
-    for flight in list(_FLIGHTS.values()):
-        if flight.failure is not None and not flight.reported:
-            flight.reported = True
-            found.append(flight.failure)
+    for save in list(_SAVES.values()):
+        if save.failure is not None and not save.reported:
+            save.reported = True
+            found.append(save.failure)
     return found
 
 
 @atexit.register
 @signals_deferred()
 def _report_at_exit() -> None:
-    flights = [flight for flight in map(join, list(_FLIGHTS)) if flight]
-    if messages := [str(flight.failure) for flight in flights if flight.failure is not None]:
+    saves = [save for save in map(join, list(_SAVES)) if save]
+    if messages := [str(save.failure) for save in saves if save.failure is not None]:
         exit_status.fail(messages)
 
 
 def _forget() -> None:
-    _FLIGHTS.clear()
-    _TURNS.clear()
+    _SAVES.clear()
+    _LOCKS.clear()
 
 
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads

@@ -20,7 +20,7 @@ from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
 from .._open.each_process import check_each
 from .history import measured
-from .onset import of_records
+from .onset import findings_in_records
 from .protocol import BaseRun
 
 JUMP = 5
@@ -34,7 +34,7 @@ _STILL_STEPS = 3
 
 
 @dataclass
-class _Course:
+class _LeafHistory:
     """What one leaf did over the steps so far."""
 
     step: int
@@ -54,11 +54,11 @@ class _Course:
         self.step, self.stats, self.digest = step, now, digest
 
 
-def _jump(path: str, course: _Course, step: int, now: LeafStats) -> Finding | None:
-    before = course.stats
+def _jump(path: str, past: _LeafHistory, step: int, now: LeafStats) -> Finding | None:
+    before = past.stats
     if now.shape != before.shape or not is_weight(now) or now.nan or now.inf:
         return None
-    return jump(path, now.shape, (course.step, step), (before.l2, now.l2), course.started_at_zero)
+    return jump(path, now.shape, (past.step, step), (before.l2, now.l2), past.started_at_zero)
 
 
 def jump(
@@ -78,45 +78,45 @@ def jump(
 
 
 def check_run(run: BaseRun, where: Where = None) -> Findings:
-    """Those of the last step that can be read, of the records, and of the steps together.
+    """The findings of the last readable step, of the records, and of the steps together.
 
     The last step's arrays are read. Of the earlier steps, recorded statistics are enough.
     """
     selector, records = Selector(where), run.records()
-    recorded, paths = of_records(records, selector)
-    courses: dict[str, _Course] = {}
+    recorded, paths = findings_in_records(records, selector)
+    histories: dict[str, _LeafHistory] = {}
     unread: dict[int, str] = {}
     bad: dict[str, Finding] = {}  # the NaN or Inf that each leaf has held since some step
-    passed: dict[str, Finding] = {}  # the first that a later step is rid of
+    healed: dict[str, Finding] = {}  # each leaf's first NaN or Inf that later went away
     steps, last = run.steps(), None
     for step, checkpoint, found in measured(run, steps, selector, unread):
         last = checkpoint._flat
-        earlier, courses = courses, {}
+        earlier, histories = histories, {}
         for path, now in found.items():
             if path in found._tied:
                 continue
             leaf = last.by_path[path]
-            digest = digest_of(leaf) or (now if is_lazy(leaf) else None)  # others' files have none
-            if course := earlier.get(path):
-                course.jump = course.jump or _jump(path, course, step, now)
-                course.advance(step, now, digest)
-            courses[path] = course = course or _Course(step, now, digest, step, not now.l2)
+            digest = digest_of(leaf) or (now if is_lazy(leaf) else None)  # other formats have none
+            if past := earlier.get(path):
+                past.jump = past.jump or _jump(path, past, step, now)
+                past.advance(step, now, digest)
+            histories[path] = past = past or _LeafHistory(step, now, digest, step, not now.l2)
         held = troubling_paths(last, selector, found)
-        for path in bad.keys() - set(held) - passed.keys():
-            passed[path] = replace(bad[path], message=f"{bad[path].message} until step {step}")
+        for path in bad.keys() - set(held) - healed.keys():
+            healed[path] = replace(bad[path], message=f"{bad[path].message} until step {step}")
         bad = {path: bad.get(path) or _nonfinite(path, found, step) for path in held}
     findings = [Finding("", "unreadable", reason, n) for n, reason in unread.items()]
     findings += (Finding("", "unreadable", str(error)) for error in run.unlisted())
-    findings += sorted(passed.values(), key=lambda finding: finding.path)
+    findings += sorted(healed.values(), key=lambda finding: finding.path)
     if last is not None:
-        findings += _of_last(checkpoint, selector.takes if records else where, bad)
-        findings += _over_time(last, courses)
-    findings += _of_final_model(run, where, findings)
+        findings += _check_last_step(checkpoint, selector.takes if records else where, bad)
+        findings += _over_time(last, histories)
+    findings += _check_final_model(run, where, findings)
     if records:
         selector.require_matches([*records.paths(), *(last.paths if last else ())])
         steps = sorted({*steps, *records.with_statistics})
-    said = {(x.path, x.kind) for x in recorded if x.path}
-    findings = recorded + [x for x in findings if (x.path, x.kind) not in said]
+    known = {(x.path, x.kind) for x in recorded if x.path}
+    findings = recorded + [x for x in findings if (x.path, x.kind) not in known]
     moments = {x.step: x.monitor_step for x in run.summaries()} if recorded else {}
 
     def in_time(x: Finding) -> tuple[float, bool]:
@@ -125,13 +125,13 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
         return own or step, x.kind != "norm_jump"
 
     onsets = sorted((x for x in findings if x.kind in _SPREADING), key=in_time)
-    checked = f"{plural(len({*courses, *paths}), 'array')} over {plural(len(steps), 'step')}"
+    checked = f"{plural(len({*histories, *paths}), 'array')} over {plural(len(steps), 'step')}"
     others = [x for x in findings if x.kind not in _SPREADING]
-    if not findings and not courses and not paths:
+    if not findings and not histories and not paths:
         others.append(
             nothing_checked(where) if steps else Finding("", "unchecked", run.why_empty())
         )
-    return Findings(onsets + others, checked, _beginning(onsets))
+    return Findings(onsets + others, checked, _onset_note(onsets))
 
 
 def _nonfinite(path: str, found: Stats, step: int) -> Finding:
@@ -140,7 +140,7 @@ def _nonfinite(path: str, found: Stats, step: int) -> Finding:
     return Finding(path, "nan", "it holds NaN", step)
 
 
-def _of_last(last: Checkpoint, where: Where, bad: dict[str, Finding]) -> list[Finding]:
+def _check_last_step(last: Checkpoint, where: Where, bad: dict[str, Finding]) -> list[Finding]:
     """The findings of the last step, each NaN and Inf with the step since which it is there."""
     try:
         found = check_each(last, where, alone=False)
@@ -152,7 +152,7 @@ def _of_last(last: Checkpoint, where: Where, bad: dict[str, Finding]) -> list[Fi
     ]
 
 
-def _beginning(onsets: list[Finding]) -> list[str]:
+def _onset_note(onsets: list[Finding]) -> list[str]:
     if len(onsets) < 2 or (first := onsets[0]).step is None:
         return []
     text = f"The trouble first shows at step {first.step}, in {first.path}"
@@ -162,7 +162,7 @@ def _beginning(onsets: list[Finding]) -> list[str]:
     return [f"{text}."]
 
 
-def _of_final_model(run: BaseRun, where: Where, known: list[Finding]) -> list[Finding]:
+def _check_final_model(run: BaseRun, where: Where, known: list[Finding]) -> list[Finding]:
     """What is wrong with the model beside the steps, and not with the last of them."""
     if (final := run.final_model()) is None:
         return []
@@ -175,18 +175,19 @@ def _of_final_model(run: BaseRun, where: Where, known: list[Finding]) -> list[Fi
     ]
 
 
-def _over_time(last: Flat, courses: dict[str, _Course]) -> Iterator[Finding]:
-    for path, course in courses.items():
-        now = course.stats
+def _over_time(last: Flat, histories: dict[str, _LeafHistory]) -> Iterator[Finding]:
+    """The findings across steps: jumps in norm, and weights that stopped changing."""
+    for path, past in histories.items():
+        now = past.stats
         if roles.is_buffer(path):
             continue
         # Moments follow the gradients, which swing by large factors in a healthy run.
-        if course.jump and roles.optimizer_slot(path, last.by_path) is None:
-            yield course.jump
-        still = course.has_changed and course.repeats >= _STILL_STEPS
+        if past.jump and roles.optimizer_slot(path, last.by_path) is None:
+            yield past.jump
+        still = past.has_changed and past.repeats >= _STILL_STEPS
         if still and is_weight(now) and not now.nan and not now.inf:
-            subject = "its statistics have" if course.digest is now else "it has"
+            subject = "its statistics have" if past.digest is now else "it has"
             message = (
-                f"{subject} been the same in the {course.repeats:,} steps from step {course.since}"
+                f"{subject} been the same in the {past.repeats:,} steps from step {past.since}"
             )
-            yield Finding(path, "stopped_changing", message, course.since)
+            yield Finding(path, "stopped_changing", message, past.since)

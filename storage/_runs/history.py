@@ -7,17 +7,15 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from operator import itemgetter
+from typing import NamedTuple
 
 from ...core._analysis.nonfinite import inner_arrays, troubling_paths, why_unchecked
-from ...core._analysis.stats import (
-    FIGURE_COLUMNS,
-    Stats,
-    figures,
-    stats,
-)
+from ...core._analysis.stats import FIGURE_COLUMNS, LeafStats, Stats, figures, recorded_stats, stats
 from ...core._analysis.table import Column, Record, Table
-from ...core._arrays.dispatch import is_abstract
+from ...core._arrays.dispatch import is_abstract, is_array
+from ...core._json.decode import MALFORMED, Decoder
 from ...core._runtime.text import format_path, listing, plural, printable
 from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.exact_selectors import with_advice
@@ -25,14 +23,14 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Selector, SelectorError, Where
 from ...core._warnings import warn
 from .._errors import CheckpointError
+from .._native.manifest import ManifestParts
 from .._native.record_file import as_figures
 from .._open.checkpoint import Checkpoint
 from .._open.each_process import process_trees
 from .._places.schemes import is_url
-from .glance import Glances
 from .onset import first_in_records
 from .protocol import BaseRun
-from .records import Records
+from .records import RecordedArray, Records
 from .refs import open_listed
 
 _RATIO = Column("update_ratio", header="update/weight")
@@ -42,7 +40,7 @@ _HISTORY = (Column("path", format_path, left=True), Column("step"), *FIGURE_COLU
 def measured(
     run: BaseRun, steps: list[int], selector: Selector, unread: dict[int, str]
 ) -> Iterator[tuple[int, Checkpoint, Stats]]:
-    """Each readable step with its statistics. One that is deleted meanwhile is passed over."""
+    """Each readable step with its statistics. Errors go into `unread`, unless it was deleted."""
     for step in steps:
         try:
             checkpoint = open_listed(run, step)
@@ -54,7 +52,7 @@ def measured(
             yield step, checkpoint, found
 
 
-def _selected(
+def _selected_stats(
     run: BaseRun,
     steps: list[int],
     selector: Selector,
@@ -63,9 +61,10 @@ def _selected(
     whole: bool = True,
     also: Iterable[list[str]] = (),
 ) -> Iterator[tuple[int, Checkpoint, Stats]]:
-    """Each step's tree. A selector need match in only one step or record, as trees can grow.
+    """Like `measured`, and at the end raises if the selector has matched nowhere.
 
-    It may `also` match in the paths of steps that were read in another way.
+    One step or record is enough, since trees can grow. `also` has the paths of steps that were read
+    in another way. Without `whole`, some steps were left out, and nothing is raised.
     """
     seen = dict.fromkeys(itertools.chain(records.paths(), *also))
     for step, checkpoint, found in measured(run, steps, selector, unread):
@@ -89,10 +88,11 @@ def _gaps(
 
 
 def weight_of(path: str) -> str | None:
+    """The path of the weight that a recorded update belongs to. None for other paths."""
     return "weights/" + path.removeprefix("updates/") if path.startswith("updates/") else None
 
 
-def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Record]]:
+def _recorded_rows(records: Records, selector: Selector) -> dict[str, dict[int, Record]]:
     """The selected leaves' rows, by path and step."""
     found: dict[str, dict[int, Record]] = {}
     for step, names, rows, table in records.sheets(selector, weight_of):
@@ -110,20 +110,21 @@ def _recorded(records: Records, selector: Selector) -> dict[str, dict[int, Recor
 
 
 def history(run: BaseRun, where: Where = None) -> Table:
-    """One record per leaf and step: each leaf's steps together, oldest first."""
+    """One row per leaf and step: each leaf's steps together, oldest first."""
     selector, records = Selector(where), run.records()
-    by_path = _recorded(records, selector)
+    by_path = _recorded_rows(records, selector)
     steps = {step for rows in by_path.values() for step in rows}
-    glances, saved = Glances(run, selector), run.steps()
-    tasks = (functools.partial(glances.at, step) for step in saved)
+    manifests, saved = _ManifestStats(run, selector), run.steps()
+    tasks = (functools.partial(manifests.at, step) for step in saved)
     quick = dict(zip(saved, run_all(tasks, TRANSFERS if is_url(run.path) else 1), strict=True))
     seen = {id(x[0]): x[0] for x in quick.values() if x}.values()
     left = [step for step, x in quick.items() if x is None]
     unread: dict[int, str] = {}
-    opened = ((n, x) for n, _, x in _selected(run, left, selector, records, unread, also=seen))
-    for step, found in heapq.merge(
-        ((n, x[1]) for n, x in quick.items() if x), opened, key=itemgetter(0)
-    ):
+    opened = (
+        (n, x) for n, _, x in _selected_stats(run, left, selector, records, unread, also=seen)
+    )
+    peeked = ((n, x[1]) for n, x in quick.items() if x)
+    for step, found in heapq.merge(peeked, opened, key=itemgetter(0)):
         steps.add(step)
         for path, leaf in found.items():
             by_path.setdefault(path, {})[step] = {"path": path, "step": step, **figures(leaf)}
@@ -139,7 +140,7 @@ def history(run: BaseRun, where: Where = None) -> Table:
 
 
 def histories(runs: Mapping[str, BaseRun], where: Where = None) -> Table:
-    """The histories of one or more runs, one after another. Each record names its run."""
+    """The histories of one or more runs, one after another. Each row names its run."""
     tables = {name: history(run, where) for name, run in runs.items()}
     rows = [{"run": name, **row} for name, table in tables.items() for row in table]
     if len(runs) == 1:
@@ -150,7 +151,7 @@ def histories(runs: Mapping[str, BaseRun], where: Where = None) -> Table:
     return Table([Column("run", str, left=True), *_HISTORY], rows, title, notes)
 
 
-def _suspects(run: BaseRun) -> list[int]:
+def _suspect_steps(run: BaseRun) -> list[int]:
     """The steps that may hold NaN or Inf, by the counts that were recorded with them."""
     summaries = run.summaries()
     clean = [x.step for x in summaries if x.nonfinite == 0 and not x.error]
@@ -187,13 +188,15 @@ def first_nonfinite(run: BaseRun, where: Where = None) -> tuple[int, list[str]] 
     It is an error if something that could not be looked at may hold an earlier one.
     """
     # With a selector, any step may be the one in which it matches.
-    steps = _suspects(run) if where is None else run.steps()
+    steps = _suspect_steps(run) if where is None else run.steps()
     selector, records = Selector(where), run.records()
     first = first_in_records(records, selector)
     steps = [step for step in steps if first is None or step <= first[0]]
     unread: dict[int, str] = {}
     took_any = bool(records.taken)
-    for step, checkpoint, found in _selected(run, steps, selector, records, unread, first is None):
+    for step, checkpoint, found in _selected_stats(
+        run, steps, selector, records, unread, first is None
+    ):
         paths = troubling_paths(flat := checkpoint._flat, selector, found)
         paths += (x for tree in process_trees(checkpoint) for x in troubling_paths(tree, selector))
         if paths:
@@ -213,3 +216,56 @@ def first_nonfinite(run: BaseRun, where: Where = None) -> tuple[int, list[str]] 
     if where is not None and first is None and not took_any and (steps or records):
         raise SelectorError(f"The selector takes no leaf of any step of {run}.")
     return first
+
+
+class _Selection(NamedTuple):
+    """One tree's JSON text, its paths, and the index of each selected array's manifest entry."""
+
+    tree: str
+    paths: list[str]
+    indices: dict[str, int]
+
+
+class _EntryStub(RecordedArray):
+    """A placeholder for an array whose manifest entry has not been parsed."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class _ManifestStats:
+    """Reads the statistics of a few leaves from many manifests, without opening each step.
+
+    Only the selected entries are parsed. The selection is cached, since most steps have the same
+    tree as the step before.
+    """
+
+    def __init__(self, run: BaseRun, selector: Selector) -> None:
+        self._run, self._selector = run, selector
+        self._selection: _Selection | None = None
+
+    def at(self, step: int) -> tuple[list[str], dict[str, LeafStats]] | None:
+        """A step's paths and selected statistics, or None if it must be opened. Thread-safe."""
+        if self._selector.has_functions or self._selector.everything:
+            return None
+        with suppress(CheckpointError, OSError, *MALFORMED):  # opening it says what is wrong
+            parts = self._run.manifest_parts(step)
+            if parts and (selection := self._select(parts)):
+                entries = {path: parts.entry(i) for path, i in selection.indices.items()}
+                leaves = {k: RecordedArray(k, x.spec, x.stats) for k, x in entries.items()}
+                found = {k: own for k, x in leaves.items() if (own := recorded_stats(x))}
+                return (selection.paths, found) if len(found) == len(leaves) else None
+        return None
+
+    def _select(self, parts: ManifestParts) -> _Selection | None:
+        if (selection := self._selection) is None or selection.tree != parts.tree_text:
+            flat = Flat(Decoder(_EntryStub, False).tree(parts.tree))
+            taken = {k: x for k, x in flat.by_path.items() if self._selector.takes(k, x)}
+            if any(is_array(x) and type(x) is not _EntryStub for x in taken.values()):
+                return None  # the tree holds it as a value, which may change from step to step
+            indices = {k: x.index for k, x in taken.items() if type(x) is _EntryStub}
+            paths = [*flat.paths, *flat.empty]
+            if selection and selection.paths == paths:
+                paths = selection.paths  # so that all steps share one list
+            selection = self._selection = _Selection(parts.tree_text, paths, indices)
+        return selection

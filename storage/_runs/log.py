@@ -8,11 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from ...core._analysis.nonfinite import troubling_paths
-from ...core._analysis.stats import (
-    MOST_DOWNLOAD,
-    download_for_stats,
-    stats,
-)
+from ...core._analysis.stats import MOST_DOWNLOAD, download_for_stats, stats
 from ...core._analysis.table import Column, Table
 from ...core._runtime.text import format_bytes, format_count, format_number, plural
 from ...core._state.flat import Flat
@@ -52,12 +48,12 @@ def moment_of(seconds: float | None) -> datetime | None:
 
 
 def log(run: BaseRun) -> Table:
-    """One record per step, oldest first, with a key for each metric."""
+    """One row per step, oldest first, with a key for each metric."""
     return _table({"": with_records(run, summaries(run))}, f"in {run.path}")
 
 
 def logs(runs: Mapping[str, BaseRun]) -> Table:
-    """The logs of one or more runs, one after another. Each record names its run."""
+    """The logs of one or more runs, one after another. Each row names its run."""
     if len(runs) == 1:
         ((name, run),) = runs.items()
         table = log(run)
@@ -102,25 +98,25 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
     ]
     metrics = [Column(key, _metric_text) for key in keys.values()]
     title = f"{plural(len(rows), 'step')} {whose}"
-    left = sum(summary.nonfinite is None and not summary.error for summary in steps)
+    uncounted = sum(summary.nonfinite is None and not summary.error for summary in steps)
     note = (
-        f"NaN and Inf are not counted in {plural(left, 'step')}, to spare a large download. "
+        f"NaN and Inf are not counted in {plural(uncounted, 'step')}, to spare a large download. "
         "check, history and first_nonfinite fetch what they need."
     )
-    return Table([*start, *metrics, *_LOG_END], rows, title, [note] * bool(left))
+    return Table([*start, *metrics, *_LOG_END], rows, title, [note] if uncounted else [])
 
 
 def with_counts(summary: StepSummary, flat: Flat) -> StepSummary:
-    """A step's summary with the figures that come from its arrays."""
+    """A step's summary, with its size and its count of leaves with NaN or Inf."""
     found = stats(flat)
     nonfinite = len(troubling_paths(flat, Selector(None), found))
     return replace(summary, nonfinite=nonfinite, nbytes=summary.nbytes or found.nbytes)
 
 
 def summaries(run: BaseRun) -> list[StepSummary]:
-    """The run's summaries, with the leaves that hold NaN or Inf counted where it has no count.
+    """The run's summaries, with a count of the leaves that hold NaN or Inf where that is missing.
 
-    The counting stops where the steps that are left seem to need a large download.
+    Counting stops if the remaining steps seem to need a large download.
     """
     found = {x.step: x for x in run.summaries()}
     steps = [x.step for x in found.values() if x.nonfinite is None and not x.error]
@@ -138,13 +134,13 @@ def summaries(run: BaseRun) -> list[StepSummary]:
 
 
 def with_records(run: BaseRun, checkpoints: list[StepSummary]) -> list[StepSummary]:
-    """These steps, and those at which the run has recorded statistics or metrics."""
+    """The checkpoints' summaries, merged with those of the steps that have records."""
     records = run.records()
     heads, metrics = records.heads()
     found = {step: StepSummary(step, nonfinite=0, kind="metrics") for step in metrics}
     for step, head in heads.items():
         found[step] = StepSummary(step, head.time, nonfinite=head.nonfinite, kind="record")
-    # One that is numbered by its epoch, say, is not the moment that a monitor gave that number.
+    # A checkpoint that is numbered by epoch, say, gets a row apart from the monitor's step.
     apart = [x for x in checkpoints if x.monitor_step]
     for x in (x for x in checkpoints if not x.monitor_step):
         more = heads[x.step].nonfinite if x.step in heads else 0

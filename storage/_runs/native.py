@@ -33,14 +33,13 @@ from .._process.signals import signals_deferred
 from . import background
 from .arguments import Best, ranked_by
 from .protocol import BaseRun, StepSummary
-from .recorded_metrics import RecordedMetrics
-from .records import Records
+from .records import RecordedMetrics, Records
 
-_BEST = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
+_BEST_EXAMPLE = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
 
 
 class NativeRun(BaseRun):
-    """A store's folder. It remembers no step, since other processes may change them at any time.
+    """A store's folder. Steps are never cached, since other processes may change them at any time.
 
     Args:
         format: The layout that the user asks for. An existing store must have it.
@@ -64,13 +63,13 @@ class NativeRun(BaseRun):
         self.place, self.files = place, StoreFiles(place)
         self._format_asked, self.best_asked = format, best
         with explained("open", place):
-            self._require_room()
+            self._require_not_checkpoint()
             settings = self._refresh()
         if settings is None and not self.use.monitors:  # a store of this name was deleted
             self.use.monitor_step = None
         if needs_best and self.best is None:
-            raise UsageError(Message(Mention("keep_best"), " needs ", _BEST, "."))
-        if self._adds_to(settings) and (format or best) and place.is_local:
+            raise UsageError(Message(Mention("keep_best"), " needs ", _BEST_EXAMPLE, "."))
+        if self._must_write_settings(settings) and (format or best) and place.is_local:
             # If it cannot be written, it can still be read; a save will say why not.
             with signals_deferred(), suppress(StorageError), self.changing(creating=True):
                 pass
@@ -98,7 +97,7 @@ class NativeRun(BaseRun):
     def wait(self) -> None:
         background.wait(self.path)
 
-    def _require_room(self) -> None:
+    def _require_not_checkpoint(self) -> None:
         kind, manifest = self.place.kind(), self.place.child(layout_of("folder").manifest_key)
         if kind == "file" or (kind and manifest.kind() == "file"):
             what = "a file" if kind == "file" else "a Zarr checkpoint"
@@ -120,7 +119,7 @@ class NativeRun(BaseRun):
         self._rules_stored = rules
         return settings
 
-    def _adds_to(self, settings: Settings | None) -> bool:
+    def _must_write_settings(self, settings: Settings | None) -> bool:
         return settings is None or (not settings.best_rules and self.best is not None)
 
     @contextmanager
@@ -129,10 +128,10 @@ class NativeRun(BaseRun):
         with explained("write to", self.place):
             if not creating and self.place.kind() is None:
                 raise MissingError(f"There is no store at {self.place}.")
-            background.join(self.place.path)  # it may have the lock, taken on this thread
+            background.join(self.place.path)  # a background save may hold the lock
             with self.files.lock():
                 settings = self._refresh()
-                if self._adds_to(settings):
+                if self._must_write_settings(settings):
                     self.files.write_settings(self.layout, self.best_rules)
                 self.files.finish_rewind(self.layout)
                 yield
@@ -152,6 +151,7 @@ class NativeRun(BaseRun):
         return self._tags(None)
 
     def _tags(self, damage: list[CheckpointError] | None) -> dict[str, int]:
+        """The tags of existing steps. Errors are collected in `damage`, if it is given."""
         with explained("read", self.place):
             tags, steps = self.files.tags(damage), set(self.steps())
         return {name: step for name, step in tags.items() if step in steps}
@@ -167,7 +167,8 @@ class NativeRun(BaseRun):
             return self.files.tagged(name) if name.isprintable() else None
 
     def named_refs(self) -> list[str]:
-        return [*["best"] * bool(self.best), *self._tags([])]
+        tags = list(self._tags([]))
+        return ["best", *tags] if self.best else tags
 
     def why_empty(self) -> str:
         if self.records():
@@ -185,7 +186,7 @@ class NativeRun(BaseRun):
             raise MissingError(
                 Message(
                     f"{self.place} has no best step: it was never told what is best. Give ",
-                    _BEST,
+                    _BEST_EXAMPLE,
                     ", once to pt.Store or to %pytree save.",
                 )
             )
@@ -195,15 +196,15 @@ class NativeRun(BaseRun):
         for step, reason in abouts.items():
             if isinstance(reason, str):
                 with suppress(CorruptCheckpointError, MissingError):
-                    self.contents(step)  # it may be no damage
+                    self.contents(step)  # raises if the cause is something other than damage
                 raise CorruptCheckpointError(
                     f"The best step cannot be told, since step {step} cannot be read. {reason} "
                     "Delete that step, or ask for one by its number."
                 )
-        metrics, doubt = self._metrics(abouts)
-        if doubt:
+        metrics, read_error = self._metrics(abouts)
+        if read_error:
             raise CorruptCheckpointError(
-                f"The best step cannot be told, since a record cannot be read. {doubt} "
+                f"The best step cannot be told, since a record cannot be read. {read_error} "
                 "Delete that file, or ask for a step by its number."
             )
         if order := ranked_by(metrics, self.best):
@@ -215,7 +216,7 @@ class NativeRun(BaseRun):
             return RecordedMetrics(self.files, frozenset(name for name, _ in self.best_rules))
 
     def _metrics(self, abouts: Mapping[int, About | str]) -> tuple[Metrics, str | None]:
-        """Each step's metrics, with a recorded one for "best"; and why one may be missing."""
+        """Each step's metrics, completed from the records for "best", and any record's error."""
         readable = {step: x for step, x in abouts.items() if isinstance(x, About)}
         metrics = {step: x.metrics for step, x in readable.items()}
         lacking = {
@@ -226,15 +227,16 @@ class NativeRun(BaseRun):
         recorded = self.recorded_metrics()
         for step, values in recorded.of(lacking).items():
             metrics[step] = values | metrics[step]
-        return metrics, next(filter(None, map(recorded.doubt, lacking, lacking.values())), None)
+        return metrics, next(
+            filter(None, map(recorded.read_error, lacking, lacking.values())), None
+        )
 
     def contents(self, step: int) -> Contents:
         return read_contents(self.step_place(step), foreign=False)
 
     def manifest_parts(self, step: int) -> ManifestParts | None:
-        text = manifest_at(
-            place := self.step_place(step), "folder" if self.layout.is_folder else "file"
-        )
+        place = self.step_place(step)
+        text = manifest_at(place, "folder" if self.layout.is_folder else "file")
         return None if text is None else ManifestParts(text, place)
 
     def summaries(self) -> list[StepSummary]:

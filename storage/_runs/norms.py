@@ -1,4 +1,4 @@
-"""The size of every leaf at many steps of a run, gathered step by step, and where trouble began."""
+"""The norm of every leaf at many steps of a run, for the run map, and where trouble began."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from ...core._arrays.spec import Array
 from ...core._state.flat import Flat
 from .._native.record_file import Names, is_whole
 from .check_run import JUMP, jump
-from .onset import Courses, in_order_of_computation, of_courses
+from .onset import ScaleSeries, findings_in_series, in_order_of_computation
 from .records import Sheet
 
 
 class StepNorms(NamedTuple):
-    """One step, by the numbers of the paths. Those that later steps bring are not in it.
+    """One step's figures, indexed by path number. Paths that first appear later are not in it.
 
     Attributes:
         scales: The root mean square of the finite values; NaN for a leaf that the step lacks.
@@ -38,10 +38,10 @@ class StepNorms(NamedTuple):
 
 
 class Norms:
-    """Numbers the paths of a run's steps as it meets them.
+    """Gathers the `StepNorms` of a run, and numbers its paths in order of appearance.
 
     Attributes:
-        shapes: Of each path, as it was last seen. A record's leaves are taken as vectors.
+        shapes: The last shape seen at each path. A record's leaves are taken as vectors.
     """
 
     def __init__(self) -> None:
@@ -49,13 +49,13 @@ class Norms:
         self.shapes: list[Shape] = []
         self._numbers: dict[str, int] = {}
         self._weights: set[int] = set()
-        self._last: list[tuple[Names, Array]] = []
+        self._cache: list[tuple[Names, Array]] = []
         self._sizes: Array = np.empty(0)
 
     def number_of(self, path: str) -> int | None:
         return self._numbers.get(path)
 
-    def _note(self, path: str, shape: Shape, is_trained: bool) -> int:
+    def _add_path(self, path: str, shape: Shape, is_trained: bool) -> int:
         if (number := self._numbers.setdefault(path, len(self.paths))) == len(self.paths):
             self.paths.append(path)
             self.shapes.append(shape)
@@ -73,7 +73,7 @@ class Norms:
         return StepNorms(step, scales, self._sizes, np.flatnonzero(counts), counts[counts > 0])
 
     def of_checkpoint(self, step: int, flat: Flat) -> StepNorms:
-        found = {self._note(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
+        found = {self._add_path(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
         scales, sizes, counts = self._blank()
         for i, leaf in found.items():
             scales[i], sizes[i] = leaf.l2 / math.sqrt(leaf.size or 1), leaf.size
@@ -81,17 +81,19 @@ class Norms:
         return self._packed(step, scales, sizes, counts)
 
     def _numbers_in(self, sheet: Sheet) -> Array:
-        """Most records of a run have the names of the one before."""
-        for names, numbers in self._last:
+        """The numbers of a sheet's paths. They are cached, since most records share their names."""
+        for names, numbers in self._cache:
             if names is sheet.names:
                 return numbers
         leaves = zip(*sheet.names, sheet.figures["size"].tolist(), strict=True)
-        found = [self._note(path, (n,), n > 1 and not is_whole(dtype)) for path, dtype, n in leaves]
-        self._last = [(sheet.names, numbers := np.array(found, np.intp)), *self._last[:7]]
+        found = [
+            self._add_path(path, (n,), n > 1 and not is_whole(dtype)) for path, dtype, n in leaves
+        ]
+        self._cache = [(sheet.names, numbers := np.array(found, np.intp)), *self._cache[:7]]
         return numbers
 
     def of_record(self, step: int, sheets: Iterable[Sheet]) -> StepNorms:
-        """A later file of the step replaces what an earlier one says of its paths."""
+        """The figures of a record. A later file of the step overrides an earlier one."""
         numbered = [(self._numbers_in(sheet), sheet.figures) for sheet in sheets]
         scales, sizes, counts = self._blank()
         for at, table in numbered:
@@ -104,26 +106,26 @@ class Norms:
 
     def onsets(self, steps: Sequence[StepNorms], *, recorded: bool) -> list[Finding]:
         """The jumps and the NaN that show first, by the rules of `check`."""
-        doomed = next((i for i, x in enumerate(steps) if len(x.broken)), len(steps))
-        broken = [self.paths[i] for x in steps[doomed : doomed + 1] for i in x.broken]
+        first_bad = next((i for i, x in enumerate(steps) if len(x.broken)), len(steps))
+        broken = [self.paths[i] for x in steps[first_bad : first_bad + 1] for i in x.broken]
         found = [
-            Finding(path, "nan", "it holds NaN or Inf", steps[doomed].step)
+            Finding(path, "nan", "it holds NaN or Inf", steps[first_bad].step)
             for path in in_order_of_computation(broken)
         ]
-        steps = steps[: doomed + 1]
+        steps = steps[: first_bad + 1]
         scales = np.full((len(steps), len(self.paths)), np.nan)
         for row, x in zip(scales, steps, strict=True):
             row[: len(x.scales)] = x.scales
             row[x.broken] = np.nan
         scales[:, [i not in self._weights for i in range(len(self.paths))]] = np.nan
-        courses = Courses([x.step for x in steps], self.paths, scales, found)
-        found = of_courses(courses) if recorded else [*self._jumps(courses), *found]
+        series = ScaleSeries([x.step for x in steps], self.paths, scales, found)
+        found = findings_in_series(series) if recorded else [*self._jumps(series), *found]
         found = [x for x in found if x.kind != "all_zero"]
         first = min((x.step or 0 for x in found), default=0)
         return [x for x in found if x.step == first]
 
-    def _jumps(self, courses: Courses) -> Iterator[Finding]:
-        scales = courses.scales
+    def _jumps(self, series: ScaleSeries) -> Iterator[Finding]:
+        scales = series.scales
         for at in range(len(scales) - 1):
             pair = scales[at : at + 2]
             for i in np.flatnonzero(pair.max(0) > (JUMP - 1) * pair.min(0)).tolist():
@@ -132,5 +134,5 @@ class Norms:
                     continue
                 norms = (pair[:, i] * math.sqrt(math.prod(shape))).tolist()
                 at_zero = not scales[np.isnan(scales[:, i]).argmin(), i]
-                if found := jump(path, shape, courses.steps[at : at + 2], norms, at_zero):
+                if found := jump(path, shape, series.steps[at : at + 2], norms, at_zero):
                     yield found

@@ -1,4 +1,4 @@
-"""Where trouble began, as far as a store's records tell."""
+"""Finding where trouble began in a store's records: NaN, Inf, lasting rises and dead leaves."""
 
 from __future__ import annotations
 
@@ -19,24 +19,31 @@ from .._native.record_file import is_whole
 from .records import Records
 
 _WINDOW, _FEWEST = 10, 3
-"""A norm is compared with those of the records just before it: at most and at least so many."""
+"""The most and the fewest preceding records with which a norm is compared."""
 
 _JUMP, _GRADIENT_JUMP = 10, 100
-"""How far above all of those it must rise for good. Gradients swing widely in a healthy run."""
+"""The factor by which a norm must exceed that window's maximum. Healthy gradients swing more."""
 
 _RISE, _GRADIENT_RISE = 4, 20
-"""How far above their median it must rise, if NaN or Inf follows soon."""
+"""The factor by which it must exceed the window's median, if NaN or Inf follows soon."""
 
-_STAGES = {"activations": 0, "intermediates": 0, "grads": 1, "gradients": 1, "updates": 2}
+_FORWARD, _BACKWARD, _UPDATE, _WEIGHTS = range(4)
+_STAGES = {
+    "activations": _FORWARD,
+    "intermediates": _FORWARD,
+    "grads": _BACKWARD,
+    "gradients": _BACKWARD,
+    "updates": _UPDATE,
+}
 
 
 def _stage(path: str) -> int:
-    """When a step computes it: the forward pass, the backward pass, the update, or its result."""
-    return _STAGES.get(path.partition("/")[0], 3)
+    """The stage of a training step that computes this leaf."""
+    return _STAGES.get(path.partition("/")[0], _WEIGHTS)
 
 
-class Courses(NamedTuple):
-    """Each array of floats over the steps.
+class ScaleSeries(NamedTuple):
+    """The scale of each float array at each step.
 
     Attributes:
         scales: By step and path, the root mean square; NaN where there is none.
@@ -49,7 +56,7 @@ class Courses(NamedTuple):
     broken: list[Finding]
 
 
-def _courses(records: Records, selector: Selector) -> Courses:
+def _series(records: Records, selector: Selector) -> ScaleSeries:
     steps, columns = {step: i for i, step in enumerate(records.with_statistics)}, dict[str, int]()
     places: dict[int, tuple[Array, Array]] = {}
     found, broken = [], dict[int, dict[str, Finding]]()
@@ -65,8 +72,9 @@ def _courses(records: Records, selector: Selector) -> Courses:
         found.append((steps[step], own, scale.astype(np.float64), np.flatnonzero(is_broken)))
         # A later file of the step replaces what an earlier one said of its paths.
         now = broken.setdefault(step, {})
-        for i in rows if now else ():
-            now.pop(names.paths[i], None)
+        if now:
+            for i in rows:
+                now.pop(names.paths[i], None)
         for i in found[-1][3].tolist():
             path, (size, nan, inf) = names.paths[rows[i]], table[i].tolist()[:3]
             nan, inf = troubling(path, nan, inf, scalar=size == 1)
@@ -80,43 +88,44 @@ def _courses(records: Records, selector: Selector) -> Courses:
     for now in broken.values():
         for path in in_order_of_computation(list(now)):
             firsts.setdefault(path, now[path])
-    return Courses(list(steps), list(columns), scales, list(firsts.values()))
+    return ScaleSeries(list(steps), list(columns), scales, list(firsts.values()))
 
 
 def in_order_of_computation(paths: list[str]) -> list[str]:
-    """The backward pass meets the layers from the last to the first."""
-    place = {path: -i if _stage(path) == 1 else i for i, path in enumerate(paths)}
+    """Sort paths by stage, with gradients in reverse, as the backward pass meets the layers."""
+    place = {path: -i if _stage(path) == _BACKWARD else i for i, path in enumerate(paths)}
     return sorted(paths, key=lambda path: (_stage(path), place[path]))
 
 
 def first_in_records(records: Records, selector: Selector) -> tuple[int, list[str]] | None:
-    broken = _courses(records, selector).broken
+    """The first recorded step with NaN or Inf, and the paths that hold them."""
+    broken = _series(records, selector).broken
     if not broken or (step := broken[0].step) is None:
         return None
     return step, [x.path for x in broken if x.step == step]
 
 
-def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
-    """Positions before and after the start of a rise from which a leaf did not come back."""
-    is_gradient = _stage(path) == 1
+def _rise(path: str, scales: Array, ends_in_nan: bool) -> tuple[int, int] | None:
+    """The indices just before and after the start of a lasting rise in `scales`, if any."""
+    is_gradient = _stage(path) == _BACKWARD
     if len(scales) <= _FEWEST:
         return None
     windows = sliding_window_view(np.pad(scales, (_WINDOW, 0), constant_values=np.nan), _WINDOW)
     before, lasting = windows[_FEWEST:-1], np.minimum.accumulate(scales[::-1])[::-1][_FEWEST:]
     # What starts at zero grows by any factor while it is near there.
-    floor = 1 if _stage(path) == 3 and (roles.is_bias(path) or scales[0] < 1e-3) else 0
+    floor = 1 if _stage(path) == _WEIGHTS and (roles.is_bias(path) or scales[0] < 1e-3) else 0
     highest = np.fmax.reduce(before, 1)
     factor = _GRADIENT_JUMP if is_gradient else _JUMP
     starts = np.flatnonzero((lasting > factor * highest) & (highest > 0) & (lasting > floor))[:1]
     found = starts.tolist()
-    if is_doomed:
+    if ends_in_nan:
         skipped = max(len(before) - 3 * _WINDOW, 0)
         usual, factor = np.nanmedian(before[skipped:], 1), _GRADIENT_RISE if is_gradient else _RISE
         high = (lasting[skipped:] > factor * usual) & (usual > 0) & (lasting[skipped:] > floor)
         if high[-1]:  # a rise that has levelled off since is more likely to be learning
             found.append(skipped + max(np.flatnonzero(~high), default=-1) + 1)
     rises = [(max(x + _FEWEST - _WINDOW, 0), x + _FEWEST) for x in found]
-    if _stage(path) == 3:
+    if _stage(path) == _WEIGHTS:
         # Steady compound growth shows in no window. A healthy weight grows ever more slowly.
         halves = np.arange(_FEWEST, len(scales)) // 2
         earlier = np.maximum.accumulate(scales)[halves]
@@ -128,39 +137,41 @@ def _rise(path: str, scales: Array, is_doomed: bool) -> tuple[int, int] | None:
     return since + int(np.argmin(scales[since:start])), start
 
 
-def _of_scales(found: Courses) -> Iterator[Finding]:
+def _rises_and_zeros(found: ScaleSeries) -> Iterator[Finding]:
     steps = np.array(found.steps)
-    doom = found.broken[0].step if found.broken else None
-    until = len(steps) if doom is None else int(np.searchsorted(steps, doom))
+    nan_step = found.broken[0].step if found.broken else None
+    until = len(steps) if nan_step is None else int(np.searchsorted(steps, nan_step))
     for path, column in zip(found.paths, found.scales[:until].T, strict=True):
         at = np.flatnonzero(np.isfinite(column))
         own, scales = steps[at].tolist(), column[at]
         # The learning rate sets the size of an update, and a mask is no sign of anything.
-        if _stage(path) == 2 or roles.is_buffer(path):
+        if _stage(path) == _UPDATE or roles.is_buffer(path):
             continue
-        if _stage(path) == 3 and roles.optimizer_slot(path, ()):
+        if _stage(path) == _WEIGHTS and roles.optimizer_slot(path, ()):
             continue
-        if rise := _rise(path, scales, doom is not None):
+        if rise := _rise(path, scales, nan_step is not None):
             low, high = (f"{format_number(scales[i])} at step {own[i]}" for i in rise)
             text = f"its root mean square rose from {low} to {high}, and stayed up"
             yield Finding(path, "norm_jump", text, own[rise[1]])
         zeros = len(scales) - 1 - max(np.flatnonzero(scales), default=-1)
-        if _stage(path) < 2 and zeros >= _FEWEST:
+        if _stage(path) < _UPDATE and zeros >= _FEWEST:
             text = f"it has been zero in the {zeros:,} records from step {own[-zeros]}"
             yield Finding(path, "all_zero", text, own[-zeros])
 
 
-def of_courses(found: Courses) -> list[Finding]:
-    """Within a step, causes come first."""
+def findings_in_series(found: ScaleSeries) -> list[Finding]:
+    """The findings, ordered so that within a step causes come before their effects."""
     order = {path: i for i, path in enumerate(in_order_of_computation(found.paths))}
     # A weight that has grown since the last record is the cause of what this step computed.
-    slow = sorted(_of_scales(found), key=lambda x: (_stage(x.path) != 3, order[x.path]))
+    slow = sorted(
+        _rises_and_zeros(found), key=lambda x: (_stage(x.path) != _WEIGHTS, order[x.path])
+    )
     return slow + found.broken
 
 
-def of_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
+def findings_in_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
     """The findings, and the paths that were checked."""
-    findings = of_courses(found := _courses(records, selector))
+    findings = findings_in_series(found := _series(records, selector))
     seen: set[str] = set()
     for step, values in sorted(records.heads()[1].items()) if selector.everything else ():
         for name in (x for x in values if math.isnan(values[x]) and x not in seen):

@@ -1,4 +1,4 @@
-"""What a run offers to those who read it, whichever tool wrote it."""
+"""The interface of a run, whichever tool wrote it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class StepSummary:
 
     Attributes:
         new_bytes: The bytes that it does not share with the step before.
-        nonfinite: The number of leaves with NaN or Inf. If it is None, they are counted.
+        nonfinite: The number of leaves with NaN or Inf. None if they have yet to be counted.
         error: Why the step cannot be read.
         name: What another tool calls it: its file, folder or revision.
         kind: "checkpoint"; "record" if the step has only statistics; "metrics" if only those.
@@ -48,13 +48,13 @@ class StepSummary:
 class BaseRun(Protocol):
     """Checkpoints by step. Other processes may add or delete steps between any two calls.
 
-    A subclass needs only the abstract members. The others go by its summaries, and a run
-    overrides them where it knows a quicker way or a better message.
+    A subclass needs only the abstract members. The others are derived from `summaries`, and a
+    subclass overrides them where it has a quicker way or a better message.
 
     Attributes:
-        title: What views call its kind.
+        title: The name of this kind of run, for display.
         has_path: Whether `path` opens it again. A list of files has no path.
-        bookkeeping: The starts of the paths at which a step holds its trainer's own notes.
+        bookkeeping: The path prefixes under which a step holds its trainer's own state.
         best_asked: The user's rule for the best step, which comes before the run's own.
     """
 
@@ -74,7 +74,7 @@ class BaseRun(Protocol):
 
     @abstractmethod
     def summaries(self) -> list[StepSummary]:
-        """One for each step, in rising order. No weights are read."""
+        """A summary of each step, in rising order. No weights are read."""
 
     @abstractmethod
     def contents(self, step: int) -> Contents:
@@ -105,7 +105,7 @@ class BaseRun(Protocol):
         return printable(self.path)
 
     def wait(self) -> None:
-        """Wait for what this process is writing to it, and raise the failure of that."""
+        """Wait for this process's background save to the run, and raise its failure."""
         return None
 
     def tags(self) -> dict[str, int]:
@@ -137,10 +137,11 @@ class BaseRun(Protocol):
 
     def named_refs(self) -> list[str]:
         """The words besides "latest" that name a step, for a message."""
-        return [*["best"] * any(summary.best for summary in self.summaries()), *self.tags()]
+        has_best = any(summary.best for summary in self.summaries())
+        return ["best", *self.tags()] if has_best else list(self.tags())
 
     def why_empty(self) -> str:
-        """The sentence for someone who asks for a step when there is none."""
+        """The error's text for asking a run without steps for one."""
         return f"{self} has no steps."
 
 

@@ -15,58 +15,58 @@ from .arguments import Retention, ranked_by
 from .log import with_counts
 from .native import NativeRun
 from .protocol import StepSummary
-from .recorded_metrics import RecordedMetrics
+from .records import RecordedMetrics
 from .refs import open_listed, resolve_with_records
 from .step_index import StepIndex, forget_index
 
 
 @dataclass
-class _Plan:
-    """One pass over the index.
+class _PrunePlan:
+    """What one pass over the index would delete.
 
     Attributes:
-        spare: The steps to delete.
-        relied_on: The steps whose facts decided that, which must not come from the cache.
-        remark: What to tell the user.
+        to_delete: The steps to delete.
+        relied_on: The steps that the decision rests on. Their cached facts must be confirmed.
+        warning: What to tell the user.
     """
 
-    spare: list[int]
+    to_delete: list[int]
     relied_on: set[int]
-    remark: str = ""
+    warning: str = ""
 
 
 def prune(run: NativeRun, new: int, retention: Retention) -> list[int]:
-    """Under the lock, delete the steps of `new`'s attempt that are not kept. Gives them."""
+    """Delete and give the steps of `new`'s attempt that are not kept. The caller holds the lock."""
     index = StepIndex(run, run.files.steps(run.layout))
-    pruning = _Pruning(run, index, new, retention)
+    pruner = _Pruner(run, index, new, retention)
     index.confirm([new])
-    while index.confirm((plan := pruning.plan()).relied_on):
+    while index.confirm((plan := pruner.plan()).relied_on):
         pass
-    run.files.delete(plan.spare, run.layout)
-    index.write(plan.spare)
-    if plan.remark:
-        warn(plan.remark)
-    return plan.spare
+    run.files.delete(plan.to_delete, run.layout)
+    index.write(plan.to_delete)
+    if plan.warning:
+        warn(plan.warning)
+    return plan.to_delete
 
 
-class _Pruning:
-    """A step that cannot be read belongs to no attempt, and so stays."""
+class _Pruner:
+    """Applies the rule of retention. An unreadable step belongs to no attempt, and so stays."""
 
     def __init__(self, run: NativeRun, index: StepIndex, new: int, retention: Retention) -> None:
         self._run, self._facts, self._new, self._retention = run, index.facts, new, retention
         self._tagged = set(run.files.tags().values())
         self._counts: dict[int, int] = {}
 
-    def plan(self) -> _Plan:
+    def plan(self) -> _PrunePlan:
         if (new := self._facts.get(self._new)) is None:
-            return _Plan([], set())
+            return _PrunePlan([], set())
         own = sorted(n for n, x in self._facts.items() if x.lineage.attempt == new.lineage.attempt)
         kept = {self._new, *self._tagged, *self._retention.kept(own)}
-        spare = [step for step in own if step not in kept]
-        plan = _Plan(spare, set(spare))
-        if plan.spare:
+        to_delete = [step for step in own if step not in kept]
+        plan = _PrunePlan(to_delete, set(to_delete))
+        if plan.to_delete:
             self._keep_last_finite(plan, own)
-        if plan.spare and self._run.best:
+        if plan.to_delete and self._run.best:
             self._keep_best(plan, own)
         return plan
 
@@ -78,22 +78,22 @@ class _Pruning:
             self._counts[step] = with_counts(StepSummary(step), flat).nonfinite or 0
         return self._counts[step]
 
-    def _keep_last_finite(self, plan: _Plan, own: list[int]) -> None:
-        """If every step has NaN or Inf, the last with the fewest such leaves stands in."""
-        soundest = own[-1]
+    def _keep_last_finite(self, plan: _PrunePlan, own: list[int]) -> None:
+        """Keep the last step without NaN or Inf, or else the last with the fewest such leaves."""
+        healthiest = own[-1]
         for step in reversed(own):
-            if not self._nonfinite(soundest):
+            if not self._nonfinite(healthiest):
                 break
-            if self._nonfinite(step) < self._nonfinite(soundest):
-                soundest = step
-        plan.relied_on.add(soundest)
-        plan.spare = [step for step in plan.spare if step != soundest]
+            if self._nonfinite(step) < self._nonfinite(healthiest):
+                healthiest = step
+        plan.relied_on.add(healthiest)
+        plan.to_delete = [step for step in plan.to_delete if step != healthiest]
 
     @functools.cached_property
     def _recorded(self) -> RecordedMetrics:
         return self._run.recorded_metrics()
 
-    def _keep_best(self, plan: _Plan, own: list[int]) -> None:
+    def _keep_best(self, plan: _PrunePlan, own: list[int]) -> None:
         best, *former = self._run.best_rules
         wanted = {name for name, _ in self._run.best_rules}
         metrics = {step: self._facts[step].metrics for step in own}
@@ -101,19 +101,21 @@ class _Pruning:
         if lacking := {x: self._facts[x].lineage for x in own if wanted - metrics[x].keys()}:
             for step, values in self._recorded.of(lacking).items():
                 metrics[step] = values | metrics[step]
-            kept.update(n for n, x in lacking.items() if self._recorded.doubt(n, x))
+            kept.update(n for n, x in lacking.items() if self._recorded.read_error(n, x))
         leaders = ranked_by(metrics, best)[: self._retention.keep_best or 1]
         leaders += [step for rule in former for step in ranked_by(metrics, rule)[:1]]
         if not any(best[0] in values for values in metrics.values()):
             recorded = self._recorded.names
-            held = [step for step in plan.spare if metrics[step] or recorded]
+            held = [step for step in plan.to_delete if metrics[step] or recorded]
             kept.update(held)
             if held:
-                plan.remark = self._unranked(best[0], recorded.union(*metrics.values()))
+                plan.warning = self._no_metric_warning(best[0], recorded.union(*metrics.values()))
         plan.relied_on.update(leaders)
-        plan.spare = [step for step in plan.spare if step not in kept and step not in leaders]
+        plan.to_delete = [
+            step for step in plan.to_delete if step not in kept and step not in leaders
+        ]
 
-    def _unranked(self, name: str, others: set[str]) -> str:
+    def _no_metric_warning(self, name: str, others: set[str]) -> str:
         found = listing([*map(repr, sorted(others - {name}))])
         return Message(
             f"No step of {self._run.place} has the metric {name!r} that ",
@@ -124,7 +126,7 @@ class _Pruning:
 
 
 def rewind(run: NativeRun, ref: object) -> None:
-    """Under the lock, delete what is both numbered above `ref` and written after it."""
+    """Delete what is both numbered above `ref` and written after it. The caller holds the lock."""
     step, steps = resolve_with_records(run, ref), run.steps()
     if step in steps:
         about = run.abouts([step]).get(step)

@@ -18,7 +18,7 @@ from .native import NativeRun
 
 
 def measured_tree(tree: object, where: Where) -> dict[str, FinalStats]:
-    """By path. Python's floats count as arrays, so that a NaN among them is seen."""
+    """The selected leaves' statistics, by path. Python floats count, so that a NaN is seen."""
     flat = Flat.of(tree)
     if len(chosen := flat.select(where)) > MOST_LEAVES:
         raise UsageError(f"A record may have {MOST_LEAVES:,} leaves; got {len(chosen):,}.")
@@ -30,7 +30,7 @@ def measured_tree(tree: object, where: Where) -> dict[str, FinalStats]:
 
 
 def create(run: NativeRun) -> None:
-    """The store's lock is taken only to create it, so a background save holds up no record."""
+    """Create the store. Only that takes its lock, so that a background save delays no record."""
     with explained("write to", run.place):
         if not run.files.is_ready():
             with run.changing(creating=True):

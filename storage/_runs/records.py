@@ -1,4 +1,4 @@
-"""Reading a store's records: statistics by step, with no weights behind them."""
+"""Reading a store's records: statistics and metrics by step, with no weights behind them."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ from .._errors import (
     UsageError,
     explained,
 )
+from .._native.lineage import Lineage
 from .._native.record_file import Metrics, Names, RecordFile
-from .._native.store_files import StoreFiles
+from .._native.store_files import RecordEntry, StoreFiles
 from .._open.contents import Contents
 from .._places.protocol import Readable
 
@@ -66,8 +67,8 @@ class Sheet(NamedTuple):
     figures: Array
 
 
-class Head(NamedTuple):
-    """What the files of one step say of themselves."""
+class RecordHeader(NamedTuple):
+    """The totals from the headers of one step's files."""
 
     time: float
     leaves: int
@@ -103,16 +104,16 @@ class Records:
     def __bool__(self) -> bool:
         return bool(self.keys)
 
-    def _each(
+    def _read_files(
         self, read: Callable[[int, RecordFile], T], keys: Mapping[int, list[str]]
     ) -> Iterator[T]:
-        """What `read` makes of each sound file, oldest first."""
+        """Call `read` on each file, oldest first. Errors go into `unread`."""
 
         def one(step: int, key: str) -> list[T]:
             try:
                 with closing(self._place.open(key)) as blob:
                     return [read(step, RecordFile(blob))]
-            except FileNotFoundError:  # a rewind has taken it
+            except FileNotFoundError:  # a rewind has deleted it
                 pass
             except (Damage, CheckpointError, OSError) as error:
                 self.unread[step] = f"{self._place.child(key)}: {error}."
@@ -128,18 +129,18 @@ class Records:
         return self._names[key]
 
     def paths(self) -> list[str]:
-        """Those of the files that have been read so far."""
+        """The leaves' paths in the files that have been read so far."""
         return list(dict.fromkeys(path for x in self._names.values() for path in x.paths))
 
-    def heads(self, steps: Sequence[int] | None = None) -> tuple[dict[int, Head], Metrics]:
-        """The steps that have statistics, and the metrics of any step."""
-        heads: dict[int, Head] = {}
+    def heads(self, steps: Sequence[int] | None = None) -> tuple[dict[int, RecordHeader], Metrics]:
+        """The header of each step that has statistics, and the metrics of every step."""
+        heads: dict[int, RecordHeader] = {}
         metrics: Metrics = {}
-        files = self._each(
-            lambda n, x: (n, Head(x.time, x.leaves, x.nonfinite), x.metrics, x.names_key),
+        files = self._read_files(
+            lambda n, x: (n, RecordHeader(x.time, x.leaves, x.nonfinite), x.metrics, x.names_key),
             self.keys if steps is None else {step: self.keys[step] for step in steps},
         )
-        by_names: dict[int, dict[str, Head]] = {}
+        by_names: dict[int, dict[str, RecordHeader]] = {}
         for step, head, logged, names in files:
             if head.leaves:  # the same leaves again replace the earlier ones
                 by_names.setdefault(step, {})[names] = head
@@ -147,7 +148,7 @@ class Records:
                 metrics.setdefault(number, {}).update(values)
         for step, found in by_names.items():
             times, leaves, nonfinite = zip(*found.values(), strict=True)
-            heads[step] = Head(max(times), sum(leaves), sum(nonfinite))
+            heads[step] = RecordHeader(max(times), sum(leaves), sum(nonfinite))
         return heads, metrics
 
     def whole_sheets(self, steps: Iterable[int]) -> Iterator[Sheet]:
@@ -156,7 +157,7 @@ class Records:
         def read(step: int, file: RecordFile) -> Sheet:
             return Sheet(step, self._names_in(file), rows := range(file.leaves), file.figures(rows))
 
-        return self._each(read, {step: self.with_statistics[step] for step in steps})
+        return self._read_files(read, {step: self.with_statistics[step] for step in steps})
 
     def sheets(
         self, selector: Selector, partner: Callable[[str], str | None] = lambda path: None
@@ -178,10 +179,10 @@ class Records:
                 chosen[id(names)] = [i for i, path in enumerate(names.paths) if path in taken]
             return Sheet(step, names, chosen[id(names)], file.figures(chosen[id(names)]))
 
-        return self._each(read, self.with_statistics)
+        return self._read_files(read, self.with_statistics)
 
     def leaf(self, step: int, path: str) -> RecordedArray | None:
-        """One leaf of a step, as a vector or a scalar: its shape would cost the others' too."""
+        """One leaf of a step, as a vector or a scalar, which spares reading every shape."""
 
         def read(_: int, file: RecordFile) -> RecordedArray | None:
             names = self._names_in(file)
@@ -191,11 +192,12 @@ class Records:
             if (row := rows.get(path, rows.get(unquoted(path)))) is None:
                 return None
             size = int(file.figures([row])["size"][0])
-            spec = Spec((size,) * (size != 1), _dtype(names.dtypes[row]))
+            spec = Spec(() if size == 1 else (size,), _dtype(names.dtypes[row]))
             return RecordedArray(path, spec, *file.statistics([row], names.dtypes))
 
-        files = self._each(read, {step: self.with_statistics.get(step, [])})
-        return [None, *(x for x in files if x is not None)][-1]
+        files = self._read_files(read, {step: self.with_statistics.get(step, [])})
+        found = [x for x in files if x is not None]
+        return found[-1] if found else None
 
     def place(self, step: int) -> Readable:
         """The last file of a step."""
@@ -227,7 +229,7 @@ class Records:
                 for i, statistics in zip(rows, file.statistics(rows, names.dtypes), strict=True)
             }
 
-        files = self._each(read, {step: self.with_statistics.get(step, [])})
+        files = self._read_files(read, {step: self.with_statistics.get(step, [])})
         return {key: x for found in files for key, x in found.items()}
 
 
@@ -237,3 +239,96 @@ def _dtype(name: str) -> np.dtype[Any]:
         return dtype_from_json(name)
     except (TypeError, ValueError):
         raise Damage(f"it has the unknown dtype {name[:40]!r}") from None
+
+
+class _FileMetrics(NamedTuple):
+    """One record file's wanted metrics, and the names of all its metrics."""
+
+    metrics: Metrics
+    names: frozenset[str]
+    by_monitor: bool
+
+
+@functools.lru_cache(32)
+def _metrics_cache(store: str, wanted: frozenset[str]) -> dict[str, _FileMetrics]:
+    """A store's cache of metrics, by file. A record is never rewritten under the same name."""
+    return {}
+
+
+class RecordedMetrics:
+    """The `wanted` metrics that `record` and monitors gave a store's checkpoints. None means all.
+
+    Attributes:
+        names: Every metric that the records have, wanted or not.
+        unread: By the step of its file, why a record cannot be read.
+    """
+
+    def __init__(self, files: StoreFiles, wanted: frozenset[str] | None) -> None:
+        self._place, self._wanted = files.place, wanted
+        self.unread: dict[int, str] = {}
+        entries = files.record_entries()
+        self._marks = [x for x in entries if x.is_mark]
+        cache = {} if wanted is None else _metrics_cache(self._place.identity(), wanted)
+        new = [x for x in entries if not x.is_mark and x.key not in cache]
+        tasks = (functools.partial(self._read, x) for x in new)
+        for entry, logged in zip(new, run_all(tasks, self._place.threads or 1), strict=True):
+            if logged:
+                cache[entry.key] = logged
+        oldest_first = sorted(entries, key=lambda x: x.stamp)
+        self._files = [(x.stamp, cache[x.key]) for x in oldest_first if x.key in cache]
+        # A monitor's file holds the metrics of the steps since its previous one.
+        self._monitored = [x.step for x in entries if x.key in cache and cache[x.key].by_monitor]
+        self.names = set[str]().union(*{logged.names for _, logged in self._files})
+
+    def _read(self, entry: RecordEntry) -> _FileMetrics | None:
+        try:
+            with closing(self._place.open(entry.key)) as blob:
+                file = RecordFile(blob)
+        except FileNotFoundError:  # a rewind has deleted it
+            return None
+        except (Damage, CheckpointError, OSError) as error:
+            self.unread[entry.step] = f"{self._place.child(entry.key)}: {error}."
+            return None
+        metrics = {
+            step: {name: values[name] for name in names}
+            for step, values in file.metrics.items()
+            if (names := values.keys() if self._wanted is None else self._wanted & values.keys())
+        }
+        return _FileMetrics(metrics, frozenset().union(*file.metrics.values()), file.by_monitor)
+
+    def of(self, checkpoints: Mapping[int, Lineage]) -> Metrics:
+        """The wanted metrics of these checkpoints. Of two values, the later counts."""
+        at: dict[int, list[int]] = {}
+        for step, lineage in checkpoints.items():
+            for number in {step, lineage.monitor_step or step}:
+                at.setdefault(number, []).append(step)
+        found: Metrics = {}
+        for stamp, logged in self._files:
+            for number in logged.metrics.keys() & at.keys():
+                for step in at[number]:
+                    if self._describes(logged, stamp, number, checkpoints[step]):
+                        found.setdefault(step, {}).update(logged.metrics[number])
+        return found
+
+    def _describes(
+        self, logged: _FileMetrics, stamp: int, number: int, checkpoint: Lineage
+    ) -> bool:
+        """Whether what was logged for step `number` is about this checkpoint's weights."""
+        if logged.by_monitor and checkpoint.monitor_step not in (None, number):
+            return False
+        # If training went back to an earlier step in between, the record is of other weights.
+        return not any(
+            stamp <= mark.stamp < checkpoint.stamp
+            or (logged.by_monitor and checkpoint.stamp <= mark.stamp < stamp)
+            for mark in self._marks
+            if mark.step < number
+        )
+
+    def read_error(self, step: int, checkpoint: Lineage) -> str | None:
+        """The error of an unreadable record that may hold a metric of this checkpoint, if any."""
+        for last, reason in self.unread.items():
+            earlier = max((n for n in self._monitored if n < last), default=-1)
+            number = checkpoint.monitor_step or step
+            if last in (step, number) or (self._monitored and earlier <= number <= last):
+                return reason
+        return None

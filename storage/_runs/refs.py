@@ -38,7 +38,7 @@ def resolve_ref(run: BaseRun, ref: object) -> int:
                 ".",
             )
         )
-    step = _named(run, ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
+    step = _named_step(run, ref, steps) if isinstance(ref, str) else whole_number(ref, "A step")
     if step is not None and (step in steps or step in run.steps()):
         return step
     if not steps:
@@ -56,25 +56,25 @@ def resolve_with_records(run: BaseRun, ref: object) -> int:
     try:
         return resolve_ref(run, ref)
     except MissingError:
-        if (step := _recorded(run.records(), ref)) is None:
+        if (step := _recorded_step(run.records(), ref)) is None:
             raise
         return step
 
 
-def _recorded(records: Records, ref: object) -> int | None:
+def _recorded_step(records: Records, ref: object) -> int | None:
     if ref == "latest":
         return max(records.with_statistics, default=None)
     return step if (step := step_number(str(ref))) in records.keys else None
 
 
-def _named(run: BaseRun, ref: str, steps: list[int]) -> int | None:
+def _named_step(run: BaseRun, ref: str, steps: list[int]) -> int | None:
     if ref == "latest" or not steps:
         return run.latest_step(steps)
     return run.best_step(steps) if ref == "best" else run.tagged(ref)
 
 
 def open_step(run: BaseRun, ref: Ref) -> Checkpoint:
-    """The checkpoint that `ref` means. Raises `ReplacedError` if it goes before it is open."""
+    """The checkpoint that `ref` means. Raises `ReplacedError` if it is deleted meanwhile."""
     step = resolve_ref(run, ref)
     try:
         return open_listed(run, step)
@@ -85,7 +85,7 @@ def open_step(run: BaseRun, ref: Ref) -> Checkpoint:
 def open_record(run: BaseRun, ref: Ref) -> Checkpoint:
     """The record that `ref` means: a step whose arrays have statistics and no values."""
     records = run.records()
-    if (step := _recorded(records, ref)) is None or step not in records.with_statistics:
+    if (step := _recorded_step(records, ref)) is None or step not in records.with_statistics:
         raise MissingError(f"{run} has no record of step {ref}.")
     return Checkpoint(records.contents(step))
 

@@ -22,7 +22,7 @@ from .._native.protocol import Layout
 from .._native.store_files import require_tag_name
 from .._open.contents import Contents, read_contents
 from .._save import shard_assignment
-from .._save.begin import Opening
+from .._save.begin import PendingSave
 from .._save.claims import claim
 from .._save.prepare import snapshot
 from .._save.receipt import Receipt, take_receipt
@@ -56,35 +56,35 @@ class StepOptions:
 def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
     """Save `tree` as a step. The receipt has its number."""
     receipt = take_receipt()
-    opening = Opening(tree, run.place, asked.timeout)
-    with background.turn(run.path), ExitStack() as stack:
-        with opening.checking():
-            opening.step = None if asked.step is None else whole_number(asked.step, "step")
+    pending = PendingSave(tree, run.place, asked.timeout)
+    with background.lock(run.path), ExitStack() as stack:
+        with pending.checking():
+            pending.step = None if asked.step is None else whole_number(asked.step, "step")
             given = [asked.tags] if isinstance(asked.tags, str) else asked.tags
             tags, metrics = list(map(require_tag_name, given)), checked_metrics(asked.metrics)
             run.wait()
-            draft = opening.draft(asked.where, asked.metadata)
-            if opening.step is None and opening.is_collective:
+            draft = pending.draft(asked.where, asked.metadata)
+            if pending.step is None and pending.is_collective:
                 raise UsageError(
                     f"Nothing was saved to {run}: a save by several processes needs the step's "
                     "number, or it could not notice that one of them has skipped a save. "
                     "Pass it, as in store.save(state, step)."
                 )
-            unwritten = _flush_monitors(run)
-        team = stack.enter_context(opening.team(draft))
+            flush_error = _flush_monitors(run)
+        team = stack.enter_context(pending.team(draft))
         job = SaveJob(draft, run.layout, asked.overwrite, asked.compress, team=team)
         job.metrics, job.dedupe, job.receipt = metrics, asked.dedupe, receipt
         leading = team is None or team.rank == 0
         if team is not None and not leading:
-            numbers, format = team.hear("step")
+            numbers, format = team.receive("step")
         else:
             stack.enter_context(run.changing(creating=True))
-            numbers = _numbers(run, opening.step, asked.overwrite, alone=team is None)
+            numbers = _claim_step(run, pending.step, asked.overwrite, alone=team is None)
             job.lineage, format = _lineage(run, numbers, asked, receipt), run.layout.name
         if team is not None and leading:
-            team.announce("step", [numbers, format])
+            team.send("step", [numbers, format])
         (number, previous, replaced), layout = numbers, LAYOUTS[format]
-        job.step, job.layout, job.replaced = number, layout, _earlier(run, replaced, layout)
+        job.step, job.layout, job.replaced = number, layout, _try_open(run, replaced, layout)
         if job.replaced:
             _inherit(job, job.replaced, asked)
         shard_assignment.assign(team, draft, layout)
@@ -93,10 +93,10 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
 
         def finish(held: ExitStack) -> None:
             with held:
-                job.previous = _earlier(run, previous, layout)
+                job.previous = _try_open(run, previous, layout)
                 write(job, run.step_place(number, layout))
                 if leading:
-                    _conclude(run, number, retention, unwritten, receipt)
+                    _tag_and_prune(run, number, retention, flush_error, receipt)
 
         run.use.note_save(job.lineage)
         if asked.background:
@@ -118,7 +118,7 @@ def _flush_monitors(run: NativeRun) -> str | None:
     return None
 
 
-class _Numbers(NamedTuple):
+class _StepNumbers(NamedTuple):
     """The number to save as, the step before it, and the step that it replaces."""
 
     step: int
@@ -126,8 +126,8 @@ class _Numbers(NamedTuple):
     replaced: int | None
 
 
-def _numbers(run: NativeRun, step: int | None, overwrite: bool, *, alone: bool) -> _Numbers:
-    """Under the lock."""
+def _claim_step(run: NativeRun, step: int | None, overwrite: bool, *, alone: bool) -> _StepNumbers:
+    """Choose and check the step's number. The caller holds the store's lock."""
     steps = run.files.steps(run.layout)
     highest = max(steps, default=-1)
     wanted = "steps without a number" if step is None else f"step {step}"
@@ -157,11 +157,13 @@ def _numbers(run: NativeRun, step: int | None, overwrite: bool, *, alone: bool) 
     else:
         run.files.untag({step})  # left from a step of this number that is gone
     before = max((other for other in steps if other < step), default=None)
-    return _Numbers(step, before, step if step in steps else None)
+    return _StepNumbers(step, before, step if step in steps else None)
 
 
-def _lineage(run: NativeRun, numbers: _Numbers, asked: StepOptions, receipt: Receipt) -> Lineage:
-    """Under the lock: the attempt that the save continues or begins, and the step's moment."""
+def _lineage(
+    run: NativeRun, numbers: _StepNumbers, asked: StepOptions, receipt: Receipt
+) -> Lineage:
+    """The attempt that the save continues or begins, and its time. The caller holds the lock."""
     use, nearest = run.use, numbers.previous if numbers.replaced is None else numbers.replaced
     attempt, counted = use.attempt, use.monitor_step or 0
     continues = attempt is None and asked.step is not None
@@ -201,25 +203,25 @@ def _inherit(job: SaveJob, replaced: Contents, asked: StepOptions) -> None:
             )
 
 
-def _earlier(run: NativeRun, step: int | None, layout: Layout) -> Contents | None:
+def _try_open(run: NativeRun, step: int | None, layout: Layout) -> Contents | None:
     with suppress(CheckpointError):  # a damaged step is no reason not to save the next
         if step is not None:
             return read_contents(run.step_place(step, layout), foreign=False)
     return None
 
 
-def _conclude(
-    run: NativeRun, step: int, retention: Retention, unwritten: str | None, receipt: Receipt
+def _tag_and_prune(
+    run: NativeRun, step: int, retention: Retention, flush_error: str | None, receipt: Receipt
 ) -> None:
-    """Under the lock, once `step` is committed: tag it, and delete what is not kept."""
+    """Tag a committed step, and delete what is not kept. The caller holds the lock."""
     with explained(f"tag step {step}, which is saved, in", run.place):
         while receipt.untagged:
             run.files.tag(receipt.untagged[0], step)
             del receipt.untagged[0]
     try:
         _remember_best(run)
-        if retention and run.best and unwritten:
-            raise CheckpointError(f"a monitor's metrics may name the best, but: {unwritten}")
+        if retention and run.best and flush_error:
+            raise CheckpointError(f"a monitor's metrics may name the best, but: {flush_error}")
         if retention:
             receipt.deleted, receipt.unpruned = prune(run, step, retention), False
     except (CheckpointError, OSError) as error:
@@ -229,7 +231,7 @@ def _conclude(
 
 
 def _remember_best(run: NativeRun) -> None:
-    """Only a committed step replaces the store's `best`, by which other writers prune."""
+    """Store the user's `best` rule. This waits for a commit, since other writers prune by it."""
     settings = run.best_asked and run.files.settings()
     if settings and settings.best_rules and (old := settings.best_rules[0]) != run.best:
         run.files.write_settings(run.layout, run.best_rules)

@@ -1,7 +1,7 @@
 """A cache of what pruning needs to know of each step, so that a save need not read them all.
 
-It may be missing, damaged or stale. Pruning reads again each step that it deletes, and each that
-it keeps in another's place.
+It may be missing, damaged or stale. So pruning rereads each step that it is about to delete, and
+each step whose facts justify that.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class StepFacts(NamedTuple):
 
 
 class StepIndex:
-    """The facts of a store's steps, for the holder of its lock.
+    """The facts of a store's steps. The caller holds the store's lock.
 
     Attributes:
         facts: By step. One that cannot be read is left out.
@@ -44,7 +44,7 @@ class StepIndex:
         self.confirm(step for step in steps if step not in cached)
 
     def confirm(self, steps: Iterable[int]) -> bool:
-        """Read those of these steps that came from the cache. False if there were none."""
+        """Read any of these steps that has not been read yet. False if there was none."""
         unread = sorted(set(steps) - self._fresh)
         abouts = self._run.abouts(unread)
         for step in unread:
@@ -70,7 +70,7 @@ class StepIndex:
         return {}
 
     def write(self, deleted: Iterable[int]) -> None:
-        """Only once it lacks several steps: a service may take one write a second to an object."""
+        """Write the cache once it lacks several steps: a bucket may allow one write a second."""
         steps = self.facts.keys() - set(deleted)
         if len(steps - self._cached.keys()) <= _FEW_STEPS:
             return
@@ -85,6 +85,6 @@ class StepIndex:
 
 
 def forget_index(run: NativeRun) -> None:
-    """Under the lock, before a step is replaced, or deleted so that its number may be reused."""
+    """Delete the cache, under the lock, before a step is replaced or its number is freed."""
     if run.place.has(_KEY):
         run.place.remove(_KEY)

@@ -50,7 +50,7 @@ class Verified:
 
 @dataclass
 class _Verifier:
-    """Goes on after a failure, and keeps it with the name of the part that failed."""
+    """Verifies a run part by part, and collects each failure with the name of its part."""
 
     run: BaseRun
     executor: Executor | None
@@ -116,7 +116,7 @@ class _Verifier:
             self.failures += [("A tag", error) for error in damage]
             self.read.tags = sum(step in steps for step in tags.values())
             for name, step in tags.items():
-                if step not in steps:  # which is no damage: a killed `delete` leaves one
+                if step not in steps:  # not damage: a killed `delete` can leave such a tag
                     warn(f"The tag {name!r} of {store} names step {step}, which is gone.")
 
     def error(self) -> CheckpointError:

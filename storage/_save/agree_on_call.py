@@ -1,8 +1,9 @@
-"""How processes agree that their calls of `save` are one save, before anything is written.
+"""The handshake by which processes agree that their calls of `save` are one save.
 
-Calls are not counted, since one process may skip one. Nor is a message believed for being there,
-since the runtime's store outlives a job that is restarted. So each call has a random token. The
-others echo that of process 0, which answers each under its own, and then names the save.
+Calls cannot be matched by counting them, since a process may skip one. Nor can a message be trusted
+just because it exists, since the key-value store outlives a restarted job. So each call has a
+random token. The other ranks echo the token of rank 0, rank 0 answers each of them under that
+rank's own token, and the token of rank 0 then names the save.
 """
 
 from __future__ import annotations
@@ -18,9 +19,18 @@ from dataclasses import asdict, dataclass, field, replace
 
 from ...core._runtime.text import listing, printable
 from .._errors import CheckpointError
-from .process_group import PARTING, Board, Failure, Team, error_of, failure_of, polls, reaching
+from .process_group import (
+    EXIT_WAIT,
+    Failure,
+    KeyValueStore,
+    Team,
+    error_of,
+    failure_of,
+    polls,
+    runtime_errors_explained,
+)
 
-_SEAT = threading.RLock()  # a process shows one call at a time
+_LOCK = threading.RLock()  # a process takes part in one handshake at a time
 _FAILED: deque[str] = deque(maxlen=16)  # this process's failed calls since its last good one
 
 
@@ -34,7 +44,7 @@ class SaveCall:
         structure: A checksum of the tree's structure.
         failure: Why this process cannot save.
         failed: The labels of its calls that failed since its last good one.
-        echo: The token of the call of process 0 that it has seen.
+        echo: The token of the call of process 0 that this process has seen.
     """
 
     path: str
@@ -98,24 +108,25 @@ def _disagreement(calls: Mapping[int, SaveCall]) -> Failure | None:
     return None
 
 
-class _Meeting:
+class _Handshake:
     """One process's part in agreeing on a call.
 
-    Its keys are overwritten and never deleted: PyTorch waits for a key that has just gone.
+    Keys are overwritten and never deleted, since PyTorch blocks on a key that is deleted between
+    the check and the read.
     """
 
-    def __init__(self, board: Board, call: SaveCall, timeout: float) -> None:
-        self._board, self._call, self._timeout = board, call, timeout
+    def __init__(self, kv: KeyValueStore, call: SaveCall, timeout: float) -> None:
+        self._kv, self._call, self._timeout = kv, call, timeout
         self._present = {0: call}
         self._answered: dict[str, int] = {}
 
     def _put(self, name: str, value: object) -> None:
-        with reaching():
-            self._board.put(f"pytree-nb/{name}", json.dumps(value))
+        with runtime_errors_explained():
+            self._kv.put(f"pytree-nb/{name}", json.dumps(value))
 
     def _get(self, name: str) -> str:
-        with reaching():
-            return self._board.get(f"pytree-nb/{name}") or "null"
+        with runtime_errors_explained():
+            return self._kv.get(f"pytree-nb/{name}") or "null"
 
     def _call_of(self, rank: int) -> SaveCall | None:
         found = json.loads(self._get(f"call-{rank}"))
@@ -123,32 +134,33 @@ class _Meeting:
             return None
         return SaveCall(**found | {"failure": found["failure"] and Failure(*found["failure"])})
 
-    def _patience(self, seconds: float) -> Iterator[None]:
+    def _polls_for(self, seconds: float) -> Iterator[None]:
         deadline = time.monotonic() + seconds
         for _ in polls():
             yield
             if time.monotonic() > deadline:
                 return
 
-    def _missed(self, who: str) -> CheckpointError:
+    def _timeout_error(self, who: str) -> CheckpointError:
         return CheckpointError(
             f"Nothing was saved as {self._call.label}: {who} did not join within "
             f"{self._timeout:g} s. Every process must make every save, in the same order."
         )
 
-    def attend(self) -> Team:
-        with _SEAT:
+    def run(self) -> Team:
+        with _LOCK:
             try:
-                return self._follow() if self._board.rank else self._lead()
+                return self._follow() if self._kv.rank else self._lead()
             finally:
                 with suppress(CheckpointError):
-                    self._put(f"call-{self._board.rank}", None)
+                    self._put(f"call-{self._kv.rank}", None)
 
     def _follow(self) -> Team:
-        call, rank = self._call, self._board.rank
+        call, rank = self._call, self._kv.rank
         try:
-            for _ in self._patience(self._timeout):
-                # In this order, or it could echo a new call of process 0 after its own was refused.
+            for _ in self._polls_for(self._timeout):
+                # Read the call before the answer. Otherwise this rank could echo a new call of
+                # rank 0 after its own call was refused.
                 first, answer = self._call_of(0), json.loads(self._get(f"answer-{rank}"))
                 if answer and answer[0] == call.token:
                     break
@@ -156,34 +168,34 @@ class _Meeting:
                     call = replace(call, echo=first.token)
                     self._put(f"call-{rank}", asdict(call))
             else:
-                raise self._missed("another process")
+                raise self._timeout_error("another process")
         except BaseException as error:
             if call.echo:  # process 0 may be counting on this one
-                Team(self._board, call.echo, self._timeout).give_up(error)
+                Team(self._kv, call.echo, self._timeout).give_up(error)
             raise
         if answer[1]:
             raise error_of(Failure(*answer[1]))
-        return Team(self._board, call.echo, self._timeout)
+        return Team(self._kv, call.echo, self._timeout)
 
     def _lead(self) -> Team:
-        team = Team(self._board, self._call.token, self._timeout)
+        team = Team(self._kv, self._call.token, self._timeout)
         try:
             self._put("call-0", asdict(self._call))
             refusal = self._gather(team)
         except BaseException as error:
             with suppress(CheckpointError):
                 self._answer(dict.fromkeys(self._present, failure_of(0, error)))
-                self._see_off()
+                self._wait_for_readers()
             raise
         if refusal:
-            self._see_off()
+            self._wait_for_readers()
             raise error_of(refusal)
         return team
 
     def _gather(self, team: Team) -> Failure | None:
         """Answer the others' calls, until there is an answer for this one."""
-        present, everyone = self._present, range(self._board.size)
-        for _ in self._patience(self._timeout):
+        present, everyone = self._present, range(self._kv.size)
+        for _ in self._polls_for(self._timeout):
             team.require_no_failure()
             for rank in everyone:
                 call = None if rank in present else self._call_of(rank)
@@ -194,7 +206,9 @@ class _Meeting:
                 self._answer(refused or dict.fromkeys(present))
                 if 0 not in present:
                     return refused.get(0)
-        raise self._missed("process " + listing([str(x) for x in everyone if x not in present]))
+        raise self._timeout_error(
+            "process " + listing([str(x) for x in everyone if x not in present])
+        )
 
     def _answer(self, answers: Mapping[int, Failure | None]) -> None:
         for rank, failure in answers.items():
@@ -203,10 +217,10 @@ class _Meeting:
                 self._answered[token] = rank
                 self._put(f"answer-{rank}", [token, failure])
 
-    def _see_off(self) -> None:
-        """This process may host the runtime's store, so let the others read their answers."""
+    def _wait_for_readers(self) -> None:
+        """Let the others read their answers, since this process may host the key-value store."""
         waiting = self._answered
-        for _ in self._patience(min(PARTING, self._timeout)):
+        for _ in self._polls_for(min(EXIT_WAIT, self._timeout)):
             waiting = {
                 token: rank
                 for token, rank in waiting.items()
@@ -217,10 +231,10 @@ class _Meeting:
 
 
 @contextmanager
-def together(board: Board, call: SaveCall, timeout: float) -> Iterator[Team]:
-    """Starts once all have made the same call. One's failure is raised in all."""
+def together(kv: KeyValueStore, call: SaveCall, timeout: float) -> Iterator[Team]:
+    """Enter once all processes have made the same call. A failure in one is raised in all."""
     try:
-        team = _Meeting(board, call, timeout).attend()
+        team = _Handshake(kv, call, timeout).run()
         with team.working():
             yield team
     except BaseException:

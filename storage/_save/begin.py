@@ -23,8 +23,8 @@ from .._places.protocol import Writable
 from .agree_on_call import SaveCall, together
 from .per_process import copy_own_values
 from .prepare import Draft, prepare
-from .process_group import Team, board_of, failure_of
-from .shard_assignment import name_of
+from .process_group import Team, failure_of, kv_store_of
+from .shard_assignment import common_name
 
 
 def selected(flat: Flat, where: Where, target: Writable) -> Flat:
@@ -39,7 +39,7 @@ def selected(flat: Flat, where: Where, target: Writable) -> Flat:
     return taken
 
 
-class Opening:
+class PendingSave:
     """A save that has not yet begun to write. It is collective if an array spans processes."""
 
     def __init__(self, tree: object, target: Writable, timeout: float) -> None:
@@ -50,7 +50,7 @@ class Opening:
         self.step: int | None = None
 
     def draft(self, where: Where, metadata: object) -> Draft:
-        """A copy of a checkpoint takes along the values that each of its processes had."""
+        """Prepare the selected leaves. A copied checkpoint keeps the values of each process."""
         self._flat = selected(self._flat, where, self._target)
         draft = prepare(self._flat, metadata, where)
         if self._others:
@@ -62,17 +62,18 @@ class Opening:
         return self._library() is not None
 
     def _library(self) -> str | None:
+        """The library whose arrays span processes, if any do."""
         for library, adapter in arrays.ADAPTERS.items():
             if library in sys.modules and any(map(adapter.spans_processes, self._flat.leaves)):
                 return library
         return None
 
     def _call(self) -> SaveCall:
-        return SaveCall(self._target.path, name_of(self._target), self.step)
+        return SaveCall(self._target.path, common_name(self._target), self.step)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """A failure in here waits for the other processes, and is raised in them too.
+        """Raise a failure of this block in the other processes too, waiting for them if need be.
 
         If this process went on alone, its next save could be taken for their present one.
         """
@@ -80,13 +81,14 @@ class Opening:
             yield
         except Exception as error:
             if library := self._library():
-                board = board_of(library)
-                call = replace(self._call(), failure=failure_of(board.rank, error))
-                with suppress(CheckpointError), together(board, call, self._timeout):
+                kv = kv_store_of(library)
+                call = replace(self._call(), failure=failure_of(kv.rank, error))
+                with suppress(CheckpointError), together(kv, call, self._timeout):
                     pass
             raise
 
     def team(self, draft: Draft) -> AbstractContextManager[Team | None]:
+        """Join the other processes. The context gives None if this process saves alone."""
         if (library := self._library()) is None:
             return nullcontext()
         specs = [
@@ -94,12 +96,12 @@ class Opening:
         ]
         structure = json.dumps([ascii(specs), _outline(self._flat.root)], sort_keys=True)
         call = replace(self._call(), structure=checksum(structure.encode()))
-        return together(board_of(library), call, self._timeout)
+        return together(kv_store_of(library), call, self._timeout)
 
 
 def _outline(node: object) -> object:
-    """The keys of every container with an array below it. Any other counts as one plain value."""
+    """The structure that all processes must share: the keys of containers with arrays below."""
     if type(node) is not Branch:
         return arrays.is_array(node) and not isinstance(node, np.generic)
     inner = {text: _outline(child) for text, child in node.named()}
-    return any(inner.values()) and inner
+    return inner if any(inner.values()) else False

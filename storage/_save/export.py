@@ -59,13 +59,14 @@ def export(
 
 
 def require_room_for_metadata(path: str | os.PathLike[str]) -> None:
-    """Refuse metadata that the user gave, and that would be nowhere after the save."""
+    """Refuse the user's metadata if the path's format would drop it."""
     if suffix_of(os.fsdecode(path)) == ".npz":
         cause = "A .npz file cannot hold metadata. Save to a .h5 file, or "
         raise UsageError(Message(cause, Remedy("metadata", None), "."))
 
 
 def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
+    """Why the format cannot hold this leaf, or None if it can."""
     if not arrays.is_array(leaf):
         return f"{type(leaf).__name__}, not a plain array"
     if arrays.is_abstract(leaf):
@@ -129,6 +130,7 @@ def _objections(
 
 
 def _losses(flat: Flat) -> list[str]:
+    """What a flat file cannot keep of this tree, as phrases for a warning."""
     losses, root = [], flat.root
     if type(root) is not Branch:
         losses.append(f"the array gets the key {_BARE!r}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ...core._remedies import Mention, Message, Remedy
+from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing, printable
-from .._errors import CorruptCheckpointError, ExistsError
+from .._errors import CorruptCheckpointError, ExistsError, already_exists
 from .._native.layouts import layout_of, manifest_at
 from .._native.manifest import parse, parsing
 from .._native.protocol import Layout
@@ -20,13 +20,8 @@ def export_replaces(place: Writable, overwrite: bool) -> bool:
     if kind == "folder":
         raise ExistsError(f"{place} exists. It is a folder.")
     if kind and not overwrite:
-        raise _exists(place)
+        raise already_exists(place)
     return bool(kind)
-
-
-def _exists(place: Writable) -> ExistsError:
-    remedy = Remedy("overwrite", True)
-    return ExistsError(Message(f"{place} exists. Pass ", remedy, " to replace it."))
 
 
 def _replaces(place: Writable, layout: Layout, overwrite: bool) -> bool:
@@ -36,7 +31,7 @@ def _replaces(place: Writable, layout: Layout, overwrite: bool) -> bool:
     if holds_store(place):
         raise ExistsError(f"{place} is a store. Add a step to it with pt.Store(...).save().")
     if not overwrite:
-        raise _exists(place)
+        raise already_exists(place)
     found, manifest = layout_of(kind), None
     try:
         text = manifest_at(place, kind)
@@ -64,7 +59,7 @@ def _replaces(place: Writable, layout: Layout, overwrite: bool) -> bool:
 def checkpoint_replaces(place: Writable, layout: Layout, overwrite: bool) -> bool:
     """A checkpoint may replace only one of ours that holds nothing else.
 
-    We look again if another writer's commit passed through the look.
+    A failed check is retried if another writer committed during it.
     """
     for _ in range(20):
         before = _identity(place)

@@ -12,7 +12,7 @@ from ...core._tree.branch import Branch
 from ...core._tree.path_text import child_path
 from .._native.manifest import checksum
 from .._native.per_process import FOLDER, OwnValues, PerProcess
-from .prepare import Draft, Item
+from .prepare import Draft, SaveItem
 from .process_group import Team
 
 
@@ -23,16 +23,14 @@ def add_own_values(team: Team, draft: Draft, unshared: list[int]) -> None:
     """
     digests = [_digest(draft.items[i]) for i in unshared]
     if team.rank:
-        tree, first, bad_values = team.hear("values")
+        tree, first, bad_values = team.receive("values")
         indices = [i for i, a, b in zip(unshared, digests, first, strict=True) if a != b]
         draft.items += [_copy(draft.items[i], i, team.rank, writes=True) for i in indices]
         records = [*_changes_of(tree, draft.tree)]
-        return team.announce(
-            f"values-{team.rank}", [indices, records, draft.bad_values - bad_values]
-        )
-    team.announce("values", [draft.tree, digests, draft.bad_values])
+        return team.send(f"values-{team.rank}", [indices, records, draft.bad_values - bad_values])
+    team.send("values", [draft.tree, digests, draft.bad_values])
     for rank in range(1, team.size):
-        indices, records, more_bad = team.hear(f"values-{rank}", rank)
+        indices, records, more_bad = team.receive(f"values-{rank}", rank)
         copies = {i: _copy(draft.items[i], i, rank, writes=False) for i in indices}
         _add_process(draft, copies, records, more_bad)
     _drop_if_alike(draft)
@@ -49,8 +47,10 @@ def copy_own_values(draft: Draft, others: Iterable[Draft]) -> None:
     _drop_if_alike(draft)
 
 
-def _add_process(draft: Draft, copies: dict[int, Item], records: list[Any], more_bad: int) -> None:
-    """`copies` take the places of the items at their indices, and `records` those in the tree."""
+def _add_process(
+    draft: Draft, copies: dict[int, SaveItem], records: list[Any], more_bad: int
+) -> None:
+    """Add one rank's own values: `copies` by the item that each replaces, and tree `records`."""
     draft.processes = draft.processes or PerProcess([], [OwnValues({}, [])])
     places = {i: len(draft.items) + n for n, i in enumerate(copies)}
     draft.processes.own.append(OwnValues(places, records))
@@ -66,13 +66,14 @@ def _drop_if_alike(draft: Draft) -> None:
         draft.processes = None
 
 
-def _digest(item: Item) -> str:
+def _digest(item: SaveItem) -> str:
     assert item.read is not None
     sums = [checksum(as_bytes(contiguous(item.read(box))).data) for _, box in item.chunks()]
     return checksum("".join(sums).encode())
 
 
-def _copy(item: Item, index: int, rank: int, *, writes: bool) -> Item:
+def _copy(item: SaveItem, index: int, rank: int, *, writes: bool) -> SaveItem:
+    """The item under which one rank's own version of an array is stored."""
     assert item.entry is not None
     copy = replace(item, name=f"{FOLDER}/{rank}/{index}", aliases=[])
     copy.set_grid(item.entry.spec, item.entry.cell)
@@ -86,7 +87,7 @@ def _changes_of(first: str, own: str) -> Iterator[tuple[list[int], object]]:
 
 
 def _changes(first: Any, own: Any, positions: list[int]) -> Iterator[tuple[list[int], object]]:
-    """The smallest records of `own` that differ. They are compared as text, where 1 is not 1.0."""
+    """The smallest subtrees of `own` that differ. They are compared as text, where 1 is not 1.0."""
     heads = [
         json.dumps(x | {"children": len(x["children"])} if _is_node(x) else x) for x in (first, own)
     ]

@@ -34,12 +34,12 @@ from .._native.stored_array import copy_values
 
 _SHOWN_PROBLEMS = 20
 _SMALL_BYTES = 256 << 10
-_TEACH = "teach their type to pt.register_leaf"
+_REGISTER_ADVICE = "teach their type to pt.register_leaf"
 
 
 @dataclass(slots=True, eq=False)
-class Item:
-    """One array to write. A computed one has no entry or reader until `resolve`.
+class SaveItem:
+    """One array to write. The result of a lazy map has no entry or reader until `open_computed`.
 
     Attributes:
         tied_paths: The paths of its `aliases`.
@@ -55,7 +55,7 @@ class Item:
     mine: set[int] | None = None
     tied_paths: list[str] = field(default_factory=list)
 
-    def resolve(self) -> None:
+    def open(self) -> None:
         self.read = arrays.reader(self.leaf)
         spec = arrays.spec_of(self.leaf)
         dtype_to_json(spec.dtype)
@@ -82,7 +82,7 @@ class Draft:
     `root` is the tree itself, until its arrays are copied.
     """
 
-    items: list[Item]
+    items: list[SaveItem]
     tree: str
     metadata: str
     bad_values: int = 0
@@ -94,11 +94,8 @@ class Draft:
         count = self.bad_values
         for item in self.items:
             if item.entry is not None and isinstance(stats := item.entry.stats, dict):
-                nan, inf, scalar = (
-                    stats.get("nan", 0),
-                    stats.get("inf", 0),
-                    not item.entry.spec.shape,
-                )
+                nan, inf = stats.get("nan", 0), stats.get("inf", 0)
+                scalar = not item.entry.spec.shape
                 paths = [item.path, *item.tied_paths]
                 count += sum(any(troubling(path, nan, inf, scalar=scalar)) for path in paths)
         return count
@@ -109,7 +106,7 @@ def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
     """Encode a tree for saving. `where` is the selector that gave it, for the advice of errors."""
     flat = flat.as_stored()
     places = zip(flat.paths, stored_names(flat.root), strict=True)
-    items: list[Item] = []
+    items: list[SaveItem] = []
     tied: dict[Hashable, int] = {}
     bad_values: list[bool] = []
 
@@ -125,9 +122,9 @@ def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
             items[tied[key]].aliases.append(name)
             items[tied[key]].tied_paths.append(path)
             return {"type": "array", "index": tied[key]}
-        item = Item(leaf, path, name)
+        item = SaveItem(leaf, path, name)
         if type(leaf) is not Computed:
-            item.resolve()
+            item.open()
         if key is not None:
             tied[key] = len(items)
         items.append(item)
@@ -143,7 +140,9 @@ def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
             if "" in refused or any(x in refused and path[len(x) :][:1] != "." for x in heads(path))
         ]
         cause = _refusal(encoder.problems)
-        raise UnstorableError(with_advice(cause, unusable, flat.paths, where, otherwise=_TEACH))
+        raise UnstorableError(
+            with_advice(cause, unusable, flat.paths, where, otherwise=_REGISTER_ADVICE)
+        )
     if len(items) > MAX_ARRAYS:
         raise UnstorableError(
             f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."
@@ -158,7 +157,7 @@ def _metadata_text(metadata: object) -> str:
     record = encoder.tree(Flat({} if metadata is None else metadata).root)
     if encoder.problems:
         cause = _refusal([f"in the metadata, {problem}" for problem in encoder.problems])
-        raise UnstorableError(with_advice(cause, (), (), None, otherwise=_TEACH))
+        raise UnstorableError(with_advice(cause, (), (), None, otherwise=_REGISTER_ADVICE))
     return dumps(record)
 
 
@@ -169,8 +168,8 @@ def _refusal(problems: list[str]) -> str:
     return f"Nothing was saved, because of these leaves:{''.join(lines)}"
 
 
-def compute(item: Item) -> None:
-    """Resolve an item that was mapped lazily. Its values stay in memory until `read` is dropped."""
+def open_computed(item: SaveItem) -> None:
+    """Compute the result of a lazy map. Its values stay in memory until `read` is dropped."""
     item.read = arrays.reader(item.leaf)
     spec = arrays.spec_of(item.leaf)
     try:
@@ -181,12 +180,12 @@ def compute(item: Item) -> None:
 
 
 def snapshot(draft: Draft) -> None:
-    """Copy every array to host memory of our own, out of reach of mutation and donation."""
+    """Copy every array to host memory, where later mutation or donation cannot affect the save."""
 
     def tasks() -> Iterator[Callable[[], None]]:
         for item in draft.items:
             if item.entry is None:
-                compute(item)
+                open_computed(item)
             assert item.entry is not None and item.read is not None
             read, spec, chunks = item.read, item.entry.spec, item.chunks()
             if item.mine is None:

@@ -1,4 +1,4 @@
-"""The processes of `jax.distributed` or `torch.distributed`, talking through the engine's store.
+"""The processes of `jax.distributed` or `torch.distributed`, talking by its key-value store.
 
 Collectives are not used: they hang when a peer dies, and may not be called from another thread.
 """
@@ -21,10 +21,10 @@ from .._errors import CheckpointError, ExistsError
 
 _PIECE = 1 << 20  # characters; PyTorch's TCP store limits the size of one value
 _LONGEST_REASON = 10_000
-PARTING = 5.0  # seconds for which the first process, which may host the store, waits for the rest
+EXIT_WAIT = 5.0  # seconds for which rank 0, which may host the store, waits for the other ranks
 
 
-class Board(Protocol):
+class KeyValueStore(Protocol):
     """The store of keys and values that a distributed runtime shares among its processes.
 
     Attributes:
@@ -43,7 +43,7 @@ class Board(Protocol):
         """Set a key unless it is set, atomically. Gives its value."""
 
 
-class _JaxBoard:
+class _JaxStore:
     def __init__(self) -> None:
         jax = sys.modules["jax"]
         self.rank, self.size = jax.process_index(), jax.process_count()
@@ -73,7 +73,7 @@ class _JaxBoard:
         return str(self._client.key_value_try_get(key))
 
 
-class _TorchBoard:
+class _TorchStore:
     def __init__(self) -> None:
         group = sys.modules["torch.distributed"]
         self.rank, self.size = group.get_rank(), group.get_world_size()
@@ -93,12 +93,12 @@ class _TorchBoard:
         return str(self._store.compare_set(key, "", value).decode())
 
 
-def board_of(library: str) -> Board:
-    return _JaxBoard() if library == "jax" else _TorchBoard()
+def kv_store_of(library: str) -> KeyValueStore:
+    return _JaxStore() if library == "jax" else _TorchStore()
 
 
 class Failure(NamedTuple):
-    """An error on its way to other processes."""
+    """An error, in the form in which it is sent to other processes."""
 
     message: str
     exists: bool = False
@@ -124,7 +124,7 @@ def error_of(failure: Failure) -> PeerError:
 
 
 def polls() -> Iterator[None]:
-    """An endless iterator that pauses longer and longer between its items."""
+    """An endless iterator for polling, with exponential backoff between its items."""
     pause = 0.002
     while True:
         yield
@@ -135,15 +135,15 @@ def polls() -> Iterator[None]:
 class Team:
     """One save by several processes. Only those that agreed to it know its `token`."""
 
-    def __init__(self, board: Board, token: str, timeout: float) -> None:
-        self._board, self.timeout = board, timeout
-        self.rank, self.size = board.rank, board.size
+    def __init__(self, kv: KeyValueStore, token: str, timeout: float) -> None:
+        self._kv, self.timeout = kv, timeout
+        self.rank, self.size = kv.rank, kv.size
         self._prefix = f"pytree-nb/{token}/"
         self._used: set[str] = set()
-        self._beats = itertools.count()
+        self._heartbeats = itertools.count()
 
-    def announce(self, name: str, value: object) -> None:
-        """A long value goes in pieces. The first goes last, and says how many follow."""
+    def send(self, name: str, value: object) -> None:
+        """Publish a value. A long one goes in pieces; the first has their count, and goes last."""
         text = json.dumps(value)
         first, *more = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         for number, piece in enumerate(more):
@@ -152,34 +152,34 @@ class Team:
 
     def _put(self, name: str, text: str) -> None:
         self._used.add(name)
-        with reaching():
-            self._board.put(self._prefix + name, text)
+        with runtime_errors_explained():
+            self._kv.put(self._prefix + name, text)
 
     def _get(self, name: str) -> str | None:
-        with reaching():
-            text = self._board.get(self._prefix + name)
+        with runtime_errors_explained():
+            text = self._kv.get(self._prefix + name)
         if text is not None:
             self._used.add(name)
         return text
 
     def _peek(self, name: str) -> list[Any] | None:
-        """What was announced, in a list of one; None if nothing was."""
+        """The value that was sent, in a list of one. None if nothing was sent yet."""
         if (text := self._get(name)) is None:
             return None
         count, _, first = text.partition(" ")
         more = (self._get(f"{name}-piece-{number}") or "" for number in range(int(count)))
         return [json.loads(first + "".join(more))]
 
-    def hear(self, name: str, speaker: int = 0) -> Any:
-        """Wait for as long as the speaker shows signs of life."""
+    def receive(self, name: str, sender: int = 0) -> Any:
+        """Wait for a value, for as long as the sender's heartbeat goes on."""
         beat, heard, pauses = None, time.monotonic(), polls()
         while (found := self._peek(name)) is None:
             self.require_no_failure()
-            if (now := self._peek(f"alive-{speaker}")) != beat:
+            if (now := self._peek(f"alive-{sender}")) != beat:
                 beat, heard = now, time.monotonic()
             if time.monotonic() - heard > self.timeout:
                 raise CheckpointError(
-                    f"The save was given up: process {speaker} gave no sign of life for "
+                    f"The save was given up: process {sender} gave no sign of life for "
                     f"{self.timeout:g} s."
                 )
             next(pauses)
@@ -190,49 +190,51 @@ class Team:
             raise error_of(Failure(*failure[0]))
 
     def give_up(self, error: BaseException) -> None:
+        """Tell the other processes of a failure in this one."""
         with suppress(CheckpointError):
             if not isinstance(error, PeerError):
-                self.announce("failed", failure_of(self.rank, error))
+                self.send("failed", failure_of(self.rank, error))
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         with suppress(CheckpointError):
-            self.announce(f"alive-{self.rank}", next(self._beats))
+            self.send(f"alive-{self.rank}", next(self._heartbeats))
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """All return once the first process has committed, and one's failure is raised in all."""
+        """Send heartbeats during the save. All ranks return once rank 0 commits, or all raise."""
         try:
-            with repeating(self._beat, min(self.timeout / 4, 5)):
-                self._beat()
+            with repeating(self._heartbeat, min(self.timeout / 4, 5)):
+                self._heartbeat()
                 yield
                 if self.rank:
-                    self.hear("done")
+                    self.receive("done")
                 else:
-                    self.announce("done", True)
+                    self.send("done", True)
         except BaseException as error:
             self.give_up(error)
             raise
         finally:
             with suppress(CheckpointError):
-                self._part()
+                self._leave()
 
-    def _part(self) -> None:
+    def _leave(self) -> None:
+        """Say that this rank is done. Rank 0 waits for the others, and deletes the save's keys."""
         if self.rank:
-            return self.announce(f"left-{self.rank}", True)
-        deadline = time.monotonic() + min(PARTING, self.timeout)
+            return self.send(f"left-{self.rank}", True)
+        deadline = time.monotonic() + min(EXIT_WAIT, self.timeout)
         for rank in range(1, self.size):
             while not self._peek(f"left-{rank}"):
                 if time.monotonic() > deadline:
-                    return  # it may yet come, and must then find how the save ended
+                    return  # keep the keys, so that a late rank can see how the save ended
                 time.sleep(0.002)
             self._used.add(f"alive-{rank}")
-        with reaching():
+        with runtime_errors_explained():
             for name in self._used:
-                self._board.delete(self._prefix + name)
+                self._kv.delete(self._prefix + name)
 
 
 @contextmanager
-def reaching() -> Iterator[None]:
+def runtime_errors_explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""How far a save has come, for a front end to tell once it has ended or was interrupted."""
+"""How far a save has come, for a front end to report after its end or an interrupt."""
 
 from __future__ import annotations
 
@@ -54,6 +54,6 @@ class Receipt:
 
 
 def take_receipt() -> Receipt:
-    """The receipt for a save that starts. One that user code starts within it gets another."""
+    """The receipt for a save that is starting. A save nested in it gets a new one."""
     waiting = _WAITING.get()
     return waiting.pop() if waiting else Receipt()

@@ -17,7 +17,7 @@ from .._places import local_files
 from .._places.protocol import Options, Writable
 from .._process.signals import signals_deferred
 from . import shard_assignment
-from .begin import Opening, selected
+from .begin import PendingSave, selected
 from .overwrite import export_replaces
 from .receipt import Receipt, take_receipt
 from .write_checkpoint import SaveJob, write
@@ -39,10 +39,8 @@ def save(
 ) -> None:
     """Save one checkpoint, or export, as `pt.save` describes. `suffix` overrules the path's."""
     receipt = take_receipt()
-    place, format = (
-        checkpoint_place(path, options),
-        written_format(suffix or suffix_of(os.fsdecode(path))),
-    )
+    place = checkpoint_place(path, options)
+    format = written_format(suffix or suffix_of(os.fsdecode(path)))
     layout = LAYOUTS[format.layout] if format and format.layout else None
     if executor is not None and not (layout and layout.many_writers):
         raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")
@@ -57,10 +55,10 @@ def save(
             raise UsageError(Message(Mention("compress", True), needs))
         flat = selected(Flat.of(tree), where, place)
         return _export(flat, place, format, overwrite, metadata, where, receipt)
-    opening = Opening(tree, place, timeout)
-    with opening.checking():
-        draft = opening.draft(where, metadata)
-    with opening.team(draft) as team:
+    pending = PendingSave(tree, place, timeout)
+    with pending.checking():
+        draft = pending.draft(where, metadata)
+    with pending.team(draft) as team:
         shard_assignment.assign(team, draft, layout)
         job = SaveJob(draft, layout, overwrite, compress, executor=executor, team=team)
         job.receipt = receipt

@@ -19,36 +19,33 @@ from .._places.protocol import Writable
 from .per_process import add_own_values
 from .prepare import Draft
 from .process_group import Team
-from .write_chunks import Engine
+from .write_chunks import WriteEngine
 
 _LARGEST_CHUNK = 64 << 20
-_CACHED_FOR = 65
-"""The seconds for which a mount may remember that a name was missing; 60 on NFS."""
-
-
-def _owners(leaf: object) -> list[tuple[Box, int]] | None:
-    adapter = arrays.adapter_of(leaf)
-    found: list[tuple[Box, int]] | None = adapter.owners(leaf) if adapter else None
-    return found
+_NEGATIVE_CACHE_SECONDS = 65
+"""How long a mount may remember that a name was missing. On NFS it is 60 seconds."""
 
 
 def shard_cell(shape: Shape, itemsize: int, boxes: list[Box]) -> Shape:
-    """A cell of about a block's size, of which none lies across the edge of a shard."""
+    """A chunk shape of about a block's size, such that no chunk crosses the edge of a shard."""
     steps = [math.gcd(*(box[axis].start for box in boxes)) for axis in range(len(shape))]
     cell = [step or max(n, 1) for step, n in zip(steps, shape, strict=True)]
     for axis, length in enumerate(cell):
         row = itemsize * math.prod(cell[axis + 1 :])
         most = BLOCK_BYTES // row
-        if most:
-            cell[axis] = (
-                _divisor(length, most, row) if steps[axis] else -(-length // -(-length // most))
-            )
+        if most and steps[axis]:
+            cell[axis] = _divisor(length, most, row)
+            break
+        if most:  # the axis is not sharded, so cut it into pieces of nearly equal length
+            pieces = math.ceil(length / most)
+            cell[axis] = math.ceil(length / pieces)
             break
         cell[axis] = 1
     return tuple(cell)
 
 
 def _divisor(length: int, most: int, row: int) -> int:
+    """A divisor of `length` near `most`, as a number of rows of `row` bytes for one chunk."""
     low = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
     divisors = sorted({*low, *(length // n for n in low)})
     below = max(n for n in divisors if n <= most)
@@ -75,7 +72,9 @@ def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
         if item.entry is None:
             raise UsageError("A lazy map cannot be saved with arrays that span several processes.")
         spec, holders = item.entry.spec, dict[str, tuple[Box, list[int]]]()
-        for box, rank in _owners(item.leaf) or ():
+        adapter = arrays.adapter_of(item.leaf)
+        owners = adapter.owners(item.leaf) if adapter else None
+        for box, rank in owners or ():
             if 0 not in box_shape(box):
                 holders.setdefault(str(box), (box, []))[1].append(rank)
         if not holders:
@@ -99,21 +98,21 @@ def assign(team: Team | None, draft: Draft, layout: Layout) -> None:
             item.mine = set()
 
 
-def _grids(draft: Draft) -> str:
+def _grid_checksum(draft: Draft) -> str:
     """A checksum of how each array is cut into chunks."""
     entries = filter(None, (x.entry for x in draft.items if not x.name.startswith(FOLDER)))
     return checksum(ascii([(e.name, e.spec[:2], e.cell, e.codec) for e in entries]).encode())
 
 
-def name_of(target: Writable) -> str:
-    """What all processes must agree on. Each may have the same folder mounted elsewhere."""
+def common_name(target: Writable) -> str:
+    """The part of a path that all processes must agree on, since their mount points may differ."""
     return os.path.basename(target.path) if target.is_local else target.path
 
 
 def shared_staging(target: Writable, key: str, timeout: float) -> Writable:
-    """Where the first process is writing, as this one sees it."""
+    """The staging folder of rank 0, as this process sees it."""
     place = target.child(key)
-    if not place.appears(min(timeout, _CACHED_FOR)):
+    if not place.appears(min(timeout, _NEGATIVE_CACHE_SECONDS)):
         raise CheckpointError(
             f"This process does not see the folder that the first one made for {target}. "
             "All must save to the same path, on a file system that they share or in a bucket."
@@ -121,40 +120,40 @@ def shared_staging(target: Writable, key: str, timeout: float) -> Writable:
     return place
 
 
-def report(team: Team, draft: Draft, engine: Engine, new_bytes: int) -> None:
+def report(team: Team, draft: Draft, engine: WriteEngine, new_bytes: int) -> None:
     """Tell the first process which chunks are now durable."""
     written = {
         item.name: [[n, item.entry.checksums[n]] for n in item.mine]
         for item in draft.items
         if item.mine and item.entry
     }
-    told = {
-        "layout": _grids(draft),
+    sent = {
+        "layout": _grid_checksum(draft),
         "checksums": written,
         "summaries": {name: part.to_json() for name, part in engine.summaries.items()},
         "new_bytes": new_bytes,
     }
-    team.announce(f"report-{team.rank}", told)
+    team.send(f"report-{team.rank}", sent)
 
 
-def collect(team: Team, draft: Draft, engine: Engine) -> int:
+def collect(team: Team, draft: Draft, engine: WriteEngine) -> int:
     """Complete the entries from the others' reports. Gives the bytes that they added."""
     entries = {item.name: item.entry for item in draft.items if item.entry}
     totals, new_bytes = engine.summaries, 0
-    grids = _grids(draft)
+    grids = _grid_checksum(draft)
     for rank in range(1, team.size):
-        told = team.hear(f"report-{rank}", rank)
-        if told["layout"] != grids:
+        sent = team.receive(f"report-{rank}", rank)
+        if sent["layout"] != grids:
             raise CheckpointError(
                 f"Nothing was saved: processes 0 and {rank} differ in their arrays' paths, "
                 "shapes, dtypes or shards, or in compress=."
             )
-        for name, pairs in told["checksums"].items():
+        for name, pairs in sent["checksums"].items():
             for number, digest in pairs:
                 entries[name].checksums[number] = digest
-        for name, part in told["summaries"].items():
+        for name, part in sent["summaries"].items():
             totals[name] = merge([totals.get(name, Summary()), Summary.from_json(part)])
-        new_bytes += told["new_bytes"]
+        new_bytes += sent["new_bytes"]
     team.require_no_failure()
     if unwritten := [entry.path for entry in entries.values() if "" in entry.checksums]:
         raise CheckpointError(f"Nothing was saved: no process holds all of {listing(unwritten)}.")

@@ -22,12 +22,11 @@ from .._native.protocol import ChunkSink, Layout, Render, Reusable, WriteHints
 from .._open.contents import Contents
 from .._places.protocol import Staging, Writable
 from . import shard_assignment
-from .on_executor import write_remotely
 from .overwrite import checkpoint_replaces
 from .prepare import Draft
 from .process_group import Team
 from .receipt import Receipt
-from .write_chunks import Engine
+from .write_chunks import WriteEngine, write_remotely
 
 
 @dataclass
@@ -58,12 +57,12 @@ class SaveJob:
 
     @functools.cached_property
     def has_statistics(self) -> bool:
-        """A step records them if its manifest has room."""
+        """Whether statistics are recorded: only for a step whose manifest has room for them."""
         return self.step is not None and _surely_fits(self, with_statistics=True)
 
 
 @contextmanager
-def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[Engine]:
+def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[WriteEngine]:
     entries = [item.entry for item in job.draft.items]
     known = None if None in entries else sum(entry.spec.nbytes for entry in filter(None, entries))
     nearest = job.replaced or job.previous
@@ -71,7 +70,7 @@ def _engine(job: SaveJob, writer: ChunkSink, threads: int | None) -> Iterator[En
     # In reverse, since the arrays of other processes come last and have the same paths.
     earlier = {entry.path: entry for entry in reversed(manifest.entries)} if manifest else {}
     with progress("save", known) as advance:
-        yield Engine(
+        yield WriteEngine(
             writer, job.compress, earlier if job.has_statistics else None, threads, advance
         )
 
@@ -115,12 +114,12 @@ def _entries(job: SaveJob) -> list[Entry]:
 
 
 def _surely_fits(job: SaveJob, *, with_statistics: bool) -> bool:
+    """Whether a cheap upper bound on the manifest is within the limits."""
     draft = job.draft
     if len(draft.items) < 1000 and len(draft.tree) + len(draft.metadata) < MAX_ITEMS // 2:
         return True
-    items = len(draft.items) * (80 if with_statistics else 24) + count_items(
-        draft.tree + draft.metadata
-    )
+    per_array = 80 if with_statistics else 24
+    items = len(draft.items) * per_array + count_items(draft.tree + draft.metadata)
     return items <= MAX_ITEMS and _manifest_size(job, with_statistics) <= MAX_MANIFEST
 
 
@@ -139,9 +138,10 @@ def _require_room(job: SaveJob) -> None:
 
 
 def _manifest_size(job: SaveJob, with_statistics: bool) -> int:
-    """A little more than the manifest's likely size. One that outgrows it goes last."""
+    """The room to reserve for the manifest. One that turns out larger is written at the end."""
     room = 640 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
-    per_array, per_chunk = 900 if with_statistics else 170, 45 if job.compress else 19
+    per_array = 900 if with_statistics else 170
+    per_chunk = 45 if job.compress else 19
     for item in job.draft.items:
         room += per_array + len(item.path) + len(item.name) + sum(map(len, item.aliases))
         if item.entry is not None:
@@ -177,7 +177,7 @@ def _fill_and_commit(job: SaveJob, staging: Staging) -> None:
 
 
 def _require_chunks(job: SaveJob, place: Writable) -> None:
-    """Look for the chunks of other processes, since their path or URL may lead somewhere else."""
+    """Check that other processes' chunks arrived, since their path or URL may lead elsewhere."""
     if lacking := [x.path for x in job.layout.missing_chunks(place, _entries(job))]:
         raise CheckpointError(
             f"Nothing was saved to {place}: chunks of {printable(listing(lacking))} that another "
@@ -187,7 +187,7 @@ def _require_chunks(job: SaveJob, place: Writable) -> None:
 
 def _lead(job: SaveJob, team: Team, staging: Staging) -> None:
     try:
-        team.announce("staging", staging.key)
+        team.send("staging", staging.key)
         _fill_and_commit(job, staging)
     except BaseException as error:
         team.give_up(error)  # before the folder goes, so that the others can name the true cause
@@ -195,9 +195,9 @@ def _lead(job: SaveJob, team: Team, staging: Staging) -> None:
 
 
 def _assist(job: SaveJob, team: Team, target: Writable) -> None:
-    """The part of every process but the first: write its own chunks, and report them."""
+    """The part of every rank but 0: write its own chunks, and report them."""
     try:
-        place = shard_assignment.shared_staging(target, team.hear("staging"), team.timeout)
+        place = shard_assignment.shared_staging(target, team.receive("staging"), team.timeout)
         with (
             job.layout.writer(place, _hints(job)) as writer,
             _engine(job, writer, place.threads) as engine,

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from ...core._analysis.block_summary import Summary, merge, small_stats_json, stats_json, summarize
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
+from ...core._arrays.lazy import LazyArray
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._arrays.spec import Array
 from ...core._runtime.text import quoted_path
@@ -17,16 +19,22 @@ from ...core._runtime.threads import run_all
 from .._errors import CheckpointError
 from .._native.chunk_codec import WORTH_COMPRESSING
 from .._native.manifest import Entry, checksum
-from .._native.protocol import ChunkSink
-from .prepare import Item, compute
+from .._native.protocol import ChunkSink, Layout, WriteHints
+from .._places.protocol import Writable
+from .._process.executor import run_on
+from .prepare import SaveItem, open_computed
 
 _BATCH_ITEMS = 256
 _MOST_PARTS = 32
 
 
 @dataclass(slots=True)
-class _Tally:
-    """The statistics of one array so far. Chunks equal to those of `before` wait in `same`."""
+class _RunningStats:
+    """The statistics of one array, gathered as its chunks are written.
+
+    `before` is the array's entry in the previous step. Chunks that equal it are listed in `same`,
+    and are summarized only if another chunk differs.
+    """
 
     before: Entry | None
     missing: int
@@ -35,13 +43,13 @@ class _Tally:
 
 
 @dataclass
-class Engine:
+class WriteEngine:
     """Writes items, and fills in their entries.
 
     Attributes:
-        earlier: To record statistics: the previous step's entries by path, if any. Else None.
+        earlier: The previous step's entries by path. If it is None, no statistics are recorded.
         threads: How many transfers to run at once, where each waits on a network.
-        summaries: For arrays that are only partly written here, what was seen, by name.
+        summaries: By name, the partial statistics of arrays that other processes write too.
     """
 
     writer: ChunkSink
@@ -52,42 +60,40 @@ class Engine:
     summaries: dict[str, Summary] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def write(self, items: list[Item]) -> int:
+    def write(self, items: list[SaveItem]) -> int:
         """Write every chunk of these items, and give the number of new bytes."""
         new_bytes = self._write([item for item in items if item.entry is not None])
         for item in items:
             if item.entry is None:  # one at a time, since each is whole in memory
-                compute(item)
+                open_computed(item)
                 new_bytes += self._write([item])
                 item.read = None
         return new_bytes
 
-    def declare(self, items: list[Item]) -> None:
+    def _write(self, items: list[SaveItem]) -> int:
         entries = [item.entry for item in items if item.entry is not None]
-        for entry in entries if self.compress else ():
-            entry.codec = self.writer.codec if entry.spec.nbytes >= WORTH_COMPRESSING else None
+        if self.compress:
+            for entry in entries:
+                entry.codec = self.writer.codec if entry.spec.nbytes >= WORTH_COMPRESSING else None
         self.writer.declare(entries)
-
-    def _write(self, items: list[Item]) -> int:
-        self.declare(items)
-        small: list[Item] = []
-        large: list[Item] = []
+        small: list[SaveItem] = []
+        large: list[SaveItem] = []
         for item in items:
             assert item.entry is not None
             (small if item.entry.spec.nbytes <= self.writer.gathers else large).append(item)
-        # Where small writes need no call to the system, threads would only fight over Python.
+        # The writer buffers small arrays, so more threads would only contend for the GIL.
         new_bytes = run_all(self._tasks(small), 1) if small else []
         return sum(new_bytes + run_all(self._tasks(large), self.threads))
 
-    def _tasks(self, items: list[Item]) -> Iterator[Callable[[], int]]:
-        batch: list[tuple[Item, _Tally | None, int, Box]] = []
+    def _tasks(self, items: list[SaveItem]) -> Iterator[Callable[[], int]]:
+        batch: list[tuple[SaveItem, _RunningStats | None, int, Box]] = []
         size = 0
         for item in items:
             entry, chunks = item.entry, item.chunks()
             assert entry is not None
-            tally = None if self.earlier is None else self._tally(item, entry, len(chunks))
+            running = None if self.earlier is None else self._new_stats(item, entry, len(chunks))
             for number, box in chunks:
-                batch.append((item, tally, number, box))
+                batch.append((item, running, number, box))
                 size += entry.cell_bytes
                 if size >= BLOCK_BYTES // 2 or len(batch) >= _BATCH_ITEMS or self.threads:
                     yield functools.partial(self._run, batch)
@@ -95,9 +101,9 @@ class Engine:
         if batch:
             yield functools.partial(self._run, batch)
 
-    def _run(self, batch: list[tuple[Item, _Tally | None, int, Box]]) -> int:
+    def _run(self, batch: list[tuple[SaveItem, _RunningStats | None, int, Box]]) -> int:
         new_bytes = done = 0
-        for item, tally, number, box in batch:
+        for item, running, number, box in batch:
             entry, read = item.entry, item.read
             assert entry is not None and read is not None
             block = contiguous(read(box))
@@ -110,13 +116,13 @@ class Engine:
                     f"Nothing was saved: the array at {quoted_path(item.path)} changed while it "
                     "was being written. Pause whatever changes it, or save a copy."
                 )
-            if tally is not None:
-                self._count(item, tally, number, box, block)
+            if running is not None:
+                self._add_stats(item, running, number, box, block)
             done += len(data)
         self.advance(done)
         return new_bytes
 
-    def _tally(self, item: Item, entry: Entry, chunks: int) -> _Tally | None:
+    def _new_stats(self, item: SaveItem, entry: Entry, chunks: int) -> _RunningStats | None:
         if not is_numeric(entry.spec):
             return None
         before = (self.earlier or {}).get(entry.path)
@@ -124,12 +130,14 @@ class Engine:
         usable = alike and before and before.stats and item.mine is None
         if not entry.checksums:
             entry.stats = stats_json(merge([]))
-        return _Tally(before if usable else None, chunks)
+        return _RunningStats(before if usable else None, chunks)
 
-    def _count(self, item: Item, tally: _Tally, number: int, box: Box, block: Array) -> None:
+    def _add_stats(
+        self, item: SaveItem, running: _RunningStats, number: int, box: Box, block: Array
+    ) -> None:
         entry, read = item.entry, item.read
         assert entry is not None and read is not None
-        same = tally.before and tally.before.checksums[number] == entry.checksums[number]
+        same = running.before and running.before.checksums[number] == entry.checksums[number]
         is_all = len(entry.checksums) == 1 and item.mine is None
         if is_all and not same and (whole := small_stats_json(block)):
             entry.stats = whole
@@ -137,21 +145,50 @@ class Engine:
         part = None if same else summarize(block)
         with self._lock:
             if part is None:
-                tally.same.append(box)
+                running.same.append(box)
             else:
-                tally.parts.append(part)
-            if len(tally.parts) >= _MOST_PARTS:
-                tally.parts = [merge(tally.parts)]
-            tally.missing -= 1
-            if tally.missing:
+                running.parts.append(part)
+            if len(running.parts) >= _MOST_PARTS:
+                running.parts = [merge(running.parts)]
+            running.missing -= 1
+            if running.missing:
                 return
-        if tally.before and not tally.parts:
-            entry.stats = tally.before.stats
+        if running.before and not running.parts:
+            entry.stats = running.before.stats
             return
-        total = merge(tally.parts)
-        for waiting in tally.same:
+        total = merge(running.parts)
+        for waiting in running.same:
             total = merge([total, summarize(read(waiting)) or Summary()])
         if item.mine is None:
             entry.stats = stats_json(total)
         else:
             self.summaries[entry.name] = total
+
+
+def write_remotely(
+    executor: Executor, engine: WriteEngine, layout: Layout, place: Writable, items: list[SaveItem]
+) -> tuple[list[SaveItem], int]:
+    """Write the lazy items on an executor, whose workers read and write them for themselves.
+
+    Gives the other items, and the number of new bytes.
+    """
+    sent = [item for item in items if isinstance(item.leaf, LazyArray)]
+    write = functools.partial(_write_in_worker, layout, place, engine.compress)
+    calls = (functools.partial(write, SaveItem(x.leaf, x.path, x.name, x.aliases)) for x in sent)
+    new_bytes = 0
+    for (entry, added), item in zip(run_on(executor, calls), sent, strict=True):
+        item.entry = entry
+        new_bytes += added
+        engine.advance(entry.spec.nbytes)
+    return [item for item in items if not isinstance(item.leaf, LazyArray)], new_bytes
+
+
+def _write_in_worker(
+    layout: Layout, staging: Writable, compress: bool, item: SaveItem
+) -> tuple[Entry, int]:
+    place = staging.child("")
+    with layout.writer(place, WriteHints()) as writer:
+        added = WriteEngine(writer, compress, threads=place.threads).write([item])
+    place.flush()
+    assert item.entry is not None
+    return item.entry, added

@@ -1,4 +1,4 @@
-"""Reading the text of a path: which run and step it names, or what a save to it would write."""
+"""Parsing a path: which run and step it names, or what a save to it would write."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .._runs.protocol import BaseRun
 from .._runs.refs import step_number
 
 _FILE_SUFFIX = re.compile(r"\.(7z|h5\w+|[a-z]{2,4}[0-9]?)")
-"""Short words, such as `.ckpt` and `.json`, as opposed to the ends of `lr0.01` and `gpt2.large`."""
+"""Matches suffixes such as `.ckpt` and `.json`, but not the ends of `lr0.01` and `gpt2.large`."""
 
 
 class Location(NamedTuple):
@@ -73,10 +73,12 @@ def find_store(text: str, options: Options) -> Location | None:
     """The store of ours that a path names: as a whole, or by a step or a record."""
     path, ref = _split(text)
     for store, step in dict.fromkeys([(path, ref), (text, None)]):
-        if is_record := not _is_store(store, options):
+        is_record = not _is_store(store, options)
+        if is_record:
             records = re.fullmatch(rf"(?s)(.+)[/\\]{FOLDER}/*", store)
-            if not (records and _is_store(store := records[1], options)):
+            if not records or not _is_store(records[1], options):
                 continue
+            store = records[1]
         if step is not None and not is_url(text) and exists(source_place(text)):
             raise UsageError(
                 f"{text!r} is both a path and a step of the store {store!r}. "
@@ -107,7 +109,7 @@ def find_other_run(text: str, options: Options, *, as_run: bool) -> Location:
 
 
 def refuse_step(path: str, options: Options) -> Location | None:
-    """The store that is to be written to, if it exists. Raises if `path` names a part of it."""
+    """Raise if a destination names a step or a record. Gives the store there, if one exists."""
     if (found := find_store(path, options)) and (found.ref is not None or found.is_record):
         text = f"{path} names a step. Pass the store's path alone, and number the step with "
         raise UsageError(Message(text, Remedy("step"), "."))
@@ -135,7 +137,7 @@ def saves_to_store(path: str, options: Options = None) -> bool:
 
 
 def near_source(text: str) -> str | None:
-    """The local checkpoint, store or step that a path to nothing may have meant."""
+    """The local checkpoint, store or step that a nonexistent path may have meant."""
     path, ref = _split(text)
     if ref and "/" not in ref and (store := near_path(path)) and _is_store(store):
         return f"{store}@{ref}"
@@ -146,14 +148,14 @@ def near_source(text: str) -> str | None:
 
 
 def hub_hint(text: str) -> str:
-    """A sentence to append, for a path to nothing that could be a model's name on the Hub."""
+    """A sentence to append, for a nonexistent path that could be a model's name on the Hub."""
     if could_be_repository(text) and not has_checkpoint_suffix(text):
         return f" For a model on the Hub, write hf://{text}"
     return ""
 
 
 def missing_hint(text: str) -> str:
-    """Sentences to append to the error for a path to nothing."""
+    """Sentences to append to the error for a nonexistent path."""
     if is_on_web(text):
         return ""
     path, ref = _split(text)

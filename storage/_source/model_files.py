@@ -37,9 +37,9 @@ class ModelFiles:
     """What goes into an exported folder besides the weights.
 
     Attributes:
-        config: Empty if there is none.
-        files: By name, with the configuration as it was found.
-        shapes: Those of the weights that this configuration came with, if any, by name.
+        config: The parsed configuration. Empty if there is none.
+        files: The contents of each file by name, including the configuration's original text.
+        shapes: By name, the shapes of the weights that came with this configuration, if any.
     """
 
     config: dict[str, Any] = field(default_factory=dict)
@@ -51,23 +51,27 @@ class ModelFiles:
 
 
 def is_carried(name: str) -> bool:
+    """Whether an export copies a file of this name from the model's folder."""
     return name == CONFIG or _CARRIED.fullmatch(name) is not None
 
 
 def json_bytes(value: object) -> bytes:
-    """Keys keep their order: that of a configuration's labels may matter to its reader."""
+    """JSON with the keys unsorted, since the order of a configuration's labels may matter."""
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def folder_of(checkpoint: Checkpoint) -> Readable:
-    """The folder that it is, or in which it lies."""
+    """The checkpoint itself if it is a folder, or else the folder that contains it."""
     place = checkpoint._contents.place
     with explained("open", place):
         return place if place.kind() == "folder" else place.parent()
 
 
 def own_folder(checkpoint: Checkpoint) -> Readable | None:
-    """A config.json beside a file with any other name may be that of another model."""
+    """The folder with the checkpoint's configuration, if it has one.
+
+    A single file needs a usual name, or the config.json beside it may be another model's.
+    """
     folder = folder_of(checkpoint)
     name = os.path.basename(str(checkpoint._contents.place))
     is_model = folder is checkpoint._contents.place or _USUAL_FILE.fullmatch(name)
@@ -106,6 +110,7 @@ def _bytes_of(folder: Readable, key: str) -> bytes:
 
 
 def _shapes(weights: object) -> dict[str, Shape]:
+    """The shape of each array, by dotted name. Empty for a LoRA adapter."""
     leaves = Flat.of(weights).by_path
     found = {dotted(path): x.shape for path, x in leaves.items() if arrays.is_array(x)}
     return {} if any(".lora_" in name for name in found) else found
@@ -116,7 +121,7 @@ def is_config(value: object) -> bool:
 
 
 def is_model(tree: object) -> bool:
-    """Whether it is a live model of transformers."""
+    """Whether `tree` is a live model of transformers."""
     return is_config(getattr(tree, "config", None))
 
 
@@ -125,7 +130,7 @@ def of_config(text: bytes) -> ModelFiles:
 
 
 def of_live(model: Any) -> ModelFiles:
-    # A compiled model and an adapter's wrapper pass for the model within them.
+    # Unwrap a compiled model, or one that peft has wrapped.
     inner = (x for x in getattr(model, "modules", tuple)() if hasattr(type(x), "can_generate"))
     model = next(inner, model)
     config = json.loads(model.config.to_json_string())

@@ -25,7 +25,7 @@ class Provenance:
     """The checkpoint or the live model at the start of a chain of derivations.
 
     Attributes:
-        live_files: Those of a live model, as they were then. The model itself is not kept alive.
+        live_files: A copy of a live model's files, so that the model itself is not kept alive.
         is_renamed: Whether rules have moved its leaves since.
     """
 
@@ -54,8 +54,8 @@ class Provenance:
         return replace(self, is_renamed=True)
 
 
-class _Mark(weakref.ref[Any]):
-    """Says that an object, at this path of a tree, was made from a source."""
+class _ProvenanceRef(weakref.ref[Any]):
+    """A weak reference to the object at `path` of a derived tree, with the tree's provenance."""
 
     __slots__ = ("key", "path", "provenance")
     key: int
@@ -63,31 +63,35 @@ class _Mark(weakref.ref[Any]):
     provenance: Provenance
 
 
-_MARKS: dict[int, _Mark] = {}
+_REFS: dict[int, _ProvenanceRef] = {}
 
 
 def _forget(mark: Any) -> None:
-    _MARKS.pop(mark.key, None)
+    _REFS.pop(mark.key, None)
 
 
-def _parts(tree: object) -> list[tuple[str | None, object]]:
-    """The objects that can bear a tree's marks: the tree itself if it is ours, or its leaves."""
+def _markable(tree: object) -> list[tuple[str | None, object]]:
+    """The objects that carry a tree's provenance: the tree itself if it is ours, or its leaves."""
     return [(None, tree)] if isinstance(tree, PathMapping) else [*Flat.of(tree).by_path.items()]
 
 
 def mark(tree: object, provenance: Provenance, borrowed: Container[int]) -> None:
-    """`borrowed` are the ids of live leaves that were passed through, which stay their owner's."""
-    for path, part in _parts(tree):
+    """Attach a provenance to a derived tree.
+
+    `borrowed` has the ids of live leaves that passed through unchanged. They belong to the original
+    tree, and are not marked.
+    """
+    for path, part in _markable(tree):
         if id(part) not in borrowed and (path is None or is_array(part)):
             with suppress(TypeError):  # NumPy's scalars have no weak references
-                found = _MARKS[id(part)] = _Mark(part, _forget)
+                found = _REFS[id(part)] = _ProvenanceRef(part, _forget)
                 found.key, found.path, found.provenance = id(part), path, provenance
 
 
-def marked(tree: object) -> Provenance:
-    """That of a derived tree. It is empty for any other, and for a mixture of several."""
-    if not _MARKS:
+def provenance_of(tree: object) -> Provenance:
+    """The provenance of a derived tree. It is empty for any other tree, or a mixture of several."""
+    if not _REFS:
         return Provenance()
-    marks = ((path, _MARKS.get(id(part))) for path, part in _parts(tree))
+    marks = ((path, _REFS.get(id(part))) for path, part in _markable(tree))
     found = {id(x.provenance): x.provenance for path, x in marks if x and x.path == path}
     return found.popitem()[1] if len(found) == 1 else Provenance()

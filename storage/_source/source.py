@@ -27,7 +27,7 @@ from .._runs.protocol import BaseRun, HasRun
 from .._runs.refs import open_record, open_step
 from . import model_files
 from .locations import Location, exists, find_other_run, find_store, missing_hint
-from .provenance import Provenance, mark, marked
+from .provenance import Provenance, mark, provenance_of
 
 T = TypeVar("T")
 _RUNS = (
@@ -71,44 +71,44 @@ class Source:
 
     @property
     def is_saved(self) -> bool:
-        """Whether it names something that has yet to be opened."""
+        """Whether this is a path, a URL or a run, which has yet to be opened."""
         return self.text is not None or isinstance(self.given, HasRun)
 
     @property
     def name(self) -> str | None:
-        """Its path as it was typed, or else where it lies. None for a tree in memory."""
+        """The path as it was typed, or an open checkpoint's path. None for a tree in memory."""
         if self.text is not None:
             return without_secrets(self.text)
         return None if self.checkpoint is None else self.checkpoint.path
 
     def afresh(self) -> Source:
-        """The same source, which remembers nothing that was read."""
+        """A copy of this source with nothing cached."""
         given = self.given.afresh() if isinstance(self.given, Source) else self.given
         return Source(given, self.options, self.rename)
 
     # Its run
 
     @cached_property
-    def _in_store(self) -> Location | None:
-        """Its run, if that can be told without first trying it as one checkpoint."""
+    def _known_run(self) -> Location | None:
+        """The run, for a `Run` object or a store's path. Other paths are first tried as files."""
         if isinstance(self.given, HasRun):
             return Location(self.given._run.path, self.given._run)
         return None if self.text is None else find_store(self.text, self.options)
 
     @property
     def is_store(self) -> bool:
-        return self._in_store is not None and isinstance(self._in_store.run, NativeRun)
+        return self._known_run is not None and isinstance(self._known_run.run, NativeRun)
 
     @cached_property
     def location(self) -> Location:
-        """Its path, and the run and ref in that. A tree in memory has an empty path."""
-        if self._in_store or self.text is None:
-            return self._in_store or Location("")
+        """The path, and the run and ref that it names. A tree in memory has an empty path."""
+        if self._known_run or self.text is None:
+            return self._known_run or Location("")
         return find_other_run(self.text, self.options, as_run=False)
 
     @property
     def whole_run(self) -> BaseRun | None:
-        """The run that it names as a whole, once any background save to that has ended."""
+        """The run, if this names a run and none of its steps. It waits for any background save."""
         self._refuse_renamed_run()
         _, run, ref, is_record = self.location
         if run is None or ref is not None or is_record:
@@ -117,12 +117,12 @@ class Source:
         return run
 
     def _refuse_renamed_run(self) -> None:
-        """A verb that looks at every step of a run must not look at one in silence."""
+        """Rules apply to one step, so a verb for whole runs would silently see only the latest."""
         if isinstance(self.given, Source) and (run := self.given.whole_run):
             raise UsageError(f"Rules move the leaves of one step. Name one, as in {run}@latest")
 
     def require_run(self) -> BaseRun:
-        """The run that it is, names or lists, even if that is a model's folder too."""
+        """The run that this is, names or lists, even if its folder is also a model."""
         if _lists_paths(self.given):
             return run_of_paths(self.given, self.options)
         if not self.is_saved:
@@ -130,7 +130,7 @@ class Source:
                 f"A {type(self.given).__name__} is not a store or another run. {_RUNS}"
             )
         text = self.text or ""
-        found = self._in_store or find_other_run(text, self.options, as_run=True)
+        found = self._known_run or find_other_run(text, self.options, as_run=True)
         if found.run is None and exists(place := source_place(text, self.options)):
             raise UsageError(f"{place} is not a store or another run. {_RUNS}")
         if found.run is None:
@@ -161,7 +161,7 @@ class Source:
             return self.given.derive(Remapped.of(self.given.tree, self.rename), renamed=True)
         if not self.is_saved:
             return self.given
-        text, found = self.text or "", self._in_store
+        text, found = self.text or "", self._known_run
         if found is None:
             try:
                 return Checkpoint(read_contents(source_place(text, self.options)))
@@ -196,7 +196,7 @@ class Source:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """Its tree, if that is an open checkpoint."""
+        """`tree`, if that is an open checkpoint."""
         return self.tree if isinstance(self.tree, Checkpoint) else None
 
     def require_checkpoint(self) -> Checkpoint:
@@ -215,21 +215,21 @@ class Source:
             return Provenance(self.checkpoint)
         if model_files.is_model(self.tree):
             return Provenance(live_files=model_files.of_live(self.tree))
-        return marked(self.tree)
+        return provenance_of(self.tree)
 
     @property
     def origin(self) -> Checkpoint | None:
-        """The checkpoint that it is, or was made from. It has the step and the metadata."""
-        return marked(self.tree).checkpoint if self.checkpoint is None else self.checkpoint
+        """The checkpoint that this source is or was derived from. It has the step and metadata."""
+        return provenance_of(self.tree).checkpoint if self.checkpoint is None else self.checkpoint
 
     @property
     def metadata(self) -> Any:
-        """None if it has none."""
+        """The origin's metadata, or None if there is none."""
         metadata = None if (origin := self.origin) is None else origin.metadata
         return None if isinstance(metadata, dict) and not metadata else metadata
 
     def derive(self, tree: T, *, renamed: bool = False) -> T:
-        """`tree`, which was made from this source, and from now on has its provenance."""
+        """Give this source's provenance to `tree`, which was made from it, and return `tree`."""
         if provenance := self.provenance:
             leaves = () if self.checkpoint is not None else Flat.of(self.tree).leaves
             borrowed = {id(leaf) for leaf in leaves if not is_lazy(leaf)}

@@ -299,7 +299,7 @@ def skipped_by_1(host):
 
 def abandoned_calls(host):
     """Each process in turn leaves its call on show, as one that is killed does."""
-    steps, put = pt.Store(host.folder / "abandoned_calls"), agree_on_call._Meeting._put
+    steps, put = pt.Store(host.folder / "abandoned_calls"), agree_on_call._Handshake._put
 
     def never_withdrawing(meeting, name, value):
         if value is not None:
@@ -307,7 +307,7 @@ def abandoned_calls(host):
 
     for step in (0, 1):
         if host.rank == step:
-            with mock.patch.object(agree_on_call._Meeting, "_put", never_withdrawing):
+            with mock.patch.object(agree_on_call._Handshake, "_put", never_withdrawing):
                 _outcome(steps.save, _moment(host, -1), step, timeout=0.1)
             _signal(host, f"abandoned-{step}")
             time.sleep(0.2)  # so that the other finds it
@@ -342,7 +342,7 @@ def late_chunk(host):
     steps.save(_moment(host, 1), 1)
     with (
         mock.patch.object(_bucket.BucketPlace, "write", failing),
-        mock.patch.object(process_group, "PARTING", 0),
+        mock.patch.object(process_group, "EXIT_WAIT", 0),
     ):
         failure = _outcome(steps.save, _moment(host, 2), 2)
     _signal(host, "second-failed" if host.rank else "first-failed")

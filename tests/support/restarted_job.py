@@ -39,7 +39,7 @@ def main(folder, attempt, rank):
     elif (attempt, rank) == (0, 1):
         after(shard_assignment, "report", mark.touch)
     elif rank == 0:  # it comes first, and finds the report of a dead process
-        after(agree_on_call._Meeting, "_put", mark.touch)
+        after(agree_on_call._Handshake, "_put", mark.touch)
     else:
         wait_for(mark)
     pt.Store(folder / "run", keep_last=1).save(state, 2, timeout=60)

@@ -144,7 +144,9 @@ def test_a_step_with_no_room_for_statistics_is_saved_without(tmp_path, monkeypat
     with pytest.warns(pt.PytreeWarning, match="no room for the statistics of its 1,000 arrays"):
         store.save(tree, 1)
     assert (store.first_nonfinite(), store.history("5")[0]["mean"]) == ((1, ["999"]), 5)
-    monkeypatch.setattr(write_chunks.Engine, "write", lambda *_: pytest.fail("it began to write"))
+    monkeypatch.setattr(
+        write_chunks.WriteEngine, "write", lambda *_: pytest.fail("it began to write")
+    )
     with pytest.raises(pt.CheckpointError, match="limit of 30,000 items"):
         store.save([np.ones(1) for _ in range(3000)], 2)
 

@@ -21,7 +21,7 @@ class ProcessTrees:
 
     Attributes:
         paths: The leaves and nodes in which the trees differ.
-        decode: As `Contents.decode`, after a rank.
+        decode: Like `Contents.decode`, with a rank as its first argument.
     """
 
     count: int
@@ -29,25 +29,30 @@ class ProcessTrees:
     decode: Callable[[int, bool], object]
 
     def decode_own(self, importing: bool) -> object:
-        """This process's tree, in a job of the same size. Otherwise that of process 0."""
+        """This process's tree, if the job has `count` processes. Otherwise that of rank 0."""
         own = own_rank()
         return self.decode(own.rank if own and own.size == self.count else 0, importing)
 
     def below(self, path: str) -> ProcessTrees:
+        """The subtrees at `path`."""
         above = child_path(path, "")
         paths = [x.removeprefix(above) for x in self.paths if x.startswith(above)]
         if any(_is_within(path, x) for x in self.paths):
             paths = [""]
         return ProcessTrees(self.count, paths, lambda *x: Flat(self.decode(*x)).nodes[path])
 
-    def chosen(self, process: int | None, where: Where, name: str) -> Callable[[bool], object]:
+    def decoder_for(self, process: int | None, where: Where, name: str) -> Callable[[bool], object]:
         """The `decode` for a restore. Raises if it needs values that no process has saved."""
         if process is not None:
             if process not in range(self.count):
                 got = f" is from 0 to {self.count - 1} for {name}; got {process!r}."
                 raise UsageError(Message(Mention("process"), got))
             return functools.partial(self.decode, process)
-        if (own := own_rank()) and own.size != self.count and (paths := self._taken(where)):
+        if (
+            (own := own_rank())
+            and own.size != self.count
+            and (paths := self._selected_paths(where))
+        ):
             raise UsageError(
                 Message(
                     f"{name} was saved by {self.count} processes, and this job has {own.size}. "
@@ -61,7 +66,8 @@ class ProcessTrees:
             )
         return self.decode_own
 
-    def _taken(self, where: Where) -> list[str]:
+    def _selected_paths(self, where: Where) -> list[str]:
+        """The entries of `paths` in which `where` selects something."""
         flat, selector = Flat(self.decode(0, False)), Selector(where)
         taken = [path for path, leaf in flat.by_path.items() if selector.takes(path, leaf)]
         taken += filter(selector.takes_empty, flat.empty)

@@ -1,4 +1,4 @@
-"""How transformers names a model's weights."""
+"""What transformers expects of a model's weights: their names, ties and dtypes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...core._remedies import Message, Remedy
+from ...core._warnings import warn
+from .._errors import UsageError
+
 Config = Mapping[str, Any]
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 _EMBEDDING = re.compile(
     r"(.+\.)?(shared|embed_tokens|wte|word_embeddings|tok_embeddings|tokens_embed|embed_in"
@@ -22,7 +27,7 @@ _USUAL_PREFIXES = ("model", "transformer", "backbone", "roberta", "bert", "vit",
 
 
 def is_head(name: str) -> bool:
-    """Whether it is the output layer of a language model, which may be tied to the embedding."""
+    """Whether a weight is a language model's output layer, which may be tied to the embedding."""
     return _HEAD.fullmatch(name) is not None
 
 
@@ -34,7 +39,7 @@ def embedding_among(names: Iterable[str]) -> str | None:
 
 
 def is_shared(name: str) -> bool:
-    """Whether it is the embedding that an encoder and a decoder both use."""
+    """Whether a weight is the embedding that an encoder and a decoder both use."""
     return name in ("shared.weight", "model.shared.weight")
 
 
@@ -48,7 +53,7 @@ def tied_to(name: str, embedding: str | None) -> str | None:
 
 
 def ties_embeddings(config: Config) -> bool | None:
-    """None if it does not say, which mostly means that it does."""
+    """The configuration's `tie_word_embeddings`. If that is None, most models do tie them."""
     for part in (config, config.get("text_config")):
         if isinstance(part, Mapping) and "tie_word_embeddings" in part:
             return bool(part["tie_word_embeddings"])
@@ -56,7 +61,7 @@ def ties_embeddings(config: Config) -> bool | None:
 
 
 def is_named_for_type(word: str, config: Config) -> bool:
-    """Whether it is the model's type or a part of that, as "deberta" is of "deberta-v2"."""
+    """Whether `word` is the start of the model's type, as "deberta" is of "deberta-v2"."""
     kind, word = (re.sub(r"[-_]", "", str(x)) for x in (config.get("model_type") or "", word))
     return len(word) > 2 and kind.startswith(word)
 
@@ -69,3 +74,12 @@ def is_base_prefix(word: str, config: Config) -> bool:
 def without_base_prefix(name: str, config: Config) -> str:
     first, _, rest = name.partition(".")
     return rest if is_base_prefix(first, config) else name
+
+
+def raise_or_warn(cause: str, *, strict: bool) -> None:
+    """Refuse a model that would load and compute wrong results. Without `strict`, only warn."""
+    if strict:
+        raise UsageError(
+            Message(cause, " To go on all the same, pass ", Remedy("strict", False), ".")
+        )
+    warn(cause)
