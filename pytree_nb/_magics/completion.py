@@ -1,4 +1,4 @@
-"""What Tab offers. It evaluates no expression and opens no URL: a key press must do no work."""
+"""Tab completion. It evaluates no expression and opens no URL: a key press must do no work."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import inspect
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from IPython.core.completer import Completion
 
 from .._verbs.options import OPTIONS, Kind
 from ..core._arrays.dispatch import is_array, spec_of
@@ -21,12 +23,10 @@ from ..storage._formats import has_checkpoint_suffix
 from ..storage._places.schemes import is_url
 from ..storage._run import Run
 from ..storage._source.source import is_path, resolve
-from .evaluate import names_path
+from .evaluate import look_up, names_path
 from .grammar import cell_magics, is_option, magics
-from .near_names import value_of
-from .shell import Shell
-from .verbs.ls_help import variables
-from .words import as_path, is_quoted, scan, unfilled, unquote
+from .shell import Shell, variables
+from .words import as_path, escape_fields, is_quoted, scan, unquote
 
 _MAGIC_LINE = re.compile(r"\s*(?:%time\s+)?(?:[^#%=]+=\s*)?(%{1,2})pytree\s")
 _MOST = 500
@@ -37,6 +37,52 @@ class Choices(NamedTuple):
 
     typed: str
     words: list[str]
+
+
+class CompleterPatch:
+    """Wraps IPython's completer, so that Tab on a magic's line offers our words and no others.
+
+    IPython's hooks cannot do that. They add to the names that Jedi finds, cannot say that nothing
+    fits, and replace only the end of a word. Of the two methods that are wrapped, `completions`
+    serves Jupyter and the terminal, and `complete` the older front ends.
+    """
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell, self._on = shell, False
+        self._their_completions = shell.Completer.completions
+        self._their_complete = shell.Completer.complete
+
+    def _entries(self) -> list[tuple[str, object, object]]:
+        return [
+            ("completions", self._completions, self._their_completions),
+            ("complete", self._complete, self._their_complete),
+        ]
+
+    def install(self) -> None:
+        self._on = True
+        for name, ours, _ in self._entries():
+            setattr(self._shell.Completer, name, ours)
+
+    def remove(self) -> None:
+        self._on = False  # another extension may have wrapped ours, and go on calling them
+        for name, ours, theirs in self._entries():
+            if getattr(self._shell.Completer, name) == ours:
+                setattr(self._shell.Completer, name, theirs)
+
+    def _choices(self, before: str) -> Choices | None:
+        return complete(self._shell, before.rpartition("\n")[2]) if self._on else None
+
+    def _completions(self, text: str, offset: int) -> Iterable[Completion]:
+        if (choices := self._choices(text[:offset])) is None:
+            return self._their_completions(text, offset)
+        start = offset - len(choices.typed)
+        return iter([Completion(start, offset, word, type="pytree") for word in choices.words])
+
+    def _complete(
+        self, text: str | None = None, line_buffer: str | None = None, cursor_pos: int | None = None
+    ) -> tuple[str, Sequence[str]]:
+        choices = self._choices((line_buffer or "")[:cursor_pos])
+        return self._their_complete(text, line_buffer, cursor_pos) if choices is None else choices
 
 
 def complete(shell: Shell, line: str) -> Choices | None:
@@ -55,8 +101,10 @@ def complete(shell: Shell, line: str) -> Choices | None:
         found = _candidates(shell, words, word, magic[1] == "%%")
     except Exception:  # a damaged file, say: running the line will tell what is wrong
         found = []
-    start = _bare(word)
-    found = [x for x in dict.fromkeys(found) if x.startswith(word) or _bare(x).startswith(start)]
+    start = _unquoted(word)
+    found = [
+        x for x in dict.fromkeys(found) if x.startswith(word) or _unquoted(x).startswith(start)
+    ]
     dotted = re.fullmatch(r"(?:.*=)?(\w+)\.[\w.]*", word)
     if not found and dotted and dotted[1] in shell.user_ns and "--where" not in words[-1:]:
         return None  # as in model.enc
@@ -69,7 +117,7 @@ def _closed(word: str) -> str:
     return word + left_open if is_quoted(left_open) else word
 
 
-def _bare(word: str) -> str:
+def _unquoted(word: str) -> str:
     return unquote(_closed(word))
 
 
@@ -115,8 +163,11 @@ def _values(shell: Shell, verb: str, flag: str, word: str, given: list[str]) -> 
     if (kind := OPTIONS[flag].kind) is Kind.SOURCE:
         return _sources(shell, word)
     if kind is Kind.RULE_FILE:
-        files = glob.glob(glob.escape(_bare(word)) + "*.rules")
-        return [*_names(shell, lambda x: isinstance(x, Rules)), *(_spelt(x, word) for x in files)]
+        files = glob.glob(glob.escape(_unquoted(word)) + "*.rules")
+        return [
+            *_names(shell, lambda x: isinstance(x, Rules)),
+            *(_as_typed(x, word) for x in files),
+        ]
     if flag == "-o":
         return _names(shell, _is_tree)
     key, equals, _ = word.partition("=")
@@ -141,14 +192,14 @@ def _is_tree(value: object) -> bool:
 
 
 def _sources(shell: Shell, word: str) -> list[str]:
-    paths = [_spelt(path, word) for path in _paths(_bare(word))]
+    paths = [_as_typed(path, word) for path in _paths(_unquoted(word))]
     return paths if is_quoted(word) else [*_names(shell, _is_tree), *paths]
 
 
-def _spelt(path: str, word: str) -> str:
+def _as_typed(path: str, word: str) -> str:
     """`path` as a word. A quote that the user has opened is left for the user to close."""
     if is_quoted(word) and scan(word)[1] and word[0] not in path:
-        return word[0] + unfilled(path)
+        return word[0] + escape_fields(path)
     return as_path(path)
 
 
@@ -180,7 +231,7 @@ def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
     if not given:
         return []
     name = given[0]
-    source = found if (found := value_of(name, shell.user_ns)) is not None else unquote(name)
+    source = found if (found := look_up(name, shell.user_ns)) is not None else unquote(name)
     source = source._run.path if isinstance(source, Run) else source
     if is_path(source) and (is_url(text := os.fspath(source)) or not names_path(text)):
         return []
@@ -189,7 +240,7 @@ def _leaf_paths(shell: Shell, given: list[str], word: str) -> list[str]:
 
 
 def _next_parts(paths: Iterable[str], word: str) -> list[str]:
-    """The paths that start as `word` does, each up to its next separator, as for files."""
+    """The paths that start with `word`, each cut after its next separator, as for file names."""
     found = re.match(r"""["']?!?""", word)
     mark = found[0] if found else ""
     typed = word[len(mark) :]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import keyword
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from .._verbs.arguments import N
 from ..core._arrays.dispatch import library_of
 from ..core._rules.rules import Rules
 from ..core._runtime.text import did_you_mean
+from ..core._state.flat import Flat
+from ..core._state.selector import Selector
 from ..storage._formats import has_checkpoint_suffix
 from ..storage._places.schemes import is_url
 from ..storage._source.locations import hub_hint, near_source
 from ..storage._source.source import resolve
-from .near_names import inner_path, near_name, public
 from .words import as_path, is_parenthesized, is_quoted, unquote, unquote_selector
 
 _FIELD = re.compile(r"""\$\$|\{\{|\}\}|\$([^\W\d]\w*)|\$?\{([^\W\d][^{}]*)\}""")
@@ -43,7 +45,7 @@ class Scope:
             raise Mistake(f"{word} failed: {self._reason(error, word)}") from None
 
     def _reason(self, error: Exception, code: str) -> str:
-        hint = near_name(error, code, self.names)
+        hint = _spelling_hint(error, code, self.names)
         if isinstance(error, NameError) and error.name:
             return f"there is no variable {error.name}.{hint}"
         text = error.msg if isinstance(error, SyntaxError) else str(error)
@@ -52,9 +54,6 @@ class Scope:
     def _is_python(self, word: str) -> bool:
         """Whether `word` is an expression that starts at a variable, as `state.step` does."""
         return _first_name(word) in self.names and _compiles(word)
-
-    def public(self) -> list[str]:
-        return public(self.names)
 
     def text(self, word: str) -> str:
         """A path or an option's value: quotes dropped, `{name}` and `$name` filled in."""
@@ -84,11 +83,11 @@ class Scope:
             raise Mistake(f"Cannot fill in {found[0]} in {word}: {reason}") from None
 
     def value(self, word: str) -> object:
-        """An expression if in parentheses, else text."""
+        """The value of an expression in parentheses, or else the word's text."""
         return self.evaluate(word) if is_parenthesized(word) else self.text(word)
 
     def rules(self, word: str) -> Rules:
-        """A file, or an expression. One that starts at a variable needs no parentheses."""
+        """Rules from a file or an expression. A variable needs no parentheses."""
         is_code = word in self.names or (self._is_python(word) and not _exists(word))
         is_code = is_code and not re.fullmatch(r"\w+\.rules", word)
         found = self.evaluate(word) if is_code else self.value(word)
@@ -116,21 +115,21 @@ class Scope:
         if names_path(text) and (not is_product or has_checkpoint_suffix(text)):
             return text
         if word.isidentifier():
-            near = did_you_mean(word, [*self.public(), *self._verbs])
+            near = did_you_mean(word, [*public(self.names), *self._verbs])
             if path := _near_path(text):
                 near = f"{near[:-1]} or {path}?" if near else f" Did you mean {path}?"
             raise Mistake(f"There is no variable, file or store named {word}.{near}")
         if not _compiles(word):
-            raise self._neither(word, text, "")
+            raise self._not_found(word, text, "")
         try:
             return self._eval(word)
         except Exception as error:
-            raise self._neither(word, text, self._reason(error, word)) from None
+            raise self._not_found(word, text, self._reason(error, word)) from None
 
-    def _neither(self, word: str, text: str, reason: str) -> Mistake:
+    def _not_found(self, word: str, text: str, reason: str) -> Mistake:
         """The error for a word that is no path, and that as Python fails for `reason`."""
         missing, near = f"There is no file or store {text}", _near_path(text)
-        if inner := inner_path(word, self.names):
+        if inner := _inner_path_hint(word, self.names):
             return Mistake(f"{word} is no file, store or value.{inner}")
         if near or re.fullmatch(r"[^\[(]*[/@{][^\[(]*", word):
             hint = f" Did you mean {near}?" if near else ""
@@ -168,7 +167,7 @@ class Scope:
             if self._is_python(word) or is_parenthesized(word):
                 got = f"{word} is {'None' if found is None else f'a {type(found).__name__}'}."
                 raise Mistake(f"{what} takes {expected}, but {got}") from None
-            near = did_you_mean(_first_name(word), self.public())
+            near = did_you_mean(_first_name(word), public(self.names))
             raise Mistake(
                 f"{what} takes {expected}, a variable or an (expression); got {word}.{near}"
             ) from None
@@ -204,3 +203,59 @@ def variable_name(word: str) -> str:
     if not word.isidentifier() or keyword.iskeyword(word):
         raise Mistake(f"Expected the name of a variable; got {word}.")
     return word
+
+
+def public(names: Iterable[object]) -> list[str]:
+    return [name for name in names if isinstance(name, str) and not name.startswith("_")]
+
+
+def _spelling_hint(error: Exception, code: str, variables: Mapping[str, object]) -> str:
+    """A " Did you mean ...?" for the name, attribute or key at which `code` failed, or ""."""
+    if isinstance(error, NameError):
+        return did_you_mean(error.name or "", public(variables))
+    if isinstance(error, AttributeError) and error.name:
+        return did_you_mean(error.name, public(dir(error.obj)))
+    if isinstance(error, KeyError) and error.args and isinstance(key := error.args[0], str):
+        return did_you_mean(key, _keys_beside(key, code, variables))
+    return ""
+
+
+def _inner_path_hint(word: str, variables: Mapping[str, object]) -> str:
+    """A hint to use --where, if `word` is a variable and then a path in it, as `state/opt`."""
+    found = re.fullmatch(r"(\w+)[/.]([\w./]+)", word)
+    if not found or found[1] not in variables:
+        return ""
+    try:
+        flat = Flat.of(variables[found[1]])
+    except Exception:  # it is no tree, and the first error says enough
+        return ""
+    if not any(map(Selector(found[2]).takes, flat.paths, flat.leaves)):
+        return ""
+    return f" {found[2]} is a path in {found[1]}. To select it, write {found[1]} --where {found[2]}"
+
+
+def look_up(word: str, variables: Mapping[str, object]) -> object:
+    """The value of a word such as `state["params"]`, or None. No code is run."""
+    try:
+        return _looked_up(ast.parse(word, mode="eval").body, variables)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _keys_beside(key: str, code: str, variables: Mapping[str, object]) -> Iterable[str]:
+    for node in ast.walk(ast.parse(code, mode="eval")):
+        match node:
+            case ast.Subscript(value, ast.Constant(asked)) if asked == key:
+                if isinstance(found := _looked_up(value, variables), dict):
+                    yield from (other for other in found if isinstance(other, str))
+
+
+def _looked_up(node: ast.expr, variables: Mapping[str, object]) -> object:
+    """The value of a variable, or of an item of a dict. Anything else might run user code."""
+    match node:
+        case ast.Name(name):
+            return variables.get(name)
+        case ast.Subscript(value, ast.Constant(key)):
+            holder = _looked_up(value, variables)
+            return holder.get(key) if isinstance(holder, dict) else None
+    return None

@@ -1,11 +1,13 @@
-"""Registering the magic, its completer and its hook with a shell, and running one line."""
+"""Registering the magic, its completer and its hooks with a shell, and running one line."""
 
 from __future__ import annotations
 
+import dis
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -18,17 +20,22 @@ from ..core._remedies import message_of
 from ..storage._open.store_use import leave_attempts
 from ..storage._runs.background import take_failures
 from .call import Call, say
-from .calling_frame import calling_frame, uses_result
+from .completion import CompleterPatch
 from .evaluate import Scope
 from .grammar import magics, parse
-from .interrupts import noting_what_is_left, without_traceback
 from .shell import Shell
-from .short_errors import in_magic_words, release, short_message
-from .tab_key import TabKey
-from .verbs import change, deletions, ls_help, read, save
+from .short_errors import (
+    in_magic_words,
+    noting_what_is_left,
+    release,
+    short_message,
+    without_traceback,
+)
+from .verbs import change, ls_help, read, save
 from .verbs.watch import Watcher
 
 _ATTRIBUTE = "_pytree_nb_extension"
+_DISPATCHERS = ("run_line_magic", "run_cell_magic")
 
 
 class _Extension:
@@ -36,7 +43,7 @@ class _Extension:
 
     def __init__(self, shell: Shell) -> None:
         self.shell, self.watcher = shell, Watcher()
-        self.tab_key = TabKey(shell)
+        self.completer_patch = CompleterPatch(shell)
         # These do more than their declarations say, such as recording a step for undo.
         self.verbs: dict[str, Callable[[Call], object]] = {
             "browse": read.browse,
@@ -56,7 +63,7 @@ class _Extension:
 
     def run(self, line: str, body: str | None) -> object:
         # IPython keeps the last error's frames. This one holds no values, and the error is
-        # raised outside the handler so that it does not refer to the first.
+        # raised outside the handler so that it does not refer to the original one.
         failure: BaseException
         try:
             return self._run(line, body)
@@ -72,14 +79,14 @@ class _Extension:
         raise failure
 
     def _run(self, line: str, body: str | None) -> object:
-        frame, names = calling_frame(), self.shell.user_ns
+        frame, names = _calling_frame(), self.shell.user_ns
         if frame is not None and frame.f_globals is self.shell.user_global_ns:
             # One dict, since a lambda sees globals only. At the top level it is the live one.
             local = frame.f_locals
             names = names if local is frame.f_globals else {**frame.f_globals, **local}
         command = parse(line, body, names)
         scope = Scope(names, magics() if command.implied else ())
-        call = Call(command, scope, self.shell, uses_result(frame))
+        call = Call(command, scope, self.shell, _uses_result(frame))
         call.target  # noqa: B018 - a bad name must fail before the work, not after it
         with noting_what_is_left(call), _short_warnings(), progress_bars(sys.stdout):
             result = self.verbs.get(command.name, read.as_declared)(call)
@@ -93,7 +100,7 @@ class _Extension:
         if self.watcher:
             with _short_warnings(), progress_bars(sys.stdout):
                 self.watcher.save_changes()
-        for line in deletions.due():
+        for line in save.background_deletions():
             say(line)
         for failure in take_failures():
             print(f"pytree: {short_message(failure)}", file=sys.stderr)
@@ -125,7 +132,7 @@ def load_ipython_extension(shell: Any) -> None:
         return extension.run(line, cell)
 
     shell.register_magic_function(pytree, "line_cell", "pytree")
-    extension.tab_key.install()
+    extension.completer_patch.install()
     shell.events.register("pre_run_cell", extension.before_cell)
     shell.events.register("post_run_cell", extension.after_cell)
     setattr(shell, _ATTRIBUTE, extension)
@@ -138,10 +145,34 @@ def unload_ipython_extension(shell: Any) -> None:
         return
     shell.events.unregister("post_run_cell", extension.after_cell)
     shell.events.unregister("pre_run_cell", extension.before_cell)
-    extension.tab_key.remove()
+    extension.completer_patch.remove()
     for table in shell.magics_manager.magics.values():
         table.pop("pytree", None)
     vars(shell.magics_manager.user_magics).pop("pytree", None)
     extension.watcher.stop([])
     undo.forget()
     leave_attempts()
+
+
+def _calling_frame(frame: FrameType | None = None) -> FrameType | None:
+    """The frame of the line that invoked the nearest magic at or above `frame`."""
+    frame = frame or sys._getframe()
+    while frame is not None and frame.f_code.co_name not in _DISPATCHERS:
+        frame = frame.f_back
+    while frame is not None and frame.f_code.co_name in _DISPATCHERS:
+        frame = frame.f_back
+    return frame
+
+
+def _uses_result(frame: FrameType | None) -> bool:
+    """Whether the result is assigned or passed on, rather than dropped or put in `Out[]`.
+
+    IPython turns both `%pytree ...` and `x = %pytree ...` into the same call, so only the
+    instruction that follows the call tells them apart.
+    """
+    while frame is not None and frame.f_code.co_filename == "<timed eval>":
+        frame = _calling_frame(frame)  # %time hands the result on to its own caller
+    if frame is None:
+        return True
+    after = next(x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
+    return after.opname not in ("POP_TOP", "PRINT_EXPR") and after.argrepr != "INTRINSIC_PRINT"

@@ -30,7 +30,7 @@ NOTEBOOK_VERBS = {
 
 @functools.cache
 def magics() -> dict[str, Verb]:
-    """The verbs of a line."""
+    """The verbs of the line magic, by name."""
     found = verbs() | NOTEBOOK_VERBS
     found["save"] = replace(found["save"], words={"tree": "SOURCE...", "path": "DESTINATION"})
     return {
@@ -41,7 +41,7 @@ def magics() -> dict[str, Verb]:
 
 @functools.cache
 def cell_magics() -> dict[str, Verb]:
-    """The verbs of a cell, whose body is the function or the rules."""
+    """The verbs of the cell magic, whose body is the function or the rules."""
     mapping, remapping = magics()["map"], magics()["remap"]
     return {
         "map": replace(
@@ -85,7 +85,7 @@ def is_option(word: str) -> bool:
 
 
 def parse(line: str, body: str | None = None, variables: Container[str] = ()) -> Command:
-    """`variables` only serves to explain a line that cannot work."""
+    """The command on a line. `variables` serve only to word its errors."""
     words = split(line)
     if body is not None and not (words and words[0] in cell_magics()):
         raise Mistake(

@@ -25,3 +25,13 @@ class Shell(Protocol):
     user_global_ns: dict[str, object]
     user_ns_hidden: dict[str, object]
     Completer: Completer
+
+
+def variables(shell: Shell) -> dict[str, object]:
+    """The user's own variables, without IPython's history."""
+    hidden = shell.user_ns_hidden
+    return {
+        name: value
+        for name, value in list(shell.user_ns.items())
+        if not name.startswith("_") and not (name in hidden and hidden[name] is value)
+    }

@@ -1,9 +1,13 @@
-"""Short messages in place of tracebacks, which would also keep arrays alive."""
+"""Short messages for errors and interrupts, in place of tracebacks, which keep arrays alive."""
 
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from .._display.messages import left_on_disk
+from .._namespace import undo
 from .._namespace.cell_function import FILENAME
 from .._namespace.mistake import Mistake
 from .._verbs.options import OPTIONS, with_flags
@@ -11,6 +15,7 @@ from ..core._remedies import Message, message_of
 from ..core._runtime.text import printable, shorten
 from ..core._url_secrets import redacted
 from ..storage._errors import CheckpointError
+from .call import Call
 from .words import as_word
 
 MOST_LINES = 200
@@ -25,7 +30,7 @@ def in_magic_words(message: Message) -> str:
 
 
 def _users_line(error: BaseException) -> int | None:
-    """The line of the user's code that `error` came through: 0 unless it is in a cell's body."""
+    """The line of a cell's body that raised `error`, 0 for other code of the user's, or None."""
     found = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == FILENAME:
@@ -60,3 +65,31 @@ def release(error: BaseException | None) -> None:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def noting_what_is_left(call: Call) -> Iterator[None]:
+    """Add to an interrupt in this block a note of what the verb has done by then."""
+    last_change = undo.latest()
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        notes = []
+        if call.command.name in ("save", "watch", "export"):
+            notes.append(left_on_disk(call.receipt))
+        if call.command.name == "undo":
+            notes.append("The undo may have taken effect, in part or whole.")
+        elif undo.latest() != last_change:
+            notes.append("The variables have already changed. %pytree undo takes that back.")
+        elif call.command.name in ("map", "restore"):
+            notes.append("No variable was assigned.")
+        error.__notes__ = [*notes, *getattr(error, "__notes__", [])]
+        raise
+
+
+def without_traceback(error: KeyboardInterrupt) -> KeyboardInterrupt:
+    """An interrupt that stops the cell as `error` would, and shows only its notes."""
+    text = printable(" ".join(["Interrupted.", *getattr(error, "__notes__", [])]))
+    brief = KeyboardInterrupt(text)
+    vars(brief)["_render_traceback_"] = lambda: [text]  # IPython shows this if there is one
+    return brief

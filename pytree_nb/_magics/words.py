@@ -85,7 +85,7 @@ def unquote(word: str) -> str:
 
 
 def unquote_selector(word: str) -> str:
-    """Only quotes around the whole go: those inside, as in `"a/b"/w`, are part of the path."""
+    """`word` without quotes around the whole. Inner ones, as in `"a/b"/w`, are part of the path."""
     mark = re.match(r"!?(re:)?", word)
     assert mark is not None
     rest = word[mark.end() :]
@@ -98,11 +98,11 @@ def as_word(text: str, flag: str) -> str:
         return text
     if flag == "--where":
         return f"({text!r})" if "'" in text else f"'{text}'"
-    return "'" + unfilled(text).replace("'", "'\"'\"'") + "'"
+    return "'" + escape_fields(text).replace("'", "'\"'\"'") + "'"
 
 
-def unfilled(text: str) -> str:
-    """`text`, written so that nothing in it is filled in."""
+def escape_fields(text: str) -> str:
+    """`text` with `$`, `{` and `}` doubled, so that no field in it is filled in."""
     return re.sub(r"[${}]", r"\g<0>\g<0>", text)
 
 

@@ -1,4 +1,4 @@
 """Looking into a PyTorch model while it runs: its layers' outputs, gradients and updates.
 
-The public functions are in `monitor` and `capture`, and trainers' callbacks share `callback`.
+The public functions are in `monitor` and `capture`. Trainers' callbacks build on `monitor`.
 """

@@ -44,7 +44,7 @@ def grads(model: object) -> dict[str, Any]:
 
 
 def required_grads(model: object, name: str) -> dict[str, Any]:
-    """For a view, which would else be empty."""
+    """The gradients of a source for a view. Having none is an error, and not an empty view."""
     if (source := resolve(model)).is_saved:
         raise UsageError(f"{name} is saved, and only a live model has gradients.")
     if not (found := grads(source.tree)):

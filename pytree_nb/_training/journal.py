@@ -1,4 +1,4 @@
-"""A monitor's side of its store: the step to count on from, and the metrics that wait."""
+"""A monitor's side of its store: the step to count on from, its records, and pending metrics."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from ..core._analysis.measures import Measure
 from ..core._arrays.torch_adapter import is_tensor
 from ..core._warnings import warn
 from ..storage._errors import CheckpointError, explained
+from ..storage._native.lineage import CLOCK, Lineage
+from ..storage._native.manifest import About
+from ..storage._native.store_files import RecordEntry, visible
 from ..storage._runs.arguments import checked_metrics
 from ..storage._runs.native import NativeRun
 from ..storage._runs.record_step import add_record, create
 from ..storage._save.claims import claim
-from .resuming import Past
 from .shards import is_distributed, is_first_process
 
 _MONITOR = "the monitor"
@@ -30,28 +32,28 @@ class Journal:
 
     def __init__(self, run: NativeRun, model: Any, start: int | None) -> None:
         run.wait()
-        self.run, self._model, self._start, self._past = run, model, start, Past(run)
+        self.run, self._model, self._start, self._past = run, model, start, _EarlierTraining(run)
         self.step: int | None = None
-        self._waiting: dict[int, dict[str, object]] = {}
+        self._pending: dict[int, dict[str, object]] = {}
         self._written: int | None = None
         self._is_closed, self._has_hidden = False, False
         self._own, self._suffix = (-1, set[str]()), ""
         run.use.monitors.add(self)
         self.is_writer: bool | None = None
         if is_distributed() and is_first_process():
-            # Now, since the others ask only after a step, which they cannot finish without it.
+            # Rank 0 claims first: the others try only after a step, which needs rank 0 too.
             with suppress(CheckpointError):  # the first record will tell
-                self._ask_to_write()
+                self._claim_store()
 
-    def _ask_to_write(self) -> bool:
-        """Of the processes that share a store, one writes: the first, if it is among them."""
+    def _claim_store(self) -> bool:
+        """Whether this process is the one that writes to the store. Rank 0 is, if it shares it."""
         if self.is_writer is None:
             create(self.run)
             self.is_writer = claim(self.run.place, [_MONITOR]) is None
         return self.is_writer
 
     def start(self, optimizer: Any) -> int:
-        """The steps taken so far. It is asked late, when the optimizer's state is surely loaded."""
+        """The steps taken so far. Call it late, when the optimizer's state is surely loaded."""
         if self._start is None:
             self._start = self._past.steps_taken(self._model, optimizer)
         return self._start
@@ -61,27 +63,27 @@ class Journal:
         self.run.use.has_monitored = True
 
     def note(self, step: int, metrics: Mapping[str, object]) -> None:
-        """A tensor is read only when it is written, so that its device need not be waited for."""
+        """Queue metrics. A tensor is read only when it is written, to avoid a device sync."""
         tensors = {k: x for k, x in metrics.items() if is_tensor(x) and x.numel() == 1}
         plain = checked_metrics({k: x for k, x in metrics.items() if k not in tensors})
         own = plain | {name: x.detach().clone() for name, x in tensors.items()}
-        self._waiting.setdefault(step, {}).update({name: own[name] for name in metrics})
+        self._pending.setdefault(step, {}).update({name: own[name] for name in metrics})
 
     def write(self, step: int, leaves: Mapping[str, Measure]) -> None:
         said = ""
-        if self._ask_to_write():
+        if self._claim_store():
             said = self._hide_abandoned()
-            due = {n: checked_metrics(x) for n, x in self._waiting.items() if n <= step}
+            due = {n: checked_metrics(x) for n, x in self._pending.items() if n <= step}
             suffix = self._suffix_for(step, leaves)
             figures = {path + suffix: x.final() for path, x in leaves.items()}
             add_record(self.run, step, figures, due, by_monitor=True)
-        self._waiting = {n: x for n, x in self._waiting.items() if n > step}
+        self._pending = {n: x for n, x in self._pending.items() if n > step}
         self._written, self.run.use.restores = step, []
         if said:
             warn(said)
 
     def _suffix_for(self, step: int, leaves: Mapping[str, Measure]) -> str:
-        """A second model with the same names as the first gets "#2" after its paths."""
+        """The suffix for paths, such as "#2", if another model records the same names."""
         if not leaves:
             return ""
         paths = [path for path in leaves if path.startswith(("grads/", "updates/"))]
@@ -96,11 +98,14 @@ class Journal:
     def flush(self, step: int | None = None) -> None:
         """Write the metrics up to `step`, or else up to the last step that was counted."""
         step = self.step if step is None else step
-        if step is not None and any(n <= step for n in self._waiting):
+        if step is not None and any(n <= step for n in self._pending):
             self.write(step, {})
 
     def _hide_abandoned(self) -> str:
-        """Records of an attempt that was given up would pass for this one's. Says what it did."""
+        """Hide the records of an abandoned attempt, which would pass for this one's.
+
+        Gives a warning's text if it hid any.
+        """
         past, folder = self._past, self.run.files.records
         if self._start is None or self._has_hidden:
             return ""
@@ -119,10 +124,76 @@ class Journal:
         )
 
     def close(self, step: int | None) -> None:
-        """The last file also tells the next monitor how far training has come."""
-        last = max([*self._waiting, step or 0])
+        """Write a last record, which also tells the next monitor how far training has come."""
+        last = max([*self._pending, step or 0])
         is_new = last != self._written and last != self._start and step is not None
-        if not self._is_closed and (self._waiting or is_new):
+        if not self._is_closed and (self._pending or is_new):
             self.write(last, {})
         self._is_closed = True
         self.run.use.monitors.discard(self)
+
+
+def _optimizer_count(optimizer: Any) -> int | None:
+    """The step count of an optimizer such as Adam, which may have been made after the model."""
+    states = (x for x in optimizer.state.values() if isinstance(x, dict))
+    return max((int(x["step"]) for x in states if "step" in x), default=None)
+
+
+class _EarlierTraining:
+    """What a store held when a monitor was made. Another monitor may add to it at any time.
+
+    Attributes:
+        recorded: The highest step that has a record, or 0.
+        fork: If training went back to an earlier step after the restored one was saved, that step.
+        hidden: The records that led from there to the restored step.
+        stamp: A time after all of those records, and before any of this monitor's.
+    """
+
+    def __init__(self, run: NativeRun) -> None:
+        steps, entries = run.steps(), run.files.record_entries()
+        self._records, self._restores = visible(entries), run.use.restores
+        self._entries, self.hidden = entries, list[RecordEntry]()
+        self.fork: int | None = None
+        self._was_monitored = run.use.has_monitored
+        self.recorded = max((x.step for x in self._records), default=0)
+        self.stamp = CLOCK.after(max((x.stamp for x in entries), default=0))
+        self._saved = max(steps, default=0)
+        if isinstance(about := run.abouts(steps[-1:]).get(self._saved), About):
+            self._saved = self._step_of(self._saved, about.lineage)
+
+    def _step_of(self, checkpoint: int, lineage: Lineage) -> int:
+        """The optimizer's step at a checkpoint, which may be numbered by its epoch."""
+        before = (x.step for x in self._records if x.stamp < lineage.stamp)
+        return lineage.monitor_step or max(checkpoint, max(before, default=0))
+
+    def _going_on_from(self, step: int, lineage: Lineage) -> int:
+        earlier = [x for x in self._entries if x.stamp < lineage.stamp]
+        marks = (x for x in self._entries if x.is_mark and x.stamp >= lineage.stamp)
+        self.fork = min((x.step for x in marks if x.step < step), default=None)
+        if self.fork is not None:
+            self.hidden = [x for x in visible(earlier) if self.fork < x.step <= step]
+        return step
+
+    def steps_taken(self, model: Any, optimizer: Any) -> int:
+        """The step from which to count on.
+
+        It is below the highest record only on a sure sign, since that hides the record.
+        """
+        count, unplaced = _optimizer_count(optimizer), []
+        own = {id(optimizer), *map(id, model.modules())}
+        for restored in reversed(self._restores):
+            step = self._step_of(restored.step, restored.lineage)
+            holders = [reference() for reference in restored.holders]
+            if step == count or any(_holds(holder, model, own) for holder in holders):
+                return self._going_on_from(step, restored.lineage)
+            if not holders:  # the program may have loaded it by itself
+                unplaced.append((step, restored.lineage))
+        if unplaced and not self._was_monitored:
+            return self._going_on_from(*max(unplaced, key=lambda x: x[0]))
+        highest = max(self._saved, self.recorded)
+        return count if count and (count == self._saved or count > highest > 0) else highest
+
+
+def _holds(holder: Any, model: Any, own: set[int]) -> bool:
+    """Whether `holder` is the optimizer, the model, one of its layers, or a wrapper around it."""
+    return id(holder) in own or any(x is model for x in getattr(holder, "modules", tuple)())

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+from ..core._arrays.torch_adapter import is_tensor
 from ..core._state.selector import Where
 from ..core._state.torch_parameters import is_optimizer, trained_by
 from ..storage._errors import UsageError
 from ..storage._runs.arguments import whole_number
 from ..storage._store import Store
+from .hooks import MonitorContext, OptimizerHooks
 from .journal import Journal
 from .outputs import unwrapped
-from .scene import Scene
-from .watch import Watch
 
 
 class Monitor:
@@ -22,37 +23,39 @@ class Monitor:
 
     __module__ = "pytree_nb"
 
-    def __init__(self, scene: Scene, optimizers: Sequence[Any]) -> None:
-        self._scene = scene
-        self._watches = [Watch(scene, x, first=not i) for i, x in enumerate(optimizers)]
-        for watch in self._watches:
-            self._scene.hooks.enter_context(watch.attached())
+    def __init__(self, context: MonitorContext, optimizers: Sequence[Any]) -> None:
+        self._context = context
+        self._optimizer_hooks = [
+            OptimizerHooks(context, x, first=not i) for i, x in enumerate(optimizers)
+        ]
+        for hooks in self._optimizer_hooks:
+            self._context.hooks.enter_context(hooks.attached())
 
     @property
     def step(self) -> int:
         """The number of the last step that the optimizer has taken, or the first of several."""
-        return self._watches[0].count
+        return self._optimizer_hooks[0].count
 
     def log(self, **metrics: object) -> None:
         """Keep numbers, such as the loss, with the step of the latest backward pass.
 
         Call it at any step. They are written with the next record, or on closing.
         """
-        with self._scene.guarded():
-            is_ahead = self._scene.has_gradients
-            self._log(self.step + is_ahead, metrics, is_taken=not is_ahead)
+        with self._context.guarded():
+            is_ahead = self._context.has_gradients
+            self._log(self.step + 1 if is_ahead else self.step, metrics, is_taken=not is_ahead)
 
     def _log(self, step: int, metrics: Mapping[str, object], *, is_taken: bool) -> None:
-        with self._scene.guarded():
-            self._scene.journal.note(step, metrics)
-            if is_taken and not step % self._scene.every:  # its record is written already
-                self._scene.journal.flush(step)
+        with self._context.guarded():
+            self._context.journal.note(step, metrics)
+            if is_taken and not step % self._context.every:  # its record is written already
+                self._context.journal.flush(step)
 
     def close(self) -> None:
         """Remove the hooks, and write the metrics that are left."""
-        self._scene.hooks.close()
-        with self._scene.guarded():
-            self._scene.journal.close(self._watches[0].last_count)
+        self._context.hooks.close()
+        with self._context.guarded():
+            self._context.journal.close(self._optimizer_hooks[0].last_count)
 
     def __enter__(self) -> Monitor:
         return self
@@ -61,13 +64,13 @@ class Monitor:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Monitor into {self._scene.journal.run}, every {self._scene.every:,} steps>"
+        return f"<Monitor into {self._context.journal.run}, every {self._context.every:,} steps>"
 
     def _follow(self, count: int) -> None:
-        """For a trainer that counts the steps itself, those of all optimizers together."""
-        with self._scene.guarded():
-            for watch in self._watches:
-                watch.follow(count, self._watches)
+        """Adopt the count of a trainer, which counts the steps of all optimizers together."""
+        with self._context.guarded():
+            for hooks in self._optimizer_hooks:
+                hooks.follow(count, self._optimizer_hooks)
 
 
 def monitor(
@@ -122,9 +125,57 @@ def monitor(
         raise UsageError("The optimizer trains none of this model's parameters.")
     run = (store if isinstance(store, Store) else Store(store))._run
     journal = Journal(run, inner, None if start is None else whole_number(start, "start"))
-    return Monitor(Scene(inner, journal, every, where, activations), optimizers)
+    return Monitor(MonitorContext(inner, journal, every, where, activations), optimizers)
 
 
 def _innermost(optimizer: Any) -> Any:
     inner = getattr(optimizer, "optimizer", None)
     return _innermost(inner) if is_optimizer(inner) else optimizer
+
+
+class CallbackBase:
+    """What all trainers' callbacks do: run a monitor by the trainer's own step numbers."""
+
+    def __init__(
+        self, store: Store | str | os.PathLike[str], every: int, where: Where, activations: bool
+    ) -> None:
+        self._store, self._every, self._where, self._activations = store, every, where, activations
+        self._monitor: Monitor | None = None
+
+    def begin(self, model: object, optimizers: object, step: int) -> None:
+        self.end()  # a training that was interrupted has not called it
+        self._monitor = monitor(
+            model,
+            optimizers,
+            self._store,
+            every=self._every,
+            where=self._where,
+            activations=self._activations,
+            start=step,
+        )
+
+    def follow(self, step: int) -> None:
+        """Adopt the trainer's count, which includes the steps that a `GradScaler` skips."""
+        if self._monitor:
+            self._monitor._follow(step)
+
+    def log(self, step: int, values: Mapping[str, object]) -> None:
+        """Log the numbers among `values`. Trainers also log text and arrays."""
+        numbers = {
+            name: x
+            for name, x in values.items()
+            if isinstance(x, Real) or (is_tensor(x) and x.numel() == 1)
+        }
+        if self._monitor and numbers:
+            self._monitor._log(step, numbers, is_taken=True)
+
+    def flush(self, step: int) -> None:
+        """Write the pending metrics at a checkpoint, so that a run resumed there lacks none."""
+        if self._monitor:
+            with self._monitor._context.guarded():
+                self._monitor._context.journal.flush(step)
+
+    def end(self) -> None:
+        if self._monitor:
+            self._monitor.close()
+        self._monitor = None

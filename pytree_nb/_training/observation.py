@@ -24,8 +24,11 @@ from .shards import own_measures, own_part
 KINDS = ("activations", "grads", "updates", "weights")
 
 
-class Choice:
-    """A selector that may name a leaf with or without its kind: `fc.bias` or `grads/fc.bias`."""
+class ChosenTensors:
+    """The tensors and layers that a selector matches, by kind and name.
+
+    The selector may name one with or without its kind: `grads/fc.bias` or `fc.bias`.
+    """
 
     def __init__(
         self, selector: Selector, parameters: Mapping[str, Any], layers: Mapping[str, Any]
@@ -45,7 +48,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class _Linear:
+class _WeightedSum:
     """The sum of arrays of one shape, each times its factor. Narrow floats are widened."""
 
     factors: tuple[float, ...]
@@ -72,7 +75,8 @@ class Observation:
     """The statistics of one step so far, by path.
 
     Attributes:
-        latest: Of the outputs since the last backward pass, and `activations` of those before.
+        latest: The statistics of the outputs since the last backward pass.
+        activations: The statistics of the outputs before that.
     """
 
     def __init__(self, measures_replicas: Callable[[], bool]) -> None:
@@ -83,7 +87,7 @@ class Observation:
         self._before: dict[str, Any] = {}
 
     def see_output(self, name: str, output: object) -> None:
-        """The calls of a layer within the step, as on several small batches, count together."""
+        """Measure a layer's output. Its calls within one step, as on micro-batches, are pooled."""
         if not self._measures_replicas():
             return
         flat = Flat.of(map_tensors(output, lambda x: x.detach()))
@@ -95,26 +99,28 @@ class Observation:
         _join(self.latest, measures(floats))
 
     def end_pass(self, *, adds: bool) -> None:
-        """Unless its gradients add to those of the earlier passes, they count for nothing."""
+        """End a forward pass. Earlier ones are dropped, unless its gradients add to theirs."""
         self.activations = self.activations if adds else {}
         _join(self.activations, self.latest)
         self.latest = {}
 
     def see_gradients(self, parameters: Mapping[str, Any], scale: float) -> None:
-        """`scale` is that of a `GradScaler`, if the optimizer has yet to undo it."""
+        """Measure the gradients, divided by any `GradScaler` scale that is still in them."""
         found = {name: x for name, p in parameters.items() if (x := gradient_of(p)) is not None}
         parts = self._parts(found)
         if scale != 1:
-            parts = {name: Transformed(_Linear((1 / scale,)), [x]) for name, x in parts.items()}
+            parts = {
+                name: Transformed(_WeightedSum((1 / scale,)), [x]) for name, x in parts.items()
+            }
         self._add("grads", parts, found)
 
     def keep_weights(self, parameters: Mapping[str, Any]) -> None:
-        """In host memory, of which there is more to spare than on a device."""
+        """Copy the weights to host memory, of which there is more to spare than on a device."""
         self._before = {name: x.to("cpu", copy=True) for name, x in self._parts(parameters).items()}
 
     def finish(self, trained: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Measure]:
         updates = {
-            name: Transformed(_Linear((1, -1)), [x, self._before[name]])
+            name: Transformed(_WeightedSum((1, -1)), [x, self._before[name]])
             for name, x in self._parts(trained).items()
         }
         self._add("updates", updates, trained)

@@ -19,7 +19,7 @@ See = Callable[[str, Any, object], None]
 
 
 def unwrapped(model: Any, caller: str) -> Any:
-    """The model within those of `torch.compile` and `DistributedDataParallel`."""
+    """The model inside any wrappers of `torch.compile` and `DistributedDataParallel`."""
     if not is_module(model):
         raise UsageError(
             f"{caller} takes a PyTorch module; got a {type(model).__name__}. "
@@ -32,12 +32,12 @@ def unwrapped(model: Any, caller: str) -> Any:
 
 
 def plain_name(name: str) -> str:
-    """Without the levels that compiling and checkpointing put around a layer."""
+    """A layer's name without the levels that compiling and checkpointing put around it."""
     return _WRAPPERS.sub("", name).removesuffix(".")
 
 
 def layers_of(model: Any) -> dict[str, Any]:
-    """By name. A wrapper stands for the layer within it, and the model itself is none of them."""
+    """The layers by name, without the model itself. A wrapper stands for the layer within it."""
     found: dict[str, Any] = {}
     for name, module in model.named_modules():
         found.setdefault(plain_name(name), module)
@@ -45,7 +45,10 @@ def layers_of(model: Any) -> dict[str, Any]:
 
 
 class _Hook:
-    """A copy of the model that is made meanwhile gets a hook that does nothing."""
+    """A forward hook. A copy or a pickle of the model gets one that does nothing.
+
+    Users' pickles of hooked models name this class, so it must stay in this module.
+    """
 
     def __init__(self, name: str = "", see: See | None = None) -> None:
         self._name, self._see = name, see

@@ -29,7 +29,7 @@ def is_first_process() -> bool:
 def own_part(tensor: Any, *, replicas: bool) -> Any:
     """What this process adds to a tensor's statistics. None if others have the same values.
 
-    `replicas` says whether it is the one that measures the tensors which each process has whole.
+    `replicas` says whether this is the rank that measures the replicated tensors.
     """
     if not spans_processes(tensor):
         is_dtensor = hasattr(tensor, "placements")
@@ -44,7 +44,7 @@ def own_part(tensor: Any, *, replicas: bool) -> Any:
 
 
 def _summed(tensor: Any) -> Any:
-    """A gradient's shards may be terms of a sum."""
+    """A tensor with its partial placements reduced. A gradient's shards may be terms of a sum."""
     if not any(x.is_partial() for x in tensor.placements):
         return tensor
     whole = sys.modules["torch.distributed.tensor"].Replicate()
@@ -54,12 +54,12 @@ def _summed(tensor: Any) -> Any:
 
 
 def own_measures(parts: Mapping[str, object], wholes: Mapping[str, Any]) -> dict[str, Measure]:
-    """Of this process's parts, each under the shape of its whole tensor."""
+    """The statistics of this rank's parts, each with the shape of its whole tensor."""
     return {x: y._replace(shape=tuple(wholes[x].shape)) for x, y in measures(parts).items()}
 
 
-def _exchanged(text: str, device: object) -> list[str]:
-    """Each process's text. PyTorch's own call for objects would pickle them."""
+def _all_gather(text: str, device: object) -> list[str]:
+    """All-gather a text. PyTorch's own call for objects would pickle them."""
     torch, processes = sys.modules["torch"], _distributed()
 
     def gather(own: Any) -> list[Any]:
@@ -80,7 +80,7 @@ def gathered(own: dict[str, Measure] | None, sharded: Any) -> dict[str, Measure]
     """
     rows = {path: [x.dtype, x.shape, x.summary.to_json()] for path, x in (own or {}).items()}
     found: dict[str, Measure] = {}
-    for text in _exchanged(
+    for text in _all_gather(
         json.dumps(None if own is None else rows), sharded.device_mesh.device_type
     ):
         if (part := json.loads(text)) is None:

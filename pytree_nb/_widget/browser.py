@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import uuid
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 import anywidget
 import traitlets
 from IPython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from .._explorer import assets
@@ -21,7 +23,6 @@ from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
 from ..core._state.selector import suggest
 from ..storage._source.source import Source
-from .hosts import viewer_can_run_code
 from .live_subject import open_gradients, open_subject
 from .messages import Envelope, NotebookPage
 from .notebook_explorer import NotebookExplorer
@@ -47,9 +48,9 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         self._notebook: NotebookExplorer | None = notebook
         self._shell = get_ipython()
         # ipykernel 7 may run our handler on another thread, beside a cell.
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._published = notebook.explorer.selection_version
-        self._settled = self._publishing = self._still_lacks_figures = False
+        self._has_released = self._publishing = self._still_lacks_figures = False
         super().__init__(_first=notebook.first_page(), _still=f"pt-still-{uuid.uuid4().hex}")
         self.on_msg(self._on_request)
         changes.listeners.append(self._after_change)
@@ -64,8 +65,8 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _ipython_display_(self) -> None:
         if self._notebook is not None:
-            with self._turn:
-                if self._settled:
+            with self._lock:
+                if self._has_released:
                     self._first = self._notebook.first_page()
                 self._show_still(self._first, update=False)
         data, metadata = self._repr_mimebundle_()
@@ -79,7 +80,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     @traitlets.validate("selection")  # type: ignore[untyped-decorator]
     def _select(self, proposal: Mapping[str, list[str]]) -> list[str]:
         paths = proposal["value"]
-        with self._turn:
+        with self._lock:
             if self._publishing or self._notebook is None:
                 return paths
             explorer = self._notebook.explorer
@@ -95,9 +96,9 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     def _after_cell(self, result: object = None) -> None:
         if (notebook := self._notebook) is None:
             return
-        if not self._settled:  # by now it shows which arrays have another owner
+        if not self._has_released:  # with the cell's temporaries gone, refcounts show the owners
             notebook.release_shared()
-            self._settled = True
+            self._has_released = True
         self._after_change()
 
     def _after_change(self) -> list[str]:
@@ -114,7 +115,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         address = {"view": request["view"], "id": request["id"]}
         self.send(address | {"begun": True})
         try:
-            with self._turn:
+            with self._lock:
                 result = dict(self._answer(request["op"], request["args"]))
         except (Exception, KeyboardInterrupt) as error:
             self.send(address | {"error": explain(error)})
@@ -125,9 +126,9 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     def _answer(self, op: str, args: object) -> Reply:
         if (notebook := self._notebook) is None:
             raise RuntimeError("This browser is closed.")
-        if self._shell is None and not self._settled:
+        if self._shell is None and not self._has_released:
             notebook.release_shared()
-            self._settled = True
+            self._has_released = True
         notices = notebook.follower.notices
         reply, explorer = notebook.answer(op, args), notebook.explorer
         if op != "rows" and notices != notebook.follower.notices:
@@ -154,7 +155,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 def _close_abandoned() -> None:
-    """When a cell runs again, marimo closes its widgets' comms and does not tell the widgets."""
+    """Close the browsers of marimo cells that ran again. marimo closes only their comms."""
     for browser in list(_in_marimo):
         if getattr(browser.comm, "_closed", False):
             browser.close()
@@ -183,5 +184,17 @@ def open_browser(
         opened = open_gradients if grad else open_subject
         second = None if other is None else opened(other, other_name, namespace)
         explorer = Explorer(opened(source, name, namespace), second)
-        allowed = viewer_can_run_code() if actions is None else bool(actions)
+        allowed = _viewer_can_run_code() if actions is None else bool(actions)
         return Browser(NotebookExplorer(explorer, namespace, actions=allowed))
+
+
+def _viewer_can_run_code() -> bool:
+    """Whether the page is a notebook that its viewer edits, and not an app for visitors.
+
+    Only the hosts that are known to run the viewer's own cells count. Shiny and Panel show widgets
+    with no shell, and Solara with an imitation of one. Voilà has a real shell, but passes on no
+    cell from the page.
+    """
+    if (marimo := sys.modules.get("marimo")) is not None and marimo.running_in_notebook():
+        return bool(marimo.app_meta().mode == "edit")
+    return isinstance(get_ipython(), InteractiveShell) and "VOILA_BASE_URL" not in os.environ

@@ -18,7 +18,7 @@ from .secret_urls import location_code
 def compare_action(
     form: CompareForm, explorer: Explorer, namespace: Namespace, library: str
 ) -> Action:
-    """In a store, a step or a tag comes before a variable of its name."""
+    """The action of the Compare form. In a store, a step or a tag wins over a variable."""
     typed, main = form["other"].strip(), explorer.main
     if not typed:
         raise RefusalError("Name what to compare with.")

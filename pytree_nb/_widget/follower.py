@@ -16,7 +16,7 @@ QUICK_LEAVES = 10_000
 
 
 class Follower:
-    """Reads live subjects again, or else says that their figures are old.
+    """Reloads the live subjects after cells have run, or else says that their figures are old.
 
     Attributes:
         stale: Whether a cell has run since the sources were read.
@@ -24,7 +24,7 @@ class Follower:
 
     def __init__(self, explorer: Explorer) -> None:
         self._explorer = explorer
-        self.stale = self._doubted = self._seen_to_differ = False
+        self.stale = self._may_differ = self._seen_to_differ = False
         self._cells = self._checked = 0
 
     @property
@@ -32,7 +32,7 @@ class Follower:
         return [x for x in self._explorer.subjects if isinstance(x, LiveSubject)]
 
     def code_ran(self) -> None:
-        """Cheap, since it comes after every cell, whether or not anybody is looking."""
+        """Count a cell. It must be cheap: it runs after each, whether or not anybody is looking."""
         self._cells += 1
 
     def catch_up(self) -> None:
@@ -41,13 +41,13 @@ class Follower:
         explorer, first = self._explorer, self._checked == 0
         self._checked = self._cells
         fresh = [x.reload() if isinstance(x, LiveSubject) else x for x in explorer.subjects]
-        doubted = any(x.leaves.can_change and not x.notice for x in self._live)
+        may_differ = any(x.leaves.can_change and not x.notice for x in self._live)
         readable = not any(x.notice for x in self._live)
         # The cell that made it ends before any slow measuring begins.
-        if fresh != explorer.subjects or (doubted and readable and (first or self._is_quick())):
+        if fresh != explorer.subjects or (may_differ and readable and (first or self._is_quick())):
             self._show(fresh)
-        elif doubted:
-            self.stale = self._doubted = True
+        elif may_differ:
+            self.stale = self._may_differ = True
         self.stale |= self._cells > 1 and len(self._live) < len(fresh)
 
     def _is_quick(self) -> bool:
@@ -55,18 +55,18 @@ class Follower:
         return len(table.paths) <= QUICK_LEAVES and table.columns["bytes"].sum() <= QUICK_BYTES
 
     def reload(self, changed: Callable[[Subject], bool]) -> None:
-        """Read those subjects again, and measure everything anew."""
+        """Reload the subjects for which `changed` is true, and measure everything again."""
         subjects = self._explorer.subjects
         if any(map(changed, subjects)):
             self._show([x.reload() if changed(x) else x for x in subjects])
 
     def _show(self, subjects: list[Subject]) -> None:
         self._explorer.show(subjects[0], subjects[1] if len(subjects) > 1 else None)
-        self.settled()
+        self.mark_fresh()
 
-    def settled(self) -> None:
-        """Take note that no figure from before now is left."""
-        self.stale = self._doubted = self._seen_to_differ = False
+    def mark_fresh(self) -> None:
+        """Note that every figure is up to date."""
+        self.stale = self._may_differ = self._seen_to_differ = False
 
     def leaf(self, request: LeafRequest) -> LeafReply:
         """The pane of a leaf. Its heatmap is of the values now, so its figures have to be too."""
@@ -88,12 +88,12 @@ class Follower:
 
     @property
     def notices(self) -> list[str]:
-        """What to tell of the live subjects, beside their figures."""
+        """The messages that say which live subjects are gone or may have changed."""
         if gone := [x.notice for x in self._live if x.notice]:
             return gone
         names = " or ".join(x.title for x in self._live if x.leaves.can_change)
         if names and self._seen_to_differ:
             return [f"{names} has changed, so the table's figures are old. Click ↻ for new ones."]
-        if names and self._doubted:
+        if names and self._may_differ:
             return [f"These figures are old if {names} has changed since. Click ↻ for new ones."]
         return []

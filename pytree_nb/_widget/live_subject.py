@@ -75,7 +75,10 @@ class LiveSubject:
         return leaves
 
     def reload(self) -> LiveSubject:
-        """Itself, if it has the same leaves or cannot be read. Their values may have changed."""
+        """The subject as it is now: this one, if it has the same leaves or cannot be read.
+
+        The values of those leaves may have changed all the same.
+        """
         try:
             leaves = self._read()
         except Exception as error:
@@ -101,7 +104,8 @@ class LiveSubject:
             found, (leaf,) = evaluate(self.code + steps, self._namespace), self.leaves.get([index])
         except (RefusalError, LookupError):
             return general
-        same = type(found) is type(leaf) or tie_key(found) == tie_key(leaf) is not None
+        key = tie_key(leaf)
+        same = type(found) is type(leaf) or (key is not None and tie_key(found) == key)
         return self.code + steps if same else general
 
 
@@ -116,11 +120,12 @@ class PassedSubject(LiveSubject):
         names = (f"_browsed_{n}" for n in itertools.count(1))
         handle = next(x for x in names if x not in namespace)
         super().__init__(leaves, f"{handle}()", namespace)
-        self._give = give = _Handle(leaves, tree if isinstance(tree, BranchSource) else None)
+        self._give = give = _TreeGetter(leaves, tree if isinstance(tree, BranchSource) else None)
         self.title = printable(
             redacted(name or "") or ("tree" if give.opened is None else "checkpoint")
         )
-        self.kind += ", as it was passed" * (give.opened is None)
+        if give.opened is None:
+            self.kind += ", as it was passed"
         namespace[handle] = functools.partial(_while_open, weakref.ref(give))
 
     def tree(self) -> object:
@@ -135,7 +140,7 @@ class PassedSubject(LiveSubject):
         return leaves
 
 
-class _Handle:
+class _TreeGetter:
     def __init__(self, leaves: WeakLeaves, opened: BranchSource | None) -> None:
         self._leaves, self.opened = leaves, opened
 
@@ -143,8 +148,8 @@ class _Handle:
         return self._leaves.rebuild() if self.opened is None else self.opened
 
 
-def _while_open(handle: weakref.ref[_Handle]) -> object:
-    """The reference is weak, so that the variable keeps nothing alive after the browser."""
+def _while_open(handle: weakref.ref[_TreeGetter]) -> object:
+    """The tree of a `PassedSubject`. The reference is weak, to let the browser free it."""
     if (give := handle()) is None:
         raise LookupError("The browser that held this tree has been closed, or shows another.")
     return give()

@@ -16,19 +16,18 @@ from .._namespace.variables import provide_library
 from ..core._remedies import Message
 from ..core._warnings import PytreeWarning
 from ..storage._errors import CheckpointError
-from .actions import Action, Setting, own_name
-from .chosen_leaves import ChosenLeaves, choose
+from .actions import Action, ChosenLeaves, FormContext, choose, own_name
 from .compare_action import compare_action
 from .follower import Follower
 from .live_subject import LiveSubject
 from .map_action import map_action
 from .messages import ActionRequest, Done, LineReply, NotebookPage, Outcome
-from .remedies import Wording
+from .remedies import FormWording
 from .restore_action import restore_action
 from .save_action import save_action
 
 _FROM_A_FORM = ("line", "preview", "apply")
-"""These act on the leaves that the page shows, so no other tree may take their place first."""
+"""These operations act on the leaves that the page shows, so nothing is reloaded before them."""
 
 
 class NotebookExplorer:
@@ -66,7 +65,7 @@ class NotebookExplorer:
             subject.leaves.release_shared()
 
     def code_ran(self) -> bool:
-        """Take note of a cell, or of another browser's action. False for an action of its own."""
+        """Note a cell, or another browser's action. Gives False for this browser's own action."""
         if not self._announcing:
             self.follower.code_ran()
         return not self._announcing
@@ -96,7 +95,7 @@ class NotebookExplorer:
 
     def refresh(self, request: Nothing) -> Nothing:
         self.explorer.refresh(request)
-        self.follower.settled()
+        self.follower.mark_fresh()
         return {}
 
     def _step_to_undo(self) -> undo.Latest | None:
@@ -133,15 +132,17 @@ class NotebookExplorer:
         if form["kind"] == "compare":
             return compare_action(form, explorer, namespace, explorer.library)
         chosen = self._choose(request["listing"])
-        setting = Setting(explorer.main, chosen, request["options"], namespace, explorer.library)
+        context = FormContext(
+            explorer.main, chosen, request["options"], namespace, explorer.library
+        )
         if form["kind"] == "map":
-            return map_action(form, setting)
+            return map_action(form, context)
         if form["kind"] == "save":
-            return save_action(form, setting)
-        return restore_action(form, setting)
+            return save_action(form, context)
+        return restore_action(form, context)
 
     def line(self, request: ActionRequest) -> LineReply:
-        wording = Wording(request["form"]["kind"], request["options"])
+        wording = FormWording(request["form"]["kind"], request["options"])
         try:
             action = self._action(request)
         except (RefusalError, CheckpointError) as error:
@@ -149,7 +150,7 @@ class NotebookExplorer:
         return {"line": action.line, "scope": action.scope}
 
     def preview(self, request: ActionRequest) -> Outcome:
-        wording = Wording(request["form"]["kind"], request["options"])
+        wording = FormWording(request["form"]["kind"], request["options"])
         try:
             if (preview := self._action(request).preview) is None:
                 raise RefusalError("This form has no preview.")
@@ -159,7 +160,7 @@ class NotebookExplorer:
         return {"plan": wording.notice(found)} if isinstance(found, Message) else {"mapped": found}
 
     def apply(self, request: ActionRequest) -> Outcome:
-        wording = Wording(request["form"]["kind"], request["options"])
+        wording = FormWording(request["form"]["kind"], request["options"])
         earlier = undo.latest()
         try:
             action = self._action(request)
@@ -173,7 +174,7 @@ class NotebookExplorer:
             self._own_steps = [*self._own_steps, step.token][-undo.MOST_STEPS :]
         notes = [wording.remark(x.message) for x in caught if isinstance(x.message, PytreeWarning)]
         if request["form"]["kind"] == "compare":
-            self.follower.settled()
+            self.follower.mark_fresh()
         else:
             notes += self._announce()
             self._follow(action, request["options"].get("overwrite", False))

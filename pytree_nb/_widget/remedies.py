@@ -23,7 +23,7 @@ _FIELDS = {("save", "step"): "the step field"}
 _LONGEST_PLAN = 100_000
 
 
-class Wording:
+class FormWording:
     """How one form, sent with `options`, shows the library's messages."""
 
     def __init__(self, kind: str, options: RetryOptions) -> None:
@@ -33,11 +33,11 @@ class Wording:
         if kind != "restore":  # only there does a rename serve to match another tree
             self._buttons.pop("rename", None)
         for name, value in options.items():
-            if not self._takes(name, value):
+            if not self._accepts(name, value):
                 raise RefusalError(f"The form {kind!r} takes no option {name!r} of that value.")
 
-    def _takes(self, name: str, value: object) -> bool:
-        """A value that the user has to choose is `...`, which no option takes."""
+    def _accepts(self, name: str, value: object) -> bool:
+        """Whether a retry may set this option so. `...`, for a value to be chosen, never fits."""
         return name in self._buttons and conforms(value, _TYPES[self._buttons[name].kind])
 
     def failure(self, error: BaseException) -> Notice:
@@ -50,7 +50,7 @@ class Wording:
         return {"text": text(said, _LONGEST_PLAN), "retries": retries}
 
     def remark(self, warning: Warning) -> str:
-        """A warning of an action that is done, so that there is nothing to retry."""
+        """The text of a warning. Its action is done, so there is nothing to retry."""
         return message_of(warning).spelled(lambda x: self._spell(x, []))
 
     def _retries(self, message: Message) -> tuple[list[Retry], list[Remedy]]:
@@ -59,7 +59,7 @@ class Wording:
         offered: list[Remedy] = []
         for together in _by_line(message):
             options = {**self._options, **{x.option: x.value for x in together}}
-            if all(self._takes(x.option, x.value) for x in together) and options != self._options:
+            if all(self._accepts(x.option, x.value) for x in together) and options != self._options:
                 label = f"Retry with {' and '.join(map(_words, together))}"
                 label += " (cannot be undone)" if options.get("overwrite") else ""
                 if (retry := Retry(label=text(label, 200), options=options)) not in retries:
@@ -74,7 +74,7 @@ class Wording:
 
 
 def _by_line(message: Message) -> Iterator[list[Remedy]]:
-    """The remedies on each line. They go together, and one alone could do what nobody meant."""
+    """The remedies of each line. They go together: one alone could do what nobody meant."""
     together: list[Remedy] = []
     for part in (*message.parts, "\n"):
         if isinstance(part, Remedy):

@@ -15,11 +15,11 @@ from ..core._url_secrets import without_secrets
 from ..storage._source.source import resolve
 from .actions import (
     Action,
-    Setting,
+    FormContext,
     keywords,
     options_for,
     own_name,
-    spare_objects,
+    refuse_to_replace_objects,
     typed_path,
     variable,
 )
@@ -29,15 +29,15 @@ from .secret_urls import location_code
 _KEEP = "“keep its structure”"
 
 
-def restore_action(form: RestoreForm, setting: Setting) -> Action:
-    subject, _, options, namespace, library = setting
-    chosen, saved = setting.chosen.unless_retried(options), typed_path(form["source"])
+def restore_action(form: RestoreForm, context: FormContext) -> Action:
+    subject, _, options, namespace, library = context
+    chosen, saved = context.chosen.unless_retried(options), typed_path(form["source"])
     if not saved:
         raise RefusalError("Name a checkpoint, or a step as store@step.")
     if isinstance(subject, SavedSubject) and saved == subject.location:  # as the form starts
         saved = subject.whole_location
     into, shown = form["into"].strip(), without_secrets(saved)
-    name = _name(into, form["like"], setting)
+    name = _target_variable(into, form["like"], context)
     exists = name is None or name in namespace
     keeps, storage_options = form["like"] and exists, options_for(saved, subject)
     arguments: dict[str, Any] = {**options, "where": chosen.where}
@@ -71,13 +71,13 @@ def restore_action(form: RestoreForm, setting: Setting) -> Action:
     return Action(line, chosen.words, apply, preview, variable=name, in_place=keeps)
 
 
-def _name(into: str, keeps: bool, setting: Setting) -> str | None:
+def _target_variable(into: str, keeps: bool, context: FormContext) -> str | None:
     """The variable to set. None to load a model that is browsed under an expression."""
-    if keeps and not is_name(into) and into == own_name(setting.subject):
+    if keeps and not is_name(into) and into == own_name(context.subject):
         return None
-    name, namespace = variable(into), setting.namespace
+    name, namespace = variable(into), context.namespace
     if not keeps:
-        spare_objects(name, namespace, f"To load into it, tick {_KEEP}.")
+        refuse_to_replace_objects(name, namespace, f"To load into it, tick {_KEEP}.")
     elif name not in namespace and (near := near_variable(name, namespace)):
         raise RefusalError(
             f"There is no variable {name}. Did you mean {near}? To make a new one, untick {_KEEP}."

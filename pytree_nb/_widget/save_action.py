@@ -15,18 +15,18 @@ from ..storage._places.schemes import is_url
 from ..storage._runs.refs import step_number
 from ..storage._source.locations import saves_to_store
 from ..storage._store import Store
-from .actions import Action, Setting, keywords, typed_path
+from .actions import Action, FormContext, keywords, typed_path
 from .messages import SaveForm
 
 
-def save_action(form: SaveForm, setting: Setting) -> Action:
+def save_action(form: SaveForm, context: FormContext) -> Action:
     """A save to a file or a store.
 
     With `overwrite` it adds no step to undo: what it replaced is gone, and to delete what it
     wrote would leave neither.
     """
-    subject, _, options, _, library = setting
-    chosen = setting.chosen.unless_retried(options)
+    subject, _, options, _, library = context
+    chosen = context.chosen.unless_retried(options)
     path, step_text = typed_path(form["path"]), form["step"].strip()
     if not path:
         raise RefusalError("Name a file or a store.")

@@ -10,7 +10,7 @@ from ..storage._source.source import resolve
 
 
 class _WithSecrets:
-    """A function among the variables, which gives back the whole of what the page showed."""
+    """A function in the namespace that turns a URL as the page shows it into the whole one."""
 
     def __init__(self) -> None:
         self._whole: dict[str, list[tuple[str, Options]]] = {}

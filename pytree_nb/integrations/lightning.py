@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import CheckpointIO as _CheckpointIO
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from .._api import checkpoints
-from .._training.callback import CallbackBase
+from .._training.monitor import CallbackBase
 from ..core._arrays.torch_adapter import is_tensor
 from ..core._runtime.text import listing
 from ..core._state.flat import Flat
@@ -62,9 +62,11 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         self._log(trainer)
 
     def _log(self, trainer: Any) -> None:
-        """Lightning keeps each metric's last value, so only new memory holds a new value."""
+        """Log the new metrics. Lightning keeps each last value, so a new one has a new address."""
         now = dict(trainer.callback_metrics)
-        new = {name: x for name, x in now.items() if _place(x) != _place(self._logged.get(name))}
+        new = {
+            name: x for name, x in now.items() if _address(x) != _address(self._logged.get(name))
+        }
         self._logged = now
         self._base.log(trainer.global_step, new)
 
@@ -78,7 +80,7 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         self._base.end()
 
 
-def _place(value: Any) -> int:
+def _address(value: Any) -> int:
     return int(value.data_ptr()) if isinstance(value, torch.Tensor) else id(value)
 
 
@@ -119,15 +121,11 @@ class CheckpointIO(_CheckpointIO):  # type: ignore[misc]
             placed = {} if map_location is None else {"map_location": map_location}
             return TorchCheckpointIO().load_checkpoint(path, **placed, **options)
         device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-        return _on(device, path)
+        flat = Flat.of(checkpoints.restore(path))
+        return flat.rebuild(x.to(device) if is_tensor(x) else x for x in flat.leaves)
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         TorchCheckpointIO().remove_checkpoint(path)
-
-
-def _on(device: object, path: str | os.PathLike[str]) -> Any:
-    flat = Flat.of(checkpoints.restore(path))
-    return flat.rebuild(x.to(device) if is_tensor(x) else x for x in flat.leaves)
 
 
 class LoadsCheckpoints:

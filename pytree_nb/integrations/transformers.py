@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from .._training.callback import CallbackBase
+from .._training.monitor import CallbackBase
 from ..core._state.selector import Where
 from ..storage._store import Store
 

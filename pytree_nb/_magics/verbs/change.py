@@ -27,10 +27,9 @@ from ...core._rules.rules import Rules
 from ...core._state.mapped_calls import compute_dtype
 from ...storage._restore.map_in_place import InPlaceMap
 from ...storage._source.source import resolve
-from ..call import Call, say
+from ..call import Call, hand_over, preview, say, say_bound
 from ..words import is_quoted
 from .read import as_declared, plan
-from .results import hand_over, preview, say_bound
 
 
 def undo(call: Call) -> None:
@@ -41,8 +40,8 @@ def undo(call: Call) -> None:
         say(_undo.undo(force="--force" in call.command))
 
 
-def _needs(function: object) -> int | None:
-    """How many arguments a plain Python function requires."""
+def _required_arguments(function: object) -> int | None:
+    """How many arguments a plain Python function requires. None for another callable."""
     if not inspect.isfunction(function):
         return None
     return int(function.__code__.co_argcount) - len(function.__defaults__ or ())
@@ -86,7 +85,7 @@ def _function(call: Call, trees: int) -> Callable[..., object]:
             f"{word} is a {type(function).__name__}, not a function. "
             f"The function goes in {hint}: {example}"
         )
-    if "--with-path" not in call.command and _needs(function) == trees + 1:
+    if "--with-path" not in call.command and _required_arguments(function) == trees + 1:
         raise Mistake(
             f"The function takes {trees + 1} arguments, and gets one for each tree. "
             "Name another tree, or add --with-path to call it as fn(path, x)."

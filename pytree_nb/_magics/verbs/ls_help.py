@@ -17,7 +17,7 @@ from ...storage._run import Run
 from ...storage._source.source import resolve
 from ..call import Call, say
 from ..grammar import magics
-from ..shell import Shell
+from ..shell import variables
 
 _MOST_ITEMS = 1_000_000
 """A longer list or dict is data, and opening it would hold up the listing."""
@@ -42,17 +42,7 @@ As a cell, the body is the rules:
 }
 
 
-def variables(shell: Shell) -> dict[str, object]:
-    """The user's own variables, without IPython's history."""
-    hidden = shell.user_ns_hidden
-    return {
-        name: value
-        for name, value in list(shell.user_ns.items())
-        if not name.startswith("_") and not (name in hidden and hidden[name] is value)
-    }
-
-
-def _entry(value: object) -> Record | None:
+def _row_for(value: object) -> Record | None:
     if isinstance(value, Run):
         return {"about": value._run.path}
     if state_view(type(value)) and isinstance(value, Sized) and len(value) > _MOST_ITEMS:
@@ -78,7 +68,7 @@ def ls(call: Call) -> object:
     for name, value in variables(call.shell).items():
         # A cyclic list, or an object whose state_dict() fails, is just no tree.
         with contextlib.suppress(Exception):
-            if entry := _entry(value):
+            if entry := _row_for(value):
                 rows.append({"name": name, "type": type(value).__name__, **entry})
     rows.sort(key=lambda row: -row.get("nbytes", 0))
     columns = [

@@ -1,4 +1,4 @@
-"""Running any verb by its declaration, and the few that only look and need more than that."""
+"""Running any verb by its declaration, and `browse`, `plan` and `verify`, which need more."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from ..._display.messages import verdict
 from ..._namespace.mistake import Mistake
 from ..._widget import browse as browse_sources
 from ...storage._source.source import is_path, resolve
-from ..call import Call, say
+from ..call import Call, hand_over, say
 from ..short_errors import in_magic_words
-from .results import hand_over
 
 
 def as_declared(call: Call) -> object:
-    """Call the verb's function, and show, keep or tell of its result."""
+    """Call the verb's function, and show its result, bind it, or say what was written."""
     verb, arguments = call.command.verb, call.arguments()
     assert verb.function is not None
     if verb.gives == "view":
