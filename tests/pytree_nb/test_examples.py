@@ -37,7 +37,8 @@ def examples():
     for page in PAGES:
         text = page.read_text("utf-8").replace("```", "")
         test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-        yield from [test] * bool(test.examples)
+        if test.examples:
+            yield test
 
 
 @pytest.mark.parametrize("example", list(examples()), ids=lambda test: test.name)
@@ -64,8 +65,11 @@ def test_links_lead_to_files_and_headings_that_exist(page):
             assert anchor in {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles}
 
 
-@pytest.mark.parametrize("name", ["architecture.md", "developing.md"])
+@pytest.mark.parametrize(
+    "name", ["architecture.md", "developing.md", "format.md", "adding-a-format.md"]
+)
 def test_the_source_files_that_a_page_names_exist(name):
     text = (REPOSITORY / "docs" / name).read_text("utf-8")
     named = re.findall(r"`((?:core|storage|pytree_nb|tests|\.ci)/[\w./]*)`", text)
+    named = [path for path in named if not path.endswith("/toy.py")]  # the reader writes that one
     assert named and [path for path in named if not (REPOSITORY / path).exists()] == []

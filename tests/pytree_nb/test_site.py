@@ -72,7 +72,7 @@ def test_the_site_can_be_read_and_searched_with_no_network(site):
             page.goto(file.as_uri())
 
         page.goto((site / "index.html").as_uri())
-        page.locator(".sidebar-tree").get_by_role("link", name="Checkpoints").click()
+        page.locator(".sidebar-tree").get_by_role("link", name="Restoring").click()
         page.locator("article").get_by_role("link", name="pt.plan", exact=True).first.click()
         expect(page.locator(":target")).to_contain_text("pt.plan(")
 

@@ -7,11 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from environments import REPOSITORY
 
 import pytree_nb as pt
-
-DOCS = REPOSITORY / "docs" / "magics.md"
 
 
 def shown(nb, line):
