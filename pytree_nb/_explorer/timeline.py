@@ -41,10 +41,10 @@ class Timeline:
         self._counts: dict[SaveKey, dict[str, Any]] = {}
         self._counting: StepMeasurement | None = None
 
-    def _records_and_signature(self) -> tuple[Records | None, object]:
+    def _records_and_signature(self) -> tuple[Records, object]:
         """The records, and a value that changes when a step is added or deleted."""
-        run, records = self._run, self._run.records()
-        return records, (run.steps(), records and records.keys)
+        records = self._run.records()
+        return records, (self._run.steps(), records.keys)
 
     def has_changed(self) -> bool:
         return self._records_and_signature()[1] != self._signature

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -97,9 +98,10 @@ def keywords(options: Mapping[str, object]) -> str:
 
 def options_for(location: str, subject: Subject) -> Options:
     """The browsed source's storage options, if `location` lies in it. They may hold credentials."""
-    if isinstance(subject, SavedSubject) and absolute(location).startswith(subject.place):
-        return subject.source.options
-    return None
+    if not isinstance(subject, SavedSubject):
+        return None
+    within = re.match(rf"{re.escape(subject.place.rstrip('/'))}(?:[/@?]|\Z)", absolute(location))
+    return subject.source.options if within else None
 
 
 def variable(typed: str) -> str:

@@ -20,6 +20,7 @@ import pytree_nb as pt
 from pytree_nb._cli import main
 from pytree_nb._magics.grammar import magics
 from pytree_nb._server.pages import Pages
+from pytree_nb.storage._source.source import resolve
 
 SECRET = "hunter2"
 OPTION, HEADERS = "storage_options", {"headers": {"Authorization": f"Bearer {SECRET}"}}
@@ -182,7 +183,7 @@ def test_no_verb_of_any_front_end_gives_a_secret_away(nb, url, site, capsys, how
 
 
 def test_the_served_page_gets_no_secret(url):
-    pages = Pages([url, "m.h5"])
+    pages = Pages([resolve(url), resolve("m.h5")])
     opened = pages.open()
     asked = {"about": {}, "leaf": {"path": "w"}, "compare": {}, "expression": {"path": "w"}}
     replies = [pages.answer({"page": opened["page"], "op": k, "args": x}) for k, x in asked.items()]
@@ -218,6 +219,19 @@ def test_urls_that_differ_only_in_their_secrets_stay_apart(nb, site):
     line = page.act("compare", "line", other=f"{site.url}/m.h5?version=1")["line"]
     assert "version" not in line
     assert nb.run(line).value.changed["w"].rel_l2 == 1
+
+
+def test_a_form_gives_no_credentials_to_a_url_that_only_starts_as_the_browsed_one(nb, site):
+    pt.save({"w": np.eye(2)}, "m.h5")
+    site.files["m.h5"] = site.files["m.h5-public/m.h5"] = Path("m.h5").read_bytes()
+    seen = set()
+    site.fault = lambda request, _: seen.add(("public" in request.path, SECRET in str(request)))
+    page = Page(pt.browse(f"{site.url}/m.h5", storage_options=HEADERS, actions=True))
+    page.act("compare", other=f"{site.url}/m.h5-public/m.h5")
+    assert seen == {(False, True), (True, False)}
+    seen.clear()
+    page.act("restore", source=f"{site.url}/m.h5", into="again")
+    assert (False, True) in seen and (False, False) not in seen
 
 
 def test_a_folder_whose_name_looks_like_a_url_is_a_path(nb):

@@ -143,7 +143,9 @@ def test_search_takes_selectors_and_plain_words(query, expected):
     assert browse(layers()).names(query=query, flat=True) == expected
 
 
-@pytest.mark.parametrize(("query", "said"), [("re:(", "not a valid"), ("*bais", "*bias")])
+@pytest.mark.parametrize(
+    ("query", "said"), [("re:(", "not a valid"), ("h.7.attn.bais", "mean h.7.attn.bias?")]
+)
 def test_a_search_that_finds_nothing_says_why(query, said):
     page = browse(layers()).page(query=query)
     assert page["total"] == 0 and said in page["problem"]

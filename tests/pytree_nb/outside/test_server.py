@@ -21,6 +21,7 @@ from widget_page import LISTING
 import pytree_nb as pt
 from pytree_nb._explorer.wire import RefusalError
 from pytree_nb._server.pages import MOST_PAGES, Pages
+from pytree_nb.storage._source.source import resolve
 
 ROWS = {"listing": LISTING, "start": 0, "count": 9, "visible": [0, 9]}
 
@@ -96,7 +97,7 @@ def test_each_page_has_its_own_step(url):
 
 
 def test_the_page_that_was_idle_longest_is_told_to_reload(folder):
-    pages = Pages([str(folder / "other.h5")])
+    pages = Pages([resolve(folder / "other.h5")])
     busy, idle = ({"page": pages.open()["page"], "op": "about", "args": {}} for _ in range(2))
     for _ in range(MOST_PAGES - 1):
         pages.answer(busy)

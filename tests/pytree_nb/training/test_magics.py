@@ -38,6 +38,7 @@ def test_log_and_history_take_several_runs(nb, capsys):
     assert json.loads(capsys.readouterr().out) == nb["history"]
 
 
-def test_a_variable_called_history_is_still_shown(nb):
+def test_a_variable_called_history_is_shown_by_the_line_that_is_offered(nb):
     nb["history"] = {"losses": np.ones(2)}
-    assert "losses" in nb.run("%pytree history").text
+    line = nb.mistake("%pytree history").rpartition("To show the variable: ")[2]
+    assert "losses" in nb.run(line).text
