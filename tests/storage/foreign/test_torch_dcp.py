@@ -238,6 +238,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
+@pytest.mark.recent
 def test_what_two_ranks_of_fsdp_wrote_is_read_by_one_process(tmp_path):
     from bucket_server import free_port
 
