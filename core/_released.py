@@ -41,7 +41,7 @@ _HOMES = {
 _PRESENT = {f"pytree_nb.{old}": [f"pytree_nb.{x}" for x in new] for old, new in _HOMES.items()}
 _STORED = {module: old for old, new in _PRESENT.items() for module in new}
 _MOVED_ALONE = {"pytree_nb._api.analysis:show": "pytree_nb._views._show:show"}
-"""The functions whose present module stands for another former one than their own."""
+"""Stored names of the functions that moved without the rest of their former module."""
 
 _LOADED_LATE = ("Change", "Finding", "Histogram", "LeafStats", "Plan", "Stats")
 """The public classes that a checkpoint can hold, and that importing `core` does not load."""
@@ -55,7 +55,7 @@ _PICKLED = {
 
 
 def own_class(stored: str) -> object:
-    """The class of `_LOADED_LATE` that a name may mean, imported if need be. Else None."""
+    """The class in `_LOADED_LATE` that a stored name refers to, imported if need be, or None."""
     module, _, name = stored.partition(":")
     if module.partition(".")[0] != "pytree_nb" or name not in _LOADED_LATE:
         return None
@@ -68,7 +68,7 @@ def stored_name(module: str, name: str) -> str:
 
 
 def present_modules(stored: str) -> list[str]:
-    """The modules that now hold what a file places in `stored`."""
+    """The modules that hold the code which a file lists under the module `stored`."""
     return _PRESENT.get(stored, [stored])
 
 

@@ -11,7 +11,7 @@ from ._url_secrets import redacted
 
 @dataclass(frozen=True)
 class Mention:
-    """An option that a message speaks of. A `value` of `...` is left unsaid."""
+    """An option that a message names. If `value` is `...`, only the name is shown."""
 
     option: str
     value: object = ...
@@ -41,7 +41,7 @@ class Remedy(Mention):
 
 @dataclass(frozen=True)
 class InPython:
-    """Words that make sense only to a caller in Python, and what others read in their place."""
+    """Text for callers in Python, with the text that other front ends show in its place."""
 
     text: str
     elsewhere: str = ""
@@ -54,7 +54,7 @@ Part = str | Mention | InPython
 
 
 class Message(str):
-    """Text as a caller in Python reads it, which remembers the parts that it was made of.
+    """A message as a string for Python callers, which also keeps the parts it was made of.
 
     An f-string or `+` gives plain text. To keep the parts, pass it to another `Message`.
     """

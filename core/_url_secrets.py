@@ -1,6 +1,7 @@
-"""Leaving a URL's secrets out of text: its user, password, query and fragment.
+"""Removing a URL's secrets from text: its user, password, query and fragment.
 
-A URL counts however it was mistyped, so this errs towards hiding and is no parser for requests.
+Mistyped URLs are recognized too. So this errs towards hiding, and must not be used to parse a URL
+for a request.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ _START = re.compile(
     rf"""
       (?<![\w+.-]) (?P<known> https? | s3 | gs | az | hf ) :[/\\]+
     | (?<![\w+.-]) (?: file:// | (?P<other> [\w+.-]{{2,}}+ ) ://+ )
-    # With no sound scheme, it takes a password or a query to tell a URL from a path.
+    # With no valid scheme, only a password or a query tells a URL from a path.
     | (?: ^[^/\\]{{0,200}}? (?<![^\s'"`<“‘(\[=]) | (?: : | / | http | https ) / )
       (?= [^/\\@:]*+ : [^/\\]* @ [^/\\@]+ [/?]
         | (?: [^/@]++ @ )? {_HOST} / [^?#]*+ (?: \?[^/]*= | (?<=[a-z0-9])[?#]\w{{4}}[^/]*$ ) )
@@ -57,7 +58,7 @@ def without_secrets(location: str) -> str:
 
 
 def _names_a_ref(scheme: str, rest: str) -> bool:
-    """Whether the first @ is that of `s3://bucket@best` or `hf://gpt2@main/config.json`."""
+    """Whether the first @ starts a ref, as in `s3://bucket@best` or `hf://gpt2@main`."""
     if scheme == "hf":
         return re.match(r"(?!hf_)[\w.-]+@", rest) is not None
     return scheme in _HAS_WILDCARDS and re.fullmatch(r"[\w.$-]+@[^/@]*/*", rest) is not None

@@ -155,12 +155,12 @@ def _with_mappings(cls: type) -> NodeType | None:
     return jax_view(cls) or (_ANY_MAPPING if issubclass(cls, Mapping) else None)
 
 
-class _Array(Protocol):
+class _Shaped(Protocol):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
 
 
-def _arrays(tree: object) -> Iterator[_Array]:
+def _arrays(tree: object) -> Iterator[_Shaped]:
     for path, leaf in paths_and_leaves(open_with_keys(tree, view=_with_mappings)):
         if isinstance(leaf, int | float | complex):
             leaf = np.asarray(leaf)

@@ -1,4 +1,4 @@
-"""How far apart two arrays of one shape are, block by block."""
+"""The distance between two arrays of one shape, computed block by block."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Compared(NamedTuple):
     change: Change | None
 
 
-class _Gap(NamedTuple):
+class _Distance(NamedTuple):
     """Counts of elements, and the inner products of `a`, `b` and `d = b - a` in fixed point."""
 
     unequal: int = 0
@@ -60,15 +60,18 @@ class _Gap(NamedTuple):
     dd: int = 0
 
 
-def _merge(parts: Sequence[_Gap]) -> _Gap:
+def _merge(parts: Sequence[_Distance]) -> _Distance:
     if len(parts) <= 1:
-        return parts[0] if parts else _Gap()
-    sums = _Gap(*map(sum, zip(*parts, strict=True)))
+        return parts[0] if parts else _Distance()
+    sums = _Distance(*map(sum, zip(*parts, strict=True)))
     return sums._replace(largest=max(part.largest for part in parts))
 
 
 def _unequal(a: Array, b: Array) -> Array:
-    """For vectors of any dtype. NaN equals NaN, NaT equals NaT, and padding does not count."""
+    """A mask of the unequal elements of two vectors. NaN and NaT equal themselves.
+
+    Padding between fields is ignored.
+    """
     if a.dtype.names:
         fields = (_unequal(a[name], b[name]).reshape(len(a), -1).any(1) for name in a.dtype.names)
         return np.asarray(np.any(list(fields), 0))
@@ -84,18 +87,22 @@ def _compiled_gap(
     return compiled.passes.gap(a.ravel(), first, b.ravel(), second, atol, rtol)
 
 
-def _block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Gap:
+def _compare_block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Distance:
     a, b = a.reshape(-1), b.reshape(-1)
     if found := _compiled_gap(a, b, atol, rtol):
         unequal, differing, largest, aa, bb, ab, dd = found
-        return _Gap(unequal, differing, 0, largest, *(fixed(x, POINT) for x in (aa, bb, ab, dd)))
+        return _Distance(
+            unequal, differing, 0, largest, *(fixed(x, POINT) for x in (aa, bb, ab, dd))
+        )
     with np.errstate(all="ignore"):
         if number_kind(a.dtype) is None:
-            return _Gap(int(np.count_nonzero(_unequal(a, b))) if a.itemsize or b.itemsize else 0)
+            return _Distance(
+                int(np.count_nonzero(_unequal(a, b))) if a.itemsize or b.itemsize else 0
+            )
         # New arrays for each run would cost more in page faults than the arithmetic does.
         scratch = np.empty((3, min(len(a), RUN // 2)))
         pairs = zip(runs(a, RUN // 2), runs(b, RUN // 2), strict=True)
-        return _merge([_of_run(native(x), native(y), atol, rtol, scratch) for x, y in pairs])
+        return _merge([_compare_run(native(x), native(y), atol, rtol, scratch) for x, y in pairs])
 
 
 def _have_same_bits(a: Array, b: Array) -> bool:
@@ -105,7 +112,7 @@ def _have_same_bits(a: Array, b: Array) -> bool:
 
 
 def _widened(values: Array, scratch: Array) -> tuple[Array, Array | None]:
-    """`values` as wide floats, and for 64-bit integers the low bits that those leave out."""
+    """`values` as wide floats, and for 64-bit integers also the low bits that floats would lose."""
     kind = number_kind(values.dtype)
     if kind == "i" and values.itemsize == 8:
         rest = np.where(np.abs(values.astype(np.float64)) < 2**53, 0, values & 2047)
@@ -132,7 +139,9 @@ def _scaled(values: Array) -> tuple[Array, int, float]:
     return parts, power, dot(parts, parts)
 
 
-def _of_run(first: Array, second: Array, atol: float, rtol: float, scratch: Array) -> _Gap:
+def _compare_run(
+    first: Array, second: Array, atol: float, rtol: float, scratch: Array
+) -> _Distance:
     scratch, same = scratch[:, : len(first)], _have_same_bits(first, second)
     a, a_rest = _widened(first, scratch[0])
     b, b_rest = (a, a_rest) if same else _widened(second, scratch[1])
@@ -143,17 +152,17 @@ def _of_run(first: Array, second: Array, atol: float, rtol: float, scratch: Arra
     if not np.isfinite(xx + yy):
         finite = np.isfinite(a) & np.isfinite(b)
         odd = int(np.count_nonzero(_unequal(a[~finite], b[~finite])))
-        rest = _of_run(first[finite], second[finite], atol, rtol, scratch)
-        return _merge([_Gap(odd, odd, odd), rest])
+        rest = _compare_run(first[finite], second[finite], atol, rtol, scratch)
+        return _merge([_Distance(odd, odd, odd), rest])
     aa, bb = fixed(xx, 2 * x_power + POINT), fixed(yy, 2 * y_power + POINT)
     if same:
-        return _Gap(aa=aa, bb=aa, ab=aa)
+        return _Distance(aa=aa, bb=aa, ab=aa)
     d = np.subtract(b, a, out=scratch[2] if a.dtype == scratch.dtype else None)
     if a_rest is not None or b_rest is not None:
         d += (0 if b_rest is None else b_rest) - (0 if a_rest is None else a_rest)
     unequal = int(np.count_nonzero(d != 0))
     if not unequal:
-        return _Gap(aa=aa, bb=aa, ab=aa)
+        return _Distance(aa=aa, bb=aa, ab=aa)
     _, z_power, zz = _scaled(d)
     if not np.isfinite(zz):  # the difference of two finite numbers overflowed
         _, z_power, zz = _scaled(b / 2 - a / 2)
@@ -166,14 +175,14 @@ def _of_run(first: Array, second: Array, atol: float, rtol: float, scratch: Arra
     differing = unequal
     if atol or rtol:
         differing = int(np.count_nonzero(d > (atol + rtol * np.abs(b) if rtol else atol)))
-    return _Gap(unequal, differing, 0, largest, aa, bb, ab, dd)
+    return _Distance(unequal, differing, 0, largest, aa, bb, ab, dd)
 
 
 def _largest_gap(a: Array, b: Array, among: Array) -> int:
     return int(max(abs(y - x) for x, y in zip(a[among].tolist(), b[among].tolist(), strict=True)))
 
 
-def _finish(specs: Sequence[Spec], gap: _Gap) -> Compared:
+def _finish(specs: Sequence[Spec], gap: _Distance) -> Compared:
     before, after = specs
     if not is_numeric(before):
         return Compared(before, after, Change(differing=gap.unequal) if gap.unequal else None)
@@ -186,10 +195,10 @@ def _finish(specs: Sequence[Spec], gap: _Gap) -> Compared:
     return Compared(before, after, Change(largest, rel_l2, cosine, gap.differing, gap.nonfinite))
 
 
-def _of_small(
+def _compare_small(
     atol: float, rtol: float, specs: Sequence[Spec], a: Array, b: Array
 ) -> Compared | None:
-    """As `_finish`, in floats: there is nothing to merge, and no product of these can overflow."""
+    """The result for small arrays, in plain floats: nothing is merged, and nothing can overflow."""
     if (found := _compiled_gap(a, b, atol, rtol)) is None:
         return None
     _, differing, largest, aa, bb, ab, dd = found
@@ -209,9 +218,9 @@ def _are_comparable(a: Spec, b: Spec) -> bool:
 
 
 def stored_identity(leaf: object) -> Hashable | None:
-    """Equal for saved arrays that are the same bytes on one disk, and so need no reading.
+    """A key that is equal for saved arrays in the very same files, which need no comparing.
 
-    Equal checksums are not enough: a copy has them though its chunks are missing or damaged.
+    Equal checksums are not enough: a copy has them even if its chunks are missing or damaged.
     """
     if not is_lazy(leaf) or (digest := digest_of(leaf)) is None or (files := leaf._files) is None:
         return None
@@ -220,25 +229,24 @@ def stored_identity(leaf: object) -> Hashable | None:
 
 def _known(job: Operands) -> tuple[Compared] | None:
     a, b = job
-    if (
-        type(a) is type(b) is np.ndarray
-        and a.dtype == b.dtype
-        and a.shape == b.shape
-        and a is not b
-    ):
+    are_plain = type(a) is type(b) is np.ndarray
+    if are_plain and a.dtype == b.dtype and a.shape == b.shape and a is not b:
         return None
     before, after = spec_of(a), spec_of(b)
     if before.shown_shape != after.shown_shape or is_abstract(a) or is_abstract(b):
         return (Compared(before, after, None),)
     if not _are_comparable(before, after):
         return (Compared(before, after, Change()),)
-    alike = digest_of(a) == digest_of(b)  # which spares a look at the files of those that differ
+    alike = digest_of(a) == digest_of(b)  # if not, their files need no look
     for identity in (tie_key, stored_identity) if alike else ():
         if (key := identity(a)) is not None and key == identity(b):
             return (Compared(before, after, None),)
     return None
 
 
-def comparison(atol: float, rtol: float) -> Reduction[_Gap, Compared]:
-    block, small = functools.partial(_block, atol, rtol), functools.partial(_of_small, atol, rtol)
+def comparison(atol: float, rtol: float) -> Reduction[_Distance, Compared]:
+    block, small = (
+        functools.partial(_compare_block, atol, rtol),
+        functools.partial(_compare_small, atol, rtol),
+    )
     return Reduction(_known, block, _merge, _finish, small=small)

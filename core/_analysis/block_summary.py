@@ -1,4 +1,4 @@
-"""What one pass over a block learns. Summaries merge without rounding, in any order."""
+"""The summary statistics of a block. Summaries merge without rounding, in any order."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FINEST_SINGLE = -126 - COARSEST
 
 
 class Summary(NamedTuple):
-    """What is known of some values: counts, and the ends, sums and sketch of the finite ones.
+    """Counts of some values, and the range, sums and sketch of the finite ones.
 
     `total` and `squares` are fixed-point integers, with `POINT` and twice `POINT` binary places.
     """
@@ -61,35 +61,37 @@ def summarize(block: Array) -> Summary | None:
     values = native(block.ravel("K"))
     with np.errstate(all="ignore"):
         if kind == "c" or values.itemsize > 8:
-            return _of_wide(values, kind)
-        return _of_real(values, kind)
+            return _summarize_wide(values, kind)
+        return _summarize_real(values, kind)
 
 
-def _of_real(values: Array, kind: str) -> Summary:
+def _summarize_real(values: Array, kind: str) -> Summary:
     if values.itemsize <= 2:
         if len(values) > _FEW:
-            return _of_patterns(values, kind)
+            return _summarize_narrow(values, kind)
         values = values.astype(np.int32 if kind == "i" else np.float32)
     elif len(values) > _FEW:
         is_compiled = compiled.vectors and values.dtype == np.float32
-        if summary := (_of_compiled_spread if is_compiled else _of_spread)(values):
+        if summary := (_summarize_compiled if is_compiled else _summarize_unsorted)(values):
             return summary
-    return merge([_of_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
+    return merge([_summarize_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
 
 
-def _of_wide(values: Array, kind: str) -> Summary:
-    """Complex numbers count by their magnitude. What float64 cannot hold counts as its largest."""
+def _summarize_wide(values: Array, kind: str) -> Summary:
+    """Summarize complex or long double values, as magnitudes or values clipped to float64."""
     if kind == "c" and values.dtype != np.clongdouble:
         values = values.astype(np.complex128)
     nan = int(np.count_nonzero(np.isnan(values)))
     kept = values[np.isfinite(values)]
     real = np.clip(np.abs(kept) if kind == "c" else kept, -LARGEST, LARGEST).astype(np.float64)
     zeros = len(kept) - int(np.count_nonzero(kept))
-    return _of_real(real, "f")._replace(nan=nan, inf=len(values) - len(kept) - nan, zeros=zeros)
+    return _summarize_real(real, "f")._replace(
+        nan=nan, inf=len(values) - len(kept) - nan, zeros=zeros
+    )
 
 
-def _of_patterns(values: Array, kind: str) -> Summary:
-    """One or two bytes have so few patterns that counting each tells everything."""
+def _summarize_narrow(values: Array, kind: str) -> Summary:
+    """Summarize values of one or two bytes by counting each bit pattern."""
     patterns = values.view(f"u{values.itemsize}")
     if values.dtype == bool:
         true = np.count_nonzero(values)
@@ -104,12 +106,12 @@ def _of_patterns(values: Array, kind: str) -> Summary:
     present = np.flatnonzero(table != 0)
     distinct = present.astype(patterns.dtype).view(values.dtype)
     distinct = distinct.astype(np.int32 if kind == "i" else np.float32)
-    order = np.argsort(distinct, kind="stable")  # they are in a few runs already
-    return _of_sorted(distinct[order], table[present[order]].astype(np.int64))
+    order = np.argsort(distinct, kind="stable")  # fast, since they are a few sorted runs
+    return _summarize_sorted(distinct[order], table[present[order]].astype(np.int64))
 
 
-def _of_sorted(values: Array, counts: Array | None) -> Summary:
-    """The general case: ascending values with NaNs last, each seen once or `counts` times."""
+def _summarize_sorted(values: Array, counts: Array | None) -> Summary:
+    """Summarize ascending values with NaNs last, each seen once or `counts` times."""
 
     def number(start: Any, stop: Any) -> int:
         return int(stop - start if counts is None else counts[start:stop].sum())
@@ -156,8 +158,8 @@ def _sums(values: Array, floats: Array, counts: Array | None, count: int) -> tup
     return summed, squares + origin * (2 * summed - count * origin)
 
 
-def _of_spread(values: Array) -> Summary | None:
-    """The usual case, without sorting. None if the values huddle far from zero, or are extreme."""
+def _summarize_unsorted(values: Array) -> Summary | None:
+    """Summarize without sorting. None if the values cluster far from zero, or are extreme."""
     size, nan = len(values), 0
     low, high = values.min().item(), values.max().item()
     if not (math.isfinite(low) and math.isfinite(high)):
@@ -167,7 +169,7 @@ def _of_spread(values: Array) -> Summary | None:
         low, high = values.min().item(), values.max().item()
     count, inf = len(values), size - len(values) - nan
     if low == high:
-        return _of_sorted(values[:1].copy(), np.array([count]))._replace(nan=nan, inf=inf)
+        return _summarize_sorted(values[:1].copy(), np.array([count]))._replace(nan=nan, inf=inf)
     if safe_power(max(-low, high)):
         return None
     buckets = histogram_sketch.Buckets(values.dtype, min(count, RUN))
@@ -186,13 +188,13 @@ def _of_spread(values: Array) -> Summary | None:
     return Summary(count, nan, inf, zeros, low + 0, high + 0, first, second, sketch)
 
 
-def _of_compiled_spread(values: Array) -> Summary | None:
-    """As `_of_spread`, in one pass."""
+def _summarize_compiled(values: Array) -> Summary | None:
+    """Like `_summarize_unsorted`, in one compiled pass."""
     nan, inf, zeros, low, high, total, squares, starts, counts = compiled.passes.spread(values)
     if not (count := len(values) - nan - inf):
         return Summary(0, nan, inf)
     if low == high:
-        return _of_sorted(np.array([low]), np.array([count]))._replace(nan=nan, inf=inf)
+        return _summarize_sorted(np.array([low]), np.array([count]))._replace(nan=nan, inf=inf)
     sketch = Sketch(
         np.frombuffer(starts), np.frombuffer(counts, np.int64), COARSEST, _FINEST_SINGLE
     )
@@ -220,7 +222,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
 
 
 def stats_json(summary: Summary) -> dict[str, Any]:
-    """The final figures, as "Recorded statistics" in docs/analysis.md describes them."""
+    """The final statistics, as "Recorded statistics" in docs/format.md describes them."""
     counts = {"nan": summary.nan, "inf": summary.inf, "zeros": summary.zeros}
     count, low, high = summary.finite, summary.low, summary.high
     if low is None or high is None:
@@ -242,7 +244,7 @@ def stats_json(summary: Summary) -> dict[str, Any]:
 
 
 def small_stats_json(block: Array) -> dict[str, Any] | None:
-    """`stats_json(summarize(block))` for a few floats, many times sooner. None for other blocks."""
+    """A fast path to `stats_json(summarize(block))` for a few floats. None for other blocks."""
     if not compiled.vectors or block.size > MOST_BUCKETS:
         return None
     if compiled.type_of(block.dtype) is None and block.dtype != np.float64:

@@ -1,4 +1,4 @@
-"""The arrays of a tree cut along one axis, to open up a stack of layers."""
+"""Slicing arrays along one axis, to show each of a stack of layers by itself."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class _Take:
         return lambda box: readers[0]((*box[:at], own, *box[at:])).squeeze(at)
 
 
-def parts(leaves: Sequence[object], axis: int) -> list[dict[str, object]]:
-    """Each leaf's parts, by what follows its path, as "[3]". One without that axis stays whole."""
+def slices_along(leaves: Sequence[object], axis: int) -> list[dict[str, object]]:
+    """Each leaf's slices, keyed by a suffix such as "[3]". A leaf without the axis stays whole."""
     if type(axis) is not int:
         raise TypeError(f"axis= is a whole number; got {axis!r}.")
     spill = Spill()

@@ -59,12 +59,8 @@ class Findings(Tabular, list[Finding]):
 
 
 def is_weight(leaf: LeafStats) -> bool:
-    """Whether it is something that training changes, unlike counters, indices and flags."""
+    """Whether the array is one that training changes, unlike counters, indices and flags."""
     return leaf.size > 1 and type(leaf.min) is not int
-
-
-def is_vector(leaf: LeafStats) -> bool:
-    return not oddities.is_matrix(leaf.shape)
 
 
 def _is_constant(leaf: LeafStats) -> bool:
@@ -74,8 +70,8 @@ def _is_constant(leaf: LeafStats) -> bool:
 
 
 def _starts_constant(path: str, leaf: LeafStats) -> bool:
-    """Whether this is how a new model has it."""
-    if not is_vector(leaf):  # layers stacked for a scan make a matrix of each bias and scale
+    """Whether a freshly initialized model would have this constant here."""
+    if oddities.is_matrix(leaf.shape):  # stacked layers make a matrix of each bias and scale
         return (roles.name(path), leaf.min) in (("bias", 0), ("scale", 1))
     return (
         roles.is_bias(path)
@@ -99,7 +95,7 @@ def _nonfinite(path: str, leaf: LeafStats) -> Iterator[Finding]:
 
 
 def _oddities(flat: Flat, weights: Mapping[str, LeafStats]) -> Iterator[Finding]:
-    """Of the arrays that are neither masks nor an optimizer's, whose values are of any size."""
+    """The findings about odd weights. Pass no masks or optimizer state, which have any scale."""
     floats = [(path, x.shape) for path, x in weights.items() if "float" in x.dtype]
     for path in oddities.empty_weights(floats):
         yield Finding(path, "empty", "its shape is [0], as when ZeRO-3's shards are not gathered")
@@ -111,7 +107,7 @@ def _oddities(flat: Flat, weights: Mapping[str, LeafStats]) -> Iterator[Finding]
         yield Finding(path, "outlier", seen)
 
 
-def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iterator[Finding]:
+def _check_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iterator[Finding]:
     yield from _nonfinite(path, leaf)
     if roles.is_buffer(path):
         return
@@ -126,8 +122,8 @@ def _of_array(path: str, leaf: LeafStats, slot: str | None, fresh: bool) -> Iter
         yield Finding(path, "constant" if leaf.min else "all_zero", message + cause)
 
 
-def _of_other(path: str, leaf: object) -> Iterator[Finding]:
-    """Of a leaf that has no statistics."""
+def _check_other(path: str, leaf: object) -> Iterator[Finding]:
+    """The findings about a leaf that has no statistics."""
     nan, inf = troubling_outside_stats(path, leaf)
     if nan:
         is_number = isinstance(leaf, float | complex)
@@ -169,10 +165,10 @@ def check(tree: object, where: Where = None, *, alone: bool = True) -> Findings:
         path, value = flat.paths[i], flat.leaves[i]
         if path in arrays:
             fresh = slots[path] is not None and slots[path] not in used
-            findings += _of_array(path, arrays[path], slots[path], fresh)
+            findings += _check_array(path, arrays[path], slots[path], fresh)
         elif path not in measured:
-            findings += _of_other(path, value)
-            special += inner_arrays(value) is not None
+            findings += _check_other(path, value)
+            special += int(inner_arrays(value) is not None)
     said = {x.path for x in findings}  # one finding is enough to send someone to a leaf
     weights = {k: x for k, x in arrays.items() if not slots[k] and not roles.is_buffer(k)}
     findings += (x for x in _oddities(flat, weights) if x.path not in said)

@@ -45,12 +45,12 @@ from .prefix import find_prefix
 from .quantized_codes import (
     Codes,
     compare_codes,
-    doubt_about,
     inner_tensors,
     may_be_codes,
+    quantized_notes,
     stored_type,
+    suspect_notes,
     why_unpaired,
-    words_for,
 )
 from .reduce import Operands, reduce_all
 from .same_function import same_function
@@ -154,7 +154,7 @@ class Diff(Tabular):
 
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
-    """A few words for a leaf or an empty node. No array is read."""
+    """A short description of a leaf or an empty node. No array is read."""
     if spec is not None and not spec.traits and not stored_type(leaf) and is_array(leaf):
         return _array_text(spec.dtype, spec.shape)
     if type(leaf) is Branch:
@@ -173,7 +173,7 @@ def _described(leaf: object, spec: Spec | None = None) -> str:
 
 @functools.lru_cache(256)
 def _array_text(dtype: DType, shape: Shape) -> str:
-    return Spec(shape, dtype).shown_dtype + format_shape(shape)
+    return Spec(shape, dtype).label
 
 
 _BRIEF = reprlib.Repr()
@@ -191,7 +191,7 @@ def value_key(leaf: object) -> Hashable | None:
 
 
 def are_same(a: object, b: Any) -> bool:
-    """For two leaves or empty nodes that are not both arrays."""
+    """Whether two leaves or empty nodes, which are not both arrays, are equal."""
     if a is b:
         return True
     if is_array(a) or is_array(b):
@@ -202,7 +202,7 @@ def are_same(a: object, b: Any) -> bool:
     if same is False or (same and function_id(a) is None):
         return same
     try:
-        if same:  # so far, only their names are
+        if same:  # so far, only their names are known to match
             return same_function(a, b, diff) is not False
         if (x := inner_tensors(a)) and (y := inner_tensors(b)):
             return type(a) is type(b) and x[1] == y[1] and not diff(x[0], y[0])
@@ -213,19 +213,19 @@ def are_same(a: object, b: Any) -> bool:
         elif isinstance(a, np.ndarray):
             return type(a) is type(b) and np.array_equal(a, b)
         return type(a) is type(b) and bool(a == b)
-    except Exception:  # anyone's __eq__, and equality is then not shown
+    except Exception:  # a user's __eq__ may raise anything; the leaves then count as different
         return False
 
 
 def _as_array(leaf: object) -> object:
-    """An array for an array or a Python number that one can hold; else None."""
+    """`leaf` as an array, if it is an array or a Python number that fits in one. Else None."""
     if type(leaf) in _NUMBERS:
         leaf = np.asarray(leaf)
     return leaf if is_array(leaf) else None
 
 
 def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
-    """Between Python integers too large for any dtype."""
+    """The change between Python integers that are too large for any dtype."""
     gap = abs(b - a)
     if not gap or np.inf in (atol, rtol) or gap <= Fraction(atol) + Fraction(rtol) * abs(b):
         return None
@@ -234,7 +234,7 @@ def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
 
 
 def _entries(flat: Flat, other: Flat) -> Entries:
-    """Leaves and empty nodes by path, less the containers that `other` has merely filled."""
+    """Leaves and empty nodes by path, without the empty containers that have items in `other`."""
     entries = flat.by_path | flat.empty | text_entries(flat)
     waiting = [("", other.root)] if flat.empty else []
     while waiting:
@@ -247,7 +247,7 @@ def _entries(flat: Flat, other: Flat) -> Entries:
 
 
 def _without_empty(own: Entries, other: Entries) -> Entries:
-    """Less the empty nodes, except where `other` has a leaf."""
+    """`own` without its empty nodes, except where `other` has a leaf."""
     return {
         path: x
         for path, x in own.items()
@@ -268,7 +268,7 @@ class _Selection(NamedTuple):
 
 @collector_paused()
 def _selected(old: object, new: object, where: Where) -> _Selection:
-    """The entries of both trees at the paths that are selected in either, and the borrowed ones."""
+    """Align two trees, and keep the entries at the paths that are selected in either."""
     first, second = Flat.of(old), Flat.of(new)
     if isinstance(old, BranchSource) or isinstance(new, BranchSource):
         first, second = first.as_stored(), second.as_stored()
@@ -320,7 +320,7 @@ def diff(
     executor: Executor | None = None,
     renamed: bool = False,
 ) -> Diff:
-    """Compare two live trees or open checkpoints, path by path. `a` may be `renamed` already."""
+    """Compare two live trees or open checkpoints. `renamed` says that `a` was renamed already."""
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
     olds, news, borrowed, quantized = _selected(a, b, where)
     codes = {*quantized[0].codes, *quantized[1].codes}
@@ -351,10 +351,10 @@ def diff(
     result.added = [path for path in added if path not in arrived]
     result._before |= {path: _described(leaf) for path, leaf in removed.items()}
     result._after |= {path: _described(leaf) for path, leaf in added.items()}
-    result._remark, notes = words_for(quantized, {*result._before, *result._after})
+    result._remark, notes = quantized_notes(quantized, {*result._before, *result._after})
     result._notes = [
         *notes,
-        *doubt_about(doubtful, turned),
+        *suspect_notes(doubtful, turned),
         *(_prefix_note(olds, news, renamed) if removed and added else []),
         *([] if owners else why_unpaired(a, b)),
         *_graph_note(a, b),
@@ -379,7 +379,7 @@ def _graph_note(*sources: object) -> list[str]:
 
 
 def _is_template(entries: Entries) -> bool:
-    """Whether a tree is there for its shapes: all its arrays of several elements are abstract."""
+    """Whether a tree has only shapes: all its arrays of more than one element are abstract."""
     found = (x for x in entries.values() if is_array(x) and not is_abstract(x))
     return not any(is_deferred(x) or spec_of(x).size > 1 for x in found)
 
@@ -392,7 +392,10 @@ def _note_changes(
     compared: Mapping[str, Compared],
     tolerances: tuple[float, float],
 ) -> tuple[list[str], list[str]]:
-    """Of the paths in both. Gives those that may be codes, and those that may be transposed."""
+    """Fill `result` for the paths that both trees have.
+
+    Returns the paths that may be quantized codes, and the paths that may be transposed.
+    """
     doubtful, turned = [], []
     of_shapes = functools.cache(lambda first: _is_template(olds if first else news))
     for path in (path for path in olds if path in news):
@@ -425,12 +428,12 @@ def _note_changes(
         if reshaped or recast or change:
             result._before[path], result._after[path] = _described(x, before), _described(y, after)
         else:
-            result._same += type(x) is not Branch
-            result._by_name += Unresolved in (type(x), type(y))
+            result._same += int(type(x) is not Branch)
+            result._by_name += int(Unresolved in (type(x), type(y)))
         if change and is_abstract(x) != is_abstract(y):
             (result._before if is_abstract(x) else result._after)[path] += ", abstract"
         else:
-            result._abstract += is_abstract(x) or is_abstract(y)
+            result._abstract += int(is_abstract(x) or is_abstract(y))
     return doubtful, turned
 
 

@@ -19,8 +19,8 @@ POINT = 1200
 RUN = 1 << 18
 """Elements to work on at once, so that each pass over them finds them in the cache."""
 
-# BLAS starts threads of its own for a long product, on top of ours, and never for one this
-# short. NumPy releases the GIL only for more than 500 products at once, which a run holds.
+# The length of one dot product. BLAS starts no threads of its own for one this short, and a run
+# has more than the 500 rows from which NumPy releases the GIL.
 _ROW = 256
 
 
@@ -35,10 +35,6 @@ def dot(a: Array, b: Array) -> float:
     cut = len(a) - len(a) % _ROW
     rows = np.vecdot(a[:cut].reshape(-1, _ROW), b[:cut].reshape(-1, _ROW))
     return float(rows.sum()) + float(a[cut:].dot(b[cut:]))
-
-
-def total(a: Array) -> float:
-    return float(np.add.reduce(a))
 
 
 def _scaled(values: Array, power: int) -> Array:
@@ -56,7 +52,7 @@ def exact_total(values: Array) -> int:
         # The leading bits of each value, so few that their sum is exact, and then the rest.
         power = math.frexp(largest)[1] + len(values).bit_length() - 53
         leading = _scaled(values, -power)
-        found += fixed(total(np.trunc(leading, out=leading)), power)
+        found += fixed(float(np.add.reduce(np.trunc(leading, out=leading))), power)
         values = values - _scaled(leading, power)
         values = values[values != 0]
     return found

@@ -1,6 +1,6 @@
-"""Which removed leaves came back, with the same value, under another path.
+"""Finding the removed leaves that came back, with the same value, under another path.
 
-Equal arrays whose elements vary are proof of a move. Constant arrays, such as fresh biases, are
+Equal arrays whose elements vary are proof of a move. Constant arrays, such as fresh biases, can be
 equal by chance, so they count only if their siblings moved too. A single value counts only if its
 path keeps its last word.
 """
@@ -26,14 +26,14 @@ from .stats import recorded_stats
 
 _MOST_SHARED_WORDS = 16
 _MOST_DESTINATIONS = 8
-"""A prefix whose leaves went to more places than this says nothing of where the next one went."""
+"""A prefix that has moved to more places than this is no evidence for further moves."""
 
 Words = tuple[str, ...]
 Leaves = Mapping[str, object]
 
 
 class _Value(NamedTuple):
-    """Equal for leaves with the same value. `size` is 1 for a leaf that is no array."""
+    """A key that is equal for leaves with the same value. `size` is 1 for a non-array leaf."""
 
     size: int
     identity: Hashable
@@ -61,7 +61,7 @@ _FINGERPRINTS = Reduction[int, _Value](_unknown, _hash_block, sum, _fingerprint,
 
 
 def _is_constant(leaf: object) -> bool:
-    """Reads no further than the first block whose elements vary."""
+    """Whether all elements are equal. Reading stops at the first block that varies."""
     if (known := recorded_stats(leaf)) and not known.nan + known.inf:
         return known.min == known.max
     read, spec, firsts = reader(leaf), spec_of(leaf), set()
@@ -93,7 +93,7 @@ def _pair_by_ending(olds: Mapping[str, Words], news: Mapping[str, Words]) -> dic
 def _grouped(
     olds: Mapping[str, Hashable], news: Mapping[str, Hashable]
 ) -> list[tuple[list[str], list[str]]]:
-    """The names on both sides that have equal values."""
+    """Group the old and the new names by value, keeping the groups that have both."""
     groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, values in enumerate((olds, news)):
         for name, value in values.items():
@@ -101,7 +101,7 @@ def _grouped(
     return [group for group in groups.values() if all(group)]
 
 
-class _Search:
+class _RenameSearch:
     """The renames found so far, and the moves of prefixes that they prove."""
 
     def __init__(self, removed: Leaves, added: Leaves) -> None:
@@ -122,7 +122,7 @@ class _Search:
             {p: values[p] for p in side if p in values} for side in (self._removed, self._added)
         )
         constants = []
-        # Large arrays go first. They seldom are constant, and then spare their siblings a reading.
+        # Large arrays first: they are seldom constant, and their moves save reading their siblings.
         for old, new in sorted(_grouped(olds, news), key=lambda x: -values[x[0][0]].size):
             if values[old[0]].size <= 1:
                 self._note(self._by_ending(old, new))
@@ -165,7 +165,7 @@ class _Search:
         return found if len(found) <= _MOST_DESTINATIONS else set()
 
     def _follow_moves(self, old: list[str], new: list[str]) -> tuple[list[str], list[str]]:
-        """Pair the paths that went where their nearest relatives did. Gives the others."""
+        """Pair the paths whose nearest prefix is known to have moved, and return the others."""
         free = set(new)
         for path in old:
             words = self._words[path]
@@ -177,7 +177,7 @@ class _Search:
         return self._left(old, new)
 
     def _join_siblings(self, old: list[str], new: list[str]) -> None:
-        """Pair constants whose last word changed, if each is the only one of its value there."""
+        """Pair constants whose last word changed, if no sibling has the same value."""
         olds, news = self._by_parent(old), self._by_parent(new)
         for parent, paths in olds.items():
             goals = [path for x in self._destinations(parent) for path in news.get(x, [])[:2]]
@@ -191,7 +191,7 @@ class _Search:
         return found
 
     def _move_families(self) -> None:
-        """Pair siblings that all moved together, though each is constant, as a new norm's are."""
+        """Pair groups of constant siblings that moved together, such as a new norm's weights."""
         sides = self._by_parent(self._removed), self._by_parent(self._added)
         parents = [{paths[0]: parent for parent, paths in side.items()} for side in sides]
         contents = [
@@ -217,10 +217,10 @@ def find_renames(
     value_key: Callable[[object], Hashable | None],
     executor: Executor | None,
 ) -> dict[str, str]:
-    """Old paths to new ones. `value_key` is equal for leaves, not arrays, that are the same."""
+    """Map old paths to new ones. `value_key` gives equal keys for equal non-array leaves."""
     if not removed or not added:
         return {}
-    search, known = _Search(removed, added), {}
+    search, known = _RenameSearch(removed, added), {}
     for path, leaf in (*removed.items(), *added.items()):
         if not is_array(leaf):
             if (key := value_key(leaf)) is not None:
@@ -241,7 +241,7 @@ def _readable(leaves: Leaves, taken: Container[str]) -> Leaves:
 
 
 def _matchable(leaves: Leaves, others: Leaves) -> dict[str, object]:
-    """Those whose shape and dtype one of the others has, or may have."""
+    """The leaves whose shape and dtype one of `others` has, or may have."""
     forms = {None if is_deferred(leaf) else _form(spec_of(leaf)) for leaf in others.values()}
     return {
         path: leaf

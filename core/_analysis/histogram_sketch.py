@@ -57,7 +57,7 @@ class Sketch(NamedTuple):
 
 
 class Buckets:
-    """Makes the coarsest sketch of finite values without sorting them, from runs of `length`."""
+    """Builds the coarsest sketch of finite values without sorting, from runs of up to `length`."""
 
     def __init__(self, dtype: DType, length: int) -> None:
         self._single = dtype == np.float32
@@ -128,7 +128,7 @@ def compact(sketch: Sketch) -> Sketch:
 
 
 def merge_sketches(parts: Sequence[Sketch]) -> Sketch:
-    """The result does not depend on the order or the grouping of the parts."""
+    """Merge sketches. The result does not depend on their order or grouping."""
     starts = np.concatenate([part.starts for part in parts])
     counts = np.concatenate([part.weights() for part in parts])
     order = np.argsort(starts, kind="stable")
@@ -137,7 +137,7 @@ def merge_sketches(parts: Sequence[Sketch]) -> Sketch:
 
 
 def _bulk(starts: Array, ranks: Array | None, count: int) -> tuple[float, float]:
-    """The ends of the values that lie no further from the middle 90% than that is wide."""
+    """The range without outliers: the values within the middle 90%'s own width of that middle."""
     tail = max(count // 20, int(count > 4))
     while True:
         ends: Any = (tail, count - 1 - tail)
@@ -152,7 +152,7 @@ def _bulk(starts: Array, ranks: Array | None, count: int) -> tuple[float, float]
 
 
 def _wanted_power(low: float, high: float) -> int:
-    """The power of two that is the narrowest bin for a bulk from `low` to `high`."""
+    """The exponent of the narrowest power-of-two bin for the range from `low` to `high`."""
     if low == high:
         return math.frexp(low)[1] - 1 if low else 0
     scale = math.frexp(max(-low, high))[1]  # or high - low could overflow
@@ -161,7 +161,7 @@ def _wanted_power(low: float, high: float) -> int:
 
 
 def _bucket_power(sketch: Sketch, low: float, high: float) -> int:
-    """The power of two that is the widest bucket from `low` to `high`."""
+    """The exponent of the widest bucket between `low` and `high`."""
     exponent = math.frexp(max(-low, high, sys.float_info.min))[1]
     return max(exponent - 1 - sketch.bits, sketch.finest)
 

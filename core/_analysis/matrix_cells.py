@@ -14,7 +14,10 @@ _COMPILED = (np.minimum, np.maximum, np.add)
 
 
 def pooled(block: Array, by: Pair, skipped: Pair, pools: Sequence[np.ufunc]) -> list[Array]:
-    """For each of `pools`, a table of cells of `by` values. The first lack `skipped` of them."""
+    """Reduce `block` over cells of the shape `by`, once with each ufunc in `pools`.
+
+    The grid starts `skipped` rows and columns before the block, so its first cells may be partial.
+    """
     sides = zip(block.shape, by, skipped, strict=True)
     starts = [np.maximum(np.arange(-lacking, length, each), 0) for length, each, lacking in sides]
     if not compiled.vectors or block.dtype != np.float32:

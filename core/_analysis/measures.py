@@ -1,4 +1,4 @@
-"""Statistics that are still open to merging: of one array's shards, or of a layer's outputs."""
+"""Statistics that can still be merged, such as those of an array's shards or a layer's outputs."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class FinalStats(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """What one pass over an array has learned."""
+    """An array's dtype, shape and mergeable summary."""
 
     dtype: str
     shape: Shape
     summary: Summary
 
     def joined(self, other: Measure) -> Measure:
-        """As of one flat array with the values of both."""
+        """The measure of one flat array that holds the values of both."""
         both = merge([self.summary, other.summary])
         return self._replace(shape=(both.finite + both.nan + both.inf,), summary=both)
 
@@ -72,10 +72,10 @@ def _each(how: Reduction[Summary, T | None], leaves: Mapping[str, object]) -> di
 
 
 def measures(leaves: Mapping[str, object]) -> dict[str, Measure]:
-    """Those of the leaves that are arrays of numbers. One object is read once."""
+    """The measure of each leaf that is an array of numbers. A repeated object is read once."""
     return _each(Reduction(_known, block_summary, merge, _measure), leaves)
 
 
 def final_stats(leaves: Mapping[str, object]) -> dict[str, FinalStats]:
-    """The `final` of each of `measures`, which for small leaves is found far sooner."""
+    """Like `measures` followed by `final`, but much faster for small leaves."""
     return _each(Reduction(_known, block_summary, merge, _figures, small=_of_small), leaves)

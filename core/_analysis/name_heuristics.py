@@ -1,4 +1,4 @@
-"""What a leaf is for, as far as the usual names tell."""
+"""Guessing a leaf's role from the usual names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OPTIMIZER = re.compile(r"(\w+_)?opt(im(i[sz]ers?)?)?(_\w+)?")
 _BIAS = re.compile(r"(\w+_)?(bias(es)?|b|beta|offset|shift|mean)(\d+|_\w+)?")
 _SCALE = re.compile(r"(\w+_)?(scale|gamma|g|weight|var|variance|norm|ln)(\d+|_\w+)?")
 _BUFFER = re.compile(r"(\w+_)?(mask|masks|masked_bias|cache|cached)(\d+|_\w+)?")
-_RECORD = re.compile(r"(\w+_)?(best|kth)(_\w+)?")
+_BEST_SCORE = re.compile(r"(\w+_)?(best|kth)(_\w+)?")
 _PARAMETER = re.compile(r"(\w+_)?(weight|kernel|bias|embedding|gamma|beta)(_\w+)?")
 _WRAPPERS = ("value", "raw_value")
 
@@ -25,7 +25,7 @@ def _words(path: str) -> list[str]:
 
 
 def name(path: str) -> str:
-    """The last word, looking through the box that Flax puts around a parameter."""
+    """The last word of a path, ignoring the `value` that Flax adds to a parameter's."""
     words = _words(path)
     return words[-2] if len(words) > 1 and words[-1] in _WRAPPERS else words[-1]
 
@@ -43,18 +43,18 @@ def is_parameter(path: str) -> bool:
 
 
 def is_nameless(path: str) -> bool:
-    """Whether it has only a position, as in a list or a Keras file."""
+    """Whether the leaf has only a position, as in a list or a Keras file."""
     return name(path).isdecimal()
 
 
 def is_buffer(path: str) -> bool:
-    """Whether it is a mask or a cache, which may well be constant, huge or infinite."""
+    """Whether the leaf is a mask or a cache, which may well be constant, huge or infinite."""
     return bool(_BUFFER.fullmatch(name(path)))
 
 
-def is_record(path: str) -> bool:
-    """Whether it is the best score so far, which starts out infinite."""
-    return bool(_RECORD.fullmatch(name(path)))
+def is_best_score(path: str) -> bool:
+    """Whether the leaf is the best score so far, which starts out infinite."""
+    return bool(_BEST_SCORE.fullmatch(name(path)))
 
 
 def optimizer_slot(path: str, paths: Container[str]) -> str | None:

@@ -30,17 +30,17 @@ from .stats import LeafStats, Stats, leaf_stats, stats
 
 _PLAIN = (bool, int, float, complex, str, bytes)
 _GLOBAL = (type, ModuleType, FunctionType, logging.Logger)
-"""What leads from an object to the whole program."""
+"""Types that the search does not follow, since they lead to the whole program."""
 _MOST_OBJECTS = 100_000
 _PLACEHOLDER = np.dtype("V1")
 
 
 def troubling(path: str, nan: int, inf: int, *, scalar: bool) -> tuple[int, int]:
-    """Of an array's counts of NaN and Inf, those that should not be there.
+    """An array's counts of NaN and Inf, without the Inf that is expected.
 
     A mask holds Inf on purpose, and a best score so far starts out as Inf.
     """
-    expected = inf and (roles.is_buffer(path) or (scalar and roles.is_record(path)))
+    expected = inf and (roles.is_buffer(path) or (scalar and roles.is_best_score(path)))
     return nan, 0 if expected else inf
 
 
@@ -49,9 +49,9 @@ def troubling_in(path: str, leaf: LeafStats) -> tuple[int, int]:
 
 
 def troubling_outside_stats(path: str, leaf: object) -> tuple[int, int]:
-    """As `troubling_in`, for a Python number or a special array, which have no statistics.
+    """Like `troubling_in`, for a Python number or a special array, which have no statistics.
 
-    Python's Inf is a usual best loss so far.
+    A Python float that is Inf does not count, since a best loss so far often starts there.
     """
     if type(leaf) is float or type(leaf) is complex:
         return int(cmath.isnan(leaf)), 0
@@ -60,7 +60,7 @@ def troubling_outside_stats(path: str, leaf: object) -> tuple[int, int]:
 
 
 def is_troubling_value(path: str, leaf: object) -> bool:
-    """For a leaf whose statistics a checkpoint does not record, such as a single number."""
+    """Whether a leaf with no recorded statistics, such as a scalar, has unexpected NaN or Inf."""
     if not isinstance(leaf, np.generic) or leaf.dtype.names:
         return any(troubling_outside_stats(path, leaf))
     if leaf.dtype.kind not in "fcV":
@@ -70,7 +70,7 @@ def is_troubling_value(path: str, leaf: object) -> bool:
 
 
 def troubling_paths(flat: Flat, selector: Selector, arrays: Stats | None = None) -> list[str]:
-    """The selected leaves that hold such values. `arrays` are their statistics, if known."""
+    """The selected paths with unexpected NaN or Inf. `arrays` are their statistics, if known."""
     arrays = stats(flat, selector.takes) if arrays is None else arrays
     return [
         path
@@ -86,7 +86,7 @@ def troubling_paths(flat: Flat, selector: Selector, arrays: Stats | None = None)
 def inner_arrays(leaf: Any) -> Iterator[object] | None:
     """The plain arrays that hold the numbers of a special array. None for any other leaf.
 
-    Those of a structured array are read block by block, as the iterator advances.
+    A structured array is read block by block, as the iterator advances.
     """
     if type(leaf) in _PLAIN or has_numbers(leaf) or arrays.is_abstract(leaf):
         return None
@@ -107,7 +107,7 @@ def _tensors_in(leaf: Any) -> list[object] | None:
 
 
 def _special_parts(leaf: Any) -> list[object] | None:
-    """Of one of PyTorch's tensors that is more than its elements."""
+    """The dense tensors that hold the values of a nested, quantized or sparse tensor."""
     if leaf.is_meta:
         return None
     if leaf.is_nested:

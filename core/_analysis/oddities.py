@@ -38,7 +38,7 @@ def is_matrix(shape: Shape) -> bool:
 
 
 def find_outliers(leaves: Mapping[str, tuple[Shape, _Magnitudes]]) -> dict[str, str]:
-    """For each array of floats that is unlike its siblings, or has one wild value, what is seen.
+    """A message for each float array that is out of scale with its siblings, or has a spike.
 
     Siblings have one shape, and paths that differ only in their numbers.
     """
@@ -47,17 +47,16 @@ def find_outliers(leaves: Mapping[str, tuple[Shape, _Magnitudes]]) -> dict[str, 
     for path, (shape, leaf) in leaves.items():
         if type(leaf.min) is not float or leaf.max is None or (size := math.prod(shape)) < 2:
             continue
-        # Those with only a position, as in a list, need not be the same part of a layer.
+        # Leaves with only a position, as in a list, need not be the same part of a layer.
         if not roles.is_nameless(path) and 0 < leaf.l2 < math.inf:
             family = families.setdefault((_NUMBER.sub("0", path), shape), {})
             family[path] = leaf.l2 / math.sqrt(size)
-        if size >= _FEWEST_VALUES and (
-            spike := _spike(max(leaf.min, leaf.max, key=abs), leaf, size)
-        ):
+        extreme = max(leaf.min, leaf.max, key=abs)
+        if size >= _FEWEST_VALUES and (spike := _spike(extreme, leaf, size)):
             found[path] = spike
     for (name, shape), scales in families.items():
         if len(scales) >= _FEWEST_SIBLINGS:
-            found |= _apart(scales, is_matrix(shape), roles.is_bias(name))
+            found |= _out_of_scale(scales, is_matrix(shape), roles.is_bias(name))
     return found
 
 
@@ -70,7 +69,7 @@ def _spike(extreme: float, leaf: _Magnitudes, size: int) -> str | None:
     return f"it reaches {format_number(extreme)}, over {_SPIKE:,} times its other values"
 
 
-def _apart(scales: Mapping[str, float], matrix: bool, is_bias: bool) -> dict[str, str]:
+def _out_of_scale(scales: Mapping[str, float], matrix: bool, is_bias: bool) -> dict[str, str]:
     ordered = sorted(scales.values())
     usual, factor = ordered[len(ordered) // 2], _MATRIX_APART if matrix else _VECTOR_APART
     return {
@@ -84,7 +83,7 @@ def _apart(scales: Mapping[str, float], matrix: bool, is_bias: bool) -> dict[str
 
 
 def dead_units(leaf: object, shape: Shape, zeros: int) -> str | None:
-    """Whether many rows or columns are all zero. It is read only if it has enough zeros."""
+    """A message if many rows or columns are all zero. An array with few zeros is not read."""
     if not is_matrix(shape) or not _DEAD_SHARE * math.prod(shape) <= zeros < math.prod(shape):
         return None
     if not has_values(leaf):
@@ -104,7 +103,7 @@ def dead_units(leaf: object, shape: Shape, zeros: int) -> str | None:
 
 
 def empty_weights(floats: Sequence[tuple[str, Shape]]) -> Iterator[str]:
-    """The weights of shape [0]. Observers and other buffers have that shape by design."""
+    """The paths of weights of shape [0]. Observers and other buffers have that shape by design."""
     empty = [path for path, shape in floats if shape == (0,)]
     is_most = len(empty) > max(len(floats) / 2, 1)
     return (path for path in empty if is_most or roles.is_parameter(path))

@@ -10,7 +10,8 @@ from .._runtime.text import did_you_mean, listing, printable, shorten
 
 _MOST_LABELS = 12
 _LINE_KEYS = ("run", "path")
-_ALARMS = ("nan", "inf", "nonfinite")
+ALARMS = ("nan", "inf", "nonfinite")
+"""The columns in which any count above 0 is a sign of trouble."""
 
 Row = Mapping[str, Any]
 
@@ -20,7 +21,7 @@ def _is_number(value: object) -> bool:
 
 
 def _as_text(text: str) -> str:
-    """Matplotlib would take what stands between two dollar signs for a formula."""
+    """`text` as a label. Matplotlib would read the part between two dollar signs as a formula."""
     return shorten(printable(text), 80).replace("$", r"\$")
 
 
@@ -67,7 +68,7 @@ def _line(ax: Any, rows: list[Row], column: str, style: Mapping[str, object]) ->
     broken = [
         row["step"]
         for row in rows
-        if any(map(row.get, _ALARMS))
+        if any(map(row.get, ALARMS))
         or (_is_number(row.get(column)) and not math.isfinite(row[column]))
     ]
     if broken:

@@ -38,7 +38,7 @@ def pooled_moments(
 
 
 def tightened(histogram: Histogram, low: float | None, high: float | None) -> Histogram:
-    """The histogram of values from `low` to `high`. If all are one value, its bin has no width."""
+    """`histogram`, or one bin of no width if `low` and `high` show that all values are equal."""
     if low is None or low != high:
         return histogram
     return Histogram((float(low), float(low)), (sum(histogram.counts),), 0, 0)

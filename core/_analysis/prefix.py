@@ -1,6 +1,6 @@
 """Finding the change of prefix that would pair the unpaired paths of two trees.
 
-Restore, diff and export use it to word their advice. Nothing is ever renamed on its strength.
+Restore, diff and export use it only to word their advice. They never apply it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _CANDIDATES = 5
 
 
 class Prefix(NamedTuple):
-    """A prefix of one tree's paths, the other tree's prefix in its place, and how many pair so."""
+    """A prefix in one tree, its counterpart in the other, and how many paths the change pairs."""
 
     old: str
     new: str
@@ -66,7 +66,7 @@ def find_prefix(ours: Iterable[str], theirs: Iterable[str]) -> Prefix | None:
 
 
 def _without_moments(*sides: set[str]) -> list[list[str]]:
-    """Moments have their weights' names, so they count only if both sides have some."""
+    """Drop optimizer moments, which repeat their weights' names, unless both sides have some."""
     weights = [[path for path in side if not optimizer_slot(path, side)] for side in sides]
     both_have_moments = all(len(x) < len(side) for x, side in zip(weights, sides, strict=True))
     return [sorted(paths) for paths in (sides if both_have_moments else weights)]

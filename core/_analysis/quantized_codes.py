@@ -1,4 +1,4 @@
-"""What a comparison must say where leaves are the codes of quantized weights, and not weights."""
+"""Comparing leaves that are the codes of quantized weights, and the notes that explain them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._arrays.dispatch import is_abstract
 from .._arrays.dtypes import number_kind
 from .._arrays.lazy import packing_of
 from .._arrays.spec import Spec
-from .._quantized.search import Found, quantized_weights
+from .._quantized.search import LocatedWeight, quantized_weights
 from .._quantized.weights import known_spec
 from .._runtime.text import listing, plural
 from .._state.flat import Flat
@@ -21,7 +21,6 @@ from .._tree.path_text import child_path
 from .array_distance import Change, Compared, comparison
 from .reduce import Operands, reduce_all
 
-_SIDES = ("first", "second")
 _NAMES = ("a", "b")
 
 
@@ -30,16 +29,16 @@ class Codes(NamedTuple):
 
     Attributes:
         parts: The weight of each such leaf.
-        codes: Those of them that hold codes, as opposed to scales and settings.
+        codes: The paths among them that hold codes, as opposed to scales and settings.
     """
 
-    parts: Mapping[str, Found]
+    parts: Mapping[str, LocatedWeight]
     codes: Collection[str]
 
     @staticmethod
     def of(flat: Flat, shown: Mapping[str, str] | None = None) -> Codes:
-        """`shown` has the path in `flat` for each reported path, if those differ."""
-        parts: dict[str, Found] = {}
+        """Find the codes in `flat`. `shown` maps reported paths to `flat`'s, if they differ."""
+        parts: dict[str, LocatedWeight] = {}
         codes = set()
         # Codes may be stored as ordinary floats, and then only their scales' names show them.
         is_plain = all(map(_is_ordinary, flat.leaves)) and not any(
@@ -59,7 +58,7 @@ class Codes(NamedTuple):
 
 
 def _is_ordinary(leaf: object) -> bool:
-    """Whether it surely holds no codes. Most trees have only such leaves, and need no search."""
+    """Whether `leaf` surely holds no codes. Most trees have only such leaves and need no search."""
     spec = leaf if type(leaf) is np.ndarray else known_spec(leaf)
     if spec is None:
         return type(leaf) in (bool, int, float, str)
@@ -72,7 +71,7 @@ def _is_no_scale(leaf: object) -> bool:
 
 
 def compare_codes(jobs: dict[str, Operands], executor: Executor | None) -> dict[str, Compared]:
-    """Codes are equal or they are not. Distances and tolerances mean nothing for them."""
+    """Compare codes for equality only, since distances and tolerances mean nothing for them."""
     compared, alike = {}, {}
     for path, job in jobs.items():
         x, y = map(known_spec, job)
@@ -86,13 +85,15 @@ def compare_codes(jobs: dict[str, Operands], executor: Executor | None) -> dict[
     return compared
 
 
-def words_for(sides: tuple[Codes, Codes], differing: Collection[str]) -> tuple[str, list[str]]:
-    """The end of a title and the notes, if a path that differs is part of such a weight."""
+def quantized_notes(
+    sides: tuple[Codes, Codes], differing: Collection[str]
+) -> tuple[str, list[str]]:
+    """A suffix for a diff's title, and its notes, if a differing path is in a quantized weight."""
     met = [[x for path, x in side.parts.items() if path in differing] for side in sides]
     if not any(met):
         return "", []
     schemes = listing(list(dict.fromkeys(x.weight.scheme for side in met for x in side)), 3)
-    who = "Both hold" if all(met) else f"The {_SIDES[bool(met[1])]} holds"
+    who = "Both hold" if all(met) else "The first holds" if met[0] else "The second holds"
     notes = ["Codes and scales are not weights, so no row of theirs gives a weight's error."]
     if all(x.weight.decode for side in met for x in side):
         calls = [f"pt.dequantize({x})" if side else x for x, side in zip(_NAMES, met, strict=True)]
@@ -114,7 +115,7 @@ def may_be_codes(a: Spec, b: Spec) -> bool:
     return len(a.shape) > 1 and kinds == {("i", True), ("f", False)}
 
 
-def doubt_about(unscaled: list[str], turned: list[str]) -> list[str]:
+def suspect_notes(unscaled: list[str], turned: list[str]) -> list[str]:
     """The notes for leaves that `may_be_codes`, and for decoded ones whose axes are swapped."""
     notes = []
     if unscaled:
@@ -132,12 +133,14 @@ def doubt_about(unscaled: list[str], turned: list[str]) -> list[str]:
 
 
 def why_unpaired(a: object, b: object) -> list[str]:
-    """The note for two trees that have no array in common, if one alone is a GGUF file."""
+    """The note for two trees that have no array in common, if exactly one is a GGUF file."""
     formats = [getattr(x, "format", None) for x in (a, b) if isinstance(x, BranchSource)]
+    if formats.count("gguf") != 1:
+        return []
     return [
         "GGUF has names and layouts of its own, so no path pairs. Compare it with the F16, BF16 "
         "or F32 GGUF file that it was made from, or give rules for its names."
-    ] * (formats.count("gguf") == 1)
+    ]
 
 
 def stored_type(leaf: object) -> str | None:

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._arrays.dispatch import reader, small_values, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
-from .._arrays.lazy import Derived, LazyArray, Reader, is_deferred, is_lazy, is_remote
+from .._arrays.lazy import DerivedArray, LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
 from .._runtime.gc_pause import collector_paused
 from .._runtime.progress import progress
@@ -44,8 +44,8 @@ class Reduction(Generic[Part, Result]):
         block: The part for a box, given the box and each array's values in it.
         merge: The part for any number of parts, in any order.
         finish: The result, from the arrays' specs and the part for all their boxes.
-        small: A quicker way to the result, from the specs and all values of small arrays. It may
-            give None, and then the usual way is taken.
+        small: A fast path to the result, from the specs and all values of small arrays. If it
+            returns None, the usual path is taken.
         any_grid: Whether the boxes may follow the stored chunks, and not the spec alone.
     """
 
@@ -57,8 +57,8 @@ class Reduction(Generic[Part, Result]):
     small: Callable[..., Result | None] | None = None
 
 
-class _Held(Derived):
-    """A deferred array, held while it is in use so that it is computed once."""
+class _ComputedOnce(DerivedArray):
+    """A deferred array that is computed once and kept in memory while it is in use."""
 
     def __init__(self, leaf: LazyArray) -> None:
         super().__init__([leaf])
@@ -74,7 +74,7 @@ class _Held(Derived):
 
 
 def _reader(path: str, leaf: object) -> Reader:
-    """A reader whose refusals name the leaf, as those of a lazy array do already."""
+    """A reader whose errors name the leaf, as a lazy array's errors already do."""
     if is_lazy(leaf):
         return reader(leaf)
 
@@ -102,7 +102,7 @@ def _cell(how: Reduction[Part, Result], job: Operands) -> Shape:
 
 
 def _thread_count(how: Reduction[Part, Result], jobs: Collection[Operands]) -> int:
-    """As many as there are cores, unless the blocks that they read would take too much memory."""
+    """One thread for each core or transfer, or fewer if their blocks would take too much memory."""
     blocks = (
         math.prod(_cell(how, job)) * sum(spec_of(leaf).dtype.itemsize for leaf in job)
         for job in jobs
@@ -113,8 +113,8 @@ def _thread_count(how: Reduction[Part, Result], jobs: Collection[Operands]) -> i
     return min(TRANSFERS if remote else core_count(), max(_WORKING_BYTES // each, 1))
 
 
-class _Tally(Generic[Part, Result]):
-    """The parts of one job, as they arrive from any thread."""
+class _PartCollector(Generic[Part, Result]):
+    """Collects and merges the parts of one job, as they arrive from any thread."""
 
     def __init__(
         self, how: Reduction[Part, Result], path: str, job: Operands, results: dict[str, Result]
@@ -167,7 +167,7 @@ def reduce_all(
         else:
             todo[path] = job
     if executor is None:
-        todo = _without_small(how, todo, results)
+        todo = _run_small(how, todo, results)
     if todo:
         sizes = (spec_of(leaf).nbytes for job in todo.values() for leaf in job)
         total = None if deferred else sum(sizes)
@@ -182,10 +182,10 @@ def reduce_all(
 
 
 @collector_paused()
-def _without_small(
+def _run_small(
     how: Reduction[Part, Result], todo: dict[str, Operands], results: dict[str, Result]
 ) -> dict[str, Operands]:
-    """Do the small jobs here, since threads would only fight over the GIL. Gives the others."""
+    """Run the small jobs on this thread, since they are bound by the GIL. Return the others."""
     rest: dict[str, Operands] = {}
     jobs = iter(todo.items())
     while batch := list(itertools.islice(jobs, _TASK_PIECES)):
@@ -206,20 +206,20 @@ def _local_tasks(
     results: dict[str, Result],
     advance: Callable[[int], object],
 ) -> Iterator[Callable[[], None]]:
-    def work(tally: _Tally[Part, Result], readers: list[Reader], box: Box) -> None:
-        tally.add(how.block(box, *[read(box) for read in readers]))
-        advance(tally.nbytes(box))
+    def work(collector: _PartCollector[Part, Result], readers: list[Reader], box: Box) -> None:
+        collector.add(how.block(box, *[read(box) for read in readers]))
+        advance(collector.nbytes(box))
 
     def tasks(path: str, job: Operands) -> Iterator[Callable[[], None]]:
         if any(map(is_deferred, job)):
-            job = tuple(_Held(leaf) if is_deferred(leaf) else leaf for leaf in job)
+            job = tuple(_ComputedOnce(leaf) if is_deferred(leaf) else leaf for leaf in job)
             if known := how.known(job):
                 results[path] = known[0]
                 return
         readers = [_reader(path, leaf) for leaf in job]
-        tally = _Tally(how, path, job, results)
-        for box in tally.boxes:
-            yield functools.partial(work, tally, readers, box)
+        collector = _PartCollector(how, path, job, results)
+        for box in collector.boxes:
+            yield functools.partial(work, collector, readers, box)
 
     for path, job in todo.items():
         yield from tasks(path, job)
@@ -230,7 +230,7 @@ _Piece = tuple[list[Box], list[LazyArray | list[Array]]]
 
 
 class _Task(NamedTuple):
-    """A call to make elsewhere, and what to do here with its result."""
+    """A call for an executor, and the function that collects its result."""
 
     call: tuple[Any, ...]
     collect: Callable[[Any], None]
@@ -251,12 +251,12 @@ def _remote_tasks(
 ) -> Iterator[_Task]:
     """Tasks of about `_TASK_BYTES`: part of a large array, or many small ones."""
     pieces: list[_Piece] = []
-    owners: list[tuple[_Tally[Part, Result], int]] = []
+    owners: list[tuple[_PartCollector[Part, Result], int]] = []
     nbytes = sent = 0
 
-    def collect(owners: list[tuple[_Tally[Part, Result], int]], parts: list[Part]) -> None:
-        for (tally, boxes), part in zip(owners, parts, strict=True):
-            tally.add(part, boxes)
+    def collect(owners: list[tuple[_PartCollector[Part, Result], int]], parts: list[Part]) -> None:
+        for (collector, boxes), part in zip(owners, parts, strict=True):
+            collector.add(part, boxes)
 
     def task() -> _Task:
         return _Task(
@@ -268,17 +268,20 @@ def _remote_tasks(
             live = sum(spec_of(leaf).nbytes for leaf in job if not is_lazy(leaf))
             yield _Task((_reduce_alone, how, path, job), results.update, 0, live)
             continue
-        tally = _Tally(how, path, job, results)
+        collector = _PartCollector(how, path, job, results)
         readers = [None if is_lazy(leaf) else _reader(path, leaf) for leaf in job]
-        for box in tally.boxes:
-            boxes = [box, *itertools.islice(tally.boxes, _TASK_BYTES // (tally.nbytes(box) + 1))]
+        for box in collector.boxes:
+            boxes = [
+                box,
+                *itertools.islice(collector.boxes, _TASK_BYTES // (collector.nbytes(box) + 1)),
+            ]
             sides = [
                 leaf if read is None else [read(box) for box in boxes]
                 for leaf, read in zip(job, readers, strict=True)
             ]
             pieces.append((boxes, sides))
-            owners.append((tally, len(boxes)))
-            nbytes += sum(map(tally.nbytes, boxes))
+            owners.append((collector, len(boxes)))
+            nbytes += sum(map(collector.nbytes, boxes))
             sent += sum(x.nbytes for side in sides if isinstance(side, list) for x in side)
             if nbytes >= _TASK_BYTES or len(pieces) >= _TASK_PIECES:
                 yield task()
@@ -291,7 +294,7 @@ def _reduce_alone(how: Reduction[Part, Result], path: str, job: Operands) -> dic
     return reduce_all(how, {path: job}, "", threads=1)
 
 
-class _Call:
+class _OpaqueCall:
     """A call that is one opaque object, since Dask rebuilds the containers among arguments."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -314,7 +317,9 @@ def _run_on(executor: Executor, tasks: Iterator[_Task], advance: Callable[[int],
 
     try:
         for task in tasks:
-            pending.append((executor.submit(_Call.run, _Call(*task.call)), task._replace(call=())))
+            pending.append(
+                (executor.submit(_OpaqueCall.run, _OpaqueCall(*task.call)), task._replace(call=()))
+            )
             in_flight += task.sent_bytes
             while len(pending) > _MOST_TASKS or in_flight > _MOST_SENT_BYTES:
                 in_flight -= settle()

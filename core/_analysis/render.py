@@ -35,7 +35,7 @@ class TitledTable(NamedTuple):
 
     Attributes:
         row_alarms: A few words on the trouble in a row, by its index.
-        tinted: The indices of the rows that get a red ground.
+        tinted: The indices of the rows that get a red background.
         dense: Whether its rows stand closer than a notebook puts them.
     """
 
@@ -50,7 +50,7 @@ class TitledTable(NamedTuple):
 
 
 def _width(text: str) -> int:
-    """The columns that it takes in a terminal."""
+    """The width of `text` in a terminal."""
     if text.isascii():
         return len(text)
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
@@ -86,9 +86,9 @@ def _element(tag: str, cell: Cell, dense: bool) -> str:
     # The attribute survives where styles are stripped; the style beats Jupyter's own.
     side = "left" if cell.left else "right"
     span = f' colspan="{cell.span}"' if cell.span > 1 else ""
-    style = (
-        f"text-align:{side}" + ";padding:1px 6px" * dense + ";white-space:nowrap" * (not cell.wraps)
-    )
+    padding = ";padding:1px 6px" if dense else ""
+    wrapping = "" if cell.wraps else ";white-space:nowrap"
+    style = f"text-align:{side}{padding}{wrapping}"
     markup = escape(cell.text) if cell.markup is None else cell.markup
     return f'<{tag} align="{side}"{span} style="{style}">{markup}</{tag}>'
 

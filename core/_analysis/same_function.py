@@ -1,4 +1,4 @@
-"""Whether two live functions of one name do the same. A checkpoint keeps only the name."""
+"""Whether two live functions of one name have the same code. A checkpoint keeps only the name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _COMPARING: ContextVar[frozenset[tuple[int, int]]] = ContextVar("comparing", def
 
 
 def _code(code: CodeType) -> object:
-    """What it does, wherever it stands in its file."""
+    """The bytecode, names and constants of `code`, without its line numbers."""
     constants = [_code(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
     return [code.co_code, code.co_names, constants]
 
@@ -29,7 +29,7 @@ def _parts(function: object) -> list[object] | None:
 
 
 def same_function(a: object, b: object, differ: Callable[[object, object], object]) -> bool | None:
-    """Compare their code and what they have captured. None unless both show those."""
+    """Compare two functions' code and captured values. None if either cannot be inspected."""
     first, second = _parts(a), _parts(b)
     if first is None or second is None:
         return None

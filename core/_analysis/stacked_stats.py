@@ -1,4 +1,4 @@
-"""Quick figures for an overview. A tree's many small leaves are reduced in stacks."""
+"""Quick statistics for an overview. A tree's many small leaves are reduced in stacks."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def _of_stats(found: LeafStats) -> OverviewStats:
 
 
 def overview_stats(arrays: Mapping[int, object], paths: Sequence[str]) -> dict[int, OverviewStats]:
-    """The figures of those that are arrays of numbers, under the same keys, which index `paths`.
+    """The statistics of the arrays of numbers, under the keys of `arrays`, which index `paths`.
 
-    An array with no values has figures only if they were recorded.
+    An array with no values is included only if its statistics were recorded.
     """
     arrays = {i: x for i, x in arrays.items() if has_values(x) or recorded_stats(x)}
     found = _in_stacks(arrays) if len(arrays) >= _MANY else {}
@@ -56,7 +56,7 @@ def _stackable(spec: Spec) -> bool:
 
 
 def _in_stacks(arrays: Mapping[int, object]) -> dict[int, OverviewStats]:
-    """The figures of small leaves, a stack at a time: one by one, the calls cost far more."""
+    """The statistics of small leaves, a stack at a time, to save NumPy's overhead for each call."""
     groups: dict[tuple[Shape, DType], list[int]] = {}
     found: dict[int, OverviewStats] = {}
     for i, leaf in arrays.items():

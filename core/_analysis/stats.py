@@ -18,7 +18,7 @@ from .._runtime.text import format_bytes, format_count, format_path, format_shap
 from .._state.flat import Flat
 from .._state.selector import Where
 from .block_summary import Summary, merge, small_stats_json, stats_json
-from .by_index import parts
+from .by_index import slices_along
 from .histogram_sketch import edges_of
 from .measures import block_summary, has_numbers
 from .reduce import Operands, Reduction, reduce_all
@@ -98,7 +98,7 @@ def figures(found: LeafStats) -> Record:
 
 @functools.lru_cache(maxsize=1024)
 def _edges(first: int, power: int, bins: int) -> tuple[float, ...]:
-    """Shared between leaves, since they are most of the memory of a `LeafStats`."""
+    """A histogram's edges. Leaves share them, since they are most of a `LeafStats` in memory."""
     return tuple(edges_of(first, power, bins).tolist())
 
 
@@ -115,8 +115,8 @@ def _from_record(spec: Spec, data: Mapping[str, Any]) -> LeafStats:
     return LeafStats(*known, *counts, *moments, histogram)
 
 
-def _is_sound(data: Any, size: int) -> bool:
-    """Whether untrusted JSON is a record of `size` elements. It may raise instead of saying no."""
+def _is_valid(data: Any, size: int) -> bool:
+    """Whether untrusted JSON is valid statistics of `size` elements. Malformed JSON may raise."""
     counts = [data["nan"], data["inf"]]
     if "histogram" in data:
         bins = data["histogram"]
@@ -148,7 +148,7 @@ def recorded_stats(leaf: object) -> LeafStats | None:
         return None
     spec = spec_of(leaf)
     try:
-        sound = is_numeric(spec) and _is_sound(data, spec.size)
+        sound = is_numeric(spec) and _is_valid(data, spec.size)
     except (LookupError, TypeError, OverflowError):
         return None
     return _from_record(spec, data) if sound else None
@@ -162,10 +162,10 @@ def _known(job: Operands) -> tuple[LeafStats | None] | None:
     return (found,) if found else None
 
 
-def _known_to_be_there(job: Operands) -> tuple[LeafStats | None] | None:
-    """As `_known`, without a manifest's statistics, which outlive the chunks that they describe.
+def _known_and_readable(job: Operands) -> tuple[LeafStats | None] | None:
+    """Like `_known`, but ignoring a manifest's statistics, which outlive damaged chunks.
 
-    A cache's statistics count, since any change of the files drops them.
+    Cached statistics still count, since any change of the files invalidates them.
     """
     (leaf,) = job
     cached = is_lazy(leaf) and leaf._stats_slot and leaf._digest is None
@@ -204,7 +204,7 @@ def download_for_stats(leaves: Iterable[object]) -> int:
 def _measured(
     jobs: Mapping[str, Operands], executor: Executor | None, *, reading: bool = False
 ) -> dict[str, LeafStats | None]:
-    """The statistics of each job's array. Those that have a cache go through it."""
+    """The statistics of each job's array, read from and written to its cache if it has one."""
     slots = {
         path: leaf._stats_slot
         for path, (leaf,) in jobs.items()
@@ -216,12 +216,12 @@ def _measured(
         fresh.setdefault(cache, {})[key] = records[path]
     for cache, found in fresh.items():
         cache.keep(found)
-    how = replace(_STATISTICS, known=_known_to_be_there) if reading else _STATISTICS
+    how = replace(_STATISTICS, known=_known_and_readable) if reading else _STATISTICS
     return reduce_all(how, jobs, "statistics", executor)
 
 
 def stats_by_path(leaves: Mapping[str, object]) -> dict[str, LeafStats | None]:
-    """As `leaf_stats` for each. An error names the path."""
+    """`leaf_stats` for each leaf. An error names the path."""
     return _measured({path: (leaf,) for path, leaf in leaves.items()}, None)
 
 
@@ -270,17 +270,15 @@ class Stats(Tabular, Mapping[str, LeafStats]):
         arrays, elements = plural(len(self), "array"), plural(self.size, "element")
         others = plural(self._others, "other leaf has", "other leaves have")
         notes = [f"{others} no statistics."] if self._others else []
-        return Table(
-            columns, rows, f"{arrays}{tied}, {elements}, {format_bytes(self.nbytes)}", notes
-        )
+        title = f"{arrays}{tied}, {elements}, {format_bytes(self.nbytes)}"
+        return Table(columns, rows, title, notes)
 
 
 def _by_index(flat: Flat, chosen: list[int], axis: int, executor: Executor | None) -> Stats:
     firsts: dict[int, int] = {}
     owners = {i: firsts.setdefault(flat.ties[i], i) for i in chosen}
-    cut = dict(
-        zip(firsts.values(), parts([flat.leaves[i] for i in firsts.values()], axis), strict=True)
-    )
+    slices = slices_along([flat.leaves[i] for i in firsts.values()], axis)
+    cut = dict(zip(firsts.values(), slices, strict=True))
     jobs = {flat.paths[i] + end: (x,) for i, own in cut.items() for end, x in own.items()}
     results = _measured(jobs, executor)
     paths = {flat.paths[i] + end: flat.paths[x] + end for i, x in owners.items() for end in cut[x]}

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.text import format_number, plural, printable, shorten
-from .plot import plot
+from .plot import ALARMS, plot
 from .render import Cell, TitledTable, alarming, as_html, as_text
 
 MOST_ROWS = 200
 MOST_COLUMNS = 24
-"""What a table shows unasked. Its records are never cut."""
+"""The most that a table shows by default. Its records are never cut."""
 
 _UNBROKEN = 32
-_ALARMS = ("nan", "inf", "nonfinite")
 
 Record = dict[str, Any]
 
@@ -106,7 +105,7 @@ class Table(Tabular, list[Record]):
         columns, lines, notes = self._cells(whole)
 
         def cell(column: Column, text: str, is_body: bool) -> Cell:
-            alarms = is_body and column.key in _ALARMS and text not in ("", "0")
+            alarms = is_body and column.key in ALARMS and text not in ("", "0")
             markup = alarming(text) if alarms else None
             return Cell(text, column.left, markup, wraps=len(text) > _UNBROKEN)
 

@@ -10,7 +10,7 @@ from .._tree.path_text import child_path, key_text
 
 
 def text_entries(flat: Flat) -> dict[str, object]:
-    """Their values, each under the path that it would have as a leaf."""
+    """The values of such entries, each under the path that it would have as a leaf."""
     found: dict[str, object] = {}
     waiting = [("", flat.root)] if type(flat.root) is Branch else []
     while waiting:

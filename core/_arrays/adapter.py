@@ -15,7 +15,7 @@ ELSEWHERE = (
     'part of it is on other hosts. Call pt.save(tree, "name.zarr") in every process, and then '
     "pass that path in one of them"
 )
-"""Why a process cannot read all of a sharded array, and the way on."""
+"""Why a process cannot read all of a sharded array, and what to do about it."""
 
 
 class ArrayAdapter(Protocol[Leaf]):

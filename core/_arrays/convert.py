@@ -38,7 +38,7 @@ def converted(values: Array, dtype: DType, what: str) -> Array:
 
 
 def _lost(values: Array, result: Array) -> Array | None:
-    """Where `result` is no rounding of `values`. None if that is nowhere."""
+    """A mask of the values that changed by more than rounding. None if there can be none."""
     lost: Array
     kind = number_kind(result.dtype)
     if result.dtype.kind in "mM":
@@ -58,7 +58,7 @@ def _lost(values: Array, result: Array) -> Array | None:
 
 @functools.cache
 def _saturation_limit(dtype: DType) -> float | None:
-    """For floats without NaN or Inf, as float4 is: the least size that rounds past the largest."""
+    """The least magnitude that overflows a float type with no NaN or Inf, such as float4."""
     if not is_ml(dtype) or np.isnan(np.array(np.nan).astype(dtype)):
         return None
     info = sys.modules["ml_dtypes"].finfo(dtype)
@@ -74,7 +74,7 @@ def require_in_range(array: Any, dtype: DType, what: str) -> None:
 
 
 def _extremes(array: Any) -> list[float]:
-    """The least and the greatest finite value, and one of each of NaN, Inf and -Inf that it has."""
+    """The array's least and greatest finite values, and each of NaN, Inf and -Inf that occurs."""
     if library_of(array) == "torch":
         array = array.detach()
         array = array.to_local() if hasattr(array, "to_local") else array

@@ -59,7 +59,7 @@ def is_abstract(leaf: object) -> bool:
 
 
 def is_partly_elsewhere(leaf: object) -> bool:
-    """Whether `leaf` is an array that is cut into shards for several processes."""
+    """Whether `leaf` is an array that is sharded across several processes."""
     adapter = adapter_of(leaf)
     shards = adapter.owners(leaf) if adapter else None
     return any(box != whole(spec_of(leaf).shape) for box, _ in shards or ())
@@ -93,7 +93,7 @@ def to_numpy(leaf: object) -> Array:
 
 
 def small_values(leaves: Sequence[Any]) -> list[tuple[Spec, Array] | None]:
-    """The spec and the values of each array that is small and quick to read; else None."""
+    """For each leaf, its spec and values if it is small and quick to read, or else None."""
     found: list[tuple[Spec, Array] | None] = [None] * len(leaves)
     families: dict[Hashable, list[int]] = {}
     for i, leaf in enumerate(leaves):
@@ -104,7 +104,7 @@ def small_values(leaves: Sequence[Any]) -> list[tuple[Spec, Array] | None]:
             if (family := leaf._family) is not None and 0 < leaf.nbytes <= SMALL_BYTES:
                 families.setdefault(family, []).append(i)
         elif 0 < (spec := spec_of(leaf)).nbytes <= SMALL_BYTES:
-            with suppress(ValueError):  # whoever reads it in the usual way names its path
+            with suppress(ValueError):  # the usual read will raise again, with the path
                 found[i] = spec, reader(leaf)(whole(spec.shape))
     for places in families.values():
         members = [leaves[i] for i in places]
@@ -121,7 +121,7 @@ def cell_of(leaf: object) -> Shape:
 
 
 def blocks_of(leaf: object) -> Iterator[Array]:
-    """A leaf's values in C order, a few MiB at a time unless its own storage cuts across that."""
+    """A leaf's values in C order, a few MiB at a time, or in whole rows of its stored chunks."""
     read = reader(leaf)  # first, or a mapped function would run once more for its shape
     spec = spec_of(leaf)
     stored = leaf._cell if isinstance(leaf, LazyArray) else None
@@ -131,7 +131,7 @@ def blocks_of(leaf: object) -> Iterator[Array]:
 
 
 def same_values(a: object, b: object) -> bool:
-    """Whether two arrays have one shape and dtype, and the same bits. It stops at a difference."""
+    """Whether two arrays have the same shape, dtype and bits. Reading stops at a difference."""
     if (spec := spec_of(a))[:2] != spec_of(b)[:2]:
         return False
     readers = reader(a), reader(b)

@@ -18,12 +18,12 @@ _CODE = re.compile(r"[<>|][iufcSUVMm][0-9]{1,9}(\[(?!0)[0-9]{0,9}[A-Za-z]{1,2}\]
 
 
 def is_ml(dtype: DType) -> bool:
-    """Whether it is one of ml_dtypes', such as bfloat16."""
+    """Whether the dtype comes from ml_dtypes, as bfloat16 does."""
     return dtype.type.__module__ == "ml_dtypes"
 
 
 def ml_dtype(name: str) -> DType | None:
-    """The type of ml_dtypes that has this name. Its slow import is spared for NumPy's names."""
+    """The dtype of this name in ml_dtypes, or None. NumPy's own names skip the slow import."""
     if _PLAIN.fullmatch(name) or _CODE.fullmatch(name):
         return None
     import ml_dtypes
@@ -34,7 +34,7 @@ def ml_dtype(name: str) -> DType | None:
 
 @functools.lru_cache(maxsize=256)
 def number_kind(dtype: DType) -> str | None:
-    """One of "i" (integers and bool), "f" and "c" (complex), or None for what is no number."""
+    """The kind of number: "i" (integers and bool), "f", "c" (complex), or None for no number."""
     if is_ml(dtype):
         return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
     return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
@@ -70,7 +70,7 @@ def dtype_to_json(dtype: DType) -> Json:
         return name
     assert dtype.fields is not None
     fields = [dtype.fields[name] for name in dtype.names]
-    _compact(dtype)
+    _require_compact(dtype)
     return {
         "names": list(dtype.names),
         "formats": [dtype_to_json(field[0]) for field in fields],
@@ -103,7 +103,7 @@ def dtype_from_json(record: Any) -> DType:
         "titles": _list_of(record["titles"], str, type(None)),
         "itemsize": record["itemsize"],
     }
-    return _compact(np.dtype(layout, align=bool(record["aligned"])))
+    return _require_compact(np.dtype(layout, align=bool(record["aligned"])))
 
 
 def _list_of(values: list[_T], *types: type) -> list[_T]:
@@ -112,8 +112,8 @@ def _list_of(values: list[_T], *types: type) -> list[_T]:
     return values
 
 
-def _compact(dtype: DType) -> DType:
-    """`dtype`, unless its fields describe far more values than its bytes hold.
+def _require_compact(dtype: DType) -> DType:
+    """Return `dtype`, or raise if its fields describe far more values than its bytes hold.
 
     Fields that overlap or are empty can make a few bytes stand for any number of values.
     """

@@ -16,7 +16,7 @@ Box = tuple[slice, ...]
 
 BLOCK_BYTES = 4 << 20
 SMALL_BYTES = 64 << 10
-"""An array up to this size costs more in Python than in moving its bytes."""
+"""For an array up to this size, Python's overhead costs more than moving its bytes."""
 
 
 def whole(shape: Shape) -> Box:
@@ -37,14 +37,14 @@ def overlap(a: Box, b: Box) -> Box | None:
 
 
 def within(box: Box, outer: Box) -> Box:
-    """`box`, counted from the corner of `outer`."""
+    """`box` in coordinates relative to the corner of `outer`."""
     return tuple(
         slice(s.start - o.start, s.stop - o.start) for s, o in zip(box, outer, strict=True)
     )
 
 
 def slab_shape(shape: Shape, itemsize: int) -> Shape:
-    """A cell of at most `BLOCK_BYTES` that is one run in C order and cuts `shape` evenly."""
+    """A cell of at most `BLOCK_BYTES` that is contiguous in C order and cuts `shape` evenly."""
     if 0 < itemsize * math.prod(shape) <= BLOCK_BYTES:
         return shape
     cell = [max(n, 1) for n in shape]

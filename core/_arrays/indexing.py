@@ -21,7 +21,7 @@ _Places = range | Array
 """Places along one axis, each once, in ascending order."""
 
 
-def picked(
+def read_index(
     read: Callable[[Box], Array], spec: Spec, cell: Shape, index: object, threads: int
 ) -> Any:
     """`array[index]`, for an array that is cheapest to read in pieces of the shape `cell`."""
@@ -29,19 +29,19 @@ def picked(
     if spec.dtype.names and any(np.asarray(x).dtype.kind == "U" for x in parts):  # its fields
         return read(whole(spec.shape))[parts[0] if len(parts) == 1 else parts]
     np.broadcast_to(False, spec.shape)[parts]  # raises NumPy's own error for a bad index
-    places, rest, paired = _narrowed([x for part in parts for x in _plain(part)], spec.shape)
+    places, rest, paired = _narrowed([x for part in parts for x in _normalized(part)], spec.shape)
     if not all(map(len, places)):
         return np.empty(tuple(map(len, places)), spec.dtype)[rest]
     count = math.prod(np.broadcast_shapes(*(rest[i].shape for i in paired.values())))
     if 0 < count < math.prod(len(places[axis]) for axis in paired):
-        return _at_points(read, spec, cell, places, list(rest), paired, threads)
+        return _read_points(read, spec, cell, places, list(rest), paired, threads)
     if all(x[-1] - x[0] + 1 == len(x) for x in places):
-        return _around(read, places)[rest]
+        return _read_bounding_box(read, places)[rest]
     out = np.empty(tuple(map(len, places)), spec.dtype)
 
     def copy(spans: Sequence[slice]) -> None:
         own = [x[span] for x, span in zip(places, spans, strict=True)]
-        block = _around(read, own)
+        block = _read_bounding_box(read, own)
         for axis, x in enumerate(own):
             block = block.take(x - x[0], axis) if isinstance(x, np.ndarray) else block
         out[tuple(spans)] = block
@@ -51,14 +51,14 @@ def picked(
     return out[rest]
 
 
-def _around(read: Callable[[Box], Array], places: Sequence[_Places]) -> Array:
-    """The values from the first place to the last on each axis, in the steps of a range."""
+def _read_bounding_box(read: Callable[[Box], Array], places: Sequence[_Places]) -> Array:
+    """Read the bounding box of `places`. An axis whose places are a range keeps its step."""
     block = read(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in places))
     steps: list[Any] = [slice(None, None, x.step if type(x) is range else 1) for x in places]
     return block[(*steps, ...)]
 
 
-def _at_points(
+def _read_points(
     read: Callable[[Box], Array],
     spec: Spec,
     cell: Shape,
@@ -67,7 +67,7 @@ def _at_points(
     paired: dict[int, int],
     threads: int,
 ) -> Any:
-    """For arrays that pair up, as in `x[rows, columns]`, and so take few of their crossings."""
+    """Read the points of an index like `x[rows, columns]`, without the whole outer product."""
     axes, front = list(paired), range(len(paired))
     orders = np.broadcast_arrays(*(rest[i] for i in paired.values()))
     points = np.stack([np.take(places[x], y.ravel()) for x, y in zip(axes, orders, strict=True)])
@@ -81,7 +81,9 @@ def _at_points(
         own = {axis: places[axis][span] for axis, span in zip(others, spans, strict=True)}
         low, high = points[:, members].min(1), points[:, members].max(1)
         own |= dict(zip(axes, map(range, low, high + 1), strict=True))
-        block = np.moveaxis(_around(read, [own[axis] for axis in sorted(own)]), axes, front)
+        block = np.moveaxis(
+            _read_bounding_box(read, [own[axis] for axis in sorted(own)]), axes, front
+        )
         target[(members, *spans)] = block[tuple(points[:, members] - low[:, None])]
 
     cells = points // np.take(cell, axes)[:, None]
@@ -95,8 +97,8 @@ def _at_points(
     return out[tuple(rest)]
 
 
-def _plain(part: Any) -> Sequence[Any]:
-    """One part of an index, with an array of integers for each axis of a mask."""
+def _normalized(part: Any) -> Sequence[Any]:
+    """One part of an index in normal form. A mask becomes an integer array for each of its axes."""
     if part is None or part is ... or isinstance(part, slice):
         return [part]
     if not isinstance(part, np.ndarray | np.generic | bool):
@@ -110,9 +112,10 @@ def _plain(part: Any) -> Sequence[Any]:
 def _narrowed(
     parts: list[Any], shape: Shape
 ) -> tuple[list[_Places], tuple[Any, ...], dict[int, int]]:
-    """The places that an index uses, and the index that picks the same from an array of those.
+    """Split an index into the places that it uses on each axis, and an index into just those.
 
-    The third result gives, for each axis that has an array, where that is in the index.
+    The third result maps each axis that is indexed by an array to that array's position in the
+    index.
     """
     places: list[_Places] = list(map(range, shape))
     takes_axis = [not (x is None or x is ... or type(x) is bool) for x in parts]
@@ -127,7 +130,7 @@ def _narrowed(
         elif type(part) is int:
             places[axis], parts[i] = range(at := part % shape[axis], at + 1), 0
         elif takes_axis[i]:
-            # NumPy checks no bounds where the result is empty, so the axis may be.
+            # The axis may be empty, since NumPy checks no bounds if the result is empty.
             places[axis], order = np.unique(part % max(shape[axis], 1), return_inverse=True)
             parts[i], paired[axis] = order.reshape(part.shape), i
         axis += takes_axis[i]
@@ -135,7 +138,7 @@ def _narrowed(
 
 
 def _by_cell(places: _Places, length: int) -> Iterator[slice]:
-    """The stretches of `places` that each lie in one cell of this length."""
+    """Slices that split `places` into runs, each within one cell of this length."""
     start = 0
     while start < len(places):
         stop = bisect.bisect_left(places, (places[start] // length + 1) * length, start)

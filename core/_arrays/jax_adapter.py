@@ -94,7 +94,6 @@ def reader(leaf: JaxArray) -> Reader:
 
 
 def cannot_hold(dtype: DType, traits: Traits) -> str | None:
-    """Why JAX would not keep an array of this dtype as it is, if so."""
     import jax
 
     try:
@@ -119,7 +118,7 @@ def cannot_hold(dtype: DType, traits: Traits) -> str | None:
     return None
 
 
-def _finish(data: JaxArray, traits: Traits) -> JaxArray:
+def _with_traits(data: JaxArray, traits: Traits) -> JaxArray:
     if "key_impl" in traits:
         return as_keys(data, traits["key_impl"])
     return as_weak(data) if traits.get("weak_type") else data
@@ -130,21 +129,21 @@ def from_numpy(array: Array, traits: Traits, like: object) -> JaxArray:
 
     sharding = _target_sharding(traits, like)
     if sharding is None or len(sharding.device_set) == 1:
-        return _finish(jax.device_put(array, sharding), traits)
+        return _with_traits(jax.device_put(array, sharding), traits)
     return from_reader(lambda box: part_in(array, box), array.shape, traits, like)
 
 
 def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[JaxArray]:
-    """`from_numpy` for arrays that each go to one device, in one call that is twice as quick."""
+    """`from_numpy` for arrays that each go to one device. One `device_put` is twice as fast."""
     import jax
 
     places = [_target_sharding(traits, like) for _, traits, like in parts]
     made = jax.device_put([array for array, _, _ in parts], places)
-    return [_finish(data, traits) for data, (_, traits, _) in zip(made, parts, strict=True)]
+    return [_with_traits(data, traits) for data, (_, traits, _) in zip(made, parts, strict=True)]
 
 
 def is_sharded(traits: Traits, like: object) -> bool:
-    """Whether the array to be made lies on several devices."""
+    """Whether the array to be made is placed on several devices."""
     sharding = _target_sharding(traits, like)
     return sharding is not None and len(sharding.device_set) > 1
 
@@ -160,7 +159,7 @@ def from_reader(read: Reader, shape: Shape, traits: Traits, like: object) -> Jax
             loaded[str(index)] = read(_box(index, shape))
         return loaded[str(index)]
 
-    return _finish(
+    return _with_traits(
         jax.make_array_from_callback(shape, _target_sharding(traits, like), shard), traits
     )
 
@@ -170,7 +169,6 @@ def spans_processes(leaf: object) -> bool:
 
 
 def owners(leaf: JaxArray) -> list[tuple[Box, int]] | None:
-    """Each shard's box with a process that holds it. None unless the array spans processes."""
     if not spans_processes(leaf):
         return None
     shape = spec(leaf).shape

@@ -1,4 +1,4 @@
-"""Where a JAX array lies: describing the place, finding it again, and copying from it."""
+"""The placement of JAX arrays: describing it, restoring it, and copying from devices."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _is_named(sharding: Sharding) -> TypeGuard[NamedSharding]:
 
 
 def placement(array: JaxArray) -> dict[str, object]:
-    """The traits that say where a concrete array lies."""
+    """The traits that describe a concrete array's devices and memory."""
     sharding, traits = array.sharding, dict[str, object]()
     if _is_named(sharding):
         if private.is_unreduced(sharding):  # it is never saved
@@ -40,7 +40,7 @@ def placement(array: JaxArray) -> dict[str, object]:
     else:
         return {}
     # The name of the default memory differs among platforms and releases.
-    if sharding.memory_kind != _usual_memory(sharding):
+    if sharding.memory_kind != _default_memory(sharding):
         traits["memory_kind"] = sharding.memory_kind
     return traits
 
@@ -49,18 +49,18 @@ def _local_device(sharding: Sharding) -> Device | None:
     return next(iter(sharding.addressable_devices), None)
 
 
-def _usual_memory(sharding: Sharding) -> str:
+def _default_memory(sharding: Sharding) -> str:
     device = _local_device(sharding)
     return str(sharding.memory_kind if device is None else device.default_memory().kind)
 
 
 def asked_sharding(asked: Sharding, traits: Traits) -> Sharding | None:
-    """A template's sharding on real devices. What `jax.eval_shape` gives may name none."""
+    """A template's sharding on real devices. That of `jax.eval_shape` may have no devices."""
     shardings = sys.modules["jax"].sharding
     if not _is_named(asked) or not isinstance(asked.mesh, shardings.AbstractMesh):
         return asked
     saved = saved_sharding(traits)
-    if "Explicit" not in private.axis_types(asked.mesh):  # it says nothing of other axes
+    if "Explicit" not in private.axis_types(asked.mesh):  # only explicit axes carry a layout
         return saved
     for mesh in (private.current_mesh(), getattr(saved, "mesh", None)):
         if mesh is not None and mesh.shape_tuple == asked.mesh.shape_tuple:
@@ -115,7 +115,7 @@ def shard_reader(shard: Shard) -> Reader:
     data = shard.data
     if _is_cpu(shard.device):
         return functools.partial(part_in, np.asarray(data))  # NumPy sees it in place
-    if data.sharding.memory_kind != _usual_memory(data.sharding):  # XLA cannot cut it there
+    if data.sharding.memory_kind != _default_memory(data.sharding):  # XLA cannot slice there
         return functools.partial(part_in, _to_host(data))
 
     def read(box: Box) -> Array:
@@ -130,9 +130,10 @@ def shard_reader(shard: Shard) -> Reader:
 
 
 def _to_host(data: JaxArray) -> Array:
-    """A copy of an array in host memory, which JAX does not hold on to.
+    """A copy of an array in host memory, which JAX does not cache.
 
-    JAX keeps a host copy for as long as the array that gave it, so a second handle gives it.
+    JAX keeps a host copy for as long as its array lives, so the copy is made from a temporary
+    second handle.
     """
     jax = sys.modules["jax"]
     with private.own_settings():
@@ -158,20 +159,20 @@ def _slicer() -> Callable[[JaxArray, list[np.int64], Shape], JaxArray]:
 
 
 def as_keys(data: JaxArray, kind: object) -> JaxArray:
-    return _in_place(lambda x: sys.modules["jax"].random.wrap_key_data(x, impl=kind), data)
+    return _on_same_devices(lambda x: sys.modules["jax"].random.wrap_key_data(x, impl=kind), data)
 
 
 def as_weak(data: JaxArray) -> JaxArray:
-    return _in_place(private.weakly_typed, data)
+    return _on_same_devices(private.weakly_typed, data)
 
 
-def _in_place(retype: Callable[[JaxArray], JaxArray], data: JaxArray) -> JaxArray:
+def _on_same_devices(retype: Callable[[JaxArray], JaxArray], data: JaxArray) -> JaxArray:
     """`retype(data)`, on the same devices and in the same memory."""
     if private.is_tracer(data):
         return retype(data)
     put: Callable[[JaxArray, Sharding], JaxArray] = sys.modules["jax"].device_put
     home = data.sharding
     with private.own_settings():
-        if home.memory_kind == (usual := _usual_memory(home)):
+        if home.memory_kind == (usual := _default_memory(home)):
             return retype(data)
         return put(retype(put(data, home.with_memory_kind(usual))), home)

@@ -13,15 +13,16 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._runtime.threads import TRANSFERS
 from .grid import Box, Shape, slab_shape, whole
-from .indexing import picked
+from .indexing import read_index
 from .narrow_sums import call_summing_widely
 from .spec import Array, DType, Spec
 
 Reader = Callable[[Box], Array]
 """A function that gives the values in a box, from any thread. Do not write to its result."""
 
-_LOADING_METHODS = {"all", "any", "astype", "copy", "item", "max", "min", "ravel"} | {
-    *("reshape", "tobytes", "tolist", "view")
+_LOADING_METHODS = {
+    *("all", "any", "astype", "copy", "item", "max", "min", "ravel"),
+    *("reshape", "tobytes", "tolist", "view"),
 }
 _SUMMING_METHODS = {"mean", "std", "sum"}
 
@@ -39,7 +40,7 @@ class Packing(NamedTuple):
 
 
 class StatsCache(Protocol):
-    """Where the statistics of a checkpoint's arrays are kept, if its format records none."""
+    """A cache of the statistics of a checkpoint's arrays, for formats that record none."""
 
     def get(self, key: str, /) -> object: ...
     def keep(self, records: Mapping[str, object], /) -> None: ...
@@ -49,7 +50,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
     """An array that is not in memory. Index it, or pass it to NumPy, to get its values."""
 
     _loose_keys = False
-    """Whether it stems from a file whose format has lost the types of keys, and empty nodes."""
+    """Whether it comes from a file whose format drops the types of keys, and empty nodes."""
 
     _remote = False
     """Whether reading it downloads it, from the web, the Hub or another tool's bucket."""
@@ -69,26 +70,26 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _cell(self) -> Shape | None:
-        """The shape of the pieces in which it is cheapest to read, if there is one."""
+        """The shape of the blocks in which the array is cheapest to read, if there is one."""
         return None
 
     @property
     def _family(self) -> Hashable | None:
-        """Equal for small arrays that `_read_together` reads sooner than one by one; else None."""
+        """A key shared by small arrays that `_read_together` can read in one batch, or None."""
         return None
 
     def _read_together(self, family: Sequence[Self]) -> Sequence[Array | None]:
-        """All values of each, or None for one that is left to its own reader."""
+        """The values of each array in a batch, or None for one that must be read by itself."""
         return [None] * len(family)
 
     @property
     def _digest(self) -> Hashable | None:
-        """A hash of its contents, or None. Equal ones mean the same dtype, shape and bytes."""
+        """A hash of the contents, or None. Equal hashes mean the same dtype, shape and bytes."""
         return None
 
     @property
     def _files(self) -> Hashable | None:
-        """Equal for arrays that are read from the very same files. None if that is not known."""
+        """A key shared by arrays that are read from the same files. None if that is not known."""
         return None
 
     @property
@@ -98,7 +99,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _packing(self) -> Packing | None:
-        """How it is stored, if that is not as its dtype says."""
+        """How the array is stored, if it is decoded from another type."""
         return None
 
     @property
@@ -108,7 +109,7 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _deferred(self) -> bool:
-        """Whether even its shape and dtype cost a computation of the whole array."""
+        """Whether the whole array must be computed even to learn its shape and dtype."""
         return False
 
     @property
@@ -176,21 +177,21 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
         read = self._reader()
         spec = self._spec
         cell = self._cell or slab_shape(spec.shape, spec.dtype.itemsize)
-        return picked(read, spec, cell, index, TRANSFERS if self._remote else 1)
+        return read_index(read, spec, cell, index, TRANSFERS if self._remote else 1)
 
     def __repr__(self) -> str:
         if self._deferred:
             return "<lazy array, not computed yet>"
-        return f"<lazy array {self._spec.shown_dtype}{list(self._spec.shown_shape)}>"
+        return f"<lazy array {self._spec.label}>"
 
 
-class Derived(LazyArray, ABC):
+class DerivedArray(LazyArray, ABC):
     """An array that is made from others, which may be live, saved or derived.
 
-    What holds of it is worked out here from what holds of its inputs, and by no subclass.
+    Properties such as `_remote` are inherited from the inputs here, and not in each subclass.
 
     Args:
-        main: Which input has its path in the tree that the result is modelled on.
+        main: The index of the input whose place in the tree the result takes.
     """
 
     def __init__(self, inputs: Sequence[object], main: int = 0) -> None:

@@ -15,7 +15,7 @@ _TILE_BYTES = 128 << 10
 
 
 def allocate(shape: Shape, dtype: DType, *, aligned: bool = False) -> Array:
-    """A new array. `aligned` puts it on 64 bytes, from where JAX adopts memory without a copy."""
+    """A new array. With `aligned` it starts on 64 bytes, so JAX adopts it without a copy."""
     if not aligned:
         return np.ndarray(shape, dtype)
     memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
@@ -23,7 +23,7 @@ def allocate(shape: Shape, dtype: DType, *, aligned: bool = False) -> Array:
 
 
 def contiguous(array: Array) -> Array:
-    """`array` in C order, itself if it is already. Padding between fields is kept too."""
+    """`array` in C order, copied only if need be. Padding between fields is kept too."""
     if array.flags.c_contiguous:
         return array
     source = as_opaque(array)

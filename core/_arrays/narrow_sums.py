@@ -25,25 +25,26 @@ def is_narrow(dtype: DType) -> bool:
     return dtype == np.float16 or (is_ml(dtype) and "float" in dtype.name)
 
 
-def _each(change: Callable[[object], object], value: Any) -> Any:
+def _map_nested(change: Callable[[object], object], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_each(change, x) for x in value)
+        return type(value)(_map_nested(change, x) for x in value)
     if type(value) is dict:
-        return {key: _each(change, x) for key, x in value.items()}
+        return {key: _map_nested(change, x) for key, x in value.items()}
     return change(value)
 
 
-def _marked(value: object) -> object:
-    return (
-        value.view(NarrowArray) if type(value) is np.ndarray and is_narrow(value.dtype) else value
-    )
+def _as_narrow(value: object) -> object:
+    """View an array of narrow floats as a `NarrowArray`. Any other value is returned as it is."""
+    if type(value) is np.ndarray and is_narrow(value.dtype):
+        return value.view(NarrowArray)
+    return value
 
 
-def _unmarked(value: object) -> object:
+def _as_plain(value: object) -> object:
     return value.view(np.ndarray) if type(value) is NarrowArray else value
 
 
-def _widely(
+def _call_in_float32(
     call: Callable[..., object],
     dtype: DType,
     inputs: Sequence[object],
@@ -56,30 +57,31 @@ def _widely(
 
     def widened(value: object) -> object:
         narrow = type(value) is NarrowArray and is_narrow(value.dtype)
-        return np.asarray(value, np.float32) if narrow else _unmarked(value)
+        return np.asarray(value, np.float32) if narrow else _as_plain(value)
 
     def rounded(value: Any) -> object:
-        return (
-            _marked(value.astype(dtype)) if getattr(value, "dtype", None) == np.float32 else value
-        )
+        is_float32 = getattr(value, "dtype", None) == np.float32
+        return _as_narrow(value.astype(dtype)) if is_float32 else value
 
-    result = call(*_each(widened, inputs), **_each(_unmarked, options))
+    result = call(*_map_nested(widened, inputs), **_map_nested(_as_plain, options))
     chosen = options.get("dtype") is not None or options.get("out") is not None
     wider = any(getattr(x, "dtype", None) == np.float32 for x in (*inputs, *options.values()))
     chosen |= any(isinstance(x, type | np.dtype) for x in inputs)
-    return result if chosen or wider else _each(rounded, result)
+    return result if chosen or wider else _map_nested(rounded, result)
 
 
 class NarrowArray(np.ndarray[Any, Any]):
-    """An array of narrow floats that is like any other, except that it adds in float32."""
+    """An array of narrow floats whose sums are accumulated in float32."""
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
     ) -> object:
         call = getattr(ufunc, method)
         if method in _SUMMING and options.get("dtype") is None and is_narrow(self.dtype):
-            return _widely(call, self.dtype, inputs, options)
-        return _each(_marked, call(*_each(_unmarked, inputs), **_each(_unmarked, options)))
+            return _call_in_float32(call, self.dtype, inputs, options)
+        return _map_nested(
+            _as_narrow, call(*_map_nested(_as_plain, inputs), **_map_nested(_as_plain, options))
+        )
 
     def __array_function__(
         self,
@@ -89,21 +91,21 @@ class NarrowArray(np.ndarray[Any, Any]):
         options: Mapping[str, object],
     ) -> object:
         if function.__name__ in _SUMMING_FUNCTIONS and is_narrow(self.dtype):
-            return _widely(function, self.dtype, inputs, options)
-        return _each(_marked, super().__array_function__(function, types, inputs, options))
+            return _call_in_float32(function, self.dtype, inputs, options)
+        return _map_nested(_as_narrow, super().__array_function__(function, types, inputs, options))
 
     # These methods round each step, or overflow on the way.
     def mean(self, *arguments: object, **options: object) -> Any:
-        return _widely(np.mean, self.dtype, (self, *arguments), options)
+        return _call_in_float32(np.mean, self.dtype, (self, *arguments), options)
 
     def std(self, *arguments: object, **options: object) -> Any:
-        return _widely(np.std, self.dtype, (self, *arguments), options)
+        return _call_in_float32(np.std, self.dtype, (self, *arguments), options)
 
     def var(self, *arguments: object, **options: object) -> Any:
-        return _widely(np.var, self.dtype, (self, *arguments), options)
+        return _call_in_float32(np.var, self.dtype, (self, *arguments), options)
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
-        return _marked(self.view(np.ndarray).astype(*arguments, **options))
+        return _as_narrow(self.view(np.ndarray).astype(*arguments, **options))
 
     def view(self, *arguments: Any, **options: Any) -> Any:
         found = super().view(*arguments, **options)
@@ -112,9 +114,9 @@ class NarrowArray(np.ndarray[Any, Any]):
 
 def call_summing_widely(function: Callable[..., object], *inputs: object, **options: object) -> Any:
     """Call `function`, with NumPy's arrays of narrow floats adding in float32."""
-    marked = [_marked(x) for x in inputs]
+    marked = [_as_narrow(x) for x in inputs]
     originals = {id(x): original for x, original in zip(marked, inputs, strict=True)}
     result = function(*marked, **options)
     if all(x is original for x, original in zip(marked, inputs, strict=True)):
         return result
-    return _each(lambda x: originals[id(x)] if id(x) in originals else _unmarked(x), result)
+    return _map_nested(lambda x: originals[id(x)] if id(x) in originals else _as_plain(x), result)

@@ -53,17 +53,22 @@ class Spec(NamedTuple):
 
     @property
     def shown_dtype(self) -> str:
-        """The dtype as people know it. Two specs agree on it only if their dtypes are the same."""
+        """The dtype's name for display. Two specs have the same name only if their dtypes match."""
         if self.is_key:
             return f"key<{self.traits['key_impl']}>"
         return str(self.traits.get("torch_dtype") or _dtype_text(self.dtype))
+
+    @property
+    def label(self) -> str:
+        """The dtype and shape for a message, such as `float32[2, 3]`."""
+        return f"{self.shown_dtype}{list(self.shown_shape)}"
 
 
 _dtype_text = functools.lru_cache(maxsize=256)(str)
 
 
 class _MeshTrait(TypedDict):
-    """The trait "mesh", as it is in a sound file."""
+    """The trait "mesh", as it is in a valid file."""
 
     platform: str
     ids: list[int]
@@ -72,18 +77,18 @@ class _MeshTrait(TypedDict):
     spec: list[str | list[str] | None]
 
 
-def _word(value: object) -> bool:
+def _is_word(value: object) -> bool:
     return type(value) is str and re.fullmatch(r"\w{1,64}", value, re.ASCII) is not None
 
 
-def _mesh(mesh: _MeshTrait) -> bool:
+def _is_mesh(mesh: _MeshTrait) -> bool:
     return (
-        _word(mesh["platform"])
+        _is_word(mesh["platform"])
         and all(type(i) is int for i in mesh["ids"])
         and all(type(name) is str and type(size) is int for name, size in mesh["axes"])
         and len(mesh["axes"]) <= 64
         and math.prod(size for _, size in mesh["axes"]) == len(mesh["ids"])
-        and all(map(_word, mesh["axis_types"]))
+        and all(map(_is_word, mesh["axis_types"]))
         and type(mesh["spec"]) is list
     )
 
@@ -105,11 +110,11 @@ def _cuts_evenly(mesh: _MeshTrait, shape: Shape) -> bool:
 _KEY_SHAPES = {"threefry2x32": (2,), "rbg": (4,), "unsafe_rbg": (4,)}
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     "device": lambda x: re.fullmatch(r"\w{1,32}(:\d{1,9})?", x, re.ASCII) is not None,
-    "key_impl": _word,
+    "key_impl": _is_word,
     "key_rank": lambda x: type(x) is int and x >= 0,
-    "memory_kind": _word,
-    "mesh": _mesh,
-    "torch_dtype": _word,
+    "memory_kind": _is_word,
+    "mesh": _is_mesh,
+    "torch_dtype": _is_word,
 }
 
 
@@ -126,5 +131,5 @@ def checked_traits(traits: Any, shape: Shape) -> Mapping[str, Any]:
             raise ValueError("a random key's data has the wrong shape")
     kept = dict(traits)
     if "mesh" in kept and not _cuts_evenly(kept["mesh"], shape):
-        del kept["mesh"]  # the values are of use without it
+        del kept["mesh"]  # the values can be restored without it
     return kept

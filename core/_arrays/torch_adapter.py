@@ -1,6 +1,6 @@
 """The `ArrayAdapter` for PyTorch's dense tensors, parameters and DTensors.
 
-`is_tensor`, `are_equal` and `trainable_like` are extras.
+`is_tensor`, `are_equal` and `trainable_like` are helpers beyond that protocol.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .grid import Box, Shape, box_shape, overlap, part_in, whole, within
 from .lazy import Reader
 from .spec import Array, DType, Spec, Traits
 
-_TURNS: dict[str, threading.Lock] = {}
+_COPY_LOCKS: dict[str, threading.Lock] = {}
 
 
 def _is_dtensor(leaf: object) -> TypeGuard[DTensor]:
@@ -41,7 +41,7 @@ def owns(leaf: Any) -> TypeGuard[Tensor]:
 
 
 def is_tensor(leaf: object) -> TypeGuard[Tensor]:
-    """Whether `leaf` is a tensor of any sort, even one that `owns` turns down."""
+    """Whether `leaf` is a tensor of any sort, even one that `owns` rejects."""
     return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -96,7 +96,7 @@ def spec(leaf: Tensor) -> Spec:
 
 
 def described(dtype: TorchDType, shape: Shape, traits: Traits) -> Spec:
-    """The spec of a tensor that need not exist."""
+    """The spec of a tensor with this dtype, shape and traits."""
     if _numpy_dtype(dtype) is None:
         traits = {**traits, "torch_dtype": _name(dtype)}
     return Spec(shape, _host_dtype(dtype), "torch", traits)
@@ -107,7 +107,7 @@ def _local(leaf: Tensor) -> Tensor:
 
 
 def _storage(leaf: Tensor) -> int:
-    """Its address in memory would not do: that is 0 for every meta tensor."""
+    """The id of a tensor's storage. Its address would not serve: that is 0 for meta tensors."""
     return private.storage_id(_local(leaf).untyped_storage())
 
 
@@ -125,19 +125,20 @@ def _is_cpu(tensor: Tensor) -> bool:
 def _on_host(tensor: Tensor) -> Tensor:
     """A tensor's values on the CPU, once all work that was queued for its device is done.
 
-    The stream that made it belongs to the caller's thread, and ours would not wait for that one.
-    Copies from one device take turns, since two at once crash MPS.
+    The device is synchronized because the tensor was made on the stream of the caller's thread, and
+    this thread's stream would not wait for that. Each device has a lock, since two copies at once
+    crash MPS.
     """
 
     def copy() -> Tensor:
         accelerator = sys.modules["torch"].accelerator
-        with _TURNS.setdefault(str(tensor.device), threading.Lock()):
+        with _COPY_LOCKS.setdefault(str(tensor.device), threading.Lock()):
             present = accelerator.current_accelerator()
             if present is not None and present.type == tensor.device.type:
                 accelerator.synchronize(tensor.device)
             return tensor.cpu()
 
-    # Off the main thread, where a signal handler that saves could find the turn taken.
+    # Not on the main thread, where a signal handler that saves could deadlock on the lock.
     return tensor if _is_cpu(tensor) else uninterrupted(copy)
 
 
@@ -185,7 +186,6 @@ def _torch_dtype(dtype: DType, traits: Traits) -> TorchDType | None:
 
 
 def cannot_hold(dtype: DType, traits: Traits) -> str | None:
-    """Why PyTorch cannot hold an array of this dtype, if so."""
     return None if _torch_dtype(dtype, traits) is not None else f"PyTorch has no dtype {dtype}"
 
 
@@ -211,7 +211,7 @@ def _tensor(array: Array, traits: Traits, like: object) -> Tensor:
     return placed
 
 
-def _finish(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
+def _with_traits(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
     import torch
 
     if owns(like):
@@ -225,9 +225,9 @@ def _finish(tensor: Tensor, traits: Traits, like: Any) -> Tensor:
 
 
 def trainable_like(result: Any, like: Any) -> Any:
-    """A tensor that was computed from the parameter `like`, as a parameter in its own right.
+    """Detach a tensor that was computed from the parameter `like`, so that it can be trained.
 
-    Optimizers take only leaves of autograd's graph. A number that sums up a parameter, such as
+    Optimizers take only leaves of autograd's graph. A scalar that summarizes a parameter, such as
     its norm, is a term of a loss and stays in the graph.
     """
     if not all(map(owns, (like, result))) or result.grad_fn is None or like.grad_fn is not None:
@@ -236,13 +236,13 @@ def trainable_like(result: Any, like: Any) -> Any:
     if not is_parameter or (like.shape and not result.shape):
         return result
     is_view = _storage(result) == _storage(like)
-    return _finish(result.detach().clone() if is_view else result.detach(), {}, like)
+    return _with_traits(result.detach().clone() if is_view else result.detach(), {}, like)
 
 
 def from_numpy(array: Array, traits: Traits, like: object) -> Tensor:
     if _is_dtensor(like):
         return from_reader(lambda box: part_in(array, box).copy(), array.shape, traits, like)
-    return _finish(_tensor(array, traits, like), traits, like)
+    return _with_traits(_tensor(array, traits, like), traits, like)
 
 
 def from_numpy_together(parts: Sequence[tuple[Array, Traits, object]]) -> list[Tensor]:
@@ -260,11 +260,11 @@ def from_reader(read: Reader, shape: Shape, traits: Traits, like: Any) -> Tensor
     tensor = type(like).from_local(
         local, mesh, like.placements, run_check=False, shape=like.shape, stride=like.stride()
     )
-    return _finish(tensor, traits, like)
+    return _with_traits(tensor, traits, like)
 
 
 def _cuts(leaf: DTensor) -> list[tuple[int, int]]:
-    """Each axis of the mesh along which a DTensor is cut, with the tensor's axis, in order."""
+    """The pairs of a mesh axis and the tensor axis that it shards, in the order of the cuts."""
     cuts: list[tuple[int, int]] = []
     last, counts = list[tuple[int, int]](), leaf.device_mesh.shape
     for axis, placement in reversed([*enumerate(leaf.placements)]):
@@ -300,7 +300,6 @@ def spans_processes(leaf: object) -> TypeGuard[DTensor]:
 
 
 def owners(leaf: Tensor) -> list[tuple[Box, int]] | None:
-    """Each shard's box with a process that holds it. None unless the tensor spans processes."""
     if not spans_processes(leaf):
         return None
     ranks = leaf.device_mesh.mesh.numpy()

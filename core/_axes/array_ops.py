@@ -73,7 +73,7 @@ class NumPy:
         return made
 
     def is_writable(self, array: NativeArray) -> bool:
-        """Whether it pays to copy `array` into an output at once, rather than keep it to join."""
+        """Whether to copy `array` into the output at once, rather than keep it to join later."""
         return True
 
     def write(self, output: Any, piece: NativeArray, start: int, axis: int) -> Any:
@@ -105,7 +105,7 @@ class NumPy:
 
 @functools.cache
 def _jax_writer() -> Any:
-    """An update that takes over its input's memory, where an eager one would copy all of it."""
+    """A jitted update that donates its input. An eager update would copy the whole array."""
     jax = sys.modules["jax"]
     return jax.jit(jax.lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0)
 

@@ -52,9 +52,8 @@ class _UnmappedOutput:
 class _MappedOutput:
     """A leaf of the results that is joined from one piece for each call.
 
-    There are `whole` pieces shaped like the first, and then perhaps a shorter one.
-
-    Pieces that cannot be written in place are kept, and joined at the end.
+    The first `whole` pieces have one shape, and a shorter one may follow. Pieces that cannot be
+    written in place are kept, and joined at the end.
     """
 
     def __init__(self, first: NativeArray, axis: int, stacked: bool, size: int, step: int) -> None:
@@ -111,7 +110,7 @@ class LoopResults:
         self._outputs: list[_MappedOutput | _UnmappedOutput] = []
 
     def _array(self, leaf: Any) -> NativeArray:
-        """Python numbers join the library of the inputs."""
+        """A result's leaf as an array. A Python number gets the library of the inputs."""
         if not hasattr(leaf, "shape"):
             return self._backend.array(leaf, self._like)
         return NUMPY.array(leaf) if backend_of(leaf) is NUMPY else leaf

@@ -49,7 +49,7 @@ def _compiled(run: Callable[[], list[object]]) -> list[object]:
 def _check_constant(
     fun: OfArrays, shard: Sequence[NativeArray], axes: Sequence[int | None], result: object
 ) -> None:
-    """Refuse a result that is not to be mapped and yet depends on the shard, as `vmap` does."""
+    """Refuse an unmapped result that depends on the shard, as `vmap` does."""
     import jax
 
     doubled = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in shard]

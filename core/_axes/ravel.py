@@ -69,8 +69,8 @@ def _is_numeric(leaf: object) -> bool:
     return not isinstance(dtype, np.dtype) or (dtype.kind not in "OSUTMm" and not dtype.names)
 
 
-def _require_room(tree: object, arrays: Sequence[object], common: str) -> None:
-    """JAX and PyTorch promote integers beside narrow floats to those, however large they are."""
+def _require_no_overflow(tree: object, arrays: Sequence[object], common: str) -> None:
+    """Refuse integers that overflow the narrow float to which JAX or PyTorch would promote them."""
     if common.startswith(("float16", "float8", "float6_", "float4")):
         for i, array in enumerate(arrays):
             if is_array(array) and number_kind(spec_of(array).dtype) == "i":
@@ -102,7 +102,7 @@ def ravel_pytree(pytree: object) -> tuple[Any, Callable[[Any], Any]]:
     backend = common_backend(leaves, "the tree")
     arrays = as_arrays(leaves, backend)
     common = backend.common_dtype(dict.fromkeys(array.dtype for array in arrays))
-    _require_room(pytree, arrays, backend.dtype_name(common))
+    _require_no_overflow(pytree, arrays, backend.dtype_name(common))
     vector = backend.xp.concatenate(
         [(x if x.dtype == common else backend.cast(x, common)).reshape((-1,)) for x in arrays]
     )

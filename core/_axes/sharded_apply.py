@@ -120,7 +120,7 @@ def _map(fun: OfArrays, mapped: MappedTree, step: int | None, out_axes: object) 
 
 
 def _vectorized(fun: OfArrays, backend: NumPy, in_axes: list[int], out_axes: object) -> OfArrays:
-    """`fun` for a batch. The libraries see flat lists only, so all our node types work."""
+    """`fun` under `vmap`. The library sees only flat lists, so all our node types work."""
 
     def batched(arrays: Sequence[object]) -> object:
         seen = []

@@ -32,7 +32,7 @@ from .._tree.treedef import PyTreeDef
 from .._warnings import warn
 from . import quantized_tensors as quantized
 from .encode import MAX_NESTING, MAX_NODES, field_names, require_short_paths
-from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_list, require_spread
+from .leaf_types import DECODERS, FORMS_BY_NAME, from_base64, require_few_collisions, require_list
 
 MALFORMED = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 _SCALARS = (str, int, float, bool)
@@ -72,7 +72,7 @@ TreeRecord = TypedDict(
 )
 """The record of one node or leaf. Its `type` says which other fields it has.
 
-These are the types in a sound file. The decoder must still fail cleanly on any others.
+These are the types in a valid file. The decoder must still fail cleanly on any others.
 """
 
 
@@ -151,6 +151,7 @@ class Decoder:
         return self._classes[name]
 
     def _has(self, library: str) -> bool:
+        """Whether a library is available for a value, importing it if that is allowed."""
         if library not in arrays.ADAPTERS:
             return True
         if self._importing and library not in self._broken and arrays.is_installed(library):
@@ -183,7 +184,7 @@ class Decoder:
             case "enum":
                 return self._member(record)
             case "scalar":
-                return np.frombuffer(from_base64(record["data"]), _sized(record)).copy()[0]
+                return np.frombuffer(from_base64(record["data"]), _array_dtype(record)).copy()[0]
             case "inline":
                 return self._inline_array(record)
             case "treedef":
@@ -213,7 +214,9 @@ class Decoder:
         return self._stand_in(record)
 
     def _inline_array(self, record: TreeRecord) -> object:
-        array = np.frombuffer(from_base64(record["data"]), _sized(record)).reshape(record["shape"])
+        array = np.frombuffer(from_base64(record["data"]), _array_dtype(record)).reshape(
+            record["shape"]
+        )
         library = record["library"]
         spec = Spec(
             array.shape, array.dtype, library, checked_traits(record["traits"], array.shape)
@@ -224,7 +227,7 @@ class Decoder:
             return self._stand_in(record)
         try:
             return arrays.from_numpy(array.copy(), spec)
-        except Exception as error:  # the record is sound by now; the device may be full
+        except Exception as error:  # the record is valid by now; the device may be full
             _warn_of_failure(f"Making an array of {library}", error)
             return self._stand_in(record)
 
@@ -244,7 +247,7 @@ class Decoder:
         keys: tuple[Any, ...] = tuple(
             key if type(key) is str else self._key(key) for key in require_list(record["keys"])
         )
-        if name != "custom" and len(set(require_spread(keys))) < len(keys):
+        if name != "custom" and len(set(require_few_collisions(keys))) < len(keys):
             raise ValueError("a node has the same key twice")
         if name in _BUILT_BY_CLASS:
             return self._instance(record, keys, children, view)
@@ -293,7 +296,7 @@ class Decoder:
             kind = state.MAPPING if state.builds_without_init(aux) else None
         elif name == "custom" and (found := view(cls)) and found.name == "custom":
             kind, aux = found, self.value(record["aux"])
-        # A dataclass is of use with one field missing. Other classes could not work with one.
+        # A dataclass still works with an opaque field. Other classes become stand-ins.
         opaque = any(x._record["type"] == "opaque" for x in self._unresolved[before:])
         if kind is None or (opaque and name in ("mapping", "custom")):
             kind, aux = STAND_IN, unknown
@@ -325,7 +328,8 @@ def _warn_of_failure(what: str, error: Exception) -> None:
     warn(printable(f"{what} failed with {error!r}; it is a stand-in."))
 
 
-def _sized(record: TreeRecord) -> DType:
+def _array_dtype(record: TreeRecord) -> DType:
+    """The dtype in an array's record. A dtype with a shape of its own is refused."""
     dtype = dtype_from_json(record["dtype"])
     if dtype.subdtype is not None:
         raise TypeError("an array's dtype has a shape")

@@ -26,7 +26,7 @@ from .._tree.registry import REGISTERED_LEAVES
 from .._tree.stand_ins import STAND_IN, Unresolved
 from .._tree.treedef import PyTreeDef
 from . import quantized_tensors as quantized
-from .leaf_types import form_of, require_spread, to_base64
+from .leaf_types import form_of, require_few_collisions, to_base64
 
 MAX_NESTING = MAX_DEPTH + 32
 """The most levels that a tree may have, counting those of the keys and static data inside it."""
@@ -137,7 +137,7 @@ class Encoder:
     def _keys(self, keys: Sequence[object]) -> list[Json]:
         if any(type(key) is not str and arrays.tie_key(key) is not None for key in keys):
             raise TypeError("it has an array as a key")
-        return [self.value(key) for key in require_spread(keys)]
+        return [self.value(key) for key in require_few_collisions(keys)]
 
     def _static(self, values: Mapping[str, object]) -> dict[str, Json]:
         encoded = {name: self.value(value, static=True) for name, value in values.items()}
@@ -212,8 +212,8 @@ def _field_names(cls: type) -> dict[str, Json]:
 def _as_dataclass(node: Branch) -> state.InstanceFields | None:
     """The fields of a registered dataclass that holds nothing else. None for other nodes.
 
-    Stored by fields, it needs no private static data, such as Equinox's sentinel, and its
-    stand-in can show the static fields by name.
+    A node that is stored by its fields needs no private static data, such as Equinox's sentinel,
+    and its stand-in can show the static fields by name.
     """
     obj = node.origin
     if type(obj) is not node.kind.cls or not dataclasses.is_dataclass(obj):
@@ -258,9 +258,10 @@ def same_value(a: object, b: object) -> bool | None:
 
 
 def require_short_paths(root: Branch) -> None:
-    """Refuse a tree whose paths are too long on average.
+    """Refuse a tree whose paths are too long on average, when writing and when reading.
 
-    A file stores a key once, but in memory it is repeated in the path of everything below it.
+    A file stores a key once, but in memory it is repeated in the path of everything below it. So a
+    small file could fill the memory.
     """
     spare, waiting = _FREE_PATH_TEXT, [(root, 0)]
     while waiting:

@@ -87,16 +87,16 @@ def _bounded(number: int) -> int:
     return number
 
 
-def _flat(value: Any) -> Any:
-    """`value`, unless it holds something that is small in a file but large when iterated.
+def _require_cheap(value: Any) -> Any:
+    """Return `value`, or raise if it holds something that is small in a file but huge to iterate.
 
-    A range can be such a thing, and so can an array of several axes or of items without bytes.
+    Examples are a range, and an array that has several axes or items of zero bytes.
     """
     cls = type(value)
     if cls in (list, tuple, dict):
         for part in value.values() if cls is dict else value:
-            _flat(part)
-    elif cls is range or (hasattr(value, "ndim") and value.ndim > bool(value.itemsize)):
+            _require_cheap(part)
+    elif cls is range or (hasattr(value, "ndim") and value.ndim > (1 if value.itemsize else 0)):
         raise TypeError(f"a value cannot hold this {cls.__name__}")
     return value
 
@@ -107,8 +107,8 @@ def require_list(value: list[_T]) -> list[_T]:
     return value
 
 
-def require_spread(items: Sequence[_T]) -> Sequence[_T]:
-    """Refuse keys chosen for their equal hashes: a table of them takes quadratic time."""
+def require_few_collisions(items: Sequence[_T]) -> Sequence[_T]:
+    """Refuse keys with many equal hashes, since building a dict of them takes quadratic time."""
     if len(items) > MAX_COLLISIONS:
         (_, most), *_ = collections.Counter(map(hash, items)).most_common(1)
         if most > MAX_COLLISIONS:
@@ -117,7 +117,7 @@ def require_spread(items: Sequence[_T]) -> Sequence[_T]:
 
 
 def _members(value: Iterable[_T]) -> Sequence[_T]:
-    return require_spread(sorted(value, key=repr))
+    return require_few_collisions(sorted(value, key=repr))
 
 
 def _pattern(parts: tuple[str, int]) -> re.Pattern[str]:
@@ -163,7 +163,9 @@ def _python_random(state: tuple[object, ...]) -> random.Random:
 
 
 def _seed_sequence(fields: list[Any]) -> np.random.SeedSequence:
-    entropy = _flat(fields)[0] if type(fields[0]) in (list, tuple, np.ndarray) else [fields[0]]
+    entropy = (
+        _require_cheap(fields)[0] if type(fields[0]) in (list, tuple, np.ndarray) else [fields[0]]
+    )
     words = sum(1 + operator.index(x).bit_length() // 32 for x in (*entropy, *fields[1]))
     if fields[2] > 256 or words > 4096:
         raise ValueError("a SeedSequence is too large")
@@ -171,7 +173,7 @@ def _seed_sequence(fields: list[Any]) -> np.random.SeedSequence:
 
 
 def _bit_generator(parts: list[object]) -> np.random.BitGenerator:
-    state, seeds = _flat(parts)
+    state, seeds = _require_cheap(parts)
     if seeds is not None and type(seeds) is not np.random.SeedSequence:
         raise LookupError(seeds)
     if state["bit_generator"] not in _BIT_GENERATORS:

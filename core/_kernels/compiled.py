@@ -1,4 +1,4 @@
-"""The compiled module, if it was built and is wanted."""
+"""The compiled module, if it was built and is not switched off."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING or not os.environ.get(SWITCH):
 
 @functools.lru_cache(64)
 def type_of(dtype: DType) -> int | None:
-    """The number that passes.h has for a float of up to four bytes. None if no pass takes it."""
+    """The code in passes.h for a float of up to four bytes. None for any other dtype."""
     return _TYPES.get(dtype.name) if dtype.isnative else None
 
 

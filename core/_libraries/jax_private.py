@@ -71,7 +71,7 @@ def is_tracer(value: object) -> bool:
 
 
 def run_jaxpr(closed: Any, consts: Sequence[object]) -> list[object]:
-    """The results of what `jax.make_jaxpr` made of a function without arguments."""
+    """Run the jaxpr of a function without arguments, with `consts` as its constants."""
     from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
     return list(jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, list(consts)))())
@@ -102,7 +102,7 @@ def make_mesh(devices: object, names: Sequence[str], types: Sequence[str]) -> ob
 
 
 def is_unreduced(sharding: object) -> bool:
-    """Whether the shards are the terms of a sum that is yet to be taken."""
+    """Whether the shards are partial sums that have not been added up yet."""
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))
 
 
@@ -110,8 +110,8 @@ def is_unreduced(sharding: object) -> bool:
 def own_settings() -> Iterator[None]:
     """A context in which JAX moves an array's bits unchanged, whatever the caller has set.
 
-    A mesh would refuse an array on other devices, a thread without x64 would truncate it, and
-    the checks for NaN would keep a diverged state from being saved.
+    A current mesh would refuse an array on other devices, a thread without x64 would truncate it,
+    and the NaN checks would keep a diverged state from being saved.
     """
     import jax.experimental
 

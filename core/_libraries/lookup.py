@@ -8,7 +8,7 @@ from .._warnings import warn
 
 
 def private(module: str, name: str) -> object | None:
-    """The value of `name` in `module`, or None if its library is not imported or has lost it."""
+    """The value of `name` in `module`, or None if the module is not imported or lacks the name."""
     return getattr(sys.modules.get(module), name, None)
 
 

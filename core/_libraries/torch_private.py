@@ -81,7 +81,7 @@ def is_in_backward_pass() -> bool:
 
 
 def is_flat_shard(parameter: object) -> bool:
-    """Whether FSDP 1 or DeepSpeed's ZeRO-3 has put a piece of a flat buffer in its place."""
+    """Whether FSDP 1 or ZeRO-3 has replaced the parameter's data by a piece of a flat buffer."""
     return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "ds_tensor")
 
 
@@ -99,7 +99,7 @@ def default_store() -> KeyValueStore:
 
 
 def is_inner_step(optimizer: Any) -> bool:
-    """In a step's hook: whether it is a subclass's `super().step()`, for which hooks run again."""
+    """Whether a step hook was called for a subclass's `super().step()`, which runs hooks again."""
     wrapper = getattr(type(optimizer).step, "__code__", None)
     frames = (x for x, _ in traceback.walk_stack(sys._getframe()) if x.f_code is wrapper)
     return sum(x.f_locals.get("self") is optimizer for x in frames) > 1

@@ -41,19 +41,19 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
     for key in siblings:
         if "bitsandbytes__" in key and (found := _STATE.fullmatch(key)):
             name, kind = found[1], found[2].upper()
-            decode = functools.partial(_four_bits, siblings, name, key, kind)
+            decode = functools.partial(_decode_4bit, siblings, name, key, kind)
             others = [key, *(f"{name}.{part}" for part in _PARTS)]
             known = kind in ("NF4", "FP4")
             yield Quantized(f"bitsandbytes {kind}", name, others, decode if known else None)
         elif key == "SCB" or key.endswith(".SCB"):
             layer = key.removesuffix("SCB")
-            decode = functools.partial(_eight_bits, siblings, layer)
+            decode = functools.partial(_decode_int8, siblings, layer)
             others = [key, f"{layer}weight_format"]
             yield Quantized("bitsandbytes int8", f"{layer}weight", others, decode)
 
 
-def _eight_bits(siblings: Siblings, layer: str, records: SourceInfo) -> Decoded:
-    """Each row is scaled so that its largest magnitude, which is in SCB, has the code 127."""
+def _decode_int8(siblings: Siblings, layer: str, info: SourceInfo) -> Decoded:
+    """Decode int8. Each row is scaled so that its largest magnitude, kept in SCB, is 127."""
     codes, largest = array_in(siblings, f"{layer}weight"), array_in(siblings, f"{layer}SCB")
     shape = spec_of(codes).shape
     if dtype_name(codes) != "int8" or len(shape) != 2:
@@ -66,10 +66,10 @@ def _eight_bits(siblings: Siblings, layer: str, records: SourceInfo) -> Decoded:
     if type(layout) not in (int, str) or layout not in (0, "row"):
         raise UndecodableError("its weight_format says that the codes lie in tiles for a GPU")
     values = Decoded("scaled int8", BlockScaled((1, max(shape[1], 1)), 1 / 127), [codes, largest])
-    return _as_before(values, f"{layer}weight", records)
+    return _untransposed(values, f"{layer}weight", info)
 
 
-def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: SourceInfo) -> Decoded:
+def _decode_4bit(siblings: Siblings, name: str, key: str, kind: str, info: SourceInfo) -> Decoded:
     text = array_in(siblings, key)
     if spec_of(text).nbytes > _MOST_STATE_BYTES:
         raise UndecodableError(f"its quant_state is past the limit of {_MOST_STATE_BYTES:,} bytes")
@@ -77,7 +77,7 @@ def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Sour
     try:
         state = json.loads(data)
         nested = "nested_blocksize" in state
-        transform = FourBits(
+        transform = FourBitDecoder(
             tuple(state["shape"]),
             state["blocksize"],
             state["nested_blocksize"] if nested else 1,
@@ -86,14 +86,13 @@ def _four_bits(siblings: Siblings, name: str, key: str, kind: str, records: Sour
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise UndecodableError("its quant_state is malformed") from None
     keys = [name, *(f"{name}.{part}" for part in _PARTS[: 4 if nested else 2])]
-    return _as_before(
-        Decoded(kind, transform, [array_in(siblings, x) for x in keys]), name, records
-    )
+    values = Decoded(kind, transform, [array_in(siblings, x) for x in keys])
+    return _untransposed(values, name, info)
 
 
-def _as_before(values: Decoded, name: str, records: SourceInfo) -> Decoded:
-    """transformers transposes the weight of a Conv1D, as GPT-2 has, before it quantizes it."""
-    if _CONV1D_WEIGHT.fullmatch(name) and records.config().get("model_type") in _CONV1D_MODELS:
+def _untransposed(values: Decoded, name: str, info: SourceInfo) -> Decoded:
+    """Undo the transpose that transformers applies to a Conv1D weight before quantizing it."""
+    if _CONV1D_WEIGHT.fullmatch(name) and info.config().get("model_type") in _CONV1D_MODELS:
         return Decoded(values._packing.name, _Transposed(), [values])
     return values
 
@@ -110,11 +109,11 @@ class _Transposed:
 
 
 @dataclass(frozen=True)
-class FourBits:
-    """The transform of two codes a byte, in C order, which index a table of 16 values.
+class FourBitDecoder:
+    """The transform that decodes 4-bit codes: two a byte, in C order, indexing 16 values.
 
-    Its inputs are the codes, a scale for each `block` of them, and the table. With double
-    quantization those scales are codes in turn, and their scales and table follow.
+    Its inputs are the codes, a scale for each `block` of codes, and the table of values. With
+    double quantization the scales are codes too, and their own scales and table follow.
     """
 
     shape: Shape
@@ -184,7 +183,7 @@ class FourBits:
 
 
 def _repeated(read: Callable[[slice], Array], span: slice, block: int) -> Array:
-    """The value for each element in `span`, of a vector that has one for each `block` of them."""
+    """Expand a vector with one value for each `block` to one value for each element in `span`."""
     first, last = span.start // block, -(-span.stop // block)
     edges = np.arange(first, last + 1) * block
     edges[0], edges[-1] = span.start, span.stop

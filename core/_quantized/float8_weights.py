@@ -35,19 +35,19 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
                 yield Quantized("scaled float8", name, [key], decode)
 
 
-def _decoded(siblings: Siblings, name: str, key: str, records: SourceInfo) -> Decoded:
+def _decoded(siblings: Siblings, name: str, key: str, info: SourceInfo) -> Decoded:
     for suffix in (*_SUFFIXES, *_FURTHER):
         if name + suffix in siblings and name + suffix != key:
             raise UndecodableError(f"it has both {key!r} and {name + suffix!r}")
     codes, scales = siblings[name], array_in(siblings, key)
     if dtype_name(scales) == "uint8":
         raise UndecodableError("its scales are bytes, as those of MXFP8 are, which is not decoded")
-    block = _block(spec_of(codes).shape, spec_of(scales).shape, records)
+    block = _block_shape(spec_of(codes).shape, spec_of(scales).shape, info)
     return Decoded(f"scaled {dtype_name(codes)}", BlockScaled(block), [codes, scales])
 
 
-def _block(shape: Shape, grid: Shape, records: SourceInfo) -> Shape:
-    """The shape of the blocks of which `shape` has `grid`."""
+def _block_shape(shape: Shape, grid: Shape, info: SourceInfo) -> Shape:
+    """The block shape for codes of this `shape` whose scales have the shape `grid`."""
     if all(count == 1 for count in grid):
         return tuple(max(n, 1) for n in shape)
     shapes = f"it has scales of shape {list(grid)} for codes of shape {list(shape)}"
@@ -58,7 +58,7 @@ def _block(shape: Shape, grid: Shape, records: SourceInfo) -> Shape:
         grid += (1,) * (len(shape) - len(grid))
     if len(grid) > len(shape) or 0 in (*shape, *grid):
         raise UndecodableError(shapes)
-    stated = ((1,) * (len(shape) - len(x)) + x for x in _stated_blocks(records.settings()))
+    stated = ((1,) * (len(shape) - len(x)) + x for x in _stated_blocks(info.settings()))
     fitting = {x for x in stated if len(x) == len(shape) and grid_shape(shape, x) == grid}
     if len(fitting) == 1:
         return fitting.pop()

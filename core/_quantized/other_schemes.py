@@ -1,4 +1,4 @@
-"""Schemes that we can name and do not decode, so that their codes never pass for weights."""
+"""Schemes that we recognize but do not decode, so that their codes are not taken for weights."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SCALES = ("scale", "scales", "scale_inv", "scale_weight", "scaler")
 
 
 def looks_like_codes(path: str, leaf: object) -> bool:
-    """Whether it is a matrix of bytes with a weight's name, whatever stands beside it."""
+    """Whether `leaf` is a matrix of 8-bit integers with a weight's name, with or without scales."""
     if (spec := known_spec(leaf)) is None or len(spec.shape) < 2 or spec.dtype == bool:
         return False
     is_bytes = spec.dtype.itemsize == 1 and number_kind(spec.dtype) == "i"

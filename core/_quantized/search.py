@@ -1,4 +1,4 @@
-"""Finding the quantized weights of a tree, and putting their values in their place."""
+"""Finding the quantized weights of a tree, and replacing them by their decoded values."""
 
 from __future__ import annotations
 
@@ -22,17 +22,15 @@ from . import bitsandbytes_weights, float8_weights, other_schemes, tensor_object
 from .other_schemes import looks_like_codes as looks_like_codes
 from .weights import Decoded, Quantized, SourceInfo, UndecodableError
 
-_FINDERS = (
-    *(bitsandbytes_weights.find, tensor_objects.find, float8_weights.find),
-    other_schemes.find,
-)
+_FINDERS = (bitsandbytes_weights.find, tensor_objects.find, float8_weights.find, other_schemes.find)
 """Codes belong to the first of these that claims them."""
 
 
-class Found(NamedTuple):
+class LocatedWeight(NamedTuple):
     """A quantized weight, with the paths of its codes and of its other parts.
 
-    `path` is that of a node, if the weight is one. A tree that has only the scales lacks it.
+    If the weight is a whole node, `path` is that node's. If the tree has only the scales, `path` is
+    not in the tree.
     """
 
     weight: Quantized
@@ -40,23 +38,23 @@ class Found(NamedTuple):
     others: list[str]
 
 
-def quantized_weights(root: object) -> list[Found]:
+def quantized_weights(root: object) -> list[LocatedWeight]:
     """The quantized weights at or below a Branch or a leaf. No array is read."""
     return list(_search(root, ""))
 
 
-def _search(node: object, path: str) -> Iterator[Found]:
-    if weight := tensor_objects.whole(node):
-        yield Found(weight, path, [])
+def _search(node: object, path: str) -> Iterator[LocatedWeight]:
+    if weight := tensor_objects.as_weight(node):
+        yield LocatedWeight(weight, path, [])
     elif type(node) is Branch:
         paths = [child_path(path, text) for text, _ in node.named()]
-        yield from _among(node, path, paths)
+        yield from _search_children(node, path, paths)
         for child, below in zip(node.children, paths, strict=True):
             if not is_array(child):
                 yield from _search(child, below)
 
 
-def _among(node: Branch, path: str, paths: list[str]) -> Iterator[Found]:
+def _search_children(node: Branch, path: str, paths: list[str]) -> Iterator[LocatedWeight]:
     places = {k: i for i, key in enumerate(node.keys) if type(k := bare_key(key)) is str}
     siblings = {key: node.children[i] for key, i in places.items()}
     claimed: set[str] = set()
@@ -66,20 +64,19 @@ def _among(node: Branch, path: str, paths: list[str]) -> Iterator[Found]:
                 claimed.add(weight.codes)
                 others = [paths[places[key]] for key in weight.others if key in places]
                 at = places.get(weight.codes)
-                yield Found(
-                    weight, child_path(path, weight.codes) if at is None else paths[at], others
-                )
+                codes = child_path(path, weight.codes) if at is None else paths[at]
+                yield LocatedWeight(weight, codes, others)
 
 
-def dequantize(flat: Flat, records: SourceInfo, shown: str) -> object:
+def dequantize(flat: Flat, info: SourceInfo, shown: str) -> object:
     """A tree like `flat`'s, with lazy values for codes and without their scales."""
     found = quantized_weights(flat.root)
-    _refuse_other_schemes(found, records, shown)
+    _refuse_other_schemes(found, info, shown)
     if not found:
-        _require_plain_weights(flat, records, shown)
+        _require_plain_weights(flat, info, shown)
         return assemble(flat.root)
-    # A weight's settings may be a tiny array, and each read of one a request.
-    tasks = (functools.partial(_decoded, x, records, shown) for x in found)
+    # A weight's settings may be a tiny array, and each read of one may be a request.
+    tasks = (functools.partial(_decoded, x, info, shown) for x in found)
     tied: dict[object, Decoded] = {}
     new = {
         x.path: (x.weight.name, tied.setdefault(values._origin or x.path, values))
@@ -96,7 +93,8 @@ def dequantize(flat: Flat, records: SourceInfo, shown: str) -> object:
         keys, children = [], []
         for key, (text, child) in zip(old, node.named(), strict=True):
             if (below := child_path(path, text)) not in gone:
-                keys.append((below in new and new[below][0]) or key)
+                name = new[below][0] if below in new else None
+                keys.append(name or key)
                 children.append(rebuilt(child, below))
         if keys == old:
             return node.holding(children)
@@ -107,10 +105,10 @@ def dequantize(flat: Flat, records: SourceInfo, shown: str) -> object:
     return assemble(rebuilt(flat.root, ""))
 
 
-def _decoded(found: Found, records: SourceInfo, shown: str) -> Decoded:
+def _decoded(found: LocatedWeight, info: SourceInfo, shown: str) -> Decoded:
     assert found.weight.decode is not None
     try:
-        return found.weight.decode(records)
+        return found.weight.decode(info)
     except UndecodableError as error:
         what = f"{quoted_path(found.path)} of {shown} ({found.weight.scheme})"
         raise UndecodableError(printable(f"Cannot dequantize {what}: {error}.")) from None
@@ -125,23 +123,23 @@ def _refusal(shown: str, reason: str) -> UndecodableError:
     )
 
 
-def _method(records: SourceInfo) -> str:
-    return str(records.settings().get("quant_method") or "")[:60]
+def _method(info: SourceInfo) -> str:
+    return str(info.settings().get("quant_method") or "")[:60]
 
 
-def _refuse_other_schemes(found: list[Found], records: SourceInfo, shown: str) -> None:
+def _refuse_other_schemes(found: list[LocatedWeight], info: SourceInfo, shown: str) -> None:
     if refused := [x for x in found if x.weight.decode is None]:
         schemes = "; ".join(dict.fromkeys(x.weight.scheme for x in refused))
-        stated = f", and its configuration says {method!r}" if (method := _method(records)) else ""
+        stated = f", and its configuration says {method!r}" if (method := _method(info)) else ""
         paths = listing([x.path for x in refused], 2)
         raise _refusal(shown, f"it holds codes of {schemes} ({paths}){stated}")
 
 
-def _require_plain_weights(flat: Flat, records: SourceInfo, shown: str) -> None:
-    """No scheme that we know was found. That shows no more than the absence of those."""
+def _require_plain_weights(flat: Flat, info: SourceInfo, shown: str) -> None:
+    """For a tree with no known scheme: raise if it still looks quantized, and else warn."""
     if any(map(packing_of, flat.leaves)):
         return
-    if method := _method(records):
+    if method := _method(info):
         raise _refusal(shown, f"its configuration says {method!r}, and no such codes were found")
     if bare := [path for path, leaf in flat.by_path.items() if looks_like_codes(path, leaf)]:
         raise _refusal(shown, f"it holds integer weights with no known scales ({listing(bare, 2)})")

@@ -35,7 +35,7 @@ _TORCHAO_CODES = {
     "IntxUnpackedToInt8Tensor": "int8",
     "Float8Tensor": "float8",
 }
-"""The classes that we decode, with how the dtype of their codes starts."""
+"""The classes that we decode, each with the start of its codes' dtype name."""
 _TORCHAO_PARTS = ("qdata", "scale", "zero_point", "act_pre_scale")
 _FLATTENED = re.compile(r"(.*\.)_([^.]+)_qdata")
 _LIBRARIES = ("torchao", "bitsandbytes", "optimum", "quanto", "hqq")
@@ -48,37 +48,38 @@ def _class_of(node: Any) -> str:
     return str(node.aux.record.get("class")) if node.kind is STAND_IN else ""
 
 
-def whole(node: Any) -> Quantized | None:
-    """The weight that a leaf or a node is by itself, if it is one."""
+def as_weight(node: Any) -> Quantized | None:
+    """The weight for a leaf or node that is a quantized tensor by itself, or None."""
     if type(node) is Branch:
         if node.kind.name == QUANTIZED.name:
-            return Quantized("PyTorch quantized", "", (), functools.partial(_pytorchs, node))
+            return Quantized("PyTorch quantized", "", (), functools.partial(_decode_pytorch, node))
         if node.kind is not STAND_IN:
             return None
     elif not torch_adapter.is_tensor(node) or torch_adapter.owns(node):
         return None
     elif is_quantized(node):
-        return whole(opened(node))
+        return as_weight(opened(node))
     elif node.is_quantized:
         return Quantized(f"PyTorch {str(node.dtype).removeprefix('torch.')}", "")
     words = re.split("[.:]", _class_of(node))
     library, name = words[0], words[-1]
     if library == "torchao" and name in _TORCHAO_CODES:
-        return Quantized(f"torchao {name}", "", (), functools.partial(_object, name, node))
+        return Quantized(
+            f"torchao {name}", "", (), lambda _: _decode_torchao(name, _attributes(node))
+        )
     if library == "torchao" and (parts := _older_int8(name, node)):
-        decode = functools.partial(_older_object, parts)
-        return Quantized(f"torchao {name}", "", (), decode)
+        return Quantized(f"torchao {name}", "", (), lambda _: _decode_torchao("Int8Tensor", parts))
     if library == "bitsandbytes" and name in ("Params4bit", "Int8Params"):
-        return Quantized(f"bitsandbytes {name}", "", (), _parameter)
+        return Quantized(f"bitsandbytes {name}", "", (), _refuse_parameter)
     is_tensor = type(node) is not Branch or "Tensor" in name  # and not a class of settings
     return Quantized(f"{library} {name}", "") if library in _LIBRARIES and is_tensor else None
 
 
-def _parameter(records: SourceInfo) -> Decoded:
+def _refuse_parameter(info: SourceInfo) -> Decoded:
     raise UndecodableError("it is a bare parameter. Pass the model, or its state_dict()")
 
 
-def _pytorchs(node: Branch, records: SourceInfo) -> Decoded:
+def _decode_pytorch(node: Branch, info: SourceInfo) -> Decoded:
     parts = {k: x if is_array(x) else np.asarray(x) for k, x in children_by_key(node).items()}
     inputs = [array_in(parts, key) for key in ("codes", "scale", "zero_point")]
     block = [max(n, 1) for n in spec_of(inputs[0]).shape]
@@ -93,12 +94,8 @@ def _attributes(node: object) -> Siblings:
     return children_by_key(node) if type(node) is Branch else getattr(node, "__dict__", {})
 
 
-def _object(name: str, node: object, records: SourceInfo) -> Decoded:
-    return _torchaos(name, _attributes(node))
-
-
 def _older_int8(name: str, node: object) -> Siblings | None:
-    """The attributes that an Int8Tensor would have, for the classes that came before it."""
+    """The attributes of torchao's older int8 classes, under the names that Int8Tensor uses."""
     if name == "LinearActivationQuantizedTensor":
         node = _attributes(node).get("original_weight_tensor")
     elif name != "AffineQuantizedTensor":
@@ -114,11 +111,7 @@ def _older_int8(name: str, node: object) -> Siblings | None:
     return {**inner, "qdata": codes, "block_size": _attributes(node).get("block_size")}
 
 
-def _older_object(parts: Siblings, records: SourceInfo) -> Decoded:
-    return _torchaos("Int8Tensor", parts)
-
-
-def _torchaos(name: str, parts: Siblings) -> Decoded:
+def _decode_torchao(name: str, parts: Siblings) -> Decoded:
     attributes = {key: assemble(parts.get(key)) for key in (*_TORCHAO_PARTS, "block_size")}
     if attributes.get("act_pre_scale") is not None:
         raise UndecodableError(
@@ -141,12 +134,14 @@ def find(siblings: Siblings) -> Iterator[Quantized]:
             name, start = found[1] + found[2], key.removesuffix("qdata")
             parts = {part: siblings.get(start + part) for part in _TORCHAO_PARTS}
             others = [start + part for part in _TORCHAO_PARTS[1:]]
-            yield Quantized("torchao", key, others, functools.partial(_flat, name, parts), name)
+            yield Quantized(
+                "torchao", key, others, functools.partial(_decode_flattened, name, parts), name
+            )
 
 
-def _flat(name: str, parts: Siblings, records: SourceInfo) -> Decoded:
+def _decode_flattened(name: str, parts: Siblings, info: SourceInfo) -> Decoded:
     try:
-        record = json.loads(records.metadata[name])
+        record = json.loads(info.metadata[name])
         kind, attributes = str(record["_type"]), {**record["_data"], **parts}
         lacking = [x for x in record.get("_tensor_data_names", ()) if parts.get(x, x) is None]
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -157,4 +152,4 @@ def _flat(name: str, parts: Siblings, records: SourceInfo) -> Decoded:
         raise UndecodableError(f"it is a torchao {kind[:60]}, which is not decoded")
     if lacking:
         raise UndecodableError(f"its array {lacking[0]!r} is missing")
-    return _torchaos(kind, attributes)
+    return _decode_torchao(kind, attributes)

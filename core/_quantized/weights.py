@@ -21,15 +21,15 @@ Siblings = Mapping[str, Any]
 
 
 class UndecodableError(ValueError):
-    """A weight is quantized, and its values cannot be told for certain."""
+    """A weight is quantized, and cannot be decoded with certainty."""
 
 
 @dataclass(frozen=True)
 class SourceInfo:
-    """What a source says of itself outside its leaves.
+    """What a source holds besides its leaves that may be needed to decode them.
 
     Attributes:
-        metadata: A checkpoint's.
+        metadata: The checkpoint's metadata.
         config: Gives the model's configuration, as in a config.json. It may cost a request.
     """
 
@@ -56,7 +56,7 @@ class Decoded(Transformed):
 
     @property
     def _origin(self) -> object:
-        """Equal for two weights that are tied. None if this one is tied to none."""
+        """A key that is equal for tied weights. None if this weight cannot be tied."""
         keys = tuple(map(tie_key, self._inputs))
         return None if None in keys else (self._transform, keys)
 
@@ -85,7 +85,7 @@ def known_spec(leaf: object) -> Spec | None:
 
 
 def dtype_name(leaf: object) -> str:
-    """The name of an array's dtype, or no text where `known_spec` has none."""
+    """The name of an array's dtype, or "" if `known_spec` gives None."""
     return spec.shown_dtype if (spec := known_spec(leaf)) else ""
 
 

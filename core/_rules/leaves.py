@@ -1,28 +1,27 @@
-"""The new leaves that a rule makes of the old ones that it matches. No value is read here."""
+"""Making the new leaves of a rule from the old ones that it matches. No value is read here."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import Packing, is_lazy, packing_of
-from .._arrays.spec import Spec
-from .._runtime.text import format_shape
 from .._state.computed_array import Computed
 from .._state.spill import Spill
 from .._state.transform import Transformed
-from .axes import Side, solve
-from .path_pattern import Field, Misfit
+from .axes import PatternSide, solve
+from .path_pattern import Field, RuleError
 from .rearrange import Ranges, Rearrange
 from .rule import Rule
 
 _MOST_LEAVES = 1_000_000
 
 
-class Old(NamedTuple):
+class MatchedLeaf(NamedTuple):
     """A leaf that a rule matches, and the values of the rule's names for it."""
 
     path: str
@@ -31,7 +30,7 @@ class Old(NamedTuple):
 
 
 class Rearranged(Transformed):
-    """A leaf that a rule has made. It tells the stored type of its inputs, if they have one."""
+    """A leaf that a rule has made. It reports the stored type of its inputs, if they share one."""
 
     @property
     def _packing(self) -> Packing | None:
@@ -43,33 +42,33 @@ class Rearranged(Transformed):
 
     @property
     def _recorded_stats(self) -> object:
-        """Those of its one input, if it has all the same values in another order."""
+        """The statistics of its input, if it only reorders the values of one array."""
         first, *others = self._inputs
         is_whole = not others and self.size == self._specs[0].size
         return first._recorded_stats if is_whole and is_lazy(first) else None
 
 
-class Maker:
+class LeafMaker:
     """Applies rules. The same rule on the same arrays gives the same leaf, so ties stay tied."""
 
     def __init__(self) -> None:
         self._made: dict[object, Rearranged] = {}
         self._spill = Spill()
 
-    def _once(self, leaf: object, rule: Rule) -> object:
-        """A mapped function would run for the shape, and again for each part that is cut."""
+    def _spilled(self, leaf: object, rule: Rule) -> object:
+        """Spill a mapped array, or its function would run for the shape and for each cut part."""
         if rule.cut and type(leaf) is Computed:
             return self._spill.of(leaf)
         return self._spill.settled(leaf)
 
-    def leaves(self, rule: Rule, group: list[Old]) -> Iterator[tuple[str, object]]:
+    def leaves(self, rule: Rule, group: list[MatchedLeaf]) -> Iterator[tuple[str, object]]:
         """Each new path and its leaf, for old leaves that differ only in the joined names."""
         assert rule.right is not None
         carried = rule.carried(group[0].values)
         if rule.sides is None:
             yield rule.right.filled(carried), group[0].leaf
             return
-        group = [old._replace(leaf=self._once(old.leaf, rule)) for old in group]
+        group = [old._replace(leaf=self._spilled(old.leaf, rule)) for old in group]
         joined = [_listed(field, group) for field in rule.joined]
         olds = _in_order(rule, joined, group)
         leaves = [old.leaf for old in olds]
@@ -82,12 +81,10 @@ class Maker:
         inputs = [_ranges(joined, old.values) for old in olds]
         cut = [_counted(field, known) for field in rule.cut]
         if math.prod(len(field.values) for field in cut) > _MOST_LEAVES:
-            raise Misfit(f"it would cut {olds[0].path} into more than {_MOST_LEAVES:,} leaves")
+            raise RuleError(f"it would cut {olds[0].path} into more than {_MOST_LEAVES:,} leaves")
         ties = tuple(arrays.tie_key(leaf) or id(leaf) for leaf in leaves)
-        itemsize, alike = (
-            arrays.spec_of(leaves[0]).dtype.itemsize,
-            repr((before, after, known, inputs)),
-        )
+        itemsize = arrays.spec_of(leaves[0]).dtype.itemsize
+        alike = repr((before, after, known, inputs))
         for chosen in itertools.product(*(range(len(field.values)) for field in cut)):
             output = {x.name: _range_at(x, n) for x, n in zip(cut, chosen, strict=True)}
             if (key := (alike, ties, *output.items())) not in self._made:
@@ -97,40 +94,38 @@ class Maker:
             yield rule.right.filled(carried | values), self._made[key]
 
 
-def _listed(field: Field, group: list[Old]) -> Field:
-    """A joined name with its values: those that the rule lists, or else the numbers from 0."""
+def _listed(field: Field, group: list[MatchedLeaf]) -> Field:
+    """A joined field with its values filled in: the ones that the rule lists, or 0, 1, 2 and on."""
     if field.values:
         return field
     for old in group:
         value = old.values[field.name]
-        if not (
-            value.isascii() and value.isdigit() and len(value) < 19 and str(int(value)) == value
-        ):
-            raise Misfit(
+        if not re.fullmatch(r"0|[1-9][0-9]{0,17}", value):
+            raise RuleError(
                 f"{{{field.name}}} is {value!r} in {old.path}, and no plain number. To stack by "
                 f"it, list its values in order, as in {{{field.name}:a,b}}"
             )
     count = max(int(old.values[field.name]) for old in group) + 1
-    # More numbers than leaves mean a gap, and the first of those lies below this count.
+    # More numbers than leaves mean a gap, and the first gap is among the first `len(group) + 1`.
     return field._replace(values=tuple(map(str, range(min(count, len(group) + 1)))))
 
 
 def _counted(field: Field, sizes: Mapping[str, int]) -> Field:
-    """A cut name with its values."""
+    """A cut field with its values filled in: the ones that the rule lists, or 0, 1, 2 and on."""
     count = min(sizes[field.name], _MOST_LEAVES + 1)
     if not count:
-        raise Misfit(f"the axis {field.name} is empty, so no leaf would be left")
+        raise RuleError(f"the axis {field.name} is empty, so no leaf would be left")
     return field if field.values else field._replace(values=tuple(map(str, range(count))))
 
 
-def _in_order(rule: Rule, joined: list[Field], group: list[Old]) -> list[Old]:
+def _in_order(rule: Rule, joined: list[Field], group: list[MatchedLeaf]) -> list[MatchedLeaf]:
     names = [field.name for field in joined]
     by_values = {tuple(old.values[name] for name in names): old for old in group}
     found = []
     for values in itertools.product(*(field.values for field in joined)):
         if values not in by_values:
             lacking = rule.left.filled({**group[0].values, **dict(zip(names, values, strict=True))})
-            raise Misfit(f"the stack has a gap, since there is no {lacking} for it")
+            raise RuleError(f"the stack has a gap, since there is no {lacking} for it")
         found.append(by_values[values])
     return found
 
@@ -140,31 +135,28 @@ def _known_sizes(rule: Rule, fields: list[Field]) -> dict[str, int]:
     for field in fields:
         size = sum(field.sizes) or len(field.values)
         if size and known.setdefault(field.name, size) != size:
-            raise Misfit(f"it gives {field.name}={known[field.name]}, but there are {size}")
+            raise RuleError(f"it gives {field.name}={known[field.name]}, but there are {size}")
     return known
 
 
 def _solved(
-    side: Side, old: Old, first: Old, known: dict[str, int]
+    side: PatternSide, old: MatchedLeaf, first: MatchedLeaf, known: dict[str, int]
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     if not arrays.is_array(old.leaf):
-        raise Misfit(f"{old.path} is no array, but of the type {type(old.leaf).__name__}")
+        raise RuleError(f"{old.path} is no array, but of the type {type(old.leaf).__name__}")
     spec, other = arrays.spec_of(old.leaf), arrays.spec_of(first.leaf)
     if spec.is_key or spec.shown_dtype.endswith("_x2"):
-        raise Misfit(f"{old.path} is of {spec.shown_dtype}, whose elements cannot be moved singly")
-    unlike = f"{old.path} is {_described(spec)}, but {first.path} is {_described(other)}"
+        raise RuleError(
+            f"{old.path} is of {spec.shown_dtype}, whose elements cannot be moved singly"
+        )
+    unlike = f"{old.path} is {spec.label}, but {first.path} is {other.label}"
     if spec.shown_dtype != other.shown_dtype or len(spec.shape) != len(other.shape):
-        raise Misfit(unlike)
+        raise RuleError(unlike)
     try:
         return solve(side, spec.shape, known)
-    except Misfit as problem:
-        raise Misfit(
-            f"at {old.path}, {problem}" + f"; {unlike}" * (spec.shape != other.shape)
-        ) from None
-
-
-def _described(spec: Spec) -> str:
-    return spec.shown_dtype + format_shape(spec.shape)
+    except RuleError as problem:
+        cause = f"; {unlike}" if spec.shape != other.shape else ""
+        raise RuleError(f"at {old.path}, {problem}{cause}") from None
 
 
 def _range_at(field: Field, position: int) -> range:

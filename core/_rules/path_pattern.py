@@ -13,8 +13,8 @@ _UNUSUAL = r"[^\w./~:\[\]()<>@+$%&^!?-]"
 _ESCAPED_OR_UNUSUAL = re.compile(rf"\\({_UNUSUAL}|[.:])|({_UNUSUAL})")
 
 
-class Misfit(Exception):
-    """What is wrong with a rule, or with a leaf under it. The caller names the rule."""
+class RuleError(Exception):
+    """A rule is malformed, or does not fit a leaf. The caller adds which rule it is."""
 
 
 class Field(NamedTuple):
@@ -33,17 +33,17 @@ class Field(NamedTuple):
 
 def _field(text: str) -> Field:
     if (found := _FIELD.fullmatch(text)) is None:
-        raise Misfit(f"{{{text}}} is none of {{name}}, {{name*}} and {{name:a,b}}")
+        raise RuleError(f"{{{text}}} is none of {{name}}, {{name*}} and {{name:a,b}}")
     if found[3] is None:
         return Field(found[1], bool(found[2]))
     items = [[word.strip() for word in item.split("=")] for item in found[3].split(",")]
     values = tuple(item[0] for item in items)
     if "" in values or len(set(values)) < len(values):
-        raise Misfit(f"the values of {{{found[1]}}} must differ, and none may be empty")
+        raise RuleError(f"the values of {{{found[1]}}} must differ, and none may be empty")
     if all(len(item) == 1 for item in items):
         return Field(found[1], False, values)
     if not all(len(x) == 2 and re.fullmatch(r"[1-9][0-9]{0,17}", x[1]) for x in items):
-        raise Misfit(f"give every part of {{{found[1]}}} a length, as in {{p:q=576,k=192}}")
+        raise RuleError(f"give every part of {{{found[1]}}} a length, as in {{p:q=576,k=192}}")
     return Field(found[1], False, values, tuple(int(item[1]) for item in items))
 
 
@@ -52,7 +52,7 @@ class PathPattern:
 
     Attributes:
         fields: Each name's first `Field`, in the order in which they stand.
-        unusual: The characters that names seldom have, and that no backslash vouches for.
+        unusual: The characters that names seldom have, and that no backslash escapes.
     """
 
     def __init__(self, text: str) -> None:
@@ -62,12 +62,14 @@ class PathPattern:
         self.unusual = re.findall(r"(?<!\\)[.:]\Z", text)
         for doubled, inside, lone, plain in _PIECE.findall(text):
             if lone:
-                raise Misfit(f"a {lone} has no partner. For the character itself, write {lone * 2}")
+                raise RuleError(
+                    f"a {lone} has no partner. For the character itself, write {lone * 2}"
+                )
             literal = doubled[:1] or self._unescaped(plain)
             self._pieces.append(literal or self._declared(_field(inside)))
         fields = [piece for piece in self._pieces if isinstance(piece, Field)]
         if len(fields) > _MOST_FIELDS or sum(x.any_text for x in fields) > _MOST_STARS:
-            raise Misfit(f"a side may have {_MOST_FIELDS} names, of which {_MOST_STARS} with *")
+            raise RuleError(f"a side may have {_MOST_FIELDS} names, of which {_MOST_STARS} with *")
 
     def _unescaped(self, text: str) -> str:
         self.unusual += [bare for _, bare in _ESCAPED_OR_UNUSUAL.findall(text) if bare]
@@ -77,11 +79,11 @@ class PathPattern:
         field = field._replace(values=tuple(map(self._unescaped, field.values)))
         first = self.fields.setdefault(field.name, field)
         if field not in (first, Field(field.name)):
-            raise Misfit(f"{{{field.name}}} is declared in two ways")
+            raise RuleError(f"{{{field.name}}} is declared in two ways")
         return first
 
     def matcher(self, fields: Mapping[str, Field]) -> Matcher:
-        """`fields` says what each name may be, given both sides of the rule."""
+        """Compile the pattern. `fields` says what each name may match, given both sides."""
         return Matcher(*(self._regex(fields, lazy) for lazy in ("", "?")))
 
     def _regex(self, fields: Mapping[str, Field], lazy: str) -> re.Pattern[str]:
@@ -104,14 +106,16 @@ class PathPattern:
 
 
 class Matcher(NamedTuple):
-    """A pattern whose names take as much as they can, and one whose names take as little."""
+    """A path pattern as a greedy and a lazy regex. If they disagree, a match is ambiguous."""
 
     greedy: re.Pattern[str]
     lazy: re.Pattern[str]
 
     def readings(self, path: str) -> list[dict[str, str]]:
-        """The values of the names: none if it does not match, and two if it can in several ways."""
+        """The values of the names: no dict for no match, and two for an ambiguous one."""
         if (most := self.greedy.fullmatch(path)) is None:
             return []
         least = self.lazy.fullmatch(path) or most
-        return [most.groupdict(), least.groupdict()][: 1 + (most.groups() != least.groups())]
+        if most.groups() == least.groups():
+            return [most.groupdict()]
+        return [most.groupdict(), least.groupdict()]

@@ -1,4 +1,4 @@
-"""The transform behind a rule: any box of a new leaf, from the boxes of the old ones that hold it.
+"""The transform behind a rule, which reads any box of a new leaf from boxes of the old ones.
 
 Both sides are made of the same named axes. So a box of the result is a range on each axis, and
 those ranges are a box in each input.
@@ -26,7 +26,7 @@ _KEPT_BLOCKS = 2
 
 @dataclass(frozen=True)
 class Rearrange:
-    """One new leaf.
+    """The transform that makes one new leaf.
 
     Attributes:
         sizes: The length of each axis, over all the old leaves together.
@@ -51,7 +51,7 @@ class Rearrange:
         return Spec(shape, first.dtype, first.library, traits)
 
     def cell(self, inputs: Sequence[Shape]) -> Shape:
-        """Cells that are runs of rows in an old leaf, since files hold those side by side."""
+        """A cell that maps to consecutive rows of an old leaf, which are contiguous in a file."""
         held = self._held(self.output)
         order = [name for axes in self.before for name in axes]
         lengths = tuple(len(held[name]) for name in order)
@@ -71,7 +71,7 @@ class Rearrange:
         held, dtype = self._held(self.output), inputs[0].dtype
         order = [name for axes in self.after for name in axes]
         order += [name for name in self.sizes if name not in order]
-        homes, rows = [self._held(own) for own in self.inputs], _Rows(readers)
+        homes, rows = [self._held(own) for own in self.inputs], _RowCache(readers)
 
         def read(box: Box) -> Array:
             if 0 in box_shape(box):
@@ -91,7 +91,13 @@ class Rearrange:
         return read
 
     def _values(
-        self, rows: _Rows, number: int, wanted: Ranges, home: Ranges, reach: Box, order: list[str]
+        self,
+        rows: _RowCache,
+        number: int,
+        wanted: Ranges,
+        home: Ranges,
+        reach: Box,
+        order: list[str],
     ) -> Array:
         """The values of one old leaf in these ranges, with the axes in `order`."""
         box, covered = _box_around(self.before, wanted, home)
@@ -115,7 +121,7 @@ def _slices(part: Ranges, outer: Ranges, order: list[str]) -> tuple[slice | Elli
 
 
 def _ranges_around(part: slice, axes: Dimension, held: Ranges) -> dict[str, range]:
-    """Ranges of a dimension's axes that cover this run of it, and are themselves one run."""
+    """The ranges of a dimension's axes that together form a contiguous run covering `part`."""
     found, first, last, narrow = {}, part.start, part.stop - 1, True
     for n, name in enumerate(axes):
         inner = math.prod(len(held[x]) for x in axes[n + 1 :])
@@ -127,7 +133,7 @@ def _ranges_around(part: slice, axes: Dimension, held: Ranges) -> dict[str, rang
 def _box_around(
     dimensions: tuple[Dimension, ...], wanted: Ranges, held: Ranges
 ) -> tuple[Box, dict[str, range]]:
-    """A box of a leaf that holds the `wanted` ranges, and the ranges that it is made of."""
+    """The box of a leaf that covers the `wanted` ranges, and the ranges that it really spans."""
     box, covered = [], dict(wanted)
     for axes in dimensions:
         start, length = 0, 1
@@ -139,15 +145,15 @@ def _box_around(
     return tuple(box), covered
 
 
-class _Rows:
-    """Reads old leaves by whole rows. Asked for columns, it keeps the rows for the next ones."""
+class _RowCache:
+    """Reads old leaves by whole rows, and caches the rows for the next reads of their columns."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers, self._lock = readers, threading.Lock()
         self._kept: list[tuple[int, Box, Array]] = []
 
     def read(self, number: int, box: Box, reach: Box) -> Array:
-        """`reach` is all that the new leaf needs of this old one."""
+        """Read `box` of input `number`. `reach` is all that the new leaf needs of that input."""
         lead = next((n + 1 for n, length in enumerate(box_shape(box)) if length > 1), len(box))
         rows = (*box[:lead], *reach[lead:])
         if rows == box:

@@ -8,13 +8,13 @@ from functools import cached_property
 
 from .._runtime.text import listing, printable, shorten
 from .._state.rename import RenameError
-from .axes import REST, Side, parse_axes
-from .path_pattern import Field, Matcher, Misfit, PathPattern
+from .axes import REST, PatternSide, parse_axes
+from .path_pattern import Field, Matcher, PathPattern, RuleError
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule that has been checked as far as that needs no leaf.
+    """A parsed rule. It has passed all the checks that need no leaves.
 
     Attributes:
         right: None for a rule that drops its leaves.
@@ -25,7 +25,7 @@ class Rule:
     line: int
     left: PathPattern
     right: PathPattern | None
-    written: tuple[Side, Side] | None
+    written: tuple[PatternSide, PatternSide] | None
     sizes: Mapping[str, int]
     backwards: bool = False
 
@@ -45,28 +45,28 @@ class Rule:
         back = replace(
             self, left=self.right, right=self.left, written=written, backwards=not self.backwards
         )
-        if slip := _slip(self.right, self.left):
-            raise back.error(slip)
+        if typo := _likely_typo(self.right, self.left):
+            raise back.error(typo)
         return back
 
     def _alone(self, own: PathPattern | None, other: PathPattern | None) -> list[Field]:
-        return (
-            [x for x in own.fields.values() if x.name not in other.fields] if own and other else []
-        )
+        if own is None or other is None:
+            return []
+        return [x for x in own.fields.values() if x.name not in other.fields]
 
     @cached_property
     def joined(self) -> list[Field]:
-        """The names on the left alone. Their leaves become one."""
+        """The names that are only on the left. The leaves for all their values become one."""
         return self._alone(self.left, self.right)
 
     @cached_property
     def cut(self) -> list[Field]:
-        """The names on the right alone. A leaf becomes one for each of their values."""
+        """The names that are only on the right. A leaf is cut into one for each of their values."""
         return self._alone(self.right, self.left)
 
     @cached_property
     def matcher(self) -> Matcher:
-        """A name that is carried over obeys what either side says of it."""
+        """The matcher of the left side. A name on both sides may be declared on either."""
         others = self.right.fields if self.right else {}
         fields = self.left.fields.items()
         return self.left.matcher({k: others.get(k, x) if x == Field(k) else x for k, x in fields})
@@ -81,44 +81,44 @@ class Rule:
         return found
 
     @cached_property
-    def sides(self) -> tuple[Side, Side] | None:
-        """Its pattern. Without a written one, the axes of its names come first."""
+    def sides(self) -> tuple[PatternSide, PatternSide] | None:
+        """The einops pattern. By default, the joined or cut names are the leading axes."""
         if self.written or not (self.joined or self.cut):
             return self.written
         parts = [(x.name,) for x in (*self.joined, *self.cut) if x.sizes]
         before, after = ([(x.name,) for x in own if not x.sizes] for own in (self.cut, self.joined))
-        return Side((*before, *parts, REST)), Side((*after, *parts, REST))
+        return PatternSide((*before, *parts, REST)), PatternSide((*after, *parts, REST))
 
     def check(self) -> None:
         if self.right is None:
             if self.written or self.sizes:
-                raise Misfit("it drops its leaves, so it can have no pattern")
+                raise RuleError("it drops its leaves, so it can have no pattern")
             return
-        if slip := _slip(self.left, self.right):
-            raise Misfit(slip)
+        if typo := _likely_typo(self.left, self.right):
+            raise RuleError(typo)
         for name in self.left.fields.keys() & self.right.fields.keys():
             _check_carried(self.left.fields[name], self.right.fields[name])
         if self.written is None and self.joined and self.cut:
             left, right = self.joined[0].name, self.cut[0].name
             names = f"{{{left}}} is on the left alone and {{{right}}} on the right"
-            raise Misfit(
+            raise RuleError(
                 f"{names}. To carry a name over, spell it alike. Else add a pattern after |"
             )
         if unknown := self.sizes.keys() - {x for side in self.sides or () for x in side.names}:
-            raise Misfit(f"its pattern has no axis {listing(sorted(unknown))}")
+            raise RuleError(f"its pattern has no axis {listing(sorted(unknown))}")
         if self.sides:
             before, after = self.sides
             inputs, outputs = _axes(before, self.joined, "left"), _axes(after, self.cut, "right")
             if lone := sorted(inputs ^ outputs):
                 names = listing(lone).replace(REST, "...")
-                raise Misfit(
+                raise RuleError(
                     f"{names} must stand on both sides of ->, or else on one side of it and, in "
                     "braces, on the other side of =>"
                 )
 
 
-def _slip(old: PathPattern, new: PathPattern) -> str:
-    """What looks like a slip of the pen in a new path. One in the old path matches no leaf."""
+def _likely_typo(old: PathPattern, new: PathPattern) -> str:
+    """A message about a likely typo in the new path, or "". One in the old path matches no leaf."""
     stray = next((x for x in new.unusual if x not in old.unusual), None)
     if stray is None:
         return ""
@@ -128,22 +128,22 @@ def _slip(old: PathPattern, new: PathPattern) -> str:
 
 def _check_carried(left: Field, right: Field) -> None:
     if left.sizes or right.sizes:
-        raise Misfit(f"{{{left.name}}} is on both sides, so its parts can have no lengths")
+        raise RuleError(f"{{{left.name}}} is on both sides, so its parts can have no lengths")
     if left.values and right.values and len(left.values) != len(right.values):
-        raise Misfit(f"the two lists of {{{left.name}}} differ in length")
+        raise RuleError(f"the two lists of {{{left.name}}} differ in length")
 
 
-def _axes(side: Side, fields: list[Field], which: str) -> set[str]:
+def _axes(side: PatternSide, fields: list[Field], which: str) -> set[str]:
     """The axes of all the leaves on one side together."""
     if sum(bool(field.sizes) for field in fields) > 1:
-        raise Misfit(f"only one name on the {which} can have parts of given lengths")
+        raise RuleError(f"only one name on the {which} can have parts of given lengths")
     for field in fields:
         if field.any_text:
-            raise Misfit(f"{{{field.name}*}} cannot become an axis, so it must be on both sides")
+            raise RuleError(f"{{{field.name}*}} cannot become an axis, so it must be on both sides")
         if field.sizes and (field.name,) not in side.dimensions:
-            raise Misfit(f"unequal parts need {field.name} as a whole axis on the {which} of ->")
+            raise RuleError(f"unequal parts need {field.name} as a whole axis on the {which} of ->")
         if not field.sizes and field.name in side.names:
-            raise Misfit(
+            raise RuleError(
                 f"{{{field.name}}} counts the leaves on the {which}, so none has that axis"
             )
     return side.names | {field.name for field in fields}
@@ -156,21 +156,23 @@ def line_error(line: int, text: str, problem: str, *, backwards: bool = False) -
 
 
 def parse_rule(line: int, text: str) -> Rule:
-    """`text` has no comment, and is not blank."""
+    """Parse one line, which is not blank and has had its comment removed."""
     paths, bar, axes = text.partition("|")
     try:
         if paths.count("=>") != 1:
-            raise Misfit("a rule is OLD => NEW, and its pattern of axes comes after |")
+            raise RuleError("a rule is OLD => NEW, and its pattern of axes comes after |")
         left, right = (side.strip() for side in paths.split("=>"))
         if not left:
-            raise Misfit("it has no path on the left")
+            raise RuleError("it has no path on the left")
         if "->" in right:
-            raise Misfit("put | before the pattern of axes")
+            raise RuleError("put | before the pattern of axes")
         if right and "" in right.split("/"):
-            raise Misfit("the new path has an empty key. A rule names whole leaves, as a/{x*} does")
+            raise RuleError(
+                "the new path has an empty key. A rule names whole leaves, as a/{x*} does"
+            )
         written, sizes = parse_axes(axes) if bar else (None, {})
         rule = Rule(line, PathPattern(left), PathPattern(right) if right else None, written, sizes)
         rule.check()
-    except Misfit as problem:
+    except RuleError as problem:
         raise line_error(line, " ".join(text.split()), str(problem)) from None
     return rule

@@ -11,9 +11,9 @@ from .._runtime.text import listing, nearest, printable
 from .._state.align import variable_paths
 from .._state.flat import Flat
 from .._state.rename import RenameError, Renaming, with_leaves_moved
-from .._tree.path_text import unquoted
-from .leaves import Maker, Old
-from .path_pattern import Misfit
+from .._tree.path_text import parents, unquoted
+from .leaves import LeafMaker, MatchedLeaf
+from .path_pattern import RuleError
 from .rule import Rule, parse_rule
 
 _MOST_BYTES = 4 << 20
@@ -85,14 +85,14 @@ class Rules(Renaming):
         return found[0].right.filled(found[0].carried(found[1]))
 
     def _apply(self, flat: Flat) -> Flat:
-        groups: dict[tuple[object, ...], tuple[Rule, list[Old]]] = {}
+        groups: dict[tuple[object, ...], tuple[Rule, list[MatchedLeaf]]] = {}
         spellings = _spellings(flat)
         for path, leaf in flat.by_path.items():
             if found := self._first_match(spellings[path]):
                 rule, values = found
                 joined = {field.name for field in rule.joined}
                 key = rule.line, *(x for name, x in values.items() if name not in joined)
-                groups.setdefault(key, (rule, []))[1].append(Old(path, leaf, values))
+                groups.setdefault(key, (rule, []))[1].append(MatchedLeaf(path, leaf, values))
         self._require_all_used({rule.line for rule, _ in groups.values()}, spellings)
         taken = {old.path: None for _, group in groups.values() for old in group}
         kept = [path for path in (*flat.paths, *flat.empty) if path not in taken]
@@ -128,7 +128,7 @@ def _read(path: Path) -> str:
 
 
 def _spellings(flat: Flat) -> dict[str, list[str]]:
-    """What a rule may call each leaf. Flax NNX keeps each array in a node, as its `value`."""
+    """The paths by which a rule may match each leaf. Flax NNX's `/value` is optional."""
     variables, found = variable_paths(flat.root), {}
     for path in flat.paths:
         forms = [unquoted(path)]
@@ -141,12 +141,12 @@ def _spellings(flat: Flat) -> dict[str, list[str]]:
 
 
 def _new_leaves(
-    groups: list[tuple[Rule, list[Old]]], kept: list[str]
+    groups: list[tuple[Rule, list[MatchedLeaf]]], kept: list[str]
 ) -> Iterator[tuple[str, str, object]]:
-    """For each new leaf: the path of its first old one, its own path, and itself."""
-    maker = Maker()
+    """Yield each new leaf as `(path of its first old leaf, new path, leaf)`."""
+    maker = LeafMaker()
     owners = {unquoted(path): f"{path}, which no rule takes," for path in kept}
-    nodes = {head: owner for path, owner in owners.items() for head in _heads(path)}
+    nodes = {head: owner for path, owner in owners.items() for head in parents(path)}
     for rule, group in groups:
         if rule.right is None:
             continue
@@ -156,18 +156,14 @@ def _new_leaves(
                 raise rule.error(f"it cannot tell {twin} from {old.path}")
         try:
             made = list(maker.leaves(rule, group))
-        except Misfit as problem:
+        except RuleError as problem:
             raise rule.error(str(problem)) from None
         for path, leaf in made:
             if "" in path.split("/"):
                 raise rule.error(f"it gives {first} the path {path!r}, which has an empty key")
-            above = (owners[head] for head in _heads(path) if head in owners)
+            above = (owners[head] for head in parents(path) if head in owners)
             if rival := owners.get(path) or nodes.get(path) or next(above, None):
                 raise rule.error(f"it puts {first} at {path}, where {rival} is in the way")
             owners[path] = f"{first}, by line {rule.line},"
-            nodes |= dict.fromkeys(_heads(path), owners[path])
+            nodes |= dict.fromkeys(parents(path), owners[path])
             yield first, path, leaf
-
-
-def _heads(path: str) -> list[str]:
-    return [path[:at] for at, character in enumerate(path) if character == "/"]

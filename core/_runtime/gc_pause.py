@@ -15,9 +15,9 @@ _paused = False
 def collector_paused() -> Iterator[None]:
     """A context in which the garbage collector does not run.
 
-    Otherwise, while a large tree is made, every few nodes would set off a search for cycles among
-    them all. The switch is the whole process's, so only the main thread touches it: a background
-    save would undo what the program sets meanwhile.
+    Otherwise building a large tree would trigger many collections, each of which scans all its
+    nodes. The setting is process-wide, so only the main thread changes it: a background save would
+    undo what the program sets meanwhile.
     """
     global _paused
     if threading.current_thread() is not threading.main_thread() or not gc.isenabled():

@@ -16,20 +16,20 @@ _MOST_THREADS = 16
 _MOST_INTERRUPTS = 100
 
 TRANSFERS = 16
-"""How many requests to have under way at once. Most of their time is spent waiting."""
+"""The number of concurrent requests. Most of their time is spent waiting."""
 
 
 def core_count() -> int:
-    """The cores that this process may use, up to the number that a disk can keep busy."""
+    """The number of cores that this process may use, capped at what a disk can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
 
 
 class Worker:
-    """Runs `work`, which must not raise, on a thread, exactly once whatever Ctrl-C does.
+    """A thread that runs `work`, which must not raise, exactly once whatever Ctrl-C does.
 
-    A bare Thread will not do. An interrupted `start` may or may not have started it, and before
-    Python 3.13 an interrupted `join` marks it as ended while it runs on.
+    A plain Thread is not enough. An interrupted `start` may or may not have started it, and before
+    Python 3.13 an interrupted `join` marks it as ended while it still runs.
     """
 
     def __init__(self, work: Callable[[], None], name: str = "pytree-nb") -> None:
@@ -43,7 +43,7 @@ class Worker:
     def _run(self) -> None:
         try:
             work = self._work.pop()
-        except IndexError:  # an interrupted start had come through after all
+        except IndexError:  # the thread of an interrupted `start` has taken the work
             return
         try:
             self._runner = threading.get_ident()
@@ -80,8 +80,8 @@ class Worker:
                 thread.join()
 
 
-def _insist(action: Callable[[], None], interrupts: list[BaseException]) -> None:
-    """Call `action` until it returns, noting what signal handlers raise meanwhile."""
+def _retry_interrupted(action: Callable[[], None], interrupts: list[BaseException]) -> None:
+    """Retry `action` until it returns, collecting what signal handlers raise meanwhile."""
     for _ in range(_MOST_INTERRUPTS):
         try:
             return action()
@@ -90,10 +90,10 @@ def _insist(action: Callable[[], None], interrupts: list[BaseException]) -> None
 
 
 def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> list[T]:
-    """Run `tasks` on the calling thread and its helpers, and give the results in order.
+    """Run `tasks` on the calling thread and helper threads, and return the results in order.
 
-    Tasks are drawn one at a time, so a generator need not hold them all. The first failure, or
-    Ctrl-C, stops the drawing; no thread outlives the call.
+    Tasks are taken one at a time, so a generator need not hold them all. After the first failure,
+    or Ctrl-C, no new task starts. No thread outlives the call.
     """
     supply = enumerate(tasks)
     results: dict[int, T] = {}
@@ -122,10 +122,10 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
     except BaseException as error:
         failures.append(error)
     for helper in helpers:
-        _insist(helper.wait, failures)
+        _retry_interrupted(helper.wait, failures)
     if failures:
         interrupts = [error for error in failures if isinstance(error, KeyboardInterrupt)]
-        for interrupt in interrupts:  # it may have cut in between a file's opening and its `with`
+        for interrupt in interrupts:  # its frames may hold a file that no `with` will close
             traceback.clear_frames(interrupt.__traceback__)
         try:
             raise (interrupts or failures)[0]
@@ -136,7 +136,7 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
 
 
 def uninterrupted(task: Callable[[], T]) -> T:
-    """Run `task` to its end. Ctrl-C reaches only the main thread, so it is raised afterwards."""
+    """Run `task` to its end on another thread. A Ctrl-C during it is raised afterwards."""
     if threading.current_thread() is not threading.main_thread():
         return task()
     results: list[T] = []
@@ -149,7 +149,7 @@ def uninterrupted(task: Callable[[], T]) -> T:
             failures.append(error)
 
     interrupts: list[BaseException] = []
-    _insist(Worker(work).wait, interrupts)
+    _retry_interrupted(Worker(work).wait, interrupts)
     if interrupts or failures:
         try:
             raise (interrupts or failures)[0]

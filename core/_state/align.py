@@ -21,10 +21,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .._arrays.dispatch import is_array, spec_of
-from .._arrays.lazy import is_lazy
+from .._arrays.lazy import has_loose_keys, is_lazy
 from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
-from .._tree.path_text import child_path, dotted, heads, parse_path, unquoted
+from .._tree.path_text import child_path, dotted, heads, parents, parse_path, unquoted
 from .flat import Flat
 from .torch_parameters import is_optimizer
 
@@ -102,7 +102,7 @@ def namesakes(ours: Flat, theirs: Flat) -> dict[str, str]:
 
 
 def by_spelling(paths: Collection[str]) -> dict[str, list[str]]:
-    """The paths that each typed one may stand for. With more than one, it is ambiguous."""
+    """For each way to type a path, the paths that it may mean. Several make it ambiguous."""
     found: dict[str, list[str]] = {}
     for path in paths:
         found.setdefault(unquoted(path), []).append(path)
@@ -129,14 +129,15 @@ TreeKind = Literal["loose file", "exact file", "model", "plain tree"]
 
 
 def tree_kind(tree: object, flat: Flat) -> TreeKind:
-    """A loose file's format has lost the types of keys, empty nodes and perhaps tied names.
+    """Classify a tree for `align`.
 
-    A tree whose arrays all stem from such files, as after a lazy map, counts as one too.
+    A loose file's format drops the types of keys, empty nodes and perhaps tied names. A tree whose
+    arrays all come from such files, as after a lazy map, counts as one too.
     """
     if isinstance(tree, BranchSource) and not isinstance(tree, Flat):
         return "loose file" if tree._loose_keys else "exact file"
     arrays = (leaf for leaf in flat.leaves if is_array(leaf) and not isinstance(leaf, np.generic))
-    loose = (is_lazy(leaf) and leaf._loose_keys for leaf in arrays)
+    loose = map(has_loose_keys, arrays)
     if next(loose, False) and all(loose):
         return "loose file"
     return "model" if flat.holders else "plain tree"
@@ -195,7 +196,7 @@ def _may_lack_ties(side: ComparedTree, other: ComparedTree) -> bool:
 
 
 def _typed_keys(side: ComparedTree) -> set[str]:
-    """The paths of the items of mappings whose keys are not text."""
+    """The paths of the mapping items whose keys are not strings."""
     found = set()
     for path, node in Flat(side.root).nodes.items() if type(side.root) is Branch else ():
         if type(node) is Branch:
@@ -206,16 +207,16 @@ def _typed_keys(side: ComparedTree) -> set[str]:
 
 
 def _retyped(p: str, q: str, typed_p: set[str], typed_q: set[str]) -> bool:
-    """Whether two paths have a key for each other's keys, and one such pair differs in type."""
+    """Whether two paths have equally many keys, and a key is a string in only one of them."""
     if len(parse_path(p)) != len(parse_path(q)):
         return False
     return (typed_p & {*heads(p)}) != (typed_q & {*heads(q)})
 
 
 def model_ties(flat: Flat) -> dict[str, Hashable]:
-    """For each path of a weight that a model uses twice, a key that its other paths have too.
+    """Map each path of a weight that a model uses twice to a key that its other paths share.
 
-    `{"params": p, "ema": p}` has no such tie.
+    A tree that only repeats an array, as `{"params": p, "ema": p}` does, has no such tie.
     """
     found: dict[str, Hashable] = {}
     for first, members in _groups(flat).items():
@@ -232,10 +233,10 @@ def model_ties(flat: Flat) -> dict[str, Hashable]:
 
 
 def state_dict_ties(flat: Flat) -> dict[str, Hashable]:
-    """Those of `model_ties` that lie within one state dict. A file may keep one of their names.
+    """The `model_ties` within one state dict, of which a file may keep only one name.
 
-    The same model under two keys gives none. A checkpoint does not record its modules, so there
-    the dotted keys of PyTorch's tensors stand for a state dict.
+    The same model under two keys is no such tie. A checkpoint does not record its modules, so there
+    PyTorch tensors with dotted keys are taken to be a state dict.
     """
     ties = model_ties(flat)
     for first, members in _groups(flat).items():
@@ -246,7 +247,7 @@ def state_dict_ties(flat: Flat) -> dict[str, Hashable]:
 
 
 def _groups(flat: Flat) -> dict[int, list[int]]:
-    """The indices of each set of tied leaves, by that of the first."""
+    """The indices of each group of tied leaves, keyed by the first index."""
     groups: dict[int, list[int]] = {}
     for i, first in enumerate(flat.ties):
         if first != i:
@@ -259,5 +260,4 @@ def _is_variable(node: object) -> bool:
 
 
 def _above(flat: Flat, path: str) -> list[Branch]:
-    prefixes = ["", *(path[:i] for i, c in enumerate(path) if c == "/")]
-    return [node for p in prefixes if type(node := flat.nodes.get(p)) is Branch]
+    return [node for p in ("", *parents(path)) if type(node := flat.nodes.get(p)) is Branch]

@@ -23,7 +23,7 @@ from .reachable import (
     SCALARS,
     UNSET,
     Route,
-    content,
+    cell_value,
     globals_read,
     is_opaque,
     names_used,
@@ -34,7 +34,7 @@ from .reachable import (
 _ITEM_BYTES, _ARRAY_BYTES = 1 << 10, 64 << 10
 """Comparing one item, and opening one array, take about as long as hashing this many bytes."""
 _BYTES_PER_CALL = 1 << 20
-"""The checking that one call pays for. A larger value is checked once in several calls."""
+"""The budget for checking in one call. A larger value is checked once in several calls."""
 
 
 def _function_in(call: object) -> FunctionType | None:
@@ -44,7 +44,7 @@ def _function_in(call: object) -> FunctionType | None:
 
 
 def _bound_values(call: Any) -> Iterator[tuple[str, object]]:
-    """The arguments that come with a function, and the object that it belongs to."""
+    """The values that are bound to a function: partial arguments, defaults and `self`."""
     while not isinstance(call, FunctionType):
         if isinstance(call, MethodType):
             yield "self", call.__self__
@@ -57,8 +57,8 @@ def _bound_values(call: Any) -> Iterator[tuple[str, object]]:
 
 
 @dataclass
-class _Module:
-    """A module's variables, those of them that were read with their values, and those assigned."""
+class _ModuleGlobals:
+    """A module's globals, with the ones that the functions read, and the names they assign."""
 
     variables: dict[str, object]
     read: dict[str, object] = field(default_factory=dict)
@@ -69,17 +69,17 @@ class _Module:
 
 
 class BoundFunction:
-    """A function, and what the variables that it reads referred to when this was made.
+    """A function, with a snapshot of the globals and closure variables that it reads.
 
-    The functions that it wraps, and those of its own module that it calls, count as part of it.
-    A variable that they assign themselves stays shared. All else that they can read is watched:
-    if anything but such a function changes it, a call raises `StaleError`.
+    The functions that it wraps, and the ones that it calls in its own module, count as part of it.
+    A variable that these functions assign stays shared. Everything else that they can read is
+    watched: if other code changes it, a call raises `StaleError`.
     """
 
     def __init__(self, call: Callable[..., object]) -> None:
         self._call = call
-        self._functions: dict[FunctionType, _Module] = {}
-        self._modules: dict[int, _Module] = {}
+        self._functions: dict[FunctionType, _ModuleGlobals] = {}
+        self._modules: dict[int, _ModuleGlobals] = {}
         self._cells: dict[int, tuple[str, CellType, object]] = {}
         waiting, shared = [_function_in(call)], set[int]()
         while waiting:
@@ -95,7 +95,7 @@ class BoundFunction:
 
     def _note_globals(self, function: FunctionType) -> list[FunctionType]:
         variables, read = function.__globals__, globals_read(function)
-        module = self._modules.setdefault(id(variables), _Module(variables))
+        module = self._modules.setdefault(id(variables), _ModuleGlobals(variables))
         self._functions[function] = module
         module.read |= read
         module.assigned |= operands(function.__code__, "STORE_GLOBAL", "DELETE_GLOBAL")
@@ -104,13 +104,13 @@ class BoundFunction:
     def _note_cells(self, function: FunctionType, shared: set[int]) -> list[FunctionType | None]:
         code, cells = function.__code__, function.__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
-            if name in operands(code, "STORE_DEREF", "DELETE_DEREF") or content(cell) is UNSET:
+            if name in operands(code, "STORE_DEREF", "DELETE_DEREF") or cell_value(cell) is UNSET:
                 shared.add(id(cell))
-            self._cells[id(cell)] = name, cell, content(cell)
-        return [_function_in(content(cell)) for cell in cells]
+            self._cells[id(cell)] = name, cell, cell_value(cell)
+        return [_function_in(cell_value(cell)) for cell in cells]
 
     def _watched(self) -> Iterator[tuple[str, object, bool]]:
-        """The name and value of all that it reads, and whether that is a variable's own value."""
+        """Each value to watch: its name, itself, and whether a variable refers to it directly."""
         variables = [(name, x) for name, _, x in self._cells.values()]
         variables += [item for module in self._modules.values() for item in module.kept().items()]
         for name, value in [("what its function reads", self._call), *variables]:
@@ -135,18 +135,21 @@ class BoundFunction:
             yield self._rebound({id(value): x for value, x in given if x is not value})
 
     def _rebound(self, earlier: dict[int, object]) -> Callable[..., object]:
-        """The function, or a copy if a variable has moved. `earlier` has old lists and dicts."""
+        """The function, or a copy that sees the old values if a variable has been reassigned.
+
+        `earlier` maps the id of a list or dict that has changed to a copy of its old contents.
+        """
 
         def has_moved(now: object, value: object) -> bool:
             return now is not value or id(value) in earlier
 
-        moved = any(has_moved(content(cell), x) for _, cell, x in self._cells.values())
+        moved = any(has_moved(cell_value(cell), x) for _, cell, x in self._cells.values())
         for module in self._modules.values():
             now = module.variables.get
             names = sorted(k for k, x in module.kept().items() if has_moved(now(k, UNSET), x))
             if names and module.assigned:  # a copy would lose its assignments
                 advice = "To keep the old value, make it a default argument of the function"
-                raise stale(listing(names), advice)
+                raise _stale_error(listing(names), advice)
             moved |= bool(names)
         if not moved:
             return self._call
@@ -185,11 +188,11 @@ def _with_copies(value: Any, copies: dict[int, Any]) -> Any:
 
 
 @dataclass
-class _Use:
-    """What the functions of all lazy maps do with one value.
+class _SharedUse:
+    """The state that all lazy maps share about one outer value.
 
     Attributes:
-        written: The parts that one of them has changed, as it does a log or a count of its own.
+        written: The parts that a mapped function has changed itself, such as a log or a counter.
         running: A token for each call that is under way.
     """
 
@@ -198,11 +201,11 @@ class _Use:
     running: set[object] = field(default_factory=set)
 
 
-_USES: weakref.WeakValueDictionary[int, _Use] = weakref.WeakValueDictionary()
+_USES: weakref.WeakValueDictionary[int, _SharedUse] = weakref.WeakValueDictionary()
 
 
 def _fingerprints(parts: dict[Route, Any]) -> dict[Route, object]:
-    """For each part, a value that differs once it has changed, whatever its own parts do."""
+    """A shallow fingerprint of each part. It ignores changes inside the part's children."""
     firsts: dict[int, Route] = {}
 
     def fingerprint(route: Route, part: Any) -> object:
@@ -225,7 +228,7 @@ def _fingerprints(parts: dict[Route, Any]) -> dict[Route, object]:
 
 
 class OuterValue:
-    """A value that a function reads from outside, and what it holds now, at any depth.
+    """A value that a function reads from outside, with a deep fingerprint of its contents.
 
     Args:
         name: What an error calls it.
@@ -234,7 +237,11 @@ class OuterValue:
     """
 
     def __init__(self, name: str, value: Any, names: Set[str], is_variable: bool) -> None:
-        self._name, self._names, self._use = name, names, _USES.setdefault(id(value), _Use(value))
+        self._name, self._names, self._use = (
+            name,
+            names,
+            _USES.setdefault(id(value), _SharedUse(value)),
+        )
         self.value = self._given = value
         self._copy = value.copy() if is_variable and type(value) in (dict, list) else value
         self._parts = reachable(value, names)  # held, so that no other object gets their ids
@@ -247,19 +254,19 @@ class OuterValue:
     def _changes(self, value: object) -> set[Route]:
         now = _fingerprints(reachable(value, self._names, self._use.written))
         changed = {route for route, x in now.items() if self._before.get(route, self) != x}
-        return changed - self._use.written  # another thread may just have added to those
+        return changed - self._use.written  # another thread may just have extended `written`
 
     def _is_due(self, path: str) -> bool:
-        """Checking all of a model for each of its leaves would be quadratic.
+        """Whether to check the value for this leaf. Checking for every leaf would be quadratic.
 
-        A leaf that comes up again is always checked, so no pass over the tree goes without.
+        A leaf that comes up again is always checked, so every pass over the tree has a check.
         """
         since = self._unchecked
         return not since or path in since or len(since) * _BYTES_PER_CALL >= self._cost
 
     @contextmanager
     def as_it_was(self, path: str) -> Iterator[object]:
-        """The value for the function's call on one leaf. What changes in here is its own doing."""
+        """The value for the call on one leaf. Changes during the call count as the function's."""
         use = self._use
         if is_due := self._is_due(path):
             self._unchecked = set()
@@ -283,10 +290,12 @@ class OuterValue:
 
     def _stale(self) -> StaleError:
         self._unchecked = set()
-        return stale(f"the contents of {self._name}", "Make the map again, or give it a copy")
+        return _stale_error(
+            f"the contents of {self._name}", "Make the map again, or give it a copy"
+        )
 
 
-def stale(what: str, advice: str) -> StaleError:
+def _stale_error(what: str, advice: str) -> StaleError:
     return StaleError(
         f"A lazy map runs when its result is read, and {what} changed after it was made. {advice}."
     )

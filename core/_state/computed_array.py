@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import dispatch as arrays
-from .._arrays.lazy import Derived, Reader, download_of
+from .._arrays.lazy import DerivedArray, Reader, download_of
 from .._arrays.spec import Spec
 from .._runtime.text import quoted_path
 from .mapped_calls import call_on
@@ -22,7 +22,7 @@ _holding: ContextVar[list[Computed] | None] = ContextVar("holding", default=None
 
 @contextmanager
 def holding_results() -> Iterator[None]:
-    """Within it, what is computed for its shape stays in memory for its first reader."""
+    """A context in which an array that is computed for its shape is cached for its first reader."""
     token = _holding.set(held := list[Computed]())
     try:
         yield
@@ -32,7 +32,7 @@ def holding_results() -> Iterator[None]:
             leaf._held = None
 
 
-class Computed(Derived):
+class Computed(DerivedArray):
     """The result of a function of lazy arrays. It is computed anew for each reader.
 
     Its inputs may be computed too, in a chain of any length, so nothing here recurses.
@@ -49,7 +49,10 @@ class Computed(Derived):
         return [x for x in self._inputs if type(x) is Computed]
 
     def _steps(self) -> list[Computed]:
-        """All that it needs, each after its own inputs. Deep ones go first, so few results wait."""
+        """The computed arrays that this one needs, itself included, in topological order.
+
+        The deepest inputs come first, so that few results are held at once.
+        """
         done: dict[int, Computed] = {}
         waiting = [self]
         while waiting:
@@ -117,25 +120,27 @@ class Computed(Derived):
         return self._known
 
     def __reduce__(self) -> tuple[object, ...]:
-        """For an executor's workers, as a flat list: pickle would recurse down a chain."""
+        """Pickle as a flat list for an executor's workers, since a long chain would recurse."""
         steps = self._steps()
-        places = {id(step): _Earlier(n) for n, step in enumerate(steps)}
+        places = {id(step): _EarlierStep(n) for n, step in enumerate(steps)}
         flat = [
             (x._fn, [places.get(id(leaf), leaf) for leaf in x._inputs], x._path, x._known)
             for x in steps
         ]
-        return _chain, (flat,)
+        return _unpickle_chain, (flat,)
 
 
-class _Earlier(NamedTuple):
+class _EarlierStep(NamedTuple):
     step: int
 
 
-def _chain(flat: list[tuple[Callable[..., object], list[object], str, Spec | None]]) -> Computed:
+def _unpickle_chain(
+    flat: list[tuple[Callable[..., object], list[object], str, Spec | None]],
+) -> Computed:
+    """Rebuild a `Computed` from the list that its `__reduce__` made."""
     steps: list[Computed] = []
     for fn, inputs, path, known in flat:
-        steps.append(
-            Computed(fn, [steps[x.step] if type(x) is _Earlier else x for x in inputs], path)
-        )
+        inputs = [steps[x.step] if type(x) is _EarlierStep else x for x in inputs]
+        steps.append(Computed(fn, inputs, path))
         steps[-1]._known = known
     return steps[-1]

@@ -14,7 +14,7 @@ MOST_PARTS = 20
 
 
 def _literal(path: str) -> str:
-    """A selector for one path alone. It avoids backslashes, which a shell would take."""
+    """A selector for exactly one path. It avoids backslashes, which a shell would consume."""
     classes = re.sub(r"[.*+?$|(){}]", r"[\g<0>]", re.sub(r"[][\\^]", r"\\\g<0>", path))
     return f"re:^{classes}$"
 
@@ -24,6 +24,7 @@ def _is_plain(text: str) -> bool:
 
 
 def _cover(paths: Sequence[str], chosen: Container[str]) -> list[str]:
+    """The shortest prefixes that together match the `chosen` paths and no others."""
     others = {head for path in paths if path not in chosen for head in heads(path)}
     found = (
         next((x for x in heads(path) if x not in others and _is_plain(x)), None) or _literal(path)
@@ -43,7 +44,7 @@ def takes_exactly(where: Sequence[str], paths: Sequence[str], wanted: Container[
 
 
 def including(paths: Sequence[str], wanted: Container[str]) -> list[str]:
-    """Includes that take the `wanted` ones of `paths`. Empty if there is no short list of them."""
+    """A short list of selectors that take exactly the `wanted` paths. Empty if there is none."""
     covers = [_cover(paths, wanted)]
     if any('"' in path for path in paths):  # a selector can name the start of a key like "a/b"
         plain = {unquoted(path) for path in paths if path in wanted}
@@ -53,14 +54,17 @@ def including(paths: Sequence[str], wanted: Container[str]) -> list[str]:
 
 
 def excluding(paths: Sequence[str], unwanted: Container[str]) -> list[str]:
-    """Excludes that drop the `unwanted` ones. Empty if there is no short list, or none is left."""
+    """A short list of excludes for exactly the `unwanted` paths.
+
+    It is empty if there is no such list, or if no path would be left.
+    """
     kept = {path for path in paths if path not in unwanted}
     where = [f"!{text}" for text in _cover(paths, unwanted)] if kept else []
     return where if len(where) <= MOST_PARTS and takes_exactly(where, paths, kept) else []
 
 
 def texts_of(where: object) -> list[str] | None:
-    """A selector's parts, if all are text and so can be shown."""
+    """A selector's parts, or None if one of them is not text and so cannot be shown."""
     parts = [] if where is None else [where] if isinstance(where, str) else where
     if isinstance(parts, list | tuple | set) and all(isinstance(part, str) for part in parts):
         return list(parts)
@@ -68,7 +72,7 @@ def texts_of(where: object) -> list[str] | None:
 
 
 def narrowed(where: object, selected: Sequence[str], unwanted: Collection[str]) -> list[str]:
-    """`where`, which took `selected`, with excludes for `unwanted`. Empty if it cannot be shown."""
+    """`where` plus excludes for the `unwanted` of its `selected` paths. Empty if that fails."""
     texts, excludes = texts_of(where), excluding(selected, set(unwanted))
     return [*texts, *excludes] if excludes and texts is not None else []
 
@@ -82,11 +86,11 @@ def with_advice(
     verb: str = "leave these out",
     otherwise: str = "",
 ) -> Message:
-    """An error's message: its cause, and how to go on without the `unusable` ones of `paths`.
+    """An error message: the cause, and a `where=` that leaves out the `unusable` paths.
 
     Args:
         where: The selector that the user gave, or `...` if the caller does not know it.
-        otherwise: Another way out, as a clause.
+        otherwise: Another remedy, as a clause.
     """
     selected = list(filter(Selector(texts_of(where)).takes_empty, paths))
     if set(selected).issubset(unusable):

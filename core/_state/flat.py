@@ -93,7 +93,7 @@ class Flat(BranchSource):
         return Flat(opened(self.root)) if found else self
 
     def selecting(self, where: Where) -> Where:
-        """`where`, made ready to be asked about this tree's leaves."""
+        """`where`, with its functions given a module's real parameters, not detached ones."""
         return seeing_parameters(where, self.holders.values())
 
     def select(self, where: Where) -> list[int]:

@@ -12,7 +12,7 @@ from .torch_parameters import real_parameters
 
 
 def gradient_of(tensor: Any) -> Any:
-    """Detached and dense, or None. A dense one shares its memory with `tensor.grad`."""
+    """A tensor's gradient, detached and dense, or None. It may share memory with `tensor.grad`."""
     # PyTorch warns if it is asked about a tensor that keeps no gradient.
     if not (tensor.is_leaf or tensor.retains_grad) or tensor.grad is None:
         return None
@@ -20,7 +20,7 @@ def gradient_of(tensor: Any) -> Any:
 
 
 def gradients(flat: Flat, chosen: Iterable[int]) -> dict[str, Any]:
-    """Those of the chosen leaves that have one, by path. A tied parameter counts once."""
+    """The gradients of the chosen leaves, by path. A tied parameter counts once."""
     tensors = [i for i in chosen if is_tensor(flat.leaves[i])]
     real = real_parameters(flat.holders.values()) if tensors else {}
     firsts: dict[int, tuple[str, object]] = {}

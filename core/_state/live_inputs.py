@@ -1,7 +1,7 @@
-"""Noticing that a live array has changed since a lazy array was made from it.
+"""Detecting that a live array has changed since a lazy array was made from it.
 
-A copy would double a model's memory. So we keep a hash of each block, and refuse to read one that
-no longer has it.
+A copy would double a model's memory. So we keep a hash of each block, and refuse to read a block
+whose hash has changed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _Digest = Callable[[memoryview], int]
 
 
 class StaleError(ValueError):
-    """What a lazy array is computed from has changed since that array was made."""
+    """An input of a lazy array has changed since that array was made."""
 
 
 def _hash_block(read: Reader, box: Box, digest: _Digest = zlib.crc32) -> int:
@@ -44,7 +44,7 @@ def block_hashes(array: object, digest: _Digest = zlib.crc32) -> list[int]:
 
 
 def can_change(leaf: object) -> bool:
-    """Whether it is an array in this process's memory that can be written to."""
+    """Whether `leaf` is a writable array in this process's memory."""
     if isinstance(leaf, np.memmap) and leaf.mode == "r":  # a file, and perhaps a huge one
         return False
     if torch_adapter.owns(leaf):
@@ -53,10 +53,10 @@ def can_change(leaf: object) -> bool:
 
 
 class Pinned(LazyArray):
-    """A live array as it is now. Reading a part that has since changed raises `StaleError`.
+    """A live array with a hash of each block. Reading a changed block raises `StaleError`.
 
     Args:
-        path: That of the lazy array which reads it, for the error.
+        path: The path of the lazy array that reads it, for the error.
     """
 
     def __init__(self, array: object, path: str) -> None:
@@ -97,7 +97,7 @@ class Pins:
         self._made: dict[object, Pinned] = {}
 
     def of(self, leaf: object, path: str) -> object:
-        """What the lazy array at `path` is to read in the place of `leaf`."""
+        """The input to use for `leaf` in the lazy array at `path`: pinned, if it can change."""
         if isinstance(leaf, Transformed):
             leaf._inputs = [self.of(x, path) for x in leaf._inputs]
         if not can_change(leaf):
@@ -108,9 +108,9 @@ class Pins:
 
 
 def with_inputs_pinned(tree: T) -> T:
-    """`tree`, whose lazy arrays are to outlive the call that made them.
+    """Pin the live inputs of the lazy arrays in `tree`, and return `tree`.
 
-    A call that reads all of its lazy arrays before it returns has no need of this.
+    Only a call that returns lazy arrays needs this, and not one that reads them all itself.
     """
     pins = Pins()
     for path, leaf in Flat(tree).by_path.items():

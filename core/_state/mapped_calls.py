@@ -27,16 +27,17 @@ def call_on(path: str, fn: Callable[..., object], values: Sequence[object]) -> o
 
 
 def own_copy(leaf: Any) -> object:
-    """A copy of an array that can be written to. Anything else as it is."""
+    """A writable copy of a mutable array. Any other leaf is returned as it is."""
     if isinstance(leaf, np.ndarray):
         return leaf.copy(order="K")
     return leaf.clone() if library_of(leaf) == "torch" else leaf
 
 
 def call_on_copies(fn: Callable[..., object], *values: object) -> object:
+    """Call `fn` on copies, so that `x *= 2` or `x[0] = 0` leaves the source as it was."""
     copies = list(map(own_copy, values))
     result = fn(*copies)
-    # An array that the function passes over takes no more memory, and stays tied.
+    # If the function left the array unchanged, return the original: it saves memory and stays tied.
     is_the_copy = result is copies[0] is not values[0] and not is_abstract(result)
     return values[0] if is_the_copy and same_values(result, values[0]) else result
 
@@ -58,7 +59,11 @@ def _holds_floats(leaf: object) -> bool:
 
 
 def call_in(dtype: DType, path: str, fn: Callable[..., object], *values: object) -> object:
-    """A float result gets the dtype of the first value, if that is of floats too."""
+    """Call `fn` with its float arguments cast to `dtype`.
+
+    If the first argument and the result are both of floats, the result is cast back to that
+    argument's dtype.
+    """
     at = quoted_path(path)
     result = fn(*(_cast(x, dtype, f"The array at {at}") if _holds_floats(x) else x for x in values))
     if _holds_floats(values[0]) and _holds_floats(result):

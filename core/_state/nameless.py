@@ -1,4 +1,4 @@
-"""What NumPy's .npy records leave unsaid, and a template can tell: their names, and some dtypes.
+"""Taking from a template what a file of .npy records lacks: their names, and some dtypes.
 
 Equinox saves a tree as one record for each array and number, in JAX's order of leaves.
 """
@@ -37,7 +37,7 @@ class NpyLeaf(LazyArray, ABC):
     """An array that `numpy.save` wrote.
 
     Attributes:
-        _position: Its number and the count of all, in a file that has no names; else None.
+        _position: Its index and the number of records, in a file that has no names; else None.
         _lost_type: Whether it had a type that NumPy cannot name, such as bfloat16.
     """
 
@@ -46,7 +46,7 @@ class NpyLeaf(LazyArray, ABC):
 
     @abstractmethod
     def _viewed(self, spec: Spec) -> LazyArray:
-        """The same bytes under another description."""
+        """The same bytes, read with another spec."""
 
 
 def has_lost_type(leaf: object) -> bool:
@@ -54,7 +54,7 @@ def has_lost_type(leaf: object) -> bool:
 
 
 def typed_like(leaf: Any, like: object) -> Any:
-    """`leaf`, with the type of `like` if NumPy would have written that type as it wrote `leaf`."""
+    """`leaf` with the dtype of `like`, if that is a dtype which `numpy.save` writes as `leaf`'s."""
     if NpyLeaf not in type(leaf).__mro__ or not arrays.is_array(like):
         return leaf
     saved, wanted = leaf._spec, arrays.spec_of(like)
@@ -84,7 +84,7 @@ class NamedLeaves:
 
 
 def _is_nameless(flat: Flat) -> bool:
-    """Whether it is all of a file of records, as that was opened."""
+    """Whether `flat` is a whole file of unnamed records, in their original order."""
     count = len(flat.leaves)
     return count > 0 and all(
         NpyLeaf in type(leaf).__mro__ and leaf._position == (i, count) and path in ("", str(i))
@@ -136,7 +136,7 @@ def named_like(saved: Flat, like: Flat) -> NamedLeaves | None:
     paths = list(_saved_paths(like.root, ""))
     if len(paths) != len(saved.leaves):
         if like.paths == [str(i) for i in range(len(paths))] and saved.paths != [""]:
-            return None  # two lists, whose paths say it all
+            return None  # two lists, which already pair by path
         return NamedLeaves(saved, miscount=_miscount(saved, like, paths))
     named, found = NamedLeaves(saved), dict[str, object]()
     for path, record in zip(paths, saved.leaves, strict=True):
@@ -159,10 +159,7 @@ def named_like(saved: Flat, like: Flat) -> NamedLeaves | None:
 
 def described(leaf: object) -> str:
     """A leaf's dtype and shape, or its type, for a message."""
-    if not arrays.is_array(leaf):
-        return f"a {type(leaf).__name__}"
-    spec = arrays.spec_of(leaf)
-    return f"{spec.shown_dtype}{list(spec.shown_shape)}"
+    return arrays.spec_of(leaf).label if arrays.is_array(leaf) else f"a {type(leaf).__name__}"
 
 
 def _miscount(saved: Flat, like: Flat, paths: list[str]) -> str:

@@ -31,15 +31,14 @@ def select(tree: object, where: Where) -> dict[str, object]:
     return {flat.paths[i]: flat.leaves[i] for i in flat.select(where)}
 
 
-def _beside(first: object, other: object) -> object:
-    """`other`, loaded into the library of `first` if it is lazy and that library has its dtype."""
+def _loaded_like(first: object, other: object) -> object:
+    """Load a lazy `other` into the library of `first`, or into NumPy if that lacks its dtype."""
     if not isinstance(other, LazyArray):
         return other
     spec = other._spec._replace(library=arrays.spec_of(first).library)
-    if (adapter := arrays.ADAPTERS.get(spec.library)) and adapter.cannot_hold(
-        spec.dtype, spec.traits
-    ):
-        return np.array(other)  # JAX would truncate 64 bits, and say nothing
+    adapter = arrays.ADAPTERS.get(spec.library)
+    if adapter and adapter.cannot_hold(spec.dtype, spec.traits):
+        return np.array(other)  # JAX would silently truncate 64 bits
     return arrays.from_numpy(np.array(other), spec, first)
 
 
@@ -76,7 +75,7 @@ def map_chosen(
     copy: bool,
     compute: DType | None = None,
 ) -> list[object]:
-    """All the leaves, the `chosen` ones mapped. Where an array is lazy, so is its result."""
+    """All the leaves, with `fn` applied to the `chosen` ones. A lazy array gives a lazy result."""
     others = [_aligned(flat, Flat.of(x), chosen, where, n) for n, x in enumerate(rest, 2)]
     leaves = list(flat.leaves)
     done: dict[object, object] = {}
@@ -96,7 +95,7 @@ def map_chosen(
             if key not in done and isinstance(first, LazyArray):
                 done[key] = Computed(call, [first, *(pins.of(x, path) for x in more)], path)
             elif key not in done:
-                result = call_on(path, call, [first, *(_beside(first, x) for x in more)])
+                result = call_on(path, call, [first, *(_loaded_like(first, x) for x in more)])
                 done[key] = torch_adapter.trainable_like(result, first)
                 advance(arrays.spec_of(first).nbytes)
             leaves[i] = done[key]

@@ -24,7 +24,7 @@ class PathMapping(BranchSource, Mapping[str, Any]):
 
     @property
     def _name(self) -> str:
-        """What messages call it."""
+        """The source's name in messages."""
         return "The source"
 
     @cached_property
@@ -73,7 +73,7 @@ class _NoPathError(KeyError):
 
 
 class Remapped(PathMapping):
-    """A mapping from each new path to a lazy array, or to the leaf that was only renamed."""
+    """What `remap` and `merge_lora` give: a mapping from each new path to its leaf."""
 
     def __init__(self, root: object) -> None:
         self._top = root
@@ -84,7 +84,7 @@ class Remapped(PathMapping):
 
     @property
     def _loose_keys(self) -> bool:
-        """A rule's text does not say whether a key is a number, or which nodes are empty."""
+        """True, since rules do not say whether a key is a number, or which nodes are empty."""
         return True
 
     def _root(self) -> object:

@@ -1,4 +1,4 @@
-"""Opened trees with fewer leaves, or with other ones."""
+"""Copies of opened trees with leaves dropped or replaced."""
 
 from __future__ import annotations
 
@@ -33,13 +33,12 @@ def with_items(branch: Branch, keys: Sequence[object], children: list[object]) -
     return replace(branch, kind=kind, aux=aux, keys=dict_keys(keys), children=children)
 
 
-def prune(flat: Flat, where: Where, *, checked: bool = False) -> Flat:
+def prune(flat: Flat, where: Where) -> Flat:
     """Only the selected leaves: the others are dropped from mappings, and None elsewhere."""
     selector = Selector(flat.selecting(where))
     if selector.everything:
         return flat
-    if not checked:
-        selector.require_matches([*flat.paths, *flat.empty])
+    selector.require_matches([*flat.paths, *flat.empty])
 
     def visit(node: object, path: str) -> tuple[object, bool]:
         if type(node) is not Branch:
@@ -63,7 +62,7 @@ def hole() -> Branch:
 
 
 def replace_leaves(node: object, replace: Callable[[object], object]) -> object:
-    """The same Branches over other leaves."""
+    """A copy of the Branches, with `replace(leaf)` in place of each leaf."""
     if type(node) is not Branch:
         return replace(node)
     return node.holding(
@@ -72,7 +71,7 @@ def replace_leaves(node: object, replace: Callable[[object], object]) -> object:
 
 
 def detached(node: object) -> object:
-    """A live tree as a source: its objects are read from, and never loaded."""
+    """The same Branches without their live objects, so that nothing is ever loaded into those."""
     if type(node) is not Branch:
         return node
     lacking = node.origin if type(node.origin) is MissingNames else None

@@ -42,7 +42,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def operands(code: CodeType, *operations: str) -> frozenset[str]:
-    """The names on which some code, or a function within it, does one of these operations."""
+    """The names that these opcodes act on in `code`, including its nested functions."""
     found = (x.argval for x in _instructions(code) if x.opname in operations)
     return frozenset(x for x in found if isinstance(x, str))
 
@@ -52,7 +52,7 @@ def globals_read(function: FunctionType) -> dict[str, object]:
     return {x: variables[x] for x in operands(function.__code__, "LOAD_GLOBAL") if x in variables}
 
 
-def content(cell: CellType) -> object:
+def cell_value(cell: CellType) -> object:
     with suppress(ValueError):  # it is empty
         return cell.cell_contents
     return UNSET
@@ -69,8 +69,8 @@ def _is_library(module: object) -> bool:
     return is_installed or package == "pytree_nb" or package in sys.stdlib_module_names
 
 
-def _is_own(value: object) -> bool:
-    """Whether it is a function that the user wrote."""
+def _is_users_function(value: object) -> bool:
+    """Whether `value` is a function that the user wrote."""
     return type(value) is FunctionType and not _is_library(value.__globals__.get("__name__"))
 
 
@@ -84,6 +84,7 @@ def _own_members(cls: type, names: Set[str]) -> dict[object, object]:
 
 
 def _state(value: Any) -> object:
+    """The state that pickle would save for `value`, or else its id and attributes."""
     try:
         recipe = value.__reduce_ex__(4)
         if not isinstance(recipe, str):
@@ -109,8 +110,10 @@ def _parts(value: Any, names: Set[str]) -> dict[object, object]:
     if cls is dict:
         return dict(enumerate(x for item in list(value.items()) for x in item))
     if cls is FunctionType:
-        cells = zip(value.__code__.co_freevars, map(content, value.__closure__ or ()), strict=True)
-        variables = dict(cells) | (globals_read(value) if _is_own(value) else {})
+        cells = zip(
+            value.__code__.co_freevars, map(cell_value, value.__closure__ or ()), strict=True
+        )
+        variables = dict(cells) | (globals_read(value) if _is_users_function(value) else {})
         return {**variables, "__defaults__": (value.__defaults__, value.__kwdefaults__)}
     if cls in (MethodType, property, staticmethod, classmethod):
         return {x: getattr(value, x) for x in ("__func__", "__self__", "fget") if hasattr(value, x)}
@@ -125,7 +128,7 @@ def _parts(value: Any, names: Set[str]) -> dict[object, object]:
 
 
 def is_opaque(value: object) -> bool:
-    """Whether it is not looked into: a scalar, an array, or a checkpoint, a store and the like."""
+    """Whether the search stops at `value`: a scalar, an array, or one of our own objects."""
     cls = type(value)
     is_ours = str(cls.__module__).startswith("pytree_nb") and not issubclass(cls, functools.partial)
     return cls in SCALARS or cls is CodeType or is_ours or is_array(value)
@@ -151,7 +154,7 @@ def reachable(value: object, names: Set[str], skipped: Collection[Route] = ()) -
 
 
 def names_used(functions: Iterable[FunctionType], values: Collection[object]) -> set[str]:
-    """The attributes that these functions mention, and the user's functions that they may call."""
+    """The attribute names in these functions, and in the user's functions that they may call."""
     names = set[str]()
     while True:
         count = len(names)
@@ -160,4 +163,6 @@ def names_used(functions: Iterable[FunctionType], values: Collection[object]) ->
         if count and len(names) == count:
             return names
         names.add("__call__")
-        functions = [x for value in values for x in reachable(value, names).values() if _is_own(x)]
+        functions = [
+            x for value in values for x in reachable(value, names).values() if _is_users_function(x)
+        ]

@@ -24,7 +24,7 @@ class RenameError(RedactedError, ValueError):
 
 
 class Renaming(ABC):
-    """What `rename=` takes besides a dict. It is false if it has no rule."""
+    """The base of what `rename=` takes besides a dict. One with no rules is falsy."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -35,19 +35,28 @@ class Renaming(ABC):
 
     @abstractmethod
     def _new_path(self, path: str) -> str:
-        """Where the leaf at `path` goes, without quotes. One that has no single place stays."""
+        """The new path of a leaf, unquoted. A leaf that is dropped or split keeps its old one."""
 
 
 Rename = Mapping[str, str] | Renaming | None
+_Keys = list[tuple[str, object]]
+"""The keys along a path, each as its text and its bare key."""
 
 
 @dataclass
-class _Spot:
-    """A path in the renamed tree, and the saved nodes that land on it."""
+class _NewNode:
+    """A node of the renamed tree while it is built, with the old nodes that move to its path."""
 
     key: object = None
     nodes: list[tuple[str, object]] = field(default_factory=list)
-    below: dict[str, _Spot] = field(default_factory=dict)
+    below: dict[str, _NewNode] = field(default_factory=dict)
+
+    def add(self, keys: _Keys, old_path: str, node: object) -> None:
+        """Put an old node at the place that `keys` lead to from here."""
+        target = self
+        for text, key in keys:
+            target = target.below.setdefault(text, _NewNode(key))
+        target.nodes.append((old_path, node))
 
 
 def _rule_for(path: str, rules: list[str]) -> tuple[str, str] | None:
@@ -83,9 +92,9 @@ def rename(flat: Flat, rules: Rename) -> Flat:
         )
     ordered = sorted(rules, key=len, reverse=True)
     unused = set(rules)
-    top = _Spot()
+    top = _NewNode()
 
-    def place(node: object, path: str, keys: list[tuple[str, object]]) -> None:
+    def place(node: object, path: str, keys: _Keys) -> None:
         inner = type(node) is Branch and bool(node.children)
         # An inner node goes where its children go, so the rule "model/" moves the node "model".
         found = _rule_for(path + "/" if inner and path else path, ordered)
@@ -95,15 +104,11 @@ def rename(flat: Flat, rules: Rename) -> Flat:
             new = rules[old] + (rest if rules[old] else rest.removeprefix("."))
             moved = _keys_of(new, keys)
             if inner and not path and not new.endswith("/"):
-                moved = _keys_of(
-                    new.rpartition("/")[0], keys
-                )  # the prefix joins the keys' own text
+                # The end of the prefix becomes part of each child's own key.
+                moved = _keys_of(new.rpartition("/")[0], keys)
             if not inner:
                 unused.discard(old)
-        spot = top
-        for text, key in moved:
-            spot = spot.below.setdefault(text, _Spot(key))
-        spot.nodes.append((path, node))
+        top.add(moved, path, node)
         if type(node) is Branch:
             for (text, child), entry in zip(node.named(), node.keys, strict=True):
                 place(child, child_path(path, text), [*keys, (text, bare_key(entry))])
@@ -111,7 +116,7 @@ def rename(flat: Flat, rules: Rename) -> Flat:
     place(flat.root, "", [])
     for old in unused:
         raise RenameError(f"The rename rule {old!r} applies to no path.{suggest(old, flat.paths)}")
-    return Flat(_settle(top, "") if _filled(top) else flat.root)
+    return Flat(_build(top, "") if _has_terminals(top) else flat.root)
 
 
 def with_leaves_moved(
@@ -120,36 +125,31 @@ def with_leaves_moved(
     """The tree without the `taken` leaves, and with new ones. Untouched nodes keep their types.
 
     Args:
-        new: For each: the taken leaf whose turn it takes, its path without quotes, and itself.
+        new: Each new leaf as `(path of a taken leaf, new unquoted path, leaf)`. It gets that
+            taken leaf's position in the order.
     """
     arriving: dict[str, list[tuple[str, object]]] = {}
     for old, path, leaf in new:
         arriving.setdefault(old, []).append((path, leaf))
-    top = _Spot()
+    top = _NewNode()
 
-    def put(keys: list[tuple[str, object]], old: str, node: object) -> None:
-        spot = top
-        for text, key in keys:
-            spot = spot.below.setdefault(text, _Spot(key))
-        spot.nodes.append((old, node))
-
-    def place(node: object, path: str, keys: list[tuple[str, object]]) -> None:
+    def place(node: object, path: str, keys: _Keys) -> None:
         if type(node) is Branch or path not in taken:
-            put(keys, path, node)
+            top.add(keys, path, node)
         if type(node) is Branch:
             for (text, child), entry in zip(node.named(), node.keys, strict=True):
                 place(child, child_path(path, text), [*keys, (text, bare_key(entry))])
         else:
             for moved, leaf in arriving.get(path, ()):
-                put(_typed_keys(moved, flat), path, leaf)
+                top.add(_typed_keys(moved, flat), path, leaf)
 
     place(flat.root, "", [])
-    return Flat(_settle(top, "") if _filled(top) else {})
+    return Flat(_build(top, "") if _has_terminals(top) else {})
 
 
-def _typed_keys(path: str, flat: Flat) -> list[tuple[str, object]]:
-    """A plain number is a position, unless the old tree has it as text in that very place."""
-    keys: list[tuple[str, object]] = []
+def _typed_keys(path: str, flat: Flat) -> _Keys:
+    """The keys of a new path. Digits give an integer, unless the old tree has that string there."""
+    keys: _Keys = []
     above = ""
     for part in path.split("/"):
         is_position = re.fullmatch(r"0|[1-9][0-9]{0,17}", part) is not None
@@ -160,9 +160,9 @@ def _typed_keys(path: str, flat: Flat) -> list[tuple[str, object]]:
     return keys
 
 
-def _keys_of(path: str, old: list[tuple[str, object]]) -> list[tuple[str, object]]:
-    """The keys for a new path. Those that it shares with the end of the old one keep their type."""
-    kept: list[tuple[str, object]] = []
+def _keys_of(path: str, old: _Keys) -> _Keys:
+    """The keys of a new path. Those that it shares with the end of the old path keep their type."""
+    kept: _Keys = []
     path = path.removesuffix("/")
     for text, key in reversed(old):
         if path != text and not path.endswith("/" + text):
@@ -172,21 +172,23 @@ def _keys_of(path: str, old: list[tuple[str, object]]) -> list[tuple[str, object
     return [(key_text(key), key) for key in parse_path(path)] + kept
 
 
-def _ends(spot: _Spot) -> list[tuple[str, object]]:
-    return [(p, node) for p, node in spot.nodes if type(node) is not Branch or not node.children]
+def _terminals(target: _NewNode) -> list[tuple[str, object]]:
+    """The leaves and empty nodes that move to `target`, with their old paths."""
+    return [(p, node) for p, node in target.nodes if type(node) is not Branch or not node.children]
 
 
-def _filled(spot: _Spot) -> bool:
-    return bool(_ends(spot)) or any(map(_filled, spot.below.values()))
+def _has_terminals(target: _NewNode) -> bool:
+    return bool(_terminals(target)) or any(map(_has_terminals, target.below.values()))
 
 
 def _is_mapping(node: object) -> bool:
     return type(node) is Branch and with_items(node, (), []) is not None
 
 
-def _settle(spot: _Spot, path: str) -> object:
-    below = {text: child for text, child in spot.below.items() if _filled(child)}
-    ends = _ends(spot)
+def _build(target: _NewNode, path: str) -> object:
+    """Build the Branch or leaf for `target`, reusing an old node's type where one fits."""
+    below = {text: child for text, child in target.below.items() if _has_terminals(child)}
+    ends = _terminals(target)
     # Mappings merge, so an empty one gives way to another. None and () are values like any other.
     values = [old for old, node in ends if not _is_mapping(node)]
     if values and (len(ends) > 1 or below):
@@ -197,8 +199,8 @@ def _settle(spot: _Spot, path: str) -> object:
         )
     if not below:
         return ends[0][1]
-    settled = {text: _settle(child, child_path(path, text)) for text, child in below.items()}
-    branches = [node for _, node in reversed(spot.nodes) if type(node) is Branch]
+    settled = {text: _build(child, child_path(path, text)) for text, child in below.items()}
+    branches = [node for _, node in reversed(target.nodes) if type(node) is Branch]
     for branch in branches:
         texts = [text for text, _ in branch.named()]
         if set(texts) == settled.keys():

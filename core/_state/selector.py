@@ -64,7 +64,7 @@ class Selector:
         self._spellings: Mapping[str, str] = {}
 
     def pair(self, spellings: Mapping[str, str]) -> None:
-        """From now on, text matches a path if it matches the path's partner in another tree."""
+        """Give each path's partner in another tree. Text may then match either of the two."""
         self._spellings = spellings
 
     def _names(self, test: Callable[[str], object], path: str) -> bool:
@@ -72,12 +72,10 @@ class Selector:
         return _matches(test, path) or (other is not None and _matches(test, other))
 
     def takes(self, path: str, leaf: object) -> bool:
-        if self.excludes(path):
-            return False
-        return self._included(path) or any(test(path, leaf) for test in self._functions)
+        return self.takes_either(path, path, leaf)
 
     def takes_either(self, path: str, name: str, leaf: object) -> bool:
-        """For a `path` that is paired with `name`. Functions are asked about the name."""
+        """Like `takes`, but functions are called with `name` in place of `path`."""
         if self.excludes(path):
             return False
         return self._included(path) or any(test(name, leaf) for test in self._functions)
@@ -87,7 +85,7 @@ class Selector:
         return not self.excludes(path) and self._included(path)
 
     def excludes(self, path: str) -> bool:
-        """Whether an exclude names it."""
+        """Whether an exclude matches `path`."""
         return any(self._names(test, path) for _, test in self._excludes)
 
     def _included(self, path: str) -> bool:
@@ -105,7 +103,7 @@ class Selector:
 
 
 def _refuse_near_miss(text: str, paths: Sequence[str]) -> None:
-    """An exclude may match nothing, unless a small change would make it match."""
+    """Refuse an exclude that matches nothing but would match after a small change."""
     refusal = f"The selector {'!' + text!r} leaves nothing out"
     if inside := _named_anywhere([text], paths):
         raise SelectorError(
@@ -122,7 +120,7 @@ def _refuse_near_miss(text: str, paths: Sequence[str]) -> None:
 
 
 def _named_anywhere(texts: Iterable[str], paths: Iterable[str]) -> list[str]:
-    """The paths that one of the selectors matches from the start of any of their parts."""
+    """The paths that a selector would match if it could start at any key of a path."""
     starts = {text: ("*",) if text[:1] in "/." else ("", "*/", "*.") for text in texts}
     tests = [_compile(start + text) for text in starts for start in starts[text]]
     return [path for path in paths if any(_matches(test, path) for test in tests)]

@@ -1,7 +1,7 @@
-"""Lazy arrays whose values wait in temporary files, so that a mapped function runs only once.
+"""Lazy arrays that are cached in temporary files, so that a mapped function runs only once.
 
-Such a function gives its shape only by running, and a file's header or a rule needs all the
-shapes before any value.
+Such a function gives its shape only by running, and a file's header or a rule needs all the shapes
+before any value.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ import numpy as np
 
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Box, part_in
-from .._arrays.lazy import Derived, LazyArray, Reader, is_deferred
+from .._arrays.lazy import DerivedArray, LazyArray, Reader, is_deferred
 from .._arrays.memory import as_bytes
 from .._arrays.spec import Array, Spec
 from .flat import Flat
 from .prune import replace_leaves
 
 _FILE_BYTES = 1 << 30
-"""Arrays share a file up to this size: few files are open, and their room is soon given back."""
+"""Arrays share a file up to this size: few files are open, and disk space is soon freed."""
 
 
-class _File:
-    """It has no name, so not even a killed process leaves it behind."""
+class _SpillFile:
+    """A temporary file with no name, so that not even a killed process leaves it behind."""
 
     def __init__(self, folder: str | None) -> None:
         self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -41,11 +41,11 @@ class Spill:
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder, self.lock = folder, threading.RLock()
-        self._last: weakref.ref[_File] | None = None
+        self._last: weakref.ref[_SpillFile] | None = None
         self._made = weakref.WeakValueDictionary[int, "Spilled"]()
 
     def of(self, leaf: LazyArray) -> Spilled:
-        """The same leaf gives the same array, so ties stay tied."""
+        """The `Spilled` array for `leaf`. The same leaf gives the same array, so ties stay tied."""
         if isinstance(leaf, Spilled):
             return leaf
         if (found := self._made.get(id(leaf))) is None:
@@ -53,7 +53,7 @@ class Spill:
         return found
 
     def settled(self, leaf: object) -> Any:
-        """A leaf whose shape is known."""
+        """`leaf`, or its `Spilled` array if it has one or must be computed to learn its shape."""
         return self.of(leaf) if is_deferred(leaf) else self._made.get(id(leaf), leaf)
 
     def settled_tree(self, flat: Flat) -> Flat:
@@ -61,11 +61,11 @@ class Spill:
             return flat
         return Flat(replace_leaves(flat.root, self.settled))
 
-    def append(self, leaf: LazyArray) -> tuple[_File, int] | None:
-        """The file and the offset at which its values now lie. None if it is empty."""
+    def append(self, leaf: LazyArray) -> tuple[_SpillFile, int] | None:
+        """Write the leaf's values, and return their file and offset. None if it is empty."""
         file = self._last() if self._last else None
         if file is None or file.process != os.getpid() or file.stream.tell() >= _FILE_BYTES:
-            self._last = weakref.ref(file := _File(self.folder))
+            self._last = weakref.ref(file := _SpillFile(self.folder))
         start = file.stream.tell()
         for block in arrays.blocks_of(leaf):
             try:
@@ -78,8 +78,8 @@ class Spill:
         return (file, start) if leaf.nbytes else None
 
 
-class Spilled(Derived):
-    """A lazy array that is read or computed once: now if its shape needs that, else when used."""
+class Spilled(DerivedArray):
+    """A lazy array that is computed once: at once if its shape is unknown, else on first read."""
 
     def __init__(self, leaf: LazyArray, spill: Spill) -> None:
         super().__init__([leaf])
@@ -109,9 +109,9 @@ class Spilled(Derived):
         return read
 
     def __reduce__(self) -> tuple[object, ...]:
-        """An executor's workers cannot reach the file, so they compute the values again."""
-        return _same, (self._leaf,)
+        """Pickle as the original array, since an executor's workers cannot reach the file."""
+        return _identity, (self._leaf,)
 
 
-def _same(leaf: LazyArray) -> LazyArray:
+def _identity(leaf: LazyArray) -> LazyArray:
     return leaf

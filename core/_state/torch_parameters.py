@@ -25,13 +25,13 @@ def is_optimizer(value: object) -> TypeGuard[Optimizer]:
 
 
 def is_uninitialized(value: object) -> bool:
-    """Whether it belongs to a lazy layer that has not learned its shapes yet."""
+    """Whether `value` is a tensor of a lazy layer that does not know its shapes yet."""
     lazy = getattr(sys.modules.get("torch.nn.parameter"), "UninitializedTensorMixin", ())
     return isinstance(value, lazy)
 
 
 def identity(tensor: object) -> Hashable:
-    """Equal for a tensor and its detached form."""
+    """A key that is equal for a tensor and its detached form."""
     return torch_adapter.tie_key(tensor) if torch_adapter.owns(tensor) else id(tensor)
 
 
@@ -50,7 +50,7 @@ def real_parameters(holders: Iterable[Branch]) -> dict[int, Tensor]:
 
 
 def seeing_parameters(where: Where, holders: Iterable[Branch]) -> Where:
-    """`where`, with its functions asked about the modules' real parameters."""
+    """`where`, with its functions given the modules' real parameters in place of detached ones."""
     real = functools.cache(lambda: real_parameters(holders))
 
     def ask(test: Callable[[str, object], object], path: str, leaf: object) -> object:
@@ -84,7 +84,7 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 
 def name_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> None:
-    """Tell each optimizer's Branch where in the tree its parameters are."""
+    """Set `parameters` on each optimizer's Branch to the paths of what the optimizer trains."""
     holders = list(holders)
     first = {key: path for path, key in reversed(paths_of_parameters(leaves, holders).items())}
     for branch in holders:

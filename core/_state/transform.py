@@ -7,7 +7,7 @@ from typing import Protocol
 
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Shape
-from .._arrays.lazy import Derived, Reader
+from .._arrays.lazy import DerivedArray, Reader
 from .._arrays.spec import Spec
 
 
@@ -27,7 +27,7 @@ class Transform(Protocol):
         """A reader of the result that reads only as much of the inputs as a box needs."""
 
 
-class Transformed(Derived):
+class Transformed(DerivedArray):
     """The result of a transform."""
 
     def __init__(self, transform: Transform, inputs: Sequence[object], main: int = 0) -> None:
@@ -46,7 +46,7 @@ class Transformed(Derived):
 
     @property
     def _download(self) -> int:
-        """A part that is cut from a larger array costs only its share."""
+        """The inputs' download, scaled down if this array is only a part of one of them."""
         largest = max(1, self.size, *(spec.size for spec in self._specs))
         return super()._download * self.size // largest
 

@@ -61,11 +61,11 @@ def children_by_key(node: object) -> dict[Any, Any]:
 
 
 class BranchSource(ABC):
-    """A source, such as a checkpoint, that knows its own branches. It may sit in any tree."""
+    """A source, such as a checkpoint, that supplies its own Branches. It may be inside a tree."""
 
     @property
     def _loose_keys(self) -> bool:
-        """Whether its format has lost the types of keys and empty nodes, as most tools' do."""
+        """Whether its format drops the types of keys and empty nodes, as most tools' formats do."""
         return False
 
     @abstractmethod
@@ -90,7 +90,7 @@ def expand(
     shared_keys: dict[tuple[object, ...], Sequence[object]] = {}
 
     def keyed_dict(node: dict[object, object]) -> KeyedParts:
-        """Open a dict. Dicts with the same names share their key entries, as layers repeat."""
+        """Open a dict. Dicts with the same keys share their key entries, since layers repeat."""
         names = tuple(node)
         if not _ONLY_TEXT.issuperset(map(type, names)):  # 0, 0.0 and False are equal
             return STATE_DICT.keyed(node)
@@ -137,7 +137,7 @@ def expand(
     try:
         return visit(tree)
     finally:
-        # It refers to itself, and so would keep the tree alive until the next collection.
+        # `visit` is a reference cycle, which would keep the tree alive until the next collection.
         visit = None  # type: ignore[assignment]
 
 

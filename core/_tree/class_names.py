@@ -35,6 +35,7 @@ def _is_class(thing: object) -> TypeGuard[type]:
 
 
 def _listed(name: str) -> type | None:
+    """The class that a loaded module holds under this stored name, or None."""
     homes = present_modules(name.partition(":")[0])
     found = (_listed_in(sys.modules.get(home), name) for home in homes)
     return next((x for x in found if x is not None), None)
@@ -60,7 +61,7 @@ def find_class(name: str) -> type | None:
         if _is_class(known) and _qualified(known) == name:
             return known
     found = _listed(name) or _UNLISTED.get(name) or _aliased(name)
-    # A finalizer is code that making an instance would run.
+    # A class with a finalizer is refused, since making an instance would run its code.
     return None if found is None or any("__del__" in vars(c) for c in found.__mro__) else found
 
 

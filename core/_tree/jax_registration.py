@@ -1,4 +1,4 @@
-"""Our registrations, repeated to JAX so that `jax.jit` and `jax.grad` open the same classes."""
+"""Registering our node classes with JAX too, so that `jax.jit` and `jax.grad` open them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def catch_up() -> None:
             cls, kind = _waiting[-1]
             if not is_registered(cls):
                 _register(util, cls, kind)
-            _waiting.pop()  # last, so that no other thread hurries on to JAX too early
+            _waiting.pop()  # last, so that other threads wait until JAX knows the class
 
 
 def _register(util: ModuleType, cls: type, kind: NodeType) -> None:

@@ -1,6 +1,6 @@
 """The entries of a key path.
 
-Each equals JAX's entry of the same name and value, and has the hash that JAX gives that one.
+Each equals JAX's entry of the same class name and value, and has the same hash.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ KeyPath = tuple[KeyEntry, ...]
 
 
 def _is_jax_twin(other: object, entry: _Entry) -> TypeGuard[_Entry]:
-    """Whether `other` is of the class in `jax.tree_util` that has the name of `entry`'s."""
+    """Whether `other` is of the class in `jax.tree_util` that corresponds to `entry`'s class."""
     return type(other) is getattr(sys.modules.get("jax.tree_util"), type(entry).__name__, None)
 
 

@@ -64,7 +64,7 @@ def path_key(entry: object) -> Any:
 
 
 def _are_plain(keys: list[Any]) -> bool:
-    """Whether all keys are strings that need no quotes, as is usual. One match tests them all."""
+    """Whether all keys are strings that need no quotes. One regex match tests this usual case."""
     if set(map(type, keys)) != {str}:
         return False
     joined = "/".join(keys) + "/"
@@ -105,6 +105,11 @@ def dotted(path: str) -> str:
 def heads(path: str) -> list[str]:
     """The prefixes of a path that end before a `/` or a `.`, shortest first, and then the path."""
     return [path[: cut.start()] for cut in _SEPARATOR.finditer(path) if len(cut[0]) == 1] + [path]
+
+
+def parents(path: str) -> list[str]:
+    """The prefixes of a path that end before a `/`, shortest first."""
+    return [path[:at] for at, character in enumerate(path) if character == "/"]
 
 
 def parse_path(path: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finding where one tree fails to be a prefix of another, and saying so."""
+"""Finding and describing the places where one tree fails to be a prefix of another."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _wrong_type(expected: Branch, cls: type, tree: object) -> str:
 
 
 def _own_keys(branch: Branch) -> list[object] | None:
-    """The bare keys of a node, or None if unknown: a treedef keeps only those of its dicts."""
+    """The bare keys of a node, or None if unknown: a treedef keeps keys only for dicts."""
     if branch.kind in (DICT, ORDERED_DICT, DEFAULT_DICT):
         return list(branch.aux[1] if branch.kind is DEFAULT_DICT else branch.aux)
     known = len(branch.keys) == len(branch.children)

@@ -27,7 +27,7 @@ def _add(cls: type, kind: NodeType) -> None:
 
 
 def _parts(cls: type, result: object) -> tuple[list[Any], object]:
-    """What a user's flatten function returned, checked."""
+    """Validate what a user's flatten function returned, and give `(children, aux)`."""
     if isinstance(result, tuple) and len(result) == 2:
         try:
             children = iter(result[0])

@@ -1,4 +1,4 @@
-"""What a restored tree holds in place of classes and functions that it cannot have."""
+"""Stand-ins for the classes and functions that a restore cannot rebuild."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def _label(unknown: Unknown) -> str:
 
 
 def as_key(value: StandIn | Unresolved, position: int) -> Unresolved:
-    """A stand-in that can be the key at a position of a dict, and equals no key at another."""
+    """A stand-in for use as the dict key at `position`. Keys at different positions are unequal."""
     if isinstance(value, Unresolved):
         opaque = value._record["type"] == "opaque"
         return Unresolved({**value._record, "position": position}) if opaque else value
@@ -168,10 +168,7 @@ REGISTERED[StandIn] = REGISTERED[MappingStandIn] = STAND_IN
 
 @dataclasses.dataclass(frozen=True)
 class MissingNames:
-    """The names of the classes and values that a decoded Branch has only as stand-ins.
-
-    It is that Branch's `origin`.
-    """
+    """The `origin` of a decoded Branch: the classes and values that it has only as stand-ins."""
 
     names: list[str]
 

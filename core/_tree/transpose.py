@@ -69,7 +69,7 @@ def tree_transpose(
 
 
 def spread(prefix: object, full: object, is_leaf: IsLeaf, name: str) -> list[object]:
-    """For each leaf of `full`, the leaf of `prefix` that stands above it."""
+    """For each leaf of `full`, the leaf of `prefix` that covers it."""
     values, treedef = tree_flatten(prefix, is_leaf)
     pairs = zip(values, treedef._up_to(full, name), strict=True)
     return [value for value, subtree in pairs for _ in tree_leaves(subtree)]

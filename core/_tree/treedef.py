@@ -59,7 +59,7 @@ class PyTreeDef:
 
     def _counted(self, leaves: Iterable[object]) -> list[object]:
         if type(leaves) is not list:
-            # One more than is needed tells that there are too many, even of an endless iterator.
+            # Taking one extra detects too many leaves, even from an endless iterator.
             leaves = [x for _, x in zip(range(self._num_leaves + 1), leaves, strict=False)]
         if len(leaves) < self._num_leaves:
             raise ValueError(

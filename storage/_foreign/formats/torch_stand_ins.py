@@ -11,7 +11,7 @@ from ....core._arrays.dispatch import is_array
 from ....core._arrays.lazy import is_lazy
 from ....core._arrays.torch_adapter import is_tensor
 from ....core._json.encode import Encoder
-from ....core._json.leaf_types import require_spread
+from ....core._json.leaf_types import require_few_collisions
 from ....core._state.flat import Flat
 from ....core._tree.branch import MAX_DEPTH
 from ....core._tree.node_types import is_namedtuple
@@ -34,7 +34,7 @@ def hashable(keys: Sequence[object]) -> Sequence[object]:
     """Keys for a dict, or members for a set. None of them comes to equal another."""
     found = [key if type(key) is str else _key(key, i) for i, key in enumerate(keys)]
     try:
-        return require_spread(found)
+        return require_few_collisions(found)
     except ValueError as error:
         raise Refusal(f"holds a dict or a set in which {error}.") from None
 
