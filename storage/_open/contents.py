@@ -73,9 +73,9 @@ def _find_manifest(target: Readable) -> tuple[PlaceKind, str | None, Hashable]:
     try:
         if kind := place.kind():
             stamp, text = _stamp(place, kind), manifest_at(place, kind)
-            if text is not None or (
-                place.path == target.path and _is_unchanged(place, kind, stamp)
-            ):
+            if text is not None:
+                return kind, text, stamp
+            if place.path == target.path and _is_unchanged(place, kind, stamp):
                 return kind, text, stamp
     except MissingError:  # the place has said why
         raise

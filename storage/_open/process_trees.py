@@ -48,11 +48,8 @@ class ProcessTrees:
                 got = f" is from 0 to {self.count - 1} for {name}; got {process!r}."
                 raise UsageError(Message(Mention("process"), got))
             return functools.partial(self.decode, process)
-        if (
-            (own := own_rank())
-            and own.size != self.count
-            and (paths := self._selected_paths(where))
-        ):
+        own = own_rank()
+        if own and own.size != self.count and (paths := self._selected_paths(where)):
             raise UsageError(
                 Message(
                     f"{name} was saved by {self.count} processes, and this job has {own.size}. "

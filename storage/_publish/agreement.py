@@ -18,7 +18,7 @@ from .conventions import (
     FLOATS,
     embedding_among,
     is_shared,
-    raise_or_warn,
+    refuse,
     tied_to,
     ties_embeddings,
     without_base_prefix,
@@ -77,7 +77,7 @@ def _untie(
         # A configuration of transformers 5 is not meant for older versions in any case.
         is_new = re.match(r"([5-9]|[1-9][0-9]+)\.", str(config.get("transformers_version")))
         loading = "transformers 5 loads both, and older versions only one."
-        raise_or_warn(f"{cause} {loading}", strict=strict and not is_new)
+        refuse(f"{cause} {loading}", strict=strict and not is_new)
         return
     if ties_embeddings(config):
         warn(f"{cause} Both are written, and the exported one has {_TIE}: false.")
@@ -118,7 +118,7 @@ def settle_quantization(
             del part["quantization_config"]
         return False
     if config and not stated:
-        raise_or_warn(
+        refuse(
             "These weights are quantized, and the configuration does not say so: from_pretrained "
             "would take their codes for weights. Export pt.dequantize(source).",
             strict=strict,

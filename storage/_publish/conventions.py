@@ -76,7 +76,7 @@ def without_base_prefix(name: str, config: Config) -> str:
     return rest if is_base_prefix(first, config) else name
 
 
-def raise_or_warn(cause: str, *, strict: bool) -> None:
+def refuse(cause: str, *, strict: bool) -> None:
     """Refuse a model that would load and compute wrong results. Without `strict`, only warn."""
     if strict:
         raise UsageError(

@@ -22,7 +22,7 @@ from .conventions import (
     is_base_prefix,
     is_head,
     is_named_for_type,
-    raise_or_warn,
+    refuse,
     tied_to,
     without_base_prefix,
 )
@@ -77,14 +77,14 @@ def check_keys(whole: Flat, taken: Flat, model: ModelFiles, *, renamed: bool, st
     if prefix and ("/" in prefix or prefix.startswith(_WRAPPERS)):
         raise UsageError(_advice(whole, taken, prefix, "lie", renamed))
     if prefix := prefix or (None if known else _likely_prefix(taken, model.config)):
-        raise_or_warn(_advice(whole, taken, prefix, "seem to lie", renamed), strict=strict)
+        refuse(_advice(whole, taken, prefix, "seem to lie", renamed), strict=strict)
     elif known and 2 * _matches(names, model) < min(len(names), len(known)):
         ours = next(name for name in names if not _matches([name], model))
         theirs = f"The model's weights have names such as {next(iter(known))!r}"
-        raise_or_warn(_other_layout(theirs, ours), strict=strict)
+        refuse(_other_layout(theirs, ours), strict=strict)
     elif kernels := [x for x in names if x.endswith(_KERNELS) and x not in known]:
         theirs = "PyTorch's layers have a weight and no kernel"
-        raise_or_warn(_other_layout(theirs, kernels[0]), strict=strict)
+        refuse(_other_layout(theirs, kernels[0]), strict=strict)
     else:
         _require_whole(names, model, strict)
 
@@ -111,7 +111,7 @@ def _require_whole(names: Collection[str], model: ModelFiles, strict: bool) -> N
         cause = (
             f"The model has {listing(missing, 4)}, which these weights lack, so {_RANDOM} there."
         )
-        raise_or_warn(printable(cause), strict=strict)
+        refuse(printable(cause), strict=strict)
 
 
 def _as_loaded(name: str) -> str:

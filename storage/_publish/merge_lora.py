@@ -27,7 +27,7 @@ from .conventions import (
     embedding_among,
     is_head,
     is_shared,
-    raise_or_warn,
+    refuse,
     tied_to,
     ties_embeddings,
 )
@@ -151,7 +151,7 @@ class _LoraMerge:
                 raise self._mismatch(f"its lora_B.bias for {module} has another shape than {bias}")
             self._put(bias, Transformed(_AddScaled(_merged(bias), scale), inputs))
         if len(self.ties[name]) > 1 or self._is_tied_on_loading(module, name):
-            raise_or_warn(
+            refuse(
                 f"{printable(module)} is tied to another layer. peft's merge adds its update to "
                 "both, so the merged model does not compute what the adapter did.",
                 strict=self.strict,

@@ -197,9 +197,8 @@ class _Loader:
         out = pending.value = allocate(box_shape(box), spec.dtype, aligned=spec.library != "numpy")
         if pending.rest is not None:
             for part in _beyond(box, saved.shape):
-                yield from _copy_tasks(
-                    pending.rest, part, part_in(out, within(part, box)), copy_values
-                )
+                rest = part_in(out, within(part, box))
+                yield from _copy_tasks(pending.rest, part, rest, copy_values)
         if shared is None:
             return
         target = part_in(out, within(shared, box)) if shared is not box else out

@@ -87,10 +87,10 @@ class Match:
         """How the checkpoint spells a path of the plan."""
         return path
 
-    def _add_mismatch(self, path: str, problem: LeafMismatch) -> None:
+    def _add_mismatch(self, path: str, reason: str, *, fatal: bool = True) -> None:
         self.plan.mismatched.append(path)
-        self.plan._reasons[path] = message_of(problem)
-        self.fatal |= problem.fatal
+        self.plan._reasons[path] = message_of(reason)
+        self.fatal |= fatal
 
     def refuse(self, reason: str) -> None:
         """Note a problem that is no single leaf's, and that `strict=False` does not pass over."""
@@ -146,7 +146,7 @@ class Match:
                 leaf = self._pending(path, leaf, None, library)
             self.plan.loaded.append(path)
         except LeafMismatch as problem:
-            self._add_mismatch(path, problem)
+            self._add_mismatch(path, message_of(problem), fatal=problem.fatal)
         return leaf
 
     def _plain_or_as_saved(self, path: str, leaf: object) -> object:

@@ -137,20 +137,16 @@ def load_offer(module: Module, state: Any, offer: LoadOffer, cast: bool) -> Load
     with ExitStack() as hooks:
         for _, part in submodules(module):
             hooks.enter_context(part.register_load_state_dict_pre_hook(observer.hook))
-        module.load_state_dict(
-            offered, **({} if overrides_load_state_dict(module) else {"strict": False})
-        )
+        options = {} if overrides_load_state_dict(module) else {"strict": False}
+        module.load_state_dict(offered, **options)
     _require_loaded(module, offered, observer.ignored() - offer.paths.keys())
     now = module.state_dict()
     changed = {key for key in own if _digest(now.get(key)) != before[key]}
-    return _result_of_offer(
-        offer, set(own), changed | (observer.filled & own.keys()), observer.ignored()
-    )
+    filled = changed | (observer.filled & own.keys())
+    return _outcome(offer, set(own), filled, observer.ignored())
 
 
-def _result_of_offer(
-    offer: LoadOffer, own: set[str], filled: set[str], ignored: set[str]
-) -> LoadResult:
+def _outcome(offer: LoadOffer, own: set[str], filled: set[str], ignored: set[str]) -> LoadResult:
     """Sort the offered keys into accepted, skipped and declined.
 
     Some modules take any state dict and load what happens to fit, so a key is not accepted just

@@ -58,7 +58,7 @@ class Renumbered:
     named: list[str] = field(default_factory=list)
 
 
-class _CannotRenumber(Exception):
+class _PairingError(Exception):
     """A saved optimizer's parameters cannot be paired with the template's."""
 
 
@@ -106,7 +106,7 @@ def renumbered(saved: Flat, like: Flat, rules: Rename) -> Renumbered:
             unknown = [n for n in unknown if n in states and live.parameters[places[n]]]
             if places != sorted(places) or unknown:
                 changed[old] = _moved(old, places, live, unknown)
-        except _CannotRenumber as refusal:
+        except _PairingError as refusal:
             found.refusals[path] = str(refusal)
             continue
         found.ownerless[path] = {
@@ -151,7 +151,7 @@ class _PathIndex:
         return []
 
 
-def _without_common_prefix(names: Names) -> list[str | None]:
+def _unprefixed(names: Names) -> list[str | None]:
     """The names without the keys that all of them start with."""
     texts = [unquoted(name) for name in names if name]
     low, high = min(texts, default=""), max(texts, default="")
@@ -165,15 +165,13 @@ def _new_numbers(names: Names, live: Branch, index: _PathIndex) -> tuple[list[in
     trained = enumerate(trained_by(live.origin))
     by_name = {path: n for n, x in trained for path in index.paths.get(id(x), ())}
     if untrained := [x for x in names if x and x in index.template and x not in by_name]:
-        raise _CannotRenumber(
+        raise _PairingError(
             f"it trained {listing(untrained, 3)}, and the template's optimizer does not"
         )
     if by_name.keys().isdisjoint(names):  # the model as a whole has another path
-        stems = {
-            stem: n for n, stem in enumerate(_without_common_prefix(live.parameters or ())) if stem
-        }
-        if stems.keys() == set(filter(None, _without_common_prefix(names))):
-            by_name, names = stems, _without_common_prefix(names)
+        stems = {stem: n for n, stem in enumerate(_unprefixed(live.parameters or ())) if stem}
+        if stems.keys() == set(filter(None, _unprefixed(names))):
+            by_name, names = stems, _unprefixed(names)
     owners = {by_name[name]: old for old, name in enumerate(names) if name and name in by_name}
     places = {old: new for new, old in owners.items()}
     unknown = [old for old, name in enumerate(names) if name and old not in places]
@@ -191,12 +189,12 @@ def _moved(old: Branch, places: list[int], live: Branch, dropped: Collection[int
     for number, place in enumerate(places):
         if group_of[number] != group_of[place]:
             name = quoted_path((live.parameters or [])[place] or f"parameter {place}")
-            raise _CannotRenumber(
+            raise _PairingError(
                 f"{name} was saved in group {group_of[number]}, "
                 f"and the template has it in group {group_of[place]}"
             )
     if type(live.origin).__name__ == "LBFGS":
-        raise _CannotRenumber(
+        raise _PairingError(
             "its parameters or their order differ, and LBFGS keeps them in one vector"
         )
     parts, changed = children_by_key(old), dict[Branch, Branch]()

@@ -183,20 +183,18 @@ def _offer(
         elif path in mismatched and key.startswith(scope):
             saved = match.saved_leaf(path)
             if arrays.is_array(saved) and arrays.library_of(own[key]) == "torch":
-                _add_saved_value(match, offer, key, path, own[key])
+                _offer_value(match, offer, key, path, own[key])
     above = unquoted(child_path(holding.path, ""))
     if not scope:
         return offer
     for path in plan.unexpected:
         key = unquoted(path).removeprefix(above)
         if unquoted(path).startswith(above) and "/" not in key and key.startswith(scope):
-            _add_saved_value(match, offer, key, path, None)
+            _offer_value(match, offer, key, path, None)
     return offer
 
 
-def _add_saved_value(
-    match: TemplateMatch, offer: LoadOffer, key: str, path: str, like: object
-) -> None:
+def _offer_value(match: TemplateMatch, offer: LoadOffer, key: str, path: str, like: object) -> None:
     if (leaf := match.saved_leaf(path)) is None:
         return
     try:

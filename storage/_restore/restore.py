@@ -36,7 +36,7 @@ from .module_calls import LoadRejected
 from .optimizers import Renumbered, renumbered
 from .own_loading import prepare_own_loading, recorded_metadata
 from .plan import Plan
-from .target_spec import LeafMismatch, QuantizedLeaves, Targets, resize_advice, resize_objection
+from .target_spec import QuantizedLeaves, Targets, resize_advice, resize_objection
 from .template_match import TemplateMatch
 
 _NOT_STRICT = Remedy("strict", False)
@@ -132,15 +132,15 @@ def _note_resizes(match: Match, request: Request) -> None:
 def _miscounted(saved: Flat, targets: Targets, named: NamedLeaves) -> Match:
     """The failed match for a file without names that has too many or too few leaves."""
     match = Match(saved, targets)
-    match.fatal, match.plan._hint = True, named.miscount
-    match._add_mismatch("", LeafMismatch("the numbers of leaves differ", True))
+    match.plan._hint = named.miscount
+    match._add_mismatch("", "the numbers of leaves differ")
     return match
 
 
 def _note_positional_mismatches(match: Match, named: NamedLeaves) -> None:
     found = match.plan
     for path in (path for path in found.loaded if path in named.misfits):
-        match._add_mismatch(path, LeafMismatch(named.misfits[path], True))
+        match._add_mismatch(path, named.misfits[path])
     found.loaded[:] = [x for x in found.loaded if x not in named.kept and x not in named.misfits]
     if found.mismatched:
         found._hint = "The file has no names, so its leaves were paired by position."
@@ -152,12 +152,11 @@ def _note_optimizer_problems(match: TemplateMatch, numbered: Renumbered, renamed
     """Add the problems of the selected optimizers to the match."""
     for path in (holding.path for holding in match.matched_holders if holding.touched):
         if reason := numbered.refusals.get(path):
-            match._add_mismatch(child_path(path, "param_groups"), LeafMismatch(reason, True))
+            match._add_mismatch(child_path(path, "param_groups"), reason)
         for at, owner in numbered.ownerless.get(path, {}).items():
             if match._takes(at, renamed.by_path.get(at)):
-                match._add_mismatch(
-                    at, LeafMismatch(f"it belongs to {owner}, which the template lacks", False)
-                )
+                reason = f"it belongs to {owner}, which the template lacks"
+                match._add_mismatch(at, reason, fatal=False)
     named = tuple(child_path(path, "") for path in numbered.named)
     loaded = map(match.saved_path, match.plan.loaded)
     if reason := moved_moments.objection(numbered.saved, loaded, named):
@@ -202,17 +201,13 @@ def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     if remarks := list(_remarks(match, builder)):
         warn(Message.joined(" ", remarks))
     with all_or_nothing() as journal:
-        complaints = "".join(
-            _load(x, journal, match, request) for x in modules_first(builder.loads)
-        )
+        loads = modules_first(builder.loads)
+        complaints = "".join(_load(x, journal, match, request) for x in loads)
         if _is_refused(match, request):
             raise refusal(complaints)
         if found._has_problems:  # a warning can be set to raise
-            warn(
-                Message(
-                    f"{name} was restored in part:", found._problems("pt.plan(...)"), complaints
-                )
-            )
+            problems = found._problems("pt.plan(...)")
+            warn(Message(f"{name} was restored in part:", problems, complaints))
     if advise and contents:
         note_restore(contents, [x.holder for x in builder.loads])
     return result
@@ -280,7 +275,7 @@ def _compare_tied_pairs(match: Match, *, reading: bool) -> None:
             reason = (
                 f"the template ties it to {quoted_path(first_path)}, but the saved values differ"
             )
-            match._add_mismatch(path, LeafMismatch(reason, True))
+            match._add_mismatch(path, reason)
 
 
 def _differ(a: Any, b: Any, reading: bool) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays import torch_adapter
 from ...core._json.encode import same_value
+from ...core._remedies import message_of
 from ...core._runtime.text import quoted_path
 from ...core._state.align import namesakes
 from ...core._state.flat import Flat
@@ -120,7 +121,7 @@ class TemplateMatch(Match):
             siblings[i] = result = self._with_extras(result, saved, path, holder)
         if node.stateful:
             for at, reason in objections(result, path, self.saved_leaf, self._targets.cast):
-                self._add_mismatch(at, LeafMismatch(reason, True))
+                self._add_mismatch(at, reason)
             touched = len(self.plan.loaded) > before or self._selector.everything
             siblings[i] = holding = holders.MatchedHolder(holder, path, result, touched)
             self.matched_holders.append(holding)
@@ -175,7 +176,7 @@ class TemplateMatch(Match):
         selected = self._takes(path, like if saved is _DROPPED else saved)
         if selected and saved is _DROPPED and self._takes_none(path, like):
             if holder is None and self._may_be_filtered_out(path):
-                self._add_mismatch(path, LeafMismatch(_MAY_BE_FILTERED, False))
+                self._add_mismatch(path, _MAY_BE_FILTERED, fatal=False)
             else:
                 siblings[i] = hole()
                 self.plan.loaded.append(path)
@@ -187,8 +188,8 @@ class TemplateMatch(Match):
                 siblings[i] = self._wrap_if_trained(like, self._filled(path, saved, like, loader))
                 self.plan.loaded.append(path)
             except LeafMismatch as problem:
-                problem.fatal |= arrays.is_abstract(like)
-                self._add_mismatch(path, problem)
+                fatal = problem.fatal or arrays.is_abstract(like)
+                self._add_mismatch(path, message_of(problem), fatal=fatal)
 
     def _wrap_if_trained(self, like: object, pending: object) -> object:
         """`pending`, wrapped to be loaded into `like` if an optimizer trains that tensor."""

@@ -120,9 +120,8 @@ def history(run: BaseRun, where: Where = None) -> Table:
     seen = {id(x[0]): x[0] for x in quick.values() if x}.values()
     left = [step for step, x in quick.items() if x is None]
     unread: dict[int, str] = {}
-    opened = (
-        (n, x) for n, _, x in _selected_stats(run, left, selector, records, unread, also=seen)
-    )
+    in_full = _selected_stats(run, left, selector, records, unread, also=seen)
+    opened = ((n, x) for n, _, x in in_full)
     peeked = ((n, x[1]) for n, x in quick.items() if x)
     for step, found in heapq.merge(peeked, opened, key=itemgetter(0)):
         steps.add(step)
@@ -194,9 +193,8 @@ def first_nonfinite(run: BaseRun, where: Where = None) -> tuple[int, list[str]] 
     steps = [step for step in steps if first is None or step <= first[0]]
     unread: dict[int, str] = {}
     took_any = bool(records.taken)
-    for step, checkpoint, found in _selected_stats(
-        run, steps, selector, records, unread, first is None
-    ):
+    opened = _selected_stats(run, steps, selector, records, unread, whole=first is None)
+    for step, checkpoint, found in opened:
         paths = troubling_paths(flat := checkpoint._flat, selector, found)
         paths += (x for tree in process_trees(checkpoint) for x in troubling_paths(tree, selector))
         if paths:

@@ -227,9 +227,8 @@ class NativeRun(BaseRun):
         recorded = self.recorded_metrics()
         for step, values in recorded.of(lacking).items():
             metrics[step] = values | metrics[step]
-        return metrics, next(
-            filter(None, map(recorded.read_error, lacking, lacking.values())), None
-        )
+        errors = (recorded.read_error(step, lineage) for step, lineage in lacking.items())
+        return metrics, next(filter(None, errors), None)
 
     def contents(self, step: int) -> Contents:
         return read_contents(self.step_place(step), foreign=False)

@@ -55,7 +55,7 @@ class Norms:
     def number_of(self, path: str) -> int | None:
         return self._numbers.get(path)
 
-    def _add_path(self, path: str, shape: Shape, is_trained: bool) -> int:
+    def _add(self, path: str, shape: Shape, is_trained: bool) -> int:
         if (number := self._numbers.setdefault(path, len(self.paths))) == len(self.paths):
             self.paths.append(path)
             self.shapes.append(shape)
@@ -73,7 +73,7 @@ class Norms:
         return StepNorms(step, scales, self._sizes, np.flatnonzero(counts), counts[counts > 0])
 
     def of_checkpoint(self, step: int, flat: Flat) -> StepNorms:
-        found = {self._add_path(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
+        found = {self._add(k, x.shape, is_weight(x)): x for k, x in stats(flat).items()}
         scales, sizes, counts = self._blank()
         for i, leaf in found.items():
             scales[i], sizes[i] = leaf.l2 / math.sqrt(leaf.size or 1), leaf.size
@@ -86,9 +86,7 @@ class Norms:
             if names is sheet.names:
                 return numbers
         leaves = zip(*sheet.names, sheet.figures["size"].tolist(), strict=True)
-        found = [
-            self._add_path(path, (n,), n > 1 and not is_whole(dtype)) for path, dtype, n in leaves
-        ]
+        found = [self._add(path, (n,), n > 1 and not is_whole(dtype)) for path, dtype, n in leaves]
         self._cache = [(sheet.names, numbers := np.array(found, np.intp)), *self._cache[:7]]
         return numbers
 

@@ -137,7 +137,8 @@ def _rise(path: str, scales: Array, ends_in_nan: bool) -> tuple[int, int] | None
     return since + int(np.argmin(scales[since:start])), start
 
 
-def _rises_and_zeros(found: ScaleSeries) -> Iterator[Finding]:
+def _trends(found: ScaleSeries) -> Iterator[Finding]:
+    """The findings for lasting rises, and for leaves that have stayed at zero."""
     steps = np.array(found.steps)
     nan_step = found.broken[0].step if found.broken else None
     until = len(steps) if nan_step is None else int(np.searchsorted(steps, nan_step))
@@ -163,9 +164,7 @@ def findings_in_series(found: ScaleSeries) -> list[Finding]:
     """The findings, ordered so that within a step causes come before their effects."""
     order = {path: i for i, path in enumerate(in_order_of_computation(found.paths))}
     # A weight that has grown since the last record is the cause of what this step computed.
-    slow = sorted(
-        _rises_and_zeros(found), key=lambda x: (_stage(x.path) != _WEIGHTS, order[x.path])
-    )
+    slow = sorted(_trends(found), key=lambda x: (_stage(x.path) != _WEIGHTS, order[x.path]))
     return slow + found.broken
 
 

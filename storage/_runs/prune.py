@@ -111,9 +111,8 @@ class _Pruner:
             if held:
                 plan.warning = self._no_metric_warning(best[0], recorded.union(*metrics.values()))
         plan.relied_on.update(leaders)
-        plan.to_delete = [
-            step for step in plan.to_delete if step not in kept and step not in leaders
-        ]
+        kept.update(leaders)
+        plan.to_delete = [step for step in plan.to_delete if step not in kept]
 
     def _no_metric_warning(self, name: str, others: set[str]) -> str:
         found = listing([*map(repr, sorted(others - {name}))])

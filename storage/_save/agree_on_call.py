@@ -26,8 +26,8 @@ from .process_group import (
     Team,
     error_of,
     failure_of,
+    kv_errors,
     polls,
-    runtime_errors_explained,
 )
 
 _LOCK = threading.RLock()  # a process takes part in one handshake at a time
@@ -121,11 +121,11 @@ class _Handshake:
         self._answered: dict[str, int] = {}
 
     def _put(self, name: str, value: object) -> None:
-        with runtime_errors_explained():
+        with kv_errors():
             self._kv.put(f"pytree-nb/{name}", json.dumps(value))
 
     def _get(self, name: str) -> str:
-        with runtime_errors_explained():
+        with kv_errors():
             return self._kv.get(f"pytree-nb/{name}") or "null"
 
     def _call_of(self, rank: int) -> SaveCall | None:
@@ -206,9 +206,8 @@ class _Handshake:
                 self._answer(refused or dict.fromkeys(present))
                 if 0 not in present:
                     return refused.get(0)
-        raise self._timeout_error(
-            "process " + listing([str(x) for x in everyone if x not in present])
-        )
+        absent = [str(rank) for rank in everyone if rank not in present]
+        raise self._timeout_error(f"process {listing(absent)}")
 
     def _answer(self, answers: Mapping[int, Failure | None]) -> None:
         for rank, failure in answers.items():

@@ -21,10 +21,9 @@ from .._native.manifest import checksum
 from .._open.each_process import process_trees
 from .._places.protocol import Writable
 from .agree_on_call import SaveCall, together
-from .per_process import copy_own_values
 from .prepare import Draft, prepare
 from .process_group import Team, failure_of, kv_store_of
-from .shard_assignment import common_name
+from .shard_assignment import common_name, copy_own_values
 
 
 def selected(flat: Flat, where: Where, target: Writable) -> Flat:

@@ -18,7 +18,7 @@ from .._native.manifest import checksum
 from .._native.store_files import SETTINGS
 from .._places.protocol import Writable
 from .._process.ranks import own_rank
-from .process_group import KeyValueStore, kv_store_of, runtime_errors_explained
+from .process_group import KeyValueStore, kv_errors, kv_store_of
 from .shard_assignment import common_name
 
 _NAMES_PER_SLOT = 2000
@@ -63,7 +63,7 @@ def claim(store: Writable, names: Iterable[str]) -> ClaimConflict | None:
     # Two hosts may mount one store at different paths, or each have its own at the same path.
     version = store.version(SETTINGS)
     key = checksum(ascii([common_name(store), version and version.tag]).encode())
-    with _LOCK, suppress(CheckpointError), runtime_errors_explained():  # the job has ended
+    with _LOCK, suppress(CheckpointError), kv_errors():  # the job has ended
         claims = _CLAIMS.setdefault(kv.job, {})
         return claims.setdefault(key, _Claims(f"pytree-nb/claims/{key}")).take(kv, [*names])
     return None

@@ -152,11 +152,11 @@ class Team:
 
     def _put(self, name: str, text: str) -> None:
         self._used.add(name)
-        with runtime_errors_explained():
+        with kv_errors():
             self._kv.put(self._prefix + name, text)
 
     def _get(self, name: str) -> str | None:
-        with runtime_errors_explained():
+        with kv_errors():
             text = self._kv.get(self._prefix + name)
         if text is not None:
             self._used.add(name)
@@ -228,13 +228,14 @@ class Team:
                     return  # keep the keys, so that a late rank can see how the save ended
                 time.sleep(0.002)
             self._used.add(f"alive-{rank}")
-        with runtime_errors_explained():
+        with kv_errors():
             for name in self._used:
                 self._kv.delete(self._prefix + name)
 
 
 @contextmanager
-def runtime_errors_explained() -> Iterator[None]:
+def kv_errors() -> Iterator[None]:
+    """Turn a failure of the key-value store into a `CheckpointError`."""
     try:
         yield
     except RuntimeError as error:

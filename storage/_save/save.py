@@ -10,7 +10,7 @@ from typing import Any
 from ...core._remedies import Mention, Message
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
-from .._errors import UsageError, explained
+from .._errors import ExistsError, UsageError, already_exists, explained
 from .._formats import Format, own_suffixes_text, suffix_of, written_format, written_suffixes_text
 from .._native.layouts import LAYOUTS, checkpoint_place
 from .._places import local_files
@@ -18,7 +18,6 @@ from .._places.protocol import Options, Writable
 from .._process.signals import signals_deferred
 from . import shard_assignment
 from .begin import PendingSave, selected
-from .overwrite import export_replaces
 from .receipt import Receipt, take_receipt
 from .write_checkpoint import SaveJob, write
 
@@ -65,6 +64,16 @@ def save(
         write(job, place)
 
 
+def _export_replaces(place: Writable, overwrite: bool) -> bool:
+    """Whether an export would replace a file, which may be of any kind. Raises if it may not."""
+    kind = place.kind()
+    if kind == "folder":
+        raise ExistsError(f"{place} exists. It is a folder.")
+    if kind and not overwrite:
+        raise already_exists(place)
+    return bool(kind)
+
+
 def _export(
     flat: Flat,
     place: Writable,
@@ -76,7 +85,7 @@ def _export(
 ) -> None:
     from .export import export
 
-    check = functools.partial(export_replaces, place, overwrite)
+    check = functools.partial(_export_replaces, place, overwrite)
     with explained("save", place), place.stage(folder=False, check=check) as staging:
         receipt.staging = staging
         export(flat, staging.place.path, format, metadata or {}, where)

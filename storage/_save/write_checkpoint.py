@@ -5,24 +5,32 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ...core._json.encode import Encoder
+from ...core._remedies import Mention, Message
 from ...core._runtime.progress import progress
 from ...core._runtime.text import listing, printable
 from ...core._warnings import warn
-from .._errors import CheckpointError, explained
+from .._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    ExistsError,
+    already_exists,
+    explained,
+)
 from .._limits import MAX_ITEMS, MAX_MANIFEST
+from .._native.layouts import layout_of, manifest_at
 from .._native.lineage import Lineage
-from .._native.manifest import NONFINITE_RULE, Entry, count_items, render
+from .._native.manifest import NONFINITE_RULE, Entry, count_items, parse, parsing, render
 from .._native.protocol import ChunkSink, Layout, Render, Reusable, WriteHints
+from .._native.store_files import holds_store
 from .._open.contents import Contents
 from .._places.protocol import Staging, Writable
 from . import shard_assignment
-from .overwrite import checkpoint_replaces
 from .prepare import Draft
 from .process_group import Team
 from .receipt import Receipt
@@ -80,7 +88,7 @@ def write(job: SaveJob, place: Writable) -> None:
         if job.team is not None and job.team.rank != 0:
             return _assist(job, job.team, place)
         _require_room(job)
-        check = functools.partial(checkpoint_replaces, place, job.layout, job.overwrite)
+        check = functools.partial(_checkpoint_replaces, place, job.layout, job.overwrite)
         with place.stage(
             folder=job.layout.is_folder, check=check, shared=bool(job.team)
         ) as staging:
@@ -208,3 +216,58 @@ def _assist(job: SaveJob, team: Team, target: Writable) -> None:
         team.require_no_failure()
         raise
     shard_assignment.report(team, job.draft, engine, new_bytes)
+
+
+def _check_overwrite(place: Writable, layout: Layout, overwrite: bool) -> bool:
+    """Whether a save would replace something. Raises if it may not."""
+    kind = place.kind()
+    if kind is None or (kind == "folder" and layout.is_folder and not place.names()):
+        return False
+    if holds_store(place):
+        raise ExistsError(f"{place} is a store. Add a step to it with pt.Store(...).save().")
+    if not overwrite:
+        raise already_exists(place)
+    found, manifest = layout_of(kind), None
+    try:
+        text = manifest_at(place, kind)
+        if text is None:
+            raise ExistsError(
+                Message(
+                    f"{place} is not a checkpoint of pytree-nb, so ",
+                    Mention("overwrite", True),
+                    " does not replace it. Delete it yourself, or choose another path.",
+                )
+            )
+        with parsing(place):
+            manifest = parse(text, place)
+    except CorruptCheckpointError:
+        if not found.is_marked(place):
+            raise
+    if others := found.foreign_parts(place, manifest):
+        raise ExistsError(
+            f"{place} also holds {printable(listing(others, 5))}, which overwriting would delete. "
+            "Move that away, or choose another path."
+        )
+    return True
+
+
+def _checkpoint_replaces(place: Writable, layout: Layout, overwrite: bool) -> bool:
+    """A checkpoint may replace only one of ours that holds nothing else.
+
+    A failed check is retried if another writer committed during it.
+    """
+    for _ in range(20):
+        before = _identity(place)
+        try:
+            return _check_overwrite(place, layout, overwrite)
+        except (ExistsError, CorruptCheckpointError, FileNotFoundError):
+            if _identity(place) == before:
+                raise
+    return _check_overwrite(place, layout, overwrite)
+
+
+def _identity(place: Writable) -> Hashable:
+    try:
+        return place.stamp("")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
