@@ -24,7 +24,7 @@ void spread_of(const char *data, size_t n, struct spread *out);
 /* How often each pattern of two bytes occurs. `counts` has 65,536 zeros. */
 void count_patterns(const char *data, size_t n, uint32_t *counts);
 
-/* What array_distance.py's `_Gap` holds. Its sums are not finite if a value is not. */
+/* What array_distance.py's `_Distance` holds. Its sums are not finite if a value is not. */
 struct gap {
     double atol, rtol, aa, bb, ab, dd, largest;
     int64_t unequal, differing;
