@@ -26,9 +26,9 @@ class Foreign:
         tree: Its arrays are lazy.
         format: What `Checkpoint.format` gives.
         loose_keys: Whether the format loses the types of keys, and empty nodes.
-        file: The file that a folder stood for.
-        parts: The files that it was read from, where those are not the file or the whole folder
-            that was opened.
+        file: The file that was read, if a folder was opened.
+        parts: The files that it was read from, such as shards. It is empty if that is just the
+            file, or the whole folder, that was opened.
     """
 
     tree: object
@@ -59,7 +59,7 @@ class ForeignArray(LazyArray):
         self._remote = place.needs_download()
 
     def _join(self, tree: Foreign, path: str, cache: StatsCache | None) -> None:
-        """Take on what is known only once its whole tree has been read."""
+        """Set the path, key handling and cache, which are known once the whole tree is read."""
         self._path, self._loose_keys = path, tree.loose_keys
         self._stats_slot = (cache, path) if cache else None
 
@@ -73,7 +73,7 @@ class ForeignArray(LazyArray):
 
     @abstractmethod
     def _open(self) -> Reader:
-        """A reader of boxes that are not empty. It may raise anything."""
+        """A reader of non-empty boxes. It may raise anything: `blaming` words the error."""
 
     def _reader(self) -> Reader:
         shown = str(self._place)
@@ -95,8 +95,8 @@ class Unreadable(ForeignArray):
     def __init__(self, place: Readable, reason: str, *, damage: bool = False) -> None:
         super().__init__(place, Spec((), np.dtype("V1")))
         self._reason, self._damage = printable(reason[:300]), damage
-        self._others: list[str] = []  # the paths of all such entries in its tree
-        self._all: list[str] = []  # and of all its leaves
+        self._unreadable_paths: list[str] = []  # of its whole tree, for the advice
+        self._all_paths: list[str] = []
 
     def _open(self) -> Reader:
         return self._refuse
@@ -105,15 +105,16 @@ class Unreadable(ForeignArray):
         if self._damage:
             raise Damage(self._reason)
         what = f"Cannot read {quoted_path(self._path)} of {self._place}: {self._reason}."
-        text = with_advice(what, self._others, self._all, ..., verb="read the rest")
-        raise UnreadableError(text, what, self._others)
+        paths = self._unreadable_paths
+        text = with_advice(what, paths, self._all_paths, ..., verb="read the rest")
+        raise UnreadableError(text, what, paths)
 
     def __repr__(self) -> str:
         return f"<unreadable: {self._reason}>"
 
 
 def grouped(shape: Shape, chunk: Shape, itemsize: int, target: int) -> Shape:
-    """A cell of whole chunks: as many as fit in `target` bytes, and at least one."""
+    """The shape of a block of whole chunks: as many as fit in `target` bytes, and at least one."""
     cell = [max(min(c, n), 1) for c, n in zip(chunk, shape, strict=True)]
     for axis in reversed(range(len(cell))):
         room = max(target // (itemsize * math.prod(cell)), 1)

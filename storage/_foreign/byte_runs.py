@@ -1,9 +1,11 @@
-"""Runs of bytes in a file: plain, checksummed, deflated, or in several pieces."""
+"""Runs of bytes in a file: plain, deflated or in several pieces. A zip's members are such runs."""
 
 from __future__ import annotations
 
 import functools
+import struct
 import threading
+import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +16,10 @@ import numpy as np
 from ...core._arrays.grid import BLOCK_BYTES
 from ...core._arrays.spec import Array
 from ...core._runtime.threads import core_count
-from .._errors import Damage
+from .._errors import Damage, Refusal
+from .._limits import MAX_RATIO, require_count
 from .._places.file_range import FileRange
+from .._places.protocol import Blob, map_requests
 
 Fetch = Callable[[int, int], Array]
 """Gives, from any thread, a new array of the bytes at an offset and of a length."""
@@ -23,6 +27,8 @@ Fetch = Callable[[int, int], Array]
 _BAD_CRC = "its CRC-32 does not match"
 _POLYNOMIAL = 0xEDB88320  # CRC-32's, with x^0 in the top bit
 _INPUT_BYTES = 256 << 10
+
+_ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
 class Bytes(Protocol):
@@ -35,7 +41,7 @@ class Bytes(Protocol):
 
 @dataclass(frozen=True)
 class Plain:
-    """Bytes as they are. `crc` is checked once one fetcher has given all but the first `skip`."""
+    """Uncompressed bytes. `crc` is checked once a fetcher has read all but the first `skip`."""
 
     source: FileRange
     crc: int | None = None
@@ -60,7 +66,7 @@ class Plain:
                 waiting[start] = size, own
                 while done in waiting:
                     length, part = waiting.pop(done)
-                    done, crc = done + length, _times(_shift(length), crc) ^ part
+                    done, crc = done + length, _multiply(_x_to_the_bits(length), crc) ^ part
                 if done == self.size and crc != self.crc:
                     raise Damage(_BAD_CRC)
             return data
@@ -68,9 +74,9 @@ class Plain:
         return fetch
 
 
-# Threads finish in any order, so the CRCs of their parts are joined afterwards. That of A + B
-# is crc(A) * x^(bits of B) + crc(B), as polynomials over two elements.
-def _times(a: int, b: int) -> int:
+# Threads finish in any order, so the CRCs of their parts are combined afterwards:
+# crc(A + B) = crc(A) * x^(bits of B) + crc(B), as polynomials over GF(2).
+def _multiply(a: int, b: int) -> int:
     product = 0
     while b:
         if b & 1 << 31:
@@ -81,11 +87,11 @@ def _times(a: int, b: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shift(length: int) -> int:
+def _x_to_the_bits(length: int) -> int:
     if length < 2:
         return 1 << 31 - 8 * length
-    half = _shift(length // 2)
-    return _times(_times(half, half), _shift(length % 2))
+    half = _x_to_the_bits(length // 2)
+    return _multiply(_multiply(half, half), _x_to_the_bits(length % 2))
 
 
 @dataclass(frozen=True)
@@ -124,10 +130,10 @@ class Deflated:
 
 
 class _Inflater:
-    """Gives any part of a deflate stream, which itself unpacks only in order.
+    """Random access to a deflate stream, which can itself be unpacked only in order.
 
-    Threads ask roughly in order, so the last few blocks are kept until all their bytes were taken.
-    The unpacker's state is kept at each block, so a step back costs one block and not the stream.
+    Threads read roughly in order, so the last few blocks are cached until all their bytes were
+    read. The decompressor's state is saved at each block, so going back costs only one block.
     """
 
     def __init__(self, packed: Deflated) -> None:
@@ -135,7 +141,7 @@ class _Inflater:
         self._lock = threading.Lock()
         self._states: list[tuple[zlib._Decompress, int, int]] = []
         self._blocks: dict[int, Array] = {}
-        self._untaken: dict[int, int] = {}
+        self._unread: dict[int, int] = {}
 
     def fetch(self, start: int, size: int) -> Array:
         out = np.empty(size, np.uint8)
@@ -147,8 +153,8 @@ class _Inflater:
                 at = number * BLOCK_BYTES - start
                 piece = self._blocks[number][max(-at, 0) : size - at]
                 out[max(at, 0) :][: len(piece)] = piece
-                self._untaken[number] -= len(piece)
-                if self._untaken[number] <= 0:
+                self._unread[number] -= len(piece)
+                if self._unread[number] <= 0:
                     del self._blocks[number]
         return out
 
@@ -171,6 +177,58 @@ class _Inflater:
         elif packed.crc not in (None, crc):
             raise Damage(_BAD_CRC)
         self._blocks[number] = block
-        self._untaken[number] = done - (0 if number else packed.skip)
+        self._unread[number] = done - (0 if number else packed.skip)
         if len(self._blocks) > core_count() + 2:
             del self._blocks[next(iter(self._blocks))]
+
+
+Members = dict[str, Plain | Deflated]
+
+
+def members_of(source: FileRange) -> Members:
+    """The members of a zip archive, which .npz, PyTorch and .keras files all are."""
+    with source.stream() as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
+        except zipfile.BadZipFile:
+            raise Damage(
+                "it starts as a zip archive, as .pt, .npz and .keras files do, but has no sound "
+                "directory at its end; the download or copy may have been cut short"
+            ) from None
+        require_count(len(infos))
+        if sum(info.compress_size for info in infos) > source.size:
+            raise Damage("its members declare more bytes than the archive has")
+    with source.opened() as blob:  # each member's header takes a request of its own
+        runs = map_requests(source.place, lambda info: _member_range(source, blob, info), infos)
+    members = {x.filename: _member(x, run) for x, run in zip(infos, runs, strict=True)}
+    if len(members) < len(infos):
+        raise Damage("two of its members have the same name")
+    return members
+
+
+def _member_range(source: FileRange, blob: Blob, info: zipfile.ZipInfo) -> FileRange:
+    """A member's bytes, which start after its own header."""
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
+    header = bytearray(_ZIP_HEADER.size + len(name))
+    blob.read_into(header, source.part(info.header_offset, len(header)).start)
+    mark, *lengths = _ZIP_HEADER.unpack_from(header)
+    if mark != b"PK\3\4" or lengths[0] != len(name) or header[_ZIP_HEADER.size :] != name:
+        raise Damage(f"the header of its member {info.filename!r} is malformed")
+    return source.part(info.header_offset + _ZIP_HEADER.size + sum(lengths), info.compress_size)
+
+
+def _member(info: zipfile.ZipInfo, stored: FileRange) -> Plain | Deflated:
+    if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise Refusal(
+            "is a zip archive that is encrypted, or compressed otherwise than by deflate."
+        )
+    if info.compress_type == zipfile.ZIP_STORED and info.file_size == stored.size:
+        return Plain(stored, info.CRC)
+    if info.compress_type == zipfile.ZIP_STORED or info.file_size > stored.size * MAX_RATIO:
+        raise Damage(f"its member {info.filename!r} declares more or fewer bytes than it stores")
+    return Deflated(stored, info.file_size, info.CRC)
+
+
+def read_member(member: Plain | Deflated) -> bytes:
+    return member.fetcher()(0, member.size).tobytes()

@@ -9,7 +9,7 @@ from .._places.file_range import FileRange
 from .._places.protocol import Readable
 from .base import Foreign
 from .protocol import Candidate, FileFormat, FolderFormat, module_of
-from .refusals import UNPACK, blaming, look_of, unknown_file
+from .refusals import UNPACK, blaming, describe_unknown, describe_unsupported
 
 
 def open_file(file: FileRange, name: str, *, in_folder: bool) -> Foreign:
@@ -20,15 +20,15 @@ def open_file(file: FileRange, name: str, *, in_folder: bool) -> Foreign:
         for row in formats(folders=False):
             module: FileFormat = module_of(row)
             if module.fits(candidate):
-                _require_reach(row, file.place)
+                _require_local(row, file.place)
                 return module.read(candidate)
-        raise Refusal(f"seems to be {_what_it_is(candidate)} {we_read()}")
+        raise Refusal(f"seems to be {_describe(candidate)} {we_read()}")
 
 
-def _what_it_is(candidate: Candidate) -> str:
+def _describe(candidate: Candidate) -> str:
     if candidate.is_zip:
         return f"a zip archive of {listing(list(candidate.members), 4)}. {UNPACK}"
-    return look_of(candidate.head) or unknown_file(candidate.head)
+    return describe_unsupported(candidate.head) or describe_unknown(candidate.head)
 
 
 def folder_format(folder: Readable) -> Format | None:
@@ -39,12 +39,12 @@ def open_folder(folder: Readable) -> Foreign | None:
     """None if the folder fits no format."""
     if (row := folder_format(folder)) is None:
         return None
-    _require_reach(row, folder)
+    _require_local(row, folder)
     module: FolderFormat = module_of(row)
     return module.read(folder)
 
 
-def _require_reach(row: Format, place: Readable) -> None:
+def _require_local(row: Format, place: Readable) -> None:
     if row.local_only and not place.is_local:
         raise Refusal(
             f"is in the {row.title} format, which is read only from a local or mounted disk. "

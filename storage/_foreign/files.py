@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import CheckpointError, Refusal
 from .._limits import MAX_BYTES, require_count
 from .._places.file_range import FileRange
-from .._places.protocol import Readable
+from .._places.protocol import Readable, map_requests
 from .refusals import blaming
 
 
@@ -22,6 +22,12 @@ def file_in(folder: Readable, key: str) -> FileRange:
     if (file := FileRange.whole(folder.follow(key))) is None:
         raise Refusal(f"lacks the file {key!r}; the download or copy may be incomplete.")
     return file
+
+
+def files_named(folder: Readable, keys: list[str]) -> dict[str, FileRange]:
+    """The files with these keys, in order, without the missing ones."""
+    found = map_requests(folder, lambda key: FileRange.whole(folder.follow(key)), keys)
+    return {key: file for key, file in zip(keys, found, strict=True) if file}
 
 
 def files_below(folder: Readable) -> dict[str, FileRange]:

@@ -37,7 +37,7 @@ def open_foreign(place: Readable, cache_of: CacheOf | None = None) -> Foreign:
             if isinstance(leaf, ForeignArray):
                 leaf._join(opened, path, cache)
             if type(leaf) is Unreadable:
-                leaf._others, leaf._all = unreadable, flat.paths
+                leaf._unreadable_paths, leaf._all_paths = unreadable, flat.paths
     return opened
 
 
@@ -47,16 +47,16 @@ def _open(place: Readable) -> Foreign:
     if place.kind() != "folder":
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     if (opened := open_folder(place)) is None:
-        raise UnknownFolderError(f"{place} {printable(_what_it_holds(place))}")
+        raise UnknownFolderError(f"{place} {printable(_describe_folder(place))}")
     return opened
 
 
-def _what_it_holds(folder: Readable) -> str:
+def _describe_folder(folder: Readable) -> str:
     def example(name: str) -> str:
         return f"Open one of them, such as {os.path.join(str(folder), name)!r}."
 
     names = visible_names(folder)
-    # In a bucket each look would be a request. The Hub lists a whole folder in one.
+    # In a bucket each lookup would be a request. The Hub lists a whole folder in one.
     searched = names if folder.is_local else names[:40] if folder.commit() else []
     marks = (orbax.STEP, orbax.TREE, f"default/{orbax.TREE}")
     saved = [name for name in searched if any(folder.has(f"{name}/{mark}") for mark in marks)]
@@ -79,18 +79,15 @@ def _what_it_holds(folder: Readable) -> str:
     inner = [x + suffix for x in (*USUAL_NAMES, "model.onnx") for suffix in ("", INDEX)]
     choices += [name for name in searched if any(folder.has(f"{name}/{x}") for x in inner)]
     if choices:
-        advice = example(choices[0]) + _as_run(folder, choices)
+        advice = example(choices[0]) + _run_advice(folder, choices)
         return f"is a folder that holds {listing(choices)}. {advice}"
-    held = (
-        f"a folder of {listing(names, 5)}, with no model under a usual name"
-        if names
-        else "an empty folder"
-    )
-    return f"is {held}. {we_read()}"
+    if not names:
+        return f"is an empty folder. {we_read()}"
+    return f"is a folder of {listing(names, 5)}, with no model under a usual name. {we_read()}"
 
 
-def _as_run(folder: Readable, names: list[str]) -> str:
-    """Advice, if the names differ only in a number. That may as well count shards or seeds."""
+def _run_advice(folder: Readable, names: list[str]) -> str:
+    """Advice to open the files as a run, if their names differ only in one number."""
     patterns = {re.sub(r"[0-9]+", "*", name) for name in names}
     if len(names) < 2 or len(patterns) > 1 or (pattern := patterns.pop()).count("*") != 1:
         return ""

@@ -13,7 +13,7 @@ from .._formats import Format
 from .._places.file_range import FileRange
 from .._places.protocol import Readable
 from .base import Foreign
-from .zip_members import Members, members_of
+from .byte_runs import Members, members_of
 
 _HEAD = 4096
 
@@ -27,7 +27,7 @@ class Candidate:
     Attributes:
         name: Its name, which may have no suffix or a wrong one.
         head: Its first 4 KiB. It is never empty when a format sees it.
-        in_folder: Whether we came to it through a folder or an index, and the user did not name it.
+        in_folder: Whether it was found through a folder or an index, and not named by the user.
     """
 
     def __init__(self, file: FileRange, name: str, *, in_folder: bool) -> None:

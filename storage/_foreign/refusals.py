@@ -23,7 +23,7 @@ from .._errors import (
 
 UNPACK = "Unpack it first."
 _AGAIN = "Download it again."
-_LOOKS = {
+_UNSUPPORTED = {
     rb"version https://git-lfs": "a Git LFS pointer, not the weights. Run git lfs pull.",
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)": (
         f"an HTML or XML page, such as a failed download leaves. {_AGAIN}"
@@ -39,13 +39,13 @@ _LOOKS = {
 }
 
 
-def look_of(head: bytes) -> str | None:
-    """Words for a file whose first bytes are those of something that we do not read."""
-    return next((text for mark, text in _LOOKS.items() if re.match(mark, head)), None)
+def describe_unsupported(head: bytes) -> str | None:
+    """Describe a file whose signature is of a known format that we do not read. Else None."""
+    return next((text for mark, text in _UNSUPPORTED.items() if re.match(mark, head)), None)
 
 
-def unknown_file(head: bytes) -> str:
-    """Words for a file that starts like nothing that we know."""
+def describe_unknown(head: bytes) -> str:
+    """Describe a file with no known signature."""
     start = head[:80].decode(errors="replace")
     if "\ufffd" not in start[:-1] and "".join(start.split()).isprintable():
         return f"text, starting with {start!r}."

@@ -52,13 +52,13 @@ class Strided(ForeignArray):
 
         def read(box: Box) -> Array:
             if self._axis_to_cut(box) is None:
-                return self._run(fetch, box)
+                return self._read_span(fetch, box)
             out, left = np.empty(box_shape(box), self.dtype), [box]
             while left:
                 part = left.pop()
                 axis = self._axis_to_cut(part)
                 if axis is None:
-                    as_opaque(out)[within(part, box)] = as_opaque(self._run(fetch, part))
+                    as_opaque(out)[within(part, box)] = as_opaque(self._read_span(fetch, part))
                     continue
                 start, stop = part[axis].start, part[axis].stop
                 halves = slice((start + stop) // 2, stop), slice(start, (start + stop) // 2)
@@ -68,7 +68,7 @@ class Strided(ForeignArray):
         return read
 
     def _axis_to_cut(self, box: Box) -> int | None:
-        """None if reading all from a box's first element to its last wastes little."""
+        """The axis on which to halve a box. None if one read of its whole span wastes little."""
         shape = box_shape(box)
         span, wanted = self._span(shape), math.prod(shape) * self.dtype.itemsize
         if span <= wanted:
@@ -76,11 +76,10 @@ class Strided(ForeignArray):
         axis = max((a for a, n in enumerate(shape) if n > 1), key=self._strides.__getitem__)
         return None if span <= min(BLOCK_BYTES, 2 * wanted + _GAP * shape[axis]) else axis
 
-    def _run(self, fetch: Fetch, box: Box) -> Array:
+    def _read_span(self, fetch: Fetch, box: Box) -> Array:
         shape = box_shape(box)
-        start = self._offset + sum(
-            s.start * step for s, step in zip(box, self._strides, strict=True)
-        )
+        steps = zip(box, self._strides, strict=True)
+        start = self._offset + sum(s.start * stride for s, stride in steps)
         span = self._span(shape)
         run: Array = np.ndarray(shape, self.dtype, fetch(start, span), 0, self._strides)
         return run if span == run.nbytes else as_opaque(run).copy().view(self.dtype)

@@ -73,9 +73,7 @@ class Lease:
 @contextmanager
 def lease(client: Client, key: str) -> Iterator[Lease]:
     holder = os.getpid(), threading.get_ident(), client.root, key
-    if (
-        holder in _HOLDERS
-    ):  # it would wait for itself, while the heartbeat renews the lease for ever
+    if holder in _HOLDERS:  # it would wait for ever, as its own heartbeat renews the lease
         raise held_by_this_thread()
     held = Lease(client, key)
     try:

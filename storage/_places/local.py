@@ -231,9 +231,7 @@ class _LocalStaging:
         if marker is not None:
             self.place.write(self.place._marker.key, marker(""))
             self.place.flush()
-        if (
-            self.replace and _version_at(self.target) != self.seen
-        ):  # it may now hold someone's files
+        if self.replace and _version_at(self.target) != self.seen:  # someone may have added files
             self.replace = self.check()
         try:
             self.scratch.install(self.place.path, self.target, replace=self.replace)

@@ -17,7 +17,7 @@ from ..._places.file_range import BlobStream, FileRange
 from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Joined, Plain
 from ..protocol import Candidate
-from ..refusals import look_of, need
+from ..refusals import describe_unsupported, need
 from ..strided_array import Strided
 
 _MAPS = {*range(0x81, 0x90), 0xDE, 0xDF}
@@ -34,7 +34,7 @@ _CHUNKED = "__msgpack_chunked_array__"  # marks an array of over 1 GiB, stored i
 def fits(candidate: Candidate) -> bool:
     """The format has no signature. Nearly always a dict comes first, with text as its key."""
     head, name = candidate.head, candidate.name
-    if look_of(head):
+    if describe_unsupported(head):
         return False
     key = head[{0xDE: 3, 0xDF: 5}.get(head[0], 1) :][:1]
     if head == b"\x80" or (head[0] in _MAPS and key and key[0] in _TEXTS):
@@ -43,19 +43,25 @@ def fits(candidate: Candidate) -> bool:
 
 
 def read(candidate: Candidate) -> Foreign:
-    return Foreign(parsed(candidate.file, need("msgpack", "flax", "a Flax msgpack file")), "flax")
+    return Foreign(
+        parse_msgpack(candidate.file, need("msgpack", "flax", "a Flax msgpack file")), "flax"
+    )
 
 
 def starts_a_tree(head: bytes) -> bool:
     """Whether these bytes can start a dict, a list or a value that msgpack lacks."""
-    return bool(head) and not look_of(head) and head[0] in {0x80, *_MAPS, *_LISTS, *_EXTENSIONS}
+    return (
+        bool(head)
+        and not describe_unsupported(head)
+        and head[0] in {0x80, *_MAPS, *_LISTS, *_EXTENSIONS}
+    )
 
 
-def parsed(source: FileRange, msgpack: ModuleType, *, tuples: bool = False) -> object:
+def parse_msgpack(source: FileRange, msgpack: ModuleType, *, tuples: bool = False) -> object:
     """The tree in a file. With `tuples`, it may use the extension that Orbax added for them."""
     with source.stream() as stream:
         try:
-            tree = _Parser(msgpack, source, stream, tuples).value(0)
+            tree = _MsgpackParser(msgpack, source, stream, tuples).value(0)
         except msgpack.OutOfData:
             raise Damage("it ends early; the download or copy may have been cut short") from None
         if stream.tell() != source.size:
@@ -63,7 +69,7 @@ def parsed(source: FileRange, msgpack: ModuleType, *, tuples: bool = False) -> o
     return tree
 
 
-class _Parser:
+class _MsgpackParser:
     """Parses a file value by value, and steps over the arrays, which the library would read."""
 
     def __init__(
@@ -76,14 +82,14 @@ class _Parser:
         self._tuples = tuples
         self._msgpack, self._source, self._stream, self._count = msgpack, source, stream, 0
 
-    def _ask(self, method: str) -> Any:
+    def _unpack(self, method: str) -> Any:
         start = self._stream.tell()
         unpacker = self._msgpack.Unpacker(self._stream, read_size=256, max_buffer_size=MAX_BYTES)
         answer = getattr(unpacker, method)()
         self._stream.seek(start + unpacker.tell())
         return answer
 
-    def _next(self) -> int:
+    def _peek(self) -> int:
         if not (ahead := self._stream.peek(1)):
             raise self._msgpack.OutOfData
         return ahead[0]
@@ -96,14 +102,14 @@ class _Parser:
         self._count += 1
         if depth > MAX_DEPTH or self._count > MAX_ITEMS:
             raise Refusal(f"is past the limit of {MAX_DEPTH} levels or {MAX_ITEMS:,} values.")
-        mark = self._next()
+        mark = self._peek()
         if mark in _MAPS or mark == 0x80:
-            count = self._ask("read_map_header")
+            count = self._unpack("read_map_header")
             node = {self.value(depth + 1): self.value(depth + 1) for _ in range(count)}
             return self._joined(node) if _CHUNKED in node else node
         if mark in _LISTS:
-            return [self.value(depth + 1) for _ in range(self._ask("read_array_header"))]
-        return self._extension(depth) if mark in _EXTENSIONS else self._ask("unpack")
+            return [self.value(depth + 1) for _ in range(self._unpack("read_array_header"))]
+        return self._extension(depth) if mark in _EXTENSIONS else self._unpack("unpack")
 
     def _extension(self, depth: int) -> object:
         length = self._length()
@@ -115,7 +121,7 @@ class _Parser:
         elif code == _TUPLE and self._tuples:
             leaf = tuple(self.value(depth + 1))
         elif code in (_ARRAY, _SCALAR):
-            self._ask("read_array_header")
+            self._unpack("read_array_header")
             shape, name, size = tuple(self.value(depth + 1)), self.value(depth + 1), self._length()
             if self._stream.tell() + size != end:
                 raise Damage("an array's length is malformed")

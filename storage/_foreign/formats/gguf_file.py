@@ -1,12 +1,17 @@
-"""GGUF, the format of llama.cpp: one file, or the numbered parts of a split one."""
+"""GGUF, the format of llama.cpp: one file, or the numbered parts of a split one.
+
+We parse the header, and the `gguf` package decodes the blocks. Its own reader needs a local path,
+has no limits, and is slow over a vocabulary.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import re
+import struct
 from types import ModuleType
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -16,7 +21,7 @@ from ....core._arrays.spec import Array, Spec
 from ....core._runtime.text import listing
 from ....core._runtime.threads import TRANSFERS, run_all
 from ..._errors import Damage, Refusal
-from ..._limits import require_count, require_proportion
+from ..._limits import MAX_BYTES, require_count, require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
 from ..base import Foreign, ForeignArray, Unreadable
@@ -25,7 +30,6 @@ from ..files import file_in
 from ..protocol import Candidate
 from ..refusals import blaming, need
 from ..strided_array import Strided
-from .gguf_header import MAGIC, Header, TensorEntry, read_header
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
@@ -33,14 +37,27 @@ _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _UNPACKED = {"F32": "<f4", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _VALUES_AT_ONCE = 1 << 18  # the decoders make several temporary arrays of this many
 
+_MAGIC = b"GGUF"
+MAX_VALUES = 8_000_000
+"""The most values in a file's metadata. A vocabulary of 262,144 with its merges has 1.3 million."""
+MAX_NESTING = 16
+_MAX_AXES = 32
+_ALIGNMENT = 32
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {
+    code: np.dtype(f"<{name}")
+    for code, name in enumerate(("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?"))
+} | {10: np.dtype("<u8"), 11: np.dtype("<i8"), 12: np.dtype("<f8")}
+_LENGTH = struct.Struct("<Q")
+
 
 def fits(candidate: Candidate) -> bool:
-    return candidate.head.startswith(MAGIC)
+    return candidate.head.startswith(_MAGIC)
 
 
 def read(candidate: Candidate) -> Foreign:
-    library()
-    header = read_header(candidate.file)
+    _gguf()
+    header = _read_header(candidate.file)
     is_split = header.metadata.get(_COUNT, 1) not in (0, 1)  # merging leaves a count of 0
     parts = _all_parts(candidate, header) if is_split else [header]
     tree: dict[str, ForeignArray] = {}
@@ -48,7 +65,7 @@ def read(candidate: Candidate) -> Foreign:
         if twice := [name for name in part.tensors if name in tree]:
             raise Refusal(f"has parts of different models: two of them hold {listing(twice, 3)}.")
         with blaming(part.file.shown):
-            tree |= {name: array_of(part.file, name, x) for name, x in part.tensors.items()}
+            tree |= {name: _array_of(part.file, name, x) for name, x in part.tensors.items()}
     if is_split and len(tree) != (expected := header.metadata.get(_TENSORS, len(tree))):
         raise Refusal(
             f"has parts of different models: they hold {len(tree):,} tensors, not {expected}."
@@ -58,8 +75,8 @@ def read(candidate: Candidate) -> Foreign:
     return Foreign(tree, "gguf", parts[0].metadata, parts=tuple(x.file.place for x in parts))
 
 
-def _all_parts(candidate: Candidate, own: Header) -> list[Header]:
-    """The header of each part. Parts know their numbers, and find each other only by name."""
+def _all_parts(candidate: Candidate, own: _GgufHeader) -> list[_GgufHeader]:
+    """The header of each part. A part records its number, but the others are found by name."""
     number, count = own.metadata.get(_NUMBER), own.metadata[_COUNT]
     if type(number) is not int or type(count) is not int or not 0 <= number < count:
         raise Damage("its number among the parts of a split model is malformed")
@@ -77,7 +94,7 @@ def _all_parts(candidate: Candidate, own: Header) -> list[Header]:
         if folder.version(names[i]) is not None:
             headers[i] = _part(file_in(folder, names[i]), i, own)
 
-    # In rounds, so that a count of thousands does not cost a request for each missing part.
+    # In batches, so that a count of thousands does not cost a request for each missing part.
     for start in range(0, count, TRANSFERS):
         wanted = [i for i in range(start, min(start + TRANSFERS, count)) if i != number]
         run_all((functools.partial(fetch, i) for i in wanted), TRANSFERS)
@@ -89,9 +106,9 @@ def _all_parts(candidate: Candidate, own: Header) -> list[Header]:
     return [headers[i] for i in range(count)]
 
 
-def _part(file: FileRange, number: int, sibling: Header) -> Header:
+def _part(file: FileRange, number: int, sibling: _GgufHeader) -> _GgufHeader:
     with blaming(file.shown):
-        header = read_header(file)
+        header = _read_header(file)
         expected = {key: sibling.metadata.get(key) for key in (_COUNT, _TENSORS)}
         for key, value in ({_NUMBER: number} | expected).items():
             if (found := header.metadata.get(key)) != value:
@@ -109,13 +126,13 @@ class _BlockType(NamedTuple):
     nbytes: int
 
 
-def library() -> ModuleType:
+def _gguf() -> ModuleType:
     return need("gguf", "gguf", "a GGUF file")
 
 
 def _decoded(blocks: Array, kind: _BlockType) -> Array:
     """The values of blocks, which are the rows of a matrix of bytes."""
-    gguf = library()
+    gguf = _gguf()
     stored_as = gguf.GGMLQuantizationType(kind.code)
     values = np.empty((len(blocks), kind.values), np.float32)
     step = _VALUES_AT_ONCE // kind.values
@@ -135,7 +152,7 @@ def _can_decode(kind: _BlockType) -> bool:
     return True
 
 
-class _Packed(ForeignArray):
+class _QuantizedArray(ForeignArray):
     """The float32 values of a tensor. `stored` has its bytes, with a row for each of its rows."""
 
     def __init__(self, place: Readable, shape: Shape, kind: _BlockType, stored: Strided) -> None:
@@ -161,8 +178,8 @@ class _Packed(ForeignArray):
         return read
 
 
-def array_of(file: FileRange, name: str, entry: TensorEntry) -> ForeignArray:
-    gguf = library()
+def _array_of(file: FileRange, name: str, entry: _TensorEntry) -> ForeignArray:
+    gguf = _gguf()
     try:
         stored_as = gguf.GGMLQuantizationType(entry.type_code)
     except ValueError:
@@ -180,10 +197,108 @@ def array_of(file: FileRange, name: str, entry: TensorEntry) -> ForeignArray:
             f"which are no whole blocks of {kind.values} as {kind.name} needs"
         )
     spec = Spec((*rows, columns // kind.values * kind.nbytes), np.dtype(np.uint8))
-    return _Packed(file.place, entry.shape, kind, _run_at(file, entry.start, spec))
+    return _QuantizedArray(file.place, entry.shape, kind, _run_at(file, entry.start, spec))
 
 
 def _run_at(file: FileRange, start: int, spec: Spec) -> Strided:
     # An empty tensor may start in padding that the writer has left out.
     data = file.part(start, spec.nbytes) if math.prod(spec.shape) else file.part(0, 0)
     return Strided(file.place, spec, Plain(data))
+
+
+class _TensorEntry(NamedTuple):
+    """A tensor in the header. `shape` is in NumPy's order, and `start` is its file offset."""
+
+    shape: Shape
+    type_code: int
+    start: int
+
+
+class _GgufHeader(NamedTuple):
+    file: FileRange
+    metadata: dict[str, object]
+    tensors: dict[str, _TensorEntry]
+
+
+class _Cursor:
+    """Reads a header's values in order, within the limits."""
+
+    def __init__(self, file: FileRange, stream: IO[bytes]) -> None:
+        self._file, self._stream, self._end = file, stream, min(file.size, MAX_BYTES)
+        self.position = self._values = 0
+
+    def take(self, size: int) -> bytes:
+        if self.position + size > self._end:
+            self._file.part(self.position, size)  # raises if the file is cut short
+            raise Refusal(f"has a header past the limit of {MAX_BYTES:,} bytes.")
+        self.position += size
+        if len(data := self._stream.read(size)) < size:
+            raise Damage("the file ends early")
+        return data
+
+    def integer(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def text(self, errors: str = "surrogateescape") -> str:
+        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors=errors)
+
+    def values(self, code: int, count: int, depth: int = 0) -> list[object]:
+        """`count` values of one type."""
+        self._file.part(self.position, count)  # each takes a byte at least
+        self._values += count
+        if self._values > MAX_VALUES:
+            raise Refusal(f"has more than the limit of {MAX_VALUES:,} values in its metadata.")
+        if code == _STRING:
+            # Some vocabularies hold pieces that are no UTF-8, and metadata must stay printable.
+            return [self.text("backslashreplace") for _ in range(count)]
+        if code == _ARRAY:
+            if depth >= MAX_NESTING:
+                raise Refusal(f"nests its metadata deeper than the limit of {MAX_NESTING} levels.")
+            return [self.values(self.integer(4), self.integer(8), depth + 1) for _ in range(count)]
+        if code not in _NUMBERS:
+            raise Damage(f"its metadata has a value of the unknown type {code}")
+        dtype = _NUMBERS[code]
+        return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
+
+
+def _read_header(file: FileRange) -> _GgufHeader:
+    with file.stream() as stream:
+        cursor = _Cursor(file, stream)
+        if cursor.take(4) != _MAGIC:
+            raise Refusal("is not a GGUF file.")
+        _require_version(cursor.take(4))
+        tensor_count, key_count = cursor.integer(8), cursor.integer(8)
+        file.part(cursor.position, tensor_count + key_count)
+        require_count(max(tensor_count, key_count))
+        metadata: dict[str, object] = {}
+        for _ in range(key_count):
+            if (key := cursor.text()) in metadata:
+                raise Damage(f"its metadata has the key {key!r} twice")
+            (metadata[key],) = cursor.values(cursor.integer(4), 1)
+        entries: dict[str, _TensorEntry] = {}
+        for _ in range(tensor_count):
+            if (name := cursor.text()) in entries:
+                raise Damage(f"it has the tensor {name!r} twice")
+            entries[name] = _read_entry(cursor, name)
+    alignment = metadata.get("general.alignment", _ALIGNMENT)
+    if type(alignment) is not int or alignment <= 0:
+        raise Damage("its alignment is not a positive integer")
+    if stray := [name for name, x in entries.items() if x.start % alignment]:
+        raise Damage(f"the tensor {stray[0]!r} does not start at a multiple of {alignment} bytes")
+    base = cursor.position + -cursor.position % alignment
+    tensors = {name: x._replace(start=base + x.start) for name, x in entries.items()}
+    return _GgufHeader(file, metadata, tensors)
+
+
+def _require_version(data: bytes) -> None:
+    if int.from_bytes(data, "big") in (1, 2, 3):
+        raise Refusal("is a big-endian GGUF file, which is not read. Use a little-endian copy.")
+    if (version := int.from_bytes(data, "little")) not in (2, 3):
+        raise Refusal(f"is a GGUF file of version {version}. Versions 2 and 3 are read.")
+
+
+def _read_entry(cursor: _Cursor, name: str) -> _TensorEntry:
+    if (axes := cursor.integer(4)) > _MAX_AXES:
+        raise Damage(f"the tensor {name!r} has {axes:,} axes")
+    fastest_first = struct.unpack(f"<{axes}Q", cursor.take(8 * axes))
+    return _TensorEntry(fastest_first[::-1], cursor.integer(4), cursor.integer(8))

@@ -24,16 +24,16 @@ USUAL_NAMES = (
     *("flax_model.msgpack", "tf_model.h5"),
 )
 _SHARED_SUFFIX = ".ckpt"  # several tools use it, for files and for folders
-_ALONE = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any such name
+_ANY_NAME = (".safetensors", ".gguf", ".onnx")  # a folder's only model may have any stem
 _BY_PRODUCTS = (".gguf", ".onnx", ".npy", ".eqx")  # conversions and data that lie beside a model
-_TOGETHER = 2  # seconds within which files count as written or copied at once
+_SAME_TIME = 2  # seconds within which files count as written or copied at once
 _TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 _STEP = re.compile(r"checkpoint-[0-9]+")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 
 def models_in(names: list[str]) -> dict[str, list[str]]:
-    """The files of each model, by the name that it has or would have as one file."""
+    """Group the files by model. The key is the name that the model would have as one file."""
     models: dict[str, list[str]] = {}
     suffixes = (*read_suffixes(), _SHARED_SUFFIX)
     for name in names:
@@ -56,8 +56,8 @@ def _chosen(folder: Readable) -> str | None:
     usual = [name for name in USUAL_NAMES if name in models]
     if usual and (len(usual) == len(models) or "config.json" in names):
         return usual[0]
-    lone = models or [name for name in everything if name.lower().endswith(_ALONE)]
-    return lone[0] if len(lone) == 1 and lone[0].lower().endswith(_ALONE) else None
+    lone = models or [name for name in everything if name.lower().endswith(_ANY_NAME)]
+    return lone[0] if len(lone) == 1 and lone[0].lower().endswith(_ANY_NAME) else None
 
 
 def fits(folder: Readable) -> bool:
@@ -77,7 +77,7 @@ def read(folder: Readable) -> Foreign:
 
 
 def _open(folder: Readable, name: str, files: list[str]) -> tuple[str, Foreign]:
-    """The file that leads to all of a model, and that model."""
+    """Open a model. Returns the name of its file or index, and its contents."""
     if name in files or name.lower().endswith(".gguf"):  # any part of a GGUF finds the others
         file = name if name in files else files[0]
         return file, open_file(file_in(folder, file), file, in_folder=True)
@@ -92,11 +92,11 @@ def _open(folder: Readable, name: str, files: list[str]) -> tuple[str, Foreign]:
 
 
 def _warn_of_newer(folder: Readable, file: str, used: list[str], others: list[str]) -> None:
-    """A save in another format leaves the earlier file where it is, and so does more training."""
+    """Warn if another model or step was written later, since the one read may be stale."""
     keys = {x: f"{x}/trainer_state.json" if _STEP.fullmatch(x) else x for x in (*used, *others)}
     times = {name: time for name, key in keys.items() if (time := folder.written_at(key))}
     own = max((times[name] for name in used if name in times), default=math.inf)
-    if newer := [name for name in others if times.get(name, 0) > own + _TOGETHER]:
+    if newer := [name for name in others if times.get(name, 0) > own + _SAME_TIME]:
         first = next((name for name in newer if name.endswith(INDEX)), newer[0])
         warn(
             f"{folder} is read from {printable(file)}, though {printable(first)} was written "

@@ -31,8 +31,11 @@ _DESCR = re.compile(rb"\{'descr': '([<|](?:V\d+|f1|c4))'")
 _ML_CODES = {b"<f1": "float8_e5m2", b"<c4": "complex32"}
 
 
-class Header(NamedTuple):
-    """What a record says of itself. Its values begin at `start`."""
+class NpyHeader(NamedTuple):
+    """A record's header. `start` is the offset of its values.
+
+    `lost_type` says that NumPy wrote a dtype of ml_dtypes as raw bytes, without its name.
+    """
 
     spec: Spec
     fortran: bool
@@ -49,7 +52,7 @@ def _header_size(head: bytes) -> int:
     return 8 + width + int.from_bytes(head[8 : 8 + width], "little")
 
 
-def header_of(head: bytes) -> Header:
+def header_of(head: bytes) -> NpyHeader:
     """Parse the start of a record."""
     major, _ = npy.read_magic(io.BytesIO(head))
     if major not in (1, 2, 3):
@@ -68,13 +71,15 @@ def header_of(head: bytes) -> Header:
         io.BytesIO(len(text).to_bytes(4, "little") + text)
     )
     # NumPy's own plain bytes have no byte order, and are written as "|V2".
-    return Header(Spec(shape, dtype if known is None else known), fortran, start, code[:2] == b"<V")
+    return NpyHeader(
+        Spec(shape, dtype if known is None else known), fortran, start, code[:2] == b"<V"
+    )
 
 
 class NpyArray(Strided, NpyLeaf):
     """The array of the record in `data`."""
 
-    def __init__(self, place: Readable, header: Header, data: Bytes) -> None:
+    def __init__(self, place: Readable, header: NpyHeader, data: Bytes) -> None:
         spec = header.spec
         strides = c_strides(spec.shape[::-1], spec.dtype.itemsize)[::-1] if header.fortran else None
         super().__init__(place, spec, data, header.start, strides)
@@ -86,7 +91,7 @@ class NpyArray(Strided, NpyLeaf):
         return other
 
 
-def _line(candidate: Candidate) -> bytes | None:
+def _json_line(candidate: Candidate) -> bytes | None:
     """What comes before the first record: nothing, or the JSON line that Equinox's docs suggest."""
     head = candidate.head
     if head.startswith(_MAGIC):
@@ -100,11 +105,11 @@ def _line(candidate: Candidate) -> bytes | None:
 
 
 def fits(candidate: Candidate) -> bool:
-    return _line(candidate) is not None
+    return _json_line(candidate) is not None
 
 
 def read(candidate: Candidate) -> Foreign:
-    source, line = candidate.file, _line(candidate) or b""
+    source, line = candidate.file, _json_line(candidate) or b""
     records: list[NpyArray] = []
     at = len(line)
     with source.stream() as stream:

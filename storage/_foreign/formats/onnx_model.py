@@ -12,8 +12,8 @@ from ..._limits import require_count, require_depth
 from ..base import Foreign
 from ..protocol import Candidate
 from ..strided_array import Strided
-from .onnx_tensors import Tensors
-from .onnx_wire import Field, Wire
+from .onnx_tensors import OnnxTensors
+from .onnx_wire import WireField, WireReader
 
 _Tree = dict[str, object]
 
@@ -23,7 +23,7 @@ _NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15  # of a graph
 _FUNCTION_NODE, _FUNCTION_NAMES = 7, (10, 1, 13)  # its domain, name and overload
 _OUTPUT, _OPERATOR, _ATTRIBUTE = 2, 4, 5  # of a node
 _NAME, _TENSOR, _SUBGRAPH, _SUBGRAPHS, _SPARSE_TENSOR = 1, 5, 6, 11, 22  # of an attribute
-_MOST_AXES = 8  # in a constant that gives a shape
+_MAX_SHAPE_LENGTH = 8  # in a constant that gives a shape
 
 
 def fits(candidate: Candidate) -> bool:
@@ -38,7 +38,7 @@ def read(candidate: Candidate) -> Foreign:
     metadata: dict[str, object] = {}
     has_graph = False
     with candidate.file.stream() as stream:
-        walk = _Walk(wire := Wire(candidate.file, stream))
+        walk = _GraphWalk(wire := WireReader(candidate.file, stream))
         for field in wire.fields(wire.whole):
             if field.number == _GRAPH:
                 walk.graph(field, tree, 0)
@@ -58,18 +58,20 @@ def read(candidate: Candidate) -> Foreign:
 
 
 def _is_weight(constant: object) -> bool:
-    """Exporters write hundreds of constants that are one number, or a shape or a list of axes."""
+    """Whether a constant is a weight. Hundreds are just a number, a shape or a list of axes."""
     if not isinstance(constant, Strided):
         return not isinstance(constant, str)
-    is_shape = constant.dtype == "int64" and constant.ndim == 1 and constant.size <= _MOST_AXES
+    is_shape = (
+        constant.dtype == "int64" and constant.ndim == 1 and constant.size <= _MAX_SHAPE_LENGTH
+    )
     return constant.ndim > 0 and constant.size > 0 and not is_shape
 
 
-class _Walk:
+class _GraphWalk:
     """Puts each weight under its name, and a subgraph's under its node's first output."""
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire, self.tensors, self._count = wire, Tensors(wire), 0
+    def __init__(self, wire: WireReader) -> None:
+        self._wire, self.tensors, self._count = wire, OnnxTensors(wire), 0
 
     def _put(self, tree: _Tree, name: str, value: object) -> None:
         self._count += 1
@@ -78,7 +80,7 @@ class _Walk:
             raise Damage(f"two of its weights are named {name!r}")
         tree[name] = value
 
-    def graph(self, message: Field, tree: _Tree, depth: int) -> None:
+    def graph(self, message: WireField, tree: _Tree, depth: int) -> None:
         require_depth(depth)
         for field in self._wire.fields(message):
             if field.number == _INITIALIZER:
@@ -88,7 +90,7 @@ class _Walk:
             elif field.number == _NODE:
                 self._node(field, tree, depth)
 
-    def function(self, message: Field, tree: _Tree) -> None:
+    def function(self, message: WireField, tree: _Tree) -> None:
         inner: _Tree = {}
         names = dict.fromkeys(_FUNCTION_NAMES, "")
         for field in self._wire.fields(message):
@@ -99,10 +101,10 @@ class _Walk:
         if inner:
             self._put(tree, ":".join(filter(None, names.values())), inner)
 
-    def _node(self, message: Field, tree: _Tree, depth: int) -> None:
+    def _node(self, message: WireField, tree: _Tree, depth: int) -> None:
         wire, output, operator = self._wire, "", ""
         graphs: _Tree = {}
-        constant: Field | None = None
+        constant: WireField | None = None
         for field in wire.fields(message):
             if field.number == _OUTPUT:
                 output = output or wire.text(field)
@@ -117,7 +119,7 @@ class _Walk:
             if _is_weight(leaf := read(constant)[1]):
                 self._put(tree, output, leaf)
 
-    def _attribute(self, message: Field, graphs: _Tree, depth: int) -> Field | None:
+    def _attribute(self, message: WireField, graphs: _Tree, depth: int) -> WireField | None:
         """Add the weights of any subgraphs to `graphs`. Gives its tensor, if it is one."""
         name, tensor, one, several, count = "", None, _Tree(), _Tree(), 0
         for field in self._wire.fields(message):

@@ -21,8 +21,8 @@ from ..base import Unreadable
 from ..byte_runs import Bytes, Fetch, Plain
 from ..files import file_in
 from ..strided_array import Strided
-from .onnx_wire import Field, Wire, varints
-from .plain_strings import Allowance, Unsupported, nested
+from .onnx_wire import WireField, WireReader, varints
+from .plain_strings import StringBudget, Unsupported, nested
 
 _DIMS, _TYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL, _LOCATION = 1, 2, 3, 8, 9, 13, 14
 _FLOATS, _INT32S, _STRINGS, _INT64S, _DOUBLES, _UINT64S = 4, 5, 6, 7, 10, 11
@@ -42,16 +42,16 @@ _BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 _BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _TYPED_FIELD = {"float32": _FLOATS, "complex64": _FLOATS, "float64": _DOUBLES, "int64": _INT64S}
 _TYPED_FIELD |= {"complex128": _DOUBLES, "uint32": _UINT64S, "uint64": _UINT64S}
-MISFIT = "its shape does not fit its size"
+_MISFIT = "its shape does not fit its size"
 
 
 @dataclass
-class _Tensor:
+class _TensorFields:
     """A tensor's fields.
 
     Attributes:
-        runs: The first field of values under each number.
-        joined: The bytes of all, where there are several.
+        runs: The first field of values for each field number.
+        joined: The joined bytes, for a number that has several fields.
     """
 
     name: str = ""
@@ -60,34 +60,34 @@ class _Tensor:
     external: dict[str, str] = field(default_factory=dict)
     is_external: bool = False
     is_segment: bool = False
-    runs: dict[int, Field] = field(default_factory=dict)
+    runs: dict[int, WireField] = field(default_factory=dict)
     joined: dict[int, bytearray] = field(default_factory=dict)
 
 
-class Tensors:
+class OnnxTensors:
     """Reads the tensors of one model."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: WireReader) -> None:
         self._wire, self._place = wire, wire.source.place
         self._files: dict[str, FileRange] = {}
-        self._strings, self._declared = Allowance(), 0
+        self._strings, self._declared = StringBudget(), 0
 
     def external_files(self) -> tuple[Readable, ...]:
         return tuple(file.place for file in self._files.values())
 
     def require_proportion(self) -> None:
-        """Sparse arrays, and those that share external bytes, can declare any size."""
+        """Limit the declared bytes: sparse tensors and shared external data can be any size."""
         files = {file.place.path: file.size for file in self._files.values()}
         require_proportion(self._declared, self._wire.source.size + sum(files.values()))
 
-    def dense(self, message: Field) -> tuple[str, object]:
+    def dense(self, message: WireField) -> tuple[str, object]:
         tensor = self._parsed(message)
         try:
             return tensor.name, self._leaf(tensor, message)
         except Unsupported as reason:
             return tensor.name, Unreadable(self._place, str(reason))
 
-    def sparse(self, message: Field) -> tuple[str, object]:
+    def sparse(self, message: WireField) -> tuple[str, object]:
         parts: dict[int, tuple[str, object]] = {}
         dims: list[int] = []
         for part in self._wire.fields(message):
@@ -99,14 +99,14 @@ class Tensors:
         if not isinstance(values, Strided) or not isinstance(indices, Strided):
             return name, Unreadable(self._place, "it is sparse, and its parts are not both numbers")
         spec = self._counted(Spec(_shape(dims), values.dtype))
-        return name, Strided(self._place, spec, Scattered(values, indices, spec))
+        return name, Strided(self._place, spec, _Scattered(values, indices, spec))
 
     def _counted(self, spec: Spec) -> Spec:
         self._declared += spec.nbytes
         return spec
 
-    def _parsed(self, message: Field) -> _Tensor:
-        wire, tensor = self._wire, _Tensor()
+    def _parsed(self, message: WireField) -> _TensorFields:
+        wire, tensor = self._wire, _TensorFields()
         for part in wire.fields(message):
             number = part.number
             if number == _DIMS:
@@ -126,13 +126,13 @@ class Tensors:
             elif number in (_FLOATS, _INT32S, _INT64S, _DOUBLES, _UINT64S):
                 # Values in fields of their own have the same bytes as when they are packed.
                 first = tensor.runs.setdefault(number, part)
-                if first is not part and number not in tensor.joined:
-                    tensor.joined[number] = bytearray(wire.data(first))
                 if first is not part:
+                    if number not in tensor.joined:
+                        tensor.joined[number] = bytearray(wire.data(first))
                     tensor.joined[number] += wire.data(part)
         return tensor
 
-    def _leaf(self, tensor: _Tensor, message: Field) -> object:
+    def _leaf(self, tensor: _TensorFields, message: WireField) -> object:
         shape, name = _shape(tensor.dims), _DTYPES.get(tensor.kind, "")
         if tensor.is_segment:
             raise Unsupported("it is one segment of a larger tensor")
@@ -152,7 +152,7 @@ class Tensors:
         except Damage as damage:
             raise Damage(f"at {tensor.name!r}, {damage}") from None
 
-    def _values(self, tensor: _Tensor, name: str, spec: Spec) -> Bytes:
+    def _values(self, tensor: _TensorFields, name: str, spec: Spec) -> Bytes:
         bits = _BITS.get(name)
         size = -(-spec.size * bits // 8) if bits else spec.nbytes
         number = _RAW if _RAW in tensor.runs else _TYPED_FIELD.get(name, _INT32S)
@@ -162,16 +162,16 @@ class Tensors:
         elif number in tensor.runs and number not in tensor.joined:
             stored = Plain(self._wire.range(tensor.runs[number]))
         else:
-            stored = Held(bytes(tensor.joined.get(number, b"")))
+            stored = _InMemory(bytes(tensor.joined.get(number, b"")))
         if not tensor.is_external and number in (_INT32S, _INT64S, _UINT64S):
             if bits == 6:  # as varints, these alone are not packed
                 bits, size = None, spec.size
             if size // spec.dtype.itemsize > stored.size:
-                raise Damage(MISFIT)
-            stored = Varints(stored, spec.dtype.itemsize, size)
+                raise Damage(_MISFIT)
+            stored = _Varints(stored, spec.dtype.itemsize, size)
         if stored.size != size:
-            raise Damage(MISFIT)
-        return Bits(stored, bits, spec.size) if bits else stored
+            raise Damage(_MISFIT)
+        return _PackedBits(stored, bits, spec.size) if bits else stored
 
     def _external(self, about: dict[str, str], size: int) -> FileRange:
         name = about.get("location", "").removeprefix("./")
@@ -192,7 +192,7 @@ def _shape(dims: list[int]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Held:
+class _InMemory:
     """Bytes that were scattered over the file, and are now in memory."""
 
     data: bytes
@@ -206,7 +206,7 @@ class Held:
 
 
 def _decoded_once(decode: Callable[[], Array]) -> Fetch:
-    """A fetcher for an encoding in which no part can be found without the rest."""
+    """A fetcher that decodes everything on first use, for encodings with no random access."""
     lock, whole = threading.Lock(), functools.cache(decode)
 
     def fetch(start: int, size: int) -> Array:
@@ -218,7 +218,7 @@ def _decoded_once(decode: Callable[[], Array]) -> Fetch:
 
 
 @dataclass(frozen=True)
-class Varints:
+class _Varints:
     """Numbers of `width` bytes, each stored as a varint."""
 
     stored: Bytes
@@ -231,12 +231,12 @@ class Varints:
     def _decode(self) -> Array:
         values = varints(self.stored.fetcher()(0, self.stored.size), np.dtype(f"<u{self.width}"))
         if values.nbytes != self.size:
-            raise Damage(MISFIT)
+            raise Damage(_MISFIT)
         return values
 
 
 @dataclass(frozen=True)
-class Bits:
+class _PackedBits:
     """`size` values of under a byte, packed from the lowest bit up. Each becomes one byte."""
 
     stored: Bytes
@@ -263,7 +263,7 @@ class Bits:
 
 
 @dataclass(frozen=True)
-class Scattered:
+class _Scattered:
     """A sparse array. `indices` has a row of coordinates, or a flat index, for each value."""
 
     values: Strided

@@ -20,7 +20,7 @@ _LONGEST = 10  # bytes of a varint
 _MALFORMED = "a field of its protocol buffer is malformed"
 
 
-class Field(NamedTuple):
+class WireField(NamedTuple):
     """One field, whose value lies from `start` to `stop`. Only a varint's `value` is read."""
 
     number: int
@@ -40,15 +40,15 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise Damage(_MALFORMED)
 
 
-class Wire:
-    """An open file that is one message."""
+class WireReader:
+    """Reads the fields of a file that is one protobuf message."""
 
     def __init__(self, source: FileRange, stream: io.BufferedReader[BlobStream]) -> None:
         self.source, self._stream = source, stream
-        self.whole = Field(0, SIZED, 0, source.size)
+        self.whole = WireField(0, SIZED, 0, source.size)
         self._fields = self._held = 0
 
-    def fields(self, message: Field) -> Iterator[Field]:
+    def fields(self, message: WireField) -> Iterator[WireField]:
         if message.wire != SIZED:
             raise Damage(_MALFORMED)
         at = message.start
@@ -57,7 +57,7 @@ class Wire:
             self._stream.seek(at)
             field = self._field(at, self._stream.read(2 * _LONGEST))
             if field.stop > message.stop:
-                self.source.part(0, field.stop)  # says so if the file is cut short
+                self.source.part(0, field.stop)  # raises if the file is cut short
                 raise Damage(_MALFORMED)
             yield field
             at = field.stop
@@ -67,32 +67,32 @@ class Wire:
         if self._fields > MAX_ITEMS:
             raise Refusal(f"is past the limit of {MAX_ITEMS:,} values.")
 
-    def _field(self, at: int, data: bytes) -> Field:
+    def _field(self, at: int, data: bytes) -> WireField:
         try:
             tag, start = _varint(data, 0)
             number, wire = tag >> 3, tag & 7
             if not number or wire not in (VARINT, SIZED, *_FIXED):
                 raise Damage(_MALFORMED)
             if wire in _FIXED:
-                return Field(number, wire, at + start, at + start + _FIXED[wire])
+                return WireField(number, wire, at + start, at + start + _FIXED[wire])
             value, stop = _varint(data, start)
         except IndexError:
             raise Damage("it ends early; the download or copy may have been cut short") from None
         if wire == VARINT:
-            return Field(number, wire, at + start, at + stop, value)
-        return Field(number, wire, at + stop, at + stop + value)
+            return WireField(number, wire, at + start, at + stop, value)
+        return WireField(number, wire, at + stop, at + stop + value)
 
-    def data(self, field: Field) -> bytes:
+    def data(self, field: WireField) -> bytes:
         self._held += field.stop - field.start
         if self._held > MAX_BYTES:
             raise Refusal(f"has names and text past the limit of {MAX_BYTES:,} bytes.")
         self._stream.seek(field.start)
         return self._stream.read(field.stop - field.start)
 
-    def text(self, field: Field) -> str:
+    def text(self, field: WireField) -> str:
         return self.data(field).decode(errors="surrogateescape")
 
-    def numbers(self, field: Field) -> list[int]:
+    def numbers(self, field: WireField) -> list[int]:
         """The values in one field of repeated int64s, packed or not."""
         if field.wire == VARINT:
             return [field.value - (field.value >> 63 << 64)]
@@ -100,12 +100,12 @@ class Wire:
         found: list[int] = varints(np.frombuffer(self.data(field), "u1"), np.dtype("i8")).tolist()
         return found
 
-    def pair(self, message: Field) -> tuple[str, str]:
+    def pair(self, message: WireField) -> tuple[str, str]:
         """A message of a key and a value, both text."""
         found = {field.number: self.text(field) for field in self.fields(message)}
         return found.get(1, ""), found.get(2, "")
 
-    def range(self, field: Field) -> FileRange:
+    def range(self, field: WireField) -> FileRange:
         return self.source.part(field.start, field.stop - field.start)
 
 

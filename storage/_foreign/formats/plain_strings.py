@@ -10,23 +10,23 @@ import numpy as np
 from ....core._arrays.grid import Shape
 from ..._limits import MAX_ARRAYS, MAX_BYTES
 
-_MOST_STRINGS = 100_000  # in one entry. Each becomes a leaf, so they add a second to opening.
+_MAX_STRINGS = 100_000  # in one entry. Each becomes a leaf, so they add a second to opening.
 
 
 class Unsupported(Exception):
     """One entry is not read, and gets a placeholder with this reason."""
 
 
-class Allowance:
-    """What is left of the limits on one file's strings. An entry past them costs no other."""
+class StringBudget:
+    """What is left of the limits on one file's strings. Only the entry that passes one is lost."""
 
     def __init__(self) -> None:
         self._strings, self.bytes = MAX_ARRAYS, MAX_BYTES
 
     def take_strings(self, shape: Shape) -> None:
         count = math.prod(max(n, 1) for n in shape)  # empty lists take room too
-        if count > _MOST_STRINGS:
-            raise Unsupported(f"it has more than the limit of {_MOST_STRINGS:,} strings")
+        if count > _MAX_STRINGS:
+            raise Unsupported(f"it has more than the limit of {_MAX_STRINGS:,} strings")
         if count > self._strings:
             raise Unsupported(f"it takes its file past the limit of {MAX_ARRAYS:,} strings")
         self._strings -= count

@@ -23,7 +23,7 @@ from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
 from ..base import Foreign, ForeignArray, Unreadable, grouped
 from ..files import files_below, read_json, stored_bytes
-from .plain_strings import Allowance, Unsupported, nested
+from .plain_strings import StringBudget, Unsupported, nested
 from .plain_zarr_codecs import STRINGS, safe_v2, safe_v3
 
 _STRING_TYPES = ("string", "bytes", "variable_length_bytes")
@@ -46,8 +46,8 @@ def _is_optional(extension: object) -> bool:
     return isinstance(extension, dict) and extension.get("must_understand") is False
 
 
-def understood(file: str, record: Any) -> dict[str, Any]:
-    """The document in a file of this name, less the extensions that a reader may pass over."""
+def _checked_document(file: str, record: Any) -> dict[str, Any]:
+    """A node's document without its optional extensions. Raises if it needs an unknown one."""
     version = record.get("zarr_format") if isinstance(record, dict) else None
     if version != (3 if file == "zarr.json" else 2):
         raise Unsupported(f"its {file} gives the version {version!r}, and we read Zarr 2 and 3")
@@ -56,7 +56,7 @@ def understood(file: str, record: Any) -> dict[str, Any]:
     if (kind := record.get("node_type")) not in tuple(_FIELDS):
         raise Unsupported(f"it is a node of the unknown kind {kind!r}")
     for key, value in record.items():
-        # A group holds no values, and tools add notes of their own to it. So it must say so itself.
+        # Tools add their own keys to groups, so in a group only an explicit flag makes one needed.
         insists = isinstance(value, dict) and value.get("must_understand") is True
         needed = insists or (kind == "array" and not _is_optional(value) and value != [])
         if key not in _FIELDS[kind] and needed:
@@ -64,17 +64,18 @@ def understood(file: str, record: Any) -> dict[str, Any]:
     if kind == "array":
         unknown = [x for x in record.get("storage_transformers") or () if not _is_optional(x)]
         for key, known in (("chunk_grid", ["regular"]), ("chunk_key_encoding", ["default", "v2"])):
-            unknown += [] if _name(record[key]) in known else [record[key]]
+            if _name(record[key]) not in known:
+                unknown.append(record[key])
         if unknown:
             raise Unsupported(f"it needs the unknown extension {_name(unknown[0])!r}")
     return {k: v for k, v in record.items() if k in _FIELDS[kind] and k != "storage_transformers"}
 
 
-def is_array(file: str, record: dict[str, Any]) -> bool:
+def _is_array(file: str, record: dict[str, Any]) -> bool:
     return record["node_type"] == "array" if file == "zarr.json" else file == ".zarray"
 
 
-class _Files(MemoryStore):  # type: ignore[misc]
+class _SnapshotStore(MemoryStore):  # type: ignore[misc]
     """Serves only the files that were there, and inside, when the folder was opened."""
 
     def __init__(self, files: dict[str, FileRange], folder: Readable, shown: str) -> None:
@@ -103,9 +104,9 @@ def _bits(dtype: DType, fill: str | float | None) -> int:
 
 
 def _safe(
-    metadata: dict[str, Any], itemsize: int, strings: Allowance | None = None
+    metadata: dict[str, Any], itemsize: int, strings: StringBudget | None = None
 ) -> tuple[dict[str, Any], list[int], list[int]]:
-    """The metadata to use, the shape of a stored chunk, and that of the least that is read."""
+    """The metadata to use, the shape of a stored chunk, and the smallest shape that can be read."""
     if metadata["zarr_format"] == 2:
         return safe_v2(metadata, itemsize, strings), metadata["chunks"], metadata["chunks"]
     outer = metadata["chunk_grid"]["configuration"]["chunk_shape"]
@@ -120,31 +121,31 @@ def _has_strings(metadata: dict[str, Any]) -> bool:
     return metadata["dtype"] == "|O" and first.get("id") in STRINGS
 
 
-def _strings(store: _Files, metadata: dict[str, Any], allowance: Allowance) -> object:
+def _strings(store: _SnapshotStore, metadata: dict[str, Any], budget: StringBudget) -> object:
     shape = tuple(metadata["shape"])
-    allowance.take_strings(shape)
+    budget.take_strings(shape)
     if not isinstance(metadata["fill_value"], str):  # Zarr 2 writes 0 or null for none
         metadata = metadata | {"fill_value": ""}
-    safe, outer, chunk = _safe(metadata, 0, allowance)
+    safe, outer, chunk = _safe(metadata, 0, budget)
     padded = math.prod(-(-n // step) * step for n, step in zip(shape, outer, strict=True))
-    allowance.take_bytes(padded // math.prod(chunk) * _CHUNK_COST + 8 * padded)
-    allowance.take_bytes(len(metadata["fill_value"]) * math.prod(shape))
+    budget.take_bytes(padded // math.prod(chunk) * _CHUNK_COST + 8 * padded)
+    budget.take_bytes(len(metadata["fill_value"]) * math.prod(shape))
     values = np.asarray(zarr.Array.from_dict(StorePath(store), safe)[...], object)
     return nested(values.ravel().tolist(), shape)
 
 
-class _Array(ForeignArray):
-    """An array in `folder` below `top`, whose document is the file `home`."""
+class _ZarrArray(ForeignArray):
+    """An array in `folder` below `top`. `document` is the file of its metadata."""
 
     def __init__(
         self,
         top: Readable,
         folder: Readable,
-        home: FileRange,
+        document: FileRange,
         metadata: dict[str, Any],
         files: dict[str, FileRange],
     ) -> None:
-        self._folder, self._home, self._listed = folder, home, files
+        self._folder, self._document, self._listed = folder, document, files
         field = "dtype" if metadata["zarr_format"] == 2 else "data_type"
         named = ml_dtype(str(metadata[field]))
         if named is not None:  # TensorStore writes these types, and zarr-python has none of them
@@ -167,17 +168,15 @@ class _Array(ForeignArray):
         self._chunks = max(spec.size, math.prod(outer)) // max(math.prod(chunk), 1)
 
     def _open(self) -> Reader:
-        store = _Files(self._listed, self._folder, str(self._place))
+        store = _SnapshotStore(self._listed, self._folder, str(self._place))
         array = zarr.Array.from_dict(StorePath(store), {**self._metadata})
 
         def read(box: Box) -> Array:
-            with self._home.opened():
+            with self._document.opened():
                 values: Array = np.asarray(array[(*box, ...)])
-            return (
-                values.view(self.dtype)
-                if is_ml(self.dtype)
-                else values.astype(self.dtype, copy=False)
-            )
+            if is_ml(self.dtype):
+                return values.view(self.dtype)
+            return values.astype(self.dtype, copy=False)
 
         return read
 
@@ -193,23 +192,23 @@ def _dtype(record: object, metadata: dict[str, object]) -> DType:
     return dtype
 
 
-def _records(files: dict[str, FileRange], homes: dict[str, str]) -> dict[str, Any]:
+def _node_documents(files: dict[str, FileRange], document_keys: dict[str, str]) -> dict[str, Any]:
     """The document of each node, or why it is not read. Only a group has nodes below it."""
-    records: dict[str, Any] = {}
+    nodes: dict[str, Any] = {}
     closed: set[str] = set()
-    for name in sorted(homes, key=lambda name: [natural_key(x) for x in name.split("/")]):
+    for name in sorted(document_keys, key=lambda name: [natural_key(x) for x in name.split("/")]):
         if name and _owner(name.rpartition("/")[0], closed) is not None:
             continue
-        file = homes[name].rpartition("/")[2]
+        file = document_keys[name].rpartition("/")[2]
         try:
-            records[name] = understood(file, read_json(files[homes[name]]))
+            nodes[name] = _checked_document(file, read_json(files[document_keys[name]]))
         except Unsupported as reason:
             if not name:
                 raise Refusal(f"is a Zarr folder that is not read: {reason}.") from None
-            records[name] = reason
-        if type(records[name]) is Unsupported or is_array(file, records[name]):
+            nodes[name] = reason
+        if type(nodes[name]) is Unsupported or _is_array(file, nodes[name]):
             closed.add(name)
-    return records
+    return nodes
 
 
 def _owner(key: str, nodes: Collection[str]) -> str | None:
@@ -223,38 +222,40 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
     """Open a folder in which files with these names describe the nodes."""
     files, shown = files_below(folder), str(folder)
     marks = [key for key in files if key.rpartition("/")[2] in documents]
-    homes = {key.rpartition("/")[0]: key for key in sorted(marks)}  # version 3 comes last, and wins
-    records = _records(files, homes)
+    # Version 3's document sorts last, and wins.
+    document_keys = {key.rpartition("/")[0]: key for key in sorted(marks)}
+    nodes = _node_documents(files, document_keys)
     owned: dict[str, dict[str, FileRange]] = {
         name: {}
-        for name, record in records.items()
-        if type(record) is dict and is_array(homes[name].rpartition("/")[2], record)
+        for name, record in nodes.items()
+        if type(record) is dict and _is_array(document_keys[name].rpartition("/")[2], record)
     }
     for key, source in files.items():
         if (name := _owner(key, owned)) is not None:
             owned[name][key.removeprefix(name).removeprefix("/")] = source
-    arrays, allowance = list[_Array](), Allowance()
+    arrays, budget = list[_ZarrArray](), StringBudget()
 
     def node(name: str) -> object:
-        record, place = records[name], folder.child(name)
+        record, place = nodes[name], folder.child(name)
         if type(record) is Unsupported:
             raise record
         if name not in owned:
             return {}
         if not _has_strings(record):
-            arrays.append(_Array(folder, place, files[homes[name]], record, owned[name]))
+            document = files[document_keys[name]]
+            arrays.append(_ZarrArray(folder, place, document, record, owned[name]))
             return arrays[-1]
         try:
-            return _strings(_Files(owned[name], place, shown), record, allowance)
+            return _strings(_SnapshotStore(owned[name], place, shown), record, budget)
         except (CheckpointError, MemoryError, Unsupported):
             raise
-        except Exception as error:  # each compressor has its own, and only this entry is lost
+        except Exception as error:  # each compressor has its own type; only this entry is lost
             if getattr(error, "errno", None) or library_fault(error):
                 raise
             return Unreadable(folder, str(error), damage=True)
 
     top: dict[str, Any] = {}
-    for name in records:
+    for name in nodes:
         *above, last = f"/{name}".split("/") if name else [""]
         parent = top
         for part in above:
@@ -266,5 +267,5 @@ def open_zarr(folder: Readable, documents: tuple[str, ...]) -> Foreign:
     size = stored_bytes(files)
     require_proportion(sum(array._cost for array in arrays), size)
     require_proportion(sum(array._chunks for array in arrays) * _CHUNK_COST, size)
-    metadata = read_json(files[".zattrs"]) if ".zattrs" in files else records[""].get("attributes")
+    metadata = read_json(files[".zattrs"]) if ".zattrs" in files else nodes[""].get("attributes")
     return Foreign(top[""], "zarr", dict(metadata or {}))

@@ -62,7 +62,7 @@ def fits(candidate: Candidate) -> bool:
 
 @collector_paused()
 def read(candidate: Candidate) -> Foreign:
-    """The library is not used: it needs a local path, and a framework for the 8-bit floats."""
+    """Parse the header ourselves: the library needs a local path, and a framework for float8."""
     source = candidate.file
     length = int.from_bytes(candidate.head[:8], "little")
     text = source.part(8, length).read(0, length).tobytes().decode()
@@ -80,7 +80,7 @@ def read(candidate: Candidate) -> Foreign:
 
 
 def _without_repeated_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Parsers disagree on which of two such fields counts."""
+    """A JSON object as a dict. A repeated field is damage, since parsers disagree on its value."""
     found = dict(pairs)
     if len(found) < len(pairs):
         names = [name for name, _ in pairs]

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from ....core._runtime.text import listing, natural_key
-from ....core._runtime.threads import run_all
 from ..._errors import Damage, Refusal
 from ..._places.file_range import FileRange
-from ..._places.protocol import Readable, require_inside
+from ..._places.protocol import Readable, map_requests, require_inside
 from ..base import Foreign
 from ..detect import open_file
-from ..files import read_json
+from ..files import files_named, read_json
 from ..protocol import Candidate
 
-T = TypeVar("T")
 INDEX = ".index.json"
 
 
@@ -35,48 +30,42 @@ def read(candidate: Candidate) -> Foreign:
 
 def open_index(folder: Readable, file: FileRange) -> Foreign:
     index = read_json(file)
-    homes = index["weight_map"]
-    listed = (x for home in homes.values() for x in (home if type(home) is list else [home]))
-    opened = join_shards(folder, list(dict.fromkeys(listed)), homes)
+    weight_map = index["weight_map"]
+    listed = (x for home in weight_map.values() for x in (home if type(home) is list else [home]))
+    opened = join_shards(folder, list(dict.fromkeys(listed)), weight_map)
     return replace(opened, metadata=dict(index.get("metadata") or {}) | opened.metadata)
 
 
-def join_shards(folder: Readable, shards: list[str], homes: dict[str, object]) -> Foreign:
-    """One tree from several files. `homes` gives the shard of each key, as far as that is known."""
+def join_shards(folder: Readable, shards: list[str], weight_map: dict[str, object]) -> Foreign:
+    """One tree from several files. `weight_map` gives each key's shard, where that is known."""
     if not shards:
         raise Damage("its index lists no shard")
     for name in shards:
         require_inside(name)
-    files = _side_by_side(folder, shards, lambda name: FileRange.whole(folder.follow(name)))
-    if missing := [name for name in shards if files[name] is None]:
+    files = files_named(folder, shards)
+    if missing := [name for name in shards if name not in files]:
         raise Refusal(
             f"lacks {len(missing)} of its {len(shards)} shards: {listing(missing)}. "
             "The download or copy may be incomplete."
         )
-    present = {name: file for name, file in files.items() if file}
-    if len({file.place.path for file in present.values()}) < len(files):
+    if len({file.place.path for file in files.values()}) < len(files):
         raise Damage("its index lists one shard under several names")
-    opened = _side_by_side(folder, shards, lambda x: open_file(present[x], x, in_folder=True))
+    opened = map_requests(folder, lambda x: open_file(files[x], x, in_folder=True), files)
     tree: dict[str, object] = {}
     metadata: dict[str, object] = {}
-    for name, shard in opened.items():
+    for name, shard in zip(files, opened, strict=True):
         if not isinstance(shard.tree, dict):
             raise Damage(f"its shard {name!r} holds no dict")
         # A key that is in two shards is taken from the one that the index names.
-        _merge(tree, {key: x for key, x in shard.tree.items() if homes.get(key, name) == name})
+        _merge(tree, {key: x for key, x in shard.tree.items() if weight_map.get(key, name) == name})
         metadata |= shard.metadata
     flat = shard.format in ("safetensors", "torch")
-    if flat and (absent := [key for key in homes if key not in tree]):
+    if flat and (absent := [key for key in weight_map if key not in tree]):
         raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
     if shard.format == "safetensors":
         tree = {key: tree[key] for key in sorted(tree, key=natural_key)}
-    parts = tuple(file.place for file in present.values())
+    parts = tuple(file.place for file in files.values())
     return replace(shard, tree=tree, metadata=metadata, parts=parts)
-
-
-def _side_by_side(folder: Readable, names: list[str], task: Callable[[str], T]) -> dict[str, T]:
-    found = run_all((functools.partial(task, name) for name in names), folder.threads or 1)
-    return dict(zip(names, found, strict=True))
 
 
 def _merge(tree: dict[str, object], more: dict[str, object]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import re
@@ -18,31 +17,30 @@ from ....core._arrays.lazy import Reader
 from ....core._arrays.memory import as_opaque
 from ....core._arrays.spec import Array, Spec
 from ....core._runtime.text import listing
-from ....core._runtime.threads import run_all
 from ..._errors import Damage, Refusal
 from ..._limits import MAX_ITEMS, require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable, require_inside
 from ..base import Foreign, ForeignArray, Unreadable
-from ..files import file_in, stored_bytes
+from ..byte_runs import members_of
+from ..files import file_in, files_named, stored_bytes
 from ..strided_array import Strided
-from ..zip_members import members_of
 from . import model_folder
-from .torch_dcp_metadata import Chunk, Entry, Keys, entries_in
+from .torch_dcp_metadata import Chunk, DcpEntry, Keys, entries_in
 from .torch_pickle import Budget
-from .torch_save import Saved, from_zip, pytorch
+from .torch_save import Saved, from_zip, require_pytorch
 from .torch_tensors import is_count, view_of
 from .torch_tree import checked_root, tree_of
 
-METADATA = ".metadata"
+_METADATA = ".metadata"
 _OF_RANK_0 = "__0.metadata"
 _PLAIN_OVERHEAD = range(512, 2048)
 """The bytes that `torch.save` adds to those of one dense tensor."""
-WHAT = "a PyTorch distributed checkpoint"
+_WHAT = "a PyTorch distributed checkpoint"
 
 
 def fits(folder: Readable) -> bool:
-    names = (METADATA, _OF_RANK_0) if folder.is_local else (METADATA,)  # each look is a request
+    names = (_METADATA, _OF_RANK_0) if folder.is_local else (_METADATA,)  # each is a request
     name = next(filter(folder.has, names), None)
     # A model that was consolidated into the same folder is what people open that folder for.
     if name is None or model_folder.fits(folder):
@@ -52,13 +50,13 @@ def fits(folder: Readable) -> bool:
 
 
 def read(folder: Readable) -> Foreign:
-    if not folder.has(METADATA):
+    if not folder.has(_METADATA):
         raise Refusal(
-            f"is {WHAT} that was saved with use_collectives=False, so each rank has its own "
+            f"is {_WHAT} that was saved with use_collectives=False, so each rank has its own "
             "metadata. Load it with torch.distributed.checkpoint.load and pass the result."
         )
-    pytorch(WHAT)
-    metadata = file_in(folder, METADATA)
+    require_pytorch(_WHAT)
+    metadata = file_in(folder, _METADATA)
     budget = Budget(metadata.size, MAX_ITEMS)  # it grows with the number of ranks
     entries = entries_in(metadata, budget)
     files = _files(folder, entries)
@@ -66,34 +64,30 @@ def read(folder: Readable) -> Foreign:
     pieces = [[(chunk, _range(files, chunk)) for chunk in entry.chunks] for entry in entries]
     if sum(piece.size for chunks in pieces for _, piece in chunks) > stored:
         raise Damage("its .metadata gives the same bytes to several entries")
-    values, tree = _Values(folder, stored), _Nest(budget)
+    values, tree = _EntryValues(folder, stored), _StateDictBuilder(budget)
     for entry, chunks in zip(entries, pieces, strict=True):
         if entry.spec is not None:
-            require_tiling(entry.name, entry.spec.shape, entry.chunks, budget)
+            _require_tiling(entry.name, entry.spec.shape, entry.chunks, budget)
         tree.put(entry.keys, values.of(entry, chunks))
     checked_root(tree.root)
     for made in tree.dicts:
-        _renumber(made)
+        _restore_int_keys(made)
     return Foreign(tree.root, "torch_dcp")
 
 
-def _files(folder: Readable, entries: list[Entry]) -> dict[str, FileRange]:
+def _files(folder: Readable, entries: list[DcpEntry]) -> dict[str, FileRange]:
     names = sorted({chunk.piece.file for entry in entries for chunk in entry.chunks})
     for name in names:
         require_inside(name)
         if not name or re.search("[\0\ud800-\udfff]", name):
             raise Damage("in its .metadata, a file's name is malformed")
-
-    def find(name: str) -> FileRange | None:
-        return FileRange.whole(folder.follow(name))
-
-    found = run_all((functools.partial(find, name) for name in names), folder.threads or 1)
-    if missing := [name for name, file in zip(names, found, strict=True) if file is None]:
+    files = files_named(folder, names)
+    if missing := [name for name in names if name not in files]:
         raise Refusal(
             f"lacks {len(missing)} of its {len(names)} files: {listing(missing)}. "
             "The copy may be incomplete, or each host may have written to a disk of its own."
         )
-    return {name: file for name, file in zip(names, found, strict=True) if file}
+    return files
 
 
 def _range(files: dict[str, FileRange], chunk: Chunk) -> FileRange:
@@ -103,7 +97,7 @@ def _range(files: dict[str, FileRange], chunk: Chunk) -> FileRange:
         raise Damage(f"as for {chunk.piece.file!r}, {damage}") from None
 
 
-class _Values:
+class _EntryValues:
     """Makes the value of each entry. All their pickles share one set of limits."""
 
     def __init__(self, place: Readable, stored: int) -> None:
@@ -114,31 +108,31 @@ class _Values:
         self._declared += nbytes
         require_proportion(self._declared, self._stored)
 
-    def of(self, entry: Entry, chunks: list[tuple[Chunk, FileRange]]) -> object:
+    def of(self, entry: DcpEntry, chunks: list[tuple[Chunk, FileRange]]) -> object:
         if entry.unread:
             return Unreadable(self._place, entry.unread)
         if transform := next(filter(None, (chunk.piece.transform for chunk, _ in chunks)), None):
             return Unreadable(self._place, f"it was written through the extension {transform}")
         looked_at = entry.spec is None or _may_be_special(entry)
-        saved = saved_in(chunks[0][1], self._budget) if looked_at else None
+        saved = _saved_in(chunks[0][1], self._budget) if looked_at else None
         if entry.spec is not None and (saved is None or view_of(saved.graph, self._budget)):
             self._declare(entry.spec.nbytes)
-            return Chunked(self._place, entry.spec, chunks)
+            return _ChunkedArray(self._place, entry.spec, chunks)
         assert saved is not None
         value = tree_of(saved.graph, saved.tensors, self._budget)
         self._declare(saved.tensors.declared)
         return value
 
 
-def _may_be_special(entry: Entry) -> bool:
-    """The metadata describes a tensor subclass as a dense tensor. Only its size gives it away."""
+def _may_be_special(entry: DcpEntry) -> bool:
+    """Whether it may be a tensor subclass. The metadata calls one dense, but its size differs."""
     if entry.spec is None or len(entry.chunks) != 1:
         return False
     return entry.chunks[0].piece.size - entry.spec.nbytes not in _PLAIN_OVERHEAD
 
 
-def _renumber(node: dict[Any, Any]) -> None:
-    """Give an optimizer's state its numbers back. It would load text as the state of nothing."""
+def _restore_int_keys(node: dict[Any, Any]) -> None:
+    """Turn the text keys of an optimizer's state back into ints, or no parameter would match."""
     state, groups = node.get("state"), node.get("param_groups")
     if type(state) is dict and type(groups) is list and all(type(x) is dict for x in groups):
         listed = (x["params"] for x in groups if type(x.get("params")) is list)
@@ -147,8 +141,8 @@ def _renumber(node: dict[Any, Any]) -> None:
             node["state"] = {numbers[key]: value for key, value in state.items()}
 
 
-class _Nest:
-    """The state dict that was saved: dicts, and lists with None where nothing was saved."""
+class _StateDictBuilder:
+    """Rebuilds the nested state dict from flat entries. Gaps in a list become None."""
 
     def __init__(self, budget: Budget) -> None:
         self.root: dict[str, object] = {}
@@ -172,11 +166,12 @@ class _Nest:
                 node[key] = value if below is None else [] if type(below) is int else {}
                 if below is not None:
                     self._ours.add(id(node[key]))
-                    self.dicts += [node[key]] if type(below) is str else []
+                if type(below) is str:
+                    self.dicts.append(node[key])
             node = node[key]
 
 
-def require_tiling(name: str, shape: Shape, chunks: Sequence[Chunk], budget: Budget) -> None:
+def _require_tiling(name: str, shape: Shape, chunks: Sequence[Chunk], budget: Budget) -> None:
     """Refuse chunks that do not cover each element exactly once.
 
     A box is a signed sum of the orthants that start at its corners. So boxes tile an array just if
@@ -188,28 +183,29 @@ def require_tiling(name: str, shape: Shape, chunks: Sequence[Chunk], budget: Bud
         if any(end > n for end, n in zip(ends, shape, strict=True)):
             raise Damage(f"a chunk of {name!r} lies outside its shape {list(shape)}")
         axes = [
-            [(start, 1), (end, -1)][: 1 + (end < n)]
+            [(start, 1), (end, -1)] if end < n else [(start, 1)]
             for start, end, n in zip(chunk.corner, ends, shape, strict=True)
         ]
         budget.spend(math.prod(map(len, axes)) * (1 + len(shape) // 4))
         for corner in itertools.product(*axes):
             corners[str([at for at, _ in corner])] += math.prod(sign for _, sign in corner)
-    corners[str([0] * len(shape))] -= 0 not in shape
+    if 0 not in shape:
+        corners[str([0] * len(shape))] -= 1
     if any(corners.values()):
         held, size = sum(math.prod(chunk.shape) for chunk in chunks), math.prod(shape)
         fault = f"hold only {held:,} of its {size:,} elements" if held < size else "overlap"
         raise Damage(f"the chunks of {name!r} {fault}")
 
 
-def saved_in(piece: FileRange, budget: Budget) -> Saved:
-    pytorch(WHAT)  # a lazy array may have been sent to a new process
+def _saved_in(piece: FileRange, budget: Budget) -> Saved:
+    require_pytorch(_WHAT)  # a lazy array may have been sent to a new process
     if piece.read(0, 4).tobytes() != b"PK\3\4":
         raise Damage("a piece is not where its .metadata says, or was not written by torch.save")
     return from_zip(piece, members_of(piece), budget)
 
 
-class Chunked(ForeignArray):
-    """No chunk is looked at until a read touches it."""
+class _ChunkedArray(ForeignArray):
+    """A tensor stored as one `torch.save` for each chunk. A chunk is opened when first read."""
 
     def __init__(
         self, place: Readable, spec: Spec, chunks: Sequence[tuple[Chunk, FileRange]]
@@ -227,7 +223,7 @@ class Chunked(ForeignArray):
     def _chunk(self, number: int) -> Strided:
         if number not in self._located:
             budget = Budget(self._pieces[number].size)
-            saved = saved_in(self._pieces[number], budget)
+            saved = _saved_in(self._pieces[number], budget)
             if (view := view_of(saved.graph, budget)) is None:
                 raise Refusal(
                     f"stores {self._path!r} as something other than dense tensors, such as a "

@@ -12,7 +12,7 @@ from ....core._arrays.spec import Spec
 from ..._errors import Damage, Refusal
 from ..._limits import MAX_BYTES, require_count, require_depth
 from ..._places.file_range import FileRange
-from .torch_pickle import Budget, Machine, Made, Name, fields_of, pairs_of
+from .torch_pickle import Budget, Global, Instance, PickleReader, as_items, fields_of, pairs_of
 from .torch_tensors import counts_of, dtype_of, is_count
 
 _LONGEST_TEXT = 4096
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     piece: Piece
 
 
-class Entry(NamedTuple):
+class DcpEntry(NamedTuple):
     """A tensor with its chunks, or another value with its one piece.
 
     Attributes:
@@ -50,11 +50,11 @@ class Entry(NamedTuple):
     unread: str | None = None
 
 
-def entries_in(file: FileRange, budget: Budget) -> list[Entry]:
+def entries_in(file: FileRange, budget: Budget) -> list[DcpEntry]:
     if file.size > MAX_BYTES:
         raise Refusal(f"has {file.size:,} bytes of metadata, past the limit of {MAX_BYTES:,}.")
     stream = io.BytesIO(file.read(0, file.size).data)
-    return list(_Reader(budget).entries(Machine(stream, file.size, budget).load()))
+    return list(_MetadataReader(budget).entries(PickleReader(stream, file.size, budget).load()))
 
 
 def _malformed(what: str) -> Damage:
@@ -74,23 +74,23 @@ def _counts(node: object, what: str) -> Shape:
 
 
 def _class(node: object) -> str:
-    """Only the last part, since these classes have moved, and other libraries have copies."""
-    return node.name.rpartition(".")[2] if type(node) is Made else ""
+    """An instance's class without its module. These classes have moved, and others have copies."""
+    return node.name.rpartition(".")[2] if type(node) is Instance else ""
 
 
-class _Reader:
+class _MetadataReader:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        # By name and corner. Corners are text, since numbers could be chosen for equal hashes.
+        # By name and corner. Corners are text, since a file could pick colliding numbers.
         self._pieces: dict[tuple[str, str], Piece] = {}
 
     def _fields(self, node: object, what: str) -> dict[str, Any]:
-        found = fields_of(node.state, self._budget) if type(node) is Made else None
+        found = fields_of(node.state, self._budget) if type(node) is Instance else None
         if found is None:
             raise _malformed(what)
         return found
 
-    def entries(self, root: object) -> Iterator[Entry]:
+    def entries(self, root: object) -> Iterator[DcpEntry]:
         top = self._fields(root, "the top") if _class(root) == "Metadata" else {}
         described = fields_of(top.get("state_dict_metadata", 0), self._budget)
         if described is None:
@@ -98,15 +98,15 @@ class _Reader:
         require_count(len(described))
         if (pairs := pairs_of(top.get("storage_data"), self._budget)) is None:
             raise Refusal("was not written by PyTorch's FileSystemWriter, so it is not read.")
-        for index, info in zip(pairs[::2], pairs[1::2], strict=True):
-            self._note(self._fields(index, "an index"), self._fields(info, "a location"))
+        for index, info in as_items(pairs):
+            self._add_piece(self._fields(index, "an index"), self._fields(info, "a location"))
         # Another planner may keep anything there. Its entries stay flat, as it wrote them.
         planned = fields_of(top.get("planner_data"), self._budget) or {}
         for name in {name: None for name in planned if name in described} | described:
             keys = self._keys(_text(name, "a name"), planned.get(name))
             yield self._entry(name, keys, described[name])
 
-    def _note(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+    def _add_piece(self, index: dict[str, Any], info: dict[str, Any]) -> None:
         name, corner = _text(index.get("fqn"), "a name"), index.get("offset")
         file, start, size = (info.get(x) for x in ("relative_path", "offset", "length"))
         if not (is_count(start) and is_count(size)):
@@ -130,19 +130,19 @@ class _Reader:
             raise Damage(f"its .metadata does not say where a piece of {name!r} lies")
         return piece
 
-    def _entry(self, name: str, keys: Keys, node: Any) -> Entry:
+    def _entry(self, name: str, keys: Keys, node: Any) -> DcpEntry:
         if _class(node) == "BytesStorageMetadata":
-            return Entry(name, keys, None, [Chunk((), (), self._piece(name, None))])
+            return DcpEntry(name, keys, None, [Chunk((), (), self._piece(name, None))])
         what = f"the description of {name!r}"
         fields = self._fields(node, what)
         shape, listed = _counts(fields.get("size"), what), fields.get("chunks")
         properties = fields.get("properties")
-        if type(listed) is not list or type(properties) is not Made:
+        if type(listed) is not list or type(properties) is not Instance:
             raise _malformed(what)
         state = properties.state  # a tuple since PyTorch 2.3
         is_packed = type(state) is tuple and len(state) > 2
         named = state[0] if is_packed else self._fields(properties, what).get("dtype")
-        if type(named) is not Name:
+        if type(named) is not Global:
             raise _malformed(what)
         chunks = []
         for chunk in (self._fields(x, what) for x in listed):
@@ -153,5 +153,7 @@ class _Reader:
             if 0 not in lengths:  # there may be more ranks than rows
                 chunks.append(Chunk(corner, lengths, self._piece(name, corner)))
         if (dtype := dtype_of(named)) is None:
-            return Entry(name, keys, None, chunks, f"the installed PyTorch has no {named.dotted}")
-        return Entry(name, keys, torch_adapter.described(dtype, shape, {}), chunks)
+            return DcpEntry(
+                name, keys, None, chunks, f"the installed PyTorch has no {named.dotted}"
+            )
+        return DcpEntry(name, keys, torch_adapter.described(dtype, shape, {}), chunks)

@@ -1,7 +1,8 @@
-"""A pickle as a graph of inert records. Nothing that it names is imported, looked up or called.
+"""A pickle as a graph of inert nodes. Nothing that it names is imported, looked up or called.
 
 Nothing is hashed or copied here either, so time and memory follow the number of instructions.
-Lists, tuples and scalars stand for themselves. All else is a `Name`, a `Made` or a `Persistent`.
+Lists, tuples and scalars stand for themselves. Any other node is a `Global`, an `Instance` or a
+`Persistent`.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from ....core._runtime.gc_pause import collector_paused
 from ..._errors import Damage, Refusal
 from ..._limits import MAX_BYTES
 
-MOST_VALUES = 8_000_000  # a tensor takes about 40 instructions
+MAX_VALUES = 8_000_000  # a tensor takes about 40 instructions
 _LONGEST_NAME = 1000
 _OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -24,9 +25,9 @@ _OLD_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
 
 
 class Budget:
-    """A count of values that a file may still make us handle."""
+    """The number of values that a file may still make us process. It grows with the file's size."""
 
-    def __init__(self, file_size: int, most: int = MOST_VALUES) -> None:
+    def __init__(self, file_size: int, most: int = MAX_VALUES) -> None:
         self.limit = self.left = min(most, 200_000 + 4 * file_size)
 
     def spend(self, count: int) -> None:
@@ -36,7 +37,7 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class Global:
     """A class, a function or a constant that a pickle names."""
 
     module: str
@@ -52,16 +53,16 @@ class Name:
         return f"{self.module}:{self.name}"
 
 
-DICT, SET, FROZENSET = (Name("builtins", name) for name in ("dict", "set", "frozenset"))
+DICT, SET, FROZENSET = (Global("builtins", name) for name in ("dict", "set", "frozenset"))
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Made:
+class Instance:
     """An object that a pickle would get from a call, and what it would then put into it.
 
     Attributes:
         new: Whether the call is of the class's `__new__` alone.
-        pairs: Keys and values, in turns.
+        pairs: Keys and values, alternating.
     """
 
     callee: object
@@ -74,7 +75,7 @@ class Made:
 
     @property
     def name(self) -> str:
-        return self.callee.dotted if type(self.callee) is Name else ""
+        return self.callee.dotted if type(self.callee) is Global else ""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -84,7 +85,7 @@ class Persistent:
     id: object
 
 
-class _Bounded:
+class _BoundedStream:
     """A stream that checks a declared length before any memory is taken for it."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
@@ -108,15 +109,15 @@ class _Bounded:
         return line
 
 
-def _named(module: object, name: object) -> Name:
+def _named(module: object, name: object) -> Global:
     if type(module) is not str or type(name) is not str or len(module) + len(name) > _LONGEST_NAME:
         raise Damage("a name in its pickle is malformed")
     if module == "__builtin__":
         name = _OLD_BUILTINS.get(name, name)
-    return Name(_OLD_MODULES.get(module, module), name)
+    return Global(_OLD_MODULES.get(module, module), name)
 
 
-class Machine:
+class PickleReader:
     """Reads pickles of any protocol from a stream of `size` bytes.
 
     Attributes:
@@ -124,16 +125,16 @@ class Machine:
     """
 
     def __init__(self, stream: IO[bytes], size: int, budget: Budget) -> None:
-        self._stream = cast(IO[bytes], _Bounded(stream, size))
+        self._stream = cast(IO[bytes], _BoundedStream(stream, size))
         self._budget = budget
         self._stack: list[Any] = []
-        self._below: list[list[Any]] = []  # the stacks that marks have put aside
+        self._outer_stacks: list[list[Any]] = []  # the stacks that marks have put aside
         self.persistent: list[Persistent] = []
 
     @collector_paused()
     def load(self) -> object:
         """The graph of the next pickle. The stream is left after it."""
-        self._stack, self._below = [], []
+        self._stack, self._outer_stacks = [], []
         try:
             return self._run()
         except (IndexError, KeyError, ValueError, DeprecationWarning) as error:
@@ -153,7 +154,7 @@ class Machine:
             if name == "MEMOIZE":
                 memo[len(memo)] = self._stack[-1]
             elif name.endswith("PUT"):
-                if not 0 <= arg < 1 << 32:  # larger ones could be chosen for their equal hashes
+                if not 0 <= arg < 1 << 32:  # a file could pick larger ones whose hashes collide
                     raise KeyError("a number in its memo is out of range")
                 memo[arg] = self._stack[-1]
             elif name.endswith("GET"):
@@ -162,25 +163,25 @@ class Machine:
                 self._step(name, arg)
         return self._stack.pop()
 
-    def _marked(self) -> list[Any]:
-        found, self._stack = self._stack, self._below.pop()
+    def _pop_to_mark(self) -> list[Any]:
+        found, self._stack = self._stack, self._outer_stacks.pop()
         return found
 
-    def _top(self, count: int) -> list[Any]:
+    def _pop(self, count: int) -> list[Any]:
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _step(self, op: str, arg: Any) -> None:
         match op:
             case "MARK":
-                self._below.append(self._stack)
+                self._outer_stacks.append(self._stack)
                 self._stack = []
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                more = self._top(1) if op == "APPEND" else self._marked()
+                more = self._pop(1) if op == "APPEND" else self._pop_to_mark()
                 if type(into := self._stack[-1]) is not list:
                     into = self._object().items = self._object().items or []
                 into += more
             case "SETITEM" | "SETITEMS":
-                more = _paired(self._top(2) if op == "SETITEM" else self._marked())
+                more = _paired(self._pop(2) if op == "SETITEM" else self._pop_to_mark())
                 into = self._object().pairs = self._object().pairs or []
                 into += more
             case "BUILD":
@@ -189,13 +190,13 @@ class Machine:
             case "POP" if self._stack:
                 self._stack.pop()
             case "POP" | "POP_MARK":
-                self._marked()
+                self._pop_to_mark()
             case _:
                 value = self._value(op, arg)  # first, since it may change which stack is in use
                 self._stack.append(value)
 
-    def _object(self) -> Made:
-        if type(found := self._stack[-1]) is not Made:
+    def _object(self) -> Instance:
+        if type(found := self._stack[-1]) is not Instance:
             raise Damage("its pickle fills something that is no object")
         return found
 
@@ -210,48 +211,48 @@ class Machine:
                 # Python 2 had one type for text and bytes, which pickletools reads as Latin-1.
                 return arg.encode("latin-1").decode(errors="surrogateescape")
             case "INST":
-                return Made(arg, tuple(self._marked()))
+                return Instance(arg, tuple(self._pop_to_mark()))
             case "EXT1" | "EXT2" | "EXT4":
-                return Name("copyreg", f"extension_{arg}")
+                return Global("copyreg", f"extension_{arg}")
             case _ if arg is not None:
                 return arg
             case "TUPLE":
-                return tuple(self._marked())
+                return tuple(self._pop_to_mark())
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                return tuple(self._top(int(op[-1])))
+                return tuple(self._pop(int(op[-1])))
             case "REDUCE":
-                return self._call(*self._top(2))
+                return self._call(*self._pop(2))
             case "EMPTY_LIST" | "LIST":
-                return self._marked() if op == "LIST" else []
+                return self._pop_to_mark() if op == "LIST" else []
             case "EMPTY_DICT" | "DICT":
-                return Made(DICT, pairs=_paired(self._marked()) if op == "DICT" else None)
+                return Instance(DICT, pairs=_paired(self._pop_to_mark()) if op == "DICT" else None)
             case "NEWOBJ" | "NEWOBJ_EX":
-                callee, args, *keywords = self._top(2 if op == "NEWOBJ" else 3)
-                return Made(callee, _arguments(args), True, *keywords)
+                callee, args, *keywords = self._pop(2 if op == "NEWOBJ" else 3)
+                return Instance(callee, _arguments(args), True, *keywords)
             case "STACK_GLOBAL":
-                return _named(*self._top(2))
+                return _named(*self._pop(2))
             case "EMPTY_SET":
-                return Made(SET)
+                return Instance(SET)
             case "FROZENSET":
-                return Made(FROZENSET, items=self._marked())
+                return Instance(FROZENSET, items=self._pop_to_mark())
             case "OBJ":
-                callee, *rest = self._marked()
-                return Made(callee, tuple(rest))
+                callee, *rest = self._pop_to_mark()
+                return Instance(callee, tuple(rest))
             case "DUP":
                 return self._stack[-1]
         raise Damage(f"its pickle has the instruction {op}, which needs data from outside it")
 
     def _call(self, callee: object, args: Any) -> object:
-        """The calls that older protocols use for want of an instruction give what that would."""
-        made = Made(callee, _arguments(args))
+        """A call's node. The helpers that old protocols call in place of an opcode are resolved."""
+        made = Instance(callee, _arguments(args))
         match made.name, args:
-            case "builtins.getattr", (Name() as owner, str() as name):
+            case "builtins.getattr", (Global() as owner, str() as name):
                 return _named(owner.module, f"{owner.name}.{name}")
-            case "copyreg._reconstructor", (cls, Name() as base, held):
-                made = Made(cls, new=True)
+            case "copyreg._reconstructor", (cls, Global() as base, held):
+                made = Instance(cls, new=True)
                 if type(held) is list:
                     made.items = held[:]
-                elif type(held) is Made and held.callee is DICT:
+                elif type(held) is Instance and held.callee is DICT:
                     made.pairs = (held.pairs or [])[:]
                 elif base.name != "object":
                     made.args = held if type(held) is tuple else (held,)
@@ -271,9 +272,13 @@ def _paired(values: list[Any]) -> list[Any]:
     return values
 
 
+def as_items(pairs: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(pairs[::2], pairs[1::2], strict=True))
+
+
 def pairs_of(node: object, budget: Budget) -> list[Any] | None:
-    """The keys and values of a dict or an OrderedDict, in turns. None for anything else."""
-    if type(node) is not Made or node.name not in ("builtins.dict", "collections.OrderedDict"):
+    """The keys and values of a dict or an OrderedDict, alternating. None for anything else."""
+    if type(node) is not Instance or node.name not in ("builtins.dict", "collections.OrderedDict"):
         return None
     pairs = node.pairs or []
     if node.args:  # Python 2 gave an OrderedDict its items in the call
@@ -295,5 +300,5 @@ def fields_of(node: object, budget: Budget) -> dict[str, Any] | None:
         pairs = [] if table is None else pairs_of(table, budget)
         if pairs is None or not all(type(k) is str and len(k) <= _LONGEST_NAME for k in pairs[::2]):
             return None
-        found.update(zip(pairs[::2], pairs[1::2], strict=True))
+        found.update(as_items(pairs))
     return found

@@ -13,12 +13,11 @@ from ..._errors import Damage, Refusal
 from ..._limits import MAX_BYTES
 from ..._places.file_range import FileRange
 from ..base import Foreign
-from ..byte_runs import Bytes, Deflated, Plain
+from ..byte_runs import Bytes, Deflated, Members, Plain, read_member
 from ..protocol import Candidate
 from ..refusals import need
-from ..zip_members import Members, contents
-from .torch_pickle import Budget, Machine
-from .torch_tensors import Storage, Tensors, storage_of
+from .torch_pickle import Budget, PickleReader
+from .torch_tensors import Storage, TorchTensors, storage_of
 from .torch_tree import tree_of
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -30,10 +29,10 @@ class Saved:
     """What one call of `torch.save` wrote: its pickle's graph, and the tensors that it names."""
 
     graph: object
-    tensors: Tensors
+    tensors: TorchTensors
 
 
-def pytorch(what: str) -> ModuleType:
+def require_pytorch(what: str) -> ModuleType:
     torch = need("torch", "torch", what)
     if torch.__version__ < _OLDEST:  # it compares as a version, not as text
         raise Refusal(
@@ -56,7 +55,7 @@ def fits(candidate: Candidate) -> bool:
 
 
 def read(candidate: Candidate) -> Foreign:
-    pytorch("a PyTorch file")
+    require_pytorch("a PyTorch file")
     file = candidate.file
     if candidate.is_zip:
         saved = from_zip(file, candidate.members, Budget(file.size))
@@ -66,9 +65,9 @@ def read(candidate: Candidate) -> Foreign:
     return Foreign(tree, "torch", loose_keys=False)
 
 
-def _storages(machine: Machine) -> dict[str, Storage]:
+def _storages(reader: PickleReader) -> dict[str, Storage]:
     found: dict[str, Storage] = {}
-    for storage in filter(None, map(storage_of, machine.persistent)):
+    for storage in filter(None, map(storage_of, reader.persistent)):
         if found.setdefault(storage.key, storage).nbytes != storage.nbytes:
             raise Damage("a storage is declared with two sizes")
     return found
@@ -92,27 +91,27 @@ def from_zip(source: FileRange, members: Members, budget: Budget) -> Saved:
         return found if found.crc else replace(found, crc=None)
 
     order = member("byteorder") if f"{folder}/byteorder" in members else None
-    if order is not None and order.size == len(b"big") and contents(order) == b"big":
+    if order is not None and order.size == len(b"big") and read_member(order) == b"big":
         raise Refusal("was written on a big-endian machine. Pass torch.load(path) instead.")
     if (pickled := member("data.pkl")).size > MAX_BYTES:
         raise Refusal(f"has more than the limit of {MAX_BYTES:,} bytes besides its tensors.")
-    machine = Machine(io.BytesIO(contents(pickled)), pickled.size, budget)
-    graph = machine.load()
+    reader = PickleReader(io.BytesIO(read_member(pickled)), pickled.size, budget)
+    graph = reader.load()
     runs: dict[str, Bytes] = {}
-    for key, storage in _storages(machine).items():
+    for key, storage in _storages(reader).items():
         runs[key] = member(f"data/{key}")
         if runs[key].size < storage.nbytes:
             raise Damage("a storage declares more bytes than it has")
-    return Saved(graph, Tensors(source.place, source.size, runs))
+    return Saved(graph, TorchTensors(source.place, source.size, runs))
 
 
 def _from_older_format(source: FileRange) -> Saved:
     """Five pickles, then each storage's count of elements and its bytes."""
     with source.stream() as stream:
-        machine = Machine(stream, source.size, Budget(source.size))
-        *_, graph, keys = (machine.load() for _ in range(5))
+        reader = PickleReader(stream, source.size, Budget(source.size))
+        *_, graph, keys = (reader.load() for _ in range(5))
         at = stream.tell()
-    storages = _storages(machine)
+    storages = _storages(reader)
     keys = keys if type(keys) is list and len(keys) == len(storages) else []
     if {key for key in keys if type(key) is str} != storages.keys():
         raise Damage("its list of storages is not of those that its tensors use")
@@ -125,4 +124,4 @@ def _from_older_format(source: FileRange) -> Saved:
     # A wrong size anywhere moves the last count, so one read checks all.
     if last and int.from_bytes(source.read(last[0], 8).data, "little") != last[1]:
         raise Damage("a storage has another size than it declares")
-    return Saved(graph, Tensors(source.place, source.size, runs))
+    return Saved(graph, TorchTensors(source.place, source.size, runs))

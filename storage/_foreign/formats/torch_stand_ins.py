@@ -17,9 +17,9 @@ from ....core._tree.branch import MAX_DEPTH
 from ....core._tree.node_types import is_namedtuple
 from ....core._tree.stand_ins import STAND_IN, StandIn, Unknown, Unresolved, as_key, left_out
 from ..._errors import Refusal
-from .torch_pickle import SET, Budget, Made, Name, fields_of, pairs_of
+from .torch_pickle import SET, Budget, Global, Instance, as_items, fields_of, pairs_of
 from .torch_tensors import view_of
-from .torch_walk import Mode, Recipe, too_deep
+from .torch_walk import Mode, Recipe, same_as, too_deep
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _ARRAY = "numpy:ndarray", ("", "shape", "dtype", "fortran_order", "values")
@@ -27,11 +27,11 @@ _STATES = {
     "functools.partial": ("functools:partial", ("func", "args", "keywords", "attributes")),
     **{f"numpy.{core}.multiarray._reconstruct": _ARRAY for core in ("core", "_core")},
 }
-"""Common objects whose state is a tuple: by what makes them, their class and that tuple's names."""
+"""Common objects whose state is a tuple. Maps the callee to the class and the tuple's names."""
 
 
 def hashable(keys: Sequence[object]) -> Sequence[object]:
-    """Keys for a dict, or members for a set. None of them comes to equal another."""
+    """Hashable keys for a dict or members for a set. Distinct ones stay distinct."""
     found = [key if type(key) is str else _key(key, i) for i, key in enumerate(keys)]
     try:
         return require_few_collisions(found)
@@ -53,8 +53,8 @@ def _key(key: Any, position: int) -> object:
     return key
 
 
-def class_of(node: Made) -> str:
-    return node.callee.id if type(node.callee) is Name else "builtins:object"
+def class_of(node: Instance) -> str:
+    return node.callee.id if type(node.callee) is Global else "builtins:object"
 
 
 def stand_in(record: dict[str, Any], entries: Sequence[tuple[object, object]]) -> Recipe:
@@ -68,8 +68,8 @@ def stand_in(record: dict[str, Any], entries: Sequence[tuple[object, object]]) -
     return Recipe(parts, finish, Mode.INSIDE, inert=True)
 
 
-def instance(name: str) -> dict[str, Any]:
-    """The record of an object. It lists no "fields", so no loaded class is ever taken to fit it."""
+def object_record(name: str) -> dict[str, Any]:
+    """A stand-in's JSON record. It lists no "fields", so it never matches a loaded class."""
     return {"type": "dataclass", "class": name}
 
 
@@ -91,18 +91,20 @@ def with_names(
     return entries
 
 
-def any_object(node: Made, budget: Budget, loaded: Callable[[Name], type | None]) -> Recipe:
-    """Its children are its items, or else its call's arguments, and then its attributes."""
+def any_object(node: Instance, budget: Budget, loaded: Callable[[Global], type | None]) -> Recipe:
+    """The stand-in for any object: its items or else its call's arguments, then its attributes."""
     if (known := _STATES.get(node.name)) and type(node.state) is tuple:
         name, names = known
         if len(names) == len(node.state) and not (node.items or node.pairs):
             described = zip(names, node.state, strict=True)
-            return stand_in(instance(name), [(key, x) for key, x in described if key])
+            return stand_in(object_record(name), [(key, x) for key, x in described if key])
     pairs = node.pairs or []
-    entries = list(zip(pairs[::2], pairs[1::2], strict=True))
+    entries = as_items(pairs)
     named = {} if node.state is node else attributes(node.state, budget)
-    record = instance(class_of(node))
-    others: list[tuple[str, object]] = [] if type(node.callee) is Name else [("call", node.callee)]
+    record = object_record(class_of(node))
+    others: list[tuple[str, object]] = (
+        [] if type(node.callee) is Global else [("call", node.callee)]
+    )
     if node.keywords is not None:
         others += attributes(node.keywords, budget).items()
     if entries:
@@ -115,7 +117,8 @@ def any_object(node: Made, budget: Budget, loaded: Callable[[Name], type | None]
         named = own
     elif node.items:
         entries = list(enumerate(node.items))
-        others += [("args", node.args)] if node.args else []
+        if node.args:
+            others.append(("args", node.args))
     else:
         entries = list(zip(_argument_names(node, loaded), node.args, strict=True))
     return stand_in(record, with_names(entries, [*named.items(), *others]))
@@ -125,31 +128,33 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in (int, float) and a == b)
 
 
-def _argument_names(node: Made, loaded: Callable[[Name], type | None]) -> Sequence[object]:
-    """A pickle has no names for the fields of a namedtuple, but its class may be loaded."""
-    cls: Any = loaded(node.callee) if type(node.callee) is Name and node.new and node.args else None
+def _argument_names(node: Instance, loaded: Callable[[Global], type | None]) -> Sequence[object]:
+    """The field names of a namedtuple whose class is loaded. Otherwise the positions."""
+    cls: Any = (
+        loaded(node.callee) if type(node.callee) is Global and node.new and node.args else None
+    )
     if cls is not None and is_namedtuple(cls) and len(cls._fields) == len(node.args):
         return list(cls._fields)
     return range(len(node.args))
 
 
-def omegaconf(node: Made, mode: Mode, budget: Budget) -> Recipe | None:
+def omegaconf(node: Instance, mode: Mode, budget: Budget) -> Recipe | None:
     """A config as its keys and values, without the nodes that wrap them and link to each other."""
     fields = fields_of(node.state, budget) if node.name.startswith("omegaconf.") else None
     if not fields or "_parent" not in fields or not fields.keys() & {"_val", "_content"}:
         return None
     content = fields.get("_content", fields.get("_val"))
     if "_content" in fields and (pairs := pairs_of(content, budget)) is not None:
-        entries = list(zip(pairs[::2], pairs[1::2], strict=True))
+        entries = as_items(pairs)
         return stand_in({"type": "mapping", "class": class_of(node)}, entries)
     if "_content" in fields and type(content) is list:
-        return stand_in(instance(class_of(node)), list(enumerate(content)))
-    return Recipe([content], lambda parts: parts[0], mode)
+        return stand_in(object_record(class_of(node)), list(enumerate(content)))
+    return same_as(content, mode)
 
 
 def _module_fields(node: object, budget: Budget) -> dict[str, Any] | None:
     """The attributes of a `torch.nn.Module`, with its three tables opened. Else None."""
-    if type(node) is not Made:
+    if type(node) is not Instance:
         return None
     traced = node.name == "torch.fx.graph_module.reduce_graph_module" and node.args
     fields = fields_of(node.args[0] if traced else node.state, budget)
@@ -161,7 +166,7 @@ def _module_fields(node: object, budget: Budget) -> dict[str, Any] | None:
 
 def _unsaved_buffers(fields: dict[str, Any], budget: Budget) -> set[str]:
     node = fields.get("_non_persistent_buffers_set")
-    if type(node) is not Made or node.callee != SET:
+    if type(node) is not Instance or node.callee != SET:
         return set()
     names = node.args[0] if node.args and type(node.args[0]) is list else node.items or []
     budget.spend(len(names))
@@ -177,7 +182,7 @@ def _state(
     unsaved = _unsaved_buffers(fields, budget)
     buffers = {name: x for name, x in fields["_buffers"].items() if name not in unsaved}
     # A quantized layer keeps its weights in an object of C++, which is in none of the tables.
-    packed = {k: x for k, x in fields.items() if type(x) is Made and "ScriptObject" in x.name}
+    packed = {k: x for k, x in fields.items() if type(x) is Instance and "ScriptObject" in x.name}
     for name, node in (fields["_parameters"] | buffers | packed).items():
         budget.spend(len(above) + (len(prefix) + len(name)) // 16)
         if node is not None:
@@ -193,7 +198,7 @@ def _state(
             yield prefix + name, node
 
 
-def whole_module(node: Made, budget: Budget) -> Recipe | None:
+def whole_module(node: Instance, budget: Budget) -> Recipe | None:
     """A mapping like the module's state dict. Its other public attributes are static data."""
     if (fields := _module_fields(node, budget)) is None:
         return None
@@ -212,7 +217,7 @@ def whole_module(node: Made, budget: Budget) -> Recipe | None:
 
 
 def _without_arrays(value: object) -> object:
-    """Static data is never read lazily, and is saved inside a manifest."""
+    """Replace a value that holds arrays, since static data is saved inside the manifest."""
     leaves = (x for x in Flat(value).leaves if not isinstance(x, np.generic))
     if any(is_array(x) or is_tensor(x) for x in leaves):
         return left_out("torch:Tensor", "outside the state dict")

@@ -24,7 +24,7 @@ from ..._limits import require_proportion
 from ..._places.protocol import Readable
 from ..byte_runs import Bytes
 from ..strided_array import Strided
-from .torch_pickle import Budget, Made, Name, Persistent, fields_of
+from .torch_pickle import Budget, Global, Instance, Persistent, fields_of
 
 REBUILD = "torch._utils._rebuild_"
 FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type")
@@ -40,7 +40,7 @@ _STORAGE_DTYPES = {
     **{"QInt8": "qint8", "QInt32": "qint32", "QUInt8": "quint8", "QUInt4x2": "quint4x2"},
     **{"QUInt2x4": "quint2x4", "Untyped": "uint8", "_Untyped": "uint8"},
 }
-_filtering = threading.RLock()
+_warnings_lock = threading.RLock()
 # Protocol 0 writes a reference as its repr.
 _AS_TEXT = re.compile(
     r"\('storage', <class '([\w.]+)\.(\w+)'>, '(\w+)', '([\w:]+)', (\d{1,19})(?:, None)?\)"
@@ -49,7 +49,7 @@ _AS_TEXT = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    """A run of `count` elements. Early versions of PyTorch could refer to one from `start` on."""
+    """A storage of `count` elements. Early PyTorch could refer to a part, from `start` on."""
 
     key: str
     dtype: Any
@@ -83,7 +83,7 @@ class View:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide PyTorch's warnings about calls that we make. Shards are opened on several threads."""
-    with _filtering, warnings.catch_warnings(action="ignore"):
+    with _warnings_lock, warnings.catch_warnings(action="ignore"):
         yield
 
 
@@ -93,7 +93,7 @@ def is_count(value: object) -> TypeGuard[int]:
 
 def counts_of(node: object) -> Shape | None:
     """A shape or its like, from a tuple, a list or a `torch.Size`."""
-    if type(node) is Made and node.name == "torch.Size" and len(node.args) == 1:
+    if type(node) is Instance and node.name == "torch.Size" and len(node.args) == 1:
         node = node.args[0]
     if isinstance(node, tuple | list) and len(node) <= 64 and all(map(is_count, node)):
         return tuple(node)
@@ -103,24 +103,24 @@ def counts_of(node: object) -> Shape | None:
 def dtype_of(node: object) -> Any:
     """The dtype that a name stands for, or None."""
     torch = sys.modules["torch"]
-    found = vars(torch).get(node.name) if type(node) is Name and node.module == "torch" else None
+    found = vars(torch).get(node.name) if type(node) is Global and node.module == "torch" else None
     return found if type(found) is torch.dtype else None
 
 
 def storage_of(node: object) -> Storage | None:
     found = node.id if type(node) is Persistent else None
     if type(found) is str and (parts := _AS_TEXT.fullmatch(found[:300])):
-        found = "storage", Name(parts[1], parts[2]), parts[3], parts[4], int(parts[5])
+        found = "storage", Global(parts[1], parts[2]), parts[3], parts[4], int(parts[5])
     if type(found) is not tuple or len(found) not in (5, 6) or found[0] != "storage":
         return None
     _, kind, key, device, count, *rest = found
     part = rest[0] if rest and rest[0] is not None else (key, 0, count)
-    sound = type(kind) is Name and type(key) in (str, int) and type(device) is str
+    sound = type(kind) is Global and type(key) in (str, int) and type(device) is str
     if not (sound and is_count(count) and type(part) is tuple and len(part) == 3):
         raise Damage("a reference to a storage is malformed")
     if not is_count(part[1]) or not (is_count(key) or len(key) < 256) or len(device) > 64:
         raise Damage("a reference to a storage is malformed")
-    dtype = dtype_of(Name("torch", _STORAGE_DTYPES.get(kind.name.removesuffix("Storage"), "")))
+    dtype = dtype_of(Global("torch", _STORAGE_DTYPES.get(kind.name.removesuffix("Storage"), "")))
     return dtype and Storage(str(key), dtype, device, count, part[1])
 
 
@@ -134,8 +134,8 @@ def strided_view(storage: object, offset: object, shape: object, strides: object
 
 
 def view_of(node: object, budget: Budget, wrappers: int = 4) -> View | None:
-    """The dense tensor that a record describes, if it does. A tensor's attributes are left out."""
-    if type(node) is not Made or not wrappers:
+    """The dense tensor that a node describes, if it does. A tensor's attributes are left out."""
+    if type(node) is not Instance or not wrappers:
         return None
     name, args = node.name, node.args[:9]
     if name in (f"{REBUILD}tensor", f"{REBUILD}tensor_v2", f"{REBUILD}tensor_v3"):
@@ -143,8 +143,8 @@ def view_of(node: object, budget: Budget, wrappers: int = 4) -> View | None:
     if name in PARAMETER and args and (data := view_of(args[0], budget, wrappers - 1)):
         return replace(data, parameter=True, requires_grad=args[1:2] != (False,))
     if name in FROM_TYPE and len(args) == 4 and type(args[2]) is tuple:
-        plain = args[1] == Name("torch", "Tensor")
-        return view_of(Made(args[0], args[2]), budget, wrappers - 1) if plain else None
+        plain = args[1] == Global("torch", "Tensor")
+        return view_of(Instance(args[0], args[2]), budget, wrappers - 1) if plain else None
     if name == f"{REBUILD}device_tensor_from_cpu_tensor" and len(args) == 4:
         data = view_of(args[0], budget, wrappers - 1)
         if data and data.dtype == dtype_of(args[1]):
@@ -167,7 +167,7 @@ def _dense(args: tuple[Any, ...], budget: Budget, *, typed: bool) -> View | None
     return View(view.storage, dtype, *where, args[4:5] == (True,), False, *flagged)
 
 
-class _Flagged(Strided):
+class _FlaggedView(Strided):
     """A conjugated or negated view, which PyTorch saves as the original's bytes and a flag."""
 
     _conjugated = _negated = False
@@ -182,14 +182,14 @@ class _Flagged(Strided):
         return read
 
 
-class Tensors:
+class TorchTensors:
     """The tensors of one file. Equal views of a storage are one array, so they stay tied."""
 
     def __init__(self, place: Readable, file_size: int, runs: Mapping[str, Bytes]) -> None:
         self._place, self._file_size, self._runs = place, file_size, runs
         self._lazy: dict[View, Strided] = {}
-        self._read: dict[str, Any] = {}
-        # Each with its tensor, so that no other one comes to have the same key.
+        self._loaded: dict[str, Any] = {}
+        # Each entry keeps its tensor alive, so that the key is not reused.
         self._origins: dict[Hashable, tuple[View, object]] = {}
         self.declared = 0
 
@@ -209,7 +209,8 @@ class Tensors:
 
     def _strided(self, view: View) -> Strided:
         traits: dict[str, object] = {"requires_grad": True} if view.requires_grad else {}
-        traits |= {"parameter": True} if view.parameter else {}
+        if view.parameter:
+            traits["parameter"] = True
         if view.storage.device != "cpu" and 0 not in view.shape:
             traits["device"] = view.storage.device
         spec = adapter.described(view.dtype, view.shape, checked_traits(traits, view.shape))
@@ -218,17 +219,17 @@ class Tensors:
         where = self._runs[view.storage.key], view.offset * width, strides
         if not view.conjugated and not view.negated:
             return Strided(self._place, spec, *where)
-        flagged = _Flagged(self._place, spec, *where)
+        flagged = _FlaggedView(self._place, spec, *where)
         flagged._conjugated, flagged._negated = view.conjugated, view.negated
         return flagged
 
     def _untyped(self, storage: Storage) -> Any:
-        if storage.key not in self._read:
+        if storage.key not in self._loaded:
             run, torch = self._runs[storage.key], sys.modules["torch"]
             data = run.fetcher()(0, run.size)
             # A copy, since PyTorch cannot resize memory that it has borrowed.
-            self._read[storage.key] = torch.from_numpy(data).clone().untyped_storage()
-        return self._read[storage.key]
+            self._loaded[storage.key] = torch.from_numpy(data).clone().untyped_storage()
+        return self._loaded[storage.key]
 
     def real_storage(self, storage: Storage) -> object:
         with quietly():

@@ -1,9 +1,10 @@
-"""What each record of a PyTorch pickle becomes in the tree."""
+"""What each node of a PyTorch pickle becomes in the tree."""
 
 from __future__ import annotations
 
 import argparse
 import enum
+import functools
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -17,12 +18,20 @@ from ....core._tree.branch import Branch, NestingError, expand
 from ....core._tree.class_names import find_class
 from ....core._tree.stand_ins import Unresolved, left_out
 from ..._errors import Refusal
-from .torch_pickle import DICT, Budget, Made, Name, Persistent, fields_of, pairs_of
-from .torch_special import allowed_globals, allowed_object, special_tensor, tensor_subclass
+from .torch_pickle import DICT, Budget, Global, Instance, Persistent, fields_of, pairs_of
 from .torch_stand_ins import any_object, hashable, omegaconf, whole_module
-from .torch_tensors import Tensors, View, is_count, storage_of, view_of
-from .torch_values import CALLS, CONSTANTS, LAYOUT, plain_value
-from .torch_walk import Mode, Recipe, RecipeMismatch, Walk, ready, too_deep
+from .torch_tensors import TorchTensors, View, is_count, storage_of, view_of
+from .torch_values import (
+    CALLS,
+    CONSTANTS,
+    LAYOUT,
+    allowed_globals,
+    allowed_object,
+    plain_value,
+    special_tensor,
+    tensor_subclass,
+)
+from .torch_walk import Mode, Recipe, RecipeMismatch, TreeBuilder, ready, too_deep
 
 _MAPPINGS: dict[str, Callable[..., Any]] = {
     "builtins.dict": dict,
@@ -32,19 +41,19 @@ _MAPPINGS: dict[str, Callable[..., Any]] = {
 }
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _NAMESPACES = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": SimpleNamespace}
-_SEARCH = 50  # values that could be built in the time of one search for a class
+_SEARCH_COST = 50  # one search for a class takes as long as building this many values
 _TORCH_HOMES = ("torch", "torch.cuda", "torch.sparse", "torch.nn.parameter")
 _RESERVED = frozenset(dir(OrderedDict))
 _CLASS_AS_TEXT = re.compile(r"\('module', <class '([\w.]+)\.(\w+)'>")
 
 
-def tree_of(graph: object, tensors: Tensors, budget: Budget) -> object:
-    rules = _Rules(tensors, budget)
-    tree = Walk(rules.recipes, budget).tree(graph)
+def tree_of(graph: object, tensors: TorchTensors, budget: Budget) -> object:
+    book = _RecipeBook(tensors, budget)
+    tree = TreeBuilder(book.recipes, budget).tree(graph)
     root = checked_root(tree)
-    if not rules.called:
+    if not book.called:
         return tree
-    flat = Flat(root)  # the tensors in sight within the user's classes need not stay in memory
+    flat = Flat(root)  # tensors that the user's classes expose can become lazy again
     return flat.rebuild(map(tensors.lazy_again, flat.leaves))
 
 
@@ -60,17 +69,17 @@ def checked_root(tree: object) -> object:
     return root
 
 
-class _Rules:
+class _RecipeBook:
     """The recipes for one file.
 
     Attributes:
         called: Whether anything that the user allowed was called.
     """
 
-    def __init__(self, tensors: Tensors, budget: Budget) -> None:
+    def __init__(self, tensors: TorchTensors, budget: Budget) -> None:
         self._tensors, self._budget = tensors, budget
         self._allowed = allowed_globals()
-        self._classes: dict[Name, type | None] = {}
+        self._classes: dict[Global, type | None] = {}
         self.called = False
 
     def recipes(self, node: Any, mode: Mode) -> Iterator[Recipe]:
@@ -78,33 +87,34 @@ class _Rules:
             yield Recipe(node, type(node), mode)
         elif view := node if type(node) is View else view_of(node, self._budget):
             yield ready(self._tensors.real(view) if mode is Mode.REAL else self._tensors.lazy(view))
-        elif type(node) is Name:
+        elif type(node) is Global:
             yield ready(self._named(node, mode))
         elif type(node) is Persistent:
-            yield ready(self._outside(node, mode))
+            yield ready(self._persistent(node, mode))
         else:
             node.callee = _module_class(node.callee) or node.callee
-            yield from self._made(node, mode)
+            yield from self._instance_recipes(node, mode)
 
-    def _made(self, node: Made, mode: Mode) -> Iterator[Recipe]:
+    def _instance_recipes(self, node: Instance, mode: Mode) -> Iterator[Recipe]:
         name, budget = node.name, self._budget
         budget.spend(len(node.args) // 8)
         if recipe := self._container(node, mode) or omegaconf(node, mode, budget):
             yield recipe
         unsaveable = name == LAYOUT and mode is Mode.INSIDE
         if name in CALLS and not (node.items or node.pairs or node.keywords or unsaveable):
-            parts, unread = [*node.args, node.state], Mode.LAZY if mode is Mode.REAL else mode
-            yield Recipe(parts, lambda xs: plain_value(name, xs[:-1], xs[-1]), unread, picky=True)
+            unread = Mode.LAZY if mode is Mode.REAL else mode
+            finish = functools.partial(plain_value, name)
+            yield Recipe([*node.args, node.state], finish, unread, needs_real=True)
         yield from special_tensor(node, mode, self._tensors)
         yield from tensor_subclass(node, self._allowed, budget)
         if name in self._allowed:
             self.called = True
             yield allowed_object(node, self._allowed[name])
         if len(node.args) == 1 and not node.new and (cls := self._enum(node.callee)):
-            yield Recipe(node.args, lambda xs: _member(cls, xs[0]), Mode.INSIDE, picky=True)
+            yield Recipe(node.args, lambda xs: _member(cls, xs[0]), Mode.INSIDE, needs_real=True)
         yield whole_module(node, budget) or any_object(node, budget, self._loaded)
 
-    def _container(self, node: Made, mode: Mode) -> Recipe | None:
+    def _container(self, node: Instance, mode: Mode) -> Recipe | None:
         name, args = node.name, node.args
         if name in _MAPPINGS and not node.items:
             return self._mapping(node, mode)
@@ -128,13 +138,13 @@ class _Rules:
                 return Recipe([*given, *added], lambda xs: deque(xs, limit), mode)
         return None
 
-    def _mapping(self, node: Made, mode: Mode) -> Recipe | None:
+    def _mapping(self, node: Instance, mode: Mode) -> Recipe | None:
         cls, factory = _MAPPINGS[node.name], list[object]()
         held: object = node
         if cls is defaultdict and len(node.args) <= 1:
-            held, factory = Made(DICT, pairs=node.pairs), list(node.args)
+            held, factory = Instance(DICT, pairs=node.pairs), list(node.args)
         elif cls is Counter and not node.pairs:
-            held = node.args[0] if len(node.args) == 1 else None if node.args else Made(DICT)
+            held = node.args[0] if len(node.args) == 1 else None if node.args else Instance(DICT)
         pairs, own = pairs_of(held, self._budget), fields_of(node.state, self._budget)
         if pairs is None or own is None or (own and (cls is not OrderedDict or _RESERVED & {*own})):
             return None
@@ -152,18 +162,18 @@ class _Rules:
         parts = [*factory, *own.values(), *pairs[::2], *pairs[1::2]]
         return Recipe(parts, finish, mode, len(parts) - count)
 
-    def _loaded(self, name: Name) -> type | None:
-        """The class of that name, if it is loaded. Only its tables are ever looked at."""
+    def _loaded(self, name: Global) -> type | None:
+        """The class of that name if it is loaded. None of its code is run."""
         if name not in self._classes:
-            self._budget.spend(_SEARCH)
+            self._budget.spend(_SEARCH_COST)
             self._classes[name] = find_class(name.id)
         return self._classes[name]
 
     def _enum(self, name: object) -> type | None:
-        cls = self._loaded(name) if type(name) is Name else None
+        cls = self._loaded(name) if type(name) is Global else None
         return cls if cls is not None and issubclass(cls, enum.Enum) else None
 
-    def _named(self, name: Name, mode: Mode) -> object:
+    def _named(self, name: Global, mode: Mode) -> object:
         torch = sys.modules["torch"]
         home = sys.modules.get(name.module) if name.module in _TORCH_HOMES else None
         own = vars(home).get(name.name) if home else None
@@ -177,12 +187,12 @@ class _Rules:
         if name.dotted in self._allowed:
             return self._allowed[name.dotted]
         owner, _, member = name.name.rpartition(".")
-        cls = self._enum(Name(name.module, owner)) if owner else None
+        cls = self._enum(Global(name.module, owner)) if owner else None
         if cls is not None and member in vars(cls)["_member_map_"]:
             return vars(cls)["_member_map_"][member]
         return Unresolved({"type": "function", "name": name.id})
 
-    def _outside(self, node: Persistent, mode: Mode) -> object:
+    def _persistent(self, node: Persistent, mode: Mode) -> object:
         if (name := _module_class(node)) is not None:
             return self._named(name, mode)
         if (storage := storage_of(node)) is None:
@@ -192,14 +202,13 @@ class _Rules:
         return self._tensors.lazy(View(storage, storage.dtype, 0, (storage.count,), (1,)))
 
 
-def _module_class(node: object) -> Name | None:
-    """The older format writes the first mention of a module's class with that class's source."""
-    found = node.id if type(node) is Persistent else None
+def _module_class(node: object) -> Global | None:
+    """The class in a reference to a module's source, which the older format writes on first use."""
+    found: Any = node.id if type(node) is Persistent else None
     if type(found) is str and (parts := _CLASS_AS_TEXT.match(found[:1000])):
-        return Name(parts[1], parts[2])
-    if type(found) is tuple and len(found) > 1 and found[0] == "module" and type(found[1]) is Name:
-        return found[1]
-    return None
+        return Global(parts[1], parts[2])
+    is_module = type(found) is tuple and len(found) > 1 and found[0] == "module"
+    return found[1] if is_module and type(found[1]) is Global else None
 
 
 def _filled(made: object, names: dict[str, object], values: list[object]) -> object:

@@ -1,7 +1,7 @@
 """Turning a pickle's graph into a tree, within limits.
 
 A graph may hold itself, and may refer to one part so often that the tree would be huge. This
-module cuts such links. What each record becomes is for the rules that it is given.
+module cuts such links. The recipes that it is given decide what each node becomes.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ from ....core._runtime.gc_pause import collector_paused
 from ....core._tree.branch import MAX_DEPTH
 from ....core._tree.stand_ins import Unresolved, left_out
 from ..._errors import Refusal
-from .torch_pickle import Budget, Made, Name
+from .torch_pickle import Budget, Global, Instance
 
 _DEEPEST_INSIDE = 100
 _REPEATS_INSIDE = 50_000
-_LIGHT = 4  # a reference takes 2 bytes, which pay for this many values
+_FREE_WEIGHT = 4  # a repeat of this many values is free: its 2 bytes pay for it
 _TEXT_PER_VALUE = 16  # so that text and values can share one limit
 _NUMBERS = frozenset([type(None), bool, float])
 _TEXTS = frozenset([str, bytes, bytearray])
 
 
 class Mode(enum.Enum):
-    """Where a value is wanted."""
+    """Where a value will go, which decides how it is built."""
 
     LAZY = "in the tree, where tensors are lazy"
     INSIDE = "inside a stand-in, where all is lazy and can be saved"
@@ -38,12 +38,12 @@ class RecipeMismatch(Exception):
 
 
 class Recipe(NamedTuple):
-    """One way to make a record's value: build `parts`, and call `finish` with the results.
+    """One way to make a node's value: build `parts`, and call `finish` with the results.
 
     Attributes:
         keys: How many of the first parts go where no lazy array can, such as a dict's keys.
         inert: Whether it makes a stand-in.
-        picky: Whether it must not be given a stand-in, however deep in a part.
+        needs_real: Whether it fails if any part holds a stand-in, at any depth.
     """
 
     parts: Sequence[object]
@@ -51,19 +51,24 @@ class Recipe(NamedTuple):
     mode: Mode
     keys: int = 0
     inert: bool = False
-    picky: bool = False
+    needs_real: bool = False
 
 
-Rules = Callable[[object, Mode], Iterator[Recipe]]
-"""Gives a record's recipes, best first. The last one always fits."""
+Recipes = Callable[[object, Mode], Iterator[Recipe]]
+"""Gives a node's recipes, best first. The last one always fits."""
 
 
 def ready(value: object) -> Recipe:
     return Recipe((), lambda _: value, Mode.LAZY, inert=type(value) is Unresolved)
 
 
+def same_as(node: object, mode: Mode) -> Recipe:
+    """The recipe for a wrapper whose value is that of another node."""
+    return Recipe([node], lambda parts: parts[0], mode)
+
+
 class _Built(NamedTuple):
-    """`weight` counts the values in it, with repeats. `inert` is whether it holds a stand-in."""
+    """A built value. `weight` counts its values, with repeats; `inert` says it has a stand-in."""
 
     value: object
     weight: int = 1
@@ -81,20 +86,20 @@ class _Frame:
 
 
 def _cut(node: object, why: str) -> _Built:
-    callee = node.callee if type(node) is Made else Name("builtins", type(node).__name__)
-    return _Built(
-        left_out(callee.id if type(callee) is Name else "builtins:object", why), inert=True
-    )
+    """The placeholder that replaces a link which is not followed."""
+    callee = node.callee if type(node) is Instance else Global("builtins", type(node).__name__)
+    name = callee.id if type(callee) is Global else "builtins:object"
+    return _Built(left_out(name, why), inert=True)
 
 
-class Walk:
-    """One walk. It keeps its own stack, since a level here would take several of Python's."""
+class TreeBuilder:
+    """Builds one tree, with its own stack: recursion would take several frames for each level."""
 
-    def __init__(self, rules: Rules, budget: Budget) -> None:
-        self._rules, self._budget = rules, budget
+    def __init__(self, recipes_of: Recipes, budget: Budget) -> None:
+        self._recipes_of, self._budget = recipes_of, budget
         self._frames: list[_Frame] = []
         self._open: set[int] = set()
-        # Each with its node, so that no other object can take that one's id.
+        # Each entry keeps its node alive, so that the id is not reused.
         self._done: dict[tuple[int, Mode], tuple[_Built, object]] = {}
         self._repeats_left = _REPEATS_INSIDE
 
@@ -106,7 +111,7 @@ class Walk:
             recipe, parts = frame.recipe, frame.parts
             if built is not None:
                 parts.append(built)
-            if built is not None and built.inert and recipe.picky:
+            if built is not None and built.inert and recipe.needs_real:
                 frame.recipe, frame.parts, built = next(frame.recipes), [], None
             elif len(parts) == len(recipe.parts):
                 built = self._finish(frame)
@@ -117,22 +122,22 @@ class Walk:
         return built.value
 
     def _enter(self, node: Any, mode: Mode) -> _Built | None:
-        """The node's value if it needs no work. Else None, and it is the top frame."""
+        """The node's value if it needs no work. Otherwise push a frame for it, and return None."""
         self._budget.spend(1)
         cls = type(node)
         if cls in _NUMBERS:
             return _Built(node)
         length = len(node) if cls in _TEXTS else node.bit_length() // 8 if cls is int else None
-        if length is not None and length < _LIGHT * _TEXT_PER_VALUE:
+        if length is not None and length < _FREE_WEIGHT * _TEXT_PER_VALUE:
             return _Built(node)
         if id(node) in self._open:
             return _cut(node, "that holds this")
         if done := self._done.get((id(node), mode)):
-            return self._again(node, mode, done[0])
+            return self._repeat(node, mode, done[0])
         if length is not None:
             self._done[id(node), mode] = _Built(node, length // _TEXT_PER_VALUE), node
             return self._done[id(node), mode][0]
-        recipes = self._rules(node, mode)
+        recipes = self._recipes_of(node, mode)
         recipe = next(recipes)
         if recipe.parts and self._is_too_deep(1, mode):
             self._budget.spend(len(recipe.parts))
@@ -147,11 +152,11 @@ class Walk:
             raise too_deep()
         return mode is Mode.INSIDE and depth > _DEEPEST_INSIDE
 
-    def _again(self, node: object, mode: Mode, built: _Built) -> _Built:
-        """Objects may link to each other in many ways, and that must not cost the weights."""
+    def _repeat(self, node: object, mode: Mode, built: _Built) -> _Built:
+        """Reuse a built node, or cut the link, so that repeats leave budget for the weights."""
         if built.height and self._is_too_deep(built.height, mode):
             return _cut(node, "nested too deeply")
-        if built.weight <= _LIGHT:
+        if built.weight <= _FREE_WEIGHT:
             return built
         if mode is Mode.INSIDE:
             if built.weight > self._repeats_left:
