@@ -28,7 +28,7 @@ def test_the_trainers_records_are_those_of_an_unbroken_run(tmp_path):
     whole = jobs.hugging_face(tmp_path / "whole")
     killed("hugging_face", folder := tmp_path / "broken")
     assert max(row["step"] for row in pt.history(folder / "records")) == 6
-    with pytest.warns(pt.PytreeWarning, match="after step 4 are hidden"):
+    with pytest.warns(pt.PytreeWarning, match="from step 4.* are hidden"):
         jobs.hugging_face(folder, resume=True)
     history, log = records(folder, "loss")
     assert (history, log) == records(tmp_path / "whole", "loss")
@@ -44,7 +44,7 @@ def test_lightning_resumes_from_our_format_and_its_records_are_those_of_an_unbro
     (last,) = folder.glob("*.ckpt")
     with h5py.File(last) as file:
         assert file["state_dict/layer.weight"].shape == (5, 3)
-    with pytest.warns(pt.PytreeWarning, match="after step 4 are hidden"):
+    with pytest.warns(pt.PytreeWarning, match="from step 4.* are hidden"):
         resumed = jobs.lightning(folder, resume=last).lightning_module
     assert not pt.diff(resumed, whole)
     history, log = records(folder, "loss")
