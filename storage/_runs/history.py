@@ -216,7 +216,7 @@ def first_nonfinite(run: BaseRun, where: Where = None) -> tuple[int, list[str]] 
     return first
 
 
-class _Selection(NamedTuple):
+class _SelectedEntries(NamedTuple):
     """One tree's JSON text, its paths, and the index of each selected array's manifest entry."""
 
     tree: str
@@ -240,7 +240,7 @@ class _ManifestStats:
 
     def __init__(self, run: BaseRun, selector: Selector) -> None:
         self._run, self._selector = run, selector
-        self._selection: _Selection | None = None
+        self._selection: _SelectedEntries | None = None
 
     def at(self, step: int) -> tuple[list[str], dict[str, LeafStats]] | None:
         """A step's paths and selected statistics, or None if it must be opened. Thread-safe."""
@@ -255,7 +255,7 @@ class _ManifestStats:
                 return (selection.paths, found) if len(found) == len(leaves) else None
         return None
 
-    def _select(self, parts: ManifestParts) -> _Selection | None:
+    def _select(self, parts: ManifestParts) -> _SelectedEntries | None:
         if (selection := self._selection) is None or selection.tree != parts.tree_text:
             flat = Flat(Decoder(_EntryStub, False).tree(parts.tree))
             taken = {k: x for k, x in flat.by_path.items() if self._selector.takes(k, x)}
@@ -265,5 +265,5 @@ class _ManifestStats:
             paths = [*flat.paths, *flat.empty]
             if selection and selection.paths == paths:
                 paths = selection.paths  # so that all steps share one list
-            selection = self._selection = _Selection(parts.tree_text, paths, indices)
+            selection = self._selection = _SelectedEntries(parts.tree_text, paths, indices)
         return selection

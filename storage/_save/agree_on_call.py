@@ -22,7 +22,7 @@ from .._errors import CheckpointError
 from .process_group import (
     EXIT_WAIT,
     Failure,
-    KeyValueStore,
+    JobStore,
     Team,
     error_of,
     failure_of,
@@ -115,7 +115,7 @@ class _Handshake:
     the check and the read.
     """
 
-    def __init__(self, kv: KeyValueStore, call: SaveCall, timeout: float) -> None:
+    def __init__(self, kv: JobStore, call: SaveCall, timeout: float) -> None:
         self._kv, self._call, self._timeout = kv, call, timeout
         self._present = {0: call}
         self._answered: dict[str, int] = {}
@@ -230,7 +230,7 @@ class _Handshake:
 
 
 @contextmanager
-def together(kv: KeyValueStore, call: SaveCall, timeout: float) -> Iterator[Team]:
+def together(kv: JobStore, call: SaveCall, timeout: float) -> Iterator[Team]:
     """Enter once all processes have made the same call. A failure in one is raised in all."""
     try:
         team = _Handshake(kv, call, timeout).run()

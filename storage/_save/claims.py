@@ -18,7 +18,7 @@ from .._native.manifest import checksum
 from .._native.store_files import SETTINGS
 from .._places.protocol import Writable
 from .._process.ranks import own_rank
-from .process_group import KeyValueStore, kv_errors, kv_store_of
+from .process_group import JobStore, kv_errors, kv_store_of
 from .shard_assignment import common_name
 
 _NAMES_PER_SLOT = 2000
@@ -38,7 +38,7 @@ class _Claims:
     def __init__(self, key: str) -> None:
         self._key, self._slots, self._owners = key, 0, dict[str, int]()
 
-    def take(self, kv: KeyValueStore, names: list[str]) -> ClaimConflict | None:
+    def take(self, kv: JobStore, names: list[str]) -> ClaimConflict | None:
         while True:
             for name in names:
                 if (owner := self._owners.get(name, kv.rank)) != kv.rank:

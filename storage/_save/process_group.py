@@ -24,7 +24,7 @@ _LONGEST_REASON = 10_000
 EXIT_WAIT = 5.0  # seconds for which rank 0, which may host the store, waits for the other ranks
 
 
-class KeyValueStore(Protocol):
+class JobStore(Protocol):
     """The store of keys and values that a distributed runtime shares among its processes.
 
     Attributes:
@@ -93,7 +93,7 @@ class _TorchStore:
         return str(self._store.compare_set(key, "", value).decode())
 
 
-def kv_store_of(library: str) -> KeyValueStore:
+def kv_store_of(library: str) -> JobStore:
     return _JaxStore() if library == "jax" else _TorchStore()
 
 
@@ -135,7 +135,7 @@ def polls() -> Iterator[None]:
 class Team:
     """One save by several processes. Only those that agreed to it know its `token`."""
 
-    def __init__(self, kv: KeyValueStore, token: str, timeout: float) -> None:
+    def __init__(self, kv: JobStore, token: str, timeout: float) -> None:
         self._kv, self.timeout = kv, timeout
         self.rank, self.size = kv.rank, kv.size
         self._prefix = f"pytree-nb/{token}/"
