@@ -30,7 +30,10 @@ def converted(values: Array, dtype: DType, what: str) -> Array:
         return values
     with np.errstate(all="ignore"):
         direct = np.can_cast(values.dtype, dtype, "unsafe")
-        result = (values if direct else values.astype(np.float64)).astype(dtype)
+        try:
+            result = (values if direct else values.astype(np.float64)).astype(dtype)
+        except OverflowError:  # newer releases of NumPy check times themselves
+            raise OutOfRangeError(f"{what} holds a time which does not fit in {dtype}.") from None
         lost = _lost(values, result)
     if lost is not None and lost.any():
         raise OutOfRangeError(f"{what} holds {values[lost][0]}, which does not fit in {dtype}.")

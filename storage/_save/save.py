@@ -11,7 +11,7 @@ from ...core._remedies import Mention, Message
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from .._errors import ExistsError, UsageError, already_exists, explained
-from .._formats import Format, own_suffixes_text, suffix_of, written_format, written_suffixes_text
+from .._formats import Format, own_suffixes_text, suffix_of, written_format
 from .._native.layouts import LAYOUTS, checkpoint_place
 from .._places import local_files
 from .._places.protocol import Options, Writable
@@ -40,14 +40,10 @@ def save(
     receipt = take_receipt()
     place = checkpoint_place(path, options)
     format = written_format(suffix or suffix_of(os.fsdecode(path)))
-    layout = LAYOUTS[format.layout] if format and format.layout else None
+    assert format is not None  # `saves_to_store` has refused any other suffix
+    layout = LAYOUTS[format.layout] if format.layout else None
     if executor is not None and not (layout and layout.many_writers):
         raise UsageError("executor= needs a .zarr path: only Zarr is written by several processes.")
-    if format is None:
-        raise UsageError(
-            f"Cannot tell the format of {place}. End its name in {written_suffixes_text()}. "
-            "For a folder of steps, use pt.Store."
-        )
     if layout is None:
         if compress:
             needs = f" needs a path that ends in {own_suffixes_text()}."

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from ...core._remedies import Message, Remedy
 from ...core._url_secrets import has_secrets
-from .._errors import CheckpointError, UsageError, explained
+from .._errors import CheckpointError, StorageError, UsageError, explained
 from .._formats import has_checkpoint_suffix, suffix_of, written_suffixes, written_suffixes_text
 from .._native.layouts import checkpoint_place, source_place
 from .._native.store_files import FOLDER, holds_store
@@ -123,10 +124,12 @@ def saves_to_store(path: str, options: Options = None) -> bool:
     refused, unless we write that format.
     """
     checkpoint_place(path, options)  # it refuses what cannot be written to, such as a mistyped URL
+    if (suffix := suffix_of(path)) in written_suffixes():
+        with suppress(StorageError):  # the save will meet it too, and can say more of its cause
+            return refuse_step(path, options) is not None
+        return False
     if refuse_step(path, options):
         return True
-    if (suffix := suffix_of(path)) in written_suffixes():
-        return False
     is_file = has_checkpoint_suffix(path) or _FILE_SUFFIX.fullmatch(suffix)
     if is_file and not path.endswith(("/", os.sep)):
         raise UsageError(

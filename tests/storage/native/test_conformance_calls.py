@@ -124,25 +124,28 @@ def test_nothing_is_replaced_without_overwrite(path):
     assert pt.restore(path) == 1
 
 
-@pytest.mark.parametrize("case", ["other tool's", "added array", "added attribute", "store"])
+@pytest.mark.parametrize("case", ["other tool's", "added array", "added attribute"])
 def test_overwrite_replaces_only_a_checkpoint_of_ours_with_nothing_foreign(path, case):
-    if case == "store":
-        pt.Store(path).save(1)
-    elif case != "other tool's":
+    if case != "other tool's":
         pt.save({"w": np.ones(2)}, path)
-    if case != "store":
-        group = h5py.File(path, "a") if path.suffix == ".h5" else zarr.open_group(path, mode="a")
-        if case == "added attribute":
-            group.attrs["notes"] = "mine"
-        else:
-            group["notes"] = np.arange(3)
-        del group
+    group = h5py.File(path, "a") if path.suffix == ".h5" else zarr.open_group(path, mode="a")
+    if case == "added attribute":
+        group.attrs["notes"] = "mine"
+    else:
+        group["notes"] = np.arange(3)
+    del group
     if case.startswith("added"):
         assert_same(pt.restore(path), {"w": np.ones(2)})
     before = {x: x.read_bytes() for x in path.parent.rglob("*") if x.is_file()}
-    with pytest.raises(FileExistsError, match=r"notes|not a checkpoint of pytree-nb|is a store"):
+    with pytest.raises(FileExistsError, match=r"notes|not a checkpoint of pytree-nb"):
         pt.save(2, path, overwrite=True)
     assert {x: x.read_bytes() for x in path.parent.rglob("*") if x.is_file()} == before
+
+
+def test_overwrite_adds_to_a_store_that_has_a_checkpoints_name_and_replaces_nothing(path):
+    pt.Store(path).save(1)
+    assert pt.save(2, path, overwrite=True) == 1
+    assert [pt.restore(f"{path}@{step}") for step in (0, 1)] == [1, 2]
 
 
 def test_paths_work_as_people_type_them(path, monkeypatch):
@@ -160,7 +163,7 @@ def test_paths_work_as_people_type_them(path, monkeypatch):
 
 
 def test_a_wrong_path_is_explained(path):
-    with pytest.raises(pt.CheckpointError, match=r"End its name in \.h5"):
+    with pytest.raises(pt.CheckpointError, match=r"name ends in \.h5"):
         pt.save(1, path.with_suffix(".pkl"))
     pt.save(1, path)
     with pytest.raises(FileNotFoundError, match=f"Did you mean '.*{path.name}'"):

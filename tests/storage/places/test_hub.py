@@ -170,10 +170,14 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
 
 
 def test_weights_are_fetched_through_the_session_that_has_the_users_settings(hub, monkeypatch):
-    from huggingface_hub.utils import get_session
+    from huggingface_hub import utils
+
+    def own_session(real=utils.get_session):  # older releases have one for each thread
+        monkeypatch.setitem(real().headers, "X-Own", "1")
+        return real()
 
     hub.push(model())
-    monkeypatch.setitem(get_session().headers, "X-Own", "1")
+    monkeypatch.setattr(utils, "get_session", own_session)
     assert (pt.restore(NAME)["big"] == BIG).all()
     assert {request.headers.get("x-own") for request in hub.cdn.requests} == {"1"}
 
