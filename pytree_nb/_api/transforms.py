@@ -47,7 +47,9 @@ def remap(
     [[0, 1], [2, 3]]
     """
     found = resolve(source, storage_options)
-    return found.derive(with_inputs_pinned(Remapped.of(found.tree, rules)), renamed=True)
+    return found.derive(
+        with_inputs_pinned(Remapped.of(found.tree, rules)), found.provenance.renamed()
+    )
 
 
 @Verb(
@@ -80,7 +82,9 @@ def average(
     listed = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping)
     if not listed or not (found := [resolve(source, storage_options) for source in sources]):
         raise UsageError("average() takes a list of one or more sources.")
-    return found[-1].derive(with_inputs_pinned(average_of([x.tree for x in found], weights)))
+    mean = with_inputs_pinned(average_of([x.tree for x in found], weights))
+    *others, last = (source.provenance for source in found)
+    return found[-1].derive(mean, last.shared_with(others))
 
 
 @Verb(
@@ -109,10 +113,9 @@ def dequantize(source: object, *, storage_options: Mapping[str, object] | None =
 
     @functools.cache
     def config() -> Mapping[str, Any]:
-        origin = found.origin
-        return (
-            found.provenance.config() if origin is None else config_beside(origin._contents.place)
-        )
+        if (origin := found.provenance).checkpoint is None or origin.own_files:
+            return origin.config()
+        return config_beside(origin.checkpoint._contents.place)
 
     def decode(tree: object) -> object:
         metadata = found.metadata if isinstance(found.metadata, Mapping) else {}

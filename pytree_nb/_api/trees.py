@@ -93,7 +93,7 @@ def map(
     mapped = operations.map_leaves(
         fn, _in_memory(found), others, where, with_path, copy=copy, compute=dtype
     )
-    return found.derive(mapped)
+    return found.derive(mapped, found.provenance.with_files_read() if found.is_saved else None)
 
 
 def _in_memory(source: Source) -> object:

@@ -16,16 +16,16 @@ from .._verbs.options import OPTIONS, with_flags
 from .._verbs.verb import Verb
 from ..core._analysis.table import Tabular
 from ..core._kernels import compiled
-from ..core._remedies import message_of
+from ..core._remedies import Mention, Message, message_of
 from ..core._runtime.text import format_path, plural, printable
 from ..core._tree import fast_flatten
 from ..core._url_secrets import without_secrets
-from ..storage._errors import CorruptCheckpointError
+from ..storage._errors import CorruptCheckpointError, UsageError
 from ..storage._formats import has_checkpoint_suffix
 from ..storage._restore.plan import Plan
 from ..storage._save.receipt import Receipt
 from ..storage._source.source import resolve
-from .parser import ShellWords
+from .parser import EXPORTING, ShellWords
 
 _FLAGS = [flag for flag, option in OPTIONS.items() if not option.needs_notebook]
 
@@ -98,11 +98,16 @@ def _write(job: Job) -> Printout:
 def _derive(job: Job) -> Printout:
     """Write the verb's new tree: to a file if `-o` has a suffix, and else to a model's folder."""
     assert job.output is not None
-    overwrite, options = job.arguments.pop("overwrite", False), job.arguments.get("storage_options")
-    tree = _call(job)
-    write = checkpoints.save if has_checkpoint_suffix(job.output) else publishing.export
+    own = {name: x for name, x in job.arguments.items() if name in job.verb.parameters}
+    shared = ["storage_options", "overwrite"]
+    to_file = has_checkpoint_suffix(job.output)
+    names = shared if to_file else [*shared, *(OPTIONS[flag].parameter for flag in EXPORTING)]
+    writing = {name: x for name, x in job.arguments.items() if name in names}
+    if stray := next((name for name in job.arguments if name not in own | writing), None):
+        raise UsageError(Message(Mention(stray), f" is for a folder, and {job.output} is a file."))
+    tree = _call(job._replace(arguments=own))
     with job.receipt.of_save_to(job.output):
-        write(tree, job.output, overwrite=overwrite, storage_options=options)
+        (checkpoints.save if to_file else publishing.export)(tree, job.output, **writing)
     return _wrote(job, job.output)
 
 

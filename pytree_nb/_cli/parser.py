@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,9 @@ from ..storage._errors import UsageError
 
 OUTPUT = "output"
 """The argument for `-o`: the destination of a verb whose last word could be another source."""
+
+EXPORTING = ("--config-from", "--dtype", "--max-shard-size", "--no-strict")
+"""The options with which a verb that gives a tree writes it to a model's folder."""
 
 _EPILOG = """\
 A SOURCE is a checkpoint's path or URL, a model on the Hub as hf://org/model, or
@@ -36,7 +40,7 @@ def commands() -> dict[str, Verb]:
     found["about"] = Verb({}, "the version, and which parts are compiled", "")
     for name, verb in found.items():
         if verb.gives == "tree":
-            found[name] = replace(verb, more=(*verb.more, "--overwrite"))
+            found[name] = replace(verb, more=(*verb.more, "--overwrite", *EXPORTING))
     return found
 
 
@@ -57,8 +61,12 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(epilog=_EPILOG, formatter_class=formatter, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        """Fail with the message redacted: it repeats stray words, which may be secret URLs."""
-        super().error(redacted(message))
+        """Fail without repeating a stray value, which may be a key or a URL with secrets."""
+        start, stray, words = message.partition("unrecognized arguments: ")
+        if stray:
+            flags = re.findall(r"(?<!\S)--?[a-zA-Z][\w-]*", words)
+            message = f"{start}{stray}{' '.join(flags) or 'there are too many words'}"
+        super().error(re.sub(r"(?<=\w)=[^\s']+", "=...", redacted(message)))
 
 
 def parser() -> argparse.ArgumentParser:

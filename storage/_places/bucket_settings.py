@@ -39,6 +39,12 @@ class BucketSettings:
     def __init__(self, root: str, options: Options) -> None:
         self.root = root
         self.options: dict[str, Any] = dict(checked_options(options))
+        self.options.pop("headers", None)  # they are for a web server in the same call
+        for name, value in self.options.items():
+            if isinstance(value, str) and value != value.strip():  # obstore would panic
+                raise UsageError(
+                    f"The storage option {name} has a space or a line break at an end."
+                )
         start = _VARIABLES[root.partition(":")[0]]
         variables = {k: v for k, v in os.environ.items() if k.startswith(start)}
         self._given = {**variables, **self.options, **self.options.get("config", {})}

@@ -40,6 +40,7 @@ from .._process.signals import signals_deferred
 from .._save.begin import selected
 from .._save.export import fitting
 from .._save.receipt import take_receipt
+from .._source.locations import find_store
 from .._source.model_files import (
     CONFIG,
     ModelFiles,
@@ -136,7 +137,10 @@ def _local_place(path: str | os.PathLike[str]) -> Writable:
             "An export is a folder on a disk, since from_pretrained reads no bucket. "
             "Export to a disk, and upload that folder."
         )
-    return checkpoint_place(path)
+    place = checkpoint_place(path)
+    if (store := find_store(text, None)) and store.ref is not None:
+        raise UsageError(f"{text} names a step of a store, and an export is a folder of its own.")
+    return place
 
 
 def _safetensors() -> Exporter:

@@ -135,7 +135,7 @@ def plain_name(name: str) -> str:
 
 def read_adapter(source: Any, base_shapes: set[Shape]) -> LoraAdapter:
     tensors: object = source
-    if (saved := resolve(source).origin) is not None:
+    if (saved := resolve(source).checkpoint) is not None:
         adapter = LoraAdapter(_settings_beside(saved))
     elif isinstance(getattr(source, "peft_config", None), dict):
         adapter, tensors = _of_live(source, base_shapes)

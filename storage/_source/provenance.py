@@ -6,8 +6,9 @@ attached. So the provenance is looked up by the arrays that they made.
 
 from __future__ import annotations
 
+import re
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,9 +16,12 @@ from typing import Any
 from ...core._arrays.dispatch import is_array
 from ...core._state.flat import Flat
 from ...core._state.path_mapping import PathMapping
+from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
 from . import model_files
 from .model_files import ModelFiles
+
+_INCIDENTAL = ("transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -25,33 +29,54 @@ class Provenance:
     """The checkpoint or the live model at the start of a chain of derivations.
 
     Attributes:
-        live_files: A copy of a live model's files, so that the model itself is not kept alive.
+        own_files: A copy of the model's files, which comes before those beside the checkpoint.
+            It keeps no live model alive, and outlasts a change of the folder.
         is_renamed: Whether rules have moved its leaves since.
     """
 
     checkpoint: Checkpoint | None = None
-    live_files: ModelFiles | None = None
+    own_files: ModelFiles | None = None
     is_renamed: bool = False
 
     def __bool__(self) -> bool:
-        return self.checkpoint is not None or self.live_files is not None
+        return self.checkpoint is not None or self.own_files is not None
 
     def config(self) -> dict[str, Any]:
         """The model's configuration. It is empty if the source is no model."""
-        if self.checkpoint is None:
+        if self.checkpoint is None or self.own_files:
             return self.files().config
         folder = model_files.own_folder(self.checkpoint)
         return model_files.config_in(folder) if folder else {}
 
     def files(self) -> ModelFiles:
         """The configuration and the tokenizer's files, in an object that the caller may change."""
-        if self.checkpoint is None:
-            return self.live_files.copy() if self.live_files else ModelFiles()
+        if self.checkpoint is None or self.own_files:
+            return self.own_files.copy() if self.own_files else ModelFiles()
         folder = model_files.own_folder(self.checkpoint)
-        return model_files.of_folder(folder, self.checkpoint) if folder else ModelFiles()
+        if folder is None or re.match("(?i)https?://", folder.path):  # a server lists no files
+            return ModelFiles()
+        return model_files.of_folder(folder, self.checkpoint)
+
+    def with_files_read(self) -> Provenance:
+        """For a tree in memory, which would not notice that another model has taken the folder."""
+        try:
+            return replace(self, own_files=self.files())
+        except CheckpointError:  # the weights are of use all the same, and an export will warn
+            return replace(self, own_files=ModelFiles())
+
+    def shared_with(self, others: Iterable[Provenance]) -> Provenance:
+        """For a mixture. It has no model's files if the configurations of its parts disagree."""
+        configs = [_essentials(config) for x in (self, *others) if (config := x.config())]
+        agree = all(config == configs[0] for config in configs)
+        return self if agree else replace(self, own_files=ModelFiles())
 
     def renamed(self) -> Provenance:
         return replace(self, is_renamed=True)
+
+
+def _essentials(config: dict[str, Any]) -> dict[str, Any]:
+    """A configuration without what two saves of one architecture may differ in."""
+    return {key: x for key, x in config.items() if key[:1] != "_" and key not in _INCIDENTAL}
 
 
 class _ProvenanceRef(weakref.ref[Any]):

@@ -158,7 +158,8 @@ class Source:
         """The tree as it is now. With `wait`, a background save to its run ends first."""
         if isinstance(self.given, Source):
             self.given.tree = self.given.open(wait=wait)
-            return self.given.derive(Remapped.of(self.given.tree, self.rename), renamed=True)
+            moved = Remapped.of(self.given.tree, self.rename)
+            return self.given.derive(moved, self.given.provenance.renamed())
         if not self.is_saved:
             return self.given
         text, found = self.text or "", self._known_run
@@ -214,7 +215,7 @@ class Source:
         if self.checkpoint is not None:
             return Provenance(self.checkpoint)
         if model_files.is_model(self.tree):
-            return Provenance(live_files=model_files.of_live(self.tree))
+            return Provenance(own_files=model_files.of_live(self.tree))
         return provenance_of(self.tree)
 
     @property
@@ -228,12 +229,11 @@ class Source:
         metadata = None if (origin := self.origin) is None else origin.metadata
         return None if isinstance(metadata, dict) and not metadata else metadata
 
-    def derive(self, tree: T, *, renamed: bool = False) -> T:
-        """Give this source's provenance to `tree`, which was made from it, and return `tree`."""
-        if provenance := self.provenance:
+    def derive(self, tree: T, provenance: Provenance | None = None) -> T:
+        """Give this source's provenance, or a changed one, to `tree`, which was made from it."""
+        if provenance := self.provenance if provenance is None else provenance:
             leaves = () if self.checkpoint is not None else Flat.of(self.tree).leaves
-            borrowed = {id(leaf) for leaf in leaves if not is_lazy(leaf)}
-            mark(tree, provenance.renamed() if renamed else provenance, borrowed)
+            mark(tree, provenance, {id(leaf) for leaf in leaves if not is_lazy(leaf)})
         return tree
 
 

@@ -171,3 +171,28 @@ def test_errors_name_options_as_the_command_spells_them(files, capsys):
         assert main(line.split()) == 2
         assert words in capsys.readouterr().err
         assert words in files.mistake(f"%pytree {line}")
+
+
+def test_a_new_tree_goes_to_a_folder_with_the_options_of_export(files, capsys):
+    soup = ["average", "run@1", "run@3", "--config-from", "base", "--dtype", "float32", "-o"]
+    assert main([*soup, "soup", "--no-strict"]) == 0
+    assert pt.open("soup")["w"].dtype == "float32" and Path("soup/config.json").exists()
+    for destination, words in {"a.h5": "--config-from is for a folder", "run@9": "a step"}.items():
+        assert main([*soup, destination]) == 2
+        assert words in capsys.readouterr().err and not Path(destination).exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "show run --storage-options key=SECRET",
+        "show run --storage_option=key=SECRET",
+        "show run --storage-option key SECRET",
+        "--storage-option key=SECRET show run",
+    ],
+)
+@pytest.mark.every_case
+def test_a_slip_in_a_storage_option_shows_no_key(capsys, line):
+    with pytest.raises(SystemExit):
+        main(line.split())
+    assert "SECRET" not in capsys.readouterr().err

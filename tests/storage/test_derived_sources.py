@@ -101,3 +101,22 @@ def test_dequantize_finds_the_block_size_after_a_rename():
     assert weight[0, 126:130].tolist() == [1, 1, 2, 2]
     pt.export(pt.dequantize("f8"), "out")
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
+
+
+def test_a_result_in_memory_keeps_its_files_when_another_model_takes_the_folder():
+    mapped = pt.map(np.negative, "model")
+    Path("model/config.json").write_text('{"model_type": "other"}')
+    pt.export(mapped, "out")
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == "x"
+
+
+@pytest.mark.parametrize(("more", "is_kept"), [({"use_cache": False}, True), ({"heads": 8}, False)])
+def test_an_average_has_a_configuration_only_if_its_parts_agree_on_it(more, is_kept, recwarn):
+    pt.export(W, "other", config_from={"model_type": "x", **more})
+    pt.export(pt.average(["model", "other"]), "out")
+    assert Path("out/config.json").exists() == is_kept != bool(recwarn)
+
+
+def test_a_mixture_of_adapters_is_no_adapter():
+    with pytest.raises(pt.CheckpointError, match="does not say how its tensors are scaled"):
+        pt.merge_lora(W, pt.average(["lora", "lora"]))

@@ -1,10 +1,15 @@
 """A bucket's settings, given to the magics and the command."""
 
+import functools
+import http.server
 import json
+import threading
 
+import numpy as np
 import pytest
 from magic_shell import open_notebook
 
+import pytree_nb as pt
 from pytree_nb._cli import main
 
 
@@ -33,3 +38,21 @@ def test_storage_options_reach_every_verb(nb, s3, capsys):
     code = browser._notebook.explorer.main.code
     assert nb.run(f"len(pt.open({code}))").value == 3
     browser.close()
+
+
+def test_one_set_of_options_serves_a_web_source_and_a_bucket(s3, tmp_path):
+    pt.save({"w": np.ones(2)}, tmp_path / "m.safetensors")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    options = s3.direct["storage_options"] | {"headers": {"X-Own": "1"}}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/m.safetensors"
+        pt.save(url, f"{s3.url}/m.h5", storage_options=options)
+        server.shutdown()
+    assert pt.restore(f"{s3.url}/m.h5", **s3.direct)["w"].tolist() == [1, 1]
+
+
+def test_a_key_with_a_line_break_is_refused(s3):
+    options = s3.direct["storage_options"] | {"access_key_id": "key\r"}
+    with pytest.raises(pt.CheckpointError, match="access_key_id has a space or a line break"):
+        pt.open(f"{s3.url}/m.h5", storage_options=options)
