@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import frozen
+import numpy as np
 import own_types
 import pytest
 from environments import REPOSITORY, run
@@ -49,6 +50,20 @@ def test_the_arrays_and_nodes_of_frameworks_restore_exactly(folder, suffix):
 
 def test_a_checkpoint_written_in_shards_by_two_processes_restores(folder):
     assert_same(pt.restore(folder / "sharded.zarr", to="numpy"), {"grid": weights()["grid"]})
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_checkpoint_has_the_values_of_each_process(folder, rank):
+    expected = {"w": np.arange(4, dtype="f4"), "buffer": np.full(2, rank), "seen": [7] * rank}
+    assert_same(pt.restore(folder / "processes.zarr", to="numpy", process=rank), expected)
+
+
+def test_a_store_keeps_its_attempts_its_monitors_steps_and_its_former_best(folder, tmp_path):
+    store = pt.Store(shutil.copytree(folder / "store-attempts", tmp_path / "run"), keep_last=1)
+    rows = [(x["attempt"], x["monitor_step"], x["val"]) for x in store.log() if x["attempt"]]
+    assert (rows, store.resolve("best")) == ([(1, 5, 0.1), (1, 10, 0.5), (2, 15, None)], 2)
+    store.save(store.restore(1), metrics={"error": 0.9})
+    assert store.steps() == [0, 2, 3]
 
 
 @pytest.mark.parametrize("format", frozen.SUFFIXES)
