@@ -30,6 +30,7 @@ SETTINGS = "store.json"
 MAX_STEP = 10**18 - 1
 _VERSION = 1
 _REWIND = ".pytree-rewind.json"
+_REWRITE = "If this is a store, delete that file: pt.Store writes it again."
 _TAGS = "tags"
 _MAX_JSON_BYTES = 1 << 16
 _PREFIX = "step-"
@@ -199,8 +200,7 @@ class StoreFiles:
         return self.place.lock(_PREFIX)
 
     def settings(self) -> Settings | None:
-        remedy = "If this is a store, delete that file: pt.Store writes it again."
-        values = _read_json(self.place, SETTINGS, remedy)
+        values = _read_json(self.place, SETTINGS, _REWRITE)
         if values is None:
             return None
         match {"former_best": []} | values:
@@ -210,15 +210,25 @@ class StoreFiles:
                 rules = [_rule(x) for x in ([] if best is None else [best, *former])]
                 if None not in rules:
                     return Settings(LAYOUTS[format], list(filter(None, rules)))
-        raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {remedy}")
+        raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {_REWRITE}")
 
     def write_settings(self, layout: Layout, rules: list[tuple[str, str]]) -> None:
         values: dict[str, object] = {"format": layout.name, "best": rules[0] if rules else None}
         if former := rules[1:]:
             values["former_best"] = former
+        values["id"] = secrets.token_hex(8)
         if len(data := _checksummed_json(values)) > _MAX_JSON_BYTES:
             raise UsageError(f"{self.place} has no room to remember another best metric.")
         self.place.publish(SETTINGS, data)
+
+    def fingerprint(self) -> str:
+        """Text that is the same on every host that sees this store, and differs for another.
+
+        The random `id` tells apart stores made in one tick of the clock, and the time tells
+        apart copies.
+        """
+        version = self.place.version(SETTINGS)
+        return ascii([_read_json(self.place, SETTINGS, _REWRITE), version and version.tag])
 
     def layout_of_steps(self) -> Layout | None:
         suffixes = {found[2] for found in map(_STEP.fullmatch, self.place.names()) if found}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from .._errors import CheckpointError
 from .._native.manifest import checksum
-from .._native.store_files import SETTINGS
+from .._native.store_files import StoreFiles
 from .._places.protocol import Writable
 from .._process.ranks import own_rank
 from .process_group import JobStore, kv_errors, kv_store_of
@@ -61,8 +61,7 @@ def claim(store: Writable, names: Iterable[str]) -> ClaimConflict | None:
         return None
     kv = kv_store_of(own.library)
     # Two hosts may mount one store at different paths, or each have its own at the same path.
-    version = store.version(SETTINGS)
-    key = checksum(ascii([common_name(store), version and version.tag]).encode())
+    key = checksum(ascii([common_name(store), StoreFiles(store).fingerprint()]).encode())
     with _LOCK, suppress(CheckpointError), kv_errors():  # the job has ended
         claims = _CLAIMS.setdefault(kv.job, {})
         return claims.setdefault(key, _Claims(f"pytree-nb/claims/{key}")).take(kv, [*names])

@@ -417,7 +417,9 @@ def _in_turn(host, name, action):
 
 def every_rank_saves(host):
     shared, tree = pt.Store(host.folder / "every_rank"), {"rank": np.array(host.rank)}
-    own = pt.Store(host.folder / f"rank{host.rank}" / "every_rank")
+    folder = host.folder / f"rank{host.rank}" / "every_rank"
+    own = pt.Store(folder, format="zarr")
+    os.utime(folder / "store.json", ns=(0, 0))  # as if both were made in one tick of the clock
     return [
         _in_turn(host, "unnumbered", lambda: shared.save(tree)),
         _in_turn(host, "overwriting", lambda: shared.save(tree, 5, overwrite=True)),
