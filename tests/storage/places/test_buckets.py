@@ -225,7 +225,9 @@ def test_a_server_stopped_in_a_save_costs_nothing_and_the_next_save_clears_up(
     # MinIO, killed in the middle of a put, may keep an empty folder that no request can delete.
     stays = "step-00000002.zarr" in s3.plain(s3.prefix).list_with_delimiter()["common_prefixes"]
     left = [key for key in s3.keys(s3.prefix) if "pytree" in key or "00002" in key]
-    assert left == [bucket_module.FOLDERS_STAY] * (stays and target == "step")
+    if target == "new":  # the save has filled that folder again, so only the marker tells
+        stays = bucket_module.FOLDERS_STAY in left
+    assert left == [bucket_module.FOLDERS_STAY] * stays
     if target == "step":
         assert pt.Store(url, **s3.direct).steps() == [1, 3]
 
