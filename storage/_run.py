@@ -97,6 +97,5 @@ class Run(HasRun):
         Floats are summed in higher precision. Integers, random keys, step counters and leaves that
         are not arrays come from the highest of the steps.
         """
-        refs = refs if isinstance(refs, str) or not isinstance(refs, Iterable) else list(refs)
-        mean = average(self._settled, refs)
-        return resolve(self.open(max(map(self.resolve, refs)))).derive(mean)
+        mean, highest = average(self._settled, refs)
+        return resolve(highest).derive(mean)

@@ -28,7 +28,7 @@ class FormWording:
 
     def __init__(self, kind: str, options: RetryOptions) -> None:
         self._kind, self._options = kind, options
-        flags = verbs()[kind].options if kind in verbs() else []
+        flags = verb.options if (verb := verbs().get(kind)) else []
         self._buttons = {OPTIONS[x].parameter: OPTIONS[x] for x in flags if OPTIONS[x].button}
         if kind != "restore":  # only there does a rename serve to match another tree
             self._buttons.pop("rename", None)

@@ -26,6 +26,7 @@ from ...core._state.nameless import described
 from ...core._state.spill import Spill
 from ...core._state.transform import Transformed
 from .._errors import MismatchError, UsageError
+from .._open.checkpoint import Checkpoint
 from .protocol import BaseRun
 from .refs import Ref, open_step, resolve_ref
 
@@ -115,15 +116,16 @@ def _is_counter(path: str, leaf: object) -> bool:
     return not arrays.spec_of(leaf).shape and name in ("step", "count")
 
 
-def average(run: BaseRun, refs: Iterable[Ref]) -> object:
-    """A lazy tree with the mean of some steps of a run."""
+def average(run: BaseRun, refs: Iterable[Ref]) -> tuple[object, Checkpoint]:
+    """A lazy tree with the mean of some steps of a run, and the highest of those steps."""
     if isinstance(refs, str) or not isinstance(refs, Iterable):
         raise UsageError(f"average() takes a list of steps; got {refs!r}.")
     steps = sorted(resolve_ref(run, ref) for ref in refs)
     if not steps or len(set(steps)) < len(steps):
         raise UsageError(f"average() needs one or more steps, each once; got {steps}.")
-    trees = {str(step): Flat.of(open_step(run, step)) for step in steps}
-    return _mean_tree("Steps", trees, [1] * len(trees), run.bookkeeping)
+    opened = {step: open_step(run, step) for step in steps}
+    trees = {str(step): Flat.of(checkpoint) for step, checkpoint in opened.items()}
+    return _mean_tree("Steps", trees, [1] * len(trees), run.bookkeeping), opened[steps[-1]]
 
 
 def average_of(trees: Sequence[object], weights: Iterable[float] | None) -> object:

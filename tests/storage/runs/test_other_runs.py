@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 import pytree_nb as pt
 from pytree_nb.storage._native.layouts import checkpoint_place
 from pytree_nb.storage._open.contents import read_contents
+from pytree_nb.storage._run import Run
 from pytree_nb.storage._runs import history
-from pytree_nb.storage._runs.average import average
 from pytree_nb.storage._runs.log import log
 from pytree_nb.storage._runs.protocol import BaseRun, HasRun, StepSummary
 from pytree_nb.storage._runs.refs import open_step, resolve_ref
@@ -83,7 +83,7 @@ def test_the_history_is_worked_out_from_the_files_that_can_be_read(run):
 
 
 def test_the_average_is_that_of_the_steps_that_the_refs_mean(run):
-    assert pt.restore(average(run, ["first", "best", 30]))["w"].tolist() == [3, 6]
+    assert pt.restore(Run(run).average(["first", "best", 30]))["w"].tolist() == [3, 6]
 
 
 def test_an_object_that_has_a_run_is_a_source(run):
