@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 
 from ..core._runtime.text import nearest
-from ._formats import read_suffixes
+from ._formats import has_checkpoint_suffix, read_suffixes
 
 
 def near_path(path: str) -> str | None:
@@ -17,7 +17,7 @@ def near_path(path: str) -> str | None:
         return completed
     folder, name = os.path.split(path.rstrip("/"))
     with suppress(OSError, ValueError), os.scandir(os.path.expanduser(folder or ".")) as entries:
-        names = (x.name for x in entries if x.is_dir() or x.name.lower().endswith(read_suffixes()))
+        names = (x.name for x in entries if x.is_dir() or has_checkpoint_suffix(x.name))
         if near := nearest(name, names):
             return os.path.join(folder, near)
     return None

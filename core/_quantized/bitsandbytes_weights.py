@@ -17,6 +17,7 @@ from .._arrays.grid import Box, Shape, box_shape, whole
 from .._arrays.lazy import Reader
 from .._arrays.memory import as_bytes, contiguous
 from .._arrays.spec import Array, Spec
+from .._libraries.transformers_layers import CONV1D_LAYERS, CONV1D_MODELS
 from .weights import (
     FLOAT32,
     BlockScaled,
@@ -33,8 +34,7 @@ from .weights import (
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(\w+)")
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _MOST_STATE_BYTES = 1 << 16
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D_WEIGHT = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)(\.base_layer)?\.weight")
+_CONV1D_WEIGHT = re.compile(rf"(.*\.)?({'|'.join(CONV1D_LAYERS)})(\.base_layer)?\.weight")
 
 
 def find(siblings: Siblings) -> Iterator[Quantized]:
@@ -92,7 +92,7 @@ def _decode_4bit(siblings: Siblings, name: str, key: str, kind: str, info: Sourc
 
 def _untransposed(values: Decoded, name: str, info: SourceInfo) -> Decoded:
     """Undo the transpose that transformers applies to a Conv1D weight before quantizing it."""
-    if _CONV1D_WEIGHT.fullmatch(name) and info.config().get("model_type") in _CONV1D_MODELS:
+    if _CONV1D_WEIGHT.fullmatch(name) and info.config().get("model_type") in CONV1D_MODELS:
         return Decoded(values._packing.name, _Transposed(), [values])
     return values
 

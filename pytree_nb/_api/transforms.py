@@ -14,8 +14,8 @@ from ..core._state.live_inputs import with_inputs_pinned
 from ..core._state.path_mapping import Remapped
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
-from ..storage._foreign.files import config_beside
 from ..storage._runs.average import average_of
+from ..storage._source.model_files import config_beside
 from ..storage._source.source import resolve
 
 
@@ -115,7 +115,7 @@ def dequantize(source: object, *, storage_options: Mapping[str, object] | None =
     def config() -> Mapping[str, Any]:
         if (origin := found.provenance).checkpoint is None or origin.own_files:
             return origin.config()
-        return config_beside(origin.checkpoint._contents.place)
+        return config_beside(origin.checkpoint)
 
     def decode(tree: object) -> object:
         metadata = found.metadata if isinstance(found.metadata, Mapping) else {}

@@ -24,6 +24,7 @@ from ..storage._errors import CorruptCheckpointError, UsageError
 from ..storage._formats import has_checkpoint_suffix
 from ..storage._restore.plan import Plan
 from ..storage._save.receipt import Receipt
+from ..storage._source.locations import Location
 from ..storage._source.source import resolve
 from .parser import EXPORTING, ShellWords
 
@@ -122,7 +123,7 @@ def _save(job: Job) -> Printout:
     remarks = [f"Deleted {pruned(receipt)}."] if receipt.deleted else []
     if receipt.earlier is not None and any(x.startswith("--keep") for x in job.typed):
         remarks.append("Without --step this is a new attempt, which prunes no earlier step.")
-    return _wrote(job, f"{path.rstrip('/')}@{step}", *remarks, step=step, deleted=receipt.deleted)
+    return _wrote(job, str(Location(path, ref=step)), *remarks, step=step, deleted=receipt.deleted)
 
 
 def _verify(job: Job) -> Printout:

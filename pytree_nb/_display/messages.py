@@ -12,6 +12,7 @@ from ..storage._places.schemes import is_url
 from ..storage._runs.background import under_way
 from ..storage._runs.verify_run import Verified
 from ..storage._save.receipt import Receipt
+from ..storage._source.locations import Location
 from ..storage._source.source import Source
 
 
@@ -62,7 +63,7 @@ def left_on_disk(receipt: Receipt) -> str:
     # Asked first: a background save that ends after this has its commit in the receipt.
     writing = under_way()
     place = receipt.destination
-    name = place if receipt.step is None else f"{place.rstrip('/')}@{receipt.step}"
+    name = Location(place, ref=receipt.step)
     if receipt.in_background and writing and not receipt.committed:
         return f"The save of {name} goes on in the background."
     if receipt.committed is None:

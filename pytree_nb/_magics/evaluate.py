@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._namespace.mistake import Mistake
+from .._namespace.variables import public
 from .._verbs.arguments import N
 from ..core._arrays.dispatch import library_of
 from ..core._rules.rules import Rules
@@ -203,10 +204,6 @@ def variable_name(word: str) -> str:
     if not word.isidentifier() or keyword.iskeyword(word):
         raise Mistake(f"Expected the name of a variable; got {word}.")
     return word
-
-
-def public(names: Iterable[object]) -> list[str]:
-    return [name for name in names if isinstance(name, str) and not name.startswith("_")]
 
 
 def _spelling_hint(error: Exception, code: str, variables: Mapping[str, object]) -> str:

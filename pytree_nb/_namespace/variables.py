@@ -88,8 +88,11 @@ def provide_library(namespace: Namespace) -> str:
     return '__import__("pytree_nb")'
 
 
+def public(names: Iterable[object]) -> list[str]:
+    return [name for name in names if isinstance(name, str) and not name.startswith("_")]
+
+
 def near_variable(name: str, namespace: Mapping[str, object]) -> str | None:
     """A variable with arrays or a model in it, of which `name` could be a misspelling."""
-    known = [key for key in list(namespace) if type(key) is str and not key.startswith("_")]
-    near = nearest(name, known, cutoff=0.75)
+    near = nearest(name, public(list(namespace)), cutoff=0.75)
     return near if near and holds_state(namespace[near]) else None

@@ -6,11 +6,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from .._errors import CheckpointError, Refusal
+from .._errors import Refusal
 from .._limits import MAX_BYTES, require_count
 from .._places.file_range import FileRange
 from .._places.protocol import Readable, map_requests
-from .refusals import blaming
 
 
 def visible_names(folder: Readable) -> list[str]:
@@ -56,14 +55,3 @@ def read_json(file: FileRange) -> Any:
     if file.size > MAX_BYTES:
         raise Refusal(f"has {file.size:,} bytes of JSON, past the limit of {MAX_BYTES:,}.")
     return json.loads(file.read(0, file.size).tobytes())
-
-
-def config_beside(place: Readable) -> dict[str, Any]:
-    """The config.json in a model's folder, or beside a file. It is empty if none can be read."""
-    try:
-        with blaming(str(place)):
-            folder = place if place.kind() == "folder" else place.parent()
-            config = read_json(file_in(folder, "config.json"))
-    except CheckpointError:
-        return {}
-    return config if isinstance(config, dict) else {}

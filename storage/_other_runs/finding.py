@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 
 from ...core._runtime.text import plural
@@ -12,7 +11,7 @@ from .._foreign.detect import folder_format
 from .._native.layouts import layout_of, source_place
 from .._places.hub import HubPlace
 from .._places.protocol import Options, Readable
-from .._places.schemes import is_on_web
+from .._places.schemes import is_http, is_on_web
 from .._runs.arguments import whole_number
 from .files import WILDCARD, FilePattern, ListedFiles
 from .hub_revisions import Revisions
@@ -56,7 +55,7 @@ def run_of_revisions(place: Readable) -> OtherRun | None:
 
 def is_pattern(text: str) -> bool:
     """Whether it has wildcards. A web URL has none: its `?` starts the query."""
-    return WILDCARD.search(text) is not None and not re.match("(?i)https?://", text)
+    return WILDCARD.search(text) is not None and not is_http(text)
 
 
 def run_matching(pattern: str, options: Options) -> OtherRun | None:

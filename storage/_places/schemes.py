@@ -18,6 +18,10 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
+def is_http(text: str) -> bool:
+    return re.match(r"(?i)https?://", text) is not None
+
+
 def is_on_web(path: object) -> bool:
     """Whether it names something on a web server or on the Hub, where we only read."""
     return isinstance(path, str) and re.match(r"(?i)(https?|hf)://", path) is not None

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import Shape
+from ...core._libraries.transformers_layers import CONV1D_LAYERS, CONV1D_MODELS
 from ...core._quantized.search import quantized_weights
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
@@ -124,11 +125,6 @@ def _unwrapped(tree: Any, flat: Flat) -> Flat:
     )
 
 
-# The model types of transformers that use Conv1D, and the layers in which they use it.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
-
-
 class MatrixLayout:
     """Tells whether a square matrix is stored as Linear's [out, in], or as GPT-2's [in, out].
 
@@ -165,9 +161,9 @@ class MatrixLayout:
     def _by_name(self, last: str) -> bool:
         config, settings = self._base.config, self._adapter.settings
         kind = "auto_map" not in config and config.get("model_type")
-        like_gpt2 = {x for name, x in self._by_shape.items() if name.endswith(_CONV1D_LAYERS)}
-        if kind in _CONV1D_MODELS or like_gpt2 == {True}:
-            return last in _CONV1D_LAYERS
+        like_gpt2 = {x for name, x in self._by_shape.items() if name.endswith(CONV1D_LAYERS)}
+        if kind in CONV1D_MODELS or like_gpt2 == {True}:
+            return last in CONV1D_LAYERS
         seen = set(self._by_shape.values())
         if True not in seen and (not settings.transposed or (kind and seen)):
             return False

@@ -17,7 +17,7 @@ from .._near_paths import near_path
 from .._other_runs.finding import run_in, run_matching, run_of_revisions
 from .._places.hub import NoRevisionError, could_be_repository
 from .._places.protocol import Options, Readable
-from .._places.schemes import is_on_web, is_url
+from .._places.schemes import is_http, is_on_web, is_url
 from .._runs.native import NativeRun
 from .._runs.protocol import BaseRun
 from .._runs.refs import step_number
@@ -102,7 +102,7 @@ def find_other_run(text: str, options: Options, *, as_run: bool) -> Location:
     names_step = (
         ref in ("latest", "best") or not is_on_web(text) or step_number(ref or "") is not None
     )
-    if ref and names_step and "/" not in ref and not re.match("(?i)https?://", text):
+    if ref and names_step and "/" not in ref and not is_http(text):
         whole = find_other_run(path, options, as_run=True)
         if whole.run and whole.ref is None:
             return whole._replace(ref=ref)

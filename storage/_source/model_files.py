@@ -13,7 +13,7 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import Shape
 from ...core._state.flat import Flat
 from ...core._tree.path_text import dotted
-from .._errors import Refusal, UsageError, explained
+from .._errors import CheckpointError, Refusal, UsageError, explained
 from .._foreign.files import file_in, read_json, visible_names
 from .._foreign.refusals import blaming
 from .._limits import MAX_BYTES
@@ -85,6 +85,14 @@ def config_in(folder: Readable, name: str = CONFIG) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UsageError(f"{folder.child(name)} is not a model's configuration.")
     return config
+
+
+def config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The configuration in `folder_of`, whichever model it is for. Empty if none can be read."""
+    try:
+        return config_in(folder_of(checkpoint))
+    except CheckpointError:
+        return {}
 
 
 def of_folder(folder: Readable, weights: object, config_name: str = CONFIG) -> ModelFiles:

@@ -6,7 +6,6 @@ attached. So the provenance is looked up by the arrays that they made.
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Container, Iterable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from ...core._state.flat import Flat
 from ...core._state.path_mapping import PathMapping
 from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
+from .._places.schemes import is_http
 from . import model_files
 from .model_files import ModelFiles
 
@@ -53,7 +53,7 @@ class Provenance:
         if self.checkpoint is None or self.own_files:
             return self.own_files.copy() if self.own_files else ModelFiles()
         folder = model_files.own_folder(self.checkpoint)
-        if folder is None or re.match("(?i)https?://", folder.path):  # a server lists no files
+        if folder is None or is_http(folder.path):  # a server lists no files
             return ModelFiles()
         return model_files.of_folder(folder, self.checkpoint)
 

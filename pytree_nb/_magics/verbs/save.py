@@ -18,7 +18,7 @@ from ...storage._runs.background import under_way
 from ...storage._runs.protocol import BaseRun, StepSummary
 from ...storage._runs.refs import open_step
 from ...storage._save.receipt import Receipt
-from ...storage._source.locations import saves_to_store
+from ...storage._source.locations import Location, saves_to_store
 from ...storage._source.source import Source, is_path, resolve
 from ...storage._store import Store
 from ..call import Call, brief, say
@@ -99,7 +99,7 @@ def save(call: Call) -> int | None:
         say(f"Saved {what} to {path}: {size}.")
         return None
     start, end = ("Saving", ", in the background") if receipt.in_background else ("Saved", "")
-    say(f"{start} {what} as {path.rstrip('/')}@{step}: {size}{end}.")
+    say(f"{start} {what} as {Location(path, ref=step)}: {size}{end}.")
     offer = RestoreLines(words, source.tree, call.scope.names)
     for line in (*deletions(receipt), *earlier_work(resolve(target, options), receipt, offer)):
         say(line)
@@ -124,7 +124,7 @@ def background_deletions() -> list[str]:
     ended = [x for x in _BACKGROUND_SAVES if not (x.unpruned and is_writing)]
     _BACKGROUND_SAVES[:] = [x for x in _BACKGROUND_SAVES if not any(x is other for other in ended)]
     return [
-        f"pytree: the save of {x.destination.rstrip('/')}@{x.step} deleted {pruned(x)}."
+        f"pytree: the save of {Location(x.destination, ref=x.step)} deleted {pruned(x)}."
         for x in ended
         if x.deleted
     ]
@@ -160,7 +160,7 @@ class RestoreLines:
         self._names, self._tree, self._variables = names, tree, variables
 
     def lines(self, run: BaseRun, path: str, step: StepSummary) -> list[str]:
-        source = as_path(f"{path.rstrip('/')}@{step.step}")
+        source = as_path(str(Location(path, ref=step.step)))
         start, remark = f"  %pytree restore {source}", _step_comment(step)
         numbered = (f"earlier{n}" for n in itertools.chain([""], itertools.count(2)))
         spare = next(name for name in numbered if name not in self._variables)

@@ -14,6 +14,7 @@ from ..._display.messages import left_on_disk
 from ..._namespace import changes
 from ..._namespace.fingerprint import HashCache, fingerprint
 from ..._namespace.mistake import Mistake
+from ..._namespace.variables import public
 from ..._verbs.arguments import keywords, pairs
 from ...core._arrays.dispatch import is_array
 from ...core._remedies import message_of
@@ -21,11 +22,11 @@ from ...core._runtime.text import did_you_mean, printable
 from ...core._state.flat import Flat
 from ...core._warnings import PytreeWarning
 from ...storage._save.receipt import Receipt
-from ...storage._source.locations import saves_to_store
+from ...storage._source.locations import Location, saves_to_store
 from ...storage._source.source import is_path, resolve
 from ...storage._store import Store
 from ..call import Call, say
-from ..evaluate import Scope, public, variable_name
+from ..evaluate import Scope, variable_name
 from ..short_errors import in_magic_words, release, short_message
 from .save import RestoreLines, bundle, deletions, destination, earlier_work
 
@@ -105,7 +106,7 @@ class _VariableWatch:
             if receipt.committed or receipt.in_background:
                 self.saved, self.had_arrays = now, has_arrays
         verb = "saving" if self.in_background else "saved"
-        saved = f"pytree watch: {verb} {self} as {self.path.rstrip('/')}@{step}."
+        saved = f"pytree watch: {verb} {self} as {Location(self.path, ref=step)}."
         offer = RestoreLines(self.names, tree, self.call.scope.names)
         texts = (
             " ".join([saved, *deletions(receipt)]),
