@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.text import format_number, plural, printable, shorten
-from .plot import ALARMS, plot
+from .plot import ALARMS, draw, lines_of
 from .render import Cell, TitledTable, alarming, as_html, as_text
 
 MOST_ROWS = 200
@@ -61,6 +61,10 @@ class Table(Tabular, list[Record]):
     def _table(self) -> Table:
         return self
 
+    def records(self) -> list[Record]:
+        """Every row as a plain dict, ready for `pandas.DataFrame`."""
+        return [dict(row) for row in self]
+
     def plot(self, column: str, *, ax: Any = None, log: bool = False, **style: Any) -> Any:
         """Draw one column of a log or a history over the steps, and give the Matplotlib axes.
 
@@ -72,7 +76,8 @@ class Table(Tabular, list[Record]):
             log: Give the values a logarithmic scale.
             style: Passed on to Matplotlib's `plot`, such as `label` or `linewidth`.
         """
-        return plot(self, column, ax, log, style)
+        lines, title = lines_of(self, column)
+        return draw(lines, column, title, ax, log, style)
 
     def _cells(self, whole: bool) -> tuple[list[Column], list[list[str]], list[str]]:
         """The columns in use, the header and rows as safe text, and the lines to put below."""
