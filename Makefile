@@ -11,7 +11,7 @@ JS_TOOLS = @biomejs/biome@2.6.11 typescript@7.1.2
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(CURDIR)/$(@D)"
 # The newest Python for which conda-forge has its newest PyTorch.
 NEWEST_PYTHON = 3.13
-BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot,transformers]" \
+BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot,tensorboard,transformers]" \
 	attrs equinox hypothesis onnx optax optree pandas peft psutil pytest pytest-timeout pytest-xdist \
 	safetensors
 # The tests that lean most on other libraries.

@@ -87,6 +87,10 @@ class UsageError(CheckpointError, ValueError):
     """An option or a name cannot be used."""
 
 
+class SeveralRunsError(UsageError):
+    """A folder or a pattern holds several runs, where one is wanted."""
+
+
 class UnstorableError(CheckpointError, TypeError):
     """A tree holds something that cannot be stored exactly."""
 

@@ -77,7 +77,7 @@ class Run(HasRun):
         return self._settled.tags()
 
     def log(self) -> Table:
-        """A table with one record for each step: its time, metrics, size and tags."""
+        """A table with one record for each step that has a checkpoint, statistics or a metric."""
         return _log.log(self._settled)
 
     def history(self, where: Where = None) -> Table:

@@ -8,9 +8,13 @@ from collections.abc import Iterable, Mapping
 from ..core._state.selector import Where
 from ..core._warnings import warn
 from ._errors import UsageError
+from ._housekeeping.affected import AffectedSteps
+from ._housekeeping.named_steps import named_steps
+from ._housekeeping.slim import slim
+from ._housekeeping.thin import prune_store
 from ._native.layouts import checkpoint_place
 from ._native.store_files import holds_store, require_tag_name
-from ._other_runs.finding import run_in
+from ._other_runs.finding import has_other_steps
 from ._process.signals import signals_deferred
 from ._run import Run
 from ._runs.arguments import Retention, checked_best, checked_metrics, whole_number
@@ -19,7 +23,6 @@ from ._runs.prune import rewind
 from ._runs.record_step import add_record, measured_tree
 from ._runs.refs import Ref, resolve_ref
 from ._runs.save_step import StepOptions, save_step
-from ._runs.step_index import forget_index
 from ._save.receipt import Receipt
 from ._source.locations import refuse_step
 from ._source.source import resolve
@@ -73,7 +76,7 @@ class Store(Run):
         place = checkpoint_place(directory, storage_options)
         if place.is_local and place.kind() is None:
             refuse_step(os.fsdecode(directory), storage_options)
-        elif place.is_local and not holds_store(place) and run_in(place, asked=False):
+        elif place.is_local and not holds_store(place) and has_other_steps(place):
             warn(  # or a training that was to resume would start afresh, unnoticed
                 f"{place} holds checkpoints of another tool, which are not a store's steps. "
                 f"Read them with pt.open_run({str(place)!r})."
@@ -214,8 +217,52 @@ class Store(Run):
         """Delete one step and its tags."""
         with self._settled.changing():
             step = resolve_ref(self._run, ref)
-            forget_index(self._run)
+            self._run.uncache([step])
             self._run.files.delete([step], self._run.layout)
+
+    @signals_deferred()
+    def prune(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        dry_run: bool = False,
+    ) -> AffectedSteps:
+        """Delete the steps that no option keeps, as a save would, and give them in rising order.
+
+        Each attempt is pruned by itself. The steps' metrics stay in the log. Without an option,
+        those of this object apply. With `dry_run`, the result is only the plan.
+
+        >>> import numpy as np, pytree_nb as pt
+        >>> store = pt.Store("runs/finished")
+        >>> for step in (10, 20, 30, 40):
+        ...     _ = store.save({"w": np.full(2, step)}, step)
+        >>> list(store.prune(keep_every=20)), store.steps()
+        ([10, 30], [20, 40])
+        """
+        retention = Retention(keep_last, keep_every, keep_best) or self._retention
+        return prune_store(self._settled, retention, dry_run=dry_run)
+
+    def slim(
+        self, refs: Ref | Iterable[Ref], where: Where, *, dry_run: bool = False
+    ) -> AffectedSteps:
+        """Keep only some leaves of some steps, and give the steps that lose any.
+
+        A step keeps all else: its time, metrics, tags, metadata and model's files.
+
+        Args:
+            refs: One or more refs, ranges such as "100..500" and "..500", or "all".
+            where: The leaves to keep.
+            dry_run: Change nothing, and give the plan.
+
+        >>> import numpy as np, pytree_nb as pt
+        >>> store = pt.Store("runs/large")
+        >>> _ = store.save({"params": np.ones(2), "optimizer": np.ones(4)}, 10)
+        >>> list(store.slim("all", "params")), store.restore()
+        ([10], {'params': array([1., 1.])})
+        """
+        return slim(run := self._settled, named_steps(run, refs), where, dry_run=dry_run)
 
     @signals_deferred()
     def rewind(self, ref: Ref) -> None:

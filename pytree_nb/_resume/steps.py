@@ -24,9 +24,9 @@ from ..storage._errors import (
     explained,
 )
 from ..storage._native.lineage import CLOCK
-from ..storage._native.store_files import LOOP_KEY, visible
+from ..storage._native.record_folder import visible
+from ..storage._native.store_files import LOOP_KEY
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._runs.step_index import forget_index
 from ..storage._save.begin import saving_jointly
 from ..storage._source.pairing import config_changes
 from ..storage._source.source import resolve
@@ -201,10 +201,11 @@ class Steps:
         run, step = self._run, self.last or 0
         with run.changing(creating=True):
             if damaged:
-                forget_index(run)
+                run.uncache(damaged)
             names = {number: run.files.set_aside(number, run.layout) for number in damaged}
             if afresh:
                 _TRAINED.pop(run.path, None)
+                run.uncache([0])
                 run.files.delete([0], run.layout)
             entries = run.files.record_entries()
             if any(x.step > step for x in visible(entries)):

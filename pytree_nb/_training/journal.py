@@ -13,7 +13,7 @@ from ..core._warnings import warn
 from ..storage._errors import CheckpointError, explained
 from ..storage._native.lineage import CLOCK, Lineage
 from ..storage._native.manifest import About
-from ..storage._native.store_files import RecordEntry, visible
+from ..storage._native.record_folder import RecordEntry, visible
 from ..storage._runs.arguments import checked_metrics
 from ..storage._runs.native import NativeRun
 from ..storage._runs.record_step import add_record, create

@@ -180,6 +180,7 @@ class About:
     new_bytes: int
     nonfinite: int | None
     lineage: Lineage
+    copy_of: str = ""
 
 
 @dataclass(frozen=True)
@@ -302,7 +303,8 @@ def parse_about(text: str, where: object) -> About:
     nonfinite = count if head.get("nonfinite_rule") == NONFINITE_RULE else None
     time, given = float(head["time"]), head.get("lineage")
     lineage = Lineage.from_json(given) if given else Lineage("", min(int(time * 1e9), 2**62))
-    return About(head["id"], time, step, metrics, nbytes, new, nonfinite, lineage)
+    copy_of = str(head.get("copy_of", ""))
+    return About(head["id"], time, step, metrics, nbytes, new, nonfinite, lineage, copy_of)
 
 
 def parse(text: str, where: object) -> Manifest:

@@ -5,6 +5,7 @@ Its tables have fixed-size rows, so that one leaf's figures can be read without 
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import struct
@@ -137,13 +138,15 @@ class RecordFile:
         head = _unpacked(self._read(_PREFIX.size, length))
         try:
             self.time, self.leaves = float(head["time"]), head["leaves"]
-            self.metrics: Metrics = {int(k): dict(x) for k, x in head["metrics"].items()}
+            logged = head["metrics"]
+            self.metrics: Metrics = dict(zip(map(int, logged), logged.values(), strict=True))
             self.nonfinite, (names, self.names_key) = head["nonfinite"], head["names"]
             self.by_monitor = head.get("monitor") is True
             counts = [self.leaves, self.nonfinite, names, head["shapes"]]
             sound = all(map(_is_count, counts)) and self.leaves <= MOST_LEAVES
-            values = (x for found in self.metrics.values() for x in found.values())
-            sound = sound and all(type(x) in (int, float) for x in values)
+            values = itertools.chain.from_iterable(map(dict.values, logged.values()))
+            sound = sound and set(map(type, values)) <= {int, float}
+            sound = sound and max(map(abs, self.metrics), default=0) < 2**63
             self._bins = _bins_dtype({4: 4, 8: 8}[head["count_bytes"]])
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             sound = False

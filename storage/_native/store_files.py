@@ -13,18 +13,13 @@ from typing import NamedTuple
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, CorruptCheckpointError, Damage, UsageError
 from .._places.protocol import Readable, Version, Writable
+from . import cache_file
 from .array_names import escaped
 from .layouts import LAYOUTS
-from .lineage import CLOCK
 from .manifest import checksum, dumps
 from .protocol import Layout
+from .record_folder import Cut, RecordEntry, RecordFolder
 from .zarr_layout import COMMIT_MARKER
-
-FOLDER = "records"
-_MAX_RECORD_BYTES = 1 << 30
-_RECORD_FILE = re.compile(
-    r"([0-9]{8}|[1-9][0-9]{8,17})-([0-9a-f]{16})[0-9a-f]{4}\.(stats|metrics|resumed)"
-)
 
 LOOP_KEY = "_loop"
 """The key, at the top of a step's tree, of what a training loop keeps beside the user's state."""
@@ -41,89 +36,19 @@ _TAG_FILE = re.compile(r"[^.].*\.[0-9a-f]{8}\.json")
 _STEP = re.compile(_PREFIX + r"([0-9]{8}|[1-9][0-9]{8,17})(\.\w+)")
 
 
-class RecordEntry(NamedTuple):
-    """One file in the records folder: a record, or a mark that training resumed at `step`.
-
-    A mark hides the records of higher steps that were written up to its stamp.
-    """
-
-    step: int
-    stamp: int
-    key: str
-    is_mark: bool
-
-
-class Cut(NamedTuple):
-    """Selects the records that are both above `step` and written after `stamp`."""
-
-    step: int
-    stamp: int
-
-    def takes(self, entry: RecordEntry) -> bool:
-        return entry.step > self.step and entry.stamp > self.stamp
-
-
-def visible(entries: list[RecordEntry]) -> list[RecordEntry]:
-    """The records that no mark hides. `entries` must be sorted."""
-    found = []
-    floor = latest_mark = step = -1
-    for entry in entries:
-        if entry.step > step:
-            floor, step = latest_mark, entry.step
-        if entry.is_mark:
-            latest_mark = max(latest_mark, entry.stamp)
-        elif entry.stamp > floor:
-            found.append(entry)
-    return found
-
-
-class RecordFolder:
-    """The folder of a store's records. Writers only add files to it, so they need no lock.
-
-    A step may have several files. If two hold the same path or metric, the later one counts.
-    """
-
-    def __init__(self, place: Writable) -> None:
-        self.place = place
-
-    def entries(self) -> list[RecordEntry]:
-        """Its files, by step and then in the order of their writing."""
-        found = filter(None, map(_RECORD_FILE.fullmatch, self.place.child(FOLDER).names()))
-        return sorted(
-            RecordEntry(int(x[1]), int(x[2], 16), f"{FOLDER}/{x[0]}", x[3] == "resumed")
-            for x in found
-        )
-
-    def _publish(self, step: int, stamp: int, suffix: str, data: bytes) -> str:
-        key = f"{FOLDER}/{step:08d}-{stamp:016x}{secrets.token_hex(2)}.{suffix}"
-        self.place.publish(key, data)
-        return key
-
-    def add(self, step: int, data: bytes, *, has_statistics: bool) -> None:
-        self._publish(step, CLOCK.after(), "stats" if has_statistics else "metrics", data)
-
-    def add_again(self, entry: RecordEntry) -> None:
-        """Copy a record under a new stamp, so that no existing mark hides the copy."""
-        data = bytes(self.place.read(entry.key, _MAX_RECORD_BYTES))
-        self.add(entry.step, data, has_statistics=entry.key.endswith(".stats"))
-
-    def set_aside(self, step: int, stamp: int) -> str:
-        """Add a mark that hides later steps' records older than `stamp`. Returns its key."""
-        return self._publish(step, stamp, "resumed", b"")
-
-    def delete(self, cut: Cut) -> None:
-        entries = self.entries()
-        last = max((x.step for x in entries if not x.is_mark and not cut.takes(x)), default=-1)
-        gone = [x for x in entries if cut.takes(x) and not (x.is_mark and x.step < last)]
-        # Last first, so that a mark outlasts what it hides.
-        self.place.remove(*(x.key for x in reversed(gone)))
-
-
 class Settings(NamedTuple):
-    """A store's settings. `best_rules` has the metric and mode for "best", and then former ones."""
+    """A store's settings.
+
+    Attributes:
+        best_rules: The metric and mode for "best", and then former ones.
+        id: A random name of the store.
+        copy_of: If it is a copy, a name of the run that was copied.
+    """
 
     layout: Layout
     best_rules: list[tuple[str, str]]
+    id: str = ""
+    copy_of: str = ""
 
 
 class Rewind(NamedTuple):
@@ -140,10 +65,19 @@ def _rule(value: object) -> tuple[str, str] | None:
     return None
 
 
+class _Tag(NamedTuple):
+    """What a tag's file holds, and the file's version before it was read."""
+
+    version: Version | None
+    name: str
+    step: int | None
+
+
 @functools.lru_cache(32)
-def _tag_cache(store: str) -> dict[str, tuple[Version | None, str, int | None]]:
-    """A store's cached tags, by file: its version before it was read, the name and the step."""
-    return {}
+def _tag_cache(store: str) -> cache_file.FileFacts[_Tag]:
+    return cache_file.FileFacts(
+        ".pytree-tags.json", lambda x: _Tag(x[0] and Version(*x[0]), *x[1:])
+    )
 
 
 def holds_store(place: Readable) -> bool:
@@ -212,14 +146,18 @@ class StoreFiles:
             ):
                 rules = [_rule(x) for x in ([] if best is None else [best, *former])]
                 if None not in rules:
-                    return Settings(LAYOUTS[format], list(filter(None, rules)))
+                    names = (str(values.get(key, "")) for key in ("id", "copy_of"))
+                    return Settings(LAYOUTS[format], list(filter(None, rules)), *names)
         raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {_REWRITE}")
 
-    def write_settings(self, layout: Layout, rules: list[tuple[str, str]]) -> None:
+    def write_settings(self, settings: Settings) -> None:
+        layout, rules, own_id, copy_of = settings
         values: dict[str, object] = {"format": layout.name, "best": rules[0] if rules else None}
         if former := rules[1:]:
             values["former_best"] = former
-        values["id"] = secrets.token_hex(8)
+        if copy_of:
+            values["copy_of"] = copy_of
+        values["id"] = own_id or secrets.token_hex(8)
         if len(data := _checksummed_json(values)) > _MAX_JSON_BYTES:
             raise UsageError(f"{self.place} has no room to remember another best metric.")
         self.place.publish(SETTINGS, data)
@@ -252,17 +190,14 @@ class StoreFiles:
             return self.steps(layout)
         return [step for step in self._numbers(names, layout) if not rewind or step <= rewind.step]
 
-    def record_entries(self) -> list[RecordEntry]:
-        """The records and marks, without those that a rewind is deleting."""
-        rewind = self._rewind()
-        return [x for x in self.records.entries() if not (rewind and rewind.records.takes(x))]
+    def record_entries(self, *, pruned: bool = False) -> list[RecordEntry]:
+        """The records and marks, without those that a rewind is deleting.
 
-    def record_keys(self) -> dict[int, list[str]]:
-        """Each step's files in the order of their writing, without those that a mark hides."""
-        found: dict[int, list[str]] = {}
-        for entry in visible(self.record_entries()):
-            found.setdefault(entry.step, []).append(entry.key)
-        return found
+        The metrics of pruned checkpoints are among them only if `pruned` is set.
+        """
+        rewind = self._rewind()
+        entries = (x for x in self.records.entries() if pruned or not x.is_pruned)
+        return [x for x in entries if not (rewind and rewind.records.takes(x))]
 
     def is_ready(self) -> bool:
         """Whether it has its settings, and no rewind is left to finish."""
@@ -318,16 +253,15 @@ class StoreFiles:
 
     def tags(self, damage: list[CheckpointError] | None = None) -> dict[str, int]:
         """Each tag's step, even if deleted. Damaged tags raise, or are added to `damage`."""
-        found, known = {}, _tag_cache(self.place.identity())
+        found, cache = {}, _tag_cache(self.place.identity())
         versions = self.place.child(_TAGS).settled_versions()
-        for file in known.keys() - versions.keys():
-            known.pop(file, None)
-        for file in sorted(filter(_TAG_FILE.fullmatch, versions)):
+        known = cache.of(self.place, files := sorted(filter(_TAG_FILE.fullmatch, versions)))
+        for file in files:
             version, name, step = known.get(file, (None, "", None))
             try:
                 if version is None or version != versions[file]:
                     name, step = self._read_tag(f"{_TAGS}/{file}")
-                    known[file] = versions[file], name, step
+                    cache.add(file, _Tag(versions[file], name, step))
                 if step is not None and self._tag_key(name) == f"{_TAGS}/{file}":
                     found[name] = step
             except CorruptCheckpointError as error:
@@ -335,6 +269,11 @@ class StoreFiles:
                     raise
                 damage.append(error)
         return found
+
+    def cache_tags(self) -> None:
+        """In a bucket, spare the next process a request for each tag that this one has read."""
+        if not self.place.is_local:
+            _tag_cache(self.place.identity()).write(self.place)
 
     def tag(self, name: str, step: int) -> None:
         self.place.publish(self._tag_key(name), _checksummed_json({"tag": name, "step": step}))

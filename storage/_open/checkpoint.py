@@ -48,7 +48,7 @@ class Checkpoint(PathMapping):
     @property
     def metrics(self) -> dict[str, float]:
         """The metrics that were saved with a step; else an empty dict."""
-        return dict(self._contents.metrics)
+        return self._contents.logged() | self._contents.metrics
 
     @property
     def time(self) -> float | None:

@@ -31,6 +31,7 @@ class Contents:
         checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
+        logged: Gives the metrics that its run has logged at its step, beside its own.
         processes: The tree of each process, if several saved it and they differed.
         file: If a folder was named, the file in it that was read.
         parts: The files that were read, unless that is just `place`.
@@ -49,8 +50,14 @@ class Contents:
     time: float | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    logged: Callable[[], dict[str, float]] = dict
     processes: ProcessTrees | None = None
     below: str = ""
+
+    @property
+    def paths(self) -> set[str]:
+        """The path or URL of each file and folder that was read."""
+        return {x.path for x in (self.place, *self.parts)}
 
     @property
     def has_models(self) -> bool:

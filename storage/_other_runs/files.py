@@ -13,20 +13,20 @@ from .._places.protocol import Readable, finished_names
 from .steps import LABEL, NUMBER, OtherStep, RunKind, RunListing, add_step, labelled_step
 
 WILDCARD = re.compile(r"[*?]|\[.+\]")
-_ANY_NUMBER = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+[kKM]?(?<![0-9]{19})")
+ANY_NUMBER = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+[kKM]?(?<![0-9]{19})")
 _EPOCH = re.compile(f"(?i)epoch[-_=]?{NUMBER}")
 _GROUPED = re.compile(r"[0-9][_,][0-9]{3}(?![0-9])")
-_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
+SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
 
 
-def _step(place: Readable, name: str) -> OtherStep:
+def file_step(place: Readable, name: str) -> OtherStep:
     version = place.version()
     return OtherStep(
         place, name, place.written_at(), is_current=lambda: place.afresh().version() == version
     )
 
 
-def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
+def step_numbers(names: list[str], fixed: str = "") -> list[int] | None:
     """Each name's step number, or None if the names do not tell.
 
     It is the number labelled as a step, or else the only number in which the names differ.
@@ -34,7 +34,7 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
     Args:
         fixed: The pattern that matched them. With one name, a number typed there is not the step.
     """
-    if any(map(_SHARD.search, names)):
+    if any(map(SHARD.search, names)):
         return None
     labelled = [n for n in map(labelled_step, names) if n is not None]
     if len(labelled) == len(names):
@@ -45,12 +45,12 @@ def _numbers(names: list[str], fixed: str = "") -> list[int] | None:
         return None if restarts else labelled
     if any(LABEL.search(name) and _GROUPED.search(name) for name in names):
         return None
-    if len({_ANY_NUMBER.sub("0", name) for name in names}) > 1:
+    if len({ANY_NUMBER.sub("0", name) for name in names}) > 1:
         return None
-    columns = list(zip(*map(_ANY_NUMBER.findall, names), strict=True))
+    columns = list(zip(*map(ANY_NUMBER.findall, names), strict=True))
     # A metric in the name, as in `12-0.31.pt`, varies too, but is no whole number.
     whole = [column for column in columns if all(map(str.isdigit, column))]
-    typed = _ANY_NUMBER.findall(fixed)
+    typed = ANY_NUMBER.findall(fixed)
     varying = [x for x in whole if len(set(x)) > 1 or (len(x) == 1 and x[0] not in typed)]
     return list(map(int, varying[0])) if len(varying) == 1 else None
 
@@ -74,11 +74,11 @@ class FilePattern(RunKind):
     title = "files"
 
     def __init__(self, folder: Readable, parts: list[str]) -> None:
-        self._folder, self._parts = folder, parts
+        self.folder, self.parts = folder, parts
 
     def matches(self) -> dict[str, Readable]:
-        found = {"": self._folder}
-        for part in self._parts:
+        found = {"": self.folder}
+        for part in self.parts:
             found = {
                 f"{above}/{name}".lstrip("/"): place.named(name)
                 for above, place in found.items()
@@ -88,14 +88,14 @@ class FilePattern(RunKind):
 
     def listing(self) -> RunListing:
         found = self.matches()
-        if (numbers := _numbers(list(found), "/".join(self._parts))) is None:
+        if (numbers := step_numbers(list(found), "/".join(self.parts))) is None:
             raise UsageError(
                 f"The names {listing(list(found), 4)} do not tell which step each is. Pass "
                 "pt.open_run a narrower pattern, a list in order, or a dict from steps to paths."
             )
         steps: dict[int, OtherStep] = {}
         for number, (name, place) in zip(numbers, found.items(), strict=True):
-            add_step(steps, number, _step(place, name))
+            add_step(steps, number, file_step(place, name))
         return RunListing(steps)
 
 
@@ -110,7 +110,7 @@ class ListedFiles(RunKind):
     @staticmethod
     def in_order(places: list[Readable]) -> ListedFiles:
         """Number the files by their names if each has a step of its own, and else from 0."""
-        numbers = _numbers(names := [place.path for place in places]) or []
+        numbers = step_numbers(names := [place.path for place in places]) or []
         in_order = numbers == sorted(numbers) or all(map(_stands_alone, numbers, names))
         if in_order and len(set(numbers)) == len(places):
             return ListedFiles(dict(zip(numbers, places, strict=True)))
@@ -118,4 +118,6 @@ class ListedFiles(RunKind):
 
     def listing(self) -> RunListing:
         places = {number: place.afresh() for number, place in self._places.items()}
-        return RunListing({n: _step(x, str(x)) for n, x in places.items() if x.readable().kind()})
+        return RunListing(
+            {n: file_step(x, str(x)) for n, x in places.items() if x.readable().kind()}
+        )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...core._arrays.lazy import is_lazy
+from ...core._analysis.curves import Curve
 from ...core._runtime.text import listing, natural_key
-from ...core._tree.branch import Branch
 from ...core._warnings import warn
-from .._errors import CheckpointError, UsageError
-from .._limits import MAX_BYTES
+from .._errors import CheckpointError, SeveralRunsError
+from .._logs import metrics_csv
+from .._logs.home import CHECKPOINT_FOLDERS, home_of, last_name
+from .._logs.logged import Logged, losses_first
 from .._open.contents import read_contents
 from .._places.protocol import Readable, Version, map_requests
 from .cache import StepCache
+from .lightning_header import Callback, Header, NotLightningError, ends_in, header_in
 from .steps import (
     OtherStep,
     RunKind,
@@ -26,87 +25,79 @@ from .steps import (
     UnreadableStep,
     follow_inside,
     labelled_step,
-    last_name,
     mixed_listing,
 )
 
-_SUFFIX, _FOLDER, _LOGS = ".ckpt", "checkpoints", "lightning_logs"
+_SUFFIX, _LOGS = ".ckpt", "lightning_logs"
+_META = "meta.pt"  # in a sharded checkpoint: all but its arrays, written last
 _VERSION = re.compile(r"version_[0-9]+")
 _USUAL = re.compile(r"epoch=[0-9]+-step=[0-9]+\.ckpt")
+_OF_A_STEP = re.compile(r"(?<![a-z_])(epoch|step)=[0-9]+")
+_MOST_SLASHES = 4
 _LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _RENAMED = re.compile(r".*-v[0-9]+\.ckpt")  # Lightning adds this if the name is taken
 
 
-class _NotLightningError(CheckpointError):
-    """A sound file of another tool, which is no step of the run."""
-
-
-class _Callback(NamedTuple):
-    """A ModelCheckpoint that has a metric, with the best file and score that it had seen."""
-
-    metric: str
-    mode: str
-    best: str
-    score: float | None
-
-
-class _Header(NamedTuple):
-    """The step, metrics and callbacks that one file records. They are cached as JSON.
-
-    Attributes:
-        logged: Whether the loggers' steps match `step`. With several optimizers they do not.
-    """
-
-    step: int
-    metrics: dict[str, float]
-    logged: bool
-    callbacks: list[_Callback]
-
-
 class _CkptFile(NamedTuple):
+    """A checkpoint. `marker` is the file that has its header: itself, unless it is sharded."""
+
     name: str
     place: Readable
+    marker: Readable
     version: Version
     time: float | None
-    header: _Header | None
+    header: Header | None
     error: CheckpointError | None = None
 
     def is_current(self) -> bool:
-        return self.place.version() == self.version
+        return self.marker.version() == self.version
 
 
 class LightningFolder(RunKind):
     title, bookkeeping = "Lightning", ("callbacks/", "loops/")
 
-    def __init__(self, folder: Readable, logs: Readable | None) -> None:
-        self._folder, self._logs = folder, logs
+    home: Readable
+
+    def __init__(self, folder: Readable) -> None:
+        self._folder, self.home = folder, home_of(folder)
+        self._headers: list[Header] = []
+        self._csv: tuple[Version | None, Logged] = None, Logged()
 
     @staticmethod
     def within(folder: Readable, names: list[str]) -> LightningFolder | None:
         """The run in a folder of checkpoints, or in one of those that Lightning makes above it."""
-        if files := _checkpoints(names):
-            logs = folder.parent() if last_name(folder.path) == _FOLDER else None
-            found = LightningFolder(folder, logs)
-            # Other tools use the suffix too. The usual names suffice even if no file can be read.
-            usual = any(map(_USUAL.fullmatch, files))
-            return found if usual or any(x and x.header for x in map(found._file, files)) else None
-        below = [x for x in names if x in (_FOLDER, _LOGS) or _VERSION.fullmatch(x)]
-        inner = (folder.child(name) for name in sorted(below, key=natural_key))
-        runs = [run for x in inner if (run := LightningFolder.within(x, x.names()))]
+        found = [*_runs_in(folder, names)]
+        runs = [run for run, has_steps in found if has_steps] or [run for run, _ in found]
         if len(runs) > 1:
-            choices = [str(run._logs or run._folder) for run in runs]
-            raise UsageError(
+            choices = [str(run.home) for run in runs]
+            raise SeveralRunsError(
                 f"{folder} holds several runs of Lightning: {listing(choices[::-1])}. "
                 f"Open one of them, such as {choices[-1]!r}."
             )
         return runs[0] if runs else None
+
+    def logs_version(self) -> object:
+        return [x for x in (super().logs_version(), self.home.version(metrics_csv.NAME)) if x]
+
+    def logged(self, listing: RunListing) -> Logged:
+        if (version := self.home.version(metrics_csv.NAME)) != self._csv[0]:
+            self._csv = version, metrics_csv.read_csv(self.home)
+        logged = super().logged(listing) | self._csv[1]
+        curves = dict(logged.curves)
+        if "hp_metric" in curves and (curves["hp_metric"].values == -1).all():  # a placeholder
+            del curves["hp_metric"]
+        # A logger counts from 0, and a checkpoint counts the steps that were taken.
+        logged = logged.with_curves({k: Curve(x.steps + 1, x.values) for k, x in curves.items()})
+        if _counts_alike(self._headers, logged.curves.get("epoch")):
+            return logged
+        return logged.apart(logged.curves, "it counts batches, and the checkpoints may not")
 
     def listing(self) -> RunListing:
         unlisted: list[UnreadableStep] = []
         return replace(self._listing(unlisted), unlisted=unlisted)
 
     def _listing(self, unlisted: list[UnreadableStep]) -> RunListing:
-        names = _checkpoints(self._folder.names())
+        names = _checkpoints(self._folder, self._folder.names())
         files = filter(None, map_requests(self._folder, lambda x: self._file(x, unlisted), names))
         by_step: dict[int, list[_CkptFile]] = {}
         for file in sorted(files, key=lambda file: file.time or 0):
@@ -115,12 +106,13 @@ class LightningFolder(RunKind):
                 by_step.setdefault(number, []).append(file)
             else:
                 warn(f"{file.place} is left out of the run: {file.error}")
-                if file.error and not isinstance(file.error, _NotLightningError):
+                if file.error and not isinstance(file.error, NotLightningError):
                     unlisted.append(UnreadableStep(file.error))
         sound = [x for n in sorted(by_step) for x in by_step[n] if x.header]
-        callbacks = sound[-1].header.callbacks if sound and sound[-1].header else []
-        logged, bests = _logged_metrics(self._logs), [x.best for x in callbacks]
-        steps = {number: _step(number, held, logged, bests) for number, held in by_step.items()}
+        self._headers = [x.header for x in sound if x.header]
+        callbacks = self._headers[-1].callbacks if sound else []
+        bests = [next((k for k in names if ends_in(x.best, k)), x.best) for x in callbacks]
+        steps = {number: _step(held, bests) for number, held in by_step.items()}
         if pair := _contradicting(sound):
             return mixed_listing(self._folder, steps, *pair)
         if len(callbacks) != 1:
@@ -128,28 +120,83 @@ class LightningFolder(RunKind):
             none = "names no best step: no ModelCheckpoint had a monitor, or it saved only weights"
             return RunListing(steps, None, several if callbacks else none)
         metric, mode, best, _ = callbacks[0]
+        best = bests[0] if bests[0] in names else last_name(best)
         return RunListing(steps, best, rule=(metric, mode) if mode else None)
 
     def _file(self, name: str, unlisted: list[UnreadableStep] | None = None) -> _CkptFile | None:
         place = follow_inside(self._folder, name, unlisted, labelled_step(name))
-        if place is None or (version := place.version()) is None:
+        is_sharded = place is not None and place.version() is None
+        marker = follow_inside(place, _META, unlisted) if place and is_sharded else place
+        if place is None or marker is None or (version := marker.version()) is None:
             return None
-        time, cache = place.written_at(), StepCache((place, f"lightning {name}"), [place])
+        file = _CkptFile(name, place, marker, version, marker.written_at(), None)
+        cache = StepCache((marker, f"lightning's header {name}"), [marker])
         try:
             fields: Any = cache.get("")
             if not isinstance(fields, list):
-                fields = list(_header_in(read_contents(place).decode(False), name))
-                if place.version() == version:
+                fields = list(header_in(read_contents(marker).decode(False), name, is_sharded))
+                if file.is_current():
                     cache.keep({"": fields})
         except CheckpointError as error:
-            return _CkptFile(name, place, version, time, None, error) if place.version() else None
+            return file._replace(error=error) if marker.version() else None
         step, metrics, logged, callbacks = fields
-        header = _Header(step, metrics, logged, [_Callback(*x) for x in callbacks])
-        return _CkptFile(name, place, version, time, header)
+        callbacks = [Callback(*x) for x in callbacks]
+        return file._replace(header=Header(step, metrics, logged, callbacks))
 
 
-def _checkpoints(names: list[str]) -> list[str]:
-    return sorted(x for x in names if x.endswith(_SUFFIX) and not x.startswith("."))
+def _runs_in(folder: Readable, names: list[str]) -> Iterator[tuple[LightningFolder, bool]]:
+    """Each run in or below a folder, and whether it has checkpoints."""
+    if files := _checkpoints(folder, names):
+        run = LightningFolder(folder)
+        # Other tools use the suffix too. The usual names suffice even if no file can be read.
+        if any(map(_USUAL.fullmatch, files)) or any(x and x.header for x in map(run._file, files)):
+            yield run, True
+        return
+    below = [x for x in names if x in (*CHECKPOINT_FOLDERS, _LOGS) or _VERSION.fullmatch(x)]
+    inner = (folder.child(name) for name in sorted(below, key=natural_key))
+    yield from (runs := [run for x in inner for run in _runs_in(x, x.names())])
+    has_logs = "hparams.yaml" in names or metrics_csv.NAME in names
+    if not runs and has_logs and _VERSION.fullmatch(last_name(folder.path)):
+        yield LightningFolder(folder.child(CHECKPOINT_FOLDERS[0])), False
+
+
+def _checkpoints(folder: Readable, names: list[str]) -> list[str]:
+    """The keys of a folder's checkpoints. A slash in a metric's name puts one in a subfolder.
+
+    `{epoch}-{val/loss}` gives `epoch=3-val/loss=0.5.ckpt`. A subfolder that names no epoch or step
+    counts only where the folder is known to be one of checkpoints, since it may be another run.
+    """
+    visible = [name for name in names if not name.startswith(".")]
+    found = [name for name in visible if name.endswith(_SUFFIX)]
+    is_known = bool(found) or last_name(folder.path) in CHECKPOINT_FOLDERS
+    for name in (x for x in visible if not x.endswith(_SUFFIX)):
+        if _OF_A_STEP.search(name) or (is_known and "=" not in name):
+            found += _rest_of_names(folder, name, _MOST_SLASHES)
+    return sorted(found)
+
+
+def _rest_of_names(folder: Readable, start: str, slashes: int) -> Iterator[str]:
+    """The keys that go on from `start` with the rest of a metric's name, and its value."""
+    for name in folder.child(start).names():
+        if re.match(r"(?!epoch=|step=)[\w@-]+=", name) and name.endswith(_SUFFIX):
+            yield f"{start}/{name}"
+        elif slashes > 1 and re.match(r"(?!epoch=|step=)[\w@-]+(=|$)", name):
+            yield from _rest_of_names(folder, f"{start}/{name}", slashes - 1)
+
+
+def _counts_alike(headers: list[Header], epochs: Curve | None) -> bool:
+    """Whether the loggers' steps are the checkpoints'. Weights alone show it by their epoch."""
+    unsure = [x for x in headers if not x.logged]
+    if not unsure or not epochs:
+        return not unsure
+    # A logger leaves steps out, so the epoch need only lie between those around the step.
+    return all(
+        epochs[epochs.steps <= x.step].values.max(initial=0)
+        <= x.metrics.get("epoch", -1)
+        <= epochs[epochs.steps >= x.step].values.min(initial=epochs.values[-1])
+        and x.step < 2 * epochs.steps[-1]
+        for x in unsure
+    )
 
 
 def _contradicting(files: list[_CkptFile]) -> tuple[str, str] | None:
@@ -173,9 +220,7 @@ def _contradicting(files: list[_CkptFile]) -> tuple[str, str] | None:
     return None
 
 
-def _step(
-    number: int, files: list[_CkptFile], logged: Mapping[int, dict[str, float]], bests: list[str]
-) -> OtherStep:
+def _step(files: list[_CkptFile], bests: list[str]) -> OtherStep:
     """The step that several files hold, since each callback may save it. Oldest file first."""
     named = [x for x in files if not _LAST.fullmatch(x.name)]
     sound = [x for x in files if x.header]
@@ -186,62 +231,9 @@ def _step(
         rivals, sound = tuple(x.place for x in sound if x is not chosen), []
     headers = [x.header for x in (*sound, chosen) if x.header]
     metrics = {key: x for header in headers for key, x in header.metrics.items()}
-    if chosen.header and chosen.header.logged:
-        metrics = logged.get(number - 1, {}) | metrics  # loggers count from 0
-    order = sorted(metrics, key=lambda name: name == "epoch")
     tags = tuple(x.name.removesuffix(_SUFFIX) for x in files if x not in named)
-    metrics = {name: metrics[name] for name in order}
+    metrics = {name: metrics[name] for name in losses_first(metrics)}
     step = OtherStep(chosen.place, chosen.name, chosen.time, metrics, tags, chosen.is_current)
     error = str(chosen.error) if chosen.error else None
-    return replace(step, error=error, beside=lambda: [x.place for x in files], rivals=rivals)
-
-
-def _entries(node: object) -> dict[str, object]:
-    """The entries of a dict in an opened tree, by the text of their keys."""
-    if type(node) is not Branch:
-        return {}
-    return {
-        str(getattr(key, "key", key)): x for key, x in zip(node.keys, node.children, strict=True)
-    }
-
-
-def _score(leaf: object) -> float | None:
-    return float(leaf) if is_lazy(leaf) and leaf.shape == () else None
-
-
-def _header_in(tree: object, name: str) -> _Header:
-    top = _entries(tree)
-    step, epoch = top.get("global_step"), top.get("epoch")
-    if type(step) is not int or step < 0 or "state_dict" not in top:
-        raise _NotLightningError("it lacks the global_step and state_dict that Lightning writes.")
-    metrics: dict[str, float] = {"epoch": epoch} if type(epoch) is int else {}
-    callbacks = []
-    for key, node in _entries(top.get("callbacks")).items():
-        state = _entries(node)
-        metric, best = state.get("monitor"), state.get("best_model_path")
-        if isinstance(metric, str) and isinstance(best, str) and best:
-            mode = re.search(r"'mode': '(min|max)'", key)
-            top_score = _score(state.get("best_model_score"))
-            callbacks.append(_Callback(metric, mode[1] if mode else "", last_name(best), top_score))
-            # Its `current_score` is that of the last file that it kept, which may be an older one.
-            for path, score in _entries(state.get("best_k_models")).items():
-                if last_name(path) == name and (own := _score(score)) is not None:
-                    metrics[metric] = own
-    loop = _entries(_entries(top.get("loops")).get("fit_loop"))
-    batches = _entries(loop.get("epoch_loop.state_dict")).get("_batches_that_stepped")
-    return _Header(step, metrics, type(batches) is int and 0 <= step - batches <= 1, callbacks)
-
-
-def _logged_metrics(logs: Readable | None) -> dict[int, dict[str, float]]:
-    """The metrics that Lightning's CSVLogger wrote, by the logger's step."""
-    found: dict[int, dict[str, float]] = {}
-    file = logs and follow_inside(logs, "metrics.csv")
-    if file and (version := file.version()) and version.size <= MAX_BYTES:
-        # Training may add to it at any time, so the last line may be half there.
-        text = file.read("", MAX_BYTES).decode(errors="replace").rpartition("\n")[0]
-        with suppress(csv.Error):
-            for row in csv.DictReader(io.StringIO(text)):
-                with suppress(KeyError, TypeError, ValueError):
-                    numbers = {name: float(x) for name, x in row.items() if x and name != "step"}
-                    found.setdefault(int(row["step"]), {}).update(numbers)
-    return found
+    places = [*{x.path: x for file in files for x in (file.place, file.marker)}.values()]
+    return replace(step, error=error, beside=lambda: places, rivals=rivals)

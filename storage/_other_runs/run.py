@@ -7,9 +7,13 @@ from dataclasses import replace
 
 from ...core._analysis.diff import diff
 from ...core._remedies import Mention, Message
+from ...core._runtime.text import listing as listed
 from ...core._runtime.text import printable
+from ...core._warnings import warn
 from .._errors import CheckpointError, MissingError, explained
 from .._foreign.detect import folder_format
+from .._logs.logged import Logged
+from .._logs.settings import RunSettings
 from .._open.checkpoint import Checkpoint
 from .._open.contents import Contents, read_contents
 from .._places.protocol import Readable
@@ -33,6 +37,7 @@ class OtherRun(BaseRun):
         self._kind, self._shown, self._path, self._folder = kind, shown, path, folder
         self._cached, self.bookkeeping = RunListing({}), kind.bookkeeping
         self.title, self.has_path = f"{kind.title} run", path is not None
+        self.home = kind.home
 
     @property
     def path(self) -> str:
@@ -57,6 +62,7 @@ class OtherRun(BaseRun):
         highest = max(steps, default=None)
         later = [x for x in self._cached.unlisted if x.step is None or x.step > (highest or 0)]
         if highest is None or not (later or self._cached.is_mixed):
+            self._warn_of_newer(self._cached.steps.get(highest or 0))
             return highest
         why = later[0].error if later else "It holds steps of more than one run."
         raise CheckpointError(
@@ -64,40 +70,89 @@ class OtherRun(BaseRun):
             f"that is listed is {highest}. {why}"
         )
 
+    def _warn_of_newer(self, latest: OtherStep | None) -> None:
+        since = latest and latest.time
+        newer = [str(x) for x in self._cached.unnumbered if (x.written_at() or 0) > (since or 0)]
+        if latest and since and newer:
+            warn(
+                f"The latest step of {self} is {latest.name}. {listed(newer)} was written later, "
+                "but its name tells no step. To open that, give its path."
+            )
+
+    def unnumbered(self) -> list[str]:
+        """The checkpoints in its folder that are no steps, such as a final model."""
+        names = [str(x) for x in self._cached.unnumbered]
+        return [*names, str(self._folder)] if self._has_final_model() else names
+
+    def logged(self) -> Logged:
+        with explained("read", self):
+            return self._kind.logged(self._cached if self._cached.steps else self._listed())
+
+    def logs_version(self) -> object:
+        with explained("read", self):
+            return self._kind.logs_version()
+
+    def settings(self) -> RunSettings:
+        with explained("read", self):
+            return self._kind.settings(self._listed())
+
     def unlisted(self) -> list[CheckpointError]:
         return [x.error for x in self._cached.unlisted]
 
     def beside(self, step: int) -> Iterable[Readable]:
         return self._step(step).beside()
 
-    def _best_of(self, listing: RunListing) -> int | None:
+    def contents_beside(self, place: Readable) -> Contents:
+        return read_contents(place, cache_of=_cache_of)
+
+    def _best_of(self, listing: RunListing, logged: Logged) -> int | None:
         if self.best_asked:
-            metrics = {number: step.metrics for number, step in listing.steps.items()}
+            metrics = {n: logged.at(n) | step.metrics for n, step in listing.steps.items()}
             return next(iter(ranked_by(metrics, self.best_asked)), None)
         return next((n for n, step in listing.steps.items() if step.name == listing.best), None)
 
     def best_step(self, steps: list[int]) -> int:
-        listing = self._listed()
-        if (best := self._best_of(listing)) is not None:
+        listing, asked = self._listed(), self.best_asked
+        if not asked and (best := self._best_of(listing, Logged())) is not None:
             return best
-        if self.best_asked:
-            raise MissingError(f"No step of {self} has a number for {self.best_asked[0]!r}.")
+        logged = self.logged()
+        lacking = asked and any(asked[0] not in x.metrics for x in listing.steps.values())
+        if lacking and logged.unread:
+            raise CheckpointError(f"The best step cannot be told. {logged.unread[0].reason}")
+        if (best := self._best_of(listing, logged)) is not None:
+            return best
+        if asked:
+            notes = "".join(f" {note}" for note in logged.notes)
+            raise MissingError(f"No step of {self} has a number for {asked[0]!r}.{notes}")
         gone = listing.best and f"calls {listing.best!r} its best step, and that is gone"
         advice = Message(
             " To go by a metric, pass pt.open_run ", Mention("best", ("loss", "min")), "."
         )
-        has_metrics = any(step.metrics for step in listing.steps.values())
+        has_metrics = logged.curves or any(step.metrics for step in listing.steps.values())
         raise MissingError(
             Message(f"{self} {gone or listing.no_best}.", advice if has_metrics else "")
         )
 
+    def tags(self) -> dict[str, int]:
+        return {name: n for n, step in sorted(self._listed().steps.items()) for name in step.tags}
+
     def summaries(self) -> list[StepSummary]:
         listing = self._listed()
-        best = self._best_of(listing)
-        return [
-            StepSummary(n, x.time, x.metrics, list(x.tags), n == best, error=x.error, name=x.name)
-            for n, x in sorted(listing.steps.items())
-        ]
+        best = self._best_of(listing, self.logged() if self.best_asked else Logged())
+        with explained("read", self):
+            return [
+                replace(
+                    StepSummary(n, x.time, x.metrics, list(x.tags), n == best, x.size()),
+                    error=x.error,
+                    name=x.name,
+                )
+                for n, x in sorted(listing.steps.items())
+            ]
+
+    def why_empty(self) -> str:
+        if self.logs_version():
+            return f"{self} has logged metrics, but no checkpoint. `log` shows them."
+        return super().why_empty()
 
     def _step(self, number: int) -> OtherStep:
         """A step from the cached listing, if still current. Listing for each would be quadratic."""
@@ -120,10 +175,16 @@ class OtherRun(BaseRun):
                 _require_same(step, contents, rival)
             if not found.is_current():  # such as last.ckpt, which may now be a later step
                 raise MissingError(f"Step {step} of {self} was replaced while it was opened.")
-        return replace(contents, time=found.time, metrics=found.metrics or contents.metrics)
+        metrics = found.metrics or contents.metrics
+        return replace(
+            contents, time=found.time, metrics=metrics, logged=lambda: self.logged().at(step)
+        )
+
+    def _has_final_model(self) -> bool:
+        return self._folder is not None and folder_format(self._folder) is not None
 
     def final_model(self) -> Contents | None:
-        if self._folder is None or folder_format(self._folder) is None:
+        if self._folder is None or not self._has_final_model():
             return None
         return read_contents(self._folder, cache_of=_cache_of)
 

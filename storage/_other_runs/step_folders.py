@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from dataclasses import replace
 from .._errors import CheckpointError, Damage, Refusal
 from .._foreign.files import read_json
 from .._foreign.formats import orbax
+from .._logs.home import home_of
 from .._places.file_range import FileRange
 from .._places.protocol import Readable, map_requests
 from .steps import (
@@ -24,6 +26,7 @@ from .steps import (
     follow_inside,
     labelled_step,
     numbers_in,
+    size_of,
 )
 
 _NUMBERED = re.compile(
@@ -31,8 +34,9 @@ _NUMBERED = re.compile(
 )
 _PREFIXED = re.compile(rf".*_{NUMBER}")  # Orbax takes any `step_prefix`
 
+_COMMITTED = "commit_success.txt"
 _COMMIT_FILES = {
-    # A manager renames a step's folder once it is whole.
+    # A manager renames a step's folder once it is whole, or else adds `_COMMITTED` to it.
     "Orbax": (orbax.STEP, "_METADATA", "default/_METADATA", "default/checkpoint", "checkpoint"),
     # The index is written last, by a rename.
     "distributed checkpoint": (".metadata", "model/.metadata", "pytorch_model_fsdp_0/.metadata"),
@@ -48,7 +52,7 @@ def _number(name: str) -> int | None:
 
 class StepFolders(RunKind):
     def __init__(self, folder: Readable, title: str) -> None:
-        self._folder, self.title = folder, title
+        self._folder, self.title, self.home = folder, title, home_of(folder)
 
     @staticmethod
     def within(folder: Readable, names: list[str]) -> StepFolders | None:
@@ -66,7 +70,7 @@ class StepFolders(RunKind):
         steps: dict[int, OtherStep] = {}
         for step in filter(None, found):
             add_step(steps, numbers[step.name], step)
-        return RunListing(steps, unlisted=unlisted)
+        return RunListing(_committed(steps) if self.title == "Orbax" else steps, unlisted=unlisted)
 
     def _step(self, name: str, unlisted: list[UnreadableStep]) -> OtherStep | None:
         if (place := follow_inside(self._folder, name, unlisted, _number(name))) is None:
@@ -74,6 +78,8 @@ class StepFolders(RunKind):
         for mark in _COMMIT_FILES[self.title]:
             if version := place.version(mark):
                 about = _json(place, orbax.STEP) if mark == orbax.STEP else {}
+                if about.get("commit_timestamp_nsecs", 0) is None and not place.has(_COMMITTED):
+                    return None
                 metrics = numbers_in(about.get("metrics") or _json(place, "metrics/metrics"))
                 nanoseconds = numbers_in(about).get("commit_timestamp_nsecs")
                 time = nanoseconds / 1e9 if nanoseconds else place.written_at(mark)
@@ -81,8 +87,19 @@ class StepFolders(RunKind):
                 weights = place.child(mark.removesuffix("/.metadata")) if "/." in mark else place
                 step = OtherStep(weights, name, time, metrics, is_current=is_current)
                 others = functools.partial(checkpoints_in, place)
-                return step if weights is place else replace(step, beside=others)
+                size = functools.partial(size_of, place)
+                return step if weights is place else replace(step, beside=others, size=size)
         return None
+
+
+def _committed(steps: dict[int, OtherStep]) -> dict[int, OtherStep]:
+    """Orbax's steps without the unfinished ones.
+
+    Older releases write no commit file on a disk. So one is asked for only after the first that is.
+    """
+    marked = {number for number, step in steps.items() if step.place.has(_COMMITTED)}
+    first = min(marked, default=math.inf)
+    return {number: step for number, step in steps.items() if number in marked or number < first}
 
 
 def _json(folder: Readable, key: str) -> dict[str, object]:

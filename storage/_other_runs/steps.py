@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ...core._warnings import warn
 from .._errors import CheckpointError, Refusal, UsageError
+from .._logs.logged import Logged
+from .._logs.settings import RunSettings, settings_in
+from .._logs.tensorboard_logs import TensorBoardLogs
 from .._places.protocol import Readable
 
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
@@ -31,6 +35,7 @@ class OtherStep:
         error: Why it cannot be read, if listing it showed that.
         beside: Gives the other checkpoints of this step, such as its optimizer's file.
         rivals: Other files that claim to be this step, and may be of another run.
+        size: Gives the bytes of all its files, if it has more than `place`.
     """
 
     place: Readable
@@ -42,6 +47,7 @@ class OtherStep:
     error: str | None = None
     beside: Callable[[], Iterable[Readable]] = tuple
     rivals: tuple[Readable, ...] = ()
+    size: Callable[[], int | None] = lambda: None
 
 
 class UnreadableStep(NamedTuple):
@@ -60,6 +66,7 @@ class RunListing:
         no_best: Why there is no best step, worded to follow the run's path.
         rule: The metric by which the tool chose it, and "min" or "max".
         is_mixed: Whether its steps are of more than one run.
+        unnumbered: The checkpoints among them whose names tell no step, such as `last.pt`.
     """
 
     steps: dict[int, OtherStep]
@@ -68,17 +75,33 @@ class RunListing:
     rule: tuple[str, str] | None = None
     unlisted: Sequence[UnreadableStep] = ()
     is_mixed: bool = False
+    unnumbered: Sequence[Readable] = ()
 
 
-class RunKind(Protocol):
+class RunKind(ABC):
     """One tool's layout of a run. Its attributes are those of a `Run`."""
 
     title: str
     bookkeeping: tuple[str, ...] = ()
+    home: Readable | None = None
 
     @abstractmethod
     def listing(self) -> RunListing:
         """List the steps, without those that are being written or deleted."""
+
+    @functools.cached_property
+    def _tensorboard(self) -> TensorBoardLogs | None:
+        return TensorBoardLogs(self.home) if self.home else None
+
+    def logged(self, listing: RunListing) -> Logged:
+        """All that the run has logged, by the steps of the `listing` that was last made."""
+        return self._tensorboard.read() if self._tensorboard else Logged()
+
+    def logs_version(self) -> object:
+        return self._tensorboard and self._tensorboard.version()
+
+    def settings(self, listing: RunListing) -> RunSettings:
+        return settings_in(self.home) if self.home else {}
 
 
 def numbers_in(record: object) -> dict[str, float]:
@@ -143,6 +166,10 @@ def checkpoints_in(folder: Readable) -> Iterator[Readable]:
             yield place
 
 
-def last_name(path: str) -> str:
-    """The last part of a path that a tool recorded, with either kind of slash."""
-    return re.split(r"[\\/]", path.rstrip("\\/"))[-1]
+def size_of(folder: Readable) -> int | None:
+    """The bytes of all the files below a step's folder. None if it is being deleted."""
+    try:
+        versions = (version or folder.version(key) for key, version in folder.walk())
+        return sum(version.size for version in versions if version)
+    except FileNotFoundError:
+        return None

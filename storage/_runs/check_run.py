@@ -6,6 +6,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ...core._analysis import name_heuristics as roles
 from ...core._analysis.check import Finding, Findings, check, is_weight, nothing_checked
 from ...core._analysis.nonfinite import troubling_in, troubling_paths
@@ -19,9 +21,11 @@ from ...core._state.selector import Selector, Where
 from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
 from .._open.each_process import check_each
+from .check_beside import check_beside
 from .history import measured
 from .onset import findings_in_records
 from .protocol import BaseRun
+from .timeline import Timeline
 
 JUMP = 5
 """The factor by which a norm must grow or shrink from one saved step to the next."""
@@ -84,6 +88,9 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
     """
     selector, records = Selector(where), run.records()
     recorded, paths = findings_in_records(records, selector)
+    timeline = Timeline(run, records=records)
+    recorded += _check_metrics(timeline) if selector.everything else []
+    recorded += (Finding("", "unreadable", why, step) for step, why in records.unread.items())
     histories: dict[str, _LeafHistory] = {}
     unread: dict[int, str] = {}
     bad: dict[str, Finding] = {}  # the NaN or Inf that each leaf has held since some step
@@ -112,12 +119,13 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
         findings += _check_last_step(checkpoint, selector.takes if records else where, bad)
         findings += _over_time(last, histories)
     findings += _check_final_model(run, where, findings)
+    findings += check_beside(run, [x for x in steps if x not in unread], selector)
     if records:
         selector.require_matches([*records.paths(), *(last.paths if last else ())])
         steps = sorted({*steps, *records.with_statistics})
-    known = {(x.path, x.kind) for x in recorded if x.path}
-    findings = recorded + [x for x in findings if (x.path, x.kind) not in known]
-    moments = {x.step: x.monitor_step for x in run.summaries()} if recorded else {}
+    known = {(x.path or x.message, x.kind) for x in recorded}
+    findings = recorded + [x for x in findings if (x.path or x.message, x.kind) not in known]
+    moments = {x.step: x.monitor_step for x in timeline.checkpoints}
 
     def in_time(x: Finding) -> tuple[float, bool]:
         step = math.inf if x.step is None else x.step
@@ -131,7 +139,19 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
         others.append(
             nothing_checked(where) if steps else Finding("", "unchecked", run.why_empty())
         )
-    return Findings(onsets + others, checked, _onset_note(onsets))
+    if selector.everything and timeline.curves:
+        checked += f", and {plural(len(timeline.curves), 'metric')}"
+    return Findings(onsets + others, checked, [*_onset_note(onsets), *timeline.logged.notes])
+
+
+def _check_metrics(timeline: Timeline) -> Iterator[Finding]:
+    """The first NaN of each metric, and the logs that cannot be read."""
+    for name, step in timeline.first_nans().items():
+        curve = timeline.curves[name]
+        later = curve.steps[(curve.steps > step) & ~np.isnan(curve.values)]
+        until = f" until step {later[0]}" if len(later) else ""
+        yield Finding(f"metrics/{name}", "nan", f"it is NaN{until}", step)
+    yield from (Finding("", "unreadable", x.reason, x.step) for x in timeline.logged.unread)
 
 
 def _nonfinite(path: str, found: Stats, step: int) -> Finding:

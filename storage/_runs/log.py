@@ -1,28 +1,36 @@
-"""A run's log: one line for each step."""
+"""A run's log: its timeline as a table, with a row for each step."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from operator import itemgetter
+from typing import Any
 
-from ...core._analysis.nonfinite import troubling_paths
-from ...core._analysis.stats import MOST_DOWNLOAD, download_for_stats, stats
-from ...core._analysis.table import Column, Table
-from ...core._runtime.text import format_bytes, format_count, format_number, plural
-from ...core._state.flat import Flat
-from ...core._state.selector import Selector
-from .._errors import CheckpointError
+import numpy as np
+
+from ...core._analysis.plot import draw, no_such_curve
+from ...core._analysis.table import Column, Record, Table
+from ...core._arrays.spec import Array
+from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.text import format_bytes, format_count, format_number, listing, plural
+from ...core._warnings import warn
+from .._logs.logged import losses_first, metric_named
 from .protocol import BaseRun, StepSummary
-from .refs import open_listed
+from .timeline import Timeline, counted_summaries
+
+_SHORT = 50
+"""A log of up to so many rows prints them all."""
+
+_MOST_SUMMARIES = 12
 
 
 def _local_time(moment: datetime) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.timestamp()))
 
 
-def _metric_text(value: object) -> str:
+def metric_text(value: object) -> str:
     return format_number(value) if isinstance(value, int | float) else str(value)
 
 
@@ -38,6 +46,7 @@ _LOG_END = (
 _RUN, _KIND = Column("run", str, left=True), Column("kind", str, left=True)
 _NAME, _ATTEMPT = Column("checkpoint", str, left=True), Column("attempt")
 _MONITOR_STEP = Column("monitor_step", header="monitor's step")
+_ONLY_METRICS = StepSummary(0, nonfinite=0, kind="metrics")
 
 
 def moment_of(seconds: float | None) -> datetime | None:
@@ -47,45 +56,57 @@ def moment_of(seconds: float | None) -> datetime | None:
         return None
 
 
-def log(run: BaseRun) -> Table:
+def log(run: BaseRun) -> Log:
     """One row per step, oldest first, with a key for each metric."""
-    return _table({"": with_records(run, summaries(run))}, f"in {run.path}")
+    return logs({"": run})
 
 
-def logs(runs: Mapping[str, BaseRun]) -> Table:
-    """The logs of one or more runs, one after another. Each row names its run."""
-    if len(runs) == 1:
-        ((name, run),) = runs.items()
-        table = log(run)
-        table[:] = [{_RUN.key: name, **row} for row in table]
-        return table
-    found = {name: with_records(run, summaries(run)) for name, run in runs.items()}
-    return _table(found, f"of {plural(len(runs), 'run')}")
+def logs(runs: Mapping[str, BaseRun]) -> Log:
+    """The logs of one or more runs, one after another. Each row has its run's name, if any."""
+    timelines = {name: Timeline(run, counted_summaries(run)) for name, run in runs.items()}
+    for timeline in timelines.values():
+        for unread in timeline.logged.unread:
+            warn(unread.reason)
+    first, *others = runs.values()
+    return Log(timelines, f"of {plural(len(runs), 'run')}" if others else f"in {first.path}")
 
 
-def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
-    steps = [summary for found in by_run.values() for summary in found]
-    several, named = any(by_run), any(summary.name for summary in steps)
-    mixed = any(summary.kind != "checkpoint" for summary in steps)
-    restarted = any((summary.attempt or 1) > 1 for summary in steps)
-    apart = any(summary.monitor_step for summary in steps)
-    optional = (_NAME, named), (_KIND, mixed), (_ATTEMPT, restarted), (_MONITOR_STEP, apart)
-    start = (*([_RUN] if several else []), *_LOG_START, *(x for x, shown in optional if shown))
-    fixed = {column.key for column in (_RUN, *start, *_LOG_END)}
-    keys = {name: name for summary in steps for name in summary.metrics}
-    for name in sorted(fixed & keys.keys()):
-        while keys[name] in fixed or (keys[name] != name and keys[name] in keys):
-            keys[name] = f"metrics/{keys[name]}"
-    rows = [
-        {
-            **({_RUN.key: name_of_run} if several else {}),
+class Log(Table):
+    """The steps of runs. A long one prints its checkpoints, and a summary of each metric."""
+
+    @collector_paused()
+    def __init__(self, timelines: Mapping[str, Timeline], whose: str) -> None:
+        self._timelines = timelines
+        steps = [summary for x in timelines.values() for summary in x.steps]
+        between = {name: _steps_between(x) for name, x in timelines.items()}
+        optional = {
+            _NAME: any(x.name for x in steps),
+            _KIND: any(x.kind != "checkpoint" for x in steps) or any(map(len, between.values())),
+            _ATTEMPT: any((x.attempt or 1) > 1 for x in steps),
+            _MONITOR_STEP: any(x.monitor_step for x in steps),
+        }
+        start = [*_LOG_START, *(column for column, shown in optional.items() if shown)]
+        self._leading = [x.key for x in ([_RUN] if any(timelines) else []) + start]
+        names = losses_first(dict.fromkeys(name for x in timelines.values() for name in x.curves))
+        self._keys = _keys_for(names, {x.key for x in (_RUN, *start, *_LOG_END)})
+        rows = [row for name in timelines for row in self._rows(name, between[name])]
+        metrics = [Column(key, metric_text) for key in self._keys.values()]
+        columns = [*([_RUN] if len(timelines) > 1 else []), *start, *metrics, *_LOG_END]
+        super().__init__(columns, rows, f"{plural(len(rows), 'step')} {whose}", [*self._caveats()])
+
+    def _row(self, run: str, summary: StepSummary) -> Record:
+        leading = {
+            "run": run,
             "step": summary.step,
             "time": moment_of(summary.time),
-            **({_NAME.key: summary.name} if named else {}),
-            **({_KIND.key: summary.kind} if mixed else {}),
-            **({_ATTEMPT.key: summary.attempt} if restarted else {}),
-            **({_MONITOR_STEP.key: summary.monitor_step} if apart else {}),
-            **{key: summary.metrics.get(name) for name, key in keys.items()},
+            _NAME.key: summary.name,
+            _KIND.key: summary.kind,
+            _ATTEMPT.key: summary.attempt,
+            _MONITOR_STEP.key: summary.monitor_step,
+        }
+        return {
+            **{key: leading[key] for key in self._leading},
+            **{key: summary.metrics.get(name) for name, key in self._keys.items()},
             "nbytes": summary.nbytes,
             "new_bytes": summary.new_bytes,
             "best": summary.best,
@@ -93,60 +114,100 @@ def _table(by_run: Mapping[str, list[StepSummary]], whose: str) -> Table:
             "nonfinite": summary.nonfinite,
             "error": summary.error,
         }
-        for name_of_run, found in by_run.items()
-        for summary in found
-    ]
-    metrics = [Column(key, _metric_text) for key in keys.values()]
-    title = f"{plural(len(rows), 'step')} {whose}"
-    uncounted = sum(summary.nonfinite is None and not summary.error for summary in steps)
-    note = (
-        f"NaN and Inf are not counted in {plural(uncounted, 'step')}, to spare a large download. "
-        "check, history and first_nonfinite fetch what they need."
-    )
-    return Table([*start, *metrics, *_LOG_END], rows, title, [note] if uncounted else [])
+
+    def _rows(self, run: str, between: Array) -> list[Record]:
+        """A run's rows. Those `between` may be millions, so they are filled a column at a time."""
+        timeline, blank = self._timelines[run], self._row(run, _ONLY_METRICS)
+        rows: list[Record] = [dict(blank, step=step, tags=[]) for step in between.tolist()]
+        for name, curve in timeline.logged.curves.items():
+            own, key = curve[np.isin(curve.steps, between)], self._keys[name]
+            places = np.searchsorted(between, own.steps).tolist()
+            for place, value in zip(places, own.values.tolist(), strict=True):
+                rows[place][key] = value
+        return sorted(rows + [self._row(run, x) for x in timeline.steps], key=itemgetter("step"))
+
+    def _caveats(self) -> Iterator[str]:
+        steps = [summary for x in self._timelines.values() for summary in x.steps]
+        if uncounted := sum(x.nonfinite is None and not x.error for x in steps):
+            yield (
+                f"NaN and Inf are not counted in {plural(uncounted, 'step')}, to spare a large "
+                "download. check, history and first_nonfinite fetch what they need."
+            )
+        for timeline in self._timelines.values():
+            yield from (*timeline.logged.notes, *(x.reason for x in timeline.logged.unread))
+
+    def _table(self) -> Table:
+        if len(self) <= _SHORT or _KIND.key not in self._leading:
+            return self
+        shown, troubled = [], set()
+        for row, after in zip(self, [*self[1:], {}], strict=True):
+            is_first_trouble = row["nonfinite"] and row.get("run") not in troubled
+            is_last = not after or after.get("run") != row.get("run")
+            if row["kind"] == "checkpoint" or row["error"] or is_first_trouble or is_last:
+                shown.append(row)
+            if is_first_trouble:
+                troubled.add(row.get("run"))
+        hidden = f"{plural(len(self) - len(shown), 'step')} without a checkpoint"
+        notes = [*self._summaries(), f"{hidden} not shown; .records() and --json have all."]
+        return Table(self._columns, shown, self._title, [*notes, *self._notes])
+
+    def _summaries(self) -> Iterator[str]:
+        """A line for each of the first metrics, and for each that has NaN."""
+        most = max(_MOST_SUMMARIES // len(self._timelines), 1)
+        for run, timeline in self._timelines.items():
+            nans = timeline.first_nans()
+            for name in dict.fromkeys([*list(timeline.curves)[:most], *nans]):
+                curve = timeline.curves[name]
+                points = {"lowest": curve.best("min"), "highest": curve.best("max")}
+                parts = [plural(len(curve), "value")] + [
+                    f"{word} {format_number(point[1])} at step {point[0]}"
+                    for word, point in (points | {"last": curve.point(-1)}).items()
+                    if point
+                ]
+                parts += [f"first NaN at step {nans[name]}"] if name in nans else []
+                whose = f" of {run}" if len(self._timelines) > 1 else ""
+                yield f"{name}{whose}: {', '.join(parts)}."
+
+    def plot(self, column: str, *, ax: Any = None, log: bool = False, **style: Any) -> Any:
+        """Draw a metric or another column over the steps. See `Table.plot`."""
+        if column not in self._keys.values() and any(x.key == column for x in self._columns):
+            return super().plot(column, ax=ax, log=log, **style)
+        metric = next((name for name, key in self._keys.items() if key == column), column)
+        return plot_runs(self._timelines, metric, ax, log, style)
 
 
-def with_counts(summary: StepSummary, flat: Flat) -> StepSummary:
-    """A step's summary, with its size and its count of leaves with NaN or Inf."""
-    found = stats(flat)
-    nonfinite = len(troubling_paths(flat, Selector(None), found))
-    return replace(summary, nonfinite=nonfinite, nbytes=summary.nbytes or found.nbytes)
+def plot_runs(
+    timelines: Mapping[str, Timeline], metric: str, ax: Any, log: bool, style: Mapping[str, object]
+) -> Any:
+    """Lay the runs' curves of a metric over each other, and give the Matplotlib axes."""
+    names = {run: metric_named(metric, x.curves, run or "the run") for run, x in timelines.items()}
+    lines = {run: timelines[run].line(name) for run, name in names.items() if name is not None}
+    if not lines:
+        raise no_such_curve(metric, (name for x in timelines.values() for name in x.curves))
+    if lacking := [run for run in timelines if run not in lines]:
+        warn(
+            f"The plot leaves out {listing(lacking)}, where no metric is called {metric!r}. "
+            "A pattern such as '*val*loss' takes each run's own name for it."
+        )
+    quantity = " or ".join(dict.fromkeys(filter(None, names.values())))
+    if len(timelines) > 1:
+        return draw(lines, quantity, "", ax, log, style)
+    ((title, line),) = lines.items()
+    return draw({"": line}, quantity, title, ax, log, style)
 
 
-def summaries(run: BaseRun) -> list[StepSummary]:
-    """The run's summaries, with a count of the leaves that hold NaN or Inf where that is missing.
-
-    Counting stops if the remaining steps seem to need a large download.
-    """
-    found = {x.step: x for x in run.summaries()}
-    steps = [x.step for x in found.values() if x.nonfinite is None and not x.error]
-    for done, step in enumerate(steps):
-        try:
-            flat = Flat.of(open_listed(run, step))
-            if download_for_stats(flat.leaves) * (len(steps) - done) > MOST_DOWNLOAD:
-                break
-            found[step] = with_counts(found[step], flat)
-        except (CheckpointError, OSError) as error:
-            found[step] = replace(found[step], error=str(error))
-            if step not in run.steps():
-                del found[step]
-    return list(found.values())
+def _steps_between(timeline: Timeline) -> Array:
+    """The steps that have metrics and nothing else, as a sorted array."""
+    logged = [curve.steps for curve in timeline.logged.curves.values()]
+    steps = np.sort(np.concatenate([np.empty(0, np.int64), *logged]), kind="stable")
+    others = np.array([x.step for x in timeline.steps if not x.monitor_step], np.int64)
+    return steps[(np.diff(steps, prepend=steps[:1] - 1) > 0) & ~np.isin(steps, others)]
 
 
-def with_records(run: BaseRun, checkpoints: list[StepSummary]) -> list[StepSummary]:
-    """The checkpoints' summaries, merged with those of the steps that have records."""
-    records = run.records()
-    heads, metrics = records.heads()
-    found = {step: StepSummary(step, nonfinite=0, kind="metrics") for step in metrics}
-    for step, head in heads.items():
-        found[step] = StepSummary(step, head.time, nonfinite=head.nonfinite, kind="record")
-    # A checkpoint that is numbered by epoch, say, gets a row apart from the monitor's step.
-    apart = [x for x in checkpoints if x.monitor_step]
-    for x in (x for x in checkpoints if not x.monitor_step):
-        more = heads[x.step].nonfinite if x.step in heads else 0
-        found[x.step] = replace(x, nonfinite=(x.nonfinite or 0) + more) if more else x
-    for step, values in metrics.items():
-        found[step] = replace(found[step], metrics=values | found[step].metrics)
-    for step, reason in records.unread.items():
-        found[step] = replace(found.get(step) or StepSummary(step, kind="record"), error=reason)
-    return sorted([*found.values(), *apart], key=lambda x: x.step)
+def _keys_for(metrics: list[str], columns: set[str]) -> dict[str, str]:
+    """The key of each metric in a row: its name, with a prefix if a column has that name."""
+    keys = {name: name for name in metrics}
+    for name in sorted(columns & keys.keys()):
+        while keys[name] in columns or (keys[name] != name and keys[name] in keys):
+            keys[name] = f"metrics/{keys[name]}"
+    return keys

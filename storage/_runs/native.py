@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ...core._remedies import Mention, Message, Remedy
-from ...core._runtime.threads import run_all
 from ...core._warnings import warn
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
     MissingError,
-    ReplacedError,
     StorageError,
     UsageError,
     explained,
 )
-from .._look_again import SWAP_TRIES, look_again
+from .._logs.home import home_of
+from .._logs.logged import Logged
+from .._logs.settings import RunSettings, plain_settings, settings_in
+from .._logs.tensorboard_logs import TensorBoardLogs
 from .._native.layouts import LAYOUTS, STORE_DEFAULT, checkpoint_place, layout_of, manifest_at
-from .._native.manifest import About, ManifestParts, parse_about, parsing
+from .._native.manifest import About, ManifestParts
 from .._native.protocol import Layout
-from .._native.record_file import Metrics
-from .._native.store_files import FOLDER, Settings, StoreFiles, holds_store
+from .._native.record_folder import FOLDER
+from .._native.store_files import Settings, StoreFiles, holds_store
 from .._near_paths import near_path
 from .._open.contents import Contents, read_contents
 from .._open.store_use import StoreUse, use_of
@@ -32,10 +32,13 @@ from .._places.protocol import Readable, Writable
 from .._process.signals import signals_deferred
 from . import background
 from .arguments import Best, ranked_by
+from .late_metrics import LateMetrics, RecordedMetrics
 from .protocol import BaseRun, StepSummary
-from .records import RecordedMetrics, Records
+from .records import Records
+from .step_index import StepIndex, read_abouts, trim_index
 
 _BEST_EXAMPLE = Message(Remedy("best"), ", as in ", Mention("best", ("loss", "min")))
+_STEPS_WITH_SETTINGS = 10
 
 
 class NativeRun(BaseRun):
@@ -47,6 +50,7 @@ class NativeRun(BaseRun):
     """
 
     title = "store"
+    home: Readable
 
     def __init__(
         self,
@@ -56,19 +60,17 @@ class NativeRun(BaseRun):
         *,
         needs_best: bool = False,
     ) -> None:
-        if format is not None and format not in LAYOUTS:
-            raise UsageError(
-                f"A store's format is {' or '.join(map(repr, LAYOUTS))}; got {format!r}."
-            )
         self.place, self.files = place, StoreFiles(place)
-        self._format_asked, self.best_asked = format, best
+        self.home = home_of(place)
+        self._logs = TensorBoardLogs(self.home)
+        self._format_asked, self.best_asked = _checked_format(format), best
         with explained("open", place):
             self._require_not_checkpoint()
             settings = self._refresh()
         if settings is None and not self.use.monitors:  # a store of this name was deleted
             self.use.monitor_step = None
-        if needs_best and self.best is None:
-            raise UsageError(Message(Mention("keep_best"), " needs ", _BEST_EXAMPLE, "."))
+        if needs_best:
+            self.require_best()
         if self._must_write_settings(settings) and (format or best) and place.is_local:
             # If it cannot be written, it can still be read; a save will say why not.
             with signals_deferred(), suppress(StorageError), self.changing(creating=True):
@@ -86,6 +88,16 @@ class NativeRun(BaseRun):
     def best_rules(self) -> list[Best]:
         """The rule that "best" goes by, and then those that it went by before."""
         return list(dict.fromkeys(filter(None, [self.best_asked, *self._rules_stored])))
+
+    def ask_for_format(self, format: str | None) -> None:
+        """As the argument `format`, but a new store is not made yet."""
+        self._format_asked = _checked_format(format)
+        with explained("open", self.place):
+            self._refresh()
+
+    def require_best(self) -> None:
+        if self.best is None:
+            raise UsageError(Message(Mention("keep_best"), " needs ", _BEST_EXAMPLE, "."))
 
     @property
     def use(self) -> StoreUse:
@@ -106,7 +118,7 @@ class NativeRun(BaseRun):
     def _refresh(self) -> Settings | None:
         """Read the settings, and give them as they are on disk."""
         settings = self.files.settings()
-        layout, rules = settings or (self.files.layout_of_steps(), [])
+        layout, rules = settings[:2] if settings else (self.files.layout_of_steps(), [])
         if layout and self._format_asked not in (None, layout.name):
             raise UsageError(
                 Message(
@@ -132,7 +144,8 @@ class NativeRun(BaseRun):
             with self.files.lock():
                 settings = self._refresh()
                 if self._must_write_settings(settings):
-                    self.files.write_settings(self.layout, self.best_rules)
+                    settings = settings or Settings(self.layout, [])
+                    self.files.write_settings(settings._replace(best_rules=self.best_rules))
                 self.files.finish_rewind(self.layout)
                 yield
 
@@ -143,6 +156,22 @@ class NativeRun(BaseRun):
 
     def records(self) -> Records:
         return Records(self.files)
+
+    def logged(self) -> Logged:
+        with explained("read", self.place):
+            return self._logs.read()
+
+    def logs_version(self) -> object:
+        with explained("read", self.place):
+            return self._logs.version()
+
+    def settings(self) -> RunSettings:
+        """The files in its home, and the metadata of the last step that has any."""
+        for step in reversed(self.steps()[-_STEPS_WITH_SETTINGS:]):
+            with suppress(CheckpointError):
+                if metadata := plain_settings(self.contents(step).metadata()):
+                    return settings_in(self.home) | metadata
+        return settings_in(self.home)
 
     def step_place(self, step: int, layout: Layout | None = None) -> Writable:
         return self.place.child(self.files.step_key(step, layout or self.layout))
@@ -157,10 +186,17 @@ class NativeRun(BaseRun):
         return {name: step for name, step in tags.items() if step in steps}
 
     def abouts(self, steps: list[int]) -> dict[int, About | str]:
-        """The start of each step's manifest, or why it cannot be read. Gone steps are left out."""
-        tasks = (functools.partial(_read_about, self.step_place(step)) for step in steps)
-        found = zip(steps, run_all(tasks, self.place.threads or 1), strict=True)
-        return {step: about for step, about in found if about is not None}
+        return read_abouts(self.files, self.layout, steps)
+
+    def index(self, steps: list[int]) -> StepIndex:
+        return StepIndex(self.files, self.layout, (name for name, _ in self.best_rules), steps)
+
+    def uncache(self, steps: Collection[int]) -> None:
+        """Call this, under the lock, before steps are replaced or their numbers are freed."""
+        trim_index(self.files, lambda: set(self.files.steps(self.layout)) - set(steps))
+
+    def late_metrics(self) -> LateMetrics:
+        return LateMetrics(self.files, self._logs, (name for name, _ in self.best_rules))
 
     def tagged(self, name: str) -> int | None:
         with explained("read", self.place):
@@ -190,45 +226,29 @@ class NativeRun(BaseRun):
                     ", once to pt.Store or to %pytree save.",
                 )
             )
-        abouts = self.abouts(steps)
-        if len(abouts) < len(steps) and (now := self.steps()) != steps:
+        with explained("read", self.place):
+            (index := self.index(steps)).confirm_changed()
+            late = self.late_metrics()
+            while index.confirm(leader := ranked_by(late.complete(index.facts), self.best)[:1]):
+                pass
+        if len(index.facts) + len(index.unread) < len(steps) and (now := self.steps()) != steps:
             return self.best_step(now)
-        for step, reason in abouts.items():
-            if isinstance(reason, str):
-                with suppress(CorruptCheckpointError, MissingError):
-                    self.contents(step)  # raises if the cause is something other than damage
-                raise CorruptCheckpointError(
-                    f"The best step cannot be told, since step {step} cannot be read. {reason} "
-                    "Delete that step, or ask for one by its number."
-                )
-        metrics, read_error = self._metrics(abouts)
-        if read_error:
+        for step, reason in sorted(index.unread.items()):
+            with suppress(CorruptCheckpointError, MissingError):
+                self.contents(step)  # raises if the cause is something other than damage
             raise CorruptCheckpointError(
-                f"The best step cannot be told, since a record cannot be read. {read_error} "
+                f"The best step cannot be told, since step {step} cannot be read. {reason} "
+                "Delete that step, or ask for one by its number."
+            )
+        for reason in late.unknown.values():
+            raise CorruptCheckpointError(
+                f"The best step cannot be told, since a record cannot be read. {reason} "
                 "Delete that file, or ask for a step by its number."
             )
-        if order := ranked_by(metrics, self.best):
-            return order[0]
-        raise MissingError(f"No step of {self.place} has a number for {self.best[0]!r}.")
-
-    def recorded_metrics(self) -> RecordedMetrics:
-        with explained("read", self.place):
-            return RecordedMetrics(self.files, frozenset(name for name, _ in self.best_rules))
-
-    def _metrics(self, abouts: Mapping[int, About | str]) -> tuple[Metrics, str | None]:
-        """Each step's metrics, completed from the records for "best", and any record's error."""
-        readable = {step: x for step, x in abouts.items() if isinstance(x, About)}
-        metrics = {step: x.metrics for step, x in readable.items()}
-        lacking = {
-            n: x.lineage for n, x in readable.items() if self.best and self.best[0] not in x.metrics
-        }
-        if not lacking:
-            return metrics, None
-        recorded = self.recorded_metrics()
-        for step, values in recorded.of(lacking).items():
-            metrics[step] = values | metrics[step]
-        errors = (recorded.read_error(step, lineage) for step, lineage in lacking.items())
-        return metrics, next(filter(None, errors), None)
+        if not leader:
+            notes = "".join(f" {note}" for note in late.logged.notes)
+            raise MissingError(f"No step of {self.place} has a number for {self.best[0]!r}.{notes}")
+        return leader[0]
 
     def contents(self, step: int) -> Contents:
         return read_contents(self.step_place(step), foreign=False)
@@ -245,13 +265,10 @@ class NativeRun(BaseRun):
             names.setdefault(step, []).append(name)
         for error in damage:
             warn(str(error))
-        metrics, attempts, found = self._metrics(abouts)[0], dict[str, int](), []
+        readable = {step: x for step, x in abouts.items() if isinstance(x, About)}
+        metrics, attempts, found = self.late_metrics().complete(readable), dict[str, int](), []
         best = ranked_by(metrics, self.best)[:1] if self.best else []
-        apart = {
-            n: x.lineage
-            for n, x in abouts.items()
-            if isinstance(x, About) and x.lineage.monitor_step
-        }
+        apart = {n: x.lineage for n, x in readable.items() if x.lineage.monitor_step}
         with explained("read", self.place):
             logged = RecordedMetrics(self.files, None).of(apart) if apart else {}
         for step, x in abouts.items():
@@ -262,24 +279,12 @@ class NativeRun(BaseRun):
             attempt = attempts.setdefault(x.lineage.attempt, len(attempts) + 1)
             counts, own = (x.nbytes, x.new_bytes, x.nonfinite), logged.get(step, {}) | metrics[step]
             summary = StepSummary(step, x.time, own, tags, step in best, *counts)
-            found.append(replace(summary, attempt=attempt, monitor_step=x.lineage.monitor_step))
+            _, stamp, monitor_step = x.lineage
+            found.append(replace(summary, attempt=attempt, monitor_step=monitor_step, stamp=stamp))
         return found
 
 
-def _read_about(target: Readable) -> About | str | None:
-    """The start of a step's manifest, or why it cannot be read, or None if it is gone."""
-
-    def read() -> About:
-        place = target.readable()
-        with suppress(FileNotFoundError):
-            if (kind := place.kind()) and (text := manifest_at(place, kind)) is not None:
-                with parsing(place):
-                    return parse_about(text, place)
-        raise ReplacedError(f"{target} is not a checkpoint of pytree-nb.")
-
-    try:
-        return look_again(read, SWAP_TRIES)
-    except ReplacedError as error:
-        return str(error) if target.kind() else None
-    except (CheckpointError, OSError) as error:
-        return str(error)
+def _checked_format(format: str | None) -> str | None:
+    if format is not None and format not in LAYOUTS:
+        raise UsageError(f"A store's format is {' or '.join(map(repr, LAYOUTS))}; got {format!r}.")
+    return format

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -170,11 +169,4 @@ def findings_in_series(found: ScaleSeries) -> list[Finding]:
 
 def findings_in_records(records: Records, selector: Selector) -> tuple[list[Finding], list[str]]:
     """The findings, and the paths that were checked."""
-    findings = findings_in_series(found := _series(records, selector))
-    seen: set[str] = set()
-    for step, values in sorted(records.heads()[1].items()) if selector.everything else ():
-        for name in (x for x in values if math.isnan(values[x]) and x not in seen):
-            findings.append(Finding(f"metrics/{name}", "nan", "it is NaN", step))
-            seen.add(name)
-    findings += [Finding("", "unreadable", why, step) for step, why in records.unread.items()]
-    return findings, found.paths
+    return findings_in_series(found := _series(records, selector)), found.paths

@@ -9,8 +9,10 @@ from typing import Protocol
 
 from ...core._runtime.text import printable
 from .._errors import CheckpointError, MissingError
+from .._logs.logged import Logged
+from .._logs.settings import RunSettings
 from .._native.manifest import ManifestParts
-from .._open.contents import Contents
+from .._open.contents import Contents, read_contents
 from .._places.protocol import Options, Readable
 from .arguments import Best
 from .records import Records
@@ -28,6 +30,7 @@ class StepSummary:
         kind: "checkpoint"; "record" if the step has only statistics; "metrics" if only those.
         attempt: In a store, the number of its attempt among those that have steps, from 1.
         monitor_step: The step that a monitor had counted, if the checkpoint has a lower number.
+        stamp: In a store, when the step was first saved. Overwriting it keeps that.
     """
 
     step: int
@@ -43,6 +46,12 @@ class StepSummary:
     kind: str = "checkpoint"
     attempt: int | None = None
     monitor_step: int | None = None
+    stamp: int | None = None
+
+    @property
+    def moment(self) -> int:
+        """Its place among the steps at which metrics are logged."""
+        return self.monitor_step or self.step
 
 
 class BaseRun(Protocol):
@@ -56,12 +65,14 @@ class BaseRun(Protocol):
         has_path: Whether `path` opens it again. A list of files has no path.
         bookkeeping: The path prefixes under which a step holds its trainer's own state.
         best_asked: The user's rule for the best step, which comes before the run's own.
+        home: The folder with its checkpoints, logs and settings, if it has one.
     """
 
     title: str = "run"
     has_path: bool = True
     bookkeeping: tuple[str, ...] = ()
     best_asked: Best | None = None
+    home: Readable | None = None
 
     @property
     @abstractmethod
@@ -97,6 +108,18 @@ class BaseRun(Protocol):
         """Its steps without values, which have statistics or metrics, as they are now."""
         return Records()
 
+    def logged(self) -> Logged:
+        """What its trainer or its loggers have logged, as it is now."""
+        return Logged()
+
+    def logs_version(self) -> object:
+        """A value that changes when a logger writes."""
+        return None
+
+    def settings(self) -> RunSettings:
+        """The hyperparameters that it has written down. No weights are read."""
+        return {}
+
     def final_model(self) -> Contents | None:
         """A model that lies beside the steps, and is none of them."""
         return None
@@ -127,6 +150,10 @@ class BaseRun(Protocol):
     def beside(self, step: int) -> Iterable[Readable]:
         """The checkpoints that belong to a step but are not in its tree, such as optimizer.pt."""
         return []
+
+    def contents_beside(self, place: Readable) -> Contents:
+        """Open one of the checkpoints that `beside` gives."""
+        return read_contents(place)
 
     def best_step(self, steps: list[int]) -> int | None:
         """The best step, given those just listed. None if all are gone; raises if unknown."""

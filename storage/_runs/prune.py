@@ -1,28 +1,30 @@
-"""Deleting steps: pruning after a save, and rewinding. docs/store.md gives the rules."""
+"""Deleting steps: pruning, and rewinding. docs/store.md gives the rules."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._warnings import warn
+from .._errors import CheckpointError
 from .._native.manifest import About
-from .._native.store_files import Cut, Rewind, visible
+from .._native.record_file import encode
+from .._native.record_folder import Cut, pruned_key, visible
+from .._native.store_files import Rewind
 from .arguments import Retention, ranked_by
-from .log import with_counts
 from .native import NativeRun
 from .protocol import StepSummary
-from .records import RecordedMetrics
 from .refs import open_listed, resolve_with_records
-from .step_index import StepIndex, forget_index
+from .timeline import with_counts
 
 
 @dataclass
 class _PrunePlan:
-    """What one pass over the index would delete.
+    """What one pass over the index would delete of an attempt.
 
     Attributes:
         to_delete: The steps to delete.
@@ -35,35 +37,64 @@ class _PrunePlan:
     warning: str = ""
 
 
-def prune(run: NativeRun, new: int, retention: Retention) -> list[int]:
+def prune_after_save(run: NativeRun, new: int, retention: Retention) -> list[int]:
     """Delete and give the steps of `new`'s attempt that are not kept. The caller holds the lock."""
-    index = StepIndex(run, run.files.steps(run.layout))
-    pruner = _Pruner(run, index, new, retention)
-    index.confirm([new])
-    while index.confirm((plan := pruner.plan()).relied_on):
-        pass
-    run.files.delete(plan.to_delete, run.layout)
-    index.write(plan.to_delete)
-    if plan.warning:
-        warn(plan.warning)
-    return plan.to_delete
+    pruner = Pruner(run, retention)
+    pruner.index.confirm([new])
+    facts = pruner.index.facts.get(new)
+    steps = pruner.unkept(facts.lineage.attempt, new) if facts else []
+    pruner.delete(steps)
+    for warning in pruner.warnings:
+        warn(warning)
+    return steps
 
 
-class _Pruner:
+def write_caches(run: NativeRun, written: Iterable[int]) -> None:
+    """Update the caches after steps were written and none pruned. The caller holds the lock."""
+    with suppress(CheckpointError, OSError):
+        run.files.cache_tags()
+        if run.best:
+            (index := run.index(run.files.steps(run.layout))).confirm(written)
+            index.write()
+            run.late_metrics().write_cache(index.facts)
+
+
+class Pruner:
     """Applies the rule of retention. An unreadable step belongs to no attempt, and so stays."""
 
-    def __init__(self, run: NativeRun, index: StepIndex, new: int, retention: Retention) -> None:
-        self._run, self._facts, self._new, self._retention = run, index.facts, new, retention
+    def __init__(self, run: NativeRun, retention: Retention) -> None:
+        self._run, self._retention = run, retention
+        self.index = run.index(run.files.steps(run.layout))
+        self.warnings: set[str] = set()
+        self._facts, self._late = self.index.facts, run.late_metrics()
         self._tagged = set(run.files.tags().values())
         self._counts: dict[int, int] = {}
 
-    def plan(self) -> _PrunePlan:
-        if (new := self._facts.get(self._new)) is None:
-            return _PrunePlan([], set())
-        own = sorted(n for n, x in self._facts.items() if x.lineage.attempt == new.lineage.attempt)
-        kept = {self._new, *self._tagged, *self._retention.kept(own)}
+    def unkept(self, attempt: str, *spared: int) -> list[int]:
+        """The steps of an attempt that nothing keeps, in rising order."""
+        while self.index.confirm((plan := self._plan(attempt, spared)).relied_on):
+            pass
+        self.warnings.update(filter(None, [plan.warning]))
+        return plan.to_delete
+
+    def delete(self, steps: list[int]) -> None:
+        """Delete steps that `unkept` gave, but not their metrics. The caller holds the lock."""
+        files = self._run.files
+        for step in steps:
+            lineage, _, own, _ = self._facts[step]
+            if own:
+                metrics = {(moment := lineage.monitor_step or step): own}
+                files.place.publish(pruned_key(moment, lineage.stamp, metrics), encode({}, metrics))
+        files.delete(steps, self._run.layout)
+        self.index.write(steps)
+        self._late.write_cache(self._facts)
+        files.cache_tags()
+
+    def _plan(self, attempt: str, spared: Iterable[int]) -> _PrunePlan:
+        own = sorted(step for step, x in self._facts.items() if x.lineage.attempt == attempt)
+        kept = {*spared, *self._tagged, *self._retention.kept(own)}
         to_delete = [step for step in own if step not in kept]
-        plan = _PrunePlan(to_delete, set(to_delete))
+        plan = _PrunePlan(to_delete, {*to_delete, *own[-1:]})
         if plan.to_delete:
             self._keep_last_finite(plan, own)
         if plan.to_delete and self._run.best:
@@ -89,24 +120,16 @@ class _Pruner:
         plan.relied_on.add(healthiest)
         plan.to_delete = [step for step in plan.to_delete if step != healthiest]
 
-    @functools.cached_property
-    def _recorded(self) -> RecordedMetrics:
-        return self._run.recorded_metrics()
-
     def _keep_best(self, plan: _PrunePlan, own: list[int]) -> None:
-        best, *former = self._run.best_rules
-        wanted = {name for name, _ in self._run.best_rules}
-        metrics = {step: self._facts[step].metrics for step in own}
-        kept = set[int]()
-        if lacking := {x: self._facts[x].lineage for x in own if wanted - metrics[x].keys()}:
-            for step, values in self._recorded.of(lacking).items():
-                metrics[step] = values | metrics[step]
-            kept.update(n for n, x in lacking.items() if self._recorded.read_error(n, x))
+        late, (best, *former) = self._late, self._run.best_rules
+        metrics = late.complete({step: self._facts[step] for step in own})
+        kept = {*late.unknown, *late.awaited}
         leaders = ranked_by(metrics, best)[: self._retention.keep_best or 1]
         leaders += [step for rule in former for step in ranked_by(metrics, rule)[:1]]
         if not any(best[0] in values for values in metrics.values()):
-            recorded = self._recorded.names
-            held = [step for step in plan.to_delete if metrics[step] or recorded]
+            recorded = late.recorded.names | late.logged.curves.keys()
+            may_come = recorded or self._run.logs_version()
+            held = [step for step in plan.to_delete if metrics[step] or may_come]
             kept.update(held)
             if held:
                 plan.warning = self._no_metric_warning(best[0], recorded.union(*metrics.values()))
@@ -138,6 +161,6 @@ def rewind(run: NativeRun, ref: object) -> None:
         higher = run.abouts([x for x in steps if x > step])
         earlier = [n for n, x in higher.items() if isinstance(x, str) or x.lineage.stamp < stamp]
         last, cut = max(earlier, default=step), Cut(step, stamp)
-    forget_index(run)
+    run.uncache([x for x in steps if x > last])
     run.files.rewind(Rewind(last, cut), run.layout)
     run.use.monitor_step = None

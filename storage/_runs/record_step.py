@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from ...core._tree.path_text import unquoted
-from .._errors import UsageError, explained
+from .._errors import CheckpointError, UsageError, explained
 from .._native.record_file import MOST_LEAVES, Metrics, encode
 from .._save.claims import claim
 from .native import NativeRun
@@ -56,3 +57,8 @@ def add_record(
                 'Record from one rank only, or put the rank in the names: {f"rank{rank}": tree}.'
             )
         run.files.records.add(step, data, has_statistics=bool(leaves))
+    # An evaluation may add the metric for "best" to every checkpoint, long after the last save.
+    if run.best and not by_monitor and run.best[0] in metrics.get(step, ()):
+        with suppress(CheckpointError, OSError):
+            if run.step_place(step).kind():
+                run.late_metrics().recorded.write_cache()

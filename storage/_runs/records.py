@@ -28,9 +28,10 @@ from .._errors import (
     UsageError,
     explained,
 )
-from .._native.lineage import Lineage
-from .._native.record_file import Metrics, Names, RecordFile
-from .._native.store_files import RecordEntry, StoreFiles
+from .._logs.logged import Logged
+from .._native.record_file import Names, RecordFile
+from .._native.record_folder import RecordEntry, visible
+from .._native.store_files import StoreFiles
 from .._open.contents import Contents
 from .._places.protocol import Readable
 
@@ -81,16 +82,21 @@ class Records:
     Attributes:
         keys: Each step's files, in rising order of steps.
         with_statistics: The same, without the files that hold only metrics.
+        pruned: The files with the metrics of pruned checkpoints, in rising order of steps.
         unread: By step, why a file could not be read.
         taken: The paths that the selector of `sheets` has taken.
     """
 
     def __init__(self, files: StoreFiles | None = None) -> None:
         self.keys: dict[int, list[str]] = {}
+        entries: list[RecordEntry] = []
         if files:
             self._place = files.place
             with explained("read", self._place):
-                self.keys = files.record_keys()
+                entries = files.record_entries(pruned=True)
+        self.pruned = [x for x in entries if x.is_pruned]
+        for entry in visible([x for x in entries if not x.is_pruned]):
+            self.keys.setdefault(entry.step, []).append(entry.key)
         self.with_statistics = {
             step: own
             for step, keys in self.keys.items()
@@ -132,10 +138,14 @@ class Records:
         """The leaves' paths in the files that have been read so far."""
         return list(dict.fromkeys(path for x in self._names.values() for path in x.paths))
 
-    def heads(self, steps: Sequence[int] | None = None) -> tuple[dict[int, RecordHeader], Metrics]:
+    def pruned_metrics(self, entries: Iterable[RecordEntry]) -> Logged:
+        found = self._read_files(lambda _, x: x.metrics.items(), {x.step: [x.key] for x in entries})
+        return Logged.of(itertools.chain.from_iterable(found))
+
+    def heads(self, steps: Sequence[int] | None = None) -> tuple[dict[int, RecordHeader], Logged]:
         """The header of each step that has statistics, and the metrics of every step."""
         heads: dict[int, RecordHeader] = {}
-        metrics: Metrics = {}
+        metrics = []
         files = self._read_files(
             lambda n, x: (n, RecordHeader(x.time, x.leaves, x.nonfinite), x.metrics, x.names_key),
             self.keys if steps is None else {step: self.keys[step] for step in steps},
@@ -144,12 +154,11 @@ class Records:
         for step, head, logged, names in files:
             if head.leaves:  # the same leaves again replace the earlier ones
                 by_names.setdefault(step, {})[names] = head
-            for number, values in logged.items():
-                metrics.setdefault(number, {}).update(values)
+            metrics.append(logged.items())
         for step, found in by_names.items():
             times, leaves, nonfinite = zip(*found.values(), strict=True)
             heads[step] = RecordHeader(max(times), sum(leaves), sum(nonfinite))
-        return heads, metrics
+        return heads, Logged.of(itertools.chain.from_iterable(metrics))
 
     def whole_sheets(self, steps: Iterable[int]) -> Iterator[Sheet]:
         """The figures of all leaves at these steps."""
@@ -215,7 +224,7 @@ class Records:
         root = with_leaves_moved(flat, flat.by_path, moves).root if arrays else {}
         opened = Contents(place, "record", lambda _: root, dict, checksummed=True, loose_keys=True)
         time = heads[step].time if heads else None
-        return replace(opened, step=step, time=time, metrics=metrics.get(step, {}))
+        return replace(opened, step=step, time=time, metrics=metrics.at(step))
 
     def arrays(self, step: int) -> dict[str, RecordedArray]:
         """One step's leaves by path."""
@@ -239,96 +248,3 @@ def _dtype(name: str) -> np.dtype[Any]:
         return dtype_from_json(name)
     except (TypeError, ValueError):
         raise Damage(f"it has the unknown dtype {name[:40]!r}") from None
-
-
-class _FileMetrics(NamedTuple):
-    """One record file's wanted metrics, and the names of all its metrics."""
-
-    metrics: Metrics
-    names: frozenset[str]
-    by_monitor: bool
-
-
-@functools.lru_cache(32)
-def _metrics_cache(store: str, wanted: frozenset[str]) -> dict[str, _FileMetrics]:
-    """A store's cache of metrics, by file. A record is never rewritten under the same name."""
-    return {}
-
-
-class RecordedMetrics:
-    """The `wanted` metrics that `record` and monitors gave a store's checkpoints. None means all.
-
-    Attributes:
-        names: Every metric that the records have, wanted or not.
-        unread: By the step of its file, why a record cannot be read.
-    """
-
-    def __init__(self, files: StoreFiles, wanted: frozenset[str] | None) -> None:
-        self._place, self._wanted = files.place, wanted
-        self.unread: dict[int, str] = {}
-        entries = files.record_entries()
-        self._marks = [x for x in entries if x.is_mark]
-        cache = {} if wanted is None else _metrics_cache(self._place.identity(), wanted)
-        new = [x for x in entries if not x.is_mark and x.key not in cache]
-        tasks = (functools.partial(self._read, x) for x in new)
-        for entry, logged in zip(new, run_all(tasks, self._place.threads or 1), strict=True):
-            if logged:
-                cache[entry.key] = logged
-        oldest_first = sorted(entries, key=lambda x: x.stamp)
-        self._files = [(x.stamp, cache[x.key]) for x in oldest_first if x.key in cache]
-        # A monitor's file holds the metrics of the steps since its previous one.
-        self._monitored = [x.step for x in entries if x.key in cache and cache[x.key].by_monitor]
-        self.names = set[str]().union(*{logged.names for _, logged in self._files})
-
-    def _read(self, entry: RecordEntry) -> _FileMetrics | None:
-        try:
-            with closing(self._place.open(entry.key)) as blob:
-                file = RecordFile(blob)
-        except FileNotFoundError:  # a rewind has deleted it
-            return None
-        except (Damage, CheckpointError, OSError) as error:
-            self.unread[entry.step] = f"{self._place.child(entry.key)}: {error}."
-            return None
-        metrics = {
-            step: {name: values[name] for name in names}
-            for step, values in file.metrics.items()
-            if (names := values.keys() if self._wanted is None else self._wanted & values.keys())
-        }
-        return _FileMetrics(metrics, frozenset().union(*file.metrics.values()), file.by_monitor)
-
-    def of(self, checkpoints: Mapping[int, Lineage]) -> Metrics:
-        """The wanted metrics of these checkpoints. Of two values, the later counts."""
-        at: dict[int, list[int]] = {}
-        for step, lineage in checkpoints.items():
-            for number in {step, lineage.monitor_step or step}:
-                at.setdefault(number, []).append(step)
-        found: Metrics = {}
-        for stamp, logged in self._files:
-            for number in logged.metrics.keys() & at.keys():
-                for step in at[number]:
-                    if self._describes(logged, stamp, number, checkpoints[step]):
-                        found.setdefault(step, {}).update(logged.metrics[number])
-        return found
-
-    def _describes(
-        self, logged: _FileMetrics, stamp: int, number: int, checkpoint: Lineage
-    ) -> bool:
-        """Whether what was logged for step `number` is about this checkpoint's weights."""
-        if logged.by_monitor and checkpoint.monitor_step not in (None, number):
-            return False
-        # If training went back to an earlier step in between, the record is of other weights.
-        return not any(
-            stamp <= mark.stamp < checkpoint.stamp
-            or (logged.by_monitor and checkpoint.stamp <= mark.stamp < stamp)
-            for mark in self._marks
-            if mark.step < number
-        )
-
-    def read_error(self, step: int, checkpoint: Lineage) -> str | None:
-        """The error of an unreadable record that may hold a metric of this checkpoint, if any."""
-        for last, reason in self.unread.items():
-            earlier = max((n for n in self._monitored if n < last), default=-1)
-            number = checkpoint.monitor_step or step
-            if last in (step, number) or (self._monitored and earlier <= number <= last):
-                return reason
-        return None

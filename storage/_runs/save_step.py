@@ -30,8 +30,7 @@ from .._save.write_checkpoint import SaveJob, write
 from . import background
 from .arguments import Retention, checked_metrics, whole_number
 from .native import NativeRun
-from .prune import prune
-from .step_index import forget_index
+from .prune import prune_after_save, write_caches
 
 _LOGGER = logging.getLogger("pytree_nb")
 
@@ -71,7 +70,7 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
                     "number, or it could not notice that one of them has skipped a save. "
                     "Pass it, as in store.save(state, step)."
                 )
-            flush_error = _flush_monitors(run)
+            flush_error = flush_monitors(run)
         team = stack.enter_context(pending.team(draft))
         job = SaveJob(draft, run.layout, asked.overwrite, asked.compress, team=team)
         job.metrics, job.dedupe, job.receipt = metrics, asked.dedupe, receipt
@@ -85,7 +84,7 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
         if team is not None and leading:
             team.send("step", [numbers, format])
         (number, previous, replaced), layout = numbers, LAYOUTS[format]
-        job.step, job.layout, job.replaced = number, layout, _try_open(run, replaced, layout)
+        job.step, job.layout, job.replaced = number, layout, try_open(run, replaced, layout)
         if job.replaced:
             _inherit(job, job.replaced, asked)
         shard_assignment.assign(team, draft, layout)
@@ -94,7 +93,7 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
 
         def finish(held: ExitStack) -> None:
             with held:
-                job.previous = _try_open(run, previous, layout)
+                job.previous = try_open(run, previous, layout)
                 write(job, run.step_place(number, layout))
                 if leading:
                     _tag_and_prune(run, number, retention, flush_error, receipt)
@@ -109,7 +108,7 @@ def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
     return receipt
 
 
-def _flush_monitors(run: NativeRun) -> str | None:
+def flush_monitors(run: NativeRun) -> str | None:
     """Write the metrics that open monitors hold, since pruning goes by them. Gives any failure."""
     try:
         for monitor in list(run.use.monitors):
@@ -148,7 +147,7 @@ def _claim_step(run: NativeRun, step: int | None, overwrite: bool, *, alone: boo
             )
         )
     if step in steps:
-        forget_index(run)
+        run.uncache([step])
     elif step < highest:
         raise UsageError(
             f"Step {step} is below {highest}, the highest in {run.place}. To go on from "
@@ -204,7 +203,7 @@ def _inherit(job: SaveJob, replaced: Contents, asked: StepOptions) -> None:
             )
 
 
-def _try_open(run: NativeRun, step: int | None, layout: Layout) -> Contents | None:
+def try_open(run: NativeRun, step: int | None, layout: Layout) -> Contents | None:
     with suppress(CheckpointError):  # a damaged step is no reason not to save the next
         if step is not None:
             return read_contents(run.step_place(step, layout), foreign=False)
@@ -224,9 +223,11 @@ def _tag_and_prune(
         if retention and run.best and flush_error:
             raise CheckpointError(f"a monitor's metrics may name the best, but: {flush_error}")
         if retention:
-            receipt.deleted, receipt.unpruned = prune(run, step, retention), False
+            receipt.deleted, receipt.unpruned = prune_after_save(run, step, retention), False
     except (CheckpointError, OSError) as error:
         warn(f"Step {step} is saved, but older steps were not all deleted: {error}")
+    if not retention:
+        write_caches(run, [step])
     if receipt.deleted:
         _LOGGER.info("Saving step %s of %s deleted the steps %s.", step, run, receipt.deleted)
 
@@ -235,5 +236,5 @@ def _remember_best(run: NativeRun) -> None:
     """Store the user's `best` rule. This waits for a commit, since other writers prune by it."""
     settings = run.best_asked and run.files.settings()
     if settings and settings.best_rules and (old := settings.best_rules[0]) != run.best:
-        run.files.write_settings(run.layout, run.best_rules)
+        run.files.write_settings(settings._replace(best_rules=run.best_rules))
         warn(f"The best step of {run.place} now goes by {run.best}. The best by {old} is kept too.")

@@ -22,7 +22,6 @@ from .._errors import (
 from .._look_again import look_again
 from .._native.record_file import RecordFile
 from .._open.checkpoint import Checkpoint
-from .._open.contents import read_contents
 from .._open.verify import verify
 from .._places.protocol import Readable
 from .native import NativeRun
@@ -78,8 +77,7 @@ class _Verifier:
         seen: set[str] = set()
 
         def read() -> None:
-            contents = (checkpoint := open_listed(self.run, step))._contents
-            seen.update(x.path for x in (contents.place, *contents.parts))
+            seen.update((checkpoint := open_listed(self.run, step))._contents.paths)
             self._checkpoint(checkpoint)
 
         with self._part(f"Step {step}", step):
@@ -88,7 +86,7 @@ class _Verifier:
         with self._part(f"Step {step}", step):
             for place in (x for x in self.run.beside(step) if x.path not in seen):
                 with self._part(f"Step {step}", step):
-                    self._checkpoint(Checkpoint(read_contents(place)))
+                    self._checkpoint(Checkpoint(self.run.contents_beside(place)))
                     self.read.others += 1
 
     def final_model(self) -> None:
@@ -100,13 +98,15 @@ class _Verifier:
     def records(self, store: NativeRun) -> None:
         def one(step: int, key: str) -> bool:
             with self._part(f"A record of step {step}"), suppress(FileNotFoundError):  # rewound
-                _verify_record(store.place, key)
+                verify_record(store.place, key)
                 return True
             return False
 
         with self._part("The records"):
-            files = store.files.record_keys()
-            tasks = (functools.partial(one, step, key) for step in files for key in files[step])
+            records = store.records()
+            files = [(step, key) for step, keys in records.keys.items() for key in keys]
+            files += ((x.step, x.key) for x in records.pruned)
+            tasks = (functools.partial(one, *file) for file in files)
             self.read.records = sum(run_all(tasks, store.place.threads or 1))
 
     def tags(self, store: NativeRun) -> None:
@@ -132,7 +132,7 @@ class _Verifier:
         return error
 
 
-def _verify_record(store: Readable, key: str) -> None:
+def verify_record(store: Readable, key: str) -> None:
     try:
         with closing(store.open(key)) as blob:
             file = RecordFile(blob)

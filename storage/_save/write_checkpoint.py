@@ -48,6 +48,8 @@ class SaveJob:
         previous: The step before it, whose statistics and, if `dedupe`, chunks it may reuse.
         replaced: The step that it overwrites, which it may reuse in the same way.
         team: The processes that write it together, if its arrays span several.
+        time: For a step that is copied or slimmed, when it was saved.
+        copy_of: For a step that is copied, text that changes with its source.
     """
 
     draft: Draft
@@ -62,6 +64,8 @@ class SaveJob:
     dedupe: bool = False
     executor: Executor | None = None
     team: Team | None = None
+    time: float | None = None
+    copy_of: str = ""
     receipt: Receipt = field(default_factory=Receipt)
 
     @functools.cached_property
@@ -104,7 +108,7 @@ def _renderer(job: SaveJob, new_bytes: int) -> Render:
     entries = _entries(job)
     about: dict[str, object] = {
         "id": os.urandom(16).hex(),
-        "time": time.time(),
+        "time": time.time() if job.time is None else job.time,
         "step": job.step,
         "metrics": {name: Encoder().value(value) for name, value in job.metrics.items()},
         "nbytes": sum(entry.spec.nbytes for entry in entries),
@@ -114,6 +118,8 @@ def _renderer(job: SaveJob, new_bytes: int) -> Render:
     }
     if job.lineage:
         about["lineage"] = job.lineage.to_json()
+    if job.copy_of:
+        about["copy_of"] = job.copy_of
     draft = job.draft
     optional: dict[str, Any] = {"processes": draft.processes, "models": draft.models}
     return functools.partial(render, about, draft.tree, draft.metadata, entries, **optional)
@@ -150,7 +156,7 @@ def _require_room(job: SaveJob) -> None:
 def _manifest_size(job: SaveJob, with_statistics: bool) -> int:
     """The room to reserve for the manifest. One that turns out larger is written at the end."""
     room = 640 + len(job.draft.tree) + len(job.draft.metadata) + len(ascii(job.metrics))
-    room += len(job.draft.models)
+    room += len(job.draft.models) + 2 * len(job.copy_of)
     per_array = 900 if with_statistics else 170
     per_chunk = 45 if job.compress else 19
     for item in job.draft.items:

@@ -12,7 +12,8 @@ from ...core._url_secrets import has_secrets
 from .._errors import CheckpointError, StorageError, UsageError, explained
 from .._formats import has_checkpoint_suffix, suffix_of, written_suffixes, written_suffixes_text
 from .._native.layouts import checkpoint_place, source_place
-from .._native.store_files import FOLDER, holds_store
+from .._native.record_folder import FOLDER
+from .._native.store_files import holds_store
 from .._near_paths import near_path
 from .._other_runs.finding import run_in, run_matching, run_of_revisions
 from .._places.hub import NoRevisionError, could_be_repository

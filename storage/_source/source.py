@@ -33,7 +33,8 @@ from .provenance import Provenance, mark, provenance_of
 T = TypeVar("T")
 _RUNS = (
     "Other runs are the output folder of a Trainer, of Lightning, of an Orbax manager or of "
-    "distributed checkpoints, a pattern such as ckpt-*.pt, and a repository of revisions by step."
+    "distributed checkpoints, numbered files such as ckpt-100.pt, TensorBoard's logs, and a "
+    "repository of revisions by step. For a folder of several runs, use `runs`."
 )
 
 
@@ -122,6 +123,11 @@ class Source:
         if isinstance(self.given, Source) and (run := self.given.whole_run):
             raise UsageError(f"Rules move the leaves of one step. Name one, as in {run}@latest")
 
+    @cached_property
+    def run_location(self) -> Location:
+        """As `location` for a saved source, but a folder that is also a model counts as a run."""
+        return self._known_run or find_other_run(self.text or "", self.options, as_run=True)
+
     def require_run(self) -> BaseRun:
         """The run that this is, names or lists, even if its folder is also a model."""
         if _lists_paths(self.given):
@@ -130,8 +136,7 @@ class Source:
             raise UsageError(
                 f"A {type(self.given).__name__} is not a store or another run. {_RUNS}"
             )
-        text = self.text or ""
-        found = self._known_run or find_other_run(text, self.options, as_run=True)
+        text, found = self.text or "", self.run_location
         if found.run is None and exists(place := source_place(text, self.options)):
             raise UsageError(f"{place} is not a store or another run. {_RUNS}")
         if found.run is None:

@@ -1,0 +1,42 @@
+"""Where a copy may go."""
+
+from __future__ import annotations
+
+import os
+
+from .._errors import ExistsError, UsageError, explained
+from .._native.layouts import checkpoint_place
+from .._native.store_files import holds_store
+from .._other_runs.finding import has_other_steps
+from .._places.protocol import Options
+from .._runs.native import NativeRun
+from .._runs.protocol import BaseRun, HasRun
+from .._source.locations import saves_to_store
+from .._source.source import is_path
+
+
+def store_for_copy(
+    source: BaseRun, destination: object, format: str | None, options: Options
+) -> NativeRun:
+    """The store that the user names. Nothing is written yet, so that a refusal leaves no trace."""
+    if isinstance(destination, HasRun) and isinstance(destination._run, NativeRun):
+        place = destination._run.place
+    elif is_path(destination) and saves_to_store(os.fsdecode(destination), options):
+        place = checkpoint_place(destination, options)
+    else:
+        raise UsageError(
+            "A run is copied into a store, whose name has no suffix: backup/exp. "
+            "To write one step as a file, use `save`."
+        )
+    own = source.path.rstrip("/")
+    if place.path == own or place.path.startswith((f"{own}/", own + os.sep)):
+        raise UsageError(f"{place} is in the run that is to be copied. Choose another folder.")
+    with explained("open", place):
+        if not holds_store(place) and has_other_steps(place):
+            raise ExistsError(f"{place} holds another tool's run. Choose another folder.")
+        store = NativeRun(place)
+        store.wait()
+        is_new = store.files.settings() is None and not store.files.layout_of_steps()
+    usual = source.layout.name if is_new and isinstance(source, NativeRun) else None
+    store.ask_for_format(format or usual)
+    return store

@@ -1,0 +1,133 @@
+"""Finding the runs below a folder, and the room that each takes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from typing import NamedTuple, cast
+
+from ...core._runtime.text import natural_key
+from .._errors import CheckpointError, MissingError, SeveralRunsError, UsageError, explained
+from .._foreign.detect import folder_format
+from .._logs.tensorboard_logs import event_files
+from .._native.layouts import source_place
+from .._native.store_files import holds_store
+from .._other_runs.finding import file_pattern, run_in
+from .._places.protocol import Options, Readable, Version, Writable
+from .._places.schemes import is_on_web
+from .._runs.native import NativeRun
+from .._runs.protocol import BaseRun
+from .._source.locations import exists, missing_hint
+
+MOST_LEVELS, MOST_FOLDERS = 8, 50_000
+_NEVER_RUNS = re.compile(r"\..*|__pycache__|node_modules|site-packages|wandb|checkpoint-[0-9]+")
+_FILE = re.compile(r".*\.[a-z]{2,11}")
+
+
+class FoundRun(NamedTuple):
+    """A run, or why the folder that seems to hold one cannot be opened."""
+
+    folder: Readable
+    run: BaseRun | None
+    error: str = ""
+
+    @property
+    def name(self) -> str:
+        """The path that opens it, which starts as the user typed it."""
+        return str(self.folder)
+
+
+def runs_below(path: str, options: Options) -> list[FoundRun]:
+    """The runs in and below a folder, or the folders that match a pattern."""
+    if is_on_web(path):
+        raise UsageError("Runs are listed from a folder on a disk or in a bucket.")
+    top, search = source_place(path, options), _Search()
+    pattern = None if exists(top) else file_pattern(path, options)
+    with explained("read", top):
+        folders = list(pattern.matches().values()) if pattern else [top]
+        if not any(folder.kind() == "folder" for folder in folders):
+            hint = "" if exists(top) else missing_hint(path)
+            raise MissingError(f"There is no folder {top}.{hint}")
+        for folder in folders:
+            search.visit(folder, 0)
+        return [x for x in search.found.values() if not search.is_part_of_another(x)]
+
+
+class _Search:
+    """A walk down some folders.
+
+    Attributes:
+        found: Each run by the path of its home.
+    """
+
+    def __init__(self) -> None:
+        self._visited: set[str] = set()
+        self.found: dict[str, FoundRun] = {}
+
+    def visit(self, folder: Readable, level: int) -> None:
+        if folder.path in self._visited or folder.kind() != "folder":
+            return
+        self._visited.add(folder.path)
+        if len(self._visited) > MOST_FOLDERS:
+            raise UsageError(f"There are over {MOST_FOLDERS:,} folders to search. Name fewer.")
+        try:
+            with explained("read", folder):
+                names = self._note_run(folder)
+        except CheckpointError as error:
+            self.found[folder.path], names = FoundRun(folder, None, str(error)), []
+        for name in sorted(names, key=natural_key) if level < MOST_LEVELS else ():
+            # In a bucket, asking whether each file is a folder would take requests.
+            if not _NEVER_RUNS.fullmatch(name) and (folder.is_local or not _FILE.fullmatch(name)):
+                self.visit(folder.named(name), level + 1)
+
+    def _note_run(self, folder: Readable) -> list[str]:
+        """Note any run in a folder, and give the names below which there may be others."""
+        if holds_store(folder):
+            store = NativeRun(cast(Writable, folder))  # a disk or a bucket
+            self.found[store.home.path] = FoundRun(folder, store)
+            return []
+        if (model := folder_format(folder)) and not model.may_hold_steps:
+            return []
+        with suppress(SeveralRunsError):
+            run = run_in(folder, asked=True)
+            # A folder above a run's home may open it too. The walk will come to it.
+            if run and run.home and not _is_below(run.home, folder):
+                self.found.setdefault(run.home.path, FoundRun(folder, run))
+        return folder.names()
+
+    def is_part_of_another(self, found: FoundRun) -> bool:
+        """Whether it is only a folder of logs, which a run above it reads."""
+        if not found.run or found.run.title != "TensorBoard":
+            return False
+        homes = (x.run.home for x in self.found.values() if x.run and x.run.home)
+        above = (home for home in homes if _is_below(found.folder, home))
+        read = {home.child(key).path for home in above for key in event_files(home)}
+        return all(found.folder.child(key).path in read for key in event_files(found.folder))
+
+
+def _is_below(inner: Readable, outer: Readable) -> bool:
+    return inner.path.startswith((f"{outer.path}/", outer.path + os.sep))
+
+
+def disk_bytes(folder: Readable, runs: Container[str]) -> int:
+    """The size of a run's files, without those of the `runs` below it. Linked files count once."""
+    files = {(x.inode or key): x.size for key, x in _files_below(folder, runs)}
+    return sum(files.values())
+
+
+def _files_below(folder: Readable, runs: Container[str]) -> Iterator[tuple[str, Version]]:
+    """A disk is walked with `os.walk`, which allows a writer to delete files meanwhile."""
+    if not folder.is_local:
+        for key, version in folder.walk():
+            above = (key[: slash.start()] for slash in re.finditer("/", key))
+            if version and not any(folder.child(x).path in runs for x in above):
+                yield key, version
+        return
+    for parent, folders, names in os.walk(folder.path):
+        folders[:] = [name for name in folders if os.path.join(parent, name) not in runs]
+        for path in (os.path.join(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                info = os.lstat(path)
+                yield path, Version(info.st_size, None, info.st_ino)
