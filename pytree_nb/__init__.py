@@ -11,6 +11,6 @@ __getattr__, __dir__, _names = _lazy_loader.attach_stub(__name__, __file__)
 _UNSTARRED = {
     *("log", "map", "open", "report", "core", "load_ipython_extension", "unload_ipython_extension"),
     *("Browser", "Findings", "LazyArray", "Overview", "StandIn", "Stats", "Table", "Unresolved"),
-    *("Loop", "testing"),
+    *("Loop", "testing", "AffectedSteps", "copy", "prune", "runs", "slim", "tag", "untag"),
 }
 __all__ = [name for name in _names if name not in _UNSTARRED]

@@ -9,11 +9,17 @@ from ._api.checkpoints import plan as plan
 from ._api.checkpoints import restore as restore
 from ._api.checkpoints import save as save
 from ._api.checkpoints import verify as verify
+from ._api.housekeeping import copy as copy
+from ._api.housekeeping import prune as prune
+from ._api.housekeeping import slim as slim
+from ._api.housekeeping import tag as tag
+from ._api.housekeeping import untag as untag
 from ._api.publishing import export as export
 from ._api.publishing import merge_lora as merge_lora
 from ._api.runs import history as history
 from ._api.runs import log as log
 from ._api.runs import open_run as open_run
+from ._api.runs import runs as runs
 from ._api.transforms import average as average
 from ._api.transforms import dequantize as dequantize
 from ._api.transforms import remap as remap
@@ -51,6 +57,7 @@ from .core._warnings import PytreeWarning as PytreeWarning
 from .storage._errors import CheckpointError as CheckpointError
 from .storage._errors import CorruptCheckpointError as CorruptCheckpointError
 from .storage._errors import MismatchError as MismatchError
+from .storage._housekeeping.affected import AffectedSteps as AffectedSteps
 from .storage._open.checkpoint import Checkpoint as Checkpoint
 from .storage._restore.plan import Plan as Plan
 from .storage._run import Run as Run

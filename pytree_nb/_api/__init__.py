@@ -2,6 +2,6 @@
 
 `@Verb` makes one a magic and a command as well.
 
-The other front ends call `analysis`, `checkpoints`, `publishing`, `runs`, `transforms` and
-`trees`.
+The other front ends call `analysis`, `checkpoints`, `housekeeping`, `publishing`, `runs`,
+`transforms` and `trees`.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from .._verbs.options import RENAMING
@@ -14,7 +15,8 @@ from ..storage._runs import history as _history
 from ..storage._runs import log as _log
 from ..storage._runs.arguments import checked_best
 from ..storage._runs.protocol import BaseRun
-from ..storage._source.source import resolve
+from ..storage._source.source import is_path, resolve
+from ..storage._sweep.table import Sweep, sweep_of
 
 
 def open_run(
@@ -29,8 +31,9 @@ def open_run(
 
     Args:
         source: A store. The output folder of Hugging Face's Trainer, of Lightning, of an Orbax
-            manager or of PyTorch's distributed checkpoints. A pattern with `*`, a list of
-            checkpoints, or a dict of them by step. A Hub repository with a revision for each step.
+            manager or of PyTorch's distributed checkpoints. A folder of numbered files, or of
+            TensorBoard's logs. A pattern with `*`, a list of checkpoints, or a dict of them by
+            step. A Hub repository with a revision for each step.
         best: The metric that "best" goes by, as `("loss", "min")`, in place of the run's choice.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -55,12 +58,13 @@ def open_run(
     "the steps, metrics, tags and sizes of runs",
     "runs/exp",
     gives="view",
+    more=("--plot",),
     without=RENAMING,
 )
 def log(runs: object, *, storage_options: Mapping[str, object] | None = None) -> Table:
-    """The steps of one or more runs, with their metrics, sizes and tags. No weights are read.
+    """The steps of one or more runs, with their metrics, sizes and tags.
 
-    Every record has the key `run`.
+    Each step that has a checkpoint, a record or a metric gets a row, which has the key `run`.
 
     Args:
         runs: A run, a list of runs, or a dict of them by name. Each is what `open_run` takes.
@@ -98,6 +102,43 @@ def history(
     [('slow', 10, 1.0), ('fast', 10, 3.0)]
     """
     return _history.histories(_runs_by_name(runs, storage_options), where)
+
+
+@Verb(
+    {"folder": "RUNS"},
+    "the runs below a folder: their size, health, metrics and settings",
+    "runs --best loss=min",
+    gives="view",
+    more=("--plot",),
+    without=RENAMING,
+)
+def runs(
+    folder: str | os.PathLike[str],
+    *,
+    best: tuple[str, str] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+) -> Sweep:
+    """A row for each run below a folder, of any tool. No weights are read.
+
+    A row has `run`, `steps`, `last_step`, `disk_bytes`, `health`, `best_step`, the best and the
+    latest metrics, and the settings in which the runs differ. `.plot()` draws their curves.
+
+    Args:
+        folder: On a disk or in a bucket. A pattern such as "runs/lr*" names several.
+        best: Rank the runs by a metric, as `("loss", "min")`. The name may be a pattern, such as
+            "*val*loss", where the runs call it differently.
+        storage_options: For a bucket: its endpoint, credentials and the like.
+
+    >>> import numpy as np, pytree_nb as pt
+    >>> for lr, loss in [(0.1, 0.5), (0.01, 0.2)]:
+    ...     options = {"metrics": {"loss": loss}, "metadata": {"lr": lr}}
+    ...     _ = pt.save({"w": np.ones(2)}, f"sweep/lr{lr}", step=10, **options)
+    >>> [(row["lr"], row["best_loss"]) for row in pt.runs("sweep", best=("loss", "min"))]
+    [(0.01, 0.2), (0.1, 0.5)]
+    """
+    if not is_path(folder):
+        raise UsageError(f"Expected the path of a folder of runs; got a {type(folder).__name__}.")
+    return sweep_of(os.fsdecode(folder), storage_options, checked_best(best))
 
 
 def _runs_by_name(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, BaseRun]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import shlex
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import __version__
 from .._api import checkpoints, publishing
-from .._display.messages import pruned, verdict, warn_of_left_behind
+from .._display.messages import pruned, tagged, verdict, warn_of_left_behind
 from .._verbs.arguments import Typed, value_of
 from .._verbs.options import OPTIONS, with_flags
 from .._verbs.verb import Verb
@@ -29,6 +32,7 @@ from ..storage._source.source import resolve
 from .parser import EXPORTING, ShellWords
 
 _FLAGS = [flag for flag, option in OPTIONS.items() if not option.needs_notebook]
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 class Job(NamedTuple):
@@ -63,6 +67,10 @@ def in_flags(message: BaseException | str) -> str:
 
 def run_verb(name: str, job: Job) -> Printout:
     special = {"about": _about, "browse": _browse, "save": _save, "verify": _verify}
+    special |= {"prune": _delete, "slim": _delete}
+    if name in ("tag", "untag"):
+        said = tagged(name, job.arguments["name"], step := _call(job))
+        return Printout(lambda: printable(said), lambda: {"step": step, "message": said})
     general = {"view": _view, "tree": _derive, "nothing": _write}
     return special.get(name, general[job.verb.gives])(job)
 
@@ -73,7 +81,39 @@ def _call(job: Job) -> Any:
 
 
 def _view(job: Job) -> Printout:
+    if ("--plot" in job.typed) != (job.output is not None):
+        raise UsageError("--plot and -o go together, as in --plot loss -o loss.png")
     result = _call(job)
+    if job.output is not None:
+        _save_plot(result, value_of("--plot", job.typed["--plot"], ShellWords()), job.output)
+    return _shown(job, result)
+
+
+def _save_plot(table: Any, metric: str, file: str) -> None:
+    if not file.lower().endswith(_PICTURES):
+        raise UsageError(f"A plot's file ends in one of {', '.join(_PICTURES)}; got {file}.")
+    os.environ.setdefault("MPLBACKEND", "agg")  # it needs no screen
+    figure, path = table.plot(metric).figure, Path(file).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, bbox_inches="tight", dpi=150)
+
+
+def _delete(job: Job) -> Printout:
+    """Make the verb's plan, and carry it out if the user agrees."""
+    plan = _call(job._replace(arguments=job.arguments | {"dry_run": True}))
+    if "--dry-run" in job.typed or not plan:
+        return _shown(job, plan)
+    if "--yes" not in job.typed:
+        print(plan._table()._text(whole=True), file=sys.stderr)
+        if not sys.stdin or not sys.stdin.isatty():
+            raise UsageError("Nothing was changed. To carry out this plan, pass --yes.")
+        print("This cannot be undone. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("Nothing was changed.")
+    return _shown(job, plan.apply())
+
+
+def _shown(job: Job, result: Any) -> Printout:
     found = job.verb.found(result)
     if isinstance(result, Plan):
         record = dataclasses.asdict(result) | {"fits": not found}

@@ -22,11 +22,12 @@ OUTPUT = "output"
 EXPORTING = ("--config-from", "--dtype", "--max-shard-size", "--no-strict")
 """The options with which a verb that gives a tree writes it to a model's folder."""
 
+_PICTURE = "PICTURE"
 _EPILOG = """\
 A SOURCE is a checkpoint's path or URL, a model on the Hub as hf://org/model, or
 a step of a run: runs/exp@1200, runs/exp@best, runs/exp@some-tag. A run is a store,
 a trainer's output folder or a quoted pattern. A bare run means its latest step,
-except to log, history, check, verify, browse and report, which look at every step.
+except to the verbs for whole runs, such as log, check, verify, browse and copy.
 
 exit codes:
   0  done, and nothing found
@@ -41,6 +42,8 @@ def commands() -> dict[str, Verb]:
     for name, verb in found.items():
         if verb.gives == "tree":
             found[name] = replace(verb, more=(*verb.more, "--overwrite", *EXPORTING))
+        elif "dry_run" in verb.parameters:
+            found[name] = replace(verb, more=(*verb.more, "--yes"))
     return found
 
 
@@ -52,6 +55,8 @@ def output_of(verb: Verb) -> str | None:
     """What help calls the verb's `-o`, if it has one."""
     if verb.gives == "tree":
         return "DESTINATION"
+    if "--plot" in verb.options:
+        return _PICTURE
     return "FILE" if "FILE" in verb.words.values() else None
 
 
@@ -85,7 +90,12 @@ def parser() -> argparse.ArgumentParser:
                 count: Any = "+" if "..." in slot else "?" if slot.startswith("[") else 1
                 sub.add_argument(parameter, nargs=count, metavar=slot.strip("[.]"))
         if output := output_of(verb):
-            sub.add_argument("-o", "--output", required=True, metavar=output, help="what to write")
+            what = (
+                "the file for --plot, such as loss.png" if output == _PICTURE else "what to write"
+            )
+            sub.add_argument(
+                "-o", "--output", required=output != _PICTURE, metavar=output, help=what
+            )
         sub.add_argument("--json", action="store_true", help="print JSON instead of text")
         for flag in flags_of(verb):
             option = OPTIONS[flag]

@@ -58,6 +58,11 @@ def pruned(receipt: Receipt) -> str:
     return f"{noun} {listing([*map(str, receipt.deleted)], 50)}"
 
 
+def tagged(verb: str, name: str, step: int) -> str:
+    """What `tag` or `untag` has done."""
+    return f"Step {step} {'now has' if verb == 'tag' else 'no longer has'} the tag {name}."
+
+
 def left_on_disk(receipt: Receipt) -> str:
     """The message that says what an interrupted save has left on disk."""
     # Asked first: a background save that ends after this has its commit in the receipt.

@@ -20,7 +20,8 @@ import re
 from importlib import resources
 
 _LOADER = "_explorer/static/loader.js"
-_STYLES = [f"_explorer/static/{x}.css" for x in ("base", "table", "pane", "timeline", "maps")]
+_SHEETS = ("base", "table", "pane", "timeline", "maps", "sweep")
+_STYLES = [f"_explorer/static/{name}.css" for name in _SHEETS]
 # The formatter starts each import on a line of its own, and uses double quotes.
 _IMPORT = re.compile(r'^import [\w\s{},*]+ from "([^"]+)(?=";$)', re.MULTILINE)
 MARK = '<!doctype html>\n<meta name="generator" content="pytree-nb">\n'

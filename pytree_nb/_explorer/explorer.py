@@ -17,6 +17,7 @@ from .measuring import TIME_SLICE
 from .operations import Operation, Reply, dispatch
 from .path_search import SearchResult, search
 from .subjects import SavedSubject, Subject, run_behind, saved_place
+from .sweep import SweepSubject
 from .timeline import Timeline
 from .visible_rows import VisibleRows
 from .wire import RefusalError, text
@@ -52,6 +53,11 @@ class Explorer:
     def __init__(self, main: Subject, other: Subject | None = None) -> None:
         self.ticked: set[str] = set()
         self.edition = self._epoch = self._ticks = 0
+        self._sweep = main if isinstance(main, SweepSubject) else None
+        self._run_of_sweep: str | None = None
+        self._begin(main, other)
+
+    def _begin(self, main: Subject, other: Subject | None) -> None:
         run = run_behind(main)
         self._timeline = None if run is None else Timeline(run)
         self._second: _SecondSource | None = None
@@ -199,6 +205,8 @@ class Explorer:
             "baseStep": base.step if base else None,
             "second": second.title if second else None,
             "secondRun": second.run_title if second and second.run else None,
+            "sweep": self._sweep is not None,
+            "run": self._run_of_sweep,
             "saved": any(x.leaves.checkpoint is not None for x in self.subjects),
             "location": text(saved.location) if saved else None,
             "remote": any(x.leaves.remote or is_url(saved_place(x) or "") for x in self.subjects),
@@ -270,8 +278,22 @@ class Explorer:
 
     def steps(self, request: m.StepsRequest) -> m.StepsReply:
         if self._timeline is None:
-            return {"steps": [], "best": None}
+            return {"steps": [], "best": None, "curves": [], "notes": []}
         return self.timeline(request.get("second", False)).steps(self.edition)
+
+    @property
+    def sweep(self) -> SweepSubject:
+        if self._sweep is None:
+            raise RefusalError("This is not a folder of runs.")
+        return self._sweep
+
+    def open_run(self, request: m.OpenRequest) -> m.Nothing:
+        name = request["run"]
+        main = self.sweep if name is None else self.sweep.open(name)
+        self._run_of_sweep = name
+        self._begin(main, None)
+        self.edition += 1
+        return {}
 
     def count(self, _: m.Nothing) -> m.StepsReply:
         """The steps, after one time slice of counting NaN in the steps that have no count."""
@@ -356,6 +378,9 @@ OPERATIONS: Mapping[str, Operation[Explorer]] = {
     "trouble": Operation(m.TroubleRequest, m.TroubleReply, Explorer.trouble),
     "count": Operation(m.Nothing, m.StepsReply, Explorer.count),
     "series": Operation(m.SeriesRequest, m.SeriesReply, Explorer.series),
+    "sweep": Operation(m.Nothing, m.SweepReply, lambda x, _: x.sweep.listing()),
+    "overlay": Operation(m.OverlayRequest, m.OverlayReply, lambda x, ask: x.sweep.overlay(ask)),
+    "open": Operation(m.OpenRequest, m.Nothing, Explorer.open_run),
     "go": Operation(m.GoRequest, m.Nothing, Explorer.go),
     "compare": Operation(m.CompareRequest, m.Nothing, Explorer.compare),
     "check": Operation(m.Nothing, m.CheckReply, Explorer.check),

@@ -159,6 +159,19 @@ class CompareRequest(TypedDict):
     second: NotRequired[bool]
 
 
+class OverlayRequest(TypedDict):
+    """Asks for the curves of some runs of a sweep. The `metric` may be a pattern."""
+
+    metric: str
+    runs: list[str]
+
+
+class OpenRequest(TypedDict):
+    """Opens a run of the sweep, or closes the one that is open."""
+
+    run: str | None
+
+
 class Sums(TypedDict):
     """The totals of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf."""
 
@@ -225,6 +238,7 @@ class PageOverview(TypedDict):
     `epoch` grows when other leaves are shown, `edition` when the steps may have changed, and
     `ticks` when the selection does. `notices` say how a saved source has changed.
     `second` is the last saved source elsewhere that was compared, and `secondRun` its run.
+    In a `sweep`, `run` is the one that is open.
     """
 
     title: str
@@ -239,6 +253,8 @@ class PageOverview(TypedDict):
     baseStep: int | None
     second: str | None
     secondRun: str | None
+    sweep: bool
+    run: str | None
     saved: bool
     location: str | None
     remote: bool
@@ -350,9 +366,13 @@ class CheckReply(TypedDict):
 
 
 class StepRow(TypedDict):
-    """One step of a store. It has a `checkpoint`, a `record`, or both."""
+    """One step of a store. It has a `checkpoint`, a `record`, or both.
+
+    `moment` is its place on the curves, which differs if checkpoints are numbered by epoch, say.
+    """
 
     step: int
+    moment: int
     time: float | None
     metrics: list[tuple[str, float | str]]
     tags: list[str]
@@ -364,11 +384,48 @@ class StepRow(TypedDict):
     error: str | None
 
 
+class CurveRow(TypedDict):
+    """A metric over the whole run. A long one is thinned, and keeps its spikes and NaN."""
+
+    name: str
+    steps: list[int]
+    values: list[Real]
+
+
 class StepsReply(TypedDict):
-    """All steps of a store, in rising order, the metric for "best", and whether less is better."""
+    """The steps that can be opened, in rising order, and the metrics at and between them.
+
+    `best` is the metric for "best", and whether less is better. `notes` say what logs are unread.
+    """
 
     steps: list[StepRow]
     best: tuple[str, bool] | None
+    curves: list[CurveRow]
+    notes: list[str]
+
+
+class SweepRow(TypedDict):
+    """One run of a sweep. Each cell has its text, and any number by which it sorts."""
+
+    name: str
+    cells: list[tuple[str, Real | None]]
+    troubled: bool
+    opens: bool
+
+
+class SweepReply(TypedDict):
+    """The runs of a sweep, the headings of their cells, and the metrics that any of them has."""
+
+    columns: list[str]
+    runs: list[SweepRow]
+    metrics: list[str]
+    notes: list[str]
+
+
+class OverlayReply(TypedDict):
+    """The curve of each run that has the metric, under the run's name."""
+
+    curves: list[CurveRow]
 
 
 class PollReply(TypedDict):

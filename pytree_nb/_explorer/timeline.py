@@ -14,10 +14,12 @@ from ..core._analysis.stats import LeafStats, leaf_stats, stats
 from ..storage._errors import CheckpointError
 from ..storage._open.checkpoint import Checkpoint
 from ..storage._places.schemes import is_url
-from ..storage._runs.log import with_counts, with_records
 from ..storage._runs.protocol import BaseRun, StepSummary
 from ..storage._runs.records import Records
+from ..storage._runs.timeline import Timeline as RunTimeline
+from ..storage._runs.timeline import with_counts
 from . import messages as m
+from .curves import curve_rows
 from .leaf_table import as_array
 from .measuring import TIME_SLICE, StepMeasurement
 from .replies import figures
@@ -32,6 +34,8 @@ class Timeline:
         self._run = run
         self._listed: dict[int, StepSummary] | None = None
         self._records: Records | None = None
+        self._curves: list[m.CurveRow] = []
+        self._notes: list[str] = []
         self._signature: object = None
         self._listed_signature: object = None
         self._maps: dict[bool, RunMap] = {}
@@ -42,9 +46,9 @@ class Timeline:
         self._counting: StepMeasurement | None = None
 
     def _records_and_signature(self) -> tuple[Records, object]:
-        """The records, and a value that changes when a step is added or deleted."""
+        """The records, and a value that changes when a step or a metric is added or deleted."""
         records = self._run.records()
-        return records, (self._run.steps(), records.keys)
+        return records, (self._run.steps(), records.keys, self._run.logs_version())
 
     def has_changed(self) -> bool:
         return self._records_and_signature()[1] != self._signature
@@ -55,8 +59,12 @@ class Timeline:
         self._records, self._signature = self._records_and_signature()
         signature = (edition, self._signature, run.tags(), run.best) if is_url(run.path) else None
         if self._listed is None or signature is None or signature != self._listed_signature:
-            found = (x for x in with_records(run, run.summaries()) if x.kind != "metrics")
-            self._listed, self._listed_signature = {x.step: x for x in found}, signature
+            whole = RunTimeline(run, records=self._records)
+            self._listed, self._listed_signature = {x.step: x for x in whole.steps}, signature
+            self._curves = curve_rows(whole.curves)
+            self._notes = [
+                *map(text, [*whole.logged.notes, *(x.reason for x in whole.logged.unread)])
+            ]
         return self.rows()
 
     def _counted_steps(self) -> list[StepSummary]:
@@ -68,7 +76,8 @@ class Timeline:
         rule = self._run.best
         best = rule and (text(rule[0]), rule[1] == "min")
         recorded = self._records.with_statistics if self._records else {}
-        return {"steps": [_row(x, x.step in recorded) for x in self._counted_steps()], "best": best}
+        steps = [_row(x, x.step in recorded) for x in self._counted_steps()]
+        return {"steps": steps, "best": best, "curves": self._curves, "notes": self._notes}
 
     def count_some(self) -> None:
         """For one time slice, count NaN and Inf in the steps that have no count yet."""
@@ -181,6 +190,7 @@ def _point_of(step: int, path: str, found: LeafStats) -> m.Point:
 def _row(step: StepSummary, has_record: bool) -> m.StepRow:
     return {
         "step": step.step,
+        "moment": step.moment,
         "time": step.time if step.time and math.isfinite(step.time) else None,
         "metrics": [(text(name), _metric(value)) for name, value in step.metrics.items()],
         "tags": list(map(text, step.tags)),

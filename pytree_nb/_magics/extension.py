@@ -49,6 +49,8 @@ class _Extension:
             "browse": read.browse,
             "plan": read.plan,
             "verify": read.verify,
+            "tag": read.tag,
+            "untag": read.tag,
             "map": change.map_,
             "remap": change.remap,
             "select": change.select,

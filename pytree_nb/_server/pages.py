@@ -11,6 +11,7 @@ from typing import TypedDict
 from .._explorer.explorer import Explorer
 from .._explorer.operations import Reply, validated
 from .._explorer.subjects import subject_of
+from .._explorer.sweep import sweep_or_subject
 from .._explorer.wire import RefusalError
 from ..storage._source.source import Source
 
@@ -33,7 +34,10 @@ class Pages:
         self._open = OrderedDict[str, tuple[Explorer, threading.Lock]]()
 
     def explorer(self) -> Explorer:
-        return Explorer(*(subject_of(x.afresh()) for x in self._sources))
+        first, *others = (x.afresh() for x in self._sources)
+        if others:
+            return Explorer(*map(subject_of, [first, *others]))
+        return Explorer(sweep_or_subject(first, subject_of))
 
     def open(self) -> Reply:
         explorer, page = self.explorer(), secrets.token_hex(16)

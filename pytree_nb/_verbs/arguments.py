@@ -10,7 +10,7 @@ from ..core._rules.rules import Rules
 from ..storage._errors import UsageError
 from ..storage._source.source import resolve
 from .options import OPTIONS, Kind
-from .verb import DESTINATIONS, Verb
+from .verb import TEXTS, Verb
 
 N = TypeVar("N", int, float)
 Typed = Mapping[str, Sequence[str]]
@@ -141,7 +141,7 @@ def arguments(
     """All arguments for the verb's function, from `assigned` words and options."""
     found: dict[str, Any] = {}
     for parameter, slot in verb.words.items():
-        read = reader.value if slot in DESTINATIONS else reader.source
+        read = reader.value if slot in TEXTS else reader.source
         if values := [*map(read, words[parameter])]:
             found[parameter] = values if "..." in slot else values[0]
     return with_rules_applied(verb, found | keywords(typed, reader))

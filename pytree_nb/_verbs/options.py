@@ -168,7 +168,13 @@ OPTIONS = {
     "--process": Option(
         "process", Kind.WHOLE_NUMBER, "N", "take the values of this process, in a save by several"
     ),
-    "--dry-run": Option(None, Kind.ON, "", "do as plan does, and load nothing"),
+    "--dry-run": Option("dry_run", Kind.ON, "", "show the plan, and change nothing"),
+    # Whole runs
+    "--steps": Option(
+        "steps", Kind.TEXTS, "STEPS", "a step, a tag, a range such as 100..500, or all"
+    ),
+    "--plot": Option(None, Kind.TEXT, "METRIC", "draw this metric over the steps"),
+    "--yes": Option(None, Kind.ON, "", "delete without asking"),
     # The notebook's own
     "-o": Option(None, Kind.TEXT, "NAME", "bind the result to a variable", needs_notebook=True),
     "--force": Option(None, Kind.ON, "", "undo even if that loses later changes"),

@@ -12,6 +12,7 @@ from .options import OPTIONS, RENAMING, flags_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 DESTINATIONS = ("DESTINATION", "FOLDER", "FILE")
+TEXTS = (*DESTINATIONS, "NAME")
 _DECLARED: dict[str, Verb] = {}
 
 
@@ -21,7 +22,7 @@ class Verb:
 
     Attributes:
         words: For each parameter that is typed as a word, what help calls it. Brackets mark it as
-            optional, and dots as repeatable. All but `DESTINATIONS` are sources.
+            optional, and dots as repeatable. All but `TEXTS` are sources.
         example: Words and options that could follow its name.
         gives: "view" for a result that shows itself, "tree" for a new source, and else "nothing".
         found: Whether a result means trouble, so that the command exits with 1.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from IPython.display import display
 from .._explorer import assets
 from .._explorer.explorer import Explorer
 from .._explorer.operations import Reply, validated
+from .._explorer.sweep import sweep_or_subject
 from .._explorer.wire import RefusalError, explain
 from .._namespace import changes
 from ..core._runtime.gc_pause import collector_paused
@@ -183,7 +185,8 @@ def open_browser(
     with collector_paused():
         opened = open_gradients if grad else open_subject
         second = None if other is None else opened(other, other_name, namespace)
-        explorer = Explorer(opened(source, name, namespace), second)
+        first = functools.partial(opened, name=name, namespace=namespace)
+        explorer = Explorer(first(source) if second else sweep_or_subject(source, first), second)
         allowed = _viewer_can_run_code() if actions is None else bool(actions)
         return Browser(NotebookExplorer(explorer, namespace, actions=allowed))
 

@@ -25,7 +25,7 @@ def browse(
     actions: bool | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Browser:
-    """A widget to explore a source or a whole run, or to compare two sources.
+    """A widget to explore a source, a run or a folder of runs, or to compare two sources.
 
     `name` and `other_name` are the sources' expressions, such as "state.params". The widget follows
     them and shows them in its Python. One that a cell could not evaluate is only a title.

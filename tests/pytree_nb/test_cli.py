@@ -91,8 +91,8 @@ def test_numbers_that_json_lacks_are_text_that_float_reads(store):
 
 def test_check_exits_with_1_on_a_finding(store):
     assert run_json("check", "runs/exp@best") == []
-    (row,) = run_json("check", "runs/exp", code=1)
-    assert (row["kind"], row["path"], row["step"]) == ("nan", "w", 2)
+    found = [(x["kind"], x["path"], x["step"]) for x in run_json("check", "runs/exp", code=1)]
+    assert found == [("nan", "metrics/loss", 2), ("nan", "w", 2)]
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ NO_VERBS = {
     *("monitor", "capture", "grads", "register_leaf", "resume"),  # for a training program
     *("load_ipython_extension", "unload_ipython_extension"),
 }
+FOR_WHOLE_RUNS = {"log", "history", "verify", "runs", "prune", "slim", "copy", "tag", "untag"}
 PYTHON_ONLY = {"executor", "timeout", "copy", "rest", "rules", "name", "other_name"}
 
 
@@ -43,7 +44,7 @@ def test_every_parameter_is_a_word_or_an_option_in_both_front_ends(name):
             lacking = set(flags) - set(flags_of(commands()[name]))
             assert lacking <= {"--grad", "--background", "--no-actions"}
     assert "--storage-option" in verb.options
-    assert ("--rules" in verb.options) == (name not in ("log", "history", "verify"))
+    assert ("--rules" in verb.options) == (name not in FOR_WHOLE_RUNS)
 
 
 def test_every_option_belongs_to_a_verb_and_every_example_parses():

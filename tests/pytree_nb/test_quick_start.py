@@ -14,7 +14,7 @@ import pytree_nb as pt
 from pytree_nb._cli import main
 
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-FIRST_BLOCKS = {"magics": 2, "command-line": 1, "widget": 1, "outside": 1, "verbs": 2}
+FIRST_BLOCKS = {"magics": 2, "command-line": 1, "widget": 1, "outside": 1, "verbs": 2, "sweeps": 2}
 """The pages that go on from the quick start, and how many of their blocks do."""
 
 

@@ -15,6 +15,7 @@ import { keyList } from "./help.js";
 import { copyText, watchTheme } from "./host.js";
 import { Pane } from "./pane.js";
 import { Status } from "./status.js";
+import { Sweep } from "./sweep.js";
 import { Table } from "./table.js";
 import { Timeline } from "./timeline.js";
 import { Views } from "./views.js";
@@ -72,6 +73,7 @@ export class App {
     this.table = new Table(this);
     this.pane = new Pane(this);
     this.timeline = new Timeline(this);
+    this.sweep = new Sweep(this);
     this.check = coalesced(() => this.checkSources(), this.fail);
     this.search = searchBox(
       "Search",
@@ -115,6 +117,7 @@ export class App {
     put(
       this.element,
       this.header.element,
+      this.sweep.element,
       h(
         "div.bar",
         {},
@@ -128,6 +131,7 @@ export class App {
       ),
       extension?.panels,
       this.header.notices,
+      this.timeline.notes,
       this.about.element,
       this.timeline.element,
       h("div.main", {}, this.table.element, this.pane.element),
@@ -138,7 +142,9 @@ export class App {
     this.table.accept(this.first);
     this.table.load();
     if (!this.transport.frozen) this.timeline.watch();
-    this.say("Click a leaf to look inside it. Press ? for the keys.", "faint");
+    if (this.overview.sweep) this.sweep.load();
+    const hint = this.overview.sweep ? "Click a run to open it." : "Click a leaf to look inside it.";
+    this.say(`${hint} Press ? for the keys.`, "faint");
   }
 
   /**
@@ -149,6 +155,8 @@ export class App {
     const [old, overview] = [this.started ? this.overview : null, page.overview];
     [this.overview, this.started] = [overview, true];
     if (!old || !old.other !== !overview.other) this.switchMode(old);
+    this.element.dataset.onlySweep = String(overview.sweep && overview.run === null);
+    if (old && old.run !== overview.run) this.switchRun();
     if (old?.epoch !== overview.epoch) {
       this.timeline.element.hidden = overview.step === null;
       this.status.expire();
@@ -175,6 +183,15 @@ export class App {
     const listing = { flat: comparing, sort: comparing ? "change" : null, descending: comparing };
     if (old) this.table.relist(listing);
     else Object.assign(this.table.listing, listing);
+  }
+
+  /** Another run of the sweep is open, or none. */
+  switchRun() {
+    this.paused = this.overview.remote;
+    if (this.overview.run === null) this.openLeaf(null);
+    if (this.views.picture === this.views.map && this.overview.step === null) this.views.show("tree");
+    this.timeline.forget();
+    this.sweep.paint();
   }
 
   moved() {
@@ -300,6 +317,6 @@ export class App {
     this.seen = false;
     for (const stop of this.stops) stop();
     this.sightings.disconnect();
-    for (const part of [this.table.scroller, this.pane.heatmap, this.timeline, this.views]) part.close();
+    for (const part of [this.table.scroller, this.pane.heatmap, this.timeline, this.sweep, this.views]) part.close();
   }
 }

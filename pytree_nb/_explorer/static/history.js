@@ -1,8 +1,8 @@
 // @ts-check
 // What is plotted over a store's steps: a metric, or the statistics of the open leaf.
 
-/** @import { Point, StepRow } from "./messages.js" */
-/** @import { Plot } from "./step_plot.js" */
+/** @import { CurveRow, Point, StepRow } from "./messages.js" */
+/** @import { Plot, PlotStep } from "./step_plot.js" */
 /** @import { Timeline } from "./timeline.js" */
 
 import { coalesced } from "./coalesced.js";
@@ -42,6 +42,29 @@ function numeric(value) {
  */
 function noneFinite(point, name) {
   return name === "l2" && point?.mean === null;
+}
+
+/**
+ * A metric over the whole run: its curve, with the steps that can be opened among its points.
+ * @param {StepRow[]} rows
+ * @param {CurveRow[]} curves
+ * @param {string} metric
+ * @returns {Plot}
+ */
+function metricPlot(rows, curves, metric) {
+  const curve = curves.find(({ name }) => name === metric);
+  /** @type {Map<number, PlotStep & { value: number | undefined, broken?: boolean }>} */
+  const points = new Map(curve?.steps.map((step, i) => [step, { step, tags: [], value: Number(curve.values[i]) }]));
+  for (const row of rows) {
+    const { moment: step, best, tags } = row;
+    const value = points.get(step)?.value ?? numeric(metricOf(row, metric));
+    const broken = Boolean(row.nonfinite || points.get(step)?.broken);
+    if (row.checkpoint || points.get(step)?.opens === undefined)
+      points.set(step, { step, opens: row.step, best, tags, value, broken });
+  }
+  const steps = [...points.values()].sort((a, b) => a.step - b.step);
+  const [line, broken] = [steps.map(({ value }) => value), steps.map((point) => Boolean(point.broken))];
+  return { steps, line, bands: [], broken, breakLabel: "first non-finite leaf" };
 }
 
 export class History {
@@ -138,18 +161,15 @@ export class History {
   }
 
   /**
-   * @param {StepRow[]} steps
+   * @param {StepRow[]} rows
+   * @param {CurveRow[]} curves
    * @param {LeafSeries | null} series
    * @returns {Plot}
    */
-  plotted(steps, series) {
+  plotted(rows, curves, series) {
     const { statistic } = this;
-    if (!series || !statistic) {
-      const line = steps.map((step) => numeric(metricOf(step, this.timeline.metric)));
-      const broken = steps.map((step) => Boolean(step.nonfinite));
-      return { steps, line, bands: [], broken, breakLabel: "first non-finite leaf" };
-    }
-    const points = series.at(steps);
+    if (!series || !statistic) return metricPlot(rows, curves, this.timeline.metric);
+    const [points, steps] = [series.at(rows), rows.map((row) => ({ ...row, opens: row.step }))];
     const common = { steps, broken: points.map((point) => Boolean(point?.nonfinite)), breakLabel: "first non-finite" };
     /** @param {Figure} name */
     const of = (name) => points.map((point) => numeric(noneFinite(point, name) ? null : point?.[name]));
@@ -165,9 +185,9 @@ export class History {
     const { clientWidth: width, clientHeight: height } = this.chart;
     const { timeline } = this;
     const { secondRun } = this.app.overview;
-    const data = this.plotted(timeline.steps, this.series);
+    const data = this.plotted(timeline.steps, timeline.curves, this.series);
     const laid = this.overlaid && timeline.secondSteps.length > 0;
-    if (laid) data.second = this.plotted(timeline.secondSteps, this.second);
+    if (laid) data.second = this.plotted(timeline.secondSteps, timeline.secondCurves, this.second);
     const log = this.log ?? [data, data.second].some((plot) => plot && needsLog(seriesOf(plot)));
     const colour = getComputedStyle(this.chart).getPropertyValue("--pt-accent");
     const view = { width, height, log, colour, current: timeline.current, onPick: timeline.choose };

@@ -133,6 +133,17 @@ export type CompareRequest = {
   second?: boolean;
 };
 
+/** Asks for the curves of some runs of a sweep. The `metric` may be a pattern. */
+export type OverlayRequest = {
+  metric: string;
+  runs: Array<string>;
+};
+
+/** Opens a run of the sweep, or closes the one that is open. */
+export type OpenRequest = {
+  run: string | null;
+};
+
 /** The totals of a group of leaves, or of one. `broke` counts changes to or from NaN or Inf. */
 export type Sums = {
   count: number;
@@ -249,6 +260,8 @@ export type PageOverview = {
   baseStep: number | null;
   second: string | null;
   secondRun: string | null;
+  sweep: boolean;
+  run: string | null;
   saved: boolean;
   location: string | null;
   remote: boolean;
@@ -352,6 +365,7 @@ export type CheckReply = {
 /** One step of a store. It has a `checkpoint`, a `record`, or both. */
 export type StepRow = {
   step: number;
+  moment: number;
   time: number | null;
   metrics: Array<[string, number | string]>;
   tags: Array<string>;
@@ -363,10 +377,40 @@ export type StepRow = {
   error: string | null;
 };
 
-/** All steps of a store, in rising order, the metric for "best", and whether less is better. */
+/** A metric over the whole run. A long one is thinned, and keeps its spikes and NaN. */
+export type CurveRow = {
+  name: string;
+  steps: Array<number>;
+  values: Array<Real>;
+};
+
+/** The steps that can be opened, in rising order, and the metrics at and between them. */
 export type StepsReply = {
   steps: Array<StepRow>;
   best: [string, boolean] | null;
+  curves: Array<CurveRow>;
+  notes: Array<string>;
+};
+
+/** One run of a sweep. Each cell has its text, and any number by which it sorts. */
+export type SweepRow = {
+  name: string;
+  cells: Array<[string, Real | null]>;
+  troubled: boolean;
+  opens: boolean;
+};
+
+/** The runs of a sweep, the headings of their cells, and the metrics that any of them has. */
+export type SweepReply = {
+  columns: Array<string>;
+  runs: Array<SweepRow>;
+  metrics: Array<string>;
+  notes: Array<string>;
+};
+
+/** The curve of each run that has the metric, under the run's name. */
+export type OverlayReply = {
+  curves: Array<CurveRow>;
 };
 
 /** Whether a run has other steps than when they were last listed. */
@@ -508,6 +552,9 @@ export type Operations = {
   trouble: { request: TroubleRequest; reply: TroubleReply };
   count: { request: Nothing; reply: StepsReply };
   series: { request: SeriesRequest; reply: SeriesReply };
+  sweep: { request: Nothing; reply: SweepReply };
+  overlay: { request: OverlayRequest; reply: OverlayReply };
+  open: { request: OpenRequest; reply: Nothing };
   go: { request: GoRequest; reply: Nothing };
   compare: { request: CompareRequest; reply: Nothing };
   check: { request: Nothing; reply: CheckReply };

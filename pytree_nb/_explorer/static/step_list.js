@@ -60,7 +60,7 @@ export class StepList {
 
   /** The metrics that get a column: the first, and the plotted one or else the second. */
   get columns() {
-    const { metrics, metric } = this.timeline;
+    const { listedMetrics: metrics, metric } = this.timeline;
     return [...new Set([...metrics.slice(0, 1), ...metrics.filter((x) => x === metric), ...metrics])].slice(0, 2);
   }
 

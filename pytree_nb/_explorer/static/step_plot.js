@@ -1,17 +1,24 @@
 // @ts-check
 // A plot over a store's steps, as SVG that takes its colours from the style sheet.
 
-/** @import { Bars, StepRow } from "./messages.js" */
+/** @import { Bars } from "./messages.js" */
 /** @import { Series } from "./value_scale.js" */
 
 import { density } from "./density.js";
 import { put, svg } from "./dom.js";
-import { apart, clamp, number, whole } from "./format.js";
-import { valueScale } from "./value_scale.js";
+import { clamp, number, whole } from "./format.js";
+import { Frame, runsOf, text } from "./plot_frame.js";
 
 /**
+ * @typedef {object} PlotStep
+ * @property {number} step Its place on the axis.
+ * @property {number} [opens] The step that a click opens. One that has only metrics has none.
+ * @property {boolean} [best]
+ * @property {string[]} tags
+ */
+/**
  * @typedef {object} Plot
- * @property {StepRow[]} steps
+ * @property {PlotStep[]} steps
  * @property {Series} line It ends early while the rest is being read.
  * @property {Series[][]} bands Pairs of series, shaded behind the line.
  * @property {boolean[]} broken For each step, whether its weights have NaN or Inf.
@@ -20,21 +27,6 @@ import { valueScale } from "./value_scale.js";
  * @property {Plot} [second] Another run, whose line is laid over this one.
  */
 /** @typedef {{ width: number, height: number, log: boolean, colour: string, current: number | null, onPick: (step: number) => void }} View */
-
-/**
- * The stretches of consecutive places below `length` that pass a test.
- * @param {number} length
- * @param {(i: number) => boolean} test
- */
-function runsOf(length, test) {
-  /** @type {number[][]} */
-  const runs = [[]];
-  for (let i = 0; i < length; i++) {
-    if (test(i)) runs[runs.length - 1].push(i);
-    else runs.push([]);
-  }
-  return runs.filter((run) => run.length);
-}
 
 /**
  * The stretches of a line. It passes over a step with no figure, unless that step is broken.
@@ -56,53 +48,28 @@ export function seriesOf({ line, bands, bars }) {
   return [line, ...bands.flat(), ...(bars ? [bars.map((x) => x?.low), bars.map((x) => x?.high)] : [])];
 }
 
-/**
- * @param {string} kind
- * @param {number} x
- * @param {number} y
- * @param {string} anchor
- * @param {string} content
- */
-function text(kind, x, y, anchor, content) {
-  return svg(`text.${kind}`, { x, y, "text-anchor": anchor }, content);
-}
-
-/** @param {StepRow} step */
+/** @param {PlotStep} step */
 function namesOf({ best, tags }) {
   return best ? ["best", ...tags] : tags;
 }
 
-class Drawing {
+class Drawing extends Frame {
   /**
    * @param {Plot} plot
    * @param {View} view
    */
-  constructor(plot, { width, height, log, colour }) {
-    this.plot = plot;
-    this.colour = colour;
+  constructor(plot, view) {
     const more = plot.second?.line ?? [];
     const series = seriesOf(plot).map((own) => own.concat(more));
-    this.scale = valueScale(series, log);
     const ends = [plot, plot.second ?? plot].flatMap(({ steps }) => [steps[0].step, steps[steps.length - 1].step]);
-    this.first = Math.min(...ends);
-    this.last = Math.max(...ends);
-    this.labels = apart(this.scale?.ticks ?? []);
-    this.left = 12 + 6.2 * Math.max(7, ...this.labels.map((label) => label.length));
-    this.right = width - 12;
-    this.top = 26;
-    this.bottom = height - 26;
-    this.middle = (this.left + this.right) / 2;
+    super(series, ends, view);
+    this.plot = plot;
+    this.colour = view.colour;
   }
 
   /** @param {number} i */
   x(i, { steps } = this.plot) {
-    const span = this.last - this.first;
-    return span ? this.left + ((steps[i].step - this.first) / span) * (this.right - this.left) : this.middle;
-  }
-
-  /** @param {number | undefined} value */
-  y(value) {
-    return this.bottom - (this.scale?.share(Number(value)) ?? 0) * (this.bottom - this.top);
+    return this.across(steps[i].step);
   }
 
   /**
@@ -121,18 +88,6 @@ class Drawing {
   shade(kind, from, to) {
     const width = Math.max(2, this.x(to) - this.x(from));
     return svg(`rect.${kind}`, { x: this.x(from), y: this.top, width, height: this.bottom - this.top });
-  }
-
-  axes() {
-    const { scale, left, right, bottom, first, last } = this;
-    return [
-      scale?.ticks.map((value, i) => [
-        svg("path.grid", { d: `M${left} ${this.y(value)}H${right}` }),
-        text("tick", left - 6, this.y(value) + 3.5, "end", this.labels[i]),
-      ]),
-      text("tick.step-tick", left, bottom + 21, "start", whole(first)),
-      last > first && text("tick.step-tick", right, bottom + 21, "end", whole(last)),
-    ];
   }
 
   /**
@@ -235,11 +190,13 @@ class Drawing {
   /**
    * The step nearest to `x`. One with a mark draws the pointer from a few pixels away.
    * @param {number} x
+   * @param {boolean} toOpen Whether it must be one that can be opened.
    */
-  nearest(x) {
+  nearest(x, toOpen) {
     const { steps } = this.plot;
     /** @param {number} i */
-    const distance = (i) => Math.abs(this.x(i) - x) - (namesOf(steps[i]).length ? 4 : 0);
+    const distance = (i) =>
+      toOpen && steps[i].opens === undefined ? Infinity : Math.abs(this.x(i) - x) - (namesOf(steps[i]).length ? 4 : 0);
     return steps.reduce((best, _, i) => (distance(i) < distance(best) ? i : best), 0);
   }
 }
@@ -252,9 +209,9 @@ class Drawing {
 export function stepPlot(plot, view) {
   const drawing = new Drawing(plot, view);
   const hover = svg("g.hover");
-  const now = plot.steps.findIndex(({ step }) => step === view.current);
-  /** @type {(event: MouseEvent) => number} */
-  const nearest = (event) => drawing.nearest(event.clientX - element.getBoundingClientRect().left);
+  const now = plot.steps.findIndex(({ opens }) => opens === view.current);
+  /** @type {(event: MouseEvent, toOpen: boolean) => number} */
+  const nearest = (event, toOpen) => drawing.nearest(event.clientX - element.getBoundingClientRect().left, toOpen);
   const element = svg(
     "svg.plot",
     {
@@ -262,11 +219,12 @@ export function stepPlot(plot, view) {
       height: view.height,
       role: "img",
       "aria-label": "Plot over steps",
-      onmousemove: (event) => put(hover, drawing.pointedAt(nearest(event))),
+      onmousemove: (event) => put(hover, drawing.pointedAt(nearest(event, false))),
       onmouseleave: () => put(hover),
       onmousedown: (event) => {
         event.preventDefault(); // the plot is drawn anew, and would take the focus away with it
-        view.onPick(plot.steps[nearest(event)].step);
+        const { opens } = plot.steps[nearest(event, true)];
+        if (opens !== undefined) view.onPick(opens);
       },
     },
     drawing.axes(),

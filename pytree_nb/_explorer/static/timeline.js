@@ -2,10 +2,10 @@
 // A run's steps, which its list and its plot share, and moving from one to another.
 
 /** @import { App } from "./app.js" */
-/** @import { StepRow, StepsReply } from "./messages.js" */
+/** @import { CurveRow, StepRow, StepsReply } from "./messages.js" */
 
 import { coalesced } from "./coalesced.js";
-import { h } from "./dom.js";
+import { h, put } from "./dom.js";
 import { clamp } from "./format.js";
 import { History } from "./history.js";
 import { StepList } from "./step_list.js";
@@ -23,6 +23,12 @@ export class Timeline {
   steps = [];
   /** @type {StepRow[]} Those of the run that is laid over the plots. */
   secondSteps = [];
+  /** @type {CurveRow[]} */
+  curves = [];
+  /** @type {CurveRow[]} */
+  secondCurves = [];
+  /** What could not be read of the run's logs. */
+  notes = h("div.notices", { role: "note" });
   /** Whether it has both records and checkpoints. */
   isMixed = false;
   timer = 0;
@@ -30,6 +36,8 @@ export class Timeline {
   best = null;
   /** @type {string[]} The one that "best" goes by comes first. */
   metrics = [];
+  /** @type {string[]} Those that a listed step has. The others were logged between the steps. */
+  listedMetrics = [];
   metric = "";
   /** The last list as text, or nothing before the first. */
   listed = "";
@@ -62,9 +70,10 @@ export class Timeline {
     const { transport, overview } = this.app;
     this.accept(await transport.ask("steps", {}), true);
     this.count();
-    const second = overview.secondRun === null ? [] : (await transport.ask("steps", { second: true })).steps;
-    if (JSON.stringify(second) === JSON.stringify(this.secondSteps)) return;
-    this.secondSteps = second;
+    const second = overview.secondRun === null ? null : await transport.ask("steps", { second: true });
+    const fetched = JSON.stringify([second?.steps ?? [], second?.curves ?? []]);
+    if (fetched === JSON.stringify([this.secondSteps, this.secondCurves])) return;
+    [this.secondSteps, this.secondCurves] = [second?.steps ?? [], second?.curves ?? []];
     this.history.load();
   }
 
@@ -94,19 +103,32 @@ export class Timeline {
    * @param {StepsReply} reply
    * @param {boolean} anew Whether these may be other steps than before.
    */
-  accept({ steps, best }, anew) {
-    const listed = JSON.stringify([steps, best]);
+  accept(reply, anew) {
+    const [{ steps, best, curves, notes }, listed] = [reply, JSON.stringify(reply)];
     if (listed === this.listed) return;
     const goesOn = this.steps.every((old, i) => saveOf(old) === saveOf(steps[i]));
-    [this.steps, this.best, this.listed] = [steps, best, listed];
+    [this.steps, this.best, this.curves, this.listed] = [steps, best, curves, listed];
+    put(
+      this.notes,
+      notes.map((note) => h("div.banner", {}, note)),
+    );
     this.isMixed = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
-    const names = steps.flatMap((step) => step.metrics.map(([name]) => name));
+    const names = curves.map(({ name }) => name);
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
+    const atSteps = new Set(steps.flatMap((step) => step.metrics.map(([name]) => name)));
+    this.listedMetrics = this.metrics.filter((name) => atSteps.has(name));
     if (!this.metrics.includes(this.metric)) this.metric = this.metrics[0];
     if (anew && goesOn) this.history.fetch();
     else if (anew) this.history.load();
     if (anew && this.app.views.picture === this.app.views.map) this.app.views.map.load();
     this.paint();
+  }
+
+  /** Another run is open. Its steps may have the same numbers. */
+  forget() {
+    [this.steps, this.curves, this.listed, this.revealed] = [[], [], "", null];
+    put(this.notes);
+    this.history.load();
   }
 
   /** The list is scrolled only for another step, so that a new save does not move it under the user. */

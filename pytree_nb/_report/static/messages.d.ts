@@ -1,12 +1,13 @@
 // Written from ../messages.py by tests/support/declarations.py. Do not edit.
 
 import type {
-  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, ExpressionReply, GoRequest,
-  LeafFigures, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure, MapRequest,
-  MapSearchRequest, MapSlice, Nonfinite, Nothing, PageOverview, PageRow, PathsReply, Point, PollReply, Real,
-  RowFacts, RowsReply, RowsRequest, SeriesReply, SeriesRequest, Side, SideRequest, SingularValues,
-  SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply, StepsRequest, Sums, TickRequest, Ticked,
-  TickedSums, Tile, TileRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+  About, AboutReply, AxisNorms, Bars, Bins, Block, CheckReply, CompareRequest, CurveRow, ExpressionReply,
+  GoRequest, LeafFigures, LeafReply, LeafRequest, LeafSide, Listing, LocateReply, LocateRequest, MapFigure,
+  MapRequest, MapSearchRequest, MapSlice, Nonfinite, Nothing, OpenRequest, OverlayReply, OverlayRequest,
+  PageOverview, PageRow, PathsReply, Point, PollReply, Real, RowFacts, RowsReply, RowsRequest, SeriesReply,
+  SeriesRequest, Side, SideRequest, SingularValues, SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply,
+  StepsRequest, Sums, SweepReply, SweepRow, TickRequest, Ticked, TickedSums, Tile, TileRequest, TreemapReply,
+  TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 /** A leaf's pane, and its heatmap if there was room. */

@@ -27,6 +27,7 @@ export class Address {
     const { overview, views, table, pane, timeline } = this.app;
     const { map, treemap } = views;
     return {
+      run: overview.run ?? "",
       view: views.name,
       step: String(overview.step ?? ""),
       record: String(overview.record),
@@ -78,8 +79,10 @@ export class Address {
     views.map.recorded = wanted.records !== "false";
     views.treemap.weight = wanted.area === "size" ? "size" : "bytes";
     views.treemap.figure = wanted.colour;
+    if (differs("run")) await app.sweep.open(wanted.run || null);
     if (differs("leaf")) app.openLeaf(wanted.leaf ? wanted.leaf.slice(1) : null);
-    if (differs("step") || differs("record")) await timeline.pick(Number(wanted.step), wanted.record === "true");
+    if (wanted.step && (differs("step") || differs("record")))
+      await timeline.pick(Number(wanted.step), wanted.record === "true");
     if (differs("versus"))
       await app.compare(
         wanted.versus === "second" ? { second: true } : wanted.versus ? { step: Number(wanted.versus) } : {},

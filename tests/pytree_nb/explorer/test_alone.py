@@ -95,7 +95,8 @@ def test_every_operation_answers_for_a_store(folder):
         ("tile", TILE | {"side": "difference", "pooling": "extreme"}),
         ROWS,
     ]
-    assert {op for op, _ in requests} == OPERATIONS.keys() - {"spectrum"}  # it takes a matrix
+    others = {"spectrum", "sweep", "overlay", "open"}  # these take a matrix, or a folder of runs
+    assert {op for op, _ in requests} == OPERATIONS.keys() - others
     steps, series, *others, tile, page = answers(folder, "run", *requests)
     assert [x["step"] for x in steps["steps"]] == [10, 20]
     assert [x["mean"] for x in series["points"]] == [5, 10]

@@ -223,7 +223,8 @@ def test_watch_takes_several_variables_metrics_and_retention(nb, tmp_path):
     nb.run("import os; os.mkdir('elsewhere'); os.chdir('elsewhere'); loss = 0.4")
     nb.run("loss = 0.3")
     store = pt.Store(tmp_path / "run")
-    assert [(row["step"], row["loss"]) for row in store.log()] == [(1, 0.4), (2, 0.3)]
+    assert [(row["step"], row["loss"]) for row in store.log()] == [(0, 0.5), (1, 0.4), (2, 0.3)]
+    assert store.steps() == [1, 2]
     assert "params, loss" in nb.run("%pytree watch").text
 
 

@@ -78,10 +78,11 @@ def test_no_request_runs_code_writes_or_opens_another_source(url, folder):
     before = {x: x.stat().st_mtime_ns for x in folder.rglob("*")}
     ask = asker(url)
     form = {"kind": "map", "expression": "open('made', 'w')", "into": "x"}
-    for op in ("apply", "preview", "line", "undo", "open"):
+    for op in ("apply", "preview", "line", "undo"):
         assert "no operation" in ask(op, form=form, listing=LISTING, options={})["error"]
     for op, args in [("go", {"step": "other.h5"}), ("compare", {"second": "other.h5"})]:
         assert "malformed" in ask(op, **args)["error"]
+    assert "not a folder of runs" in ask("open", run="other.h5")["error"]
     assert ask("leaf", path="../other.h5")["reply"] == {"sides": [], "views": []}
     assert b"secret" not in send(url, "/open", json.dumps({"source": "other.h5"}))[1]
     assert [send(url, x)[0] for x in ("/other.h5", "/../other.h5", "/run/store.json")] == [404] * 3

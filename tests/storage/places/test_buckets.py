@@ -162,7 +162,7 @@ def test_a_store_keeps_tags_prunes_and_rewinds(bucket, format):
         "step",
     }
     store.rewind("best")
-    assert [row["step"] for row in store.log()] == [1]
+    assert [(x["step"], x["kind"]) for x in store.log()] == [(0, "metrics"), (1, "checkpoint")]
     names = {key.partition("/")[0].partition(".")[0] for key in bucket.keys(bucket.prefix)}
     assert names == {"store", "step-00000001"}
 

@@ -18,7 +18,7 @@ from pytree_nb._display import show
 from pytree_nb._explorer.explorer import Explorer
 from pytree_nb._explorer.subjects import open_saved
 from pytree_nb.storage._places import http_client
-from pytree_nb.storage._runs import log
+from pytree_nb.storage._runs import timeline
 
 NAME = "hf://org/model"
 BIG = np.random.default_rng(0).random((1000, 1000), np.float32)
@@ -291,7 +291,7 @@ def test_a_bare_repository_is_its_main_branch_and_a_number_is_a_step(revisions):
 
 
 def test_a_log_downloads_no_large_run_and_says_so(revisions, monkeypatch):
-    monkeypatch.setattr(log, "MOST_DOWNLOAD", 10 << 20)
+    monkeypatch.setattr(timeline, "MOST_DOWNLOAD", 10 << 20)
     table = pt.open_run(NAME).log()
     assert [row["checkpoint"] for row in table] == ["step0", "step1000-tokens4B", "step20000"]
     assert "not counted in 3 steps" in repr(table)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import pytree_nb as pt
-from pytree_nb.storage._native import manifest
+from pytree_nb.storage._native import cache_file, manifest, store_files
 from pytree_nb.storage._places import local
 from pytree_nb.storage._places.local_read import ReadableLocal
-from pytree_nb.storage._runs import step_index
+from pytree_nb.storage._runs import late_metrics, step_index
 from pytree_nb.storage._save import write_checkpoint, write_chunks
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def short_runs_count_as_long(monkeypatch):
-    monkeypatch.setattr(step_index, "_FEW_STEPS", 0)
+    monkeypatch.setattr(cache_file, "FEW", 0)
 
 
 @pytest.fixture
@@ -64,6 +64,61 @@ def test_a_save_to_a_bucket_sends_as_many_requests_in_a_long_run(s3, short_runs_
         store.save(TREE, metrics={"loss": step}, tags=[f"epoch-{step}"] * (step % 2 == 0))
         counts.append(len(s3.requests))
     assert counts[12:] == counts[4:6]
+
+
+@pytest.mark.parametrize("arrives", ["with the save", "just after", "at the end"])
+def test_a_new_process_finds_the_best_and_saves_with_as_many_requests_in_a_long_run(
+    s3, monkeypatch, arrives
+):
+    monkeypatch.setattr(cache_file, "FEW", 1)
+
+    def requests_of(action, url):
+        late_metrics._metrics_cache.cache_clear()
+        store_files._tag_cache.cache_clear()
+        s3.requests.clear()
+        return action(pt.Store(url, **s3.watched)), len(s3.requests)
+
+    found = []
+    for count in (4, 12):
+        store = pt.Store(url := f"{s3.url}/{count}", format="hdf5", best=BEST, **s3.direct)
+        losses = {step: {"loss": abs(step - 2)} for step in range(count)}
+        for step, loss in losses.items():
+            store.save(
+                TREE, step, metrics=loss if arrives == "with the save" else {}, tags=f"t{step}"
+            )
+            if arrives == "just after":
+                store.record({}, step, metrics=loss)
+        for step, loss in losses.items() if arrives == "at the end" else ():
+            store.record({}, step, metrics=loss)
+        best = requests_of(lambda x: x.resolve("best"), url)
+        found.append([best, requests_of(lambda x: x.save(TREE, 99, metrics={"loss": 9}), url)])
+    assert found[0] == found[1]
+    assert found[0][0][0] == 2
+
+
+@pytest.mark.usefixtures("short_runs_count_as_long")
+def test_the_best_step_follows_an_overwrite_a_delete_and_a_rewind_in_a_bucket(s3):
+    store = pt.Store(s3.url, format="hdf5", best=BEST, **s3.direct)
+    for step in range(4):
+        store.save(TREE, step, metrics={"loss": step})
+    store.save(TREE, 2, metrics={"loss": -1}, overwrite=True)
+    assert store.resolve("best") == 2
+    store.delete(3)
+    store.save(TREE, 3, metrics={"loss": -2})
+    assert store.resolve("best") == 3
+    store.rewind(0)
+    store.save(TREE, 1, metrics={"loss": -3})
+    assert store.resolve("best") == 1
+
+
+@pytest.mark.usefixtures("short_runs_count_as_long")
+def test_the_best_step_follows_a_step_that_was_replaced_by_hand(tmp_path):
+    for name, loss in {"run": 5, "other": -1}.items():
+        for step in range(3):
+            own = {"loss": loss if step == 1 else step}
+            pt.save(TREE, tmp_path / name, step=step, metrics=own, best=BEST, format="hdf5")
+    (tmp_path / "other/step-00000001.h5").replace(tmp_path / "run/step-00000001.h5")
+    assert pt.Store(tmp_path / "run").resolve("best") == 1
 
 
 def test_a_tag_that_another_writer_moves_keeps_its_new_step(tmp_path, exact_clock):

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import pytree_nb as pt
+from pytree_nb.storage._native import cache_file
 from pytree_nb.storage._open import store_use
-from pytree_nb.storage._runs import step_index
+from pytree_nb.storage._runs import late_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore:This save begins a new attempt")
 TREE = {"w": np.ones(2)}
@@ -39,8 +40,8 @@ class Pruning(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         self.patch = pytest.MonkeyPatch()
-        self.patch.setattr(step_index, "_FEW_STEPS", 1)
-        self.steps, self.records, self.tagged = {}, [], None
+        self.patch.setattr(cache_file, "FEW", 1)
+        self.steps, self.pruned, self.records, self.tagged = {}, {}, [], None
         self.clock, self.rules = 0, []
         self.restart(keep_last=1, keep_every=None, best="a")
 
@@ -59,6 +60,7 @@ class Pruning(RuleBasedStateMachine):
     )
     def restart(self, keep_last, keep_every, best):
         self.patch.setattr(store_use, "_USES", {})
+        late_metrics._metrics_cache.cache_clear()
         self.attempt, self.best, self.last, self.every = None, best, keep_last, keep_every
         self.rules = self.rules or [best]
         options = {"keep_last": keep_last, "keep_every": keep_every, "best": (best, "min")}
@@ -66,9 +68,8 @@ class Pruning(RuleBasedStateMachine):
 
     def metrics_of(self, number):
         recorded = [values for step, _, values in self.records if step == number]
-        return {
-            k: x for values in [*recorded, self.steps[number].metrics] for k, x in values.items()
-        }
+        own = [x[number].metrics for x in (self.steps, self.pruned) if number in x]
+        return {k: x for values in [*recorded, *own] for k, x in values.items()}
 
     def best_by(self, name, numbers):
         scores = [(self.metrics_of(n)[name], n) for n in numbers if name in self.metrics_of(n)]
@@ -100,7 +101,7 @@ class Pruning(RuleBasedStateMachine):
         if not self.best_by(self.best, own):  # the name may be misspelt
             kept.update(n for n in own if self.steps[n].metrics or self.records)
         assert deleted == [n for n in own if n not in kept]
-        self.steps = {n: x for n, x in self.steps.items() if n not in deleted}
+        self.pruned |= {n: x for n in deleted if (x := self.steps.pop(n)).metrics}
 
     @precondition(lambda self: self.steps)
     @rule(data=st.data())
@@ -129,14 +130,18 @@ class Pruning(RuleBasedStateMachine):
         self.store.rewind(number)
         time = self.steps[number].time
         self.steps = {n: x for n, x in self.steps.items() if n <= number}
+        self.pruned = {n: x for n, x in self.pruned.items() if n <= number}
         self.records = [x for x in self.records if x[0] <= number or x[1] < time]
         self.tagged = self.tagged if self.tagged in self.steps else None
 
     @invariant()
     def agrees(self):
         assert self.store.steps() == list(self.steps)
-        recorded = {row["step"] for row in self.store.log()}
-        assert recorded == {*self.steps, *(step for step, _, _ in self.records)}
+        logged = {
+            x["step"]: {k: x[k] for k in "ab" if x.get(k) is not None} for x in self.store.log()
+        }
+        steps = {*self.steps, *self.pruned, *(step for step, _, _ in self.records)}
+        assert logged == {number: self.metrics_of(number) for number in steps}
         for number in self.best_by(self.best, self.steps):
             assert self.store.resolve("best") == number
 
@@ -235,6 +240,7 @@ def test_a_damaged_record_keeps_the_step_whose_metric_it_may_hold(tmp_path):
     store.save(TREE, 1)
     store.record({}, 1, metrics={"val": 0.1})
     next((tmp_path / "records").iterdir()).write_bytes(b"damaged")
+    late_metrics._metrics_cache.cache_clear()  # as in another process
     for step in (2, 3, 4):
         store.save(TREE, step, metrics={"val": step})
     assert store.steps() == [1, 2, 4]

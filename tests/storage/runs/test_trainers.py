@@ -105,7 +105,9 @@ def test_a_step_that_is_being_written_or_rotated_away_costs_no_other(copy):
     (copy / "checkpoint-8/model.safetensors").write_bytes(b"half")
     (copy / "checkpoint-6/trainer_state.json").write_text('{"log_hist')
     shutil.rmtree(copy / "checkpoint-2")
-    assert [(row["step"], row["nonfinite"]) for row in run.log()] == [(4, 0), (6, 1)]
+    with pytest.warns(pt.PytreeWarning, match="checkpoint-6/trainer_state.json is damaged"):
+        assert [(row["step"], row["nonfinite"]) for row in run.log()] == [(2, 0), (4, 0), (6, 1)]
+    assert [x.step for x in pt.check(copy) if x.kind == "unreadable"] == [6]
     assert pt.open(copy).step == 6
     with pytest.raises(pt.CheckpointError, match="names its best step in checkpoint-6"):
         run.resolve("best")
@@ -113,7 +115,7 @@ def test_a_step_that_is_being_written_or_rotated_away_costs_no_other(copy):
 
 def test_a_folder_that_two_runs_wrote_to_says_so_and_names_no_best_or_latest(copy):
     train(copy, max_steps=4, learning_rate=0.5)
-    with pytest.warns(pt.PytreeWarning, match="more than one run.*checkpoint-4.*checkpoint-6"):
+    with pytest.warns(pt.PytreeWarning, match="more than one run.*checkpoint-4.*checkpoint-8"):
         assert pt.open_run(copy).steps() == [2, 4, 6, 8]
         with pytest.raises(FileNotFoundError, match="its best step cannot be told"):
             pt.open(f"{copy}@best")
@@ -221,8 +223,9 @@ def test_lightnings_folders_have_their_steps_metrics_and_best(tmp_path, monkeypa
     before = state_of(tmp_path)
     for folder in ("", "lightning_logs", "lightning_logs/version_0/checkpoints/*.ckpt"):
         run = pt.open_run(tmp_path / folder)
-        rows = [(x["step"], x["count"], x["val"], x["best"]) for x in run.log()]
+        rows = [(x["step"], x["count"], x["val"], x["best"]) for x in run.log() if x["checkpoint"]]
         assert rows[:3] == [(6, 6, None, False), (8, 8, 1, True), (12, 12, 2, False)]
+    assert [(x["step"], x["count"]) for x in run.log()] == [(n, n) for n in range(1, 17)]
     last = torch.load(best.last_model_path, weights_only=False)["global_step"]
     assert run.tags() == {"last": last}
     restored = run.restore("best", where="state_dict")
