@@ -28,7 +28,7 @@ VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 		foreign/test_gguf foreign/test_npy foreign/test_old_orbax foreign/test_plain \
 		foreign/test_torch_dcp \
 		publish/test_with_transformers \
-		restore/test_in_place restore/test_optimizer_names) \
+		restore/test_in_place restore/test_optimizer_names runs/test_tensorboard runs/test_sweep) \
 	tests/storage/frameworks/test_jax*.py tests/storage/frameworks/test_torch*.py
 
 .PHONY: demo docs lab test test-all test-colab test-lowest test-newest test-gpu lint bench programs
@@ -94,7 +94,7 @@ format-js: .venv/node/ready
 	touch $@
 
 bench: .venv/test/ready
-	for name in checkpoints store training resuming hub porting export analysis passes scale hosts trees widget run_map; do \
+	for name in checkpoints store timelines training resuming hub porting export analysis passes scale hosts trees widget run_map; do \
 		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 

@@ -67,11 +67,16 @@ class _Copy:
         with store.changing(creating=True):
             lacking = Comparison(source, timeline, store).lacking(steps, self.where)
             self._write_settings()
-            notes = [*self._copy_records(timeline, listed, {*store.steps(), *lacking})]
+            records = self._copy_record_files()
+            values = self._copy_values(timeline, {*store.steps(), *lacking})
             self._copy_steps(sorted({*lacking, *self._unsound_leftovers(listed)}))
+            if not (held := set(store.steps())).issuperset(lacking):
+                values += self._copy_values(timeline, held)
             self._copy_tags()
             write_caches(store, [row["step"] for row in self.rows])
-            held = set(store.steps())
+        counts = {"record": records, "logged value": values}
+        others = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+        notes = [f"Also copied: {others}."] if others else []
         self.failures += [x.reason for x in timeline.logged.unread] + [*map(str, source.unlisted())]
         if (gone := [str(step) for step in steps if step not in held]) and not self.failures:
             text = f"Not copied, since they were deleted meanwhile: {listing(gone)}."
@@ -97,17 +102,18 @@ class _Copy:
         if wanted != settings:
             files.write_settings(wanted)
 
-    def _copy_records(self, timeline: Timeline, listed: list[int], held: set[int]) -> Iterator[str]:
-        """Copy the records, and the values that no checkpoint in the store will bring with it."""
-        if isinstance(self.source, NativeRun):
-            count, damage = copy_record_files(self.source, self.store)
-            self.failures += damage
-            if count:
-                yield f"Also copied: {plural(count, 'record')}."
+    def _copy_record_files(self) -> int:
+        if not isinstance(self.source, NativeRun):
+            return 0
+        count, damage = copy_record_files(self.source, self.store)
+        self.failures += damage
+        return count
+
+    def _copy_values(self, timeline: Timeline, held: set[int]) -> int:
+        """Record the values that neither a record nor one of the `held` checkpoints has."""
         own = Logged.of((x.moment, x.metrics) for x in timeline.checkpoints if x.step in held)
-        known = Timeline(self.store).logged | own
-        if count := copy_values(timeline.curves, known.curves, listed, self.store):
-            yield f"Also copied: {plural(count, 'logged value')}."
+        known, moments = Timeline(self.store).logged | own, [x.moment for x in timeline.checkpoints]
+        return copy_values(timeline.curves, known.curves, sorted(moments), self.store)
 
     def _unsound_leftovers(self, listed: list[int]) -> Iterator[int]:
         """The steps that a killed copy wrote, and that fail their check now."""

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 _CONTAINER = r"tb|tensorboard|tfevents|events|logs?|runs?|summary|summaries"
 _SPLIT = r"train|training|val|valid|validation|eval|test"
-_LOG_FOLDER = re.compile(rf"(?i)([a-z]+[-_])*({_CONTAINER}|{_SPLIT})([-_][a-z]+)*")
+_HPARAMS = r"\d{10}\.\d+"  # `add_hparams` makes such a folder
+_LOG_FOLDER = re.compile(rf"(?i)([a-z]+[-_])*({_CONTAINER}|{_SPLIT})([-_][a-z]+)*|{_HPARAMS}")
 _SAYS_NOTHING = re.compile(rf"(?i)(({_CONTAINER})[-_]?)+|.*\d\d[-:_.]?\d\d[-:_.]?\d\d.*")
 """Matches the folders that name no group of curves, such as `tb_logs` or a time of day."""
-_HPARAMS = re.compile(r"\d{10}\.\d+")  # `add_hparams` makes such a folder
 _DEPTH, _MOST_ENTRIES = 3, 500
 _READING = threading.Lock()  # one for all, so that a store can be pickled
 
@@ -96,7 +96,7 @@ def _by_prefix(files: dict[str, EventFile]) -> dict[str, list[EventFile]]:
     """The files by the prefix of their curves' names, which tells `train/` from `val/`."""
     found: dict[str, list[EventFile]] = {}
     for key, file in files.items():
-        parts = ["hparams" if _HPARAMS.fullmatch(x) else x for x in key.split("/")[:-1]]
+        parts = ["hparams" if re.fullmatch(_HPARAMS, x) else x for x in key.split("/")[:-1]]
         prefix = "".join(f"{x}/" for x in parts if not _SAYS_NOTHING.fullmatch(x))
         found.setdefault(prefix, []).append(file)
     if len(found) == 1 and not re.search(rf"(?i)(^|[/_-])({_SPLIT})/", next(iter(found))):

@@ -20,6 +20,7 @@ from .._places.protocol import Readable
 from .._runs.arguments import Best, ranked_by
 from .._runs.protocol import BaseRun, StepSummary
 from .cache import StepCache
+from .plain_folders import LogsAlone
 from .steps import OtherStep, RunKind, RunListing
 
 
@@ -37,7 +38,7 @@ class OtherRun(BaseRun):
         self._kind, self._shown, self._path, self._folder = kind, shown, path, folder
         self._cached, self.bookkeeping = RunListing({}), kind.bookkeeping
         self.title, self.has_path = f"{kind.title} run", path is not None
-        self.home = kind.home
+        self.home, self.is_logs_alone = kind.home, isinstance(kind, LogsAlone)
 
     @property
     def path(self) -> str:

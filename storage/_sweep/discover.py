@@ -15,6 +15,7 @@ from .._logs.tensorboard_logs import event_files
 from .._native.layouts import source_place
 from .._native.store_files import holds_store
 from .._other_runs.finding import file_pattern, run_in
+from .._other_runs.run import OtherRun
 from .._places.protocol import Options, Readable, Version, Writable
 from .._places.schemes import is_on_web
 from .._runs.native import NativeRun
@@ -99,7 +100,7 @@ class _Search:
 
     def is_part_of_another(self, found: FoundRun) -> bool:
         """Whether it is only a folder of logs, which a run above it reads."""
-        if not found.run or found.run.title != "TensorBoard":
+        if not isinstance(found.run, OtherRun) or not found.run.is_logs_alone:
             return False
         homes = (x.run.home for x in self.found.values() if x.run and x.run.home)
         above = (home for home in homes if _is_below(found.folder, home))

@@ -140,8 +140,13 @@ class Sweep(Table):
         self._bests = {name: _free(f"best_{name}", "metrics/", taken) for name in ranked}
         counts = Counter(name for x in runs for name in x.latest)
         metrics = losses_first(name for name, _ in counts.most_common())
-        self.metrics = {name: _free(name, "metrics/", taken) for name in metrics}
+        # A logged learning rate gives way to the one that was set, but a loss not to its function.
+        texts = {k for x in runs for k, value in x.settings.items() if isinstance(value, str)}
+        reserved = texts.intersection(metrics) - taken
+        taken |= reserved
         self._settings = {name: _free(name, "settings/", taken) for name in _differing(runs)}
+        taken -= reserved
+        self.metrics = {name: _free(name, "metrics/", taken) for name in metrics}
         title = f"{plural(len(runs), 'run')} in {folder}"
         super().__init__(
             self._columns_for(None, None), map(self._row, runs), title, [*self._remarks()]

@@ -35,10 +35,9 @@ def train(folder, wrap=lambda model: model, spoil_at=None, resume=None, **option
         "save_steps": 2,
         "logging_steps": 2,
         "learning_rate": 0.01,
+        "report_to": "none",
     } | options
-    arguments = tf.TrainingArguments(
-        folder, report_to="none", use_cpu=True, disable_tqdm=True, **settings
-    )
+    arguments = tf.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings)
     trainer = tf.Trainer(
         model, arguments, train_dataset=data, eval_dataset=data, callbacks=[Watch()]
     )
@@ -174,7 +173,7 @@ def test_a_trainers_folder_in_a_bucket_is_a_run(s3, diverged):
     assert pt.open(f"{s3.url}/out/checkpoint-*@4", **s3.direct).step == 4
 
 
-def fit(folder, callbacks, logger=True, scores=(3.0, 1.0, 2.0, 2.5)):
+def fit(folder, callbacks, logger=True, scores=(3.0, 1.0, 2.0, 2.5), name="val"):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -191,7 +190,7 @@ def fit(folder, callbacks, logger=True, scores=(3.0, 1.0, 2.0, 2.5)):
             self.weights[self.global_step] = self.layer.weight.detach().clone()
 
         def validation_step(self, *_):
-            self.log_dict({"val": scores[self.current_epoch], "acc": 0.5})
+            self.log_dict({name: scores[self.current_epoch], "acc": 0.5})
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.1)
@@ -291,6 +290,82 @@ def test_an_orbax_managers_folder_is_a_run(tmp_path, monkeypatch, names):
     np.testing.assert_allclose(pt.restore(run.average([10, 20]))["w"], 0.3)
     reading_weights_fails(monkeypatch)
     assert pt.open_run(tmp_path).first_nonfinite() == (30, ["w"])
+
+
+def test_an_orbax_step_that_lacks_its_commit_file_is_unfinished(tmp_path):
+    import orbax.checkpoint as ocp
+
+    atomicity = ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)
+    options = ocp.CheckpointManagerOptions(atomicity_options=atomicity)
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(4, step)}))
+    (tmp_path / "2/commit_success.txt").unlink()
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        assert pt.open_run(tmp_path).steps() == list(manager.all_steps()) == [1]
+
+
+def plain_loop(folder, lr):
+    from torch.utils.tensorboard import SummaryWriter
+
+    model, store = torch.nn.Linear(2, 1), pt.Store(folder)
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    with SummaryWriter(folder / "tb") as writer:
+        for step in range(1, 9):
+            (loss := (model(torch.ones(2)) - 9).square().mean()).backward()
+            optimizer.step(), optimizer.zero_grad()
+            writer.add_scalar("val/loss", loss.item(), step)
+            if step % 4 == 0:
+                store.save({"model": model, "optimizer": optimizer}, step, metadata={"lr": lr})
+
+
+def test_ten_runs_are_ranked_plotted_slimmed_and_mirrored_from_the_command_line(
+    tmp_path, monkeypatch, capsys, s3
+):
+    import transformers as tf
+
+    from pytree_nb._cli import main
+
+    def command(line):
+        capsys.readouterr()
+        assert main([*line.split(), "--json"]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    trainers, evaluated = {}, {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4}
+    for lr in (0.001, 0.03, 0.01):
+        options = {"learning_rate": lr, "metric_for_best_model": "eval_loss", **evaluated}
+        trainers[lr] = train(f"sweep/trainer{lr}", report_to="tensorboard", **options)
+    for seed in range(3):
+        scores = (9.0, 5.0 + seed, 8.0, 9.0)
+        fit(tmp_path / "sweep", [saver(monitor="val_loss")], scores=scores, name="val_loss")
+    for lr in (0.01, 0.02, 0.03, 0.04):
+        plain_loop(tmp_path / f"sweep/plain{lr}", lr)
+
+    rows = command("runs sweep --best *val*loss=min --plot *val*loss -o all.svg")
+    lr, (trainer, weights) = min(trainers.items(), key=lambda x: x[1][0].state.best_metric)
+    best, *rest = rows
+    assert (len(rest), best["run"], best["learning_rate"]) == (9, f"sweep/trainer{lr}", lr)
+    assert (best["best_eval_loss"], best["best_step"]) == (trainer.state.best_metric, 8)
+    assert [x["best_val_loss"] for x in rest if x["best_val_loss"]] == [5, 6, 7]
+    assert all(row["run"] in (tmp_path / "all.svg").read_text() for row in rows)
+
+    for i, row in enumerate(rest):
+        if "plain" in row["run"]:
+            assert len(command(f"slim {row['run']} --steps all --where model --yes")) == 2
+        else:
+            leaves = "state_dict" if "lightning" in row["run"] else "*"
+            command(f"copy {row['run']}@best slim/{i} --where {leaves}")
+            assert pt.runs(f"slim/{i}")[0]["last_step"] == row["last_step"]
+
+    keys = {k: x for k, x in s3.options().items() if isinstance(x, str)}
+    bucket = " ".join(f"--storage-option {key}={value}" for key, value in keys.items())
+    assert [len(command(f"copy {best['run']} {s3.url} {bucket}")) for _ in range(2)] == [2, 0]
+    logged = [(x["step"], x["loss"]) for x in trainer.state.log_history if "loss" in x]
+    assert [(x["step"], x["loss"]) for x in command(f"log {s3.url} {bucket}")] == logged
+    command(f"export {s3.url}@best published {bucket}")
+    loaded = tf.GPT2LMHeadModel.from_pretrained("published")
+    assert torch.equal(loaded.get_parameter(SPOILT), weights[8][SPOILT])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
