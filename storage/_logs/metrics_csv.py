@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -124,14 +125,18 @@ class _Sheet:
         for row in known.tolist():
             if (text := cells[row].strip()).lower() not in _MISSING:
                 try:
-                    # Beside decimal commas, a point could mark thousands.
-                    plain = text.replace(".", "?").replace(",", ".") if self.decimal_comma else text
-                    found[row] = float(plain)
+                    found[row] = _with_decimal_comma(text) if self.decimal_comma else float(text)
                 except ValueError:
                     wrong.append(f"line {lines[row]:,} has {shorten(text, 40)!r} for {name}")
         if wrong and not any(map(str.isdigit, "".join(cells))):
             self.notes.append(f"its column {name!r} has text, and is left out")
         elif wrong:
             more = f", as are {len(wrong) - 1:,} more" if len(wrong) > 1 else ""
-            self.problems.append(f"{wrong[0]}, which is not a number and is left out{more}")
+            self.problems.append(f"{wrong[0]}, which is no plain number and is left out{more}")
         return np.array(list(found), np.intp), np.array(list(found.values()), float)
+
+
+def _with_decimal_comma(text: str) -> float:
+    if re.fullmatch(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}", text):
+        raise ValueError("its point may mark thousands")
+    return float(text.replace(",", "."))

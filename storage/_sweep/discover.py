@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple, cast
 
-from ...core._runtime.text import natural_key
 from .._errors import CheckpointError, MissingError, SeveralRunsError, UsageError, explained
 from .._foreign.detect import folder_format
 from .._logs.tensorboard_logs import event_files
@@ -78,7 +77,7 @@ class _Search:
                 names = self._note_run(folder)
         except CheckpointError as error:
             self.found[folder.path], names = FoundRun(folder, None, str(error)), []
-        for name in sorted(names, key=natural_key) if level < MOST_LEVELS else ():
+        for name in sorted(names, key=_by_numbers) if level < MOST_LEVELS else ():
             # In a bucket, asking whether each file is a folder would take requests.
             if not _NEVER_RUNS.fullmatch(name) and (folder.is_local or not _FILE.fullmatch(name)):
                 self.visit(folder.named(name), level + 1)
@@ -106,6 +105,12 @@ class _Search:
         above = (home for home in homes if _is_below(found.folder, home))
         read = {home.child(key).path for home in above for key in event_files(home)}
         return all(found.folder.child(key).path in read for key in event_files(found.folder))
+
+
+def _by_numbers(name: str) -> list[str | float]:
+    """A key that sorts `lr0.003` before `lr0.01`, and `seed2` before `seed10`."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name)
+    return [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def _is_below(inner: Readable, outer: Readable) -> bool:

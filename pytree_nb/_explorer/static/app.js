@@ -143,8 +143,14 @@ export class App {
     this.table.load();
     if (!this.transport.frozen) this.timeline.watch();
     if (this.overview.sweep) this.sweep.load();
-    const hint = this.overview.sweep ? "Click a run to open it." : "Click a leaf to look inside it.";
-    this.say(`${hint} Press ? for the keys.`, "faint");
+    this.sayHint();
+  }
+
+  sayHint() {
+    const { sweep, run } = this.overview;
+    const hint = sweep && run === null ? "Click a run to open it." : "Click a leaf to look inside it.";
+    const back = run === null ? "" : " Click the run again for the plot of all.";
+    this.say(`${hint}${back} Press ? for the keys.`, "faint");
   }
 
   /**
@@ -192,6 +198,7 @@ export class App {
     if (this.views.picture === this.views.map && this.overview.step === null) this.views.show("tree");
     this.timeline.forget();
     this.sweep.paint();
+    this.sayHint();
   }
 
   moved() {

@@ -122,11 +122,11 @@ export class Sweep {
     return this.app.transport.ask("open", { run }).then(this.app.table.load, this.app.fail);
   }
 
-  /** Runs with an empty cell or NaN come last either way. */
+  /** The runs arrive in the order of their names. Those with an empty cell or NaN come last either way. */
   get sorted() {
     const { column, descending } = this.sort;
     /** @type {(run: SweepRow) => SweepRow["cells"][number]} */
-    const cell = (run) => run.cells[column] ?? [run.name, null];
+    const cell = (run) => run.cells[column] ?? [run.name, this.listed.runs.indexOf(run)];
     const isEmpty = (/** @type {SweepRow} */ run) => Number(cell(run)[0] === "" || cell(run)[1] === "NaN");
     return this.listed.runs.toSorted((a, b) => {
       const [[textA, numberA], [textB, numberB]] = [cell(a), cell(b)];
@@ -188,7 +188,7 @@ export class Sweep {
       h(
         "td",
         {},
-        h(colour === undefined ? "span.swatch" : `span.swatch.colour-${colour}`),
+        h(colour === undefined ? "span.run-line" : `span.run-line.colour-${colour}`),
         opens ? h("button.run-name", { type: "button", title, onclick }, name) : name,
       ),
       cells.map(([text, number]) => h(number === null ? "td" : "td.figure", {}, text)),

@@ -74,6 +74,12 @@ def test_a_store_keeps_its_attempts_its_monitors_steps_and_its_former_best(folde
     assert store.steps() == [0, 2, 3]
 
 
+def test_a_copy_of_a_store_keeps_the_metrics_of_its_pruned_steps(folder):
+    store = pt.Store(folder / "store-pruned-copy")
+    assert {x["step"]: x["loss"] for x in store.log()} == {1: 0.5, 2: 0.25, 3: 0.75, 4: 0.4}
+    assert (store.steps(), store.restore("best")["w"].tolist()) == ([2, 4], [2, 2])
+
+
 @pytest.mark.parametrize("format", frozen.SUFFIXES)
 def test_a_store_keeps_its_history_and_takes_new_steps(folder, format, tmp_path):
     store = pt.Store(shutil.copytree(folder / f"store-{format}", tmp_path / "store"))
