@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from copy import copy as shallow_copy
 
 from .._verbs.options import RENAMING
 from .._verbs.verb import Verb
@@ -144,6 +145,7 @@ def copy(
     *,
     where: Where = None,
     steps: int | str | Iterable[int | str] | None = None,
+    best: tuple[str, str] | None = None,
     format: str | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> AffectedSteps:
@@ -157,6 +159,7 @@ def copy(
         store: A store or its path, on a disk or in a bucket.
         where: Copy only these leaves.
         steps: Copy only these checkpoints: refs, or ranges such as "100..500".
+        best: The metric that "best" goes by, in the run and from then on in the copy.
         format: Of a new store: "zarr" or "hdf5". By default it is that of a store that is copied.
         storage_options: For a bucket. If both are in buckets that differ, pass a `Store` for one.
 
@@ -166,6 +169,9 @@ def copy(
     ([1], [])
     """
     source, ref = _run_and_ref(run, storage_options)
+    if best is not None:
+        source = shallow_copy(source)  # the caller's own object keeps its rule
+        source.best_asked = checked_best(best)
     refs = _one_or_the_other(ref, steps)
     chosen = None if refs is None else named_steps(source, refs)
     target = store_for_copy(source, store, format, storage_options)

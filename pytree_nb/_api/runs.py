@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from .._verbs.options import RENAMING
 from .._verbs.verb import Verb
@@ -105,7 +105,7 @@ def history(
 
 
 @Verb(
-    {"folder": "RUNS"},
+    {"folder": "RUNS..."},
     "the runs below a folder: their size, health, metrics and settings",
     "runs --best loss=min",
     gives="view",
@@ -113,7 +113,7 @@ def history(
     without=RENAMING,
 )
 def runs(
-    folder: str | os.PathLike[str],
+    folder: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     best: tuple[str, str] | None = None,
     storage_options: Mapping[str, object] | None = None,
@@ -124,7 +124,7 @@ def runs(
     latest metrics, and the settings in which the runs differ. `.plot()` draws their curves.
 
     Args:
-        folder: On a disk or in a bucket. A pattern such as "runs/lr*" names several.
+        folder: On a disk or in a bucket. A pattern such as "runs/lr*", or a list, names several.
         best: Rank the runs by a metric, as `("loss", "min")`. The name may be a pattern, such as
             "*val*loss", where the runs call it differently.
         storage_options: For a bucket: its endpoint, credentials and the like.
@@ -136,9 +136,11 @@ def runs(
     >>> [(row["lr"], row["best_loss"]) for row in pt.runs("sweep", best=("loss", "min"))]
     [(0.01, 0.2), (0.1, 0.5)]
     """
-    if not is_path(folder):
-        raise UsageError(f"Expected the path of a folder of runs; got a {type(folder).__name__}.")
-    return sweep_of(os.fsdecode(folder), storage_options, checked_best(best))
+    given: Sequence[object] = folder if isinstance(folder, list | tuple) and folder else [folder]
+    paths = [os.fsdecode(x) for x in given if is_path(x)]
+    if wrong := [type(x).__name__ for x in given if not is_path(x)]:
+        raise UsageError(f"Expected the path of a folder of runs; got a {wrong[0]}.")
+    return sweep_of(paths, storage_options, checked_best(best))
 
 
 def _runs_by_name(runs: object, storage_options: Mapping[str, object] | None) -> dict[str, BaseRun]:

@@ -18,6 +18,7 @@ from ..core._rules.rules import Rules
 from ..core._runtime.text import did_you_mean
 from ..core._state.flat import Flat
 from ..core._state.selector import Selector
+from ..storage._errors import SeveralRunsError
 from ..storage._formats import has_checkpoint_suffix
 from ..storage._places.schemes import is_url
 from ..storage._source.locations import hub_hint, near_source
@@ -197,7 +198,10 @@ def _exists(text: str) -> bool:
 def names_path(text: str) -> bool:
     if is_url(text) or has_checkpoint_suffix(text) or _exists(text):
         return True
-    return bool(re.search(r"[@*?]", text)) and resolve(text).location.run is not None
+    try:
+        return bool(re.search(r"[@*?]", text)) and resolve(text).location.run is not None
+    except SeveralRunsError:  # some verbs take those
+        return True
 
 
 def variable_name(word: str) -> str:

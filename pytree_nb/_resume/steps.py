@@ -132,7 +132,10 @@ class Steps:
         tree = Flat(checkpoint._contents.decode(True))
         position, process = Position.of(tree, name), None
         if position is None:
-            self._depart(f"No loop saved {name}, so it has no place in the data, nor generators. ")
+            self._depart(
+                f"No loop saved {name}, or it was slimmed since. So it has no place in the data, "
+                "nor generators. "
+            )
             position, process = Position(processes=self._job.size), 0
         elif position.processes != self._job.size and not position.is_provisional:
             trees = checkpoint._contents.processes

@@ -79,12 +79,15 @@ def _describe_folder(folder: Readable) -> str:
     ]
     inner = [x + suffix for x in (*USUAL_NAMES, "model.onnx") for suffix in ("", INDEX)]
     choices += [name for name in searched if any(folder.has(f"{name}/{x}") for x in inner)]
+    has_folders = any(folder.child(name).kind() == "folder" for name in searched)
+    sweep = " If it is a folder of runs, `runs` lists them." if has_folders else ""
     if choices:
-        advice = example(choices[0]) + _run_advice(folder, choices)
+        advice = example(choices[0]) + (_run_advice(folder, choices) or sweep)
         return f"is a folder that holds {listing(choices)}. {advice}"
     if not names:
         return f"is an empty folder. {we_read()}"
-    return f"is a folder of {listing(names, 5)}, with no model under a usual name. {we_read()}"
+    held = listing(names, 5)
+    return f"is a folder of {held}, with no model under a usual name.{sweep} {we_read()}"
 
 
 def _run_advice(folder: Readable, names: list[str]) -> str:

@@ -17,6 +17,7 @@ from .._logs.logged import Logged
 from .._logs.settings import RunSettings
 from .._look_again import look_again
 from .._native import cache_file
+from .._native.manifest import About
 from .._open.verify import verify
 from .._other_runs.run import OtherRun
 from .._runs.native import NativeRun
@@ -72,10 +73,10 @@ class _Copy:
             self._copy_steps(sorted({*lacking, *self._unsound_leftovers(listed)}))
             if not (held := set(store.steps())).issuperset(lacking):
                 values += self._copy_values(timeline, held)
-            self._copy_tags()
+            tags = self._copy_tags()
             write_caches(store, [row["step"] for row in self.rows])
-        counts = {"record": records, "logged value": values}
-        others = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+        counts = {"record": records, "logged value": values, "tag": tags}
+        others = ", ".join(plural(count, noun) for noun, count in counts.items() if count)
         notes = [f"Also copied: {others}."] if others else []
         self.failures += [x.reason for x in timeline.logged.unread] + [*map(str, source.unlisted())]
         if (gone := [str(step) for step in steps if step not in held]) and not self.failures:
@@ -94,7 +95,9 @@ class _Copy:
         settings = files.settings()
         assert settings is not None
         theirs = source.best_rules if isinstance(source, NativeRun) else [source.best]
-        rules = list(dict.fromkeys(filter(None, [*self.store.best_rules, *theirs])))
+        rules = list(
+            dict.fromkeys(filter(None, [source.best_asked, *self.store.best_rules, *theirs]))
+        )
         origin = origin_of(source)
         wanted = settings._replace(
             best_rules=rules, copy_of="" if origin == settings.id else origin
@@ -111,7 +114,12 @@ class _Copy:
 
     def _copy_values(self, timeline: Timeline, held: set[int]) -> int:
         """Record the values that neither a record nor one of the `held` checkpoints has."""
-        own = Logged.of((x.moment, x.metrics) for x in timeline.checkpoints if x.step in held)
+        copied = [x for x in timeline.checkpoints if x.step in held]
+        saved = {x.step: x.metrics for x in copied}
+        if isinstance(self.source, NativeRun):  # a summary also has what was logged apart from it
+            abouts = self.source.abouts(list(saved))
+            saved = {step: x.metrics for step, x in abouts.items() if isinstance(x, About)}
+        own = Logged.of((x.moment, saved.get(x.step, {})) for x in copied)
         known, moments = Timeline(self.store).logged | own, [x.moment for x in timeline.checkpoints]
         return copy_values(timeline.curves, known.curves, sorted(moments), self.store)
 
@@ -169,11 +177,12 @@ class _Copy:
         manifest = copy._contents.manifest
         self.rows.append({"step": step, "sent_bytes": manifest and manifest.about.new_bytes})
 
-    def _copy_tags(self) -> None:
+    def _copy_tags(self) -> int:
         steps, held = set(self.store.steps()), self.store.files.tags([])
-        for name, step in self.source.tags().items():
-            if step in steps and held.get(name) != step:
-                self.store.files.tag(name, step)
+        new = {k: n for k, n in self.source.tags().items() if n in steps and held.get(k) != n}
+        for name, step in new.items():
+            self.store.files.tag(name, step)
+        return len(new)
 
     def _left_behind(self, steps: list[int]) -> Iterator[str]:
         """What another tool's folder has besides, for a user who is about to delete it."""

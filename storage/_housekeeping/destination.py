@@ -8,11 +8,12 @@ from .._errors import ExistsError, UsageError, explained
 from .._native.layouts import checkpoint_place
 from .._native.store_files import holds_store
 from .._other_runs.finding import has_other_steps
-from .._places.protocol import Options
+from .._places.protocol import Options, Readable
 from .._runs.native import NativeRun
 from .._runs.protocol import BaseRun, HasRun
 from .._source.locations import saves_to_store
 from .._source.source import is_path
+from .._sweep.discover import runs_in
 
 
 def store_for_copy(
@@ -32,11 +33,21 @@ def store_for_copy(
     if place.path == own or place.path.startswith((f"{own}/", own + os.sep)):
         raise UsageError(f"{place} is in the run that is to be copied. Choose another folder.")
     with explained("open", place):
-        if not holds_store(place) and has_other_steps(place):
-            raise ExistsError(f"{place} holds another tool's run. Choose another folder.")
+        if not holds_store(place):
+            _require_no_runs(place)
         store = NativeRun(place)
         store.wait()
         is_new = store.files.settings() is None and not store.files.layout_of_steps()
     usual = source.layout.name if is_new and isinstance(source, NativeRun) else None
     store.ask_for_format(format or usual)
     return store
+
+
+def _require_no_runs(place: Readable) -> None:
+    if has_other_steps(place):
+        raise ExistsError(f"{place} holds another tool's run. Choose another folder.")
+    if inner := [x.name for x in runs_in([place]) if x.folder.path != place.path]:
+        raise ExistsError(
+            f"{place} is a folder of runs, such as {inner[0]}, and the copy would make it a store. "
+            f"Name the copy itself, as in {place.child('NAME')}."
+        )

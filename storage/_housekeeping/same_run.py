@@ -50,7 +50,7 @@ class Comparison:
 
     def lacking(self, steps: list[int], where: Where) -> list[int]:
         """Those of `steps` that the store lacks, or has with fewer leaves or older values."""
-        wanted, found = set(steps), []
+        wanted, found, differing = set(steps), [], []
         for step in (x.step for x in self._timeline.checkpoints):
             if not isinstance(about := self._held.get(step), About):
                 found += [step] if step in wanted else []
@@ -61,11 +61,12 @@ class Comparison:
                 found += [step] if step in wanted else []
                 continue
             if not _is_same_step(original, copy, about):
-                raise self._refusal(f"its step {step} is another save")
+                differing.append(step)
+                continue
             self._shared.add(step)
             if step in wanted and self._is_outdated(original, copy, where):
                 found.append(step)
-        self._require_related()
+        self._require_related(differing)
         return found
 
     def _is_outdated(self, original: Checkpoint, copy: Checkpoint, where: Where) -> bool:
@@ -80,7 +81,7 @@ class Comparison:
             )
         return True
 
-    def _require_related(self) -> None:
+    def _require_related(self, differing: list[int]) -> None:
         source, store = self._source, self._store
         keys = {x.key for x in store.files.record_entries(pruned=True)}
         entries = source.files.record_entries(pruned=True) if isinstance(source, NativeRun) else []
@@ -89,15 +90,24 @@ class Comparison:
         is_related = origin_of(source) == origin_of(store) or any(x.key in keys for x in entries)
         if not is_related and not self._shared:
             raise self._refusal("it holds another run")
-        pruned = {x.stamp for x in entries if x.is_pruned}
+        pruned = {x.stamp: x.step for x in entries if x.is_pruned}
         held = {step: x for step, x in self._held.items() if isinstance(x, About)}
-        common = self._shared | {step for step, x in held.items() if x.lineage.stamp in pruned}
-        for step in sorted(held.keys() - common):
-            if not held[step].copy_of and step > max(common, default=-1):
-                raise self._refusal(f"its step {step} was saved there, and not copied")
-            stamps = (x.stamp or 0 for x in self._timeline.checkpoints if x.step < step)
-            if max(stamps, default=0) > held[step].lineage.stamp:
-                raise self._refusal(f"the run has since gone back to before its step {step}")
+        self._shared |= {step for step, x in held.items() if x.lineage.stamp in pruned}
+        self._shared -= set(differing)
+        settings = source.files.settings() if isinstance(source, NativeRun) else None
+        # Training went back if it saved a step, or was rewound to one, below an older step.
+        saves = [(x.step, x.stamp or 0) for x in self._timeline.checkpoints]
+        saves += settings.rewinds if settings else ()
+        for step in sorted(held.keys() - self._shared):
+            lineage = held[step].lineage
+            if step in differing:
+                raise self._refusal(f"its step {step} is another save", step)
+            if not held[step].copy_of and step > max(self._shared, default=-1):
+                raise self._refusal(f"its step {step} was saved there, and not copied", step)
+            stamps = [stamp for n, stamp in saves if n < step]
+            stamps += (stamp for stamp, n in pruned.items() if n <= (lineage.monitor_step or step))
+            if max(stamps, default=0) > lineage.stamp:
+                raise self._refusal(f"the run has since gone back to before its step {step}", step)
         if not isinstance(source, NativeRun):  # its folder may have been used for another run
             self._require_same_metrics(Timeline(store).curves)
 
@@ -112,10 +122,17 @@ class Comparison:
             if not agree.all():
                 raise self._refusal(f"it has another {name} at step {steps[~agree][0]}")
 
-    def _refusal(self, reason: str) -> ExistsError:
+    def _refusal(self, reason: str, parting: int = 0) -> ExistsError:
+        """`parting` is the store's first step that the run does not share."""
+        advice = "Choose another store."
+        if (last := max((n for n in self._shared if n < parting), default=None)) is not None:
+            advice = (
+                f"Choose another store, or delete what this one has after step {last}: "
+                f"pt.Store({str(self._store)!r}).rewind({last})"
+            )
         return ExistsError(
             f"Nothing was copied: {self._store} is no copy of {self._source} as that is now, since "
-            f"{reason}. Copying would mix two runs. Choose another store, or rewind this one."
+            f"{reason}. Copying would mix two runs. {advice}"
         )
 
 

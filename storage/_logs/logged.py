@@ -69,12 +69,18 @@ class Logged:
 
 
 def metric_named(pattern: str, names: Iterable[str], run: object) -> str | None:
-    """The one of a run's metrics that `pattern` is or matches. Tools differ in their names."""
-    known = list(names)
-    found = [pattern] if pattern in known else [x for x in known if fnmatch.fnmatchcase(x, pattern)]
-    if len(found) > 1:
-        raise UsageError(f"{pattern!r} matches several metrics of {run}: {listing(found)}.")
-    return found[0] if found else None
+    """The one of a run's metrics that `pattern` is or matches. Tools differ in their names.
+
+    In `a|b`, the first part that matches counts.
+    """
+    if pattern in (known := list(names)):
+        return pattern
+    for part in pattern.split("|"):
+        if len(found := [x for x in known if fnmatch.fnmatchcase(x, part)]) > 1:
+            raise UsageError(f"{part!r} matches several metrics of {run}: {listing(found)}.")
+        if found:
+            return found[0]
+    return None
 
 
 def losses_first(names: Iterable[str]) -> list[str]:

@@ -106,12 +106,16 @@ class _Sheet:
         has_step = (steps == np.floor(steps)) & (abs(steps) < 1e18)
         if not has_step.all():
             self.problems.append(f"line {lines[~has_step][0]:,} has no whole number as its step")
-        found = {}
-        for name, cells in columns.items():
-            if name and not name.startswith("Unnamed: "):  # pandas adds a column of row numbers
-                known, numbers = self._numbers(name, cells, lines)
-                found[name] = Curve.of(steps[known[has_step[known]]], numbers[has_step[known]])
-        return found
+        # pandas adds a column of row numbers
+        names = [name for name in columns if name and not name.startswith("Unnamed: ")]
+        read = {name: self._numbers(name, columns[name], lines) for name in names}
+        if _pads_with_nan(list(read.values()), len(lines)):
+            self.problems.append("its empty cells were saved as NaN, so any true NaN is left out")
+            read = {name: (rows[x == x], x[x == x]) for name, (rows, x) in read.items()}
+        return {
+            name: Curve.of(steps[rows[has_step[rows]]], numbers[has_step[rows]])
+            for name, (rows, numbers) in read.items()
+        }
 
     def _numbers(self, name: str, cells: Sequence[str], lines: Array) -> tuple[Array, Array]:
         """The rows in which a column has a number, and those numbers."""
@@ -134,6 +138,14 @@ class _Sheet:
             more = f", as are {len(wrong) - 1:,} more" if len(wrong) > 1 else ""
             self.problems.append(f"{wrong[0]}, which is no plain number and is left out{more}")
         return np.array(list(found), np.intp), np.array(list(found.values()), float)
+
+
+def _pads_with_nan(columns: list[tuple[Array, Array]], rows: int) -> bool:
+    """Whether no cell is empty, although two metrics never have a number in the same row."""
+    if any(len(known) < rows for known, _ in columns):
+        return False
+    numbers = [x for _, values in columns if (x := values == values).any() and not x.all()]
+    return any(not (a & b).any() for a, b in itertools.combinations(numbers, 2))
 
 
 def _with_decimal_comma(text: str) -> float:

@@ -29,6 +29,7 @@ MAX_STEP = 10**18 - 1
 _VERSION = 1
 _REWIND = ".pytree-rewind.json"
 _REWRITE = "If this is a store, delete that file: pt.Store writes it again."
+_MOST_REWINDS = 100
 _TAGS = "tags"
 _MAX_JSON_BYTES = 1 << 16
 _PREFIX = "step-"
@@ -43,12 +44,14 @@ class Settings(NamedTuple):
         best_rules: The metric and mode for "best", and then former ones.
         id: A random name of the store.
         copy_of: If it is a copy, a name of the run that was copied.
+        rewinds: The step and the stamp of its last rewinds, by which a copy knows of them.
     """
 
     layout: Layout
     best_rules: list[tuple[str, str]]
     id: str = ""
     copy_of: str = ""
+    rewinds: tuple[tuple[int, int], ...] = ()
 
 
 class Rewind(NamedTuple):
@@ -62,6 +65,13 @@ def _rule(value: object) -> tuple[str, str] | None:
     match value:
         case [str(name), "min" | "max" as mode]:
             return name, mode
+    return None
+
+
+def _step_and_stamp(value: object) -> tuple[int, int] | None:
+    match value:
+        case [int(step), int(stamp)]:
+            return step, stamp
     return None
 
 
@@ -140,23 +150,31 @@ class StoreFiles:
         values = _read_json(self.place, SETTINGS, _REWRITE)
         if values is None:
             return None
-        match {"former_best": []} | values:
-            case {"format": str(format), "best": best, "former_best": list(former)} if (
-                format in LAYOUTS
-            ):
+        match {"former_best": [], "rewinds": []} | values:
+            case {
+                "format": str(format),
+                "best": best,
+                "former_best": [*former],
+                "rewinds": [*cuts],
+            }:
                 rules = [_rule(x) for x in ([] if best is None else [best, *former])]
-                if None not in rules:
-                    names = (str(values.get(key, "")) for key in ("id", "copy_of"))
-                    return Settings(LAYOUTS[format], list(filter(None, rules)), *names)
+                if format in LAYOUTS and None not in rules:
+                    own_id, copy_of = (str(values.get(key, "")) for key in ("id", "copy_of"))
+                    rewinds = tuple(filter(None, map(_step_and_stamp, cuts)))
+                    return Settings(
+                        LAYOUTS[format], [*filter(None, rules)], own_id, copy_of, rewinds
+                    )
         raise CorruptCheckpointError(f"{self.place.child(SETTINGS)} is malformed. {_REWRITE}")
 
     def write_settings(self, settings: Settings) -> None:
-        layout, rules, own_id, copy_of = settings
+        layout, rules, own_id, copy_of, rewinds = settings
         values: dict[str, object] = {"format": layout.name, "best": rules[0] if rules else None}
         if former := rules[1:]:
             values["former_best"] = former
         if copy_of:
             values["copy_of"] = copy_of
+        if rewinds:
+            values["rewinds"] = rewinds[-_MOST_REWINDS:]
         values["id"] = own_id or secrets.token_hex(8)
         if len(data := _checksummed_json(values)) > _MAX_JSON_BYTES:
             raise UsageError(f"{self.place} has no room to remember another best metric.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...core._analysis.diff import diff
-from ...core._remedies import Mention, Message
+from ...core._remedies import InPython, Mention, Message
 from ...core._runtime.text import listing as listed
 from ...core._runtime.text import printable
 from ...core._warnings import warn
@@ -20,7 +20,6 @@ from .._places.protocol import Readable
 from .._runs.arguments import Best, ranked_by
 from .._runs.protocol import BaseRun, StepSummary
 from .cache import StepCache
-from .plain_folders import LogsAlone
 from .steps import OtherStep, RunKind, RunListing
 
 
@@ -38,7 +37,7 @@ class OtherRun(BaseRun):
         self._kind, self._shown, self._path, self._folder = kind, shown, path, folder
         self._cached, self.bookkeeping = RunListing({}), kind.bookkeeping
         self.title, self.has_path = f"{kind.title} run", path is not None
-        self.home, self.is_logs_alone = kind.home, isinstance(kind, LogsAlone)
+        self.home = kind.home
 
     @property
     def path(self) -> str:
@@ -126,8 +125,9 @@ class OtherRun(BaseRun):
             notes = "".join(f" {note}" for note in logged.notes)
             raise MissingError(f"No step of {self} has a number for {asked[0]!r}.{notes}")
         gone = listing.best and f"calls {listing.best!r} its best step, and that is gone"
+        taker = InPython("pt.open_run", "`copy` or `runs`")
         advice = Message(
-            " To go by a metric, pass pt.open_run ", Mention("best", ("loss", "min")), "."
+            " To go by a metric, give ", taker, " ", Mention("best", ("loss", "min")), "."
         )
         has_metrics = logged.curves or any(step.metrics for step in listing.steps.values())
         raise MissingError(

@@ -32,7 +32,7 @@ from .steps import (
     size_of,
 )
 from .trainer_state import NAME as _STATE  # the Trainer writes it last
-from .trainer_state import Digests, TrainerState, read_state
+from .trainer_state import Digests, TrainerState, read_state, with_hidden_nans
 
 _FOLDER = re.compile(f"checkpoint-{NUMBER}")
 _SHARDED = "pytorch_model_fsdp_0"  # where the weights are under FSDP's sharded state dict
@@ -138,7 +138,7 @@ class TrainerFolder(RunKind):
         for tag, curve in board.curves.items():
             name = re.sub(r"^(eval|test)/", r"\1_", tag.removeprefix("train/"))
             curves[name] = curve[curve.steps > last] if name in own.curves else curve
-        return Logged(unread=unread) | own | board.with_curves(curves)
+        return Logged(unread=unread) | own | with_hidden_nans(board.with_curves(curves))
 
     def settings(self, listing: RunListing) -> RunSettings:
         """The model's configuration, and the Trainer's arguments. Reading those runs no code."""

@@ -41,7 +41,8 @@ class TrainerState(NamedTuple):
     settings: dict[str, Any]
 
     def logged(self) -> Logged:
-        return Logged({name: Curve.of(x[:, 0], x[:, 1]) for name, x in self.points.items()})
+        curves = {name: Curve.of(x[:, 0], x[:, 1]) for name, x in self.points.items()}
+        return with_hidden_nans(Logged(curves))
 
     def digests(self) -> Digests:
         return {name: (len(x), checksum(x.tobytes())) for name, x in self.points.items()}
@@ -65,6 +66,15 @@ class TrainerState(NamedTuple):
             for mode in ("min", "max") if name.startswith("eval_") else ():
                 if (point := curve.best(mode)) and point[1] == self.best_value:
                     yield name, mode
+
+
+def with_hidden_nans(logged: Logged) -> Logged:
+    """The Trainer leaves NaN out of its mean loss, and so logs 0 where every loss was NaN."""
+    if (loss := logged.curves.get("loss")) and (norm := logged.curves.get("grad_norm")):
+        hidden = (loss.values == 0) & np.isin(loss.steps, norm.steps[~np.isfinite(norm.values)])
+        loss = Curve(loss.steps, np.where(hidden, np.nan, loss.values))
+        return logged.with_curves({**logged.curves, "loss": loss})
+    return logged
 
 
 @collector_paused()

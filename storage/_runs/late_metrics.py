@@ -98,7 +98,7 @@ class RecordedMetrics:
                 at.setdefault(number, []).append(step)
         found: Metrics = {}
         for stamp, logged in self._files:
-            for number in logged.metrics.keys() & at.keys():
+            for number in sorted(logged.metrics.keys() & at.keys()):
                 for step in at[number]:
                     if self._describes(logged, stamp, number, checkpoints[step]):
                         found.setdefault(step, {}).update(logged.metrics[number])

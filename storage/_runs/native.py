@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from ...core._remedies import Mention, Message, Remedy
+from ...core._remedies import InPython, Mention, Message, Remedy
 from ...core._warnings import warn
 from .._errors import (
     CheckpointError,
@@ -223,7 +223,8 @@ class NativeRun(BaseRun):
                 Message(
                     f"{self.place} has no best step: it was never told what is best. Give ",
                     _BEST_EXAMPLE,
-                    ", once to pt.Store or to %pytree save.",
+                    ", once to ",
+                    InPython("pt.Store.", "`save` or to `copy`."),
                 )
             )
         with explained("read", self.place):

@@ -11,6 +11,7 @@ from ...core._runtime.text import listing
 from ...core._state.flat import Flat
 from ...core._warnings import warn
 from .._errors import CheckpointError
+from .._native.lineage import CLOCK
 from .._native.manifest import About
 from .._native.record_file import encode
 from .._native.record_folder import Cut, pruned_key, visible
@@ -162,5 +163,8 @@ def rewind(run: NativeRun, ref: object) -> None:
         earlier = [n for n, x in higher.items() if isinstance(x, str) or x.lineage.stamp < stamp]
         last, cut = max(earlier, default=step), Cut(step, stamp)
     run.uncache([x for x in steps if x > last])
+    if max(steps, default=0) > last and (settings := run.files.settings()):
+        rewinds = (*settings.rewinds, (last, CLOCK.after(cut.stamp)))
+        run.files.write_settings(settings._replace(rewinds=rewinds))
     run.files.rewind(Rewind(last, cut), run.layout)
     run.use.monitor_step = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, cast
 
@@ -23,6 +23,7 @@ from .._source.locations import exists, missing_hint
 
 MOST_LEVELS, MOST_FOLDERS = 8, 50_000
 _NEVER_RUNS = re.compile(r"\..*|__pycache__|node_modules|site-packages|wandb|checkpoint-[0-9]+")
+_OF_A_STORE = re.compile(r"(damaged-.*)?step-[0-9]{8,}\..*|records|tags")
 _FILE = re.compile(r".*\.[a-z]{2,11}")
 
 
@@ -39,20 +40,29 @@ class FoundRun(NamedTuple):
         return str(self.folder)
 
 
-def runs_below(path: str, options: Options) -> list[FoundRun]:
-    """The runs in and below a folder, or the folders that match a pattern."""
-    if is_on_web(path):
-        raise UsageError("Runs are listed from a folder on a disk or in a bucket.")
-    top, search = source_place(path, options), _Search()
-    pattern = None if exists(top) else file_pattern(path, options)
-    with explained("read", top):
-        folders = list(pattern.matches().values()) if pattern else [top]
-        if not any(folder.kind() == "folder" for folder in folders):
-            hint = "" if exists(top) else missing_hint(path)
-            raise MissingError(f"There is no folder {top}.{hint}")
-        for folder in folders:
+def runs_below(paths: Sequence[str], options: Options) -> list[FoundRun]:
+    """The runs in and below some folders, each of which may be a pattern."""
+    folders: list[Readable] = []
+    for path in paths:
+        if is_on_web(path):
+            raise UsageError("Runs are listed from a folder on a disk or in a bucket.")
+        top = source_place(path, options)
+        pattern = None if exists(top) else file_pattern(path, options)
+        with explained("read", top):
+            folders += (named := list(pattern.matches().values()) if pattern else [top])
+            # A shell expands `sweep/*` to its files too.
+            if not any(x.kind() == "folder" or (x.kind() and len(paths) > 1) for x in named):
+                hint = "" if exists(top) else missing_hint(path)
+                raise MissingError(f"There is no folder {top}.{hint}")
+    return runs_in(folders)
+
+
+def runs_in(folders: Sequence[Readable]) -> list[FoundRun]:
+    search = _Search()
+    for folder in folders:
+        with explained("read", folder):
             search.visit(folder, 0)
-        return [x for x in search.found.values() if not search.is_part_of_another(x)]
+    return [x for x in search.found.values() if not search.is_part_of_another(x)]
 
 
 class _Search:
@@ -87,7 +97,7 @@ class _Search:
         if holds_store(folder):
             store = NativeRun(cast(Writable, folder))  # a disk or a bucket
             self.found[store.home.path] = FoundRun(folder, store)
-            return []
+            return [name for name in folder.names() if not _OF_A_STORE.fullmatch(name)]
         if (model := folder_format(folder)) and not model.may_hold_steps:
             return []
         with suppress(SeveralRunsError):
@@ -98,13 +108,23 @@ class _Search:
         return folder.names()
 
     def is_part_of_another(self, found: FoundRun) -> bool:
-        """Whether it is only a folder of logs, which a run above it reads."""
-        if not isinstance(found.run, OtherRun) or not found.run.is_logs_alone:
+        """Whether the runs above it read all its logs and all its checkpoints."""
+        if not isinstance(found.run, OtherRun):
             return False
-        homes = (x.run.home for x in self.found.values() if x.run and x.run.home)
-        above = (home for home in homes if _is_below(found.folder, home))
-        read = {home.child(key).path for home in above for key in event_files(home)}
-        return all(found.folder.child(key).path in read for key in event_files(found.folder))
+        runs = (x.run for x in self.found.values() if x.run and x.run is not found.run)
+        above = [run for run in runs if run.home and _is_below(found.folder, run.home)]
+        with suppress(CheckpointError), explained("read", found.folder):
+            read = {path for run in above for path in _files_read(run, found.run)}
+            return bool(read) and read.issuperset(_files_read(found.run, found.run))
+        return False
+
+
+def _files_read(run: BaseRun, like: OtherRun) -> Iterator[str]:
+    """A run's event files and, if it is of the same tool as `like`, its checkpoints."""
+    if run.home:
+        yield from (run.home.child(key).path for key in event_files(run.home))
+    for step in run.steps() if run.title == like.title else ():
+        yield from (place.path for place in (run.step_place(step), *run.beside(step)))
 
 
 def _by_numbers(name: str) -> list[str | float]:

@@ -112,18 +112,22 @@ def _best_of(
 
 
 def _differing(runs: Sequence[RunSummary]) -> list[str]:
-    """The settings with several values. One that is absent counts only among runs of one tool."""
+    """The settings with several values, and then those that only some runs of one tool have."""
     tools: dict[str, list[RunSettings]] = {}
     for x in runs:
         if x.found.run and x.timeline and x.settings:
             tools.setdefault(x.found.run.title, []).append(x.settings)
 
-    def differs(name: str) -> bool:
-        kin = [group for group in tools.values() if any(name in x for x in group)]
-        first, *others = (x.get(name) for group in kin for x in group)
-        return any(x != first and repr(x) != repr(first) for x in others)
+    def differ(values: list[object]) -> bool:
+        return any(x != values[0] and repr(x) != repr(values[0]) for x in values)
 
-    return [*filter(differs, dict.fromkeys(k for x in tools.values() for own in x for k in own))]
+    def among_kin(name: str) -> list[object]:
+        kin = [group for group in tools.values() if any(name in x for x in group)]
+        return [x.get(name) for group in kin for x in group]
+
+    names = dict.fromkeys(k for x in tools.values() for own in x for k in own)
+    values = {name: found for name in names if differ(found := among_kin(name))}
+    return sorted(values, key=lambda name: not differ([x for x in values[name] if x is not None]))
 
 
 class Sweep(Table):
@@ -223,10 +227,15 @@ def _free(name: str, prefix: str, taken: set[str]) -> str:
     return name
 
 
-def sweep_of(path: str, options: Options, best: Best | None = None) -> Sweep:
-    """The runs below a folder, by name or, with `best`, the best first."""
-    if not (found := runs_below(path, options)):
+def sweep_of(paths: Sequence[str], options: Options, best: Best | None = None) -> Sweep:
+    """The runs below some folders, by name or, with `best`, the best first."""
+    path = listing(paths, 3)
+    if not (found := runs_below(paths, options)):
         raise MissingError(f"There is no run in {path}, down to {MOST_LEVELS} folders below it.")
+    return table_of(found, path, best)
+
+
+def table_of(found: list[FoundRun], path: str, best: Best | None = None) -> Sweep:
     folders = {x.folder.path for x in found}
     runs = [_summary(x, folders, best) for x in found]
     if best:

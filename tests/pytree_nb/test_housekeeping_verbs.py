@@ -51,7 +51,7 @@ def test_the_magics_do_each_chore(store, nb):
     nb.run("%pytree untag store 'a b'\n%pytree prune store --keep-last 2 -o gone")
     nb.run("%pytree slim store --steps 2 --where params")
     assert (nb["gone"], store.tags(), list(store.open(2))) == ([1], {}, ["params"])
-    nb.run("%pytree runs sweep --plot loss -o table")
+    nb.run("%pytree runs sweep/* --plot loss -o table")
     assert [row["steps"] for row in nb["table"]] == [3, 2]
     assert "--steps all" in nb.mistake("%pytree slim store --where params")
     assert "Did you mean loss" in nb.mistake("%pytree log store --plot los")

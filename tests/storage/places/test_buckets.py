@@ -164,7 +164,7 @@ def test_a_store_keeps_tags_prunes_and_rewinds(bucket, format):
     store.rewind("best")
     assert [(x["step"], x["kind"]) for x in store.log()] == [(0, "metrics"), (1, "checkpoint")]
     names = {key.partition("/")[0].partition(".")[0] for key in bucket.keys(bucket.prefix)}
-    assert names == {"store", "step-00000001"}
+    assert names == {"store", "records", "step-00000001"}
 
 
 def test_an_unchanged_chunk_is_copied_on_the_server_unless_it_is_damaged(bucket):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from reads import state_of
+from torch.utils.tensorboard import SummaryWriter
 
 import pytree_nb as pt
 from pytree_nb.storage._housekeeping import copy as copying
@@ -103,15 +104,23 @@ def rewound(step):
     train("run", [step], seed=1)
 
 
+def went_back_and_pruned():
+    pt.Store("run").delete(20)
+    pt.Store("run").delete(30)
+    train("run", [20, 30, 40, 50], seed=1, keep_last=1).delete(20)
+
+
 def made_anew():
     shutil.rmtree("run")
-    train("run", [40], seed=1)
+    train("run", [30, 40], seed=1)
 
 
 MIXTURES = {
     "made anew": (made_anew, "holds another run"),
     "the same step again": (lambda: rewound(20), "step 20 is another save"),
     "an earlier step": (lambda: rewound(15), "gone back to before its step 20"),
+    "only a later step": (lambda: rewound(35), "gone back to before its step 20"),
+    "pruned since": (went_back_and_pruned, "gone back to before its step 30"),
     "both trained on": (
         lambda: (train("copy", [35], seed=1), train("run", [40])),
         "step 35 was saved there",
@@ -129,6 +138,30 @@ def test_two_runs_are_not_mixed(case):
     with pytest.raises(FileExistsError, match=MIXTURES[case][1]):
         pt.copy("run", "copy")
     assert state_of(Path("copy")) == files
+
+
+def test_the_line_that_a_refusal_gives_lets_the_copy_follow_a_rewind():
+    train("run", [10, 20, 30])
+    pt.copy("run", "copy")
+    rewound(35)
+    with pytest.raises(FileExistsError) as raised:
+        pt.copy("run", "copy")
+    exec(str(raised.value).rpartition(": ")[2], {"pt": pt})
+    assert pt.copy("run", "copy") == [35]
+    assert story(pt.Store("copy")) == story(pt.Store("run"))
+
+
+def test_a_copy_keeps_what_tensorboard_logged_for_its_checkpoints():
+    store, losses = pt.Store("run", best=("loss", "min")), {1: 0.5, 2: 0.125, 3: 0.75}
+    with SummaryWriter("run/tb") as writer:
+        for step, loss in losses.items():
+            store.save({"w": np.full(2, step)}, step)
+            writer.add_scalar("loss", loss, step)
+    pt.copy("run", "copy")
+    assert (curve("copy"), pt.prune("copy", keep_last=1)) == (losses, [1])
+    assert pt.copy("run@best", "highest", best=("loss", "max")) == [3]
+    pt.copy(store, "copy", best=("loss", "max"))
+    assert (pt.open("copy@best").step, store.resolve("best")) == (3, 2)
 
 
 def numbered(folder, steps, seed=0):
@@ -160,6 +193,7 @@ def test_a_slip_makes_no_store():
         ("run", "run", {}, "in the run that is to be copied"),
         ("theirs", "theirs/slim", {}, "in the run that is to be copied"),
         ("run", "theirs", {}, "holds another tool's run"),
+        ("run", ".", {}, "is a folder of runs, such as"),
         ("run", "copy.h5", {}, "copied into a store"),
         ("run", "copy", {"where": "hed"}, "matches no path"),
         ("run", "copy", {"steps": 11}, "has no step 11"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -105,6 +106,31 @@ def test_each_run_is_listed_once_whatever_its_layout(monkeypatch):
         pt.runs("s", best=("*loss", "min"))
     with pytest.raises(ValueError, match=r"no run has a number\. There are val/loss, loss"):
         pt.runs("s", best=("acc", "max"))
+
+
+def test_a_run_below_another_is_listed_unless_that_one_reads_it():
+    store("s/a", [1])
+    store("s/a/probe", [2])
+    for step in (1, 2):
+        file = Path(f"s/b/checkpoints/epoch=0-step={step}-val/loss=0.5.ckpt")
+        file.parent.mkdir(parents=True)
+        torch.save({"global_step": step, "state_dict": {}}, file)
+    shutil.copy(file, "s/b/checkpoints/last.ckpt")
+    Path("s/notes.txt").touch()
+    rows = by_run(pt.runs("s"))
+    assert {name: x["steps"] for name, x in rows.items()} == {"s/a": 1, "s/a/probe": 1, "s/b": 2}
+    assert rows["s/b"]["disk_bytes"] == sum(x.stat().st_size for x in Path("s/b").rglob("*.ckpt"))
+    assert by_run(pt.runs(sorted(Path("s").iterdir()))) == rows
+    with pytest.raises(pt.CheckpointError, match="`runs` lists them"):
+        pt.check("s")
+
+
+def test_of_several_names_for_a_metric_the_first_that_a_run_has_counts():
+    store("s/a", [3, 2])
+    board("s/a/tb", [0, 0])
+    board("s/b", [1])
+    ranked = pt.runs("s", best=("loss|val*", "min"))
+    assert [(x["best_loss"], x["best_val/loss"]) for x in ranked] == [(None, 1), (2, None)]
 
 
 def test_a_damaged_run_has_its_row_and_costs_no_other():

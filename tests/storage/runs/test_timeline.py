@@ -81,6 +81,15 @@ def test_a_plot_of_a_long_log_is_thinned_and_shows_its_spike_and_its_nan():
     assert axes.collections[0].get_offsets()[:, 0].tolist() == [23_456]
 
 
+def test_the_zero_that_a_trainer_logs_for_a_loss_of_nan_is_not_its_best():
+    lines = [(1, 2.0, 1.0), (2, 0.0, np.nan), (3, 0.0, np.nan)]
+    history = [{"step": n, "loss": loss, "grad_norm": norm} for n, loss, norm in lines]
+    for step in (1, 3):
+        trainer_step(step, history[:step])
+    np.testing.assert_equal(curve("out"), {1: 2, 2: np.nan, 3: np.nan})
+    assert pt.runs("out", best=("loss", "min"))[0]["best_step"] == 1
+
+
 def test_a_trainers_step_is_all_its_files():
     folders = [trainer_step(n, [], moment) for n, moment in {1: 1.0, 2: np.nan, 3: np.nan}.items()]
     sizes = [sum(x.stat().st_size for x in folder.iterdir()) for folder in folders]
@@ -126,6 +135,7 @@ REFUSED = {
     "unquoted decimal comma": (CSV.replace("0.25", "0,25").encode(), "line 3 has 4 cells"),
     "half a step": (CSV.replace(",1\n", ",1.5\n").encode(), "line 3 has no whole number"),
     "thousands": (b"loss;step\n0,5;1.000\n", "line 2 has '1.000' for step"),
+    "NaN for empty": (b"acc,loss,step\nNaN,0.5,0\n0.9,NaN,0\n", "empty cells were saved as NaN"),
     "one name twice": (CSV.replace("acc", "loss").encode(), "two columns are called 'loss'"),
 }
 
