@@ -1,8 +1,8 @@
 """Finding the removed leaves that came back, with the same value, under another path.
 
 Equal arrays whose elements vary are proof of a move. Constant arrays, such as fresh biases, can be
-equal by chance, so they count only if their siblings moved too. A single value counts only if its
-path keeps its last word.
+equal by chance, so they count only if their siblings moved too. So does a single value, such as a
+layer's counter, whose path must also keep its last word.
 """
 
 from __future__ import annotations
@@ -74,6 +74,10 @@ def _is_constant(leaf: object) -> bool:
     return True
 
 
+def _is_large(leaf: object) -> bool:
+    return is_array(leaf) and (is_deferred(leaf) or spec_of(leaf).size > 1)
+
+
 def _pair_by_ending(olds: Mapping[str, Words], news: Mapping[str, Words]) -> dict[str, str]:
     """Pair the names that share most words at their ends, and at least one."""
     pairs: dict[str, str] = {}
@@ -125,7 +129,6 @@ class _RenameSearch:
         # Large arrays first: they are seldom constant, and their moves save reading their siblings.
         for old, new in sorted(_grouped(olds, news), key=lambda x: -values[x[0][0]].size):
             if values[old[0]].size <= 1:
-                self._note(self._by_ending(old, new))
                 continue
             old, new = self._follow_moves(old, new)
             if old and new and _is_constant(self._removed[old[0]]):
@@ -136,6 +139,17 @@ class _RenameSearch:
             self._join_siblings(*self._follow_moves(old, new))
         if constants:
             self._move_families()
+
+    def pair_single_values(self) -> None:
+        """Pair the single values, except those beside an array that is gone or new."""
+        sides = []
+        for leaves, paired in ((self._removed, self.found), (self._added, self.arrived)):
+            left = [path for path in leaves if path not in paired]
+            apart = {self._words[p][:-1] for p in left if _is_large(leaves[p])}
+            known = (p for p in left if p in self._values and self._words[p][:-1] not in apart)
+            sides.append({p: self._values[p] for p in known if self._values[p].size <= 1})
+        for old, new in _grouped(*sides):
+            self._note(self._by_ending(old, new))
 
     def _note(self, pairs: Mapping[str, str]) -> None:
         self.found |= pairs
@@ -228,9 +242,11 @@ def find_renames(
         elif not is_deferred(leaf) and (identity := stored_identity(leaf)) is not None:
             known[path] = _fingerprint([spec_of(leaf)], identity)
     search.take(known)
+    search.pair_single_values()
     olds, news = _readable(removed, search.found), _readable(added, search.arrived)
     jobs = {path: (x,) for path, x in (_matchable(olds, news) | _matchable(news, olds)).items()}
     search.take(reduce_all(_FINGERPRINTS, jobs, "finding renames", executor))
+    search.pair_single_values()
     return {old: search.found[old] for old in removed if old in search.found}
 
 

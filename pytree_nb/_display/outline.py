@@ -18,6 +18,8 @@ from ..core._tree.stand_ins import class_name
 _SPLIT_DEPTH = 64
 """Keys are split down to this level only, so that a key of many dots cannot exhaust the stack."""
 _FIRST_PART = re.compile(r"""([^./"']+)([./])(?=[^./])""")
+_BOOKKEEPING = ("PytreeState", "ObjectState")
+"""The classes of the empty node that Flax NNX puts in every module."""
 DIGITS = re.compile(r"[0-9]{1,18}")
 
 
@@ -177,7 +179,11 @@ def _structure_of(branch: Branch, names: dict[Branch, str]) -> _Structure:
             structure = children[place] = _structure_of(child, names)
             size += structure.size - 1
     kind = "dict" if type(branch.origin) is dict else class_name(branch)  # a fast path
-    return _Structure(kind, branch.keys, children, size, printable(names.get(branch, "")))
+    keys: Sequence[object] = branch.keys
+    if any(child and child.kind in _BOOKKEEPING and not child.size for child in children):
+        shown = [i for i, x in enumerate(children) if not x or x.size or x.kind not in _BOOKKEEPING]
+        keys, children = [keys[i] for i in shown], [children[i] for i in shown]
+    return _Structure(kind, keys, children, size, printable(names.get(branch, "")))
 
 
 def outline(flat: Flat, chosen: Sequence[int] | None = None) -> Node:

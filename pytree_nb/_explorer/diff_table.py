@@ -57,6 +57,7 @@ class DiffTable(LeafTable):
         self._unpaired = [n for n, pair in enumerate(self._pairs) if None in pair]
         for n in self._unpaired:
             self._mark(n, "added" if self._pairs[n][0] is None else "removed")
+            self.columns["gone"][n] = self._pairs[n][1] is None
 
     def sides(self, entry: int) -> list[tuple[Side, WeakLeaves, int]]:
         both = zip(_SIDES, (self.before, self.leaves), self._pairs[entry], strict=True)

@@ -16,6 +16,7 @@ from .leaf_table import LeafTable, members
 from .measuring import TIME_SLICE
 from .operations import Operation, Reply, dispatch
 from .path_search import SearchResult, search
+from .run_map import RunMap
 from .subjects import SavedSubject, Subject, run_behind, saved_place
 from .sweep import SweepSubject
 from .timeline import Timeline
@@ -55,6 +56,7 @@ class Explorer:
         self.edition = self._epoch = self._ticks = 0
         self._sweep = main if isinstance(main, SweepSubject) else None
         self._run_of_sweep: str | None = None
+        self._is_unsent = False  # whether a poll has changed the subject
         self._begin(main, other)
 
     def _begin(self, main: Subject, other: Subject | None) -> None:
@@ -192,6 +194,7 @@ class Explorer:
         base = other if isinstance(other, SavedSubject) and _share_a_place(main, other) else None
         second = self._second and self._second.subject
         notices = [*(x.notice for x in self._saved()), self._empty_nodes_notice]
+        notices.append(self._sweep.notice if self._sweep else None)
         return {
             "title": main.title,
             "kind": main.kind,
@@ -205,6 +208,7 @@ class Explorer:
             "baseStep": base.step if base else None,
             "second": second.title if second else None,
             "secondRun": second.run_title if second and second.run else None,
+            "secondStep": second.step if second else None,
             "sweep": self._sweep is not None,
             "run": self._run_of_sweep,
             "saved": any(x.leaves.checkpoint is not None for x in self.subjects),
@@ -232,13 +236,19 @@ class Explorer:
         self.selection = []
         return {}
 
+    def find(self, path: str) -> int | None:
+        """The entry at a path, which may be the name that a record or a checkpoint has for it."""
+        if (entry := self.table.find(path)) is None and self._timeline:
+            return self.table.find(self._timeline.twins.get(path, path))
+        return entry
+
     def _entry(self, path: str) -> int:
-        if (entry := self.table.find(path)) is None:
+        if (entry := self.find(path)) is None:
             raise RefusalError("There is no leaf at this path now.")
         return entry
 
     def leaf(self, request: m.LeafRequest) -> m.LeafReply:
-        if (entry := self.table.find(request["path"])) is None:
+        if (entry := self.find(request["path"])) is None:
             return {"sides": [], "views": []}
         return {**replies.leaf(self.table, entry), **self.expression(request)}
 
@@ -302,21 +312,30 @@ class Explorer:
 
     def poll(self, _: m.Nothing) -> m.PollReply:
         timelines = self._timeline, self._second and self._second.timeline
-        return {"changed": any(x.has_changed() for x in timelines if x)}
+        if self._sweep and (first := self._sweep.first_step()):
+            self._sweep = self._run_of_sweep = None
+            self._begin(first, None)
+            self.edition += 1
+            self._is_unsent = True
+        changed = self._is_unsent or any(x.has_changed() for x in (*self._saved(), *timelines) if x)
+        return {"changed": changed}
 
     def series(self, request: m.SeriesRequest) -> m.SeriesReply:
         if self._timeline is None:
             return {"points": [], "more": False, "outdated": False}
         return self.timeline(request.get("second", False)).series(request)
 
+    def _map(self, request: m.MapRequest | m.TroubleRequest) -> RunMap:
+        return self.timeline(request.get("second", False)).map_of(request["recorded"])
+
     def run_map(self, request: m.MapRequest) -> m.MapSlice:
-        return self.timeline().map_of(request["recorded"]).slice(request)
+        return self._map(request).slice(request)
 
     def trouble(self, request: m.TroubleRequest) -> m.TroubleReply:
-        return {"trouble": self.timeline().map_of(request["recorded"]).trouble()}
+        return {"trouble": self._map(request).trouble()}
 
     def map_search(self, request: m.MapSearchRequest) -> m.PathsReply:
-        paths = self.timeline().map_of(request["recorded"]).paths
+        paths = self._map(request).paths
         mask = search(paths, request["query"]).mask
         return {"paths": paths if mask is None else [paths[i] for i in np.flatnonzero(mask)]}
 
@@ -337,7 +356,10 @@ class Explorer:
     def compare(self, request: m.CompareRequest) -> m.Nothing:
         if request.get("second") and self._second:
             self._main_first = self._second.is_later
-            self.show(self.main, self._second.subject)
+            second = self._second.subject
+            if "step" in request and second.run is not None:
+                second = second.at(request["step"], record=request.get("record", False))
+            self.show(self.main, second)
         else:
             self.compare_with(self.main_at(request["step"]) if "step" in request else None)
         return {}
@@ -348,6 +370,7 @@ class Explorer:
         fresh = [x.checked() if isinstance(x, SavedSubject) else x for x in self.subjects]
         if replaced := fresh != self.subjects:
             self.show(fresh[0], fresh[1] if self.other else None)
+        replaced, self._is_unsent = replaced or self._is_unsent, False
         return {"changed": replaced or notices != [subject.notice for subject in self._saved()]}
 
     def refresh(self, _: m.Nothing) -> m.Nothing:

@@ -71,8 +71,8 @@ class Drawable:
         exact = self.exact(box)
         if self._is_whole and self.is_difference:
             return [str(int(x)) for x in exact.flat]
-        if exact.itemsize < 4 and exact.dtype.kind not in "biuf" and not self._is_whole:
-            exact = exact.astype(np.float32)  # ml_dtypes prints six digits, which is not exact
+        if exact.itemsize < 4 and exact.dtype.kind not in "biu" and not self._is_whole:
+            exact = exact.astype(np.float32)  # narrow floats print too few digits to be exact
         return [str(x).replace("nan", "NaN").replace("inf", "Inf") for x in exact.flat]
 
 

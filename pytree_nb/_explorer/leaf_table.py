@@ -24,6 +24,7 @@ _QUICK_BYTES = 1 << 20
 _BINS = 32
 _TAIL = 0.002
 _SUMS = ("nan", "inf", "pending", "failed", "differing", "broke")
+_FIGURES = ("mean", "std", "min", "max", "change", "delta", "cosine")
 _LARGEST = ("max", "change", "delta")
 _SMALLEST = ("min", "cosine")
 
@@ -59,7 +60,7 @@ class LeafTable:
         extents = list(map(distinct.__getitem__, map(id, specs)))
         for i, name in enumerate(("size", "bytes")):
             self.columns[name] = np.fromiter(map(operator.itemgetter(i), extents), float, n)
-        self.columns["floating"] = np.zeros(n)
+        self.columns |= {"floating": np.zeros(n), "gone": np.zeros(n)}
         self.columns["tied"] = (np.bincount(self.ties, minlength=n)[self.ties] > 1).astype(float)
         self._index: dict[str, int] = {}
         self._order: Array | None = None
@@ -184,7 +185,11 @@ class LeafTable:
         return self._histograms[key]
 
     def rollup(self, groups: Groups) -> Columns:
-        """Every column for each group of entries. Within a group, tied arrays count once."""
+        """Every column for each group of entries. Within a group, tied arrays count once.
+
+        A group has no figures until all of it is read. The values of a leaf that is gone from a
+        compared tree count only in a group that is gone altogether.
+        """
         if isinstance(groups, np.ndarray):
             counts = np.full(len(groups), groups.shape[1])
         else:
@@ -209,15 +214,19 @@ class LeafTable:
 
         counted = ("pending", "failed", "differing", "broke", "tied")
         sums = {name: total(at[name]) for name in counted}
-        sums |= {name: total(at[name] * once) for name in ("size", "bytes", "nan", "inf")}
+        sums |= {name: total(at[name] * once) for name in ("size", "bytes")}
+        present = (at["gone"] == 0) | (total(at["gone"]) == counts)[owner]
+        sums |= {name: total(at[name] * once * present) for name in ("nan", "inf")}
         # A step counter or a mask of indices would swamp the weights beside it.
-        pooled = (at["floating"] > 0) | (total(at["floating"]) == 0)[owner]
+        pooled = present & ((at["floating"] > 0) | (total(at["floating"] * present) == 0)[owner])
         at |= {name: np.where(pooled, at[name], np.nan) for name in ("min", "max")}
         sums |= {name: end(np.fmax, at[name]) for name in _LARGEST}
         sums |= {name: end(np.fmin, at[name]) for name in _SMALLEST}
         finite = at["finite"] * once * pooled
         mean, std = pooled_moments(finite, at["mean"], at["std"], owner, len(groups))
-        return sums | {"count": counts, "mean": mean, "std": std}
+        sums |= {"count": counts, "mean": mean, "std": std}
+        is_partial = sums["pending"] + sums["failed"] > 0
+        return sums | {name: np.where(is_partial, np.nan, sums[name]) for name in _FIGURES}
 
 
 def members(groups: Groups) -> Array:

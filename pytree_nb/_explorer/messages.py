@@ -116,6 +116,7 @@ class MapRequest(TypedDict):
     """Asks for the map beyond the `steps` and `rows` that the page has of a `version`.
 
     It is of the records if `recorded` and there are any. `download` allows fetching weights.
+    With `second` it is of the run that is laid over the plots.
     """
 
     figure: MapFigure
@@ -124,12 +125,14 @@ class MapRequest(TypedDict):
     steps: int
     rows: int
     download: bool
+    second: NotRequired[bool]
 
 
 class TroubleRequest(TypedDict):
     """Asks where trouble first shows in the map of the records, or else of the checkpoints."""
 
     recorded: bool
+    second: NotRequired[bool]
 
 
 class MapSearchRequest(TroubleRequest):
@@ -153,9 +156,13 @@ class GoRequest(TypedDict):
 
 
 class CompareRequest(TypedDict):
-    """Compares with a step of the store, or the `second` source. With neither, it stops."""
+    """Compares with a step of the store, or the `second` source. With neither, it stops.
+
+    With both, it is that step of the second run, or its `record`.
+    """
 
     step: NotRequired[int]
+    record: NotRequired[bool]
     second: NotRequired[bool]
 
 
@@ -253,6 +260,7 @@ class PageOverview(TypedDict):
     baseStep: int | None
     second: str | None
     secondRun: str | None
+    secondStep: int | None
     sweep: bool
     run: str | None
     saved: bool
@@ -314,11 +322,15 @@ class LeafSide(TypedDict):
 
 
 class LeafReply(TypedDict):
-    """Each tree's leaf at a path, and the side, label and shape of each heatmap to choose from."""
+    """Each tree's leaf at a path, and the side, label and shape of each heatmap to choose from.
+
+    It has a `place` if it is of another step than the table.
+    """
 
     sides: list[LeafSide]
     views: list[tuple[Side, str, list[int]]]
     detail: NotRequired[str | None]
+    place: NotRequired[str]
     expression: NotRequired[str]
 
 
@@ -369,10 +381,12 @@ class StepRow(TypedDict):
     """One step of a store. It has a `checkpoint`, a `record`, or both.
 
     `moment` is its place on the curves, which differs if checkpoints are numbered by epoch, say.
+    `version` changes when it is written again.
     """
 
     step: int
     moment: int
+    version: str
     time: float | None
     metrics: list[tuple[str, float | str]]
     tags: list[str]
@@ -429,7 +443,7 @@ class OverlayReply(TypedDict):
 
 
 class PollReply(TypedDict):
-    """Whether a run has other steps than when they were last listed."""
+    """Whether a saved source, or anything in a run's list of steps, is not as it was last sent."""
 
     changed: bool
 
@@ -511,7 +525,10 @@ class TroubleReply(TypedDict):
 
 
 class Block(TypedDict):
-    """A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`."""
+    """A part of a treemap. A leaf has a `path`, and a block with none inside it has `sums`.
+
+    In a comparison, a leaf that differs and has no figure for that has a `status`.
+    """
 
     name: str
     joint: str
@@ -520,6 +537,7 @@ class Block(TypedDict):
     path: NotRequired[str]
     selector: NotRequired[str]
     sums: NotRequired[Sums]
+    status: NotRequired[str]
 
 
 class TreemapReply(TypedDict):

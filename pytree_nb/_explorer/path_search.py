@@ -38,14 +38,29 @@ class _Term(NamedTuple):
 
 
 def _term(paths: list[str], word: str) -> _Term:
-    """The matches of one word. If no path starts with the word, it is looked for anywhere."""
+    """The matches of one word. If no path starts with the word, it is looked for further in."""
 
     def matching(text: str) -> _Term:
         leaves_out = Selector(f"!{text}").takes_empty  # so that a second `!` is only a character
         return _Term(text, ~np.fromiter(map(leaves_out, paths), bool, len(paths)))
 
-    found = matching(word)
-    return found if found.mask.any() or word.startswith("re:") else matching(f"*{word.strip('*')}*")
+    for text in _readings(word):
+        if (found := matching(text)).mask.any():
+            break
+    return found
+
+
+def _readings(word: str) -> list[str]:
+    """The selectors that a word may mean, best first. `path_search.js` has the same.
+
+    It ends at a part's end, unless it matches nothing so, as while it is being typed. A number is
+    never a part of a longer one.
+    """
+    if word.startswith("re:"):
+        return [word]
+    starts = [*("*.", "*/"), "*"] if re.match("[0-9]", word) else ["*"]
+    ends = [""] if re.search("[0-9]$", word) else ["", "*"]
+    return [word, *(start + word.strip("*") + end for start in starts for end in ends)]
 
 
 def search(paths: list[str], query: str) -> SearchResult:

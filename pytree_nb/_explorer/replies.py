@@ -85,7 +85,8 @@ def rows(
             if one["count"] <= _MOST_POOLED:
                 dtypes = {_dtype(table.specs[j]) for j in row.entries} - {None}
                 one["dtype"] = "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
-                one["histogram"] = None if one["pending"] else table.histogram_of(row.entries)
+                is_whole = not one["pending"] + one["failed"]
+                one["histogram"] = table.histogram_of(row.entries) if is_whole else None
             one["open"], one["kind"] = row.open, notable_kind(row.kind)
         if row.about:
             one["about"] = shorten(row.about, 300)
@@ -113,13 +114,18 @@ def _add_leaf(row: m.PageRow, table: LeafTable, i: int) -> None:
     if table.columns["tied"][i]:
         twins = np.flatnonzero(table.ties == table.ties[i])[:5].tolist()
         row["twins"] = listing([table.paths[j] for j in twins if j != i], 3)
-    if isinstance(table, DiffTable) and (status := table.statuses.get(i, "same")) != "same":
-        # A figure in the row says "changed" better than a badge on every row would.
-        plain = status == "changed" and not np.isnan(table.columns["change"][i])
-        if not plain:
+    if isinstance(table, DiffTable):
+        if status := _status_without_figure(table, i):
             row["status"], row["detail"] = status, table.details.get(i)
         if i in table.shifts:
             row["value"] = table.shifts[i]
+
+
+def _status_without_figure(table: DiffTable, i: int) -> str | None:
+    """How a leaf differs. A figure says "changed" better than a badge on every row would."""
+    status = table.statuses.get(i, "same")
+    is_plain = status == "changed" and not np.isnan(table.columns["change"][i])
+    return None if status == "same" or is_plain else status
 
 
 def _integer_range(found: LeafStats) -> tuple[str, str] | None:
@@ -242,6 +248,10 @@ def treemap(table: LeafTable, listed: VisibleRows, weight: m.Weight) -> m.Treema
         block = add(name if top.name else name[1:], parent, weight_of(node), top.joint)
         if node.leaf is not None:
             block["path"] = table.paths[node.leaf]
+            if isinstance(table, DiffTable) and (
+                status := _status_without_figure(table, node.leaf)
+            ):
+                block["status"] = status
         else:
             block["selector"] = node.path
         children = [(x, amount) for x in node.children if (amount := weight_of(x))]

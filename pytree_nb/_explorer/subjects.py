@@ -10,9 +10,9 @@ from ..core._runtime.text import printable
 from ..core._url_secrets import without_secrets
 from ..storage._errors import CheckpointError, MissingError
 from ..storage._look_again import look_again
-from ..storage._native.layouts import layout_of, source_place
+from ..storage._native.layouts import source_place
 from ..storage._open.checkpoint import Checkpoint
-from ..storage._places.protocol import Options, Readable
+from ..storage._places.protocol import Options
 from ..storage._places.schemes import is_on_web, is_url
 from ..storage._runs.native import NativeRun
 from ..storage._runs.protocol import BaseRun
@@ -20,6 +20,7 @@ from ..storage._runs.refs import open_record, open_step, resolve_with_records
 from ..storage._source.locations import Location
 from ..storage._source.source import Source, resolve
 from .python_text import literal, location_code
+from .versions import version_of
 from .weak_leaves import WeakLeaves
 from .wire import explain
 
@@ -72,6 +73,7 @@ class SavedSubject:
         self.step: int | None = None
         self.is_record, self._lost = named.is_record, False
         self._opened = look_again(self._open)
+        self._last_seen = self._version
         self.leaves = WeakLeaves(self._opened)
         self.title = printable(self.location)
         self.kind = printable(self._kind())
@@ -133,6 +135,13 @@ class SavedSubject:
         named = self._named._replace(ref=ref, is_record=record)
         return SavedSubject(self.source, named, self.place, self._spell)
 
+    def _again(self, ref: int | str | None, *, record: bool) -> SavedSubject:
+        """As `at`, but the record of a deleted checkpoint does not pass for that checkpoint."""
+        fresh = self.at(ref, record=record)
+        if fresh.step == self.step and fresh.is_record and not self.is_record:
+            raise MissingError(f"{self.title} was deleted.")
+        return fresh
+
     @property
     def run_title(self) -> str:
         return printable(without_secrets(self._path))
@@ -140,7 +149,7 @@ class SavedSubject:
     def reload(self) -> SavedSubject:
         """Its source as it is now. Only a name, such as "best", can lead to another step."""
         try:
-            fresh = self.at(self._ref, record=self.is_record and self._ref is not None)
+            fresh = self._again(self._ref, record=self.is_record and self._ref is not None)
         except _UNREADABLE:  # a tag may be gone while its step is there
             return self._reopened()
         if fresh.step != self.step:
@@ -152,9 +161,14 @@ class SavedSubject:
                 fresh.notice = f"{moved}. It was step {self.step:,}."
         return fresh
 
+    def has_changed(self) -> bool:
+        """Whether it was written again or deleted since it was opened or last `checked`."""
+        return self._version_now() != self._last_seen
+
     def checked(self) -> SavedSubject:
         """This subject, or a new one if the same file or step has been saved again."""
-        if not self._lost and self._version_now() == self._version:
+        self._last_seen = self._version_now()
+        if not self._lost and self._last_seen == self._version:
             return self
         if (fresh := self._reopened())._version != self._version:
             fresh.notice = f"{self.title} was written again. This is what it holds now."
@@ -163,7 +177,7 @@ class SavedSubject:
     def _reopened(self) -> SavedSubject:
         """The same file or step, opened again. If that fails, this subject with a notice."""
         try:
-            fresh = self.at(self.step, record=self.is_record)
+            fresh = self._again(self.step, record=self.is_record)
         except MissingError:
             self.notice = f"{self.title} was deleted. Its figures are from before that."
         except _UNREADABLE as error:
@@ -180,11 +194,12 @@ class SavedSubject:
         """A value that changes when the source is written again, or None. No manifest is read."""
         try:
             if self.run is not None and self.step is not None:
-                place_of = self.run.records().place if self.is_record else self.run.step_place
-                return _version_of(place_of(self.step))
+                if self.is_record:  # its files are never written again
+                    return self.run.records().with_statistics.get(self.step)
+                return version_of(self.run.step_place(self.step))
             if self.place.startswith("hf://"):  # its commit is pinned
                 return True
-            return _version_of(source_place(self.place, self.source.options))
+            return version_of(source_place(self.place, self.source.options))
         except _UNREADABLE:
             return None
 
@@ -214,16 +229,6 @@ class HeldSubject:
 
     def reload(self) -> HeldSubject:
         return self
-
-
-def _version_of(target: Readable) -> object:
-    place = target.readable()
-    if (kind := place.kind()) != "folder":
-        return kind and place.version()
-    manifest = place.version(layout_of(kind).manifest_key)
-    if manifest or not place.is_local:
-        return [manifest]
-    return {name: place.version(name) for name in place.names() if not name.startswith(".")}
 
 
 def absolute(path: str) -> str:

@@ -10,9 +10,10 @@ from ..core._analysis.table import Column, Record
 from ..core._runtime.text import plural, printable
 from ..storage._errors import CheckpointError, MissingError, SeveralRunsError, UnknownFolderError
 from ..storage._logs.logged import metric_named
+from ..storage._native.layouts import source_place
 from ..storage._source.source import Source, resolve
-from ..storage._sweep.discover import runs_below
-from ..storage._sweep.table import RunSummary, Sweep, sweep_of
+from ..storage._sweep.discover import FoundRun, runs_below
+from ..storage._sweep.table import RunSummary, Sweep, table_of
 from . import messages as m
 from .curves import curve_rows
 from .subjects import HeldSubject, Subject, absolute, run_behind
@@ -22,19 +23,37 @@ Open = Callable[[Source], Subject]
 
 
 class SweepSubject(HeldSubject):
-    """The runs below a folder. It has no leaves of its own, and reads no weights."""
+    """The runs below a folder. It has no leaves of its own, and reads no weights.
 
-    def __init__(self, source: Source, count: int, open_run: Open) -> None:
+    Attributes:
+        notice: If the folder may be one run that has yet to save a step, a message that says so.
+    """
+
+    def __init__(self, source: Source, found: list[FoundRun], open_run: Open) -> None:
         super().__init__({})
         self._source, self._open_run = source, open_run
         self._typed, self._place = source.text or "", absolute(source.text or "")
-        self.title, self.kind = printable(source.name or ""), plural(count, "run")
+        self.title, self.kind = printable(source.name or ""), plural(len(found), "run")
         self._table: Sweep | None = None
+        self.notice: str | None = None
+        if len(found) < 2 and not any(map(_has_steps, found)):
+            self.notice = f"{self.title} has no step yet. The first will open when it is saved."
+
+    @property
+    def _path(self) -> str:
+        """As the user typed it, unless the working directory has changed since."""
+        return self._typed if absolute(self._typed) == self._place else self._place
+
+    def first_step(self) -> Subject | None:
+        """The folder as a run, if it was waiting for a step and now has one."""
+        if self.notice:
+            with suppress(CheckpointError, OSError):
+                return self._open_run(resolve(self._path, self._source.options))
+        return None
 
     def _read(self) -> Sweep:
-        # The names are as the user typed them, unless the working directory has changed since.
-        path = self._typed if absolute(self._typed) == self._place else self._place
-        self._table = sweep_of(path, self._source.options)
+        found = runs_below([self._path], self._source.options)
+        self._table = table_of(found, self._path)
         self.kind = plural(len(self._table), "run")
         return self._table
 
@@ -89,25 +108,34 @@ def _cell(row: Record, column: Column) -> tuple[str, m.Real | None]:
 
 
 def sweep_or_subject(source: Source, open_subject: Open) -> Subject:
-    """The subject for a source that is browsed by itself, which may be a folder of runs."""
-    if source.text is None:
+    """The subject for a source that is browsed by itself: maybe several runs, or none so far."""
+    if source.text is None and not source.is_store:
         return open_subject(source)
     try:
         subject = open_subject(source)
     except (SeveralRunsError, UnknownFolderError, MissingError):
-        if not (count := _count_runs(source)) or source.is_store:
+        named = source if source.text else resolve(source.location.path, source.options)
+        if (found := _runs_in(named)) is None or not (found or _is_empty(named)):
             raise
-    else:
-        # A folder may open as the one run of Lightning in it, and hold those of other tools too.
-        home = (run := run_behind(subject)) and run.home
-        if not run or not home or len(home.path) <= len(run.path):
-            return subject
-        if (count := _count_runs(source)) < 2:
-            return subject
-    return SweepSubject(source, count, open_subject)
+        return SweepSubject(named, found, open_subject)
+    # A folder may open as the one run of Lightning in it, and hold those of other tools too.
+    run = run_behind(subject)
+    is_above = run and run.home and len(run.home.path) > len(run.path)
+    found = _runs_in(source) if is_above else None
+    return SweepSubject(source, found, open_subject) if found and len(found) > 1 else subject
 
 
-def _count_runs(source: Source) -> int:
+def _runs_in(source: Source) -> list[FoundRun] | None:
     with suppress(CheckpointError):
-        return len(runs_below(source.text or "", source.options))
-    return 0
+        return runs_below([source.text or ""], source.options)
+    return None
+
+
+def _is_empty(source: Source) -> bool:
+    return all(name[0] == "." for name in source_place(source.text or "", source.options).names())
+
+
+def _has_steps(found: FoundRun) -> bool:
+    with suppress(CheckpointError):
+        return found.run is None or bool(found.run.steps())
+    return True

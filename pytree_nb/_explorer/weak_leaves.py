@@ -16,7 +16,7 @@ import numpy as np
 from .._display.outline import outline
 from ..core._analysis.diff import value_key
 from ..core._analysis.quantized_codes import Codes
-from ..core._arrays.dispatch import library_of, spec_of
+from ..core._arrays.dispatch import is_abstract, library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable
@@ -126,6 +126,7 @@ class WeakLeaves:
             ref = self._objects[id(stripped)] = self._refer(node.origin)
             self._refs[start:stop] = [_StateDictRef(ref, path) for path in Flat(node).paths]
         self.has_objects = bool(objects)
+        self._donated = _count_donated(leaves)
 
     def _refer(self, value: object) -> Callable[[], object]:
         if type(value) is np.ndarray or (
@@ -181,9 +182,13 @@ class WeakLeaves:
         """Whether both have the very same objects and arrays, with the same paths and specs."""
         if (self.kind, self.paths, self.ties) != (other.kind, other.paths, other.ties):
             return False
-        if self.empty != other.empty:
+        if (self.empty, self._donated) != (other.empty, other._donated):
             return False
         return self.specs == other.specs and all(map(operator.is_, self._all(), other._all()))
+
+    def has_lost_values(self) -> bool:
+        """Whether one of its JAX arrays has been donated since it was read."""
+        return _count_donated(self._all()) != self._donated
 
     def _all(self) -> Iterator[object]:
         return ((ref.holder if isinstance(ref, _StateDictRef) else ref)() for ref in self._refs)
@@ -221,6 +226,14 @@ class WeakLeaves:
         if id(node) in self._objects:
             return _alive(self._objects[id(node)])
         return node.kind.build(node.aux, list(map(self._build, node.children)))
+
+
+def _count_donated(leaves: Iterable[Any]) -> int:
+    """The arrays that are still there, though a jitted function has taken their memory."""
+    if "jax" not in sys.modules:
+        return 0
+    others = (x for x in leaves if type(x) is not np.ndarray)
+    return sum(library_of(x) == "jax" and not is_abstract(x) and x.is_deleted() for x in others)
 
 
 def _alive(ref: Callable[[], object]) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from .variables import Namespace, kinds_of, parts_of
 
 _EarlierState = tuple[Callable[[], Stateful | None], dict[str, object]]
 _UNSET = object()
+_RUNNING_STATISTIC = re.compile(r"((running|moving)_(mean|var|variance)|num_batches_tracked)$")
 MOST_STEPS = 20
 SPARE_BYTES = 1 << 30
 """The bytes that the steps may keep alive. The largest step is exempt, so any model has one."""
@@ -43,7 +45,7 @@ class _Step:
         self._after = 0
         self._fingerprint: VariableFingerprint | None = None
         self._states: dict[int, _EarlierState] = {}
-        self._loaded: dict[int, int] = {}
+        self._loaded: dict[int, dict[str, int]] = {}
 
     def __bool__(self) -> bool:
         """Whether anything is left to take back."""
@@ -80,7 +82,7 @@ class _Step:
                 self._fingerprint = VariableFingerprint(value, now.intersection(map(id, earlier)))
                 self.nbytes += _nbytes([x for x in earlier if id(x) not in now])
         for holder, _ in self._live_holders():
-            self._loaded[id(holder)] = fingerprint(holder, {})
+            self._loaded[id(holder)] = _leaf_fingerprints(holder)
 
     def _live_holders(self) -> list[tuple[Stateful, dict[str, object]]]:
         found = [(ref(), state) for ref, state in list(self._states.values())]
@@ -97,8 +99,12 @@ class _Step:
         for holder, _ in self._live_holders():
             if id(holder) not in self._loaded:
                 return f"The {kinds_of([holder])} may have changed since"
-            if fingerprint(holder, {}) != self._loaded[id(holder)]:
-                return f"The {kinds_of([holder])} has changed since"
+            old, new = self._loaded[id(holder)], _leaf_fingerprints(holder)
+            if changed := [path for path in old | new if old.get(path) != new.get(path)]:
+                which = listing(changed, 3)
+                if all(map(_RUNNING_STATISTIC.search, changed)):
+                    which = f"only its running statistics, as a forward pass does: {which}"
+                return f"The {kinds_of([holder])} has changed since ({which})"
         return None
 
     def revert(self) -> list[str]:
@@ -116,6 +122,10 @@ class _Step:
                 done[f"{name} has its earlier value again"] = None
             self._namespace[name] = self._before
         return list(done)
+
+
+def _leaf_fingerprints(holder: Stateful) -> dict[str, int]:
+    return {path: fingerprint(leaf, {}) for path, leaf in Flat(holder).by_path.items()}
 
 
 def _nbytes(tree: object) -> int:

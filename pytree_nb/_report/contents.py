@@ -3,43 +3,59 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable
-from typing import get_args
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from .._explorer import messages as m
 from .._explorer import replies
 from .._explorer.explorer import Explorer
-from .._explorer.subjects import run_behind
+from .._explorer.subjects import Subject, run_behind
 from .._explorer.timeline import Timeline
 from .._explorer.wire import text
 from ..core._analysis.check import Findings
-from ..core._analysis.stats import MOST_DOWNLOAD
 from ..core._arrays.spec import Array
 from ..core._runtime.text import plural
 from ..core._tree.path_text import unquoted
-from ..storage._errors import CheckpointError, UsageError
-from .messages import Contents, FindingRow, ReportedLeaf, ReportedMap, ReportedRun, ReportedSteps
+from ..storage._errors import UsageError
+from .heatmaps import add_heatmaps, pane_of
+from .messages import (
+    Contents,
+    FindingRow,
+    ReportedLeaf,
+    ReportedMap,
+    ReportedRun,
+    ReportedSteps,
+    Verdict,
+)
+from .moments import moments
 
 MOST_LEAVES = 200_000
 _MOST_FINDINGS = 500
 _MOST_PANES = 5000
-_HEATMAP_BYTES = 2_400_000
-_FEWEST_CELLS, _MOST_CELLS, _MOST_IN_A_ROW = 1024, 32_768, 256
 _MAP_CELLS = 300_000
 _POINTS, _FEWEST_STEPS = 15_000, 12
 
 
-def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> Contents:
-    """All the data of a report. In its verdict, `whose` follows the count of checked arrays."""
+class Checked(NamedTuple):
+    """One source of a report. `name` is what its findings are called by, if there are two."""
+
+    subject: Subject
+    name: str
+    check: Callable[[], Findings]
+
+
+def contents(explorer: Explorer, sources: Sequence[Checked]) -> Contents:
+    """All the data of a report."""
     table = explorer.table
     if len(table.paths) > MOST_LEAVES:
         raise UsageError(f"A report may have {MOST_LEAVES:,} leaves; got {len(table.paths):,}.")
     while table.columns["pending"].any():
         table.work([], 60)
-    findings, omitted = check(), list[str]()
+    # What is wrong comes first, so that no all-clear for one source can pass for both.
+    checked = sorted(((x, x.check()) for x in sources), key=lambda pair: not pair[1])
+    findings, omitted = Findings(x for _, found in checked for x in found), list[str]()
     request = explorer.first_request()
     first = explorer.rows(request)
     first["overview"]["location"] = None  # only a notebook's forms use it
@@ -54,8 +70,7 @@ def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> C
     keys["path"] = shown.sort_keys("name", paths, groups)
     plots = run_plots(explorer, findings, omitted) if run_behind(explorer.main) else None
     leaves = _panes(explorer, findings, omitted)
-    if (more := len(findings) - _MOST_FINDINGS) > 0:
-        omitted.append(f"The last {plural(more, 'finding')}.")
+    verdicts = [_verdict(explorer, *pair, plots, len(sources), omitted) for pair in checked]
     ticked = np.zeros(len(table.paths), bool)
     mapped = (path for x in (plots["maps"] if plots else ()) for path in x["slice"]["paths"])
     quoted = dict.fromkeys(path for path in (*table.paths, *mapped) if '"' in path)
@@ -71,12 +86,34 @@ def contents(explorer: Explorer, check: Callable[[], Findings], whose: str) -> C
         "about": explorer.about({}),
         "leaves": leaves,
         "run": plots,
-        "verdict": text(" ".join([f"{findings._table()._title}{whose}.", *findings._notes])),
+        "verdicts": verdicts,
+        "omitted": omitted,
+    }
+
+
+def _verdict(
+    explorer: Explorer,
+    source: Checked,
+    findings: Findings,
+    plots: ReportedRun | None,
+    among: int,
+    omitted: list[str],
+) -> Verdict:
+    whose, second = f" of {source.name}" if among > 1 else "", source.subject is not explorer.main
+    shown = findings[: _MOST_FINDINGS // among]
+    if more := len(findings) - len(shown):
+        omitted.append(f"The last {plural(more, 'finding')}{whose}.")
+    troubles = (x["trouble"] for x in (plots["maps"] if plots else ()) if x["second"] == second)
+    named = [(x["step"], x["path"]) for x in troubles if x]
+    named += ((x.step, x.path) for x in shown if x.step is not None and x.path)
+    return {
+        "text": text(" ".join([f"{findings._table()._title}{whose}.", *findings._notes])),
+        "second": second,
         "findings": [
             FindingRow(kind=x.kind, step=x.step, path=x.path, message=text(x.message))
-            for x in findings[:_MOST_FINDINGS]
+            for x in shown
         ],
-        "omitted": omitted,
+        "moments": moments(source.subject, named),
     }
 
 
@@ -92,114 +129,38 @@ def _panes(explorer: Explorer, findings: Findings, omitted: list[str]) -> list[R
     is_named = np.array([path in named for path in table.paths], bool)
     notability = columns["bytes"], np.nan_to_num(columns["change"]), is_named
     order = np.lexsort(notability)[::-1].tolist()
-    found: list[ReportedLeaf] = []
-    for path in (table.paths[i] for i in order[:_MOST_PANES]):
-        pane = explorer.leaf({"path": path})
-        pane.pop("expression", None)
-        views = pane["views"]  # keep the difference, which comes first, or else the later side
-        pane["views"] = views[:1] if len(views) > 2 else views[-1:]
-        found.append({"path": path, "pane": pane, "tile": None})
+    found = [pane_of(explorer, table.paths[i]) for i in order[:_MOST_PANES]]
     if left := len(order) - len(found):
         omitted.append(f"The histograms and heatmaps of {plural(left, 'leaf', 'leaves')}.")
-    _add_heatmaps(explorer, [x for x in found if x["pane"]["views"]], omitted)
+    add_heatmaps(explorer, [x for x in found if x["pane"]["views"]], omitted)
     return found
-
-
-def _add_heatmaps(explorer: Explorer, drawn: list[ReportedLeaf], omitted: list[str]) -> None:
-    is_large_download = any(x.leaves.remote for x in explorer.subjects)
-    is_large_download &= bool(explorer.table.columns["bytes"].sum() > MOST_DOWNLOAD)
-    room = 0 if is_large_download else _HEATMAP_BYTES
-    shapes = [x["pane"]["views"][0][2] for x in drawn]
-    cells, cell_bytes = _MOST_CELLS, 8 if explorer.other else 4
-    while (
-        cells > _FEWEST_CELLS
-        and sum(math.prod(_bins(x, cells)) for x in shapes) * cell_bytes > room
-    ):
-        cells = cells * 9 // 10
-    for leaf, shape in zip(drawn, shapes, strict=True):
-        if room > 0:
-            leaf["tile"] = tile = _tile(explorer, leaf, shape, cells)
-            room -= len(tile["buffer"]) if tile else 0
-        if leaf["tile"] is None:
-            leaf["pane"]["views"] = []
-    if left := sum(x["tile"] is None for x in drawn):
-        why = (
-            "to spare a second download"
-            if is_large_download
-            else "for lack of room or of readable values"
-        )
-        omitted.append(f"The heatmaps of {plural(left, 'leaf', 'leaves')}, {why}.")
-    if left < len(drawn):
-        note = f"The values themselves, beyond heatmaps of at most {cells:,} cells each."
-        if any(len(x) > 2 for x in shapes):
-            note += " Of an array with more than two axes it shows the first slice."
-        if explorer.other:
-            note += " Where both sides have one shape, it shows their difference."
-        omitted.append(note)
-
-
-def _axes(shape: list[int]) -> tuple[int | None, int]:
-    """The two longest axes, as `viewport.js` chooses them."""
-    if len(shape) < 2:
-        return None, 0
-    first, second = sorted(sorted(range(len(shape)), key=lambda axis: (shape[axis], axis))[-2:])
-    return first, second
-
-
-def _size(shape: list[int]) -> tuple[int, int]:
-    rows, columns = _axes(shape)
-    return 1 if rows is None else shape[rows], shape[columns]
-
-
-def _bins(shape: list[int], cells: int) -> tuple[int, int]:
-    rows, columns = _size(shape)
-    down = min(rows, math.isqrt(cells // 2))
-    return down, min(columns, cells // down, _MOST_IN_A_ROW)
-
-
-def _tile(explorer: Explorer, leaf: ReportedLeaf, shape: list[int], cells: int) -> m.Tile | None:
-    request = m.TileRequest(
-        path=leaf["path"],
-        side=leaf["pane"]["views"][0][0],
-        axes=_axes(shape),
-        index=[0] * len(shape),
-        start=(0, 0),
-        size=_size(shape),
-        bins=_bins(shape, cells),
-        pooling="extreme",
-    )
-    try:
-        tile = explorer.tile(request)
-    except (CheckpointError, OSError):
-        return None
-    return tile if math.prod(tile["shape"]) <= _MOST_IN_A_ROW else {**tile, "texts": None}
 
 
 def run_plots(explorer: Explorer, findings: Findings, omitted: list[str]) -> ReportedRun:
     """A run's steps and metrics, with its map and leaf statistics at as many steps as fit."""
-    timeline = explorer.timeline()
-    timeline.most_cells = _MAP_CELLS
+    timelines = [explorer.timeline(x) for x in (False, True)[: 1 + explorer.has_second_run]]
     omitted.append(f"The tables of the other steps. This one is of {explorer.main.title}.")
-    kinds = {timeline.map_of(x).is_recorded for x in (True, False)}
-    maps = [x for recorded in sorted(kinds) for x in _maps(timeline, recorded)]
+    maps: list[ReportedMap] = []
+    for timeline in timelines:
+        timeline.most_cells = _MAP_CELLS // len(timelines)
+        for recorded in sorted({timeline.map_of(x).is_recorded for x in (True, False)}):
+            maps += _maps(timeline, recorded, second=timeline is not timelines[0])
     if (stride := max(x["slice"]["stride"] for x in maps)) > 1:
         omitted.append(
             f"In the run map, all but one step in {stride:,} and those that add a NaN or Inf."
         )
-    first = _steps_and_series(timeline, findings, omitted)
-    second = (
-        _steps_and_series(explorer.timeline(True), findings, omitted)
-        if explorer.has_second_run
-        else None
-    )
-    return {"first": first, "second": second, "maps": maps}
+    first, *second = (_steps_and_series(x, findings, omitted) for x in timelines)
+    return {"first": first, "second": second[0] if second else None, "maps": maps}
 
 
-def _maps(timeline: Timeline, recorded: bool) -> list[ReportedMap]:
+def _maps(timeline: Timeline, recorded: bool, *, second: bool) -> list[ReportedMap]:
     run_map = timeline.map_of(recorded)
     run_map.read_all()
     figures, trouble = run_map.figures or ["growth"], run_map.trouble()
-    return [{"figure": x, "slice": run_map.whole(x), "trouble": trouble} for x in figures]
+    return [
+        {"second": second, "figure": x, "slice": run_map.whole(x), "trouble": trouble}
+        for x in figures
+    ]
 
 
 def _steps_and_series(timeline: Timeline, findings: Findings, omitted: list[str]) -> ReportedSteps:

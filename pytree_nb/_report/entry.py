@@ -11,14 +11,14 @@ from pathlib import Path
 from .._api.analysis import check
 from .._explorer.assets import MARK, document
 from .._explorer.explorer import Explorer
-from .._explorer.subjects import subject_of
+from .._explorer.subjects import SavedSubject, Subject, subject_of
 from .._verbs.verb import Verb
 from ..core._remedies import Message, Remedy
 from ..core._state.rename import Rename
 from ..storage._errors import UsageError
 from ..storage._places.schemes import is_url, refuse_mistyped_url
-from ..storage._source.source import is_path, resolve
-from .contents import contents
+from ..storage._source.source import Source, is_path, resolve
+from .contents import Checked, contents
 
 
 @Verb(
@@ -55,19 +55,26 @@ def report(
         sources.append(resolve(other, storage_options))
     subjects = [*map(subject_of, sources)]
     explorer = Explorer(*subjects)
-    # A whole run is checked as one. Of two other sources, the later is what matters.
-    if sources[0].whole_run and explorer.main is subjects[0]:
-        checked, name = sources[0], "the first run"
-    else:
-        checked, name = sources[-1], subjects[-1].title
-    checking = functools.partial(check, checked)
-    found = contents(explorer, checking, "" if other is None else f" of {name}")
+    checked = [
+        Checked(subject, _name(source, subject), functools.partial(check, source))
+        for source, subject in zip(sources, subjects, strict=True)
+    ]
+    found = contents(explorer, checked)
     title = " → ".join(x.title for x in subjects)
     page = document(title, "_report/static/index.js", "_report/static/report.css", data=found)
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
         (draft := Path(folder, "report")).write_bytes(page.encode())
         draft.replace(file)
+
+
+def _name(source: Source, subject: Subject) -> str:
+    """A whole run is checked as one, though only its latest step is in the table."""
+    return (
+        subject.run_title
+        if source.whole_run and isinstance(subject, SavedSubject)
+        else subject.title
+    )
 
 
 def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:

@@ -38,6 +38,7 @@ class ReportedSteps(TypedDict):
 class ReportedMap(TypedDict):
     """A run's whole map, for one figure."""
 
+    second: bool
     figure: MapFigure
     slice: MapSlice
     trouble: Trouble | None
@@ -60,6 +61,22 @@ class FindingRow(TypedDict):
     message: str
 
 
+class ReportedMoment(TypedDict):
+    """A leaf as it was at the step of a finding."""
+
+    step: int
+    leaf: ReportedLeaf
+
+
+class Verdict(TypedDict):
+    """What `check` says of the main source, or of the `second`."""
+
+    text: str
+    second: bool
+    findings: list[FindingRow]
+    moments: list[ReportedMoment]
+
+
 class Contents(TypedDict):
     """All the data of a report. `rows` are the unfolded tree, and `ranks` their order by column.
 
@@ -75,6 +92,5 @@ class Contents(TypedDict):
     about: AboutReply
     leaves: list[ReportedLeaf]
     run: ReportedRun | None
-    verdict: str
-    findings: list[FindingRow]
+    verdicts: list[Verdict]
     omitted: list[str]

@@ -44,6 +44,7 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
     _css = assets.styles("_widget/static/actions.css")
     _first = traitlets.Dict().tag(sync=True)
     _still = traitlets.Unicode().tag(sync=True)
+    _own_id = traitlets.Unicode().tag(sync=True)
     selection = traitlets.List(traitlets.Unicode())
 
     def __init__(self, notebook: NotebookExplorer) -> None:
@@ -53,7 +54,9 @@ class Browser(anywidget.AnyWidget):  # type: ignore[misc]
         self._lock = threading.RLock()
         self._published = notebook.explorer.selection_version
         self._has_released = self._publishing = self._still_lacks_figures = False
-        super().__init__(_first=notebook.first_page(), _still=f"pt-still-{uuid.uuid4().hex}")
+        own_id = uuid.uuid4().hex  # the page needs it before any message can reach it
+        state = {"_first": notebook.first_page(), "_still": f"pt-still-{own_id}", "_own_id": own_id}
+        super().__init__(model_id=own_id, **state)
         self.on_msg(self._on_request)
         changes.listeners.append(self._after_change)
         if self._shell is not None:

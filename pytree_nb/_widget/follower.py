@@ -26,6 +26,7 @@ class Follower:
         self._explorer = explorer
         self.stale = self._may_differ = self._seen_to_differ = False
         self._cells = self._checked = 0
+        self._interrupted: tuple[list[Subject], LiveSubject] | None = None
 
     @property
     def _live(self) -> list[LiveSubject]:
@@ -40,7 +41,7 @@ class Follower:
             return
         explorer, first = self._explorer, self._checked == 0
         self._checked = self._cells
-        fresh = [x.reload() if isinstance(x, LiveSubject) else x for x in explorer.subjects]
+        fresh = self._reloaded()
         may_differ = any(x.leaves.can_change and not x.notice for x in self._live)
         readable = not any(x.notice for x in self._live)
         # The cell that made it ends before any slow measuring begins.
@@ -49,6 +50,27 @@ class Follower:
         elif may_differ:
             self.stale = self._may_differ = True
         self.stale |= self._cells > 1 and len(self._live) < len(fresh)
+
+    def _reloaded(self) -> list[Subject]:
+        """The subjects as they are now. While one of two variables is gone, the other is alone."""
+        wanted = self._interrupted[0] if self._lacking() and self._interrupted else None
+        subjects = wanted or self._explorer.subjects
+        fresh = [x.reload() if isinstance(x, LiveSubject) else x for x in subjects]
+        readable = [x for x in fresh if isinstance(x, LiveSubject) and not x.notice]
+        is_live = all(isinstance(x, LiveSubject) for x in fresh)
+        if len(fresh) == 2 and is_live and len(readable) == 1:
+            self._interrupted = fresh, readable[0]
+            return [*readable]
+        self._interrupted = None
+        return fresh
+
+    def _lacking(self) -> list[LiveSubject]:
+        """The variable that is gone from a comparison, unless the user has moved on since."""
+        if self._interrupted is None:
+            return []
+        pair, alone = self._interrupted
+        is_shown = self._explorer.other is None and self._explorer.main.code == alone.code
+        return [x for x in pair if isinstance(x, LiveSubject) and x is not alone and is_shown]
 
     def _is_quick(self) -> bool:
         table = self._explorer.table
@@ -91,6 +113,13 @@ class Follower:
         """The messages that say which live subjects are gone or may have changed."""
         if gone := [x.notice for x in self._live if x.notice]:
             return gone
+        shown = self._explorer.main.title
+        lacking = [
+            f"{x.title} cannot be read now, so {shown} is shown alone." for x in self._lacking()
+        ]
+        return lacking + self._age_notices()
+
+    def _age_notices(self) -> list[str]:
         names = " or ".join(x.title for x in self._live if x.leaves.can_change)
         if names and self._seen_to_differ:
             return [f"{names} has changed, so the table's figures are old. Click ↻ for new ones."]

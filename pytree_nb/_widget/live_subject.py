@@ -133,7 +133,7 @@ class PassedSubject(LiveSubject):
 
     def _read(self) -> WeakLeaves:
         tree = self.tree()  # this fails if a leaf is gone
-        if not self.leaves.has_objects:
+        if not self.leaves.has_objects and not self.leaves.has_lost_values():
             return self.leaves
         leaves = WeakLeaves(tree)
         leaves.release_all()  # the first reading still holds whatever has no other owner

@@ -172,6 +172,8 @@ class NotebookExplorer:
             return {"failure": wording.failure(error)}
         if (step := undo.latest()) and step != earlier:
             self._own_steps = [*self._own_steps, step.token][-undo.MOST_STEPS :]
+        if request["options"].get("overwrite"):  # Undo would seem to be for this
+            self._own_steps = []
         notes = [wording.remark(x.message) for x in caught if isinstance(x.message, PytreeWarning)]
         if request["form"]["kind"] == "compare":
             self.follower.mark_fresh()

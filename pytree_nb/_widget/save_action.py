@@ -15,7 +15,7 @@ from ..storage._places.schemes import is_url
 from ..storage._runs.refs import step_number
 from ..storage._source.locations import saves_to_store
 from ..storage._store import Store
-from .actions import Action, FormContext, keywords, typed_path
+from .actions import Action, FormContext, keywords, options_for, typed_path
 from .messages import SaveForm
 
 
@@ -30,7 +30,8 @@ def save_action(form: SaveForm, context: FormContext) -> Action:
     path, step_text = typed_path(form["path"]), form["step"].strip()
     if not path:
         raise RefusalError("Name a file or a store.")
-    place, to_store = absolute(path), saves_to_store(path)
+    storage_options = options_for(path, subject)
+    place, to_store = absolute(path), saves_to_store(path, storage_options)
     if step_text and not to_store:
         raise RefusalError(f"{path} is one checkpoint, and only a store has steps.")
     wanted, overwrite = step_number(step_text), options.get("overwrite", False)
@@ -40,9 +41,11 @@ def save_action(form: SaveForm, context: FormContext) -> Action:
 
     def save() -> str:
         arguments: dict[str, Any] = {**options, "where": chosen.where, "step": wanted}
-        step = checkpoints.save(subject.tree(), Store(place) if to_store else place, **arguments)
-        if step is not None and not overwrite:
-            _add_undo_of_step(path, Store(place), step)
+        store = Store(place, storage_options=storage_options) if to_store else None
+        arguments["storage_options"] = storage_options
+        step = checkpoints.save(subject.tree(), store or place, **arguments)
+        if store and step is not None and not overwrite:
+            _add_undo_of_step(path, store, step)
         elif step is None and not overwrite and not is_url(place):
             _add_undo_of_file(path, place)
         where = f"to {path}" if step is None else f"as step {step} of {path}"

@@ -77,14 +77,14 @@ class InPlaceMap:
             with_advice(cause, paths, among, self._where, verb="map the rest", otherwise=_ASSIGN)
         )
 
-    def apply(
+    def results(
         self,
         fn: Callable[..., object],
         rest: Sequence[object],
         with_path: bool,
         compute: DType | None = None,
-    ) -> None:
-        """Compute every result, and only then load any."""
+    ) -> list[object]:
+        """All the leaves as they would be. It changes nothing, and raises what `apply` would."""
         flat = self._flat
         leaves = map_chosen(
             fn, flat, self._chosen, rest, self._where, with_path, copy=True, compute=compute
@@ -97,8 +97,19 @@ class InPlaceMap:
                 made[id(leaves[i])] = _in_place_of(flat.leaves[i], leaves[i])
             leaves[i] = made[id(leaves[i])]
         self._follow_ties(leaves, changed)
+        return leaves
+
+    def apply(
+        self,
+        fn: Callable[..., object],
+        rest: Sequence[object],
+        with_path: bool,
+        compute: DType | None = None,
+    ) -> None:
+        """Compute every result, and only then load any."""
+        flat, leaves = self._flat, self.results(fn, rest, with_path, compute)
         loads = [_load(x, leaves, flat.leaves) for x in self._targets]
-        del leaves, made  # so that a module's new values are freed as it takes them
+        del leaves  # so that a module's new values are freed as it takes them
         with all_or_nothing() as journal:
             for load in modules_first(filter(None, loads)):
                 load_holder(load, journal)

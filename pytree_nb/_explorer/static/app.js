@@ -3,7 +3,7 @@
 
 /** @import { CompareRequest, Listing, RowsReply, PageOverview } from "./messages.js" */
 /** @import { MessageKind } from "./status.js" */
-/** @import { Transport } from "./transport.js" */
+/** @import { Moment, Transport } from "./transport.js" */
 
 import { About } from "./about.js";
 import { coalesced } from "./coalesced.js";
@@ -162,7 +162,7 @@ export class App {
     [this.overview, this.started] = [overview, true];
     if (!old || !old.other !== !overview.other) this.switchMode(old);
     this.element.dataset.onlySweep = String(overview.sweep && overview.run === null);
-    if (old && old.run !== overview.run) this.switchRun();
+    if (old && (old.run !== overview.run || old.sweep !== overview.sweep)) this.switchRun();
     if (old?.epoch !== overview.epoch) {
       this.timeline.element.hidden = overview.step === null;
       this.status.expire();
@@ -194,6 +194,7 @@ export class App {
   /** Another run of the sweep is open, or none. */
   switchRun() {
     this.paused = this.overview.remote;
+    this.sweep.element.hidden = !this.overview.sweep;
     if (this.overview.run === null) this.openLeaf(null);
     if (this.views.picture === this.views.map && this.overview.step === null) this.views.show("tree");
     this.timeline.forget();
@@ -277,9 +278,13 @@ export class App {
     return this.transport.ask("expression", { path }).then(({ expression }) => this.copy(expression), this.fail);
   }
 
-  /** @param {string | null} path */
-  openLeaf(path) {
-    if (path === this.pane.path) return;
+  /**
+   * @param {string | null} path
+   * @param {Moment | null} moment In a report, whose table is of one step, the step at which to show it.
+   */
+  openLeaf(path, moment = null) {
+    if (path === this.pane.path && !this.transport.pin) return;
+    this.transport.pin?.(moment);
     put(this.status.message);
     this.pane.open(path);
     this.table.scroller.reveal(this.table.cursor); // the pane takes some of the table's height

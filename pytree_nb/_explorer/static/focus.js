@@ -5,10 +5,11 @@ const SUPPRESS = "data-lm-suppress-shortcuts";
 const CONTROLS = "button, input, select, [tabindex]";
 
 /**
- * Whether a key is one of those that run a notebook's cell. In a field, Enter is for its form.
+ * Whether a key is one of those that save the notebook or run its cell. In a field, Enter is for its form.
  * @param {KeyboardEvent} event
  */
-function runsCell({ key, shiftKey, ctrlKey, metaKey, altKey, target }) {
+function isForNotebook({ key, shiftKey, ctrlKey, metaKey, altKey, target }) {
+  if (key.toLowerCase() === "s" && (ctrlKey || metaKey)) return true;
   return key === "Enter" && (shiftKey || ctrlKey || metaKey || altKey) && !(target instanceof HTMLInputElement);
 }
 
@@ -42,10 +43,10 @@ export function guardKeys(root) {
   /** @param {KeyboardEvent} event */
   const mark = (event) => {
     const [target] = event.composedPath();
-    if (target instanceof Element && root.contains(target)) target.toggleAttribute(SUPPRESS, !runsCell(event));
+    if (target instanceof Element && root.contains(target)) target.toggleAttribute(SUPPRESS, !isForNotebook(event));
   };
   window.addEventListener("keydown", mark, true);
-  root.addEventListener("keydown", (event) => runsCell(event) || event.stopPropagation());
+  root.addEventListener("keydown", (event) => isForNotebook(event) || event.stopPropagation());
   root.tabIndex = -1; // else a click on plain text would give the focus to the cell
   return () => window.removeEventListener("keydown", mark, true);
 }

@@ -70,9 +70,11 @@ export class Header {
     put(
       this.totals,
       other
-        ? statuses.map(([status, n]) =>
-            status === "same" ? figure(whole(n), " same") : badge(status, `${whole(n)} ${status}`),
-          )
+        ? statuses
+            .map(([status, n]) =>
+              status === "same" ? figure(whole(n), " same") : badge(status, `${whole(n)} ${status}`),
+            )
+            .concat(pending ? h("span.faint", {}, "so far") : [])
         : [
             figure(count(total.size), " params", whole(total.size)),
             figure(bytes(total.bytes), "", plural(total.bytes, "byte")),

@@ -138,7 +138,11 @@ export class History {
   choose(value) {
     const plot = LEAF_PLOTS.find(([key]) => value === `leaf:${key}`);
     if (plot) this.statistic = plot[0];
-    else [this.timeline.metric, this.statistic] = [value.slice("metric:".length), this.series ? null : this.statistic];
+    else
+      [this.timeline.chosenMetric, this.statistic] = [
+        value.slice("metric:".length),
+        this.series ? null : this.statistic,
+      ];
     this.log = null;
     if (this.statistic === "histogram" && !this.series?.request.histograms) this.load();
     this.timeline.paint();
@@ -186,6 +190,8 @@ export class History {
     const { timeline } = this;
     const { secondRun } = this.app.overview;
     const data = this.plotted(timeline.steps, timeline.curves, this.series);
+    const ranked = timeline.best?.[0] ?? "";
+    if (this.chosen !== `metric:${ranked}`) data.bestBy = ranked;
     const laid = this.overlaid && timeline.secondSteps.length > 0;
     if (laid) data.second = this.plotted(timeline.secondSteps, timeline.secondCurves, this.second);
     const log = this.log ?? [data, data.second].some((plot) => plot && needsLog(seriesOf(plot)));

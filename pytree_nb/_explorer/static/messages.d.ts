@@ -102,16 +102,19 @@ export type MapRequest = {
   steps: number;
   rows: number;
   download: boolean;
+  second?: boolean;
 };
 
 /** Asks where trouble first shows in the map of the records, or else of the checkpoints. */
 export type TroubleRequest = {
   recorded: boolean;
+  second?: boolean;
 };
 
 /** Asks which leaves of a map match a search. */
 export type MapSearchRequest = {
   recorded: boolean;
+  second?: boolean;
   query: string;
 };
 
@@ -130,6 +133,7 @@ export type GoRequest = {
 /** Compares with a step of the store, or the `second` source. With neither, it stops. */
 export type CompareRequest = {
   step?: number;
+  record?: boolean;
   second?: boolean;
 };
 
@@ -260,6 +264,7 @@ export type PageOverview = {
   baseStep: number | null;
   second: string | null;
   secondRun: string | null;
+  secondStep: number | null;
   sweep: boolean;
   run: string | null;
   saved: boolean;
@@ -321,6 +326,7 @@ export type LeafReply = {
   sides: Array<LeafSide>;
   views: Array<[Side, string, Array<number>]>;
   detail?: string | null;
+  place?: string;
   expression?: string;
 };
 
@@ -366,6 +372,7 @@ export type CheckReply = {
 export type StepRow = {
   step: number;
   moment: number;
+  version: string;
   time: number | null;
   metrics: Array<[string, number | string]>;
   tags: Array<string>;
@@ -413,7 +420,7 @@ export type OverlayReply = {
   curves: Array<CurveRow>;
 };
 
-/** Whether a run has other steps than when they were last listed. */
+/** Whether a saved source, or anything in a run's list of steps, is not as it was last sent. */
 export type PollReply = {
   changed: boolean;
 };
@@ -489,6 +496,7 @@ export type Block = {
   path?: string;
   selector?: string;
   sums?: Sums;
+  status?: string;
 };
 
 /** The blocks, each after its `parent`. */

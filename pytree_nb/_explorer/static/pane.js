@@ -95,13 +95,12 @@ export class Pane {
       .catch((error) => ({ sides: [{ dtype: "", error: error.message }], views: [] }));
     if (path !== this.path) return;
     this.element.setAttribute("aria-busy", "false");
-    const { sides, views, expression } = leaf;
+    const [{ sides, views, expression }, { step, other }] = [leaf, this.app.overview];
+    const place = leaf.place ? `in ${leaf.place}` : step !== null && !other && `at step ${whole(step)}`;
     put(
       this.top,
       h("span.pane-name", { title: path }, h("bdi", {}, path || "(root)")),
-      this.app.overview.step !== null &&
-        !this.app.overview.other &&
-        h("span.at-step", {}, `at step ${whole(this.app.overview.step)}`),
+      place && h("span.at-step", {}, place),
       h("span.spec", {}, [...new Set(sides.map(specText))].join("  →  ")),
       h("span.spring"),
       expression && [

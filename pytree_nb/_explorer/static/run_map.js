@@ -27,6 +27,8 @@ export class RunMap {
   /** @type {MapFigure} */
   figure = "growth";
   recorded = true;
+  /** Whether the user chose the map of the run that is laid over the plots. */
+  second = false;
   download = false;
   /** @type {MapCells | null} */
   cells = null;
@@ -61,12 +63,21 @@ export class RunMap {
     this.resizes.observe(this.window.canvas);
   }
 
-  /** @param {Partial<Pick<RunMap, "figure" | "recorded" | "download">>} changes */
+  /** @param {Partial<Pick<RunMap, "figure" | "recorded" | "second" | "download">>} changes */
   choose(changes) {
     Object.assign(this, changes);
     this.app.moved();
     this.picture.element.classList.add("pt-outdated");
     return this.load();
+  }
+
+  /** Which steps of which run are mapped. */
+  get subject() {
+    return { recorded: this.recorded, second: this.second && this.app.overview.secondRun !== null };
+  }
+
+  get wanted() {
+    return JSON.stringify([this.figure, this.subject]);
   }
 
   /** Called with each page of the table, whose search narrows the map too. */
@@ -83,8 +94,7 @@ export class RunMap {
       if (!this.element.isConnected || !app.seen) return;
       more = await this.fetchSlice();
     }
-    const { recorded } = this;
-    this.trouble = (await app.transport.ask("trouble", { recorded })).trouble;
+    this.trouble = (await app.transport.ask("trouble", this.subject)).trouble;
     this.paintTools();
     this.paint();
     this.element.setAttribute("aria-busy", "false");
@@ -92,10 +102,10 @@ export class RunMap {
 
   /** Gives whether there is more. */
   async fetchSlice() {
-    const { figure, recorded, download, app } = this;
-    const old = this.asked === `${figure} ${recorded}` ? this.cells : null;
+    const { figure, subject, wanted, download, app } = this;
+    const old = this.asked === wanted ? this.cells : null;
     const known = { version: old?.last.version ?? 0, steps: old?.steps.length ?? 0, rows: old?.paths.length ?? 0 };
-    const slice = await app.transport.ask("map", { figure, recorded, download, ...known });
+    const slice = await app.transport.ask("map", { figure, download, ...subject, ...known });
     if (slice.figures.length && !slice.figures.includes(figure)) {
       [this.figure] = slice.figures;
       return true;
@@ -103,12 +113,12 @@ export class RunMap {
     const { query } = app.table.listing;
     const goesOn = old?.last.version === slice.version;
     const isNew = !goesOn || slice.paths.length > 0 || query !== this.searched;
-    const found = isNew && query.trim() ? await app.transport.ask("mapSearch", { query, recorded }) : null;
+    const found = isNew && query.trim() ? await app.transport.ask("mapSearch", { query, ...subject }) : null;
     if (goesOn) old.add(slice);
     else if (slice.version !== this.cells?.last.version) this.trouble = null;
     const cells = goesOn ? old : new MapCells(figure, slice);
     if (isNew) this.arrange(new MapRows(cells.paths, found && new Set(found.paths)));
-    [this.cells, this.asked, this.searched] = [cells, `${figure} ${recorded}`, query];
+    [this.cells, this.asked, this.searched] = [cells, wanted, query];
     this.window.extent = [Math.max(1, this.rows.order.length), Math.max(1, slice.total)];
     const more = cells.steps.length < slice.total && !slice.download;
     this.empty.hidden = this.rows.order.length > 0;
@@ -116,8 +126,8 @@ export class RunMap {
     put(this.empty, more ? "Reading the run…" : cells.paths.length ? "The search finds no row." : "No figures yet.");
     this.paintTools();
     this.recolour();
-    this.picture.element.classList.toggle("pt-outdated", this.asked !== `${this.figure} ${this.recorded}`);
-    return more || this.asked !== `${this.figure} ${this.recorded}`;
+    this.picture.element.classList.toggle("pt-outdated", this.asked !== this.wanted);
+    return more || this.asked !== this.wanted;
   }
 
   /** @param {MapRows} rows */
@@ -146,7 +156,8 @@ export class RunMap {
     this.frame ||= requestAnimationFrame(() => {
       const { app, cells } = this;
       const { step, record } = app.overview;
-      const isOnMap = app.pane.path !== null && record === cells?.last.recorded && cells.steps.includes(step ?? -1);
+      const isOfThis = app.pane.path !== null && !this.subject.second;
+      const isOnMap = isOfThis && record === cells?.last.recorded && cells.steps.includes(step ?? -1);
       const open = { step: isOnMap ? step : null, path: app.pane.path };
       this.frame = 0;
       if (cells && !(this.moving && this.picture.layers.length))
@@ -159,14 +170,22 @@ export class RunMap {
   paintTools() {
     if (!this.cells) return;
     const { figures, recorded, download, stride } = this.cells.last;
-    const both = this.app.timeline.isMixed;
-    const signature = JSON.stringify([figures, this.figure, recorded, both, download, this.trouble]);
+    const [{ timeline, overview }, { second }] = [this.app, this.subject];
+    const steps = second ? timeline.secondSteps : timeline.steps;
+    const both = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
+    /** @type {[boolean, string][]} */
+    const runs = [
+      [false, overview.title.replace(/(\/records)?@\d+$/, "")],
+      [true, overview.secondRun ?? ""],
+    ];
+    const signature = JSON.stringify([figures, this.wanted, recorded, both, runs, download, this.trouble]);
     if (signature === this.signature) return;
     this.signature = signature;
     const offered = FIGURES.filter(([figure]) => figures.includes(figure));
     put(
       this.tools,
       offered.length > 0 && menu("What to colour by", offered, this.figure, (figure) => this.choose({ figure })),
+      overview.secondRun !== null && menu("Which run to map", runs, second, (second) => this.choose({ second })),
       both && choice("Steps shown", KINDS, recorded, (recorded) => this.choose({ recorded })),
       download > 0 && button(`Download ${bytes(download)} for each step`, () => this.choose({ download: true })),
       this.trouble && this.troubleButton(this.trouble, stride > 1),
@@ -207,7 +226,6 @@ export class RunMap {
     const notes = [
       `${leaves(rows.order.length)}${rows.prefix && ` in ${rows.prefix}*`} over ${read}${plural(total, "step")}`,
       cells.figure === "growth" && cells.steps.length > 0 && `against step ${whole(cells.steps[0])}`,
-      this.app.overview.secondRun !== null && "of the first run only",
       stride > 1 && `one step in ${whole(stride)} is shown, and those that add a NaN or Inf`,
       unread > 0 && `${plural(unread, "step")} cannot be read`,
     ];
@@ -225,8 +243,11 @@ export class RunMap {
    * @param {number} step
    */
   async open(path, step) {
-    if (!this.app.transport.frozen) await this.app.timeline.pick(step, this.cells?.last.recorded);
-    this.app.openLeaf(path);
+    const [{ app }, { second }, record] = [this, this.subject, this.cells?.last.recorded];
+    if (app.transport.frozen) return app.openLeaf(path, { step, second });
+    if (second) await app.compare({ second, step, record });
+    else await app.timeline.pick(step, record);
+    app.openLeaf(path);
   }
 
   close() {

@@ -5,6 +5,8 @@
 
 /** @typedef {{ column: "step" | "tags" | `metric:${string}`, descending: boolean }} StepSort */
 
+const BADGES = ["best", "latest", "tagged", "non-finite", "nan", "inf", "unreadable"];
+
 /**
  * @param {StepRow} step
  * @param {string} name
@@ -24,7 +26,7 @@ function wordsOf(step, latest) {
     step.best && "best",
     latest && "latest",
     step.tags.length > 0 && "tagged",
-    (step.nonfinite || odd) && "non-finite nan inf",
+    ...(step.nonfinite || odd ? ["non-finite", "nan", "inf"] : []),
     step.error && "unreadable",
   ].flatMap((word) => (word ? [word.toLowerCase()] : []));
 }
@@ -39,16 +41,19 @@ export function digitsOf(word) {
 
 /**
  * The steps that have every word of `query` at the start of their number, or in a tag or a badge.
+ * A word that is a whole tag or badge finds only that.
  * @param {StepRow[]} steps
  * @param {string} query
  */
 export function searched(steps, query) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  return steps.filter((step) =>
+  const own = words.length ? steps.map((step) => wordsOf(step, step === steps.at(-1))) : [];
+  const isWhole = words.map((word) => BADGES.includes(word) || own.some((names) => names.includes(word)));
+  return steps.filter((step, i) =>
     words.every(
-      (word) =>
+      (word, at) =>
         String(step.step).startsWith(digitsOf(word)) ||
-        wordsOf(step, step === steps.at(-1)).some((own) => own.includes(word)),
+        own[i].some((name) => (isWhole[at] ? name === word : name.includes(word))),
     ),
   );
 }

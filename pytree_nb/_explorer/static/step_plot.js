@@ -23,6 +23,7 @@ import { Frame, runsOf, text } from "./plot_frame.js";
  * @property {Series[][]} bands Pairs of series, shaded behind the line.
  * @property {boolean[]} broken For each step, whether its weights have NaN or Inf.
  * @property {string} breakLabel What to call the first such step.
+ * @property {string} [bestBy] The metric for the best step, if that is not the one on the line.
  * @property {(Bars | undefined)[]} [bars] A histogram for each step, drawn behind the line.
  * @property {Plot} [second] Another run, whose line is laid over this one.
  */
@@ -150,19 +151,20 @@ class Drawing extends Frame {
     ];
   }
 
-  /** A flag below each tagged step, and a ring around the best. */
+  /** A flag below each tagged step, and a ring around the best. By another metric, that lies on the axis. */
   marks() {
-    const { steps, line } = this.plot;
+    const { steps, line, bestBy } = this.plot;
+    const label = bestBy ? `best ${bestBy}` : "best";
     return steps.map((step, i) => {
       if (!namesOf(step).length) return null;
-      const [x, y] = [this.x(i), Number.isFinite(line[i]) ? this.y(line[i]) : this.bottom];
+      const [x, y] = [this.x(i), Number.isFinite(line[i]) && bestBy === undefined ? this.y(line[i]) : this.bottom];
       const title = () => svg("title", {}, `${namesOf(step).join(", ")}: step ${whole(step.step)}`);
       const [early, low] = [x < this.middle, y > this.top + 20];
       return [
         step.tags.length > 0 && svg("path.tag-mark", { d: `M${x} ${this.bottom + 3}l4 7h-8z` }, title()),
         step.best && [
           svg("circle.best-mark", { cx: x, cy: y, r: 5 }, title()),
-          text("best-label", x + (early ? 6 : -6), y + (low ? -8 : 15), early ? "start" : "end", "best"),
+          text("best-label", x + (early ? 6 : -6), y + (low ? -8 : 15), early ? "start" : "end", label),
         ],
       ];
     });

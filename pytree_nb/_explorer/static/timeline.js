@@ -13,11 +13,6 @@ import { isUnchecked } from "./step_order.js";
 
 const [POLL_MS, REMOTE_POLL_MS] = [2000, 30000];
 
-/** @param {StepRow | undefined} row */
-function saveOf(row) {
-  return row && `${row.step} ${row.time} ${row.record}`;
-}
-
 export class Timeline {
   /** @type {StepRow[]} */
   steps = [];
@@ -38,7 +33,8 @@ export class Timeline {
   metrics = [];
   /** @type {string[]} Those that a listed step has. The others were logged between the steps. */
   listedMetrics = [];
-  metric = "";
+  /** The metric that the user chose, which the run may not have yet. */
+  chosenMetric = "";
   /** The last list as text, or nothing before the first. */
   listed = "";
   /** @type {number | null} The step that the explorer is on its way to. */
@@ -66,6 +62,10 @@ export class Timeline {
     return this.wanted ?? this.app.overview.step;
   }
 
+  get metric() {
+    return this.metrics.includes(this.chosenMetric) ? this.chosenMetric : this.metrics[0];
+  }
+
   async fetchSteps() {
     const { transport, overview } = this.app;
     this.accept(await transport.ask("steps", {}), true);
@@ -74,15 +74,16 @@ export class Timeline {
     const fetched = JSON.stringify([second?.steps ?? [], second?.curves ?? []]);
     if (fetched === JSON.stringify([this.secondSteps, this.secondCurves])) return;
     [this.secondSteps, this.secondCurves] = [second?.steps ?? [], second?.curves ?? []];
+    if (this.app.views.picture === this.app.views.map) this.app.views.map.load();
     this.history.load();
   }
 
-  /** Look for new steps for as long as the browser is open, and the less often the longer that takes. */
+  /** Look for changes for as long as the browser is open, and the less often the longer that takes. */
   watch(took = 0) {
     const { app } = this;
     const look = async () => {
       const start = performance.now();
-      if (app.seen && !document.hidden && app.overview.step !== null) {
+      if (app.seen && !document.hidden && (app.overview.saved || app.overview.sweep)) {
         app.extension?.unasked?.();
         const found = await app.transport.ask("poll", {}).catch(app.fail);
         if (found?.changed) await app.check();
@@ -106,7 +107,7 @@ export class Timeline {
   accept(reply, anew) {
     const [{ steps, best, curves, notes }, listed] = [reply, JSON.stringify(reply)];
     if (listed === this.listed) return;
-    const goesOn = this.steps.every((old, i) => saveOf(old) === saveOf(steps[i]));
+    const goesOn = this.steps.every((old, i) => old.version === steps[i]?.version);
     [this.steps, this.best, this.curves, this.listed] = [steps, best, curves, listed];
     put(
       this.notes,
@@ -117,7 +118,6 @@ export class Timeline {
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
     const atSteps = new Set(steps.flatMap((step) => step.metrics.map(([name]) => name)));
     this.listedMetrics = this.metrics.filter((name) => atSteps.has(name));
-    if (!this.metrics.includes(this.metric)) this.metric = this.metrics[0];
     if (anew && goesOn) this.history.fetch();
     else if (anew) this.history.load();
     if (anew && this.app.views.picture === this.app.views.map) this.app.views.map.load();

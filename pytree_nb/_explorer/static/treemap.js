@@ -26,6 +26,15 @@ const FIGURES = [
   ["range", "Largest magnitude", (sums) => Math.max(-Number(sums.min ?? Number.NaN), Number(sums.max))],
   ["mean", "Size of the mean", (sums) => Math.abs(Number(sums.mean ?? Number.NaN))],
 ];
+/** @type {Record<string, number[]>} The colours of the leaves that differ, and have no figure for it. */
+const STATUSES = {
+  added: [64, 168, 96],
+  removed: [214, 84, 72],
+  reshaped: [232, 160, 48],
+  recast: [200, 190, 70],
+  renamed: [60, 176, 176],
+  changed: [150, 120, 90],
+};
 const HEADING = 15; // pixels
 
 /** @param {Sums} sums */
@@ -45,13 +54,14 @@ export class Treemap {
   area = h("div.blocks", { role: "img", "aria-label": "Treemap", onmouseleave: () => this.describe(null) });
   colourbar = h("div.colourbar");
   readout = h("div.readout");
+  legend = h("div.legend");
 
   /** @param {App} app */
   constructor(app) {
     this.app = app;
     this.load = coalesced(() => this.fetch(), app.fail);
     const frame = h("div.treemap-frame", {}, this.area, this.colourbar);
-    this.element = h("section.treemap", {}, this.tools, frame, h("div.caption", {}, this.readout));
+    this.element = h("section.treemap", {}, this.tools, frame, h("div.caption", {}, this.readout, this.legend));
     this.resizes = new ResizeObserver(() => this.paint());
     this.resizes.observe(this.area);
   }
@@ -116,9 +126,22 @@ export class Treemap {
       this.colourbar,
       ends.length && [h("span.ramp", { style: { background: gradient } }), h("span.ends", {}, labels)],
     );
-    /** @param {Sums} sums */
-    return (sums) => {
+    /** @param {Block} block */
+    const statusOf = ({ sums, status }) => (this.shown[0] === "change" && sums?.change === null ? status : undefined);
+    const used = new Set(this.blocks.map(statusOf));
+    put(
+      this.legend,
+      Object.entries(STATUSES).map(
+        ([status, colour]) =>
+          used.has(status) && h("span", {}, h("i.swatch", { style: { background: rgb(colour) } }), status),
+      ),
+    );
+    /** @param {Block} block */
+    return (block) => {
+      const [{ sums }, status] = [block, statusOf(block)];
+      if (!sums) return null;
       const value = figureOf(sums);
+      if (status === "removed" || (status && !(sums.nan + sums.inf))) return STATUSES[status];
       if (sums.nan + sums.inf > 0) return palette.nan;
       if (!(value > 0)) return value === 0 ? of(0) : null;
       return shade(high > low ? Math.log(value / low) / Math.log(high / low) : value < Infinity ? 0.5 : 1);
@@ -140,7 +163,7 @@ export class Treemap {
       const weights = order.map((child) => blocks[child].weight);
       const forks = weights[0] < 0.9 * block.weight;
       const headed = name !== "" && forks && box.height > 3 * HEADING && box.width > 44;
-      if (block.sums || headed) drawn.push(this.box({ ...block, name }, box, block.sums ? colourOf(block.sums) : null));
+      if (block.sums || headed) drawn.push(this.box({ ...block, name }, box, colourOf(block)));
       const inner = headed
         ? { x: box.x + 2, y: box.y + HEADING, width: box.width - 4, height: box.height - HEADING - 2 }
         : box;
@@ -196,6 +219,7 @@ export class Treemap {
     const odd = sums && sums.nan + sums.inf > 0 && `${count(sums.nan + sums.inf)} NaN or Inf`;
     const facts = [
       `${amount} (${percent(weight / this.blocks[0].weight)})`,
+      block.status,
       figure,
       odd,
       sums?.pending && "not read yet",

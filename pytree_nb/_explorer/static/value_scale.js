@@ -27,7 +27,7 @@ function finiteValues(series) {
  */
 export function needsLog(series) {
   const sizes = magnitudes(series);
-  const positive = finiteValues(series).every((value) => value > 0);
+  const positive = finiteValues(series).every((value) => value >= 0);
   return sizes[sizes.length - 1] > WIDE * sizes[positive ? 0 : sizes.length >> 1];
 }
 

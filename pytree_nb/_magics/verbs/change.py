@@ -123,7 +123,8 @@ def remap(call: Call) -> object:
             )
         return as_declared(call)
     typed = dict(call.command.options)
-    rules = Rules(body).inverse() if typed.pop("--inverse", None) else Rules(body)
+    rules = Rules(f"\n{body}")  # so that an error counts the cell's first line too
+    rules = rules.inverse() if typed.pop("--inverse", None) else rules
     source = call.scope.source(call.command.words[0])
     tree = transforms.remap(source, rules, **keywords(typed, call.scope))
     return hand_over(call, tree, stats=False)

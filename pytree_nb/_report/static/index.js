@@ -1,7 +1,7 @@
 // @ts-check
 // The browser as a report: the explorer's page, with the findings and with what is left out.
 
-/** @import { Contents } from "./messages.js" */
+/** @import { Contents, FindingRow, Verdict } from "./messages.js" */
 
 import { App } from "../../_explorer/static/app.js";
 import { badge } from "../../_explorer/static/controls.js";
@@ -12,21 +12,27 @@ import { storedReplies } from "./stored_replies.js";
 
 /**
  * @param {App} app
- * @param {Contents} contents
+ * @param {Verdict} verdict
  */
-function findingsPanel(app, { verdict, findings }) {
-  if (!findings.length) return h("div.note.sound", {}, verdict);
+function findingsPanel(app, { text, findings, second }) {
+  if (!findings.length) return h("div.note.sound", {}, text);
+  /** @type {(path: string, step: FindingRow["step"]) => void} */
+  const show = (path, step) => {
+    const metric = path.replace(/^metrics\//, "");
+    if (metric !== path && app.timeline.metrics.includes(metric)) app.timeline.history.choose(`metric:${metric}`);
+    else app.openLeaf(path, step === null ? null : { step, second });
+  };
   const lines = findings.map(({ kind, step, path, message }) =>
     h(
       "li",
       {},
       badge(["nan", "inf"].includes(kind) ? kind : "changed", kind),
       step !== null && h("span.faint", {}, `step ${whole(step)}`),
-      path && h("button.link", { type: "button", onclick: () => app.openLeaf(path) }, h("bdi", {}, path)),
+      path && h("button.link", { type: "button", onclick: () => show(path, step) }, h("bdi", {}, path)),
       h("span", {}, message),
     ),
   );
-  return h("details.note.findings", { open: true }, h("summary", {}, verdict), h("ul", {}, lines));
+  return h("details.note.findings", { open: true }, h("summary", {}, text), h("ul", {}, lines));
 }
 
 /** @param {string} packed The contents: JSON, compressed with gzip, in base 64. */
@@ -38,7 +44,9 @@ export async function render(packed) {
   const omitted = contents.omitted.map((sentence) => h("li", {}, sentence));
   app.element.classList.add("pt-frozen");
   document.body.append(app.element);
-  app.start({ panels: [findingsPanel(app, contents)] });
+  const troubled = contents.run?.maps.filter(({ trouble }) => trouble) ?? [];
+  app.views.map.second = troubled.length > 0 && troubled.every(({ second }) => second);
+  app.start({ panels: contents.verdicts.map((verdict) => findingsPanel(app, verdict)) });
   if (omitted.length)
     app.status.element.before(
       h("details.note.omitted", {}, h("summary", {}, "What this report leaves out"), h("ul", {}, omitted)),

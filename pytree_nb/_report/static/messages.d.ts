@@ -25,6 +25,7 @@ export type ReportedSteps = {
 
 /** A run's whole map, for one figure. */
 export type ReportedMap = {
+  second: boolean;
   figure: MapFigure;
   slice: MapSlice;
   trouble: Trouble | null;
@@ -45,6 +46,20 @@ export type FindingRow = {
   message: string;
 };
 
+/** A leaf as it was at the step of a finding. */
+export type ReportedMoment = {
+  step: number;
+  leaf: ReportedLeaf;
+};
+
+/** What `check` says of the main source, or of the `second`. */
+export type Verdict = {
+  text: string;
+  second: boolean;
+  findings: Array<FindingRow>;
+  moments: Array<ReportedMoment>;
+};
+
 /** All the data of a report. `rows` are the unfolded tree, and `ranks` their order by column. */
 export type Contents = {
   first: RowsReply;
@@ -56,7 +71,6 @@ export type Contents = {
   about: AboutReply;
   leaves: Array<ReportedLeaf>;
   run: ReportedRun | null;
-  verdict: string;
-  findings: Array<FindingRow>;
+  verdicts: Array<Verdict>;
   omitted: Array<string>;
 };

@@ -17,9 +17,15 @@ function termOf(word, paths, matches) {
     const body = text.replace(/[^\w*]/g, (sign) => (sign < "\x7f" ? `\\${sign}` : sign)).replace(/\*+/g, ".*");
     return new RegExp(`^${body}${/[./]$/.test(text) ? "" : "($|[./])"}`, "s");
   };
-  const pattern = selector(word);
-  if (paths.some((path) => matches(pattern, path))) return { pattern, isStart: !word.startsWith("*") };
-  return { pattern: selector(`*${word}*`), isStart: false };
+  const starts = /^[0-9]/.test(word) ? ["*.", "*/", "*"] : ["*"];
+  const ends = /[0-9]$/.test(word) ? [""] : ["", "*"];
+  const bare = word.replace(/^\*+|\*+$/g, "");
+  const readings = [word, ...starts.flatMap((start) => ends.map((end) => start + bare + end))];
+  const found = readings.find((text) => {
+    const pattern = selector(text);
+    return paths.some((path) => matches(pattern, path));
+  });
+  return { pattern: selector(found ?? word), isStart: found === word && !word.startsWith("*") };
 }
 
 /**

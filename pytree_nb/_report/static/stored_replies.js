@@ -1,10 +1,11 @@
 // @ts-check
 // The transport in a report: it looks each reply up in what the file holds.
 
-/** @import { MapRequest, Operations, SeriesRequest } from "../../_explorer/static/messages.js" */
-/** @import { Transport } from "../../_explorer/static/transport.js" */
+/** @import { MapRequest, Operations, SeriesRequest, TroubleRequest } from "../../_explorer/static/messages.js" */
+/** @import { Moment, Transport } from "../../_explorer/static/transport.js" */
 /** @import { Contents } from "./messages.js" */
 
+import { whole } from "../../_explorer/static/format.js";
 import { withBuffer } from "../../_explorer/static/json.js";
 import { searchFor } from "./path_search.js";
 import { StoredRows } from "./stored_rows.js";
@@ -36,16 +37,28 @@ function byPath(pairs) {
 export function storedReplies(contents) {
   const { run } = contents;
   const rows = new StoredRows(contents);
-  const leafAt = byPath(contents.leaves.map((leaf) => [leaf.path, leaf]));
+  const inTable = byPath(contents.leaves.map((leaf) => [leaf.path, leaf]));
+  /** @type {Moment | null} */
+  let pinned = null;
+  /** @param {string} path No other step's figures are given for the pinned one. */
+  const leafAt = (path) => {
+    const { step, other } = contents.first.overview;
+    if (pinned === null) return inTable(path);
+    const moments = contents.verdicts.find(({ second }) => second === pinned?.second)?.moments ?? [];
+    const own = moments.find((moment) => moment.step === pinned?.step && moment.leaf.path === path)?.leaf;
+    return own ?? (pinned.step === step && !other ? inTable(path) : undefined);
+  };
   const seriesAt = [run?.first, run?.second].map((own) => byPath(own?.series ?? []));
-  /** @param {boolean} recorded */
-  const mapsOf = (recorded) => {
-    const wanted = run?.maps.filter(({ slice }) => slice.recorded === recorded) ?? [];
-    return wanted.length ? wanted : (run?.maps ?? []);
+  /** @param {TroubleRequest} request */
+  const mapsOf = ({ recorded, second = false }) => {
+    const own = run?.maps.filter((map) => map.second === second) ?? [];
+    const wanted = own.filter(({ slice }) => slice.recorded === recorded);
+    return wanted.length ? wanted : own;
   };
   /** @param {MapRequest} request */
-  const map = ({ figure, recorded, version }) => {
-    const { slice } = mapsOf(recorded).find((own) => own.figure === figure) ?? mapsOf(recorded)[0];
+  const map = (request) => {
+    const { figure, version } = request;
+    const { slice } = mapsOf(request).find((own) => own.figure === figure) ?? mapsOf(request)[0];
     return withBuffer(version === slice.version ? { ...slice, steps: [], paths: [], moments: [] } : slice);
   };
   /** @param {SeriesRequest} request */
@@ -60,7 +73,7 @@ export function storedReplies(contents) {
     rows: (request) => rows.page(request),
     treemap: (request) => rows.treemap(request),
     about: () => contents.about,
-    leaf: ({ path }) => leafAt(path)?.pane ?? LEFT_OUT,
+    leaf: ({ path }) => leafAt(path)?.pane ?? { ...LEFT_OUT, place: pinned ? `step ${whole(pinned.step)}` : undefined },
     tile: ({ path }) => {
       const tile = leafAt(path)?.tile;
       return tile ? withBuffer(tile) : undefined;
@@ -69,14 +82,17 @@ export function storedReplies(contents) {
     steps: ({ second }) => (second ? run?.second : run?.first)?.steps,
     series,
     map,
-    mapSearch: ({ query, recorded }) => {
-      const paths = [...new Set(mapsOf(recorded).flatMap(({ slice }) => slice.paths))];
+    mapSearch: ({ query, ...which }) => {
+      const paths = [...new Set(mapsOf(which).flatMap(({ slice }) => slice.paths))];
       return { paths: paths.filter(searchFor(query, paths, rows.unquoted).takes) };
     },
-    trouble: ({ recorded }) => mapsOf(recorded)[0],
+    trouble: (request) => mapsOf(request)[0],
   };
   return {
     frozen: true,
+    pin(moment) {
+      pinned = moment;
+    },
     async ask(op, args) {
       const reply = answers[op]?.(args);
       if (reply) return reply;

@@ -8,6 +8,8 @@ import { FIGURES } from "../../_explorer/static/map_figures.js";
 
 const SETTLE_MS = 150; // A click on the map goes to a step and then opens a leaf, which is one move.
 
+const STEPS = ["step", "secondStep"];
+
 export class Address {
   /** Whether the page is on its way to the view in the URL. */
   reading = true;
@@ -32,10 +34,13 @@ export class Address {
       step: String(overview.step ?? ""),
       record: String(overview.record),
       versus: overview.other ? String(overview.baseStep ?? "second") : "",
+      secondStep: String(overview.secondStep ?? ""),
       search: table.listing.query,
       leaf: pane.path === null ? "" : `=${pane.path}`,
       plot: pane.path === null || overview.step === null ? "" : timeline.history.chosen,
+      metric: timeline.chosenMetric,
       map: map.figure,
+      of: map.second ? "second" : "",
       records: String(map.recorded),
       area: treemap.weight,
       colour: treemap.figure,
@@ -46,14 +51,23 @@ export class Address {
     clearTimeout(this.timer);
     if (this.reading) return;
     const note = () => {
-      const own = Object.entries(this.view).filter(([name, value]) => value !== this.usual[name]);
-      const [now, before] = [new URLSearchParams(own), new URLSearchParams(location.hash.slice(1))];
+      const { view } = this;
+      const before = new URLSearchParams(location.hash.slice(1));
+      const differs = (/** @type {string} */ name) => view[name] !== this.usual[name];
+      // The usual step is the latest, which may be another after a reload. So any chosen view names its step.
+      const isPinned = view.step !== "" && (before.has("step") || Object.keys(view).some(differs));
+      const own = Object.entries(view).filter(
+        ([name]) => differs(name) || (STEPS.includes(name) && isPinned && view[name]),
+      );
+      const now = new URLSearchParams(own);
       if (String(now) === String(before)) return;
-      const url = `${location.search}#${now}`;
-      // Each letter of a search is no place to go back to.
-      if (before.has("search") && now.has("search")) before.set("search", now.get("search") ?? "");
-      if (String(now) === String(before)) history.replaceState(null, "", url);
-      else history.pushState(null, "", url);
+      // Each letter of a search is no place to go back to. Nor is the same view without its step.
+      if (before.has("search") && now.has("search")) before.set("search", view.search);
+      const isTyped = before.size > 0 && !before.has("step") && !differs("step");
+      const isSame = [...now.keys(), ...before.keys()].every(
+        (name) => now.get(name) === before.get(name) || (STEPS.includes(name) && isTyped),
+      );
+      history[isSame ? "replaceState" : "pushState"](null, "", `${location.search}#${now}`);
     };
     this.timer = setTimeout(note, SETTLE_MS);
   }
@@ -76,6 +90,8 @@ export class Address {
     /** @param {string} name */
     const differs = (name) => wanted[name] !== this.view[name];
     views.map.figure = FIGURES.find(([figure]) => figure === wanted.map)?.[0] ?? "growth";
+    views.map.second = wanted.of === "second";
+    timeline.chosenMetric = wanted.metric;
     views.map.recorded = wanted.records !== "false";
     views.treemap.weight = wanted.area === "size" ? "size" : "bytes";
     views.treemap.figure = wanted.colour;
@@ -83,12 +99,15 @@ export class Address {
     if (differs("leaf")) app.openLeaf(wanted.leaf ? wanted.leaf.slice(1) : null);
     if (wanted.step && (differs("step") || differs("record")))
       await timeline.pick(Number(wanted.step), wanted.record === "true");
+    if (wanted.versus === "second" && wanted.secondStep && differs("secondStep"))
+      await app.compare({ second: true, step: Number(wanted.secondStep) });
     if (differs("versus"))
       await app.compare(
         wanted.versus === "second" ? { second: true } : wanted.versus ? { step: Number(wanted.versus) } : {},
       );
     if (differs("search")) await app.find(wanted.search);
     if (wanted.plot) timeline.history.choose(wanted.plot);
+    else timeline.paint();
     const view = views.offered.find(([name]) => name === wanted.view)?.[0] ?? "tree";
     if (differs("view") || views.picture) views.show(view);
   }

@@ -30,7 +30,16 @@ export async function render() {
   );
   if (!opened) return;
   /** @type {Transport} */
-  const transport = { ask: (op, args) => post("ask", { page: opened.page, op, args }) };
+  const transport = {
+    async ask(op, args) {
+      const reply = await post("ask", { page: opened.page, op, args });
+      if (app.status.message.textContent === GONE) {
+        app.status.expire();
+        app.table.load();
+      }
+      return reply;
+    },
+  };
   const app = new App(transport, opened.first);
   const address = new Address(app);
   document.body.append(app.element);

@@ -12,7 +12,7 @@ import { button } from "../../_explorer/static/controls.js";
 import { h, put } from "../../_explorer/static/dom.js";
 import { Drawer } from "./actions.js";
 import { FORMS } from "./forms.js";
-import { Kernel } from "./kernel.js";
+import { Kernel, restoreHearing } from "./kernel.js";
 
 /** @type {[string, string][]} */
 const KEYS = [
@@ -152,7 +152,8 @@ export class Notebook {
  * anywidget's entry. It gives a function that cleans up.
  * @param {{ model: Model, el: HTMLElement }} context
  */
-export function render({ model, el }) {
+export async function render({ model, el }) {
+  await restoreHearing(model);
   const { app, kernel } = new Notebook(model);
   const still = `.${model.get("_still")}`;
   el.append(app.element, h("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none }`));

@@ -10,7 +10,8 @@
 /**
  * What we use of anywidget's model.
  * @typedef {object} Model
- * @property {((name: "_first") => NotebookPage) & ((name: "_still") => string)} get
+ * @property {((name: "_first") => NotebookPage) & ((name: "_still" | "_own_id") => string)} get
+ * @property {{ get_model: (id: string) => Promise<any> }} [widget_manager]
  * @property {(message: Envelope) => void} send
  * @property {(event: "msg:custom" | "comm_live_update", listener: Listener) => void} on
  * @property {(event: "msg:custom" | "comm_live_update", listener: Listener) => void} off
@@ -18,6 +19,23 @@
 
 const SILENCE_MS = 3000;
 const LONG_WORK_MS = 15000;
+
+/**
+ * anywidget 0.11 drops every message to a widget that took over 2 s to load, as on a busy page. If it
+ * does, this passes them on to the handler of ipywidgets, which it overrides only to wait for the load.
+ * @param {Model} model
+ */
+export async function restoreHearing(model) {
+  try {
+    const own = await model.widget_manager?.get_model(model.get("_own_id"));
+    await own?._handle_comm_msg({ content: { data: {} } }).catch(() => {
+      const plain = Object.getPrototypeOf(Object.getPrototypeOf(own))._handle_comm_msg;
+      own.comm.on_msg(plain.bind(own));
+    });
+  } catch {
+    // Other front ends, such as marimo, have neither these parts nor the fault.
+  }
+}
 
 /** @implements {Transport} */
 export class Kernel {

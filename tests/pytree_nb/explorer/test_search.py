@@ -24,7 +24,7 @@ def test_each_word_narrows_the_search_except_that_starts_are_alternatives(query,
 @pytest.mark.parametrize(
     ("query", "problem"),
     [
-        ("attn mlp", "No path matches *attn* and *mlp*."),
+        ("attn mlp", "No path matches *attn and *mlp."),
         ("attn !h", "Every match is left out by !h."),
         ("bias atn", "atn"),
     ],
@@ -32,3 +32,12 @@ def test_each_word_narrows_the_search_except_that_starts_are_alternatives(query,
 def test_a_search_that_finds_nothing_says_why(query, problem):
     found = search(PATHS, query)
     assert not found.mask.any() and problem in found.problem
+
+
+@pytest.mark.parametrize(
+    ("query", "layers"),
+    [("h.1", [1]), ("1", [1]), ("h.1.attn", [1]), ("1.att", [1]), ("!h.1", [10, 11, 21])],
+)
+def test_a_word_ends_where_a_part_does_wherever_it_starts(query, layers):
+    paths = {f"transformer.h.{n}.attn.w": n for n in (1, 10, 11, 21)}
+    assert np.array([*paths.values()])[search([*paths], query).mask].tolist() == layers

@@ -33,7 +33,7 @@ def test_a_cell_of_rules_gives_a_lazy_source_that_the_views_take(nb):
     assert "[2, 3, 2]" in nb.run("%pytree browse ported").text
     nb.run(f"%%pytree remap ported --inverse -o back\n{RULES}")
     assert not pt.diff(nb["back"], OLD)
-    assert "rule on line 2" in nb.mistake(f"%%pytree remap old\n{RULES}\nnope => x")
+    assert "rule on line 3" in nb.mistake(f"%%pytree remap old\n{RULES}\nnope => x")
 
 
 @pytest.mark.parametrize(

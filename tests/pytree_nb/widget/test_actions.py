@@ -71,7 +71,7 @@ def test_with_nothing_selected_an_action_takes_what_the_search_lists(nb):
     page = browse(nb, "params")
     page.page(query="kernel")
     assert page.act("map", "line", expression="-x", into="out") == {
-        "line": 'out = pt.map(lambda x: -x, params, where="*kernel*")',
+        "line": 'out = pt.map(lambda x: -x, params, where="*kernel")',
         "scope": "2 listed leaves",
     }
 

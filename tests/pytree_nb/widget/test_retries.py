@@ -35,9 +35,8 @@ def test_no_undo_deletes_what_an_overwrite_wrote(nb, form, saved):
     assert error.retries == {"Retry with overwrite (cannot be undone)": OVERWRITE}
     done = page.act("save", options=OVERWRITE, **form)
     assert done["line"].endswith(", overwrite=True)") and "cannot be undone" in done["message"]
-    with pytest.raises(RefusedError, match="so it stays"):
-        page.ask("undo")
     assert not page.page()["notebook"]["undo"]
+    assert "so it stays" in nb.mistake("%pytree undo")
     assert pt.restore(saved)["w"].tolist() == [1, 1]
 
 
