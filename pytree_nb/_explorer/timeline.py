@@ -58,11 +58,8 @@ class Timeline:
             tags: object = run.tags()
         except CorruptCheckpointError as error:
             tags = str(error)
-        return (
-            records,
-            versions,
-            (steps, versions, tags, run.best, records.keys, run.logs_version()),
-        )
+        known = {step: versions.get(step, self._versions.get(step)) for step in steps}
+        return records, known, (known, tags, run.best, records.keys, run.logs_version())
 
     def has_changed(self) -> bool:
         return self._look()[2] != self._signature
@@ -74,8 +71,7 @@ class Timeline:
     def steps(self, edition: int) -> m.StepsReply:
         """List the steps again. For a bucket, the cached list serves while they seem the same."""
         run = self._run
-        self._records, versions, self._signature = self._look()
-        self._versions |= versions
+        self._records, self._versions, self._signature = self._look()
         signature = (edition, self._signature) if is_url(run.path) else None
         if self._listed is None or signature is None or signature != self._listed_signature:
             self._twins = None

@@ -54,7 +54,7 @@ def contents(explorer: Explorer, sources: Sequence[Checked]) -> Contents:
     while table.columns["pending"].any():
         table.work([], 60)
     # What is wrong comes first, so that no all-clear for one source can pass for both.
-    checked = sorted(((x, x.check()) for x in sources), key=lambda pair: not pair[1])
+    checked = sorted(((x, x.check()) for x in sources), key=lambda pair: _soundness(pair[1]))
     findings, omitted = Findings(x for _, found in checked for x in found), list[str]()
     request = explorer.first_request()
     first = explorer.rows(request)
@@ -89,6 +89,10 @@ def contents(explorer: Explorer, sources: Sequence[Checked]) -> Contents:
         "verdicts": verdicts,
         "omitted": omitted,
     }
+
+
+def _soundness(findings: Findings) -> tuple[bool, bool]:
+    return not any(x.kind in ("nan", "inf") for x in findings), not findings
 
 
 def _verdict(

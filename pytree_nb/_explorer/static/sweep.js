@@ -27,7 +27,7 @@ export class Sweep {
   table = h("table.runs", { "aria-label": "Runs" });
   notes = h("div.sweep-notes");
   chooser = h("span.chooser");
-  label = h("span.plotted");
+  label = h("span.faint");
   chart = h("div.chart");
 
   /** @param {App} app */

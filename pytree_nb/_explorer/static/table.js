@@ -18,6 +18,8 @@ import { command } from "./table_keys.js";
 const MARGIN = 24; // rows fetched beyond each edge of the view
 // In pixels: a character, the name that always fits, and a table that keeps shapes and histograms.
 const [CHARACTER, USUAL_NAME, FEWEST_COLUMNS] = [7.3, 170, 570];
+const READABLE_NAME = 320; // pixels, to which even the shapes give way
+const BADGE = 9; // characters
 
 export class Table {
   /** @param {App} app */
@@ -113,8 +115,13 @@ export class Table {
    */
   fitNames(rows) {
     this.cut = cutter(rows.map(({ name }) => name));
-    this.longest = Math.max(this.longest, ...rows.map(({ name, depth }) => name.length + 2 * depth));
-    const spare = Math.min(this.longest * CHARACTER - USUAL_NAME, this.element.offsetWidth - FEWEST_COLUMNS);
+    const lengths = rows.map(({ name, depth, status, nan, inf, twins }) => {
+      const badges = [status, nan, inf, twins].filter(Boolean).length;
+      return name.length + 2 * depth + BADGE * badges;
+    });
+    this.longest = Math.max(this.longest, ...lengths);
+    const most = Math.max(this.element.offsetWidth - FEWEST_COLUMNS, READABLE_NAME - USUAL_NAME);
+    const spare = Math.min(this.longest * CHARACTER - USUAL_NAME, most);
     this.element.style.setProperty("--pt-spare", `${Math.max(0, Math.round(spare))}px`);
   }
 

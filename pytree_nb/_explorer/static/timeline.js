@@ -23,7 +23,7 @@ export class Timeline {
   /** @type {CurveRow[]} */
   secondCurves = [];
   /** What could not be read of the run's logs. */
-  notes = h("div.notices", { role: "note" });
+  notes = h("div.log-notes");
   /** Whether it has both records and checkpoints. */
   isMixed = false;
   timer = 0;

@@ -65,6 +65,7 @@ export function valueScale(series, log) {
   const middle = { linear: least / 2 + most / 2, log: 10 ** (low / 2 + high / 2), "symmetric log": 0 }[kind];
   const inner = [0, middle].find((value) => share(value) > 0.15 && share(value) < 0.85);
   const powers = kind === "log" ? decades(low, high) : [];
+  if (log && least === 0 && most > 0) powers.push(0, ...decades(Math.log10(unit) + 0.5, Math.log10(most)));
   const ticks = powers.length > 2 ? powers : low === high ? [least] : [least, inner ?? [], most].flat();
   return { kind, share, ticks };
 }

@@ -259,3 +259,37 @@ def test_an_export_is_compared_leaf_by_leaf_with_the_nested_tree(tmp_path):
             next(iter(page.rows(flat=True, sort="delta", descending=True).values()))["delta"] == 1
         )
         assert dict(page.page()["overview"]["statuses"]) == {"changed": 1, lone: 1, "same": 1}
+
+
+def test_a_group_has_no_figures_until_all_of_it_is_read(site, tmp_path):
+    pt.save({"h.bias": np.full(2, 7.0), "h.weight": np.zeros((600, 600))}, tmp_path / "m.npz")
+    site.files["m.npz"] = (tmp_path / "m.npz").read_bytes()
+    page = browse(f"{site.url}/m.npz")
+    page.ask("leaf", path="h.bias")
+    group, bias, _ = page.page()["rows"]
+    assert (bias["mean"], [group[x] for x in ("mean", "std", "min", "max")]) == (7, [None] * 4)
+    assert page.rows()["h"]["mean"] == pytest.approx(14 / 360_002)
+
+
+def test_a_counter_is_renamed_only_with_its_layer():
+    def norm(value):
+        return {"weight": np.arange(3.0) + value, "num_batches_tracked": np.array(5)}
+
+    rows = browse({"old": norm(0), "a": norm(1)}, {"new": norm(2), "b": norm(1)}).rows(flat=True)
+    counters = {k.partition("/")[0]: x["status"] for k, x in rows.items() if "num_" in k}
+    assert (counters["old"], counters["new"], counters["b"]) == ("removed", "added", "renamed")
+
+
+def test_a_float16_is_read_out_exactly():
+    page = browse({"w": np.array([65504, 2049, 0.5], "float16")})
+    assert page.tile("w", (1, 3), axes=[None, 0], index=[0])["texts"] == [
+        "65504.0",
+        "2048.0",
+        "0.5",
+    ]
+
+
+def test_a_flax_module_has_no_row_for_its_bookkeeping():
+    from flax import nnx
+
+    assert browse(nnx.Linear(2, 2, rngs=nnx.Rngs(0))).names() == ["bias/value", "kernel/value"]

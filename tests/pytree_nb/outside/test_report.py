@@ -14,7 +14,7 @@ import pytree_nb as pt
 from pytree_nb._cli import main
 from pytree_nb._explorer.explorer import Explorer
 from pytree_nb._explorer.subjects import HeldSubject, open_saved
-from pytree_nb._report import contents
+from pytree_nb._report import contents, heatmaps
 
 RNG = np.random.default_rng(0)
 LAYERS = {
@@ -27,7 +27,7 @@ SEARCHED = {"a/b": {"w": 1}, "enc": [4], "h.1.attn.q": 5, "h.10.bias": 6, "x": {
 SLASH, ENC, Q, BIAS, ZERO, ACUTE = '"a/b"/w', "enc/0", "h.1.attn.q", "h.10.bias", 'x/"0"', "é"
 FOUND_BY = {
     (SLASH, ENC, Q, BIAS, ZERO, ACUTE): ["*"],
-    (Q,): ["h.1", "h.1.", "*.q", "attn q", "h.1* !*bias", "tt", "re:1.*q"],
+    (Q,): ["h.1", "h.1.", "*.q", "attn q", "1", "1.att", "h.1* !*bias", "tt", "re:1.*q"],
     (ZERO,): ["x/0", 'x/"0"', "re:^x/0$", r"re:\Ax/\d\Z", "*/0 !enc"],
     (SLASH,): ["a/b/w", '"a/b"', "a/b", "b/w", "re:(?<=b/)w"],
     (ENC,): ["re:(?i)ENC", "re:(?P<n>n)c", "re:^[]e]n{,1}c"],
@@ -117,6 +117,22 @@ def test_a_run_has_its_findings_its_map_and_its_plots(show, run):
     expect(browser.get_by_role("status")).to_contain_text("has the table of run@40 alone")
 
 
+def test_both_runs_are_checked_and_a_finding_opens_its_own_step(show, run):
+    run.save(pt.restore("calm"), 50)
+    browser = show("calm", "run")
+    notes = browser.locator(".pt-findings summary, .pt-sound")
+    expect(notes).to_have_text([re.compile("of run.*step 30"), re.compile("of calm")])
+    browser.locator(".pt-findings li", has_text="step 40").get_by_role("button").first.click()
+    expect(browser.locator(".pt-at-step")).to_have_text("in run@40")
+    expect(read_cell(browser, 0.1, 0.1)).to_have_text("[0, 0] = NaN")
+    press(browser, "Run map")
+    browser.locator(".pt-trouble").click()
+    expect(browser.locator(".pt-at-step")).to_have_text("in run@30")
+    expect(read_cell(browser, 0.1, 0.1)).to_have_text("[0, 0] = 60.0")
+    browser.get_by_label("Which run to map").select_option(label="calm")
+    expect(browser.locator(".pt-trouble")).to_have_count(0)
+
+
 def test_thinned_plots_and_maps_miss_no_nan(tmp_path, monkeypatch):
     for name, most in {"_MAP_CELLS": 6, "_POINTS": 4, "_FEWEST_STEPS": 2}.items():
         monkeypatch.setattr(contents, name, most)
@@ -130,7 +146,7 @@ def test_thinned_plots_and_maps_miss_no_nan(tmp_path, monkeypatch):
 
 
 def test_it_says_which_heatmaps_found_no_room_and_keeps_the_broken_leafs(show, monkeypatch):
-    monkeypatch.setattr(contents, "_HEATMAP_BYTES", 100)
+    monkeypatch.setattr(heatmaps, "_HEATMAP_BYTES", 100)
     browser = show({"big": np.eye(9), "bad": np.full((4, 4), np.nan), "w": np.eye(5)})
     expect(browser.locator(".pt-omitted")).to_contain_text("The heatmaps of 2 leaves")
     row(browser, "=bad").click()

@@ -2,10 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 from browser_parts import names, open_leaf, press, read_cell, row
 from lab import open_lab
 from playwright.sync_api import expect
+
+import pytree_nb as pt
 
 pytestmark = pytest.mark.slow
 SETUP = """
@@ -367,3 +370,63 @@ def test_without_its_kernel_it_says_so_and_a_reopened_notebook_shows_a_table(lab
         expect(lab.page.locator(".jp-OutputArea-child:visible")).to_have_count(1)
     finally:
         lab.run("import shutil; shutil.rmtree('run')" + SETUP)
+
+
+def test_a_widget_that_starts_on_a_busy_page_still_hears_the_kernel(lab):
+    block = """() => {
+        const create = URL.createObjectURL;
+        URL.createObjectURL = (blob) => {
+            if (blob.type.includes("javascript")) {
+                URL.createObjectURL = create;
+                setTimeout(() => {
+                    for (const end = performance.now() + 2500; performance.now() < end; );
+                    window.wasBlocked = true;
+                });
+            }
+            return create(blob);
+        };
+    }"""
+    lab.page.evaluate(block)
+    browser = lab.show("%pytree browse params")
+    lab.run("params = {'w': np.ones(37)}")
+    expect(browser).to_contain_text("37 params")
+    assert lab.page.evaluate("window.wasBlocked")
+    row(browser, "=w").click()
+    expect(read_cell(browser, 0.01, 0.5)).to_have_text("[0] = 1.0")
+    lab.errors.clear()  # anywidget's own, about its wait
+
+
+def test_ctrl_s_saves_the_notebook(lab):
+    browser = lab.show("%pytree browse params  # to be saved")
+    row(browser, ".h.3").click()
+    with lab.page.expect_response(lambda x: x.request.method == "PUT" and "lab.ipynb" in x.url):
+        lab.page.keyboard.press("Control+s")
+    assert "to be saved" in (lab.folder / "lab.ipynb").read_text()
+    expect(browser.get_by_label("path", exact=True)).to_have_count(0)
+
+
+def test_it_saves_to_a_bucket_and_restores_from_it(lab, s3):
+    settings = s3.settings(f"http://127.0.0.1:{s3.port}")
+    variables = {"AWS_ENDPOINT_URL": settings.pop("endpoint"), "AWS_EC2_METADATA_DISABLED": "true"}
+    variables |= {f"AWS_{key.upper()}": value for key, value in settings.items()}
+    lab.run(f"import os; os.environ.update({variables}); small = {{'w': np.full(2, 7.0)}}")
+    browser = lab.show("%pytree browse small")
+    press(browser, "Save")
+    browser.get_by_label("path", exact=True).fill(s3.url)
+    lab.page.keyboard.press("Enter")
+    expect(browser.get_by_role("status")).to_contain_text("as step 0")
+    assert pt.restore(s3.url, **s3.direct)["w"].tolist() == [7, 7]
+    pt.save({"w": np.full(2, 9.0)}, s3.url, step=1, **s3.direct)
+    press(browser, "Restore")
+    browser.get_by_label("source", exact=True).fill(s3.url)
+    lab.page.keyboard.press("Enter")
+    expect(browser.get_by_role("status")).to_contain_text("Restored")
+    assert lab.value("small['w'].tolist()") == [9, 9]
+
+
+def test_a_sweep_opens_its_runs(lab):
+    lab.run("for n in (1, 2): pt.save({'w': np.ones(n)}, f'sweep/{n}', metrics={'loss': n})")
+    browser = lab.show("%pytree browse sweep")
+    expect(browser.locator(".pt-overlaid")).to_have_count(2)
+    press(browser, "sweep/2")
+    expect(browser.locator(".pt-totals")).to_contain_text("2 params")
