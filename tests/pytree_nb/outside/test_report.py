@@ -122,7 +122,7 @@ def test_both_runs_are_checked_and_a_finding_opens_its_own_step(show, run):
     browser = show("calm", "run")
     notes = browser.locator(".pt-findings summary, .pt-sound")
     expect(notes).to_have_text([re.compile("of run.*step 30"), re.compile("of calm")])
-    browser.locator(".pt-findings li", has_text="step 40").get_by_role("button").first.click()
+    browser.locator(".pt-findings li", has_text="holds NaN").get_by_role("button").click()
     expect(browser.locator(".pt-at-step")).to_have_text("in run@40")
     expect(read_cell(browser, 0.1, 0.1)).to_have_text("[0, 0] = NaN")
     press(browser, "Run map")
