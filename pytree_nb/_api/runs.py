@@ -126,7 +126,7 @@ def runs(
     Args:
         folder: On a disk or in a bucket. A pattern such as "runs/lr*", or a list, names several.
         best: Rank the runs by a metric, as `("loss", "min")`. The name may be a pattern, such as
-            "*val*loss", where the runs call it differently.
+            `"*val*loss"`, where the runs call it differently.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt

@@ -205,7 +205,8 @@ def leaf(table: LeafTable, entry: int) -> m.LeafReply:
             elif isinstance(spec, Spec) and (spec.size <= 1000 or not spec.shape):
                 side["value"] = text(values_text(value))
         except Exception as error:
-            side = {**_side(leaves.specs[i], None), "error": explain(error)}
+            said = table.errors.get(entry) or explain(error)  # the table's names the leaf
+            side = {**_side(leaves.specs[i], None), "error": said}
         side["label"] = label
         sides.append(side)
     views = [(label, label.capitalize(), shape) for label, shape in drawn.items()]

@@ -65,6 +65,7 @@ class RunMap:
         self._broken: dict[SaveKey, Array] = {}
         self._unread: set[SaveKey] = set()
         self._measuring: StepMeasurement | None = None
+        self._has_lost_steps = False
         self._restart()
 
     def _restart(self) -> None:
@@ -81,7 +82,9 @@ class RunMap:
     ) -> None:
         """Update the list of steps. The steps in `finite` are known to hold no NaN or Inf."""
         self._saves, self._records, self._finite = saves, records, finite
-        self._read = {save: self._read[save] for save in saves if save in self._read}
+        kept = {save: self._read[save] for save in saves if save in self._read}
+        self._has_lost_steps |= len(kept) < len(self._read)
+        self._read = kept
         self._broken = {save: self._broken[save] for save in saves if save in self._broken}
 
     @property
@@ -96,6 +99,18 @@ class RunMap:
         same_steps = self._saves[: len(self._passed)] == self._passed
         if not same_steps or self._stride != self._fitting_stride():
             self._restart()
+        elif self._has_lost_steps and len(self._passed) == len(self._saves):
+            self._has_lost_steps = False
+            if self._has_unused_rows():
+                self._norms, self._read, self._broken = Norms(), {}, {}
+                self._restart()
+
+    def _has_unused_rows(self) -> bool:
+        """Whether a leaf is in none of the steps any more, as after `slim`."""
+        used = np.zeros(len(self.paths), bool)
+        for found in self._read.values():
+            used[: len(found.scales)] |= ~np.isnan(found.scales) | (found.sizes > 0)
+        return not used.all()
 
     def _norms_at(self, save: SaveKey, deadline: float, download: bool) -> StepNorms | None:
         step = save[0]

@@ -101,7 +101,7 @@ def _arrays(context: FormContext, where: Where) -> dict[int, Spec]:
 def _preview(
     subject: Subject, arrays: dict[int, Spec], function: Callable[..., object], with_path: bool
 ) -> MapPreview:
-    """Show the first arrays. The smallest of each other kind is tried too, since it may fail."""
+    """Show the first arrays, and one of each other dtype. One of each other kind is tried too."""
     if not arrays:
         raise RefusalError("None of these leaves is an array.")
     first, by_size = list(arrays)[:_PREVIEWED], sorted(arrays, key=lambda i: -arrays[i].nbytes)
@@ -109,12 +109,14 @@ def _preview(
         (x.library, x.shown_dtype, len(x.shape)): i for i in by_size + first for x in [arrays[i]]
     }
     shown: list[MappedLeaf] = []
+    dtypes: set[str] = set()
     for i in dict.fromkeys([*first, *kinds.values()]):
         path, (leaf,) = subject.leaves.paths[i], subject.leaves.get([i])
         if is_lazy(leaf):  # a path is restored first, and an open checkpoint gives NumPy
             leaf = loaded([leaf])[0] if isinstance(subject, SavedSubject) else to_numpy(leaf)
         result = call_on(path, function, [path, own_copy(leaf)] if with_path else [own_copy(leaf)])
-        if i in first:
+        if i in first or arrays[i].shown_dtype not in dtypes:
+            dtypes.add(arrays[i].shown_dtype)
             before, after = replies.side_of(leaf), replies.side_of(result)
             shown.append({"path": path, "before": before, "after": after})
     return {"leaves": shown, "more": len(arrays) - len(shown)}

@@ -147,7 +147,8 @@ class NotebookExplorer:
             action = self._action(request)
         except (RefusalError, CheckpointError) as error:
             return {"line": None, "lacking": wording.failure(error)["text"]}
-        return {"line": action.line, "scope": action.scope}
+        whose = f" of {self.explorer.main.title}" if self.explorer.other else ""
+        return {"line": action.line, "scope": action.scope and action.scope + whose}
 
     def preview(self, request: ActionRequest) -> Outcome:
         wording = FormWording(request["form"]["kind"], request["options"])

@@ -19,7 +19,7 @@ _TYPES: dict[Kind, Any] = {
     Kind.SELECTORS: list[str] | None,
     Kind.NAMED_TEXTS: dict[str, str],
 }
-_FIELDS = {("save", "step"): "the step field"}
+_FIELDS = {("save", "step"): "the step field", ("map", "in_place"): "its own name under “into”"}
 _LONGEST_PLAN = 100_000
 
 

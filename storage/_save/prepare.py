@@ -141,9 +141,9 @@ def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
             if "" in refused or any(x in refused and path[len(x) :][:1] != "." for x in heads(path))
         ]
         cause = _refusal(encoder.problems)
-        raise UnstorableError(
-            with_advice(cause, unusable, flat.paths, where, otherwise=_REGISTER_ADVICE)
-        )
+        are_known = all(arrays.library_of(flat.by_path[path]) == "jax" for path in unusable)
+        advice = "" if are_known else _REGISTER_ADVICE
+        raise UnstorableError(with_advice(cause, unusable, flat.paths, where, otherwise=advice))
     if len(items) > MAX_ARRAYS:
         raise UnstorableError(
             f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."

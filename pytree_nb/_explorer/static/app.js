@@ -301,6 +301,7 @@ export class App {
   }
 
   reload() {
+    if (this.overview.sweep) this.sweep.load();
     return this.transport.ask("refresh", {}).then(this.table.load, this.fail);
   }
 

@@ -25,7 +25,7 @@ function factsTable(sides) {
     ["std", figure("std")],
     ["min", (side) => side.ends?.[0].replace("-", "−") ?? figure("min")(side)],
     ["max", (side) => side.ends?.[1].replace("-", "−") ?? figure("max")(side)],
-    ["L2", figure("l2")],
+    ["L2", (side) => figure(side.stats?.mean === null ? "mean" : "l2")(side)],
     ["zeros", tally("zeros")],
     ["NaN", tally("nan")],
     ["Inf", tally("inf")],

@@ -167,6 +167,7 @@ export class StepList {
           entry.error && badge("failed", "unreadable"),
           entry.nonfinite && badge("nan", "non-finite", `${leaves(entry.nonfinite)} with NaN or Inf`),
           isUnchecked(entry) && h("span.faint", { title: "It has not been searched for NaN and Inf" }, "unchecked"),
+          entry.checkpoint && this.timeline.isMixed && badge("saved", "checkpoint", "It can be restored"),
           entry.record &&
             this.timeline.isMixed &&
             badge("record", "record", "Show the statistics that were recorded at this step"),

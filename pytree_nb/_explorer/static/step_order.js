@@ -5,7 +5,7 @@
 
 /** @typedef {{ column: "step" | "tags" | `metric:${string}`, descending: boolean }} StepSort */
 
-const BADGES = ["best", "latest", "tagged", "non-finite", "nan", "inf", "unreadable"];
+const BADGES = ["best", "latest", "tagged", "non-finite", "nan", "inf", "unreadable", "checkpoint"];
 
 /**
  * @param {StepRow} step
@@ -28,6 +28,7 @@ function wordsOf(step, latest) {
     step.tags.length > 0 && "tagged",
     ...(step.nonfinite || odd ? ["non-finite", "nan", "inf"] : []),
     step.error && "unreadable",
+    step.checkpoint && "checkpoint",
   ].flatMap((word) => (word ? [word.toLowerCase()] : []));
 }
 

@@ -71,7 +71,7 @@ export class Sweep {
     put(this.chooser, options.length > 0 && menu("What to overlay", options, this.metric, (name) => this.choose(name)));
     put(
       this.notes,
-      notes.map((note) => h("div", {}, note)),
+      [`As read at ${new Date().toLocaleTimeString()}.`, ...notes].map((note) => h("div", {}, note)),
     );
     this.paint();
     await this.plot();

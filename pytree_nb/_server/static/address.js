@@ -13,6 +13,8 @@ const STEPS = ["step", "secondStep"];
 export class Address {
   /** Whether the page is on its way to the view in the URL. */
   reading = true;
+  /** Whether the user has done anything since. If not, a change of the view is no place to go back to. */
+  hasActed = false;
   timer = 0;
 
   /** @param {App} app */
@@ -22,6 +24,10 @@ export class Address {
     this.usual = {};
     this.read = coalesced(() => this.follow(), app.fail);
     window.addEventListener("popstate", this.read);
+    const noteAction = () => {
+      this.hasActed = true;
+    };
+    for (const type of ["pointerdown", "keydown", "input"]) window.addEventListener(type, noteAction, true);
   }
 
   /** @returns {Record<string, string>} */
@@ -61,13 +67,10 @@ export class Address {
       );
       const now = new URLSearchParams(own);
       if (String(now) === String(before)) return;
-      // Each letter of a search is no place to go back to. Nor is the same view without its step.
+      // Each letter of a search is no place to go back to.
       if (before.has("search") && now.has("search")) before.set("search", view.search);
-      const isTyped = before.size > 0 && !before.has("step") && !differs("step");
-      const isSame = [...now.keys(), ...before.keys()].every(
-        (name) => now.get(name) === before.get(name) || (STEPS.includes(name) && isTyped),
-      );
-      history[isSame ? "replaceState" : "pushState"](null, "", `${location.search}#${now}`);
+      const isNew = this.hasActed && String(now) !== String(before);
+      history[isNew ? "pushState" : "replaceState"](null, "", `${location.search}#${now}`);
     };
     this.timer = setTimeout(note, SETTLE_MS);
   }
@@ -75,11 +78,12 @@ export class Address {
   async follow() {
     if (!("view" in this.usual)) this.usual = this.view;
     clearTimeout(this.timer);
-    this.reading = true;
+    [this.reading, this.hasActed] = [true, false];
     try {
       await this.show({ ...this.usual, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) });
     } finally {
       this.reading = false;
+      this.write();
     }
   }
 

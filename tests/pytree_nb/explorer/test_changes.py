@@ -43,6 +43,7 @@ CHANGES = {
     "another step is slimmed": (lambda: pt.slim("run@10", "moment"), None),
     "overwritten": (lambda: overwrite(30), "was written again"),
     "slimmed": (lambda: pt.slim("run@30", "w"), "was written again"),
+    "all slimmed": (lambda: pt.slim("run", "w", steps="all"), "was written again"),
     "trained again": (
         lambda: (pt.Store("run").rewind(20), train([30, 40], 2.0)),
         "was written again",
@@ -69,8 +70,9 @@ def of_the_run(page):
     """The list, the plots and both maps."""
     steps, found = page.ask("steps"), []
     for recorded in (False, True):
-        known = {"version": 0, "steps": 0, "rows": 0}
-        cells = page.ask("map", figure="growth", recorded=recorded, download=False, **known)
+        asked = {"figure": "growth", "download": False, "version": 0, "steps": 0, "rows": 0}
+        while len((cells := page.ask("map", recorded=recorded, **asked))["steps"]) < cells["total"]:
+            pass
         rows = np.frombuffer(cells["buffer"], "u2").reshape(len(cells["steps"]), -1).T.tolist()
         found += [cells["steps"], dict(zip(cells["paths"], rows, strict=True))]
         found.append(page.ask("trouble", recorded=recorded))

@@ -25,7 +25,7 @@ def tab(nb):
     ("start", "typed", "offers"),
     [
         ("%pytree ", "re", ["remap", "report", "restore"]),
-        ("x = %pytree ", "un", ["undo", "unwatch"]),
+        ("x = %pytree ", "un", ["undo", "untag", "unwatch"]),
         ("%pytree help ", "v", ["verify"]),
         ("%pytree ", "para", ["params"]),
         ("%pytree diff state ", "para", ["params"]),

@@ -53,6 +53,24 @@ def test_a_reload_keeps_the_steps_and_the_metric_when_the_run_has_gone_on(page, 
         expect(page.get_by_label("What to plot").locator(":checked")).to_have_text("accuracy")
 
 
+def test_back_leads_past_a_step_that_has_only_its_record_left(page, run):
+    run.record(pt.restore("run@20"), 20)
+    source = page.locator(".pt-source")
+    with serving("run") as url:
+        page.goto(url)
+        for step in (20, 30):
+            page.locator(f"[data-step='{step}'] .pt-col-step").click()
+            expect(page).to_have_url(f"{url}#step={step}")
+        run.delete(20)
+        page.go_back()
+        expect(source).to_have_text("run/records@20")
+        expect(page).to_have_url(f"{url}#step=20&record=true")
+        page.go_back()
+        expect(source).to_have_text("run@40")
+        page.get_by_placeholder("Step or tag").fill("checkpoint")
+        expect(page.locator("[data-step] .pt-col-step")).to_have_text(["10", "30", "40"])
+
+
 def test_no_answer_goes_when_the_connection_is_back(page, run):
     with serving("run") as url:
         page.goto(url)

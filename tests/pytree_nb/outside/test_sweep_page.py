@@ -18,7 +18,9 @@ def test_a_folder_of_runs_is_listed_overlaid_and_opened(page, run):
         expect(page.locator("tr[data-troubled]")).to_contain_text("at step 40")
         expect(lines).to_have_count(2)
         expect(page.locator(".pt-overlaid[data-run=run] .pt-crosses")).to_have_count(1)
-        expect(page.locator(".pt-sweep .pt-plotted")).to_have_text("1 ticked run without loss")
+        expect(page.locator(".pt-sweep .pt-tools .pt-faint")).to_have_text(
+            "1 ticked run without loss"
+        )
         expect(page.locator(".pt-table")).to_be_hidden()
         page.get_by_label("Overlay calm").uncheck()
         expect(lines).to_have_count(1)

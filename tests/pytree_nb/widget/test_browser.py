@@ -430,3 +430,6 @@ def test_a_sweep_opens_its_runs(lab):
     expect(browser.locator(".pt-overlaid")).to_have_count(2)
     press(browser, "sweep/2")
     expect(browser.locator(".pt-totals")).to_contain_text("2 params")
+    lab.run("pt.save({'w': np.full(2, np.nan)}, 'sweep/2')")
+    press(browser, "Read the source again")
+    expect(browser.locator("[data-run='sweep/2']")).to_contain_text("NaN or Inf in arrays")

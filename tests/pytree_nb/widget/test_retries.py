@@ -194,3 +194,10 @@ def test_a_part_of_a_train_state_is_restored_from_the_whole(nb):
     assert nb["loaded"]["w"].tolist() == [1, 1]
     nb.run(f"del loaded\n{line}")
     assert list(nb["loaded"]) == ["w"]
+
+
+def test_a_preview_shows_each_dtype_and_a_form_says_which_side_it_is_for(nb):
+    nb.run("a = {i: np.ones(2, 'f4' if i < 8 else 'i8') for i in range(9)}; b = dict(a)")
+    page, form = browse(nb, "a b"), {"expression": "x * 0.5", "into": "c"}
+    assert [x["path"] for x in page.act("map", "preview", **form)["leaves"]] == list("0123458")
+    assert page.act("map", "line", **form)["scope"] == "all 9 leaves of a"

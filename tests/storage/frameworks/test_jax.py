@@ -112,7 +112,7 @@ def test_a_donated_buffer_cannot_reach_a_background_save(tmp_path):
     store.save({"w": w}, background=True)
     jax.jit(lambda x: x + 1, donate_argnums=0)(w).block_until_ready()
     assert_same(store.restore(), {"w": jnp.ones(3_000_000)})
-    with pytest.raises(pt.CheckpointError, match="'w': its buffer was deleted or donated"):
+    with pytest.raises(pt.CheckpointError, match=r"'w': its buffer was deleted or donated$"):
         store.save({"w": w})
 
 
