@@ -10,6 +10,7 @@ from ...core._runtime.text import listing
 from ...core._state.selector import Selector, Where
 from ...core._tree.path_text import heads
 from .._errors import CheckpointError, UsageError, explained
+from .._look_again import look_again
 from .._native.stored_array import StoredArray
 from .._open.checkpoint import Checkpoint
 from .._open.each_process import process_trees
@@ -39,7 +40,8 @@ def slim(run: NativeRun, steps: list[int], where: Where, *, dry_run: bool) -> Af
     if Selector(where).everything:
         raise UsageError(Message("Say which leaves to keep, with ", Mention("where"), "."))
     with explained("slim", run.place):
-        plans = {n: x for n in steps if (x := _slimming(run, open_listed(run, n), where)).drops}
+        found = {step: _plan(run, step, where) for step in steps}
+        plans = {step: x for step, x in found.items() if x and x.drops}
         freed = room_freed((run.step_place(step), x.files) for step, x in plans.items())
     rows = [
         {"step": step, "freed_bytes": room, "drops": plan.drops}
@@ -48,7 +50,7 @@ def slim(run: NativeRun, steps: list[int], where: Where, *, dry_run: bool) -> Af
 
     def carry_out() -> AffectedSteps:
         done = _carry_out(run, plans, where)
-        left = listing([str(step) for step in plans if step not in done])
+        left = listing([str(n) for n, x in found.items() if not x or (x.drops and n not in done)])
         notes = [f"Left alone, since another writer has changed them: {left}."] if left else []
         return AffectedSteps("slim", f"of {run}", [x for x in rows if x["step"] in done], notes)
 
@@ -57,6 +59,16 @@ def slim(run: NativeRun, steps: list[int], where: Where, *, dry_run: bool) -> Af
     is_latest = (latest := max(run.steps(), default=None)) in plans
     notes = [f"Step {latest} is the latest, from which training would go on."] if is_latest else []
     return AffectedSteps("slim", f"of {run}", rows, notes, carry_out)
+
+
+def _plan(run: NativeRun, step: int, where: Where) -> _Slimming | None:
+    """None if a writer has pruned the step since it was listed."""
+    try:
+        return look_again(lambda: _slimming(run, open_listed(run, step), where))
+    except CheckpointError:
+        if step in run.steps():
+            raise
+        return None
 
 
 def _slimming(run: NativeRun, checkpoint: Checkpoint, where: Where) -> _Slimming:

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from pytree_nb._explorer import explorer
 from pytree_nb._explorer.operations import faults
@@ -86,3 +87,9 @@ def browse(nb, arguments):
     """The page of `%pytree browse`, run in the shell `nb`."""
     nb.run(f"widget = %pytree browse {arguments}")
     return Page(nb["widget"])
+
+
+def refusal(page, kind, **fields):
+    with pytest.raises(RefusedError) as caught:
+        page.act(kind, **fields)
+    return caught.value

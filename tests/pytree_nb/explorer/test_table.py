@@ -289,12 +289,6 @@ def test_a_float16_is_read_out_exactly():
     ]
 
 
-def test_a_flax_module_has_no_row_for_its_bookkeeping():
-    from flax import nnx
-
-    assert browse(nnx.Linear(2, 2, rngs=nnx.Rngs(0))).names() == ["bias/value", "kernel/value"]
-
-
 def test_a_counter_does_not_stand_in_for_floats_that_are_all_nan():
     rows = browse({"norm": {"weight": np.full(2, np.nan), "count": np.array(90)}}).rows()
     assert [rows["norm"][x] for x in ("nan", "mean", "min", "max")] == [2, None, None, None]

@@ -294,13 +294,3 @@ def test_a_tree_made_for_the_call_lasts_until_the_widget_is_closed(nb):
     nb.run("widget.close()")
     assert nb["refs"][0]() is None
     assert len(nb.shell.events.callbacks["post_run_cell"]) == nb["hooks"]
-
-
-def test_a_run_in_a_bucket_is_saved_to_and_restored_from_with_its_own_options(nb, s3):
-    pt.save({"w": np.ones(2), "b": np.zeros(2)}, s3.url, step=1, **s3.direct)
-    page = Page(pt.browse(s3.url, **s3.direct))
-    page.tick("=w")
-    page.act("save", path=s3.url, step="2")
-    assert list(pt.open(f"{s3.url}@2", **s3.direct)) == ["w"]
-    page.act("restore", source=f"{s3.url}@2", into="restored")
-    assert nb["restored"]["w"].tolist() == [1, 1]

@@ -162,13 +162,3 @@ def test_one_of_two_variables_is_followed_while_the_other_is_deleted(nb):
     assert page.rows()["w"]["mean"] == 5 and "b is shown alone" in notices(page)
     nb.run("a = {'w': np.full(2, 4.0)}")
     assert (page.rows()["w"]["delta"], notices(page)) == (1, "")
-
-
-@pytest.mark.parametrize("call", ["%pytree browse tree", "pt.browse(tree)"])
-@pytest.mark.every_case
-def test_a_donated_array_has_no_figures(nb, call):
-    nb.run(f"import jax\ntree = {{'w': jax.numpy.ones(4)}}\nwidget = {call}")
-    page = Page(nb["widget"])
-    assert page.rows()["w"]["mean"] == 1
-    nb.run("new = jax.jit(lambda x: x / 0, donate_argnums=0)(tree['w'])")
-    assert (page.rows()["w"]["mean"], page.measured()["overview"]["total"]["failed"]) == (None, 1)

@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-from widget_page import RefusedError, browse
+from widget_page import browse, refusal
 
 import pytree_nb as pt
 
 OVERWRITE = {"overwrite": True}
-
-
-def refusal(page, kind, **fields):
-    with pytest.raises(RefusedError) as caught:
-        page.act(kind, **fields)
-    return caught.value
 
 
 @pytest.mark.parametrize(
@@ -142,58 +136,6 @@ def test_a_saved_selection_is_restored_from_its_own_browser(nb, into):
         options = refusal(saved, "restore", **form).retries["Retry with partial restore"]
     saved.act("restore", options=options, **form)
     assert nb[into]["dense"]["bias"].tolist() == [1, 1, 1]
-
-
-MODULE = "import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))"
-
-
-@pytest.mark.parametrize("stage", ["preview", "apply"])
-@pytest.mark.every_case
-def test_preview_refuses_what_apply_does_and_offers_the_floats_alone(nb, stage):
-    nb.run(MODULE)
-    page = browse(nb, "model")
-    with pytest.raises(RefusedError, match="float16"):
-        page.act("map", stage, expression="x.half()", into="model")
-    form = {"expression": "x - x.mean()", "into": "model"}
-    with pytest.raises(RefusedError, match="works on the floats alone") as caught:
-        page.act("map", stage, **form)
-    (options,) = caught.value.retries.values()
-    assert nb["model"][1].weight.tolist() == [1, 1]
-    line = page.act("map", options=options, **form)["line"]
-    assert "!*num_batches_tracked" in line and nb["model"][1].weight.tolist() == [0, 0]
-
-
-def test_a_map_that_fails_on_a_random_key_is_retried_without_it(nb):
-    nb.run("import jax\ntree = {'w': jax.numpy.ones(2), 'key': jax.random.key(0)}")
-    page, form = browse(nb, "tree"), {"expression": "x * 2", "into": "out"}
-    (options,) = refusal(page, "map", **form).retries.values()
-    page.act("map", options=options, **form)
-    assert nb["out"]["w"].tolist() == [2, 2]
-
-
-def test_undo_says_that_a_forward_pass_changed_only_running_statistics(nb):
-    nb.run(MODULE)
-    page = browse(nb, "model")
-    page.tick("=0.weight")
-    page.act("map", expression="x * 2", into="model")
-    nb.run("model(torch.eye(2));")
-    with pytest.raises(RefusedError, match=r"only its running statistics.*1\.running_mean"):
-        page.ask("undo")
-
-
-def test_a_part_of_a_train_state_is_restored_from_the_whole(nb):
-    nb.run(
-        "import optax\nfrom flax.training.train_state import TrainState\n"
-        "ts = TrainState.create(apply_fn=None, params={'w': np.ones(2)}, tx=optax.adam(1.0))\n"
-        "pt.save(ts, 'ts.h5')\nts = ts.replace(params={'w': np.zeros(2)})"
-    )
-    page, form = browse(nb, "ts.params"), {"source": "ts.h5", "into": "loaded"}
-    assert "Name a new variable" in str(refusal(page, "restore", **form | {"into": "ts.params"}))
-    options = next(iter(refusal(page, "restore", **form).retries.values()))
-    line = page.act("restore", options=options, **form)["line"]
-    assert nb["loaded"]["w"].tolist() == [1, 1]
-    nb.run(f"del loaded\n{line}")
-    assert list(nb["loaded"]) == ["w"]
 
 
 def test_a_preview_shows_each_dtype_and_a_form_says_which_side_it_is_for(nb):

@@ -189,3 +189,17 @@ def test_all_three_chores_beside_a_live_writer_lose_nothing(place, request):
         assert [x["loss"] for x in run.log()] == [abs(n - 2) for n in range(1, last + 1)]
         assert {2, last - 1, last} <= set(run.steps())
         assert all(run.open(step)["params/head"][0] == step for step in run.steps())
+
+
+def test_slim_passes_over_a_step_that_is_pruned_while_it_plans():
+    store = pt.Store("run")
+    for step in (1, 2):
+        store.save(state(step), step)
+
+    def where(path, _):
+        if 2 in store.steps():
+            store.delete(2)
+        return path.startswith("params")
+
+    done = store.slim("all", where)
+    assert done == [1] and "another writer has changed them: 2" in repr(done)

@@ -122,7 +122,7 @@ def test_a_store_gets_one_step_from_both_with_statistics_of_the_whole(run):
     (record, _) = store.history("grid")
     assert record["mean"] == pytest.approx(weights()["grid"].mean(dtype="f8"))
     assert record["max"] == weights()["grid"].max()
-    assert next(iter(store.log()))["new_bytes"] == 0
+    assert [row["new_bytes"] for row in store.log() if row["step"] == 1] == [0]
 
 
 def test_both_save_to_a_bucket(run):
