@@ -70,7 +70,8 @@ def _plain(leaf: object) -> object:
     return shorten(printable(name if isinstance(name, str) else brief.repr(leaf)), _VALUE_WIDTH)
 
 
-def _absence(leaf: Any, library: str) -> str | None:
+def absence(leaf: Any, library: str) -> str | None:
+    """Why an array has no values, if it has none."""
     if library in ("numpy", "lazy"):
         return None
     if is_abstract(leaf):
@@ -97,7 +98,7 @@ def gather(
         if _must_not_run(leaves[i], skips):
             continue
         if library := library_of(leaves[i]):
-            arrays[i] = _absence(leaves[i], library)
+            arrays[i] = absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
     found = overview_stats(
         {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}, paths

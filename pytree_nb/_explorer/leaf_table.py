@@ -167,10 +167,10 @@ class LeafTable:
         columns, spec = self.columns, self.specs[i]
         self.stats[i] = leaf
         columns["nan"][i], columns["inf"][i] = leaf.nan, leaf.inf
-        columns["floating"][i] = leaf.nan + leaf.inf > 0
+        if isinstance(spec, Spec) and (leaf.mean is not None or leaf.nan or leaf.inf):
+            columns["floating"][i] = number_kind(spec.dtype) != "i"
         if leaf.mean is not None and isinstance(spec, Spec):
             columns["finite"][i] = leaf.size - leaf.nan - leaf.inf
-            columns["floating"][i] = number_kind(spec.dtype) != "i"
             for name in ("mean", "std", "min", "max"):
                 columns[name][i] = getattr(leaf, name)
 

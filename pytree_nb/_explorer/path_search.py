@@ -58,7 +58,7 @@ def _readings(word: str) -> list[str]:
     """
     if word.startswith("re:"):
         return [word]
-    starts = [*("*.", "*/"), "*"] if re.match("[0-9]", word) else ["*"]
+    starts = ["*.", "*/", "*"] if re.match("[0-9]", word) else ["*"]
     ends = [""] if re.search("[0-9]$", word) else ["", "*"]
     return [word, *(start + word.strip("*") + end for start in starts for end in ends)]
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._display.leaf_facts import absence
 from .._display.outline import outline
 from ..core._analysis.diff import value_key
 from ..core._analysis.quantized_codes import Codes
-from ..core._arrays.dispatch import is_abstract, library_of, spec_of
+from ..core._arrays.dispatch import library_of, spec_of
 from ..core._arrays.lazy import Packing, is_deferred, is_remote, packing_of
 from ..core._arrays.spec import Spec
 from ..core._runtime.text import printable
@@ -233,7 +234,7 @@ def _count_donated(leaves: Iterable[Any]) -> int:
     if "jax" not in sys.modules:
         return 0
     others = (x for x in leaves if type(x) is not np.ndarray)
-    return sum(library_of(x) == "jax" and not is_abstract(x) and x.is_deleted() for x in others)
+    return sum(library_of(x) == "jax" and absence(x, "jax") == "deleted" for x in others)
 
 
 def _alive(ref: Callable[[], object]) -> object:

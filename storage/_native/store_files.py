@@ -18,7 +18,7 @@ from .array_names import escaped
 from .layouts import LAYOUTS
 from .manifest import checksum, dumps
 from .protocol import Layout
-from .record_folder import Cut, RecordEntry, RecordFolder
+from .record_folder import FOLDER, Cut, RecordEntry, RecordFolder
 from .zarr_layout import COMMIT_MARKER
 
 LOOP_KEY = "_loop"
@@ -99,6 +99,11 @@ def holds_store(place: Readable) -> bool:
         if place.kind() != "folder" or place.has(COMMIT_MARKER.key):
             return False
         raise
+
+
+def is_part_of_store(name: str) -> bool:
+    """Whether a name in a store's folder is that of a step, or of its records or tags."""
+    return name in (FOLDER, _TAGS) or bool(_STEP.fullmatch(re.sub(r"^damaged-\w+-", "", name)))
 
 
 def _checksummed_json(values: dict[str, object]) -> bytes:

@@ -12,7 +12,7 @@ from .._errors import CheckpointError, MissingError, SeveralRunsError, UsageErro
 from .._foreign.detect import folder_format
 from .._logs.tensorboard_logs import event_files
 from .._native.layouts import source_place
-from .._native.store_files import holds_store
+from .._native.store_files import holds_store, is_part_of_store
 from .._other_runs.finding import file_pattern, run_in
 from .._other_runs.run import OtherRun
 from .._places.protocol import Options, Readable, Version, Writable
@@ -23,7 +23,6 @@ from .._source.locations import exists, missing_hint
 
 MOST_LEVELS, MOST_FOLDERS = 8, 50_000
 _NEVER_RUNS = re.compile(r"\..*|__pycache__|node_modules|site-packages|wandb|checkpoint-[0-9]+")
-_OF_A_STORE = re.compile(r"(damaged-.*)?step-[0-9]{8,}\..*|records|tags")
 _FILE = re.compile(r".*\.[a-z]{2,11}")
 
 
@@ -97,7 +96,7 @@ class _Search:
         if holds_store(folder):
             store = NativeRun(cast(Writable, folder))  # a disk or a bucket
             self.found[store.home.path] = FoundRun(folder, store)
-            return [name for name in folder.names() if not _OF_A_STORE.fullmatch(name)]
+            return [name for name in folder.names() if not is_part_of_store(name)]
         if (model := folder_format(folder)) and not model.may_hold_steps:
             return []
         with suppress(SeveralRunsError):

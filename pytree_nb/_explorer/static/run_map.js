@@ -14,6 +14,7 @@ import { FIGURES, figureText } from "./map_figures.js";
 import { areaOf, MapPicture } from "./map_picture.js";
 import { MapRows } from "./map_rows.js";
 import { MapWindow } from "./map_window.js";
+import { isMixed } from "./step_order.js";
 
 /** @type {[boolean, string][]} */
 const KINDS = [
@@ -171,8 +172,7 @@ export class RunMap {
     if (!this.cells) return;
     const { figures, recorded, download, stride } = this.cells.last;
     const [{ timeline, overview }, { second }] = [this.app, this.subject];
-    const steps = second ? timeline.secondSteps : timeline.steps;
-    const both = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
+    const both = isMixed(second ? timeline.secondSteps : timeline.steps);
     /** @type {[boolean, string][]} */
     const runs = [
       [false, overview.title.replace(/(\/records)?@\d+$/, "")],

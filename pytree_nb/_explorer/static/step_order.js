@@ -80,3 +80,11 @@ export function sorted(steps, { column, descending }) {
 export function isUnchecked(step) {
   return step.nonfinite === null && !step.error;
 }
+
+/**
+ * Whether a run has both records and checkpoints.
+ * @param {StepRow[]} steps
+ */
+export function isMixed(steps) {
+  return steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
+}

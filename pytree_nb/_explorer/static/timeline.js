@@ -9,7 +9,7 @@ import { h, put } from "./dom.js";
 import { clamp } from "./format.js";
 import { History } from "./history.js";
 import { StepList } from "./step_list.js";
-import { isUnchecked } from "./step_order.js";
+import { isMixed, isUnchecked } from "./step_order.js";
 
 const [POLL_MS, REMOTE_POLL_MS] = [2000, 30000];
 
@@ -113,7 +113,7 @@ export class Timeline {
       this.notes,
       notes.map((note) => h("div.banner", {}, note)),
     );
-    this.isMixed = steps.some((step) => step.record) && steps.some((step) => step.checkpoint);
+    this.isMixed = isMixed(steps);
     const names = curves.map(({ name }) => name);
     this.metrics = [...new Set([...names.filter((name) => name === best?.[0]), ...names])];
     const atSteps = new Set(steps.flatMap((step) => step.metrics.map(([name]) => name)));
