@@ -53,6 +53,8 @@ class AffectedSteps(Tabular, list[int]):
         title = f"{done} {plural(len(self), 'step') if self else 'no step'} {self._where}"
         if self and self._action != "copy":
             title += f", which {'frees' if self._carry_out else 'freed'} "
+            # A slimmed step's manifest shrinks too, by an amount that only writing it tells.
+            title += "at least " if self._action == "slim" else ""
             title += format_bytes(self.freed_bytes)
         return Table(_COLUMNS, self._rows, title, self._notes)
 

@@ -23,7 +23,10 @@ RunSettings = dict[str, Any]
 
 _STEMS = ("config", "args", "params", "settings", "hparams", "hyperparameters")
 _FILES = [f"{stem}.{suffix}" for stem in _STEMS for suffix in ("json", "yaml", "yml")]
-_SECRET = re.compile(r"(?i)(secret|password|passwd|credential|(api|access)[-_]?key|token$)")
+_SECRET = re.compile(
+    r"(?i)secret|password|passwd|passphrase|credential|webhook|(api|access|private)[-_]?key|token$"
+    r"|(^|[-_.])(key|auth|authorization|pwd)$"
+)
 _MOST_BYTES, _MOST_SETTINGS, _MOST_ITEMS, _DEPTH = 1 << 20, 2000, 50, 8
 
 

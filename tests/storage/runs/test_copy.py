@@ -1,5 +1,6 @@
 """Copying a run into a store, and again."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -183,6 +184,16 @@ def test_another_tools_run_is_known_again_after_a_move_and_not_after_a_new_train
     for run in ("moved", "other"):
         with pytest.raises(FileExistsError, match="would mix two runs"):
             pt.copy(run, "copy")
+
+
+def test_no_setting_that_is_named_as_a_secret_reaches_a_copy():
+    numbered("run", [1])
+    names = ["wandb_key", "privateKey", "auth", "slack_webhook", "db_pwd", "hf_token"]
+    kept = {"author": "me", "key_dim": 8, "max_tokens": 5}
+    settings = dict.fromkeys(names, "SECRET") | {"service": {"key": "SECRET"}} | kept
+    Path("run/config.json").write_text(json.dumps(settings))
+    pt.copy("run", "copy")
+    assert pt.open("copy").metadata == kept
 
 
 def test_a_slip_makes_no_store():

@@ -97,6 +97,7 @@ def test_a_slim_step_keeps_all_but_the_other_leaves(format, compress):
     assert (plan, room(), plan.records()[0]["drops"]) == ([2, 3, 4, 5], size, ["optimizer"])
     assert store.slim("..5", "params") == plan
     assert size - room() == pytest.approx(plan.freed_bytes, abs=12_000)
+    assert size - room() >= plan.freed_bytes and "frees at least" in repr(plan)
     assert all_else() == before
     assert not pt.diff("run@4", {"params": state(4)["params"]}) and not pt.diff("run@6", state(6))
     assert store.slim("..5", "params") == []
