@@ -16,6 +16,7 @@ from h5py import h5a, h5d, h5p, h5s, h5t
 from ...core._arrays.dtypes import dtype_to_json, is_ml
 from ...core._arrays.grid import SMALL_BYTES, Box, Shape, box_shape
 from ...core._arrays.spec import Array, DType
+from ...core._libraries.h5py_private import h5py_lock
 from ...core._runtime.threads import uninterrupted
 from .._places import local_files
 from . import chunk_codec
@@ -235,7 +236,8 @@ class Hdf5Writer:
         dataset, corner, extents = self._chunked[entry], tuple(s.start for s in box), entry.extents
 
         def store() -> None:
-            dataset.write_direct_chunk(corner, packed)
+            with h5py_lock():
+                dataset.write_direct_chunk(corner, packed)
             extents[number] = [dataset.get_chunk_info_by_coord(corner).byte_offset, len(packed)]
 
         self._call_hdf5(store)

@@ -18,6 +18,7 @@ from ....core._arrays.dtypes import ml_dtype
 from ....core._arrays.grid import BLOCK_BYTES, Box, Shape
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
+from ....core._libraries.h5py_private import h5py_lock
 from ....core._runtime.text import natural_key
 from ..._errors import Damage, Refusal
 from ..._limits import require_count, require_depth, require_proportion
@@ -307,7 +308,8 @@ def _references(node: Any, width: int, source: FileRange, budget: StringBudget) 
     node.id.chunk_iter(chunks.append)
     source.part(0, sum(chunk.size for chunk in chunks))
     for chunk in chunks:
-        skipped, data = node.id.read_direct_chunk(chunk.chunk_offset)
+        with h5py_lock():
+            skipped, data = node.id.read_direct_chunk(chunk.chunk_offset)
         for i, (code, _, values, _) in reversed(list(enumerate(filters))):
             data = data if skipped >> i & 1 else _undo_filter(code, values, data, size)
         if len(data) != size:
@@ -325,7 +327,8 @@ def _undo_filter(code: int, values: tuple[int, ...], data: bytes, size: int) -> 
         whole = len(data) - len(data) % values[0]
         planes = np.frombuffer(data, np.uint8, whole).reshape(values[0], -1)
         return planes.T.tobytes() + data[whole:]
-    with h5py.File(io.BytesIO(), "w") as scratch:  # h5py offers its LZF only through a dataset
+    # h5py offers its LZF only through a dataset.
+    with h5py_lock(), h5py.File(io.BytesIO(), "w") as scratch:
         dataset = scratch.create_dataset("chunk", (size,), "u1", chunks=(size,), compression="lzf")
         dataset.id.write_direct_chunk((0,), data)
         return bytes(dataset[...])

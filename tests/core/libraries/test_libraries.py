@@ -20,6 +20,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import pytree_nb as pt
 from pytree_nb.core._libraries import h5py_private, torch_private
+from pytree_nb.storage._native import hdf5_write
 
 Plain = collections.namedtuple("Plain", "value unit")
 REGISTER = {
@@ -131,3 +132,15 @@ def test_no_other_file_names_a_private_module_of_these_libraries():
     files = [file for folder in ("core", "storage") for file in (REPOSITORY / folder).rglob("*.py")]
     found = {file.name for file in files if private.search(file.read_text())}
     assert found == {"h5py_private.py", "jax_private.py", "torch_private.py"}
+
+
+def test_hdf5_writes_a_compressed_file_only_under_h5py_s_lock(tmp_path, monkeypatch):
+    held, write = [], hdf5_write._FailureProofFile.write
+
+    def watched(self, data):
+        held.append(h5py_private.holds_h5py_lock())
+        return write(self, data)
+
+    monkeypatch.setattr(hdf5_write._FailureProofFile, "write", watched)
+    pt.save({"w": np.arange(3_000_000)}, tmp_path / "a.h5", compress=True)
+    assert set(held) == {True}
