@@ -27,6 +27,14 @@ _SECRET = re.compile(
     r"(?i)secret|password|passwd|passphrase|credential|webhook|(api|access|private)[-_]?key|token$"
     r"|(^|[-_.])(key|auth|authorization|pwd)$"
 )
+_NAME_IN_TEXT = re.compile(r"(?<![\w.-])(?:-([\w.-]++)\s|([\w.-]++)[\"']?\s*+[=:])")
+"""Matches the name in `--name value`, `name=value` and `name: value`."""
+_LONG_WORD = re.compile(r"(hf_|Bearer )?([A-Za-z0-9]{20,})")
+_PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+")
+_NO_KEY = re.compile(
+    r"(?i)(^|[-_.])(commit|sha\d*|hash|rev|revision|path|dir|run_id|architectures|class|target_)$"
+)
+"""The settings whose values may well look like keys."""
 _MOST_BYTES, _MOST_SETTINGS, _MOST_ITEMS, _DEPTH = 1 << 20, 2000, 50, 8
 
 
@@ -44,9 +52,22 @@ def settings_in(home: Readable) -> RunSettings:
 
 
 def plain_settings(values: object) -> RunSettings:
-    """The plain values in nested mappings, without those that are named as secrets."""
+    """The plain values in nested mappings, without those that seem to hold a secret."""
     entries = itertools.islice(_entries(values, "", _DEPTH), _MOST_SETTINGS)
-    return {name: x for name, x in entries if name and x is not ... and not _SECRET.search(name)}
+    return {name: x for name, x in entries if name and x is not ... and not _has_secret(name, x)}
+
+
+def _has_secret(name: str, value: object) -> bool:
+    """Whether a setting is named as a secret, passes one as a command does, or holds a key."""
+    items = value if isinstance(value, list) else [value]
+    text = " ".join(x for x in items if isinstance(x, str))
+    if any(map(_SECRET.search, [name, *map("".join, _NAME_IN_TEXT.findall(text))])):
+        return True
+    # A key changes between letters and digits, or their cases, far more often than a class name.
+    return any(
+        prefix or (len(word) < 3.5 * len(_PIECE.findall(word)) and not _NO_KEY.search(name))
+        for prefix, word in _LONG_WORD.findall(text)
+    )
 
 
 def _entries(value: object, name: str, depth: int) -> Iterator[tuple[str, object]]:

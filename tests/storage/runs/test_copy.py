@@ -1,5 +1,6 @@
 """Copying a run into a store, and again."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -193,6 +194,32 @@ def test_no_setting_that_is_named_as_a_secret_reaches_a_copy():
     settings = dict.fromkeys(names, "SECRET") | {"service": {"key": "SECRET"}} | kept
     Path("run/config.json").write_text(json.dumps(settings))
     pt.copy("run", "copy")
+    assert pt.open("copy").metadata == kept
+
+
+def test_no_secret_within_a_value_reaches_a_copy_or_a_sweep():
+    digits = hashlib.sha1(b"made up").hexdigest()
+    secret = {
+        "argv": ["train.py", "--hf_token", "SECRET"],
+        "command": "python train.py --api-key=SECRET",
+        "env": ["LANG=C", "WANDB_API_KEY=SECRET"],
+        "extra": '{"password": "SECRET"}',
+        "wandb": digits,
+        "hub": "hf_" + "made" * 8,
+        "notify": f"https://example.org/hooks/{digits}",
+    }
+    kept = {
+        "launch": "python train.py --max_tokens 5 --tokenizer=gpt2",
+        "model": "Qwen2VLForConditionalGeneration",
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "git_commit": digits,
+        "model_name_or_path": f"snapshots/{digits}",
+    }
+    for name, settings in {"a": secret | kept, "b": {"lr": 0.1}}.items():
+        numbered(f"sweep/{name}", [1])
+        Path(f"sweep/{name}/config.json").write_text(json.dumps(settings))
+    assert pt.runs("sweep")[0].keys() & (secret | kept) == kept.keys()
+    pt.copy("sweep/a", "copy")
     assert pt.open("copy").metadata == kept
 
 
