@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeGuard
 
 from .._arrays import torch_adapter
@@ -93,6 +94,21 @@ def paths_of_parameters(leaves: Mapping[str, object], holders: Iterable[Branch])
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trainable(optimizer: Optimizer) -> list[Any]:
+    """Those of its parameters that can get a gradient now."""
+    return [x for x in trained_by(optimizer) if x.requires_grad and not is_uninitialized(x)]
+
+
+@contextmanager
+def watching_backward(optimizer: Optimizer, hook: Callable[[object], None]) -> Iterator[None]:
+    """Call `hook` in each backward pass that reaches the optimizer's first or last parameter."""
+    found = trainable(optimizer)
+    with ExitStack() as stack:
+        for x in (found[0], found[-1]) if len(found) > 1 else found:
+            stack.enter_context(x.register_post_accumulate_grad_hook(hook))
+        yield
 
 
 def name_parameters(leaves: Mapping[str, object], holders: Iterable[Branch]) -> None:

@@ -9,7 +9,13 @@ from typing import Any
 
 from .._training.monitor import innermost
 from ..core._libraries.torch_private import abandon_scaled_step
-from ..core._state.torch_parameters import is_module, is_optimizer, is_uninitialized, trained_by
+from ..core._state.torch_parameters import (
+    is_module,
+    is_optimizer,
+    is_uninitialized,
+    trained_by,
+    watching_backward,
+)
 from ..storage._source.model_files import is_config
 from .ddp import instances
 
@@ -47,10 +53,8 @@ class TorchState:
                 uncompiled = sys.modules["torch"].compiler.disable
                 stack.enter_context(optimizer.register_step_pre_hook(uncompiled(self._before)))
                 stack.enter_context(optimizer.register_step_post_hook(uncompiled(self._after)))
-            own = [x for first in self.optimizers[:1] for x in trained_by(first)]
-            trained = [x for x in own if x.requires_grad and not is_uninitialized(x)]
-            for x in trained[:1] + trained[1:][-1:]:
-                stack.enter_context(x.register_post_accumulate_grad_hook(self._on_gradient))
+            if self.optimizers:
+                stack.enter_context(watching_backward(self.optimizers[0], self._on_gradient))
             yield
 
     def _on_gradient(self, _: object) -> None:

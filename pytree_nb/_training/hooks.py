@@ -13,7 +13,12 @@ from ..core._libraries.torch_private import is_flat_shard, is_inner_step
 from ..core._runtime.progress import BAR_MAKER
 from ..core._runtime.text import listing
 from ..core._state.selector import Selector, Where
-from ..core._state.torch_parameters import is_uninitialized, trained_by
+from ..core._state.torch_parameters import (
+    is_uninitialized,
+    trainable,
+    trained_by,
+    watching_backward,
+)
 from ..core._warnings import PytreeWarning, warn
 from . import shards
 from .journal import Journal
@@ -116,10 +121,6 @@ class OptimizerHooks:
     def _is_due(self) -> bool:
         return (self.count + 1) // self._context.every > self._last_recorded // self._context.every
 
-    def _trained(self) -> list[Any]:
-        own = trained_by(self._optimizer)
-        return [x for x in own if x.requires_grad and not is_uninitialized(x)]
-
     @contextmanager
     def attached(self) -> Iterator[None]:
         optimizer, uncompiled = self._optimizer, sys.modules["torch"].compiler.disable
@@ -129,9 +130,8 @@ class OptimizerHooks:
             stack.callback(self._layer_hooks.close)
             stack.callback(_MONITORED.discard, optimizer)
             _MONITORED.add(optimizer)
-            trained = self._trained() if self._is_first else []
-            for x in (trained[0], trained[-1]) if len(trained) > 1 else trained:
-                stack.callback(x.register_post_accumulate_grad_hook(self._on_gradient).remove)
+            if self._is_first:
+                stack.enter_context(watching_backward(optimizer, self._on_gradient))
             self._hook_layers()  # the first step's number is not known yet
             yield
 
@@ -154,7 +154,7 @@ class OptimizerHooks:
         if self._is_first and self._context.activations:
             layers = self._context.choice().of["activations"]
             self._layer_hooks.enter_context(hooked(layers, self._on_output))
-            for x in self._trained():
+            for x in trainable(self._optimizer):
                 self._layer_hooks.callback(x.register_hook(self._on_backward).remove)
             self._is_hooked = True
 
@@ -177,7 +177,7 @@ class OptimizerHooks:
         """
         if self._observation.latest:
             with self._context.guarded():
-                kept = any(x.grad is not None and x.grad.any() for x in self._trained())
+                kept = any(x.grad is not None and x.grad.any() for x in trainable(self._optimizer))
                 self._observation.end_pass(adds=kept)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from .._runs.native import NativeRun
 from .._runs.protocol import BaseRun, HasRun
 from .._source.locations import saves_to_store
 from .._source.source import is_path
-from .._sweep.discover import runs_in
+from .._sweep.discover import is_below, runs_in
 
 
 def store_for_copy(
@@ -30,7 +30,7 @@ def store_for_copy(
             "To write one step as a file, use `save`."
         )
     own = source.path.rstrip("/")
-    if place.path == own or place.path.startswith((f"{own}/", own + os.sep)):
+    if place.path == own or is_below(place.path, own):
         raise UsageError(f"{place} is in the run that is to be copied. Choose another folder.")
     with explained("open", place):
         if not holds_store(place):

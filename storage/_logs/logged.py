@@ -55,6 +55,11 @@ class Logged:
     def with_curves(self, curves: Mapping[str, Curve]) -> Logged:
         return replace(self, curves={name: curve for name, curve in curves.items() if curve})
 
+    @property
+    def caveats(self) -> list[str]:
+        """The lines to show beside its curves."""
+        return [*self.notes, *(x.reason for x in self.unread)]
+
     def at(self, step: int) -> dict[str, float]:
         values = ((name, curve.at(step)) for name, curve in self.curves.items())
         return {name: value for name, value in values if value is not None}

@@ -86,10 +86,13 @@ class BaseModel:
         old = re.sub(r"LayerNorm\.\w+$", lambda x: _OLD_NAMES.get(x[0], x[0]), name)
         return next((x for x in (name, old, self.owner(name)) if x in self.paths), None)
 
+    def own_name(self, name: str) -> str:
+        """The model's name for what the adapter calls `name`."""
+        return self.dropped + name.removeprefix(self.added)
+
     def has(self, name: str) -> bool:
         """Whether the model has a place for this weight, which the base's files may lack."""
-        own = self.dropped + name.removeprefix(self.added)
-        return self.model is not None and own in self.model.tensors
+        return self.model is not None and self.own_name(name) in self.model.tensors
 
     @cached_property
     def embedding(self) -> str | None:
@@ -175,8 +178,7 @@ class MatrixLayout:
         self._squares: dict[str, bool] = {}
 
     def _module(self, name: str) -> Any:
-        own = self._base.dropped + name.removeprefix(self._base.added)
-        return self._modules.get(name, self._modules.get(own))
+        return self._modules.get(name, self._modules.get(self._base.own_name(name)))
 
     def _unknown(self, what: str) -> UsageError:
         needs_extra = self._base.config and not is_installed()

@@ -105,8 +105,12 @@ class LoraSettings:
 
     def targets_parameter(self, name: str) -> bool:
         """Whether a weight is one of `target_parameters`, which are adapted without their layer."""
-        ends = (name.split(".", n)[-1] for n in range(name.count(".") + 1))
-        return bool(self._parameters) and not self._parameters.isdisjoint(ends)
+        return bool(self._parameters) and not self._parameters.isdisjoint(_endings(name))
+
+
+def _endings(name: str) -> list[str]:
+    """`a.b.c`, `b.c` and `c`."""
+    return [name.split(".", n)[-1] for n in range(name.count(".") + 1)]
 
 
 def _lies_in(name: str, ends: tuple[str, ...]) -> bool:
@@ -128,7 +132,7 @@ class _Patterns:
         self._others = [(n, re.compile(rf"(.*\.)?({key})$")) for n, key in others]
 
     def get(self, module: str, default: object) -> object:
-        ends = [f"^{module}", *(module.split(".", n)[-1] for n in range(module.count(".") + 1))]
+        ends = [f"^{module}", *_endings(module)]
         found = [self._names[end] for end in ends if end in self._names]
         found += [n for n, pattern in self._others if pattern.match(module)]
         return self._values[min(found)] if found else default

@@ -134,7 +134,7 @@ class Log(Table):
                 "download. check, history and first_nonfinite fetch what they need."
             )
         for timeline in self._timelines.values():
-            yield from (*timeline.logged.notes, *(x.reason for x in timeline.logged.unread))
+            yield from timeline.logged.caveats
 
     def _table(self) -> Table:
         if len(self) <= _SHORT or _KIND.key not in self._leading:

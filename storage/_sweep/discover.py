@@ -102,7 +102,7 @@ class _Search:
         with suppress(SeveralRunsError):
             run = run_in(folder, asked=True)
             # A folder above a run's home may open it too. The walk will come to it.
-            if run and run.home and not _is_below(run.home, folder):
+            if run and run.home and not is_below(run.home.path, folder.path):
                 self.found.setdefault(run.home.path, FoundRun(folder, run))
         return folder.names()
 
@@ -111,7 +111,7 @@ class _Search:
         if not isinstance(found.run, OtherRun):
             return False
         runs = (x.run for x in self.found.values() if x.run and x.run is not found.run)
-        above = [run for run in runs if run.home and _is_below(found.folder, run.home)]
+        above = [run for run in runs if run.home and is_below(found.folder.path, run.home.path)]
         with suppress(CheckpointError), explained("read", found.folder):
             read = {path for run in above for path in _files_read(run, found.run)}
             return bool(read) and read.issuperset(_files_read(found.run, found.run))
@@ -132,8 +132,9 @@ def _by_numbers(name: str) -> list[str | float]:
     return [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
-def _is_below(inner: Readable, outer: Readable) -> bool:
-    return inner.path.startswith((f"{outer.path}/", outer.path + os.sep))
+def is_below(inner: str, outer: str) -> bool:
+    """Whether a path or a URL lies within the folder `outer`."""
+    return inner.startswith((f"{outer}/", outer + os.sep))
 
 
 def disk_bytes(folder: Readable, runs: Container[str]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -199,10 +198,6 @@ class Sweep(Table):
             notes.append(f"Not shown: {listing(hidden)}. .records() and --json have all.")
         return Table(columns, self, self._title, notes)
 
-    @functools.cached_property
-    def _usual_metric(self) -> str:
-        return self._best[0] if self._best else next(iter(self.metrics), "loss")
-
     def plot(
         self, column: str | None = None, *, ax: Any = None, log: bool = False, **style: Any
     ) -> Any:
@@ -217,7 +212,8 @@ class Sweep(Table):
         """
         timelines = {x.found.name: x.timeline for x in self.summaries if x.timeline}
         shown = {name: timelines[name] for row in self if (name := row["run"]) in timelines}
-        return plot_runs(shown, column or self._usual_metric, ax, log, style)
+        usual = self._best[0] if self._best else next(iter(self.metrics), "loss")
+        return plot_runs(shown, column or usual, ax, log, style)
 
 
 def _free(name: str, prefix: str, taken: set[str]) -> str:
