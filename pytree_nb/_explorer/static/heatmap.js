@@ -173,14 +173,15 @@ export class Heatmap {
     const colours = colouring(tile, this.app.dark === true);
     const { found, rings } = tileMarks(tile, colours);
     this.drawing = { tile, colours, rings, image: tileImage(tile, colours) };
-    const { low, high } = tile;
+    const { low, high, values } = tile;
+    const ticks = values.some(Number.isFinite) ? apart([high, low / 2 + high / 2, low], 6) : [];
     put(
       this.colourbar,
       h("span.ramp", { style: { background: colours.gradient } }),
       h(
         "span.ends",
         {},
-        apart([high, low / 2 + high / 2, low], 6).map((text) => h("span", {}, text)),
+        ticks.map((text) => h("span", {}, text)),
       ),
     );
     /** @type {(kind: keyof typeof found, text: string, background?: string) => HTMLElement | false} */

@@ -84,6 +84,13 @@ def test_a_deleted_step_is_named_and_leaves_no_picture_of_another_leaf(lone):
     expect(browser.locator(".pt-totals")).not_to_contain_text("all finite")
 
 
+def test_a_leaf_with_no_finite_value_has_no_numbers_on_its_colour_bar(lone):
+    browser = shown(lone, {"w": np.full((4, 4), np.nan)})
+    open_leaf(browser, "w")
+    expect(browser.locator(".pt-nan-key")).to_be_visible()
+    expect(browser.locator(".pt-heatmap .pt-colourbar")).to_have_text("")
+
+
 def test_after_a_rewind_the_weights_the_list_and_the_plot_are_of_one_run(lone):
     store = run_with({10: 3.0, 20: 2.0, 30: 1.0})
     browser = lone.show("run@10")
