@@ -48,39 +48,43 @@ def reading(folder: Path) -> None:
 def monitoring(folder: Path) -> None:
     print("Training a GPT-2 of 4 layers and width 128, on 8 sequences of 64 tokens")
     config = transformers.GPT2Config(n_layer=4, n_head=4, n_embd=128, vocab_size=1000)
-    model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(1000, (8, 64))
+    model = transformers.GPT2LMHeadModel(config)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train() -> None:
+        tokens = torch.randint(1000, (8, 64))
         optimizer.zero_grad()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
 
-    def monitored(activations: bool) -> None:
-        with pt.monitor(model, optimizer, folder / "each", every=1, activations=activations):
-            train()
+    step = interleaved({"a step": train}, rounds=21)["a step"]
+    for name, activations in {"a recorded step": False, "with activations": True}.items():
+        with pt.monitor(model, optimizer, folder / name, every=1, activations=activations):
+            interleaved({name: train}, rounds=21)
 
-    calls = {
-        "a step": train,
-        "a recorded step": lambda: monitored(False),
-        "with activations": lambda: monitored(True),
-    }
-    step = interleaved(calls, rounds=21)["a step"]
+    # The hooks cost less than a step's time varies, so they are timed on the same layers made tiny.
+    config = transformers.GPT2Config(
+        n_layer=4, n_head=1, n_embd=2, vocab_size=4, bos_token_id=0, eos_token_id=0
+    )
+    tiny = transformers.GPT2LMHeadModel(config)
+    stepper = torch.optim.SGD(tiny.parameters(), foreach=True)
 
-    # The hooks cost less than a step's time varies, so they are timed where a step does no work.
     def idle(watched: bool) -> None:
-        idler, loss = torch.optim.SGD(model.parameters()), torch.ones(())
-        model.zero_grad()
-        monitor = pt.monitor(model, idler, folder / "idle", every=10**9) if watched else None
-        for _ in range(5000):
-            idler.step()
+        monitor = pt.monitor(tiny, stepper, folder / "idle", every=10**9) if watched else None
+        for _ in range(500):
+            stepper.zero_grad()
+            batch = torch.randint(4, (1, 16))
+            (loss := tiny(batch, labels=batch).loss).backward()
+            stepper.step()
             if monitor:
                 monitor.log(loss=loss)
+        if monitor:
+            monitor.close()
 
-    calls = {"5,000 idle steps": lambda: idle(False), "monitored and logged": lambda: idle(True)}
-    plain, watched = interleaved(calls).values()
-    report("added to a step that is not recorded", (watched - plain) / 5000 * 1e6, unit="µs")
-    report("as a share of a step", 100 * (watched - plain) / 5000 / step, 1, "%")
+    calls = {"500 tiny steps": lambda: idle(False), "monitored and logged": lambda: idle(True)}
+    plain, watched = interleaved(calls, rounds=9).values()
+    report("added to a step that is not recorded", (watched - plain) / 500 * 1e6, unit="µs")
+    report("as a share of a step", 100 * (watched - plain) / 500 / step, 1, "%")
 
 
 if __name__ == "__main__":

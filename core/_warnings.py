@@ -7,7 +7,7 @@ import warnings
 
 from ._remedies import Remedy, message_of
 
-_NOT_USERS = ("pytree_nb", "contextlib", "heapq")
+_NOT_USERS = ("pytree_nb", "contextlib", "heapq", "torch")
 
 
 class PytreeWarning(UserWarning):
@@ -29,8 +29,13 @@ class PytreeWarning(UserWarning):
         return message_of(self).remedies
 
 
-def warn(message: str) -> None:
+def warn(message: str, *, again: bool = False) -> None:
+    """Python shows the same warning from the same line only once, unless `again` is set."""
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
         frame, level = frame.f_back, level + 1
-    warnings.warn(PytreeWarning(message_of(message)), stacklevel=level)
+    warning, module = PytreeWarning(message_of(message)), frame.f_globals.get("__name__", "")
+    if again:
+        warnings.warn_explicit(warning, None, frame.f_code.co_filename, frame.f_lineno, module)
+    else:
+        warnings.warn(warning, stacklevel=level)

@@ -35,6 +35,7 @@ from ._resume.entry import resume as resume
 from ._resume.loop import Loop as Loop
 from ._training.capture import capture as capture
 from ._training.capture import grads as grads
+from ._training.faults.reporter import TrainingError as TrainingError
 from ._training.monitor import Monitor as Monitor
 from ._training.monitor import monitor as monitor
 from ._widget.browser import Browser as Browser

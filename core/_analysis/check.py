@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 
-from .._runtime.text import format_number, format_path, plural
+from .._runtime.text import format_number, format_path, plural, printable
 from .._state.flat import Flat
 from .._state.gradients import gradients
 from .._state.selector import Where
@@ -35,6 +35,21 @@ class Finding:
     message: str
     step: int | None = None
 
+    def _sentence(self) -> str:
+        place = f", in {self.path}" if self.path else ""
+        return printable(f"{self.kind} at step {self.step}{place}: {self.message}")
+
+
+CAUSE = ". Usually "
+"""What comes between the two parts of a fault's message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault(Finding):
+    """A fault of training. Its message also has the usual cause, and its `path` folds `paths`."""
+
+    paths: tuple[str, ...] = field(default=(), repr=False)
+
 
 class Findings(Tabular, list[Finding]):
     """A list of findings that shows itself as a table."""
@@ -52,10 +67,15 @@ class Findings(Tabular, list[Finding]):
             Column("kind", str, left=True),
             Column("step"),
             Column("path", format_path, left=True),
-            Column("message", str, left=True),
+            Column("message", lambda text: text.partition(CAUSE)[0], left=True),
         ]
         count = plural(len(self), "finding") if self else "No findings"
-        return Table(columns, map(asdict, self), f"{count} in {self._checked}", self._notes)
+        rows = (
+            {"path": x.path, "kind": x.kind, "message": x.message, "step": x.step} for x in self
+        )
+        causes = {x.kind: x.message.partition(CAUSE)[2] for x in self if isinstance(x, Fault)}
+        notes = [*(f"{kind}: usually {text}" for kind, text in causes.items()), *self._notes]
+        return Table(columns, rows, f"{count} in {self._checked}", notes)
 
 
 def is_weight(leaf: LeafStats) -> bool:

@@ -52,6 +52,11 @@ def is_buffer(path: str) -> bool:
     return bool(_BUFFER.fullmatch(name(path)))
 
 
+def is_expert(path: str) -> bool:
+    """Whether the leaf is part of an expert, which a router may seldom choose."""
+    return "expert" in path.lower()
+
+
 def is_best_score(path: str) -> bool:
     """Whether the leaf is the best score so far, which starts out infinite."""
     return bool(_BEST_SCORE.fullmatch(name(path)))

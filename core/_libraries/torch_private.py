@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from .lookup import private, warn_of_lost_registry
@@ -78,6 +80,50 @@ def has_hooks_after_loading(module: Any) -> bool:
 
 def is_in_backward_pass() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def is_transforming() -> bool:
+    """Whether tensors may be stand-ins without values, as in `vmap` or while tracing."""
+    torch = sys.modules["torch"]
+    return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def compiled_frames() -> int:
+    """A number that grows whenever `torch.compile` meets a new function."""
+    return int(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def persistent_buffers(model: Any) -> Iterator[tuple[str, Any]]:
+    """The buffers that a state dict would have. Making one may gather shards."""
+    for path, layer in model.named_modules():
+        for name, x in layer.named_buffers(path, recurse=False):
+            if name.rpartition(".")[2] not in layer._non_persistent_buffers_set:
+                yield name, x
+
+
+class _Without:
+    """The `__reduce_ex__` of one of a module's dicts of hooks, which leaves out some of them."""
+
+    def __init__(self, hooks: Any) -> None:
+        self._hooks, self.ids = hooks, set[int]()
+
+    def __call__(self, protocol: int) -> tuple[object, ...]:
+        return OrderedDict, ([x for x in self._hooks.items() if x[0] not in self.ids],)
+
+
+@contextmanager
+def left_out_of_copies(handle: Any) -> Iterator[None]:
+    """Keep a module's hook out of the copies and pickles that are made of the module."""
+    tables = [handle.hooks_dict_ref(), *(reference() for reference in handle.extra_dict_ref)]
+    for table in tables:
+        vars(table).setdefault("__reduce_ex__", _Without(table)).ids.add(handle.id)
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.__reduce_ex__.ids.discard(handle.id)
+            if not table.__reduce_ex__.ids:
+                del table.__reduce_ex__
 
 
 def is_flat_shard(parameter: object) -> bool:

@@ -409,7 +409,8 @@ class CurveRow(TypedDict):
 class StepsReply(TypedDict):
     """The steps that can be opened, in rising order, and the metrics at and between them.
 
-    `best` is the metric for "best", and whether less is better. `notes` say what logs are unread.
+    `best` is the metric for "best", and whether less is better. `notes` say what faults a
+    monitor has found, and what logs are unread.
     """
 
     steps: list[StepRow]

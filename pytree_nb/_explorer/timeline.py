@@ -78,7 +78,9 @@ class Timeline:
             whole = RunTimeline(run, records=self._records)
             self._listed, self._listed_signature = {x.step: x for x in whole.steps}, signature
             self._curves = curve_rows(whole.curves)
-            self._notes = [*map(text, whole.logged.caveats)]
+            self._notes = [
+                *map(text, (*(x._sentence() for x in whole.faults), *whole.logged.caveats))
+            ]
         return self.rows()
 
     def _counted_steps(self) -> list[StepSummary]:

@@ -93,7 +93,7 @@ def capture(model: object, where: Where = None) -> Iterator[dict[str, Any]]:
     found: dict[str, Any] = {}
     calls: Counter[str] = Counter()
 
-    def see(name: str, _: object, output: object) -> None:
+    def see(name: str, _: object, output: object, inputs: object) -> None:
         calls[name] += 1
         key = name if calls[name] == 1 else f"{name}#{calls[name]}"
         # A copy, since the next layer may work in place.

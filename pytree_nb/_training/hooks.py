@@ -1,98 +1,19 @@
-"""A monitor's hooks on each optimizer, and the state that they share."""
+"""A monitor's hooks on each optimizer."""
 
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core._arrays.torch_adapter import spans_processes
-from ..core._libraries.torch_private import is_flat_shard, is_inner_step
-from ..core._runtime.progress import BAR_MAKER
-from ..core._runtime.text import listing
-from ..core._state.selector import Selector, Where
-from ..core._state.torch_parameters import (
-    is_uninitialized,
-    trainable,
-    trained_by,
-    watching_backward,
-)
-from ..core._warnings import PytreeWarning, warn
+from ..core._libraries.torch_private import is_inner_step
+from ..core._state.torch_parameters import trainable, trained_by, watching_backward
 from . import shards
-from .journal import Journal
+from .context import MONITORED, MonitorContext
+from .faults.inspector import Inspector
 from .observation import ChosenTensors, Observation
-from .outputs import hooked, layers_of, plain_name
-from .shards import is_first_process
-
-_MONITORED = weakref.WeakSet[Any]()
-"""The optimizers that have a monitor. Each leaves the others' parameters to them."""
-
-
-class MonitorContext:
-    """What the hooks of one monitor share: its model, options, journal and error handling.
-
-    Making one raises if the selector matches nothing.
-
-    Attributes:
-        has_gradients: Whether a backward pass has run since the last step of any optimizer.
-        hooks: Removes all hooks when closed. Through it the optimizers keep them alive,
-            even if nobody keeps the monitor.
-    """
-
-    def __init__(
-        self, model: Any, journal: Journal, every: int, where: Where, activations: bool
-    ) -> None:
-        self.model, self.journal, self.every, self.activations = model, journal, every, activations
-        self.has_gradients, self.hooks = False, ExitStack()
-        self._selector, self._failures = Selector(where), set[str]()
-        self._selector.require_matches(self.choice().paths)
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._failures and len(self._failures) < 20:
-            self._failures.add(text)
-            with suppress(PytreeWarning):  # not even a filter that raises may stop the training
-                warn(text)
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Turn any error in this block into a warning, and show no progress bars."""
-        token = BAR_MAKER.set(None)
-        try:
-            yield
-        except Exception as error:
-            self.warn_once(
-                f"The monitor failed, so records or metrics are missing from {self.journal.run}. "
-                f"Training goes on. {type(error).__name__}: {error}"
-            )
-        finally:
-            BAR_MAKER.reset(token)
-
-    def sharded_parameter(self) -> Any:
-        """A parameter that spans processes, or None."""
-        return next(filter(spans_processes, self.model.parameters()), None)
-
-    def measures_replicas(self) -> bool:
-        """Whether this rank measures the activations, and the tensors that are replicated."""
-        if is_first_process():
-            return True
-        return self.journal.is_writer is not False and self.sharded_parameter() is None
-
-    def choice(self) -> ChosenTensors:
-        """The selected tensors. It is not cached, since layers and parameters may come and go."""
-        named = {plain_name(name): x for name, x in self.model.named_parameters()}
-        if flat := [name for name, x in named.items() if is_flat_shard(x)]:
-            self.warn_once(
-                f"The monitor leaves out {listing(flat, 3)}: the shards of FSDP 1 and ZeRO-3 do "
-                "not say what they are part of. Those of fully_shard do."
-            )
-        usable = {
-            k: x for k, x in named.items() if not is_flat_shard(x) and not is_uninitialized(x)
-        }
-        return ChosenTensors(
-            self._selector, usable, layers_of(self.model) if self.activations else {}
-        )
+from .outputs import hooked
 
 
 class OptimizerHooks:
@@ -110,6 +31,7 @@ class OptimizerHooks:
         self._choice: ChosenTensors | None = None
         self._layer_hooks, self._is_hooked = ExitStack(), False
         self._is_skipped = self._has_measured = False
+        self.inspector = Inspector(context, optimizer, lambda: self.count, first=first)
 
     @property
     def count(self) -> int:
@@ -128,8 +50,9 @@ class OptimizerHooks:
             stack.callback(optimizer.register_step_pre_hook(uncompiled(self._before_step)).remove)
             stack.callback(optimizer.register_step_post_hook(uncompiled(self._after_step)).remove)
             stack.callback(self._layer_hooks.close)
-            stack.callback(_MONITORED.discard, optimizer)
-            _MONITORED.add(optimizer)
+            stack.callback(MONITORED.discard, optimizer)
+            MONITORED.add(optimizer)
+            stack.enter_context(self.inspector.attached())
             if self._is_first:
                 stack.enter_context(watching_backward(optimizer, self._on_gradient))
             self._hook_layers()  # the first step's number is not known yet
@@ -165,7 +88,7 @@ class OptimizerHooks:
         if self._is_due:
             self._hook_layers()
 
-    def _on_output(self, name: str, module: Any, output: object) -> None:
+    def _on_output(self, name: str, module: Any, output: object, _: object) -> None:
         if module.training or sys.modules["torch"].is_grad_enabled():  # not an evaluation
             with self._context.guarded():
                 self._observation.see_output(name, output)
@@ -186,10 +109,11 @@ class OptimizerHooks:
                 return None
             # A GradScaler calls a fused optimizer even for a step that it is to skip.
             self._is_skipped = bool(getattr(optimizer, "found_inf", None))
-            if self._is_skipped or not self._is_due:
+            if self._is_skipped:
                 return None
-            self._has_measured, self._choice = False, self._context.choice()
-            self._observation.keep_weights(self._own_tensors("updates"))
+            if self._is_due:
+                self._has_measured, self._choice = False, self._context.choice()
+                self._observation.keep_weights(self._own_tensors("updates"))
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
             if closure is None:
                 self._see_gradients()
@@ -217,6 +141,9 @@ class OptimizerHooks:
         return wrapped
 
     def _see_gradients(self) -> None:
+        self.inspector.see_gradients(self.count + 1, is_recorded=self._is_due)
+        if not self._is_due:
+            return
         scale = getattr(self._optimizer, "grad_scale", None)
         self._observation.see_gradients(
             self._own_tensors("grads"), 1 if scale is None else float(scale)
@@ -225,8 +152,10 @@ class OptimizerHooks:
 
     def _own_tensors(self, kind: str) -> dict[str, Any]:
         assert self._choice is not None
+        if kind == "buffers":
+            return self._choice.of[kind] if self._is_first else {}
         mine = set(map(id, trained_by(self._optimizer)))
-        others = {id(x) for other in _MONITORED for x in trained_by(other)} - mine
+        others = {id(x) for other in MONITORED for x in trained_by(other)} - mine
         found = {name: x for name, x in self._choice.of[kind].items() if id(x) not in others}
         if kind == "updates":
             return {name: x for name, x in found.items() if x.requires_grad and id(x) in mine}
@@ -234,29 +163,34 @@ class OptimizerHooks:
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         with self._context.guarded():
-            if is_inner_step(optimizer):
-                return
-            self._context.has_gradients = self._is_skipped
-            is_due = self._is_due and not self._is_skipped
-            self.last_count = self.count if self._is_skipped else self.count + 1
-            self._tell_journal()
-            for other in self._all_hooks:
-                if other is not self:
-                    other.follow(self.count, self._all_hooks)
-            try:
-                if is_due:
-                    self._last_recorded = self.count
-                    self._record()
-            finally:
-                if is_due or self._is_hooked or self._is_due:
-                    self._start_afresh()
+            if not is_inner_step(optimizer):
+                self._end_step()
+        self._context.tell()
+
+    def _end_step(self) -> None:
+        self._context.has_gradients = self._is_skipped
+        is_due = self._is_due and not self._is_skipped
+        self.last_count = self.count if self._is_skipped else self.count + 1
+        self._tell_journal()
+        for other in self._all_hooks:
+            if other is not self:
+                other.follow(self.count, self._all_hooks)
+        try:
+            if is_due:
+                self._last_recorded = self.count
+                self._record()
+        finally:
+            if is_due or self._is_hooked or self._is_due:
+                self._start_afresh()
+            if not self._is_skipped:
+                self.inspector.after_step(self.count)
 
     def _record(self) -> None:
         context, found = self._context, None
         with context.guarded():
             if self._has_measured:
                 found = self._observation.finish(
-                    self._own_tensors("updates"), self._own_tensors("weights")
+                    *map(self._own_tensors, ("updates", "weights", "buffers"))
                 )
         self._has_measured = False
         # Whatever has failed, each process must take part, or the others would wait for ever.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..core._analysis.check import Fault
 from ..core._analysis.measures import Measure
 from ..core._arrays.dispatch import library_of
 from ..core._arrays.torch_adapter import is_tensor
@@ -29,6 +30,8 @@ class Journal:
     Attributes:
         step: The last step that its monitor has counted.
         is_writer: Whether this process writes to the store. None until its first record.
+        is_inspected: Whether its monitor looks for faults.
+        is_resumed: Whether training surely goes on from earlier steps.
         followers: Each sets the count of one optimizer's hooks.
     """
 
@@ -36,6 +39,7 @@ class Journal:
         run.wait()
         self.run, self._model, self._start, self._past = run, model, start, _EarlierTraining(run)
         self.step: int | None = None
+        self.is_inspected, self.is_resumed = False, bool(start)
         self._pending: dict[int, dict[str, object]] = {}
         self._written: int | None = None
         self._is_closed, self._has_hidden = False, False
@@ -59,13 +63,15 @@ class Journal:
         """The steps taken so far. Call it late, when the optimizer's state is surely loaded."""
         if self._start is None and (loop_step := self.run.use.loop_step):
             self._start, self._has_hidden = loop_step(), True  # the loop has hidden what it must
+            self.is_resumed = bool(self._start)
         if self._start is None:
             self._start = self._past.steps_taken(self._model, optimizer)
+            self.is_resumed = self._past.is_restored and bool(self._start)
         return self._start
 
     def count(self, step: int) -> None:
-        self.step = self.run.use.monitor_step = step
-        self.run.use.has_monitored = True
+        use = self.run.use
+        self.step, use.monitor_step, use.has_monitored = step, step, True
 
     def restart(self, step: int) -> None:
         """Count on from the step at which a training loop goes on."""
@@ -83,6 +89,15 @@ class Journal:
         """The metrics of a step that are not written yet."""
         return checked_metrics(self._pending.get(step))
 
+    def add_faults(self, faults: Sequence[Fault]) -> None:
+        """Write faults at once, with the step that has been reached."""
+        if self._claim_store():
+            said = self._hide_abandoned()
+            step = max(self.step or 0, *(x.step or 0 for x in faults))
+            add_record(self.run, step, {}, {}, faults=faults)
+            if said:
+                warn(said)
+
     def write(self, step: int, leaves: Mapping[str, Measure]) -> None:
         said = ""
         if self._claim_store():
@@ -90,7 +105,14 @@ class Journal:
             due = {n: checked_metrics(x) for n, x in self._pending.items() if n <= step}
             suffix = self._suffix_for(step, leaves)
             figures = {path + suffix: x.final() for path, x in leaves.items()}
-            add_record(self.run, step, figures, due, by_monitor=True)
+            add_record(
+                self.run,
+                step,
+                figures,
+                due,
+                by_monitor=True,
+                faults=() if self.is_inspected else None,
+            )
         self._pending = {n: x for n, x in self._pending.items() if n > step}
         self._written, self.run.use.restores = step, []
         if said:
@@ -168,6 +190,7 @@ class _EarlierTraining:
     Attributes:
         recorded: The highest step that has a record, or 0.
         fork: If training went back to an earlier step after the restored one was saved, that step.
+        is_restored: Whether `steps_taken` has found a step that was restored.
         hidden: The records that led from there to the restored step.
         stamp: A time after all of those records, and before any of this monitor's.
     """
@@ -177,6 +200,7 @@ class _EarlierTraining:
         self._records, self._restores = visible(entries), run.use.restores
         self._entries, self.hidden = entries, list[RecordEntry]()
         self.fork: int | None = None
+        self.is_restored = False
         self._was_monitored = run.use.has_monitored
         self.recorded = max((x.step for x in self._records), default=0)
         self.stamp = CLOCK.after(max((x.stamp for x in entries), default=0))
@@ -190,6 +214,7 @@ class _EarlierTraining:
         return lineage.monitor_step or max(checkpoint, max(before, default=0))
 
     def _going_on_from(self, step: int, lineage: Lineage) -> int:
+        self.is_restored = True
         earlier = [x for x in self._entries if x.stamp < lineage.stamp]
         marks = (x for x in self._entries if x.is_mark and x.stamp >= lineage.stamp)
         self.fork = min((x.step for x in marks if x.step < step), default=None)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
-from ..core._arrays.torch_adapter import is_tensor
+from ..core._analysis.check import Findings
 from ..core._state.selector import Where
 from ..core._state.torch_parameters import is_optimizer, trained_by
 from ..storage._errors import UsageError
 from ..storage._runs.arguments import whole_number
 from ..storage._store import Store
-from .hooks import MonitorContext, OptimizerHooks
+from .context import MonitorContext, MonitorOptions
+from .hooks import OptimizerHooks
 from .journal import Journal
 from .outputs import unwrapped
 
@@ -25,7 +25,7 @@ class Monitor:
     __module__ = "pytree_nb"
 
     def __init__(self, context: MonitorContext, optimizers: Sequence[Any]) -> None:
-        self._context = context
+        self._context, context.journal.is_inspected = context, True
         self._optimizer_hooks = [
             OptimizerHooks(context, x, first=not i) for i, x in enumerate(optimizers)
         ]
@@ -38,6 +38,11 @@ class Monitor:
         """The number of the last step that the optimizer has taken, or the first of several."""
         return self._optimizer_hooks[0].count
 
+    @property
+    def findings(self) -> Findings:
+        """The faults that it has found so far."""
+        return Findings(self._context.reporter.found, f"the training up to step {self.step:,}")
+
     def log(self, **metrics: object) -> None:
         """Keep numbers, such as the loss, with the step of the latest backward pass.
 
@@ -45,25 +50,28 @@ class Monitor:
         """
         with self._context.guarded():
             is_ahead = self._context.has_gradients
-            self._log(self.step + 1 if is_ahead else self.step, metrics, is_taken=not is_ahead)
-
-    def _log(self, step: int, metrics: Mapping[str, object], *, is_taken: bool) -> None:
-        with self._context.guarded():
-            self._context.journal.note(step, metrics)
-            if is_taken and not step % self._context.every:  # its record is written already
-                self._context.journal.flush(step)
+            self._context.log(
+                self.step + 1 if is_ahead else self.step, metrics, is_taken=not is_ahead
+            )
 
     def close(self) -> None:
         """Remove the hooks, and write the metrics that are left."""
-        self._context.hooks.close()
-        with self._context.guarded():
-            self._context.journal.close(self._optimizer_hooks[0].last_count)
+        self._close(is_complete=True)
+
+    def _close(self, *, is_complete: bool) -> None:
+        context = self._context
+        context.hooks.close()
+        with context.guarded():
+            context.journal.close(self._optimizer_hooks[0].last_count)
+            for hooks in self._optimizer_hooks if is_complete else ():
+                hooks.inspector.check_last()
+        context.tell()
 
     def __enter__(self) -> Monitor:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        self._close(is_complete=error is None)
 
     def __repr__(self) -> str:
         return f"<Monitor into {self._context.journal.run}, every {self._context.every:,} steps>"
@@ -84,11 +92,14 @@ def monitor(
     where: Where = None,
     activations: bool = False,
     start: int | None = None,
+    ignore: str | Iterable[str] = (),
+    on_finding: Literal["warn", "raise"] = "warn",
 ) -> Monitor:
     """Record the statistics of a PyTorch model's training in a store, without changing a bit of it.
 
-    A record has `weights/NAME`, `grads/NAME` and `updates/NAME` for each parameter. A failure of
-    the monitor gives a warning, and never stops the training.
+    A record has `weights/NAME`, `grads/NAME` and `updates/NAME` for each parameter, and
+    `buffers/NAME`. The monitor also names the faults that raise nothing, such as a layer that is in
+    no optimizer. A failure of the monitor gives a warning, and never stops the training.
 
     Args:
         model: A module. It may be compiled, or sharded with `fully_shard`.
@@ -99,6 +110,8 @@ def monitor(
         activations: Also record `activations/PATH`, the output of each layer.
         start: The number of steps taken so far. By default, that of the step which was
             restored into the model, or else the highest in the store.
+        ignore: Kinds of fault, or selectors for parts of the model, that are to give no finding.
+        on_finding: With "raise", a fault raises `pt.TrainingError` in place of a warning.
 
     >>> import torch, pytree_nb as pt
     >>> model = torch.nn.Linear(2, 1)
@@ -106,78 +119,50 @@ def monitor(
     >>> with pt.monitor(model, optimizer, "runs/live", every=2) as monitor:
     ...     for _ in range(4):
     ...         optimizer.zero_grad()
-    ...         (loss := model(torch.ones(2)).sum()).backward()
+    ...         (loss := model(torch.randn(2)).sum()).backward()
     ...         optimizer.step()
     ...         monitor.log(loss=loss)
     >>> [(row["step"], row["mean"]) for row in pt.history("runs/live", "grads/bias")]
     [(2, 1.0), (4, 1.0)]
     """
-    given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    # Accelerate's and Lightning's optimizers are wrappers, without hooks of their own.
-    optimizers = [innermost(x) for x in given]
+    options = MonitorOptions(every, where, activations, ignore, on_finding)
+    optimizers = optimizers_in(optimizer)
     if not optimizers or not all(map(is_optimizer, optimizers)):
         raise UsageError(
             "The model comes first, then its optimizer or a list of them, and then the store: "
             "monitor(model, optimizer, store)."
         )
-    if not whole_number(every, "every"):
+    if not can_follow(optimizers, model):
+        raise UsageError(
+            "The optimizer trains none of this model's parameters. Was the model made again, or "
+            "copied, after its optimizer?"
+        )
+    return Monitor(context_for(model, store, options, start), optimizers)
+
+
+def optimizers_in(given: object) -> list[Any]:
+    """Accelerate's and Lightning's optimizers are wrappers, without hooks of their own."""
+    return [*map(innermost, given if isinstance(given, list | tuple) else [given])]
+
+
+def can_follow(optimizers: Sequence[Any], model: object) -> bool:
+    """Whether these are PyTorch's optimizers, and hold some of the model's own parameters."""
+    own = {*map(id, unwrapped(model, "monitor").parameters())}
+    return all(map(is_optimizer, optimizers)) and any(
+        id(x) in own for optimizer in optimizers for x in trained_by(optimizer)
+    )
+
+
+def context_for(
+    model: object, store: Store | str | os.PathLike[str], options: MonitorOptions, start: int | None
+) -> MonitorContext:
+    if not whole_number(options.every, "every"):
         raise UsageError("every must be 1 or more.")
-    inner = unwrapped(model, "monitor")
-    if {*map(id, inner.parameters())}.isdisjoint(id(x) for y in optimizers for x in trained_by(y)):
-        raise UsageError("The optimizer trains none of this model's parameters.")
     run = (store if isinstance(store, Store) else Store(store))._run
-    journal = Journal(run, inner, None if start is None else whole_number(start, "start"))
-    return Monitor(MonitorContext(inner, journal, every, where, activations), optimizers)
+    start = None if start is None else whole_number(start, "start")
+    return MonitorContext(model, Journal(run, unwrapped(model, "monitor"), start), options)
 
 
 def innermost(optimizer: Any) -> Any:
     inner = getattr(optimizer, "optimizer", None)
     return innermost(inner) if is_optimizer(inner) else optimizer
-
-
-class CallbackBase:
-    """What all trainers' callbacks do: run a monitor by the trainer's own step numbers."""
-
-    def __init__(
-        self, store: Store | str | os.PathLike[str], every: int, where: Where, activations: bool
-    ) -> None:
-        self._store, self._every, self._where, self._activations = store, every, where, activations
-        self._monitor: Monitor | None = None
-
-    def begin(self, model: object, optimizers: object, step: int) -> None:
-        self.end()  # a training that was interrupted has not called it
-        self._monitor = monitor(
-            model,
-            optimizers,
-            self._store,
-            every=self._every,
-            where=self._where,
-            activations=self._activations,
-            start=step,
-        )
-
-    def follow(self, step: int) -> None:
-        """Adopt the trainer's count, which includes the steps that a `GradScaler` skips."""
-        if self._monitor:
-            self._monitor._follow(step)
-
-    def log(self, step: int, values: Mapping[str, object]) -> None:
-        """Log the numbers among `values`. Trainers also log text and arrays."""
-        numbers = {
-            name: x
-            for name, x in values.items()
-            if isinstance(x, Real) or (is_tensor(x) and x.numel() == 1)
-        }
-        if self._monitor and numbers:
-            self._monitor._log(step, numbers, is_taken=True)
-
-    def flush(self, step: int) -> None:
-        """Write the pending metrics at a checkpoint, so that a run resumed there lacks none."""
-        if self._monitor:
-            with self._monitor._context.guarded():
-                self._monitor._context.journal.flush(step)
-
-    def end(self) -> None:
-        if self._monitor:
-            self._monitor.close()
-        self._monitor = None

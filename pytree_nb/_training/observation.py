@@ -21,7 +21,7 @@ from ..core._tree.path_text import child_path, unquoted
 from .capture import map_tensors
 from .shards import own_measures, own_part
 
-KINDS = ("activations", "grads", "updates", "weights")
+KINDS = ("activations", "grads", "updates", "weights", "buffers")
 
 
 class ChosenTensors:
@@ -31,9 +31,13 @@ class ChosenTensors:
     """
 
     def __init__(
-        self, selector: Selector, parameters: Mapping[str, Any], layers: Mapping[str, Any]
+        self,
+        selector: Selector,
+        parameters: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        layers: Mapping[str, Any],
     ):
-        own = dict.fromkeys(KINDS, parameters) | {"activations": layers}
+        own = dict.fromkeys(KINDS, parameters) | {"activations": layers, "buffers": buffers}
         names = {f"{kind}/{name}": name for kind, found in own.items() for name in found}
         selector.pair(names)
         self.paths = list(names)
@@ -118,7 +122,9 @@ class Observation:
         """Copy the weights to host memory, of which there is more to spare than on a device."""
         self._before = {name: x.to("cpu", copy=True) for name, x in self._parts(parameters).items()}
 
-    def finish(self, trained: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Measure]:
+    def finish(
+        self, trained: Mapping[str, Any], weights: Mapping[str, Any], buffers: Mapping[str, Any]
+    ) -> dict[str, Measure]:
         updates = {
             name: Transformed(_WeightedSum((1, -1)), [x, self._before[name]])
             for name, x in self._parts(trained).items()
@@ -126,6 +132,7 @@ class Observation:
         self._add("updates", updates, trained)
         self._before = {}
         self._add("weights", self._parts(weights), weights)
+        self._add("buffers", self._parts(buffers), buffers)
         self.end_pass(adds=True)
         return self.activations | self._found
 

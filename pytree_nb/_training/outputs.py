@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core._libraries.torch_private import is_in_backward_pass
+from ..core._libraries.torch_private import is_in_backward_pass, left_out_of_copies
 from ..core._state.torch_parameters import has_parameters
 from ..storage._errors import UsageError
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
-See = Callable[[str, Any, object], None]
-"""Takes a layer's name, the layer and its output."""
+See = Callable[[str, Any, object, object], None]
+"""Takes a layer's name, the layer, its output and its inputs."""
 
 
 def unwrapped(model: Any, caller: str) -> Any:
@@ -45,28 +45,26 @@ def layers_of(model: Any) -> dict[str, Any]:
 
 
 class _Hook:
-    """A forward hook. A copy or a pickle of the model gets one that does nothing.
+    """A forward hook.
 
-    Users' pickles of hooked models name this class, so it must stay in this module.
+    Models that users pickled under an earlier release name this class, and make one that is empty.
     """
 
     def __init__(self, name: str = "", see: See | None = None) -> None:
         self._name, self._see = name, see
 
-    def __call__(self, module: object, inputs: object, output: object) -> None:
+    def __call__(self, module: object, *given: object) -> None:
         # To look from within a compiled graph would cut it in two, and so change its results.
         if sys.modules["torch"].compiler.is_compiling() or self._see is None:
             return
         if not is_in_backward_pass():  # where a checkpointed layer runs again
-            self._see(self._name, module, output)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Hook, ()
+            self._see(self._name, module, given[-1], given[:-1])
 
 
 @contextmanager
 def hooked(layers: Mapping[str, Any], see: See) -> Iterator[None]:
     with ExitStack() as stack:
         for name, module in layers.items():
-            stack.callback(module.register_forward_hook(_Hook(name, see)).remove)
+            handle = module.register_forward_hook(_Hook(name, see), with_kwargs=True)
+            stack.enter_context(left_out_of_copies(stack.enter_context(handle)))
         yield

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback
@@ -13,7 +13,8 @@ from lightning.pytorch.plugins import CheckpointIO as _CheckpointIO
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from .._api import checkpoints
-from .._training.monitor import CallbackBase
+from .._training.callback import CallbackBase
+from .._training.context import MonitorOptions
 from ..core._arrays.torch_adapter import is_tensor
 from ..core._runtime.text import listing
 from ..core._state.flat import Flat
@@ -39,20 +40,28 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         every: int = 50,
         where: Where = None,
         activations: bool = False,
+        ignore: str | Iterable[str] = (),
+        on_finding: Literal["warn", "raise"] = "warn",
     ) -> None:
-        self._base = CallbackBase(store, every, where, activations)
+        self._base = CallbackBase(
+            store, MonitorOptions(every, where, activations, ignore, on_finding)
+        )
         self._logged: dict[str, object] = {}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._base.begin(pl_module, trainer.optimizers, trainer.global_step)
+        self._base.begin(pl_module, trainer.optimizers, trainer.global_step, has_batches=True)
         self._logged = dict(trainer.callback_metrics)
 
-    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._base.see_batch(batch)
         self._base.follow(trainer.global_step)
         self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step != self._step:  # else gradients are being accumulated
+            self._base.end_step(trainer.global_step)
             self._log(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -77,7 +86,7 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         self._base.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._base.end()
+        self._base.end(is_complete=False)
 
 
 def _address(value: Any) -> int:

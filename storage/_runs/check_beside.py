@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from ...core._analysis.check import Finding, check
+from ...core._arrays.dispatch import is_array, spec_of
 from ...core._state.selector import Selector
 from .._errors import CheckpointError, explained
 from .._logs.home import last_name
 from .._open.checkpoint import Checkpoint
+from .faults_in_checkpoints import Moments, count_moments
 from .protocol import BaseRun
 
 
@@ -35,6 +39,17 @@ def check_beside(run: BaseRun, steps: list[int], selector: Selector) -> list[Fin
         lasting = set(found) if lasting is None else lasting & found.keys()
         onsets |= {path: replace(onsets.get(path, found[path]), step=step) for path in lasting}
     return [*unread, *sorted(onsets.values(), key=lambda x: x.path)]
+
+
+def moments_beside(run: BaseRun, step: int) -> Moments:
+    """What the optimizers in a step's other files have a state for. No values are read."""
+    found: Moments = Counter()
+    with suppress(CheckpointError):  # `check_beside` tells of that
+        for name, checkpoint in _opened(run, step):
+            if "optim" in name.lower():
+                leaves = checkpoint._flat.by_path.items()
+                found += count_moments((k, spec_of(x).shape) for k, x in leaves if is_array(x))
+    return found
 
 
 def _opened(run: BaseRun, step: int) -> Iterator[tuple[str, Checkpoint]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...core._analysis import name_heuristics as roles
-from ...core._analysis.check import Finding, Findings, check, is_weight, nothing_checked
+from ...core._analysis.check import Fault, Finding, Findings, check, is_weight, nothing_checked
 from ...core._analysis.nonfinite import troubling_in, troubling_paths
 from ...core._analysis.oddities import is_matrix
 from ...core._analysis.stats import LeafStats, Stats
@@ -21,7 +22,10 @@ from ...core._state.selector import Selector, Where
 from .._errors import CheckpointError
 from .._open.checkpoint import Checkpoint
 from .._open.each_process import check_each
-from .check_beside import check_beside
+from .check_beside import check_beside, moments_beside
+from .faults_among_findings import is_about, not_explained
+from .faults_in_checkpoints import SavedLeaf, faults_in_checkpoints, optimizer_count, resets
+from .faults_in_records import faults_in_records
 from .history import measured
 from .onset import findings_in_records
 from .protocol import BaseRun
@@ -96,8 +100,9 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
     bad: dict[str, Finding] = {}  # the NaN or Inf that each leaf has held since some step
     healed: dict[str, Finding] = {}  # each leaf's first NaN or Inf that later went away
     steps, last = run.steps(), None
+    counts: dict[int, float | None] = {}
     for step, checkpoint, found in measured(run, steps, selector, unread):
-        last = checkpoint._flat
+        last, counts[step] = checkpoint._flat, optimizer_count(found)
         earlier, histories = histories, {}
         for path, now in found.items():
             if path in found._tied:
@@ -120,11 +125,25 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
         findings += _over_time(last, histories)
     findings += _check_final_model(run, where, findings)
     findings += check_beside(run, [x for x in steps if x not in unread], selector)
+    faults = [x for x in timeline.faults if selector.everything or is_about(x, selector)]
+    if not records.is_inspected:  # a monitor has seen more, and may have been told to ignore some
+        saved = {
+            path: SavedLeaf(x.stats, x.has_changed)
+            for path, x in histories.items()
+            if x.has_changed or x.repeats == len(counts)
+        }
+        derived = itertools.chain(
+            faults_in_records(records, selector),
+            faults_in_checkpoints(saved, [*counts], lambda: moments_beside(run, max(counts))),
+            resets(counts),
+        )
+        faults += {x.kind: x for x in reversed([*derived])}.values()
     if records:
         selector.require_matches([*records.paths(), *(last.paths if last else ())])
         steps = sorted({*steps, *records.with_statistics})
     known = {(x.path or x.message, x.kind) for x in recorded}
     findings = recorded + [x for x in findings if (x.path or x.message, x.kind) not in known]
+    findings = not_explained(findings, faults)
     moments = {x.step: x.monitor_step for x in timeline.checkpoints}
 
     def in_time(x: Finding) -> tuple[float, bool]:
@@ -135,12 +154,13 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
     onsets = sorted((x for x in findings if x.kind in _SPREADING), key=in_time)
     checked = f"{plural(len({*histories, *paths}), 'array')} over {plural(len(steps), 'step')}"
     others = [x for x in findings if x.kind not in _SPREADING]
-    if not findings and not histories and not paths:
+    if not findings and not faults and not histories and not paths:
         others.append(
             nothing_checked(where) if steps else Finding("", "unchecked", run.why_empty())
         )
     if selector.everything and timeline.curves:
         checked += f", and {plural(len(timeline.curves), 'metric')}"
+    onsets = sorted([*faults, *onsets], key=lambda x: (in_time(x)[0], not isinstance(x, Fault)))
     return Findings(onsets + others, checked, [*_onset_note(onsets), *timeline.logged.notes])
 
 
@@ -173,7 +193,7 @@ def _check_last_step(last: Checkpoint, where: Where, bad: dict[str, Finding]) ->
 
 
 def _onset_note(onsets: list[Finding]) -> list[str]:
-    if len(onsets) < 2 or (first := onsets[0]).step is None:
+    if len(onsets) < 2 or isinstance(onsets[0], Fault) or (first := onsets[0]).step is None:
         return []
     text = f"The trouble first shows at step {first.step}, in {first.path}"
     if alike := sum(x.step == first.step for x in onsets) - 1:

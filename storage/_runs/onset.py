@@ -144,8 +144,8 @@ def _trends(found: ScaleSeries) -> Iterator[Finding]:
     for path, column in zip(found.paths, found.scales[:until].T, strict=True):
         at = np.flatnonzero(np.isfinite(column))
         own, scales = steps[at].tolist(), column[at]
-        # The learning rate sets the size of an update, and a mask is no sign of anything.
-        if _stage(path) == _UPDATE or roles.is_buffer(path):
+        # The learning rate sets the size of an update, and a buffer may have any size.
+        if _stage(path) == _UPDATE or roles.is_buffer(path) or path.startswith("buffers/"):
             continue
         if _stage(path) == _WEIGHTS and roles.optimizer_slot(path, ()):
             continue
@@ -154,7 +154,7 @@ def _trends(found: ScaleSeries) -> Iterator[Finding]:
             text = f"its root mean square rose from {low} to {high}, and stayed up"
             yield Finding(path, "norm_jump", text, own[rise[1]])
         zeros = len(scales) - 1 - max(np.flatnonzero(scales), default=-1)
-        if _stage(path) < _UPDATE and zeros >= _FEWEST:
+        if _stage(path) < _UPDATE and zeros >= _FEWEST and not roles.is_expert(path):
             text = f"it has been zero in the {zeros:,} records from step {own[-zeros]}"
             yield Finding(path, "all_zero", text, own[-zeros])
 

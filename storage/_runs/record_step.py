@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
+from ...core._analysis.check import Fault
 from ...core._analysis.measures import FinalStats, final_stats
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
@@ -45,8 +46,9 @@ def add_record(
     metrics: Metrics,
     *,
     by_monitor: bool = False,
+    faults: Sequence[Fault] | None = None,
 ) -> None:
-    data = encode(leaves, metrics, by_monitor=by_monitor)
+    data = encode(leaves, metrics, by_monitor=by_monitor, faults=faults)
     create(run)
     names = {f"the metric {name}" for values in metrics.values() for name in values}
     with explained("write to", run.place):

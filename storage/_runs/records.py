@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...core._analysis.check import Fault
 from ...core._arrays.dtypes import dtype_from_json
 from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.spec import Array, Spec
@@ -85,6 +86,8 @@ class Records:
         pruned: The files with the metrics of pruned checkpoints, in rising order of steps.
         unread: By step, why a file could not be read.
         taken: The paths that the selector of `sheets` has taken.
+        faults: What monitors have found, in the files that `heads` has read.
+        is_inspected: Whether a monitor that looks for faults wrote any of those files.
     """
 
     def __init__(self, files: StoreFiles | None = None) -> None:
@@ -104,6 +107,8 @@ class Records:
         }
         self.unread: dict[int, str] = {}
         self.taken: set[str] = set()
+        self.faults: dict[tuple[str, str], Fault] = {}
+        self.is_inspected = False
         self._names: dict[tuple[str, int], Names] = {}
         self._rows: dict[int, dict[str, int]] = {}
 
@@ -147,14 +152,18 @@ class Records:
         heads: dict[int, RecordHeader] = {}
         metrics = []
         files = self._read_files(
-            lambda n, x: (n, RecordHeader(x.time, x.leaves, x.nonfinite), x.metrics, x.names_key),
+            lambda *found: found,
             self.keys if steps is None else {step: self.keys[step] for step in steps},
         )
         by_names: dict[int, dict[str, RecordHeader]] = {}
-        for step, head, logged, names in files:
-            if head.leaves:  # the same leaves again replace the earlier ones
-                by_names.setdefault(step, {})[names] = head
-            metrics.append(logged.items())
+        for step, file in files:
+            if file.leaves:  # the same leaves again replace the earlier ones
+                head = RecordHeader(file.time, file.leaves, file.nonfinite)
+                by_names.setdefault(step, {})[file.names_key] = head
+            metrics.append(file.metrics.items())
+            self.is_inspected |= file.faults is not None
+            for x in file.faults or ():  # a monitor finds a fault again after each restart
+                self.faults.setdefault((x.kind, x.path), x)
         for step, found in by_names.items():
             times, leaves, nonfinite = zip(*found.values(), strict=True)
             heads[step] = RecordHeader(max(times), sum(leaves), sum(nonfinite))

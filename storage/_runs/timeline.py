@@ -29,6 +29,7 @@ class Timeline:
 
     Attributes:
         steps: The steps that have a checkpoint or statistics, each with all its metrics.
+        faults: What its monitors have found, earliest first.
         logged: The values that belong to no checkpoint, and what could not be read of the logs.
     """
 
@@ -42,6 +43,7 @@ class Timeline:
         self.checkpoints = run.summaries() if checkpoints is None else checkpoints
         records = run.records() if records is None else records
         heads, recorded = records.heads()
+        self.faults = sorted(records.faults.values(), key=lambda x: x.step or 0)
         pruned = records.pruned_metrics(_not_abandoned(records.pruned, self.checkpoints))
         self.logged = run.logged() | recorded | pruned
         found = {

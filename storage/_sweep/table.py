@@ -59,13 +59,18 @@ class RunSummary:
 
     @property
     def health(self) -> str:
-        """The first NaN or Inf, and damage, or else what is known to be finite."""
+        """Its faults, first NaN or Inf, and damage, or else what is known to be finite."""
         if (timeline := self.timeline) is None:
             return "unreadable"
         onsets = [(n, f"NaN in {name} at step {n}") for name, n in timeline.first_nans().items()]
         steps = [x for x in timeline.steps if x.nonfinite]
         onsets += ((x.moment, f"NaN or Inf in arrays at step {x.step}") for x in steps)
-        troubles = [min(onsets, key=lambda onset: onset[0])[1]] if onsets else []
+        firsts = [min(onsets, key=lambda onset: onset[0])] if onsets else []
+        faults = {
+            x.kind: x.step or 0 for x in reversed(timeline.faults) if x.kind != "nan" or not onsets
+        }
+        firsts += ((step, f"{kind} at step {step}") for kind, step in faults.items())
+        troubles = [text for _, text in sorted(firsts)]
         if troubles := troubles + (["partly unreadable"] if self.problems else []):
             return ", ".join(troubles)
         if timeline.steps and all(x.nonfinite == 0 for x in timeline.steps):

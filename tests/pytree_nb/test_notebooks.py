@@ -28,6 +28,7 @@ EXPECTED = {
         "from_pretrained gives the changed logits",
     ],
     "training.ipynb": ["in weights/blocks.2.", "before the loss turned NaN"],
+    "faults.ipynb": ["not_optimized at step 1", "rounded_away at step 1", "eval_mode at step 21"],
     "resuming.ipynb": ["No differences", "300 losses", "Equal: True", "add its scheduler"],
     "activations.ipynb": ["first disagree at layer_0/activation", "Now they agree"],
 }
@@ -48,7 +49,8 @@ def test_a_notebook_runs_to_its_end_and_prints_what_it_showed(path):
     output = [x for x in done.stdout.splitlines() if not x.lstrip().startswith(("In [", "...:"))]
     for text in EXPECTED.get(path.name, ()):
         assert any(text in line for line in output)
-    assert not [line for line in output if "Warning" in line]
+    warned = [line for line in output if "Warning" in line]
+    assert len(warned) == (3 if path.name == "faults.ipynb" else 0), warned
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

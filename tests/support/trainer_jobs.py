@@ -37,6 +37,29 @@ def hugging_face(folder, resume=None, dies=False):
     return trainer
 
 
+def llama(family="Llama", **settings):
+    import transformers as tf
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(tf, f"{family}Config")(**sizes, **heads, **settings)
+    return tf.AutoModelForCausalLM.from_config(config)
+
+
+def trained(model, folder, callbacks=(), optimizer=None, **settings):
+    """Twelve steps of the Trainer."""
+    import transformers as tf
+
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(32, (32, 8))]
+    settings = {"max_steps": 12, "per_device_train_batch_size": 2, "save_steps": 99} | settings
+    arguments = tf.TrainingArguments(
+        folder, report_to="none", use_cpu=True, disable_tqdm=True, **settings
+    )
+    given = {"callbacks": [*callbacks], "optimizers": (optimizer, None)}
+    tf.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], **given).train()
+
+
 def lightning_module():
     import lightning as pl
 

@@ -22,7 +22,7 @@ export class Timeline {
   curves = [];
   /** @type {CurveRow[]} */
   secondCurves = [];
-  /** What could not be read of the run's logs. */
+  /** The faults that a monitor has found, and what could not be read of the run's logs. */
   notes = h("div.log-notes");
   /** Whether it has both records and checkpoints. */
   isMixed = false;

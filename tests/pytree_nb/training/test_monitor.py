@@ -291,6 +291,7 @@ for name, wrap in wraps.items():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pt.monitor(model, optimizer, f"{folder}/{name}", every=1):
         for _ in range(2):
+            optimizer.zero_grad()
             model(torch.randn(3, 5)).square().sum().backward()
             optimizer.step()
 dist.barrier()

@@ -1,0 +1,105 @@
+"""Saying each fault once, and storing it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from ...core._analysis.check import Fault, Finding
+from ...core._analysis.faults import CAUSES, fault
+from ...core._analysis.repeated_layers import role_of
+from ...core._runtime.text import did_you_mean, printable
+from ...core._state.selector import Selector, SelectorError, parts_of
+from ...storage._errors import UsageError
+
+T = TypeVar("T")
+
+
+class TrainingError(RuntimeError):
+    """A monitor with `on_finding="raise"` has found a fault. Its `finding` says which.
+
+    >>> import torch, pytree_nb as pt
+    >>> model = torch.nn.Linear(2, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> with pt.monitor(model, optimizer, "runs/unzeroed", on_finding="raise"):
+    ...     for _ in range(10):
+    ...         model(torch.randn(2)).sum().backward()
+    ...         optimizer.step()
+    Traceback (most recent call last):
+    pytree_nb.TrainingError: not_zeroed at step 2, in *: ...
+    """
+
+    __module__ = "pytree_nb"
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return self.finding._sentence()
+
+
+class Reporter:
+    """The faults that one monitor has found.
+
+    Attributes:
+        new: Those that are yet to be said and stored.
+    """
+
+    def __init__(self, ignore: str | Iterable[str], on_finding: str, names: list[str]) -> None:
+        if on_finding not in ("warn", "raise"):
+            raise UsageError(f'on_finding is "warn" or "raise"; got {on_finding!r}.')
+        parts: list[Any] = parts_of(ignore)
+        if not all(isinstance(x, str) for x in parts):
+            raise UsageError("ignore takes kinds of finding and selectors, as text.")
+        self._kinds = {x for x in parts if x in CAUSES}
+        patterns = [x for x in parts if x not in CAUSES]
+        for pattern in patterns:
+            try:
+                Selector(pattern).require_matches(names)
+            except SelectorError as error:
+                hint = did_you_mean(pattern, CAUSES) or f" {error}"
+                raise UsageError(
+                    f"ignore={printable(pattern)!r} is no kind of finding, and names no part of "
+                    f"the model.{hint}"
+                ) from None
+        self._ignored = Selector(patterns) if patterns else None
+        self.raises = on_finding == "raise"
+        self.found: list[Fault] = []
+        self.new: list[Fault] = []
+        self._said: dict[str, set[str]] = {}
+
+    def has(self, kind: str) -> bool:
+        return kind in self._said
+
+    def wants(self, kind: str) -> bool:
+        """Whether a fault of this kind would be the first, and is not ignored."""
+        return kind not in self._kinds and not self.has(kind)
+
+    def unsaid(self, kind: str, named: Mapping[str, T]) -> dict[str, T]:
+        """Those of `named` that are not ignored, and whose role has had no such fault yet."""
+        if kind in self._kinds:
+            return {}
+        said, ignored = self._said.get(kind), self._ignored
+        return {
+            name: x
+            for name, x in named.items()
+            if not (ignored and ignored.takes(name, x)) and not (said and role_of(name) in said)
+        }
+
+    def report(
+        self, kind: str, seen: str, step: int, names: Collection[str], among: Iterable[str]
+    ) -> None:
+        """Add a fault of some parameters or layers, unless it is ignored or said already."""
+        if own := [*self.unsaid(kind, dict.fromkeys(names))]:
+            self._add(fault(kind, own, among, seen, step))
+
+    def report_whole(self, kind: str, seen: str, step: int) -> None:
+        """Add a fault that belongs to no part of the model."""
+        if self.wants(kind):
+            self._add(fault(kind, (), (), seen, step))
+
+    def _add(self, found: Fault) -> None:
+        self._said.setdefault(found.kind, set()).update(map(role_of, found.paths))
+        self.found.append(found)
+        self.new.append(found)
