@@ -35,9 +35,9 @@ from ._resume.entry import resume as resume
 from ._resume.loop import Loop as Loop
 from ._training.capture import capture as capture
 from ._training.capture import grads as grads
-from ._training.faults.reporter import TrainingError as TrainingError
 from ._training.monitor import Monitor as Monitor
 from ._training.monitor import monitor as monitor
+from ._training.reporter import TrainingError as TrainingError
 from ._widget.browser import Browser as Browser
 from ._widget.entry import browse as browse
 from .core._analysis.array_distance import Change as Change

@@ -14,10 +14,10 @@ from ..core._runtime.text import listing
 from ..core._state.selector import Selector, Where
 from ..core._state.torch_parameters import is_uninitialized
 from ..core._warnings import PytreeWarning, warn
-from .faults.reporter import Reporter, TrainingError
 from .journal import Journal
 from .observation import ChosenTensors
 from .outputs import layers_of, plain_name, unwrapped
+from .reporter import Reporter, TrainingError
 from .samples import is_plain, local
 from .shards import is_first_process
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...core._runtime.text import format_number
 from ...core._state.torch_parameters import trained_by
+from ..reporter import Reporter
 from ..samples import is_plain, local
-from .reporter import Reporter
 from .view import STEPS, Check, View, instances, nn, number
 
 _LOWEST_SCALE = 2**-6

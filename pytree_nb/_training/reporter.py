@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from ...core._analysis.check import Fault, Finding
-from ...core._analysis.faults import CAUSES, fault
-from ...core._analysis.repeated_layers import role_of
-from ...core._runtime.text import did_you_mean, printable
-from ...core._state.selector import Selector, SelectorError, parts_of
-from ...storage._errors import UsageError
+from ..core._analysis.check import Fault, Finding
+from ..core._analysis.faults import CAUSES, fault
+from ..core._analysis.repeated_layers import role_of
+from ..core._runtime.text import did_you_mean, printable
+from ..core._state.selector import Selector, SelectorError, parts_of
+from ..storage._errors import UsageError
 
 T = TypeVar("T")
 
