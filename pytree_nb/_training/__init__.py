@@ -1,5 +1,5 @@
 """Looking into a PyTorch model while it runs: its layers' outputs, gradients and updates.
 
-The public functions are in `monitor` and `capture`. Trainers' callbacks build on `monitor`, and
-the training loop logs through a `journal`.
+The public names are in `monitor`, `capture` and `reporter`. Trainers build on `callback` and the
+options in `context`, and the training loop logs through a `journal`.
 """
