@@ -94,7 +94,7 @@ format-js: .venv/node/ready
 	touch $@
 
 bench: .venv/test/ready
-	for name in checkpoints store timelines training resuming hub porting export analysis passes scale hosts trees widget run_map; do \
+	for name in checkpoints store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
 		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 

@@ -12,5 +12,6 @@ _UNSTARRED = {
     *("log", "map", "open", "report", "core", "load_ipython_extension", "unload_ipython_extension"),
     *("Browser", "Findings", "LazyArray", "Overview", "StandIn", "Stats", "Table", "Unresolved"),
     *("Loop", "testing", "AffectedSteps", "copy", "prune", "runs", "slim", "tag", "untag"),
+    "spectrum",
 }
 __all__ = [name for name in _names if name not in _UNSTARRED]

@@ -4,6 +4,8 @@ from ._api.analysis import check as check
 from ._api.analysis import diff as diff
 from ._api.analysis import show as show
 from ._api.analysis import stats as stats
+from ._api.changes import extract_lora as extract_lora
+from ._api.changes import spectrum as spectrum
 from ._api.checkpoints import open as open
 from ._api.checkpoints import plan as plan
 from ._api.checkpoints import restore as restore

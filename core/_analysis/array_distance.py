@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,29 +42,78 @@ class Change:
     nonfinite: int = 0
 
 
-class Compared(NamedTuple):
-    before: Spec
-    after: Spec
-    change: Change | None
+class Distance(NamedTuple):
+    """Counts of elements, and the inner products of `a`, `b` and `d = b - a`.
 
-
-class _Distance(NamedTuple):
-    """Counts of elements, and the inner products of `a`, `b` and `d = b - a` in fixed point."""
+    An inner product is a float, or an integer in fixed point, which cannot overflow.
+    """
 
     unequal: int = 0
     differing: int = 0
     nonfinite: int = 0
     largest: float = 0
-    aa: int = 0
-    bb: int = 0
-    ab: int = 0
-    dd: int = 0
+    aa: float = 0
+    bb: float = 0
+    ab: float = 0
+    dd: float = 0
+
+    def exact(self) -> Distance:
+        """The same in fixed point."""
+        if type(self.aa) is int:
+            return self
+        return Distance._make((*self[:4], *(fixed(x, POINT) for x in self[4:])))
+
+    @property
+    def square(self) -> float:
+        """The squared norm of the change."""
+        return quotient(int(self.exact().dd), 1 << 2 * POINT)
+
+    def change(self) -> Change:
+        _, differing, nonfinite, largest, aa, bb, ab, dd = self
+        if type(aa) is int:
+            a, b = root(aa), root(int(bb))
+            cosine = quotient(int(ab), a * b) if a and b else None
+            rel_l2 = quotient(root(int(dd)), a) if a else math.inf
+        else:
+            cosine = ab / (math.sqrt(aa * bb) or math.inf) if aa and bb else None
+            rel_l2 = math.sqrt(dd / aa) if aa else math.inf
+        if nonfinite:
+            largest = rel_l2 = math.inf
+        cosine = cosine and min(max(cosine, -1.0), 1.0)
+        return Change(largest, rel_l2 if self.unequal else 0.0, cosine, differing, nonfinite)
 
 
-def _merge(parts: Sequence[_Distance]) -> _Distance:
+class Compared(NamedTuple):
+    """Two arrays' comparison. It has a `distance` if their numbers were read.
+
+    Attributes:
+        is_same: Whether they are known to be equal without reading them.
+        rows: The figures for each index of an axis, if they were asked for.
+    """
+
+    before: Spec
+    after: Spec
+    change: Change | None
+    distance: Distance | None = None
+    is_same: bool = False
+    rows: Array | None = None
+
+
+def pooled(distances: Iterable[Distance]) -> Distance:
+    """The distance of several pairs of arrays together, in fixed point."""
+    return _merge([x.exact() for x in distances])
+
+
+def unchanged(norm: float) -> Distance:
+    """The distance of an array of this norm from itself."""
+    square = fixed(min(norm, sys.float_info.max)) ** 2
+    return Distance(aa=square, bb=square, ab=square)
+
+
+def _merge(parts: Sequence[Distance]) -> Distance:
     if len(parts) <= 1:
-        return parts[0] if parts else _Distance()
-    sums = _Distance(*map(sum, zip(*parts, strict=True)))
+        return parts[0] if parts else Distance()
+    sums = Distance(*map(sum, zip(*parts, strict=True)))
     return sums._replace(largest=max(part.largest for part in parts))
 
 
@@ -87,16 +137,16 @@ def _compiled_gap(
     return compiled.passes.gap(a.ravel(), first, b.ravel(), second, atol, rtol)
 
 
-def _compare_block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> _Distance:
+def _compare_block(atol: float, rtol: float, box: Box, a: Array, b: Array) -> Distance:
     a, b = a.reshape(-1), b.reshape(-1)
     if found := _compiled_gap(a, b, atol, rtol):
         unequal, differing, largest, aa, bb, ab, dd = found
-        return _Distance(
+        return Distance(
             unequal, differing, 0, largest, *(fixed(x, POINT) for x in (aa, bb, ab, dd))
         )
     with np.errstate(all="ignore"):
         if number_kind(a.dtype) is None:
-            return _Distance(
+            return Distance(
                 int(np.count_nonzero(_unequal(a, b))) if a.itemsize or b.itemsize else 0
             )
         # New arrays for each run would cost more in page faults than the arithmetic does.
@@ -139,9 +189,7 @@ def _scaled(values: Array) -> tuple[Array, int, float]:
     return parts, power, dot(parts, parts)
 
 
-def _compare_run(
-    first: Array, second: Array, atol: float, rtol: float, scratch: Array
-) -> _Distance:
+def _compare_run(first: Array, second: Array, atol: float, rtol: float, scratch: Array) -> Distance:
     scratch, same = scratch[:, : len(first)], _have_same_bits(first, second)
     a, a_rest = _widened(first, scratch[0])
     b, b_rest = (a, a_rest) if same else _widened(second, scratch[1])
@@ -153,16 +201,16 @@ def _compare_run(
         finite = np.isfinite(a) & np.isfinite(b)
         odd = int(np.count_nonzero(_unequal(a[~finite], b[~finite])))
         rest = _compare_run(first[finite], second[finite], atol, rtol, scratch)
-        return _merge([_Distance(odd, odd, odd), rest])
+        return _merge([Distance(odd, odd, odd), rest])
     aa, bb = fixed(xx, 2 * x_power + POINT), fixed(yy, 2 * y_power + POINT)
     if same:
-        return _Distance(aa=aa, bb=aa, ab=aa)
+        return Distance(aa=aa, bb=aa, ab=aa)
     d = np.subtract(b, a, out=scratch[2] if a.dtype == scratch.dtype else None)
     if a_rest is not None or b_rest is not None:
         d += (0 if b_rest is None else b_rest) - (0 if a_rest is None else a_rest)
     unequal = int(np.count_nonzero(d != 0))
     if not unequal:
-        return _Distance(aa=aa, bb=aa, ab=aa)
+        return Distance(aa=aa, bb=aa, ab=aa)
     _, z_power, zz = _scaled(d)
     if not np.isfinite(zz):  # the difference of two finite numbers overflowed
         _, z_power, zz = _scaled(b / 2 - a / 2)
@@ -175,24 +223,18 @@ def _compare_run(
     differing = unequal
     if atol or rtol:
         differing = int(np.count_nonzero(d > (atol + rtol * np.abs(b) if rtol else atol)))
-    return _Distance(unequal, differing, 0, largest, aa, bb, ab, dd)
+    return Distance(unequal, differing, 0, largest, aa, bb, ab, dd)
 
 
 def _largest_gap(a: Array, b: Array, among: Array) -> int:
     return int(max(abs(y - x) for x, y in zip(a[among].tolist(), b[among].tolist(), strict=True)))
 
 
-def _finish(specs: Sequence[Spec], gap: _Distance) -> Compared:
+def compared_by(specs: Sequence[Spec], gap: Distance) -> Compared:
     before, after = specs
     if not is_numeric(before):
         return Compared(before, after, Change(differing=gap.unequal) if gap.unequal else None)
-    if not gap.differing:
-        return Compared(before, after, None)
-    a, b = root(gap.aa), root(gap.bb)
-    cosine = min(max(quotient(gap.ab, a * b), -1.0), 1.0) if a and b else None
-    largest = np.inf if gap.nonfinite else gap.largest
-    rel_l2 = np.inf if gap.nonfinite or not a else quotient(root(gap.dd), a)
-    return Compared(before, after, Change(largest, rel_l2, cosine, gap.differing, gap.nonfinite))
+    return Compared(before, after, gap.change() if gap.differing else None, gap)
 
 
 def _compare_small(
@@ -201,12 +243,8 @@ def _compare_small(
     """The result for small arrays, in plain floats: nothing is merged, and nothing can overflow."""
     if (found := _compiled_gap(a, b, atol, rtol)) is None:
         return None
-    _, differing, largest, aa, bb, ab, dd = found
-    if not differing:
-        return Compared(specs[0], specs[1], None)
-    cosine = min(max(ab / math.sqrt(aa * bb), -1.0), 1.0) if aa and bb else None
-    change = Change(largest, math.sqrt(dd / aa) if aa else math.inf, cosine, differing)
-    return Compared(specs[0], specs[1], change)
+    gap = Distance(found[0], found[1], 0, *found[2:])
+    return Compared(specs[0], specs[1], gap.change() if gap.differing else None, gap)
 
 
 def _are_comparable(a: Spec, b: Spec) -> bool:
@@ -227,7 +265,7 @@ def stored_identity(leaf: object) -> Hashable | None:
     return digest, files
 
 
-def _known(job: Operands) -> tuple[Compared] | None:
+def known_result(job: Operands) -> tuple[Compared] | None:
     a, b = job
     are_plain = type(a) is type(b) is np.ndarray
     if are_plain and a.dtype == b.dtype and a.shape == b.shape and a is not b:
@@ -240,13 +278,13 @@ def _known(job: Operands) -> tuple[Compared] | None:
     alike = digest_of(a) == digest_of(b)  # if not, their files need no look
     for identity in (tie_key, stored_identity) if alike else ():
         if (key := identity(a)) is not None and key == identity(b):
-            return (Compared(before, after, None),)
+            return (Compared(before, after, None, is_same=True),)
     return None
 
 
-def comparison(atol: float, rtol: float) -> Reduction[_Distance, Compared]:
+def comparison(atol: float, rtol: float) -> Reduction[Distance, Compared]:
     block, small = (
         functools.partial(_compare_block, atol, rtol),
         functools.partial(_compare_small, atol, rtol),
     )
-    return Reduction(_known, block, _merge, _finish, small=small)
+    return Reduction(known_result, block, _merge, compared_by, small=small)

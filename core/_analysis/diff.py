@@ -6,46 +6,42 @@ import functools
 import numbers
 import reprlib
 import shlex
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import asdict
 from fractions import Fraction
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._arrays import torch_adapter
 from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
+from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Shape
 from .._arrays.lazy import is_deferred
 from .._arrays.spec import DType, Spec
 from .._json.encode import Encoder, same_value
 from .._runtime.gc_pause import collector_paused
 from .._runtime.text import (
-    format_count,
     format_number,
-    format_path,
     format_shape,
-    listing,
-    plural,
-    printable,
     shorten,
 )
-from .._state.align import ComparedTree, align, state_dict_ties, tree_kind
-from .._state.flat import Flat
-from .._state.selector import Selector, SelectorError, Where
+from .._state.selector import Where
+from .._state.spill import Spill
 from .._tree.branch import Branch, BranchSource
 from .._tree.class_names import function_id
 from .._tree.node_types import NONE
-from .._tree.path_text import child_path
 from .._tree.stand_ins import Unresolved, class_name
-from .array_distance import Change, Compared, comparison
+from .array_distance import Change, Compared, comparison, unchanged
+from .by_index import MOST_PARTS
+from .diff_result import Diff
 from .exact_sums import quotient
 from .find_renames import find_renames
+from .index_distance import Slicing, compare_slices, slice_changes
+from .measures import has_numbers
+from .paired import Entries, paired
 from .prefix import find_prefix
 from .quantized_codes import (
-    Codes,
     compare_codes,
     inner_tensors,
     may_be_codes,
@@ -56,114 +52,11 @@ from .quantized_codes import (
 )
 from .reduce import Operands, reduce_all
 from .same_function import same_function
-from .table import Column, Record, Table, Tabular
-from .text_entries import text_entries
+from .stats import stats
 
 __all__ = ["Change", "Diff", "diff"]
 
-Entries = dict[str, object]
-"""Leaves and empty nodes, by path."""
-
 _NUMBERS = (bool, int, float, complex)
-_KINDS = ("changed", "reshaped", "recast", "renamed", "added", "removed", "config")
-_COLUMNS = (
-    Column("kind", str, left=True),
-    Column("path", format_path, left=True),
-    Column("new_path", format_path, left=True, header="new path"),
-    Column("before", str, left=True),
-    Column("after", str, left=True),
-    Column("rel_l2"),
-    Column("max_abs"),
-    Column("cosine", lambda cosine: f"{cosine:.6f}"),
-    Column("differing", format_count),
-    Column("nonfinite", lambda count: format_count(count or None)),
-)
-
-
-class Diff(Tabular):
-    """What differs from one tree to another. It is falsy when nothing does.
-
-    Attributes:
-        added: Paths in the second tree only.
-        removed: Paths in the first tree only.
-        reshaped: Paths whose shape differs. Their values are not compared.
-        recast: Paths whose dtype differs. If their values do too, they are also in `changed`.
-        renamed: Old path to new, for leaves that moved with their value intact.
-        changed: Path to `Change`, largest `rel_l2` first.
-        config: For two models: each setting in which their configurations differ, with both values.
-        first: The first path in the first tree's own order that is changed or reshaped, or None.
-    """
-
-    config: Mapping[str, tuple[object, object]] = MappingProxyType({})
-    _borrowed: Sequence[str] = ()
-    _by_name = 0
-    _remark = ""
-    _notes: Sequence[str] = ()
-
-    def __init__(self) -> None:
-        self.added: list[str] = []
-        self.removed: list[str] = []
-        self.reshaped: list[str] = []
-        self.recast: list[str] = []
-        self.renamed: dict[str, str] = {}
-        self.changed: dict[str, Change] = {}
-        self.first: str | None = None
-        self._before: dict[str, str] = {}
-        self._after: dict[str, str] = {}
-        self._same = self._abstract = 0
-        self._tolerant = False
-
-    def __bool__(self) -> bool:
-        return any(getattr(self, kind) for kind in _KINDS)
-
-    def _include(self, other: Diff, whose: str) -> None:
-        """Add the changed paths of another comparison, where this one has found none."""
-        for path in (*other.reshaped, *other.recast, *other.changed, *other.added, *other.removed):
-            if path not in self._before and path not in self._after:
-                self.changed[path] = other.changed.get(path, Change())
-                self._before[path] = other._before.get(path, "")
-                self._after[path] = f"{other._after.get(path, '')} in {whose}"
-                self._same, self.first = max(self._same - 1, 0), self.first or path
-
-    def _row(self, kind: str, path: str) -> Record:
-        row = dict.fromkeys(column.key for column in _COLUMNS) | {"kind": kind, "path": path}
-        row |= {"before": self._before.get(path), "after": self._after.get(path)}
-        if kind == "config":
-            row["before"], row["after"] = (shorten(ascii(x), 40) for x in self.config[path])
-        if kind == "renamed":
-            row["new_path"] = self.renamed[path]
-        return row | asdict(self.changed[path]) if kind == "changed" else row
-
-    def records(self) -> list[Record]:
-        """Every row as a plain dict, ready for `pandas.DataFrame`."""
-        return [self._row(kind, path) for kind in _KINDS for path in getattr(self, kind)]
-
-    def _table(self) -> Table:
-        # A changed leaf's row has both dtypes, and a second would crowd out others' figures.
-        rows = [x for x in self.records() if x["kind"] != "recast" or x["path"] not in self.changed]
-        counts = [
-            f"{len(paths):,} {kind}" for kind in _KINDS[:-1] if (paths := getattr(self, kind))
-        ]
-        counts += [f"{plural(len(self.config), 'setting')} changed"] if self.config else []
-        same = "within tolerance" if self._tolerant else "the same"
-        title = ", ".join([*counts, f"{self._same:,} {same}"])
-        if not counts:
-            title = f"No differences: {plural(self._same, 'leaf', 'leaves')} {same}"
-        settings = [
-            f"{x['path']} {x['before']} → {x['after']}" for x in rows if x["kind"] == "config"
-        ]
-        rows = rows[: len(rows) - len(settings)]  # as a note, they show however many rows there are
-        notes = [f"The configurations differ: {printable(listing(settings))}."] if settings else []
-        if self._abstract:
-            abstract = plural(self._abstract, "leaf is", "leaves are")
-            notes.append(f"{abstract} abstract, and compared by shape and dtype only.")
-        if self._by_name:
-            named = plural(self._by_name, "leaf is", "leaves are")
-            notes.append(f"{named} known by name only, as a saved function is, and compared so.")
-        if self._borrowed:
-            names = listing(self._borrowed, 3)
-            notes.append(f"One tree lacks {names}, so the weight that it is tied to was compared.")
-        return Table(_COLUMNS, rows, title + self._remark, [*notes, *self._notes])
 
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
@@ -246,70 +139,6 @@ def _integer_change(a: int, b: int, atol: float, rtol: float) -> Change | None:
     return Change(gap, quotient(gap, abs(a)) if a else np.inf, cosine, 1)
 
 
-def _entries(flat: Flat, other: Flat) -> Entries:
-    """Leaves and empty nodes by path, without the empty containers that have items in `other`."""
-    entries = flat.by_path | flat.empty | text_entries(flat)
-    waiting = [("", other.root)] if flat.empty else []
-    while waiting:
-        path, node = waiting.pop()
-        if type(node) is Branch and node.children:
-            if path in flat.empty and flat.empty[path].kind is not NONE:
-                del entries[path]
-            waiting += [(child_path(path, text), child) for text, child in node.named()]
-    return entries
-
-
-def _without_empty(own: Entries, other: Entries) -> Entries:
-    """`own` without its empty nodes, except where `other` has a leaf."""
-    return {
-        path: x
-        for path, x in own.items()
-        if type(x) is not Branch or type(other.get(path, x)) is not Branch
-    }
-
-
-def _side(tree: object, flat: Flat, entries: Entries) -> ComparedTree:
-    return ComparedTree(flat.root, entries, state_dict_ties(flat), tree_kind(tree, flat))
-
-
-class _Selection(NamedTuple):
-    olds: Entries
-    news: Entries
-    borrowed: list[str]
-    quantized: tuple[Codes, Codes]
-
-
-@collector_paused()
-def _selected(old: object, new: object, where: Where) -> _Selection:
-    """Align two trees, and keep the entries at the paths that are selected in either."""
-    first, second = Flat.of(old), Flat.of(new)
-    if isinstance(old, BranchSource) or isinstance(new, BranchSource):
-        first, second = first.as_stored(), second.as_stored()
-    a, b = _entries(first, second), _entries(second, first)
-    sides = _side(old, first, a), _side(new, second, b)
-    in_a, in_b, borrowed = align(*sides)
-    a, b = {shown: a[p] for shown, p in in_a.items()}, {shown: b[p] for shown, p in in_b.items()}
-    quantized = Codes.of(first, in_a), Codes.of(second, in_b)  # `where` may leave the scales out
-    selector = Selector(first.selecting(second.selecting(where)))
-    tied = set(borrowed)
-    hidden = ((shown, p) for side in (in_a, in_b) for shown, p in side.items() if p != shown)
-    selector.pair({shown: p for shown, p in hidden if shown not in tied})
-    selector.require_matches(list(a | b))
-    if any(side.kind == "loose file" for side in sides):
-        a, b = _without_empty(a, b), _without_empty(b, a)
-    if selector.everything:
-        return _Selection(a, b, borrowed, quantized)
-    taken = {
-        path
-        for path, leaf in (*a.items(), *b.items())
-        if (selector.takes_empty(path) if type(leaf) is Branch else selector.takes(path, leaf))
-    }
-    if not taken and (a or b):
-        raise SelectorError("The selector takes no leaf of either tree, so nothing was compared.")
-    a, b = ({p: x for p, x in side.items() if p in taken} for side in (a, b))
-    return _Selection(a, b, [path for path in borrowed if path in taken], quantized)
-
-
 def _tolerance(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}.")
@@ -332,10 +161,18 @@ def diff(
     rtol: float = 0,
     executor: Executor | None = None,
     renamed: bool = False,
+    with_total: bool = False,
+    slicing: Callable[[str, Shape], Slicing | None] | None = None,
 ) -> Diff:
-    """Compare two live trees or open checkpoints. `renamed` says that `a` was renamed already."""
+    """Compare two live trees or open checkpoints.
+
+    Args:
+        renamed: Whether `a` was renamed already.
+        with_total: Whether the result is to have its `total` and `by`.
+        slicing: Tells, by its path and shape, how an array is to be cut into rows.
+    """
     atol, rtol = _tolerance("atol", atol), _tolerance("rtol", rtol)
-    olds, news, borrowed, quantized = _selected(a, b, where)
+    olds, news, borrowed, quantized = paired(a, b, where)
     codes = {*quantized[0].codes, *quantized[1].codes}
     result = Diff()
     result._borrowed = borrowed
@@ -351,10 +188,18 @@ def diff(
             owners[path] = firsts.setdefault(path if None in ties or path in codes else ties, path)
             jobs.setdefault(owners[path], (x, y))
     compared = compare_codes({path: jobs.pop(path) for path in [*jobs] if path in codes}, executor)
-    compared |= reduce_all(comparison(atol, rtol), jobs, "comparing", executor)
+    jobs, cuts = _with_cuts(jobs, slicing) if slicing else (jobs, {})
+    compared |= compare_slices(jobs, cuts, atol, rtol, executor)
+    rest = {path: job for path, job in jobs.items() if path not in cuts} if cuts else jobs
+    compared |= reduce_all(comparison(atol, rtol), rest, "comparing", executor)
     by_path = {path: compared[owner] for path, owner in owners.items()}
     doubtful, turned = _note_changes(result, olds, news, by_path, (atol, rtol))
     result.changed = dict(sorted(result.changed.items(), key=_rank))
+    if with_total:
+        arrays = (path for path in jobs if is_array(olds[path]) and is_array(news[path]))
+        _note_distances(result, {path: compared[path] for path in arrays}, jobs)
+    if cuts:
+        _note_slices(result, by_path, owners, cuts)
 
     removed = {path: leaf for path, leaf in olds.items() if path not in news}
     added = {path: leaf for path, leaf in news.items() if path not in olds}
@@ -373,6 +218,61 @@ def diff(
         *_graph_note(a, b),
     ]
     return result
+
+
+def _with_cuts(
+    jobs: Mapping[str, Operands], slicing: Callable[[str, Shape], Slicing | None]
+) -> tuple[dict[str, Operands], dict[str, Slicing]]:
+    """The jobs with their shapes known, and how to cut those that are to be cut."""
+    spill = Spill()
+    settled = {path: tuple(map(spill.settled, job)) for path, job in jobs.items()}
+    shapes = {k: spec_of(job[0]).shape for k, job in settled.items() if all(map(has_numbers, job))}
+    cuts = {path: x for path, shape in shapes.items() if (x := slicing(path, shape))}
+    if (count := sum(shapes[k][x.axis] // x.width for k, x in cuts.items())) > MOST_PARTS:
+        raise ValueError(
+            f"That gives {count:,} rows, past the limit of {MOST_PARTS:,}. "
+            "Choose the arrays with where=."
+        )
+    return settled, {path: x for path, x in cuts.items() if 0 not in shapes[path]}
+
+
+def _note_distances(
+    result: Diff, compared: Mapping[str, Compared], jobs: Mapping[str, Operands]
+) -> None:
+    """An array that is the same without being read adds its norm, which a store has recorded."""
+    same = [path for path, x in compared.items() if x.is_same and is_numeric(x.before)]
+    norms = dict.fromkeys(same, 1.0)  # if nothing differs, they do not matter
+    if any(x.distance and x.distance.unequal for x in compared.values()):
+        found = stats([jobs[path][0] for path in same]).values()
+        norms = {path: x.l2 for path, x in zip(same, found, strict=True)}
+    result._distances = {
+        path: x.distance or unchanged(norms[path])
+        for path, x in compared.items()
+        if x.distance or path in norms
+    }
+
+
+def _note_slices(
+    result: Diff,
+    compared: Mapping[str, Compared],
+    owners: Mapping[str, str],
+    cuts: Mapping[str, Slicing],
+) -> None:
+    """Replace each array that was cut by its slices that differ. A tied one is listed once."""
+    found: list[tuple[str, Change, str | None, float]] = []
+    for path, owner in owners.items():
+        _, _, _, distance, _, rows = compared[path]
+        if distance and rows is not None and result.changed.pop(path, None) and path == owner:
+            changes, cut = slice_changes(rows, cuts[path].width), cuts[path]
+            result._same += len(rows) // cut.width - len(changes)
+            square = distance.square
+            found += (
+                (f"{path}[{i}]", x, cut.label(i), n * square) for i, (x, n) in changes.items()
+            )
+    found.sort(key=lambda x: (not x[1].nonfinite, -x[3]))
+    whole = sum(x[3] for x in found) or 1
+    result.changed = {path: change for path, change, *_ in found} | result.changed
+    result._slices = {path: (label, square / whole) for path, _, label, square in found}
 
 
 def _prefix_note(olds: Entries, news: Entries, renamed: bool) -> list[str]:
@@ -416,7 +316,7 @@ def _note_changes(
         before = after = None
         reshaped = recast = False
         if path in compared:
-            before, after, change = compared[path]
+            before, after, change = compared[path][:3]
             if before != after or type(x) is not type(y):
                 reshaped = before.shown_shape != after.shown_shape
                 recast = _type_name(x, before) != _type_name(y, after)

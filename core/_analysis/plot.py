@@ -1,4 +1,4 @@
-"""Curves over the steps, drawn with Matplotlib."""
+"""Curves and matrices, drawn with Matplotlib."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays.spec import Array
 from .._runtime.text import did_you_mean, listing, printable, shorten
 from .curves import Curve
 
@@ -65,17 +66,32 @@ def no_such_curve(name: str, names: Iterable[str]) -> ValueError:
     return ValueError(f"No step has a number for {name!r}.{others}")
 
 
-def draw(
-    lines: Mapping[str, Line], quantity: str, title: str, ax: Any, log: bool, style: Row
-) -> Any:
-    """Draw labelled lines on `ax`, or on new axes, and give the axes."""
+def _axes(ax: Any) -> Any:
     try:
-        from matplotlib import pyplot, ticker
+        from matplotlib import pyplot
     except ModuleNotFoundError as error:
         if error.name != "matplotlib":
             raise
         raise ModuleNotFoundError("plot needs matplotlib: pip install 'pytree-nb[plot]'") from None
-    ax = pyplot.subplots()[1] if ax is None else ax
+    return pyplot.subplots()[1] if ax is None else ax
+
+
+def draw_matrix(matrix: Array, names: Sequence[str], quantity: str, ax: Any, style: Row) -> Any:
+    """Draw a square matrix in colours on `ax`, or on new axes, and give the axes."""
+    ax, labels = _axes(ax), [*map(_as_text, names)]
+    ax.figure.colorbar(ax.imshow(matrix, **style), ax=ax, label=quantity)
+    ax.set_xticks(range(len(names)), labels, rotation=90)
+    ax.set_yticks(range(len(names)), labels)
+    return ax
+
+
+def draw(
+    lines: Mapping[str, Line], quantity: str, title: str, ax: Any, log: bool, style: Row
+) -> Any:
+    """Draw labelled lines on `ax`, or on new axes, and give the axes."""
+    ax = _axes(ax)
+    from matplotlib import ticker
+
     drawn = [_draw(ax, line, {"label": _as_text(name), **style}) for name, line in lines.items()]
     ax.set(xlabel="step", ylabel=_as_text(quantity), title=_as_text(title) or ax.get_title())
     ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

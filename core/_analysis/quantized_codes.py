@@ -81,7 +81,7 @@ def compare_codes(jobs: dict[str, Operands], executor: Executor | None) -> dict[
             alike[path] = job
     for path, found in reduce_all(comparison(0, 0), alike, "comparing", executor).items():
         change = found.change and Change(differing=found.change.differing)
-        compared[path] = found._replace(change=change)
+        compared[path] = Compared(found.before, found.after, change)
     return compared
 
 

@@ -37,6 +37,7 @@ class TitledTable(NamedTuple):
         row_alarms: A few words on the trouble in a row, by its index.
         tinted: The indices of the rows that get a red background.
         dense: Whether its rows stand closer than a notebook puts them.
+        lead: A summary that comes between its title and its rows.
     """
 
     title: str
@@ -47,6 +48,7 @@ class TitledTable(NamedTuple):
     row_alarms: Mapping[int, str] = {}
     tinted: frozenset[int] = frozenset()
     dense: bool = False
+    lead: TitledTable | None = None
 
 
 def _width(text: str) -> int:
@@ -71,7 +73,8 @@ def as_text(page: TitledTable) -> str:
     for n, text in page.row_alarms.items():
         body[n] += f"  ! {text}"
     alarm = page.alarm and f"! {page.alarm}"
-    return "\n".join(filter(None, [page.title, *page.subtitles, *body, alarm, *page.notes]))
+    lead = as_text(page.lead) + ("\n" if page.lead.rows else "") if page.lead else ""
+    return "\n".join(filter(None, [page.title, *page.subtitles, lead, *body, alarm, *page.notes]))
 
 
 def styled(style: str, markup: str) -> str:
@@ -114,6 +117,7 @@ def as_html(page: TitledTable) -> str:
     parts = [
         paragraph(page.title and f"<b>{escape(page.title)}</b>"),
         *(paragraph(escape(line)) for line in page.subtitles),
+        as_html(page.lead) if page.lead else "",
         _table(page) if page.rows else "",
         paragraph(alarming(page.alarm)),
         *(paragraph(f"<small>{escape(note)}</small>", FAINT) for note in page.notes),

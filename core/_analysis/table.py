@@ -48,15 +48,18 @@ class Tabular(ABC):
 class Table(Tabular, list[Record]):
     """A list of records that shows itself as a table. Columns with nothing in them are left out."""
 
+    _lead: TitledTable | None = None  # an older release's pickle has none
+
     def __init__(
         self,
         columns: Sequence[Column],
         rows: Iterable[Record],
         title: str = "",
         notes: Sequence[str] = (),
+        lead: TitledTable | None = None,
     ) -> None:
         super().__init__(rows)
-        self._columns, self._title, self._notes = columns, title, notes
+        self._columns, self._title, self._notes, self._lead = columns, title, notes, lead
 
     def _table(self) -> Table:
         return self
@@ -118,7 +121,7 @@ class Table(Tabular, list[Record]):
             [cell(column, text, n > 0) for column, text in zip(columns, line, strict=True)]
             for n, line in enumerate(lines)
         ]
-        return TitledTable(printable(self._title), rows, notes)
+        return TitledTable(printable(self._title), rows, notes, lead=self._lead)
 
     def _text(self, *, whole: bool = False) -> str:
         return as_text(self._page(whole=whole))

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from typing import Any
 
 from .._display.show import Overview, overview
 from .._verbs.verb import Verb
 from ..core._analysis import check as _check
 from ..core._analysis import diff as _diff
 from ..core._analysis import stats as _stats
+from ..core._analysis.index_distance import Slicing
+from ..core._remedies import Mention, Message
 from ..core._state.flat import Flat
 from ..core._state.nameless import comparable
 from ..core._state.rename import Rename
 from ..core._state.selector import Where
-from ..storage._errors import CheckpointError, MismatchError
+from ..storage._errors import CheckpointError, MismatchError, UsageError
 from ..storage._open.checkpoint import contents_of
 from ..storage._open.each_process import check_each, diff_each
+from ..storage._publish.tokenizer import named_tokenizer
 from ..storage._runs.check_run import check_run
+from ..storage._source.labels import Labels, Tokens, tokens_in
 from ..storage._source.pairing import config_changes, in_one_layout
-from ..storage._source.source import resolve
+from ..storage._source.source import is_path, resolve
 
 
 @Verb(
@@ -104,7 +109,7 @@ def stats(
     "runs/exp@1100 state",
     gives="view",
     found=bool,
-    more=("--grad",),
+    more=("--grad", "--by"),
 )
 def diff(
     a: object,
@@ -114,18 +119,28 @@ def diff(
     rename: Rename = None,
     atol: float = 0,
     rtol: float = 0,
+    axis: int | None = None,
+    labels: object = None,
+    center: bool = False,
+    heads: bool = False,
     executor: Executor | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> _diff.Diff:
     """What differs from source `a` to source `b`. The result is falsy if nothing does.
 
-    Two models' configurations are compared too, unless there is a `where` or a `rename`.
+    Two models' configurations are compared too, unless there is a `where` or a `rename`. The
+    result's `total` is the whole change, and `by("role")` and `by("layer")` say where it lies.
 
     Args:
         where: A selector for the leaves to compare.
         rename: `pt.Rules` or `{old_prefix: new_prefix}`, applied to `a` first.
         atol: Differences up to this size do not count.
         rtol: As `atol`, as a share of the value in `b`. The two are added.
+        axis: Give a row for each index of this axis that changed, as "path[3]".
+        labels: Names for those indices: a list, a tokenizer, or a folder that has one. By default
+            they are the tokens and heads of the model.
+        center: Take the indices' mean change from each. Adam moves all of a head's tokens alike.
+        heads: Give a row for each head of attention that changed.
         executor: Its workers read the arrays and do the work.
         storage_options: For a bucket: its endpoint, credentials and the like.
 
@@ -139,16 +154,52 @@ def diff(
         first, second = _with_names_from(first, second), _with_names_from(second, first)
         first, second = in_one_layout([resolve(first, rename=rename), resolve(second)])
         return _diff.diff(
-            first, second, where, atol=atol, rtol=rtol, executor=executor, renamed=bool(rename)
+            first,
+            second,
+            where,
+            atol=atol,
+            rtol=rtol,
+            executor=executor,
+            renamed=bool(rename),
+            with_total=True,
+            slicing=slicing,
         )
 
     before, after = resolve(a, storage_options), resolve(b, storage_options)
+    if axis is not None and (type(axis) is not int or heads):
+        raise UsageError(Message(Mention("axis"), " is a whole number, and heads need none."))
+    if (labels is not None or center) and axis is None:
+        option = Mention("center" if center else "labels")
+        raise UsageError(Message(option, " needs ", Mention("axis"), "."))
+    names = Labels([after, before], _labels(labels, storage_options))
+
+    def along(path: str, shape: tuple[int, ...]) -> Slicing | None:
+        cut = None if axis is None else names.along(axis, path, shape)
+        return cut and cut._replace(is_centered=center)
+
+    slicing = names.by_head if heads else None if axis is None else along
     found = before.read(lambda x, y: diff_each(x, y, where, compare), after)
+    if slicing:
+        names.require_used(axis)
     try:
         found.config = config_changes(before, after) if where is None and not rename else {}
     except CheckpointError as error:
         found._notes = [*found._notes, f"The configurations were not compared. {error}"]
     return found
+
+
+def _labels(given: Any, options: Mapping[str, object] | None) -> Sequence[str] | Tokens | None:
+    """A list of labels, or the vocabulary of a tokenizer."""
+    if given is None:
+        return None
+    if hasattr(given, "get_vocab"):
+        return {index: token for token, index in given.get_vocab().items()}
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        return [*map(str, given)]
+    if is_path(given) and (found := tokens_in(named_tokenizer(resolve(given, options)))):
+        return found
+    usage = " takes a list, a tokenizer, or a folder with a tokenizer.json or a plain vocabulary."
+    raise UsageError(Message(Mention("labels"), usage))
 
 
 def _with_names_from(tree: object, other: object) -> object:

@@ -109,7 +109,7 @@ def history(
     "the runs below a folder: their size, health, metrics and settings",
     "runs --best loss=min",
     gives="view",
-    more=("--plot",),
+    more=("--plot", "--distances"),
     without=RENAMING,
 )
 def runs(
@@ -121,7 +121,8 @@ def runs(
     """A row for each run below a folder, of any tool. No weights are read.
 
     A row has `run`, `steps`, `last_step`, `disk_bytes`, `health`, `best_step`, the best and the
-    latest metrics, and the settings in which the runs differ. `.plot()` draws their curves.
+    latest metrics, and the settings in which the runs differ. `.plot()` draws their curves,
+    and `.distances()` compares their weights.
 
     Args:
         folder: On a disk or in a bucket. A pattern such as "runs/lr*", or a list, names several.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .. import __version__
 from .._api import checkpoints, publishing
 from .._display.messages import pruned, tagged, verdict, warn_of_left_behind
-from .._verbs.arguments import Typed, value_of
+from .._verbs.arguments import Typed, value_of, view_of
 from .._verbs.options import OPTIONS, with_flags
 from .._verbs.verb import Verb
 from ..core._analysis.table import Tabular
@@ -83,10 +83,10 @@ def _call(job: Job) -> Any:
 def _view(job: Job) -> Printout:
     if ("--plot" in job.typed) != (job.output is not None):
         raise UsageError("--plot and -o go together, as in --plot loss -o loss.png")
-    result = _call(job)
+    result = view_of(whole := _call(job), job.typed, ShellWords())
     if job.output is not None:
         _save_plot(result, value_of("--plot", job.typed["--plot"], ShellWords()), job.output)
-    return _shown(job, result)
+    return _shown(job, result)._replace(found=job.verb.found(whole))
 
 
 def _save_plot(table: Any, metric: str, file: str) -> None:

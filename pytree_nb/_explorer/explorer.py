@@ -20,6 +20,7 @@ from .run_map import RunMap
 from .subjects import SavedSubject, Subject, run_behind, saved_place
 from .sweep import SweepSubject
 from .timeline import Timeline
+from .top_rows import top_rows
 from .visible_rows import VisibleRows
 from .wire import RefusalError, text
 
@@ -258,11 +259,14 @@ class Explorer:
         return {"expression": subject.expression(index, self.library)}
 
     def _drawable(self, request: m.SideRequest) -> heatmap.Drawable:
-        present = self.table.sides(self._entry(request["path"]))
-        sides = [x for x in present if request["side"] in (x[0], "difference")]
+        return heatmap.Drawable(self._leaves(request["path"], request["side"]))
+
+    def _leaves(self, path: str, side: str) -> list[object]:
+        present = self.table.sides(self._entry(path))
+        sides = [x for x in present if side in (x[0], "difference")]
         if not sides:
             raise RefusalError("There is no such leaf now.")
-        return heatmap.Drawable([leaves.get([i])[0] for _, leaves, i in sides])
+        return [leaves.get([i])[0] for _, leaves, i in sides]
 
     def tile(self, request: m.TileRequest) -> m.Tile:
         return heatmap.tile(self._drawable(request), request)
@@ -345,6 +349,10 @@ class Explorer:
     def spectrum(self, request: m.SliceRequest) -> m.SpectrumReply:
         return spectrum.spectrum(self._drawable(request), request)
 
+    def top_rows(self, request: m.TopRowsRequest) -> m.TopRowsReply:
+        leaves = self._leaves(path := request["path"], "difference")
+        return top_rows(path, leaves, request["axis"], (self._pair() or [])[::-1])
+
     def about(self, _: m.Nothing) -> m.AboutReply:
         opened = [(x.title, x.leaves.checkpoint) for x in self._pair() or [self.main]]
         return {"sources": [replies.about(title, x) for title, x in opened if x is not None]}
@@ -392,6 +400,7 @@ OPERATIONS: Mapping[str, Operation[Explorer]] = {
     "tile": Operation(m.TileRequest, m.Tile, Explorer.tile),
     "locate": Operation(m.LocateRequest, m.LocateReply, Explorer.locate),
     "spectrum": Operation(m.SliceRequest, m.SpectrumReply, Explorer.spectrum),
+    "topRows": Operation(m.TopRowsRequest, m.TopRowsReply, Explorer.top_rows),
     "treemap": Operation(m.TreemapRequest, m.TreemapReply, Explorer.treemap),
     "about": Operation(m.Nothing, m.AboutReply, Explorer.about),
     "steps": Operation(m.StepsRequest, m.StepsReply, Explorer.steps),

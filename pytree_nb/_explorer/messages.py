@@ -89,6 +89,12 @@ class SliceRequest(SideRequest):
     index: list[int]
 
 
+class TopRowsRequest(LeafRequest):
+    """Asks for the indices of an axis at which a leaf has changed most."""
+
+    axis: int
+
+
 class TileRequest(SliceRequest):
     """Asks for `size` values of a slice from `start`, in at most `bins` cells."""
 
@@ -573,6 +579,20 @@ class SpectrumReply(TypedDict):
     columns: AxisNorms
     singular: SingularValues | None
     problem: str | None
+
+
+class TopRow(TypedDict):
+    """One index, and its `share` of the leaf's squared change. It has none if it has a new NaN."""
+
+    index: int
+    label: str | None
+    share: Real | None
+
+
+class TopRowsReply(TypedDict):
+    """The indices that changed most, the largest first."""
+
+    rows: list[TopRow]
 
 
 class About(TypedDict):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from ..core._analysis.singular_values import effective_rank, roots_of
 from ..core._arrays.spec import Array
 from . import messages as m
 from .heatmap import Drawable, box_of
@@ -67,14 +67,11 @@ def spectrum(drawable: Drawable, request: m.SliceRequest) -> m.SpectrumReply:
 
 def _singular(product: Array, scale: float) -> m.SingularValues:
     """The singular values, from the Gram matrix. Its rounding hides any below the `floor`."""
-    values = np.sqrt(np.maximum(np.linalg.eigvalsh(product)[::-1], 0))
-    floor = values[0] * math.sqrt(len(values) * np.finfo(float).eps)
-    values = values[values > floor]
-    shares = values / values.sum()
+    values, floor = roots_of(np.linalg.eigvalsh(product)[::-1], len(product))
     return {
-        "values": list(map(number, (values * scale).tolist())),
-        "floor": number(float(floor) * scale),
-        "effectiveRank": math.exp(-float(shares @ np.log(shares))) if len(values) else 0,
+        "values": list(map(number, (values[values > 0] * scale).tolist())),
+        "floor": number(floor * scale),
+        "effectiveRank": effective_rank(values),
     }
 
 

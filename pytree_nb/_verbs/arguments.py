@@ -58,6 +58,8 @@ def value_of(flag: str, words: Sequence[str], reader: WordReader) -> Any:
             return reader.number(first, flag, int)
         case Kind.NUMBER:
             return reader.number(first, flag, float)
+        case Kind.INT_OR_FLOAT:
+            return _json_or_text(reader.value(first))
         case Kind.TEXT:
             if (text := str(reader.value(first))) not in (option.choices or [text]):
                 raise UsageError(f"{flag} takes one of {', '.join(option.choices)}; got {text}.")
@@ -144,7 +146,19 @@ def arguments(
         read = reader.value if slot in TEXTS else reader.source
         if values := [*map(read, words[parameter])]:
             found[parameter] = values if "..." in slot else values[0]
-    return with_rules_applied(verb, found | keywords(typed, reader))
+    found |= keywords(typed, reader)
+    for flag in verb.required:
+        if flag not in typed:
+            raise UsageError(f"{flag} is needed: {OPTIONS[flag].help}.")
+    return with_rules_applied(verb, found)
+
+
+def view_of(result: Any, typed: Typed, reader: WordReader) -> Any:
+    """The result, or what an option such as `--by` makes of it."""
+    for flag, words in typed.items():
+        if method := OPTIONS[flag].method:
+            result = getattr(result, method)(value_of(flag, words, reader))
+    return result
 
 
 def with_rules_applied(verb: Verb, found: dict[str, Any]) -> dict[str, Any]:

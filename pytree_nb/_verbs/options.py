@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     OFF = "False"
     WHOLE_NUMBER = "an int"
     NUMBER = "a float"
+    INT_OR_FLOAT = "an int or a float, as it was typed"
     TEXT = "a str"
     SOURCE = "a tree, or a path"
     PAIR = "a tuple of two texts, from A=B"
@@ -44,6 +45,7 @@ class Option:
         value: What help calls the word after it. Choices are joined by `|`.
         needs_notebook: Whether it makes sense only with live objects, and so not in the command.
         button: Its label on the browser's retry buttons.
+        method: The method of the verb's result that it calls, to show what that gives.
     """
 
     parameter: str | None
@@ -53,6 +55,7 @@ class Option:
     _: KW_ONLY
     needs_notebook: bool = False
     button: str = ""
+    method: str = ""
 
     @property
     def repeats(self) -> bool:
@@ -97,6 +100,13 @@ OPTIONS = {
     "--axis": Option("axis", Kind.WHOLE_NUMBER, "N", "give a row for each index of this axis"),
     "--atol": Option("atol", Kind.NUMBER, "X", "ignore differences up to X"),
     "--rtol": Option("rtol", Kind.NUMBER, "X", "ignore differences up to X times the second value"),
+    "--labels": Option(
+        "labels", Kind.SOURCE, "SOURCE", "a tokenizer or a list, to name the indices"
+    ),
+    "--center": Option("center", Kind.ON, "", "take the indices' mean change from each"),
+    "--heads": Option("heads", Kind.ON, "", "give a row for each head of attention"),
+    "--by": Option(None, Kind.TEXT, "role|layer", "pool the change", method="by"),
+    "--base": Option("base", Kind.SOURCE, "SOURCE", "look at the change from this source"),
     "--no-actions": Option(
         "actions", Kind.OFF, "", "only look: no Map, Save, Restore or Compare", needs_notebook=True
     ),
@@ -144,6 +154,9 @@ OPTIONS = {
     "--tokenizer": Option(
         "tokenizer", Kind.SOURCE, "SOURCE", "the tokenizer to write, or a model's folder with one"
     ),
+    "--rank": Option(
+        "rank", Kind.INT_OR_FLOAT, "N", "the rank, or a share of the change such as 0.9"
+    ),
     "--dtype": Option("dtype", Kind.TEXT, "DTYPE", "the dtype of the floats that are written"),
     "--max-shard-size": Option(
         "max_shard_size", Kind.TEXT, "SIZE", "the largest file of weights, such as 2GB"
@@ -173,7 +186,14 @@ OPTIONS = {
     "--steps": Option(
         "steps", Kind.TEXTS, "STEPS", "a step, a tag, a range such as 100..500, or all"
     ),
-    "--plot": Option(None, Kind.TEXT, "METRIC", "draw this metric over the steps"),
+    "--plot": Option(None, Kind.TEXT, "METRIC", "draw a metric, or singular_values, or distance"),
+    "--distances": Option(
+        None,
+        Kind.TEXT,
+        "STEP",
+        "compare the runs' weights at this step, such as latest",
+        method="distances",
+    ),
     "--yes": Option(None, Kind.ON, "", "delete without asking"),
     # The notebook's own
     "-o": Option(None, Kind.TEXT, "NAME", "bind the result to a variable", needs_notebook=True),

@@ -68,6 +68,13 @@ class Verb:
         return [*inspect.signature(self.function).parameters] if self.function else []
 
     @property
+    def required(self) -> list[str]:
+        """The flags of its keyword parameters that have no default."""
+        found = inspect.signature(self.function).parameters.values() if self.function else ()
+        names = (x.name for x in found if x.kind is x.KEYWORD_ONLY and x.default is x.empty)
+        return [flag for name in names for flag in flags_for(name)]
+
+    @property
     def options(self) -> list[str]:
         """Its flags, in the order of `OPTIONS`."""
         flags = {

@@ -1,4 +1,5 @@
-"""Models as Hugging Face's libraries keep them: writing a folder, and merging an adapter.
+"""Models as Hugging Face's libraries keep them: writing a folder, and LoRA adapters.
 
-transformers is asked where it is installed. Other packages call `export_model` and `merge_lora`.
+transformers is asked where it is installed. Other packages call `export_model`, `extract_lora` and
+`merge_lora`, and read a `tokenizer`.
 """

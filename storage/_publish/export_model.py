@@ -72,7 +72,7 @@ def export_model(
 ) -> None:
     """`pt.export` describes the options."""
     receipt = take_receipt()
-    place, limit = _local_place(path), folder.bytes_in(max_shard_size)
+    place, limit = local_place(path), folder.bytes_in(max_shard_size)
     wishes = Wishes(_changes(config), None if dtype is None else _float_dtype(dtype), strict)
     source = with_rules_applied(source)
     whole = Flat.of(source.tree)
@@ -105,7 +105,7 @@ def export_model(
             warn(Message(lacks, Remedy("config_from"), "."))
         model = with_tokenizer(model, new_tokenizer)
         spill, names = Spill(staging.place.path), [dotted(path) for path in flat.paths]
-        leaves = fitting(flat, names, spill, _safetensors(), "An exported model", where)
+        leaves = fitting(flat, names, spill, safetensors_exporter(), "An exported model", where)
         selection = Selection(whole, taken, where, prefix)
         try:
             ready = settled(leaves, model, origin.live, origin.moves, wishes, spill, selection)
@@ -171,7 +171,7 @@ def _files_of_replaced(place: Writable, flat: Flat) -> ModelFiles:
     return model
 
 
-def _local_place(path: str | os.PathLike[str]) -> Writable:
+def local_place(path: str | os.PathLike[str]) -> Writable:
     if not is_path(path):
         raise UsageError("The source comes first, and then the folder: export(source, folder).")
     if is_url(text := os.fsdecode(path)) and not text.startswith("file://"):
@@ -185,7 +185,7 @@ def _local_place(path: str | os.PathLike[str]) -> Writable:
     return place
 
 
-def _safetensors() -> Exporter:
+def safetensors_exporter() -> Exporter:
     format = written_format(".safetensors")
     assert format is not None
     exporter: Exporter = module_of(format)
@@ -207,7 +207,9 @@ def _write_weights(
     with progress("export", total) as advance:
         for file, names in shards.items():
             path = place.child(file).path
-            _safetensors().write(path, {name: specs[name] for name in names}, metadata, blocks)
+            safetensors_exporter().write(
+                path, {name: specs[name] for name in names}, metadata, blocks
+            )
             local_files.sync_file(path)
     if len(shards) > 1:
         homes = {name: file for file, names in shards.items() for name in names}

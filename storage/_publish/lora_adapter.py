@@ -22,7 +22,7 @@ from .conventions import is_of_tokens
 from .lora_settings import LoraSettings
 
 PEFT_PREFIX = "base_model.model."
-_SETTINGS = "adapter_config.json"
+SETTINGS = "adapter_config.json"
 _PART = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB])|(B\.bias))")
 _NESTING = re.compile(r"((?:\.base_layer)*)\.lora_")
 _TWICE = (
@@ -108,7 +108,7 @@ def read_adapter(given: Source, base_shapes: set[Shape]) -> LoraAdapter:
         adapter = LoraAdapter(_settings_beside(given.checkpoint))
     else:
         raise UsageError(
-            f"An adapter is a folder or a step with an {_SETTINGS}, or a PeftModel; got "
+            f"An adapter is a folder or a step with an {SETTINGS}, or a PeftModel; got "
             f"{type(source).__name__}, which does not say how its tensors are scaled."
         )
     settings, layers = adapter.settings, dict[tuple[str, int], LoraLayer]()
@@ -138,9 +138,9 @@ def read_adapter(given: Source, base_shapes: set[Shape]) -> LoraAdapter:
 def _settings_beside(checkpoint: Checkpoint) -> LoraSettings:
     config: dict[str, Any] = {}
     with blaming(str(folder := folder_of(checkpoint))):
-        if has_settings := folder.has(_SETTINGS):
-            with blaming(str(folder.child(_SETTINGS))):
-                config = dict(read_json(file_in(folder, _SETTINGS)))
+        if has_settings := folder.has(SETTINGS):
+            with blaming(str(folder.child(SETTINGS))):
+                config = dict(read_json(file_in(folder, SETTINGS)))
     names = [dotted(path) for path in checkpoint]
     for pattern, tool in _OTHER_TOOLS.items() if "peft_type" not in config else ():
         if name := next(filter(re.compile(pattern).search, names), None):
@@ -150,12 +150,12 @@ def _settings_beside(checkpoint: Checkpoint) -> LoraSettings:
             )
     if not has_settings and any(".lora_" in name for name in names):
         raise UsageError(
-            f"{folder} has no {_SETTINGS}, which says how the adapter's tensors are scaled. "
+            f"{folder} has no {SETTINGS}, which says how the adapter's tensors are scaled. "
             "peft's save_pretrained writes one."
         )
     if not has_settings:
         raise UsageError(
-            f"{folder} has no {_SETTINGS}, so it is no adapter of peft's. "
+            f"{folder} has no {SETTINGS}, so it is no adapter of peft's. "
             "The base comes first: merge_lora(base, adapter)."
         )
     return LoraSettings(config, checkpoint._name)

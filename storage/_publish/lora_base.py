@@ -26,13 +26,15 @@ from .lora_adapter import LoraAdapter, LoraLayer, plain_name, refuse_merged
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
-def plain_base(tree: Any) -> Flat:
+def plain_base(tree: Any, what: str = "base") -> Flat:
     """The base's own weights, each with a known shape. Raises if they are quantized."""
     flat = Spill().settled_tree(_unwrapped(tree, Flat(detached(Flat.of(tree).root))))
     if found := quantized_weights(flat.root):
         raise UsageError(
-            printable(f"The base is quantized ({found[0].weight.scheme}, at {found[0].path}). ")
-            + "Merge into pt.dequantize(base)."
+            printable(
+                f"The {what} model is quantized ({found[0].weight.scheme}, at {found[0].path}). "
+            )
+            + f"Pass pt.dequantize({what}) in its place."
         )
     return flat
 

@@ -10,6 +10,7 @@ from typing import Any
 from ...core._analysis.table import Column, Record, Table
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import format_bytes, listing, plural
+from ...core._state.selector import Where
 from .._errors import CheckpointError, MissingError, UsageError, explained
 from .._logs.logged import losses_first, metric_named
 from .._logs.settings import RunSettings
@@ -19,6 +20,7 @@ from .._runs.log import metric_text, plot_runs
 from .._runs.protocol import BaseRun
 from .._runs.timeline import Timeline
 from .discover import MOST_LEVELS, FoundRun, disk_bytes, runs_below
+from .distances import Distances, distances
 
 _FIXED = (
     Column("run", str, left=True),
@@ -202,6 +204,18 @@ class Sweep(Table):
         if hidden := [x.key for x in self._columns if x.key not in {y.key for y in columns}]:
             notes.append(f"Not shown: {listing(hidden)}. .records() and --json have all.")
         return Table(columns, self, self._title, notes)
+
+    def distances(self, ref: int | str = "latest", where: Where = None) -> Distances:
+        """The Euclidean distance between the weights of each two runs. Each run is read once.
+
+        The result has them as `.matrix` too, and `.plot()` draws that.
+
+        Args:
+            ref: The step of each run: "latest", "best", a tag or a number.
+            where: A selector. By default it takes all floats but the state of optimizers.
+        """
+        runs = {x.found.name: x.found.run for x in self.summaries}
+        return distances({row["run"]: runs[row["run"]] for row in self}, ref, where)
 
     def plot(
         self, column: str | None = None, *, ax: Any = None, log: bool = False, **style: Any

@@ -68,6 +68,7 @@ def files(nb):
     pt.save({"k": np.ones((3, 2))}, "like.h5")
     Path("port.rules").write_text("w => k | a b -> b a")
     pt.export({"fc.weight": np.zeros((2, 3))}, "base", config_from={"model_type": "x"})
+    pt.save({"fc.weight": np.eye(2, 3)}, "tuned.h5")
     factors = {"fc.lora_A.weight": np.ones((1, 3)), "fc.lora_B.weight": np.ones((2, 1))}
     pt.save(factors, "lora/adapter_model.safetensors")
     Path("lora/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 2}')
@@ -87,6 +88,13 @@ VIEWS = {
         "like.h5", "run", rename=rules().inverse(), atol=1
     ),
     "check run@1 --rename w=v --where v": lambda: pt.check("run@1", "v", rename={"w": "v"}),
+    "diff run@1 run@3 --by role": lambda: pt.diff("run@1", "run@3").by("role"),
+    "diff run@1 run@3 --axis 1": lambda: pt.diff("run@1", "run@3", axis=1),
+    "spectrum run@3 --base run@1": lambda: pt.spectrum("run@3", base="run@1"),
+    "extract-lora base tuned.h5 adapter --rank 1.0 --overwrite": lambda: pt.extract_lora(
+        "base", "tuned.h5", "adapter", rank=1.0
+    ),
+    "runs . --distances 3": lambda: pt.runs(".").distances(3),
     "log run": lambda: pt.log("run"),
     "history run --where w": lambda: pt.history("run", "w"),
 }

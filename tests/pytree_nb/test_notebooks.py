@@ -29,6 +29,13 @@ EXPECTED = {
     ],
     "training.ipynb": ["in weights/blocks.2.", "before the loss turned NaN"],
     "faults.ipynb": ["not_optimized at step 1", "rounded_away at step 1", "eval_mode at step 21"],
+    "changes.ipynb": [
+        "In all: rel_l2",
+        "ppelin",
+        "are in the text",
+        "It holds",
+        "most of the fall",
+    ],
     "resuming.ipynb": ["No differences", "300 losses", "Equal: True", "add its scheduler"],
     "activations.ipynb": ["first disagree at layer_0/activation", "Now they agree"],
 }

@@ -13,6 +13,7 @@ import { sliders, tools } from "./heatmap_tools.js";
 import { cellsOf, colouring, paintTile, rgb, tileImage, tileMarks } from "./paint.js";
 import { readout } from "./readout.js";
 import { Spectrum } from "./spectrum.js";
+import { TopRows } from "./top_rows.js";
 import { fractionOf, pair, takeKey, takeWheel, Viewport } from "./viewport.js";
 
 const PIXELS_PER_BIN = 2;
@@ -71,6 +72,7 @@ export class Heatmap {
     this.canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
     this.viewport = new Viewport(this.canvas, []);
     this.spectrum = new Spectrum(this);
+    this.topRows = new TopRows(this);
     const frame = h("div.frame", {}, this.columns, this.rows, this.canvas, this.colourbar);
     this.element = h(
       "div.heatmap",
@@ -79,6 +81,7 @@ export class Heatmap {
       this.sliders,
       frame,
       h("div.caption", {}, this.readout, this.legend),
+      this.topRows.element,
     );
     this.resizes = new ResizeObserver(() => this.sides.length && this.canvas.clientWidth && this.place());
     this.resizes.observe(this.canvas);
@@ -98,7 +101,7 @@ export class Heatmap {
       this.drawing = null;
       this.spectrum.toggle(false);
     }
-    this.spectrum.signature = ""; // the values may be new
+    this.spectrum.signature = this.topRows.signature = ""; // the values may be new
     [this.path, this.sides, this.broken, this.found] = [path, sides, broken, null];
     this.seeking = shape.length > 2 && this.isBroken && !this.viewport.picked && !this.app.transport.frozen;
     this.paintTools();
@@ -115,6 +118,20 @@ export class Heatmap {
     this.paint();
     this.load();
     this.spectrum.follow();
+    this.topRows.follow();
+  }
+
+  /**
+   * Zoom in on one index of an axis that is on show.
+   * @param {number} axis
+   * @param {number} at
+   */
+  goToRow(axis, at) {
+    const { viewport } = this;
+    viewport.goTo(viewport.index.map((own, i) => (i === axis ? at : viewport.axes.includes(i) ? 0 : own)));
+    this.app.say(`At index ${whole(at)} of axis ${axis}.`, "found");
+    this.paintTools();
+    this.place();
   }
 
   /**

@@ -69,6 +69,12 @@ export type SliceRequest = {
   index: Array<number>;
 };
 
+/** Asks for the indices of an axis at which a leaf has changed most. */
+export type TopRowsRequest = {
+  path: string;
+  axis: number;
+};
+
 /** Asks for `size` values of a slice from `start`, in at most `bins` cells. */
 export type TileRequest = {
   path: string;
@@ -529,6 +535,18 @@ export type SpectrumReply = {
   problem: string | null;
 };
 
+/** One index, and its `share` of the leaf's squared change. It has none if it has a new NaN. */
+export type TopRow = {
+  index: number;
+  label: string | null;
+  share: Real | null;
+};
+
+/** The indices that changed most, the largest first. */
+export type TopRowsReply = {
+  rows: Array<TopRow>;
+};
+
 /** The facts and metadata of one saved source. `more` entries of the metadata are left out. */
 export type About = {
   title: string;
@@ -551,6 +569,7 @@ export type Operations = {
   tile: { request: TileRequest; reply: Tile };
   locate: { request: LocateRequest; reply: LocateReply };
   spectrum: { request: SliceRequest; reply: SpectrumReply };
+  topRows: { request: TopRowsRequest; reply: TopRowsReply };
   treemap: { request: TreemapRequest; reply: TreemapReply };
   about: { request: Nothing; reply: AboutReply };
   steps: { request: StepsRequest; reply: StepsReply };

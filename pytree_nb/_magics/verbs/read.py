@@ -10,7 +10,7 @@ from IPython.display import Image, display
 from ..._api import checkpoints
 from ..._display.messages import tagged, verdict
 from ..._namespace.mistake import Mistake
-from ..._verbs.arguments import value_of
+from ..._verbs.arguments import value_of, view_of
 from ..._widget import browse as browse_sources
 from ...storage._source.source import is_path, resolve
 from ..call import Call, hand_over, say
@@ -22,7 +22,7 @@ def as_declared(call: Call) -> object:
     verb, arguments = call.command.verb, call.arguments()
     assert verb.function is not None
     if verb.gives == "view":
-        result = call.report(verb.function(**arguments))
+        result = call.report(view_of(verb.function(**arguments), call.command.options, call.scope))
         if metric := call.command.options.get("--plot"):
             _show_plot(result, value_of("--plot", metric, call.scope))
         return result

@@ -6,8 +6,8 @@ import type {
   MapRequest, MapSearchRequest, MapSlice, Nonfinite, Nothing, OpenRequest, OverlayReply, OverlayRequest,
   PageOverview, PageRow, PathsReply, Point, PollReply, Real, RowFacts, RowsReply, RowsRequest, SeriesReply,
   SeriesRequest, Side, SideRequest, SingularValues, SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply,
-  StepsRequest, Sums, SweepReply, SweepRow, TickRequest, Ticked, TickedSums, Tile, TileRequest, TreemapReply,
-  TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+  StepsRequest, Sums, SweepReply, SweepRow, TickRequest, Ticked, TickedSums, Tile, TileRequest, TopRow,
+  TopRowsReply, TopRowsRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 /** A leaf's pane, and its heatmap if there was room. */

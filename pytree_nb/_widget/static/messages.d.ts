@@ -6,8 +6,8 @@ import type {
   MapRequest, MapSearchRequest, MapSlice, Nonfinite, Nothing, OpenRequest, OverlayReply, OverlayRequest,
   PageOverview, PageRow, PathsReply, Point, PollReply, Real, RowFacts, RowsReply, RowsRequest, SeriesReply,
   SeriesRequest, Side, SideRequest, SingularValues, SliceRequest, SortKey, SpectrumReply, StepRow, StepsReply,
-  StepsRequest, Sums, SweepReply, SweepRow, TickRequest, Ticked, TickedSums, Tile, TileRequest, TreemapReply,
-  TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
+  StepsRequest, Sums, SweepReply, SweepRow, TickRequest, Ticked, TickedSums, Tile, TileRequest, TopRow,
+  TopRowsReply, TopRowsRequest, TreemapReply, TreemapRequest, Trouble, TroubleReply, TroubleRequest, Weight
 } from "../../_explorer/static/messages.js";
 
 export type Form = CompareForm | MapForm | SaveForm | RestoreForm;
@@ -133,6 +133,7 @@ export type Operations = {
   tile: { request: TileRequest; reply: Tile };
   locate: { request: LocateRequest; reply: LocateReply };
   spectrum: { request: SliceRequest; reply: SpectrumReply };
+  topRows: { request: TopRowsRequest; reply: TopRowsReply };
   treemap: { request: TreemapRequest; reply: TreemapReply };
   about: { request: Nothing; reply: AboutReply };
   steps: { request: StepsRequest; reply: StepsReply };

@@ -11,6 +11,8 @@ from lone_page import open_lone_page
 from playwright.sync_api import expect
 
 import pytree_nb as pt
+from pytree_nb.core._analysis.faults import fault
+from pytree_nb.storage._runs.record_step import add_record
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +70,27 @@ def test_a_store_is_browsed_with_no_actions(lone):
     expect(browser.locator(".pt-help")).to_be_visible()
     expect(browser.locator(".pt-verbs, form")).to_have_count(0)
     expect(browser.locator(".pt-help")).not_to_contain_text("undo")
+
+
+def test_a_difference_lists_its_top_rows_with_tokens_and_a_click_goes_there(lone):
+    weights = np.ones((500, 8))
+    for name, changes in {"base": {}, "tuned": {321: 3, 7: 1}}.items():
+        weights[[*changes], :] += np.array([*changes.values()])[:, None]
+        pt.export({"embed.weight": weights}, name, config_from={"model_type": "mine"})
+        Path(name, "vocab.txt").write_text("\n".join(f"<b>{i}" for i in range(500)))
+    browser = lone.show("base", "tuned")
+    row(browser, "=embed.weight").click()
+    rows = browser.locator(".pt-top-rows button")
+    expect(rows).to_have_text(["321<b>32190%", "7<b>710%"])
+    rows.first.click()
+    expect(browser.locator(".pt-heatmap .pt-rows")).to_have_text(re.compile(r"^31\d32\d$"))
+
+
+def test_a_monitors_finding_is_shown_above_the_run(lone):
+    faults = [fault("not_zeroed", ["w"], ["w", "b"], "it was <b>added</b> to", 2)]
+    add_record(run_with({10: 1.0})._run, 2, {}, {}, faults=faults)
+    banner = lone.show("run").locator(".pt-log-notes")
+    expect(banner).to_contain_text("not_zeroed at step 2, in w: it was <b>added</b> to. Usually")
 
 
 def test_a_deleted_step_is_named_and_leaves_no_picture_of_another_leaf(lone):

@@ -1,0 +1,131 @@
+"""Where a change lies: its figures pooled by role and by layer, and a grid of both."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import asdict
+from html import escape
+
+from .._runtime.text import (
+    format_count,
+    format_number,
+    format_path,
+    natural_key,
+    printable,
+    shorten,
+)
+from .._tree.path_text import heads
+from . import name_heuristics as names
+from .array_distance import Distance, pooled
+from .exact_sums import quotient
+from .render import Cell, TitledTable
+from .repeated_layers import pieces_of, role_of
+from .table import Column, Table
+
+CHANGE_COLUMNS = (
+    Column("rel_l2"),
+    Column("max_abs"),
+    Column("cosine", lambda cosine: f"{cosine:.6f}"),
+    Column("differing", format_count),
+    Column("nonfinite", lambda count: format_count(count or None)),
+)
+_MOST_ROLES, _MOST_LAYERS = 8, 12
+_WEIGHT = re.compile(r"w\w{0,2}|w_\w+|\w+_w|scale")
+
+Distances = Mapping[str, Distance]
+
+
+def percent(share: float) -> str:
+    """A share as a percentage. One that is neither none nor all never rounds to either."""
+    if 0 < share < 0.0005 or 0.9995 <= share < 1:
+        return "<0.1%" if share < 0.5 else ">99.9%"
+    return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
+def are_weights(paths: Collection[str]) -> bool:
+    """Whether these look like the paths of a model's weights, and not of its layers' outputs."""
+    found = (
+        names.is_parameter(x) or names.is_bias(x) or _WEIGHT.fullmatch(names.name(x)) for x in paths
+    )
+    return 3 * sum(map(bool, found)) >= len(paths)
+
+
+def _layer(path: str) -> str:
+    """The repeated layer that a leaf is in, or else its own layer."""
+    pieces = pieces_of(path)
+    return "".join(pieces[:2]) if len(pieces) > 1 else heads(path)[-2:][0]
+
+
+def _groups(paths: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path in paths:
+        found.setdefault(key(path), []).append(path)
+    return found
+
+
+def _roles(paths: Iterable[str]) -> dict[str, list[str]]:
+    """As in the run map, a leaf that is alone in its role keeps its own name."""
+    return {k if len(x) > 1 else x[0]: x for k, x in _groups(paths, role_of).items()}
+
+
+def _ranked(distances: Distances, groups: Mapping[str, list[str]]) -> dict[str, Distance]:
+    found = {name: pooled(distances[x] for x in paths) for name, paths in groups.items()}
+    return dict(sorted(found.items(), key=lambda x: (not x[1].nonfinite, -x[1].dd)))
+
+
+def table_by(distances: Distances, key: str) -> Table:
+    if key not in ("role", "layer"):
+        raise ValueError(f'A change is pooled by "role" or by "layer"; got {key!r}.')
+    groups = _roles(distances) if key == "role" else _groups(distances, _layer)
+    whole = int(pooled(distances.values()).dd) or 1
+    rows = (
+        {"path": name, **asdict(x.change()), "share": quotient(int(x.dd), whole)}
+        for name, x in _ranked(distances, groups).items()
+    )
+    columns = [Column("path", format_path, left=True), Column("share", percent), *CHANGE_COLUMNS]
+    return Table(columns, rows, f"The change by {key}, with each one's share of its square")
+
+
+def _spans(numbers: Iterable[str]) -> dict[str, str]:
+    """The heading of each layer's column. Neighbours share one if there are many."""
+    known = sorted(set(numbers), key=natural_key)
+    by = -(-len(known) // _MOST_LAYERS) or 1
+    parts = (known[i : i + by] for i in range(0, len(known), by))
+    return {n: x[0] if len(x) == 1 else f"{x[0]}-{x[-1]}" for x in parts for n in x}
+
+
+def _shaded(share: float, largest: float) -> Cell:
+    text = f"{100 * share:.1f}" if share >= 0.0005 else "·" if share else "0"
+    tint = f"background:rgba(247,107,21,{0.75 * (share / largest) ** 0.5:.2f})"
+    return Cell(text, markup=f'<div style="{tint};padding:1px 4px">{escape(text)}</div>')
+
+
+def grid(distances: Distances) -> TitledTable:
+    """The shares of the squared change, with a row for each main role and a column by layer."""
+    groups, whole = _roles(distances), int(pooled(distances.values()).dd) or 1
+    ranked = [name for name, x in _ranked(distances, groups).items() if x.differing]
+    rows = {name: groups[name] for name in ranked[:_MOST_ROLES]}
+    if rest := [path for name in ranked[_MOST_ROLES:] for path in groups[name]]:
+        rows[f"({len(ranked) - _MOST_ROLES:,} more)"] = rest
+    repeated = (path for paths in groups.values() if len(paths) > 1 for path in paths)
+    numbers = {path: pieces_of(path)[1] for path in repeated}
+    spans = _spans(numbers.values())
+    shares = {
+        (name, span): quotient(int(pooled(distances[x] for x in own).dd), whole)
+        for name, paths in rows.items()
+        for span, own in _groups(paths, lambda x: spans.get(numbers.get(x, ""), "")).items()
+        if span
+    }
+    largest, headings = max(shares.values(), default=0) or 1, [*dict.fromkeys(spans.values())]
+    lines = [[Cell("role", True), Cell("rel_l2"), Cell("share"), *map(Cell, headings)]]
+    for name, paths in rows.items():
+        own = pooled(distances[x] for x in paths)
+        line = [Cell(shorten(printable(name), 60), True), Cell(format_number(own.change().rel_l2))]
+        line.append(Cell(percent(quotient(int(own.dd), whole))))
+        cells = (shares.get((name, x)) for x in headings)
+        lines.append(line + [Cell("") if x is None else _shaded(x, largest) for x in cells])
+    by_layer = ", and by layer in %" if headings else ""
+    return TitledTable(
+        "", lines, [f"Each role's share of the squared change{by_layer}."], dense=True
+    )

@@ -1,0 +1,235 @@
+"""Extracted adapters, as peft loads and merges them; and the tokens and heads of a diff."""
+
+import copy
+import json
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import pytree_nb as pt
+
+pytestmark = pytest.mark.slow
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 40}
+FAMILIES = {
+    "GPT2LMHeadModel": SMALL,
+    "LlamaForCausalLM": SMALL | {"intermediate_size": 24, "num_key_value_heads": 2},
+    "BertForMaskedLM": SMALL | {"intermediate_size": 24},
+    "OPTForCausalLM": SMALL | {"ffn_dim": 24, "word_embed_proj_dim": 16},
+    "GPTNeoXForCausalLM": SMALL | {"intermediate_size": 24},
+    "Phi3ForCausalLM": SMALL
+    | {"intermediate_size": 24, "num_key_value_heads": 2, "pad_token_id": 0},
+    "T5ForConditionalGeneration": {
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 24,
+        "num_layers": 1,
+        "num_heads": 4,
+        "vocab_size": 40,
+    },
+    "MixtralForCausalLM": SMALL | {"intermediate_size": 24, "num_key_value_heads": 2},
+}
+TOKENS = torch.arange(2, 14).reshape(2, 6)
+
+
+def built(name, **settings):
+    import transformers
+
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**FAMILIES.get(name, {}) | settings)).eval()
+
+
+@torch.no_grad()
+def changed(base, rank=2):
+    tuned = copy.deepcopy(base)
+    for x in tuned.parameters():
+        rows, size = len(x), x[0].numel()
+        x += (0.1 * torch.randn(rows, rank) @ torch.randn(rank, size)).reshape(x.shape)
+    return tuned
+
+
+def loaded(base, folder):
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing.*")
+        return peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model(input_ids=TOKENS, **more).logits
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_adapter_gives_back_a_fine_tune_of_its_rank(tmp_path, name, saved):
+    sources = base, tuned = (base := built(name)), changed(base)
+    if saved:
+        sources = tmp_path / "base", tmp_path / "tuned"
+        base.save_pretrained(sources[0]), tuned.save_pretrained(sources[1])
+    rows = pt.extract_lora(*sources, tmp_path / "adapter", rank=2)
+    assert all(x["captured"] == pytest.approx(1) for x in rows)
+    assert sum(x["stored"] == "lora" for x in rows) >= 8
+    adapted = loaded(base, tmp_path / "adapter")
+    torch.testing.assert_close(logits(adapted), logits(tuned), atol=1e-4, rtol=1e-3)
+    assert not pt.diff(adapted.merge_and_unload(), tuned, atol=1e-5)
+    assert not pt.diff(pt.merge_lora(sources[0], tmp_path / "adapter"), sources[1], atol=1e-5)
+
+
+class Plain(nn.Module):
+    """Its layers' names end alike, and peft matches the ends of names."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv = nn.Embedding(40, 8), nn.Conv1d(8, 8, 3)
+        self.fc, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+        self.inner = nn.ModuleDict({"fc": nn.Linear(8, 8), "norm": nn.LayerNorm(8)})
+        self.attention, self.gain = nn.MultiheadAttention(8, 2), nn.Parameter(torch.ones(8))
+
+    def forward(self, tokens):
+        x = self.norm(self.fc(self.conv(self.table(tokens).mT).mT))
+        x = self.inner.norm(self.inner.fc(x)) * self.gain
+        return self.attention(x, x, x)[0]
+
+
+def test_any_module_gets_an_adapter_and_what_is_not_selected_stays_in_view(tmp_path):
+    tuned = changed(base := Plain())
+    rows = pt.extract_lora(base, tuned, tmp_path, rank=2, where="!inner")
+    stored = {x["path"]: x["stored"] for x in rows}
+    assert {k for k, x in stored.items() if x == "lora"} == {
+        "table.weight",
+        "conv.weight",
+        "fc.weight",
+    }
+    assert rows[0]["path"] == "inner.fc.weight" and rows[0]["reason"] == "not selected"
+    assert sum(x["share"] for x in rows) == pytest.approx(1) and "leaves out 4" in repr(rows)
+    tuned.inner = base.inner
+    torch.testing.assert_close(loaded(base, tmp_path)(TOKENS), tuned(TOKENS), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rank", [3, 0.5, 0.9, 1.0, 99])
+def test_the_captured_share_is_that_of_the_svd_and_of_the_merged_model(tmp_path, rank):
+    tuned = changed(base := built("LlamaForCausalLM"), rank=12)
+    rows = pt.extract_lora(base, tuned, tmp_path, rank=rank)
+    olds, news = base.state_dict(), tuned.state_dict()
+    merged = loaded(base, tmp_path).merge_and_unload().state_dict()
+    for row in (x for x in rows if x["stored"] == "lora"):
+        squares = torch.linalg.svdvals((news[name := row["path"]] - olds[name]).double()) ** 2
+        shares = (squares.cumsum(0) / squares.sum()).numpy()
+        least = int((shares < rank - 1e-9).sum()) + 1 if type(rank) is float else rank
+        assert row["rank"] == min(least, len(shares))
+        lost = (merged[name] - news[name]).square().sum() / squares.sum()
+        assert [row["captured"], 1 - float(lost)] == pytest.approx(
+            [shares[row["rank"] - 1]] * 2, abs=1e-5
+        )
+
+
+def test_a_new_head_and_a_grown_vocabulary_go_in_whole(tmp_path):
+    base = built("BertForMaskedLM")
+    base.save_pretrained(tmp_path / "base")
+    tuned = changed(
+        built("BertForSequenceClassification", **FAMILIES["BertForMaskedLM"]).from_pretrained(
+            tmp_path / "base"
+        )
+    )
+    tuned.resize_token_embeddings(44)
+    rows = pt.extract_lora(tmp_path / "base", tuned, tmp_path / "adapter", rank=2)
+    assert "44 rows" in repr(rows) and "The fine-tune lacks" not in repr(rows)
+    fresh = type(tuned).from_pretrained(tmp_path / "base")
+    fresh.resize_token_embeddings(44)
+    torch.testing.assert_close(
+        logits(loaded(fresh, tmp_path / "adapter")), logits(tuned), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_gpt2s_layers_are_told_from_a_bare_state_dict(tmp_path):
+    tuned = changed(base := built("GPT2LMHeadModel"))
+    rows = pt.extract_lora(base.state_dict(), tuned.state_dict(), tmp_path, rank=2)
+    assert "told from their names" in repr(rows)
+    torch.testing.assert_close(logits(loaded(base, tmp_path)), logits(tuned), atol=1e-4, rtol=1e-3)
+
+
+ZEROS, ONES = {"fc.weight": np.zeros((2, 3))}, {"fc.weight": np.ones((2, 3))}
+
+
+@pytest.mark.parametrize(
+    ("tuned", "rank", "words"),
+    [
+        (ONES, 0, "whole number above 0"),
+        (ONES, 1.5, "whole number above 0"),
+        (ZEROS, 1, "equals the base"),
+        ({"other.weight": np.ones((2, 3))}, 1, "no weight of the same name"),
+        ({"fc.weight": np.ones((2, 4))}, 1, r"is \[2, 3\] in the base"),
+        ({"fc.weight": np.full((2, 3), np.inf)}, 1, "NaN or Inf"),
+        ({"fc.lora_A.weight": np.ones((2, 3))}, 1, "has an adapter already"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(tmp_path, tuned, rank, words):
+    with pytest.raises(pt.CheckpointError, match=words):
+        pt.extract_lora(ZEROS, tuned, tmp_path / "adapter", rank=rank)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_only_a_bare_adapter_is_replaced_and_only_on_request(tmp_path):
+    pt.extract_lora(ZEROS, ONES, folder := tmp_path / "adapter", rank=1)
+    with pytest.raises(FileExistsError, match="overwrite"):
+        pt.extract_lora(ZEROS, ONES, folder, rank=2)
+    pt.extract_lora(ZEROS, ONES, folder, rank=2, overwrite=True)
+    assert json.loads((folder / "adapter_config.json").read_text())["r"] == 2
+    (folder / "notes.txt").touch()
+    with pytest.raises(FileExistsError, match="more than an adapter"):
+        pt.extract_lora(ZEROS, ONES, folder, rank=1, overwrite=True)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_head_is_the_one_whose_attention_its_queries_change(name):
+    """Scale each slice that a diff calls a head's queries, and see whose attention changes."""
+    base = built(name, attn_implementation="eager")
+    more = {"decoder_input_ids": TOKENS} if base.config.is_encoder_decoder else {}
+
+    def attention(model):
+        found = model(input_ids=TOKENS, output_attentions=True, **more)
+        return found.get("attentions", found.get("encoder_attentions"))[0]
+
+    rows = pt.diff(base, changed(base), heads=True).records()
+    names = [k for k, x in base.named_parameters() if x.dim() == 2]
+    row = min(
+        (
+            x
+            for x in rows
+            if x["label"] in ("head 2", "q head 2") and x["path"].split("[")[0] in names
+        ),
+        key=lambda x: ("q" not in x["label"] + x["path"], names.index(x["path"].split("[")[0])),
+    )
+    path, index = row["path"].rstrip("]").split("[")
+    tuned = copy.deepcopy(base)
+    weight = tuned.get_parameter(path).data
+    (weight.T if "GPT2" in name else weight)[4 * int(index) :][:4] *= 50
+    moved = (attention(tuned) != attention(base)).any(0).flatten(1).any(1)
+    assert moved.tolist() == [False, False, True, False]
+    assert [x["label"] for x in pt.diff(base, tuned, heads=True).records()] == [row["label"]]
+
+
+@pytest.mark.parametrize("given", ["nothing", "a tokenizer", "a folder"])
+def test_the_rows_of_an_embedding_are_its_tokens_and_those_of_positions_are_not(tmp_path, given):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({f"word{i}": i for i in range(37)}, "word0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tuned = copy.deepcopy(base := built("GPT2LMHeadModel"))
+    tuned.transformer.wte.weight.data[[7, 39]] += torch.tensor([[2.0], [1.0]])
+    tuned.transformer.wpe.weight.data[3] += 0.5
+    tuned.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    labels = {"a tokenizer": tokenizer, "a folder": tmp_path}.get(given)
+    found = pt.diff(base, tuned if labels else tmp_path, axis=0, labels=labels)
+    assert [(x["path"].removeprefix("transformer."), x["label"]) for x in found.records()] == [
+        ("wte.weight[7]", "word7"),
+        ("wte.weight[39]", None),
+        ("wpe.weight[3]", None),
+    ]
