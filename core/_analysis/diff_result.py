@@ -16,6 +16,7 @@ from .._runtime.text import (
 )
 from .array_distance import Change, Distance, pooled
 from .change_summary import CHANGE_COLUMNS, are_weights, grid, percent, table_by
+from .name_heuristics import optimizer_slot
 from .render import TitledTable
 from .table import Column, Record, Table, Tabular
 
@@ -140,11 +141,16 @@ class Diff(Tabular):
         count = sum(x.differing > 0 for x in self._distances.values())
         if self._slices or count + len(self.reshaped) < 2:
             return None
-        if self.first is not None and not are_weights(self._distances):
+        weights = [x for x in self._distances if not optimizer_slot(x, self._distances)]
+        has_moments = len(weights) < len(self._distances)
+        if self.first is not None and not has_moments and not are_weights(weights):
             return TitledTable(f"They first differ at {printable(format_path(self.first))}.", [])
         if count < _FEWEST_FOR_GRID:
             return None
         total = self.total
         figures = [x for x in CHANGE_COLUMNS if getattr(total, x.key)]
         text = ", ".join(f"{x.key} {x.format(getattr(total, x.key))}" for x in figures)
-        return grid(self._distances)._replace(title=f"In all: {text}")
+        whose = " the arrays that pair" if self.added or self.removed or self.reshaped else ""
+        remarks = ["That includes an optimizer's state, which a selector can leave out."]
+        title = f"In all{whose}: {text}"
+        return grid(self._distances)._replace(title=title, subtitles=remarks if has_moments else ())

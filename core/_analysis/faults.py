@@ -24,7 +24,7 @@ CAUSES = {
     "dead_units": "too high a learning rate or a bad initialization has pushed a ReLU's inputs "
     "below zero",
     "same_input": "the loop does not fetch a new batch, or restarts its loader at each step",
-    "steps_skipped": "the forward pass overflows in float16, or optimizer.step() is missing",
+    "steps_skipped": "the forward pass overflows in float16",
     "clipped_scaled": "scaler.unscale_(optimizer) is missing before the clipping",
     "optimizer_reset": "the optimizer is made anew in the loop, or its state was not loaded on "
     "resuming",
@@ -37,10 +37,12 @@ _COLLECTION = re.compile(r"\b(?:params|batch_stats)\.")
 """Flax keeps a layer's parameters and its statistics in separate trees."""
 
 
-def fault(kind: str, paths: Collection[str], among: Iterable[str], seen: str, step: int) -> Fault:
+def fault(
+    kind: str, paths: Collection[str], among: Iterable[str], seen: str, step: int, cause: str = ""
+) -> Fault:
     """The finding for what was `seen` of some paths, out of those of their model."""
     path = folded(paths, among) if paths else ""
-    return Fault(path, kind, f"{seen}{CAUSE}{CAUSES[kind]}.", step, tuple(paths))
+    return Fault(path, kind, f"{seen}{CAUSE}{cause or CAUSES[kind]}.", step, tuple(paths))
 
 
 def is_mostly_dead(dead: int, units: int) -> bool:

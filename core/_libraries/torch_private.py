@@ -102,28 +102,39 @@ def persistent_buffers(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 class _Without:
-    """The `__reduce_ex__` of one of a module's dicts of hooks, which leaves out some of them."""
+    """Methods for one of a module's dicts of hooks, which leave out some of them.
+
+    Copies and pickles ask `__reduce_ex__`, and TorchScript `values`. A module's call asks neither.
+    """
 
     def __init__(self, hooks: Any) -> None:
         self._hooks, self.ids = hooks, set[int]()
 
+    def _others(self) -> OrderedDict[int, object]:
+        return OrderedDict(x for x in self._hooks.items() if x[0] not in self.ids)
+
     def __call__(self, protocol: int) -> tuple[object, ...]:
-        return OrderedDict, ([x for x in self._hooks.items() if x[0] not in self.ids],)
+        return OrderedDict, ([*self._others().items()],)
+
+    def values(self) -> Iterable[object]:
+        return self._others().values()
 
 
 @contextmanager
 def left_out_of_copies(handle: Any) -> Iterator[None]:
-    """Keep a module's hook out of the copies and pickles that are made of the module."""
+    """Keep a module's hook out of the copies, pickles and scripts that are made of the module."""
     tables = [handle.hooks_dict_ref(), *(reference() for reference in handle.extra_dict_ref)]
     for table in tables:
-        vars(table).setdefault("__reduce_ex__", _Without(table)).ids.add(handle.id)
+        methods = vars(table).setdefault("__reduce_ex__", _Without(table))
+        methods.ids.add(handle.id)
+        table.values = methods.values
     try:
         yield
     finally:
         for table in tables:
             table.__reduce_ex__.ids.discard(handle.id)
             if not table.__reduce_ex__.ids:
-                del table.__reduce_ex__
+                del table.__reduce_ex__, table.values
 
 
 def is_flat_shard(parameter: object) -> bool:

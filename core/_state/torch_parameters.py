@@ -6,6 +6,7 @@ A module's state dict holds detached parameters, and an optimizer's holds only t
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,8 @@ from .._libraries.keras_private import is_keras_class
 from .._libraries.torch_types import Module, Optimizer, Tensor
 from .._tree.branch import Branch, children_by_key
 from .selector import Where, parts_of
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
 
 def has_parameters(value: object) -> TypeGuard[Module]:
@@ -36,6 +39,11 @@ def is_uninitialized(value: object) -> bool:
     """Whether `value` is a tensor of a lazy layer that does not know its shapes yet."""
     lazy = getattr(sys.modules.get("torch.nn.parameter"), "UninitializedTensorMixin", ())
     return isinstance(value, lazy)
+
+
+def plain_name(name: str) -> str:
+    """A layer's name without the levels that compiling and checkpointing put around it."""
+    return _WRAPPERS.sub("", name).removesuffix(".")
 
 
 def identity(tensor: object) -> Hashable:

@@ -70,6 +70,7 @@ def extract_lora(
     rank: float,
     where: Where = None,
     overwrite: bool = False,
+    strict: bool = True,
     storage_options: Mapping[str, object] | None = None,
 ) -> Table:
     """Write an adapter that peft loads, with the best low-rank part of each layer's change.
@@ -85,6 +86,7 @@ def extract_lora(
         rank: A whole number; or a float up to 1, the share of each layer's squared change to keep.
         where: A selector for the weights to take. The table also lists those that it leaves out.
         overwrite: Replace the adapter that is there.
+        strict: If False, two models whose settings differ give a warning, not an error.
         storage_options: For a source in a bucket: its endpoint, credentials and the like.
 
     >>> import numpy as np, pytree_nb as pt
@@ -94,4 +96,4 @@ def extract_lora(
     (0.64, [[0.0, 0.0], [0.0, 4.0]])
     """
     old, new = resolve(base, storage_options), resolve(tuned, storage_options)
-    return old.read(lambda *_: _extract_lora(old, new, folder, rank, where, overwrite), new)
+    return old.read(lambda *_: _extract_lora(old, new, folder, rank, where, overwrite, strict), new)

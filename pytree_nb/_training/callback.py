@@ -10,7 +10,6 @@ from ..core._arrays.torch_adapter import is_tensor
 from ..storage._store import Store
 from .context import MonitorContext, MonitorOptions
 from .monitor import Monitor, can_follow, context_for, optimizers_in
-from .observation import Observation
 
 
 class CallbackBase:
@@ -51,10 +50,7 @@ class CallbackBase:
             with context.guarded():
                 context.journal.count(step)
                 if not step % context.every:
-                    chosen, found = context.choice().of, Observation(context.measures_replicas)
-                    context.journal.write(
-                        step, found.finish({}, chosen["weights"], chosen["buffers"])
-                    )
+                    context.record_weights(step)
 
     def log(self, step: int, values: Mapping[str, object]) -> None:
         """Log the numbers among `values`. Trainers also log text and arrays."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,11 +13,11 @@ from ..core._libraries.torch_private import is_flat_shard, persistent_buffers
 from ..core._runtime.progress import BAR_MAKER
 from ..core._runtime.text import listing
 from ..core._state.selector import Selector, Where
-from ..core._state.torch_parameters import is_uninitialized
+from ..core._state.torch_parameters import is_uninitialized, plain_name
 from ..core._warnings import PytreeWarning, warn
 from .journal import Journal
-from .observation import ChosenTensors
-from .outputs import layers_of, plain_name, unwrapped
+from .observation import ChosenTensors, Observation
+from .outputs import layers_of, unwrapped
 from .reporter import Reporter, TrainingError
 from .samples import is_plain, local
 from .shards import is_first_process
@@ -56,24 +57,33 @@ class MonitorContext:
         self._masks = set[str]()
         self._masks = {name for name, x in self._buffers().items() if _is_mask(name, x)}
         self._selector.require_matches(self.choice().paths)
-        names = [*map(plain_name, dict(self.model.named_parameters())), *layers_of(self.model)]
-        self.reporter = Reporter(options.ignore, options.on_finding, [*names, *self._buffers()])
+        layers = {"": self.model} | layers_of(self.model)
+        names = [*map(plain_name, dict(self.model.named_parameters())), *layers, *self._buffers()]
+        # A plain attribute may hold layers that are not registered.
+        names += (f"{path}.{key}".lstrip(".") for path, x in layers.items() for key in vars(x))
+        self.reporter = Reporter(options.ignore, options.on_finding, names)
 
     def tell(self) -> None:
         """Store the faults that are new, and then say or raise them."""
-        if not (new := self.reporter.new):
+        new, withdrawn = self.reporter.new, self.reporter.withdrawn
+        if not new and not withdrawn:
             return
-        self.reporter.new = []
+        self.reporter.new, self.reporter.withdrawn = [], []
         with self.guarded():
-            self.journal.add_faults(new)
-        if self.reporter.raises:
+            self.journal.add_faults(new, withdrawn)
+        if new and self.reporter.raises:
             raise TrainingError(new[0])
         for fault in new if is_first_process() or self.journal.is_writer else ():
+            is_part = re.fullmatch(r"[\w.*]*\w[\w.*]*", fault.path) and fault.kind == "no_gradient"
+            advice = f'If that is intended, pass ignore="{fault.path if is_part else fault.kind}".'
             with suppress(PytreeWarning):
-                warn(
-                    f'{fault._sentence()} If that is intended, pass ignore="{fault.kind}".',
-                    again=True,
-                )
+                warn(f"{fault._sentence()} {advice}", again=True)
+
+    def record_weights(self, step: int) -> None:
+        """Record the model as it is, unless it is sharded, which would take every process."""
+        chosen, found = self.choice().of, Observation(self.measures_replicas)
+        if self.sharded_parameter() is None:
+            self.journal.write(step, found.finish({}, chosen["weights"], chosen["buffers"]))
 
     def log(self, step: int, metrics: Mapping[str, object], *, is_taken: bool) -> None:
         with self.guarded():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core._libraries.torch_private import is_inner_step
+from ..core._libraries.torch_private import is_inner_step, is_transforming
 from ..core._state.torch_parameters import trainable, trained_by, watching_backward
 from . import shards
 from .context import MONITORED, MonitorContext
@@ -89,7 +89,8 @@ class OptimizerHooks:
             self._hook_layers()
 
     def _on_output(self, name: str, module: Any, output: object, _: object) -> None:
-        if module.training or sys.modules["torch"].is_grad_enabled():  # not an evaluation
+        is_evaluation = not module.training and not sys.modules["torch"].is_grad_enabled()
+        if not is_evaluation and not is_transforming():
             with self._context.guarded():
                 self._observation.see_output(name, output)
 
@@ -204,7 +205,7 @@ class OptimizerHooks:
         ):
             context.warn_once(
                 "No activations were recorded: the selector takes no layer that ran, or the "
-                "layers ran in a compiled graph, which the monitor leaves whole."
+                "layers ran under vmap or in a compiled graph, which the monitor leaves whole."
             )
         if found is not None:
             context.journal.write(self.count, found)

@@ -12,6 +12,7 @@ from ..core._arrays.dispatch import library_of
 from ..core._arrays.torch_adapter import is_tensor
 from ..core._warnings import warn
 from ..storage._errors import CheckpointError, explained
+from ..storage._native.inspection import Inspection
 from ..storage._native.lineage import CLOCK, Lineage
 from ..storage._native.manifest import About
 from ..storage._native.record_folder import RecordEntry, visible
@@ -30,7 +31,8 @@ class Journal:
     Attributes:
         step: The last step that its monitor has counted.
         is_writer: Whether this process writes to the store. None until its first record.
-        is_inspected: Whether its monitor looks for faults.
+        inspection: What each record is to say, if its monitor looks for faults.
+        has_statistics: Whether it has written any.
         is_resumed: Whether training surely goes on from earlier steps.
         followers: Each sets the count of one optimizer's hooks.
     """
@@ -39,7 +41,8 @@ class Journal:
         run.wait()
         self.run, self._model, self._start, self._past = run, model, start, _EarlierTraining(run)
         self.step: int | None = None
-        self.is_inspected, self.is_resumed = False, bool(start)
+        self.inspection: Inspection | None = None
+        self.is_resumed, self.has_statistics = bool(start), False
         self._pending: dict[int, dict[str, object]] = {}
         self._written: int | None = None
         self._is_closed, self._has_hidden = False, False
@@ -77,6 +80,7 @@ class Journal:
         """Count on from the step at which a training loop goes on."""
         self._pending = {n: x for n, x in self._pending.items() if n <= step}
         self._start, self._has_hidden, self._own = step, True, (-1, set())
+        self.is_resumed = bool(step)
         for follow in self.followers:
             follow(step)
 
@@ -89,20 +93,27 @@ class Journal:
         """The metrics of a step that are not written yet."""
         return checked_metrics(self._pending.get(step))
 
-    def add_faults(self, faults: Sequence[Fault]) -> None:
+    def add_faults(self, faults: Sequence[Fault], withdrawn: Sequence[Fault]) -> None:
         """Write faults at once, with the step that has been reached."""
-        if self._claim_store():
+        if self.inspection is not None and self._claim_store():
             said = self._hide_abandoned()
-            step = max(self.step or 0, *(x.step or 0 for x in faults))
-            add_record(self.run, step, {}, {}, faults=faults)
+            step = max([self.step or 0, *(x.step or 0 for x in (*faults, *withdrawn))])
+            news = self.inspection._replace(faults=faults, withdrawn=withdrawn)
+            add_record(self.run, step, {}, {}, inspection=news)
             if said:
                 warn(said)
+
+    def had_trained(self) -> bool:
+        """Whether the training that this one goes on from took a step in training mode."""
+        found = self.run.records().last_inspection() if self.is_resumed else None
+        return found is not None and found.was_training
 
     def write(self, step: int, leaves: Mapping[str, Measure]) -> None:
         said = ""
         if self._claim_store():
             said = self._hide_abandoned()
             due = {n: checked_metrics(x) for n, x in self._pending.items() if n <= step}
+            self.has_statistics |= bool(leaves)
             suffix = self._suffix_for(step, leaves)
             figures = {path + suffix: x.final() for path, x in leaves.items()}
             add_record(
@@ -111,7 +122,7 @@ class Journal:
                 figures,
                 due,
                 by_monitor=True,
-                faults=() if self.is_inspected else None,
+                inspection=self.inspection,
             )
         self._pending = {n: x for n, x in self._pending.items() if n > step}
         self._written, self.run.use.restores = step, []

@@ -11,6 +11,7 @@ from ..core._analysis.check import Findings
 from ..core._state.selector import Where
 from ..core._state.torch_parameters import is_optimizer, trained_by
 from ..storage._errors import UsageError
+from ..storage._native.inspection import Inspection
 from ..storage._runs.arguments import whole_number
 from ..storage._store import Store
 from .context import MonitorContext, MonitorOptions
@@ -25,7 +26,8 @@ class Monitor:
     __module__ = "pytree_nb"
 
     def __init__(self, context: MonitorContext, optimizers: Sequence[Any]) -> None:
-        self._context, context.journal.is_inspected = context, True
+        self._context = context
+        context.journal.inspection = Inspection(ignored=sorted(context.reporter.ignored_kinds))
         self._optimizer_hooks = [
             OptimizerHooks(context, x, first=not i) for i, x in enumerate(optimizers)
         ]
@@ -65,6 +67,9 @@ class Monitor:
             context.journal.close(self._optimizer_hooks[0].last_count)
             for hooks in self._optimizer_hooks if is_complete else ():
                 hooks.inspector.check_last()
+            # The browser and reports need a step to open, in order to show a fault.
+            if context.reporter.found and not context.journal.has_statistics:
+                context.record_weights(max(self.step, 1))
         context.tell()
 
     def __enter__(self) -> Monitor:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..core._libraries.torch_private import is_in_backward_pass, left_out_of_copies
-from ..core._state.torch_parameters import has_parameters
+from ..core._state.torch_parameters import has_parameters, plain_name
 from ..storage._errors import UsageError
-
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
 See = Callable[[str, Any, object, object], None]
 """Takes a layer's name, the layer, its output and its inputs."""
@@ -29,11 +26,6 @@ def unwrapped(model: Any, caller: str) -> Any:
     while type(inner).__name__ in ("OptimizedModule", "DistributedDataParallel"):
         inner = next(inner.children())
     return inner
-
-
-def plain_name(name: str) -> str:
-    """A layer's name without the levels that compiling and checkpointing put around it."""
-    return _WRAPPERS.sub("", name).removesuffix(".")
 
 
 def layers_of(model: Any) -> dict[str, Any]:

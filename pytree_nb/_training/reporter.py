@@ -44,6 +44,7 @@ class Reporter:
 
     Attributes:
         new: Those that are yet to be said and stored.
+        withdrawn: Those that were disproved, and are yet to be stored as such.
     """
 
     def __init__(self, ignore: str | Iterable[str], on_finding: str, names: list[str]) -> None:
@@ -52,7 +53,7 @@ class Reporter:
         parts: list[Any] = parts_of(ignore)
         if not all(isinstance(x, str) for x in parts):
             raise UsageError("ignore takes kinds of finding and selectors, as text.")
-        self._kinds = {x for x in parts if x in CAUSES}
+        self.ignored_kinds = {x for x in parts if x in CAUSES}
         patterns = [x for x in parts if x not in CAUSES]
         for pattern in patterns:
             try:
@@ -67,6 +68,7 @@ class Reporter:
         self.raises = on_finding == "raise"
         self.found: list[Fault] = []
         self.new: list[Fault] = []
+        self.withdrawn: list[Fault] = []
         self._said: dict[str, set[str]] = {}
 
     def has(self, kind: str) -> bool:
@@ -74,11 +76,11 @@ class Reporter:
 
     def wants(self, kind: str) -> bool:
         """Whether a fault of this kind would be the first, and is not ignored."""
-        return kind not in self._kinds and not self.has(kind)
+        return kind not in self.ignored_kinds and not self.has(kind)
 
     def unsaid(self, kind: str, named: Mapping[str, T]) -> dict[str, T]:
         """Those of `named` that are not ignored, and whose role has had no such fault yet."""
-        if kind in self._kinds:
+        if kind in self.ignored_kinds:
             return {}
         said, ignored = self._said.get(kind), self._ignored
         return {
@@ -89,17 +91,26 @@ class Reporter:
 
     def report(
         self, kind: str, seen: str, step: int, names: Collection[str], among: Iterable[str]
-    ) -> None:
+    ) -> Fault | None:
         """Add a fault of some parameters or layers, unless it is ignored or said already."""
-        if own := [*self.unsaid(kind, dict.fromkeys(names))]:
-            self._add(fault(kind, own, among, seen, step))
+        own = [*self.unsaid(kind, dict.fromkeys(names))]
+        return self._add(fault(kind, own, among, seen, step)) if own else None
 
-    def report_whole(self, kind: str, seen: str, step: int) -> None:
+    def report_whole(self, kind: str, seen: str, step: int, cause: str = "") -> Fault | None:
         """Add a fault that belongs to no part of the model."""
-        if self.wants(kind):
-            self._add(fault(kind, (), (), seen, step))
+        return self._add(fault(kind, (), (), seen, step, cause)) if self.wants(kind) else None
 
-    def _add(self, found: Fault) -> None:
+    def _add(self, found: Fault) -> Fault:
         self._said.setdefault(found.kind, set()).update(map(role_of, found.paths))
         self.found.append(found)
         self.new.append(found)
+        return found
+
+    def withdraw(self, found: Fault | None) -> None:
+        """Take back a fault that later steps have disproved. Its like may be found again."""
+        if found in self.found:
+            self.found.remove(found)
+            self.withdrawn.append(found)
+            self._said[found.kind] -= set(map(role_of, found.paths))
+            if not any(x.kind == found.kind for x in self.found):
+                del self._said[found.kind]

@@ -59,7 +59,8 @@ def value_of(flag: str, words: Sequence[str], reader: WordReader) -> Any:
         case Kind.NUMBER:
             return reader.number(first, flag, float)
         case Kind.INT_OR_FLOAT:
-            return _json_or_text(reader.value(first))
+            number = reader.number(first, flag, float)
+            return int(number) if number.is_integer() and "." not in first else number
         case Kind.TEXT:
             if (text := str(reader.value(first))) not in (option.choices or [text]):
                 raise UsageError(f"{flag} takes one of {', '.join(option.choices)}; got {text}.")

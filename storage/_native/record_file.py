@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ...core._analysis.check import Fault
 from ...core._analysis.histogram_sketch import MOST_BINS
 from ...core._analysis.measures import FinalStats
 from ...core._analysis.nonfinite import troubling
@@ -25,6 +24,7 @@ from ...core._arrays.grid import Shape
 from ...core._arrays.spec import Array, DType
 from .._errors import CheckpointError, Damage, UsageError
 from .._places.protocol import Blob
+from .inspection import Inspection
 
 MOST_LEAVES = 1_000_000
 _MAX_TEXT = 256 << 20
@@ -86,7 +86,7 @@ def encode(
     metrics: Metrics,
     *,
     by_monitor: bool = False,
-    faults: Sequence[Fault] | None = None,
+    inspection: Inspection | None = None,
 ) -> bytes:
     figures, bins, nonfinite = [], [], 0
     for path, leaf in leaves.items():
@@ -108,8 +108,8 @@ def encode(
     head |= {"names": [len(names), names[-8:].hex()], "shapes": len(shapes), "count_bytes": width}
     if by_monitor:
         head["monitor"] = True
-    if faults is not None:
-        head["faults"] = [[x.path, x.kind, x.message, x.step, x.paths] for x in faults]
+    if inspection is not None:
+        head["inspection"] = inspection.to_json()
     tables = np.array(figures, FIGURES), np.array(bins, _bins_dtype(width))
     start = _packed(head)
     return b"".join(
@@ -125,13 +125,6 @@ def _is_list_of(values: object, count: int, test: Callable[[Any], bool]) -> bool
     return type(values) is list and len(values) == count and all(map(test, values))
 
 
-def _fault(fields: Any) -> Fault:
-    path, kind, message, step, paths = fields
-    if not _is_count(step) or {type(x) for x in (path, kind, message, *paths)} != {str}:
-        raise ValueError
-    return Fault(path, kind, message, step, tuple(paths))
-
-
 class RecordFile:
     """An open record. Any method may raise `Damage`.
 
@@ -139,7 +132,7 @@ class RecordFile:
         nonfinite: The number of its leaves with NaN or Inf.
         names_key: A hash, which is equal for records that have the same `names`.
         by_monitor: Whether a monitor wrote it, and so numbered its steps.
-        faults: What a monitor has found. None if its writer did not look for faults.
+        inspection: What a monitor has found. None if its writer did not look for faults.
     """
 
     def __init__(self, blob: Blob) -> None:
@@ -157,7 +150,8 @@ class RecordFile:
             self.metrics: Metrics = dict(zip(map(int, logged), logged.values(), strict=True))
             self.nonfinite, (names, self.names_key) = head["nonfinite"], head["names"]
             self.by_monitor = head.get("monitor") is True
-            self.faults = [*map(_fault, head["faults"])] if "faults" in head else None
+            inspected = head.get("inspection")
+            self.inspection = None if inspected is None else Inspection.from_json(inspected)
             counts = [self.leaves, self.nonfinite, names, head["shapes"]]
             sound = all(map(_is_count, counts)) and self.leaves <= MOST_LEAVES
             values = itertools.chain.from_iterable(map(dict.values, logged.values()))

@@ -18,13 +18,14 @@ from ...core._analysis.table import Column, Record, Table
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_float
 from ...core._models.architecture import ModelError
+from ...core._models.configs import changes_of_meaning
 from ...core._remedies import Mention, Message
 from ...core._runtime.progress import progress
-from ...core._runtime.text import format_bytes, format_path, listing, plural, printable
+from ...core._runtime.text import brief, format_bytes, format_path, listing, plural, printable
 from ...core._state.selector import Selector, Where
 from .._errors import MismatchError, UsageError, explained
 from .._source.source import Source
-from .conventions import is_of_tokens
+from .conventions import is_of_tokens, refuse
 from .export_model import local_place
 from .lora_plan import TunedModel
 from .lora_writer import AdapterWriter, check_folder
@@ -136,6 +137,8 @@ class _Extraction:
             return f"give the base {spec.shape[0]:,} rows here before loading", True
         if others := pair.ties[name][1:]:
             return f"tied to {others[0]}", True
+        if name in pair.untied:
+            return "only the base ties it", True
         if len(spec.shape) > 1:
             return "no LoRA fits this layer", spec.size <= _MOST_WHOLE or is_of_tokens(name)
         return None, True
@@ -167,11 +170,33 @@ def _table(outcomes: dict[str, _Outcome], written: str, notes: list[str]) -> Tab
     return Table(_COLUMNS, rows, f"{title}.", [*notes, advice])
 
 
-def _notes(pair: TunedModel, writer: AdapterWriter) -> Iterator[str]:
+def _other_settings(pair: TunedModel, *, strict: bool) -> str:
+    """The fine-tune's settings that differ. Raises if the base would load and compute otherwise."""
+    old, new = pair.configs
+    changes = changes_of_meaning(old, new) if old and new else {}
+    changes.pop("tie_word_embeddings", None)
+    texts = {key: printable(f"{key}={brief(value)}") for key, (_, value) in changes.items()}
+    # A base that has no labels, or too few tokens, cannot be mistaken for the fine-tune.
+    if harmful := [
+        texts[key]
+        for key, (before, _) in changes.items()
+        if not key.endswith("vocab_size")
+        and not ("id2label" in key and (before is None or str(before).startswith("LABEL_")))
+    ]:
+        cause = f"The fine-tune has {listing(harmful, 4)}, and the base does not"
+        refuse(
+            f"{cause}. An adapter holds no settings, so it would give other results.", strict=strict
+        )
+    return listing([*texts.values()], 4)
+
+
+def _notes(pair: TunedModel, writer: AdapterWriter, changes: str) -> Iterator[str]:
     if not pair.modules:
         yield "The kinds of the layers were told from their names. To be sure, pass a live model."
-    if gone := [name for name in pair.olds if name not in pair.news]:
-        yield f"The fine-tune lacks {listing(gone, 3)}, which an adapter cannot remove."
+    if pair.strays:
+        yield f"Only one of the two has {listing(pair.strays, 3)}, which the adapter leaves out."
+    if changes:
+        yield f"An adapter holds no settings, so load the base with these: {changes}."
     if writer.in_place:
         names = listing(writer.in_place, 2)
         yield f"peft loads these into the base, so disabling the adapter keeps them: {names}."
@@ -184,6 +209,7 @@ def extract_lora(
     rank: object,
     where: Where,
     overwrite: bool,
+    strict: bool,
 ) -> Table:
     """`pt.extract_lora` describes the options."""
     place, rank = local_place(path), _checked_rank(rank)
@@ -193,6 +219,7 @@ def extract_lora(
         pair = TunedModel(base, tuned)
     except ModelError as error:
         raise UsageError(f"No adapter was written. {error}") from error
+    changes = _other_settings(pair, strict=strict)
     with explained("write", place), place.stage(folder=True, check=check) as staging:
         with AdapterWriter(pair, staging.place) as writer:
             (extraction := _Extraction(pair, where, writer)).run(rank)
@@ -201,7 +228,9 @@ def extract_lora(
             size = writer.write(base.name)
         staging.place.flush()
         staging.commit()
-    return _table(extraction.outcomes, f"{place} ({format_bytes(size)})", [*_notes(pair, writer)])
+    return _table(
+        extraction.outcomes, f"{place} ({format_bytes(size)})", [*_notes(pair, writer, changes)]
+    )
 
 
 def _why_no_layer(pair: TunedModel, outcomes: dict[str, _Outcome]) -> str:
@@ -210,6 +239,9 @@ def _why_no_layer(pair: TunedModel, outcomes: dict[str, _Outcome]) -> str:
     elif not outcomes:
         cause = "the fine-tune equals the base"
     else:
-        changed = printable(listing([*outcomes], 3))
-        cause = f"it needs a selected layer whose matrix has changed, and has only {changed}"
+        cause = (
+            "no selected weight that changed can have a LoRA. That takes the `weight` of a named "
+            "linear layer or embedding of PyTorch, or of a convolution in a live model. These "
+            f"changed: {printable(listing([*outcomes], 3))}"
+        )
     return f"No adapter was written: {cause}."

@@ -70,6 +70,7 @@ class LoadedBase:
 
     Attributes:
         leaves: The model's state dict, with its tied names. Its arrays are lazy, or the base's own.
+        unused: The names for which the model has no place.
         has_new_head: Whether the result is a model of another class than the base.
     """
 
@@ -79,6 +80,8 @@ class LoadedBase:
         own = {name: flat.by_path[path] for name, path in self._paths.items()}
         self._loaded = loaded_if_on_disk(model, own) or Conversion.of_nothing(own)
         self.leaves = {k: x for k, x in self._loaded.leaves.items() if k in model.tensors}
+        others = self._loaded.leaves.keys() - self.leaves
+        self.unused = sorted(others - model.ignored(others))
         for name, owner in model.ties.items():
             if (leaf := self.leaves.get(owner, self.leaves.get(name))) is not None:
                 self.leaves = {owner: leaf, name: leaf} | self.leaves

@@ -12,7 +12,8 @@ import numpy as np
 
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.spec import Array, Spec
-from .._errors import ExistsError, already_exists
+from ...core._runtime.text import printable
+from .._errors import ExistsError, UsageError, already_exists
 from .._places import local_files
 from .._places.protocol import Writable
 from .._source.model_files import json_bytes
@@ -100,6 +101,11 @@ class AdapterWriter:
                         x, pair.news[x] if x in chosen else pair.olds.get(x, pair.news[x])
                     )
                 continue
+            elif name in pair.untied:
+                raise UsageError(
+                    f"No adapter was written: the base ties {printable(name)} to another weight, "
+                    "the fine-tune does not, and peft cannot part them."
+                )
             else:
                 self._add_leaf(name, pair.news[name])
             self.in_place.append(name)

@@ -37,6 +37,8 @@ JUMP = 5
 _SPREADING = ("norm_jump", "nan", "inf")
 """The kinds that spread from leaf to leaf, so that their order in time tells cause from effect."""
 
+_ONLY_INSPECTED = "its monitor found no fault, but has not reached a multiple of `every` to record"
+
 _STILL_STEPS = 3
 """The number of last steps in which a leaf must be the same to have stopped changing."""
 
@@ -143,7 +145,7 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
         steps = sorted({*steps, *records.with_statistics})
     known = {(x.path or x.message, x.kind) for x in recorded}
     findings = recorded + [x for x in findings if (x.path or x.message, x.kind) not in known]
-    findings = not_explained(findings, faults)
+    findings = not_explained(findings, faults, records.ignored)
     moments = {x.step: x.monitor_step for x in timeline.checkpoints}
 
     def in_time(x: Finding) -> tuple[float, bool]:
@@ -155,9 +157,8 @@ def check_run(run: BaseRun, where: Where = None) -> Findings:
     checked = f"{plural(len({*histories, *paths}), 'array')} over {plural(len(steps), 'step')}"
     others = [x for x in findings if x.kind not in _SPREADING]
     if not findings and not faults and not histories and not paths:
-        others.append(
-            nothing_checked(where) if steps else Finding("", "unchecked", run.why_empty())
-        )
+        why = _ONLY_INSPECTED if records.is_inspected else run.why_empty()
+        others.append(nothing_checked(where) if steps else Finding("", "unchecked", why))
     if selector.everything and timeline.curves:
         checked += f", and {plural(len(timeline.curves), 'metric')}"
     onsets = sorted([*faults, *onsets], key=lambda x: (in_time(x)[0], not isinstance(x, Fault)))

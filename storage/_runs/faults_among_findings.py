@@ -22,19 +22,23 @@ def is_about(found: Fault, selector: Selector) -> bool:
     return any(selector.takes_empty(top + path) for path in found.paths for top in tops)
 
 
-def not_explained(findings: list[Finding], faults: list[Fault]) -> list[Finding]:
-    """The findings without those that only say again what a fault says."""
+def not_explained(findings: list[Finding], faults: list[Fault], ignored: set[str]) -> list[Finding]:
+    """The findings without those that only say again what a fault says, or would say."""
     causes: dict[str, set[str]] = {}
     for x in faults:
         for kind in _EFFECTS.get(x.kind, ()):
             causes.setdefault(kind, set()).update(map(dotted, x.paths))
-    has_dead_units = any(x.kind == "dead_units" for x in faults)
+    has_dead_units = "dead_units" in {*ignored, *(x.kind for x in faults)}
 
     def is_explained(x: Finding) -> bool:
         words = dotted(x.path).split(".")
         endings = (".".join(words[i:]) for i in range(len(words)))
         # No gradient passes dead units, so all the layers before them have none.
-        is_cut_off = has_dead_units and x.kind == "all_zero" and x.step is not None
+        is_cut_off = (
+            (has_dead_units or "no_gradient" in ignored)
+            and x.kind == "all_zero"
+            and x.step is not None
+        )
         return is_cut_off or not causes.get(x.kind, set()).isdisjoint(endings)
 
     return [x for x in findings if not is_explained(x)]

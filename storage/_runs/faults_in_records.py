@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ import numpy as np
 from ...core._analysis import name_heuristics as roles
 from ...core._analysis.check import Fault
 from ...core._analysis.faults import drifting_statistics, fault, is_mostly_dead, is_narrow
+from ...core._analysis.stats import leaf_stats
 from ...core._arrays.spec import Array
 from ...core._state.selector import Selector
 from .._native.record_file import FIGURES, is_whole
@@ -87,6 +90,11 @@ def _dead(
         # A bias has one value for each unit. If all are zero, the cause may lie in a later layer.
         if not found.keys() & outputs.keys() and roles.is_bias(name) and 0 < zeros < size:
             found |= {name: x.steps[-_FEWEST]} if is_mostly_dead(zeros, size) else {}
+    for name, x in () if found else grads.items():
+        # A layer's kernel has no gradient while its bias has one only if its input is all zero.
+        bias = grads.get(re.sub("(kernel|weight)$", "bias", name), x).figures[-_FEWEST:]
+        if not x.figures["l2"][-_FEWEST:].any() and bias["l2"].all():
+            found[name] = x.steps[-_FEWEST]
     return {name: step for name, step in found.items() if not roles.is_expert(name)}
 
 
@@ -95,6 +103,17 @@ def _is_lost(update: _Course, weight: _Course) -> bool:
     sizes = update.figures["l2"]
     least = 0 if is_narrow(weight.dtype) else 4 * _FLOAT32_SPACING * weight.figures["l2"][0]
     return bool(least < sizes[:-1].max() and sizes[-1] <= 1.2 * sizes[:-1].max())
+
+
+def _is_too_coarse(records: Records, path: str, update: _Course, weight: _Course) -> bool:
+    """Whether most of a weight's values are too large for any recorded update to move."""
+    largest = max(-update.figures["min"].min(), update.figures["max"].max())
+    least = largest * (2**9 if weight.dtype == "bfloat16" else 2**12)
+    found = leaf_stats(records.leaf(weight.steps[-1], path)) if is_narrow(weight.dtype) else None
+    if not found or not (bins := found.histogram):
+        return False
+    spans = zip(itertools.pairwise(bins.edges), bins.counts, strict=True)
+    return 2 * sum(n for (low, high), n in spans if low > least or high < -least) > found.size
 
 
 def faults_in_records(records: Records, selector: Selector) -> Iterator[Fault]:
@@ -109,7 +128,7 @@ def faults_in_records(records: Records, selector: Selector) -> Iterator[Fault]:
             yield fault(kind, names, among, f"{seen} {first.span}", first.steps[0])
 
     if dead := _dead(records, outputs, grads):
-        seen = f"most of its units gave zero, or got no gradient, in each of {_FEWEST} records"
+        seen = f"most of its units, or all its inputs, were zero in each of {_FEWEST} records"
         yield fault("dead_units", dead, outputs | grads, seen, min(dead.values()))
     else:
         names = [k for k, x in grads.items() if x.is_zero and not roles.is_expert(k)]
@@ -119,10 +138,16 @@ def faults_in_records(records: Records, selector: Selector) -> Iterator[Fault]:
     if all(x.is_still for x in weights.values()) and all(x.is_zero for x in updates.values()):
         yield from of("not_updated", pushed, weights, "it has gradients, and is the same")
     else:
-        lost = [k for k in pushed if k in updates and _is_lost(updates[k], weights[k])]
+        lost = [
+            k
+            for k, x in weights.items()
+            if k in updates
+            and _is_lost(updates[k], x)
+            and (x.is_still or _is_too_coarse(records, f"weights/{k}", updates[k], x))
+        ]
         is_coarse = all(is_narrow(weights[k].dtype) for k in lost)
         kind = "rounded_away" if is_coarse else "not_updated"
-        yield from of(kind, lost, weights, "it has updates, and is the same")
+        yield from of(kind, lost, weights, "it has updates, and most of it stays the same")
     state = weights | _below(courses, "buffers", "batch_stats")
     if names := drifting_statistics({name: not x.is_still for name, x in state.items()}):
         yield from of("frozen_drifts", names, state, "it changed, and its layer's weights did not,")

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from ...core._analysis.check import Fault
 from ...core._analysis.measures import FinalStats, final_stats
 from ...core._runtime.text import printable
 from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from ...core._tree.path_text import unquoted
 from .._errors import CheckpointError, UsageError, explained
+from .._native.inspection import Inspection
 from .._native.record_file import MOST_LEAVES, Metrics, encode
 from .._save.claims import claim
 from .native import NativeRun
@@ -46,9 +46,9 @@ def add_record(
     metrics: Metrics,
     *,
     by_monitor: bool = False,
-    faults: Sequence[Fault] | None = None,
+    inspection: Inspection | None = None,
 ) -> None:
-    data = encode(leaves, metrics, by_monitor=by_monitor, faults=faults)
+    data = encode(leaves, metrics, by_monitor=by_monitor, inspection=inspection)
     create(run)
     names = {f"the metric {name}" for values in metrics.values() for name in values}
     with explained("write to", run.place):

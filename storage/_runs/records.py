@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -30,6 +31,7 @@ from .._errors import (
     explained,
 )
 from .._logs.logged import Logged
+from .._native.inspection import Inspection
 from .._native.record_file import Names, RecordFile
 from .._native.record_folder import RecordEntry, visible
 from .._native.store_files import StoreFiles
@@ -37,7 +39,7 @@ from .._open.contents import Contents
 from .._places.protocol import Readable
 
 T = TypeVar("T")
-_BATCH = 256
+_BATCH, _LAST_FILES = 256, 32
 
 
 class RecordedArray(LazyArray):
@@ -88,6 +90,7 @@ class Records:
         taken: The paths that the selector of `sheets` has taken.
         faults: What monitors have found, in the files that `heads` has read.
         is_inspected: Whether a monitor that looks for faults wrote any of those files.
+        ignored: The kinds of fault that such a monitor was told to ignore.
     """
 
     def __init__(self, files: StoreFiles | None = None) -> None:
@@ -97,6 +100,7 @@ class Records:
             self._place = files.place
             with explained("read", self._place):
                 entries = files.record_entries(pruned=True)
+        self._written = [x for x in entries if not x.is_mark]
         self.pruned = [x for x in entries if x.is_pruned]
         for entry in visible([x for x in entries if not x.is_pruned]):
             self.keys.setdefault(entry.step, []).append(entry.key)
@@ -108,7 +112,7 @@ class Records:
         self.unread: dict[int, str] = {}
         self.taken: set[str] = set()
         self.faults: dict[tuple[str, str], Fault] = {}
-        self.is_inspected = False
+        self.is_inspected, self.ignored = False, set[str]()
         self._names: dict[tuple[str, int], Names] = {}
         self._rows: dict[int, dict[str, int]] = {}
 
@@ -161,13 +165,27 @@ class Records:
                 head = RecordHeader(file.time, file.leaves, file.nonfinite)
                 by_names.setdefault(step, {})[file.names_key] = head
             metrics.append(file.metrics.items())
-            self.is_inspected |= file.faults is not None
-            for x in file.faults or ():  # a monitor finds a fault again after each restart
-                self.faults.setdefault((x.kind, x.path), x)
+            if file.inspection is not None:
+                self._note(file.inspection)
         for step, found in by_names.items():
             times, leaves, nonfinite = zip(*found.values(), strict=True)
             heads[step] = RecordHeader(max(times), sum(leaves), sum(nonfinite))
         return heads, Logged.of(itertools.chain.from_iterable(metrics))
+
+    def _note(self, inspection: Inspection) -> None:
+        self.is_inspected = True
+        self.ignored.update(inspection.ignored)
+        for x in inspection.faults:  # a monitor finds a fault again after each restart
+            self.faults.setdefault((x.kind, x.path), x)
+        for x in inspection.withdrawn:
+            if self.faults.get((x.kind, x.path)) == x:
+                del self.faults[x.kind, x.path]
+
+    def last_inspection(self) -> Inspection | None:
+        """What the latest monitor's record says, hidden or not, if it is among the last files."""
+        latest = heapq.nlargest(_LAST_FILES, self._written, key=lambda x: x.stamp)
+        found = (self._read_files(lambda _, x: x.inspection, {x.step: [x.key]}) for x in latest)
+        return next((x for x in itertools.chain.from_iterable(found) if x is not None), None)
 
     def whole_sheets(self, steps: Iterable[int]) -> Iterator[Sheet]:
         """The figures of all leaves at these steps."""

@@ -20,7 +20,7 @@ Tokens = Mapping[int, str]
 
 _OF_TOKENS = re.compile(r"(?!.*pos).*(embed|wte|shared|lm_head|vocab|token|predictions|proj_out)")
 _ATTENTION = re.compile(r"(?i).*(?:attn|attention)[^.]*\.(.+)\.(weight|bias|kernel)")
-_INTO_HEADS = re.compile(r"(\w+\.)?([qkv](_proj|_lin)?|w[qkv]|query|key|value)")
+_INTO_HEADS = re.compile(r"(\w+\.)?([qkv](_proj|_lin)?|w[qkv]|(query|key|value)(_proj)?)")
 _OUT_OF_HEADS = re.compile(r"(o|out)(_proj|_lin)?|wo|(output\.)?dense|c_proj")
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")

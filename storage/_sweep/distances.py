@@ -82,10 +82,10 @@ def _block(box: Box, *blocks: Array) -> Array:
 
 
 def _weights(flat: Flat, where: Where, bookkeeping: tuple[str, ...]) -> dict[str, object]:
-    """A step's arrays of floats, each once. By default, not those of optimizers and trainers."""
+    """A step's arrays of floats, each once. By default, not scalars or the state of training."""
     selector = Selector(where)
-    return {
-        dotted(path): leaf
+    found = {
+        path: leaf
         for i, (path, leaf) in enumerate(flat.by_path.items())
         if flat.ties[i] == i
         and is_array(leaf)
@@ -94,12 +94,16 @@ def _weights(flat: Flat, where: Where, bookkeeping: tuple[str, ...]) -> dict[str
         and selector.takes(path, leaf)
         and (where is not None or not _is_training_state(path, flat, bookkeeping))
     }
+    # One tool may keep its model under a key, where another has nothing else.
+    tops = {path.partition("/")[0] + "/" for path in found}
+    start = tops.pop() if len(tops) == 1 else ""
+    return {dotted(path.removeprefix(start)): leaf for path, leaf in found.items()}
 
 
 def _is_training_state(path: str, flat: Flat, bookkeeping: tuple[str, ...]) -> bool:
-    return path.startswith((*bookkeeping, "_loop/")) or bool(
-        roles.optimizer_slot(path, flat.by_path)
-    )
+    is_scalar = not spec_of(flat.by_path[path]).shape  # such as a count of steps, or a loss
+    is_moment = roles.optimizer_slot(path, flat.by_path) is not None
+    return is_scalar or is_moment or path.startswith((*bookkeeping, "_loop/"))
 
 
 def distances(runs: Mapping[str, BaseRun | None], ref: int | str, where: Where) -> Distances:

@@ -212,7 +212,7 @@ class Sweep(Table):
 
         Args:
             ref: The step of each run: "latest", "best", a tag or a number.
-            where: A selector. By default it takes all floats but the state of optimizers.
+            where: A selector. By default it takes all floats but scalars and optimizers' state.
         """
         runs = {x.found.name: x.found.run for x in self.summaries}
         return distances({row["run"]: runs[row["run"]] for row in self}, ref, where)

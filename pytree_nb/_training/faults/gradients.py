@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from ...core._analysis.check import Fault
 from ...core._analysis.name_heuristics import is_expert
 from ...core._arrays.torch_adapter import is_tensor
 from ...core._runtime.text import plural
@@ -56,7 +57,7 @@ def not_optimized(view: View) -> Check:
     before = {name: sample(x) for name, x in suspects.items() if is_plain(x)}
     if not before:
         return
-    step, reached = view.step, set[int]()
+    step, since, reached = view.step, view.since(), set[int]()
     with ExitStack() as stack:  # a gradient that it has may be an old one
         for name in before:
             hook = suspects[name].register_post_accumulate_grad_hook(lambda x: reached.add(id(x)))
@@ -71,8 +72,9 @@ def not_optimized(view: View) -> Check:
     }
     names, among = view.in_no_other_optimizer(found), [*view.named, *hidden]
     seen = "it gets gradients, and is not registered in the model, so no checkpoint has it"
+    seen += since
     view.reporter.report("not_optimized", seen, step, [x for x in names if x in hidden], among)
-    seen = "it gets gradients, and is in no optimizer"
+    seen = f"it gets gradients, and is in no optimizer{since}"
     view.reporter.report("not_optimized", seen, step, [x for x in names if x not in hidden], among)
 
 
@@ -91,6 +93,7 @@ def no_gradient(view: View) -> Check:
     since: dict[str, int] = {}
     had: set[str] = set()
     calls: dict[str, set[int]] = {}
+    said: list[Fault] = []
 
     def still_waiting(named: dict[str, Any]) -> dict[str, Any]:
         had.update(name for name, x in named.items() if x.grad is not None)
@@ -100,7 +103,8 @@ def no_gradient(view: View) -> Check:
         calls[name].add(view.step)
 
     while True:
-        waiting = view.reporter.unsaid("no_gradient", still_waiting(view.trained()))
+        lacking = still_waiting(view.trained())
+        waiting = view.reporter.unsaid("no_gradient", lacking)
         since = {name: since.get(name, view.step) for name in waiting}
         calls = {layer_of(name): set() for name in waiting}
         with view.hooked(calls, see):
@@ -118,23 +122,28 @@ def no_gradient(view: View) -> Check:
         ]:
             first = min(since[name] for name in names)
             seen = f"it has had no gradient in {plural(view.step - first + 1, 'step')}"
-            view.report("no_gradient", seen, first, names)
+            said += filter(None, [view.report("no_gradient", seen, first, names)])
         for _ in view.next_survey():
             yield
-            waiting = waiting and still_waiting(waiting)
+            if lacking and len(lacking) > len(lacking := still_waiting(lacking)):
+                for found in (x for x in said if had.issuperset(x.paths)):
+                    view.reporter.withdraw(found)
 
 
 def only_zeros(view: View) -> Check:
     """The gradients are all zero from the start, as after `zero_grad(set_to_none=False)`."""
-    step, own = view.step, view.trained()
-    for _ in range(STEPS + 1):
+    step, own, found = view.step, view.trained(), None
+    while True:
         gradients = [x.grad for x in own.values() if x.grad is not None]
         if not gradients or not all(map(_is_zero, reversed(gradients))):
             break
-        yield
-    else:
-        if not view.reporter.has("dead_units"):  # which would be the cause
-            view.report("no_gradient", "its gradient is zero at every step", step, own)
+        if not found and view.step >= step + STEPS and not view.reporter.has("dead_units"):
+            found = view.report("no_gradient", "its gradient is zero at every step", step, own)
+        if view.step < step + STEPS:
+            yield
+        else:
+            yield from view.next_survey()
+    view.reporter.withdraw(found)
     while True:
         yield
 
@@ -171,7 +180,7 @@ def _probes(parameters: list[Any]) -> list[Any]:
 
 def not_zeroed(view: View) -> Check:
     """Runs after each step, which may have changed or cleared the gradients."""
-    own = view.reporter.unsaid("not_zeroed", view.trained())
+    own, since = view.reporter.unsaid("not_zeroed", view.trained()), view.since()
     # A loop may clear them at every second or fourth step. It does that from the start.
     for _ in range(1 if view.has_settled else STEPS):
         if not (probes := _probes([*own.values()])):
@@ -187,6 +196,6 @@ def not_zeroed(view: View) -> Check:
             yield
         if carry.was_kept and carry.was_added_to and not carry.was_cleared:
             names = [k for k, x in left.items() if x() is not None and x() is own[k].grad]
-            seen = "its new gradient was added to that of the step before"
+            seen = f"its new gradient was added to that of the step before{since}"
             view.report("not_zeroed", seen, view.step, names)
             return

@@ -30,9 +30,7 @@ def same_input(view: View) -> Check:
     """Compares samples of the batches, and whole batches only after those have been equal."""
     if not view.reporter.wants("same_input"):
         return
-    count = _LATER_STEPS if view.has_settled else STEPS
-    if view.has_settled:
-        yield  # the model should have no hook at a round step, at which programs export it
+    count, since = _LATER_STEPS if view.has_settled else STEPS, view.since()
     step, reads = view.step + 1, [sample]
     seen: dict[object, set[object]] = {}
 
@@ -52,11 +50,14 @@ def same_input(view: View) -> Check:
             stack.enter_context(hooked({"": view.given}, view.safely(see_call)))
         else:
             stack.enter_context(view.hooked([""], see_call))
-        for left in reversed(range(count)):
+        found = None
+        for taken in range(1, _LATER_STEPS + 1):
             before, seen = seen, {}
-            if left == 1:
-                reads.append(local)
+            reads = [sample, local] if count - 1 <= taken <= count else [sample]
             yield
-            if not seen or any(seen[read] != x for read, x in before.items()):
+            if not seen or any(seen.get(read, x) != x for read, x in before.items()):
+                view.reporter.withdraw(found)
                 return
-    view.reporter.report_whole("same_input", f"the model got one batch for {count} steps", step)
+            if taken == count:
+                text = f"the model got one batch for {count} steps{since}"
+                found = view.reporter.report_whole("same_input", text, step)

@@ -61,6 +61,7 @@ class Inspector:
         self._memory = Memory(optimizer, context.reporter, lambda: context.journal.is_resumed)
         self._steps, self._surveyed, self._dropped = 0, -_MOST_BETWEEN_SURVEYS, 0
         self._requirements: list[bool] = []
+        self._patterns: set[object] = set()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -112,8 +113,10 @@ class Inspector:
         view.step, view.has_settled = step, self._steps > 1
         view.see_rates()
         requirements = [x.requires_grad for x in view.named.values()]
+        pattern = self._stall.pattern()
         view.is_survey = (
             is_recorded
+            or pattern not in self._patterns
             or self._steps - self._surveyed >= _MOST_BETWEEN_SURVEYS
             or requirements != self._requirements
             or any(x.is_full and not x.was_full for x in view.rates)
@@ -121,6 +124,7 @@ class Inspector:
         )
         if view.is_survey:
             view.survey()
+            self._patterns.add(pattern)
             self._surveyed = self._steps
             self._requirements = [x.requires_grad for x in view.named.values()]
         self._advance(self._before)

@@ -6,13 +6,13 @@ import sys
 from typing import Any
 
 from ...core._analysis.faults import is_mostly_dead
+from ...core._state.torch_parameters import plain_name
 from ...core._tree.path_text import heads
-from ..outputs import plain_name
 from ..samples import is_plain, local, sample
 from .view import STEPS, Check, View, layer_of, nn
 
 _FEWEST_INPUTS = 32
-"""The inputs for which a unit must give zero to count as dead."""
+"""The inputs, and later in a run the steps, for which a unit must give zero to count as dead."""
 
 
 def _has_statistics(layer: Any) -> bool:
@@ -40,8 +40,13 @@ def eval_mode(view: View) -> Check:
         if view.is_survey:
             layers = {name: x for name, x in view.layers.items() if _depends_on_mode(x)}
             layers, modes = view.reporter.unsaid("eval_mode", layers), None
+            # A loop restores the modes, and with them this fault.
+            if not view.has_settled and not view.model.training and layers and view.had_trained():
+                trained.update(layers)
         if modes != (modes := [x.training for x in layers.values()]):
             trained.update(name for name, x in layers.items() if x.training)
+            if trained and (view.model.training or len(trained) == len(layers)):
+                view.note_training()
             off = (name for name, x in layers.items() if name in trained and not x.training)
             since = {name: since.get(name, view.step) for name in off}
         if due := [name for name, step in since.items() if view.step - step >= STEPS - 1]:
@@ -151,6 +156,7 @@ class _Units:
 def dead_units(view: View) -> Check:
     """Outputs below zero are dead only if they also get no gradient. That shows a ReLU follows."""
     step, suspects = view.step, dict[str, _Units]()
+    until = step + (_FEWEST_INPUTS if view.has_settled else STEPS)  # later, many are nearly dead
     for name, layer in view.reporter.unsaid("dead_units", view.layers).items():
         if (axes := _unit_axes(layer)) and id(layer.weight) in view.held:
             gradient = layer.weight.grad
@@ -168,9 +174,7 @@ def dead_units(view: View) -> Check:
             for units in suspects.values():
                 units.see_gradient()
             suspects = {name: x for name, x in suspects.items() if x.inputs and x.are_suspect}
-            if view.step >= step + STEPS and all(
-                x.inputs >= _FEWEST_INPUTS for x in suspects.values()
-            ):
+            if view.step >= until and all(x.inputs >= _FEWEST_INPUTS for x in suspects.values()):
                 break
     # One batch says nothing about the others.
     if suspects and not view.reporter.has("same_input"):

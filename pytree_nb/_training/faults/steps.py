@@ -37,11 +37,18 @@ class Stall:
     def __init__(self, reporter: Reporter, count: Callable[[], int]) -> None:
         self._reporter, self._count = reporter, count
         self._scalers: list[weakref.ref[Any]] | None = None
+        self._gradients: dict[int, weakref.ref[Any]] = {}
         self.end()
+
+    def pattern(self) -> frozenset[tuple[int, bool]]:
+        """The watched parameters that got a gradient, and whether into that of the last step."""
+        return frozenset(
+            (k, k in self._last and self._last[k]() is x()) for k, x in self._gradients.items()
+        )
 
     def end(self) -> None:
         self._passes, self._drops, self.dropped = Counter[int](), Counter[int](), 0
-        self._gradients: dict[int, weakref.ref[Any]] = {}
+        self._last, self._gradients = self._gradients, {}
         self._scales: dict[int, float] = {}
 
     def see_pass(self, parameter: Any, *, has_stepped: bool) -> None:
@@ -69,10 +76,13 @@ class Stall:
 
     def report_no_step(self) -> None:
         if (passes := max(self._passes.values(), default=0)) >= _FEWEST_PASSES:
-            self._report(f"the optimizer has taken no step in {passes:,} backward passes")
+            self._report(
+                f"the optimizer has taken no step in {passes:,} backward passes",
+                "optimizer.step() is missing, or a scaler skips every step",
+            )
 
-    def _report(self, seen: str) -> None:
-        self._reporter.report_whole("steps_skipped", seen, self._count() + 1)
+    def _report(self, seen: str, cause: str = "") -> None:
+        self._reporter.report_whole("steps_skipped", seen, self._count() + 1, cause)
 
 
 def _gradient_norm(view: View) -> float:

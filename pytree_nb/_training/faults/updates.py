@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+from ...core._analysis.check import Fault
 from ...core._runtime.text import format_number
 from ..samples import is_plain, sample
 from .view import STEPS, Check, Rate, View
@@ -17,7 +18,10 @@ _KEEPS_SMALL_UPDATES = re.compile("kahan|compensat|stochastic|master", re.IGNORE
 
 
 def zero_rate(view: View) -> Check:
+    from_the_start: dict[Rate, Fault | None] = {}
     while True:
+        for rate in [x for x in from_the_start if x.value]:  # it was a warm-up after all
+            view.reporter.withdraw(from_the_start.pop(rate))
         for rate, group in zip(view.rates, view.optimizer.param_groups, strict=False):
             if rate.zeros and rate.zeros == (
                 _SCHEDULED_ZEROS if group.get("initial_lr") else STEPS
@@ -27,7 +31,8 @@ def zero_rate(view: View) -> Check:
                     k for k, x in own if x.grad is not None and view.held[id(x)].zeros >= STEPS
                 ]
                 seen = f"it has gradients, and its learning rate has been 0 for {rate.zeros} steps"
-                view.report("not_updated", seen, view.step - rate.zeros + 1, names)
+                found = view.report("not_updated", seen, view.step - rate.zeros + 1, names)
+                from_the_start |= {} if rate.highest else {rate: found}
         yield
 
 

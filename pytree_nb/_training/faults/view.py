@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ...core._analysis.check import Fault
 from ...core._libraries.torch_private import compiled_frames, is_flat_shard, is_transforming
-from ...core._state.torch_parameters import trained_by
+from ...core._state.torch_parameters import plain_name, trained_by
 from ..context import MonitorContext
-from ..outputs import See, hooked, plain_name
+from ..outputs import See, hooked
 
 STEPS = 4
 """The steps for which a check follows what it suspects, before it reports."""
@@ -37,7 +38,7 @@ class Rate:
     def __init__(self) -> None:
         self.value: float | None = None
         self.is_full = self.was_full = self._has_risen = self._has_peaked = False
-        self.zeros, self._highest = 0, 0.0
+        self.zeros, self.highest = 0, 0.0
 
     def see(self, group: Mapping[str, Any]) -> None:
         before, now = self.value, number(group.get("lr"))
@@ -48,9 +49,9 @@ class Rate:
             return
         is_rising = before is not None and now > before
         self._has_peaked |= self._has_risen and before is not None and now < before
-        self._has_risen, self._highest = self._has_risen or is_rising, max(self._highest, now)
+        self._has_risen, self.highest = self._has_risen or is_rising, max(self.highest, now)
         planned = 0 if self._has_peaked else number(group.get("initial_lr")) or 0
-        self.is_full = not is_rising and 2 * now >= max(self._highest, planned)
+        self.is_full = not is_rising and 2 * now >= max(self.highest, planned)
 
 
 def number(value: Any) -> float | None:
@@ -75,6 +76,8 @@ class View:
         self.model, self.given, self.reporter = context.model, context.given, context.reporter
         self.step, self.is_survey, self.has_settled = 0, False, False
         self.has_trainer_batches = False
+        self.previous_survey: int | None = None
+        self._surveyed: int | None = None
         self.on_batch: Callable[[object], None] | None = None
         self.named: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
@@ -90,6 +93,7 @@ class View:
             rate.see(group)
 
     def survey(self) -> None:
+        self.previous_survey, self._surveyed = self._surveyed, self.step
         found = self.model.named_parameters()
         self.named = {plain_name(k): x for k, x in found if not is_flat_shard(x)}
         self.layers = {plain_name(k): x for k, x in self.model.named_modules()}
@@ -139,13 +143,26 @@ class View:
         usable = {name: x for name, x in layers.items() if not isinstance(x, script)}
         return hooked(usable, self.safely(see))
 
-    def report(self, kind: str, seen: str, step: int, names: Collection[str]) -> None:
+    def since(self) -> str:
+        """For a fault that this survey finds: when it may have begun, unless that is known."""
+        is_known = self.previous_survey in (None, self.step - 1)
+        return "" if is_known else f" (the look before was at step {self.previous_survey:,})"
+
+    def report(self, kind: str, seen: str, step: int, names: Collection[str]) -> Fault | None:
         """Report a fault of some parameters."""
-        self.reporter.report(kind, seen, step, names, self.named)
+        return self.reporter.report(kind, seen, step, names, self.named)
 
     def report_layers(self, kind: str, seen: str, step: int, names: Collection[str]) -> None:
         innermost = (k for k, x in self.layers.items() if next(x.children(), None) is None)
         self.reporter.report(kind, seen, step, names, innermost)
+
+    def note_training(self) -> None:
+        """Let the records say that the model has trained in training mode."""
+        if (inspection := self._context.journal.inspection) is not None:
+            self._context.journal.inspection = inspection._replace(was_training=True)
+
+    def had_trained(self) -> bool:
+        return self._context.journal.had_trained()
 
 
 def layer_of(name: str) -> str:

@@ -291,6 +291,106 @@ def test_resuming_without_the_optimizers_state_is_a_reset(tmp_path, loads_optimi
     assert found == ([] if loads_optimizer else [("optimizer_reset", 9)])
 
 
+@pytest.mark.parametrize("was_training", [True, False])
+def test_a_loop_that_restores_eval_mode_does_not_lose_that_fault(tmp_path, was_training):
+    def attempt(steps):
+        job = Job()
+        state = {"model": job.model.train(was_training), "optimizer": job.optimizer}
+        with pt.resume(tmp_path, state, every=5, monitor={"on_finding": "raise"}) as loop:
+            for step in loop.batches(range(steps)):
+                job.step(step)
+                job.model.train(job.model.training and loop.step != 5)
+
+    for _ in range(3):
+        with (
+            pytest.raises(pt.TrainingError, match="eval_mode at step 6")
+            if was_training
+            else contextlib.nullcontext()
+        ):
+            attempt(20)
+
+
+class LateHead(Unused):
+    def loss(self):
+        return super().loss() + (self.model.pooler(torch.ones(16)).sum() if self.is_late else 0)
+
+
+class LateLoss(Job):
+    def loss(self):
+        return super().loss() * self.is_late
+
+
+class LateRate(Job):
+    def step(self, step):
+        self.optimizer.param_groups[0]["lr"] = 1e-3 * self.is_late
+        super().step(step)
+
+
+class LateBatch(SameBatch):
+    def step(self, step):
+        if self.is_late:
+            vars(self.model).pop("batch", None)
+        super().step(step)
+
+
+@pytest.mark.parametrize("job", [LateHead, LateLoss, LateRate, LateBatch])
+@pytest.mark.every_case
+def test_a_finding_that_later_steps_disprove_is_withdrawn(tmp_path, job):
+    job = job()
+    job.steps, job.before = 16, lambda step: setattr(job, "is_late", step > 10)
+    found, said = job.monitored(tmp_path, every=4)
+    assert len(said) == 1 and not found and not pt.check(tmp_path)
+    assert pt.runs(tmp_path)[0]["health"] == "finite"
+
+
+@pytest.mark.parametrize(("kind", "step"), [("not_zeroed", 21), ("not_optimized", 20)])
+def test_a_fault_in_the_middle_of_a_run_is_not_left_until_the_next_record(tmp_path, kind, step):
+    def before(step):
+        if step == 20 and kind == "not_zeroed":
+            job.optimizer.zero_grad = lambda: None
+        elif step == 20:
+            job.model.head = nn.Linear(16, 2)
+
+    job = Job()
+    job.steps, job.before = 30, before
+    (found,), _ = job.monitored(tmp_path, every=1000)
+    assert (found.kind, found.step) == (kind, step) and "the look before was" in found.message
+
+
+def test_a_run_that_ends_before_its_first_record_has_a_report_with_its_fault(tmp_path):
+    NotZeroed().monitored(tmp_path / "bad"), Job().monitored(tmp_path / "good")
+    pt.report(tmp_path / "bad", tmp_path / "report.html")
+    assert [x["step"] for x in pt.history(tmp_path / "bad", "weights/head.bias")] == [8]
+    assert "its monitor found no fault" in pt.check(tmp_path / "good")[0].message
+
+
+@pytest.mark.parametrize("job", [Unused, DeadUnits, ZeroedTooLateInPlace, NewHead])
+@pytest.mark.every_case
+def test_the_advice_to_ignore_silences_the_monitor_and_check(tmp_path, job):
+    _, (said,) = job().monitored(tmp_path / "first")
+    ignore = said.split('ignore="')[1].removesuffix('".')
+    assert job().monitored(tmp_path / "second", every=1, ignore=ignore) == ([], [])
+    assert not pt.check(tmp_path / "second")
+
+
+def test_a_layer_that_is_not_registered_can_be_ignored(tmp_path):
+    assert PlainList().monitored(tmp_path, ignore="blocks") == ([], [])
+
+
+def test_a_model_can_be_scripted_and_mapped_at_any_step(tmp_path):
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(3, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with (
+        warnings.catch_warnings(action="error", category=pt.PytreeWarning),
+        pt.monitor(model, optimizer, tmp_path, every=2, activations=True),
+    ):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (model(torch.randn(2)) + torch.vmap(model)(x)).sum().backward()
+            optimizer.step()
+            assert torch.jit.script(model)(x).equal(model(x))
+
+
 def test_the_monitor_says_when_another_optimizer_has_taken_over(tmp_path):
     class Switch(Job):
         steps = 20

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 import pytree_nb as pt
 from pytree_nb.core._analysis.faults import fault
+from pytree_nb.storage._native.inspection import Inspection
 from pytree_nb.storage._runs.record_step import add_record
 
 pytestmark = pytest.mark.slow
@@ -88,7 +89,7 @@ def test_a_difference_lists_its_top_rows_with_tokens_and_a_click_goes_there(lone
 
 def test_a_monitors_finding_is_shown_above_the_run(lone):
     faults = [fault("not_zeroed", ["w"], ["w", "b"], "it was <b>added</b> to", 2)]
-    add_record(run_with({10: 1.0})._run, 2, {}, {}, faults=faults)
+    add_record(run_with({10: 1.0})._run, 2, {}, {}, inspection=Inspection(faults))
     banner = lone.show("run").locator(".pt-log-notes")
     expect(banner).to_contain_text("not_zeroed at step 2, in w: it was <b>added</b> to. Usually")
 

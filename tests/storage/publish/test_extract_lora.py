@@ -139,7 +139,7 @@ def test_a_new_head_and_a_grown_vocabulary_go_in_whole(tmp_path):
     )
     tuned.resize_token_embeddings(44)
     rows = pt.extract_lora(tmp_path / "base", tuned, tmp_path / "adapter", rank=2)
-    assert "44 rows" in repr(rows) and "The fine-tune lacks" not in repr(rows)
+    assert "44 rows" in repr(rows) and "load the base with these: vocab_size=44" in repr(rows)
     fresh = type(tuned).from_pretrained(tmp_path / "base")
     fresh.resize_token_embeddings(44)
     torch.testing.assert_close(
@@ -154,6 +154,73 @@ def test_gpt2s_layers_are_told_from_a_bare_state_dict(tmp_path):
     torch.testing.assert_close(logits(loaded(base, tmp_path)), logits(tuned), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("base_ties", [False, True])
+def test_a_head_that_only_one_of_the_two_ties_is_right(tmp_path, base_ties, saved):
+    base, tuned = (
+        built("LlamaForCausalLM", tie_word_embeddings=x) for x in (base_ties, not base_ties)
+    )
+    sources = base, tuned = base, changed(tuned)
+    if saved:
+        sources = tmp_path / "base", tmp_path / "tuned"
+        base.save_pretrained(sources[0]), tuned.save_pretrained(sources[1])
+    pt.extract_lora(*sources, tmp_path / "adapter", rank=16)
+    adapted = loaded(base, tmp_path / "adapter")
+    torch.testing.assert_close(logits(adapted), logits(tuned), atol=1e-4, rtol=1e-3)
+    assert not pt.diff(adapted.merge_and_unload().state_dict(), tuned.state_dict(), atol=1e-5)
+    assert not pt.diff(pt.merge_lora(base, tmp_path / "adapter"), tuned, "*.weight", atol=1e-5)
+
+
+@pytest.mark.parametrize("held", ["compiled", "with compiled layers", "beside its optimizer"])
+def test_a_fine_tune_is_found_within_what_holds_it(tmp_path, held):
+    tuned = changed(base := built("LlamaForCausalLM"))
+    expected, source = logits(tuned), torch.compile(tuned) if held == "compiled" else tuned
+    if held == "with compiled layers":
+        tuned.model.layers[0] = torch.compile(tuned.model.layers[0])
+    elif held == "beside its optimizer":
+        tuned(TOKENS).logits.sum().backward()
+        (optimizer := torch.optim.Adam(tuned.parameters(), 0)).step()
+        pt.save({"model": tuned, "optimizer": optimizer}, source := tmp_path / "step.h5")
+    pt.extract_lora(base, source, tmp_path / "adapter", rank=2)
+    torch.testing.assert_close(
+        logits(loaded(base, tmp_path / "adapter")), expected, atol=1e-4, rtol=1e-3
+    )
+
+
+@torch.no_grad()
+def test_layers_that_their_parents_look_into_get_no_lora(tmp_path):
+    encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    base = nn.ModuleDict({"encoder": encoder, "fc": nn.Linear(8, 8)}).eval()
+    pt.extract_lora(base, tuned := changed(base), tmp_path / "a", rank=2)
+    x = torch.randn(2, 3, 8)
+    torch.testing.assert_close(loaded(base, tmp_path / "a").encoder(x), tuned.encoder(x))
+
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4}
+    tuned = changed(base := built("WhisperModel", **sizes))
+    pt.extract_lora(base, tuned, tmp_path / "b", rank=2)
+    x = torch.randn(1, 80, 8)
+    outputs = (model.encoder(x)[0] for model in (loaded(base, tmp_path / "b"), tuned))
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-3)
+
+    tuned = changed(
+        base := built("MambaForCausalLM", hidden_size=16, num_hidden_layers=1, vocab_size=40)
+    )
+    pt.extract_lora(base, tuned, tmp_path / "c", rank=2)
+    torch.testing.assert_close(
+        logits(loaded(base, tmp_path / "c")), logits(tuned), atol=1e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("settings", [{"layer_norm_eps": 0.1}, {"id2label": {0: "pos", 1: "neg"}}])
+def test_a_fine_tune_with_other_settings_is_refused(tmp_path, settings):
+    own = FAMILIES["BertForMaskedLM"] | {"id2label": {0: "neg", 1: "pos"}}
+    base, tuned = (built("BertForSequenceClassification", **x) for x in (own, own | settings))
+    with pytest.raises(ValueError, match=f"fine-tune has {next(iter(settings))}"):
+        pt.extract_lora(base, tuned := changed(tuned), tmp_path, rank=2)
+    with pytest.warns(pt.PytreeWarning, match="holds no settings"):
+        pt.extract_lora(base, tuned, tmp_path, rank=2, strict=False)
+
+
 ZEROS, ONES = {"fc.weight": np.zeros((2, 3))}, {"fc.weight": np.ones((2, 3))}
 
 
@@ -166,6 +233,7 @@ ZEROS, ONES = {"fc.weight": np.zeros((2, 3))}, {"fc.weight": np.ones((2, 3))}
         ({"other.weight": np.ones((2, 3))}, 1, "no weight of the same name"),
         ({"fc.weight": np.ones((2, 4))}, 1, r"is \[2, 3\] in the base"),
         ({"fc.weight": np.full((2, 3), np.inf)}, 1, "NaN or Inf"),
+        (ONES | {"optimizer": {"state": {0: {"exp_avg": np.ones(2)}}}}, 1, "Pass the model alone"),
         ({"fc.lora_A.weight": np.ones((2, 3))}, 1, "has an adapter already"),
     ],
 )

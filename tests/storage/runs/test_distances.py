@@ -47,6 +47,11 @@ def test_runs_that_cannot_be_compared_spoil_no_other(sweep):
         pt.runs("runs").distances(7)
 
 
+def test_scalars_and_the_key_above_a_model_do_not_count(sweep):
+    pt.save(weights(0) | {"loss": np.array(99.0)}, "runs/bare", step=2)
+    assert pt.runs("runs").distances()[0]["runs/bare"] == 0
+
+
 def test_distances_are_drawn(sweep):
     pytest.importorskip("matplotlib").use("agg")
     found = pt.runs("runs").distances()

@@ -82,6 +82,22 @@ def test_dead_units_show_in_the_gradient_of_their_bias(tmp_path):
     assert recorded(tmp_path, "dead_units", with_outputs=False) == [("dead_units", "hidden/bias")]
 
 
+@pytest.mark.parametrize(("size", "kinds"), [(1e-5, ["rounded_away"]), (1e-2, [])])
+def test_updates_that_move_only_the_values_near_zero_are_rounded_away(tmp_path, size, kinds):
+    weight = jax.random.normal(jax.random.key(0), (4000,), jnp.bfloat16) / 10
+    for step in range(1, 5):
+        weight += (update := jnp.full_like(weight, size))
+        pt.Store(tmp_path).record({"updates": {"w": update}, "weights": {"w": weight}}, step)
+    assert [x.kind for x in pt.check(tmp_path)] == kinds
+
+
+def test_a_kernel_with_no_gradient_beside_a_bias_with_one_has_a_dead_input(tmp_path):
+    none = {"kernel": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
+    for step in range(1, 5):
+        pt.Store(tmp_path).record({"grads": {"a": none, "b": none | {"bias": jnp.ones(2)}}}, step)
+    assert [(x.kind, x.path) for x in pt.check(tmp_path)] == [("dead_units", "b/kernel")]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["plain", "frozen", "warm-up"])
 def test_sound_records_have_no_finding(tmp_path, variant):
