@@ -51,6 +51,11 @@ def are_weights(paths: Collection[str]) -> bool:
     return 3 * sum(map(bool, found)) >= len(paths)
 
 
+def has_layers(paths: Iterable[str]) -> bool:
+    """Whether the leaves lie within layers, and not side by side in one list or dict."""
+    return any(len(heads(path)) > 1 for path in paths)
+
+
 def _layer(path: str) -> str:
     """The repeated layer that a leaf is in, or else its own layer."""
     pieces = pieces_of(path)

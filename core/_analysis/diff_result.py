@@ -15,7 +15,7 @@ from .._runtime.text import (
     shorten,
 )
 from .array_distance import Change, Distance, pooled
-from .change_summary import CHANGE_COLUMNS, are_weights, grid, percent, table_by
+from .change_summary import CHANGE_COLUMNS, are_weights, grid, has_layers, percent, table_by
 from .name_heuristics import optimizer_slot
 from .render import TitledTable
 from .table import Column, Record, Table, Tabular
@@ -145,7 +145,7 @@ class Diff(Tabular):
         has_moments = len(weights) < len(self._distances)
         if self.first is not None and not has_moments and not are_weights(weights):
             return TitledTable(f"They first differ at {printable(format_path(self.first))}.", [])
-        if count < _FEWEST_FOR_GRID:
+        if count < _FEWEST_FOR_GRID or not has_layers(self._distances):
             return None
         total = self.total
         figures = [x for x in CHANGE_COLUMNS if getattr(total, x.key)]

@@ -33,12 +33,14 @@ def is_dense(value: Any) -> bool:
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor) or is_flat_shard(value) or is_uninitialized(value):
         return False
+    if hasattr(value, "__tensor_flatten__") and not hasattr(value, "placements"):
+        return False  # a quantized tensor, say, which has few operators
     return bool(value.layout == torch.strided and not value.is_meta and not value.is_nested)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether something is a dense tensor of floats."""
-    return is_dense(value) and bool(value.is_floating_point())
+    """Whether something is a dense tensor of floats, of 16 bits or more."""
+    return is_dense(value) and bool(value.is_floating_point() and value.element_size() > 1)
 
 
 def digest(values: Any) -> str:

@@ -114,8 +114,9 @@ def broken_buffers(view: View) -> Check:
 
 def _unit_axes(layer: Any) -> tuple[int, int] | None:
     """The axis of a layer's units in its weight, and in its output."""
-    weight, name = getattr(layer, "weight", None), type(layer).__name__
-    if not isinstance(weight, nn().Parameter) or hasattr(weight, "placements"):
+    # Reading the attribute would run a parametrization, and spectral_norm's changes its state.
+    weight, name = dict(layer.named_parameters(recurse=False)).get("weight"), type(layer).__name__
+    if weight is None or hasattr(weight, "placements"):
         return None
     if name == "Conv1D":  # that of transformers, a linear layer with its weight transposed
         return 1, -1

@@ -70,6 +70,18 @@ def test_the_total_of_no_change_and_of_a_nan():
     assert broken.by("layer")[0]["path"] == "h.2"
 
 
+def test_the_total_takes_any_array_that_both_trees_share():
+    shared = [
+        np.ones(0),
+        np.ones(3, bool),
+        np.array(["a"]),
+        np.full(1, np.nan),
+        np.ones(1, complex),
+    ]
+    total = pt.diff([*shared, np.zeros(1)], [*shared, np.ones(1)]).total
+    assert total.rel_l2 == pytest.approx(0.5)
+
+
 def test_the_total_does_not_overflow():
     total = pt.diff([np.full(3, 1e300), np.ones(1)], [np.full(3, 2e300), np.ones(1)]).total
     assert total.rel_l2 == pytest.approx(1)

@@ -91,6 +91,7 @@ def test_every_operation_answers_for_a_store(folder):
         ("tick", {"listing": LISTING, "ids": None, "on": True}),
         ("leaf", {"path": "w"}),
         ("expression", {"path": "w"}),
+        ("topRows", {"path": "w", "axis": 0}),
         ("locate", SIDE | {"side": "before"}),
         ("tile", TILE | {"side": "difference", "pooling": "extreme"}),
         ROWS,

@@ -184,8 +184,9 @@ def test_a_message_holds_no_control_characters(nb):
 
 
 def test_help_lists_every_verb_and_each_verbs_options(nb):
-    verbs = "average browse check copy dequantize diff export history log map merge-lora plan prune"
-    verbs += " remap report restore runs save select show slim stats tag untag verify"
+    verbs = "average browse check copy dequantize diff export extract-lora history log map"
+    verbs += " merge-lora plan prune remap report restore runs save select show slim spectrum"
+    verbs += " stats tag untag verify"
     verbs += " ls undo watch unwatch help"
     listed = re.findall(r"^  ([\w-]+)", nb.run("%pytree help").text, re.MULTILINE)
     assert listed == verbs.split()

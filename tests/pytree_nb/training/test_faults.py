@@ -469,7 +469,14 @@ def test_a_fault_that_is_found_again_after_a_restart_is_listed_once(tmp_path):
     assert [(x.kind, x.step) for x in pt.check(tmp_path)] == [("not_optimized", 1)]
 
 
-@pytest.mark.parametrize("job", [NewHead, Unused, NotZeroed, DeadUnits, SameBatch, Bfloat16])
+class SpectralNorm(Job):
+    def change_model(self):
+        nn.utils.parametrizations.spectral_norm(self.model.head)
+
+
+@pytest.mark.parametrize(
+    "job", [NewHead, Unused, NotZeroed, DeadUnits, SameBatch, Bfloat16, SpectralNorm]
+)
 @pytest.mark.every_case
 def test_following_a_suspicion_changes_no_bit(tmp_path, job):
     (watched := job("conv")).monitored(tmp_path, every=3)

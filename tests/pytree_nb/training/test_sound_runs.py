@@ -292,6 +292,7 @@ class StochasticRounding(Job):
 class MaskAndLazyLayer(Job):
     def change_model(self):
         self.model.register_buffer("attention_bias", torch.full((4, 4), -torch.inf).triu(1))
+        self.model.register_buffer("codes", torch.ones(4).to(torch.float8_e4m3fn))
         self.model.head = nn.LazyLinear(2)
 
 
