@@ -18,6 +18,8 @@ BESIDE_TORCH = --editable ".[cloud,demo,flax,gguf,hub,jax,orbax,plot,tensorboard
 VERSION_TESTS = -k "not keras and not (on_any_device and cpu)" \
 	tests/core/arrays tests/core/libraries tests/core/models tests/core/rules \
 	tests/core/analysis/test_plot.py tests/core/axes/test_ravel.py \
+	tests/core/analysis/test_explaining.py tests/storage/publish/test_extract_lora.py \
+	tests/pytree_nb/training/test_faults.py tests/pytree_nb/training/test_sound_runs.py \
 	tests/core/tree/test_equal_to_jax.py tests/core/tree/test_register.py \
 	tests/pytree_nb/resume/test_libraries.py \
 	tests/pytree_nb/test_notebook_frameworks.py tests/pytree_nb/explorer/test_table.py \
