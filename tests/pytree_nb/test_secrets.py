@@ -50,8 +50,8 @@ pt.export(x, "exported"); pt.export(tree, x); pt.export(tree, "configured", conf
 pt.diff(x, x); pt.history(x); pt.history([x]); pt.history([[x]]); pt.map(abs, x)
 pt.open(x); pt.open(x)["w"]; pt.open(x)["none"]; pt.open(x).path; pt.open_run(x); pt.open_run([x])
 pt.merge_lora(x, x); pt.open_run([x]).log(); pt.open_run([x]).history(); pt.browse(pt.open_run([x]))
-    *("pt.spectrum(x)", "pt.spectrum(tree, base=x)", "pt.diff(tree, tree, axis=0, labels=x)"),
-    *("pt.extract_lora(x, tree, 'lora', rank=1)", "pt.extract_lora(tree, tree, x, rank=1)"),
+pt.spectrum(x); pt.spectrum(tree, base=x); pt.diff(tree, tree, axis=0, labels=x)
+pt.extract_lora(x, tree, "lora", rank=1); pt.extract_lora(tree, tree, x, rank=1)
 pt.partition(x, "w"); pt.plan(x, tree); pt.remap(x, {"w": "v"}); pt.remap(tree, str(x))
 pt.restore(x); pt.restore(x, {"v": 1}); pt.report(x, "a.html"); pt.report(tree, "b.html", x)
 pt.report(tree, x); pt.report(pt.open_run([x]), "c.html"); pt.save(tree, x); pt.save(x, "copy.h5")
