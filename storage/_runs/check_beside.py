@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...core._analysis.check import Finding, check
+from ...core._analysis.faults import is_narrow
 from ...core._arrays.dispatch import is_array, spec_of
 from ...core._state.selector import Selector
 from .._errors import CheckpointError, explained
@@ -47,8 +48,13 @@ def moments_beside(run: BaseRun, step: int) -> Moments:
     with suppress(CheckpointError):  # `check_beside` tells of that
         for name, checkpoint in _opened(run, step):
             if "optim" in name.lower():
-                leaves = checkpoint._flat.by_path.items()
-                found += count_moments((k, spec_of(x).shape) for k, x in leaves if is_array(x))
+                specs = {k: spec_of(x) for k, x in checkpoint._flat.by_path.items() if is_array(x)}
+                found += count_moments(
+                    {k: (x.shape, is_narrow(x.dtype.name)) for k, x in specs.items()}
+                )
+        place = run.step_place(step)
+        if place.kind() == "folder" and place.has("zero_to_fp32.py"):
+            found[(), False] += 1  # DeepSpeed's state is not read, and is in float32
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from ...core._analysis import name_heuristics as roles
@@ -18,8 +18,11 @@ from ...core._tree.path_text import heads
 _FEWEST_STILL = 3
 """The steps in which no weight may change for that to be a fault. A schedule may end at zero."""
 
-Moments = Counter[Shape]
-"""For each shape, the number of parameters for which an optimizer has a state."""
+Moments = Counter[tuple[Shape, bool]]
+"""The parameters for which an optimizer has a state, by their shape and whether that is narrow.
+
+A state in float32 for weights in 16 bits means that the optimizer trains a float32 copy of them.
+"""
 
 
 class SavedLeaf(NamedTuple):
@@ -29,12 +32,15 @@ class SavedLeaf(NamedTuple):
     has_changed: bool
 
 
-def count_moments(shapes: Iterable[tuple[str, Shape]]) -> Moments:
-    """Count by the paths and shapes of an optimizer's state. Adam has two for each parameter."""
-    paths = dict(shapes)
+def _key(leaf: LeafStats) -> tuple[Shape, bool]:
+    return leaf.shape, is_narrow(leaf.dtype)
+
+
+def count_moments(arrays: Mapping[str, tuple[Shape, bool]]) -> Moments:
+    """Count the arrays of an optimizer's state, by path. Adam has two for each parameter."""
     slots: dict[str | None, Moments] = {}
-    for path, shape in paths.items():
-        slots.setdefault(roles.optimizer_slot(path, paths), Counter())[shape] += 1
+    for path, key in arrays.items():
+        slots.setdefault(roles.optimizer_slot(path, arrays), Counter())[key] += 1
     found: Moments = Counter()
     for slot, counts in slots.items():
         if slot not in (None, "optimizer"):
@@ -50,16 +56,17 @@ def _is_among_moving(path: str, matrices: Mapping[str, list[bool]]) -> bool:
 def _unmoved(weights: Mapping[str, SavedLeaf], moments: Moments) -> list[str]:
     """The weights that never changed, though they were trained. A frozen one has no moments."""
     still = {k: x.stats for k, x in weights.items() if not x.has_changed and not roles.is_expert(k)}
-    counts = Counter(x.stats.shape for x in weights.values())
-    moving = Counter(x.stats.shape for x in weights.values() if x.has_changed)
+    counts = Counter(_key(x.stats) for x in weights.values())
+    moving = Counter(_key(x.stats) for x in weights.values() if x.has_changed)
     matrices: dict[str, list[bool]] = {}
     for path, x in weights.items():
         for head in ["", *heads(path)] if is_matrix(x.stats.shape) else ():
             matrices.setdefault(head, []).append(x.has_changed)
 
     def is_trained(path: str, leaf: LeafStats) -> bool:
-        if moments and not moving[leaf.shape] < moments[leaf.shape] < counts[leaf.shape]:
-            return moments[leaf.shape] >= counts[leaf.shape]
+        key = _key(leaf)
+        if moments and not moving[key] < moments[key] < counts[key]:
+            return moments[key] >= counts[key]
         is_norm = roles.is_scale(path) and not is_matrix(leaf.shape)
         return is_norm and _is_among_moving(path, matrices)
 
@@ -81,7 +88,7 @@ def faults_in_checkpoints(
     weights = {k: x for k, x in own.items() if roles.is_parameter(k) or roles.name(k) == "scale"}
     is_stopped = len(steps) >= _FEWEST_STILL and not any(x.has_changed for x in weights.values())
     if is_stopped or any(is_narrow(x.stats.dtype) and not x.has_changed for x in weights.values()):
-        moving = ((k, x.stats.shape) for k, x in floats.items() if k not in own and x.has_changed)
+        moving = {k: _key(x.stats) for k, x in floats.items() if k not in own and x.has_changed}
         names = _unmoved(weights, count_moments(moving) or beside())
         if names := [x for x in names if is_stopped or is_narrow(weights[x].stats.dtype)]:
             kind = "not_updated" if is_stopped else "rounded_away"

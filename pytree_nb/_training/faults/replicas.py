@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -22,7 +21,7 @@ from .view import STEPS, Check, View, instances, nn
 
 _INTERVAL = 50
 _MONITORS = Counter[str]()
-"""How many monitors this process has had, for each store and list of parameters."""
+"""How many monitors this process has had, for each list of parameters and any store."""
 
 Digests = dict[str, list[str]]
 """For each parameter, a name for the processes that should share it, and its digest."""
@@ -54,15 +53,15 @@ class Replicas:
         self._view, self._store, self._kv = view, store, kv_store_of("torch")
         self._own: dict[str, Digests] = {}
         self._steps: dict[str, int] = {}
-        self._key = ""
+        self._keys: list[str] = []
 
     def replicas_differ(self, _: View) -> Check:
         wrapped, count = _groups_of_wrappers(), 0
-        # Each rank may have a store of its own, with its number in the name.
-        model = checksum(ascii([re.sub("[0-9]", "", self._store), *self._view.named]).encode())
-        _MONITORS[model] += 1
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self._key = f"pytree-nb/replicas/{restarts}/{model}/{_MONITORS[model]}"
+        # Ranks may have stores of different names, or may have had different numbers of monitors.
+        for store in (self._store, ""):
+            _MONITORS[name := checksum(ascii([store, *self._view.named]).encode())] += 1
+            self._keys.append(f"pytree-nb/replicas/{restarts}/{name}/{_MONITORS[name]}")
         while True:
             if count % _INTERVAL == 0 or count < STEPS:
                 self._publish(count, wrapped)
@@ -85,14 +84,17 @@ class Replicas:
             del self._own[old := str(count - 2 * _INTERVAL)], self._steps[old]
         if self._kv.rank:
             with suppress(CheckpointError), kv_errors():  # the job has ended
-                self._kv.put(f"{self._key}/{self._kv.rank}", json.dumps([self._store, self._own]))
+                for key in self._keys:
+                    self._kv.put(f"{key}/{self._kv.rank}", json.dumps([self._store, self._own]))
 
     def compare(self) -> None:
-        if self._kv.rank or not self._key:
+        if self._kv.rank:
             return
         with suppress(CheckpointError), kv_errors():
             for rank in range(1, self._kv.size):
-                if text := self._kv.get(f"{self._key}/{rank}"):
+                if text := next(
+                    filter(None, (self._kv.get(f"{x}/{rank}") for x in self._keys)), ""
+                ):
                     self._compare_with(rank, *json.loads(text))
 
     def _compare_with(self, rank: int, store: str, theirs: dict[str, Digests]) -> None:

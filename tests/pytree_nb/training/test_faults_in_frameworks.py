@@ -127,7 +127,8 @@ for name in sys.argv[4:]:
     rate = 1e-3 * (1 + rank * ("own rate" in name))
     optimizer = torch.optim.Adam(net.parameters(), rate)
     is_watched = not (rank and "first only" in name)
-    monitor = is_watched and pt.monitor(net, optimizer, f"{folder}/{name}", every=4)
+    store = f"{folder}/other" if rank and "own store" in name else f"{folder}/{name}"
+    monitor = is_watched and pt.monitor(net, optimizer, store, every=4)
     with monitor or contextlib.nullcontext():
         for _ in range(8):
             if "unzeroed" not in name:
@@ -142,6 +143,7 @@ dist.destroy_process_group()
 EXPECTED = {
     "ddp": [],
     "ddp, views, in place": [],
+    "ddp, bypassed, own store": ["replicas_differ"],
     "ddp, first only": [],
     "ddp, bypassed": ["replicas_differ"],
     "ddp, own rate": ["replicas_differ"],

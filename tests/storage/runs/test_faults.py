@@ -133,6 +133,17 @@ def test_a_frozen_part_in_bfloat16_is_no_fault(tmp_path, part, with_optimizer):
     assert not saved(tmp_path, job, with_optimizer)
 
 
+def test_a_copy_in_bfloat16_of_weights_that_train_in_float32_is_no_fault(tmp_path):
+    job, store = Job(), pt.Store(tmp_path)
+    for step in range(1, 4):
+        job.optimizer.param_groups[0]["lr"] = 3e-4
+        job.step(step)
+        narrow = {name: x.bfloat16() for name, x in job.model.state_dict().items()}
+        store.save({"model": narrow, "optimizer": job.optimizer}, step)
+    assert "model/blocks.0.1.weight" not in pt.diff(store.open(1), store.open(3)).changed
+    assert not pt.check(store)
+
+
 def test_a_state_that_is_saved_again_and_again_is_no_fault(tmp_path):
     job = Job()
     job.train()
@@ -178,3 +189,6 @@ def test_a_trainers_folder_says_that_its_norm_weights_never_moved(tmp_path, dtyp
     found = pt.check(tmp_path)
     assert [x.kind for x in found] == kinds
     assert all("model.layers.*.input_layernorm.weight" in x.path for x in found)
+    for folder in tmp_path.glob("checkpoint-*"):  # as DeepSpeed leaves it
+        (folder / "optimizer.pt").rename(folder / "zero_to_fp32.py")
+    assert not pt.check(tmp_path)
