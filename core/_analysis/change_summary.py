@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from html import escape
 
@@ -20,7 +20,7 @@ from . import name_heuristics as names
 from .array_distance import Distance, pooled
 from .exact_sums import quotient
 from .render import Cell, TitledTable
-from .repeated_layers import pieces_of, role_of
+from .repeated_layers import grouped, pieces_of, role_of
 from .table import Column, Table
 
 CHANGE_COLUMNS = (
@@ -62,16 +62,9 @@ def _layer(path: str) -> str:
     return "".join(pieces[:2]) if len(pieces) > 1 else heads(path)[-2:][0]
 
 
-def _groups(paths: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for path in paths:
-        found.setdefault(key(path), []).append(path)
-    return found
-
-
 def _roles(paths: Iterable[str]) -> dict[str, list[str]]:
     """As in the run map, a leaf that is alone in its role keeps its own name."""
-    return {k if len(x) > 1 else x[0]: x for k, x in _groups(paths, role_of).items()}
+    return {k if len(x) > 1 else x[0]: x for k, x in grouped(paths, role_of).items()}
 
 
 def _ranked(distances: Distances, groups: Mapping[str, list[str]]) -> dict[str, Distance]:
@@ -82,7 +75,7 @@ def _ranked(distances: Distances, groups: Mapping[str, list[str]]) -> dict[str, 
 def table_by(distances: Distances, key: str) -> Table:
     if key not in ("role", "layer"):
         raise ValueError(f'A change is pooled by "role" or by "layer"; got {key!r}.')
-    groups = _roles(distances) if key == "role" else _groups(distances, _layer)
+    groups = _roles(distances) if key == "role" else grouped(distances, _layer)
     whole = int(pooled(distances.values()).dd) or 1
     rows = (
         {"path": name, **asdict(x.change()), "share": quotient(int(x.dd), whole)}
@@ -119,7 +112,7 @@ def grid(distances: Distances) -> TitledTable:
     shares = {
         (name, span): quotient(int(pooled(distances[x] for x in own).dd), whole)
         for name, paths in rows.items()
-        for span, own in _groups(paths, lambda x: spans.get(numbers.get(x, ""), "")).items()
+        for span, own in grouped(paths, lambda x: spans.get(numbers.get(x, ""), "")).items()
         if span
     }
     largest, headings = max(shares.values(), default=0) or 1, [*dict.fromkeys(spans.values())]

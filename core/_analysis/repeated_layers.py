@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from .._runtime.text import listing
 from .._tree.path_text import heads
@@ -33,11 +33,15 @@ def _ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ends)
 
 
-def _by_role(paths: Iterable[str]) -> dict[str, list[list[str]]]:
-    found: dict[str, list[list[str]]] = {}
+def grouped(paths: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
     for path in paths:
-        found.setdefault(role_of(path), []).append(pieces_of(path))
+        found.setdefault(key(path), []).append(path)
     return found
+
+
+def _by_role(paths: Iterable[str]) -> dict[str, list[list[str]]]:
+    return {role: [*map(pieces_of, own)] for role, own in grouped(paths, role_of).items()}
 
 
 def _patterns(members: list[list[str]], others: list[list[str]]) -> list[str]:

@@ -54,8 +54,7 @@ class MonitorContext:
         self.every, self.activations = options.every, options.activations
         self.has_gradients, self.has_stepped, self.hooks = False, False, ExitStack()
         self._selector, self._failures = Selector(options.where), set[str]()
-        self._masks = set[str]()
-        self._masks = {name for name, x in self._buffers().items() if _is_mask(name, x)}
+        self._masks = {name for name, x in _float_buffers(self.model) if _is_mask(name, x)}
         self._selector.require_matches(self.choice().paths)
         layers = {"": self.model} | layers_of(self.model)
         names = [*map(plain_name, dict(self.model.named_parameters())), *layers, *self._buffers()]
@@ -137,8 +136,11 @@ class MonitorContext:
 
     def _buffers(self) -> dict[str, Any]:
         """The buffers of floats that a checkpoint would have, apart from masks."""
-        found = ((plain_name(name), x) for name, x in persistent_buffers(self.model))
-        return {name: x for name, x in found if is_plain(x) and name not in self._masks}
+        return {name: x for name, x in _float_buffers(self.model) if name not in self._masks}
+
+
+def _float_buffers(model: Any) -> Iterator[tuple[str, Any]]:
+    return ((plain_name(name), x) for name, x in persistent_buffers(model) if is_plain(x))
 
 
 def _is_mask(name: str, buffer: Any) -> bool:

@@ -69,10 +69,9 @@ class Reporter:
         self.found: list[Fault] = []
         self.new: list[Fault] = []
         self.withdrawn: list[Fault] = []
-        self._said: dict[str, set[str]] = {}
 
     def has(self, kind: str) -> bool:
-        return kind in self._said
+        return any(x.kind == kind for x in self.found)
 
     def wants(self, kind: str) -> bool:
         """Whether a fault of this kind would be the first, and is not ignored."""
@@ -82,7 +81,8 @@ class Reporter:
         """Those of `named` that are not ignored, and whose role has had no such fault yet."""
         if kind in self.ignored_kinds:
             return {}
-        said, ignored = self._said.get(kind), self._ignored
+        said = {role_of(path) for x in self.found if x.kind == kind for path in x.paths}
+        ignored = self._ignored
         return {
             name: x
             for name, x in named.items()
@@ -101,7 +101,6 @@ class Reporter:
         return self._add(fault(kind, (), (), seen, step, cause)) if self.wants(kind) else None
 
     def _add(self, found: Fault) -> Fault:
-        self._said.setdefault(found.kind, set()).update(map(role_of, found.paths))
         self.found.append(found)
         self.new.append(found)
         return found
@@ -111,6 +110,3 @@ class Reporter:
         if found in self.found:
             self.found.remove(found)
             self.withdrawn.append(found)
-            self._said[found.kind] -= set(map(role_of, found.paths))
-            if not any(x.kind == found.kind for x in self.found):
-                del self._said[found.kind]

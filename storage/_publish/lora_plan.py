@@ -15,7 +15,7 @@ from ...core._models.architecture import CONV1D_LAYERS, Architecture, architectu
 from ...core._models.layouts import live_architectures
 from ...core._state.flat import Flat
 from ...core._state.torch_parameters import is_module, plain_name
-from ...core._tree.path_text import dotted
+from ...core._tree.path_text import dotted, heads
 from .._errors import UsageError
 from .._source.model_files import ModelFiles
 from .._source.source import Source
@@ -193,5 +193,4 @@ class TunedModel:
 
     def layer_names(self) -> set[str]:
         """The name of every layer, with those that have no weights if they are known."""
-        parts = (name.split(".") for name in self.news)
-        return {*self.modules, *(".".join(x[:n]) for x in parts for n in range(1, len(x)))}
+        return {*self.modules, *(layer for name in self.news for layer in heads(name)[:-1])}

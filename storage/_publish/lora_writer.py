@@ -13,6 +13,7 @@ import numpy as np
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.text import printable
+from ...core._tree.path_text import heads
 from .._errors import ExistsError, UsageError, already_exists
 from .._places import local_files
 from .._places.protocol import Writable
@@ -85,9 +86,8 @@ class AdapterWriter:
         """Add these weights, with their layers as `modules_to_save` where peft can do that."""
         pair, chosen, within = self._pair, {*names}, dict[str, list[str]]()
         for name in pair.news:
-            parts = name.split(".")
-            for n in range(1, len(parts)):
-                within.setdefault(".".join(parts[:n]), []).append(name)
+            for layer in heads(name)[:-1]:
+                within.setdefault(layer, []).append(name)
         for name in names:
             module, _, last = name.rpartition(".")
             own = within.get(module, [])

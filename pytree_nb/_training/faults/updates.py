@@ -66,9 +66,8 @@ class _Trial:
             spacing = 0 if self.is_narrow else sys.modules["torch"].finfo(self.parameter.dtype).eps
             push = sample(gradient).double().abs() * max(self.rate.value or 0, 1e-4)
             # A zero can take any update. If it stays, it is pruned.
-            self._pushed = self._pushed | (push > 4 * spacing * self._first.abs()) & self._first.ne(
-                0
-            )
+            is_pushed = (push > 4 * spacing * self._first.abs()) & (self._first != 0)
+            self._pushed = self._pushed | is_pushed
 
     def see_values(self) -> None:
         self._moved = self._moved | (sample(self.parameter).double() != self._first)
