@@ -73,7 +73,7 @@ class Findings(Tabular, list[Finding]):
         rows = (
             {"path": x.path, "kind": x.kind, "message": x.message, "step": x.step} for x in self
         )
-        causes = {x.kind: x.message.partition(CAUSE)[2] for x in self if isinstance(x, Fault)}
+        causes = {x.kind: x.message.partition(CAUSE)[2] for x in self if CAUSE in x.message}
         notes = [*(f"{kind}: usually {text}" for kind, text in causes.items()), *self._notes]
         return Table(columns, rows, f"{count} in {self._checked}", notes)
 

@@ -11,8 +11,7 @@ from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
 from .._arrays.dtypes import is_float
 from .._arrays.lazy import has_values
 from .._runtime.progress import progress
-from .._runtime.text import format_number, format_path, format_shape, listing, plural
-from .._state.flat import Flat
+from .._runtime.text import format_number, format_path, format_shape, listing, plural, printable
 from .._state.selector import Where
 from .._state.spill import Spill
 from .by_index import slices_along
@@ -87,14 +86,12 @@ def _has_floats(leaf: object) -> bool:
 
 def _sides(tree: object, base: object, where: Where) -> tuple[dict[str, list[Any]], list[str]]:
     """Each array of floats, with that of any base. Also the paths for which the base has none."""
-    if base is None:
-        flat = Flat.of(tree)
-        olds, news = (
-            dict[str, object](),
-            {flat.paths[i]: flat.leaves[i] for i in flat.select(where)},
+    olds, news, _, quantized = paired(tree if base is None else base, tree, where)
+    if codes := [path for path in news if any(path in side.codes for side in quantized)]:
+        raise ValueError(
+            f"{printable(listing(codes, 3))} holds quantized codes, and no weights. "
+            "Pass pt.dequantize of the source."
         )
-    else:
-        olds, news, *_ = paired(base, tree, where)
     spill, found, unpaired, seen = Spill(), {}, [], set[object]()
     for path, leaf in news.items():
         own = [spill.settled(x) for x in ([leaf] if base is None else [leaf, olds.get(path)])]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from ..core._analysis.check import Fault
 from ..core._arrays.torch_adapter import spans_processes
 from ..core._libraries.torch_private import is_flat_shard, persistent_buffers
 from ..core._runtime.progress import BAR_MAKER
@@ -77,6 +78,12 @@ class MonitorContext:
             advice = f'If that is intended, pass ignore="{fault.path if is_part else fault.kind}".'
             with suppress(PytreeWarning):
                 warn(f"{fault._sentence()} {advice}", again=True)
+
+    def note_gap(self, text: str, step: int) -> None:
+        """Say what the monitor no longer sees, and store that, so `check` gives no all-clear."""
+        with self.guarded():
+            self.journal.add_faults([Fault("", "unchecked", text, step)], ())
+        self.warn_once(text)
 
     def record_weights(self, step: int) -> None:
         """Record the model as it is, unless it is sharded, which would take every process."""

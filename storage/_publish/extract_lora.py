@@ -140,7 +140,8 @@ class _Extraction:
         if name in pair.untied:
             return "only the base ties it", True
         if len(spec.shape) > 1:
-            return "no LoRA fits this layer", spec.size <= _MOST_WHOLE or is_of_tokens(name)
+            reason = "no LoRA fits this layer" if pair.modules else "its layer's kind is not known"
+            return reason, spec.size <= _MOST_WHOLE or is_of_tokens(name)
         return None, True
 
 
@@ -194,7 +195,7 @@ def _notes(pair: TunedModel, writer: AdapterWriter, changes: str) -> Iterator[st
     if not pair.modules:
         yield "The kinds of the layers were told from their names. To be sure, pass a live model."
     if pair.strays:
-        yield f"Only one of the two has {listing(pair.strays, 3)}, which the adapter leaves out."
+        yield f"The adapter leaves out {listing(pair.strays, 3)}, which are not in both models."
     if changes:
         yield f"An adapter holds no settings, so load the base with these: {changes}."
     if writer.in_place:
@@ -239,9 +240,10 @@ def _why_no_layer(pair: TunedModel, outcomes: dict[str, _Outcome]) -> str:
     elif not outcomes:
         cause = "the fine-tune equals the base"
     else:
+        changed = printable(listing([*outcomes], 3))
         cause = (
             "no selected weight that changed can have a LoRA. That takes the `weight` of a named "
-            "linear layer or embedding of PyTorch, or of a convolution in a live model. These "
-            f"changed: {printable(listing([*outcomes], 3))}"
+            "linear layer or embedding of PyTorch, or of a convolution. Without a live model, "
+            f"its name or bias must show its kind. These changed: {changed}"
         )
     return f"No adapter was written: {cause}."

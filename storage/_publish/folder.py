@@ -72,16 +72,20 @@ def shards_of(specs: Mapping[str, Spec], limit: int, single: str) -> dict[str, l
     return {f"{stem}-{i:05}-of-{count:05}.safetensors": x for i, x in enumerate(shards, 1)}
 
 
-def replaces(place: Writable, overwrite: bool) -> bool:
-    """Whether an export would replace a model's folder. Raises if it may not."""
-    if (kind := place.kind()) == "file":
-        raise ExistsError(f"{place} exists. It is a file, and an export is a folder.")
+def refuse_working_directory(place: Writable) -> None:
     with suppress(FileNotFoundError):  # the working directory may be gone
         if Path.cwd().resolve().is_relative_to(place.path):
             raise UsageError(
                 f"{place} holds the working directory, which an export would replace. "
                 "Export to a new folder."
             )
+
+
+def replaces(place: Writable, overwrite: bool) -> bool:
+    """Whether an export would replace a model's folder. Raises if it may not."""
+    if (kind := place.kind()) == "file":
+        raise ExistsError(f"{place} exists. It is a file, and an export is a folder.")
+    refuse_working_directory(place)
     if kind is None or not (names := sorted(place.names())):
         return False
     if not any(map(_is_weights, names)):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
+from ...core._analysis.name_heuristics import is_parameter
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import is_float
 from ...core._models.architecture import CONV1D_LAYERS, Architecture, architecture_of
@@ -35,6 +36,9 @@ _EMBEDDING = re.compile(
 )
 
 
+_LINEAR = re.compile(
+    r".*(fc|lin|proj|dense|head|mlp|att|classifier).*|[qkvo]|w[qkvo\d]|gate|up|down"
+)
 _MAMBA_TYPES = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 """The models in which peft refuses to adapt the layers `out_proj` and `conv1d`."""
 
@@ -44,16 +48,21 @@ class _Side:
 
     Attributes:
         model: The model, if transformers has it.
+        outside: The weights that the source has beside that model.
     """
 
     def __init__(self, source: Source, what: str) -> None:
         flat, models = plain_base(source.tree, what), source.provenance.configs()
+        # A module of the user's own is adapted as a whole, whatever models lie within it.
+        if is_module(source.tree) and any(map(plain_name, models)):
+            models = {}
         ((prefix, files),) = models.items() if len(models) == 1 else [("", ModelFiles())]
-        named = ((dotted(path), x) for path, x in flat.by_path.items() if arrays.is_array(x))
+        named = [(dotted(path), x) for path, x in flat.by_path.items() if arrays.is_array(x)]
         start, self.config = dotted(prefix), files.config
         self.leaves = {
             plain_name(k.removeprefix(start)): x for k, x in named if k.startswith(start)
         }
+        self.outside = [k for k, _ in named if not k.startswith(start) and is_parameter(k)]
         if len(models) > 1 or any(
             re.search(r"(^|\.)(state\.\d+|param_groups)\.", x) for x in self.leaves
         ):
@@ -122,6 +131,7 @@ class TunedModel:
             self.modules, self.strays = modules_of([self.model.model]), loaded[1].unused
         else:
             self.model = None
+        self.strays += new.outside
         self.strays += (name for name in self.olds if name not in self.news)
         self.ties: dict[str, list[str]] = {}
         self.untied: set[str] = set()
@@ -187,8 +197,11 @@ class TunedModel:
             return self._kind_of(module) if module in self.modules else None
         if len(spec.shape) > 2:
             return None
-        if _EMBEDDING.fullmatch(module.rpartition(".")[2]):
+        own, has_bias = module.rpartition(".")[2], f"{module}.bias" in self.news
+        if _EMBEDDING.fullmatch(own) and not has_bias:
             return "embedding"
+        if not has_bias and not _LINEAR.fullmatch(own):  # it could be either
+            return None
         return "transposed" if self._has_conv1d and module.endswith(CONV1D_LAYERS) else "linear"
 
     def layer_names(self) -> set[str]:

@@ -19,6 +19,7 @@ from .._places import local_files
 from .._places.protocol import Writable
 from .._source.model_files import json_bytes
 from .export_model import safetensors_exporter
+from .folder import refuse_working_directory
 from .lora_adapter import PEFT_PREFIX, SETTINGS
 from .lora_plan import TunedModel
 
@@ -27,6 +28,7 @@ _WEIGHTS = "adapter_model.safetensors"
 
 def check_folder(place: Writable, overwrite: bool) -> bool:
     """Whether an adapter in the folder would be replaced. Raises if it may not be written."""
+    refuse_working_directory(place)
     if (kind := place.kind()) is None or (kind == "folder" and not place.names()):
         return False
     if kind == "file" or not {*place.names()} <= {SETTINGS, _WEIGHTS}:

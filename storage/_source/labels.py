@@ -40,7 +40,7 @@ def tokens_in(files: Mapping[str, bytes]) -> Tokens:
                 files.get("added_tokens.json", "{}")
             )
         else:
-            known = {x: i for i, x in enumerate(files["vocab.txt"].decode().split("\n")) if x}
+            known = {x.decode(): i for i, x in enumerate(files["vocab.txt"].splitlines()) if x}
         return {int(i): str(text) for text, i in known.items()}
     return {}
 
@@ -131,15 +131,21 @@ class Labels:
             self._is_used = True
             return Slicing(axis, 1, given.__getitem__)
         # An embedding may be padded, or lack a token that was added.
-        is_named = _OF_TOKENS.match(path.lower()) and length == max(shape)
+        is_named = _OF_TOKENS.match(path.lower()) and axis == shape.index(length)
         count = len(self._tokens) if is_named or given else 0
-        if count and (count == length or (is_named and 0.9 * count <= length <= 1.1 * count + 128)):
+        if count and (count == length or (is_named and self._is_vocabulary(shape, axis, count))):
             self._is_used = True
             return Slicing(axis, 1, self._tokens.get)
         self._is_used |= given is None
         if (heads := heads_of(self._config, path, shape)) and heads.axis == axis:
             return Slicing(axis, 1, lambda i: heads.label(i // heads.width))
         return Slicing(axis)
+
+    def _is_vocabulary(self, shape: Shape, axis: int, count: int) -> bool:
+        """Whether an axis is that of `count` tokens. The configuration knows, if there is one."""
+        size = _setting(_settings_for(self._config, ""), "vocab_size")
+        is_near = shape[axis] == max(shape) and 0.9 * count <= shape[axis] <= 1.1 * count
+        return shape[axis] == size if size else is_near
 
     def require_used(self, axis: int | None) -> None:
         """Raise if the option that the user gave has applied to no array."""

@@ -100,10 +100,11 @@ class Inspector:
             self._stall.end()
             if optimizer not in MONITORED:
                 self._memory.after_other_step(optimizer, self._count)
-            if self._memory.strangers == _STRANGERS:
-                context.warn_once(
+            if self._memory.strangers == _STRANGERS and optimizer not in MONITORED:
+                context.note_gap(
                     f"Another optimizer has trained the model since step {self._count():,}, so "
-                    "the monitor records nothing. Make a monitor for that one."
+                    "the monitor records nothing. Make a monitor for that one.",
+                    self._count() + 1,
                 )
         context.tell()
 
@@ -149,9 +150,10 @@ class Inspector:
                 except Exception as error:
                     del self._running[make]
                     self._failed.add(make)
-                    self._context.warn_once(
+                    self._context.note_gap(
                         f"The monitor's check {make.__name__} failed, and is off from now on. "
-                        f"Training goes on. {type(error).__name__}: {error}"
+                        f"Training goes on. {type(error).__name__}: {error}",
+                        self.view.step,
                     )
 
     def check_last(self) -> None:

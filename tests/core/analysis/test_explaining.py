@@ -204,6 +204,15 @@ def test_a_spectrum_says_what_it_has_left_out():
         pt.spectrum({"b": np.ones(2)})
 
 
+def test_quantized_codes_have_no_spectrum():
+    codes = {
+        "fc.weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn),
+        "fc.weight_scale": np.ones((2, 1), "f4"),
+    }
+    with pytest.raises(ValueError, match="quantized codes"):
+        pt.spectrum(codes)
+
+
 SPECTRA = {
     "noise": None,
     "power law": np.arange(1, 1201) ** -1.0,

@@ -401,6 +401,15 @@ def test_the_monitor_says_when_another_optimizer_has_taken_over(tmp_path):
 
     found, (said,) = Switch().monitored(tmp_path)
     assert not found and "since step 6, so the monitor records nothing" in said
+    assert [(x.kind, x.step) for x in pt.check(tmp_path)] == [("unchecked", 7)]
+
+
+def test_a_check_that_fails_stops_no_training_and_leaves_no_all_clear(tmp_path):
+    job = Job()
+    job.model.head.track_running_stats = True  # and it has no statistics
+    found, said = job.monitored(tmp_path, every=2, on_finding="raise")
+    assert not found and all("failed, and is off" in x for x in said)
+    assert [(x.kind, x.step) for x in pt.check(tmp_path)] == [("unchecked", 1)]
 
 
 @pytest.mark.parametrize("ignore", ["not_optimized", "head", ["same_input", "h*"]])

@@ -221,6 +221,39 @@ def test_a_fine_tune_with_other_settings_is_refused(tmp_path, settings):
         pt.extract_lora(base, tuned, tmp_path, rank=2, strict=False)
 
 
+def test_a_bare_weight_that_could_be_an_embedding_is_not_guessed_at(tmp_path):
+    base = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 8))
+    rows = pt.extract_lora(
+        base.state_dict(), (tuned := changed(base)).state_dict(), tmp_path, rank=2
+    )
+    assert {x["path"]: x["stored"] for x in rows}["0.weight"] == "whole"
+    torch.testing.assert_close(loaded(base, tmp_path)(TOKENS), tuned(TOKENS))
+
+
+def test_a_head_beside_a_published_model_is_taken_or_named(tmp_path):
+    base = nn.ModuleDict({"body": built("LlamaForCausalLM"), "reward": nn.Linear(16, 1)})
+    pt.extract_lora(base, tuned := changed(base), tmp_path / "a", rank=2)
+    assert not pt.diff(loaded(base, tmp_path / "a").merge_and_unload(), tuned, atol=1e-5)
+    rows = pt.extract_lora(dict(base), dict(tuned), tmp_path / "b", rank=2)
+    assert "leaves out reward.weight, reward.bias" in repr(rows)
+
+
+def test_the_working_directory_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="holds the working directory"):
+        pt.extract_lora(ZEROS, ONES, ".", rank=1)
+
+
+def test_a_hidden_axis_that_is_longer_than_a_small_vocabulary_gets_no_tokens(tmp_path):
+    tuned = changed(base := built("GPT2LMHeadModel", vocab_size=15))
+    tuned.save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_bytes(b"\r\n".join(b"t%d" % i for i in range(15)))
+    labels = [
+        {x["label"] for x in pt.diff(base, tmp_path, "*wte*", axis=n).records()} for n in (0, 1)
+    ]
+    assert labels == [{f"t{i}" for i in range(15)}, {None}]
+
+
 ZEROS, ONES = {"fc.weight": np.zeros((2, 3))}, {"fc.weight": np.ones((2, 3))}
 
 
