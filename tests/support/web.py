@@ -1,5 +1,6 @@
 """Web servers on loopback: a plain one that can be told to misbehave, and a mock of the Hub."""
 
+import gc
 import hashlib
 import json
 import re
@@ -69,6 +70,10 @@ class Site:
     """Serves `files` by path, in ranges. `fault(request, reply)` may give another reply."""
 
     def __init__(self):
+        # A collection in one of this server's threads would wait for h5py's lock to free an HDF5
+        # object, while the reader that holds the lock waits for this server.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         self.files, self.requests, self.ranges = {}, [], True
         self.fault = lambda request, reply: None
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
@@ -81,6 +86,8 @@ class Site:
     def close(self):
         self._server.shutdown()
         self._server.server_close()
+        if self._was_collecting:
+            gc.enable()
 
     @property
     def sent(self):
