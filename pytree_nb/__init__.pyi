@@ -32,6 +32,8 @@ from ._api.trees import select as select
 from ._display.show import Overview as Overview
 from ._magics.extension import load_ipython_extension as load_ipython_extension
 from ._magics.extension import unload_ipython_extension as unload_ipython_extension
+from ._porting.diff_forward import diff_forward as diff_forward
+from ._porting.find_rules import find_rules as find_rules
 from ._report.entry import report as report
 from ._resume.entry import resume as resume
 from ._resume.loop import Loop as Loop

@@ -58,13 +58,18 @@ class UnreadableError(CheckpointError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint does not fit its template, or the steps of an average do not fit each other.
+    """A checkpoint does not fit its template, or steps or models do not fit each other.
 
     Attributes:
         plan: For a restore, the `Plan` that lists every problem; else None.
+        rules: From `find_rules`, the `Rules` that it did establish; else None.
+        layer: From `find_rules`, the target's first layer that disagrees, if there is one.
     """
 
     __module__ = "pytree_nb"
+
+    rules: Any = None
+    layer: str | None = None
 
     def __init__(self, message: str, plan: Any = None) -> None:
         super().__init__(message)

@@ -70,6 +70,18 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, sys.modules["jax"].core.Tracer)
 
 
+def value_of(array: Any) -> Any:
+    """The values behind a tracer of `vmap` or `grad`, or None. Mapped axes come first."""
+    if not is_tracer(array):
+        return array
+    if not hasattr(array, "batch_dim"):
+        return value_of(array.primal) if hasattr(array, "primal") else None
+    if (whole := value_of(array.val)) is None or array.batch_dim is None:
+        return whole
+    outer = whole.ndim - array.val.ndim
+    return sys.modules["jax"].numpy.moveaxis(whole, outer + array.batch_dim, outer)
+
+
 def run_jaxpr(closed: Any, consts: Sequence[object]) -> list[object]:
     """Run the jaxpr of a function without arguments, with `consts` as its constants."""
     from jax.extend.core import ClosedJaxpr, jaxpr_as_fun

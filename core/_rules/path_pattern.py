@@ -31,6 +31,11 @@ class Field(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
+def escaped(text: str) -> str:
+    """The pattern that matches just this text."""
+    return re.sub(_UNUSUAL, lambda x: x[0] * 2 if x[0] in "{}" else "\\" + x[0], text)
+
+
 def _field(text: str) -> Field:
     if (found := _FIELD.fullmatch(text)) is None:
         raise RuleError(f"{{{text}}} is none of {{name}}, {{name*}} and {{name:a,b}}")

@@ -21,6 +21,7 @@ class Rule:
         right: None for a rule that drops its leaves.
         written: The sides of its einops pattern, if it has one.
         backwards: Whether it is the inverse of what its line says.
+        keeps: Whether it is `=> PATH`, the mirror of one that drops. `left` is then that path.
     """
 
     line: int
@@ -29,8 +30,11 @@ class Rule:
     written: tuple[PatternSide, PatternSide] | None
     sizes: Mapping[str, int]
     backwards: bool = False
+    keeps: bool = False
 
     def __str__(self) -> str:
+        if self.keeps:
+            return f"=> {self.left.text}"
         axes = [" -> ".join(map(str, self.written))] if self.written else []
         axes += [f"{name}={size}" for name, size in self.sizes.items()]
         paths = f"{self.left.text} => {self.right.text if self.right else ''}".strip()
@@ -41,7 +45,7 @@ class Rule:
 
     def inverse(self) -> Rule | None:
         if self.right is None:
-            return None
+            return replace(self, keeps=False, backwards=True) if self.keeps else None
         written = self.written and (self.written[1], self.written[0])
         back = replace(
             self, left=self.right, right=self.left, written=written, backwards=not self.backwards
@@ -96,7 +100,8 @@ class Rule:
     def check(self) -> None:
         if self.right is None:
             if self.written or self.sizes:
-                raise RuleError("it drops its leaves, so it can have no pattern")
+                does = "keeps" if self.keeps else "drops"
+                raise RuleError(f"it {does} its leaves, so it can have no pattern")
             return
         if problem := _likely_typo(self.left, self.right) or _repeated(self.left, self.right):
             raise RuleError(problem)
@@ -153,8 +158,8 @@ def _axes(side: PatternSide, fields: list[Field], which: str) -> set[str]:
     for field in fields:
         if field.any_text:
             raise RuleError(f"{{{field.name}*}} cannot become an axis, so it must be on both sides")
-        if field.sizes and (field.name,) not in side.dimensions:
-            raise RuleError(f"unequal parts need {field.name} as a whole axis on the {which} of ->")
+        if field.sizes and field.name not in side.names:
+            raise RuleError(f"unequal parts need {field.name} as an axis on the {which} of ->")
         if not field.sizes and field.name in side.names:
             raise RuleError(
                 f"{{{field.name}}} counts the leaves on the {which}, so none has that axis"
@@ -175,8 +180,8 @@ def parse_rule(line: int, text: str) -> Rule:
         if paths.count("=>") != 1:
             raise RuleError("a rule is OLD => NEW, and its pattern of axes comes after |")
         left, right = (side.strip() for side in paths.split("=>"))
-        if not left:
-            raise RuleError("it has no path on the left")
+        if not left and not right:
+            raise RuleError("it has no path")
         if "->" in right:
             raise RuleError("put | before the pattern of axes")
         if right and "" in right.split("/"):
@@ -184,7 +189,8 @@ def parse_rule(line: int, text: str) -> Rule:
                 "the new path has an empty key. A rule names whole leaves, as a/{x*} does"
             )
         written, sizes = parse_axes(axes) if bar else (None, {})
-        rule = Rule(line, PathPattern(left), PathPattern(right) if right else None, written, sizes)
+        new = PathPattern(right) if left and right else None
+        rule = Rule(line, PathPattern(left or right), new, written, sizes, keeps=not left)
         rule.check()
     except RuleError as problem:
         raise line_error(line, " ".join(text.split()), str(problem)) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._runtime.text import listing, nearest, printable
@@ -40,6 +40,9 @@ class Rules(Renaming):
 
     __module__ = "pytree_nb"
 
+    _remarks: Sequence[str] = ()
+    """Comments to print above the rules."""
+
     def __init__(self, text: str | os.PathLike[str]) -> None:
         if isinstance(text, os.PathLike):
             text = _read(Path(text))
@@ -53,7 +56,7 @@ class Rules(Renaming):
         self._rules = [parse_rule(n, line) for n, line in enumerate(lines, 1) if line.strip()]
 
     def inverse(self) -> Rules:
-        """The rules that lead back. Those that drop leaves are left out."""
+        """The rules that lead back. Those that drop leaves are left out, and those that keep drop."""
         back = Rules("")
         back._rules = [inverse for rule in self._rules if (inverse := rule.inverse())]
         return back
@@ -62,15 +65,16 @@ class Rules(Renaming):
         return len(self._rules)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self._rules))
+        return "\n".join([*(f"# {x}" for x in self._remarks), *map(str, self._rules)])
 
     def __repr__(self) -> str:
-        return 'Rules("""' + "".join(f"\n    {printable(str(x))}" for x in self._rules) + '\n""")'
+        lines = filter(None, str(self).split("\n"))
+        return 'Rules("""' + "".join(f"\n    {printable(x)}" for x in lines) + '\n""")'
 
     def _first_match(self, forms: list[str]) -> tuple[Rule, dict[str, str]] | None:
         """The first rule that matches any spelling of a leaf's path."""
         for rule in self._rules:
-            for form in forms:
+            for form in () if rule.keeps else forms:
                 if readings := rule.matcher.readings(form):
                     if len(readings) > 1 and rule.right:
                         ways = (", ".join(f"{k}={x!r}" for k, x in one.items()) for one in readings)
@@ -84,9 +88,14 @@ class Rules(Renaming):
             return unquoted(path)
         return found[0].right.filled(found[0].carried(found[1])[0])
 
+    def _kept(self, template: Flat) -> set[str]:
+        matchers = [rule.matcher for rule in self._rules if rule.keeps]
+        forms = spellings_of(template) if matchers else {}
+        return {k for k, own in forms.items() if any(x.readings(y) for x in matchers for y in own)}
+
     def _apply(self, flat: Flat) -> Flat:
         groups: dict[tuple[object, ...], tuple[Rule, list[MatchedLeaf]]] = {}
-        spellings = _spellings(flat)
+        spellings = spellings_of(flat)
         for path, leaf in flat.by_path.items():
             if found := self._first_match(spellings[path]):
                 rule, values = found
@@ -99,7 +108,7 @@ class Rules(Renaming):
         return with_leaves_moved(flat, taken, list(_new_leaves(list(groups.values()), kept)))
 
     def _require_all_used(self, used: set[int], spellings: dict[str, list[str]]) -> None:
-        unused = [rule for rule in self._rules if rule.line not in used]
+        unused = [rule for rule in self._rules if rule.line not in used and not rule.keeps]
         if not unused:
             return
         rule = unused[0]
@@ -128,7 +137,7 @@ def _read(path: Path) -> str:
             ) from None
 
 
-def _spellings(flat: Flat) -> dict[str, list[str]]:
+def spellings_of(flat: Flat) -> dict[str, list[str]]:
     """The paths by which a rule may match each leaf. Flax NNX's `/value` is optional."""
     variables, found = variable_paths(flat.root), {}
     for path in flat.paths:

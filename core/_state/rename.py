@@ -34,6 +34,10 @@ class Renaming(ABC):
         """The tree in its new layout. No value is read."""
 
     @abstractmethod
+    def _kept(self, template: Flat) -> set[str]:
+        """The paths at which a template is to keep its own values, where the tree has none."""
+
+    @abstractmethod
     def _new_path(self, path: str) -> str:
         """The new path of a leaf, unquoted. A leaf that is dropped or split keeps its old one."""
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ..core._arrays.torch_adapter import is_tensor
+from ..core._libraries.jax_private import value_of
+from ..core._libraries.lookup import private
 from ..core._state.flat import Flat
 from ..core._state.gradients import gradient_of, gradients
 from ..core._state.selector import Selector, Where
@@ -16,6 +18,7 @@ from ..core._state.torch_parameters import has_parameters
 from ..core._tree.branch import Branch, assemble, expand
 from ..storage._errors import UsageError
 from ..storage._source.source import resolve
+from .jax_layers import Place, intercepted, is_jax_module, jax_layers_of, without_values
 from .outputs import hooked, layers_of, unwrapped
 
 
@@ -53,8 +56,8 @@ def required_grads(model: object, name: str) -> dict[str, Any]:
 
 
 def map_tensors(output: object, change: Any) -> object:
-    """An output with `change` applied to its tensors. Other objects, such as caches, are None."""
-    if is_tensor(output):
+    """An output with `change` applied to its arrays. Other objects, such as caches, are None."""
+    if is_tensor(output) or isinstance(output, private("jax", "Array") or ()):  # type: ignore[arg-type]
         return change(output)
     if isinstance(output, Mapping):  # transformers' outputs refuse some of their own fields as None
         return {key: map_tensors(x, change) for key, x in output.items()}
@@ -78,7 +81,7 @@ def capture(model: object, where: Where = None) -> Iterator[dict[str, Any]]:
     `PATH#2`. Tuples and dicts keep their structure.
 
     Args:
-        model: A PyTorch module. One that is compiled runs uncompiled meanwhile.
+        model: A module of PyTorch, Flax NNX or Equinox. Nothing is compiled meanwhile.
         where: A selector for the layers. A function is given the path and the module.
 
     >>> import torch, pytree_nb as pt
@@ -88,24 +91,55 @@ def capture(model: object, where: Where = None) -> Iterator[dict[str, Any]]:
     >>> {path: list(x.shape) for path, x in acts.items()}
     {'0': [5, 3], '1': [5, 3]}
     """
-    layers, selector = layers_of(unwrapped(model, "capture")), Selector(where)
-    selector.require_matches(list(layers))
     found: dict[str, Any] = {}
     calls: Counter[str] = Counter()
 
+    def chosen(layers: Mapping[str, Any]) -> dict[str, Any]:
+        (selector := Selector(where)).require_matches([name for name in layers if name])
+        return {name: x for name, x in layers.items() if name and selector.takes(name, x)}
+
     def see(name: str, _: object, output: object, inputs: object) -> None:
         calls[name] += 1
-        key = name if calls[name] == 1 else f"{name}#{calls[name]}"
-        # A copy, since the next layer may work in place.
-        found[key] = map_tensors(output, lambda x: x.detach().clone())
+        found[call_key(name, calls[name])] = map_tensors(output, lambda x: copy_of(x, name))
 
-    chosen = {name: module for name, module in layers.items() if selector.takes(name, module)}
-    with hooked(chosen, see), _uncompiled():
-        yield found
+    def around(place: Place, layer: object, run: Callable[[], object], inputs: object) -> object:
+        see(place.name, layer, output := run(), inputs)
+        return output
+
+    require_module(model, "capture")
+    if is_jax_module(model):
+        with intercepted(layers := jax_layers_of(model), chosen(layers), around):
+            yield found
+    else:
+        with hooked(chosen(layers_of(unwrapped(model, "capture"))), see), uncompiled():
+            yield found
+
+
+def require_module(model: object, caller: str) -> None:
+    if not has_parameters(model) and not is_jax_module(model):
+        raise UsageError(
+            f"{caller} takes a module of PyTorch, Flax NNX or Equinox; got a "
+            f"{type(model).__name__}."
+        )
+
+
+def call_key(name: str, count: int) -> str:
+    """The name of a layer's first, second or later call."""
+    return name if count == 1 else f"{name}#{count}"
+
+
+def copy_of(array: Any, layer: str) -> Any:
+    """The values of a layer's input or output, safe from a later layer that works in place."""
+    if is_tensor(array):
+        return array.detach().clone()
+    if (values := value_of(array)) is None:
+        raise without_values(layer)
+    return values
 
 
 @contextmanager
-def _uncompiled() -> Iterator[None]:
+def uncompiled() -> Iterator[None]:
+    """Within this, PyTorch's compiled models run as they were written."""
     if "torch._dynamo" not in sys.modules:  # nothing is compiled, and importing it takes seconds
         yield
         return

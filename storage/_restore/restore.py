@@ -79,6 +79,9 @@ def _match(source: object, request: Request) -> Match:
         match = TemplateMatch(numbered.saved, like, using, selector, asked.strict, quantized)
         for paths in (match.plan.missing, match.plan.unexpected) if spare else ():
             paths[:] = [path for path in paths if dotted(path) not in spare]
+        if isinstance(asked.rename, Renaming):
+            kept = {x for x in asked.rename._kept(like) if not arrays.is_abstract(like.by_path[x])}
+            match.plan.missing[:] = [path for path in match.plan.missing if path not in kept]
         _note_optimizer_problems(match, numbered, moved)
         prepare_own_loading(match, functools.cache(lambda: recorded_metadata(saved, asked.rename)))
         return match

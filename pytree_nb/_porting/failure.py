@@ -1,0 +1,95 @@
+"""Saying why no rules were found."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from ..core._rules.rules import Rules
+from ..core._runtime.text import format_number, format_shape, listing, plural, printable
+from ..storage._errors import MismatchError
+from .attempt import Attempt
+from .comparison import Comparison, Parting
+from .rule_text import Writer
+from .step import Setting, Step
+from .trace import Trace
+
+_NEAR = 0.01
+"""No wrong layout of a matrix gives an output as close as this."""
+_OTHER = "the target computes something else there"
+_UNSURE = "It is not certain why. Either {} a layout that is not known here, such as {}, or {}."
+
+
+def mismatch(why: str, setting: Setting, sure: Attempt, layer: str | None = None) -> MismatchError:
+    """The error, with the rules for the steps that are sure."""
+    rules = Rules(Writer(setting.reference.runner, setting.target).text(sure.ports, whole=False))
+    found = f"\nThe error's .rules has the {plural(len(rules), 'rule')} found so far."
+    error = MismatchError(printable(why) + (found if rules else ""))
+    error.rules, error.layer = rules, layer
+    return error
+
+
+class Explanation(NamedTuple):
+    why: str
+    sure: Attempt
+    layer: str | None
+
+
+def explained(setting: Setting, attempt: Attempt) -> Explanation:
+    """Why an attempt failed, found by comparing the two models with its weights."""
+    setting.target.load(attempt.weights)
+    ours = Trace(setting.target)
+    parting = Comparison(setting.reference, ours, setting.rtol).parting
+    end = ours.calls.index(parting.row.call) if parting else len(ours.calls)
+    done = {None, *(x.place for x in ours.calls[:end])}
+    steps = [*itertools.takewhile(lambda x: x.trials.place in done, attempt.steps)]
+    inside = attempt.steps[len(steps) :][:1] if parting and parting.is_inside else []
+    inside = [x for x in inside if x.trials.place == ours.calls[end].place]
+    first_open = Attempt(steps).first_open
+    for step in inside or [x for x in steps[first_open:] if x.trials.place and not x.is_verified]:
+        if lacking := [slot for slot, x in step.option.ports.items() if not x.sources]:
+            shapes = [f"{x.path} {format_shape(setting.target.weight(x).shape)}" for x in lacking]
+            why = f"The reference has no weights that fit {listing(shapes).replace('/value', '')}."
+            sure = Attempt(attempt.steps[: attempt.steps.index(step)])
+            return Explanation(why, sure, step.trials.name)
+    if parting is None:
+        why = f"The reference gives {setting.reference.shapes}, and the target {ours.shapes}."
+        return Explanation(why, Attempt(steps[:first_open]), None)
+    call = parting.row.call
+    where = f"The models part {parting}, by {format_number(parting.row.found.error)}."
+    if parting.is_inside:
+        return Explanation(f"{where} {_within(parting, inside)}", Attempt(steps), call.key)
+    given = call.input if call.input and call.is_basic else parting.row.values
+    has_heads = Attempt(steps, stuck_size=given.size).has_heads
+    unsure = [x for x in steps[first_open:] if has_heads or not x.is_verified]
+    why = _between(parting, unsure, setting.rtol)
+    return Explanation(f"{where} {why}", Attempt([x for x in steps if x not in unsure]), call.key)
+
+
+def _within(parting: Parting, steps: list[Step]) -> str:
+    if not steps:
+        return f"Its input agrees, so {_OTHER}, such as another activation."
+    if parting.given and not parting.given.in_order:
+        return (
+            "Its input has the reference's values in another order. So its weights need a layout "
+            "that is not known here, and a rule that is written by hand."
+        )
+    if not steps[0].has_matrix or parting.row.found.error < _NEAR:
+        return (
+            f"Its input agrees, and no layout of its weights explains that. So {_OTHER}, such as "
+            "another epsilon, or a scale to which it adds one."
+        )
+    return _UNSURE.format("its weights have", "a flipped kernel", f"{_OTHER}, such as its padding")
+
+
+def _between(parting: Parting, unsure: list[Step], rtol: float) -> str:
+    row = parting.row
+    if not row.call.is_basic and row.values.sorted_error(row.found.values) <= rtol:
+        return "It has the reference's values in another order, which no known layout explains."
+    if not unsure:
+        return f"Up to there they agree, so {_OTHER}, such as another activation, scale or sum."
+    return _UNSURE.format(
+        f"the weights of {listing([x.trials.name for x in unsure], 5)} have",
+        "swapped halves or a head that is only partly rotary",
+        f"{_OTHER}, such as another mask, scale or activation",
+    )

@@ -1,0 +1,243 @@
+"""Rules that are found on one example hold on another, and lead back."""
+
+import copy
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from ported_models import (
+    Attention,
+    D,
+    Decoder,
+    Encoder,
+    FlaxConvNet,
+    FlaxDecoder,
+    H,
+    conv_net,
+    images,
+    output,
+    tokens,
+    trained,
+)
+from torch import nn
+
+import pytree_nb as pt
+
+pytestmark = pytest.mark.slow
+
+
+def ported(reference, target, example=tokens, adapt=lambda x: x, other=None, atol=2e-4):
+    """Find the rules, and try their text on another example and with other weights."""
+    given, fresh = (x if isinstance(x := example(n), tuple) else (x,) for n in (0, 1))
+    rules = pt.Rules(str(pt.find_rules(reference, target, given, (*map(adapt, given),))))
+    reference = trained(reference, 1) if isinstance(reference, nn.Module) else reference
+    model = pt.restore(reference, like=target, rename=rules, cast=True)
+    expected = output(other or reference, *fresh)
+    np.testing.assert_allclose(
+        output(model, *map(adapt, fresh)).squeeze(), expected.squeeze(), atol=atol
+    )
+    back = pt.diff(reference, pt.remap(model, rules.inverse()))
+    assert not (back.changed or back.reshaped or back.added)
+    return rules
+
+
+def vectors(seed):
+    return torch.randn(1, 6, D, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("old", ["split", "fused", "by_head", "torch"])
+@pytest.mark.parametrize("new", ["backwards", "fused", "by_head", "torch"])
+def test_every_layout_of_attention_goes_into_every_other(old, new):
+    ported(trained(Decoder(qkv=old)), Decoder(qkv=new, names=["c", "a", "b"]))
+
+
+@pytest.mark.parametrize("kv", [H, 2, 1])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("split", "backwards"), ("fused", "split"), ("split", "fused"), ("by_head", "split")],
+)
+@pytest.mark.parametrize("styles", [("halves", "interleaved"), ("interleaved", "halves")])
+def test_rotary_pairs_change_places_in_parts_of_any_size(old, new, kv, styles):
+    reference = trained(Decoder(qkv=old, kv=kv, rotary=styles[0], norms=kv == 2))
+    ported(reference, Decoder(qkv=new, kv=kv, rotary=styles[1], norms=kv == 2, names="xyz"))
+
+
+@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(
+    ("old", "both", "new"),
+    [
+        ({}, {"gains": True}, {}),
+        ({"qkv": "fused"}, {"kv": 2}, {}),
+        ({"qkv": "torch"}, {}, {}),
+        ({"rotary": "halves"}, {"kv": 2}, {"rotary": "interleaved"}),
+    ],
+)
+def test_heads_become_an_axis_and_layers_a_stack_and_back(scan, old, both, new):
+    reference, target = trained(Decoder(**old, **both)), FlaxDecoder(scan, **new, **both)
+    rules = ported(reference, target)
+    assert len(rules) <= 16
+    ported(pt.restore(reference, like=target, rename=rules), Decoder(**old, **both))
+
+
+def test_a_stack_goes_into_a_stack_and_into_shapes_alone():
+    source, styles = trained(Decoder(rotary="halves")), ("halves", "interleaved")
+    first, second = (nnx.eval_shape(lambda x=x: FlaxDecoder(True, rotary=x)) for x in styles)
+    rules = pt.find_rules(source, first, (tokens(),))
+    reference = pt.restore(source, like=FlaxDecoder(True, rotary="halves"), rename=rules)
+    assert len(pt.find_rules(reference, second, (tokens(),))) == 4
+    ported(reference, FlaxDecoder(True, rotary="interleaved"))
+
+
+def test_the_rules_read_as_one_would_write_them():
+    text = str(
+        pt.find_rules(trained(Decoder(qkv="fused", kv=2)), FlaxDecoder(True, kv=2), (tokens(),))
+    )
+    first, *lines = text.splitlines()
+    assert "agree within 1e-04" in first
+    assert {
+        "wte.weight => embed/embedding",
+        "h.{i}.attn.fused.weight => blocks/{p:query=4,key=2,value=2}/kernel | (p a) b -> i b p a",
+        "h.{i}.fc{x:1,2}.weight => blocks/{x:up,down}/kernel | a b -> i b a",
+        "head.weight =>",
+        "=> drop/{rest*}",
+    } <= {*lines}
+
+
+def test_a_flatten_goes_between_channels_first_and_last():
+    last = lambda x: x.permute(0, 2, 3, 1)  # noqa: E731
+    reference = trained(conv_net())
+    model = pt.restore(
+        reference, like=FlaxConvNet(), rename=ported(reference, FlaxConvNet(), images, last)
+    )
+    ported(model, conv_net(), lambda n: last(images(n)), lambda x: x.permute(0, 3, 1, 2))
+
+
+def test_a_new_reference_gives_rules_for_a_trained_one():
+    """Its scales and variances are all ones, and its biases and means all zeros."""
+    ported(conv_net(), FlaxConvNet(), images, lambda x: x.permute(0, 2, 3, 1))
+    ported(Decoder(gains=True), Decoder(gains=True, qkv="fused"))
+
+
+def test_pytorchs_encoder_layer_goes_to_equinox_and_back():
+    layer = lambda: nn.TransformerEncoderLayer(D, H, 2 * D, batch_first=True)  # noqa: E731
+    reference = trained(layer())
+    rules = ported(reference, Encoder(), vectors, lambda x: x[0])
+    model = pt.restore(reference, like=Encoder(), rename=rules)
+    ported(model, layer(), lambda n: vectors(n)[0], lambda x: x[None])
+
+
+class Cross(nn.Module):
+    def __init__(self, width, own):
+        super().__init__()
+        self.width, self.own = width, own
+        if own:
+            self.q, self.k, self.v, self.o = (nn.Linear(n, D) for n in (D, width, width, D))
+        else:
+            self.whole = nn.MultiheadAttention(D, H, kdim=width, vdim=width, batch_first=True)
+
+    def forward(self, x):
+        memory = x[:, :4, : self.width].cos()
+        if not self.own:
+            return self.whole(x, memory, memory)[0]
+        parts = self.q(x), self.k(memory), self.v(memory)
+        heads = (y.unflatten(-1, (H, -1)).transpose(1, 2) for y in parts)
+        return self.o(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("width", [D, 16])
+@pytest.mark.parametrize("own", [False, True])
+def test_pytorchs_attention_may_look_at_another_sequence(width, own):
+    ported(trained(Cross(width, own)), Cross(width, not own), vectors)
+
+
+class ByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.m1, self.m2, self.m3, self.m4 = (nn.Parameter(torch.randn(D, D)) for _ in range(4))
+
+    def forward(self, x):
+        heads = (
+            (x @ w).unflatten(-1, (H, -1)).transpose(1, 2) for w in (self.m3, self.m1, self.m4)
+        )
+        y = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        return y.transpose(1, 2).flatten(2) @ self.m2
+
+
+def test_bare_matrices_in_one_layer_pair_with_layers_of_their_own():
+    layers = Attention()
+    for name in "qkvo":
+        getattr(layers, name).bias = None
+    ported(trained(layers), ByHand(), vectors)
+    ported(trained(ByHand()), layers, vectors)
+
+
+class Branches(nn.Module):
+    def __init__(self, swap):
+        super().__init__()
+        self.swap = swap
+        self.a, self.b = (nn.Sequential(nn.Linear(D, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in "ab")
+
+    def forward(self, x):
+        return (self.a(x), self.b(x))[:: -1 if self.swap else 1]
+
+
+def test_outputs_of_one_shape_do_not_change_places():
+    reference, x = trained(Branches(False)), vectors(0)
+    model = pt.restore(
+        reference, like=Branches(True), rename=pt.find_rules(reference, Branches(True), (x,))
+    )
+    torch.testing.assert_close(model(x), reference(x))
+
+
+@pytest.mark.parametrize(("old", "new"), [(True, True), (True, False), (False, False)])
+def test_ties_may_be_kept_or_undone(old, new):
+    ported(trained(Decoder(tied=old)), Decoder(tied=new, qkv="fused"))
+
+
+def test_bfloat16_is_checked_in_float32():
+    reference = trained(Decoder()).bfloat16()
+    target = FlaxDecoder(True, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
+    rules = pt.find_rules(reference, target, (tokens(),))
+    assert "within 1e-04" in str(rules)
+    assert (
+        str(rules).splitlines()[1:]
+        == str(ported(trained(Decoder()), FlaxDecoder(True))).splitlines()
+    )
+
+
+def test_a_model_that_casts_by_itself_gets_the_tolerance_of_its_dtype():
+    reference, x = trained(conv_net()), images()
+    target = FlaxConvNet(change=lambda x: x.astype(jnp.bfloat16))
+    rules = pt.find_rules(reference, target, (x,), (x.permute(0, 2, 3, 1),))
+    assert "within 3e-02" in str(rules) and "(b c) -> (c b) a" in str(rules)
+
+
+def test_a_bias_that_only_the_target_has_stays_its_own():
+    reference = trained(Decoder())
+    for block in reference.h:
+        block.attn.k.bias = None
+    assert "=> h.{i}.attn.k.bias" in str(ported(reference, Decoder())).splitlines()
+
+
+def test_a_compiled_model_and_keyword_arguments():
+    reference = torch.compile(trained(Decoder()), backend="eager")
+    rules = pt.find_rules(reference, Decoder(qkv="fused"), {"ids": tokens().numpy()})
+    model = pt.restore(reference, like=Decoder(qkv="fused"), rename=rules)
+    np.testing.assert_allclose(output(model, tokens(1)), output(reference, tokens(1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("eps", [1e-5, 0.5])
+def test_the_models_are_left_as_they_were(eps):
+    reference, target, x = conv_net().bfloat16().train(), FlaxConvNet(eps), images().bfloat16()
+    given, state = (reference, target, x), torch.get_rng_state()
+    before, call = copy.deepcopy(given), nnx.Conv.__call__
+    try:
+        pt.find_rules(reference, target, (x,), (x.permute(0, 2, 3, 1),))
+    except pt.MismatchError:
+        assert eps == 0.5
+    assert not pt.diff(before, given) and torch.equal(state, torch.get_rng_state())
+    assert reference.training and not target.norm.use_running_average
+    assert nnx.Conv.__call__ is call and not any("forward" in vars(x) for x in reference.modules())
+    assert torch.backends.mha.get_fastpath_enabled() and torch.backends.cudnn.enabled
