@@ -77,8 +77,10 @@ def function_id(thing: object) -> str | None:
     """The name of a function, a class or a wrapper of one. None for anything else."""
     if isinstance(thing, functools.partial):
         return f"partial({function_id(thing.func) or _qualified(type(thing.func))})"
-    named = callable(thing) and isinstance(getattr(thing, "__name__", None), str)
-    return _qualified(thing) if named or inspect.isroutine(thing) else None
+    if callable(thing) and isinstance(getattr(thing, "__name__", None), str):
+        return _qualified(thing)
+    # The copy of a function that JAX has compiled has no name.
+    return _qualified(type(thing)) if inspect.isroutine(thing) else None
 
 
 def is_uncalled(leaf: object) -> bool:

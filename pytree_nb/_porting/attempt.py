@@ -43,21 +43,6 @@ class Attempt:
     def weights(self) -> dict[Slot, Array]:
         return {slot: x for step in self.steps for slot, x in step.option.weights.items()}
 
-    @property
-    def first_open(self) -> int:
-        """The first step that no later one has confirmed: it took the last matrix's input."""
-        matrices = [n for n, x in enumerate(self.steps) if x.is_verified and x.has_matrix]
-        last = self.steps[first := matrices.pop()].trials if matrices else None
-        while last and matrices and last.shares_input(self.steps[matrices[-1]].trials.inputs):
-            first = matrices.pop()
-        return first if last else 0
-
-    @property
-    def has_heads(self) -> bool:
-        """Whether the open layers' outputs are cut up or mixed, so that their order may matter."""
-        found = [x for x in self.steps[self.first_open :] if x.is_verified and x.has_matrix]
-        return len(found) > 1 or any(x.trials.output_size > self.stuck_size > 0 for x in found)
-
 
 class Change(NamedTuple):
     """Another option for one step."""

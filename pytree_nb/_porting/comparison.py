@@ -38,6 +38,11 @@ class _Group:
         return Values.joined([x.outputs[0] for x in self.calls])
 
     @cached_property
+    def sizes(self) -> tuple[int, int]:
+        """That of its output, and that of its weights without biases."""
+        return self.output.size, sum(self.trace.runner.sizes(x.slots)[-1] for x in self.calls)
+
+    @cached_property
     def sums(self) -> Array:
         """Two figures of the weights that no layout changes."""
         found = [abs(self.trace.runner.weight(slot)) for x in self.calls for slot in x.slots]
@@ -47,8 +52,7 @@ class _Group:
 def _groups(trace: Trace) -> Iterator[_Group]:
     basic = [x for x in trace.basic if x.outputs]
     for n, call in enumerate(basic):
-        after = basic[n + 1 : n + _REACH] if (given := call.input) else []
-        beside = [x for x in after if given and x.input and not x.input.sorted_error(given)]
+        beside = [x for x in basic[n + 1 : n + _REACH] if x.is_beside(call)]
         yield from (_Group(trace, (call, *beside[:k])) for k in range(min(len(beside), 2) + 1))
 
 
@@ -126,7 +130,7 @@ class Comparison:
         return Row(call, call.outputs[0], name, Match(values, error, True)) if is_paired else None
 
     def _by_weights(self, groups: list[_Group]) -> tuple[_Group | None, _Group | None]:
-        """The layers that have the same weights, or else the next with an output of that size."""
+        """The layers that have the same weights, or else the next of those sizes."""
         if known := next((x for x in groups if x.name in self._used), None):
             return known, self._used[known.name]
         taken = {call for x in self._used.values() for call in x.calls}
@@ -135,7 +139,7 @@ class Comparison:
             (x, y)
             for x in groups
             for y in free
-            if 1 in (len(x.calls), len(y.calls)) and x.output.size == y.output.size
+            if 1 in (len(x.calls), len(y.calls)) and x.sizes == y.sizes
         ]
 
         def distance(pair: tuple[_Group, _Group]) -> float:

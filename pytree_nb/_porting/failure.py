@@ -12,6 +12,7 @@ from .attempt import Attempt
 from .comparison import Comparison, Parting
 from .rule_text import Writer
 from .step import Setting, Step
+from .target_layers import TargetLayers, have_heads
 from .trace import Trace
 
 _NEAR = 0.01
@@ -35,7 +36,7 @@ class Explanation(NamedTuple):
     layer: str | None
 
 
-def explained(setting: Setting, attempt: Attempt) -> Explanation:
+def explained(setting: Setting, layers: TargetLayers, attempt: Attempt) -> Explanation:
     """Why an attempt failed, found by comparing the two models with its weights."""
     setting.target.load(attempt.weights)
     ours = Trace(setting.target)
@@ -45,8 +46,8 @@ def explained(setting: Setting, attempt: Attempt) -> Explanation:
     steps = [*itertools.takewhile(lambda x: x.trials.place in done, attempt.steps)]
     inside = attempt.steps[len(steps) :][:1] if parting and parting.is_inside else []
     inside = [x for x in inside if x.trials.place == ours.calls[end].place]
-    first_open = Attempt(steps).first_open
-    for step in inside or [x for x in steps[first_open:] if x.trials.place and not x.is_verified]:
+    unsure = layers.open_steps(steps)
+    for step in inside or [x for x in unsure if x.trials.place and not x.is_verified]:
         if lacking := [slot for slot, x in step.option.ports.items() if not x.sources]:
             shapes = [f"{x.path} {format_shape(setting.target.weight(x).shape)}" for x in lacking]
             why = f"The reference has no weights that fit {listing(shapes).replace('/value', '')}."
@@ -54,27 +55,25 @@ def explained(setting: Setting, attempt: Attempt) -> Explanation:
             return Explanation(why, sure, step.trials.name)
     if parting is None:
         why = f"The reference gives {setting.reference.shapes}, and the target {ours.shapes}."
-        return Explanation(why, Attempt(steps[:first_open]), None)
+        return Explanation(why, Attempt([x for x in steps if x not in unsure]), None)
     call = parting.row.call
-    where = f"The models part {parting}, by {format_number(parting.row.found.error)}."
-    if parting.is_inside:
-        return Explanation(f"{where} {_within(parting, inside)}", Attempt(steps), call.key)
     given = call.input if call.input and call.is_basic else parting.row.values
-    has_heads = Attempt(steps, stuck_size=given.size).has_heads
-    unsure = [x for x in steps[first_open:] if has_heads or not x.is_verified]
-    why = _between(parting, unsure, setting.rtol)
+    if not have_heads(unsure, given.size):
+        unsure = [x for x in unsure if x.had_rivals or not x.is_verified]
+    why = _within(parting, inside) if parting.is_inside else _between(parting, unsure, setting.rtol)
+    where = f"The models part {parting}, by {format_number(parting.row.found.error)}."
     return Explanation(f"{where} {why}", Attempt([x for x in steps if x not in unsure]), call.key)
 
 
 def _within(parting: Parting, steps: list[Step]) -> str:
-    if not steps:
+    if not parting.row.call.slots:
         return f"Its input agrees, so {_OTHER}, such as another activation."
     if parting.given and not parting.given.in_order:
         return (
             "Its input has the reference's values in another order. So its weights need a layout "
             "that is not known here, and a rule that is written by hand."
         )
-    if not steps[0].has_matrix or parting.row.found.error < _NEAR:
+    if steps and (not steps[0].has_matrix or parting.row.found.error < _NEAR):
         return (
             f"Its input agrees, and no layout of its weights explains that. So {_OTHER}, such as "
             "another epsilon, or a scale to which it adds one."

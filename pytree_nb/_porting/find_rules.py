@@ -61,12 +61,12 @@ def find_rules(
         with progress("finding rules", None) as advance:
             traces = Trace(theirs), Trace(ours)
             setting = Setting(traces[0], ours, tolerance(rtol, *traces), advance)
-            search = Search(setting, TargetLayers(traces[1]), tries)
+            search = Search(setting, layers := TargetLayers(traces[1]), tries)
             del traces  # the target's activations are of no more use
             attempt = search.run()
         if attempt.agrees:
             return checked_rules(setting, attempt)
-    why, sure, layer = explained(setting, attempt)
+    why, sure, layer = explained(setting, layers, attempt)
     if search.gave_up:
         why += f" The search ended there after {tries} tries; tries= allows more."
     if varied:

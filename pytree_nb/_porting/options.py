@@ -11,6 +11,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._training.jax_layers import Place
 from ..core._analysis.repeated_layers import role_of
 from ..core._arrays.grid import Shape
 from ..core._arrays.spec import Array
@@ -73,11 +74,11 @@ def _last_name(path: str) -> str:
 
 
 def _habits(slot: Slot, port: Port) -> tuple[Hashable, ...]:
-    """From the same role's very port down to the same names of leaves in any layer."""
+    """From the same role's very port down to the same pattern for a leaf of the same name."""
     pattern, role = port.layout[:2], role_of(slot.path)
     names = _last_name(slot.path), *(_last_name(x.path) for x in port.sources)
     sources = tuple(role_of(x.path) for x in port.sources)
-    return (role, sources, pattern, port.part), (names, pattern), names
+    return (role, sources, pattern, port.part), (names, pattern), names, (names[0], pattern)
 
 
 @functools.lru_cache(1 << 12)
@@ -98,16 +99,22 @@ class Options:
     ) -> None:
         self._reference, self._target = runners
         self.slots = sorted(slots, key=lambda x: -self._target.weight(x).size)
+        self.lengths = self._target.weight(self.slots[0]).squeeze().shape
         self._taken, self._habits = taken, habits
 
     def ranked(self, layer: str, calls: Sequence[Seen]) -> list[Seen]:
-        """The calls with weights left, by habit and by name. Else they stay in order."""
+        """The first call of each layer that has weights left, by name and else in order."""
+        firsts: dict[Place, Seen] = {}
+        found = [x for x in calls if firsts.setdefault(x.place, x) is x and self._free(x)]
+        return sorted(found, key=lambda x: -_likeness(_last_name(layer), _last_name(x.place.name)))
 
-        def rank(call: Seen) -> tuple[bool, float]:
-            is_habit = (role_of(layer), _roles([call])) in self._habits
-            return not is_habit, -_likeness(_last_name(layer), _last_name(call.place.name))
-
-        return sorted((x for x in calls if self._free(x)), key=rank)
+    def is_next(self, call: Seen) -> bool:
+        """Whether a call has a weight left that may be the largest slot, or be fused with it."""
+        size, olds = math.prod(self.lengths), [*map(self._reference.weight, self._free(call))]
+        matrices = [x.size for x in olds if x.squeeze().ndim > 1 and self.lengths[1:]]
+        return any(x.size == size for x in olds) or any(
+            size % n * (n % size) == 0 for n in matrices
+        )
 
     def _free(self, call: Seen) -> list[Slot]:
         return [x for x in call.own if self._room(x)]
@@ -116,18 +123,28 @@ class Options:
         ports, size = self._taken.get(slot, []), self._reference.weight(slot).size
         return sum(len(x.part) * x.layout.unit if x.part else size for x in ports) < size
 
-    def joins(self, layer: str, siblings: Sequence[Seen]) -> list[tuple[Seen, ...]]:
-        """The orders of several layers that together are as large as the target's."""
-        free = [x for x in siblings if self._free(x)][:_MOST_SIBLINGS]
-        size = sum(self._target.weight(x).size for x in self.slots)
-        found = [
-            order
-            for count in range(2, _MOST_JOINED + 1)
-            for calls in itertools.combinations(free, count)
-            if sum(self._reference.weight(y).size for x in calls for y in x.own) <= size
-            for order in itertools.permutations(calls)
-        ]
-        return sorted(found, key=lambda x: (role_of(layer), _roles(x)) not in self._habits)
+    def groups(
+        self, layer: str, calls: Sequence[Seen], *, any_input: bool
+    ) -> list[tuple[tuple[Seen, ...], bool]]:
+        """The calls to take weights from, and whether to cut them: each alone, or several joined.
+
+        Unless `any_input`, only calls that had the same input are joined.
+        """
+        size, found = sum(self._target.sizes(self.slots)), list[tuple[Seen, ...]]()
+        for call in calls:
+            others = (x for x in calls[:_MOST_SIBLINGS] if x is not call)
+            beside = [x for x in others if any_input or x.is_beside(call)]
+            orders = (itertools.permutations(beside, n) for n in range(_MOST_JOINED - 1, 0, -1))
+            joins = ((call, *x) for x in itertools.chain(*orders))
+            found.append((call,))
+            found += (x for x in joins if sum(sum(self._reference.sizes(y.own)) for y in x) <= size)
+
+        def rank(way: tuple[tuple[Seen, ...], bool]) -> tuple[bool, bool]:
+            """A leaf that is partly cut comes first, and then the role's habit."""
+            is_new = not any(x in self._taken for x in way[0][0].own)
+            return is_new, (role_of(layer), _roles(way[0])) not in self._habits
+
+        return sorted([*((x, False) for x in found), *(((x,), True) for x in calls)], key=rank)
 
     def of(self, calls: tuple[Seen, ...], form: Form, *, cut: bool = False) -> Iterator[Option]:
         """The options that take their weights from these calls. With `cut`, parts of them."""

@@ -26,7 +26,7 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
     rules = Rules((writer := Writer(reference, target)).text(attempt.ports, whole=True))
     if writer.unwritten:
         why = (
-            f"The models agree, but no rule can say how {folded(writer.unwritten, target.own)} is "
+            f"The models agree, but no rule can say how {folded(sorted(writer.unwritten), target.own)} is "
             "filled. It takes only a part of a leaf, or its stacked layers differ in layout."
         )
         raise mismatch(why, setting, attempt)
@@ -42,7 +42,7 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
 
     if idle := without_effect(setting, attempt, [x.theirs for x in outputs]):
         why = (
-            f"The outputs agree, but they hardly depend on {folded(idle, reference.own)} in the "
+            f"The outputs agree, but they hardly depend on {folded(sorted(idle), reference.own)} in the "
             f"reference, so wrong rules would pass too. {_RICHER}"
         )
         sure = [x for x in attempt.steps if idle.isdisjoint(y.path for y in x.option.sources)]
@@ -72,6 +72,6 @@ def _require_ported(setting: Setting, attempt: Attempt) -> None:
     dropped = _other_paths(reference, (slot for x in attempt.steps for slot in x.option.sources))
     sizes = {reference.own[path].size for path in dropped}
     kept = (slot.path for x in attempt.steps if not x.option.calls for slot in x.option.ports)
-    if unported := {path for path in kept if target.own[path].size in sizes}:
+    if unported := [path for path in kept if target.own[path].size in sizes]:
         why = f"No known layout gives {folded(unported, target.own)} from the reference's weights."
         raise mismatch(why, setting, attempt)

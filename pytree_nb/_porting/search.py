@@ -16,7 +16,7 @@ from .attempt import Attempt, Change, Filling
 from .layouts import PLAIN
 from .runner import Weights
 from .step import Setting, Step
-from .target_layers import TargetLayers
+from .target_layers import TargetLayers, have_heads
 
 _CONFIRMED_COST = 4
 """How much less likely a choice is to be wrong once a later layer has agreed."""
@@ -45,19 +45,19 @@ class Search:
     def run(self) -> Attempt:
         """The attempt that agrees, or else the one that came furthest."""
         best, tried = self._settled(self._attempt([]) or Attempt([])), 0
-        queue = sorted(_branches(best))
+        queue = [] if best.agrees else sorted(self._branches(best))
         while queue and not best.agrees and tried < self._tries:
             branch, tried = heapq.heappop(queue), tried + 1
             if (found := self._attempt(branch.steps, branch.change)) is None:
                 continue
             if found.agrees or found.score > best.score:
                 best, tried = self._settled(found), 0
-                queue = sorted(_branches(best))
+                queue = [] if best.agrees else sorted(self._branches(best))
                 continue
             rank = branch.change.rank + 1
             cost, change = branch.cost * (rank + 1) / rank, branch.change._replace(rank=rank)
             heapq.heappush(queue, replace(branch, cost=cost, change=change))
-            for deeper in _branches(found, branch) if found.score == best.score else ():
+            for deeper in self._branches(found, branch) if found.score == best.score else ():
                 heapq.heappush(queue, deeper)
         self.gave_up = bool(queue) and not best.agrees
         return best
@@ -73,24 +73,23 @@ class Search:
             attempt = self._attempt(attempt.steps) or attempt
         return attempt
 
+    def _branches(self, attempt: Attempt, parent: _Branch | None = None) -> Iterator[_Branch]:
+        """The next option of each step that is open or had rivals.
 
-def _branches(attempt: Attempt, parent: _Branch | None = None) -> Iterator[_Branch]:
-    """The next option of each step that is open, or that is the first of its role and had rivals.
-
-    Later layers of a role follow the first. After a `parent`, only later open steps change.
-    """
-    first_open, has_heads, roles = attempt.first_open, attempt.has_heads, set[str]()
-    # One order of heads serves a query and its key, so a second one is not tried beside it.
-    is_turned = parent is not None and attempt.steps[len(parent.steps)].option.form != PLAIN
-    for n, step in enumerate(attempt.steps):
-        is_open, role = n >= first_open, role_of(step.trials.name)
-        is_fused = any(x.part or x.sources[1:] for x in step.option.ports.values())
-        had_rivals = role not in roles and (is_fused or len(step.trials.siblings) > 1)
-        roles.add(role)
-        if (is_open and n > len(parent.steps)) if parent else (is_open or had_rivals):
-            cost = (parent.cost if parent else 1) * (1 if is_open else _CONFIRMED_COST)
-            widely, rank = (
-                is_open and has_heads and step.has_matrix and not is_turned,
-                step.rank + 1,
-            )
-            yield _Branch(cost * (rank + 1), attempt.steps[:n], Change(step.trials, rank, widely))
+        After a `parent`, only later open steps change.
+        """
+        steps, roles = attempt.steps, set[str]()
+        unsure = self._layers.open_steps(steps)
+        # One order of heads serves a query and its key, so a second one is not tried beside it.
+        is_turned = parent is not None and steps[len(parent.steps)].option.form != PLAIN
+        widely = have_heads(unsure, attempt.stuck_size) and not is_turned
+        for n, step in enumerate(steps):
+            # The later layers of a role follow the first, so they are seldom wrong by themselves.
+            age = len(steps) - n if (role := role_of(step.trials.name)) in roles else 1
+            roles.add(role)
+            is_open, rank = step in unsure, step.rank + 1
+            if (is_open and n > len(parent.steps)) if parent else (is_open or step.had_rivals):
+                cost = (parent.cost if parent else 1) * (1 if is_open else _CONFIRMED_COST * age)
+                yield _Branch(
+                    cost * (rank + 1), steps[:n], Change(step.trials, rank, is_open and widely)
+                )

@@ -22,7 +22,7 @@ MOST_TRIALS = 2000
 """How often one layer is run alone."""
 _MOST_STRANGERS = 4
 """How many layers of the reference are tried that did not see the same input."""
-_MOST_GUESSES = 8
+_MOST_GUESSES = 64
 
 
 class Setting(NamedTuple):
@@ -51,6 +51,12 @@ class Step:
     def has_matrix(self) -> bool:
         return len(self.trials.lengths) > 1 and bool(self.option.calls)
 
+    @property
+    def had_rivals(self) -> bool:
+        """Whether other weights of the reference might have passed as well."""
+        is_fused = any(x.part or x.sources[1:] for x in self.option.ports.values())
+        return is_fused or len({x.place for x in self.trials.siblings}) > 1
+
 
 class Trials:
     """The options of one layer that have passed so far. More are tried when they are asked for.
@@ -75,10 +81,10 @@ class Trials:
                 for source in port.sources:
                     taken.setdefault(source, []).append(port)
         self._options = Options((setting.reference.runner, setting.target), slots, taken, habits)
-        self.slots = self._options.slots
-        self.lengths = [n for n in setting.target.weight(self.slots[0]).shape if n > 1]
+        self.slots, self.lengths = self._options.slots, self._options.lengths
         self.siblings = [x for x in self._like_sized() if self.shares_input(x.inputs)]
-        self._passed, self._failed = list[Option](), list[tuple[float, Option]]()
+        self._ranked = self._options.ranked(self.name, self.siblings)
+        self._passed, self._failed = list[Option](), list[Option]()
         self._usual, self._unusual = self._usual_options(), self._unusual_options()
         self._strangers, self._count = self._stranger_options(), 0
 
@@ -94,12 +100,9 @@ class Trials:
             if sizes[1:] and sizes == reference.runner.sizes(call.slots):
                 yield replace(call, own=call.slots)
 
-    def _in_form(self, form: Form) -> Iterator[Option]:
-        ranked = self._options.ranked(self.name, self.siblings)
-        for calls in (*((x,) for x in ranked), *self._options.joins(self.name, self.siblings)):
-            yield from self._options.of(calls, form)
-        for call in ranked:
-            yield from self._options.of((call,), form, cut=True)
+    def _from(self, calls: Sequence[Seen], form: Form) -> Iterator[Option]:
+        for group, cut in self._options.groups(self.name, calls, any_input=calls is self._ranked):
+            yield from self._options.of(group, form, cut=cut)
 
     def _likely_forms(self) -> list[Form]:
         """The form that this role had last, or that of a query while its key has not got it."""
@@ -111,11 +114,10 @@ class Trials:
 
     def _usual_options(self) -> Iterator[Option]:
         for form in self._likely_forms():
-            yield from self._in_form(form)
+            yield from self._from(self._ranked, form)
 
     def _unusual_options(self) -> Iterator[Option]:
-        ranked, weight = self._options.ranked, self._setting.reference.runner.weight
-        olds = [weight(y) for x in ranked(self.name, self.siblings) for y in x.own]
+        olds = [self._setting.reference.runner.weight(y) for x in self._ranked for y in x.own]
         if math.prod(self.lengths) not in (x.size for x in olds):
             kinds = [layouts.cut_by_head, layouts.rotary, layouts.cut_by_rotary_head]
         elif not self._passed:
@@ -128,22 +130,21 @@ class Trials:
         likely = self._likely_forms()
         heads = self._setting.reference.runner.heads | self._setting.target.heads
         for form in layouts.forms_of(kinds, lengths, heads):
-            yield from () if form in likely else self._in_form(form)
+            yield from () if form in likely else self._from(self._ranked, form)
 
     def _stranger_options(self) -> Iterator[Option]:
         """Options from the first unused weights that fit, and then the slots' own values."""
-        calls = {x.place: x for x in self._setting.reference.calls if x not in self.siblings}
-        for is_basic in (self.place is not None, self.place is None):
-            alike = (x for x in calls.values() if x.own and x.is_basic == is_basic)
-            fitting = (x for x in alike if any(self._options.of((x,), PLAIN)))
-            for call in self._options.ranked(
-                self.name, [*itertools.islice(fitting, _MOST_STRANGERS)]
-            ):
-                yield from self._options.of((call,), PLAIN)
+        others = (x for x in self._setting.reference.calls if x.own and x not in self.siblings)
+        calls = [*{x.place: x for x in others}.values()]
+        fitting = (x for x in calls if not x.is_basic and any(self._options.of((x,), PLAIN)))
+        loose = self._options.ranked(self.name, [*itertools.islice(fitting, _MOST_STRANGERS)])
+        basic = (x for x in calls if x.is_basic and self._options.is_next(x))
+        yield from self._from(loose, PLAIN)
+        yield from self._from([*itertools.islice(basic, _MOST_STRANGERS)], PLAIN)
         yield from self._options.of((), PLAIN)
 
     def step(self, rank: int, call: Call | None, *, widely: bool = False) -> Step | None:
-        """The option of this rank. If none passes, those that came nearest are guesses.
+        """The option of this rank. If none passes, the first that were tried are guesses.
 
         Args:
             call: The layer, about to run. A loose weight has none, so it has only guesses.
@@ -156,7 +157,7 @@ class Trials:
             self._try(self._strangers, rank, call)
         if self._passed:
             return Step(self, self._passed[rank], rank, True) if self._passed[rank:] else None
-        return Step(self, self._failed[rank][1], rank, False) if self._failed[rank:] else None
+        return Step(self, self._failed[rank], rank, False) if self._failed[rank:] else None
 
     def _is_in_order(self) -> bool:
         """Whether the input is a sibling's element by element, so that no swap is needed for it."""
@@ -173,12 +174,8 @@ class Trials:
             error = np.inf if call is None else self._error(option, call)
             if error <= self._setting.rtol:
                 self._passed.append(option)
-            elif keep:
-                # A layer that saw the same input is a better guess than any that is only near.
-                is_sibling = any(x in self.siblings for x in option.calls)
-                self._failed.append((min(error, 1) + (not is_sibling), option))
-                self._failed.sort(key=lambda x: x[0])
-                del self._failed[_MOST_GUESSES + (not option.calls) :]
+            elif keep and (len(self._failed) < _MOST_GUESSES or not option.calls):
+                self._failed.append(replace(option))  # a copy, without the weights in memory
 
     def _error(self, option: Option, call: Call) -> float:
         """A bias that only the target has is tried as it is, and as zero."""
@@ -189,7 +186,8 @@ class Trials:
             self._setting.advance(1)
             for output in call.outputs(call.run(weights))[:1]:
                 self.output_size = output.size
-                errors += map(output.sorted_error, expected)
+                # Zeros prove nothing, as at the first step of a recurrent layer.
+                errors += map(output.sorted_error, expected if output.array.any() else ())
         return min(errors)
 
     def _expected(self, option: Option) -> Iterator[Values]:

@@ -102,12 +102,16 @@ class TorchRunner(Runner):
         given = [*inspect.signature(forward).bind(*args, **kwargs).arguments.values()][:3]
         linear, out = torch.nn.functional.linear, layer.out_proj
 
+        def joined(parts: list[Any]) -> object:
+            fit = len({x.shape for x in parts}) == 1
+            return torch.cat([x if fit else x.flatten() for x in parts], -1)
+
         def project() -> list[Any]:
             weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight)
             weights = weights if layer.in_proj_weight is None else layer.in_proj_weight.chunk(3)
             biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
-            parts = [*map(linear, given, weights, biases)]
-            return [torch.cat([x.flatten() for x in parts]), *parts]
+            q, k, v = map(linear, given, weights, biases)
+            return [*map(joined, ([q, k, v], [q, k], [k, v])), q, k, v]
 
         inner = [x for x in self._slots(name) if x.path.endswith(("_proj_weight", "_proj_bias"))]
         self._call(f"{above}in_proj", inner, given, project)

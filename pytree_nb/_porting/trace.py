@@ -61,6 +61,10 @@ class Seen:
     def input(self) -> Values | None:
         return next((x for x in self.inputs if x.is_float), None)
 
+    def is_beside(self, other: Seen) -> bool:
+        """Whether both took the same input, as a query and a key do."""
+        return bool(self.input and other.input and not self.input.sorted_error(other.input))
+
 
 class Trace:
     """Runs a model once. Its `calls` are in the order in which they finish."""

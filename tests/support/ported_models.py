@@ -131,17 +131,32 @@ class FlaxBlock(nnx.Module):
         return x + self.second * self.down(nnx.gelu(self.up(self.after(x)), not self.exact))
 
 
+class EinsumBlock(FlaxBlock):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        del self.query, self.key, self.value, self.out
+        shapes = (H, D, K), (2, 2, D, K), (H, K, D)
+        self.q, self.kv, self.o = (nnx.Param(jax.random.normal(rngs.params(), x)) for x in shapes)
+
+    def __call__(self, x):
+        y = self.before(x)
+        q, (k, v) = (jnp.einsum("btd,...hdk->...bthk", y, w[...]) for w in (self.q, self.kv))
+        y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x = x + jnp.einsum("bthk,hkd->btd", y, self.o[...])
+        return x + self.down(nnx.gelu(self.up(self.after(x)), False))
+
+
 class FlaxDecoder(nnx.Module):
-    def __init__(self, scan=False, wrap=None, **block):
+    def __init__(self, scan=False, wrap=None, kind=FlaxBlock, **block):
         rngs, self.scan, self.wrap = nnx.Rngs(0), scan, wrap
         self.embed = nnx.Embed(VOCAB, D, rngs=rngs)
         self.places = nnx.Param(jax.random.normal(rngs.params(), (8, D)))
         self.drop = nnx.Dropout(0.5, rngs=rngs)
         if scan:
             seeds = jax.random.split(rngs.params(), DEPTH)
-            self.blocks = nnx.vmap(lambda seed: FlaxBlock(nnx.Rngs(seed), **block))(seeds)
+            self.blocks = nnx.vmap(lambda seed: kind(nnx.Rngs(seed), **block))(seeds)
         else:
-            self.blocks = nnx.List([FlaxBlock(rngs, **block) for _ in range(DEPTH)])
+            self.blocks = nnx.List([kind(rngs, **block) for _ in range(DEPTH)])
 
     def __call__(self, ids):
         x = self.drop(self.embed(ids) + self.places[: ids.shape[1]])

@@ -2,6 +2,8 @@
 
 import copy
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from ported_models import (
     Attention,
     D,
     Decoder,
+    EinsumBlock,
     Encoder,
     FlaxConvNet,
     FlaxDecoder,
@@ -241,3 +244,73 @@ def test_the_models_are_left_as_they_were(eps):
     assert reference.training and not target.norm.use_running_average
     assert nnx.Conv.__call__ is call and not any("forward" in vars(x) for x in reference.modules())
     assert torch.backends.mha.get_fastpath_enabled() and torch.backends.cudnn.enabled
+
+
+def test_bare_weights_between_layers_may_be_fused_and_stacked():
+    reference = trained(Decoder(kv=2))
+    for block in reference.h:
+        for name in "qkvo":
+            getattr(block.attn, name).bias = None
+    target = FlaxDecoder(True, kind=EinsumBlock)
+    assert "attn.{p:k,v}.weight => blocks/kv" in str(ported(reference, target))
+
+
+class Film(nn.Module):
+    """Every block's scale and shift come from one condition, so all their layers are rivals."""
+
+    def __init__(self, fused):
+        super().__init__()
+        widths = [(D, 8), (8, 16), (16, 8)]
+        self.mix = nn.ModuleList(nn.Linear(*x) for x in widths)
+        films = (
+            [nn.Linear(D, 2 * n)] if fused else [nn.Linear(D, n) for _ in "ab"] for _, n in widths
+        )
+        self.films = nn.ModuleDict(zip("abc", map(nn.ModuleList, films), strict=True))
+
+    def forward(self, x):
+        condition = x.cos()
+        for mix, film in zip(self.mix, self.films.values(), strict=True):
+            scale, shift = torch.cat([f(condition) for f in film], -1).chunk(2, -1)
+            x = (mix(x) * scale + shift).tanh()
+        return x
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_layers_far_apart_may_have_one_input(fused):
+    ported(trained(Film(fused)), Film(not fused), vectors)
+
+
+def test_one_projection_may_be_for_key_and_value():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kv, self.q, self.o = nn.Linear(D, 2 * D), nn.Linear(D, D), nn.Linear(D, D)
+
+        def forward(self, x):
+            parts = self.q(x), *self.kv(x[:, :4].cos()).chunk(2, -1)
+            heads = (y.unflatten(-1, (H, -1)).transpose(1, 2) for y in parts)
+            return self.o(
+                nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+            )
+
+    assert "{p:q=32,kv=64}" in str(ported(trained(Cross(D, False)), Pair(), vectors))
+
+
+def test_the_gates_of_a_recurrent_cell_are_cut_apart():
+    class Scanned(eqx.Module):
+        cell: eqx.nn.LSTMCell
+
+        def __call__(self, xs):
+            step = lambda state, x: ((new := self.cell(x, state)), new[0])  # noqa: E731
+            return jax.lax.scan(step, (jnp.zeros(8), jnp.zeros(8)), xs)[1]
+
+    class Looped(nnx.Module):
+        def __init__(self):
+            self.cell = nnx.LSTMCell(D, 8, rngs=nnx.Rngs(0))
+
+        def __call__(self, xs):
+            step = lambda state, x: self.cell(state, x)  # noqa: E731
+            return jax.lax.scan(step, (jnp.zeros(8), jnp.zeros(8)), xs)[1]
+
+    reference = Scanned(eqx.nn.LSTMCell(D, 8, key=jax.random.key(0)))
+    assert "{p:ii,if_,ig,io}" in str(ported(reference, Looped(), lambda n: vectors(n)[0]))
