@@ -1,11 +1,13 @@
-"""GPT-2 into a scanned layout by rules, beside a script of plain NumPy; and the memory of a save.
+"""GPT-2 through rules, beside a script of plain NumPy; and finding the rules of three models.
 
 python benchmarks/porting.py
 """
 
 from __future__ import annotations
 
+import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,34 @@ def memory_of_save(file: str, suffix: str) -> float:
         return growth(lambda: pt.save(file, Path(folder, f"m{suffix}"), rename=pt.Rules(RULES)))
 
 
+def finding_rules(name: str) -> tuple[float, float]:
+    """The seconds and MiB for one of the ports in the notebook."""
+    import jax
+    import torch
+    import transformers
+    from flax import nnx
+
+    sys.path.append(str(Path(__file__).parents[1] / "notebooks"))
+    from models import gpt2, resnet, whisper
+
+    torch.manual_seed(0)
+    if "gpt2" in name:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(name)
+        target = nnx.eval_shape(lambda: gpt2.GPT2(nnx.Rngs(0)))
+        ours = theirs = torch.randint(50_000, (1, 12))
+    elif "whisper" in name:
+        reference = transformers.WhisperModel.from_pretrained(name).encoder
+        target, theirs = whisper.AudioEncoder(jax.random.key(0)), torch.randn(1, 80, 3000)
+        ours = theirs[0]
+    else:
+        reference = transformers.AutoModelForImageClassification.from_pretrained(name)
+        target = nnx.eval_shape(lambda: resnet.ResNet50(nnx.Rngs(0)))
+        ours = (theirs := torch.randn(1, 3, 96, 96)).permute(0, 2, 3, 1)
+    start = time.perf_counter()
+    used = growth(lambda: pt.find_rules(reference, target, (theirs,), (ours,)))
+    return time.perf_counter() - start, used
+
+
 def main() -> None:
     print("GPT-2 from its safetensors file into stacks of layers")
     file = hf_hub_download("openai-community/gpt2", "model.safetensors")
@@ -67,6 +97,11 @@ def main() -> None:
     for suffix in (".h5", ".safetensors"):
         used = in_new_process(memory_of_save, Path(file), suffix)
         report(f"memory to save it as {suffix}", used, limit, "MiB")
+    print("find_rules, from transformers into JAX")
+    for name in ("distilbert/distilgpt2", "openai/whisper-tiny", "microsoft/resnet-50"):
+        seconds, used = in_new_process(finding_rules, name)
+        report(name, seconds, 60, "s")
+        report("  its memory", used, unit="MiB")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 import sys
 import tempfile
@@ -47,7 +48,10 @@ def execute(notebook: Any, after_cell: Callable[[Any], object] = lambda cell: No
         spec.mkdir(parents=True)
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         argv.append("--log-level=ERROR")
-        (spec / "kernel.json").write_text(json.dumps({"argv": argv, "language": "python"}))
+        # As in Jupyter, a notebook can import the modules that lie beside it.
+        paths = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
+        kernel = {"argv": argv, "language": "python", "env": {"PYTHONPATH": os.pathsep.join(paths)}}
+        (spec / "kernel.json").write_text(json.dumps(kernel))
         specs = KernelSpecManager(kernel_dirs=[str(spec.parent)])
         (folder := Path(scratch, "work")).mkdir()
         client = NotebookClient(

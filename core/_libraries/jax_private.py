@@ -70,6 +70,16 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, sys.modules["jax"].core.Tracer)
 
 
+def is_jax_array(value: object) -> bool:
+    """Whether this is an array or a tracer of one."""
+    return isinstance(cls := private("jax", "Array"), type) and isinstance(value, cls)
+
+
+def is_jax_module(value: object) -> bool:
+    found = (private(library, "Module") for library in ("flax.nnx", "equinox"))
+    return isinstance(value, tuple(x for x in found if isinstance(x, type)))
+
+
 def value_of(array: Any) -> Any:
     """The values behind a tracer of `vmap` or `grad`, or None. Mapped axes come first."""
     if not is_tracer(array):

@@ -56,7 +56,7 @@ class Rules(Renaming):
         self._rules = [parse_rule(n, line) for n, line in enumerate(lines, 1) if line.strip()]
 
     def inverse(self) -> Rules:
-        """The rules that lead back. Those that drop leaves are left out, and those that keep drop."""
+        """The rules that lead back. One that drops is left out, and one that keeps then drops."""
         back = Rules("")
         back._rules = [inverse for rule in self._rules if (inverse := rule.inverse())]
         return back

@@ -46,7 +46,8 @@ class _Group:
     def sums(self) -> Array:
         """Two figures of the weights that no layout changes."""
         found = [abs(self.trace.runner.weight(slot)) for x in self.calls for slot in x.slots]
-        return np.sum([(x.sum(dtype=np.float64), np.vdot(x, x)) for x in found], axis=0) + 1e-30
+        sums = [(x.sum(dtype=np.float64), np.vdot(x, x)) for x in found]
+        return np.asarray(np.sum(sums, axis=0, initial=1e-30))
 
 
 def _groups(trace: Trace) -> Iterator[_Group]:

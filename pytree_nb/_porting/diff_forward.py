@@ -61,7 +61,9 @@ class ForwardDiff(Diff):
         if any(x["kind"] == "reordered" for x in self._rows):
             self._notes += ["A reordered output was compared by its sorted values."]
         if lone := comparison.unpaired:
-            self._notes += [f"Not compared, since a has nothing like it: {listing(lone, 5)}."]
+            self._notes += [
+                f"Not compared, since no layer of a pairs with them: {listing(lone, 5)}."
+            ]
 
     def records(self) -> list[Record]:
         """Every row as a plain dict, ready for `pandas.DataFrame`."""

@@ -11,6 +11,7 @@ from ..storage._errors import MismatchError
 from .attempt import Attempt
 from .comparison import Comparison, Parting
 from .rule_text import Writer
+from .runner import Slot
 from .step import Setting, Step
 from .target_layers import TargetLayers, have_heads
 from .trace import Trace
@@ -49,8 +50,10 @@ def explained(setting: Setting, layers: TargetLayers, attempt: Attempt) -> Expla
     unsure = layers.open_steps(steps)
     for step in inside or [x for x in unsure if x.trials.place and not x.is_verified]:
         if lacking := [slot for slot, x in step.option.ports.items() if not x.sources]:
-            shapes = [f"{x.path} {format_shape(setting.target.weight(x).shape)}" for x in lacking]
-            why = f"The reference has no weights that fit {listing(shapes).replace('/value', '')}."
+            shapes = [f"{_name(x)} {format_shape(setting.target.weight(x).shape)}" for x in lacking]
+            why = f"The reference has no weights that fit {listing(shapes)}."
+            if advice := _bare_matrices(setting, [step]):
+                why = f"No weights were found for {step.trials.name}.{advice}"
             sure = Attempt(attempt.steps[: attempt.steps.index(step)])
             return Explanation(why, sure, step.trials.name)
     if parting is None:
@@ -62,7 +65,22 @@ def explained(setting: Setting, layers: TargetLayers, attempt: Attempt) -> Expla
         unsure = [x for x in unsure if x.had_rivals or not x.is_verified]
     why = _within(parting, inside) if parting.is_inside else _between(parting, unsure, setting.rtol)
     where = f"The models part {parting}, by {format_number(parting.row.found.error)}."
+    why += _bare_matrices(setting, [*inside, *unsure])
     return Explanation(f"{where} {why}", Attempt([x for x in steps if x not in unsure]), call.key)
+
+
+def _name(slot: Slot) -> str:
+    return slot.path.removesuffix("/value")
+
+
+def _bare_matrices(setting: Setting, steps: list[Step]) -> str:
+    slots = (slot for x in steps if not x.is_verified for slot in x.trials.slots)
+    names = [*{_name(x): x for x in slots if setting.target.weight(x).squeeze().ndim > 1}]
+    advice = (
+        f" No layer is called between the uses of {listing(names, 5)}, so they cannot be tried one "
+        "by one. Give each a layer of its own, such as nnx.Einsum, or write their rules by hand."
+    )
+    return advice if names[1:] else ""
 
 
 def _within(parting: Parting, steps: list[Step]) -> str:
@@ -78,7 +96,8 @@ def _within(parting: Parting, steps: list[Step]) -> str:
             f"Its input agrees, and no layout of its weights explains that. So {_OTHER}, such as "
             "another epsilon, or a scale to which it adds one."
         )
-    return _UNSURE.format("its weights have", "a flipped kernel", f"{_OTHER}, such as its padding")
+    layouts = "a flipped kernel or fused parts in another order"
+    return _UNSURE.format("its weights have", layouts, f"{_OTHER}, such as its padding")
 
 
 def _between(parting: Parting, unsure: list[Step], rtol: float) -> str:

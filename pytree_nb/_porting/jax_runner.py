@@ -19,6 +19,13 @@ from ..core._tree.path_text import child_path
 from .runner import Around, Call, Runner, Slot, Weights, is_weight, wide
 
 
+def _for_evaluation(model: Any) -> Any:
+    if (equinox := sys.modules.get("equinox")) and isinstance(model, equinox.Module):
+        return equinox.nn.inference_mode(model)
+    model.eval()
+    return model
+
+
 class JaxRunner(Runner):
     library = "jax"
 
@@ -27,11 +34,7 @@ class JaxRunner(Runner):
         self._jax = sys.modules["jax"]
         jax_layers_of(model)
         shared, first = model_ties(flat := Flat(model)), dict[object, str]()
-        model = flat.rebuild(map(self._concrete, flat.leaves))
-        if isinstance(model, getattr(sys.modules.get("flax.nnx"), "Module", ())):
-            model.eval()
-        else:
-            model = sys.modules["equinox"].nn.inference_mode(model)
+        model = _for_evaluation(flat.rebuild(map(self._concrete, flat.leaves)))
         for layer in jax_layers_of(model).values():
             self._note_heads(layer)
             if widen and vars(layer).get("dtype") in (self._jax.numpy.bfloat16, np.float16):
@@ -53,7 +56,7 @@ class JaxRunner(Runner):
         self._leaves = dict(self._flat.by_path)
 
     @property
-    def model(self) -> Any:  # type: ignore[override]
+    def model(self) -> Any:
         """New modules for each run, so that none keeps state from the last."""
         return self._flat.rebuild(self._leaves.values())
 

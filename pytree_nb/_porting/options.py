@@ -108,13 +108,15 @@ class Options:
         found = [x for x in calls if firsts.setdefault(x.place, x) is x and self._free(x)]
         return sorted(found, key=lambda x: -_likeness(_last_name(layer), _last_name(x.place.name)))
 
-    def is_next(self, call: Seen) -> bool:
-        """Whether a call has a weight left that may be the largest slot, or be fused with it."""
-        size, olds = math.prod(self.lengths), [*map(self._reference.weight, self._free(call))]
-        matrices = [x.size for x in olds if x.squeeze().ndim > 1 and self.lengths[1:]]
-        return any(x.size == size for x in olds) or any(
-            size % n * (n % size) == 0 for n in matrices
-        )
+    def fits(self, call: Seen) -> bool:
+        """Whether a call has a weight left of the largest slot's size."""
+        return math.prod(self.lengths) in self._reference.sizes(self._free(call))
+
+    def may_be_fused(self, call: Seen) -> bool:
+        """Whether a call has a matrix left that may be a part of the largest slot, or hold it."""
+        size, olds = math.prod(self.lengths), map(self._reference.weight, self._free(call))
+        sizes = [x.size for x in olds if x.squeeze().ndim > 1 and self.lengths[1:]]
+        return any(max(size, n) % min(size, n) == 0 for n in sizes)
 
     def _free(self, call: Seen) -> list[Slot]:
         return [x for x in call.own if self._room(x)]
@@ -153,7 +155,7 @@ class Options:
         for slot in free[0] if calls[1:] else ():
             alike = [x for own in free for x in own if _last_name(x.path) == _last_name(slot.path)]
             bundles += [tuple(alike)] if len(alike) == len(calls) else []
-        choices = []
+        choices: list[list[Port]] = []
         for slot in self.slots:
             forms = dict.fromkeys([form, PLAIN] if choices else [form])
             found = [y for x in bundles for f in forms for y in self._ports(slot, x, f, cut)]

@@ -25,9 +25,10 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
     _require_ported(setting, attempt)
     rules = Rules((writer := Writer(reference, target)).text(attempt.ports, whole=True))
     if writer.unwritten:
+        names = folded(sorted(writer.unwritten), target.own)
         why = (
-            f"The models agree, but no rule can say how {folded(sorted(writer.unwritten), target.own)} is "
-            "filled. It takes only a part of a leaf, or its stacked layers differ in layout."
+            f"The models agree, but no rule can say how {names} is filled. It takes only a part of "
+            "a leaf, or its stacked layers differ in layout."
         )
         raise mismatch(why, setting, attempt)
 
@@ -41,9 +42,10 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
         raise mismatch(why, setting, Attempt([]))
 
     if idle := without_effect(setting, attempt, [x.theirs for x in outputs]):
+        names = folded(sorted(idle), reference.own)
         why = (
-            f"The outputs agree, but they hardly depend on {folded(sorted(idle), reference.own)} in the "
-            f"reference, so wrong rules would pass too. {_RICHER}"
+            f"The outputs agree, but they hardly depend on {names} in the reference, so wrong "
+            f"rules would pass too. {_RICHER}"
         )
         sure = [x for x in attempt.steps if idle.isdisjoint(y.path for y in x.option.sources)]
         raise mismatch(why, setting, Attempt(sure))

@@ -71,7 +71,8 @@ class Trials:
     ) -> None:
         self._setting, self._earlier = setting, earlier
         self.name = call.place.name if call else slots[0].path
-        self.place, self.inputs = (call.place, call.inputs) if call else (None, [])
+        self.place = call.place if call else None
+        self.inputs = call.inputs if call else []
         self.output_size = 0
         taken: dict[Slot, list[Port]] = {}
         habits: set[Hashable] = set()
@@ -138,9 +139,11 @@ class Trials:
         calls = [*{x.place: x for x in others}.values()]
         fitting = (x for x in calls if not x.is_basic and any(self._options.of((x,), PLAIN)))
         loose = self._options.ranked(self.name, [*itertools.islice(fitting, _MOST_STRANGERS)])
-        basic = (x for x in calls if x.is_basic and self._options.is_next(x))
+        tests = self._options.fits, self._options.may_be_fused
+        basic = [x for x in calls if x.is_basic]
+        near = {x for test in tests for x in itertools.islice(filter(test, basic), _MOST_STRANGERS)}
         yield from self._from(loose, PLAIN)
-        yield from self._from([*itertools.islice(basic, _MOST_STRANGERS)], PLAIN)
+        yield from self._from([x for x in basic if x in near], PLAIN)
         yield from self._options.of((), PLAIN)
 
     def step(self, rank: int, call: Call | None, *, widely: bool = False) -> Step | None:
@@ -186,8 +189,10 @@ class Trials:
             self._setting.advance(1)
             for output in call.outputs(call.run(weights))[:1]:
                 self.output_size = output.size
-                # Zeros prove nothing, as at the first step of a recurrent layer.
-                errors += map(output.sorted_error, expected if output.array.any() else ())
+                # Zeros prove nothing, as at the first step of a recurrent layer. Nor does the
+                # input, which a residual block gives back if a matrix of it is zero.
+                if output.array.any() and all(map(output.sorted_error, self.inputs)):
+                    errors += map(output.sorted_error, expected)
         return min(errors)
 
     def _expected(self, option: Option) -> Iterator[Values]:

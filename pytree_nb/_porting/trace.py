@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._training.capture import call_key, require_module
-from .._training.jax_layers import Place, is_jax_module
+from .._training.jax_layers import Place
+from ..core._libraries.jax_private import is_jax_module
 from ..core._runtime.text import format_shape, listing
 from ..storage._errors import UsageError
 from .jax_runner import JaxRunner

@@ -39,7 +39,7 @@ class Values:
     @cached_property
     def _quantiles(self) -> Array:
         places = np.minimum((_FRACTIONS * self.size).astype(int), self.size - 1)
-        return np.sort(self.array, axis=None)[places].astype(np.float64)
+        return np.asarray(np.sort(self.array, axis=None)[places], np.float64)
 
     def sorted_error(self, other: Values) -> float:
         """The relative error of the sorted values. Layout and broadcasting do not affect it."""

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core._arrays.torch_adapter import is_tensor
-from ..core._libraries.jax_private import value_of
-from ..core._libraries.lookup import private
+from ..core._libraries.jax_private import is_jax_array, is_jax_module, value_of
 from ..core._state.flat import Flat
 from ..core._state.gradients import gradient_of, gradients
 from ..core._state.selector import Selector, Where
@@ -18,7 +17,7 @@ from ..core._state.torch_parameters import has_parameters
 from ..core._tree.branch import Branch, assemble, expand
 from ..storage._errors import UsageError
 from ..storage._source.source import resolve
-from .jax_layers import Place, intercepted, is_jax_module, jax_layers_of, without_values
+from .jax_layers import Place, intercepted, jax_layers_of, without_values
 from .outputs import hooked, layers_of, unwrapped
 
 
@@ -57,7 +56,7 @@ def required_grads(model: object, name: str) -> dict[str, Any]:
 
 def map_tensors(output: object, change: Any) -> object:
     """An output with `change` applied to its arrays. Other objects, such as caches, are None."""
-    if is_tensor(output) or isinstance(output, private("jax", "Array") or ()):  # type: ignore[arg-type]
+    if is_tensor(output) or is_jax_array(output):
         return change(output)
     if isinstance(output, Mapping):  # transformers' outputs refuse some of their own fields as None
         return {key: map_tensors(x, change) for key, x in output.items()}

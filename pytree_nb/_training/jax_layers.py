@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core._libraries.jax_private import value_of
-from ..core._libraries.lookup import private
+from ..core._libraries.jax_private import is_jax_module, value_of
 from ..core._state.flat import Flat
 from ..core._tree.branch import Branch
 from ..core._tree.path_text import child_path
@@ -38,11 +37,6 @@ class Place(NamedTuple):
 
 Around = Callable[[Place, Any, Callable[[], object], object], object]
 """Takes a place, the layer, its call and its inputs. It makes the call, and gives the output."""
-
-
-def is_jax_module(value: object) -> bool:
-    found = (private(library, "Module") for library in ("flax.nnx", "equinox"))
-    return isinstance(value, tuple(x for x in found if isinstance(x, type)))
 
 
 def jax_layers_of(model: object) -> dict[str, Any]:

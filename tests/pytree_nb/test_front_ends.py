@@ -20,6 +20,7 @@ NOTEBOOK_ONLY = {"map", "restore", "select", "ls", "undo", "watch", "unwatch", "
 NO_VERBS = {
     *("open", "open_run", "partition", "combine"),  # their results are for Python to index
     *("monitor", "capture", "grads", "register_leaf", "resume"),  # for a training program
+    *("find_rules", "diff_forward"),  # they run live models on an example
     *("load_ipython_extension", "unload_ipython_extension"),
 }
 FOR_WHOLE_RUNS = {"log", "history", "verify", "runs", "prune", "slim", "copy", "tag", "untag"}

@@ -21,6 +21,10 @@ EXPECTED = {
         "% error in model.layers.",
     ],
     "porting.ipynb": [
+        "attention/{p:query,key,value}/kernel",
+        "attention/key_proj/weight",
+        "The models part in blocks/2/attention/output_proj",
+        "classifier.1.weight => head/kernel | a b -> b a",
         "model.layers.{i}.mlp.up_proj.weight ×30",
         "7 rules. The logits differ",
         "' Paris'",

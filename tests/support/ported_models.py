@@ -31,6 +31,13 @@ def trained(model, seed=0):
     return model.eval()
 
 
+def without_biases(decoder):
+    for block in decoder.h:
+        for name in "qkvo":
+            getattr(block.attn, name).bias = None
+    return decoder
+
+
 def rotated(x, style, lib):
     """Rotary positions for [batch, time, heads, K], with pairs in halves or interleaved."""
     if style is None:
@@ -132,16 +139,21 @@ class FlaxBlock(nnx.Module):
 
 
 class EinsumBlock(FlaxBlock):
-    def __init__(self, rngs):
+    """Its attention has bare weights. Without `norms`, no layer is called between their uses."""
+
+    def __init__(self, rngs, norms=True):
         super().__init__(rngs)
         del self.query, self.key, self.value, self.out
         shapes = (H, D, K), (2, 2, D, K), (H, K, D)
         self.q, self.kv, self.o = (nnx.Param(jax.random.normal(rngs.params(), x)) for x in shapes)
+        self.q_norm, self.k_norm = (
+            nnx.RMSNorm(K, rngs=rngs) if norms else jnp.asarray for _ in "qk"
+        )
 
     def __call__(self, x):
         y = self.before(x)
         q, (k, v) = (jnp.einsum("btd,...hdk->...bthk", y, w[...]) for w in (self.q, self.kv))
-        y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        y = jax.nn.dot_product_attention(self.q_norm(q), self.k_norm(k), v, is_causal=True)
         x = x + jnp.einsum("bthk,hkd->btd", y, self.o[...])
         return x + self.down(nnx.gelu(self.up(self.after(x)), False))
 

@@ -151,6 +151,30 @@ def test_unequal_parts_are_cut_and_joined_as_numpy_does(lengths, layers, data):
     assert (back["l0"][1:, index] == old["l0"][1:, index]).all()
 
 
+@given(st.lists(st.integers(1, 3), min_size=2, max_size=3), st.data())
+def test_unequal_parts_may_lie_within_a_dimension(lengths, data):
+    old = {"w": RNG.random((2 * sum(lengths) * 4, 3))}
+    parts = ",".join(f"p{n}={x}" for n, x in enumerate(lengths))
+    rules = pt.Rules(f"w => {{p:{parts}}} | (g p k) d -> d (g p) k, g=2, k=4")
+    cuts = np.split(old["w"].reshape(2, -1, 4, 3), np.cumsum(lengths)[:-1], axis=1)
+    new = {f"p{n}": einops.rearrange(x, "g p k d -> d (g p) k") for n, x in enumerate(cuts)}
+    assert_same_bits(pt.restore(pt.remap(old, rules)), new)
+    back, index = pt.remap(new, rules.inverse()), data.draw(st.slices(len(old["w"])))
+    assert (back["w"][index] == old["w"][index]).all()
+
+
+def test_a_rule_without_a_left_side_lets_the_template_keep_a_leaf_and_its_inverse_drops_it():
+    old, like = {"a": np.ones(2)}, {"b": np.zeros(2), "table": {"cos": np.arange(3.0)}}
+    rules = pt.Rules("a => b\n=> table/{rest*}")
+    new = pt.restore(old, like=like, rename=rules)
+    assert not pt.diff(new, like | {"b": old["a"]})
+    assert not pt.diff(pt.remap(new, rules.inverse()), old)
+    assert str(pt.Rules(str(rules))) == "a => b\n=> table/{rest*}"
+    for template in like | {"other": np.zeros(1)}, pt.abstract(like):
+        with pytest.raises(pt.MismatchError):
+            pt.restore(old, like=template, rename=rules)
+
+
 class Counted(pt.LazyArray):
     def __init__(self, values):
         self.values, self.read = values, 0
@@ -268,7 +292,8 @@ def test_an_inverse_that_lacks_a_length_says_so():
     ("text", "words"),
     [
         ("a -> b", "a rule is OLD => NEW"),
-        ("=> b", "no path on the left"),
+        ("=>", "has no path"),
+        ("=> b | x -> x", "keeps its leaves"),
         ("a => b  x y -> y x", r"put \| before"),
         ("a. => b/", "empty key"),
         ("{a => b", "has no partner"),
@@ -286,7 +311,7 @@ def test_an_inverse_that_lacks_a_length_says_so():
         ("h{i} => b | x -> x", "i must stand on both sides"),
         ("h{i} => b | i x -> i x", "counts the leaves on the left"),
         ("a => {p:q=1,k=2} | p -> (p 1) ()  , z=2", "no axis z"),
-        ("a => {p:q=1,k=2} | p x -> (p x)", "whole axis"),
+        ("a => {p:q=1,k=2} | p x -> x", "need p as an axis on the right"),
         ("a => b | (x 2) -> x 2", "give each axis a name"),
         ("a => b | (x -> x", "einops says"),
         ("a => b | x -> x h=2", "after a comma"),

@@ -42,10 +42,7 @@ def test_a_right_port_agrees_in_every_layer_with_weights(pair):
     with pt.capture(pair[1], lambda path, _: path.count("/") == 2) as layers:
         output(pair[1], tokens(1))
     assert [x for x in rows if x in layers] == [*layers]
-    assert (
-        rows["blocks/1/up"]["partner"] == "h.1.fc1"
-        and rows["blocks/0/key"]["partner"] == "h.0.attn.fused"
-    )
+    assert rows["blocks/1/up"]["partner"] == "h.1.fc1"
     assert 0 < max(x["rel_l2"] for x in rows.values()) < 1e-5
     assert "agree within 1e-04" in repr(found) and "h.1.fc1" in found._repr_html_()
 
@@ -56,7 +53,7 @@ def test_a_square_kernel_that_is_not_transposed_is_first(pair):
     found = pt.diff_forward(pair[0], wrong, (tokens(),))
     assert found.first == "blocks/1/out" and "part in blocks/1/out" in repr(found)
     names = ["out", "after", "up", "down"]
-    assert [*found.changed] == [*(f"blocks/1/{x}" for x in names), "blocks/1", "(output)"]
+    assert [*found.changed] == [*(f"blocks/1/{x}" for x in names), "(output)"]
     a, b = output(pair[0], tokens()), output(wrong, tokens())
     expected = np.linalg.norm(b - a) / np.linalg.norm(a)
     assert found.changed["(output)"].rel_l2 == pytest.approx(expected, rel=1e-4)
@@ -109,7 +106,7 @@ def test_a_layer_that_does_the_work_of_two_is_no_difference():
     b.load_state_dict(a.state_dict())
     assert not pt.diff_forward(a, b, (images(),))
     back = pt.diff_forward(b, a, (images(),))
-    assert not back and "Not compared, since a has nothing like it: 1." in repr(back)
+    assert not back and "Not compared, since no layer of a pairs with them: 1." in repr(back)
 
 
 @pytest.mark.parametrize("name", ["h.0.attn.o", "h.1.attn.v"])

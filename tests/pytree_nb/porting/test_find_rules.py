@@ -23,6 +23,7 @@ from ported_models import (
     output,
     tokens,
     trained,
+    without_biases,
 )
 from torch import nn
 
@@ -247,10 +248,7 @@ def test_the_models_are_left_as_they_were(eps):
 
 
 def test_bare_weights_between_layers_may_be_fused_and_stacked():
-    reference = trained(Decoder(kv=2))
-    for block in reference.h:
-        for name in "qkvo":
-            getattr(block.attn, name).bias = None
+    reference = without_biases(trained(Decoder(kv=2, norms=True)))
     target = FlaxDecoder(True, kind=EinsumBlock)
     assert "attn.{p:k,v}.weight => blocks/kv" in str(ported(reference, target))
 

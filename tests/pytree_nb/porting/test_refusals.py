@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from flax import nnx
 from ported_models import (
     Decoder,
+    EinsumBlock,
     FlaxConvNet,
     FlaxDecoder,
     conv_net,
     images,
     tokens,
     trained,
+    without_biases,
 )
 from torch import nn
 
@@ -81,6 +83,13 @@ def test_in_attention_it_says_that_it_cannot_tell():
     error = failure(trained(Decoder()), Decoder(qkv="fused", scale=1.0), (tokens(),), tries=20)
     assert error.layer == "h.0.attn.o" and UNSURE in str(error) and "after 20 tries" in str(error)
     assert "fused" not in str(error.rules)
+
+
+def test_bare_matrices_in_a_row_are_named_with_a_way_to_go_on():
+    reference = without_biases(trained(Decoder(kv=2)))
+    text = str(failure(reference, FlaxDecoder(kind=EinsumBlock, norms=False), (tokens(),), tries=2))
+    assert "blocks/0/kv, blocks/0/o, blocks/0/q, so" in text and "a layer of its own" in text
+    assert SURE + ", such as another activation" not in text
 
 
 def test_an_order_that_no_rule_gives_is_called_a_layout():

@@ -69,7 +69,7 @@ def test_outputs_have_values_under_every_transform_and_only_within_the_block(cal
 
 def test_layers_that_are_copied_one_by_one_keep_their_names():
     model = Net(wrap=nnx.jit)
-    with pt.capture(model, "layers/{2,3}") as found:
+    with pt.capture(model, ["layers/2", "layers/3"]) as found:
         model(X)
     assert_same(found, {key: x for key, x in by_hand(model).items() if key[-2:] in ("/2", "/3")})
 

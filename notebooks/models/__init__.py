@@ -1,0 +1,1 @@
+"""Models that were written from their papers, for the notebook on porting."""
