@@ -47,10 +47,9 @@ def find_rules(
     >>> import torch, pytree_nb as pt
     >>> from flax import nnx
     >>> reference, target = torch.nn.Linear(4, 4), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
-    >>> print(pt.find_rules(reference, target, (torch.randn(3, 4),)))  # doctest: +ELLIPSIS
+    >>> print(pt.find_rules(reference, target, (torch.randn(3, 4),)))
     # Checked by running both models. Their outputs agree within 1e-04: the error is ...
     weight => kernel | a b -> b a
-    bias => bias
     """
     if not isinstance(tries, int) or tries < 0:
         raise UsageError(f"tries must be a whole number, 0 or more; got {tries!r}.")

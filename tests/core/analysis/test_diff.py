@@ -1,4 +1,5 @@
 import collections
+import copy
 import functools
 import gc
 import math
@@ -261,6 +262,13 @@ def test_live_functions_of_one_name_are_compared_by_their_code_and_what_they_cap
     assert not diff(made(1), made(1))
     assert list(diff(made(1), made(2)).changed) == ["0", "1", "2"]
     assert diff([lambda x: x + 1], [lambda x: x + 2])
+
+
+def test_a_deep_copy_of_a_compiled_function_can_be_compared():
+    import jax
+
+    a, b = (copy.deepcopy({"act": jax.jit(abs), "w": np.full(2, x)}) for x in (1, 2))
+    assert "w" in diff(a, b).changed
 
 
 def test_the_text_entries_of_a_tensordict_are_compared_and_never_dropped(tmp_path):

@@ -4,6 +4,7 @@ import math
 import pickle
 
 import einops
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -170,7 +171,10 @@ def test_a_rule_without_a_left_side_lets_the_template_keep_a_leaf_and_its_invers
     assert not pt.diff(new, like | {"b": old["a"]})
     assert not pt.diff(pt.remap(new, rules.inverse()), old)
     assert str(pt.Rules(str(rules))) == "a => b\n=> table/{rest*}"
-    for template in like | {"other": np.zeros(1)}, pt.abstract(like):
+    for template in (
+        like | {"other": np.zeros(1)},
+        pt.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like),
+    ):
         with pytest.raises(pt.MismatchError):
             pt.restore(old, like=template, rename=rules)
 

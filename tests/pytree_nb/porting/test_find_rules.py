@@ -312,3 +312,26 @@ def test_the_gates_of_a_recurrent_cell_are_cut_apart():
 
     reference = Scanned(eqx.nn.LSTMCell(D, 8, key=jax.random.key(0)))
     assert "{p:ii,if_,ig,io}" in str(ported(reference, Looped(), lambda n: vectors(n)[0]))
+
+
+def test_a_table_that_runs_early_in_one_model_is_found_late_in_the_other():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(D, 8))
+
+        def forward(self):
+            return self.weight.T[:6]
+
+    class Biased(nn.Module):
+        def __init__(self, early):
+            super().__init__()
+            self.early, self.body = early, nn.Sequential(*(nn.Linear(D, D) for _ in range(6)))
+            self.table = Table() if early else nn.Embedding(8, D)
+
+        def forward(self, x):
+            if self.early:
+                return self.table() + self.body(x)
+            return self.body(x) + self.table(torch.arange(6))
+
+    ported(trained(Biased(False)), Biased(True), vectors)
