@@ -101,7 +101,7 @@ def small_values(leaves: Sequence[Any]) -> list[tuple[Spec, Array] | None]:
             if 0 < leaf.nbytes <= SMALL_BYTES:
                 found[i] = Spec(leaf.shape, leaf.dtype), leaf
         elif is_lazy(leaf):
-            if (family := leaf._family) is not None and 0 < leaf.nbytes <= SMALL_BYTES:
+            if (family := leaf._family) is not None:
                 families.setdefault(family, []).append(i)
         elif 0 < (spec := spec_of(leaf)).nbytes <= SMALL_BYTES:
             with suppress(ValueError):  # the usual read will raise again, with the path

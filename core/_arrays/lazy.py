@@ -75,11 +75,11 @@ class LazyArray(NDArrayOperatorsMixin, ABC):
 
     @property
     def _family(self) -> Hashable | None:
-        """A key shared by small arrays that `_read_together` can read in one batch, or None."""
+        """A key shared by arrays of 1 to `SMALL_BYTES` bytes that can be read in one batch."""
         return None
 
     def _read_together(self, family: Sequence[Self]) -> Sequence[Array | None]:
-        """The values of each array in a batch, or None for one that must be read by itself."""
+        """A new array for each of a batch, or None for one that must be read by itself."""
         return [None] * len(family)
 
     @property

@@ -107,3 +107,12 @@ def natural_key(name: str) -> tuple[tuple[str, ...], str]:
     parts = _NUMBERS.split(name)
     parts[1::2] = [number.zfill(20) for number in parts[1::2]]
     return tuple(parts), name
+
+
+def naturally_sorted(names: Sequence[str]) -> list[str]:
+    """The names in the order of `natural_key`. One split of them all is several times as fast."""
+    parts = _NUMBERS.split("\0".join(names))
+    parts[1::2] = map(str.zfill, parts[1::2], itertools.repeat(20))
+    if len(keys := "\1".join(parts).split("\0")) != len(names):  # a name has the separator
+        return sorted(names, key=natural_key)
+    return [name for _, name in sorted(zip(keys, names, strict=True))]

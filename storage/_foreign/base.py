@@ -29,6 +29,7 @@ class Foreign:
         file: The file that was read, if a folder was opened.
         parts: The files that it was read from, such as shards. It is empty if that is just the
             file, or the whole folder, that was opened.
+        is_ordered: Whether the order of its keys means anything. If not, they are sorted.
     """
 
     tree: object
@@ -37,6 +38,7 @@ class Foreign:
     loose_keys: bool = True
     file: str | None = None
     parts: tuple[Readable, ...] = ()
+    is_ordered: bool = True
 
 
 class ForeignArray(LazyArray):

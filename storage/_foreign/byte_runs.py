@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from ...core._runtime.threads import core_count
 from .._errors import Damage, Refusal
 from .._limits import MAX_RATIO, require_count
 from .._places.file_range import FileRange
+from .._places.neighbours import read_spans
 from .._places.protocol import Blob, map_requests
 
 Fetch = Callable[[int, int], Array]
@@ -72,6 +74,23 @@ class Plain:
             return data
 
         return fetch
+
+
+def read_parts(
+    runs: Sequence[Plain], offsets: Sequence[int], sizes: Sequence[int]
+) -> list[memoryview | None]:
+    """A part of each of several runs in one file, or None where it is short or fails its CRC.
+
+    The part of a run that has a CRC must be all of it, but for its `skip`.
+    """
+    skips = [0 if run.crc is None else run.skip for run in runs]
+    starts = [run.source.start + x - n for run, x, n in zip(runs, offsets, skips, strict=True)]
+    with runs[0].source.opened() as blob:
+        found = read_spans(blob, starts, [*map(operator.add, sizes, skips)])
+    for n, run in enumerate(runs):
+        if run.crc is not None and (data := found[n]) is not None:
+            found[n] = data[run.skip :] if zlib.crc32(data) == run.crc else None
+    return found
 
 
 # Threads finish in any order, so the CRCs of their parts are combined afterwards:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable
 
 from ...core._arrays.lazy import StatsCache
-from ...core._runtime.text import listing, natural_key, printable
+from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.text import listing, natural_key, naturally_sorted, printable
 from ...core._state.flat import Flat
 from .._errors import UnknownFolderError
 from .._formats import we_read
@@ -27,19 +28,22 @@ CacheOf = Callable[[Readable, tuple[Readable, ...]], StatsCache]
 """Makes the cache for the statistics of a checkpoint, given its place and its `parts`."""
 
 
-def open_foreign(place: Readable, cache_of: CacheOf | None = None) -> Foreign:
+@collector_paused()
+def open_foreign(place: Readable, cache_of: CacheOf | None = None) -> tuple[Foreign, Flat]:
     """Open an existing file or folder by its content. Where the format allows, no array is read."""
     with blaming(str(place)):
-        opened = _open(place)
+        tree = (opened := _open(place)).tree
+        if isinstance(tree, dict) and not opened.is_ordered:
+            tree = {key: tree[key] for key in naturally_sorted([*tree])}
         cache = cache_of(place, opened.parts) if cache_of else None
-        flat = Flat(opened.tree)
+        flat = Flat(tree)
         unreadable = [path for path, leaf in flat.by_path.items() if type(leaf) is Unreadable]
         for path, leaf in reversed(flat.by_path.items()):  # so that a tie keeps its first path
-            if isinstance(leaf, ForeignArray):
+            if ForeignArray in type(leaf).__mro__:  # `isinstance` is slow for abstract classes
                 leaf._join(opened, path, cache)
             if type(leaf) is Unreadable:
                 leaf._unreadable_paths, leaf._all_paths = unreadable, flat.paths
-    return opened
+    return opened, flat
 
 
 def _open(place: Readable) -> Foreign:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
+from typing import cast
 
 import numpy as np
 
-from ...core._arrays.grid import BLOCK_BYTES, Box, Shape, box_shape, slab_shape, within
+from ...core._arrays.grid import BLOCK_BYTES, SMALL_BYTES, Box, Shape, box_shape, slab_shape, within
 from ...core._arrays.lazy import Reader
 from ...core._arrays.memory import as_opaque
 from ...core._arrays.spec import Array, Spec
-from .._errors import Damage
+from .._errors import CheckpointError, Damage
+from .._places.neighbours import MAX_GAP
 from .._places.protocol import Readable
 from .base import ForeignArray
-from .byte_runs import Bytes, Fetch
-
-_GAP = 8 << 10  # bytes that are quicker to read past than to skip with another call
+from .byte_runs import Bytes, Fetch, Plain, read_parts
 
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:
@@ -24,6 +25,8 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 
 class Strided(ForeignArray):
     """A lazy array over a run of bytes. `offset` and `strides` count bytes; C order by default."""
+
+    _file: Hashable | None = None
 
     def __init__(
         self,
@@ -42,6 +45,40 @@ class Strided(ForeignArray):
         if order != sorted(order):  # cut it so that each cell is one run in the file
             cell = slab_shape(tuple(spec.shape[axis] for axis in order), spec.dtype.itemsize)
             self._stored_cell = tuple(cell[order.index(axis)] for axis in range(self.ndim))
+        if type(data) is Plain and place.is_local and self._is_one_small_read(data):
+            self._file = data.source.place.path, data.source.key, data.source.version
+
+    def _moved(self, offset: int) -> Strided:
+        """An array like this one at another offset. The caller checks that it has room there."""
+        other = object.__new__(Strided)
+        other.__dict__ = {**self.__dict__, "_offset": offset}
+        return other
+
+    def _is_one_small_read(self, data: Plain) -> bool:
+        """Whether its values are a few bytes as they lie, and reading them checks any CRC."""
+        shape, dtype, *_ = spec = self._described
+        is_plain = type(self)._open is Strided._open and dtype.names is None
+        if not is_plain or not 0 < spec.nbytes <= SMALL_BYTES:
+            return False
+        is_whole = self._offset == data.skip and self._offset + spec.nbytes == data.size
+        return self._strides == c_strides(shape, dtype.itemsize) and (data.crc is None or is_whole)
+
+    @property
+    def _family(self) -> Hashable | None:
+        return self._file
+
+    def _read_together(self, family: Sequence[Strided]) -> list[Array | None]:
+        runs = cast("list[Plain]", [x._data for x in family])
+        specs = [x._described for x in family]
+        offsets = [x._offset for x in family]
+        try:
+            found = read_parts(runs, offsets, [spec.nbytes for spec in specs])
+        except (OSError, CheckpointError):  # a read of one array by itself words the error
+            return [None] * len(family)
+        return [
+            None if data is None else np.ndarray(spec.shape, spec.dtype, data).copy()
+            for spec, data in zip(specs, found, strict=True)
+        ]
 
     def _span(self, shape: Shape) -> int:
         steps = zip(shape, self._strides, strict=True)
@@ -74,7 +111,7 @@ class Strided(ForeignArray):
         if span <= wanted:
             return None
         axis = max((a for a, n in enumerate(shape) if n > 1), key=self._strides.__getitem__)
-        return None if span <= min(BLOCK_BYTES, 2 * wanted + _GAP * shape[axis]) else axis
+        return None if span <= min(BLOCK_BYTES, 2 * wanted + MAX_GAP * shape[axis]) else axis
 
     def _read_span(self, fetch: Fetch, box: Box) -> Array:
         shape = box_shape(box)

@@ -18,6 +18,7 @@ from ...core._arrays.spec import Array
 from .._errors import Damage
 from .._limits import MAX_MANIFEST, MAX_RATIO
 from .._places.local_files import File
+from .._places.neighbours import read_bytes, read_spans
 from .._places.protocol import Blob, Readable, Writable
 from . import chunk_codec
 from .hdf5_offsets import LOCATOR, SIGNATURE, slab_offset
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from .hdf5_fallback import H5pyFile
 
 _HEAD = 4096 + len(SIGNATURE)
-_MAX_GAP, _MAX_RUN = 4096, 1 << 20  # bytes between small arrays that share a read, and in that read
 
 
 class Hdf5Layout(Layout):
@@ -48,18 +48,18 @@ class Hdf5Layout(Layout):
 
     def is_marked(self, place: Readable) -> bool:
         with closing(place.open()) as blob:
-            return LOCATOR.search(_read_bytes(blob, 0, _HEAD)) is not None
+            return LOCATOR.search(read_bytes(blob, 0, _HEAD)) is not None
 
     def read_manifest(self, place: Readable) -> str | None:
         with closing(place.open()) as blob:
-            head = _read_bytes(blob, 0, _HEAD)
+            head = read_bytes(blob, 0, _HEAD)
             signed = any(head[at:].startswith(SIGNATURE) for at in (0, 512, 1024, 2048, 4096))
             # The locator counts only after a signature, or after half of a damaged one, since a
             # zip that holds one of our files has a locator too.
             half_signed = head[:4] == SIGNATURE[:4] or head[4:8] == SIGNATURE[4:]
             found = LOCATOR.search(head) if signed or half_signed else None
             if found and int(found[2], 16) <= MAX_MANIFEST:
-                text = _read_bytes(blob, int(found[1], 16), int(found[2], 16))
+                text = read_bytes(blob, int(found[1], 16), int(found[2], 16))
                 if checksum(text) == found[3].decode():
                     return checked(text, found[3].decode())
             if not signed and not found:
@@ -105,12 +105,6 @@ class Hdf5Layout(Layout):
                 return []
 
 
-def _read_bytes(blob: Blob, offset: int, length: int) -> bytearray:
-    data = bytearray(max(0, min(length, blob.size - offset)))
-    del data[blob.read_into(data, offset) if data else 0 :]
-    return data
-
-
 def _open_in_h5py(blob: Blob) -> H5pyFile:
     from .hdf5_fallback import H5pyFile
 
@@ -150,25 +144,10 @@ class _Hdf5Reader:
         self._fill(packed, offset)
         chunk_codec.unpad(chunk_codec.decompress(packed.data, entry), box_shape(box), entry, out)
 
-    def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+    def read_small(self, entries: list[Entry]) -> list[memoryview | None]:
         """Each array's unverified bytes. Adjacent arrays share one read."""
-        spans: list[tuple[int, int]] = []
-        spec, nbytes, start, end = None, 0, 0, 0
-        for entry in entries:
-            if entry.spec is not spec:
-                spec, nbytes = entry.spec, entry.spec.nbytes
-            offset, size = (0, 0) if entry.codec else (entry.offset or 0, nbytes)
-            if not end <= offset <= end + _MAX_GAP or end - start > _MAX_RUN:
-                yield from self._read_run(start, spans)
-                start, spans = offset, []
-            end = offset + size
-            spans.append((offset - start, end - start))
-        yield from self._read_run(start, spans)
-
-    def _read_run(self, start: int, spans: list[tuple[int, int]]) -> list[memoryview | None]:
-        data = memoryview(_read_bytes(self._blob, start, spans[-1][1] if spans else 0))
-        size = len(data)
-        return [data[low:high] if low < high <= size else None for low, high in spans]
+        sizes = [0 if x.codec else x.cell_bytes for x in entries]
+        return read_spans(self._blob, [x.offset or 0 for x in entries], sizes)
 
     def _fill(self, out: Array, offset: int) -> None:
         if offset > self._blob.size or self._blob.read_into(out.data, offset) < len(out):

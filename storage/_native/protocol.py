@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -31,7 +31,7 @@ class ChunkSource(Protocol):
     def finders(self) -> tuple[ChunkFinder, ...]:
         """The ways to find a chunk, the quickest first."""
 
-    def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
+    def read_small(self, entries: list[Entry]) -> Iterable[memoryview | None]:
         """The unverified bytes of each single-chunk array, or None to leave it to a finder."""
 
     def require_plain(self, entry: Entry) -> None:

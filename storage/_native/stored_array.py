@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
+from ...core._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import LazyArray, Reader, StatsCache
 from ...core._arrays.memory import allocate, as_bytes, as_opaque
 from ...core._arrays.spec import Array, Spec
@@ -174,15 +174,17 @@ class ChunkReader:
         # The last finder is the one that follows a repacked file.
         max(complete, key=self._finders.index).read(entry, number, box, out)
 
-    def fetch_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
-        """The verified bytes of each single-chunk array, or None where `fetch` must read it."""
-        done = 0
-        with suppress(OSError):
-            for data in () if self._origin.first_finder else self.reader.read_small(entries):
-                sound = data is not None and checksum(data) == entries[done].checksums[0]
-                done += 1
-                yield data if sound else None
-        yield from [None] * (len(entries) - done)
+    def fetch_small(self, entries: list[Entry]) -> list[Array | None]:
+        """The verified values of each single-chunk array, or None where `fetch` must read it."""
+        if not self._origin.first_finder:
+            with suppress(OSError):
+                return [
+                    np.ndarray(entry.cell, entry.spec.dtype, data).copy()
+                    if data is not None and checksum(data) == entry.checksums[0]
+                    else None
+                    for entry, data in zip(entries, self.reader.read_small(entries), strict=True)
+                ]
+        return [None] * len(entries)
 
     def require_plain(self, entry: Entry) -> None:
         """Raise unless the format's own library would see this array, too."""
@@ -240,16 +242,15 @@ class StoredArray(LazyArray):
 
     @property
     def _family(self) -> Hashable | None:
-        is_one_chunk = self._entry.cell == self._entry.spec.shape
-        return self._origin if is_one_chunk and self._origin.place.is_local else None
+        entry = self._entry
+        is_small = entry.cell == entry.spec.shape and 0 < entry.cell_bytes <= SMALL_BYTES
+        # A copy of a structured array would skip the padding between its fields.
+        is_plain = entry.spec.dtype.names is None and self._origin.place.is_local
+        return self._origin if is_small and is_plain else None
 
     def _read_together(self, family: Sequence[StoredArray]) -> list[Array | None]:
-        entries = [array._entry for array in family]
         with explained("read", self._origin.place), ChunkReader(self._origin) as reader:
-            return [
-                None if data is None else np.ndarray(x.cell, x.spec.dtype, bytes(data))
-                for x, data in zip(entries, reader.fetch_small(entries), strict=True)
-            ]
+            return reader.fetch_small([array._entry for array in family])
 
     def _reader(self) -> Reader:
         return self._read

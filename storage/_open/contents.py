@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ...core._json.decode import Decoder
 from ...core._runtime.gc_pause import collector_paused
-from ...core._tree.branch import expand
 from .._errors import CorruptCheckpointError, MissingError, ReplacedError, explained, replaced
 from .._look_again import SWAP_TRIES, look_again
 from .._native.layouts import layout_of, manifest_at
@@ -162,11 +161,11 @@ def _open_native(
 def _open_foreign(place: Readable, cache_of: CacheOf | None) -> Contents:
     from .._foreign.opening import open_foreign
 
-    found = open_foreign(place, cache_of)
+    found, flat = open_foreign(place, cache_of)
     return Contents(
         place,
         found.format,
-        lambda _: expand(found.tree),
+        lambda _: flat.root,
         lambda: found.metadata,
         loose_keys=found.loose_keys,
         file=found.file,

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.convert import OutOfRangeError, converted
 from ...core._arrays.grid import (
-    SMALL_BYTES,
     Box,
     Shape,
     box_shape,
@@ -24,15 +21,14 @@ from ...core._arrays.grid import (
     whole,
     within,
 )
-from ...core._arrays.lazy import is_remote
-from ...core._arrays.memory import allocate, as_bytes
+from ...core._arrays.lazy import is_lazy, is_remote
+from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, Spec
 from ...core._runtime.progress import progress
 from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import TRANSFERS, run_all
 from ...core._state.computed_array import Computed
 from .._errors import CorruptCheckpointError, Damage, MismatchError, damaged, explained
-from .._native.manifest import Entry
 from .._native.stored_array import (
     CheckpointHandle,
     ChunkReader,
@@ -45,6 +41,7 @@ from .._native.stored_array import (
 
 _BATCH_BYTES = 1 << 30
 """Arrays go to their devices after about this much is read, so the host need not hold them all."""
+_SMALL_BATCH = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -110,26 +107,23 @@ class _Loader:
         self._threads = self._threads or origin.place.threads
 
     def run(self, batch: list[PendingArray]) -> None:
-        groups: dict[CheckpointHandle, list[PendingArray]] = defaultdict(list)
+        families: dict[Hashable, list[PendingArray]] = defaultdict(list)
         large: list[PendingArray] = []
         sharded: list[PendingArray] = []
         for pending in batch:
             leaf, spec = pending.leaf, pending.spec
-            stored = type(leaf) is StoredArray
-            if is_remote(leaf):
-                self._threads = TRANSFERS
-            if stored and leaf._origin not in self._readers:
+            if type(leaf) is StoredArray and leaf._origin not in self._readers:
                 self._connect(leaf._origin)
             adapter = arrays.ADAPTERS.get(spec.library)
             if adapter is not None and adapter.is_sharded(spec.traits, pending.like):
                 sharded.append(pending)
-            elif stored and not self._threads and _is_small(leaf._entry, spec):
-                groups[leaf._origin].append(pending)
+            elif (family := _family(leaf, spec)) is not None and not self._threads:
+                families[family].append(pending)
             else:
                 large.append(pending)
-        for origin, group in groups.items():
-            self._read_small(origin, group)
-        small = [pending for group in groups.values() for pending in group]
+        if any(is_remote(pending.leaf) for pending in (*large, *sharded)):
+            self._threads = TRANSFERS
+        small = [x for family in families.values() for x in self._read_small(family, large)]
         if len(large) == 1:  # a computed leaf's function runs here, on the caller's thread
             run_all(list(self._tasks(large[0], whole(large[0].spec.shape))), self._threads)
         elif large:
@@ -142,27 +136,24 @@ class _Loader:
         for pending in sharded:
             self._read_shards(pending)
 
-    def _read_small(self, origin: CheckpointHandle, pending_arrays: list[PendingArray]) -> None:
-        """Read small arrays on this thread, since more threads would only contend for the GIL."""
-        reader, done = self._readers[origin], 0
-        entries = [pending.leaf._entry for pending in pending_arrays]
-        fetched = reader.fetch_small(entries)
-        for pending, entry, data in zip(pending_arrays, entries, fetched, strict=True):
-            shape, dtype, library, _ = pending.spec
-            plain = library != "jax" and dtype.names is None  # a copy would skip fields' padding
-            if data is not None and plain:
-                out = pending.value = np.ndarray(shape, dtype, data).copy()
+    def _read_small(
+        self, family: list[PendingArray], failed: list[PendingArray]
+    ) -> list[PendingArray]:
+        """Read small arrays on this thread, since more threads would only contend for the GIL.
+
+        Gives those that were read. The others go into `failed`, for a read that says why.
+        """
+        for at in range(0, len(family), _SMALL_BATCH):
+            leaves = [pending.leaf for pending in family[at : at + _SMALL_BATCH]]
+            if type(first := leaves[0]) is StoredArray:
+                found = self._readers[first._origin].fetch_small([x._entry for x in leaves])
             else:
-                out = pending.value = allocate(shape, dtype, aligned=library == "jax")
-                try:
-                    if data is None:
-                        reader.fetch(entry, 0, whole(shape), as_bytes(out))
-                    else:
-                        as_bytes(out)[:] = data
-                except Damage as damage:
-                    self._note_damage(pending, origin.place, str(damage))
-            done += out.nbytes
-        self._advance(done)
+                found = first._read_together(leaves)
+            for pending, values in zip(family[at : at + _SMALL_BATCH], found, strict=True):
+                pending.value = values
+            self._advance(sum(values.nbytes for values in found if values is not None))
+        failed += [pending for pending in family if pending.value is None]
+        return [pending for pending in family if pending.value is not None]
 
     def _read_shards(self, pending: PendingArray) -> None:
         def read(box: Box) -> Array:
@@ -260,10 +251,11 @@ def _copy_tasks(
         yield functools.partial(copy, overlap(cell, box) or ())
 
 
-def _is_small(entry: Entry, wanted: Spec) -> bool:
-    saved = entry.spec
-    same = saved is wanted or saved.dtype == wanted.dtype
-    return same and entry.cell == saved.shape == wanted.shape and 0 < saved.nbytes <= SMALL_BYTES
+def _family(leaf: object, wanted: Spec) -> Hashable | None:
+    """The key of the small arrays with which a leaf is read, if it is wanted as it was saved."""
+    if not is_lazy(leaf) or (family := leaf._family) is None:
+        return None
+    return family if leaf._spec is wanted or leaf._spec[:2] == wanted[:2] else None
 
 
 def _to_libraries(pending_arrays: list[PendingArray]) -> None:

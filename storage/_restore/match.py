@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core._arrays import dispatch as arrays
+from ...core._arrays.lazy import is_lazy
 from ...core._arrays.spec import Spec
 from ...core._remedies import Mention, Message, Remedy, message_of
 from ...core._state.flat import Flat
@@ -17,7 +18,6 @@ from ...core._state.prune import replace_leaves
 from ...core._state.rename import Rename
 from ...core._state.selector import Where
 from .._errors import UsageError
-from .._native.stored_array import StoredArray
 from .holders import MatchedHolder
 from .load_arrays import PendingArray
 from .plan import Plan
@@ -151,15 +151,12 @@ class Match:
 
     def _plain_or_as_saved(self, path: str, leaf: object) -> object:
         """`_as_saved`, with a fast path for NumPy arrays, of which there may be a million."""
-        if type(leaf) is not StoredArray:
+        if not is_lazy(leaf) or leaf._deferred or self._targets.to not in (None, "numpy"):
             return self._as_saved(path, leaf)
-        spec = leaf._entry.spec
-        if spec.library != "numpy" or self._targets.to not in (None, "numpy"):
+        if (spec := leaf._spec).library != "numpy":
             return self._as_saved(path, leaf)
-        tied = spec.shape and 0 not in spec.shape
-        pending = self.pending_arrays.setdefault(
-            leaf._entry if tied else path, PendingArray(leaf, spec, [])
-        )
+        key = id(leaf) if spec.shape and 0 not in spec.shape else path
+        pending = self.pending_arrays.setdefault(key, PendingArray(leaf, spec, []))
         pending.paths.append(path)
         self.plan.loaded.append(path)
         return pending

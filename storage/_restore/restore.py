@@ -347,7 +347,7 @@ class _Builder:
             self.stand_ins[repr(node)] = None
         if type(node) is not Branch:
             return self._holder(node) if type(node) is holders.MatchedHolder else node
-        children = [self.build(child) for child in node.children]
+        children = [x.value if type(x) is PendingArray else self.build(x) for x in node.children]
         if type(node.origin) is MissingNames:
             self.stand_ins |= dict.fromkeys(node.origin.names)
         elif self.foreign and node.kind is STAND_IN:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from ....core._arrays.grid import Shape
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
 from ....core._runtime.gc_pause import collector_paused
-from ....core._runtime.text import listing, natural_key
+from ....core._runtime.text import listing
 from ..._errors import Damage, Refusal, UnstorableError
 from ..._limits import require_count
 from ..._places.file_range import FileRange
@@ -32,6 +34,7 @@ CHUNK_INFO = "DCP_SHARDING_INFO"
 _MAX_HEADER = 100_000_000  # the library's own limit
 _MAX_AXES = 64  # NumPy's
 _METADATA = "__metadata__"
+_FIELDS = ("dtype", "shape", "data_offsets")
 _PACKED = "float4_e2m1fn_x2"  # two values a byte: the header counts values, PyTorch bytes
 _NAMES = {
     "BOOL": "bool",
@@ -54,12 +57,6 @@ _BITS = {
 }
 
 
-class _HeaderEntry(TypedDict):
-    dtype: str
-    shape: list[int]
-    data_offsets: list[int]
-
-
 def fits(candidate: Candidate) -> bool:
     head = candidate.head
     return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER
@@ -74,7 +71,7 @@ def read(candidate: Candidate) -> Foreign:
             "is one rank's file of a distributed checkpoint, and holds only chunks of its tensors. "
             "Open the folder that has the files of all ranks, under the names that they wrote."
         )
-    return Foreign(arrays, "safetensors", metadata)
+    return Foreign(arrays, "safetensors", metadata, is_ordered=False)
 
 
 def chunk_corners(metadata: Mapping[str, Any]) -> dict[str, Shape]:
@@ -101,13 +98,7 @@ def stored_arrays(candidate: Candidate) -> tuple[dict[str, ForeignArray], dict[s
     metadata = {} if (given := header.pop(_METADATA, None)) is None else dict(sorted(given.items()))
     require_count(len(header))
     "".join([*header, *metadata, *metadata.values()]).encode()  # raises unless all are sound text
-    end = 8 + length + _data_size(header)
-    if source.part(0, end).size < source.size:
-        raise Damage(f"it has {source.size - end:,} bytes after its last array")
-    tree = {
-        name: _array(source, 8 + length, header[name]) for name in sorted(header, key=natural_key)
-    }
-    return tree, metadata
+    return _arrays(source, 8 + length, header), metadata
 
 
 def _without_repeated_fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -115,38 +106,61 @@ def _without_repeated_fields(pairs: list[tuple[str, object]]) -> dict[str, objec
     found = dict(pairs)
     if len(found) < len(pairs):
         names = [name for name, _ in pairs]
-        if any(names.count(name) > 1 for name in (_METADATA, *_HeaderEntry.__annotations__)):
+        if any(names.count(name) > 1 for name in (_METADATA, *_FIELDS)):
             raise Damage("its header has a field twice")
     return found
 
 
-def _data_size(header: Mapping[str, _HeaderEntry]) -> int:
-    """The bytes of all arrays. They must follow each other with no gap and no overlap."""
-    end = 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        if code not in _BITS:
-            raise Refusal(f"has the dtype {code:.32}, which pytree-nb does not know.")
-        numbers = [start, stop, *shape]
-        if type(shape) is not list or not all(type(n) is int and 0 <= n < 1 << 64 for n in numbers):
-            raise Damage(f"the shape or the offsets of {name!r} are malformed")
+def _arrays(source: FileRange, base: int, header: Mapping[str, Any]) -> dict[str, ForeignArray]:
+    """The arrays, which must follow each other with no gap and no overlap up to the file's end."""
+    codes, shapes, offsets = ([*map(itemgetter(key), header.values())] for key in _FIELDS)
+    if not _are_counts([*shapes, *offsets]):
+        rows = zip(header, shapes, offsets, strict=True)
+        name = next(name for name, *lists in rows if not _are_counts(lists))
+        raise Damage(f"the shape or the offsets of {name!r} are malformed")
+    arrays, kinds, end = dict[str, ForeignArray](), dict[object, ForeignArray](), 0
+    entries = sorted(zip(offsets, header, codes, shapes, strict=True))
+    file = Plain(source)
+    for (start, stop), name, code, shape in entries:
         if start != end:
             raise Damage(f"{name!r} does not start where the array before it ends")
-        if len(shape) > _MAX_AXES or math.prod(shape) * _BITS[code] != 8 * (stop - start):
-            raise Damage(f"the shape of {name!r} does not fit its bytes")
+        # Layers repeat, so each dtype and shape is checked once, and its array is copied.
+        if type(first := kinds.get(kind := (code, stop - start, *shape))) is Strided:
+            arrays[name] = first._moved(base + start)
+        else:
+            _require_fit(name, code, shape, stop - start)
+            source.part(0, base + entries[-1][0][1])  # raises if the file was cut short
+            arrays[name] = kinds[kind] = _array(file, base + start, code, shape)
         end = stop
-    return end
+    if base + end < source.size:
+        raise Damage(f"it has {source.size - base - end:,} bytes after its last array")
+    return arrays
 
 
-def _array(source: FileRange, base: int, entry: _HeaderEntry) -> ForeignArray:
-    name, shape, (start, stop) = _NAMES.get(entry["dtype"]), entry["shape"], entry["data_offsets"]
+def _are_counts(lists: list[list[int]]) -> bool:
+    """Whether these are all lists of integers that fit in 64 bits without a sign."""
+    if not {*map(type, lists)} <= {list}:
+        return False
+    numbers = [0, *itertools.chain.from_iterable(lists)]
+    return {*map(type, numbers)} == {int} and min(numbers) >= 0 and max(numbers) < 1 << 64
+
+
+def _require_fit(name: str, code: str, shape: list[int], nbytes: int) -> None:
+    if code not in _BITS:
+        raise Refusal(f"has the dtype {code:.32}, which pytree-nb does not know.")
+    if len(shape) > _MAX_AXES or math.prod(shape) * _BITS[code] != 8 * nbytes:
+        raise Damage(f"the shape of {name!r} does not fit its bytes")
+
+
+def _array(file: Plain, offset: int, code: str, shape: list[int]) -> ForeignArray:
+    name, place = _NAMES.get(code), file.source.place
     if name is None or (name == _PACKED and shape[-1] % 2):
-        return Unreadable(source.place, f"NumPy has no dtype for {entry['dtype']}")
+        return Unreadable(place, f"NumPy has no dtype for {code}")
     if name == _PACKED:
         spec = Spec((*shape[:-1], shape[-1] // 2), np.dtype("u1"), "torch", {"torch_dtype": name})
     else:
         spec = Spec(tuple(shape), dtype_from_json(name))
-    return Strided(source.place, spec, Plain(source.part(base + start, stop - start)))
+    return Strided(place, spec, file, offset)
 
 
 def _code_of(spec: Spec) -> str | None:

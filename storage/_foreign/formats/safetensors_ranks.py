@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ....core._arrays.grid import Shape
-from ....core._runtime.text import listing, natural_key
+from ....core._runtime.text import listing
 from ..._errors import Damage, Refusal
 from ..._limits import MAX_ITEMS, require_count
 from ..._places.file_range import FileRange
@@ -58,9 +58,10 @@ def join_ranks(folder: Readable, names: list[str]) -> Foreign:
         metadata |= about
     del metadata[CHUNK_INFO]
     budget = Budget(stored_bytes(files), MAX_ITEMS)
-    tree = {x: _joined(folder, x, chunks[x], budget) for x in sorted(chunks, key=natural_key)}
+    tree = {name: _joined(folder, name, own, budget) for name, own in chunks.items()}
     _require_vocabulary(folder, chunks)
-    return Foreign(tree, "safetensors", metadata, parts=tuple(x.place for x in files.values()))
+    parts = tuple(x.place for x in files.values())
+    return Foreign(tree, "safetensors", metadata, parts=parts, is_ordered=False)
 
 
 def _require_every_file(names: list[str]) -> None:

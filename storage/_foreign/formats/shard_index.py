@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ....core._runtime.text import listing, natural_key
+from ....core._runtime.text import listing
 from ..._errors import Damage, Refusal
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable, map_requests, require_inside
@@ -62,8 +62,6 @@ def join_shards(folder: Readable, shards: list[str], weight_map: dict[str, objec
     flat = shard.format in ("safetensors", "torch")
     if flat and (absent := [key for key in weight_map if key not in tree]):
         raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
-    if shard.format == "safetensors":
-        tree = {key: tree[key] for key in sorted(tree, key=natural_key)}
     parts = tuple(file.place for file in files.values())
     return replace(shard, tree=tree, metadata=metadata, parts=parts)
 

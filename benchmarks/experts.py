@@ -1,0 +1,92 @@
+"""The work for each leaf, on a mixture of experts with 46,080 tiny arrays in 60 safetensors shards.
+
+python benchmarks/experts.py
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from measuring import interleaved, remove, report
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import pytree_nb as pt
+
+LAYERS, EXPERTS, SHAPE = 60, 256, (16, 16)
+STACK = "model.layers.{i}.mlp.experts.{e}.{name}.weight => layers/{i}/{name} | a b -> e a b"
+
+Calls = dict[str, tuple[Callable[[], object], float]]
+
+
+def write_model(folder: Path, seed: int) -> Path:
+    folder.mkdir()
+    random, files = np.random.default_rng(seed), {}
+    for layer in range(LAYERS):
+        file = f"model-{layer + 1:05}-of-{LAYERS:05}.safetensors"
+        arrays = {
+            f"model.layers.{layer}.mlp.experts.{n}.{name}_proj.weight": x
+            for n, name in itertools.product(range(EXPERTS), ("gate", "up", "down"))
+            for x in [random.standard_normal(SHAPE, "f4")]
+        }
+        save_file(arrays, folder / file)
+        files |= dict.fromkeys(arrays, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "experts"}))
+    return folder
+
+
+def list_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes = {}
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as opened:
+            names = opened.keys()
+            shapes |= {name: opened.get_slice(name).get_shape() for name in names}
+    return shapes
+
+
+def load_all(folder: Path) -> list[object]:
+    return [load_file(file) for file in folder.glob("*.safetensors")]
+
+
+def without_values(model: Path) -> Calls:
+    return {
+        "open": (lambda: len(pt.open(model)), 5),
+        "show without statistics": (lambda: repr(pt.show(model, stats=False)), 10),
+        "remap that stacks the experts": (lambda: pt.remap(model, pt.Rules(STACK)), 10),
+    }
+
+
+def with_values(model: Path, other: Path, out: Path) -> Calls:
+    return {
+        "restore": (lambda: pt.restore(model), 4),
+        "show": (lambda: repr(pt.show(model)), 6),
+        "diff, in which every leaf has changed": (lambda: repr(pt.diff(model, other)), 12),
+        "export": (lambda: pt.export(model, out), 6),
+    }
+
+
+def compare(name: str, unit: Callable[[], object], calls: Calls, out: Path) -> None:
+    print(f"Processor time, over safetensors' {name}")
+    every = {name: unit} | {key: call for key, (call, _) in calls.items()}
+    times = interleaved(every, before=lambda _: remove(out), clock=time.process_time)
+    for key, (_, target) in calls.items():
+        report(key, times[key] / times[name], target)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model, other = (write_model(Path(folder, f"model{n}"), n) for n in range(2))
+        out = Path(folder, "out")
+        compare("listing of shapes", lambda: list_shapes(model), without_values(model), out)
+        compare("load_file", lambda: load_all(model), with_values(model, other, out), out)
+
+
+if __name__ == "__main__":
+    main()
