@@ -109,7 +109,7 @@ def require_list(value: list[_T]) -> list[_T]:
 
 def require_few_collisions(items: Sequence[_T]) -> Sequence[_T]:
     """Refuse keys with many equal hashes, since building a dict of them takes quadratic time."""
-    if len(items) > MAX_COLLISIONS:
+    if len(items) > MAX_COLLISIONS and {*map(type, items)} != {str}:  # text has a keyed hash
         (_, most), *_ = collections.Counter(map(hash, items)).most_common(1)
         if most > MAX_COLLISIONS:
             raise ValueError(f"more than the limit of {MAX_COLLISIONS:,} keys have the same hash")

@@ -76,7 +76,7 @@ def flat_positions(aux: object, count: int) -> list[FlattenedIndexKey]:
 
 
 def dict_keys(keys: Sequence[object], count: int = 0) -> list[DictKey]:
-    return [DictKey(key) for key in keys]
+    return [*map(DictKey, keys)]
 
 
 def attr_keys(names: Sequence[str], count: int = 0) -> list[GetAttrKey]:

@@ -146,7 +146,7 @@ class _Hdf5Reader:
 
     def read_small(self, entries: list[Entry]) -> list[memoryview | None]:
         """Each array's unverified bytes. Adjacent arrays share one read."""
-        sizes = [0 if x.codec else x.cell_bytes for x in entries]
+        sizes = [0 if x.codec else x.small_bytes for x in entries]
         return read_spans(self._blob, [x.offset or 0 for x in entries], sizes)
 
     def _fill(self, out: Array, offset: int) -> None:

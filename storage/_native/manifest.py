@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
@@ -9,13 +10,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from operator import itemgetter
+from typing import Any, NotRequired, TypedDict, cast
 
 import xxhash
 
 from ...core._arrays.dispatch import LIBRARIES
 from ...core._arrays.dtypes import dtype_from_json, dtype_to_json
-from ...core._arrays.grid import Shape, grid_shape
+from ...core._arrays.grid import SMALL_BYTES, Shape, grid_shape
 from ...core._arrays.spec import Spec, checked_traits
 from ...core._json.decode import MALFORMED, Decoder
 from ...core._libraries.blame import library_fault
@@ -47,6 +49,7 @@ class Entry:
         aliases: The stored names of the paths tied to it.
         offset: In HDF5, where its bytes start.
         extents: In compressed HDF5, the offset and the size of each chunk.
+        small_bytes: Once it is parsed, its bytes if it is read among other small arrays; else 0.
     """
 
     path: str
@@ -59,6 +62,7 @@ class Entry:
     offset: int | None = None
     extents: list[list[int]] | None = None
     stats: object = None
+    small_bytes: int = 0
 
     @property
     def chunk_count(self) -> int:
@@ -91,7 +95,7 @@ class Entry:
 
 
 class _EntryJson(TypedDict):
-    """An entry as a manifest should hold it. `_entry` checks that it does."""
+    """An entry as a manifest should hold it. `_entries` checks that it does."""
 
     path: str
     name: str
@@ -117,11 +121,11 @@ def _lengths(values: Sequence[int], least: int) -> Shape:
     return tuple(values)
 
 
-_GridCache = deque[tuple[object, tuple[Spec, Shape, int]]]
+_Grid = tuple[Spec, Shape, int, int]
+"""An array's spec, the shape of its chunks, their number, and its `small_bytes`."""
 
 
-def _checked_grid(fields: _EntryJson) -> tuple[Spec, Shape, int]:
-    """An array's spec, the shape of its chunks, and their number."""
+def _checked_grid(fields: _EntryJson) -> _Grid:
     shape, dtype = _lengths(fields["shape"], 0), dtype_from_json(fields["dtype"])
     cell = _lengths(fields["chunks"], 1)
     spec = Spec(shape, dtype, fields["library"], checked_traits(fields.get("traits"), shape))
@@ -131,41 +135,44 @@ def _checked_grid(fields: _EntryJson) -> tuple[Spec, Shape, int]:
         fits = all(c <= max(n, 1) for c, n in zip(cell, shape, strict=True))
         if not fits or math.prod(filter(None, shape)) * (dtype.itemsize or 1) >= 1 << 62:
             raise ValueError(f"the chunks of {fields['name']!r} do not fit its shape")
-    return spec, cell, Entry("", "", spec, cell).chunk_count
+    # A copy of a structured array would skip the padding between its fields.
+    is_small = cell == shape and spec.nbytes <= SMALL_BYTES and dtype.names is None
+    return spec, cell, Entry("", "", spec, cell).chunk_count, spec.nbytes if is_small else 0
 
 
-def _entry(fields: _EntryJson, cache: _GridCache) -> Entry:
-    """A validated entry. Most arrays are alike, so `cache` keeps the last few specs and grids."""
-    name, sums, traits = fields["name"], fields["checksums"], fields.get("traits")
-    described = fields["shape"], fields["chunks"], fields["dtype"], fields["library"], traits
-    for known, grid in cache:  # noqa: B007 - the one that matches is used below
-        if known == described:
-            break
-    else:
-        cache.appendleft((described, grid := _checked_grid(fields)))
-    spec, cell, count = grid
-    entry = Entry(
-        fields["path"],
-        name,
-        spec,
-        cell,
-        sums,
-        fields.get("aliases") or [],
-        fields.get("codec"),
-        fields.get("offset"),
-        fields.get("extents"),
-        fields.get("stats"),
+def _grids(records: list[_EntryJson]) -> Iterator[_Grid]:
+    """`_checked_grid` for each record. Most arrays are alike, so the last few are cached."""
+    cache = deque[tuple[object, _Grid]](maxlen=16)
+    for x in records:
+        described = x["shape"], x["chunks"], x["dtype"], x["library"], x.get("traits")
+        for known, grid in cache:  # noqa: B007 - the one that matches is used below
+            if known == described:
+                break
+        else:
+            cache.appendleft((described, grid := _checked_grid(x)))
+        yield grid
+
+
+def _entries(records: list[_EntryJson]) -> list[Entry]:
+    """The validated entries. Each field is checked for all of them at once."""
+    if not records:
+        return []
+    specs, cells, counts, small = zip(*_grids(records), strict=True)
+    paths, names, sums = ([*map(itemgetter(key), records)] for key in ("path", "name", "checksums"))
+    aliases, codecs, offsets, extents, stats = (
+        [*map(dict.get, cast("list[Any]", records), itertools.repeat(key))]
+        for key in ("aliases", "codec", "offset", "extents", "stats")
     )
-    if type(entry.path) is not str or not VALID.fullmatch(name):
+    "".join([*paths, *itertools.chain.from_iterable(sums)])  # raises unless all are text
+    stored = itertools.chain(names, *filter(None, aliases))
+    for name in itertools.filterfalse(VALID.fullmatch, stored):
         raise ValueError(f"the name {name!r} is not allowed")
-    if entry.aliases and not all(map(VALID.fullmatch, entry.aliases)):
-        raise ValueError(f"an alias of {name!r} is not allowed")
-    if entry.codec is not None and entry.codec not in CODECS:
-        raise ValueError(f"{name!r} has an unknown codec")
-    if type(sums) is not list or len(sums) != count:
-        raise ValueError(f"{name!r} does not have one checksum for each chunk")
-    "".join(sums)  # raises unless all are text
-    return entry
+    for codec in {*codecs} - {None, *CODECS}:
+        raise ValueError(f"{names[codecs.index(codec)]!r} has an unknown codec")
+    if {*map(type, sums)} != {list} or (*map(len, sums),) != counts:
+        raise ValueError("an array does not have one checksum for each chunk")
+    rest = [x or [] for x in aliases], codecs, offsets, extents, stats, small
+    return [*map(Entry, paths, names, specs, cells, sums, *rest)]
 
 
 @dataclass(frozen=True)
@@ -312,8 +319,7 @@ def parse(text: str, where: object) -> Manifest:
     document = json.loads(text)
     if len(document["arrays"]) > MAX_ARRAYS:
         raise ValueError(f"it lists more than the limit of {MAX_ARRAYS:,} arrays")
-    cache: _GridCache = deque(maxlen=16)
-    entries = [_entry(fields, cache) for fields in document["arrays"]]
+    entries = _entries(document["arrays"])
     if len({entry.name.lower() for entry in entries}) < len(entries):
         raise ValueError("two arrays have the same name")
     given = document.get("processes")
@@ -343,7 +349,7 @@ class ManifestParts:
 
     def entry(self, place: int) -> Entry:
         fields = json.JSONDecoder().raw_decode(_ENTRY + self._entries[place])[0]
-        return _entry(fields, deque())
+        return _entries([fields])[0]
 
 
 def _skip_key(text: str, at: int, key: str) -> int:

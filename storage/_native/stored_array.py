@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from ...core._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, overlap, part_in, within
+from ...core._arrays.grid import Box, Shape, box_shape, cells, overlap, part_in, within
 from ...core._arrays.lazy import LazyArray, Reader, StatsCache
 from ...core._arrays.memory import allocate, as_bytes, as_opaque
 from ...core._arrays.spec import Array, Spec
@@ -242,11 +242,8 @@ class StoredArray(LazyArray):
 
     @property
     def _family(self) -> Hashable | None:
-        entry = self._entry
-        is_small = entry.cell == entry.spec.shape and 0 < entry.cell_bytes <= SMALL_BYTES
-        # A copy of a structured array would skip the padding between its fields.
-        is_plain = entry.spec.dtype.names is None and self._origin.place.is_local
-        return self._origin if is_small and is_plain else None
+        origin = self._origin
+        return origin if self._entry.small_bytes and origin.place.is_local else None
 
     def _read_together(self, family: Sequence[StoredArray]) -> list[Array | None]:
         with explained("read", self._origin.place), ChunkReader(self._origin) as reader:

@@ -114,8 +114,7 @@ class _Loader:
             leaf, spec = pending.leaf, pending.spec
             if type(leaf) is StoredArray and leaf._origin not in self._readers:
                 self._connect(leaf._origin)
-            adapter = arrays.ADAPTERS.get(spec.library)
-            if adapter is not None and adapter.is_sharded(spec.traits, pending.like):
+            if spec.library != "numpy" and _is_sharded(pending):
                 sharded.append(pending)
             elif (family := _family(leaf, spec)) is not None and not self._threads:
                 families[family].append(pending)
@@ -251,11 +250,15 @@ def _copy_tasks(
         yield functools.partial(copy, overlap(cell, box) or ())
 
 
+def _is_sharded(pending: PendingArray) -> bool:
+    return arrays.ADAPTERS[pending.spec.library].is_sharded(pending.spec.traits, pending.like)
+
+
 def _family(leaf: object, wanted: Spec) -> Hashable | None:
     """The key of the small arrays with which a leaf is read, if it is wanted as it was saved."""
     if not is_lazy(leaf) or (family := leaf._family) is None:
         return None
-    return family if leaf._spec is wanted or leaf._spec[:2] == wanted[:2] else None
+    return family if (saved := leaf._spec) is wanted or saved[:2] == wanted[:2] else None
 
 
 def _to_libraries(pending_arrays: list[PendingArray]) -> None:

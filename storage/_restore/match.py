@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -163,5 +164,5 @@ class Match:
 
     def without_template(self) -> Match:
         taken = map(self._plain_or_as_saved, self._saved.paths, self._saved.leaves)
-        self.root = replace_leaves(self._saved.root, lambda _: next(taken))
+        self.root = replace_leaves(self._saved.root, functools.partial(next, taken))
         return self
