@@ -101,7 +101,14 @@ class Compared(NamedTuple):
 
 def pooled(distances: Iterable[Distance]) -> Distance:
     """The distance of several pairs of arrays together, in fixed point."""
-    return _merge([x.exact() for x in distances])
+    found = list(distances)
+    exact = [x for x in found if type(x.aa) is int]
+    # `fsum` rounds only once, and is far quicker than fixed point.
+    if floats := [x for x in found if type(x.aa) is not int]:
+        *counts, largest, aa, bb, ab, dd = zip(*floats, strict=True)
+        sums = (*map(sum, counts), max(largest), *map(math.fsum, (aa, bb, ab, dd)))
+        exact.append(Distance._make(sums).exact())
+    return _merge(exact)
 
 
 def unchanged(norm: float) -> Distance:
@@ -271,12 +278,17 @@ def known_result(job: Operands) -> tuple[Compared] | None:
     if are_plain and a.dtype == b.dtype and a.shape == b.shape and a is not b:
         return None
     before, after = spec_of(a), spec_of(b)
-    if before.shown_shape != after.shown_shape or is_abstract(a) or is_abstract(b):
+    is_alike = before == after
+    if (
+        is_abstract(a)
+        or is_abstract(b)
+        or not (is_alike or before.shown_shape == after.shown_shape)
+    ):
         return (Compared(before, after, None),)
-    if not _are_comparable(before, after):
+    if not is_alike and not _are_comparable(before, after):
         return (Compared(before, after, Change()),)
-    alike = digest_of(a) == digest_of(b)  # if not, their files need no look
-    for identity in (tie_key, stored_identity) if alike else ():
+    may_be_one = digest_of(a) == digest_of(b)  # if not, their files need no look
+    for identity in (tie_key, stored_identity) if may_be_one else ():
         if (key := identity(a)) is not None and key == identity(b):
             return (Compared(before, after, None, is_same=True),)
     return None

@@ -43,12 +43,13 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
 
 
-def are_weights(paths: Collection[str]) -> bool:
+def are_weights(roles: Collection[list[str]]) -> bool:
     """Whether these look like the paths of a model's weights, and not of its layers' outputs."""
-    found = (
-        names.is_parameter(x) or names.is_bias(x) or _WEIGHT.fullmatch(names.name(x)) for x in paths
-    )
-    return 3 * sum(map(bool, found)) >= len(paths)
+
+    def is_weight(x: str) -> bool:
+        return names.is_parameter(x) or names.is_bias(x) or bool(_WEIGHT.fullmatch(names.name(x)))
+
+    return 3 * sum(len(paths) for paths in roles if is_weight(paths[0])) >= sum(map(len, roles))
 
 
 def has_layers(paths: Iterable[str]) -> bool:
@@ -62,7 +63,7 @@ def _layer(path: str) -> str:
     return "".join(pieces[:2]) if len(pieces) > 1 else heads(path)[-2:][0]
 
 
-def _roles(paths: Iterable[str]) -> dict[str, list[str]]:
+def roles_of(paths: Iterable[str]) -> dict[str, list[str]]:
     """As in the run map, a leaf that is alone in its role keeps its own name."""
     return {k if len(x) > 1 else x[0]: x for k, x in grouped(paths, role_of).items()}
 
@@ -75,7 +76,7 @@ def _ranked(distances: Distances, groups: Mapping[str, list[str]]) -> dict[str, 
 def table_by(distances: Distances, key: str) -> Table:
     if key not in ("role", "layer"):
         raise ValueError(f'A change is pooled by "role" or by "layer"; got {key!r}.')
-    groups = _roles(distances) if key == "role" else grouped(distances, _layer)
+    groups = roles_of(distances) if key == "role" else grouped(distances, _layer)
     whole = int(pooled(distances.values()).dd) or 1
     rows = (
         {"path": name, **asdict(x.change()), "share": quotient(int(x.dd), whole)}
@@ -99,9 +100,9 @@ def _shaded(share: float, largest: float) -> Cell:
     return Cell(text, markup=f'<div style="{tint};padding:1px 4px">{escape(text)}</div>')
 
 
-def grid(distances: Distances) -> TitledTable:
+def grid(distances: Distances, groups: Mapping[str, list[str]]) -> TitledTable:
     """The shares of the squared change, with a row for each main role and a column by layer."""
-    groups, whole = _roles(distances), int(pooled(distances.values()).dd) or 1
+    whole = int(pooled(distances.values()).dd) or 1
     ranked = [name for name, x in _ranked(distances, groups).items() if x.differing]
     rows = {name: groups[name] for name in ranked[:_MOST_ROLES]}
     if rest := [path for name in ranked[_MOST_ROLES:] for path in groups[name]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Literal
 
@@ -15,7 +15,15 @@ from .._runtime.text import (
     shorten,
 )
 from .array_distance import Change, Distance, pooled
-from .change_summary import CHANGE_COLUMNS, are_weights, grid, has_layers, percent, table_by
+from .change_summary import (
+    CHANGE_COLUMNS,
+    are_weights,
+    grid,
+    has_layers,
+    percent,
+    roles_of,
+    table_by,
+)
 from .name_heuristics import optimizer_slot
 from .render import TitledTable
 from .table import Column, Record, Table, Tabular
@@ -31,7 +39,12 @@ _COLUMNS = (
     Column("share", percent),
     *CHANGE_COLUMNS,
 )
-_OF_SLICES = ("label", "share")
+_EMPTY_ROWS: dict[bool, Record] = {
+    with_slices: {x.key: None for x in _COLUMNS if with_slices or x.key not in ("label", "share")}
+    for with_slices in (False, True)
+}
+_FIGURES = [x.key for x in CHANGE_COLUMNS]
+_figures_of = attrgetter(*_FIGURES)
 _FEWEST_FOR_GRID = 4
 
 
@@ -95,15 +108,17 @@ class Diff(Tabular):
                 self._same, self.first = max(self._same - 1, 0), self.first or path
 
     def _row(self, kind: str, path: str) -> Record:
-        keys = (x.key for x in _COLUMNS if self._slices or x.key not in _OF_SLICES)
-        row = dict.fromkeys(keys) | {"kind": kind, "path": path}
-        row.update(zip(_OF_SLICES, self._slices.get(path, ()), strict=False))
-        row |= {"before": self._before.get(path), "after": self._after.get(path)}
+        row = dict(_EMPTY_ROWS[bool(self._slices)], kind=kind, path=path)
+        row["before"], row["after"] = self._before.get(path), self._after.get(path)
+        if path in self._slices:
+            row["label"], row["share"] = self._slices[path]
         if kind == "config":
             row["before"], row["after"] = (shorten(ascii(x), 40) for x in self.config[path])
         if kind == "renamed":
             row["new_path"] = self.renamed[path]
-        return row | asdict(self.changed[path]) if kind == "changed" else row
+        if kind == "changed":
+            row.update(zip(_FIGURES, _figures_of(self.changed[path]), strict=True))
+        return row
 
     def records(self) -> list[Record]:
         """Every row as a plain dict, ready for `pandas.DataFrame`."""
@@ -141,8 +156,9 @@ class Diff(Tabular):
         count = sum(x.differing > 0 for x in self._distances.values())
         if self._slices or count + len(self.reshaped) < 2:
             return None
-        weights = [x for x in self._distances if not optimizer_slot(x, self._distances)]
-        has_moments = len(weights) < len(self._distances)
+        roles = roles_of(self._distances)
+        weights = [x for x in roles.values() if not optimizer_slot(x[0], self._distances)]
+        has_moments = len(weights) < len(roles)
         if self.first is not None and not has_moments and not are_weights(weights):
             return TitledTable(f"They first differ at {printable(format_path(self.first))}.", [])
         if count < _FEWEST_FOR_GRID or not has_layers(self._distances):
@@ -153,4 +169,5 @@ class Diff(Tabular):
         whose = " the arrays that pair" if self.added or self.removed or self.reshaped else ""
         remarks = ["That includes an optimizer's state, which a selector can leave out."]
         title = f"In all{whose}: {text}"
-        return grid(self._distances)._replace(title=title, subtitles=remarks if has_moments else ())
+        subtitles = remarks if has_moments else ()
+        return grid(self._distances, roles)._replace(title=title, subtitles=subtitles)

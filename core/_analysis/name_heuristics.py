@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container
 
-from .._tree.path_text import unquoted
+from .._tree.path_text import dotted
 
 _MOMENT = re.compile(
     r"mu|nu|nu_max|trace|(max_)?exp_(avg|inf)(_sq)?(_row|_col)?|momentum(_buffer)?|velocity"
@@ -21,7 +21,7 @@ _WRAPPERS = ("value", "raw_value")
 
 
 def _words(path: str) -> list[str]:
-    return re.split(r"[/.]", unquoted(path).lower())
+    return dotted(path).lower().split(".")
 
 
 def name(path: str) -> str:

@@ -20,7 +20,7 @@ _FEWEST_SIBLINGS = 3
 
 # The bounds lie beyond what the published models of tests/core/analysis/test_oddities.py reach.
 _MATRIX_APART, _VECTOR_APART = 10, 50
-_SPIKE, _FEWEST_VALUES = 1000, 256
+_SPIKE, _LEAST_SPIKE, _FEWEST_VALUES = 1000, 10, 256
 _DEAD_SHARE = 0.25
 
 
@@ -44,29 +44,28 @@ def find_outliers(leaves: Mapping[str, tuple[Shape, _Magnitudes]]) -> dict[str, 
     """
     found: dict[str, str] = {}
     families: dict[tuple[str, Shape], dict[str, float]] = {}
-    for path, (shape, leaf) in leaves.items():
-        if type(leaf.min) is not float or leaf.max is None or (size := math.prod(shape)) < 2:
+    patterns = _NUMBER.sub("0", "\n".join(leaves)).split("\n")  # no path holds a newline
+    for pattern, (path, (shape, leaf)) in zip(patterns, leaves.items(), strict=False):
+        low, high, l2 = leaf.min, leaf.max, leaf.l2
+        if type(low) is not float or high is None or not 0 < l2 < math.inf:
             continue
-        # Leaves with only a position, as in a list, need not be the same part of a layer.
-        if not roles.is_nameless(path) and 0 < leaf.l2 < math.inf:
-            family = families.setdefault((_NUMBER.sub("0", path), shape), {})
-            family[path] = leaf.l2 / math.sqrt(size)
-        extreme = max(leaf.min, leaf.max, key=abs)
-        if size >= _FEWEST_VALUES and (spike := _spike(extreme, leaf, size)):
-            found[path] = spike
+        if (size := math.prod(shape)) > 1:
+            families.setdefault((pattern, shape), {})[path] = l2 / math.sqrt(size)
+        extreme = low if -low >= high else high
+        if size >= _FEWEST_VALUES and abs(extreme) >= _LEAST_SPIKE and _is_spike(extreme, l2, size):
+            found[path] = (
+                f"it reaches {format_number(extreme)}, over {_SPIKE:,} times its other values"
+            )
     for (name, shape), scales in families.items():
-        if len(scales) >= _FEWEST_SIBLINGS:
+        # Leaves with only a position, as in a list, need not be the same part of a layer.
+        if len(scales) >= _FEWEST_SIBLINGS and not roles.is_nameless(name):
             found |= _out_of_scale(scales, is_matrix(shape), roles.is_bias(name))
     return found
 
 
-def _spike(extreme: float, leaf: _Magnitudes, size: int) -> str | None:
-    if not 0 < leaf.l2 < math.inf:
-        return None
-    rest = leaf.l2 * math.sqrt(max(1 - (extreme / leaf.l2) ** 2, 0) / (size - 1))
-    if abs(extreme) < max(_SPIKE * rest, 10):
-        return None
-    return f"it reaches {format_number(extreme)}, over {_SPIKE:,} times its other values"
+def _is_spike(extreme: float, l2: float, size: int) -> bool:
+    rest = l2 * math.sqrt(max(1 - (extreme / l2) ** 2, 0) / (size - 1))
+    return abs(extreme) >= _SPIKE * rest
 
 
 def _out_of_scale(scales: Mapping[str, float], matrix: bool, is_bias: bool) -> dict[str, str]:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.dispatch import is_partly_elsewhere, spec_of, to_numpy
+from .._arrays.dispatch import is_partly_elsewhere, small_values, spec_of, to_numpy
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Shape
-from .._arrays.lazy import has_values, is_deferred, is_lazy
+from .._arrays.lazy import has_values, is_lazy
 from .._arrays.spec import Array, DType, Spec
+from .._runtime.gc_pause import collector_paused
 from .stats import Histogram, LeafStats, recorded_stats, stats_by_path
 
 _MANY = 2000
 _SMALL = 1024
 """From `_MANY` leaves up, those of at most `_SMALL` elements are reduced in stacks."""
-_STACK = 1 << 19
+_STACK = 1 << 17
 
 
 class OverviewStats(NamedTuple):
@@ -55,55 +56,50 @@ def _stackable(spec: Spec) -> bool:
     return real and spec.dtype.isnative and spec.dtype.itemsize <= 8 and 0 < spec.size <= _SMALL
 
 
-def _in_stacks(arrays: Mapping[int, object]) -> dict[int, OverviewStats]:
+@collector_paused()
+def _in_stacks(arrays: Mapping[int, Any]) -> dict[int, OverviewStats]:
     """The statistics of small leaves, a stack at a time, to save NumPy's overhead for each call."""
     groups: dict[tuple[Shape, DType], list[int]] = {}
     found: dict[int, OverviewStats] = {}
     for i, leaf in arrays.items():
         if type(leaf) is np.ndarray:
             groups.setdefault((leaf.shape, leaf.dtype), []).append(i)
-        elif is_deferred(leaf) or is_partly_elsewhere(leaf):
+        elif not is_lazy(leaf):
+            if not is_partly_elsewhere(leaf) and is_numeric(spec := spec_of(leaf)):
+                groups.setdefault(spec[:2], []).append(i)
+        elif leaf._deferred:
             continue
         elif recorded := recorded_stats(leaf):
             found[i] = _of_stats(recorded)
-        elif is_lazy(leaf) and (leaf._stats_slot or leaf._remote):
-            continue  # `stats` caches them, and fetches them side by side
-        elif is_numeric(spec := spec_of(leaf)):
-            groups.setdefault((spec.shape, spec.dtype), []).append(i)
+        # The others are left to `stats`, which caches them, and fetches them side by side.
+        elif not leaf._stats_slot and not leaf._remote and is_numeric(spec := leaf._spec):
+            groups.setdefault(spec[:2], []).append(i)
     for (shape, dtype), members in groups.items():
         if not _stackable(spec := Spec(shape, dtype)):
             continue
         step = _STACK // spec.size
         for batch in (members[at : at + step] for at in range(0, len(members), step)):
-            leaves = (arrays[i] for i in batch)
-            stack = np.array([x if type(x) is np.ndarray else to_numpy(x) for x in leaves])
+            leaves = [arrays[i] for i in batch]
+            pairs = zip(small_values(leaves), leaves, strict=True)
+            stack = np.array([to_numpy(leaf) if x is None else x[1] for x, leaf in pairs])
             rows = _by_row(stack.reshape(len(batch), -1))
             found.update((i, row) for i, row in zip(batch, rows, strict=True) if row)
     return found
 
 
 def _by_row(stack: Array) -> list[OverviewStats | None]:
-    """The figures of each row, or None where float64 arithmetic would not be exact enough."""
-    whole = number_kind(stack.dtype) == "i"
+    """The figures of each row. None if it has NaN or Inf, or if float64 is not exact enough."""
+    whole, count = number_kind(stack.dtype) == "i", stack.shape[1]
     with np.errstate(all="ignore"):
         values = stack.astype(np.float64)
-        finite = np.isfinite(values)
-        count, nan = finite.sum(1), np.isnan(values).sum(1)
-        low = values.min(1, where=finite, initial=np.inf)
-        high = values.max(1, where=finite, initial=-np.inf)
-        zeros = (values == 0).sum(1)
-        values[~finite] = 0
+        low, high, zeros = values.min(1), values.max(1), np.count_nonzero(values == 0, 1)
+        l2 = np.sqrt(np.vecdot(values, values))
         mean = np.clip(values.sum(1) / count, low, high)
-        std = np.sqrt(np.square(values - mean[:, None]).sum(1, where=finite) / count)
-        l2 = np.sqrt(np.square(values).sum(1))
-        reach = np.abs(values).max(1)
+        values -= mean[:, None]
+        std = np.sqrt(np.vecdot(values, values) / count)
+        reach = np.maximum(-low, high)
         sound = (reach == 0) | ((reach > 1e-140) & (reach < (2.0**40 if whole else 1e140)))
-        sound &= (low == high) | (count == 0) | (std > 1e-9 * reach)
+        sound &= (low == high) | (std > 1e-9 * reach)
         ends = [end.astype(np.int64) if whole else end for end in (low, high)]
-    columns = nan, stack.shape[1] - count - nan, zeros, *ends, mean, std, l2
-    rows = zip(*(column.tolist() for column in columns), strict=True)
-    hollow = OverviewStats(0, 0, 0, None, None, None, None, 0.0)
-    return [
-        None if not ok else OverviewStats(*row) if n else hollow._replace(nan=row[0], inf=row[1])
-        for row, ok, n in zip(rows, sound.tolist(), count.tolist(), strict=True)
-    ]
+    rows = zip(*(column.tolist() for column in (sound, zeros, *ends, mean, std, l2)), strict=True)
+    return [OverviewStats(0, 0, *row) if is_sound else None for is_sound, *row in rows]

@@ -159,9 +159,8 @@ def is_installed(library: str) -> bool:
 
 def tie_key(leaf: Any) -> Hashable | None:
     """A key that is equal for two leaves that are the same array. None if a leaf never ties."""
-    library = library_of(leaf)
-    if library == "lazy" and leaf._deferred:
-        return id(leaf)
-    if library is None or not (shape := leaf.shape) or 0 in shape:
+    if is_lazy(leaf):
+        return id(leaf) if leaf._deferred or ((shape := leaf._spec.shape) and all(shape)) else None
+    if (library := library_of(leaf)) is None or not (shape := leaf.shape) or 0 in shape:
         return None
     return ADAPTERS[library].tie_key(leaf) if library in ADAPTERS else id(leaf)

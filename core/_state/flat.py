@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.dispatch import tie_key
+from .._arrays.lazy import LazyArray
 from .._json.quantized_tensors import is_quantized, opened
 from .._tree.branch import Branch, BranchSource, assemble, expand
 from .._tree.path_text import child_path, key_texts
@@ -41,7 +42,13 @@ class Flat(BranchSource):
 
     @staticmethod
     def of(tree: object) -> Flat:
-        return tree if isinstance(tree, Flat) else Flat(tree)
+        """As `Flat(tree)`, but a source that has one already gives that."""
+        own = getattr(tree, "_flat", None) if isinstance(tree, BranchSource) else None
+        return own or Flat(tree)
+
+    @property
+    def _flat(self) -> Flat:
+        return self
 
     def _root(self) -> object:
         return self.root
@@ -79,7 +86,7 @@ class Flat(BranchSource):
     @cached_property
     def ties(self) -> list[int]:
         """For each leaf, the index of the first one that is the same array; else its own index."""
-        plain = set(map(type, self.leaves)) == {np.ndarray}
+        plain = all(x is np.ndarray or LazyArray in x.__mro__ for x in {*map(type, self.leaves)})
         if plain and len(set(map(id, self.leaves))) == len(self.leaves):
             return list(range(len(self.leaves)))
         first: dict[object, int] = {}

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..core._analysis.oddities import find_outliers
+from ..core._arrays.spec import Array
 from .leaf_facts import Fact
 from .outline import DIGITS, Node, notable_kind
 
@@ -20,25 +23,33 @@ class RowGroup:
     """The nodes that share one row: a single node, or several of the same structure.
 
     Attributes:
+        first: The first of those nodes. The others are known only by their leaves.
+        copies: For each node, its leaves in order.
         repeats: The number of siblings that its label stands for.
         left_out: Whether this is the "… more" row, for the siblings that did not fit.
-        about: The parameters whose optimizer state it holds.
+        about: The first parameter whose optimizer state it holds, and whether there are more.
         opened: The cached groups one level down, shown or not.
         below: The rows that are shown one level down.
     """
 
     label: str
-    nodes: list[Node]
+    first: Node
+    copies: Array
     level: int
     kind: str = ""
     repeats: int = 1
     left_out: bool = False
-    about: list[str] = field(default_factory=list)
+    about: tuple[str, bool] | None = None
     opened: list[RowGroup] | None = None
     below: list[RowGroup] = field(default_factory=list)
 
-    def leaves(self) -> Iterator[int]:
-        return itertools.chain.from_iterable(node.leaves for node in self.nodes)
+    @staticmethod
+    def of(root: Node) -> RowGroup:
+        return RowGroup("", root, np.array([root.leaves], int), 0, root.kind)
+
+    def leaves(self) -> list[int]:
+        found: list[int] = self.copies.ravel().tolist()
+        return found
 
 
 class Folding:
@@ -56,11 +67,12 @@ class Folding:
         odd = find_outliers(measured)
         self._odd = {i for i, fact in facts.items() if fact.path in odd}
         self._codes: dict[object, int] = {}
+        self._leaf_codes = {i: self._leaf_code(i, fact) for i, fact in facts.items()}
         self._signatures: dict[Node, int] = {}
         # Two or three of a kind, such as ln_1 and ln_2, are folded only to make room.
         for fewest in (4, 2):
             self._fewest_folded, self.cut = fewest, False
-            self.top = RowGroup("", [root], 0, root.kind)
+            self.top = RowGroup.of(root)
             self._fill()
             if not self.cut:
                 break
@@ -93,8 +105,9 @@ class Folding:
         """The children that fit, preferring those that need attention, and a row for the rest."""
         ranked = sorted(children, key=lambda child: not self._needs_attention(child))
         kept, others = set(ranked[: rows - 1]), ranked[rows - 1 :]
-        nodes = [node for child in others for node in child.nodes]
-        rest = RowGroup(f"… {len(others):,} more", nodes, others[0].level, left_out=True)
+        leaves = np.concatenate([child.copies for child in others], axis=None)
+        label, first = f"… {len(others):,} more", others[0]
+        rest = RowGroup(label, first.first, leaves[None], first.level, left_out=True)
         return [child for child in children if child in kept] + [rest]
 
     def _chained(self, group: RowGroup) -> RowGroup:
@@ -103,7 +116,7 @@ class Folding:
             (child,) = children
             if group.repeats > 1 and child.repeats > 1:
                 break
-            child.label = group.label + child.nodes[0].joint + child.label
+            child.label = group.label + child.first.joint + child.label
             child.kind, child.repeats = child.kind or group.kind, child.repeats * group.repeats
             child.about = child.about or group.about
             group = child
@@ -115,7 +128,7 @@ class Folding:
         return group.opened
 
     def _open(self, group: RowGroup) -> list[RowGroup]:
-        siblings = group.nodes[0].children
+        siblings = group.first.children
         families: dict[str, list[int]] = {}
         for place, node in enumerate(siblings):
             families.setdefault(DIGITS.sub("0", node.name), []).append(place)
@@ -131,29 +144,38 @@ class Folding:
                 alike.setdefault(code, []).append(place)
             for run in alike.values():
                 runs += [run] if len(run) >= self._fewest_folded else [[place] for place in run]
-        children = []
-        for run in sorted(runs):
-            first = siblings[run[0]]
-            label = _range_label([siblings[place].name for place in run])
-            nodes = [node.children[place] for node in group.nodes for place in run]
-            children.append(
-                RowGroup(label, nodes, group.level + 1, notable_kind(first.kind), len(run))
-            )
-            children[-1].about = [node.about for node in nodes] if first.about else []
-        return children
+        return [_child(group, [siblings[place] for place in run]) for run in sorted(runs)]
+
+    def _leaf_code(self, leaf: int, fact: Fact) -> int:
+        """A number that is equal for leaves that may share a row. An odd leaf shares none."""
+        is_zero = fact.figures is not None and 1 < fact.size == fact.figures.zeros
+        odd = leaf if leaf in self._odd else "zero" if is_zero else None
+        key = (
+            fact.dtype,
+            fact.shape,
+            leaf in self._nonfinite,
+            odd,
+            fact.tied_to is None,
+            fact.absent,
+        )
+        return self._codes.setdefault(key, len(self._codes))
 
     def _signature(self, node: Node) -> int:
-        """A number that is equal for nodes that may share a row. An odd layer shares none."""
-        if node.leaf is not None:
-            fact = self._facts[node.leaf]
-            is_zero = fact.size > 1 and fact.figures is not None and fact.figures.zeros == fact.size
-            odd = node.leaf if node.leaf in self._odd else "zero" if is_zero else None
-            flags = node.leaf in self._nonfinite, odd, fact.tied_to is None, fact.absent
-            return self._codes.setdefault((fact.dtype, fact.shape, flags), len(self._codes))
+        """The same for a node."""
         if node not in self._signatures:
-            parts = node.kind, *[(x.name, self._signature(x)) for x in node.children]
-            self._signatures[node] = self._codes.setdefault(parts, len(self._codes))
+            key = node.kind, node.form, *map(self._leaf_codes.__getitem__, node.leaves)
+            self._signatures[node] = self._codes.setdefault(key, len(self._codes))
         return self._signatures[node]
+
+
+def _child(group: RowGroup, run: list[Node]) -> RowGroup:
+    """The row for some alike children of a group's first node, and their twins in its others."""
+    first = run[0]
+    places = np.searchsorted(group.copies[0], np.array([node.leaves for node in run], int))
+    copies = group.copies[:, places].reshape(len(group.copies) * len(run), len(first.leaves))
+    label, kind = _range_label([node.name for node in run]), notable_kind(first.kind)
+    about = (first.about, len(copies) > 1) if first.about else None
+    return RowGroup(label, first, copies, group.level + 1, kind, len(run), about=about)
 
 
 def _range_label(names: Sequence[str]) -> str:

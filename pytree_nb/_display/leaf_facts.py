@@ -11,6 +11,7 @@ from ..core._analysis.stacked_stats import OverviewStats, overview_stats
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
 from ..core._arrays.grid import Shape
 from ..core._arrays.lazy import has_values, is_deferred, is_remote, packing_of
+from ..core._runtime.gc_pause import collector_paused
 from ..core._runtime.text import format_number, printable, shorten
 from ..core._state.flat import Flat
 
@@ -25,6 +26,7 @@ class Fact(NamedTuple):
         shape: None for a leaf that is no array.
         value: A plain scalar or string itself; a text for any other leaf that is no array.
         absent: Why an array has no values: "abstract" or "deleted".
+        nonfinite: The numbers of NaN and of Inf.
     """
 
     path: str
@@ -36,15 +38,7 @@ class Fact(NamedTuple):
     value: Any = None
     tied_to: str | None = None
     absent: str | None = None
-
-    @property
-    def nonfinite(self) -> tuple[int, int]:
-        """The numbers of NaN and of Inf."""
-        if self.figures is not None:
-            return self.figures.nan, self.figures.inf
-        if type(self.value) is float:
-            return int(math.isnan(self.value)), int(math.isinf(self.value))
-        return 0, 0
+    nonfinite: tuple[int, int] = (0, 0)
 
     @property
     def value_text(self) -> str:
@@ -95,28 +89,32 @@ def gather(
     firsts: dict[int, int] = {}
     arrays: dict[int, str | None] = {}
     for i in chosen:
-        if _must_not_run(leaves[i], skips):
-            continue
-        if library := library_of(leaves[i]):
+        if (library := library_of(leaves[i])) and not _must_not_run(leaves[i], skips):
             arrays[i] = absence(leaves[i], library)
             firsts.setdefault(ties[i], i)
     found = overview_stats(
         {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}, paths
     )
-    facts = {}
-    for i in chosen:
-        leaf = leaves[i]
-        if i not in arrays:
-            kind, value = printable(type(leaf).__name__), _plain(leaf)
-            facts[i] = Fact(paths[i], "lazy array" if is_deferred(leaf) else kind, value=value)
-            continue
-        spec, first = spec_of(leaf), firsts[ties[i]]
-        shape, tied_to = spec.shown_shape, None if first == i else paths[first]
-        dtype, nbytes = packing_of(leaf) or (spec.shown_dtype, spec.nbytes)
-        figures, value = found.get(first), None
-        if not shape and figures and figures.inf and library_of(leaf) != "lazy":
-            value = float(to_numpy(leaf).real)
-        facts[i] = Fact(
-            paths[i], dtype, shape, math.prod(shape), nbytes, figures, value, tied_to, arrays[i]
-        )
+    facts, spec = {}, None
+    with collector_paused():
+        for i in chosen:
+            leaf = leaves[i]
+            if i not in arrays:
+                facts[i] = _of_value(paths[i], leaf)
+                continue
+            if (own := spec_of(leaf)) is not spec:  # alike arrays of a file share one
+                spec, shape, unpacked = own, own.shown_shape, (own.shown_dtype, own.nbytes)
+            dtype, nbytes = packing_of(leaf) or unpacked
+            figures = found.get(first := firsts[ties[i]])
+            tied_to, value = None if first == i else paths[first], None
+            if not shape and figures and figures.inf and library_of(leaf) != "lazy":
+                value = float(to_numpy(leaf).real)
+            known = paths[i], dtype, shape, math.prod(shape), nbytes, figures, value, tied_to
+            facts[i] = Fact(*known, arrays[i], figures[:2] if figures else (0, 0))
     return facts
+
+
+def _of_value(path: str, leaf: object) -> Fact:
+    kind, value = "lazy array" if is_deferred(leaf) else type(leaf).__name__, _plain(leaf)
+    bad = (int(math.isnan(value)), int(math.isinf(value))) if type(value) is float else (0, 0)
+    return Fact(path, printable(kind), value=value, nonfinite=bad)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..core._runtime.text import natural_key, printable
@@ -87,6 +87,20 @@ class Node:
             return False
         first = key_texts(self._content[4].keys[:2])
         return len(first) == 2 and not any("." in text or "/" in text for text in first)
+
+    @property
+    def form(self) -> Hashable:
+        """A key that is equal for nodes with the same names and classes below them, in one order.
+
+        It builds no nodes.
+        """
+        return self._form(self._content) if self._content else None
+
+    def _form(self, content: _Member | list[_Member]) -> Hashable:
+        members = content if isinstance(content, list) else self._members(content)
+        return tuple(
+            [x[:3] if x[4] is None else (*x[:3], x[4].kind, self._form(x)) for x in members]
+        )
 
     def _members(self, of: _Member) -> Iterator[_Member]:
         *_, above, structure, start, chosen = of

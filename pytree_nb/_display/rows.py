@@ -66,14 +66,14 @@ def rows_below(
 
 
 def make_row(group: RowGroup, facts: Mapping[int, Fact], guide: str = "") -> Row:
-    node, leaves = group.nodes[0], [facts[i] for i in group.leaves()]
+    node, leaves = group.first, [*map(facts.__getitem__, group.leaves())]
     own = [fact for fact in leaves if fact.tied_to is None]
     is_leaf = node.leaf is not None and not group.left_out
     row = Row(guide, shorten(format_path(group.label), _NAME_WIDTH), alarm=alarm(own or leaves))
     tags = [f"×{group.repeats:,}"] if group.repeats > 1 else []
     if any(fact.shape is not None for fact in own):
-        row.size = compact(sum(fact.size for fact in own))
-        row.nbytes = format_bytes(sum(fact.nbytes for fact in own))
+        row.size = compact(sum([fact.size for fact in own]))
+        row.nbytes = format_bytes(sum([fact.nbytes for fact in own]))
     if is_leaf:
         _describe_leaves(row, leaves)
     elif not node.children and not group.left_out:
@@ -88,7 +88,7 @@ def make_row(group: RowGroup, facts: Mapping[int, Fact], guide: str = "") -> Row
             tied = f" ({len(leaves) - len(own):,} tied)" if len(own) < len(leaves) else ""
             row.remark = plural(len(leaves), "leaf", "leaves") + tied
     if group.about:
-        more = ", …" if len(group.about) > 1 else ""
+        more = ", …" if group.about[1] else ""
         tags.append(f"({shorten(group.about[0], _NAME_WIDTH)}{more})")
     row.tag = " ".join(tags)
     return row
@@ -154,7 +154,7 @@ def compact(count: int) -> str:
 
 
 def alarm(leaves: Sequence[Fact]) -> str:
-    counts = [fact.nonfinite for fact in leaves]
+    counts = [fact.nonfinite for fact in leaves if fact.nonfinite != (0, 0)]
     return nonfinite_text(sum(nan for nan, _ in counts), sum(inf for _, inf in counts))
 
 

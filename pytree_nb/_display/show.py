@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..core._analysis.render import TitledTable, as_html, as_text
 from ..core._analysis.stats import FIGURES, MOST_DOWNLOAD, download_for_stats
 from ..core._analysis.table import Record
+from ..core._runtime.gc_pause import collector_paused
 from ..core._runtime.text import (
     format_bytes,
     format_number,
@@ -63,11 +64,12 @@ def overview(
     download = download_for_stats(flat.leaves[i] for i in chosen) if stats is None else 0
     too_large = download > MOST_DOWNLOAD
     facts = gather(flat, chosen, _needs_download if too_large else lambda _: stats is False)
-    root = outline(flat, None if where is None else chosen)
-    folding = Folding(root, facts, depth)
-    rows = list(rows_below(folding.top, facts))
+    with collector_paused():
+        root = outline(flat, None if where is None else chosen)
+        folding = Folding(root, facts, depth)
+        rows = list(rows_below(folding.top, facts))
     if root.leaf in facts:
-        rows = [make_row(RowGroup("", [root], 0), facts)]
+        rows = [make_row(RowGroup.of(root), facts)]
     listed = list(facts.values())
     name, subtitles = root.kind or type(tree).__name__, list[str]()
     if location is not None:
@@ -138,7 +140,7 @@ def _folded(group: RowGroup) -> Iterator[RowGroup]:
 def _notes(folding: Folding) -> list[str]:
     notes = []
     if folded := next(_folded(folding.top), None):
-        example = shorten(folded.nodes[0].path, 80)
+        example = shorten(folded.first.path, 80)
         notes.append(f"× pools repeated layers. To see one alone, select {example}")
     if folding.cut:
         notes.append("Not everything fits. Select a part, or use browse or .records().")

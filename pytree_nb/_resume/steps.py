@@ -129,7 +129,7 @@ class Steps:
 
     def _open(self, step: int, state: Flat) -> SavedStep:
         checkpoint, name = self._store.open(step), f"{self._run}@{step}"
-        tree = Flat(checkpoint._contents.decode(True))
+        tree = Flat.of(checkpoint._contents.decode(True))
         position, process = Position.of(tree, name), None
         if position is None:
             self._depart(

@@ -73,8 +73,12 @@ class Checkpoint(PathMapping):
     def _loose_keys(self) -> bool:
         return self._contents.loose_keys
 
+    @cached_property
+    def _flat(self) -> Flat:
+        return Flat.of(self._tree)
+
     def _root(self) -> object:
-        return self._tree
+        return self._tree.root if isinstance(self._tree, Flat) else self._tree
 
     def _validated(self) -> Checkpoint:
         """Decode the tree, so that a damaged manifest raises here and not at first use."""
@@ -86,7 +90,7 @@ class Checkpoint(PathMapping):
         return Checkpoint(
             replace(
                 self._contents,
-                decode=lambda importing: Flat(decode(importing)).nodes[path],
+                decode=lambda importing: Flat.of(decode(importing)).nodes[path],
                 processes=trees and trees.below(path),
                 below=child_path(self._contents.below, path),
             )

@@ -26,7 +26,7 @@ class Contents:
     """What was read on opening a checkpoint of any format.
 
     Attributes:
-        decode: Builds the tree. Its argument says whether it may import JAX or PyTorch.
+        decode: Gives the tree or its `Flat`. Its argument allows an import of JAX or PyTorch.
         checksummed: Whether every stored byte has a checksum, so that any damage is noticed.
         loose_keys: Whether the format has lost the types of keys, and empty nodes.
         manifest: Only a checkpoint of ours has one. A later step reuses its entries.
@@ -165,7 +165,7 @@ def _open_foreign(place: Readable, cache_of: CacheOf | None) -> Contents:
     return Contents(
         place,
         found.format,
-        lambda _: flat.root,
+        lambda _: flat,
         lambda: found.metadata,
         loose_keys=found.loose_keys,
         file=found.file,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...core._analysis.curves import Curve
 from ...core._runtime.text import listing, natural_key
+from ...core._state.flat import Flat
 from ...core._warnings import warn
 from .._errors import CheckpointError, SeveralRunsError
 from .._logs import metrics_csv
@@ -134,7 +135,9 @@ class LightningFolder(RunKind):
         try:
             fields: Any = cache.get("")
             if not isinstance(fields, list):
-                fields = list(header_in(read_contents(marker).decode(False), name, is_sharded))
+                fields = list(
+                    header_in(Flat.of(read_contents(marker).decode(False)).root, name, is_sharded)
+                )
                 if file.is_current():
                     cache.keep({"": fields})
         except CheckpointError as error:

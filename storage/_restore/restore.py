@@ -53,7 +53,7 @@ def _match(source: object, request: Request) -> Match:
         source = source._of_process(request.process, None if request.rename else request.where)
     contents = contents_of(source)
     # Decode again: a class may have been defined or redefined since the checkpoint was opened.
-    origin = (Flat(contents.decode(True)) if contents else Flat.of(source)).as_stored()
+    origin = Flat.of(contents.decode(True) if contents else source).as_stored()
     saved = origin if contents else Flat(detached(origin.root))
     like = None if request.like is None else Flat.of(request.like).as_stored()
     named = None if like is None or request.rename else named_like(saved, like)

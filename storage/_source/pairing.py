@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from ...core._arrays.lazy import is_deferred
 from ...core._models.architecture import Architecture, ModelError, architecture_of
@@ -32,6 +33,8 @@ def in_one_layout(sources: Sequence[Source]) -> list[object]:
     if not any(models):
         return trees
     flats = [*map(Flat.of, trees)]
+    if all(x.paths == flats[0].paths and _shapes(x) == _shapes(flats[0]) for x in flats[1:]):
+        return trees
     outlines = [*map(_outline, flats)]
     if all(x <= max(outlines, key=len) for x in outlines):
         return trees
@@ -55,9 +58,13 @@ def _models_of(source: Source) -> Models:
     return {}
 
 
+def _shapes(flat: Flat) -> list[Any]:
+    return [None if is_deferred(x) else getattr(x, "shape", None) for x in flat.leaves]
+
+
 def _outline(flat: Flat) -> set[tuple[str, object]]:
-    shapes = (None if is_deferred(x) else getattr(x, "shape", None) for x in flat.leaves)
-    return {(dotted(path), x and tuple(x)) for path, x in zip(flat.paths, shapes, strict=True)}
+    pairs = zip(flat.paths, _shapes(flat), strict=True)
+    return {(dotted(path), x and tuple(x)) for path, x in pairs}
 
 
 def _built(models: Models) -> dict[str, Architecture]:
