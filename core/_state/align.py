@@ -25,6 +25,7 @@ from .._arrays.lazy import has_loose_keys, is_lazy
 from .._tree.branch import Branch, BranchSource
 from .._tree.keys import DictKey
 from .._tree.path_text import child_path, dotted, heads, parents, parse_path, unquoted
+from .._tree.stand_ins import STAND_IN
 from .flat import Flat
 from .torch_parameters import is_optimizer
 
@@ -64,13 +65,19 @@ def variable_paths(root: object) -> dict[str, str]:
     nnx = vars(sys.modules.get("flax.nnx", sys))
     # Before Flax 0.11, a State held its arrays in a class of their own.
     variable = tuple(nnx[name] for name in ("Variable", "VariableState") if name in nnx)
-    if not variable or type(root) is not Branch:
+
+    def is_variable(node: Branch) -> bool:
+        if node.kind is STAND_IN:  # a saved one, where Flax is not imported
+            is_of_nnx = node.aux.record["class"].startswith("flax.nnx.")
+            return bool(is_of_nnx and node.aux.keys == ("value",))
+        return len(node.children) == 1 and issubclass(node.kind.cls or object, variable)
+
+    if type(root) is not Branch or Branch not in map(type, root.children):
         return {}
     return {
         child_path(path, text): path
         for path, node in Flat(root).nodes.items()
-        if type(node) is Branch and len(node.children) == 1 and path
-        if issubclass(node.kind.cls or object, variable)
+        if type(node) is Branch and path and is_variable(node)
         for text, child in node.named()
         if type(child) is not Branch
     }

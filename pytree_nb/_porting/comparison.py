@@ -18,6 +18,9 @@ _SAME_WEIGHTS = 2e-3
 """How far rounding to 16 bits may move a sum over a layer's weights."""
 _REACH = 5
 """How many basic layers a query, a key and a value may lie within, their norms included."""
+_JUMP = 10
+"""An error that is this many times those before it has a cause of its own."""
+_LARGE = 0.1
 _COARSE = 1e-3
 """Above this tolerance, unrelated arrays may have the same sorted values."""
 
@@ -165,7 +168,9 @@ class Comparison:
     def _is_passing(self, row: Row) -> bool:
         """Whether a difference is gone by the next layer, as where one model's layer does more."""
         at = self._b.calls.index(row.call)
-        if row.found.error <= self._rtol or row.call is self._b.calls[-1]:
+        # A small difference may only have been thinned out, as by a residual connection.
+        is_small = row.found.error <= max(min(100 * self._rtol, _LARGE), self._rtol)
+        if is_small or row.call is self._b.calls[-1]:
             return False
         given = next((x.input for x in self._b.calls[at:][1:] if x.is_basic and x.input), None)
         if given is None:
@@ -177,11 +182,21 @@ class Comparison:
     def _is_sure(self, found: Match) -> bool:
         return found.in_order or self._rtol <= _COARSE
 
+    def _first_jump(self, beyond: int) -> int:
+        """The row at which an error arose that passes the tolerance only at the row `beyond`."""
+        noise, errors = 8 * self._b.runner.eps, [x.found.error for x in self.rows[: beyond + 1]]
+        for at, error in enumerate(errors):
+            if error > _JUMP * noise and error * _JUMP > errors[-1]:
+                return at
+            noise = max(noise, error)
+        return beyond
+
     @cached_property
     def parting(self) -> Parting | None:
         at = next((n for n, x in enumerate(self.rows) if not x.found.error <= self._rtol), None)
         if at is None:
             return None
+        at = self._first_jump(at)
         while at and not self._is_sure(self.rows[at - 1].found):
             at -= 1
         call, calls = self.rows[at].call, self._b.calls
@@ -191,5 +206,7 @@ class Comparison:
         )
         is_leaf = call.is_basic or not (has_layers or call is calls[-1])
         given = self._agreeing(call.input) if is_leaf else None
+        if given and given.error * _JUMP > self.rows[at].found.error:  # it only passed the error on
+            given = None
         after = self.rows[at - 1].call.key if at else None
         return Parting(self.rows[at], after, is_leaf and bool(given or not call.input), given)

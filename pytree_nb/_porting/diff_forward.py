@@ -11,15 +11,17 @@ from ..core._analysis.change_summary import CHANGE_COLUMNS
 from ..core._analysis.diff import Diff, diff
 from ..core._analysis.table import Column, Record, Table
 from ..core._arrays.spec import Array
-from ..core._runtime.text import format_path, listing, plural
+from ..core._runtime.text import format_path, listing, plural, shorten
 from ..storage._errors import UsageError
 from .comparison import Comparison, Row
-from .trace import OUTPUT, Example, Trace, runner_of, tolerance
+from .trace import OUTPUT, Example, first_traces, other_shapes, runner_of, tolerance
 
 _COLUMNS = (
     Column("kind", str, left=True),
     Column("path", format_path, left=True, header="layer of b"),
-    Column("partner", format_path, left=True, header="layer of a"),
+    Column(
+        "partner", lambda names: shorten(format_path(names), 60), left=True, header="layer of a"
+    ),
     *(x for x in CHANGE_COLUMNS if x.key != "differing"),
 )
 
@@ -36,7 +38,7 @@ def _compared(row: Row) -> tuple[Array, Array]:
 class ForwardDiff(Diff):
     """A `Diff` of two models' layers. It has a row for each, in the order in which they finish."""
 
-    def __init__(self, comparison: Comparison, rtol: float) -> None:
+    def __init__(self, comparison: Comparison, rtol: float, notes: list[str]) -> None:
         super().__init__()
         pairs = {row.call.key: _compared(row) for row in comparison.rows}
         olds, news = ({key: pair[n] for key, pair in pairs.items()} for n in (0, 1))
@@ -55,7 +57,7 @@ class ForwardDiff(Diff):
         self._title = f"The models agree within {rtol:.0e}, in {plural(len(pairs), 'output')}"
         if parting:
             self._title = f"The models part {parting}, by more than {rtol:.0e}"
-        self._notes = ["Both ran in evaluation mode."]
+        self._notes = ["Both ran in evaluation mode.", *notes]
         if parting and parting.given and not parting.given.in_order:
             self._notes += [f"The input of {self.first} has the same values in another order."]
         if any(x["kind"] == "reordered" for x in self._rows):
@@ -96,9 +98,10 @@ def diff_forward(
     '1'
     """
     ours = runner_of(b, args if b_args is None else b_args, "diff_forward", widen=False)
-    traces = Trace(runner_of(a, args, "diff_forward", widen=False)), Trace(ours)
+    theirs = runner_of(a, args, "diff_forward", widen=False)
+    traces = first_traces(theirs, ours, ("model a", "model b"), "b_args")
     rtol = tolerance(rtol, *traces)
     comparison = Comparison(*traces, rtol)
     if OUTPUT in comparison.unpaired and comparison.parting is None:
         raise UsageError(f"Model a gives {traces[0].shapes}, but model b gives {traces[1].shapes}.")
-    return ForwardDiff(comparison, rtol)
+    return ForwardDiff(comparison, rtol, other_shapes(traces[1].outputs, traces[0].outputs))

@@ -66,7 +66,8 @@ def _probes(reference: Runner, step: Step, later: Step | None) -> Iterator[list[
     larger = [x for x, size in zip(ports, sizes, strict=True) if size > min(sizes)]
     pieces = [x for port in larger or ports for x in _pieces(reference, port)]
     shape = reference.weight(pieces[0].slot).shape if pieces else ()
-    given = later.trials.inputs[:1] if later else []
+    is_mixed = later and any(x.is_float for x in step.trials.inputs)  # unlike a table's rows
+    given = [x for x in later.trials.inputs[:1] if x.is_float] if later and is_mixed else []
     is_whole = len(shape) == 2 and pieces == [_Piece(pieces[0].slot)]
     if is_whole and any(x.size < step.trials.output_size for x in given):
         # It may be fused in both models, with a query and a key in it.

@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from ..core._rules.rules import Rules
-from ..core._runtime.text import format_number, format_shape, listing, plural, printable
+from ..core._runtime.text import format_shape, listing, plural, printable
 from ..storage._errors import MismatchError
 from .attempt import Attempt
 from .comparison import Comparison, Parting
@@ -52,6 +52,11 @@ def explained(setting: Setting, layers: TargetLayers, attempt: Attempt) -> Expla
         if lacking := [slot for slot, x in step.option.ports.items() if not x.sources]:
             shapes = [f"{_name(x)} {format_shape(setting.target.weight(x).shape)}" for x in lacking]
             why = f"The reference has no weights that fit {listing(shapes)}."
+            if _has_unused(setting, attempt, lacking[0]):
+                why = (
+                    f"No layer of the reference gives what {step.trials.name} makes of its input. "
+                    "The layers may be in another order, as with a norm before or after a block."
+                )
             if advice := _bare_matrices(setting, [step]):
                 why = f"No weights were found for {step.trials.name}.{advice}"
             sure = Attempt(attempt.steps[: attempt.steps.index(step)])
@@ -64,9 +69,16 @@ def explained(setting: Setting, layers: TargetLayers, attempt: Attempt) -> Expla
     if not have_heads(unsure, given.size):
         unsure = [x for x in unsure if x.had_rivals or not x.is_verified]
     why = _within(parting, inside) if parting.is_inside else _between(parting, unsure, setting.rtol)
-    where = f"The models part {parting}, by {format_number(parting.row.found.error)}."
+    where = f"The models part {parting}."
     why += _bare_matrices(setting, [*inside, *unsure])
     return Explanation(f"{where} {why}", Attempt([x for x in steps if x not in unsure]), call.key)
+
+
+def _has_unused(setting: Setting, attempt: Attempt, slot: Slot) -> bool:
+    """Whether the reference has a weight left that has the size of this one."""
+    used = {x for step in attempt.steps for x in step.option.sources}
+    spare = (x for call in setting.reference.calls for x in call.own if x not in used)
+    return setting.target.weight(slot).size in setting.reference.runner.sizes(spare)
 
 
 def _name(slot: Slot) -> str:
@@ -91,6 +103,11 @@ def _within(parting: Parting, steps: list[Step]) -> str:
             "Its input has the reference's values in another order. So its weights need a layout "
             "that is not known here, and a rule that is written by hand."
         )
+    for option in (x.option for x in steps):
+        if spare := [
+            _name(x) for call in option.calls for x in call.own if x not in option.sources
+        ]:
+            return f"Its input agrees, but the reference also has {listing(spare)} there."
     if steps and (not steps[0].has_matrix or parting.row.found.error < _NEAR):
         return (
             f"Its input agrees, and no layout of its weights explains that. So {_OTHER}, such as "

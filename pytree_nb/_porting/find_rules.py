@@ -15,7 +15,7 @@ from .proof import checked_rules
 from .search import Search
 from .step import Setting
 from .target_layers import TargetLayers
-from .trace import Example, Trace, runner_of, tolerance
+from .trace import Example, first_traces, runner_of, tolerance
 
 
 def find_rules(
@@ -58,7 +58,7 @@ def find_rules(
     varied = vary_constants(theirs)
     with progress_bars(sys.stderr, " runs"):
         with progress("finding rules", None) as advance:
-            traces = Trace(theirs), Trace(ours)
+            traces = first_traces(theirs, ours, ("the reference", "the target"), "target_args")
             setting = Setting(traces[0], ours, tolerance(rtol, *traces), advance)
             search = Search(setting, layers := TargetLayers(traces[1]), tries)
             del traces  # the target's activations are of no more use
@@ -68,7 +68,8 @@ def find_rules(
     why, sure, layer = explained(setting, layers, attempt)
     if search.gave_up:
         why += f" The search ended there after {tries} tries; tries= allows more."
-    if varied:
+    used = {slot.path for step in attempt.steps for slot in step.option.sources}
+    if varied := [path for path in varied if path in used]:
         why += (
             " Constant leaves cannot be told apart, so the reference's copy ran with random values "
             f"in {folded(varied, theirs.own)}."

@@ -15,7 +15,7 @@ from .failure import mismatch
 from .rule_text import Writer
 from .runner import Runner, Slot
 from .step import Setting
-from .trace import paired_outputs
+from .trace import other_shapes, paired_outputs
 
 _RICHER = "Give a richer example: several different tokens, or random values, and no padding."
 
@@ -36,7 +36,7 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
     ported = (slot.path for slot, x in attempt.ports.items() if x.sources)
     target.load({Slot(path): np.full_like(target.own[path], np.nan) for path in ported})
     target.adopt(restore(reference.model, like=target.model, rename=rules, cast=True))
-    outputs = [*paired_outputs(target.run(), setting.reference.outputs)]
+    outputs = [*paired_outputs(found := target.run(), setting.reference.outputs)]
     if not (error := max(x.error for x in outputs)) <= setting.rtol:
         why = f"With the rules as they are written, the outputs differ by {error:.1e}."
         raise mismatch(why, setting, Attempt([]))
@@ -49,10 +49,16 @@ def checked_rules(setting: Setting, attempt: Attempt) -> Rules:
         )
         sure = [x for x in attempt.steps if idle.isdisjoint(y.path for y in x.option.sources)]
         raise mismatch(why, setting, Attempt(sure))
-    rules._remarks = [
+    remarks = [
         f"Checked by running both models. Their outputs agree within {setting.rtol:.0e}: "
-        f"the error is {error:.1e}."
+        f"the error is {error:.1e}.",
+        *other_shapes(found, setting.reference.outputs),
     ]
+    if any(rule.keeps for rule in rules._rules):
+        remarks += [
+            "Where nothing is on the left, a template keeps its own values, so it needs some."
+        ]
+    rules._remarks = remarks
     return rules
 
 

@@ -140,6 +140,8 @@ class Runner(ABC):
         args = assemble(expand(self._args), self._argument)
         positional, named = (args, {}) if isinstance(args, tuple) else ((), args)
         found = self.values_in(self._forward(positional, named, around), Place(""))
+        for x in found.values():
+            x.is_result = True
         return {path: x for path, x in found.items() if x.is_float}
 
     def _argument(self, leaf: Any) -> object:

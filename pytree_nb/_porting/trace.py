@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +28,27 @@ _FLOAT32_RTOL = 1e-4
 def runner_of(model: object, args: object, caller: str, *, widen: bool) -> Runner:
     require_module(model, caller)
     return (JaxRunner if is_jax_module(model) else TorchRunner)(model, args, widen=widen)
+
+
+def first_traces(
+    first: Runner, second: Runner, names: tuple[str, str], option: str
+) -> tuple[Trace, Trace]:
+    """Run both models on their examples. An error says which of them it is from."""
+    with _noting(f"This came from running {names[0]} on the example."):
+        trace = Trace(first)
+    if any(np.isnan(x.array).any() for x in trace.outputs.values()):
+        raise UsageError(f"The example makes {names[0]} give NaN, which nothing can agree with.")
+    with _noting(f"This came from running {names[1]}. If it takes other arguments, pass {option}."):
+        return trace, Trace(second)
+
+
+@contextmanager
+def _noting(note: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
 
 
 def tolerance(rtol: float | None, *traces: Trace) -> float:
@@ -98,6 +120,16 @@ class OutputPair(NamedTuple):
     ours: str
     theirs: str
     error: float
+
+
+def other_shapes(ours: Mapping[str, Values], theirs: Mapping[str, Values]) -> list[str]:
+    """A remark if outputs were compared in another order of their axes."""
+    pairs = ((ours[x.ours].array, theirs[x.theirs].array) for x in paired_outputs(ours, theirs))
+    return [
+        f"The output {format_shape(a.shape)} was rearranged to fit {format_shape(b.shape)}."
+        for a, b in pairs
+        if a.squeeze().shape != b.squeeze().shape
+    ]
 
 
 def paired_outputs(

@@ -15,7 +15,8 @@ _TAIL = 0.5 ** np.arange(7, 21)
 _FRACTIONS = np.unique([*np.linspace(0, 1, 129), *_TAIL, *(1 - _TAIL)])
 """Where the sorted values are compared. The tails are dense, since a small error shows there."""
 _LARGEST = 1e30
-"""Masks hold -inf or the least float. Both count as this."""
+_MASKED_BELOW, _MASKS = -1e8, (-1e4, -65504)
+"""What masks hold. Those values count as zero, or they would hide every error beside them."""
 _MOST_AXES = 5
 _SAMPLE = 256
 _NEAR = 0.1
@@ -23,10 +24,17 @@ _NEAR = 0.1
 
 
 class Values:
-    """An array that a layer took or gave, as floats in host memory."""
+    """An array that a layer took or gave, as floats in host memory.
+
+    Attributes:
+        is_result: Whether the whole model gave it. Two of one shape are compared as they lie.
+    """
 
     def __init__(self, array: Array, *, is_float: bool = True) -> None:
-        self.array, self.size, self.is_float = array.clip(-_LARGEST, _LARGEST), array.size, is_float
+        if (array <= max(_MASKS)).any():
+            array = np.where((array <= _MASKED_BELOW) | np.isin(array, _MASKS), 0, array)
+        self.array, self.size = np.minimum(array, _LARGEST), array.size
+        self.is_float, self.is_result = is_float, False
 
     @staticmethod
     def joined(parts: Sequence[Values]) -> Values:
@@ -52,6 +60,8 @@ class Values:
     def aligned(self, other: Values) -> tuple[Array, Array]:
         """Both arrays, of one size, flat and with their axes in the order that fits best."""
         ours, theirs = self.array.squeeze(), other.array.squeeze()
+        if self.is_result and other.is_result and ours.shape == theirs.shape:
+            return ours.ravel(), theirs.ravel()
         at = np.random.default_rng(0).integers(self.size, size=_SAMPLE)
         pairs = [*((ours, x) for x in _turned(theirs)), *((x, theirs) for x in _turned(ours))]
         best = min(pairs, key=lambda pair: abs(pair[0].flat[at] - pair[1].flat[at]).sum())

@@ -116,8 +116,8 @@ class _Watcher:
 
 def without_values(layer: str) -> UsageError:
     return UsageError(
-        f"{layer} runs where JAX only traces it, as under jax.checkpoint or nnx.remat, so its "
-        "arrays have no values. Build the model without that to look at it."
+        f"{layer} runs where JAX only traces it, so its arrays have no values. That is so under "
+        "jax.checkpoint and nnx.remat, and in a jit that began outside. Leave that out."
     )
 
 

@@ -127,3 +127,21 @@ def test_nan_is_a_difference_and_other_outputs_are_an_error():
     assert found.first == "3" and found.changed["3"].nonfinite == 32
     with pytest.raises(ValueError, match=r"gives \[2, 5\], but model b gives \[2, 64\]"):
         pt.diff_forward(a, a[:5], (images(),))
+
+
+class Thinned(nn.Module):
+    def __init__(self, off):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(6, 6), nn.Linear(6, 6), nn.LayerNorm(6)
+        self.off = off
+
+    def forward(self, x):
+        return self.norm(x + 0.3 * self.down(self.up(x) + self.off))
+
+
+@pytest.mark.parametrize("off", np.geomspace(2e-5, 1e-2, 12))
+def test_an_error_near_the_tolerance_is_not_blamed_on_a_later_layer(off):
+    a, b = (trained(nn.Sequential(Thinned(x), Thinned(x), Thinned(x))) for x in (0, float(off)))
+    found = pt.diff_forward(a, b, (images(),))
+    assert found or off < 1e-3
+    assert not found or "between 0.up and 0.down" in repr(found)

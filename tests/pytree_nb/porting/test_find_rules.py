@@ -205,10 +205,7 @@ def test_bfloat16_is_checked_in_float32():
     target = FlaxDecoder(True, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
     rules = pt.find_rules(reference, target, (tokens(),))
     assert "within 1e-04" in str(rules)
-    assert (
-        str(rules).splitlines()[1:]
-        == str(ported(trained(Decoder()), FlaxDecoder(True))).splitlines()
-    )
+    assert str(pt.Rules(str(rules))) == str(ported(trained(Decoder()), FlaxDecoder(True)))
 
 
 def test_a_model_that_casts_by_itself_gets_the_tolerance_of_its_dtype():
@@ -335,3 +332,8 @@ def test_a_table_that_runs_early_in_one_model_is_found_late_in_the_other():
             return self.body(x) + self.table(torch.arange(6))
 
     ported(trained(Biased(False)), Biased(True), vectors)
+
+
+def test_a_table_may_be_read_only_at_its_first_rows():
+    ported(trained(Decoder()), FlaxDecoder(), lambda n: torch.arange(n, n + 6)[None])
+    ported(trained(Decoder()), Decoder(qkv="fused"), lambda n: torch.arange(n, n + 6).repeat(2, 1))

@@ -142,3 +142,55 @@ def test_what_cannot_be_run_is_refused_by_name(call):
             call(*arguments)
     with pytest.raises(ValueError, match="rtol"):
         call(model, model, (x,), rtol=-1)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, then, bias=True):
+        super().__init__()
+        self.linear, self.then = nn.Linear(6, 6, bias), then
+
+    def forward(self, x):
+        return self.then(self.linear(x))
+
+
+def square():
+    return torch.randn(6, 6, generator=torch.Generator().manual_seed(0))
+
+
+def masked(x):
+    return x.masked_fill(square() > 1, -1e9)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(torch.clone, torch.t), (masked, lambda x: masked(2 * x))]
+)
+def test_an_output_that_is_transposed_or_hidden_by_a_mask_does_not_agree(old, new):
+    reference, target = Wrapped(old), Wrapped(new)
+    assert "the output" in str(failure(reference, target, (square(),)))
+    target.load_state_dict(reference.state_dict())
+    found = pt.diff_forward(reference, target, (square(),))
+    assert found.changed["(output)"].rel_l2 > 0.5
+
+
+def test_outputs_of_other_shapes_are_said_to_be_rearranged():
+    given = Wrapped(torch.clone), Wrapped(torch.t), (square()[:4],)
+    assert "[6, 4] was rearranged" in str(pt.find_rules(*given)) + repr(pt.diff_forward(*given))
+
+
+def test_a_bias_that_the_target_lacks_is_named():
+    error = failure(Wrapped(torch.tanh), Wrapped(torch.tanh, bias=False), (square(),))
+    assert "also has linear.bias" in str(error)
+
+
+def test_a_norm_in_another_place_is_not_called_missing():
+    reference = trained(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)))
+    text = str(failure(reference, nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)), (square(),)))
+    assert "no weights that fit" not in text and "another order" in text
+
+
+@pytest.mark.parametrize("call", [pt.find_rules, pt.diff_forward])
+def test_a_bad_example_is_traced_to_its_model(call):
+    with pytest.raises(ValueError, match="give NaN"):
+        call(nn.Linear(6, 6), nn.Linear(6, 6), (square() * torch.nan,))
+    with pytest.raises(RuntimeError, match=r"pass (target|b)_args"):
+        call(nn.Linear(6, 6), nn.Linear(5, 6), (square(),))
