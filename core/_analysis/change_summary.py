@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from html import escape
@@ -20,7 +21,7 @@ from . import name_heuristics as names
 from .array_distance import Distance, pooled
 from .exact_sums import quotient
 from .render import Cell, TitledTable
-from .repeated_layers import grouped, pieces_of, role_of
+from .repeated_layers import first_number, grouped, pieces_of, role_of
 from .table import Column, Table
 
 CHANGE_COLUMNS = (
@@ -68,8 +69,7 @@ def roles_of(paths: Iterable[str]) -> dict[str, list[str]]:
     return {k if len(x) > 1 else x[0]: x for k, x in grouped(paths, role_of).items()}
 
 
-def _ranked(distances: Distances, groups: Mapping[str, list[str]]) -> dict[str, Distance]:
-    found = {name: pooled(distances[x] for x in paths) for name, paths in groups.items()}
+def _by_size(found: Distances) -> dict[str, Distance]:
     return dict(sorted(found.items(), key=lambda x: (not x[1].nonfinite, -x[1].dd)))
 
 
@@ -77,10 +77,11 @@ def table_by(distances: Distances, key: str) -> Table:
     if key not in ("role", "layer"):
         raise ValueError(f'A change is pooled by "role" or by "layer"; got {key!r}.')
     groups = roles_of(distances) if key == "role" else grouped(distances, _layer)
-    whole = int(pooled(distances.values()).dd) or 1
+    totals = {name: pooled(distances[x] for x in paths) for name, paths in groups.items()}
+    whole = int(pooled(totals.values()).dd) or 1
     rows = (
         {"path": name, **asdict(x.change()), "share": quotient(int(x.dd), whole)}
-        for name, x in _ranked(distances, groups).items()
+        for name, x in _by_size(totals).items()
     )
     columns = [Column("path", format_path, left=True), Column("share", percent), *CHANGE_COLUMNS]
     return Table(columns, rows, f"The change by {key}, with each one's share of its square")
@@ -102,24 +103,30 @@ def _shaded(share: float, largest: float) -> Cell:
 
 def grid(distances: Distances, groups: Mapping[str, list[str]]) -> TitledTable:
     """The shares of the squared change, with a row for each main role and a column by layer."""
-    whole = int(pooled(distances.values()).dd) or 1
-    ranked = [name for name, x in _ranked(distances, groups).items() if x.differing]
-    rows = {name: groups[name] for name in ranked[:_MOST_ROLES]}
-    if rest := [path for name in ranked[_MOST_ROLES:] for path in groups[name]]:
-        rows[f"({len(ranked) - _MOST_ROLES:,} more)"] = rest
-    repeated = (path for paths in groups.values() if len(paths) > 1 for path in paths)
-    numbers = {path: pieces_of(path)[1] for path in repeated}
-    spans = _spans(numbers.values())
-    shares = {
-        (name, span): quotient(int(pooled(distances[x] for x in own).dd), whole)
-        for name, paths in rows.items()
-        for span, own in grouped(paths, lambda x: spans.get(numbers.get(x, ""), "")).items()
-        if span
+    by_number = {
+        name: grouped(paths, first_number) if paths[1:] else {"": paths}
+        for name, paths in groups.items()
     }
+    parts = {
+        name: {number: pooled(map(distances.__getitem__, x)) for number, x in own.items()}
+        for name, own in by_number.items()
+    }
+    totals = _by_size({name: pooled(own.values()) for name, own in parts.items()})
+    whole = int(pooled(totals.values()).dd) or 1
+    ranked = [name for name, x in totals.items() if x.differing]
+    rows = {name: [name] for name in ranked[:_MOST_ROLES]}
+    if rest := ranked[_MOST_ROLES:]:
+        rows[f"({len(rest):,} more)"] = rest
+    spans = _spans(number for own in parts.values() for number in own if number)
+    squares = Counter[tuple[str, str]]()
+    for name, roles in rows.items():
+        for number, x in (part for role in roles for part in parts[role].items() if part[0]):
+            squares[name, spans[number]] += int(x.dd)
+    shares = {cell: quotient(square, whole) for cell, square in squares.items()}
     largest, headings = max(shares.values(), default=0) or 1, [*dict.fromkeys(spans.values())]
     lines = [[Cell("role", True), Cell("rel_l2"), Cell("share"), *map(Cell, headings)]]
-    for name, paths in rows.items():
-        own = pooled(distances[x] for x in paths)
+    for name, roles in rows.items():
+        own = pooled(totals[x] for x in roles)
         line = [Cell(shorten(printable(name), 60), True), Cell(format_number(own.change().rel_l2))]
         line.append(Cell(percent(quotient(int(own.dd), whole))))
         cells = (shares.get((name, x)) for x in headings)

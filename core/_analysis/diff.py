@@ -152,6 +152,7 @@ def _rank(item: tuple[str, Change]) -> tuple[bool, float]:
     return not change.nonfinite, np.inf if change.rel_l2 is None else -change.rel_l2
 
 
+@collector_paused()
 def diff(
     a: object,
     b: object,
@@ -297,7 +298,6 @@ def _is_template(entries: Entries) -> bool:
     return not any(is_deferred(x) or spec_of(x).size > 1 for x in found)
 
 
-@collector_paused()
 def _note_changes(
     result: Diff,
     olds: Entries,
@@ -315,12 +315,13 @@ def _note_changes(
         x, y = olds[path], news[path]
         before = after = None
         reshaped = recast = False
+        hollow = is_abstract(x), is_abstract(y)
         if path in compared:
             before, after, change = compared[path][:3]
             if before != after or type(x) is not type(y):
                 reshaped = before.shown_shape != after.shown_shape
                 recast = _type_name(x, before) != _type_name(y, after)
-            if is_abstract(x) != is_abstract(y) and not reshaped and not of_shapes(is_abstract(x)):
+            if hollow[0] != hollow[1] and not reshaped and not of_shapes(hollow[0]):
                 change = Change()  # a weight that was never loaded, in a model that has the others
             if recast and change and (change.rel_l2 or 0) > 1 and may_be_codes(before, after):
                 doubtful.append(path)
@@ -343,10 +344,10 @@ def _note_changes(
         else:
             result._same += int(type(x) is not Branch)
             result._by_name += int(Unresolved in (type(x), type(y)))
-        if change and is_abstract(x) != is_abstract(y):
-            (result._before if is_abstract(x) else result._after)[path] += ", abstract"
+        if change and hollow[0] != hollow[1]:
+            (result._before if hollow[0] else result._after)[path] += ", abstract"
         else:
-            result._abstract += int(is_abstract(x) or is_abstract(y))
+            result._abstract += any(hollow)
     return doubtful, turned
 
 

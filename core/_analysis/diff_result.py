@@ -7,6 +7,7 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import Literal
 
+from .._runtime.gc_pause import collector_paused
 from .._runtime.text import (
     format_path,
     listing,
@@ -124,6 +125,7 @@ class Diff(Tabular):
         """Every row as a plain dict, ready for `pandas.DataFrame`."""
         return [self._row(kind, path) for kind in _KINDS for path in getattr(self, kind)]
 
+    @collector_paused()
     def _table(self) -> Table:
         # A changed leaf's row has both dtypes, and a second would crowd out others' figures.
         rows = [x for x in self.records() if x["kind"] != "recast" or x["path"] not in self.changed]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._runtime.gc_pause import collector_paused
 from .._state.align import ComparedTree, align, state_dict_ties, tree_kind
 from .._state.flat import Flat
 from .._state.selector import Selector, SelectorError, Where
@@ -53,7 +52,6 @@ class _Selection(NamedTuple):
     quantized: tuple[Codes, Codes]
 
 
-@collector_paused()
 def paired(old: object, new: object, where: Where) -> _Selection:
     """Align two trees, and keep the entries at the paths that are selected in either."""
     first, second = Flat.of(old), Flat.of(new)

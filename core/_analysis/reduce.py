@@ -16,7 +16,7 @@ from .._arrays.dispatch import reader, small_values, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
 from .._arrays.lazy import DerivedArray, LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
-from .._runtime.gc_pause import collector_paused
+from .._runtime.gc_pause import collector_paused, collector_resumed
 from .._runtime.progress import progress
 from .._runtime.text import quoted_path
 from .._runtime.threads import TRANSFERS, core_count, run_all
@@ -144,6 +144,7 @@ class _PartCollector(Generic[Part, Result]):
                 self._results[self._path] = self._how.finish(self._specs, self._parts.pop())
 
 
+@collector_paused()
 def reduce_all(
     how: Reduction[Part, Result],
     jobs: Mapping[str, Operands],
@@ -171,7 +172,7 @@ def reduce_all(
     if todo:
         sizes = (spec_of(leaf).nbytes for job in todo.values() for leaf in job)
         total = None if deferred else sum(sizes)
-        with progress(label, total) as advance:
+        with progress(label, total) as advance, collector_resumed():
             if executor is not None:
                 _run_on(executor, _remote_tasks(how, todo, results), advance)
             else:
@@ -181,7 +182,6 @@ def reduce_all(
     return {path: results[path] for path in jobs}
 
 
-@collector_paused()
 def _run_small(
     how: Reduction[Part, Result], todo: dict[str, Operands], results: dict[str, Result]
 ) -> dict[str, Operands]:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable
 from .._runtime.text import listing
 from .._tree.path_text import heads
 
-_NUMBER = re.compile(r'(?<![^./"])([0-9]+)(?![^./"])')
+_NUMBER = re.compile(r'([0-9](?<![^./"].)[0-9]*+)(?![^./"])', re.DOTALL)
+"""A key that is a number. It starts with the digit, which a search finds several times as fast."""
 _NUMBERED_NAME = re.compile(r"(.*?_)([0-9]+)($|[./].*)", re.DOTALL)
 _MOST_PATTERNS = 6
 
@@ -20,6 +21,11 @@ def pieces_of(path: str) -> list[str]:
     if len(pieces := _NUMBER.split(path)) == 1 and (found := _NUMBERED_NAME.fullmatch(path)):
         return [*found.groups()]
     return pieces
+
+
+def first_number(path: str) -> str:
+    """The number of the outermost layer in a path that has one."""
+    return found[1] if (found := _NUMBER.search(path)) else pieces_of(path)[1]
 
 
 def role_of(path: str) -> str:

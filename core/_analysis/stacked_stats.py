@@ -12,7 +12,6 @@ from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Shape
 from .._arrays.lazy import has_values, is_lazy
 from .._arrays.spec import Array, DType, Spec
-from .._runtime.gc_pause import collector_paused
 from .stats import Histogram, LeafStats, recorded_stats, stats_by_path
 
 _MANY = 2000
@@ -56,7 +55,6 @@ def _stackable(spec: Spec) -> bool:
     return real and spec.dtype.isnative and spec.dtype.itemsize <= 8 and 0 < spec.size <= _SMALL
 
 
-@collector_paused()
 def _in_stacks(arrays: Mapping[int, Any]) -> dict[int, OverviewStats]:
     """The statistics of small leaves, a stack at a time, to save NumPy's overhead for each call."""
     groups: dict[tuple[Shape, DType], list[int]] = {}

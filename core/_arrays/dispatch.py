@@ -21,7 +21,8 @@ from .spec import Array, Spec
 LIBRARIES = ("numpy", "jax", "torch")
 ADAPTERS: dict[str, ArrayAdapter[Any]] = {"jax": jax_adapter, "torch": torch_adapter}
 """The adapter of each library other than NumPy, by the name that `Spec.library` has for it."""
-_NOT_ARRAYS = {bool, int, float, str, np.str_, np.bytes_}
+_BY_CLASS: dict[type, str | None] = dict.fromkeys([bool, int, float, str, np.str_, np.bytes_])
+"""The classes whose library is known at once. Those of lazy arrays are added as they are met."""
 
 
 def library_of(leaf: Any) -> str | None:
@@ -33,10 +34,10 @@ def library_of(leaf: Any) -> str | None:
     cls = type(leaf)
     if cls is np.ndarray or cls is np.memmap or cls is NarrowArray:
         return None if leaf.dtype.hasobject else "numpy"
-    if cls in _NOT_ARRAYS:
-        return None
+    if cls in _BY_CLASS:
+        return _BY_CLASS[cls]
     if LazyArray in cls.__mro__:
-        return "lazy"
+        return _BY_CLASS.setdefault(cls, "lazy")
     if isinstance(leaf, np.generic):
         return "numpy"
     return "torch" if torch_adapter.owns(leaf) else "jax" if jax_adapter.owns(leaf) else None
@@ -54,8 +55,7 @@ def is_array(leaf: object) -> bool:
 
 def is_abstract(leaf: object) -> bool:
     """Whether `leaf` is a shape and a dtype with no values."""
-    adapter = ADAPTERS.get(library_of(leaf) or "")
-    return adapter is not None and adapter.is_abstract(leaf)
+    return (library := library_of(leaf)) in ADAPTERS and ADAPTERS[library].is_abstract(leaf)
 
 
 def is_partly_elsewhere(leaf: object) -> bool:

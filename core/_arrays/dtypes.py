@@ -40,6 +40,12 @@ def number_kind(dtype: DType) -> str | None:
     return {"b": "i", "i": "i", "u": "i", "f": "f", "c": "c"}.get(dtype.kind)
 
 
+@functools.lru_cache(maxsize=256)
+def name_of(dtype: DType) -> str:
+    """The dtype's name, which NumPy takes microseconds to work out each time."""
+    return dtype.name
+
+
 def is_numeric(spec: Spec) -> bool:
     """Whether the elements are numbers, unlike random keys and PyTorch's opaque dtypes."""
     opaque = spec.is_key or "torch_dtype" in spec.traits

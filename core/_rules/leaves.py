@@ -15,10 +15,11 @@ from .._state.spill import Spill
 from .._state.transform import Transformed
 from .axes import PatternSide, solve
 from .path_pattern import Field, RuleError
-from .rearrange import Ranges, Rearrange
+from .rearrange import Rearrange
 from .rule import Rule
 
 _MOST_LEAVES = 1_000_000
+_PLAIN_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 class MatchedLeaf(NamedTuple):
@@ -68,17 +69,19 @@ class LeafMaker:
         if rule.sides is None:
             yield from ((rule.right.filled(carried), group[0].leaf) for carried in copies)
             return
-        group = [old._replace(leaf=self._spilled(old.leaf, rule)) for old in group]
+        group = [MatchedLeaf(path, self._spilled(x, rule), values) for path, x, values in group]
         joined = [_listed(field, group) for field in rule.joined]
         olds = _in_order(rule, joined, group)
         leaves = [old.leaf for old in olds]
         known = _known_sizes(rule, [*joined, *rule.cut])
-        for old in olds:  # each is checked, and all give the same lengths
-            part = {x.name: len(_range(x, old.values[x.name])) for x in joined if x.sizes}
+        parts = [x for x in joined if x.sizes]
+        for old in olds if parts else _unlike(olds):  # each is checked, and all give one length
+            part = {x.name: len(_range(x, old.values[x.name])) for x in parts}
             rest, sizes = _solved(rule.sides[0], old, olds[0], known | part)
-            known = sizes | {x.name: sum(x.sizes) for x in joined if x.sizes}
+            known = sizes | {x.name: sum(x.sizes) for x in parts}
         before, after = (side.expanded(rest) for side in rule.sides)
-        inputs = [_ranges(joined, old.values) for old in olds]
+        places = ([(x.name, _range_at(x, n)) for n in range(len(x.values))] for x in joined)
+        inputs = [*map(dict, itertools.product(*places))]
         cut = [_counted(field, known) for field in rule.cut]
         if math.prod(len(field.values) for field in cut) > _MOST_LEAVES:
             raise RuleError(f"it would cut {olds[0].path} into more than {_MOST_LEAVES:,} leaves")
@@ -94,13 +97,22 @@ class LeafMaker:
             yield from ((rule.right.filled(x | values), self._made[key]) for x in copies)
 
 
+def _unlike(olds: list[MatchedLeaf]) -> Iterator[MatchedLeaf]:
+    """The leaves, without those that have the spec of the one before them."""
+    last = None
+    for old in olds:
+        if (spec := arrays.is_array(old.leaf) and arrays.spec_of(old.leaf)) != last:
+            yield old
+        last = spec
+
+
 def _listed(field: Field, group: list[MatchedLeaf]) -> Field:
     """A joined field with its values filled in: the ones that the rule lists, or 0, 1, 2 and on."""
     if field.values:
         return field
     for old in group:
         value = old.values[field.name]
-        if not re.fullmatch(r"0|[1-9][0-9]{0,17}", value):
+        if not _PLAIN_NUMBER.fullmatch(value):
             raise RuleError(
                 f"{{{field.name}}} is {value!r} in {old.path}, and no plain number. To stack by "
                 f"it, list its values in order, as in {{{field.name}:a,b}}"
@@ -120,7 +132,7 @@ def _counted(field: Field, sizes: Mapping[str, int]) -> Field:
 
 def _in_order(rule: Rule, joined: list[Field], group: list[MatchedLeaf]) -> list[MatchedLeaf]:
     names = [field.name for field in joined]
-    by_values = {tuple(old.values[name] for name in names): old for old in group}
+    by_values = {(*map(old.values.__getitem__, names),): old for old in group}
     found = []
     for values in itertools.product(*(field.values for field in joined)):
         if values not in by_values:
@@ -169,7 +181,3 @@ def _range(field: Field, value: str) -> range:
     """The part of a name's axis that the leaf with this value holds."""
     is_count = value.isdigit() and field.values[int(value) : int(value) + 1] == (value,)
     return _range_at(field, int(value) if is_count else field.values.index(value))
-
-
-def _ranges(fields: list[Field], values: Mapping[str, str]) -> Ranges:
-    return {field.name: _range(field, values[field.name]) for field in fields}

@@ -65,6 +65,11 @@ class Rule:
         return self._alone(self.left, self.right)
 
     @cached_property
+    def kept_names(self) -> list[str]:
+        """The other names on the left. Leaves that agree in these are made together."""
+        return [name for name, field in self.left.fields.items() if field not in self.joined]
+
+    @cached_property
     def cut(self) -> list[Field]:
         """The names that are only on the right. A leaf is cut into one for each of their values."""
         return self._alone(self.right, self.left)

@@ -99,8 +99,7 @@ class Rules(Renaming):
         for path, leaf in flat.by_path.items():
             if found := self._first_match(spellings[path]):
                 rule, values = found
-                joined = {field.name for field in rule.joined}
-                key = rule.line, *(x for name, x in values.items() if name not in joined)
+                key = rule.line, *map(values.__getitem__, rule.kept_names)
                 groups.setdefault(key, (rule, []))[1].append(MatchedLeaf(path, leaf, values))
         self._require_all_used({rule.line for rule, _ in groups.values()}, spellings)
         taken = {old.path: None for _, group in groups.values() for old in group}

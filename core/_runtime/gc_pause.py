@@ -19,16 +19,33 @@ def collector_paused() -> Iterator[None]:
     nodes. The setting is process-wide, so only the main thread changes it: a background save would
     undo what the program sets meanwhile.
     """
-    global _paused
     if threading.current_thread() is not threading.main_thread() or not gc.isenabled():
         yield
         return
     try:
-        _paused = True
-        gc.disable()
+        _pause()
         yield
     finally:
         _resume()
+
+
+@contextmanager
+def collector_resumed() -> Iterator[None]:
+    """Within a pause, let the collector run. Work on large arrays may leave large garbage."""
+    if not _paused or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        _resume()
+        yield
+    finally:
+        _pause()
+
+
+def _pause() -> None:
+    global _paused
+    _paused = True
+    gc.disable()
 
 
 def _resume() -> None:

@@ -112,7 +112,10 @@ def natural_key(name: str) -> tuple[tuple[str, ...], str]:
 def naturally_sorted(names: Sequence[str]) -> list[str]:
     """The names in the order of `natural_key`. One split of them all is several times as fast."""
     parts = _NUMBERS.split("\0".join(names))
-    parts[1::2] = map(str.zfill, parts[1::2], itertools.repeat(20))
-    if len(keys := "\1".join(parts).split("\0")) != len(names):  # a name has the separator
+    bare = {text: text.lstrip("0") for text in {*parts[1::2]}}
+    # A number sorts before any text, and a shorter one before a longer one.
+    keyed = {text: f"\1{min(len(x), 99):02}{x}\1" for text, x in bare.items()}
+    parts[1::2] = map(keyed.__getitem__, parts[1::2])
+    if len(keys := "".join(parts).split("\0")) != len(names):  # a name has the separator
         return sorted(names, key=natural_key)
     return [name for _, name in sorted(zip(keys, names, strict=True))]

@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays import dispatch as arrays
 from .._arrays.lazy import DerivedArray, Reader, download_of
 from .._arrays.spec import Spec
+from .._runtime.gc_pause import collector_resumed
 from .._runtime.text import quoted_path
 from .mapped_calls import call_on
 
@@ -84,7 +85,8 @@ class Computed(DerivedArray):
         return arrays.reader(results[id(self)])
 
     def _compute(self, values: Sequence[object]) -> object:
-        result = call_on(self._path, self._fn, values)
+        with collector_resumed():  # the function may leave large arrays in cycles
+            result = call_on(self._path, self._fn, values)
         if isinstance(result, bool | int | float | complex):
             result = np.asarray(result)
         if not arrays.is_array(result):

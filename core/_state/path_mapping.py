@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from .._runtime.gc_pause import collector_paused
 from .._tree.branch import Branch, BranchSource
 from .._tree.path_text import key_text
 from .align import by_spelling
@@ -79,6 +80,7 @@ class Remapped(PathMapping):
         self._top = root
 
     @staticmethod
+    @collector_paused()
     def of(tree: object, rules: Rename) -> Remapped:
         return Remapped(rename(Flat(detached(Flat.of(tree).root)), rules).root)
 

@@ -13,7 +13,7 @@ from .._tree import state_node_types as state
 from .._tree.branch import Branch
 from .._tree.keys import bare_key
 from .._tree.node_types import dict_keys
-from .._tree.path_text import child_path, key_text, parse_path, unquoted
+from .._tree.path_text import child_path, key_text, key_texts, parse_path, unquoted
 from .flat import Flat
 from .prune import with_items
 from .selector import suggest
@@ -141,8 +141,10 @@ def with_leaves_moved(
         if type(node) is Branch or path not in taken:
             top.add(keys, path, node)
         if type(node) is Branch:
+            above = child_path(path, "")
             for (text, child), entry in zip(node.named(), node.keys, strict=True):
-                place(child, child_path(path, text), [*keys, (text, bare_key(entry))])
+                if (below := above + text) in arriving or below not in taken:
+                    place(child, below, [*keys, (text, bare_key(entry))])
         else:
             for moved, leaf in arriving.get(path, ()):
                 top.add(_typed_keys(moved, flat), path, leaf)
@@ -206,7 +208,7 @@ def _build(target: _NewNode, path: str) -> object:
     settled = {text: _build(child, child_path(path, text)) for text, child in below.items()}
     branches = [node for _, node in reversed(target.nodes) if type(node) is Branch]
     for branch in branches:
-        texts = [text for text, _ in branch.named()]
+        texts = key_texts(branch.keys) if len(branch.keys) == len(settled) else []
         if set(texts) == settled.keys():
             return branch.holding([settled[text] for text in texts])
     keys, children = tuple(child.key for child in below.values()), list(settled.values())

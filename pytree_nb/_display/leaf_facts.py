@@ -11,7 +11,6 @@ from ..core._analysis.stacked_stats import OverviewStats, overview_stats
 from ..core._arrays.dispatch import is_abstract, library_of, spec_of, to_numpy
 from ..core._arrays.grid import Shape
 from ..core._arrays.lazy import has_values, is_deferred, is_remote, packing_of
-from ..core._runtime.gc_pause import collector_paused
 from ..core._runtime.text import format_number, printable, shorten
 from ..core._state.flat import Flat
 
@@ -96,21 +95,20 @@ def gather(
         {i: leaves[i] for i in firsts.values() if not arrays[i] and not skips(leaves[i])}, paths
     )
     facts, spec = {}, None
-    with collector_paused():
-        for i in chosen:
-            leaf = leaves[i]
-            if i not in arrays:
-                facts[i] = _of_value(paths[i], leaf)
-                continue
-            if (own := spec_of(leaf)) is not spec:  # alike arrays of a file share one
-                spec, shape, unpacked = own, own.shown_shape, (own.shown_dtype, own.nbytes)
-            dtype, nbytes = packing_of(leaf) or unpacked
-            figures = found.get(first := firsts[ties[i]])
-            tied_to, value = None if first == i else paths[first], None
-            if not shape and figures and figures.inf and library_of(leaf) != "lazy":
-                value = float(to_numpy(leaf).real)
-            known = paths[i], dtype, shape, math.prod(shape), nbytes, figures, value, tied_to
-            facts[i] = Fact(*known, arrays[i], figures[:2] if figures else (0, 0))
+    for i in chosen:
+        leaf = leaves[i]
+        if i not in arrays:
+            facts[i] = _of_value(paths[i], leaf)
+            continue
+        if (own := spec_of(leaf)) is not spec:  # alike arrays of a file share one
+            spec, shape, unpacked = own, own.shown_shape, (own.shown_dtype, own.nbytes)
+        dtype, nbytes = packing_of(leaf) or unpacked
+        figures = found.get(first := firsts[ties[i]])
+        tied_to, value = None if first == i else paths[first], None
+        if not shape and figures and figures.inf and library_of(leaf) != "lazy":
+            value = float(to_numpy(leaf).real)
+        known = paths[i], dtype, shape, math.prod(shape), nbytes, figures, value, tied_to
+        facts[i] = Fact(*known, arrays[i], figures[:2] if figures else (0, 0))
     return facts
 
 

@@ -56,6 +56,7 @@ class Overview:
         return as_html(self._page)
 
 
+@collector_paused()
 def overview(
     tree: object, location: str | None, where: Where, depth: int | None, stats: bool | None
 ) -> Overview:
@@ -64,10 +65,9 @@ def overview(
     download = download_for_stats(flat.leaves[i] for i in chosen) if stats is None else 0
     too_large = download > MOST_DOWNLOAD
     facts = gather(flat, chosen, _needs_download if too_large else lambda _: stats is False)
-    with collector_paused():
-        root = outline(flat, None if where is None else chosen)
-        folding = Folding(root, facts, depth)
-        rows = list(rows_below(folding.top, facts))
+    root = outline(flat, None if where is None else chosen)
+    folding = Folding(root, facts, depth)
+    rows = list(rows_below(folding.top, facts))
     if root.leaf in facts:
         rows = [make_row(RowGroup.of(root), facts)]
     listed = list(facts.values())

@@ -24,12 +24,15 @@ def kept_paths(checkpoint: Checkpoint, where: Where, store: NativeRun) -> set[st
 
 def job_for(checkpoint: Checkpoint, where: Where, store: NativeRun, metadata: object) -> SaveJob:
     """The save of a step's selected leaves. `metadata` is for another tool's step."""
-    contents, pending = checkpoint._contents, PendingSave(checkpoint, store.place, timeout=1)
+    contents, pending = (
+        checkpoint._contents,
+        PendingSave(checkpoint, store.place, timeout=1, where=where),
+    )
     assert contents.step is not None
     if (manifest := contents.manifest) is None:
-        draft = pending.draft(where, metadata, resolve(checkpoint).models_text)
+        draft = pending.draft(metadata, resolve(checkpoint).models_text)
     else:
-        draft = pending.draft(where, None, None)
+        draft = pending.draft(None, None)
         draft.metadata = dumps(manifest.metadata)
         draft.models = dumps(manifest.models) if manifest.models else ""
     compress = any(entry.codec for entry in manifest.entries) if manifest else False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...core._arrays import dispatch as arrays
-from ...core._arrays.dtypes import is_float
+from ...core._arrays.dtypes import is_float, name_of
 from ...core._arrays.lazy import is_lazy
 from ...core._arrays.spec import DType, Spec
 from ...core._runtime.text import printable
@@ -102,7 +102,7 @@ def settle_dtype(specs: Mapping[str, Spec], config: dict[str, Any], chosen: DTyp
     """Update the stated dtype. Loading casts to it, so a stale one would round the weights."""
     sizes: Counter[str] = Counter()
     for spec in filter(is_float, specs.values()):
-        sizes[spec.dtype.name] += spec.size
+        sizes[name_of(spec.dtype)] += spec.size
     name = max(sizes, key=sizes.__getitem__, default=None) if chosen is None else chosen.name
     if name not in FLOATS or is_of_diffusers(config):
         return
@@ -171,5 +171,5 @@ def as_decoded(weights: Mapping[str, Weight]) -> dict[str, Weight]:
         found = _CODES.fullmatch(name)
         return (found[1] if found else name.rpartition(".")[0]) in layers and name[-5:] != ".bias"
 
-    rest = {name: x for name, x in weights.items() if not is_part(name)}
+    rest = {name: x for name, x in weights.items() if not (layers and is_part(name))}
     return rest | {f"{layer}.weight": Weight((), "object") for layer in layers}

@@ -12,10 +12,11 @@ from .._errors import UsageError
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
-_EMBEDDING = re.compile(
-    r"(.+\.)?(shared|embed_tokens|wte|word_embeddings|tok_embeddings|tokens_embed|embed_in"
-    r"|embeddings)\.weight"
+_EMBEDDINGS = (
+    *("shared.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight"),
+    *("tok_embeddings.weight", "tokens_embed.weight", "embed_in.weight", "embeddings.weight"),
 )
+_EMBEDDING = re.compile(rf"(.+\.)?({'|'.join(map(re.escape, _EMBEDDINGS))})")
 _HEAD = re.compile(
     r"(language_model\.)?(lm_head(\.decoder)?|(cls\.)?predictions\.decoder|decoder|proj_out"
     r"|embed_out|vocab_projector|generator_lm_head|output_projection)\.weight"
@@ -32,7 +33,8 @@ def is_head(name: str) -> bool:
 
 def embedding_among(names: Iterable[str]) -> str | None:
     """The input embedding, unless several could be it."""
-    found = [name for name in names if _EMBEDDING.fullmatch(name)]
+    # Most names fail by their ends, which is far quicker to see.
+    found = [x for x in names if x.endswith(_EMBEDDINGS) and _EMBEDDING.fullmatch(x)]
     found = [name for name in found if is_shared(name)] or found
     return found[0] if len(found) == 1 else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from ...core._arrays import dispatch as arrays
 from ...core._arrays.dtypes import dtype_from_json
 from ...core._arrays.grid import cells, part_in, slab_shape
 from ...core._arrays.memory import native
+from ...core._arrays.read_ahead import ReadAhead
 from ...core._arrays.spec import Array, DType
 from ...core._models.architecture import ModelError
 from ...core._remedies import Mention, Message, Remedy
+from ...core._runtime.gc_pause import collector_paused
 from ...core._runtime.progress import progress
 from ...core._runtime.text import printable, quoted_path
 from ...core._state.flat import Flat
@@ -57,6 +59,7 @@ from .tokenizer import named_tokenizer, with_tokenizer
 
 
 @signals_deferred()
+@collector_paused()
 def export_model(
     source: Source,
     path: str | os.PathLike[str],
@@ -195,12 +198,12 @@ def safetensors_exporter() -> Exporter:
 def _write_weights(
     place: Writable, ready: Settled, metadata: dict[str, object], limit: int
 ) -> None:
-    leaves, specs, single = ready.leaves, ready.specs, folder.weights_name(ready.model.config)
+    source, specs = ReadAhead(ready.leaves), ready.specs
+    single = folder.weights_name(ready.model.config)
     shards, total = folder.shards_of(specs, limit, single), sum(x.nbytes for x in specs.values())
 
     def blocks(name: str) -> Iterator[Array]:
-        leaf = leaves.pop(name)  # so that a spilled one gives its room back
-        for block in _blocks_as(name, leaf, specs[name].dtype):
+        for block in _blocks_as(name, source.blocks(name), specs[name].dtype):
             yield block
             advance(block.nbytes)
 
@@ -226,9 +229,9 @@ def _float_dtype(dtype: object) -> DType:
     return dtype_from_json(name)
 
 
-def _blocks_as(name: str, leaf: object, dtype: DType) -> Iterator[Array]:
-    """A leaf's values in C order, in `dtype`."""
-    for block in arrays.blocks_of(leaf):
+def _blocks_as(name: str, blocks: Iterable[Array], dtype: DType) -> Iterator[Array]:
+    """A leaf's blocks, in `dtype`."""
+    for block in blocks:
         if block.dtype == dtype:
             yield block
             continue

@@ -34,6 +34,8 @@ class Reordering(NamedTuple):
 
 def reorderings(before: Flat, after: Flat) -> set[Reordering]:
     """How the lists of layers have changed, as far as the two trees share their arrays."""
+    if before is after:
+        return set()
     olds = {dotted(path): leaf for path, leaf in before.by_path.items()}
     # A Sequential whose activations leave gaps in its numbers is no list of layers.
     counts = {name: len(x) for name, x in layer_numbers(olds).items() if max(x) < len(x)}

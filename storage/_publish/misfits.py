@@ -126,12 +126,14 @@ def require_as_before(
 def _difference(leaves: Mapping[str, Any], model: ModelFiles) -> Misfit:
     config = model.config
     ours = {in_body(name, config): name for name in leaves}
-    theirs = {in_body(name, config): name for name in model.weights}
+    is_same = leaves.keys() == model.weights.keys()
+    theirs = ours if is_same else {in_body(name, config): name for name in model.weights}
     embedding = embedding_among(model.weights)
+    pairs = ((name, model.weights[theirs[key]]) for key, name in ours.items() if key in theirs)
     shapes = {
-        ours[x]: (arrays.spec_of(leaves[ours[x]]).shape, model.weights[theirs[x]].shape)
-        for x in ours
-        if x in theirs and model.weights[theirs[x]].dtype != "object"
+        name: (shape, old.shape)
+        for name, old in pairs
+        if old.dtype != "object" and (shape := arrays.spec_of(leaves[name]).shape) != old.shape
     }
 
     def is_tied(name: str) -> bool:
@@ -145,5 +147,5 @@ def _difference(leaves: Mapping[str, Any], model: ModelFiles) -> Misfit:
     return Misfit(
         [x for key, x in theirs.items() if key not in ours and not (ties and is_tied(x))],
         [x for key, x in ours.items() if key not in theirs and not is_tied(x)],
-        {k: x for k, x in shapes.items() if x[0] != x[1] and not follows_vocabulary(k, *x)},
+        {k: x for k, x in shapes.items() if not follows_vocabulary(k, *x)},
     )

@@ -16,15 +16,15 @@ from ...core._models.configs import Config, settings_of, with_changes
 from ...core._quantized.search import quantized_weights
 from ...core._remedies import Mention, Message
 from ...core._runtime.text import printable
-from ...core._state.flat import Flat
 from ...core._state.spill import Spill
 from ...core._state.widen import Widener
+from ...core._tree.branch import expand
 from ...core._warnings import warn
 from .._errors import UsageError
 from .._foreign.refusals import blaming
 from .._source.model_files import GENERATION, ModelFiles, json_bytes
 from . import agreement, misfits
-from .conventions import embedding_among, refuse, tied_to, ties_embeddings
+from .conventions import embedding_among, is_head, refuse, tied_to, ties_embeddings
 from .fitting import Fit, Fitter, best_fit
 from .layer_settings import LayerSettings, Reordering
 from .selection import Selection
@@ -61,7 +61,7 @@ def settled(
     """Convert and check the weights, and make the configuration agree with them."""
     config, strict = with_changes(model.config, wishes.changes), wishes.strict
     config.pop("transformers_weights", None)  # it names a file of the old folder
-    has_codes = bool(quantized_weights(Flat(leaves).root))
+    has_codes = bool(quantized_weights(expand(leaves)))
     is_quantized = agreement.settle_quantization(leaves, config, model, has_codes, strict=strict)
     if is_quantized and wishes.dtype is not None:
         why = " would spoil the scales of quantized weights. Export pt.dequantize(source)."
@@ -147,7 +147,8 @@ def _usual_ties(leaves: Leaves, config: Config) -> dict[str, str]:
     if ties_embeddings(config) is False:
         return {}
     embedding = embedding_among(leaves)
-    names = [*leaves, *(name.removesuffix("weight") + "bias" for name in leaves)]
+    biases = (name.removesuffix("weight") + "bias" for name in filter(is_head, leaves))
+    names = [*leaves, *biases]
     return {name: owner for name in names if (owner := tied_to(name, embedding))}
 
 

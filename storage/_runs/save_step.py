@@ -56,14 +56,14 @@ class StepOptions:
 def save_step(run: NativeRun, tree: object, asked: StepOptions) -> Receipt:
     """Save `tree` as a step. The receipt has its number."""
     receipt = take_receipt()
-    pending = PendingSave(tree, run.place, asked.timeout)
+    pending = PendingSave(tree, run.place, asked.timeout, asked.where)
     with background.lock(run.path), ExitStack() as stack:
         with pending.checking():
             pending.step = None if asked.step is None else whole_number(asked.step, "step")
             given = [asked.tags] if isinstance(asked.tags, str) else asked.tags
             tags, metrics = list(map(require_tag_name, given)), checked_metrics(asked.metrics)
             run.wait()
-            draft = pending.draft(asked.where, asked.metadata, asked.models)
+            draft = pending.draft(asked.metadata, asked.models)
             if pending.step is None and pending.is_collective:
                 raise UsageError(
                     f"Nothing was saved to {run}: a save by several processes needs the step's "

@@ -25,6 +25,7 @@ from .agree_on_call import SaveCall, together
 from .prepare import Draft, prepare
 from .process_group import Team, failure_of, kv_store_of
 from .shard_assignment import common_name, copy_own_values
+from .size_limits import refuse_surely_too_large
 
 ModelsText = Callable[[Flat], str]
 """Gives the JSON text of a tree's models, for its manifest."""
@@ -57,15 +58,18 @@ def selected(flat: Flat, where: Where, target: Writable) -> Flat:
 class PendingSave:
     """A save that has not yet begun to write. It is collective if an array spans processes."""
 
-    def __init__(self, tree: object, target: Writable, timeout: float) -> None:
+    def __init__(self, tree: object, target: Writable, timeout: float, where: Where) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise UsageError(f"timeout= is a number of seconds above 0; got {timeout!r}.")
+        if where is None:
+            refuse_surely_too_large(tree)
         self._flat, *self._others = process_trees(tree) or [Flat.of(tree)]
-        self._target, self._timeout = target, timeout
+        self._target, self._timeout, self._where = target, timeout, where
         self.step: int | None = None
 
-    def draft(self, where: Where, metadata: object, models: ModelsText | None) -> Draft:
+    def draft(self, metadata: object, models: ModelsText | None) -> Draft:
         """Prepare the selected leaves. A copied checkpoint keeps the values of each process."""
+        where = self._where
         whole, self._flat = self._flat, selected(self._flat, where, self._target)
         draft = prepare(self._flat, metadata, where)
         draft.models = models(whole) if models else ""

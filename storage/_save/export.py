@@ -12,6 +12,7 @@ from ...core._analysis.text_entries import text_entries
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.adapter import ELSEWHERE
 from ...core._arrays.lazy import is_deferred
+from ...core._arrays.read_ahead import ReadAhead
 from ...core._arrays.spec import Array
 from ...core._remedies import Message, Remedy
 from ...core._runtime.progress import progress
@@ -49,8 +50,10 @@ def export(
     if losses := _losses(flat) + exporter.losses(specs, metadata):
         warn(f"In a {suffix} file, {'; '.join(losses)}. A .h5 file keeps everything.")
 
+    source = ReadAhead(leaves)
+
     def blocks(name: str) -> Iterator[Array]:
-        for block in arrays.blocks_of(leaves.pop(name)):  # which frees a spilled leaf's room
+        for block in source.blocks(name):
             yield block
             advance(block.nbytes)
 
@@ -67,18 +70,18 @@ def require_room_for_metadata(path: str | os.PathLike[str]) -> None:
 
 def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
     """Why the format cannot hold this leaf, or None if it can."""
-    if not arrays.is_array(leaf):
+    if (library := arrays.library_of(leaf)) is None:
         return f"{type(leaf).__name__}, not a plain array"
     if arrays.is_abstract(leaf):
         return "abstract, with no values"
-    if arrays.library_of(leaf) == "jax" and leaf.is_deleted():
+    if library == "jax" and leaf.is_deleted():
         return "deleted or donated"
-    if arrays.library_of(leaf) == "jax" and not leaf.is_fully_addressable:
+    if library == "jax" and not leaf.is_fully_addressable:
         return "partly on other hosts"
     spec = arrays.spec_of(leaf)
     if spec.is_key or not exporter.holds(spec):
         return f"dtype {spec.shown_dtype}"
-    is_text = not any("\ud800" <= c <= "\udfff" for c in name)
+    is_text = name.isascii() or not any("\ud800" <= c <= "\udfff" for c in name)
     return None if is_text and exporter.allows_key(name) else "its key is not allowed"
 
 

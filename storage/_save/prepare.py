@@ -26,11 +26,11 @@ from ...core._state.flat import Flat
 from ...core._state.selector import Where
 from ...core._tree.path_text import heads
 from .._errors import UnstorableError
-from .._limits import MAX_ARRAYS
 from .._native.array_names import stored_names
 from .._native.manifest import Entry, dumps, require_room
 from .._native.per_process import PerProcess
 from .._native.stored_array import copy_values
+from .size_limits import require_few_arrays
 
 _SHOWN_PROBLEMS = 20
 _SMALL_BYTES = 256 << 10
@@ -106,6 +106,7 @@ class Draft:
 def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
     """Encode a tree for saving. `where` is the selector that gave it, for the advice of errors."""
     flat = flat.as_stored()
+    require_few_arrays(flat)
     places = zip(flat.paths, stored_names(flat.root), strict=True)
     items: list[SaveItem] = []
     tied: dict[Hashable, int] = {}
@@ -144,10 +145,6 @@ def prepare(flat: Flat, metadata: object, where: Where) -> Draft:
         are_known = all(arrays.library_of(flat.by_path[path]) == "jax" for path in unusable)
         advice = "" if are_known else _REGISTER_ADVICE
         raise UnstorableError(with_advice(cause, unusable, flat.paths, where, otherwise=advice))
-    if len(items) > MAX_ARRAYS:
-        raise UnstorableError(
-            f"The tree has {len(items):,} arrays, past the limit of {MAX_ARRAYS:,}. Stack some."
-        )
     draft = Draft(items, dumps(record), _metadata_text(metadata), sum(bad_values), flat.root)
     require_room((draft.tree + draft.metadata).encode())
     return draft

@@ -51,9 +51,9 @@ def save(
             raise UsageError(Message(Mention("compress", True), needs))
         flat = selected(Flat.of(tree), where, place)
         return _export(flat, place, format, overwrite, metadata, where, receipt)
-    pending = PendingSave(tree, place, timeout)
+    pending = PendingSave(tree, place, timeout, where)
     with pending.checking():
-        draft = pending.draft(where, metadata, models)
+        draft = pending.draft(metadata, models)
     with pending.team(draft) as team:
         shard_assignment.assign(team, draft, layout)
         job = SaveJob(draft, layout, overwrite, compress, executor=executor, team=team)

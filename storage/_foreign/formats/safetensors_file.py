@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ....core._arrays.dtypes import dtype_from_json
+from ....core._arrays.dtypes import dtype_from_json, name_of
 from ....core._arrays.grid import Shape
 from ....core._arrays.memory import as_bytes
 from ....core._arrays.spec import Spec
@@ -32,6 +32,7 @@ RANK_FILE = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safete
 """The name of a file of PyTorch's distributed writer: its rank from 1, its number, their count."""
 CHUNK_INFO = "DCP_SHARDING_INFO"
 _MAX_HEADER = 100_000_000  # the library's own limit
+_WRITE_BYTES = 1 << 20
 _MAX_AXES = 64  # NumPy's
 _METADATA = "__metadata__"
 _FIELDS = ("dtype", "shape", "data_offsets")
@@ -55,6 +56,7 @@ _BITS = {
     code: int(bits[0]) if (bits := re.search(r"\d+", code)) else 8
     for code in (*_NAMES, "F6_E2M3", "F6_E3M2")
 }
+_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def fits(candidate: Candidate) -> bool:
@@ -164,7 +166,7 @@ def _array(file: Plain, offset: int, code: str, shape: list[int]) -> ForeignArra
 
 
 def _code_of(spec: Spec) -> str | None:
-    code = _CODES.get(spec.traits.get("torch_dtype", spec.dtype.name))
+    code = _CODES.get(spec.traits.get("torch_dtype") or name_of(spec.dtype))
     return None if code == "F4" and not spec.shape else code
 
 
@@ -174,17 +176,17 @@ def _header_for(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> tuple
     The library's own writer needs every array in memory at once.
     """
     order = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)  # keeps each one aligned
-    entries: dict[str, object] = {}
-    at = 0
+    entries = [f'"{_METADATA}":{_json(metadata)}'] if metadata else []
+    at, last = 0, None
     for name in order:
-        spec = specs[name]
-        code, shape = _code_of(spec), list(spec.shape)
-        if code == "F4":
-            shape[-1] *= 2
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [at, at + spec.nbytes]}
-        at += spec.nbytes
-    header = ({_METADATA: metadata} if metadata else {}) | entries
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        if (spec := specs[name]) != last:  # layers repeat
+            code, shape, nbytes, last = _code_of(spec), list(spec.shape), spec.nbytes, spec
+            if code == "F4":
+                shape[-1] *= 2
+            described = f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
+        entries.append(f'{_json(name)}:{{{described},"data_offsets":[{at},{at + nbytes}]}}')
+        at += nbytes
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, order
 
@@ -216,12 +218,16 @@ def write(
     if len(header) > _MAX_HEADER:
         raise UnstorableError("The keys and metadata pass safetensors' limit of 100 MB.")
     with File.create(path) as file:
-        file.write(header, 0)
-        at = len(header)
-        for name in order:
-            for block in blocks(name):
-                file.write(as_bytes(block if block.dtype.isnative else block.byteswap()).data, at)
-                at += block.nbytes
+        at, waiting = 0, bytearray(header)  # small arrays share one write
+        for block in itertools.chain.from_iterable(map(blocks, order)):
+            data = as_bytes(block if block.dtype.isnative else block.byteswap()).data
+            if len(waiting) + len(data) > _WRITE_BYTES:
+                file.write(waiting, at)
+                file.write(data, at + len(waiting))
+                at, waiting = at + len(waiting) + len(data), bytearray()
+            else:
+                waiting += data
+        file.write(waiting, at)
 
 
 def _texts(metadata: Mapping[str, object]) -> dict[str, str]:

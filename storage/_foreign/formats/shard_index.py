@@ -67,10 +67,8 @@ def join_shards(folder: Readable, shards: list[str], weight_map: dict[str, objec
 
 
 def _merge(tree: dict[str, object], more: dict[str, object]) -> None:
-    for key, value in more.items():
-        if key not in tree:
-            tree[key] = value
-        elif type(value) is dict and type(held := tree[key]) is dict:
-            _merge(held, value)
-        else:
+    for key in filter(tree.__contains__, [*more]):
+        if type(value := more.pop(key)) is not dict or type(held := tree[key]) is not dict:
             raise Damage(f"two of its shards hold {key!r}")
+        _merge(held, value)
+    tree |= more
