@@ -66,14 +66,17 @@ def summarize(block: Array) -> Summary | None:
 
 
 def _summarize_real(values: Array, kind: str) -> Summary:
-    if values.itemsize <= 2:
-        if len(values) > _FEW:
-            return _summarize_narrow(values, kind)
-        values = values.astype(np.int32 if kind == "i" else np.float32)
-    elif len(values) > _FEW:
-        is_compiled = compiled.vectors and values.dtype == np.float32
-        if summary := (_summarize_compiled if is_compiled else _summarize_unsorted)(values):
+    if len(values) > _FEW:
+        if compiled.vectors and (code := compiled.type_of(values.dtype)) is not None:
+            summary = _summarize_compiled(values, code)
+        elif values.itemsize <= 2:
+            summary = _summarize_narrow(values, kind)
+        else:
+            summary = _summarize_unsorted(values)
+        if summary:
             return summary
+    if values.itemsize <= 2:
+        values = values.astype(np.int32 if kind == "i" else np.float32)
     return merge([_summarize_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
 
 
@@ -188,20 +191,26 @@ def _summarize_unsorted(values: Array) -> Summary | None:
     return Summary(count, nan, inf, zeros, low + 0, high + 0, first, second, sketch)
 
 
-def _summarize_compiled(values: Array) -> Summary | None:
-    """Like `_summarize_unsorted`, in one compiled pass."""
-    nan, inf, zeros, low, high, total, squares, starts, counts = compiled.passes.spread(values)
+def _summarize_compiled(values: Array, code: int) -> Summary | None:
+    """Like `_summarize_narrow` or, for float32, `_summarize_unsorted`, in one compiled pass."""
+    found = compiled.passes.spread(values.view(np.uint8), code)
+    nan, inf, zeros, low, high, total, squares, starts, counts = found
     if not (count := len(values) - nan - inf):
         return Summary(0, nan, inf)
-    if low == high:
+    sketch = Sketch(np.frombuffer(starts), np.frombuffer(counts, np.int64))
+    if isinstance(squares, bytes):  # of floats of two bytes, whose sums and sketch are exact
+        second = int.from_bytes(squares, "little") << 2 * (POINT - 149)
+        if len(sketch.starts) > MOST_BUCKETS:
+            sketch = histogram_sketch.compact(sketch)
+    elif low == high:
         return _summarize_sorted(np.array([low]), np.array([count]))._replace(nan=nan, inf=inf)
-    sketch = Sketch(
-        np.frombuffer(starts), np.frombuffer(counts, np.int64), COARSEST, _FINEST_SINGLE
-    )
-    if not histogram_sketch.shows_bulk(sketch):
-        return None
+    else:
+        second = fixed(squares, POINT)
+        sketch = Sketch(sketch.starts, sketch.counts, COARSEST, _FINEST_SINGLE)
+        if not histogram_sketch.shows_bulk(sketch):
+            return None
     first = int.from_bytes(total, "little", signed=True) << POINT - 149
-    return Summary(count, nan, inf, zeros, low, high, first, fixed(squares, POINT), sketch)
+    return Summary(count, nan, inf, zeros, low, high, first, second, sketch)
 
 
 def merge(parts: Sequence[Summary]) -> Summary:

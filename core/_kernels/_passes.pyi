@@ -5,8 +5,10 @@ from .._arrays.spec import Array
 def choose(widest: bool, /) -> str:
     """Use the widest vector instructions at hand, or else the plain ones. Gives their name."""
 
-def spread(values: Array, /) -> tuple[int, int, int, float, float, bytes, float, bytes, bytes]:
-    """Of up to 2**22 float32: NaN, Inf, zeros, the ends, the two sums, and the buckets' starts and
+def spread(
+    values: Array, type: int, /
+) -> tuple[int, int, int, float, float, bytes, float | bytes, bytes, bytes]:
+    """Of up to 2**22 floats: NaN, Inf, zeros, the ends, the two sums, and the buckets' starts and
     counts. `struct spread` in passes.h says how they are stored."""
 
 def patterns(values: Array, /) -> bytes:

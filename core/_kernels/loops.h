@@ -20,31 +20,29 @@ TARGET static void NAME(widen)(const char *restrict data, enum type type, int n,
     }
 }
 
-/* The ends, zeros and squares of some float32, and for each its bucket and its place in that. */
-TARGET static void NAME(survey)(const char *restrict data, int n, struct survey *restrict out) {
-    int32_t low = INT32_MAX, high = INT32_MIN;
-    int zeros = 0, i;
-    for (i = 0; i < n; i++) {
-        uint32_t bits = load32(data + 4 * i), is_zero = !(bits << 1);
-        bits &= is_zero - 1;
-        uint32_t sign = -(bits >> 31);
-        int32_t rank = (int32_t)(bits ^ sign >> 1);
-        low = rank < low ? rank : low;
-        high = rank > high ? rank : high;
-        zeros += (int)is_zero;
-        /* Taking one from a negative number's bits makes dropping the low ones round it down. */
-        out->buckets[i] = (bits + sign) >> LOW_BITS;
-        out->terms[i] = ((bits + sign) & LOW_MASK) | ONE_MORE;
-    }
-    double lanes[LANES] = {0}, squares = 0;
-    for (i = 0; i + LANES <= n; i += LANES)
-        for (int j = 0; j < LANES; j++) {
-            double x = float_of(load32(data + 4 * (i + j)));
-            lanes[j] += x * x;
+/* Finds the ends, zeros, squares and keys of a whole chunk of float32, and counts the keys of the
+ * chunk before. Counting is scalar work, so in one loop the processor does both at the same time. */
+TARGET static void NAME(survey)(const char *restrict data, uint32_t *restrict keys, uint64_t *restrict table, struct survey *restrict out) {
+    float lows[LANES], highs[LANES];
+    double squares[LANES] = {0};
+    int zeros[LANES] = {0};
+    for (int j = 0; j < LANES; j++) lows[j] = INFINITY, highs[j] = -INFINITY;
+    for (size_t i = 0; i < CHUNK; i += LANES) {
+        PREFETCH(data + 4 * i, 4096);
+        for (size_t j = 0; j < LANES; j++) count_key(table, keys[i + j], 1);
+        KEEP_LOOP
+        for (size_t j = 0; j < LANES; j++) {
+            uint32_t bits = load32(data + 4 * (i + j));
+            float x = float_of(bits);
+            lows[j] = lows[j] < x ? lows[j] : x;
+            highs[j] = highs[j] > x ? highs[j] : x;
+            squares[j] += (double)x * x;
+            zeros[j] += !(bits << 1);
+            keys[i + j] = key_of(bits);
         }
-    for (; i < n; i++) squares += (double)float_of(load32(data + 4 * i)) * float_of(load32(data + 4 * i));
-    for (int j = 0; j < LANES; j++) squares += lanes[j];
-    out->low = low, out->high = high, out->zeros = zeros, out->squares = squares;
+    }
+    *out = NO_VALUES;
+    for (int j = 0; j < LANES; j++) join_survey(out, (struct survey){lows[j], highs[j], zeros[j], squares[j]});
 }
 
 /* Adds to `gap`. `n` is a multiple of LANES. */

@@ -27,18 +27,21 @@ static PyObject *choose(PyObject *module, PyObject *widest) {
     return PyUnicode_FromString(choose_loops(widest == Py_True));
 }
 
-static PyObject *spread(PyObject *module, PyObject *argument) {
+static PyObject *spread(PyObject *module, PyObject *arguments) {
     Py_buffer values;
-    if (PyObject_GetBuffer(argument, &values, PyBUF_SIMPLE)) return NULL;
-    if (values.len % 4 || values.len / 4 > MOST_VALUES) return refuse(&values);
+    int type;
+    if (!PyArg_ParseTuple(arguments, "y*i", &values, &type)) return NULL;
+    size_t size = type == FLOAT32 ? 4 : 2, n = (size_t)values.len / size;
+    if ((size_t)values.len % size || n > MOST_VALUES) return refuse(&values);
     struct spread *x = malloc(sizeof *x);
-    if (x) UNLOCKED(values.len, spread_of(values.buf, (size_t)values.len / 4, x));
+    if (x) UNLOCKED(values.len, size == 4 ? spread_of_singles(values.buf, n, x) : spread_of_halves(values.buf, type, n, x));
     PyBuffer_Release(&values);
     if (!x) return PyErr_NoMemory();
     Py_ssize_t listed = (Py_ssize_t)x->used * 8;
+    PyObject *squares = size == 4 ? PyFloat_FromDouble(x->squares) : PyBytes_FromStringAndSize((char *)x->exact_squares, SUM_BYTES);
     PyObject *result = Py_BuildValue(
-        "LLLddy#dy#y#", (long long)x->nan, (long long)x->inf, (long long)x->zeros, x->low, x->high,
-        x->total, (Py_ssize_t)TOTAL_BYTES, x->squares, x->starts, listed, x->counts, listed);
+        "LLLddy#Ny#y#", (long long)x->nan, (long long)x->inf, (long long)x->zeros, x->low, x->high,
+        x->total, (Py_ssize_t)SUM_BYTES, squares, x->starts, listed, x->counts, listed);
     free(x);
     return result;
 }
@@ -137,7 +140,7 @@ static PyObject *pooled(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef methods[] = {
     {"choose", choose, METH_O, NULL},
-    {"spread", spread, METH_O, NULL},
+    {"spread", spread, METH_VARARGS, NULL},
     {"patterns", patterns, METH_O, NULL},
     {"gap", gap, METH_VARARGS, NULL},
     {"figures", figures, METH_O, NULL},

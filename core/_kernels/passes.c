@@ -6,14 +6,19 @@
 #include <string.h>
 
 /* A chunk stays in the nearest cache, so that memory is read once however many loops go over it. */
-enum { CHUNK = 1024, LANES = 16, LOW_BITS = 18, LOW_MASK = (1 << LOW_BITS) - 1, COUNT_SHIFT = 40 };
-/* One addition counts a value and sums its low bits, and those sums make the total exact. */
-#define ONE_MORE ((uint64_t)1 << COUNT_SHIFT)
+enum { CHUNK = 1024, LANES = 16, GROUP = 64, LOW_BITS = 18 };
 
 #ifdef __GNUC__
 #define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
 #else
 #define PREFETCH(at, ahead) ((void)0)
+#endif
+
+/* GCC would unroll a short loop entirely, and then fail to vectorize it. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define KEEP_LOOP _Pragma("GCC unroll 4")
+#else
+#define KEEP_LOOP
 #endif
 
 static inline uint16_t load16(const char *at) { uint16_t x; memcpy(&x, at, 2); return x; }
@@ -23,17 +28,30 @@ static inline float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); ret
 static inline uint32_t bits_of(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
 static inline int chunk_at(size_t start, size_t n) { return n - start < CHUNK ? (int)(n - start) : CHUNK; }
 
+/* A float32's key has its bucket above LOW_BITS. Taking one from a negative number's bits makes
+ * dropping the low ones round it down. */
+static inline uint32_t key_of(uint32_t bits) { return bits << 1 ? bits - (bits >> 31) : 0; }
+
+/* One addition both counts a key and sums it, and those sums make the total exact. */
+#define ONE_MORE ((uint64_t)1 << 40)
+static inline void count_key(uint64_t *table, uint64_t key, uint64_t times) { table[key >> LOW_BITS] += (ONE_MORE + key) * times; }
+
 struct survey {
-    int32_t low, high; /* integers in the order of the floats */
+    float low, high;
     int zeros;
     double squares;
-    uint32_t buckets[CHUNK];
-    uint64_t terms[CHUNK];
 };
+static const struct survey NO_VALUES = {INFINITY, -INFINITY, 0, 0};
+
+static inline void join_survey(struct survey *all, struct survey part) {
+    all->low = all->low < part.low ? all->low : part.low;
+    all->high = all->high > part.high ? all->high : part.high;
+    all->zeros += part.zeros, all->squares += part.squares;
+}
 
 struct loops {
     void (*widen)(const char *, enum type, int, float *);
-    void (*survey)(const char *, int, struct survey *);
+    void (*survey)(const char *, uint32_t *, uint64_t *, struct survey *);
     void (*compare)(const float *, const float *, int, struct gap *);
     void (*fold)(const char *, size_t, float *, float *, double *);
 };
@@ -65,64 +83,82 @@ const char *choose_loops(int widest) {
     return "baseline";
 }
 
-static float of_rank(int32_t rank) { return float_of((uint32_t)rank ^ (rank < 0 ? 0x7fffffffu : 0)); }
+/* A finite float32 is its mantissa times two to the power of its place, in units of 2^-149. */
+static int place_of(uint32_t bits) { return bits >> 23 & 255 ? (int)(bits >> 23 & 255) - 1 : 0; }
+static int64_t mantissa_of(uint32_t bits) { return (bits & 0x7fffff) + (bits >> 23 & 255 ? 1 << 23 : 0); }
 
-/* Surveys the finite values of a chunk, counts the others, and gives the number of the finite. */
-static int survey_finite(const char *data, int n, struct survey *found, struct spread *out) {
-    loops->survey(data, n, found);
-    if (isfinite(found->squares)) return n;
-    uint32_t kept[CHUNK];
-    int count = 0;
-    for (int i = 0; i < n; i++) {
-        uint32_t bits = load32(data + 4 * i), size = bits & 0x7fffffff;
-        out->nan += size > 0x7f800000, out->inf += size == 0x7f800000;
-        if (size < 0x7f800000) kept[count++] = bits;
-    }
-    if (count) loops->survey((const char *)kept, count, found);
-    return count;
-}
-
-/* From the table: the buckets in ascending order, and the sum of all their values. */
-static void list_buckets(struct spread *out) {
-    int64_t sums[8 * TOTAL_BYTES] = {0}, carry = 0;
-    for (uint32_t i = 0; i < BUCKETS; i++) {
-        uint32_t is_negative = i < BUCKETS / 2, bucket = is_negative ? BUCKETS - 1 - i : i - BUCKETS / 2;
-        if (!out->table[bucket]) continue;
-        int64_t count = (int64_t)(out->table[bucket] >> COUNT_SHIFT);
-        uint32_t bits = bucket << LOW_BITS, exponent = bits >> 23 & 255;
-        int64_t base = (bits & 0x7fffff) + (exponent ? 1 << 23 : 0) + is_negative;
-        int64_t sum = count * base + (int64_t)(out->table[bucket] & (ONE_MORE - 1));
-        sums[exponent ? exponent - 1 : 0] += is_negative ? -sum : sum;
-        out->starts[out->used] = fmax(float_of((bucket + is_negative) << LOW_BITS), -0x1p128);
-        out->counts[out->used++] = count;
-    }
-    memset(out->total, 0, TOTAL_BYTES);
-    for (int bit = 0; bit < 8 * TOTAL_BYTES; bit++) {
-        carry += sums[bit];
-        out->total[bit / 8] |= (uint8_t)((carry & 1) << bit % 8);
+/* The sum of each term times two to the power of its index, as one long integer. */
+static void add_places(const int64_t terms[8 * SUM_BYTES], uint8_t sum[SUM_BYTES]) {
+    int64_t carry = 0;
+    memset(sum, 0, SUM_BYTES);
+    for (int bit = 0; bit < 8 * SUM_BYTES; bit++) {
+        carry += terms[bit];
+        sum[bit / 8] |= (uint8_t)((carry & 1) << bit % 8);
         carry = (carry - (carry & 1)) / 2;
     }
 }
 
-void spread_of(const char *data, size_t n, struct spread *out) {
-    struct survey found;
-    uint64_t *table = memset(out->table, 0, sizeof out->table);
-    int32_t low = INT32_MAX, high = INT32_MIN;
-    out->nan = out->inf = out->zeros = 0, out->squares = 0, out->used = 0;
-    for (size_t start = 0; start < n; start += CHUNK) {
-        int count = survey_finite(data + 4 * start, chunk_at(start, n), &found, out), i = 0;
-        if (!count) continue;
-        low = found.low < low ? found.low : low, high = found.high > high ? found.high : high;
-        out->zeros += found.zeros, out->squares += found.squares;
-        if (found.low == found.high) table[found.buckets[0]] += found.terms[0] * (uint64_t)count, i = count;
-        for (; i + LANES <= count; i += LANES) {
-            PREFETCH(data + 4 * (start + (size_t)i), 4 * CHUNK);
-            for (int j = 0; j < LANES; j++) table[found.buckets[i + j]] += found.terms[i + j];
-        }
-        for (; i < count; i++) table[found.buckets[i]] += found.terms[i];
+/* From the table: the finite buckets in ascending order, and the sum of all their values. */
+static void list_buckets(const uint64_t *table, struct spread *out) {
+    enum { FINITE = 0x7f800000 >> LOW_BITS };
+    int64_t sums[8 * SUM_BYTES] = {0};
+    for (int i = -FINITE; i < FINITE; i++) {
+        uint32_t is_negative = i < 0, bucket = (uint32_t)(is_negative ? BUCKETS / 2 - 1 - i : i), bits = bucket << LOW_BITS;
+        if (!table[bucket]) continue;
+        /* Each key added ONE_MORE and the bucket's bits. All their low bits together are less than that. */
+        int64_t count = (int64_t)(table[bucket] / (ONE_MORE + bits)), rest = (int64_t)(table[bucket] % (ONE_MORE + bits));
+        int64_t sum = count * (mantissa_of(bits) + is_negative) + rest;
+        sums[place_of(bits)] += is_negative ? -sum : sum;
+        double start = float_of((bucket + is_negative) << LOW_BITS);
+        out->starts[out->used] = isinf(start) ? -0x1p128 : start;
+        out->counts[out->used++] = count;
     }
-    out->low = of_rank(low), out->high = of_rank(high);
-    list_buckets(out);
+    add_places(sums, out->total);
+}
+
+/* Surveys and counts values one at a time, each `times` times. Any number will do, finite or not. */
+static struct survey survey_each(const char *data, int n, int times, struct spread *out) {
+    struct survey found = NO_VALUES;
+    for (int i = 0; i < n; i++) {
+        uint32_t bits = load32(data + 4 * i);
+        float x = float_of(bits);
+        if (isfinite(x)) {
+            join_survey(&found, (struct survey){x, x, bits << 1 ? 0 : times, (double)x * x * times});
+            count_key(out->table.keys, key_of(bits), (uint64_t)times);
+        } else {
+            *(isnan(x) ? &out->nan : &out->inf) += times;
+        }
+    }
+    return found;
+}
+
+/* Fills in keys that count for nothing. They are of different NaNs, so no addition waits for the last. */
+static void void_keys(uint32_t *keys) {
+    for (uint32_t i = 0; i < CHUNK; i++) keys[i] = 0x7f800000 + (i % LANES << LOW_BITS);
+}
+
+void spread_of_singles(const char *data, size_t n, struct spread *out) {
+    uint64_t *table = memset(out->table.keys, 0, sizeof out->table.keys);
+    uint32_t keys[CHUNK]; /* not counted yet */
+    struct survey all = NO_VALUES, found;
+    out->nan = out->inf = 0, out->used = 0;
+    void_keys(keys);
+    for (size_t start = 0; start < n; start += CHUNK) {
+        const char *chunk = data + 4 * start;
+        int count = chunk_at(start, n);
+        if (!memcmp(chunk, chunk + 4, 4 * (size_t)(count - 1))) {
+            found = survey_each(chunk, 1, count, out);
+        } else if (count < CHUNK) {
+            found = survey_each(chunk, count, 1, out);
+        } else {
+            loops->survey(chunk, keys, table, &found);
+            if (!isfinite(found.squares)) void_keys(keys), found = survey_each(chunk, count, 1, out);
+        }
+        join_survey(&all, found);
+    }
+    for (int i = 0; i < CHUNK; i++) count_key(table, keys[i], 1);
+    out->low = all.low + 0.0, out->high = all.high + 0.0, out->zeros = all.zeros, out->squares = all.squares;
+    list_buckets(table, out);
 }
 
 void count_patterns(const char *data, size_t n, uint32_t *counts) {
@@ -135,6 +171,40 @@ void count_patterns(const char *data, size_t n, uint32_t *counts) {
         else for (int j = 0; j < LANES; j++) counts[load16(at + 2 * j)]++;
     }
     for (; i < n; i++) counts[load16(data + 2 * i)]++;
+}
+
+void spread_of_halves(const char *data, enum type type, size_t n, struct spread *out) {
+    uint32_t *table = memset(out->table.patterns, 0, sizeof out->table.patterns);
+    int64_t sums[8 * SUM_BYTES] = {0}, squares[8 * SUM_BYTES] = {0};
+    count_patterns(data, n, table);
+    out->nan = out->inf = 0, out->zeros = table[0] + table[0x8000], out->used = 0;
+    /* Groups of patterns in the order of their values. A negative one descends as its pattern rises. */
+    for (int group = -0x8000; group < 0x8000; group += GROUP) {
+        int first = group < 0 ? 0x8000 - GROUP - group : group;
+        uint32_t any = 0;
+        for (int j = 0; j < GROUP; j++) any |= table[first + j];
+        if (!any) continue;
+        uint16_t patterns[GROUP];
+        float values[GROUP];
+        for (int j = 0; j < GROUP; j++) patterns[j] = (uint16_t)(first + (group < 0 ? GROUP - 1 - j : j));
+        loops->widen((const char *)patterns, type, GROUP, values);
+        for (int j = 0; j < GROUP; j++) {
+            int64_t count = table[patterns[j]];
+            if (!count) continue;
+            if (!isfinite(values[j])) {
+                *(isnan(values[j]) ? &out->nan : &out->inf) += count;
+                continue;
+            }
+            int64_t mantissa = mantissa_of(bits_of(values[j])), leading = mantissa >> 13; /* the rest are zeros */
+            int place = place_of(bits_of(values[j]));
+            sums[place] += count * (group < 0 ? -mantissa : mantissa);
+            squares[2 * (place + 13)] += count * leading * leading;
+            out->starts[out->used] = values[j], out->counts[out->used++] = count;
+        }
+    }
+    out->low = out->used ? out->starts[0] + 0.0 : 0, out->high = out->used ? out->starts[out->used - 1] + 0.0 : 0;
+    add_places(sums, out->total);
+    add_places(squares, out->exact_squares);
 }
 
 void gap_between(const char *a, enum type a_type, const char *b, enum type b_type, size_t n, struct gap *out) {

@@ -4,22 +4,25 @@
 #include <stdint.h>
 
 enum type { FLOAT32, BFLOAT16, FLOAT16 };
-enum { BUCKETS = 1 << 14, TOTAL_BYTES = 48, MOST_BINS = 48, MOST_VALUES = 1 << 22 };
+enum { BUCKETS = 1 << 14, PATTERNS = 1 << 16, SUM_BYTES = 80, MOST_BINS = 48, MOST_VALUES = 1 << 22 };
 
 /* Uses the widest vector instructions that the processor has, or else the plain ones. Gives their name. */
 const char *choose_loops(int widest);
 
-/* What block_summary.py's `Summary` holds of float32 values, with the coarsest sketch. */
+/* What block_summary.py's `Summary` holds. The exact sums are signed little-endian integers. */
 struct spread {
     int64_t nan, inf, zeros;
     double low, high, squares;
-    uint8_t total[TOTAL_BYTES]; /* exact: in units of 2^-149, signed, little-endian */
+    uint8_t total[SUM_BYTES], exact_squares[SUM_BYTES]; /* in units of 2^-149, and of its square */
     size_t used;
-    double starts[BUCKETS];
-    int64_t counts[BUCKETS];
-    uint64_t table[BUCKETS];
+    double starts[PATTERNS];
+    int64_t counts[PATTERNS];
+    union { uint64_t keys[BUCKETS]; uint32_t patterns[PATTERNS]; } table;
 };
-void spread_of(const char *data, size_t n, struct spread *out);
+/* Of float32: the coarsest sketch, and `squares`. */
+void spread_of_singles(const char *data, size_t n, struct spread *out);
+/* Of floats of two bytes: the exact sketch, and `exact_squares`. */
+void spread_of_halves(const char *data, enum type type, size_t n, struct spread *out);
 
 /* How often each pattern of two bytes occurs. `counts` has 65,536 zeros. */
 void count_patterns(const char *data, size_t n, uint32_t *counts);
