@@ -66,15 +66,16 @@ def summarize(block: Array) -> Summary | None:
 
 
 def _summarize_real(values: Array, kind: str) -> Summary:
-    if len(values) > _FEW:
-        if compiled.vectors and (code := compiled.type_of(values.dtype)) is not None:
+    code = compiled.type_of(values.dtype) if compiled.vectors else None
+    summary = None
+    if code is not None:
+        if len(values) > (MOST_BUCKETS if values.itemsize == 2 else _FEW):
             summary = _summarize_compiled(values, code)
-        elif values.itemsize <= 2:
-            summary = _summarize_narrow(values, kind)
-        else:
-            summary = _summarize_unsorted(values)
-        if summary:
-            return summary
+    elif len(values) > _FEW:
+        is_narrow = values.itemsize <= 2
+        summary = _summarize_narrow(values, kind) if is_narrow else _summarize_unsorted(values)
+    if summary:
+        return summary
     if values.itemsize <= 2:
         values = values.astype(np.int32 if kind == "i" else np.float32)
     return merge([_summarize_sorted(np.sort(run), None) for run in runs(values, RUN // 4)])
@@ -266,7 +267,7 @@ def small_stats_json(block: Array) -> dict[str, Any] | None:
 def _json_of_sorted(values: Array) -> dict[str, Any] | None:
     if not compiled.vectors or (found := compiled.passes.figures(values)) is None:
         return None
-    nan, inf, zeros, low, high, mean, std, l2, first, power, counts, below, above = found
-    bins = {"first": first, "power": power, "counts": counts, "below": below, "above": above}
+    nan, inf, zeros, low, high, mean, std, l2, binned = found
+    bins = histogram_sketch.as_record(*binned)
     ends = {"min": low, "max": high, "mean": mean, "std": std, "l2": l2, "histogram": bins}
     return {"nan": nan, "inf": inf, "zeros": zeros, **ends}

@@ -195,6 +195,8 @@ def edges_of(first: int, power: int, bins: int) -> Array:
 def histogram(sketch: Sketch, count: int) -> dict[str, Any]:
     """The histogram of a sketch of `count` values, at least one, as it is recorded."""
     ranks = None if sketch.counts is None else sketch.counts.cumsum()
+    if compiled.vectors and (found := compiled.passes.histogram(sketch.starts, ranks, sketch.bits, sketch.finest)):
+        return as_record(*found)
     low, high = _bulk(sketch.starts, ranks, count)
     power = max(_wanted_power(low, high), _bucket_power(sketch, low, high))
     first = _bin_of(low, power)
@@ -204,10 +206,9 @@ def histogram(sketch: Sketch, count: int) -> dict[str, Any]:
         before[-1] = len(sketch.starts)
     if ranks is not None:
         before = np.concatenate([[0], ranks])[before]
-    return {
-        "first": first,
-        "power": power,
-        "counts": (before[1:] - before[:-1]).tolist(),
-        "below": before.item(0),
-        "above": count - before.item(-1),
-    }
+    counts = (before[1:] - before[:-1]).tolist()
+    return as_record(first, power, counts, before.item(0), count - before.item(-1))
+
+
+def as_record(first: int, power: int, counts: list[int], below: int, above: int) -> dict[str, Any]:
+    return {"first": first, "power": power, "counts": counts, "below": below, "above": above}

@@ -2,6 +2,8 @@
 
 from .._arrays.spec import Array
 
+_Bins = tuple[int, int, list[int], int, int]
+
 def choose(widest: bool, /) -> str:
     """Use the widest vector instructions at hand, or else the plain ones. Gives their name."""
 
@@ -20,9 +22,12 @@ def gap(
     """The counts of unequal and of differing values, the largest gap, and the four inner products.
     None if a value is not finite."""
 
+def histogram(starts: Array, ranks: Array | None, bits: int, finest: int, /) -> _Bins | None:
+    """The histogram of a sketch, given the running sum of its counts. None for extreme values."""
+
 def figures(
     ascending: Array, /
-) -> tuple[int, int, int, float, float, float, float, float, int, int, list[int], int, int] | None:
+) -> tuple[int, int, int, float, float, float, float, float, _Bins] | None:
     """The fields of a record, for up to 2,048 float32 or float64. None for extreme values."""
 
 def joined(

@@ -74,6 +74,29 @@ static PyObject *gap(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("LLddddd", (long long)x.unequal, (long long)x.differing, x.largest, x.aa, x.bb, x.ab, x.dd);
 }
 
+static PyObject *as_record(const struct histogram *x) {
+    PyObject *counts = PyList_New(x->bins);
+    for (int i = 0; counts && i < x->bins; i++) {
+        PyObject *count = PyLong_FromLongLong(x->counts[i]);
+        if (!count || PyList_SetItem(counts, i, count)) Py_CLEAR(counts);
+    }
+    return Py_BuildValue("LiNLL", (long long)x->first, x->power, counts, (long long)x->below, (long long)x->above);
+}
+
+static PyObject *histogram(PyObject *module, PyObject *arguments) {
+    Py_buffer starts, ranks;
+    struct sketch of;
+    struct histogram x;
+    if (!PyArg_ParseTuple(arguments, "y*z*ii", &starts, &ranks, &of.bits, &of.finest)) return NULL;
+    of.starts = starts.buf, of.ranks = ranks.buf, of.n = (size_t)starts.len / 8;
+    int fits = of.n && (!ranks.buf || ranks.len == starts.len) && ((uintptr_t)starts.buf | (uintptr_t)ranks.buf) % _Alignof(double) == 0;
+    int done = fits && histogram_of(&of, &x);
+    PyBuffer_Release(&ranks);
+    if (!fits) return refuse(&starts);
+    PyBuffer_Release(&starts);
+    return done ? as_record(&x) : Py_NewRef(Py_None);
+}
+
 static PyObject *figures(PyObject *module, PyObject *argument) {
     Py_buffer values;
     double wide[MOST_SORTED];
@@ -88,14 +111,9 @@ static PyObject *figures(PyObject *module, PyObject *argument) {
     }
     PyBuffer_Release(&values);
     if (!figures_of(wide, (size_t)n, &x)) Py_RETURN_NONE;
-    PyObject *counts = PyList_New(x.bins);
-    for (int i = 0; counts && i < x.bins; i++) {
-        PyObject *count = PyLong_FromLongLong(x.counts[i]);
-        if (!count || PyList_SetItem(counts, i, count)) Py_CLEAR(counts);
-    }
     return Py_BuildValue(
-        "LLLdddddLiNLL", (long long)x.nan, (long long)x.inf, (long long)x.zeros, x.low, x.high, x.mean, x.std,
-        x.l2, (long long)x.first, x.power, counts, (long long)x.below, (long long)x.above);
+        "LLLdddddN", (long long)x.nan, (long long)x.inf, (long long)x.zeros, x.low, x.high, x.mean, x.std,
+        x.l2, as_record(&x.histogram));
 }
 
 static PyObject *joined(PyObject *module, PyObject *arguments) {
@@ -143,6 +161,7 @@ static PyMethodDef methods[] = {
     {"spread", spread, METH_VARARGS, NULL},
     {"patterns", patterns, METH_O, NULL},
     {"gap", gap, METH_VARARGS, NULL},
+    {"histogram", histogram, METH_VARARGS, NULL},
     {"figures", figures, METH_O, NULL},
     {"joined", joined, METH_VARARGS, NULL},
     {"pooled", pooled, METH_VARARGS, NULL},

@@ -236,27 +236,43 @@ static int64_t bin_of(double x, int power) {
     return x < 0 && !bin ? -1 : (int64_t)bin;
 }
 
-/* As `histogram` in histogram_sketch.py, which explains it. */
-static int histogram_of(const double *values, size_t n, struct figures *out) {
-    size_t tail = n >= 20 ? n / 20 : n > 4;
-    while (tail && values[tail] == values[n - 1 - tail]) tail /= 8;
-    double low = values[tail], high = values[n - 1 - tail], span = high - low;
-    low = values[rank_of(values, n, low - span, 0)], high = values[rank_of(values, n, high + span, 1) - 1];
+/* How many values the buckets before the given one hold. */
+static int64_t count_before(const struct sketch *of, size_t bucket) { return of->ranks && bucket ? of->ranks[bucket - 1] : (int64_t)bucket; }
+
+/* The start of the bucket that holds the value of the given rank. */
+static double start_at(const struct sketch *of, int64_t rank) {
+    size_t low = 0, high = of->n - 1;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (count_before(of, middle + 1) <= rank) low = middle + 1;
+        else high = middle;
+    }
+    return of->starts[low];
+}
+
+int histogram_of(const struct sketch *of, struct histogram *out) {
+    const double *starts = of->starts;
+    size_t n = of->n;
+    int64_t count = count_before(of, n), tail = count >= 20 ? count / 20 : count > 4;
+    while (tail && start_at(of, tail) == start_at(of, count - 1 - tail)) tail /= 8;
+    double low = start_at(of, tail), high = start_at(of, count - 1 - tail), span = high - low;
+    low = starts[rank_of(starts, n, low - span, 0)], high = starts[rank_of(starts, n, high + span, 1) - 1];
     double reach = fmax(-low, high);
-    if (reach && reach < 1e-100) return 0;
+    if (!(reach < 1e100) || (reach && reach < 1e-100)) return 0;
     int wanted = low == high ? (low ? exponent_of(low) - 1 : 0) : exponent_of((high - low) / 39);
-    int finest = exponent_of(fmax(reach, DBL_MIN)) - 53;
+    int finest = exponent_of(fmax(reach, DBL_MIN)) - 1 - of->bits;
+    finest = finest > of->finest ? finest : of->finest;
     out->power = wanted > finest ? wanted : finest;
     out->first = bin_of(low, out->power);
     out->bins = (int)(bin_of(high, out->power) - out->first + 1);
     double width = ldexp(1, out->power);
-    size_t at = rank_of(values, n, (double)out->first * width, 0);
-    out->below = (int64_t)at;
+    size_t at = rank_of(starts, n, (double)out->first * width, 0);
+    out->below = count_before(of, at);
     for (int bin = 0; bin < out->bins && bin < MOST_BINS; bin++) {
-        size_t count = rank_of(values + at, n - at, (double)(out->first + bin + 1) * width, 0);
-        out->counts[bin] = (int64_t)count, at += count;
+        size_t end = at + rank_of(starts + at, n - at, (double)(out->first + bin + 1) * width, 0);
+        out->counts[bin] = count_before(of, end) - count_before(of, at), at = end;
     }
-    out->above = (int64_t)(n - at);
+    out->above = count - count_before(of, at);
     return out->bins <= MOST_BINS;
 }
 
@@ -280,7 +296,7 @@ int figures_of(const double *values, size_t n, struct figures *out) {
     out->std = sqrt(fmax((double)n * second - first * first, 0)) / (double)n;
     out->l2 = sqrt(squares);
     out->zeros = (int64_t)(rank_of(values, n, 0, 1) - rank_of(values, n, 0, 0));
-    return histogram_of(values, n, out);
+    return histogram_of(&(struct sketch){values, NULL, n, 52, -1074}, &out->histogram);
 }
 
 static size_t count_buckets(const uint64_t *keys, size_t n, int shift) {

@@ -34,11 +34,25 @@ struct gap {
 };
 void gap_between(const char *a, enum type a_type, const char *b, enum type b_type, size_t n, struct gap *out);
 
+/* A `Sketch` that is not empty. `ranks` has the running sum of its counts, or is NULL if each is one. */
+struct sketch {
+    const double *starts;
+    const int64_t *ranks;
+    size_t n;
+    int bits, finest;
+};
+struct histogram {
+    int64_t first, below, above, counts[MOST_BINS];
+    int power, bins;
+};
+/* As `histogram` in histogram_sketch.py, which explains it. Gives 0 for extreme values. */
+int histogram_of(const struct sketch *of, struct histogram *out);
+
 /* The final figures of ascending values with NaNs last. Gives 0 for those that need more care. */
 struct figures {
-    int64_t nan, inf, zeros, first, below, above, counts[MOST_BINS];
+    int64_t nan, inf, zeros;
     double low, high, mean, std, l2;
-    int power, bins;
+    struct histogram histogram;
 };
 int figures_of(const double *values, size_t n, struct figures *out);
 
