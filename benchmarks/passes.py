@@ -24,7 +24,7 @@ def large() -> None:
     tuned = {k: x + rng.standard_normal(x.shape, "f4") / 1000 for k, x in single.items()}
     half, other = ({k: x.astype(ml_dtypes.bfloat16) for k, x in y.items()} for y in (single, tuned))
     calls = {
-        "statistics, float32": (lambda: pt.stats(single), 6),
+        "statistics, float32": (lambda: pt.stats(single), 5),
         "statistics, bfloat16": (lambda: pt.stats(half), 3),
         "diff, float32": (lambda: pt.diff(single, tuned), 7),
         "diff, bfloat16": (lambda: pt.diff(half, other), 6),

@@ -195,7 +195,9 @@ def edges_of(first: int, power: int, bins: int) -> Array:
 def histogram(sketch: Sketch, count: int) -> dict[str, Any]:
     """The histogram of a sketch of `count` values, at least one, as it is recorded."""
     ranks = None if sketch.counts is None else sketch.counts.cumsum()
-    if compiled.vectors and (found := compiled.passes.histogram(sketch.starts, ranks, sketch.bits, sketch.finest)):
+    if compiled.vectors and (
+        found := compiled.passes.histogram(sketch.starts, ranks, sketch.bits, sketch.finest)
+    ):
         return as_record(*found)
     low, high = _bulk(sketch.starts, ranks, count)
     power = max(_wanted_power(low, high), _bucket_power(sketch, low, high))

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* A chunk stays in the nearest cache, so that memory is read once however many loops go over it. */
-enum { CHUNK = 1024, LANES = 16, GROUP = 64, LOW_BITS = 18 };
+enum { CHUNK = 1024, LANES = 16, GROUP = 2 * LANES, LOW_BITS = 18 };
 
 #ifdef __GNUC__
 #define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
@@ -116,19 +116,22 @@ static void list_buckets(const uint64_t *table, struct spread *out) {
     add_places(sums, out->total);
 }
 
-/* Surveys and counts values one at a time, each `times` times. Any number will do, finite or not. */
+/* Surveys and counts up to a chunk of values, finite or not, one at a time and each `times` times. */
 static struct survey survey_each(const char *data, int n, int times, struct spread *out) {
-    struct survey found = NO_VALUES;
-    for (int i = 0; i < n; i++) {
-        uint32_t bits = load32(data + 4 * i);
-        float x = float_of(bits);
-        if (isfinite(x)) {
-            join_survey(&found, (struct survey){x, x, bits << 1 ? 0 : times, (double)x * x * times});
-            count_key(out->table.keys, key_of(bits), (uint64_t)times);
-        } else {
-            *(isnan(x) ? &out->nan : &out->inf) += times;
-        }
+    uint32_t finite[CHUNK];
+    int kept = 0, nan = 0;
+    for (int i = 0; i < n; i++) { /* with no branch, since scattered NaNs would defeat its prediction */
+        uint32_t bits = load32(data + 4 * i), size = bits & 0x7fffffff;
+        finite[kept] = bits, kept += size < 0x7f800000, nan += size > 0x7f800000;
     }
+    out->nan += nan * times, out->inf += (n - kept - nan) * times;
+    struct survey found = NO_VALUES;
+    for (int i = 0; i < kept; i++) {
+        float x = float_of(finite[i]);
+        join_survey(&found, (struct survey){x, x, !(finite[i] << 1), (double)x * x});
+        count_key(out->scratch.buckets, key_of(finite[i]), (uint64_t)times);
+    }
+    found.zeros *= times, found.squares *= times;
     return found;
 }
 
@@ -138,7 +141,7 @@ static void void_keys(uint32_t *keys) {
 }
 
 void spread_of_singles(const char *data, size_t n, struct spread *out) {
-    uint64_t *table = memset(out->table.keys, 0, sizeof out->table.keys);
+    uint64_t *table = memset(out->scratch.buckets, 0, sizeof out->scratch.buckets);
     uint32_t keys[CHUNK]; /* not counted yet */
     struct survey all = NO_VALUES, found;
     out->nan = out->inf = 0, out->used = 0;
@@ -161,48 +164,69 @@ void spread_of_singles(const char *data, size_t n, struct spread *out) {
     list_buckets(table, out);
 }
 
+/* Whether GROUP values of two bytes are all the same. Most groups fail the first test. */
+static inline int is_constant(const char *at) {
+    uint64_t first = load64(at), differing = 0;
+    if (first != load64(at + 2)) return 0;
+    for (int j = 8; j < 2 * GROUP; j += 8) differing |= first ^ load64(at + j);
+    return !differing;
+}
+
 void count_patterns(const char *data, size_t n, uint32_t *counts) {
     size_t i = 0;
-    for (; i + LANES <= n; i += LANES) {
+    for (; i + GROUP <= n; i += GROUP) {
         const char *at = data + 2 * i;
-        PREFETCH(at, 1024);
+        PREFETCH(at, 2048);
         /* Each addition to one counter would wait for the one before, and masks are mostly constant. */
-        if (load32(at) == load32(at + 2) && !memcmp(at, at + 2, 2 * LANES - 2)) counts[load16(at)] += LANES;
-        else for (int j = 0; j < LANES; j++) counts[load16(at + 2 * j)]++;
+        if (is_constant(at)) {
+            counts[load16(at)] += GROUP;
+        } else {
+            /* Two at a time, since compilers unroll no more than 16 turns. */
+            for (int j = 0; j < GROUP; j += 2) counts[load16(at + 2 * j)]++, counts[load16(at + 2 * j + 2)]++;
+        }
     }
     for (; i < n; i++) counts[load16(data + 2 * i)]++;
 }
 
-void spread_of_halves(const char *data, enum type type, size_t n, struct spread *out) {
-    uint32_t *table = memset(out->table.patterns, 0, sizeof out->table.patterns);
-    int64_t sums[8 * SUM_BYTES] = {0}, squares[8 * SUM_BYTES] = {0};
-    count_patterns(data, n, table);
-    out->nan = out->inf = 0, out->zeros = table[0] + table[0x8000], out->used = 0;
-    /* Groups of patterns in the order of their values. A negative one descends as its pattern rises. */
-    for (int group = -0x8000; group < 0x8000; group += GROUP) {
-        int first = group < 0 ? 0x8000 - GROUP - group : group;
+/* Lists the patterns of floats that occur, in the order of their values, and gives their number. */
+static size_t list_patterns(const uint32_t *table, uint16_t *patterns) {
+    size_t n = 0;
+    for (int rank = -0x8000; rank < 0x8000; rank += GROUP) {
+        int first = rank < 0 ? 0x8000 - GROUP - rank : rank, reversed = rank < 0 ? GROUP - 1 : 0;
         uint32_t any = 0;
+        KEEP_LOOP
         for (int j = 0; j < GROUP; j++) any |= table[first + j];
-        if (!any) continue;
-        uint16_t patterns[GROUP];
-        float values[GROUP];
-        for (int j = 0; j < GROUP; j++) patterns[j] = (uint16_t)(first + (group < 0 ? GROUP - 1 - j : j));
-        loops->widen((const char *)patterns, type, GROUP, values);
-        for (int j = 0; j < GROUP; j++) {
-            int64_t count = table[patterns[j]];
-            if (!count) continue;
-            if (!isfinite(values[j])) {
-                *(isnan(values[j]) ? &out->nan : &out->inf) += count;
-                continue;
-            }
-            int64_t mantissa = mantissa_of(bits_of(values[j])), leading = mantissa >> 13; /* the rest are zeros */
-            int place = place_of(bits_of(values[j]));
-            sums[place] += count * (group < 0 ? -mantissa : mantissa);
-            squares[2 * (place + 13)] += count * leading * leading;
-            out->starts[out->used] = values[j], out->counts[out->used++] = count;
+        for (int j = 0; any && j < GROUP; j++) {
+            patterns[n] = (uint16_t)(first + (j ^ reversed));
+            n += table[patterns[n]] != 0;
         }
     }
-    out->low = out->used ? out->starts[0] + 0.0 : 0, out->high = out->used ? out->starts[out->used - 1] + 0.0 : 0;
+    return n;
+}
+
+void spread_of_halves(const char *data, enum type type, size_t n, struct spread *out) {
+    uint32_t *table = memset(out->scratch.table, 0, sizeof out->scratch.table);
+    uint16_t *patterns = out->scratch.patterns;
+    count_patterns(data, n, table);
+    size_t distinct = list_patterns(table, patterns), used = 0;
+    int64_t sums[8 * SUM_BYTES] = {0}, squares[8 * SUM_BYTES] = {0};
+    float values[CHUNK];
+    out->nan = out->inf = 0, out->zeros = table[0] + table[0x8000];
+    for (size_t i = 0; i < distinct; i++) {
+        if (i % CHUNK == 0) loops->widen((const char *)(patterns + i), type, chunk_at(i, distinct), values);
+        float x = values[i % CHUNK];
+        int64_t count = table[patterns[i]];
+        if (isfinite(x)) {
+            uint32_t bits = bits_of(x);
+            int64_t mantissa = mantissa_of(bits), leading = mantissa >> 13; /* the other bits are zeros */
+            sums[place_of(bits)] += count * (bits >> 31 ? -mantissa : mantissa);
+            squares[2 * (place_of(bits) + 13)] += count * leading * leading;
+            out->starts[used] = x, out->counts[used++] = count;
+        } else {
+            *(isnan(x) ? &out->nan : &out->inf) += count;
+        }
+    }
+    out->used = used, out->low = used ? out->starts[0] + 0.0 : 0, out->high = used ? out->starts[used - 1] + 0.0 : 0;
     add_places(sums, out->total);
     add_places(squares, out->exact_squares);
 }

@@ -1,4 +1,4 @@
-/* The passes. None touches Python, so all run without the GIL. No pointer to values need be aligned. */
+/* The passes. None touches Python, so all run without the GIL. No `char` pointer need be aligned. */
 
 #include <stddef.h>
 #include <stdint.h>
@@ -17,7 +17,10 @@ struct spread {
     size_t used;
     double starts[PATTERNS];
     int64_t counts[PATTERNS];
-    union { uint64_t keys[BUCKETS]; uint32_t patterns[PATTERNS]; } table;
+    union {
+        uint64_t buckets[BUCKETS];
+        struct { uint32_t table[PATTERNS]; uint16_t patterns[PATTERNS]; };
+    } scratch;
 };
 /* Of float32: the coarsest sketch, and `squares`. */
 void spread_of_singles(const char *data, size_t n, struct spread *out);

@@ -48,6 +48,8 @@ def samples(dtype, seed=0):
             "huddled": 100 + normal / 1000,
             "constant": np.full(n, -3.0),
             "steps": np.arange(n) // 3000,
+            "patchy": np.choose(np.arange(n) // 2500 % 5, [normal, holes, -0.0, normal, -np.inf]),
+            "whole": np.round(normal),  # on the edges of buckets
             "tiny": normal * 1e-42,
             "vast": np.clip(normal, -34, 34) * 1e37,
         }

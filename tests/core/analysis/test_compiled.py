@@ -1,12 +1,14 @@
 """The compiled passes give what NumPy gives."""
 
 import itertools
+import math
 import os
 import subprocess
 import sys
 import sysconfig
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import passes
 import pytest
@@ -14,6 +16,7 @@ from environments import REPOSITORY
 from programs import program
 
 import pytree_nb as pt
+from pytree_nb.core._analysis.block_summary import stats_json, summarize
 from pytree_nb.core._kernels import compiled
 from pytree_nb.core._tree import fast_flatten
 
@@ -63,6 +66,24 @@ def test_a_mean_is_the_nearest_float_to_the_exact_one(vectors):
     with passes.using(vectors):
         found = pt.stats({"w": values})["w"].mean
     assert found == float(sum(map(Fraction, values.tolist())) / len(values))
+
+
+@pytest.mark.parametrize("dtype", passes.FLOATS, ids=lambda x: str(np.dtype(x)))
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_block_of_the_largest_values_overflows_no_sum(dtype, sign):
+    largest, count = sign * float(ml_dtypes.finfo(dtype).max), 2**23 // np.dtype(dtype).itemsize
+    values = np.full(count, largest, dtype)
+    values[::4] = np.linspace(0, largest, count // 4)
+    wide, found = values.astype(float), stats_json(summarize(values))
+    assert found["mean"] == math.fsum(wide) / count
+    assert found["std"] == pytest.approx(wide.std(), rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", passes.FLOATS[1:], ids=lambda x: str(np.dtype(x)))
+def test_floats_of_two_bytes_keep_a_small_spread_about_a_large_mean(dtype):
+    values = np.full(1_000_000, 1024, dtype)
+    values[0] += 8
+    assert pt.stats({"w": values})["w"].std == pytest.approx(8e-6 * 999_999**0.5, rel=1e-15, abs=0)
 
 
 def test_the_modules_are_no_older_than_their_sources():
