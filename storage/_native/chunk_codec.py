@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-import zlib
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ...core._arrays.spec import Array
 from .._errors import Damage
 from .._limits import MAX_RATIO
 from .._places.protocol import Buffer
+from . import shuffled_deflate
 from .manifest import Entry
 
 BLOSC_BLOCK = 1 << 20
@@ -54,11 +54,8 @@ def element_width(entry: Entry) -> int:
 
 
 def compress(full: Array, entry: Entry) -> bytes:
-    width = entry.spec.dtype.itemsize
     if entry.codec == "deflate":
-        # On shuffled weights the run-length strategy is both smaller and quicker than the default.
-        packer = zlib.compressobj(1, strategy=zlib.Z_RLE, memLevel=9)
-        return packer.compress(full.reshape(-1, width).T.copy().data) + packer.flush()
+        return shuffled_deflate.compress(full, entry.spec.dtype.itemsize)
     from numcodecs import blosc
 
     options = {"typesize": element_width(entry)}
@@ -81,15 +78,12 @@ def decompress(data: Buffer, entry: Entry) -> Array | bytes:
         from numcodecs import blosc  # outside the `try`: a failed import is not damage
     try:
         if entry.codec == "deflate":
-            planes = np.frombuffer(zlib.decompressobj().decompress(data, size), np.uint8)
-            planes = planes.reshape(entry.spec.dtype.itemsize, -1)
-            # Stacking is the quicker way for numbers, but takes an object for each plane.
-            return (np.stack([*planes], -1) if len(planes) <= 16 else planes.T).reshape(size)
+            return shuffled_deflate.decompress(data, entry.spec.dtype.itemsize, size)
         # Blosc trusts the sizes in its header.
         nbytes, block, stored = struct.unpack_from("<III", data, 4)
         if (nbytes, stored) != (size, len(data)) or not 0 < block <= size:
             raise ValueError
         full: bytes = blosc.decompress(data)
         return full
-    except (ValueError, RuntimeError, struct.error, zlib.error):
+    except (ValueError, RuntimeError, struct.error):
         raise Damage("a compressed chunk cannot be unpacked") from None
