@@ -70,7 +70,8 @@ def max_compressed_size(entry: Entry) -> int:
     return entry.cell_bytes + entry.cell_bytes // 8 + 1024
 
 
-def decompress(data: Buffer, entry: Entry) -> Array | bytes:
+def decompress(data: Buffer, shape: Shape, entry: Entry, out: Array) -> None:
+    """Fill `out` with the bytes of the block of `shape` that a compressed chunk holds."""
     size = entry.cell_bytes
     if len(data) * MAX_RATIO < size:
         raise Damage("a compressed chunk is too small for its shape")
@@ -78,12 +79,13 @@ def decompress(data: Buffer, entry: Entry) -> Array | bytes:
         from numcodecs import blosc  # outside the `try`: a failed import is not damage
     try:
         if entry.codec == "deflate":
-            return shuffled_deflate.decompress(data, entry.spec.dtype.itemsize, size)
+            planes = shuffled_deflate.inflate(data, size)
+            planes = planes.reshape(entry.spec.dtype.itemsize, *entry.cell)
+            return shuffled_deflate.unshuffle(planes[:, *whole(shape)], out)
         # Blosc trusts the sizes in its header.
         nbytes, block, stored = struct.unpack_from("<III", data, 4)
         if (nbytes, stored) != (size, len(data)) or not 0 < block <= size:
             raise ValueError
-        full: bytes = blosc.decompress(data)
-        return full
+        unpad(blosc.decompress(data), shape, entry, out)
     except (ValueError, RuntimeError, struct.error):
         raise Damage("a compressed chunk cannot be unpacked") from None

@@ -142,7 +142,7 @@ class _Hdf5Reader:
         offset, size = entry.extents[number]
         packed = np.empty(min(size, chunk_codec.max_compressed_size(entry)), np.uint8)
         self._fill(packed, offset)
-        chunk_codec.unpad(chunk_codec.decompress(packed.data, entry), box_shape(box), entry, out)
+        chunk_codec.decompress(packed.data, box_shape(box), entry, out)
 
     def read_small(self, entries: list[Entry]) -> list[memoryview | None]:
         """Each array's unverified bytes. Adjacent arrays share one read."""

@@ -32,16 +32,19 @@ def _shuffle(data: Array, width: int) -> Array:
     return planes
 
 
-def _unshuffle(planes: Array) -> Array:
-    width = len(planes)
-    if width not in _SHIFTED_WIDTHS:
-        # Stacking is the quicker way for numbers, but takes an object for each plane.
-        return (np.stack([*planes], -1) if 1 < width <= 16 else planes.T).reshape(-1)
-    words: Array = planes[-1].astype(f"<u{width}")
-    for plane in planes[-2::-1]:
-        words <<= 8
-        words |= plane
-    return words.view(np.uint8)
+def unshuffle(planes: Array, out: Array) -> None:
+    """Fill the bytes `out` with the elements of `planes`, whose first axis counts the planes."""
+    width, *shape = planes.shape
+    if width in _SHIFTED_WIDTHS:
+        words = out.view(f"<u{width}").reshape(shape)
+        words[...] = planes[-1]
+        for plane in planes[-2::-1]:
+            words <<= 8
+            words |= plane
+    elif width <= 16:  # stacking is the quicker way, but takes an object for each plane
+        np.stack([*planes], -1, out=out.reshape(*shape, width))
+    else:
+        out.reshape(*shape, width)[...] = np.moveaxis(planes, 0, -1)
 
 
 def _is_noise(plane: Array) -> bool:
@@ -74,12 +77,10 @@ def compress(data: Array, width: int) -> bytes:
     return b"".join([_ZLIB_HEADER, *stored, rest, trailer])
 
 
-def decompress(data: Buffer, width: int, size: int) -> Array:
-    """The first `size` bytes of any zlib stream, unshuffled. A bad one raises `ValueError`."""
+def inflate(data: Buffer, size: int) -> Array:
+    """At most `size` bytes of any zlib stream. A damaged one raises `ValueError`."""
     try:
         shuffled = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB).decompress(data, size)
     except igzip_lib.IsalError as error:
         raise ValueError(error) from None
-    if len(shuffled) != size:
-        raise ValueError("the stream ends early")
-    return _unshuffle(np.frombuffer(shuffled, np.uint8).reshape(width, -1))
+    return np.frombuffer(shuffled, np.uint8)

@@ -197,14 +197,12 @@ class _ZarrReader:
     def read(self, entry: Entry, number: int, box: Box, out: Array) -> None:
         key, shape = _chunk_key(entry, box), box_shape(box)
         if entry.codec:
-            full = chunk_codec.decompress(
-                self.place.read(key, chunk_codec.max_compressed_size(entry)), entry
-            )
-        elif chunk_codec.is_prefix(shape, entry.cell):
+            packed = self.place.read(key, chunk_codec.max_compressed_size(entry))
+            return chunk_codec.decompress(packed, shape, entry, out)
+        if chunk_codec.is_prefix(shape, entry.cell):
             return self.place.read_into(key, out.data, entry.cell_bytes)
-        else:
-            full = np.empty(entry.cell_bytes, np.uint8)
-            self.place.read_into(key, full.data, len(full))
+        full = np.empty(entry.cell_bytes, np.uint8)
+        self.place.read_into(key, full.data, len(full))
         chunk_codec.unpad(full, shape, entry, out)
 
     def read_small(self, entries: list[Entry]) -> Iterator[memoryview | None]:
