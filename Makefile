@@ -95,9 +95,13 @@ format-js: .venv/node/ready
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts $(JS_TOOLS)
 	touch $@
 
+# ZipNN is built from source, so it stays out of the tests' environment, and may fail to install.
+# Its dependencies are already there, and pip would fetch another PyTorch.
 bench: .venv/test/ready
+	-test -d .venv/zipnn/zipnn || .venv/test/bin/pip install --quiet --disable-pip-version-check \
+		--no-deps --target .venv/zipnn zipnn==0.5.4
 	for name in checkpoints store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
-		.venv/test/bin/python benchmarks/$$name.py || exit; \
+		PYTHONPATH="$(CURDIR)/.venv/zipnn" .venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 
 programs:

@@ -2,13 +2,14 @@
 
 python benchmarks/checkpoints.py [--only NAME...] [--rounds 7] [--folder FOLDER] [--chart FILE]
 
-It needs Linux and 6 GiB of free disk.
+It needs Linux and 6 GiB of free disk. ZipNN is measured if it is installed, as `make bench` does.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import CONTENDERS, Tree
+from contenders import CONTENDERS, Tree, compressing, zipnn
 from huggingface_hub import hf_hub_download
 from measuring import (
     MIB,
@@ -130,17 +131,29 @@ def peak_memory(names: list[str], folder: Path) -> None:
             report(f"{work}: {name}", found, 128 if name in (HDF5, ZARR) else None, "MiB")
 
 
-def compression(folder: Path) -> None:
+def compression(folder: Path, rounds: int) -> None:
     print("SmolLM2-135M-Instruct, bfloat16, with compress=True")
     file = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     tree = pt.restore(file, to="numpy")
-    for path in (folder / "x.h5", folder / "x.zarr"):
-        save = functools.partial(pt.save, tree, path, compress=True, overwrite=True)
-        interleaved(
-            {f"save to {path.suffix}": save, "restore": functools.partial(pt.restore, path)}, 3
-        )
+    ways = {HDF5: compressing("x.h5"), ZARR: compressing("x.zarr")}
+    if importlib.util.find_spec("zipnn"):
+        ways["ZipNN"] = zipnn()
+    else:
+        print("  ZipNN is not installed")
+    paths = {name: folder / way.file for name, way in ways.items()}
+    saves = {name: functools.partial(way.save, tree, paths[name]) for name, way in ways.items()}
+    restores = {name: functools.partial(way.restore, paths[name]) for name, way in ways.items()}
+    print("Compressed: save")
+    interleaved(saves, rounds, lambda name: remove(paths[name]))
+    print("Compressed: restore")
+    interleaved(restores, rounds)
+    print("Compressed: size / that of the arrays")
+    nbytes = sum(x.nbytes for x in tree.values())
+    for name, path in paths.items():
+        found = restores[name]()
+        assert all(found[key].tobytes() == tree[key].tobytes() for key in tree)
         size = sum(x.stat().st_size for x in [path, *path.rglob("*")] if x.is_file())
-        report("size / that of the arrays", size / sum(x.nbytes for x in tree.values()), 0.75)
+        report(name, 100 * size / nbytes, 75 if name in (HDF5, ZARR) else None, "%")
         remove(path)
 
 
@@ -182,7 +195,7 @@ def main() -> None:
         to_frameworks(trees[LARGE], folder, args.rounds)
         first_touch(trees[LARGE], folder, args.rounds)
         peak_memory(args.only, folder)
-        compression(folder)
+        compression(folder, args.rounds)
     imports(args.rounds)
     if args.chart:
         draw(results, args.chart)

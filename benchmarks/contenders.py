@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 from measuring import each_file
 
 import pytree_nb as pt
+from pytree_nb.core._runtime.threads import core_count
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # else JAX looks for a TPU over the network
 Tree = dict[str, Any]
@@ -102,6 +104,35 @@ def bare() -> Contender:
         return tree
 
     return Contender("bytes", synced(save), restore)
+
+
+def zipnn() -> Contender:
+    """Each array of bfloat16 is compressed on as many threads as ours, and all go in one file."""
+    from ml_dtypes import bfloat16
+    from zipnn import ZipNN
+
+    codec = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=core_count())
+
+    def save(tree: Tree, path: Path) -> None:
+        with path.open("wb") as file:
+            for name, array in tree.items():
+                packed = codec.compress(array.tobytes())  # a copy, since ZipNN alters its input
+                file.write(f"{json.dumps([name, array.shape, len(packed)])}\n".encode())
+                file.write(packed)
+
+    def restore(path: Path) -> Tree:
+        tree = {}
+        with path.open("rb") as file:
+            for name, shape, size in map(json.loads, file):
+                data = codec.decompress(file.read(size))
+                tree[name] = np.frombuffer(data, bfloat16).reshape(shape)
+        return tree
+
+    return Contender("x.znn", synced(save), restore)
+
+
+def compressing(file: str) -> Contender:
+    return Contender(file, functools.partial(pt.save, compress=True), pt.restore)
 
 
 CONTENDERS: dict[str, Callable[[], Contender]] = {
