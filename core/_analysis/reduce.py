@@ -12,7 +12,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .._arrays.dispatch import reader, small_values, spec_of
+from .._arrays.dispatch import cell_of, reader, small_values, spec_of
 from .._arrays.grid import SMALL_BYTES, Box, Shape, box_shape, cells, grid_shape, slab_shape, whole
 from .._arrays.lazy import DerivedArray, LazyArray, Reader, is_deferred, is_lazy, is_remote
 from .._arrays.spec import Array, Spec
@@ -92,12 +92,13 @@ def _cell(how: Reduction[Part, Result], job: Operands) -> Shape:
     itemsize = max(spec_of(leaf).dtype.itemsize for leaf in job)
     if not itemsize:  # however many elements it has, there is nothing to read
         return tuple(max(n, 1) for n in spec_of(job[0]).shape)
-    stored: list[Shape] = [leaf._cell for leaf in job if is_lazy(leaf) and leaf._cell]
-    if stored and how.any_grid:
+    if how.any_grid and any(is_lazy(leaf) and leaf._cell for leaf in job):
         # Where one array is cut by rows and the other by columns, a box of either kind would
-        # read each of the other's chunks many times.
+        # read each of the other's chunks many times. If a box that holds both is too large,
+        # rows are the better kind, since a rearranged array can give them in one pass.
+        stored = [cell_of(leaf) for leaf in job if is_lazy(leaf)]
         both = tuple(map(max, zip(*stored, strict=True)))
-        return both if math.prod(both) * itemsize <= _TASK_BYTES else max(stored, key=math.prod)
+        return both if both in stored or math.prod(both) * itemsize <= _TASK_BYTES else min(stored)
     return slab_shape(spec_of(job[0]).shape, itemsize)
 
 

@@ -17,6 +17,7 @@ from .lazy import LazyArray, Reader, is_lazy
 from .memory import as_bytes, contiguous, same_bytes
 from .narrow_sums import NarrowArray
 from .spec import Array, Spec
+from .tiles import TiledReader
 
 LIBRARIES = ("numpy", "jax", "torch")
 ADAPTERS: dict[str, ArrayAdapter[Any]] = {"jax": jax_adapter, "torch": torch_adapter}
@@ -120,12 +121,18 @@ def cell_of(leaf: object) -> Shape:
     return stored or slab_shape(spec.shape, spec.dtype.itemsize)
 
 
+def stored_cell(leaves: Sequence[object]) -> Shape | None:
+    """The cell of the first lazy array among these. None if all are in memory."""
+    return next((cell_of(leaf) for leaf in leaves if is_lazy(leaf)), None)
+
+
 def blocks_of(leaf: object) -> Iterator[Array]:
-    """A leaf's values in C order, a few MiB at a time, or in whole rows of its stored chunks."""
+    """A leaf's values in C order, a few MiB at a time."""
     read = reader(leaf)  # first, or a mapped function would run once more for its shape
     spec = spec_of(leaf)
-    stored = leaf._cell if isinstance(leaf, LazyArray) else None
-    cell = (stored[0], *spec.shape[1:]) if stored else slab_shape(spec.shape, spec.dtype.itemsize)
+    cell = slab_shape(spec.shape, spec.dtype.itemsize)
+    if cell != spec.shape and isinstance(leaf, LazyArray) and (stored := leaf._cell):
+        read = TiledReader(read, spec.shape, spec.dtype, stored)
     for _, box in cells(spec.shape, cell):
         yield contiguous(read(box))
 

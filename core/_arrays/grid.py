@@ -58,6 +58,15 @@ def slab_shape(shape: Shape, itemsize: int) -> Shape:
     return tuple(cell)
 
 
+def grouped(shape: Shape, chunk: Shape, itemsize: int, target: int) -> Shape:
+    """The shape of a block of whole chunks: as many as fit in `target` bytes, and at least one."""
+    cell = [max(min(c, n), 1) for c, n in zip(chunk, shape, strict=True)]
+    for axis in reversed(range(len(cell))):
+        room = max(target // (itemsize * math.prod(cell)), 1)
+        cell[axis] = max(min(cell[axis] * room, shape[axis]), 1)
+    return tuple(cell)
+
+
 def grid_shape(shape: Sequence[int], cell: Sequence[int]) -> Shape:
     """The number of cells along each axis."""
     return tuple(-(-n // c) for n, c in zip(shape, cell, strict=True))
@@ -78,6 +87,21 @@ def cells(shape: Shape, cell: Shape, box: Box | None = None) -> Iterator[tuple[i
     ]
     for parts in itertools.product(*steps):
         yield sum(number for number, _ in parts), tuple(s for _, s in parts)
+
+
+def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Boxes that hold exactly the elements from `start` to `stop` in C order, in that order."""
+    if stop - start == math.prod(shape):
+        yield whole(shape)
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, skipped = divmod(start, row)
+        rows = 1 if skipped else max((stop - start) // row, 1)
+        end = min(stop, (index + rows) * row)
+        for rest in boxes_of_run(shape[1:], skipped, min(end - index * row, row)):
+            yield (slice(index, index + rows), *rest)
+        start = end
 
 
 class _Indexable(Protocol[_Part]):

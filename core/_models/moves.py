@@ -118,8 +118,8 @@ def joined(leaves: Sequence[object], axis: int, shape: Shape) -> Transformed:
 def _rearranged(
     leaf: object, before: Sequence[Dimension], after: Sequence[Dimension], sizes: dict[str, int]
 ) -> Transformed:
-    itemsize = arrays.spec_of(leaf).dtype.itemsize
-    return Transformed(Rearrange((*before,), (*after,), sizes, [{}], {}, itemsize), [leaf])
+    itemsize, stored = arrays.spec_of(leaf).dtype.itemsize, arrays.stored_cell([leaf])
+    return Transformed(Rearrange((*before,), (*after,), sizes, [{}], {}, itemsize, stored), [leaf])
 
 
 def permuted(leaf: object, order: Sequence[int]) -> Transformed:

@@ -87,11 +87,12 @@ class LeafMaker:
             raise RuleError(f"it would cut {olds[0].path} into more than {_MOST_LEAVES:,} leaves")
         ties = tuple(arrays.tie_key(leaf) or id(leaf) for leaf in leaves)
         itemsize = arrays.spec_of(leaves[0]).dtype.itemsize
+        stored = arrays.stored_cell(leaves)
         alike = repr((before, after, known, inputs))
         for chosen in itertools.product(*(range(len(field.values)) for field in cut)):
             output = {x.name: _range_at(x, n) for x, n in zip(cut, chosen, strict=True)}
             if (key := (alike, ties, *output.items())) not in self._made:
-                move = Rearrange(before, after, known, inputs, output, itemsize)
+                move = Rearrange(before, after, known, inputs, output, itemsize, stored)
                 self._made[key] = Rearranged(move, leaves)
             values = {x.name: x.values[n] for x, n in zip(cut, chosen, strict=True)}
             yield from ((rule.right.filled(x | values), self._made[key]) for x in copies)

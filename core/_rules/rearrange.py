@@ -1,27 +1,29 @@
 """The transform behind a rule, which reads any box of a new leaf from boxes of the old ones.
 
-Both sides are made of the same named axes. So a box of the result is a range on each axis, and
-those ranges are a box in each input.
+Both sides are made of the same named axes. The **unfolded** leaf has the new leaf's values in the
+same order, with a dimension for each named axis. A box of the result is a few boxes of that. Each
+of those is a range on every axis, and those ranges lie in a box of each input.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 
 import numpy as np
 
-from .._arrays.grid import Box, Shape, box_shape, part_in, slab_shape, within
+from .._arrays import grid
+from .._arrays.grid import Box, Shape, box_shape, boxes_of_run, grouped, part_in
 from .._arrays.lazy import Reader
 from .._arrays.memory import allocate, as_opaque
-from .._arrays.spec import Array, Spec
+from .._arrays.spec import Array, DType, Spec
+from .._arrays.tiles import TiledReader
 from .axes import Dimension
 
 Ranges = Mapping[str, range]
-_KEPT_BLOCKS = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Rearrange:
         sizes: The length of each axis, over all the old leaves together.
         inputs: The part of each axis that each old leaf holds, where that is not all of it.
         output: The same for the new leaf.
+        stored: The cell in which the old leaves are cheap to read. None if they are in memory.
     """
 
     before: tuple[Dimension, ...]
@@ -40,6 +43,7 @@ class Rearrange:
     inputs: Sequence[Ranges]
     output: Ranges
     itemsize: int
+    stored: Shape | None
 
     def _held(self, own: Ranges) -> dict[str, range]:
         return {name: own.get(name, range(size)) for name, size in self.sizes.items()}
@@ -50,62 +54,82 @@ class Rearrange:
         traits = {name: x for name, x in first.traits.items() if name != "mesh"}
         return Spec(shape, first.dtype, first.library, traits)
 
-    def cell(self, inputs: Sequence[Shape]) -> Shape:
-        """A cell that maps to consecutive rows of an old leaf, which are contiguous in a file."""
+    def _steps(self) -> dict[str, int] | None:
+        """The length on each axis of a stored cell, or of several small ones together.
+
+        None if any box is cheap to read, since the old leaves are in memory or small.
+        """
+        nbytes = math.prod(self.sizes.values()) * self.itemsize
+        if self.stored is None or nbytes <= grid.BLOCK_BYTES:
+            return None
+        own = [name for axes in self.before for name in axes]
+        steps = dict.fromkeys([name for name in self.sizes if name not in own] + own, 1)
+        for axes, length in zip(self.before, self.stored, strict=True):
+            for name in reversed(axes):
+                steps[name], length = length, max(length // self.sizes[name], 1)
+        shape = tuple(self.sizes[name] for name in steps)
+        cell = grouped(shape, tuple(steps.values()), self.itemsize, grid.BLOCK_BYTES)
         held = self._held(self.output)
-        order = [name for axes in self.before for name in axes]
-        lengths = tuple(len(held[name]) for name in order)
-        steps = dict(zip(order, slab_shape(lengths, self.itemsize), strict=True))
-        cell = []
+        return {x: max(min(n, len(held[x])), 1) for x, n in zip(steps, cell, strict=True)}
+
+    def cell(self, inputs: Sequence[Shape]) -> Shape | None:
+        """The cell that holds the values of a stored one, if they form a box in the new leaf."""
+        if (steps := self._steps()) is None:
+            return None
+        held = self._held(self.output)
         for axes in self.after:
-            length, whole = 1, False
-            for n, name in enumerate(axes):
-                step, size = max(steps.get(name, 1), 1), len(held[name])
-                # Within a dimension, only a run of its values can be a cell.
-                length *= size if whole or (n and size % step) else step
-                whole |= step > 1
-            cell.append(max(length, 1))
-        return tuple(cell)
+            for outer, inner in itertools.combinations(axes, 2):
+                size = len(held[inner])
+                if size % steps[inner] or (steps[outer] > 1 and steps[inner] < size):
+                    return None
+        return tuple(math.prod(steps[name] for name in axes) for axes in self.after)
 
     def reader(self, inputs: Sequence[Spec], readers: Sequence[Reader]) -> Reader:
         held, dtype = self._held(self.output), inputs[0].dtype
         order = [name for axes in self.after for name in axes]
-        order += [name for name in self.sizes if name not in order]
-        homes, rows = [self._held(own) for own in self.inputs], _RowCache(readers)
+        unfolded = self._unfolded_reader(readers, held, order, dtype)
+        if steps := self._steps():
+            shape, cell = tuple(len(held[x]) for x in order), tuple(steps[x] for x in order)
+            unfolded = TiledReader(unfolded, shape, dtype, cell)
+        lengths = [tuple(len(held[name]) for name in axes) for axes in self.after]
 
         def read(box: Box) -> Array:
-            if 0 in box_shape(box):
-                return np.empty(box_shape(box), dtype)
-            wanted = dict(held)
-            for axes, part in zip(self.after, box, strict=True):
-                wanted |= _ranges_around(part, axes, held)
-            out = allocate(tuple(len(wanted[name]) for name in order), dtype)
-            for number, home in enumerate(homes):
-                if (shared := _overlap(wanted, home)) is not None:
-                    reach = _box_around(self.before, _overlap(held, home) or home, home)[0]
-                    values = self._values(rows, number, shared, home, reach, order)
-                    as_opaque(out)[_slices(shared, wanted, order)] = as_opaque(values)
-            around = _box_around(self.after, wanted, held)[0]
-            return part_in(out.reshape(box_shape(around)), within(box, around))
+            shape = box_shape(box)
+            if 0 in shape:
+                return np.empty(shape, dtype)
+            pieces = list(_pieces(box, lengths))
+            if len(pieces) == 1:
+                return as_opaque(unfolded(pieces[0][1])).reshape(shape).view(dtype)
+            out = allocate(shape, dtype)
+            for place, piece in pieces:
+                values = as_opaque(unfolded(piece))
+                part_in(as_opaque(out), place)[...] = values.reshape(box_shape(place))
+            return out
 
         return read
 
-    def _values(
-        self,
-        rows: _RowCache,
-        number: int,
-        wanted: Ranges,
-        home: Ranges,
-        reach: Box,
-        order: list[str],
-    ) -> Array:
-        """The values of one old leaf in these ranges, with the axes in `order`."""
-        box, covered = _box_around(self.before, wanted, home)
+    def _unfolded_reader(
+        self, readers: Sequence[Reader], held: Ranges, order: list[str], dtype: DType
+    ) -> Reader:
+        """A reader of the unfolded leaf, whose axes are `order`."""
+        homes = [self._held(own) for own in self.inputs]
+        every = order + [name for name in self.sizes if name not in order]
         own = [name for axes in self.before for name in axes]
-        own += [name for name in order if name not in own]
-        block = rows.read(number, box, reach).reshape([len(covered[name]) for name in own])
-        values: Array = block[_slices(wanted, covered, own)]
-        return values.transpose([own.index(name) for name in order])
+        own += [name for name in every if name not in own]
+        permutation = [own.index(name) for name in every]
+
+        def read(box: Box) -> Array:
+            wanted = {**held, **{x: held[x][part] for x, part in zip(order, box, strict=True)}}
+            out = allocate(tuple(len(wanted[name]) for name in every), dtype)
+            for read_old, home in zip(readers, homes, strict=True):
+                if (shared := _overlap(wanted, home)) is not None:
+                    around, covered = _box_around(self.before, shared, home)
+                    block = as_opaque(read_old(around)).reshape([len(covered[x]) for x in own])
+                    values = block[_slices(shared, covered, own)].transpose(permutation)
+                    as_opaque(out)[_slices(shared, wanted, every)] = values
+            return out.reshape(box_shape(box))
+
+        return read
 
 
 def _overlap(a: Ranges, b: Ranges) -> dict[str, range] | None:
@@ -120,14 +144,22 @@ def _slices(part: Ranges, outer: Ranges, order: list[str]) -> tuple[slice | Elli
     )
 
 
-def _ranges_around(part: slice, axes: Dimension, held: Ranges) -> dict[str, range]:
-    """The ranges of a dimension's axes that together form a contiguous run covering `part`."""
-    found, first, last, narrow = {}, part.start, part.stop - 1, True
-    for n, name in enumerate(axes):
-        inner = math.prod(len(held[x]) for x in axes[n + 1 :])
-        found[name] = held[name][first // inner : last // inner + 1] if narrow else held[name]
-        narrow, first, last = len(found[name]) == 1 and narrow, first % inner, last % inner
-    return found
+def _pieces(box: Box, lengths: Sequence[Shape]) -> Iterator[tuple[Box, Box]]:
+    """Cut `box` into boxes of the unfolded leaf. Each comes after its place within `box`.
+
+    Args:
+        lengths: For each dimension, the lengths of its axes.
+    """
+    dimensions = []
+    for part, shape in zip(box, lengths, strict=True):
+        found, start = [], 0
+        for run in boxes_of_run(shape, part.start, part.stop):
+            stop = start + math.prod(box_shape(run))
+            found.append((slice(start, stop), run))
+            start = stop
+        dimensions.append(found)
+    for chosen in itertools.product(*dimensions):
+        yield tuple(place for place, _ in chosen), tuple(s for _, run in chosen for s in run)
 
 
 def _box_around(
@@ -143,24 +175,3 @@ def _box_around(
             length *= len(covered[name])
         box.append(slice(start, start + length))
     return tuple(box), covered
-
-
-class _RowCache:
-    """Reads old leaves by whole rows, and caches the rows for the next reads of their columns."""
-
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        self._readers, self._lock = readers, threading.Lock()
-        self._kept: list[tuple[int, Box, Array]] = []
-
-    def read(self, number: int, box: Box, reach: Box) -> Array:
-        """Read `box` of input `number`. `reach` is all that the new leaf needs of that input."""
-        lead = next((n + 1 for n, length in enumerate(box_shape(box)) if length > 1), len(box))
-        rows = (*box[:lead], *reach[lead:])
-        if rows == box:
-            return self._readers[number](box)
-        with self._lock:
-            block = next((x for n, at, x in self._kept if (n, at) == (number, rows)), None)
-            if block is None:
-                del self._kept[: 1 - _KEPT_BLOCKS]
-                self._kept.append((number, rows, block := self._readers[number](rows)))
-        return part_in(block, within(box, rows))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import tempfile
 import threading
 import weakref
 from typing import Any
@@ -18,7 +17,7 @@ import numpy as np
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Box, part_in
 from .._arrays.lazy import DerivedArray, LazyArray, Reader, is_deferred
-from .._arrays.memory import as_bytes
+from .._arrays.scratch import ScratchFile
 from .._arrays.spec import Array, Spec
 from .flat import Flat
 from .prune import replace_leaves
@@ -27,21 +26,12 @@ _FILE_BYTES = 1 << 30
 """Arrays share a file up to this size: few files are open, and disk space is soon freed."""
 
 
-class _SpillFile:
-    """A temporary file with no name, so that not even a killed process leaves it behind."""
-
-    def __init__(self, folder: str | None) -> None:
-        self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.process = os.getpid()  # after a fork, both would write at one shared position
-        weakref.finalize(self, self.stream.close)
-
-
 class Spill:
     """Makes `Spilled` arrays, in a folder or else in the system's temporary one."""
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder, self.lock = folder, threading.RLock()
-        self._last: weakref.ref[_SpillFile] | None = None
+        self._last: weakref.ref[ScratchFile] | None = None
         self._made = weakref.WeakValueDictionary[int, "Spilled"]()
 
     def of(self, leaf: LazyArray) -> Spilled:
@@ -61,20 +51,15 @@ class Spill:
             return flat
         return Flat(replace_leaves(flat.root, self.settled))
 
-    def append(self, leaf: LazyArray) -> tuple[_SpillFile, int] | None:
+    def append(self, leaf: LazyArray) -> tuple[ScratchFile, int] | None:
         """Write the leaf's values, and return their file and offset. None if it is empty."""
         file = self._last() if self._last else None
-        if file is None or file.process != os.getpid() or file.stream.tell() >= _FILE_BYTES:
-            self._last = weakref.ref(file := _SpillFile(self.folder))
-        start = file.stream.tell()
+        if file is None or file.process != os.getpid() or file.size >= _FILE_BYTES:
+            file = ScratchFile("The results of a mapped function", self.folder)
+            self._last = weakref.ref(file)
+        start = file.size
         for block in arrays.blocks_of(leaf):
-            try:
-                file.stream.write(as_bytes(block).data)
-                file.stream.flush()
-            except OSError as error:
-                where = self.folder or f"{tempfile.gettempdir()}, or where TMPDIR says"
-                error.add_note(f"The results of a mapped function wait in {where}.")
-                raise
+            file.append(block)
         return (file, start) if leaf.nbytes else None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
@@ -113,12 +112,3 @@ class Unreadable(ForeignArray):
 
     def __repr__(self) -> str:
         return f"<unreadable: {self._reason}>"
-
-
-def grouped(shape: Shape, chunk: Shape, itemsize: int, target: int) -> Shape:
-    """The shape of a block of whole chunks: as many as fit in `target` bytes, and at least one."""
-    cell = [max(min(c, n), 1) for c, n in zip(chunk, shape, strict=True)]
-    for axis in reversed(range(len(cell))):
-        room = max(target // (itemsize * math.prod(cell)), 1)
-        cell[axis] = max(min(cell[axis] * room, shape[axis]), 1)
-    return tuple(cell)

@@ -18,14 +18,14 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ....core._arrays.dtypes import dtype_from_json
-from ....core._arrays.grid import BLOCK_BYTES, Box
+from ....core._arrays.grid import BLOCK_BYTES, Box, grouped
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, Spec, checked_traits
 from ..._errors import CorruptCheckpointError, Damage, Refusal
 from ..._limits import require_count, require_depth, require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable, Version
-from ..base import Foreign, ForeignArray, Unreadable, grouped
+from ..base import Foreign, ForeignArray, Unreadable
 from ..files import file_in, files_below, read_json, stored_bytes, visible_names
 from ..refusals import need
 from . import model_folder, plain_zarr

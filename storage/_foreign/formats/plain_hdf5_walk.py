@@ -15,7 +15,7 @@ import numpy as np
 from h5py import h5d, h5l, h5o, h5t, h5z
 
 from ....core._arrays.dtypes import ml_dtype
-from ....core._arrays.grid import BLOCK_BYTES, Box, Shape
+from ....core._arrays.grid import BLOCK_BYTES, Box, Shape, grouped
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
 from ....core._libraries.h5py_private import h5py_lock
@@ -25,7 +25,7 @@ from ..._limits import require_count, require_depth, require_proportion
 from ..._native.hdf5_fallback import BUILT_IN_FILTERS, open_stream, require_contained
 from ..._places.file_range import BlobStream, FileRange
 from ..._places.protocol import OutBuffer
-from ..base import Foreign, ForeignArray, Unreadable, grouped
+from ..base import Foreign, ForeignArray, Unreadable
 from ..byte_runs import Plain
 from ..strided_array import Strided
 from .plain_strings import StringBudget, Unsupported, nested

@@ -12,7 +12,7 @@ import zarr
 from zarr.storage import MemoryStore, StorePath
 
 from ....core._arrays.dtypes import is_ml, ml_dtype
-from ....core._arrays.grid import BLOCK_BYTES, Box
+from ....core._arrays.grid import BLOCK_BYTES, Box, grouped
 from ....core._arrays.lazy import Reader
 from ....core._arrays.spec import Array, DType, Spec
 from ....core._libraries.blame import library_fault
@@ -21,7 +21,7 @@ from ..._errors import CheckpointError, Refusal, ReplacedError
 from ..._limits import require_proportion
 from ..._places.file_range import FileRange
 from ..._places.protocol import Readable
-from ..base import Foreign, ForeignArray, Unreadable, grouped
+from ..base import Foreign, ForeignArray, Unreadable
 from ..files import files_below, read_json, stored_bytes
 from .plain_strings import StringBudget, Unsupported, nested
 from .plain_zarr_codecs import STRINGS, safe_v2, safe_v3
