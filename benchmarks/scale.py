@@ -84,6 +84,22 @@ def compare(title: str, kind: str, size: float, suffix: str, folder: str | None)
             report(f"{verb}: peak memory of the process", peak, 256, "MiB")
 
 
+def transposing(source: str, destination: str) -> tuple[float, float]:
+    rules, start = pt.Rules("w => v | a b -> b a"), time.perf_counter()
+    peak = growth(lambda: pt.save(pt.open(source), destination, rename=rules))
+    return time.perf_counter() - start, peak
+
+
+def transpose_saved_leaf(gib: float, folder: str | None) -> None:
+    print(f"One saved leaf of {gib:g} GiB, transposed by a rule, .h5 to .zarr")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source, destination = (str(Path(scratch, x).resolve()) for x in ("a.h5", "b.zarr"))
+        pt.save(build("huge", gib, 0), source)
+        seconds, peak = in_new_process(transposing, source, destination)
+    report("save: time", seconds, None, "s")
+    report("save: growth of memory", peak, 256, "MiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=5, help="the size of the huge leaf")
@@ -93,6 +109,7 @@ def main() -> None:
         compare(f"One leaf of {args.gib:g} GiB", "huge", args.gib, suffix, args.folder)
         compare("The same, transposed", "transposed", args.gib, suffix, args.folder)
         compare("50,000 leaves of 1 KiB", "leaves", 50_000, suffix, args.folder)
+    transpose_saved_leaf(args.gib * 3 / 5, args.folder)
 
 
 if __name__ == "__main__":

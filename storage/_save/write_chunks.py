@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ...core._analysis.block_summary import Summary, merge, small_stats_json, stats_json, summarize
 from ...core._arrays.dtypes import is_numeric
 from ...core._arrays.grid import BLOCK_BYTES, Box
-from ...core._arrays.lazy import LazyArray
+from ...core._arrays.lazy import LazyArray, Reader
 from ...core._arrays.memory import as_bytes, contiguous
 from ...core._arrays.spec import Array
 from ...core._runtime.text import quoted_path
@@ -42,6 +42,9 @@ class _RunningStats:
     same: list[Box] = field(default_factory=list)
 
 
+_Chunk = tuple[SaveItem, Reader, _RunningStats | None, int, Box]
+
+
 @dataclass
 class WriteEngine:
     """Writes items, and fills in their entries.
@@ -67,7 +70,6 @@ class WriteEngine:
             if item.entry is None:  # one at a time, since each is whole in memory
                 open_computed(item)
                 new_bytes += self._write([item])
-                item.read = None
         return new_bytes
 
     def _write(self, items: list[SaveItem]) -> int:
@@ -86,14 +88,16 @@ class WriteEngine:
         return sum(new_bytes + run_all(self._tasks(large), self.threads))
 
     def _tasks(self, items: list[SaveItem]) -> Iterator[Callable[[], int]]:
-        batch: list[tuple[SaveItem, _RunningStats | None, int, Box]] = []
+        batch: list[_Chunk] = []
         size = 0
         for item in items:
             entry, chunks = item.entry, item.chunks()
-            assert entry is not None
+            # A reader may hold values, so it must not outlive the writing of its last chunk.
+            read, item.read = item.read, None
+            assert entry is not None and read is not None
             running = None if self.earlier is None else self._new_stats(item, entry, len(chunks))
             for number, box in chunks:
-                batch.append((item, running, number, box))
+                batch.append((item, read, running, number, box))
                 size += entry.cell_bytes
                 if size >= BLOCK_BYTES // 2 or len(batch) >= _BATCH_ITEMS or self.threads:
                     yield functools.partial(self._run, batch)
@@ -101,11 +105,11 @@ class WriteEngine:
         if batch:
             yield functools.partial(self._run, batch)
 
-    def _run(self, batch: list[tuple[SaveItem, _RunningStats | None, int, Box]]) -> int:
+    def _run(self, batch: list[_Chunk]) -> int:
         new_bytes = done = 0
-        for item, running, number, box in batch:
-            entry, read = item.entry, item.read
-            assert entry is not None and read is not None
+        for item, read, running, number, box in batch:
+            entry = item.entry
+            assert entry is not None
             block = contiguous(read(box))
             data = as_bytes(block)
             digest = entry.checksums[number] = checksum(data.data)
@@ -117,7 +121,7 @@ class WriteEngine:
                     "was being written. Pause whatever changes it, or save a copy."
                 )
             if running is not None:
-                self._add_stats(item, running, number, box, block)
+                self._add_stats(item, read, running, number, box, block)
             done += len(data)
         self.advance(done)
         return new_bytes
@@ -133,10 +137,16 @@ class WriteEngine:
         return _RunningStats(before if usable else None, chunks)
 
     def _add_stats(
-        self, item: SaveItem, running: _RunningStats, number: int, box: Box, block: Array
+        self,
+        item: SaveItem,
+        read: Reader,
+        running: _RunningStats,
+        number: int,
+        box: Box,
+        block: Array,
     ) -> None:
-        entry, read = item.entry, item.read
-        assert entry is not None and read is not None
+        entry = item.entry
+        assert entry is not None
         same = running.before and running.before.checksums[number] == entry.checksums[number]
         is_all = len(entry.checksums) == 1 and item.mine is None
         if is_all and not same and (whole := small_stats_json(block)):

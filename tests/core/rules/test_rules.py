@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pytree_nb as pt
-from pytree_nb.core._arrays import grid
+from pytree_nb.core._arrays import grid, tiles
 
 GPT2 = """
     wte.weight                =>  embed/embedding
@@ -131,8 +131,14 @@ def test_any_rule_equals_einops_in_any_slice_and_its_inverse_gives_the_same_bits
     rules, old, new = case
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grid, "BLOCK_BYTES", block)
-        ported = pt.remap(old, rules)
+        patch.setattr(tiles, "_MEMORY_BLOCKS", 2)
+        patch.setattr(tiles, "_TILES_IN_BOX", 2)
+        lazy = {key: Counted(x) for key, x in old.items()}
+        ported = pt.remap(data.draw(st.sampled_from([old, lazy])), rules)
         assert_same_bits(pt.restore(ported), new)
+        read, shape = ported["new0"]._reader(), new["new0"].shape
+        for _, box in grid.cells(shape, tuple(data.draw(st.integers(1, n)) for n in shape)):
+            assert read(box).tobytes() == new["new0"][box].tobytes()
         assert_same_bits(pt.restore(pt.remap(ported, rules.inverse())), old)
         index = tuple(data.draw(st.slices(n)) for n in new["new0"].shape)
         assert ported["new0"][index].tobytes() == new["new0"][index].tobytes()
