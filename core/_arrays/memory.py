@@ -26,16 +26,23 @@ def contiguous(array: Array) -> Array:
     """`array` in C order, copied only if need be. Padding between fields is kept too."""
     if array.flags.c_contiguous:
         return array
-    source = as_opaque(array)
-    steps = [abs(step) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]
-    if array.nbytes <= _TILE_BYTES or array.shape[-1] < 16 or steps[-1] == min(steps):
-        return source.copy().view(array.dtype)
-    # Copied at once, a transposed array misses the cache at each element. A tile fits in it.
-    out = np.empty(array.shape, source.dtype)
-    width = max(1, _TILE_BYTES * array.shape[-1] // array.nbytes)
-    for start in range(0, array.shape[-1], width):
-        out[..., start : start + width] = source[..., start : start + width].copy("K")
-    return out.view(array.dtype)
+    out = np.empty(array.shape, array.dtype)
+    copy_into(out, array)
+    return out
+
+
+def copy_into(out: Array, values: Array) -> None:
+    """Copy the bits of `values` into an array of their shape and dtype."""
+    out, values = as_opaque(out), as_opaque(values)
+    if values.nbytes > _TILE_BYTES and values.ndim > 1 and values.shape[-1] >= 16:
+        steps = [abs(step) for step, n in zip(values.strides, values.shape, strict=True) if n > 1]
+        if steps[-1] > min(steps):
+            # Copied at once, a transposed array misses the cache at each element. A tile fits.
+            width = max(1, _TILE_BYTES * values.shape[-1] // values.nbytes)
+            for start in range(0, values.shape[-1], width):
+                out[..., start : start + width] = values[..., start : start + width].copy("K")
+            return
+    out[...] = values
 
 
 def as_opaque(array: Array) -> Array:

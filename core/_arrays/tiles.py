@@ -18,7 +18,7 @@ import numpy as np
 from . import grid
 from .grid import Box, Shape, box_shape, cells, grouped, overlap, part_in, within
 from .lazy import Reader
-from .memory import allocate, as_opaque, contiguous
+from .memory import allocate, contiguous, copy_into
 from .scratch import ScratchFile
 from .spec import Array, DType
 
@@ -67,9 +67,7 @@ class TiledReader:
             part = overlap(tile_box, box) or ()
             tile = self._claim(number, tile_box, part)
             fits = max(len(self._tiles), len(touched)) <= room
-            values = self._take(tile, part, fits, may_spill)
-            part_in(as_opaque(out), within(part, box))[...] = as_opaque(values)
-            del values  # it may hold a tile, which must go before the next is read
+            copy_into(part_in(out, within(part, box)), self._take(tile, part, fits, may_spill))
         return out
 
     def _nbytes(self, shape: Shape) -> int:
@@ -107,13 +105,13 @@ class TiledReader:
             return self._read(box)
         out = allocate(box_shape(box), self._dtype)
         for part in parts:
-            part_in(as_opaque(out), within(part, box))[...] = as_opaque(self._read(part))
+            copy_into(part_in(out, within(part, box)), self._read(part))
         return out
 
     def _spilled(self, values: Array) -> Reader:
         """Write a tile to the file, which lasts as long as a reader of one of its tiles does."""
         with self._lock:
-            file = self._file and self._file()
+            file = self._file() if self._file else None
             if file is None:
                 self._file = weakref.ref(file := ScratchFile("The rearranged values of an array"))
         values = contiguous(values)

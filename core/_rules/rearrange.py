@@ -18,7 +18,7 @@ import numpy as np
 from .._arrays import grid
 from .._arrays.grid import Box, Shape, box_shape, boxes_of_run, grouped, part_in
 from .._arrays.lazy import Reader
-from .._arrays.memory import allocate, as_opaque
+from .._arrays.memory import allocate, as_opaque, copy_into
 from .._arrays.spec import Array, DType, Spec
 from .._arrays.tiles import TiledReader
 from .axes import Dimension
@@ -103,7 +103,7 @@ class Rearrange:
             out = allocate(shape, dtype)
             for place, piece in pieces:
                 values = as_opaque(unfolded(piece))
-                part_in(as_opaque(out), place)[...] = values.reshape(box_shape(place))
+                copy_into(part_in(out, place), values.reshape(box_shape(place)))
             return out
 
         return read
@@ -126,7 +126,7 @@ class Rearrange:
                     around, covered = _box_around(self.before, shared, home)
                     block = as_opaque(read_old(around)).reshape([len(covered[x]) for x in own])
                     values = block[_slices(shared, covered, own)].transpose(permutation)
-                    as_opaque(out)[_slices(shared, wanted, every)] = values
+                    copy_into(out[_slices(shared, wanted, every)], values)
             return out.reshape(box_shape(box))
 
         return read
