@@ -94,7 +94,8 @@ def transpose_saved_leaf(gib: float, folder: str | None) -> None:
     print(f"One saved leaf of {gib:g} GiB, transposed by a rule, .h5 to .zarr")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         source, destination = (str(Path(scratch, x).resolve()) for x in ("a.h5", "b.zarr"))
-        pt.save(build("huge", gib, 0), source)
+        row = np.arange(2**15, dtype="f4")
+        pt.save({"w": np.broadcast_to(row, (round(gib * 2**13), len(row)))}, source)
         seconds, peak = in_new_process(transposing, source, destination)
     report("save: time", seconds, None, "s")
     report("save: growth of memory", peak, 256, "MiB")
