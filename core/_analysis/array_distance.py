@@ -277,6 +277,8 @@ def known_result(job: Operands) -> tuple[Compared] | None:
     are_plain = type(a) is type(b) is np.ndarray
     if are_plain and a.dtype == b.dtype and a.shape == b.shape and a is not b:
         return None
+    if is_lazy(a) and is_lazy(b) and a is not b and a._digest is None and a._spec == b._spec:
+        return None
     before, after = spec_of(a), spec_of(b)
     is_alike = before == after
     if (

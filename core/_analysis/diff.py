@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from .._arrays import torch_adapter
-from .._arrays.dispatch import is_abstract, is_array, spec_of, tie_key
+from .._arrays.dispatch import are_surely_untied, is_abstract, is_array, spec_of, tie_key
 from .._arrays.dtypes import is_numeric
 from .._arrays.grid import Shape
-from .._arrays.lazy import is_deferred
+from .._arrays.lazy import is_deferred, packing_of
 from .._arrays.spec import DType, Spec
 from .._json.encode import Encoder, same_value
 from .._runtime.gc_pause import collector_paused
@@ -56,12 +56,12 @@ from .stats import stats
 
 __all__ = ["Change", "Diff", "diff"]
 
-_NUMBERS = (bool, int, float, complex)
+_NUMBERS = frozenset([bool, int, float, complex])
 
 
 def _described(leaf: object, spec: Spec | None = None) -> str:
     """A short description of a leaf or an empty node. No array is read."""
-    if spec is not None and not spec.traits and not stored_type(leaf) and is_array(leaf):
+    if spec is not None and not spec.traits and is_array(leaf) and not packing_of(leaf):
         return _array_text(spec.dtype, spec.shape)
     if type(leaf) is Branch:
         return "None" if leaf.kind is NONE else f"empty {class_name(leaf)}"
@@ -182,11 +182,12 @@ def diff(
     jobs: dict[str, Operands] = {}
     owners: dict[str, str] = {}
     firsts: dict[object, str] = {}
-    for path in (path for path in olds if path in news):
+    may_tie = not are_surely_untied(olds.values())
+    for path in filter(news.__contains__, olds):
         x, y = _as_array(olds[path]), _as_array(news[path])
         if x is not None and y is not None:
-            ties = tie_key(x), tie_key(y)
-            owners[path] = firsts.setdefault(path if None in ties or path in codes else ties, path)
+            ties = (tie_key(x), tie_key(y)) if may_tie and path not in codes else (None,)
+            owners[path] = path if None in ties else firsts.setdefault(ties, path)
             jobs.setdefault(owners[path], (x, y))
     compared = compare_codes({path: jobs.pop(path) for path in [*jobs] if path in codes}, executor)
     jobs, cuts = _with_cuts(jobs, slicing) if slicing else (jobs, {})
@@ -197,7 +198,9 @@ def diff(
     doubtful, turned = _note_changes(result, olds, news, by_path, (atol, rtol))
     result.changed = dict(sorted(result.changed.items(), key=_rank))
     if with_total:
-        arrays = (path for path in jobs if is_array(olds[path]) and is_array(news[path]))
+        arrays = (
+            x for x in jobs if type(olds[x]) not in _NUMBERS and type(news[x]) not in _NUMBERS
+        )
         _note_distances(result, {path: compared[path] for path in arrays}, jobs)
     if cuts:
         _note_slices(result, by_path, owners, cuts)
@@ -311,7 +314,7 @@ def _note_changes(
     """
     doubtful, turned = [], []
     of_shapes = functools.cache(lambda first: _is_template(olds if first else news))
-    for path in (path for path in olds if path in news):
+    for path in filter(news.__contains__, olds):
         x, y = olds[path], news[path]
         before = after = None
         reshaped = recast = False

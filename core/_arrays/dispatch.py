@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -61,9 +61,9 @@ def is_abstract(leaf: object) -> bool:
 
 def is_partly_elsewhere(leaf: object) -> bool:
     """Whether `leaf` is an array that is sharded across several processes."""
-    adapter = adapter_of(leaf)
-    shards = adapter.owners(leaf) if adapter else None
-    return any(box != whole(spec_of(leaf).shape) for box, _ in shards or ())
+    if (library := library_of(leaf)) not in ADAPTERS:
+        return False
+    return any(box != whole(spec_of(leaf).shape) for box, _ in ADAPTERS[library].owners(leaf) or ())
 
 
 def spec_of(leaf: Any) -> Spec:
@@ -171,3 +171,9 @@ def tie_key(leaf: Any) -> Hashable | None:
     if (library := library_of(leaf)) is None or not (shape := leaf.shape) or 0 in shape:
         return None
     return ADAPTERS[library].tie_key(leaf) if library in ADAPTERS else id(leaf)
+
+
+def are_surely_untied(leaves: Collection[object]) -> bool:
+    """A quick test that no two leaves are the same array. False may be wrong."""
+    by_identity = all(x is np.ndarray or LazyArray in x.__mro__ for x in {*map(type, leaves)})
+    return by_identity and len({*map(id, leaves)}) == len(leaves)

@@ -11,7 +11,7 @@ import numpy as np
 from .._arrays.dispatch import is_array, spec_of, tie_key
 from .._arrays.dtypes import is_numeric, number_kind
 from .._arrays.grid import Box, Shape, box_shape, cells, grid_shape, overlap, slab_shape, within
-from .._arrays.lazy import Packing, Reader, is_deferred, packing_of
+from .._arrays.lazy import Packing, Reader, is_lazy, packing_of
 from .._arrays.spec import Array, Spec
 from .._state.transform import Transform, Transformed
 
@@ -81,7 +81,9 @@ class Quantized(NamedTuple):
 
 def known_spec(leaf: object) -> Spec | None:
     """The spec of an array, unless it would cost a computation."""
-    return spec_of(leaf) if is_array(leaf) and not is_deferred(leaf) else None
+    if is_lazy(leaf):
+        return None if leaf._deferred else leaf._spec
+    return spec_of(leaf) if is_array(leaf) else None
 
 
 def dtype_name(leaf: object) -> str:

@@ -7,13 +7,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from .._arrays.dispatch import tie_key
-from .._arrays.lazy import LazyArray
+from .._arrays.dispatch import are_surely_untied, tie_key
 from .._json.quantized_tensors import is_quantized, opened
 from .._tree.branch import Branch, BranchSource, assemble, expand
-from .._tree.path_text import child_path, key_texts
+from .._tree.path_text import child_path
 from .selector import Selector, Where
 from .torch_parameters import is_optimizer, name_parameters, seeing_parameters
 
@@ -59,7 +56,7 @@ class Flat(BranchSource):
         if branch.stateful:
             self.holders[path] = branch
         above, keys = child_path(path, ""), branch.keys
-        names = texts.get(id(keys)) or texts.setdefault(id(keys), key_texts(keys))
+        names = texts.get(id(keys)) or texts.setdefault(id(keys), branch.texts)
         for text, child in zip(names, branch.children, strict=True):
             if type(child) is Branch:
                 self._collect(child, above + text, texts)
@@ -86,8 +83,7 @@ class Flat(BranchSource):
     @cached_property
     def ties(self) -> list[int]:
         """For each leaf, the index of the first one that is the same array; else its own index."""
-        plain = all(x is np.ndarray or LazyArray in x.__mro__ for x in {*map(type, self.leaves)})
-        if plain and len(set(map(id, self.leaves))) == len(self.leaves):
+        if are_surely_untied(self.leaves):
             return list(range(len(self.leaves)))
         first: dict[object, int] = {}
         keys = map(tie_key, self.leaves)

@@ -74,6 +74,6 @@ def detached(node: object) -> object:
     """The same Branches without their live objects, so that nothing is ever loaded into those."""
     if type(node) is not Branch:
         return node
-    lacking = node.origin if type(node.origin) is MissingNames else None
-    children = [*map(detached, node.children)]
-    return Branch(node.kind, node.aux, node.keys, children, lacking, False, node.parameters)
+    other = node.holding([x if type(x) is not Branch else detached(x) for x in node.children])
+    other.origin, other.stateful = node.origin if type(node.origin) is MissingNames else None, False
+    return other

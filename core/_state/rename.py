@@ -13,7 +13,7 @@ from .._tree import state_node_types as state
 from .._tree.branch import Branch
 from .._tree.keys import bare_key
 from .._tree.node_types import dict_keys
-from .._tree.path_text import child_path, key_text, key_texts, parse_path, unquoted
+from .._tree.path_text import child_path, key_text, parse_path, unquoted
 from .flat import Flat
 from .prune import with_items
 from .selector import suggest
@@ -208,7 +208,7 @@ def _build(target: _NewNode, path: str) -> object:
     settled = {text: _build(child, child_path(path, text)) for text, child in below.items()}
     branches = [node for _, node in reversed(target.nodes) if type(node) is Branch]
     for branch in branches:
-        texts = key_texts(branch.keys) if len(branch.keys) == len(settled) else []
+        texts = branch.texts if len(branch.keys) == len(settled) else []
         if set(texts) == settled.keys():
             return branch.holding([settled[text] for text in texts])
     keys, children = tuple(child.key for child in below.values()), list(settled.values())

@@ -33,18 +33,22 @@ class Spill:
         self.folder, self.lock = folder, threading.RLock()
         self._last: weakref.ref[ScratchFile] | None = None
         self._made = weakref.WeakValueDictionary[int, "Spilled"]()
+        self._is_used = False  # a miss in a weak dictionary is slow
 
     def of(self, leaf: LazyArray) -> Spilled:
         """The `Spilled` array for `leaf`. The same leaf gives the same array, so ties stay tied."""
         if isinstance(leaf, Spilled):
             return leaf
         if (found := self._made.get(id(leaf))) is None:
+            self._is_used = True
             found = self._made[id(leaf)] = Spilled(leaf, self)
         return found
 
     def settled(self, leaf: object) -> Any:
         """`leaf`, or its `Spilled` array if it has one or must be computed to learn its shape."""
-        return self.of(leaf) if is_deferred(leaf) else self._made.get(id(leaf), leaf)
+        if is_deferred(leaf):
+            return self.of(leaf)
+        return self._made.get(id(leaf), leaf) if self._is_used else leaf
 
     def settled_tree(self, flat: Flat) -> Flat:
         if not any(map(is_deferred, flat.leaves)):

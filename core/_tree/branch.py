@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .keys import bare_key
@@ -42,15 +42,25 @@ class Branch:
     origin: Any = None
     stateful: bool = False
     parameters: Sequence[str | None] | None = None
+    _texts: list[str] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def texts(self) -> list[str]:
+        """Each key as it stands in a path."""
+        if self._texts is None:
+            self._texts = key_texts(self.keys)
+        return self._texts
 
     def named(self) -> zip[tuple[str, Any]]:
         """Each child, with its key as it stands in a path."""
-        return zip(key_texts(self.keys), self.children, strict=True)
+        return zip(self.texts, self.children, strict=True)
 
     def holding(self, children: list[object]) -> Branch:
         """A copy of this Branch with other children."""
         kept = self.origin, self.stateful, self.parameters
-        return Branch(self.kind, self.aux, self.keys, children, *kept)
+        other = Branch(self.kind, self.aux, self.keys, children, *kept)
+        other._texts = self._texts
+        return other
 
 
 def children_by_key(node: object) -> dict[Any, Any]:

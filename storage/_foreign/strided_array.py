@@ -26,7 +26,7 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 class Strided(ForeignArray):
     """A lazy array over a run of bytes. `offset` and `strides` count bytes; C order by default."""
 
-    _file: Hashable | None = None
+    _file: str | None = None  # text, since that keeps its hash
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Strided(ForeignArray):
             cell = slab_shape(tuple(spec.shape[axis] for axis in order), spec.dtype.itemsize)
             self._stored_cell = tuple(cell[order.index(axis)] for axis in range(self.ndim))
         if type(data) is Plain and place.is_local and self._is_one_small_read(data):
-            self._file = data.source.place.path, data.source.key, data.source.version
+            self._file = repr((data.source.place.path, data.source.key, *data.source.version))
 
     def _moved(self, offset: int) -> Strided:
         """An array like this one at another offset. The caller checks that it has room there."""

@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...core._arrays import dispatch as arrays
 from ...core._arrays.grid import Shape
-from ...core._arrays.lazy import is_deferred
 from ...core._libraries.transformers_private import is_model
 from ...core._models.layouts import modules_in
+from ...core._quantized.weights import known_spec
 from ...core._state.flat import Flat
 from ...core._tree.path_text import dotted, unquoted
 from ...core._warnings import warn
@@ -123,10 +122,14 @@ def of_folder(folder: Readable, weights: object, config_name: str = CONFIG) -> M
 
 def weights_of(leaves: Mapping[str, object]) -> dict[str, Weight]:
     """Each leaf's description, by its dotted name. Empty for a LoRA adapter."""
-    found = {}
+    found, last, weight = {}, None, Weight((), "object")
     for path, leaf in leaves.items():
-        spec = arrays.spec_of(leaf) if arrays.is_array(leaf) and not is_deferred(leaf) else None
-        found[dotted(path)] = Weight(spec.shape, spec.shown_dtype) if spec else Weight((), "object")
+        if (spec := known_spec(leaf)) is not last:  # alike arrays of a file share one
+            last, weight = (
+                spec,
+                Weight(spec.shape, spec.shown_dtype) if spec else Weight((), "object"),
+            )
+        found[dotted(path)] = weight
     return {} if any(".lora_" in name for name in found) else found
 
 

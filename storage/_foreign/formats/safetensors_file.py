@@ -96,7 +96,10 @@ def stored_arrays(candidate: Candidate) -> tuple[dict[str, ForeignArray], dict[s
     source = candidate.file
     length = int.from_bytes(candidate.head[:8], "little")
     text = source.part(8, length).read(0, length).tobytes().decode()
-    header = json.loads(text, object_pairs_hook=_without_repeated_fields)
+    header = json.loads(text)
+    # Each field has a colon. Without other colons, none has replaced another of its name.
+    if text.count(":") != len(header) + sum(len(x) for x in header.values() if type(x) is dict):
+        json.loads(text, object_pairs_hook=_without_repeated_fields)
     metadata = {} if (given := header.pop(_METADATA, None)) is None else dict(sorted(given.items()))
     require_count(len(header))
     "".join([*header, *metadata, *metadata.values()]).encode()  # raises unless all are sound text

@@ -120,7 +120,7 @@ def test_a_user_s_class_is_never_handed_a_stand_in(tmp_path):
 )
 def test_a_familiar_name_called_in_an_odd_way_builds_nothing(value, tmp_path):
     torch.save({"x": value, "w": torch.ones(2)}, tmp_path / "m.pt")
-    assert type(pt.open(tmp_path / "m.pt")._tree.children[0].origin) is pt.StandIn
+    assert type(pt.open(tmp_path / "m.pt")._root().children[0].origin) is pt.StandIn
     assert_same(pt.restore(tmp_path / "m.pt", where="w")["w"], torch.ones(2))
 
 
