@@ -75,9 +75,33 @@ def with_values(model: Path, other: Path, out: Path) -> Calls:
 def compare(name: str, unit: Callable[[], object], calls: Calls, out: Path) -> None:
     print(f"Processor time, over safetensors' {name}")
     every = {name: unit} | {key: call for key, (call, _) in calls.items()}
-    times = interleaved(every, before=lambda _: remove(out), clock=time.process_time)
+    times = interleaved(every, rounds=9, before=lambda _: remove(out), clock=time.process_time)
     for key, (_, target) in calls.items():
         report(key, times[key] / times[name], target)
+
+
+def other_work(model: Path, folder: Path) -> None:
+    print("Processor time of other work")
+    pt.save(model, saved := folder / "model.h5")
+    pt.save(model, part := folder / "part.h5", where=[f"model.layers.{n}.*" for n in range(16)])
+    too_many = {f"w{n}": x for n, x in enumerate(np.zeros((1_000_001, 1), "f4"))}
+
+    def refuse() -> None:
+        try:
+            pt.save(too_many, folder / "never.h5")
+        except pt.CheckpointError:
+            return
+        raise AssertionError("it was saved")
+
+    refusal = "refusing a tree of 1,000,001 arrays"
+    calls = {
+        "restore with the experts stacked": lambda: pt.restore(model, rename=pt.Rules(STACK)),
+        "restore from HDF5": lambda: pt.restore(saved),
+        "show of HDF5": lambda: repr(pt.show(saved)),
+        "report of 12,288 leaves": lambda: pt.report(part, folder / "r.html", overwrite=True),
+        refusal: refuse,
+    }
+    report(refusal, interleaved(calls, rounds=3, clock=time.process_time)[refusal], 1, "s")
 
 
 def main() -> None:
@@ -86,6 +110,7 @@ def main() -> None:
         out = Path(folder, "out")
         compare("listing of shapes", lambda: list_shapes(model), without_values(model), out)
         compare("load_file", lambda: load_all(model), with_values(model, other, out), out)
+        other_work(model, Path(folder))
 
 
 if __name__ == "__main__":

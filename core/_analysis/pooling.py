@@ -9,6 +9,9 @@ import numpy as np
 from .._arrays.spec import Array
 from .stats import Histogram
 
+_AT_ONCE = 1 << 16
+"""How many pairs of an edge and a bin are worked on in one call."""
+
 
 def pooled_moments(
     counts: Array, means: Array, stds: Array, owners: Array, groups: int
@@ -64,11 +67,14 @@ def pooled_counts(histograms: Sequence[Histogram], bins: int, tail: float = 0) -
             np.arange(bins) == bins // 2, counts[(lows == low) & (highs == low)].sum(), 0
         )
 
-    def count_below(edge: float) -> float:
-        points = lows <= edge if edge == high else lows < edge
-        shares = np.where(highs > lows, np.clip((edge - lows) / (highs - lows), 0, 1), points)
-        return float(shares @ counts)
+    def count_below(edges: Array) -> Array:
+        points = (lows < edges) | ((edges == high) & (lows == edges))
+        shares = np.where(highs > lows, np.clip((edges - lows) / (highs - lows), 0, 1), points)
+        return np.asarray(np.vecdot(shares, counts))
 
+    step = max(_AT_ONCE // len(counts), 1)
     with np.errstate(all="ignore"):
-        found = np.diff([count_below(edge) for edge in np.linspace(low, high, bins + 1)])
+        edges = np.linspace(low, high, bins + 1)[:, None]
+        below = [count_below(edges[at : at + step]) for at in range(0, len(edges), step)]
+    found = np.diff(np.concatenate(below))
     return found if np.isfinite(found).all() and found.any() else None

@@ -1,14 +1,33 @@
-"""Streaming many arrays one after another, with small neighbours read in one call."""
+"""Reading many arrays one after another, with small neighbours read in one call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 
-from .dispatch import blocks_of, small_values
-from .lazy import is_lazy
+from .dispatch import blocks_of, reader, small_values
+from .grid import Box, part_in
+from .lazy import Reader, is_lazy
 from .spec import Array
 
-_BATCH = 512
+_BATCH = 256
+
+
+def readers_of(leaves: Sequence[object]) -> list[Reader]:
+    """A reader for each leaf. If all are small, a read brings its neighbours' values too."""
+    if len(leaves) < 2 or not all(map(_has_family, leaves)):
+        return [*map(reader, leaves)]
+    batch = functools.lru_cache(1)(lambda n: small_values(leaves[n * _BATCH : (n + 1) * _BATCH]))
+
+    def read(place: int, box: Box) -> Array:
+        found = batch(place // _BATCH)[place % _BATCH]
+        return reader(leaves[place])(box) if found is None else part_in(found[1], box)
+
+    return [functools.partial(read, place) for place in range(len(leaves))]
+
+
+def _has_family(leaf: object) -> bool:
+    return is_lazy(leaf) and leaf._family is not None
 
 
 class ReadAhead:
@@ -19,7 +38,7 @@ class ReadAhead:
 
     def __init__(self, leaves: dict[str, object]) -> None:
         self._leaves, self._ready = leaves, dict[str, Array | None]()
-        self._small = [name for name, x in leaves.items() if is_lazy(x) and x._family is not None]
+        self._small = [name for name, x in leaves.items() if _has_family(x)]
         self._places = {name: n for n, name in enumerate(self._small)}
 
     def blocks(self, name: str) -> Iterable[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -101,7 +102,15 @@ class PathPattern:
 
     def matcher(self, fields: Mapping[str, Field]) -> Matcher:
         """Compile the pattern. `fields` says what each name may match, given both sides."""
-        return Matcher(*(self._regex(fields, lazy) for lazy in ("", "?")))
+        greedy = self._regex(fields, "")
+        ends = itertools.zip_longest(self._pieces, self._pieces[1:], fillvalue="/")
+        # A name that ends where a key or a dotted part does can match in only one way.
+        is_certain = all(
+            isinstance(after, str) and after[:1] in ("/", ".") and fields[x.name] == Field(x.name)
+            for x, after in ends
+            if not isinstance(x, str)
+        )
+        return Matcher(greedy, None if is_certain else self._regex(fields, "?"))
 
     def _regex(self, fields: Mapping[str, Field], lazy: str) -> re.Pattern[str]:
         parts, seen = [], set()
@@ -126,13 +135,13 @@ class Matcher(NamedTuple):
     """A path pattern as a greedy and a lazy regex. If they disagree, a match is ambiguous."""
 
     greedy: re.Pattern[str]
-    lazy: re.Pattern[str]
+    lazy: re.Pattern[str] | None
 
     def readings(self, path: str) -> list[dict[str, str]]:
         """The values of the names: no dict for no match, and two for an ambiguous one."""
         if (most := self.greedy.fullmatch(path)) is None:
             return []
-        least = self.lazy.fullmatch(path) or most
-        if most.groups() == least.groups():
+        least = self.lazy and self.lazy.fullmatch(path)
+        if not least or most.groups() == least.groups():
             return [most.groupdict()]
         return [most.groupdict(), least.groupdict()]

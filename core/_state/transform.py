@@ -8,6 +8,7 @@ from typing import Protocol
 from .._arrays import dispatch as arrays
 from .._arrays.grid import Shape
 from .._arrays.lazy import DerivedArray, Reader
+from .._arrays.read_ahead import readers_of
 from .._arrays.spec import Spec
 
 
@@ -51,4 +52,4 @@ class Transformed(DerivedArray):
         return super()._download * self.size // largest
 
     def _reader(self) -> Reader:
-        return self._transform.reader(self._specs, [arrays.reader(x) for x in self._inputs])
+        return self._transform.reader(self._specs, readers_of(self._inputs))

@@ -16,6 +16,7 @@ from .._explorer.timeline import Timeline
 from .._explorer.wire import text
 from ..core._analysis.check import Findings
 from ..core._arrays.spec import Array
+from ..core._runtime.gc_pause import collector_paused
 from ..core._runtime.text import plural
 from ..core._tree.path_text import unquoted
 from ..storage._errors import UsageError
@@ -46,6 +47,7 @@ class Checked(NamedTuple):
     check: Callable[[], Findings]
 
 
+@collector_paused()
 def contents(explorer: Explorer, sources: Sequence[Checked]) -> Contents:
     """All the data of a report."""
     table = explorer.table

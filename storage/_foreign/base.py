@@ -47,6 +47,8 @@ class ForeignArray(LazyArray):
         place: That file, or the folder that holds its files.
     """
 
+    _path = ""
+
     def __init__(self, place: Readable, spec: Spec, cell: Shape | None = None) -> None:
         if not all(type(n) is int and n >= 0 for n in spec.shape):
             raise Damage("an array's shape is malformed")
@@ -56,7 +58,6 @@ class ForeignArray(LazyArray):
             np.empty((0, *spec.shape[1:]) if spec.size else spec.shape, spec.dtype)  # may refuse
         self._place, self._described, self._stored_cell = place, spec, cell
         self._remote = place.needs_download()
-        self._path, self._loose_keys, self._stats_slot = "", False, None
 
     def _join(self, tree: Foreign, path: str, cache: StatsCache | None) -> None:
         """Set the path, key handling and cache, which are known once the whole tree is read."""

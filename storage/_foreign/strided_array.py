@@ -49,9 +49,12 @@ class Strided(ForeignArray):
             self._file = repr((data.source.place.path, data.source.key, *data.source.version))
 
     def _moved(self, offset: int) -> Strided:
-        """An array like this one at another offset. The caller checks that it has room there."""
+        """A copy of a new array in C order, at an offset where the caller knows it has room."""
         other = object.__new__(Strided)
-        other.__dict__ = {**self.__dict__, "_offset": offset}
+        # Set one by one, the attributes need no dict of their own, which is most of the memory.
+        other._place, other._described, other._data = self._place, self._described, self._data
+        other._stored_cell, other._strides, other._file = None, self._strides, self._file
+        other._remote, other._offset = self._remote, offset
         return other
 
     def _is_one_small_read(self, data: Plain) -> bool:

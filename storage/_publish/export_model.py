@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...core._arrays.read_ahead import ReadAhead
 from ...core._arrays.spec import Array, DType
 from ...core._models.architecture import ModelError
 from ...core._remedies import Mention, Message, Remedy
-from ...core._runtime.gc_pause import collector_paused
+from ...core._runtime.gc_pause import collector_paused, collector_resumed
 from ...core._runtime.progress import progress
 from ...core._runtime.text import printable, quoted_path
 from ...core._state.flat import Flat
@@ -56,6 +57,8 @@ from .prefixes import check_prefixes
 from .selection import Selection
 from .settle import Settled, Wishes, settled
 from .tokenizer import named_tokenizer, with_tokenizer
+
+_LONG_WRITE = 256 << 20
 
 
 @signals_deferred()
@@ -203,11 +206,16 @@ def _write_weights(
     shards, total = folder.shards_of(specs, limit, single), sum(x.nbytes for x in specs.values())
 
     def blocks(name: str) -> Iterator[Array]:
-        for block in _blocks_as(name, source.blocks(name), specs[name].dtype):
-            yield block
-            advance(block.nbytes)
+        dtype = specs[name].dtype
+        for block in source.blocks(name):
+            yield from [block] if block.dtype == dtype else _cast_in_parts(name, block, dtype)
+            advance(block.size * dtype.itemsize)
 
-    with progress("export", total) as advance:
+    # A long write must not keep the program's other threads from collecting their garbage.
+    with (
+        progress("export", total) as advance,
+        collector_resumed() if total > _LONG_WRITE else nullcontext(),
+    ):
         for file, names in shards.items():
             path = place.child(file).path
             safetensors_exporter().write(
@@ -229,14 +237,9 @@ def _float_dtype(dtype: object) -> DType:
     return dtype_from_json(name)
 
 
-def _blocks_as(name: str, blocks: Iterable[Array], dtype: DType) -> Iterator[Array]:
-    """A leaf's blocks, in `dtype`."""
-    for block in blocks:
-        if block.dtype == dtype:
-            yield block
-            continue
-        for _, box in cells(block.shape, slab_shape(block.shape, 8)):
-            yield _cast(name, native(part_in(block, box)), dtype)
+def _cast_in_parts(name: str, block: Array, dtype: DType) -> Iterator[Array]:
+    for _, box in cells(block.shape, slab_shape(block.shape, 8)):
+        yield _cast(name, native(part_in(block, box)), dtype)
 
 
 def _cast(name: str, values: Array, dtype: DType) -> Array:

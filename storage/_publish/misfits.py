@@ -12,7 +12,7 @@ from ...core._models.architecture import INSTALL, Misfit, ModelError, is_known
 from ...core._models.configs import Config, ineffective
 from ...core._remedies import Mention, Message, Remedy
 from ...core._runtime.text import listing, printable
-from .._source.model_files import ModelFiles
+from .._source.model_files import ModelFiles, weights_of
 from .conventions import embedding_among, is_of_diffusers, refuse, tied_to, ties_embeddings
 from .conventions import without_base_prefix as in_body
 from .fitting import Fit, Fitter
@@ -117,7 +117,7 @@ def require_as_before(
     elif is_changed and (is_unchecked or has_loader):
         cause = " cannot be checked against the weights of this model."
         refuse(Message(Mention("config"), cause, ask), strict=strict)
-    elif model.weights and (misfit := _difference(leaves, model)):
+    elif model.weights not in ({}, weights_of(leaves)) and (misfit := _difference(leaves, model)):
         cause = "These weights differ from those that came with the configuration. "
         advice = _general_advice(misfit, selection) if misfit.unexpected and not ask else ""
         refuse(Message(cause, _sentences(misfit, str), advice, ask), strict=strict)
@@ -126,8 +126,7 @@ def require_as_before(
 def _difference(leaves: Mapping[str, Any], model: ModelFiles) -> Misfit:
     config = model.config
     ours = {in_body(name, config): name for name in leaves}
-    is_same = leaves.keys() == model.weights.keys()
-    theirs = ours if is_same else {in_body(name, config): name for name in model.weights}
+    theirs = {in_body(name, config): name for name in model.weights}
     embedding = embedding_among(model.weights)
     pairs = ((name, model.weights[theirs[key]]) for key, name in ours.items() if key in theirs)
     shapes = {

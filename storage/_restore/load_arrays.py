@@ -24,6 +24,7 @@ from ...core._arrays.grid import (
 from ...core._arrays.lazy import is_lazy, is_remote
 from ...core._arrays.memory import allocate
 from ...core._arrays.spec import Array, Spec
+from ...core._runtime.gc_pause import collector_resumed
 from ...core._runtime.progress import progress
 from ...core._runtime.text import quoted_path
 from ...core._runtime.threads import TRANSFERS, run_all
@@ -123,10 +124,11 @@ class _Loader:
         if any(is_remote(pending.leaf) for pending in (*large, *sharded)):
             self._threads = TRANSFERS
         small = [x for family in families.values() for x in self._read_small(family, large)]
-        if len(large) == 1:  # a computed leaf's function runs here, on the caller's thread
-            run_all(list(self._tasks(large[0], whole(large[0].spec.shape))), self._threads)
-        elif large:
-            run_all((x for w in large for x in self._tasks(w, whole(w.spec.shape))), self._threads)
+        if large:
+            tasks = (task for x in large for task in self._tasks(x, whole(x.spec.shape)))
+            with collector_resumed():
+                # A lone computed leaf's function runs here, on the caller's thread.
+                run_all(tasks if large[1:] else list(tasks), self._threads)
         if self.damage:
             for pending in small + large:
                 pending.value = None
@@ -154,6 +156,7 @@ class _Loader:
         failed += [pending for pending in family if pending.value is None]
         return [pending for pending in family if pending.value is not None]
 
+    @collector_resumed()
     def _read_shards(self, pending: PendingArray) -> None:
         def read(box: Box) -> Array:
             run_all(self._tasks(pending, box), self._threads)

@@ -199,6 +199,7 @@ def plan(source: object, request: Request) -> Plan:
 
 
 @holding_results()
+@collector_paused()
 def restore(source: object, request: Request, *, advise: bool = True) -> Any:
     match = _match(source, request)
     _compare_tied_pairs(match, reading=True)

@@ -11,7 +11,7 @@ import numpy as np
 from ...core._analysis.text_entries import text_entries
 from ...core._arrays import dispatch as arrays
 from ...core._arrays.adapter import ELSEWHERE
-from ...core._arrays.lazy import is_deferred
+from ...core._arrays.lazy import is_deferred, is_lazy
 from ...core._arrays.read_ahead import ReadAhead
 from ...core._arrays.spec import Array
 from ...core._remedies import Message, Remedy
@@ -68,7 +68,7 @@ def require_room_for_metadata(path: str | os.PathLike[str]) -> None:
         raise UsageError(Message(cause, Remedy("metadata", None), "."))
 
 
-def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
+def _objection(leaf: Any, exporter: Exporter) -> str | None:
     """Why the format cannot hold this leaf, or None if it can."""
     if (library := arrays.library_of(leaf)) is None:
         return f"{type(leaf).__name__}, not a plain array"
@@ -79,10 +79,7 @@ def _objection(leaf: Any, name: str, exporter: Exporter) -> str | None:
     if library == "jax" and not leaf.is_fully_addressable:
         return "partly on other hosts"
     spec = arrays.spec_of(leaf)
-    if spec.is_key or not exporter.holds(spec):
-        return f"dtype {spec.shown_dtype}"
-    is_text = name.isascii() or not any("\ud800" <= c <= "\udfff" for c in name)
-    return None if is_text and exporter.allows_key(name) else "its key is not allowed"
+    return f"dtype {spec.shown_dtype}" if spec.is_key or not exporter.holds(spec) else None
 
 
 def fitting(
@@ -123,8 +120,14 @@ def _objections(
 ) -> dict[str, str]:
     first: dict[str, str] = {}
     reasons = {}
+    last, unfit = None, None
     for path, name, leaf in zip(paths, names, leaves, strict=True):
-        reason = _objection(leaf, name, exporter)
+        if not is_lazy(leaf) or leaf._spec is not last:  # alike arrays of a file share one spec
+            last, unfit = leaf._spec if is_lazy(leaf) else None, _objection(leaf, exporter)
+        is_text = name.isascii() or not any("\ud800" <= c <= "\udfff" for c in name)
+        reason = unfit or (
+            None if is_text and exporter.allows_key(name) else "its key is not allowed"
+        )
         if reason is None and first.setdefault(name, path) != path:
             reason = f"it would get the same key as {first[name]}"
         if reason is not None:

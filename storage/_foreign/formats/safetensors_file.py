@@ -223,13 +223,13 @@ def write(
     with File.create(path) as file:
         at, waiting = 0, bytearray(header)  # small arrays share one write
         for block in itertools.chain.from_iterable(map(blocks, order)):
-            data = as_bytes(block if block.dtype.isnative else block.byteswap()).data
-            if len(waiting) + len(data) > _WRITE_BYTES:
-                file.write(waiting, at)
-                file.write(data, at + len(waiting))
-                at, waiting = at + len(waiting) + len(data), bytearray()
-            else:
-                waiting += data
+            stored = block if block.dtype.isnative else block.byteswap()
+            if len(waiting) + stored.nbytes <= _WRITE_BYTES:
+                waiting += stored.tobytes()
+                continue
+            file.write(waiting, at)
+            file.write(as_bytes(stored).data, at + len(waiting))
+            at, waiting = at + len(waiting) + stored.nbytes, bytearray()
         file.write(waiting, at)
 
 

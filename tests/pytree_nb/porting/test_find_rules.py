@@ -1,6 +1,8 @@
 """Rules that are found on one example hold on another, and lead back."""
 
 import copy
+import subprocess
+import sys
 
 import equinox as eqx
 import jax
@@ -337,3 +339,18 @@ def test_a_table_that_runs_early_in_one_model_is_found_late_in_the_other():
 def test_a_table_may_be_read_only_at_its_first_rows():
     ported(trained(Decoder()), FlaxDecoder(), lambda n: torch.arange(n, n + 6)[None])
     ported(trained(Decoder()), Decoder(qkv="fused"), lambda n: torch.arange(n, n + 6).repeat(2, 1))
+
+
+def test_a_saved_variable_of_flax_needs_no_value_where_flax_is_not_imported(tmp_path):
+    model = nnx.Linear(2, 3, use_bias=False, rngs=nnx.Rngs(0))
+    pt.save(model, tmp_path / "new.h5")
+    pt.save({"weight": np.asarray(model.kernel).T}, tmp_path / "old.h5")
+    script = """
+import sys, pytree_nb as pt
+rules = pt.Rules("weight => kernel | a b -> b a")
+found = pt.diff("old.h5", "new.h5", rename=rules)
+plan = pt.plan("old.h5", pt.open("new.h5"), rename=rules)
+print(bool(found), plan.loaded, "flax" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.strip() == "False ['kernel/value'] False"

@@ -1,5 +1,6 @@
 """A small file cannot claim much memory or time. Each read runs under a cap on both."""
 
+import collections
 import functools
 import os
 import zlib
@@ -22,6 +23,7 @@ from crafted import (
 from forks import cap, forked, isolated
 
 import pytree_nb as pt
+from pytree_nb.storage._save import size_limits
 
 pytestmark = pytest.mark.slow
 both_formats = pytest.mark.parametrize("format", FORMATS)
@@ -243,3 +245,17 @@ def test_what_a_reader_would_refuse_is_not_saved(tree, reason, tmp_path):
     with pytest.raises(pt.CheckpointError, match=reason):
         pt.save(tree, tmp_path / "never.h5")
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("hold", [dict, collections.OrderedDict])
+def test_too_many_arrays_are_refused_unless_they_are_tied_or_left_out(hold, tmp_path, monkeypatch):
+    monkeypatch.setattr(size_limits, "MAX_ARRAYS", 3)
+    tree = hold(a=[np.ones(1), np.ones(1)], b=(np.ones(1), {"c": np.ones(1), "n": np.float32(1)}))
+    for place in "m.h5", "run":
+        with pytest.raises(pt.CheckpointError, match="4 arrays or more, past the limit of 3"):
+            pt.save(tree, tmp_path / place)
+    assert not [*tmp_path.glob("m.h5")]
+    pt.save(tree, tmp_path / "part.h5", where="a")
+    tree["a"][1] = tree["a"][0]
+    pt.save(tree, tmp_path / "m.h5")
+    assert not pt.diff(tree, tmp_path / "m.h5")

@@ -13,7 +13,7 @@ import pytree_nb as pt
 from pytree_nb._cli import main
 from pytree_nb._explorer.explorer import Explorer
 from pytree_nb._explorer.subjects import open_saved
-from pytree_nb.storage._foreign.base import ForeignArray
+from pytree_nb.storage._foreign.strided_array import Strided
 
 
 @pytest.fixture(autouse=True)
@@ -178,13 +178,13 @@ def test_a_cache_that_cannot_be_written_only_warns(pattern):
 
 
 def test_a_step_that_goes_while_it_is_read_is_passed_over(pattern, monkeypatch):
-    reader = ForeignArray._reader
+    read = Strided._read_together
 
-    def rotating(array):
+    def rotating(array, family):
         Path("out/m-9.safetensors").unlink(missing_ok=True)
-        return reader(array)
+        return read(array, family)
 
-    monkeypatch.setattr(ForeignArray, "_reader", rotating)
+    monkeypatch.setattr(Strided, "_read_together", rotating)
     assert [row["step"] for row in pt.open_run(pattern).log()] == [10, 100]
 
 
