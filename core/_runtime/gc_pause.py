@@ -8,7 +8,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_paused = False
+_pauses: list[object] = []
+"""A token for each pause that has not ended."""
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager
@@ -19,41 +24,38 @@ def collector_paused() -> Iterator[None]:
     nodes. The setting is process-wide, so only the main thread changes it: a background save would
     undo what the program sets meanwhile.
     """
-    if threading.current_thread() is not threading.main_thread() or not gc.isenabled():
+    if not _is_main_thread() or not gc.isenabled():
         yield
         return
+    token = object()
     try:
-        _pause()
+        _pauses.append(token)
+        gc.disable()
         yield
     finally:
-        _resume()
+        if token in _pauses:
+            _pauses.remove(token)
+            gc.enable()
 
 
 @contextmanager
 def collector_resumed() -> Iterator[None]:
-    """Within a pause, let the collector run. Work on large arrays may leave large garbage."""
-    if not _paused or threading.current_thread() is not threading.main_thread():
-        yield
-        return
+    """Within a pause, let the collector run, for work that is long or may leave large garbage."""
+    tokens = _pauses[-1:] if _is_main_thread() and not gc.isenabled() else []
     try:
-        _resume()
+        if tokens:
+            gc.enable()
         yield
     finally:
-        _pause()
+        if tokens and tokens[0] in _pauses:  # after Ctrl-C, this may run when the pause has ended
+            gc.disable()
 
 
-def _pause() -> None:
-    global _paused
-    _paused = True
-    gc.disable()
-
-
-def _resume() -> None:
-    global _paused
-    if _paused:
+def _end_all() -> None:
+    if _pauses:
+        _pauses.clear()
         gc.enable()
-        _paused = False
 
 
 if hasattr(os, "register_at_fork"):  # a child may never reach the end of its parent's pause
-    os.register_at_fork(after_in_child=_resume)
+    os.register_at_fork(after_in_child=_end_all)
