@@ -100,8 +100,10 @@ format-js: .venv/node/ready
 bench: .venv/test/ready
 	-test -d .venv/zipnn/zipnn || .venv/test/bin/pip install --quiet --disable-pip-version-check \
 		--no-deps --target .venv/zipnn zipnn==0.5.4
-	for name in checkpoints experts store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
-		PYTHONPATH="$(CURDIR)/.venv/zipnn" .venv/test/bin/python benchmarks/$$name.py || exit; \
+	PYTHONPATH="$(CURDIR)/.venv/zipnn" .venv/test/bin/python benchmarks/checkpoints.py \
+		--chart docs/performance.png
+	for name in experts store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
+		.venv/test/bin/python benchmarks/$$name.py || exit; \
 	done
 
 programs:
