@@ -158,6 +158,14 @@ _REMEDIES = {
 }
 
 
+def _storage_error(task: str, error: OSError) -> StorageError:
+    reason = printable(error.strerror or str(error)).rstrip(".")
+    remedy = _REMEDIES.get(error.errno or 0, "")
+    failure = StorageError(f"Could not {task}: {reason}. {remedy}".strip())
+    failure.errno = error.errno
+    return failure
+
+
 @contextmanager
 def explained(action: str, where: object) -> Iterator[None]:
     """Turn an `OSError` into a `StorageError` that says what was being done."""
@@ -166,8 +174,5 @@ def explained(action: str, where: object) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
-        reason = printable(error.strerror or str(error)).rstrip(".")
-        remedy = _REMEDIES.get(error.errno or 0, "")
-        failure = StorageError(f"Could not {action} {where}: {reason}. {remedy}".strip())
-        failure.errno = error.errno
-        raise failure from error
+        # Not through a variable: that cycle would keep the failed call's files open.
+        raise _storage_error(f"{action} {where}", error) from error

@@ -124,14 +124,16 @@ def run_all(tasks: Iterable[Callable[[], T]], threads: int | None = None) -> lis
     for helper in helpers:
         _retry_interrupted(helper.wait, failures)
     if failures:
-        interrupts = [error for error in failures if isinstance(error, KeyboardInterrupt)]
-        for interrupt in interrupts:  # its frames may hold a file that no `with` will close
-            traceback.clear_frames(interrupt.__traceback__)
+        failures.sort(key=lambda error: not isinstance(error, KeyboardInterrupt))
+        for failure in failures:
+            if isinstance(failure, KeyboardInterrupt):
+                # Its frames may hold a file that no `with` will close.
+                traceback.clear_frames(failure.__traceback__)
         try:
-            raise (interrupts or failures)[0]
+            raise failures[0]
         finally:
             failures.clear()  # or the traceback and this frame would keep each other alive
-            del interrupts
+            del failure
     return [results[number] for number in range(len(results))]
 
 

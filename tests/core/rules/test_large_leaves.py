@@ -1,5 +1,7 @@
 """Rules on leaves of many blocks: how much is read and held, and that the bits are right."""
 
+import contextlib
+import gc
 import math
 import tempfile
 import tracemalloc
@@ -173,3 +175,21 @@ def test_a_save_lets_go_of_each_reader_once_its_leaf_is_written(tmp_path, monkey
 
     pt.save({name: Watched(bits(600, 500)) for name in "abc"}, tmp_path / "m.zarr")
     assert (alive[0], alive[-1]) == (3, 1)
+
+
+@pytest.mark.parametrize("destination", ["b.h5", "b.zarr", "b.safetensors"])
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError, MemoryError])
+def test_the_temporary_file_goes_with_the_error(failure, destination, tmp_path, files, monkeypatch):
+    def fail(self, start, size):
+        raise failure
+
+    monkeypatch.setattr(scratch.ScratchFile, "read", fail)
+    ported = pt.remap({"w": Counted(bits(300, 250))}, TRANSPOSE)
+    gc.disable()  # or a collection might hide a cycle
+    try:
+        with contextlib.suppress(failure):
+            pt.save(ported, tmp_path / destination)
+        assert [file() for file in files] == [None]
+    finally:
+        gc.enable()
+    assert not list(tmp_path.iterdir())
