@@ -94,7 +94,8 @@ def solve(
                 f"Give all but one after the pattern, as in , {unknown[0]}=2"
             )
         if length % product if unknown else length != product:
-            given = "".join(f", with {name}={sizes[name]}" for name in axes if name in sizes)
+            named = (name for name in axes if name in sizes and name not in rest)
+            given = "".join(f", with {name}={sizes[name]}" for name in named)
             raise RuleError(unfit + given)
         sizes |= dict.fromkeys(unknown, length // product)
     return rest, sizes

@@ -101,6 +101,6 @@ def with_advice(
         elif excludes := excluding(selected, set(unusable)):
             remedy = Message(f"by adding {', '.join(map(repr, excludes))} to ", Remedy("where"))
         else:
-            remedy = Message("with ", Remedy("where"))
+            remedy = Message("with a ", Remedy("where"), " of your own")
         advice = Message.joined(", or ", [Message(verb.capitalize(), " ", remedy), otherwise])
     return Message(cause, "\n" if "\n" in cause else " ", advice, ".") if advice else Message(cause)

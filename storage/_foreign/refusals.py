@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from ...core._libraries.blame import library_fault
-from ...core._runtime.text import printable
+from ...core._runtime.text import printable, shorten
 from .._errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -71,7 +71,7 @@ def blaming(shown: str, leaf: str | None = None) -> Iterator[None]:
             from_disk = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
             if from_disk or (isinstance(error, MemoryError) and leaf is not None):
                 raise
-            reason = str(error).partition("\n")[0][:300].rstrip(".")
+            reason = shorten(str(error).partition("\n")[0], 300).rstrip(".")
             if not isinstance(error, Damage):
                 reason = f"{type(error).__name__}: {reason}"
             if leaf is not None:

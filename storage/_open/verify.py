@@ -128,6 +128,6 @@ def _foreign_damage(leaf: LazyArray, advance: Callable[[int], object]) -> str:
         read = leaf._reader()
         for _, box in cells(leaf.shape, cell_of(leaf)):
             advance(read(box).nbytes)
-    except CorruptCheckpointError:
-        return "it cannot be read"
+    except CorruptCheckpointError as error:
+        return error._damage[1] if error._damage else "it cannot be read"
     return ""

@@ -211,7 +211,10 @@ class _Loader:
         except CorruptCheckpointError as error:
             if error._damage is None:
                 raise
-            self._note_damage(pending, *error._damage)
+            where, reason = error._damage
+            if (source := error.paths[0]) not in pending.paths:
+                reason = f"from {quoted_path(source)}: {reason}"
+            self._note_damage(pending, where, reason)
 
     def _note_damage(self, pending: PendingArray, where: object, reason: str) -> None:
         self.damage[pending], self.where, pending.value = reason, where, None

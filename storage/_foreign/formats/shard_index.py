@@ -61,7 +61,8 @@ def join_shards(folder: Readable, shards: list[str], weight_map: dict[str, objec
         metadata |= shard.metadata
     flat = shard.format in ("safetensors", "torch")
     if flat and (absent := [key for key in weight_map if key not in tree]):
-        raise Damage(f"its index lists {listing(absent)}, which the shards that it names lack")
+        homes = list(dict.fromkeys(str(weight_map[key]) for key in absent))
+        raise Damage(f"its index lists {listing(absent, 2)}, not found in {listing(homes, 2)}")
     parts = tuple(file.place for file in files.values())
     return replace(shard, tree=tree, metadata=metadata, parts=parts)
 

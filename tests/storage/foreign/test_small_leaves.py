@@ -65,7 +65,7 @@ def test_neighbours_share_their_reads(verb, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["m.npz", "m.pt"])
-@pytest.mark.parametrize("verb", [pt.restore, pt.stats])
+@pytest.mark.parametrize("verb", [pt.restore, pt.stats, pt.verify])
 def test_one_flipped_bit_among_many_names_its_leaf(name, verb, tmp_path):
     WRITERS[name](tree := experts(20), path := tmp_path / name)
     data = bytearray(path.read_bytes())
@@ -74,6 +74,38 @@ def test_one_flipped_bit_among_many_names_its_leaf(name, verb, tmp_path):
     with pytest.raises(pt.CorruptCheckpointError, match="CRC") as caught:
         verb(path)
     assert list(caught.value.paths) == ["e.7.w"]
+
+
+@pytest.mark.parametrize("name", ["m.npz", "m.pt", "m.h5"])
+def test_damage_in_a_stack_names_the_saved_leaf(name, tmp_path):
+    WRITERS.get(name, pt.save)(tree := experts(20), path := tmp_path / name)
+    path.write_bytes(path.read_bytes().replace(tree["e.7.w"].tobytes(), tree["e.8.w"].tobytes()))
+    with pytest.raises(pt.CorruptCheckpointError, match=r"at stack \(from .?e\.7\.w.?: "):
+        pt.restore(path, rename=pt.Rules("e.{n}.w => stack"))
+
+
+def test_experts_of_two_shapes_are_not_stacked():
+    tree = {"e.0": np.ones((6, 4)), "e.1": np.ones((7, 4))}
+    with pytest.raises(ValueError, match=r"\[7, 4\] does not fit \.\.\.; "):
+        pt.remap(tree, pt.Rules("e.{n} => stack"))
+
+
+def test_a_shard_that_lacks_its_many_keys_is_named(tmp_path):
+    save_file({"head": np.ones(2)}, tmp_path / "a.safetensors")
+    homes = {f"model.layers.0.mlp.{key}": "a.safetensors" for key in experts()}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    with pytest.raises(pt.CorruptCheckpointError, match=r"2098 more, not found in a\.safetensors"):
+        pt.open(tmp_path / "model.safetensors.index.json")
+
+
+def test_advice_for_scattered_damage_asks_for_a_selector(tmp_path):
+    pt.save(tree := experts(100), path := tmp_path / "m.h5")
+    data = path.read_bytes()
+    for x in list(tree.values())[::2]:
+        data = data.replace(x.tobytes(), bytes(x.nbytes))
+    path.write_bytes(data)
+    with pytest.raises(pt.CorruptCheckpointError, match=r"rest with a where= of your own\.$"):
+        pt.restore(path)
 
 
 def test_a_file_that_has_changed_since_it_was_opened_is_not_read(tmp_path):
