@@ -103,8 +103,8 @@ bench: .venv/test/ready
 	PYTHONPATH="$(CURDIR)/.venv/zipnn" .venv/test/bin/python benchmarks/checkpoints.py \
 		--chart docs/performance.png
 	for name in experts store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
-		.venv/test/bin/python benchmarks/$$name.py || exit; \
-	done
+		.venv/test/bin/python benchmarks/$$name.py || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "These failed:$$failed"; exit 1; }
 
 programs:
 	bash .ci/install-programs

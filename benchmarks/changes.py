@@ -25,7 +25,7 @@ SIZES = {
 def write(folder: Path, shapes: list[tuple[int, int]], dtype: torch.dtype) -> None:
     """A change whose singular values fall slowly, over noise."""
     torch.manual_seed(0)
-    base = {f"h.{i}.weight": torch.randn(shape) / 50 for i, shape in enumerate(shapes)}
+    base = {f"h.{i}.q_proj.weight": torch.randn(x) / 50 for i, x in enumerate(shapes)}
     falling = torch.arange(1, 257) ** -0.5
 
     def change(rows: int, columns: int) -> torch.Tensor:
