@@ -1,10 +1,12 @@
-"""Exact statistics of GPT-2 beside plain NumPy calls for the same figures.
+"""Exact statistics of GPT-2 beside plain NumPy calls for the same figures, and its report's size.
 
 python benchmarks/analysis.py
 """
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,9 @@ def main() -> None:
     ).values()
     report("pt.stats / NumPy", ours / same, 0.4)
     report("pt.stats / NumPy without a histogram", ours / fewer, None)
+    with tempfile.TemporaryDirectory() as folder:
+        pt.report(tree, file := Path(folder, "report.html"))
+        report("the size of its report", file.stat().st_size / 1e6, None, "MB")
 
 
 if __name__ == "__main__":
