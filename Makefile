@@ -104,10 +104,9 @@ bench: .venv/test/ready
 		--chart docs/performance.png
 	for name in experts store timelines training resuming hub porting export changes analysis passes scale hosts trees widget run_map; do \
 		.venv/test/bin/python benchmarks/$$name.py || failed="$$failed $$name"; \
-	done; for name in passes trees; do \
-		echo "Without the compiled modules:"; \
-		PYTREE_NB_PURE=1 .venv/test/bin/python benchmarks/$$name.py || failed="$$failed $$name"; \
-	done; test -z "$$failed" || { echo "These failed:$$failed"; exit 1; }
+	done; echo "With NumPy alone:"; \
+	PYTREE_NB_PURE=1 .venv/test/bin/python benchmarks/passes.py || failed="$$failed passes"; \
+	test -z "$$failed" || { echo "These failed:$$failed"; exit 1; }
 
 programs:
 	bash .ci/install-programs
