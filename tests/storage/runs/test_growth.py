@@ -22,13 +22,13 @@ BEST = ("loss", "min")
 def calls(monkeypatch):
     found = Counter()
 
-    def count(owner, name):
+    def count(owner, name, weight=lambda *_: 1):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x: found.update([name]) or real(*x))
+        monkeypatch.setattr(owner, name, lambda *x: found.update({name: weight(*x)}) or real(*x))
 
     count(ReadableLocal, "read")
     count(os, "listdir")
-    count(manifest, "_entry")
+    count(manifest, "_entries", len)
 
     def during(action):
         found.clear()
@@ -169,7 +169,7 @@ def test_history_and_check_list_once_and_one_leafs_history_parses_only_it(tmp_pa
     for step in range(8):
         store.save({f"w{i}": np.full(2, step) for i in range(5)} | {"step": step})
         counts.append([calls(lambda: store.history("w3")), calls(lambda: pt.check(store))])
-    assert counts[7][0]["_entry"] == 8
+    assert counts[7][0]["_entries"] == 8
     assert [x["listdir"] for x in counts[7]] == [x["listdir"] for x in counts[1]]
 
 
